@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test quick lint install constraints
+
+demo: install
+	$(BIN)/python tune_main.py a
+
+test: lint
+	$(BIN)/pytest
+
+quick: install
+	$(BIN)/pytest -m "not slow"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Tuneyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Pins what .venv holds now. Local build tags such as +cpu are dropped, so any build satisfies a pin.
+constraints:
+	$(BIN)/pip list --format=freeze --exclude tuneyard --exclude pip | sed 's/+.*//' > constraints.txt

@@ -1,0 +1,1 @@
+"""Reads, checks, splits and encodes data. No Ray, TensorFlow or torch."""

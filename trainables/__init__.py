@@ -1,0 +1,1 @@
+"""Thin `ray.tune.Trainable` classes around the trainers in `models`."""

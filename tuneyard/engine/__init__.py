@@ -1,0 +1,1 @@
+"""Runs the trials that a search folder still lacks, on Ray Tune."""

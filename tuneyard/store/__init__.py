@@ -1,0 +1,1 @@
+"""The search folder: its spec, journal and checkpoints."""

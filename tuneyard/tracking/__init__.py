@@ -1,0 +1,1 @@
+"""Mirrors a search folder into MLflow."""
