@@ -1,8 +1,13 @@
 """Every flag, with its type and help. The command line and `tuneyard.search` both read these."""
 
-from typing import Annotated, Any, Literal
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tuneyard.errors import InputError, did_you_mean
 
 
 def _split_commas(value: Any) -> Any:
@@ -30,6 +35,15 @@ class ReadFlags(_Flags):
     encoding: str | None = flag(None, "The text encoding, when detection cannot know.")
     sheet: str | None = flag(None, "The sheet of an xlsx file.")
     na_values: Names | None = flag(None, "More spellings of a missing value: A,B,...")
+    decimal: Literal["point", "comma"] | None = flag(
+        None, "point or comma: the decimal mark, when 1,234 could be read both ways."
+    )
+    date_order: Literal["dmy", "mdy"] | None = flag(
+        None, "dmy or mdy, when 01/02/2024 could be read both ways."
+    )
+    ragged: Literal["pad", "skip"] | None = flag(
+        None, "pad short rows with missing values, or skip rows of the wrong length."
+    )
 
 
 class SourceFlags(ReadFlags):
@@ -74,3 +88,80 @@ class TextFlags(SourceFlags):
     max_length: int | None = flag(None, "Most tokens per row. Default: the model's limit.", gt=0)
     per_device_eval_batch_size: int = flag(64, "Rows per batch when scoring.", gt=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto, fp32, bf16 or fp16.")
+
+
+class SearchFlags(_Flags):
+    """What decides a search's numbers. Only `trials` and `stop` may change later, upward."""
+
+    schedule: Literal["grid", "random", "asha"] = flag(
+        "grid", "grid: every point; random: sampled points; asha: weak trials stop early."
+    )
+    sampler: Literal["grid", "random", "tpe"] = flag("grid", "How to draw points: grid, random, tpe.")
+    trials: int | None = flag(None, "How many trials to run. A grid runs whole by default.", gt=0)
+    stop: int = flag(100, "Most epochs per trial. Also --epochs.", gt=0)
+    patience: int = flag(0, "End a trial after N epochs without a better score; 0: never.", ge=0)
+    grace_period: int = flag(1, "Epochs before ASHA first judges a trial.", gt=0)
+    reduction_factor: int = flag(3, "ASHA keeps one trial in N at each rung.", ge=2)
+    metric: str = flag("", "The metric to rank by.")
+    mode: Literal["min", "max"] = flag("min", "min or max. Known for the built-in metrics.")
+    seed: int = flag(0, "Seeds the split, the sampler and every trial.", ge=0, lt=2**32)
+    restore: str | None = flag(None, "Start every trial from this checkpoint's weights.")
+
+
+class RunFlags(_Flags):
+    """Where and for how long a search runs. A resumed search may change any of these."""
+
+    cpu: float = flag(1, "CPUs per trial.", ge=0.01)
+    gpu: float | None = flag(None, "GPUs per trial. Default: 1 if there is one, else 0.", ge=0)
+    strict_resources: bool = flag(False, "Refuse to run on fewer GPUs than --gpu.")
+    concurrency: int | None = flag(None, "Trials at once. Default: all that fit.", gt=0)
+    time_budget: float | None = flag(None, "Finish after S running seconds in all.", gt=0)
+    epoch_timeout: float | None = flag(None, "Fail a trial whose epoch exceeds S seconds.", gt=0)
+    checkpoint_freq: int | None = flag(None, "Save every N epochs. Default: by time.", gt=0)
+    checkpoint_at_end: bool = flag(True, "Kept trials retain their last state, to be continued.")
+    keep: int = flag(3, "How many of the best trials keep their weights.", gt=0)
+    address: str | None = flag(None, "An existing Ray cluster. Default: a private local one.")
+    mlflow: str | None = flag(None, "A tracking URI, or off. Default: sqlite:///mlflow.db.")
+    dashboard: bool = flag(True, "Serve Ray's dashboard.")
+
+
+class CommandFlags(_Flags):
+    """What holds for one command only, and is not stored."""
+
+    output: str | None = flag(None, "The search folder. Default: results/<space>-<time>.")
+    resume: str | None = flag(None, "Continue or extend the search in DIR. Alone: the latest.")
+    keep_alive: bool = flag(False, "Keep the dashboard up after the search, until Ctrl-C.")
+    dry_run: bool = flag(False, "Check everything and print the plan.")
+
+
+ALIASES = {
+    "epochs": "stop",
+    "learning_rate": "lr",
+    "per_device_train_batch_size": "batch_size",
+}
+
+Flags = TypeVar("Flags", bound=BaseModel)
+
+
+def checked(flags: type[Flags], values: Mapping[str, Any]) -> Flags:
+    """Validates values as flags, and words any complaint for the person who typed them."""
+    for name, value in values.items():
+        if name not in flags.model_fields:
+            raise unknown_flag(name, flags.model_fields)
+        if isinstance(value, bool) and flags.model_fields[name].annotation is not bool:
+            raise InputError(f"--{name} needs a value. {flags.model_fields[name].description}")
+    try:
+        return flags.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name, given = str(problem["loc"][0]), str(problem["input"])
+        rule = problem["msg"].replace("Input should", "It should").split(", unable to")[0]
+        choices = re.findall(r"'(\w+)'", rule)
+        fix = did_you_mean(given, choices) if problem["type"] == "literal_error" else f"{rule}."
+        raise InputError(f'--{name} cannot be "{given}". {fix}') from None
+
+
+def unknown_flag(name: str, valid: Iterable[str]) -> InputError:
+    close = difflib.get_close_matches(name, list(valid), n=1)
+    fix = f"Did you mean --{close[0]}?" if close else "--help lists the flags."
+    return InputError(f"There is no flag --{name} here. {fix}")

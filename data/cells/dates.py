@@ -1,0 +1,87 @@
+"""Dates and times as people write them."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_datetime64_any_dtype
+
+from tuneyard.data.cells.spelling import DateOrder, as_text, is_missing
+
+_MONTH = r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)\.?"
+_YEAR_LAST = r"^([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?([0-9]{4}|[0-9]{2})($|[ T,].*)"
+_DATE = "|".join(
+    [
+        r"^[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}(?:$|[ T,])",
+        r"^(?:19|20)[0-9]{2}-(?:0[1-9]|1[0-2])$",
+        r"^[0-9]{8}T[0-9]{4}",
+        r"^[0-9]{1,2}[-/.] ?[0-9]{1,2}[-/.] ?(?:[0-9]{4}|[0-9]{2})(?:$|[ T,])",
+        rf"^(?:[A-Za-z]+,? )?[0-9]{{1,2}}[a-z.]{{0,2}}[-/ ]?{_MONTH},?[-/ ]?[0-9]{{2}}",
+        rf"^(?:[A-Za-z]+,? )?{_MONTH}[- ](?:[0-9]{{1,2}}[a-z]{{0,2}},?[- ])?[0-9]{{4}}",
+    ]
+)
+_EPOCH = pd.Timestamp(0, tz="UTC").as_unit("us")
+
+
+def looks_like_date(text: str) -> bool:
+    return bool(re.match(_DATE, text.strip()))
+
+
+def parse_dates(
+    cells: pd.Series, order: DateOrder = "mdy", na_values: tuple[str, ...] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Seconds since 1970 in UTC, NaN where there is no date, and a mask of the unreadable."""
+    if is_datetime64_any_dtype(cells):
+        return _seconds(pd.to_datetime(cells, utc=True)), np.zeros(len(cells), dtype=bool)
+    codes, distinct = pd.factorize(as_text(cells))
+    texts = pd.Series(distinct, dtype="str")
+    missing = is_missing(texts, na_values)
+    texts = _year_first(texts.where(texts.str.contains(_DATE) & ~missing), order)
+    seconds = _seconds(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
+    # The rest goes cell by cell. 2024-13-01 is left out, or it would be read as 13 January.
+    rest = np.isnan(seconds) & texts.str.contains("[A-Za-z,]").to_numpy()
+    if rest.any():
+        with warnings.catch_warnings(action="ignore"):
+            slow = pd.to_datetime(texts[rest], format="mixed", utc=True, errors="coerce")
+        seconds[rest] = _seconds(slow)
+    return seconds[codes], (np.isnan(seconds) & ~missing.to_numpy())[codes]
+
+
+def _year_first(texts: pd.Series, order: DateOrder) -> pd.Series:
+    year_last = texts.str.fullmatch(_YEAR_LAST)
+    if not year_last.any():
+        return texts
+    turned = texts.str.replace(
+        _YEAR_LAST, r"\3-\2-\1\4" if order == "dmy" else r"\3-\1-\2\4", regex=True
+    )
+    turned = turned.str.replace(r"^([0-6][0-9]-)", r"20\1", regex=True)
+    return texts.mask(year_last, turned.str.replace(r"^([7-9][0-9]-)", r"19\1", regex=True))
+
+
+def _seconds(times: pd.Series) -> np.ndarray:
+    elapsed = times.dt.as_unit("us") - _EPOCH
+    return elapsed.dt.total_seconds().to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+
+
+def shown_order(cells: pd.Series) -> DateOrder | None:
+    """The order that these cells prove: 13/01/2024 does, and so does 01.02.2024 by its points."""
+    if is_datetime64_any_dtype(cells):
+        return None
+    texts = as_text(cells)
+    texts = texts[texts.str.fullmatch(_YEAR_LAST)]
+    over_12 = "(?:1[3-9]|2[0-9]|3[01])[-/.]"
+    day_first = texts.str.match(over_12).sum()
+    month_first = texts.str.match(f"[0-9]{{1,2}}[-/.] ?{over_12}").sum()
+    if day_first != month_first:
+        return "dmy" if day_first > month_first else "mdy"
+    return "dmy" if texts.str.match(r"[0-9]+\.").any() else None
+
+
+def two_way_date(cells: pd.Series) -> int | None:
+    """The position of the first cell such as 01/02/2024, whose value depends on the order."""
+    if is_datetime64_any_dtype(cells) or not as_text(cells).str.fullmatch(_YEAR_LAST).any():
+        return None
+    difference = parse_dates(cells, "dmy")[0] - parse_dates(cells, "mdy")[0]
+    found = np.flatnonzero(np.abs(difference) > 0)
+    return int(found[0]) if len(found) else None

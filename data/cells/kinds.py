@@ -1,0 +1,127 @@
+"""Decides whether a column of a file holds numbers, dates or names, and reads it so."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
+
+from tuneyard.data.cells.dates import parse_dates, shown_order, two_way_date
+from tuneyard.data.cells.numbers import common_decimal, parse_numbers, shown_decimal, two_way_number
+from tuneyard.data.cells.spelling import DateOrder, Decimal, Spelling, as_text, is_missing, spread
+from tuneyard.data.reading import Table
+from tuneyard.errors import InputError
+
+Kind = Literal["number", "date", "name"]
+
+_FEW_WORDS = 20
+
+
+@dataclass(frozen=True)
+class Values:
+    """A column of numbers, or of dates in seconds, with NaN for the missing."""
+
+    values: np.ndarray
+    decimal: Decimal = "point"
+    date_order: DateOrder | None = None
+
+
+class ColumnReader:
+    """Reads the columns of one table. It refuses what is ambiguous and notes what it assumes."""
+
+    def __init__(self, table: Table, na_values: tuple[str, ...] = ()) -> None:
+        self.table = table
+        self.said = Spelling.of(table.frame)
+        self.na_values = tuple(dict.fromkeys(self.said.na_values + na_values))
+
+    def kind(self, column: str) -> Kind:
+        cells = self.table.frame[column]
+        if is_datetime64_any_dtype(cells):
+            return "date"
+        if is_bool_dtype(cells) or isinstance(cells.dtype, pd.CategoricalDtype):
+            return "name"
+        if is_numeric_dtype(cells):
+            return "number"
+        texts = as_text(cells)
+        texts = spread(texts[~is_missing(texts, self.na_values)])
+        if texts.empty:
+            return "name"
+        no_number = parse_numbers(texts)[1]
+        if no_number.any():
+            no_number &= parse_numbers(texts, "comma")[1]
+        if _mostly_read(texts, no_number):
+            codes = texts.str.fullmatch("0[0-9]+").any()
+            return "name" if codes else "number"
+        no_date = parse_dates(texts, "mdy")[1] & parse_dates(texts, "dmy")[1]
+        return "date" if _mostly_read(texts, no_date) else "name"
+
+    def numbers(self, column: str, usual: Decimal | None = None) -> Values:
+        """`usual` is the decimal mark of the training file, for when this one does not show it."""
+        cells = self.table.frame[column]
+        decimal = self.said.decimal or shown_decimal(cells)
+        if not decimal and (position := two_way_number(cells)) is not None:
+            guess: Decimal = "comma" if self.table.separator == ";" else "point"
+            text = str(cells.iloc[position]).strip()
+            # 1.234 alone is far more often a decimal, even between semicolons.
+            decimal = self._decimal or usual or (guess if "," in text else "point")
+            if "," in text or decimal == "comma" or guess == "comma":
+                value = parse_numbers(cells.iloc[[position]], decimal)[0][0]
+                other = "point" if decimal == "comma" else "comma"
+                self.table.notes.append(
+                    f'{self.table.where(position)}: "{text}" in "{column}" was read as '
+                    f"{value:g}. If that is wrong, add --decimal {other}."
+                )
+        decimal = decimal or usual or "point"
+        values, unread = parse_numbers(cells, decimal, self.na_values)
+        self._refuse(column, unread, "number")
+        if (infinite := np.isinf(values)).any():
+            self.table.notes.append(
+                f'{self.table.where(int(infinite.argmax()))}: "{column}" is infinite. '
+                f"Such values ({infinite.sum():,}) count as missing."
+            )
+            values[infinite] = np.nan
+        return Values(values, decimal=decimal)
+
+    def dates(self, column: str, usual: DateOrder | None = None) -> Values:
+        cells = self.table.frame[column]
+        order = self.said.date_order or shown_order(cells) or usual
+        if not order and (position := two_way_date(cells)) is not None:
+            raise InputError(
+                f'{self.table.where(position)}: "{cells.iloc[position]}" in "{column}" may have '
+                "the day or the month first. Add --date_order dmy or --date_order mdy."
+            )
+        values, unread = parse_dates(cells, order or "mdy", self.na_values)
+        self._refuse(column, unread, "date")
+        return Values(values, date_order=order)
+
+    @cached_property
+    def _decimal(self) -> Decimal | None:
+        """The decimal mark that the table's other numbers show."""
+        frame = self.table.frame
+        return common_decimal(
+            shown_decimal(spread(frame[column]))
+            for column in frame
+            if self.kind(column) == "number"
+        )
+
+    def _refuse(self, column: str, unread: np.ndarray, kind: str) -> None:
+        if not unread.any():
+            return
+        words = as_text(self.table.frame[column][unread]).unique().tolist()
+        raise InputError(
+            f'{self.table.where(int(unread.argmax()))}: "{words[0]}" in "{column}" is not a '
+            f"{kind} (such cells: {unread.sum():,} of {len(unread):,}). Correct it, or if it "
+            f"means a missing value, add --na_values '{','.join(words[:_FEW_WORDS])}'."
+        )
+
+
+def _mostly_read(texts: pd.Series, unread: np.ndarray) -> bool:
+    """Tells numbers with a few stray words from names such as 1, 2, 3 and 4+."""
+    if unread.mean() <= 0.05:
+        return True
+    if texts[unread].nunique() > _FEW_WORDS or unread.mean() >= 0.5:
+        return False
+    read = texts[~unread]
+    return bool(read.nunique() > min(10, len(read) / 2))

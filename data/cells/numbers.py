@@ -1,0 +1,97 @@
+"""Numbers as people write them: 1,234.5 or 1.234,5 or $ 12 or 15%."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.api.types import is_numeric_dtype
+
+from tuneyard.data.cells.spelling import Decimal, as_text, is_missing, spread
+
+_SPACES = " \u00a0\u202f\u2009"
+_UNITS = f"[{_SPACES}]*(?:[$€£¥₹%]|USD|EUR|GBP|CHF)[{_SPACES}]*"
+_PLAIN = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
+_LOOSE = re.compile(f"[-+−(]?(?:{_UNITS})?-?[.,]?[0-9][-+0-9.,'’eE{_SPACES}]*(?:{_UNITS})?\\)?")
+
+
+def looks_like_number(text: str) -> bool:
+    """A quick and lenient test, for telling a header from data."""
+    return bool(_LOOSE.fullmatch(text.strip()))
+
+
+def parse_numbers(
+    cells: pd.Series, decimal: Decimal = "point", na_values: tuple[str, ...] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """The float64 values, NaN where there is none, and a mask of the cells that are no numbers."""
+    if is_numeric_dtype(cells):
+        values = cells.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+        unread = np.zeros(len(values), dtype=bool)
+    else:
+        texts = as_text(cells)
+        missing = is_missing(texts, na_values)
+        values = _parse(texts.mask(missing), decimal)
+        unread = np.isnan(values) & ~missing.to_numpy()
+    sentinels = [float(word) for word in na_values if re.fullmatch(_PLAIN, word)]
+    values[np.isin(values, sentinels)] = np.nan
+    return values, unread
+
+
+def _parse(texts: pd.Series, decimal: Decimal) -> np.ndarray:
+    if decimal == "point":
+        try:
+            return _cast(texts)
+        except pa.ArrowInvalid:
+            pass
+    mark, group = _MARKS[decimal]
+    percent = texts.str.contains("%", regex=False).to_numpy()
+    texts = texts.str.replace(_UNITS, "", regex=True).str.replace("^[−–]", "-", regex=True)
+    texts = texts.str.replace(r"^\((.+)\)$|^([^-]+)-$", r"-\1\2", regex=True)
+    groups = f"[{group}'’{_SPACES}]"
+    # Groups of two are Indian: 12,34,567.
+    grouped = (
+        f"[-+]?[1-9][0-9]{{0,2}}(?:{groups}[0-9]{{2,3}})*{groups}[0-9]{{3}}(?:[{mark}][0-9]*)?"
+    )
+    texts = texts.mask(texts.str.fullmatch(grouped), texts.str.replace(groups, "", regex=True))
+    if decimal == "comma":
+        texts = texts.mask(texts.str.contains(".", regex=False)).str.replace(",", ".", regex=False)
+    values = _cast(texts.where(texts.str.fullmatch(f"{_PLAIN}|[-+]?(?i:inf|infinity)")))
+    return np.where(percent, values / 100, values)
+
+
+def _cast(texts: pd.Series) -> np.ndarray:
+    return np.array(pc.cast(pa.array(texts), pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def shown_decimal(cells: pd.Series) -> Decimal | None:
+    """The decimal mark that these cells prove: 1,5 does and 1,500 does not."""
+    if is_numeric_dtype(cells):
+        return None
+    texts = as_text(cells)
+    if not texts.str.contains(",", regex=False).any():
+        # Without a comma, a point is a thousands mark only if it is used twice in a number.
+        texts = spread(texts)
+        if texts.str.contains(r"^-?[0-9]*\.(?:[0-9]{1,2}|[0-9]{4,})$|^-?0\.").any():
+            return "point"
+    marked = texts[texts.str.contains("[.,]")].drop_duplicates()
+    if marked.empty:
+        return None
+    point, comma = (int(np.isfinite(_parse(marked, mark)).sum()) for mark in _MARKS)
+    return None if point == comma else "point" if point > comma else "comma"
+
+
+def common_decimal(shown: Iterable[Decimal | None]) -> Decimal | None:
+    """The mark of the columns that prove one, if they agree."""
+    marks = {mark for mark in shown if mark}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def two_way_number(cells: pd.Series) -> int | None:
+    """The position of the first cell such as 1,234, whose value depends on the decimal mark."""
+    if is_numeric_dtype(cells):
+        return None
+    found = np.flatnonzero(as_text(cells).str.contains("[1-9][0-9]{0,2}[.,][0-9]{3}"))
+    return int(found[0]) if len(found) else None

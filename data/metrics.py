@@ -1,0 +1,77 @@
+"""Scores, in plain numpy: they run after every epoch, and an epoch may take 10 ms."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tuneyard.hooks import Scores
+
+
+def class_scores(truth: np.ndarray, probabilities: np.ndarray) -> Scores:
+    """Accuracy, macro F1 over the classes that are present or predicted, and AUC for two."""
+    truth, probabilities = np.asarray(truth, dtype=np.intp), np.asarray(probabilities)
+    n_classes = probabilities.shape[1]
+    if not np.isfinite(probabilities).all():
+        return dict.fromkeys(class_metrics(n_classes), float("nan"))
+    predicted = probabilities.argmax(axis=1)
+    right = predicted == truth
+    hits = np.bincount(truth[right], minlength=n_classes)
+    uses = np.bincount(truth, minlength=n_classes) + np.bincount(predicted, minlength=n_classes)
+    scores = {
+        "accuracy": float(right.mean()),
+        "f1": float((2 * hits[uses > 0] / uses[uses > 0]).mean()),
+    }
+    if n_classes == 2:
+        scores["auc"] = _auc(truth == 1, probabilities[:, 1])
+    return scores
+
+
+def _auc(positive: np.ndarray, score: np.ndarray) -> float:
+    """The chance that a positive row outscores a negative one; a tie counts half."""
+    positives, negatives = np.sort(score[positive]), np.sort(score[~positive])
+    if not len(positives) or not len(negatives):
+        return float("nan")
+    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(below.sum() / (2 * len(positives) * len(negatives)))
+
+
+def number_scores(truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]) -> Scores:
+    """RMSE, MAE and R². Several targets each get `<metric>/<name>`, and their mean the plain."""
+    truth, predicted = _by_target(truth, len(names)), _by_target(predicted, len(names))
+    if not (np.isfinite(predicted).all() and np.isfinite(truth).all()):
+        return dict.fromkeys(number_metrics(names), float("nan"))
+    error = predicted - truth
+    squared, variance = (error**2).mean(axis=1), truth.var(axis=1)
+    varies = truth.max(axis=1) > truth.min(axis=1)
+    # As in scikit-learn, a constant target scores 1 if it is met exactly and else 0.
+    r2 = np.where(varies, 1 - squared / np.where(varies, variance, 1), squared == 0)
+    each = {"rmse": np.sqrt(squared), "mae": np.abs(error).mean(axis=1), "r2": r2}
+    scores = {metric: float(values.mean()) for metric, values in each.items()}
+    if len(names) > 1:
+        for metric, values in each.items():
+            scores |= {f"{metric}/{n}": float(v) for n, v in zip(names, values, strict=True)}
+    return scores
+
+
+def _by_target(values: np.ndarray, n_targets: int) -> np.ndarray:
+    return np.ascontiguousarray(np.asarray(values).reshape(-1, n_targets).T, dtype=np.float64)
+
+
+def merge_sets(sets: Mapping[str, Scores]) -> Scores:
+    """Adds the `val_` prefix. Several sets each get `val_<metric>/<set>`, and their plain mean."""
+    metrics = next(iter(sets.values()))
+    merged = {f"val_{m}": sum(s[m] for s in sets.values()) / len(sets) for m in metrics}
+    if len(sets) > 1:
+        merged |= {f"val_{m}/{name}": s[m] for name, s in sets.items() for m in metrics}
+    return merged
+
+
+def class_metrics(n_classes: int) -> list[str]:
+    """The names that `class_scores` gives."""
+    return ["accuracy", "f1", "auc"] if n_classes == 2 else ["accuracy", "f1"]
+
+
+def number_metrics(names: Sequence[str]) -> list[str]:
+    """The names that `number_scores` gives."""
+    plain = ["rmse", "mae", "r2"]
+    return plain + [f"{metric}/{name}" for metric in plain for name in names if len(names) > 1]

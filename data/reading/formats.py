@@ -1,0 +1,124 @@
+"""Picks the reader for a file, and holds every format to the same limits and errors."""
+
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tuneyard.data import limits
+from tuneyard.data.cells.spelling import Spelling
+from tuneyard.data.reading.binary import read_feather, read_parquet, read_pickle
+from tuneyard.data.reading.body import too_long
+from tuneyard.data.reading.delimited import read_delimited
+from tuneyard.data.reading.excel import read_excel
+from tuneyard.data.reading.json_rows import read_json
+from tuneyard.data.reading.layout import unique_names
+from tuneyard.data.reading.source import Source, locate
+from tuneyard.data.reading.table import Table
+from tuneyard.errors import InputError
+from tuneyard.flags import ReadFlags
+
+Reader = Callable[[Source, ReadFlags], Iterator[Table]]
+
+_DAMAGE = (
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
+    *(KeyError, ValueError, SyntaxError, RecursionError),  # From openpyxl, XML and JSON.
+)
+
+
+def read_table(path: str | Path, flags: ReadFlags) -> Table:
+    """All the rows of a file, or of the embedded `sample:NAME`."""
+    chunks, rows = [], 0
+    for chunk in read_chunks(path, flags):
+        chunks.append(chunk)
+        if (rows := rows + len(chunk.frame)) > limits.ROWS:
+            raise InputError(
+                f"{chunk.name} has more than the limit of {limits.ROWS:,} rows. Use a part of it."
+            )
+    return replace(
+        chunks[0],
+        frame=pd.concat([chunk.frame for chunk in chunks]),
+        notes=[note for chunk in chunks for note in chunk.notes],
+        lines=np.concatenate([chunk.lines for chunk in chunks if chunk.lines is not None]),
+    )
+
+
+def read_chunks(path: str | Path, flags: ReadFlags) -> Iterator[Table]:
+    """The rows of a file in order, a part at a time. Each note comes with one of the parts."""
+    source = locate(path)
+    rows = 0
+    held: Table | None = None
+    try:
+        for table in _reader(source)(source, flags):
+            if held is not None and table.frame.empty:
+                held.notes.extend(table.notes)
+                continue
+            for chunk in _slices(_checked(table, source)):
+                chunk.frame.index = pd.RangeIndex(rows, rows := rows + len(chunk.frame))
+                Spelling.mark(chunk.frame, flags)
+                if held is not None and held.frame.empty:
+                    chunk.notes[:0] = held.notes
+                elif held is not None:
+                    yield held
+                held = chunk
+    except _DAMAGE as error:
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        raise InputError(
+            f"{source.name} cannot be read: {reason}. Check that the file is whole, and save it "
+            "again if not."
+        ) from error
+    if held is None or held.frame.empty:
+        raise InputError(f"{source.name} has no rows. If its one line is a row, add --columns.")
+    yield held
+
+
+def _reader(source: Source) -> Reader:
+    """The content decides, since endings lie. Only unpickling needs the ending's word."""
+    ending = source.ending
+    if ending in (".p", ".pkl", ".pickle"):
+        return read_pickle
+    with source.open() as stream:
+        head = stream.read(64)
+    if head.startswith(b"\xd0\xcf\x11\xe0") or ending in (".ods", ".xlsb", ".numbers"):
+        raise InputError(
+            f"{source.name} is a workbook that has a password or is not xlsx. "
+            "Save it as plain xlsx or as CSV."
+        )
+    if head.startswith(b"PK\x03\x04"):
+        return read_excel
+    if head.startswith(b"PAR1\x15") or ending in (".parquet", ".pq"):
+        return read_parquet
+    if head.startswith(b"ARROW1") or ending in (".feather", ".arrow"):
+        return read_feather
+    if ending in (".json", ".jsonl", ".ndjson") or head.startswith((b'{"', b'[{"')):
+        return read_json
+    return read_delimited
+
+
+def _checked(table: Table, source: Source) -> Table:
+    frame = table.frame
+    frame.columns = unique_names(list(frame.columns), table.name, table.notes)
+    if table.separator is None:
+        for name in frame.columns[frame.dtypes == "str"]:
+            if (long := frame[name].str.len() > limits.CELL_CHARACTERS).any():
+                raise too_long(table.where(int(long.argmax())))
+    if source.sample == "weather":
+        month, day = frame["month"].str.zfill(2), frame["day"].str.zfill(2)
+        frame["date"] = frame["year"] + "-" + month + "-" + day
+        frame["raining"] = np.where(frame["precip"].astype(float) > 0, "yes", "no")
+        return replace(table, derived=("date", "raining"))
+    return table
+
+
+def _slices(table: Table) -> Iterator[Table]:
+    lines = np.arange(len(table.frame)) + 1 if table.lines is None else table.lines
+    for start in range(0, max(len(lines), 1), limits.CHUNK_ROWS):
+        part = slice(start, start + limits.CHUNK_ROWS)
+        notes = [] if start else list(table.notes)
+        yield replace(table, frame=table.frame.iloc[part], lines=lines[part], notes=notes)

@@ -1,0 +1,115 @@
+"""Finds a file and opens its bytes, unpacked."""
+
+import bz2
+import gzip
+import hashlib
+import io
+import lzma
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+import pyarrow as pa
+
+from tuneyard.data import limits
+from tuneyard.errors import InputError, did_you_mean
+
+SAMPLES = Path(__file__).parent.parent / "samples"
+PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zip")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    name: str
+    """For messages."""
+    sample: str | None = None
+
+    @property
+    def ending(self) -> str:
+        """The ending that tells the format: ".csv" for "sales.CSV.gz" and for a zip of a CSV."""
+        name = Path(self.path.name.lower())
+        if name.suffix == ".zip" and zipfile.is_zipfile(self.path):
+            with zipfile.ZipFile(self.path) as archive:
+                inner = Path(self._member(archive).filename).suffix.lower()
+            # Only the name that the user gave may ask for unpickling.
+            return ".csv" if inner in (".p", ".pkl", ".pickle") else inner
+        return Path(name.stem).suffix if name.suffix in PACKED_ENDINGS else name.suffix
+
+    def open(self) -> IO[bytes]:
+        with self.path.open("rb") as file:
+            magic = file.read(10)
+        if magic.startswith(b"\x1f\x8b"):
+            return cast(IO[bytes], gzip.open(self.path))
+        if magic.startswith(b"BZh") and magic.endswith(b"1AY&SY"):
+            return bz2.open(self.path)
+        if magic.startswith(b"\xfd7zXZ"):
+            return lzma.open(self.path)
+        if magic.startswith(b"\x28\xb5\x2f\xfd"):
+            return io.BufferedReader(pa.CompressedInputStream(str(self.path), "zstd"))
+        if magic.startswith(b"PK\x03\x04") and self.path.suffix.lower() == ".zip":
+            with zipfile.ZipFile(self.path) as archive:
+                member = self._member(archive)
+                self.check_size(member.file_size)
+                return archive.open(member)
+        return self.path.open("rb")
+
+    def seekable(self) -> IO[bytes]:
+        """For formats that are read from the end. A packed file is unpacked into memory."""
+        if self.path.suffix.lower() not in PACKED_ENDINGS:
+            return self.path.open("rb")
+        unpacked = io.BytesIO()
+        with self.open() as stream:
+            while block := stream.read(2**22):
+                self.check_size(unpacked.tell() + unpacked.write(block))
+        unpacked.seek(0)
+        return unpacked
+
+    def check_size(self, unpacked_bytes: int) -> None:
+        if unpacked_bytes > limits.UNPACKED_BYTES:
+            raise InputError(
+                f"{self.name} unpacks to more than the limit of "
+                f"{limits.UNPACKED_BYTES / 2**30:g} GiB. Split it, or use a part of it."
+            )
+
+    def _member(self, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
+        files = [
+            member
+            for member in archive.infolist()
+            if not member.is_dir() and not Path(member.filename).name.startswith(".")
+        ]
+        if len(files) != 1:
+            raise InputError(f"{self.name} holds {len(files)} files. Unpack it and name one.")
+        if files[0].flag_bits & 1:
+            raise InputError(f"{self.name} has a password. Unpack it first.")
+        return files[0]
+
+
+def locate(path: str | Path) -> Source:
+    """The file that a flag names. `sample:NAME` is an embedded sample."""
+    if str(path).startswith("sample:"):
+        name = str(path).removeprefix("sample:")
+        samples = sorted(file.name.removesuffix(".csv.gz") for file in SAMPLES.glob("*.csv.gz"))
+        if name not in samples:
+            raise InputError(f'There is no sample "{name}". {did_you_mean(name, samples)}')
+        return Source(SAMPLES / f"{name}.csv.gz", f"{name}.csv", name)
+    file = Path(path).expanduser()
+    if file.is_dir():
+        raise InputError(f"{path} is a folder. Name a file in it.")
+    if not file.exists():
+        beside = sorted(other.name for other in file.parent.glob("*.*"))
+        raise InputError(f"There is no file {path}. {did_you_mean(file.name, beside)}".strip())
+    if not file.is_file():
+        raise InputError(f"{path} is not a regular file. Save its rows to one first.")
+    return Source(file, file.name)
+
+
+def content_hash(path: str | Path) -> str:
+    """The SHA-256 of a file's bytes, wherever it lies."""
+    source = locate(path)
+    try:
+        with source.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{source.name} cannot be read: {error.strerror}.") from error

@@ -1,0 +1,144 @@
+"""Which rows of --data train, validate and test."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tuneyard.data.cells.kinds import ColumnReader
+from tuneyard.data.cells.names import name_keys
+from tuneyard.data.reading import Table
+from tuneyard.errors import InputError
+from tuneyard.flags import SourceFlags
+
+_HELD_OUT = 0.1
+
+
+@dataclass(frozen=True)
+class Split:
+    """Positions of rows, in order. A part that comes from a file of its own is empty."""
+
+    train: np.ndarray
+    val: np.ndarray
+    test: np.ndarray
+    description: str
+
+
+def split_rule(text: str) -> tuple[str, str | None]:
+    """--split as its kind and its column: ("random", None), ("group", COL) or ("time", COL)."""
+    kind, _, column = (part.strip() for part in text.partition(":"))
+    if (kind == "random" and not column) or (kind in ("group", "time") and column):
+        return kind, column or None
+    raise InputError(f'--split must be random, group:COL or time:COL. It is "{text}".')
+
+
+def split_table(
+    table: Table, flags: SourceFlags, seed: int, classes: np.ndarray | None = None
+) -> Split:
+    """Applies --dataset_size and --split: 80/10/10, with --test 90/10, with --val not at all.
+
+    `classes` holds each row's class, if the task has classes.
+    """
+    kind, name = split_rule(flags.split)
+    column = table.column(name) if name else ""
+    total = len(table.frame)
+    rows = sample_rows(total, flags.dataset_size, seed)
+    sampled = f"{len(rows):,} of {total:,} rows, " if len(rows) < total else ""
+    if flags.val:
+        return Split(rows, rows[:0], rows[:0], f"{sampled}not split, as --val is given")
+    held_out = 1 if flags.test else 2
+    if len(rows) < held_out + 2:
+        raise InputError(
+            f"{len(rows)} rows of {table.name} are too few to split. Use {held_out + 2} or more."
+        )
+    if kind == "random":
+        parts = random_parts(len(rows), held_out, seed, None if classes is None else classes[rows])
+        how = "at random" if classes is None else "at random, stratified by class"
+    else:
+        keys = (_groups(table, column) if kind == "group" else _times(table, column))[rows]
+        if (distinct := len(np.unique(keys))) <= held_out:
+            raise InputError(
+                f'--split {flags.split} needs {held_out + 1} different values of "{column}", and '
+                f"{table.name} has {distinct}. Name another column, or use --split random."
+            )
+        parts = group_parts(keys, held_out, seed) if kind == "group" else time_parts(keys, held_out)
+        how = f'by group of "{column}"' if kind == "group" else f'by time in "{column}"'
+    train, val, test = (rows[parts == part] for part in range(3))
+    return Split(train, val, test, f"{sampled}{'90/10' if flags.test else '80/10/10'} {how}")
+
+
+def sample_rows(total: int, size: int | None, seed: int) -> np.ndarray:
+    """The positions that --dataset_size keeps, in order."""
+    if size is None or size >= total:
+        return np.arange(total)
+    return np.sort(_generator(seed, 0).choice(total, size, replace=False))
+
+
+def random_parts(
+    total: int, held_out: int, seed: int, classes: np.ndarray | None = None
+) -> np.ndarray:
+    """Each row's part: 0 trains, 1 validates and, if `held_out` is 2, 2 tests.
+
+    scikit-learn's stratified split refuses rare classes. Here each class trains on its first row,
+    and the rest are held out at even steps through the rows, which are ordered by class.
+    """
+    generator = _generator(seed, 1)
+    order = generator.permutation(total)
+    size = max(1, round(total * _HELD_OUT))
+    if classes is not None:
+        order = order[np.argsort(classes[order], kind="stable")]
+        spare = order[1:][classes[order][1:] == classes[order][:-1]]
+        if len(spare) < held_out:
+            raise InputError("Nearly every row is a class of its own. Check the label column.")
+        order, size = spare, min(size, len(spare) // held_out)
+    count = size * held_out
+    steps = ((np.arange(count) + generator.random()) * len(order) / count).astype(np.intp)
+    parts = np.zeros(total, dtype=np.int8)
+    parts[order[steps]] = 1 + np.arange(count) % held_out
+    return parts
+
+
+def group_parts(groups: np.ndarray, held_out: int, seed: int) -> np.ndarray:
+    """Each row's part, so that no group is in two of them."""
+    distinct, codes = np.unique(groups, return_inverse=True)
+    return time_parts(_generator(seed, 2).permutation(len(distinct))[codes], held_out)
+
+
+def time_parts(times: np.ndarray, held_out: int) -> np.ndarray:
+    """Each row's part, the latest last, so that no moment is in two of them."""
+    _, codes, counts = np.unique(times, return_inverse=True, return_counts=True)
+    parts = np.zeros(len(counts), dtype=np.int8)
+    end = len(counts)
+    for part in range(held_out, 0, -1):
+        # Each earlier part keeps at least one value.
+        sizes = np.cumsum(counts[part:end][::-1])
+        taken = int(np.abs(sizes - len(times) * _HELD_OUT).argmin()) + 1
+        parts[end - taken : end] = part
+        end -= taken
+    return parts[codes]
+
+
+def _generator(seed: int, purpose: int) -> np.random.Generator:
+    return np.random.default_rng([seed % 2**64, purpose])
+
+
+def _groups(table: Table, column: str) -> np.ndarray:
+    codes, keys = name_keys(table.frame[column], ColumnReader(table).na_values)
+    if "" in keys:
+        gaps = codes == keys.index("")
+        table.notes.append(
+            f'{table.where(int(gaps.argmax()))}: "{column}" is missing. '
+            f"Such rows ({gaps.sum():,}) form one group."
+        )
+    return codes
+
+
+def _times(table: Table, column: str) -> np.ndarray:
+    reader = ColumnReader(table)
+    is_date = reader.kind(column) == "date"
+    times = (reader.dates(column) if is_date else reader.numbers(column)).values
+    if (gaps := np.isnan(times)).any():
+        raise InputError(
+            f'{table.where(int(gaps.argmax()))} has no "{column}", so --split time:{column} '
+            "cannot place it. Fill it in or remove the row."
+        )
+    return times
