@@ -1,0 +1,1 @@
+"""Keras models for tables. `model`, `settings` and `quiet` load without TensorFlow."""

@@ -1,0 +1,91 @@
+"""The files of a checkpoint, a weights folder and an export: npz and JSON, no pickles."""
+
+import json
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tuneyard.errors import InputError
+from tuneyard.hooks import Config
+from tuneyard.models.keras.settings import DEFAULTS
+
+WEIGHTS = "weights.npz"
+STATE = "state.npz"
+MODEL = "model.keras"
+_RECIPE = "network.json"
+_IMPORT = "$import"
+
+
+def write_arrays(path: Path, arrays: list[np.ndarray]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(path, *arrays)
+
+
+def read_into(variables: list[Any], path: Path) -> None:
+    """Assigns what `write_arrays` wrote, once all of it is known to fit."""
+    if not path.is_file():
+        raise InputError(f"{path.parent} has no {path.name}, so it is not a saved table model.")
+    with np.load(path, allow_pickle=False) as file:
+        arrays = [file[f"arr_{index}"] for index in range(len(file))]
+    saved = [array.shape for array in arrays]
+    wanted = [tuple(variable.shape) for variable in variables]
+    if saved != wanted:
+        raise InputError(
+            f"{path} does not fit this model: it holds arrays of shapes {saved}, and the model "
+            f"needs {wanted}. Use the model and the settings that it was trained with."
+        )
+    for variable, array in zip(variables, arrays, strict=True):
+        variable.assign(array)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What builds an exported network again."""
+
+    config: Config
+    seed: int
+    model: str | None
+    """The name of the user's `KerasModel`, if there was one."""
+
+    def save(self, folder: Path) -> None:
+        text = json.dumps(vars(self), indent=2, default=_to_json)
+        (folder / _RECIPE).write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Recipe":
+        saved = json.loads((folder / _RECIPE).read_text(encoding="utf-8"))
+        config = saved["config"]
+        try:
+            config["optimizer"] = _from_json(config["optimizer"])
+        except InputError:
+            config["optimizer"] = DEFAULTS["optimizer"]  # Predictions do not depend on it.
+        return cls(_from_json(config), saved["seed"], saved["model"])
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if hasattr(value, "__qualname__"):
+        return {_IMPORT: f"{value.__module__}:{value.__qualname__}"}
+    raise InputError(
+        f"The hyperparameter value {value!r} cannot be saved with the model. "
+        "Use numbers, text, lists, dicts or importable classes."
+    )
+
+
+def _from_json(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return [_from_json(each) for each in saved]
+    if not isinstance(saved, dict):
+        return saved
+    if set(saved) != {_IMPORT}:
+        return {name: _from_json(each) for name, each in saved.items()}
+    try:
+        return pkgutil.resolve_name(saved[_IMPORT])
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"The model was built with {saved[_IMPORT]}, which cannot be imported here: {error}."
+        ) from error

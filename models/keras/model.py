@@ -1,0 +1,32 @@
+"""The class that users subclass to search over their own Keras model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tuneyard.hooks import Config
+
+if TYPE_CHECKING:
+    import keras
+
+
+class KerasModel:
+    """Builds one trial's network. Override `build`, and pass the class as `SearchSpace(model=...)`.
+
+    Attributes:
+        n_inputs: The width of the float matrix that the network takes.
+        n_outputs: The width of the matrix that it returns: one value per target, or one logit
+            per class.
+        task: "regression" or "classification".
+    """
+
+    def __init__(self, *, n_inputs: int, n_outputs: int, task: str) -> None:
+        self.n_inputs = n_inputs
+        self.n_outputs = n_outputs
+        self.task = task
+
+    def build(self, config: Config) -> keras.Model:
+        """A new network for these hyperparameters. The default is a multilayer perceptron."""
+        from tuneyard.models.keras.layers import mlp
+
+        return mlp(self.n_inputs, config["layers"], self.n_outputs, config["dropout"])

@@ -1,0 +1,59 @@
+"""Predicts from raw rows with an exported Keras model."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from tuneyard.data.reading import read_chunks
+from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.errors import InputError
+from tuneyard.flags import ReadFlags
+from tuneyard.models.keras import files
+from tuneyard.models.keras.framework import keras, set_up_devices
+from tuneyard.models.keras.network import (
+    Forward,
+    column_scaling,
+    named_inputs,
+    own_network,
+    private_randomness,
+)
+from tuneyard.models.predictor import Predictor
+
+
+class KerasPredictor(Predictor):
+    """The built-in MLP opens from model.keras; a user's model is built again by their class."""
+
+    def __init__(self, folder: Path, model: type | None = None) -> None:
+        super().__init__(folder, model)
+        set_up_devices()
+        self._encoder = TableEncoder.load(folder)
+        self._oddities: Counter[str] = Counter()
+        recipe = files.Recipe.load(folder)
+        self._scaling = column_scaling(recipe.config)
+        if recipe.model is None:
+            network = keras.saving.load_model(folder / files.MODEL, compile=False)
+        elif model is None:
+            raise InputError(
+                f"The model in {folder} was built by the class {recipe.model}, and needs it to "
+                "predict. Pass that class as `model`."
+            )
+        else:
+            with private_randomness():
+                network = own_network(model, self._encoder, recipe.config, recipe.seed)
+            files.read_into(network.weights, folder / files.WEIGHTS)
+        self._forward = Forward(network, self._encoder)
+
+    def read(self, path: Path, flags: ReadFlags) -> Iterator[pd.DataFrame]:
+        return (table.frame for table in read_chunks(path, flags))
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        encoded = self._encoder.encode(frame, self._scaling)
+        self._oddities += encoded.oddities
+        outputs = self._forward(named_inputs(encoded.numbers, encoded.categories))
+        return self._encoder.decode(outputs, frame.index)
+
+    def warnings(self) -> list[str]:
+        oddities, self._oddities = self._oddities, Counter()
+        return [f"{what}: {count:,}" for what, count in oddities.items()]
