@@ -1,0 +1,1 @@
+"""Tables for the Keras models: from raw rows to arrays, and from outputs to predictions."""

@@ -1,0 +1,137 @@
+"""All that stands between raw rows and a model, in one JSON file."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel
+
+from tuneyard.data.cells.names import find_column
+from tuneyard.data.cells.spelling import Spelling
+from tuneyard.data.table.features import Category, Feature
+from tuneyard.data.table.targets import Target
+from tuneyard.errors import InputError
+from tuneyard.hooks import Scores
+
+FILE = "encoder.json"
+VERSION = 1
+
+
+class Encoded(NamedTuple):
+    numbers: np.ndarray
+    categories: np.ndarray
+    oddities: Counter[str]
+    """Counts by phrase. A phrase reads on from its count: 3 `unseen categories in "city"`."""
+
+
+class Labelled(Protocol):
+    @property
+    def targets(self) -> np.ndarray: ...
+
+
+class TableEncoder(BaseModel):
+    version: int = VERSION
+    inputs: list[Feature]
+    target: Target
+    na_values: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> str:
+        return self.target.task
+
+    @property
+    def features(self) -> list[str]:
+        return [feature.name for feature in self.inputs]
+
+    @property
+    def n_continuous(self) -> int:
+        return sum(feature.n_continuous for feature in self.inputs)
+
+    @property
+    def n_numbers(self) -> int:
+        """The continuous columns, then the 0/1 ones: missing indicators and one-hot codes."""
+        return self.n_continuous + sum(feature.n_binary for feature in self.inputs)
+
+    @property
+    def cardinalities(self) -> list[int]:
+        """How many codes each embedded category has, counting 0 for the unseen and rare."""
+        return [len(f.levels) + 1 for f in self.inputs if isinstance(f, Category) and f.embedded]
+
+    @property
+    def n_outputs(self) -> int:
+        return self.target.n_outputs
+
+    def save(self, folder: Path) -> None:
+        (Path(folder) / FILE).write_text(self.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = Path(folder) / FILE
+        if not path.is_file():
+            raise InputError(f"{folder} has no {FILE}, so it does not hold a table model.")
+        try:
+            saved = json.loads(path.read_bytes())
+            if saved["version"] > VERSION:
+                raise InputError(
+                    f"{path} has format {saved['version']}, and this Tuneyard reads up to "
+                    f"{VERSION}. Upgrade Tuneyard."
+                )
+            return cls.model_validate(saved)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged. Restore it from a copy.") from error
+
+    def encode(self, frame: pd.DataFrame, scaling: str) -> Encoded:
+        """Raw rows as a model's inputs. Cells may be typed, or strings as a file spells them."""
+        said = Spelling.of(frame)
+        said = replace(said, na_values=said.na_values + self.na_values)
+        positions = {str(name): at for at, name in enumerate(frame.columns)}
+        raws, oddities = [], Counter[str]()
+        for feature in self.inputs:
+            name = feature.name
+            if name not in positions:
+                name = self._stand_in(name, list(positions))
+            raw, odd = feature.read(frame.iloc[:, positions[name]], said)
+            raws.append(raw)
+            oddities.update(odd)
+        return Encoded(self.numbers(raws, scaling), self.categories(raws), oddities)
+
+    def _stand_in(self, name: str, columns: list[str]) -> str:
+        features = set(self.features)
+        try:
+            return find_column(name, [c for c in columns if c not in features], "The data")
+        except InputError as error:
+            message = str(error).partition(" Choose from:")[0]
+            needed = ", ".join(self.features[:30]) + (", ..." if len(features) > 30 else "")
+            raise InputError(f"{message} The model needs: {needed}.") from None
+
+    def numbers(self, raws: Sequence[np.ndarray], scaling: str) -> np.ndarray:
+        """`raws` holds each feature's raw values, as its `read` gives them."""
+        pairs = list(zip(self.inputs, raws, strict=True))
+        columns = [column for feature, raw in pairs for column in feature.continuous(raw, scaling)]
+        columns += [column for feature, raw in pairs for column in feature.binary(raw)]
+        return _side_by_side(columns, len(raws[0]), np.float32)
+
+    def categories(self, raws: Sequence[np.ndarray]) -> np.ndarray:
+        pairs = zip(self.inputs, raws, strict=True)
+        codes = [raw for f, raw in pairs if isinstance(f, Category) and f.embedded]
+        return _side_by_side(codes, len(raws[0]), np.int32)
+
+    def scores(self, rows: Labelled, outputs: np.ndarray) -> Scores:
+        """`loss` and the metrics in original units, from standardised values or from logits."""
+        return self.target.scores(np.asarray(rows.targets), self._matrix(outputs))
+
+    def decode(self, outputs: np.ndarray, index: pd.Index | None = None) -> pd.DataFrame:
+        """The prediction columns, in original units and labels."""
+        return self.target.decode(self._matrix(outputs), index)
+
+    def _matrix(self, outputs: np.ndarray) -> np.ndarray:
+        return np.asarray(outputs, dtype=np.float64).reshape(-1, self.n_outputs)
+
+
+def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:
+    return np.ascontiguousarray(np.array(columns, dtype=dtype).reshape(len(columns), n_rows).T)
