@@ -47,9 +47,10 @@ def as_tensor(array: np.ndarray) -> tf.Tensor:
 
 def _writable_map(array: np.ndarray) -> np.ndarray | None:
     # DLPack refuses read-only memory. A copy-on-write map shares its pages until one is written.
-    if not isinstance(array, np.memmap) or array.filename is None or array.size == 0:
+    whole = array.base if isinstance(array.base, np.memmap) else array
+    if not isinstance(whole, np.memmap) or whole.filename is None or array.size == 0:
         return None
-    is_view = isinstance(array.base, np.ndarray)  # A view keeps its parent's offset.
-    if is_view or not array.flags.c_contiguous or array.offset % _TENSOR_ALIGNMENT:
+    is_part = isinstance(whole.base, np.ndarray) or array.nbytes != whole.nbytes
+    if is_part or not array.flags.c_contiguous or whole.offset % _TENSOR_ALIGNMENT:
         return None
-    return np.memmap(array.filename, array.dtype, "c", array.offset, array.shape)
+    return np.memmap(whole.filename, array.dtype, "c", whole.offset, array.shape)

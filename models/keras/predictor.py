@@ -56,4 +56,4 @@ class KerasPredictor(Predictor):
 
     def warnings(self) -> list[str]:
         oddities, self._oddities = self._oddities, Counter()
-        return [f"{what}: {count:,}" for what, count in oddities.items()]
+        return [f"{count:,} {what}" for what, count in oddities.items()]
