@@ -1,0 +1,1 @@
+"""Text and tagged words: read, check and tokenise once for all trials."""

@@ -1,0 +1,143 @@
+"""Finds the text and label columns, and reads their cells."""
+
+import ast
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tuneyard.data.cells.names import fold
+from tuneyard.data.cells.spelling import as_text, spread
+from tuneyard.data.reading import Table
+from tuneyard.data.text.conll import TAG_NAMES, WORD_NAMES
+from tuneyard.errors import InputError
+
+TEXT_NAMES = ("text", "sentence")
+PAIR_NAMES = [
+    *[("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")],
+    *[("question", "sentence"), ("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b")],
+]
+LABEL_NAMES = ("label", "labels", "gold_label", "category", "class", "target", "score")
+ID_NAMES = ("id", "idx", "index")
+PROSE_WORDS = 3
+
+
+@dataclass(frozen=True)
+class Columns:
+    inputs: list[str]
+    label: str
+    guessed: bool = False
+
+
+def choose_columns(
+    table: Table, first: str | None, second: str | None, label: str | None, tags: bool
+) -> Columns:
+    """The columns that the flags name. Those that they leave out are guessed if it is obvious."""
+    if second and (tags or not first):
+        problem = "has no meaning for tags" if tags else "needs --first_sequence too"
+        raise InputError(f"--second_sequence {problem}.")
+    inputs = [table.column(name) for name in (first, second) if name]
+    target = table.column(label) if label else None
+    free = [name for name in table.frame.columns if name not in [*inputs, target]]
+    inputs = inputs or (guess_words(free) if tags else _guess_texts(table, free))
+    if not inputs:
+        raise _unclear(table, "words" if tags else "text", "--first_sequence")
+    if target is None:
+        rest = [name for name in free if name not in inputs and fold(name) not in ID_NAMES]
+        candidates = rest if len(rest) == 1 else _named(rest, TAG_NAMES if tags else LABEL_NAMES)
+        if len(candidates) != 1:
+            raise _unclear(table, "tags" if tags else "labels", "--label")
+        target = candidates[0]
+    if len({*inputs, target}) <= len(inputs):
+        raise InputError(
+            "--first_sequence, --second_sequence and --label must name different columns; "
+            f"got {', '.join([*inputs, target])}."
+        )
+    return Columns(inputs, target, guessed=not (first and label))
+
+
+def matching_columns(
+    table: Table, training: Columns, renamed: list[str | None], tags: bool
+) -> Columns:
+    """The training columns in another file. `renamed` is (first, second, label) from the flags."""
+    first, second, label = renamed
+    if second and len(training.inputs) == 1:
+        raise InputError("--val_second_sequence is given, but training has one text column.")
+    wanted = [new or old for new, old in zip([first, second], training.inputs, strict=False)]
+    try:
+        return Columns([*map(table.column, wanted)], table.column(label or training.label))
+    except InputError as error:
+        if tags and training.guessed and not any(renamed):  # CoNLL beside JSONL, say.
+            return choose_columns(table, None, None, None, tags)
+        raise InputError(
+            f"{error} Validation files may name their columns with --val_first_sequence, "
+            "--val_second_sequence and --val_label."
+        ) from error
+
+
+def guess_words(columns: list[str]) -> list[str]:
+    named = columns if len(columns) == 1 else _named(columns, WORD_NAMES)
+    return named if len(named) == 1 else []
+
+
+def _guess_texts(table: Table, columns: list[str]) -> list[str]:
+    for pair in PAIR_NAMES:
+        found = [name for part in pair for name in _named(columns, [part])]
+        if len(found) == 2:
+            return found
+    prose = [name for name in columns if _is_prose(table.frame[name])]
+    for candidates in (_named(columns, TEXT_NAMES), prose, columns):
+        if len(candidates) == 1:
+            return candidates
+    return []
+
+
+def _is_prose(cells: pd.Series) -> bool:
+    return bool(as_text(spread(cells)).str.count(r"\s+").mean() + 1 >= PROSE_WORDS)
+
+
+def _named(columns: list[str], names: Iterable[str]) -> list[str]:
+    return [column for column in columns if fold(column) in names]
+
+
+def _unclear(table: Table, role: str, flag: str) -> InputError:
+    return InputError(
+        f"It is not clear which column of {table.name} holds the {role}. Name it with {flag}. "
+        f"The columns are: {', '.join(table.frame.columns[:20])}."
+    )
+
+
+def texts_of(cells: pd.Series, where: Callable[[int], str]) -> list[str]:
+    """The cells as they were written; a null is empty."""
+    if cells.dtype == object:
+        for row, cell in enumerate(cells):
+            if isinstance(cell, list | tuple | np.ndarray):
+                raise InputError(
+                    f'{where(row)}: "{cells.name}" holds a list, where one value is expected. '
+                    "For a tag on each word, use the tokens space."
+                )
+    return cells.astype("str").fillna("").tolist()
+
+
+def lists_of(cells: pd.Series) -> list[list[str]]:
+    """Each cell's words or tags. A cell is a list, the text of one, or words between spaces."""
+    return [[str(item) for item in _items(cell)] for cell in cells]
+
+
+def _items(cell: Any) -> Iterable[Any]:
+    if isinstance(cell, list | tuple | np.ndarray):
+        return ["" if item is None else item for item in cell]
+    if pd.isna(cell):
+        return []
+    text = str(cell).strip()
+    if text.startswith("[") and text.endswith("]"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                if isinstance(items := parse(text), list):
+                    return items
+            except (ValueError, SyntaxError):
+                continue
+    return text.split()

@@ -1,0 +1,126 @@
+"""Reads CoNLL files: a word and its tags on each line, and a blank line after each sentence."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from tuneyard.data.reading import Table, read_table
+from tuneyard.data.reading.decoding import find_encoding, line_blocks
+from tuneyard.data.reading.records import given_separator
+from tuneyard.data.reading.source import Source, locate
+from tuneyard.errors import InputError
+from tuneyard.flags import ReadFlags
+
+WORDS, TAGS = "tokens", "tags"
+WORD_NAMES = ("tokens", "words", "token", "word", "form")
+TAG_NAMES = ("tags", "ner_tags", "labels", "tag", "label", "ner", "upos")
+CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+# The unit of a table whose rows are sentences with a word on each line from there on.
+UNIT = "sentence at line"
+
+_TABLE_ENDINGS = (
+    *(".csv", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet", ".pq"),
+    *(".feather", ".arrow", ".p", ".pkl", ".pickle"),
+)
+
+Line = tuple[int, list[str]]
+
+
+def read_sentences(path: str | Path, flags: ReadFlags) -> Table:
+    """One row for each sentence, from CoNLL or from any table whose cells are lists."""
+    source = locate(path)
+    try:
+        with source.open() as stream:
+            is_json = stream.read(64).lstrip(b"\xef\xbb\xbf \r\n").startswith((b'{"', b'[{"'))
+        if is_json or source.ending in _TABLE_ENDINGS:
+            return read_table(path, flags)
+        return _read_conll(source, flags)
+    except (OSError, EOFError, UnicodeError) as error:
+        raise InputError(
+            f"{source.name} cannot be read: {error}. Check that it is whole."
+        ) from error
+
+
+def _read_conll(source: Source, flags: ReadFlags) -> Table:
+    notes: list[str] = []
+    encoding = find_encoding(source, flags.encoding, notes)
+    lines = [line for block in line_blocks(source, encoding) for line in block]
+    sentences = _sentences(lines, _separator(lines, flags))
+    if not sentences:
+        raise InputError(f"{source.name} has no words.")
+    names = _column_names(sentences, source.name, flags)
+    if names == CONLLU:  # Ranges such as 1-2 and empty nodes such as 1.1 are not words.
+        sentences = [[line for line in lines if line[1][0].isdigit()] for lines in sentences]
+    sentences = [sentence for sentence in sentences if sentence]
+    for sentence in sentences:
+        for number, cells in sentence:
+            if len(cells) != len(names):
+                raise InputError(
+                    f"{source.name} line {number} has {len(cells)} columns "
+                    f'("{lines[number - 1].strip()[:60]}"), and the other lines have '
+                    f"{len(names)}. Give each word its tag, on a line of its own."
+                )
+    columns = {
+        name: [[cells[at] for _, cells in sentence] for sentence in sentences]
+        for at, name in enumerate(names)
+    }
+    first_lines = np.array([sentence[0][0] for sentence in sentences])
+    return Table(pd.DataFrame(columns), source.name, notes, first_lines, UNIT)
+
+
+def _separator(lines: list[str], flags: ReadFlags) -> str:
+    """A pattern. Between tabs a word may hold spaces; a no-break space never separates."""
+    if flags.sep:
+        return f"(?:{re.escape(given_separator(flags.sep))})+"
+    filled = [line.strip() for line in lines if line.strip()]
+    return "\t+" if sum("\t" in line for line in filled) > len(filled) * 0.5 else "[ \t]+"
+
+
+def _sentences(lines: list[str], separator: str) -> list[list[Line]]:
+    split = re.compile(separator).split
+    sentences: list[list[Line]] = [[]]
+    for number, line in enumerate(lines, 1):
+        if not line.strip() or line.startswith("-DOCSTART-"):
+            sentences.append([])
+        elif sentences[-1] or not _is_comment(line, separator):
+            sentences[-1].append((number, [cell.strip(" ") for cell in split(line.strip(" \t"))]))
+    return [sentence for sentence in sentences if sentence]
+
+
+def _is_comment(line: str, separator: str) -> bool:
+    """A sentence may also begin with the word # or a hashtag."""
+    if separator == "\t+":
+        return line.startswith("# ") and not line[1:].lstrip(" ").startswith("\t")
+    return bool(re.match(r"# ?[\w.]+ = ", line))
+
+
+def _column_names(sentences: list[list[Line]], file: str, flags: ReadFlags) -> list[str]:
+    """Takes the header out of `sentences`, if there is one."""
+    widths = Counter(len(cells) for sentence in sentences for _, cells in sentence)
+    width = widths.most_common(1)[0][0]
+    first = sentences[0][0][1]
+    folded = {cell.casefold() for cell in first}
+    has_header = len(first) == width and folded & set(WORD_NAMES) and folded & set(TAG_NAMES)
+    if has_header or first == flags.columns:
+        del sentences[0][0]
+    if flags.columns:
+        if len(flags.columns) != width:
+            raise InputError(
+                f"--columns names {len(flags.columns)} columns, but {file} has {width}. "
+                "Name them all."
+            )
+        return flags.columns
+    if has_header:
+        return first
+    if width == len(CONLLU) and first[0][:1].isdigit():
+        return CONLLU
+    return [WORDS, *(f"column_{at}" for at in range(2, width)), TAGS][:width]
+
+
+def where_word(table: Table, row: int, word: int) -> str:
+    if table.unit == UNIT and table.lines is not None:
+        return f"{table.name} line {table.lines[row] + word}"
+    return f"{table.where(row)}, word {word + 1}"

@@ -1,0 +1,178 @@
+"""Finds a pretrained model's files, and loads its config and tokenizer."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from tuneyard.errors import InputError
+
+SAFE_WEIGHTS = ["model*.safetensors"]
+OLD_WEIGHTS = ["pytorch_model*.bin"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.py"]
+# The limit of a model with no position table, whose tokenizer names none either.
+FALLBACK_MAX_LENGTH = 512
+
+
+def fetch_model(name: str) -> Path:
+    """The folder with the model's config, tokenizer and weights, downloaded if need be."""
+    flag = "--model_name_or_path"
+    folder = _fetch(name, flag, SMALL_FILES + SAFE_WEIGHTS)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{flag}: {name} has no config.json, so it is not a transformers model.")
+    if not weight_files(folder):
+        folder = _fetch(name, flag, SMALL_FILES + OLD_WEIGHTS)
+    if not weight_files(folder):
+        raise InputError(f"{flag}: {name} has no model.safetensors or pytorch_model.bin.")
+    return folder
+
+
+def fetch_tokenizer(name: str) -> Path:
+    return _fetch(name, "--preprocessor", SMALL_FILES)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return _matching(folder, SAFE_WEIGHTS) or _matching(folder, OLD_WEIGHTS)
+
+
+def small_files(folder: Path) -> list[Path]:
+    return _matching(folder, SMALL_FILES)
+
+
+def _matching(folder: Path, patterns: list[str]) -> list[Path]:
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    return [path for path in files if any(fnmatch(path.name, pattern) for pattern in patterns)]
+
+
+def _fetch(name: str, flag: str, patterns: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"{flag}: {name} is not a folder. Give a model's folder or its hub name.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        with quiet_hub():
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # The hub's client passes on its HTTP library's errors too.
+        raise InputError(
+            f'{flag}: "{name}" is not a folder and could not be downloaded from the Hugging Face '
+            f"Hub ({first_line(error)}). Check the name and the connection; a private or gated "
+            "model needs `hf auth login` or HF_TOKEN."
+        ) from error
+
+
+@contextmanager
+def quiet_hub() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    was_disabled = utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not was_disabled:
+            utils.enable_progress_bars()
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hides progress bars and the report on the new head, and then restores the user's choice."""
+    from transformers.utils import logging as library
+
+    level, bars = library.get_verbosity(), library.is_progress_bar_enabled()
+    library.set_verbosity(logging.ERROR)
+    library.disable_progress_bar()
+    try:
+        yield
+    finally:
+        library.set_verbosity(level)
+        if bars:
+            library.enable_progress_bar()
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def load_config(folder: Path, name: str, tags: bool, trust_remote_code: bool) -> Any:
+    """The model's config, if transformers can put the task's head on the model."""
+    from transformers import AutoConfig
+    from transformers.models.auto import modeling_auto as auto
+
+    config = _load(AutoConfig, folder, name, trust_remote_code)
+    if tags:
+        head, known = "Token", auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+    else:
+        head, known = "Sequence", auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    auto_class = f"AutoModelFor{head}Classification"
+    remote = trust_remote_code and auto_class in getattr(config, "auto_map", {})
+    if config.model_type not in known and not remote:
+        raise InputError(
+            f"{name} is a {config.model_type} model, for which transformers has no {auto_class}. "
+            "Choose another with --model_name_or_path."
+        )
+    return config
+
+
+def load_tokenizer(folder: Path, name: str, tags: bool, trust_remote_code: bool) -> Any:
+    """A tokenizer that can pad, and for tags can tell which word a token is from."""
+    from transformers import AutoTokenizer
+
+    tokenizer = _load(AutoTokenizer, folder, name, trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"{name} has no tokenizer files. Name a tokenizer with --preprocessor.")
+    if tags and not tokenizer.is_fast:
+        raise InputError(
+            f"The tokenizer of {name} cannot map tokens to words, which tagging needs. "
+            "Name one that has a tokenizer.json with --preprocessor."
+        )
+    if tags and getattr(tokenizer, "add_prefix_space", None) is False:
+        # Byte-level BPE would otherwise read each word as the continuation of the one before.
+        tokenizer = _load(AutoTokenizer, folder, name, trust_remote_code, add_prefix_space=True)
+    if tokenizer.pad_token is None:
+        spare = tokenizer.eos_token or tokenizer.unk_token or "[PAD]"
+        tokenizer.add_special_tokens({"pad_token": spare})
+    return tokenizer
+
+
+def _load(auto: Any, folder: Path, name: str, trust_remote_code: bool, **options: Any) -> Any:
+    try:
+        with quiet_transformers():
+            return auto.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{name} comes with its own Python code. "
+                "If you trust its authors, add --trust_remote_code."
+            ) from error
+        raise InputError(
+            f"{auto.__name__} cannot load {name}: {first_line(error)}. "
+            "Check --model_name_or_path and --preprocessor."
+        ) from error
+
+
+def length_limit(config: Any, tokenizer: Any) -> int | None:
+    """The most tokens that the model takes, if it or its tokenizer says so."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    # RoBERTa and its kin keep two positions for padding: 514 of them hold 512 tokens.
+    if positions % 16 == 2:
+        positions -= 2
+    # A tokenizer that does not know says 1e30.
+    limits = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 1e9]
+    return int(min(limits)) if limits else None
+
+
+def learning_rates(config: Any) -> tuple[float, float, float]:
+    """(low, default, high). Narrow, shallow models want far larger steps than large ones.
+
+    The default is 7e-4 for BERT-Tiny, 1e-4 for MiniLM-L6, 4e-5 for BERT-base and 2e-5 for -large.
+    """
+    text = config.get_text_config()
+    size = getattr(text, "hidden_size", 768) * getattr(text, "num_hidden_layers", 12)
+    default = float(f"{min(7e-4 * (256 / size) ** 0.8, 2e-3):.1g}")
+    return float(f"{default / 3:.2g}"), default, float(f"{default * 3:.2g}")

@@ -1,0 +1,99 @@
+"""Scores a model's logits against the right answers."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from tuneyard.data import metrics
+from tuneyard.data.text.sequences import Targets
+from tuneyard.data.text.task import Task
+from tuneyard.hooks import Scores
+
+RANKED = {"classes": "val_accuracy", "number": "val_pearson", "tags": "val_f1"}
+ENTITY_PREFIXES = ("B-", "I-", "E-", "S-")
+
+
+def score(task: Task, targets: Targets, logits: np.ndarray, scale: float) -> Scores:
+    """`scale` is the spread of the training targets, by which a number's loss is standardised."""
+    if not np.isfinite(logits).all():
+        return dict.fromkeys(_names(task), math.nan)
+    truth, logits = targets.values, logits.astype(np.float64)
+    if task.kind == "number":
+        predicted = logits[:, 0]
+        return {
+            "loss": float(np.mean(((predicted - truth) / scale) ** 2)),
+            **metrics.number_scores(truth, predicted, [task.label]),
+            "pearson": _correlation(truth, predicted),
+            "spearman": _correlation(_ranks(truth), _ranks(predicted)),
+        }
+    logs = log_softmax(logits)
+    loss = {"loss": float(-logs[np.arange(len(truth)), truth].mean())}
+    if task.kind == "classes":
+        return loss | metrics.class_scores(truth, np.exp(logs))
+    predicted = logits.argmax(axis=1)
+    accuracy = float((predicted == truth).mean())
+    return loss | {"accuracy": accuracy, "f1": _entity_f1(task.labels, targets, predicted)}
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def target_scale(task: Task, train: Targets) -> float:
+    return float(train.values.std()) if task.kind == "number" else 1.0
+
+
+def metric_names(task: Task, val_sets: list[str]) -> list[str]:
+    """Every name that an epoch reports."""
+    by_set = dict.fromkeys(val_sets, dict.fromkeys(_names(task), 0.0))
+    return ["loss", *(["mean_accuracy"] if task.labels else []), *metrics.merge_sets(by_set)]
+
+
+def _names(task: Task) -> list[str]:
+    if task.kind == "number":
+        return ["loss", *metrics.number_metrics([task.label]), "pearson", "spearman"]
+    if task.kind == "tags":
+        return ["loss", "accuracy", "f1"]
+    return ["loss", *metrics.class_metrics(len(task.labels))]
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """0 for a constant: NaN would make a dull model look like a diverged one."""
+    if np.ptp(first) == 0 or np.ptp(second) == 0:
+        return 0.0
+    return float(np.corrcoef(first, second)[0, 1])
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return pd.Series(values).rank().to_numpy()
+
+
+def _entity_f1(labels: list[str], targets: Targets, predicted: np.ndarray) -> float:
+    from seqeval.metrics import f1_score
+
+    names = np.array(_as_entities(labels), dtype=object)
+    ends = np.cumsum(targets.sentence_lengths)[:-1]
+    truth, guess = (
+        [sentence.tolist() for sentence in np.split(names[numbers], ends)]
+        for numbers in (targets.values, predicted)
+    )
+    return float(f1_score(truth, guess, zero_division=0))
+
+
+def _as_entities(labels: list[str]) -> list[str]:
+    """Every tag in a scheme that seqeval reads.
+
+    Beside O, a run of one bare tag such as PER is an entity. With no O, as in parts of speech,
+    each word is one.
+    """
+    bare = "I-" if "O" in labels else "S-"
+    renamed = {"L-": "E-", "U-": "S-", "M-": "I-"}  # From BILOU and BMES.
+
+    def entity(tag: str) -> str:
+        if tag in ("O", "B", "I") and "O" in labels or tag.startswith(ENTITY_PREFIXES):
+            return tag
+        return renamed[tag[:2]] + tag[2:] if tag[:2] in renamed else bare + tag
+
+    return [entity(tag) for tag in labels]

@@ -1,0 +1,184 @@
+"""The tables that a search's flags point to, each with its columns."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from tuneyard.data.cells.spelling import Spelling
+from tuneyard.data.reading import Table, read_table
+from tuneyard.data.text.columns import Columns, choose_columns, lists_of, matching_columns, texts_of
+from tuneyard.data.text.conll import read_sentences, where_word
+from tuneyard.data.text.hub_datasets import Dataset, read_dataset
+from tuneyard.data.text.task import Task
+from tuneyard.errors import InputError
+from tuneyard.flags import TextFlags
+
+VAL_SPLITS = ("val", "dev")
+# What programs write for no value. "-", "?" and "none" may well be classes.
+NO_LABEL = ("", "nan", "null", "<na>", "#n/a")
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: Table
+    columns: Columns
+    tags: bool
+
+    def __len__(self) -> int:
+        return len(self.table.frame)
+
+    def take(self, positions: np.ndarray) -> "Rows":
+        return replace(self, table=self.table.take(positions))
+
+    def cells(self, column: str) -> list:
+        """Texts, or for tags lists of them."""
+        cells = self.table.frame[column]
+        return lists_of(cells) if self.tags else texts_of(cells, self.table.where)
+
+    def inputs(self) -> list[list]:
+        return [self.cells(column) for column in self.columns.inputs]
+
+    def labels(self) -> list[str]:
+        """One for each row, or for tags each word, as written."""
+        cells = self.cells(self.columns.label)
+        return [tag for tags in cells for tag in tags] if self.tags else cells
+
+    def where_label(self, position: int) -> str:
+        if not self.tags:
+            return self.table.where(position)
+        ends = np.cumsum([0, *map(len, self.cells(self.columns.label))])
+        row = int(np.searchsorted(ends, position, "right")) - 1
+        return where_word(self.table, row, position - ends[row])
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: Rows
+    val: dict[str, Rows]
+    test: Rows | None
+    class_names: list[str] = field(default_factory=list)
+    """The label names in order, if the data set lists them."""
+
+    def all(self) -> list[Rows]:
+        return [self.train, *self.held_out()]
+
+    def held_out(self) -> list[Rows]:
+        return [*self.val.values(), *([self.test] if self.test else [])]
+
+
+def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources:
+    """The usable rows. What was left out is in each table's notes."""
+    dataset = _read_training(flags, tags)
+    splits = dataset.splits
+    if "train" not in splits and len(splits) > 1:
+        raise InputError(f'The data set has no "train" split. It has: {", ".join(splits)}.')
+    train = splits["train"] if "train" in splits else splits.pop(next(iter(splits)))
+    columns = _training_columns(train, flags, tags, restored)
+    renamed = [flags.val_first_sequence, flags.val_second_sequence, flags.val_label]
+
+    def held_out(table: Table, is_val: bool) -> Rows:
+        # A test file has the training file's names, or else those of the validation files.
+        own = not is_val and {*columns.inputs, columns.label} <= set(table.frame.columns)
+        names = [None, None, None] if own else renamed
+        return Rows(table, matching_columns(table, columns, list(names), tags), tags)
+
+    if flags.val:
+        tables = {
+            name: _read_file(path, flags, tags, name if len(flags.val) > 1 else None)
+            for name, path in flags.val.items()
+        }
+    else:
+        tables = {name: table for name, table in splits.items() if name.startswith(VAL_SPLITS)}
+    if any(renamed) and not tables and not flags.test:
+        raise InputError("--val_first_sequence, --val_second_sequence and --val_label need --val.")
+    test = None
+    if flags.test:
+        test = _usable(held_out(_read_file(flags.test, flags, tags), is_val=False))
+    elif "test" in splits and _has_labels(splits["test"], columns.label, tags):
+        test = _usable(held_out(splits["test"], is_val=False))
+    elif "test" in splits:
+        train.notes.append(f"{splits['test'].name} has no labels, so it is not used.")
+    return Sources(
+        _usable(Rows(train, columns, tags)),
+        {name: _usable(held_out(table, is_val=True)) for name, table in tables.items()},
+        test,
+        dataset.class_names.get(columns.label, []),
+    )
+
+
+def _read_training(flags: TextFlags, tags: bool) -> Dataset:
+    if flags.dataset_name and flags.data:
+        raise InputError("Give --data or --dataset_name, not both.")
+    if flags.dataset_name:
+        return read_dataset(flags.dataset_name, flags)
+    if not flags.data:
+        kind = "a CoNLL or JSONL file of tagged words" if tags else "a file of labelled texts"
+        raise InputError(f"Give --data, {kind}, or --dataset_name.")
+    if Path(flags.data).expanduser().is_dir():
+        return read_dataset(flags.data, flags)
+    if flags.subset_name:
+        raise InputError("--subset_name needs --dataset_name.")
+    return Dataset({"train": _read_file(flags.data, flags, tags)}, {})
+
+
+def _read_file(path: str, flags: TextFlags, tags: bool, set_name: str | None = None) -> Table:
+    table = read_sentences(path, flags) if tags else read_table(path, flags)
+    # One file per language often means one file name for all.
+    return replace(table, name=f"{table.name} ({set_name})") if set_name else table
+
+
+def _training_columns(table: Table, flags: TextFlags, tags: bool, restored: Task | None) -> Columns:
+    first, second, label = flags.first_sequence, flags.second_sequence, flags.label
+    if restored and not first and not second and set(restored.inputs) <= set(table.frame.columns):
+        first, second = restored.inputs[0], next(iter(restored.inputs[1:]), None)
+    if restored and not label and restored.label in table.frame.columns:
+        label = restored.label
+    return choose_columns(table, first, second, label, tags)
+
+
+def _has_labels(table: Table, column: str, tags: bool) -> bool:
+    if column not in table.frame.columns:
+        return False
+    labels = Rows(table, Columns([], column), tags).labels()
+    # Scores that are withheld are all -1 or all 0.
+    return len(set(labels)) > 1
+
+
+def _usable(rows: Rows) -> Rows:
+    """Without the rows that have no text or no label."""
+    if rows.tags:
+        _check_pairing(rows)
+        gaps = {"words": np.array([not words for words in rows.inputs()[0]])}
+    else:
+        blank = [pd.Series(texts, dtype="str").str.strip() == "" for texts in rows.inputs()]
+        labels = pd.Series(rows.labels(), dtype="str").str.strip().str.lower()
+        missing = labels.isin([*NO_LABEL, *Spelling.of(rows.table.frame).na_values])
+        gaps = {"text": np.all(blank, axis=0), "label": missing.to_numpy()}
+    for what, gap in gaps.items():
+        if gap.any():
+            rows.table.notes.append(
+                f"{rows.table.where(int(gap.argmax()))} has no {what}. "
+                f"Such rows ({gap.sum():,}) are left out."
+            )
+    kept = np.flatnonzero(~np.any(list(gaps.values()), axis=0))
+    if not len(kept):
+        names = " and ".join(f'"{name}"' for name in [*rows.columns.inputs, rows.columns.label])
+        raise InputError(f"No row of {rows.table.name} has {names} filled in. Check the columns.")
+    return rows.take(kept)
+
+
+def _check_pairing(rows: Rows) -> None:
+    pairs = zip(rows.inputs()[0], rows.cells(rows.columns.label), strict=True)
+    for row, (words, tags) in enumerate(pairs):
+        if len(words) != len(tags):
+            raise InputError(
+                f"{rows.table.where(row)} has {len(words)} words and {len(tags)} tags. "
+                "Each word needs one tag."
+            )
+        if "" in tags:
+            raise InputError(
+                f"{where_word(rows.table, row, tags.index(''))} has no tag. "
+                "Use O for a word outside any entity."
+            )

@@ -1,0 +1,1 @@
+"""Hugging Face models for text and tags. Importing this package loads nothing."""

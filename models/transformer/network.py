@@ -1,0 +1,109 @@
+"""Loads a pretrained model and fits its head to the task."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
+
+from tuneyard.data.text.pretrained import quiet_transformers
+from tuneyard.data.text.task import TASK_FILE, Task
+from tuneyard.errors import InputError, did_you_mean
+from tuneyard.hooks import Config
+from tuneyard.models.transformer.model import TransformerModel
+
+
+def build(
+    model: type | None, config: Config, folder: Path, task: Task, device: torch.device
+) -> nn.Module:
+    """The user's model, or the plain one, on the pretrained files in `folder`."""
+    with quiet_transformers():
+        builder = (model or TransformerModel)(partial(_pretrained, folder, task, device))
+        network = builder.build(config)
+    if not hasattr(network, "save_pretrained"):
+        raise InputError(
+            f"{type(builder).__name__}.build must return a transformers model, such as "
+            f"self.pretrained(); got {type(network).__name__}."
+        )
+    return network.to(device)
+
+
+def _pretrained(folder: Path, task: Task, device: torch.device, /, **changes: Any) -> nn.Module:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=task.trust_remote_code)
+    for name, value in changes.items():
+        if not hasattr(config, name):
+            raise InputError(
+                f'The config of a {config.model_type} model has no "{name}". '
+                f"{did_you_mean(name, config.to_dict())}"
+            )
+        setattr(config, name, value)
+    old_labels = [config.id2label[number] for number in sorted(config.id2label)]
+    config.id2label = dict(enumerate(task.labels or [task.label]))
+    config.label2id = {label: number for number, label in config.id2label.items()}
+    config.problem_type = "regression" if task.kind == "number" else "single_label_classification"
+    config.get_text_config().pad_token_id = task.pad_id
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
+    tags = task.kind == "tags"
+    auto = AutoModelForTokenClassification if tags else AutoModelForSequenceClassification
+    network = auto.from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,
+        trust_remote_code=task.trust_remote_code,
+        # With dropout, torch's fused attention falls back to something slower on a CPU.
+        attn_implementation="eager" if device.type == "cpu" else None,
+    )
+    for parameter in network.parameters():
+        parameter.data = parameter.data.clone()  # Loaded tensors are mapped from the file.
+    if task.vocabulary > network.get_input_embeddings().weight.shape[0]:
+        network.resize_token_embeddings(task.vocabulary, mean_resizing=False)
+    if task.labels and old_labels != task.labels and (layer := head(network)):
+        # A head of the right size was loaded even if its outputs meant something else.
+        nn.init.normal_(layer.weight, std=0.02)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+    return network
+
+
+def head(network: nn.Module) -> nn.Linear | None:
+    """The layer that gives the logits."""
+    layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
+    fitting = [layer for layer in layers if layer.out_features == network.config.num_labels]
+    return fitting[-1] if fitting else None
+
+
+def fit_head_to_numbers(
+    network: nn.Module, targets: np.ndarray, folder: Path
+) -> dict[Tensor, float]:
+    """Makes a head answer in the targets' units, yet learn as if they were standardised.
+
+    An export then needs no step after the model. Returns the unit of each changed parameter.
+    """
+    layer = head(network)
+    if layer is None:
+        return {}
+    centre = 0.0 if layer.bias is None else float(targets.mean())
+    unit = float(np.sqrt(np.mean((targets - centre) ** 2)))
+    if not ((folder / TASK_FILE).exists() and Task.read(folder).kind == "number"):
+        with torch.no_grad():
+            layer.weight *= unit
+            if layer.bias is not None:
+                layer.bias.mul_(unit).add_(centre)
+
+    def in_full_precision(hidden: Tensor) -> Tensor:
+        # bf16 cannot tell 2001 from 2005.
+        with torch.autocast(hidden.device.type, enabled=False):
+            return nn.functional.linear(hidden.float(), weight, bias)
+
+    weight, bias = layer.weight, layer.bias
+    layer.forward = in_full_precision
+    return dict.fromkeys(layer.parameters(), unit)

@@ -1,0 +1,88 @@
+"""Predicts with an exported transformer."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from tuneyard.data.cells.names import find_column
+from tuneyard.data.reading import read_chunks
+from tuneyard.data.text.columns import guess_words, lists_of, texts_of
+from tuneyard.data.text.conll import read_sentences
+from tuneyard.data.text.encode import encode_texts, encode_words
+from tuneyard.data.text.labels import typed_labels
+from tuneyard.data.text.pretrained import load_tokenizer, quiet_transformers
+from tuneyard.data.text.scores import log_softmax
+from tuneyard.data.text.task import Task
+from tuneyard.flags import ReadFlags
+from tuneyard.models.predictor import Predictor
+from tuneyard.models.transformer import network, weights
+from tuneyard.models.transformer.inference import logits_of
+
+BATCH_SIZE = 64
+
+
+class TransformerPredictor(Predictor):
+    def __init__(self, folder: Path, model: type | None = None) -> None:
+        super().__init__(folder, model)
+        self._task = task = Task.read(folder)
+        self._tags = task.kind == "tags"
+        self._tokenizer = load_tokenizer(folder, str(folder), self._tags, task.trust_remote_code)
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        settings = weights.read_settings(folder) if model else {}
+        self._network = network.build(model, settings, folder, task, device)
+        weights.load_weights(self._network, folder)
+        self._notes: list[str] = []
+        self._truncated = self._empty = 0
+
+    def read(self, path: Path, flags: ReadFlags) -> Iterator[pd.DataFrame]:
+        for table in [read_sentences(path, flags)] if self._tags else read_chunks(path, flags):
+            self._notes += table.notes
+            self._columns(table.frame, table.name)
+            yield table.frame
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        columns = [frame[name] for name in self._columns(frame, "The input")]
+        with quiet_transformers():
+            answers = self._tag(columns[0]) if self._tags else self._judge(columns)
+        return pd.DataFrame(answers).set_axis(frame.index)
+
+    def _columns(self, frame: pd.DataFrame, owner: str) -> list[str]:
+        names = [name for name in frame.columns if isinstance(name, str)]
+        # A CoNLL file has no column names to agree with those of a JSONL file.
+        if self._tags and self._task.inputs[0] not in names and (words := guess_words(names)):
+            return words
+        return [find_column(name, names, owner) for name in self._task.inputs]
+
+    def _judge(self, columns: list[pd.Series]) -> dict[str, np.ndarray]:
+        texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
+        sequences = encode_texts(self._tokenizer, texts, self._task.max_length)
+        self._truncated += sequences.too_long
+        self._empty += sum(not "".join(row).strip() for row in zip(*texts, strict=True))
+        logits = logits_of(self._network, sequences, self._task, BATCH_SIZE).astype(np.float64)
+        if self._task.kind == "number":
+            return {"prediction": logits[:, 0]}
+        return {
+            "prediction": typed_labels(self._task.labels)[logits.argmax(axis=1)],
+            "confidence": np.exp(log_softmax(logits).max(axis=1)),
+        }
+
+    def _tag(self, cells: pd.Series) -> dict[str, pd.Series]:
+        sentences = lists_of(cells)
+        sequences = encode_words(self._tokenizer, sentences, self._task.max_length)
+        logits = logits_of(self._network, sequences, self._task, BATCH_SIZE)
+        tags = iter(typed_labels(self._task.labels)[logits.argmax(axis=1)].tolist())
+        rows = [[next(tags) for _ in words] for words in sentences]
+        return {"prediction": pd.Series(rows, dtype=object)}
+
+    def warnings(self) -> list[str]:
+        found = self._notes
+        if self._truncated:
+            limit = self._task.max_length
+            found.append(f"Rows that were truncated to {limit} tokens: {self._truncated:,}.")
+        if self._empty:
+            found.append(f"Rows with no text, whose prediction is a guess: {self._empty:,}.")
+        self._notes, self._truncated, self._empty = [], 0, 0
+        return found

@@ -1,0 +1,104 @@
+"""Tiny random transformers and small labelled files, made without the network."""
+
+import csv
+import random
+import string
+from pathlib import Path
+
+import pytest
+
+GOOD = ["good", "great", "fine"]
+BAD = ["bad", "awful", "poor"]
+PEOPLE = ["anna", "omar", "wei"]
+PLACES = ["paris", "lima", "oslo"]
+FILLER = ["the", "film", "was", "food", "very", "in", "and", "met", "it", "so"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_token_cache(tmp_path_factory):
+    """Keeps the tests' tokens out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory) -> Path:
+    """A BERT with no head that takes 32 tokens. It spells out the words that it does not know."""
+    import torch
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    folder = tmp_path_factory.mktemp("tiny-bert")
+    letters = string.ascii_lowercase + string.digits
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *GOOD, *BAD, *PEOPLE, *PLACES, *FILLER]
+    tokens += [*letters, *(f"##{letter}" for letter in letters)]
+    BertTokenizer(vocab={token: at for at, token in enumerate(tokens)}).save_pretrained(folder)
+    config = BertConfig(
+        vocab_size=len(tokens),
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=64,
+        max_position_embeddings=32,
+        initializer_range=0.1,
+    )
+    torch.manual_seed(0)
+    BertModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_decoder(tmp_path_factory) -> Path:
+    """A GPT-2 that takes 64 tokens. Like the real one, it has no pad token."""
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    folder = tmp_path_factory.mktemp("tiny-gpt2")
+    words = " ".join(GOOD + BAD + PEOPLE + PLACES + FILLER)
+    tokenizer = GPT2Tokenizer().train_new_from_iterator([words] * 2, 360, show_progress=False)
+    tokenizer.save_pretrained(folder)
+    end = tokenizer.eos_token_id
+    config = GPT2Config(
+        vocab_size=len(tokenizer),
+        n_embd=32,
+        n_layer=1,
+        n_head=2,
+        n_positions=64,
+        bos_token_id=end,
+        eos_token_id=end,
+    )
+    torch.manual_seed(0)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reviews_csv(tmp_path_factory) -> Path:
+    """200 rows of text, reply, label and year. One word of the text decides the last two."""
+    draw = random.Random(0)
+    path = tmp_path_factory.mktemp("text") / "reviews.csv"
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "reply", "label", "year"])
+        for row in range(200):
+            words = [*draw.choices(FILLER, k=draw.randint(2, 9)), draw.choice([BAD, GOOD][row % 2])]
+            draw.shuffle(words)
+            reply = " ".join(draw.choices(FILLER, k=3))
+            year = round(2000 + 10 * (row % 2) + draw.random(), 2)
+            writer.writerow([" ".join(words), reply, ["sad", "happy"][row % 2], year])
+    return path
+
+
+@pytest.fixture(scope="session")
+def names_conll(tmp_path_factory) -> Path:
+    """120 sentences in which people and places are tagged."""
+    draw = random.Random(0)
+    sentences = []
+    for _ in range(120):
+        lines = [f"{word}\tO" for word in draw.choices([*FILLER, "xyz"], k=draw.randint(2, 8))]
+        lines += [f"{draw.choice(PEOPLE)}\tB-PER", f"{draw.choice(PLACES)}\tB-LOC"]
+        draw.shuffle(lines)
+        sentences.append("\n".join(lines))
+    path = tmp_path_factory.mktemp("tokens") / "names.conll"
+    path.write_text("\n\n".join(sentences) + "\n")
+    return path

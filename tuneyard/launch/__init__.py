@@ -1,0 +1,1 @@
+"""Sends searches and their results elsewhere."""

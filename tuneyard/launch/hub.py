@@ -1,0 +1,134 @@
+"""Uploads a search's winner to the Hugging Face Hub, with a model card."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tuneyard.data.text.pretrained import first_line, quiet_hub
+from tuneyard.data.text.task import TASK_FILE, Task
+from tuneyard.errors import InputError, TuneyardError
+
+ABOUT_FILE = "tuneyard.json"
+CARD_FILE = "README.md"
+
+
+def check_push(repo: str) -> None:
+    """Refuses what would fail at the end of a search, without contacting the hub."""
+    from huggingface_hub import get_token
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(repo)
+    except ValueError as error:
+        raise InputError(
+            f'"{repo}" is not a repository name. Give NAME or OWNER/NAME, in letters, digits, '
+            "hyphens, underscores and dots, at most 96 of them."
+        ) from error
+    if not get_token():
+        raise InputError(
+            f"Pushing to {repo} needs a Hugging Face token that may write. "
+            "Set HF_TOKEN or run `hf auth login`."
+        )
+
+
+def push(best: Path, repo: str, private: bool = True) -> str:
+    """Uploads an exported model in one commit and returns its URL. `best` is left as it is."""
+    if not (best / ABOUT_FILE).is_file():
+        raise InputError(f"{best} is not an exported model. Give the best/ folder of a search.")
+    check_push(repo)
+
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    about = json.loads((best / ABOUT_FILE).read_text(encoding="utf-8"))
+    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
+    files: dict[str, Path | bytes] = {
+        path.relative_to(best).as_posix(): path
+        for path in sorted(best.rglob("*"))
+        if path.is_file() and not _is_litter(path.relative_to(best))
+    }
+    try:
+        with quiet_hub():
+            created = api.create_repo(repo, private=private, exist_ok=True)
+            # An existing repository keeps its visibility, whatever was asked for.
+            if private and not api.model_info(created.repo_id).private:
+                raise InputError(
+                    f"{created.repo_id} exists and is public, so nothing was uploaded. "
+                    "Choose another name, make it private, or ask for a public upload."
+                )
+            files.setdefault(CARD_FILE, model_card(best, created.repo_id, about).encode())
+            api.create_commit(
+                created.repo_id,
+                [CommitOperationAdd(name, content) for name, content in files.items()],
+                commit_message=f"Upload trial {about['trial']}, epoch {about['epoch']}",
+            )
+    except TuneyardError:
+        raise
+    except Exception as error:  # The hub's client passes on its HTTP library's errors too.
+        reason = getattr(error, "server_message", None) or first_line(error)
+        raise TuneyardError(
+            f"Could not push to {repo}: {reason}. Check the connection, and that the token may "
+            f"write there. The model is safe in {best}; send it with `tuneyard push`."
+        ) from error
+    return str(created)
+
+
+def _is_litter(path: Path) -> bool:
+    return any(part.startswith(".") or part == "__pycache__" for part in path.parts)
+
+
+def model_card(best: Path, repo: str, about: dict[str, Any]) -> str:
+    from huggingface_hub import ModelCardData
+
+    header = ModelCardData(tags=["tuneyard"])
+    facts = [f"Trial {about['trial']} of a Tuneyard search, after epoch {about['epoch']}."]
+    usage = (
+        "import tuneyard\nfrom huggingface_hub import snapshot_download\n\n"
+        f'model = tuneyard.load(snapshot_download("{repo}"))\nmodel.predict(frame)'
+    )
+    if (best / TASK_FILE).is_file():
+        task = Task.read(best)
+        header.library_name = "transformers"
+        header.pipeline_tag = f"{'token' if task.kind == 'tags' else 'text'}-classification"
+        if task.base_model:
+            header.base_model = task.base_model
+            facts.append(f"Fine-tuned from `{task.base_model}`.")
+        facts.append(f"It predicts `{task.label}` from {_quoted(task.inputs)}.")
+        if task.labels:
+            facts.append(f"Labels: {_quoted(task.labels)}.")
+        if not (best / "code").is_dir():
+            usage = (
+                "from transformers import pipeline\n\n"
+                f'model = pipeline("{header.pipeline_tag}", model="{repo}")\n'
+                f"model({_example(task)})"
+            )
+    sections = [
+        f"---\n{header.to_yaml()}\n---",
+        f"# {repo.rpartition('/')[2]}",
+        " ".join(facts),
+        f"## Use\n\n```python\n{usage}\n```",
+        _table("Hyperparameters", about["config"]),
+        _table("Validation scores", about["metrics"]),
+        f"The model was chosen by `{about['metric']}`, so that score is optimistic.",
+        _table("Test scores", about.get("test") or {}),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _example(task: Task) -> str:
+    if task.kind == "tags":
+        return '"Your text", aggregation_strategy="first"'
+    pair = '{"text": "One text", "text_pair": "Another"}'
+    return (pair if len(task.inputs) == 2 else '"Your text"') + ", truncation=True"
+
+
+def _quoted(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _table(title: str, values: dict[str, Any]) -> str:
+    rows = [
+        f"| `{name}` | {f'{value:.4g}' if isinstance(value, float) else value} |"
+        for name, value in values.items()
+    ]
+    return "\n".join([f"## {title}\n", "| Name | Value |", "|---|---|", *rows]) if rows else ""
