@@ -1,4 +1,4 @@
-"""Keeps compiled epochs for later trials, in bounded memory."""
+"""Keeps a bounded number of compiled epochs for later trials."""
 
 import ctypes
 import gc
@@ -37,7 +37,10 @@ class EpochCache:
 
 
 def free_dropped_functions() -> None:
-    """Returns the memory of functions that nothing refers to. Those in use compile again."""
+    """Returns the memory of functions that nothing refers to. Those in use compile again.
+
+    TensorFlow still keeps about 4 MB for each trace that XLA has run, until the process ends.
+    """
     gc.collect()  # A trace is full of cycles.
     tf.random.set_seed(None)  # The one public call that empties the cache of kernels by shape.
     _drop_xla_executables()

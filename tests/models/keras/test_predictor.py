@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("scaling", ["standard", "quantile", "embedding"])
+def test_predictions_reproduce_the_epochs_score(
+    new_trainer, amounts, history, val_frame, tmp_path, scaling
+):
+    from tuneyard.models.keras.predictor import KerasPredictor
+
+    trainer = new_trainer(amounts)
+    scores = history(trainer, {"layers": [8], "dropout": 0.1, "scaling": scaling})[-1]
+    trainer.export(tmp_path)
+    error = KerasPredictor(tmp_path).predict(val_frame)["prediction"] - val_frame["amount"]
+    assert np.sqrt((error**2).mean()) == pytest.approx(scores["val_rmse"], rel=1e-5)
+
+
+@pytest.fixture(scope="module")
+def exported(new_trainer, sizes, history, tmp_path_factory):
+    from tuneyard.models.keras.framework import keras
+
+    class NotImportable(keras.optimizers.Adam):
+        pass
+
+    folder, trainer = tmp_path_factory.mktemp("best"), new_trainer(sizes)
+    scores = history(trainer, {"layers": [8], "lr": 0.02, "optimizer": NotImportable})[-1]
+    trainer.export(folder)
+    return folder, scores
+
+
+def test_new_process_predicts_the_same_and_prints_nothing_else(exported, val_frame, tmp_path):
+    folder, scores = exported
+    val_frame.to_csv(tmp_path / "val.csv", index=False)
+    code = """
+import pathlib, sys
+from tuneyard.flags import ReadFlags
+from tuneyard.models.keras.predictor import KerasPredictor
+predictor = KerasPredictor(pathlib.Path(sys.argv[1]))
+[frame] = predictor.read(pathlib.Path("val.csv"), ReadFlags())
+print((predictor.predict(frame)["prediction"] == frame["size"]).mean())
+"""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    run = subprocess.run(
+        [sys.executable, "-c", code, folder], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
+    assert (run.stdout, run.stderr) == (f"{scores['val_accuracy']}\n", "")
+
+
+def test_odd_rows_are_counted_once(exported, val_frame):
+    from tuneyard.models.keras.predictor import KerasPredictor
+
+    predictor = KerasPredictor(exported[0])
+    for _ in range(2):
+        predictor.predict(val_frame.head(3).assign(shop="elsewhere"))
+    [warning] = predictor.warnings()
+    assert "shop" in warning and "6" in warning
+    assert predictor.warnings() == []
+
+
+def test_long_and_empty_frames_keep_their_rows(exported, val_frame):
+    from tuneyard.models.keras.predictor import KerasPredictor
+
+    predictor = KerasPredictor(exported[0])
+    long = predictor.predict(val_frame.loc[np.tile(val_frame.index, 40)])
+    once = predictor.predict(val_frame)
+    np.testing.assert_allclose(long["confidence"], np.tile(once["confidence"], 40), rtol=1e-5)
+    assert predictor.predict(val_frame.head(0)).empty

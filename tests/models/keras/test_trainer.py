@@ -1,0 +1,180 @@
+import gc
+import math
+import shutil
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tuneyard.errors import InputError
+from tuneyard.models.keras.settings import DEFAULTS, OPTIMIZERS, complete
+
+pytestmark = pytest.mark.slow
+
+# On the test tables, the first batch size is small enough for XLA and the second is not.
+XLA, GRAPH = 16, 100
+BASE = {"layers": [8], "batch_size": GRAPH, "dropout": 0.2, "weight_decay": 0.1}
+CHANGES = [
+    {"layers": [8, 4]},
+    {"lr": 0.01},
+    {"batch_size": 64},
+    {"batch_size": XLA},
+    {"optimizer": "Adagrad"},
+    {"dropout": 0.5},
+    {"dropout": 0},
+    {"weight_decay": 0.5},
+    {"weight_decay": 0},
+    {"scaling": "quantile"},
+    {"scaling": "embedding"},
+]
+
+
+@pytest.mark.parametrize(
+    ("table", "batch_size", "xla"),
+    [("amounts", XLA, True), ("amounts", 5000, False), ("sizes", XLA, True), ("sizes", 99, False)],
+)
+def test_compiled_epoch_matches_train_on_batch(request, new_trainer, table, batch_size, xla):
+    from tuneyard.data.table.arrays import TableData
+    from tuneyard.models.keras.epoch import shuffled, suits_xla
+    from tuneyard.models.keras.framework import keras
+    from tuneyard.models.keras.network import built_in_network, named_inputs
+
+    folder = request.getfixturevalue(table)
+    data, trainer = TableData(folder), new_trainer(folder)
+    config = complete({"layers": [8, 8], "batch_size": batch_size, "weight_decay": 0.1})
+    trainer.start(config, 3, 1)
+    network = built_in_network(data.encoder, config, 3)
+    plain = network.as_one_model(data.encoder)
+    logits_loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    loss, metrics = (logits_loss, ["accuracy"]) if table == "sizes" else ("mse", None)
+    plain.compile(keras.optimizers.Adam(config["lr"], weight_decay=0.1), loss, metrics=metrics)
+    inputs = named_inputs(data.train.numbers("standard"), data.train.categories)
+    order = shuffled(len(data.train.targets), 3, 1)
+    assert len(order) % batch_size and suits_xla(network.n_weights, len(order) // batch_size) == xla
+
+    means = Counter()
+    for start in range(0, len(order), batch_size):
+        rows = order[start : start + batch_size]
+        batch = {name: x[rows] for name, x in inputs.items()}
+        logs = plain.train_on_batch(batch, data.train.targets[rows], return_dict=True)
+        means.update({name: value * len(rows) / len(order) for name, value in logs.items()})
+    scores = trainer.train_epoch(1)
+
+    assert scores["loss"] == pytest.approx(means["loss"], rel=1e-5)
+    assert scores.get("mean_accuracy") == pytest.approx(means.get("accuracy"))
+    assert {type(score) for score in scores.values()} == {float}
+    for ours, theirs in zip(trainer.snapshot(), network.weights, strict=True):
+        np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def used_trainer(new_trainer, sizes):
+    return new_trainer(sizes)
+
+
+def test_every_setting_is_covered_by_the_reuse_test():
+    assert {name for change in CHANGES for name in change} == set(DEFAULTS)
+
+
+@pytest.mark.parametrize("change", CHANGES, ids=str)
+def test_reused_trainer_equals_new_trainer(new_trainer, used_trainer, sizes, history, change):
+    before = history(used_trainer, BASE, seed=1)
+    reused = history(used_trainer, BASE | change, seed=1)
+    assert reused == history(new_trainer(sizes), BASE | change, seed=1)
+    assert reused != before
+
+
+def test_one_trace_serves_other_seeds_rates_and_batch_sizes(new_trainer, amounts, history):
+    trainer = new_trainer(amounts)
+    history(trainer, BASE | {"batch_size": XLA})
+    first = trainer._epoch
+    other = BASE | {"batch_size": XLA - 1, "lr": 0.01, "dropout": 0.4, "weight_decay": 0.3}
+    assert history(trainer, other, seed=5) == history(new_trainer(amounts), other, seed=5)
+    assert trainer._epoch is first
+
+
+def test_full_cache_frees_its_traces_and_xla_executables(
+    new_trainer, amounts, history, monkeypatch
+):
+    from tuneyard.models.keras import cache
+
+    monkeypatch.setattr(cache, "MAX_PROGRAMS", 1)
+    trainer = new_trainer(amounts)
+    history(trainer, {"layers": [3], "batch_size": XLA})
+    graph = weakref.ref(trainer._epoch._run.graph)
+    dropped, drop = [], cache._drop_xla_executables
+    monkeypatch.setattr(cache, "_drop_xla_executables", lambda: dropped.append(drop()))
+    history(trainer, {"layers": []})
+    gc.collect()
+    assert graph() is None
+    assert dropped == [True]
+
+
+def test_loaded_trial_continues_exactly(new_trainer, used_trainer, sizes, history, tmp_path):
+    history(used_trainer, BASE)
+    used_trainer.save(tmp_path)
+    resumed = new_trainer(sizes)
+    resumed.start(BASE, 0, 3)
+    resumed.load(tmp_path)
+    assert resumed.train_epoch(3) == used_trainer.train_epoch(3)
+
+
+def test_loading_weights_keeps_the_fresh_optimizer(used_trainer, history, tmp_path):
+    history(used_trainer, BASE)
+    used_trainer.save(tmp_path / "checkpoint")
+    used_trainer.export(tmp_path / "export")
+    trained = used_trainer.snapshot()
+    for folder in ("checkpoint", "export"):
+        used_trainer.start(BASE, 9, 1)
+        used_trainer.load_weights(tmp_path / folder)
+        np.testing.assert_equal(used_trainer.snapshot(), trained)
+        assert used_trainer._epoch.step.optimizers[0].iterations.numpy() == 0
+
+
+def test_snapshot_is_not_changed_by_later_epochs(used_trainer, history):
+    history(used_trainer, BASE)
+    snapshot = used_trainer.snapshot()
+    copy = [array.copy() for array in snapshot]
+    used_trainer.train_epoch(3)
+    np.testing.assert_equal(snapshot, copy)
+
+
+def test_weights_of_another_shape_are_refused(used_trainer, tmp_path):
+    used_trainer.start(BASE | {"layers": [8, 4]}, 0, 1)
+    used_trainer.write_weights(used_trainer.snapshot(), tmp_path)
+    used_trainer.start(BASE, 0, 1)
+    with pytest.raises(InputError, match="does not fit this model"):
+        used_trainer.load_weights(tmp_path)
+
+
+def test_diverged_trial_scores_nan_and_the_next_is_sound(new_trainer, amounts, history):
+    trainer = new_trainer(amounts)
+    config = {"layers": [8], "optimizer": "SGD"}
+    assert math.isnan(history(trainer, config | {"lr": 1e9})[-1]["val_loss"])
+    assert math.isfinite(history(trainer, config)[-1]["val_loss"])
+
+
+def test_every_optimizer_name_is_one_of_keras():
+    from tuneyard.models.keras.framework import keras
+
+    assert all(issubclass(getattr(keras.optimizers, name), keras.Optimizer) for name in OPTIMIZERS)
+
+
+def test_optimizer_class_trains_like_its_name(used_trainer, history):
+    from tuneyard.models.keras.framework import keras
+
+    by_class = history(used_trainer, BASE | {"optimizer": keras.optimizers.Adam})
+    assert by_class == history(used_trainer, BASE)
+
+
+def test_prepared_rows_are_shared_with_their_file_not_copied(amounts, tmp_path):
+    from tuneyard.data.table.arrays import TableData
+    from tuneyard.models.keras.framework import as_tensor, tf
+
+    if tf.config.list_logical_devices("GPU"):
+        pytest.skip("Rows are copied to the GPU.")
+    shutil.copytree(amounts, tmp_path / "data")
+    tensor = as_tensor(TableData(tmp_path / "data").train.numbers("standard"))
+    np.load(tmp_path / "data" / "train-standard.npy", mmap_mode="r+")[0, 0] = 42
+    assert tensor.numpy()[0, 0] == 42
