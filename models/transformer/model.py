@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class TransformerModel:
-    """Builds one trial's model. Override `build`, and pass the class as `SearchSpace(model=...)`."""
+    """Builds a trial's model. Override `build`, and pass the class as `SearchSpace(model=...)`."""
 
     def __init__(self, load: Callable[..., PreTrainedModel]) -> None:
         self._load = load

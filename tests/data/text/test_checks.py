@@ -1,0 +1,92 @@
+"""What is refused before a model is looked for."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+from tuneyard.errors import InputError
+from tuneyard.flags import TextFlags
+
+ROWS = "text,label\n" + "a good film,pos\na bad film,neg\n" * 5
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch):
+    """The error for these files and flags. Rows that pass fail on the absent model."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(files, prepare=prepare_text, **flags):
+        for name, content in files.items():
+            (tmp_path / name).write_text(content)
+        flags = {"data": next(iter(files), None), "model_name_or_path": "./absent"} | flags
+        with pytest.raises(InputError) as error:
+            prepare(TextFlags(**flags), 0, tmp_path)
+        return str(error.value)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "expected"),
+    [
+        (ROWS, {"label": "lable"}, 'no column "lable". Did you mean "label"?'),
+        (ROWS + "so so,meh\n", {"labels": "neg,pos"}, 'a.csv line 12: the label "meh" is not in'),
+        (ROWS + "fine,Pos\n", {}, 'line 12: the label "Pos" differs from "pos" (a.csv line 2)'),
+        (ROWS + 'fine,"pos "\n', {}, 'line 12: the label "pos " differs from "pos"'),
+        (ROWS, {"labels": "neg,pos,neg"}, "each label once"),
+        (ROWS.replace("neg", "pos"), {}, 'is always "pos"'),
+        (ROWS, {"task": "regression"}, 'line 2: "pos" in "label" is not a number'),
+        (ROWS, {"first_sequence": "text", "label": "text"}, "different columns"),
+        (ROWS, {"second_sequence": "text"}, "needs --first_sequence"),
+        (ROWS, {"val_label": "y"}, "need --val"),
+        (ROWS, {"dataset_name": "x/y"}, "not both"),
+        ("a,b,y\n" + "one two three,four five six,x\n" * 3, {}, "Name it with --first_sequence"),
+        ("text,a,b\n" + "one two three,x,y\n" * 3, {}, "Name it with --label"),
+        (ROWS, {}, "--model_name_or_path: ./absent is not a folder"),
+        (ROWS + "fine,Pos\n", {"labels": "neg,pos,Pos"}, "./absent is not a folder"),
+    ],
+)
+def test_a_mistake_is_named(refusal, rows, flags, expected):
+    assert expected in refusal({"a.csv": rows}, **flags)
+
+
+def test_a_label_seen_only_in_validation_is_refused_with_its_set_and_line(refusal):
+    files = {"a.csv": ROWS, "b.csv": ROWS + "so so,meh\n"}
+    message = refusal(files, val={"en": "a.csv", "de": "b.csv"})
+    assert 'b.csv (de) line 12: the label "meh" never occurs in a.csv' in message
+
+
+def test_other_names_in_a_validation_file_point_to_the_flags(refusal):
+    files = {"a.csv": ROWS, "b.csv": ROWS.replace("text", "body")}
+    assert "--val_first_sequence" in refusal(files, val={"val": "b.csv"})
+
+
+def test_a_bad_tag_is_refused_with_the_line_of_its_word(refusal):
+    content = "a\tO\nb\tB-PER\n\nc\tO\nd\tO\ne\tB-per\n"
+    assert 'a.conll line 6: the label "B-per"' in refusal({"a.conll": content}, prepare_tokens)
+
+
+def test_words_and_tags_must_pair_up(refusal):
+    content = '{"tokens": ["a"], "tags": ["O"]}\n{"tokens": ["a", "b"], "tags": ["O"]}\n'
+    assert "line 2 has 2 words and 1 tags" in refusal({"a.jsonl": content}, prepare_tokens)
+    assert "use the tokens space" in refusal({"a.jsonl": content}, first_sequence="tokens")
+
+
+def test_tags_need_data(refusal):
+    assert "Give --data" in refusal({}, prepare_tokens)
+
+
+def test_a_mistyped_column_is_answered_without_loading_torch(tmp_path):
+    script = """
+import sys
+from tuneyard.data.text.prepare import InputError, TextFlags, prepare_text
+from tuneyard.models.transformer import model, settings
+try:
+    prepare_text(TextFlags(data="sample:sentiment", label="lable"), 0, None)
+except InputError as error:
+    print(error, {"torch", "transformers", "huggingface_hub"} & set(sys.modules))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout.endswith('Did you mean "label"? set()\n'), result.stderr

@@ -1,0 +1,194 @@
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlparse
+
+import pandas as pd
+import pytest
+
+from tuneyard.data.text.baselines import baselines
+from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+from tuneyard.data.text.sequences import Parts
+from tuneyard.data.text.task import Task
+from tuneyard.errors import InputError
+from tuneyard.flags import TextFlags
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def prepare(tiny_model, tmp_path_factory):
+    def run(data=None, how=prepare_text, **flags):
+        folder = tmp_path_factory.mktemp("prepared")
+        flags = {"data": data and str(data), "model_name_or_path": str(tiny_model)} | flags
+        return how(TextFlags(**flags), 0, folder), folder
+
+    return run
+
+
+def test_the_sample_is_split_and_has_a_trivial_baseline(prepare):
+    prepared, folder = prepare("sample:sentiment")
+    assert prepared.rows == {"train_rows": 2400, "val_rows": 300, "test_rows": 300}
+    assert 'Predicts "label" from "text" (guessed' in "\n".join(prepared.summary)
+    trivial = baselines(folder)["trivial"]
+    assert trivial["val"]["val_accuracy"] == pytest.approx(0.5, abs=0.01)
+    assert trivial["test"]["loss"] == pytest.approx(0.693, abs=0.01)
+
+
+def test_truncated_and_unusable_rows_are_counted(prepare, tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("text,label\n" + "good,a\nbad,b\n" * 9 + "so " * 31 + ",a\n ,b\nfine,\n")
+    prepared, _ = prepare(path)
+    assert sum(prepared.rows.values()) == 19
+    warnings = "\n".join(prepared.warnings)
+    assert "1 of 19 rows are longer than 32 tokens" in warnings
+    assert "line 21 has no text" in warnings and "line 22 has no label" in warnings
+
+
+def test_validation_sets_may_name_their_columns_differently(prepare, reviews_csv, tmp_path):
+    other = tmp_path / "other.csv"
+    pd.read_csv(reviews_csv)[:30].rename(columns={"text": "t", "label": "y"}).to_csv(other)
+    sets = {"en": str(other), "de": str(other)}
+    prepared, folder = prepare(reviews_csv, val=sets, val_first_sequence="t", val_label="y")
+    assert prepared.rows == {"train_rows": 200, "val_rows": 60, "test_rows": 0}
+    assert {"val_accuracy", "val_accuracy/en", "val_accuracy/de"} <= set(prepared.metrics)
+    assert list(baselines(folder)["trivial"]) == ["val"]
+
+
+def test_tokens_are_cached_by_content(prepare, reviews_csv, tmp_path, monkeypatch):
+    first, _ = prepare(reviews_csv)
+    copy = shutil.copy(reviews_csv, tmp_path / "copy.csv")
+
+    def tokenise_again(*arguments):
+        raise LookupError
+
+    monkeypatch.setattr("tuneyard.data.text.tokenise.encode_texts", tokenise_again)
+    assert prepare(copy)[0].fingerprint == first.fingerprint
+    copy.write_text(copy.read_text().replace("happy", "glad"))
+    assert prepare(copy)[0].fingerprint != first.fingerprint
+    with pytest.raises(LookupError):
+        prepare(copy, max_length=9)
+    copy.write_text(copy.read_text().replace("film", "food", 1))
+    with pytest.raises(LookupError):
+        prepare(copy)
+
+
+def test_long_sentences_are_windowed_with_one_mark_per_word(prepare, names_conll):
+    prepared, folder = prepare(names_conll, prepare_tokens, max_length=6)
+    train = Parts.read(folder).train
+    assert train.sequences.lengths.max() == 6 and len(train.sequences) > prepared.rows["train_rows"]
+    assert train.sequences.word_starts.sum() == len(train.targets.values)
+
+
+@pytest.mark.parametrize(("length", "message"), [(33, "at most 32"), (2, "at least 3")])
+def test_max_length_must_suit_the_model(prepare, reviews_csv, length, message):
+    with pytest.raises(InputError, match=message):
+        prepare(reviews_csv, max_length=length)
+
+
+def test_a_model_without_a_tokenizer_takes_one_from_preprocessor(
+    prepare, reviews_csv, tiny_model, tmp_path
+):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tiny_model / name, tmp_path)
+    with pytest.raises(InputError, match="--preprocessor"):
+        prepare(reviews_csv, model_name_or_path=str(tmp_path))
+    _, folder = prepare(reviews_csv, model_name_or_path=str(tmp_path), preprocessor=str(tiny_model))
+    assert Task.read(folder).max_length == 32
+
+
+def test_a_models_own_code_is_not_run_unasked(prepare, reviews_csv, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (model / "config.json").write_text(json.dumps(own))
+    (model / "own.py").write_text("raise SystemExit")
+    with pytest.raises(InputError, match="add --trust_remote_code"):
+        prepare(reviews_csv, model_name_or_path=str(model))
+
+
+@pytest.fixture
+def local_datasets(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    return datasets
+
+
+def test_a_datasets_folder_brings_its_splits_and_tag_names(prepare, local_datasets, tmp_path):
+    datasets = local_datasets
+    names = ["O", "B-PER", "B-LOC"]
+    features = datasets.Features(
+        tokens=datasets.List(datasets.Value("string")),
+        ner_tags=datasets.List(datasets.ClassLabel(names=names)),
+    )
+
+    def split(count, tags):
+        rows = {"tokens": [["anna", "in", "oslo"]] * count, "ner_tags": [tags] * count}
+        return datasets.Dataset.from_dict(rows, features)
+
+    splits = {"train": split(6, [1, 0, 2]), "validation": split(2, [1, 0, 2])}
+    datasets.DatasetDict(splits | {"test": split(3, [-1] * 3)}).save_to_disk(tmp_path / "saved")
+    prepared, folder = prepare(tmp_path / "saved", prepare_tokens)
+    assert prepared.rows == {"train_rows": 6, "val_rows": 2, "test_rows": 0}
+    assert Task.read(folder).labels == names
+    assert "saved (test) has no labels, so it is not used." in prepared.warnings
+
+
+@pytest.fixture
+def repository(reviews_csv, tmp_path, local_datasets):
+    """A data set with two subsets, laid out as on a hub."""
+    folder, frame = tmp_path / "repository", pd.read_csv(reviews_csv)
+    folder.mkdir()
+    frame[:40].to_json(folder / "small.jsonl", orient="records", lines=True)
+    frame.to_json(folder / "large.jsonl", orient="records", lines=True)
+    subsets = [
+        f"- config_name: {name}\n  data_files: {name}.jsonl\n" for name in ("small", "large")
+    ]
+    (folder / "README.md").write_text(f"---\nconfigs:\n{''.join(subsets)}---\n")
+    return folder
+
+
+def test_the_hugging_face_loader_picks_the_subset(prepare, repository):
+    prepared, _ = prepare(dataset_name=str(repository), subset_name="small")
+    assert sum(prepared.rows.values()) == 40
+    with pytest.raises(InputError, match="small.*--subset_name"):
+        prepare(dataset_name=str(repository), subset_name="tiny")
+
+
+def test_the_modelscope_loader_downloads_the_subset(prepare, repository, tmp_path, monkeypatch):
+    pytest.importorskip("modelscope_hub")
+
+    class ModelScope(BaseHTTPRequestHandler):
+        def do_GET(self):
+            url = urlparse(self.path)
+            status, body = 404, b"{}"
+            if url.path == "/api/v1/datasets/me/reviews/repo/tree":
+                files = [
+                    {"Path": path.name, "Type": "blob", "Size": path.stat().st_size}
+                    for path in repository.iterdir()
+                ]
+                status, body = 200, json.dumps({"Code": 200, "Data": {"Files": files}}).encode()
+            elif url.path == "/api/v1/datasets/me/reviews/repo":
+                status, body = 200, (repository / parse_qs(url.query)["FilePath"][0]).read_bytes()
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), ModelScope) as server:
+        monkeypatch.setenv("MODELSCOPE_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope"))
+        monkeypatch.setenv("MODELSCOPE_HOME", str(tmp_path / "modelscope-home"))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            prepared, _ = prepare(dataset_name="me/reviews", subset_name="large", hub="modelscope")
+            with pytest.raises(InputError, match='"me/absent" from ModelScope'):
+                prepare(dataset_name="me/absent", hub="modelscope")
+        finally:
+            server.shutdown()
+    assert sum(prepared.rows.values()) == 200

@@ -1,0 +1,25 @@
+import pytest
+
+from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+from tuneyard.flags import TextFlags
+from tuneyard.hooks import Workplace
+
+
+@pytest.fixture
+def make_trainer(tiny_model, reviews_csv, names_conll, tmp_path_factory):
+    """A trainer for "classes", "pairs", "number" or "tags", with what was prepared for it."""
+    from tuneyard.models.transformer.trainer import TransformerTrainer
+
+    def make(kind="classes", model=None, restore=None, **flags):
+        columns = {
+            "pairs": {"first_sequence": "text", "second_sequence": "reply"},
+            "number": {"label": "year"},
+        }
+        base = {"data": str(names_conll if kind == "tags" else reviews_csv), "precision": "fp32"}
+        base |= {} if restore else {"model_name_or_path": str(tiny_model)}
+        prepare = prepare_tokens if kind == "tags" else prepare_text
+        folder = tmp_path_factory.mktemp("prepared")
+        prepared = prepare(TextFlags(**base | columns.get(kind, {}) | flags), 0, folder, restore)
+        return TransformerTrainer(Workplace(folder, model)), prepared
+
+    return make
