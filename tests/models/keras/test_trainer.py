@@ -37,8 +37,14 @@ CHANGES = [
 def test_compiled_epoch_matches_train_on_batch(request, new_trainer, table, batch_size, xla):
     from tuneyard.data.table.arrays import TableData
     from tuneyard.models.keras.epoch import shuffled, suits_xla
-    from tuneyard.models.keras.framework import keras
+    from tuneyard.models.keras.framework import keras, tf
     from tuneyard.models.keras.network import built_in_network, named_inputs
+
+    class DenseAdam(keras.optimizers.Adam):
+        """Stock Adam treats an embedding's sparse gradient differently from the same one dense."""
+
+        def update_step(self, gradient, variable, learning_rate):
+            super().update_step(tf.convert_to_tensor(gradient), variable, learning_rate)
 
     folder = request.getfixturevalue(table)
     data, trainer = TableData(folder), new_trainer(folder)
@@ -48,7 +54,7 @@ def test_compiled_epoch_matches_train_on_batch(request, new_trainer, table, batc
     plain = network.as_one_model(data.encoder)
     logits_loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     loss, metrics = (logits_loss, ["accuracy"]) if table == "sizes" else ("mse", None)
-    plain.compile(keras.optimizers.Adam(config["lr"], weight_decay=0.1), loss, metrics=metrics)
+    plain.compile(DenseAdam(config["lr"], weight_decay=0.1), loss, metrics=metrics)
     inputs = named_inputs(data.train.numbers("standard"), data.train.categories)
     order = shuffled(len(data.train.targets), 3, 1)
     assert len(order) % batch_size and suits_xla(network.n_weights, len(order) // batch_size) == xla
