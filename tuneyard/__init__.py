@@ -1,1 +1,29 @@
-"""Hyperparameter search on Ray Tune."""
+"""Hyperparameter search on Ray Tune that never loses work and ends in a usable model."""
+
+import importlib
+from typing import Any
+
+# Loaded on first use, so that importing the package costs nothing.
+_HOMES = {
+    "search": "api",
+    "load": "api",
+    "SearchSpace": "space",
+    "KerasModel": "models.keras.model",
+    "KerasTrainable": "trainables.keras",
+    "TransformerModel": "models.transformer.model",
+    "TransformerTrainable": "trainables.transformer",
+    "TuneyardError": "errors",
+    "InputError": "errors",
+    "SearchFailed": "errors",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tuneyard' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tuneyard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from tuneyard.errors import InputError, did_you_mean
 
@@ -23,11 +24,11 @@ def flag(default: Any, help: str, **limits: Any) -> Any:
     return Field(default, description=help, **limits)
 
 
-class _Flags(BaseModel):
+class Flags(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class ReadFlags(_Flags):
+class ReadFlags(Flags):
     """What settles a file that cannot be read by looking at it."""
 
     columns: Names | None = flag(None, "Column names A,B,... for a file with no header.")
@@ -90,13 +91,15 @@ class TextFlags(SourceFlags):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto, fp32, bf16 or fp16.")
 
 
-class SearchFlags(_Flags):
+class SearchFlags(Flags):
     """What decides a search's numbers. Only `trials` and `stop` may change later, upward."""
 
     schedule: Literal["grid", "random", "asha"] = flag(
         "grid", "grid: every point; random: sampled points; asha: weak trials stop early."
     )
-    sampler: Literal["grid", "random", "tpe"] = flag("grid", "How to draw points: grid, random, tpe.")
+    sampler: Literal["grid", "random", "tpe"] = flag(
+        "grid", "How to draw points: grid, random, tpe."
+    )
     trials: int | None = flag(None, "How many trials to run. A grid runs whole by default.", gt=0)
     stop: int = flag(100, "Most epochs per trial. Also --epochs.", gt=0)
     patience: int = flag(0, "End a trial after N epochs without a better score; 0: never.", ge=0)
@@ -108,7 +111,7 @@ class SearchFlags(_Flags):
     restore: str | None = flag(None, "Start every trial from this checkpoint's weights.")
 
 
-class RunFlags(_Flags):
+class RunFlags(Flags):
     """Where and for how long a search runs. A resumed search may change any of these."""
 
     cpu: float = flag(1, "CPUs per trial.", ge=0.01)
@@ -125,7 +128,7 @@ class RunFlags(_Flags):
     dashboard: bool = flag(True, "Serve Ray's dashboard.")
 
 
-class CommandFlags(_Flags):
+class CommandFlags(Flags):
     """What holds for one command only, and is not stored."""
 
     output: str | None = flag(None, "The search folder. Default: results/<space>-<time>.")
@@ -140,16 +143,22 @@ ALIASES = {
     "per_device_train_batch_size": "batch_size",
 }
 
-Flags = TypeVar("Flags", bound=BaseModel)
+Model = TypeVar("Model", bound=BaseModel)
 
 
-def checked(flags: type[Flags], values: Mapping[str, Any]) -> Flags:
+def fields(flags: type[BaseModel]) -> dict[str, FieldInfo]:
+    """By the name that the user types."""
+    return {field.alias or name: field for name, field in flags.model_fields.items()}
+
+
+def checked(flags: type[Model], values: Mapping[str, Any]) -> Model:
     """Validates values as flags, and words any complaint for the person who typed them."""
+    known = fields(flags)
     for name, value in values.items():
-        if name not in flags.model_fields:
-            raise unknown_flag(name, flags.model_fields)
-        if isinstance(value, bool) and flags.model_fields[name].annotation is not bool:
-            raise InputError(f"--{name} needs a value. {flags.model_fields[name].description}")
+        if name not in known:
+            raise unknown_flag(name, known)
+        if isinstance(value, bool) and known[name].annotation is not bool:
+            raise InputError(f"--{name} needs a value. {known[name].description}")
     try:
         return flags.model_validate(values)
     except ValidationError as error:

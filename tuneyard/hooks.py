@@ -8,6 +8,12 @@ from typing import Any
 Config = dict[str, Any]
 Scores = dict[str, float]
 
+FORMAT = 1
+"""The version of the search folder's format, and of `best/`."""
+
+MANIFEST = "tuneyard.json"
+"""The file in a checkpoint or in `best/` that says which trial and settings it holds."""
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -41,6 +47,16 @@ class Workplace:
     """The user's `KerasModel` or `TransformerModel` subclass."""
     threads: int = 1
     gpus: float = 0
+
+
+@dataclass(frozen=True)
+class TrialContext:
+    """What a built-in Trainable needs to know besides its hyperparameters."""
+
+    workplace: Workplace
+    trial: int
+    seed: int
+    epochs: int
 
 
 Progress = Callable[[int, int], None]

@@ -1,0 +1,88 @@
+"""Opens an exported model of any kind, and predicts with it."""
+
+import json
+import pkgutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from tuneyard.data.writing import write_table
+from tuneyard.errors import InputError
+from tuneyard.flags import ReadFlags
+from tuneyard.hooks import FORMAT, MANIFEST
+from tuneyard.models.keras.quiet import quiet_tensorflow
+from tuneyard.models.predictor import Predictor
+from tuneyard.usercode import PICKLED_MODEL, import_space_file, load_class
+
+_PREDICTORS = {
+    "keras": "tuneyard.models.keras.predictor:KerasPredictor",
+    "transformer": "tuneyard.models.transformer.predictor:TransformerPredictor",
+}
+
+
+def open_export(path: Path) -> Predictor:
+    """`path` is a search folder or its `best/`."""
+    folder = path / "best" if (path / "spec.json").exists() else path
+    if not (folder / MANIFEST).is_file() or (folder / "best").is_dir():
+        if (path / "spec.json").exists():
+            raise InputError(f"{path} has no exported winner yet. Finish it with --resume.")
+        problem = "holds no exported model" if path.exists() else "does not exist"
+        raise InputError(f"{path} {problem}. Name a search folder or its best/.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        kind, newer = manifest["kind"], manifest["format"] > FORMAT
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / MANIFEST} is damaged. Delete best/ and --resume.") from None
+    if newer:
+        raise InputError(f"{path} is from a newer Tuneyard. Upgrade Tuneyard.")
+    if kind not in _PREDICTORS:
+        raise InputError(
+            f"{path} trained a plain Trainable, which Tuneyard cannot predict with. {folder} "
+            "holds the winner's checkpoint, as its save_checkpoint wrote it."
+        )
+    quiet_tensorflow()
+    model = None
+    if manifest["model"]:
+        if "space_file" in manifest:
+            import_space_file(folder / "code" / manifest["space_file"])
+        model = load_class(manifest["model"], folder / "code" / PICKLED_MODEL)
+    return pkgutil.resolve_name(_PREDICTORS[kind])(folder, model)
+
+
+class ExportedModel:
+    """What `tuneyard.load` returns."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The rows, in order, with `prediction` and, for classes, `confidence` added."""
+        if not isinstance(frame, pd.DataFrame):
+            raise InputError(f"predict takes a pandas DataFrame, not a {type(frame).__name__}.")
+        predicted = _with_predictions(self._predictor, frame)
+        for oddity in self._predictor.warnings():
+            warnings.warn(oddity, stacklevel=2)
+        return predicted
+
+
+def predict_file(predictor: Predictor, data: Path, output: Path, flags: ReadFlags) -> int:
+    """Streams a file through the model. Returns the number of rows."""
+
+    def chunks() -> Iterator[pd.DataFrame]:
+        for frame in predictor.read(data, flags):
+            yield _with_predictions(predictor, frame)
+
+    return write_table(chunks(), output)
+
+
+def _with_predictions(predictor: Predictor, frame: pd.DataFrame) -> pd.DataFrame:
+    predictions = predictor.predict(frame.reset_index(drop=True)).set_axis(frame.index)
+    # An input column that has an output's name is kept, as `input_prediction`, say.
+    renamed = {}
+    for name in frame.columns.intersection(predictions.columns):
+        renamed[name] = f"input_{name}"
+        while renamed[name] in frame.columns:
+            renamed[name] = f"input_{renamed[name]}"
+    return pd.concat([frame.rename(columns=renamed), predictions], axis=1)

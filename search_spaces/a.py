@@ -1,0 +1,27 @@
+"""Regression with a small Keras MLP, over a grid. Sample: temperature and precipitation."""
+
+from ray import tune
+
+from tuneyard.space import SearchSpace
+from tuneyard.trainables.keras import KerasTrainable
+
+SPACE = SearchSpace(
+    trainable=KerasTrainable,
+    params={
+        "layers": tune.grid_search([[64, 64], [128, 128]]),
+        "batch_size": tune.grid_search([128, 256]),
+        "lr": tune.grid_search([1e-4, 1e-3, 1e-2]),
+        "optimizer": "Adam",
+    },
+    default_point={"layers": [64, 64], "batch_size": 128, "lr": 1e-4},
+    schedule="grid",
+    stop=500,
+    patience=20,
+    task="regression",
+    sample={
+        "data": "sample:weather",
+        "target": ["temp", "precip"],
+        "drop": ["dewp", "raining"],  # With humid, dewp gives temp by formula.
+        "split": "group:date",  # Neighbouring hours are near copies of each other.
+    },
+)

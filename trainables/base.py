@@ -1,0 +1,79 @@
+"""What the built-in Trainables share."""
+
+import functools
+import pkgutil
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar
+
+from ray import tune
+
+from tuneyard.errors import InputError
+from tuneyard.flags import SourceFlags
+from tuneyard.hooks import Config, Prepared, Progress, Scores, TrialContext, Workplace
+from tuneyard.models.trainer import Trainer
+
+
+@functools.lru_cache(maxsize=1)
+def _shared_trainer(path: str, workplace: Workplace) -> Trainer:
+    """One trainer serves every trial of a worker. Its framework is imported here, not before."""
+    return pkgutil.resolve_name(path)(workplace)
+
+
+class ModelTrainable(tune.Trainable):
+    """Ray's four hooks around a `Trainer`, and the private ones that the service looks for."""
+
+    _kind: ClassVar[str]
+    _trainer_path: ClassVar[str]
+    _data_flags: ClassVar[type[SourceFlags]]
+    _settings: ClassVar[ModuleType]
+    """Has `DEFAULTS`, `SHAPE` and `check` for the hyperparameters."""
+    _suited: ClassVar[tuple[str, ...]] = ()
+    """The hyperparameters whose range `_prepare` chooses."""
+    _decays: ClassVar[bool] = False
+    """Whether the learning rate has reached zero by the last epoch."""
+
+    _context: TrialContext | None = None
+    _progress: Progress | None = None
+
+    def setup(self, config: Config) -> None:
+        if (context := self._context) is None:
+            raise InputError(f"{type(self).__name__} needs prepared data. Use tuneyard.search().")
+        self._trainer = _shared_trainer(self._trainer_path, context.workplace)
+        self._trainer.start(config, context.seed, context.epochs)
+
+    def step(self) -> Scores:
+        return self._trainer.train_epoch(self.iteration + 1, self._progress)
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self._trainer.save(Path(checkpoint_dir))
+
+    def load_checkpoint(self, checkpoint: str) -> None:
+        self._trainer.load(Path(checkpoint))
+
+    @classmethod
+    def _prepare(cls, flags: Any, seed: int, folder: Path, restore: Path | None) -> Prepared:
+        """Checks the data and writes it into `folder`. Runs once, before Ray starts."""
+        raise NotImplementedError
+
+    @classmethod
+    def _baselines(cls, data: Path) -> dict[str, dict[str, Scores]]:
+        raise NotImplementedError
+
+    @classmethod
+    def _inputs(cls, export: Path) -> list[str]:
+        """The columns that an exported model predicts from."""
+        raise NotImplementedError
+
+    def _snapshot(self) -> Any:
+        return self._trainer.snapshot()
+
+    def _write_snapshot(self, snapshot: Any, folder: Path) -> None:
+        self._trainer.write_weights(snapshot, folder)
+
+    def _load_weights(self, folder: Path) -> None:
+        self._trainer.load_weights(folder)
+
+    def _export(self, folder: Path) -> Scores | None:
+        self._trainer.export(folder)
+        return self._trainer.test()

@@ -1,0 +1,35 @@
+"""Keras models on tables."""
+
+from pathlib import Path
+
+from tuneyard.flags import TableFlags
+from tuneyard.hooks import Prepared, Scores
+from tuneyard.models.keras import settings
+from tuneyard.trainables.base import ModelTrainable
+
+
+class KerasTrainable(ModelTrainable):
+    """Trains the built-in MLP, or the space's `KerasModel`, on a table."""
+
+    _kind = "keras"
+    _trainer_path = "tuneyard.models.keras.trainer:KerasTrainer"
+    _data_flags = TableFlags
+    _settings = settings
+
+    @classmethod
+    def _prepare(cls, flags: TableFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
+        from tuneyard.data.table.prepare import prepare_table
+
+        return prepare_table(flags, seed, folder, restore)
+
+    @classmethod
+    def _baselines(cls, data: Path) -> dict[str, dict[str, Scores]]:
+        from tuneyard.data.table.baselines import baselines
+
+        return baselines(data)
+
+    @classmethod
+    def _inputs(cls, export: Path) -> list[str]:
+        from tuneyard.data.table.encoder import TableEncoder
+
+        return list(TableEncoder.load(export).features)

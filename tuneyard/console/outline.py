@@ -1,0 +1,49 @@
+"""What is printed before a search runs: the data as it was understood, and the plan."""
+
+from tuneyard.console.tables import duration
+from tuneyard.console.terminal import Terminal
+from tuneyard.engine.resources import Allotment
+from tuneyard.engine.sampling import planned_trials
+from tuneyard.hooks import Prepared
+from tuneyard.spec import SearchSpec
+from tuneyard.store.folder import SearchFolder
+
+_SAMPLERS = {"grid": "from the grid", "random": "drawn at random", "tpe": "drawn by TPE"}
+
+
+def print_plan(
+    terminal: Terminal,
+    spec: SearchSpec,
+    folder: SearchFolder,
+    prepared: Prepared | None,
+    warnings: list[str],
+    allotment: Allotment,
+) -> None:
+    terminal.say(f"{'Resuming' if folder.exists() else 'Search'} {spec.space} in {folder}", "bold")
+    if prepared:
+        terminal.say("Data", "bold")
+        for line in prepared.summary:
+            terminal.say(f"  {line}")
+    terminal.say("Plan", "bold")
+    budget = f", within {duration(spec.time_budget)}" if spec.time_budget else ""
+    best = "lowest" if spec.mode == "min" else "highest"
+    terminal.say(
+        f"  {planned_trials(spec)} trials {_SAMPLERS[spec.sampler]}{budget}, ranked by the {best} "
+        f"{spec.metric}"
+    )
+    limits = [f"At most {spec.stop} epochs each"]
+    if spec.patience:
+        limits.append(f"patience {spec.patience}")
+    if rungs := [str(rung) for rung in spec.rungs if rung < spec.stop]:
+        limits.append(f"ASHA prunes after epoch {', '.join(rungs)}")
+    terminal.say("  " + "; ".join(limits))
+    for name, domain in spec.params.items():
+        terminal.say(f"  {name}: {domain}")
+    terminal.say(
+        f"  {allotment.concurrency} at a time, each on {spec.cpu:g} CPU and {allotment.gpus:g} GPU"
+    )
+    terminal.say(f"  MLflow: {spec.mlflow}")
+    for warning in [*(prepared.warnings if prepared else []), *warnings]:
+        terminal.warn(warning)
+    for notice in allotment.notices:
+        terminal.alert(notice)

@@ -1,0 +1,92 @@
+"""What is printed about a search's results, at its end and by `status`."""
+
+import shlex
+from collections import Counter
+
+from tuneyard.console import tables
+from tuneyard.console.commands import command, program
+from tuneyard.console.terminal import Terminal
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.leaderboard import search_status, trial_status
+from tuneyard.store.state import SearchState
+from tuneyard.tracking.address import sqlite_file
+
+
+def print_summary(
+    terminal: Terminal,
+    state: SearchState,
+    folder: SearchFolder,
+    running: bool = False,
+    rows: int = 12,
+) -> None:
+    spec, status = state.spec, search_status(state, running)
+    counts = Counter(trial_status(state, trial, running) for trial in state.trials.values())
+    trials = ", ".join(f"{count} {name}" for name, count in counts.items()) or "none yet"
+    budget = " The time budget is spent." if state.seconds >= (spec.time_budget or 1e18) else ""
+    took = tables.duration(state.seconds)
+    terminal.say(f"\n{folder}: {status} after {took}. Trials: {trials}.{budget}\n", "bold")
+    if state.trials:
+        terminal.draw(tables.leaderboard(state, running, rows))
+    _print_errors(terminal, state)
+    if winner := state.winner:
+        terminal.say(
+            f"\n{'Winner' if status == 'finished' else 'Best so far'}: trial {winner.number} at "
+            f"epoch {winner.best_epoch}, {spec.metric} {tables.number(winner.best_score)}",
+            "bold green",
+        )
+        terminal.say("  " + tables.settings(winner.config, list(winner.config)))
+    if table := tables.scores(state):
+        terminal.say("")
+        terminal.draw(table)
+        for verdict in baselines_that_win(state):
+            terminal.say(verdict, "yellow")
+    for notice in state.runs[-1].notices if state.runs else []:
+        terminal.say("")
+        terminal.alert(notice)
+    if not running:
+        terminal.say("\nNext:", "bold")
+        for purpose, line in _next_steps(state, folder, status):
+            terminal.say(f"  # {purpose}", "dim")
+            terminal.say(f"  {line}")
+
+
+def _print_errors(terminal: Terminal, state: SearchState) -> None:
+    if state.ended and state.ended.error:
+        terminal.say(f"\n{state.ended.error}", "red")
+    elif failed := [trial for trial in state.trials.values() if trial.ending == "failed"]:
+        more = f" (status --json has all {len(failed)} errors)" if len(failed) > 1 else ""
+        terminal.say(f"\nTrial {failed[0].number} failed{more}:\n{failed[0].error}", "red")
+
+
+def baselines_that_win(state: SearchState) -> list[str]:
+    """Judged on the ranked metric and on validation rows, as the trials were."""
+    spec, winner, verdicts = state.spec, state.winner, []
+    for name, splits in state.export.baselines.items() if state.export else ():
+        theirs, ours = splits["val"].get(spec.metric), winner and winner.best_score
+        if theirs is not None and ours is not None and spec.cost(theirs) <= spec.cost(ours):
+            verdicts.append(
+                f"The {name} baseline wins on {spec.metric}: {tables.number(theirs)} against the "
+                f"winner's {tables.number(ours)}."
+            )
+    return verdicts
+
+
+def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[tuple[str, str]]:
+    spec, steps = state.spec, []
+    if status != "finished":
+        return [("go on", command("--resume", folder))]
+    if spec.code.kind != "plain":
+        sample = str(spec.data.get("data", "")).startswith("sample:")
+        data = spec.data["data"] if sample else "NEW_ROWS.csv"
+        steps.append(
+            ("predict", command("predict", folder, "--data", data, "--output", "predictions.csv"))
+        )
+    if spec.trials and spec.sampler != "grid":
+        more = ["--trials", max(spec.trials, 2 * len(state.trials))]
+        more += ["--time_budget", 2 * round(state.seconds)] if spec.time_budget else []
+        steps.append(("search further", command("--resume", folder, *more)))
+    steps.append(("every trial's history", command("status", folder, "--json")))
+    if spec.mlflow and sqlite_file(spec.mlflow):
+        serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]
+        steps.append(("browse it in MLflow", shlex.join(serve)))
+    return steps

@@ -1,0 +1,39 @@
+"""Prints text as text: no name or label in it is taken for markup or a control sequence."""
+
+import re
+
+from rich.console import Console, RenderableType
+from rich.panel import Panel
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PIPED_WIDTH = 200
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text)), style)
+
+
+class Terminal:
+    def __init__(self, stderr: bool = False) -> None:
+        self.console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+        self.interactive = self.console.is_terminal and not self.console.is_dumb_terminal
+        if not self.interactive and not self.console.is_jupyter:
+            self.console.width = _PIPED_WIDTH
+
+    def say(self, text: str, style: str = "") -> None:
+        # Never broken by us, so that a command can be copied whole.
+        self.console.print(plain(text, style), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    def alert(self, text: str) -> None:
+        """A warning that must not be missed."""
+        if self.interactive:
+            self.console.print(Panel(plain(text, "bold"), border_style="yellow", expand=False))
+        else:
+            self.say(f"*** WARNING: {text} ***")
+
+    def draw(self, picture: RenderableType) -> None:
+        self.console.print(picture)

@@ -1,0 +1,36 @@
+"""How far each worker is between commits. Only the display and the timeout read this."""
+
+import time
+
+from pydantic import BaseModel
+from ray.experimental import internal_kv
+
+_NAMESPACE = "tuneyard"
+
+
+class Bulletin(BaseModel):
+    epoch: int
+    started_at: float
+    batch: int = 0
+    batches: int = 0
+
+
+class Board:
+    """One search's bulletins, in the key-value store that every Ray process can reach."""
+
+    def __init__(self, search_id: str) -> None:
+        self._prefix = search_id
+        self._posted_at = time.monotonic()
+
+    def post(self, trial: int, bulletin: Bulletin, urgent: bool = False) -> None:
+        if urgent or time.monotonic() - self._posted_at >= 0.5:
+            self._posted_at = time.monotonic()
+            text = bulletin.model_dump_json()
+            internal_kv._internal_kv_put(f"{self._prefix}/{trial}", text, namespace=_NAMESPACE)
+
+    def read(self, trial: int) -> Bulletin | None:
+        text = internal_kv._internal_kv_get(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
+        return Bulletin.model_validate_json(text) if text else None
+
+    def clear(self, trial: int) -> None:
+        internal_kv._internal_kv_del(f"{self._prefix}/{trial}", namespace=_NAMESPACE)

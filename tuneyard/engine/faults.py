@@ -1,0 +1,50 @@
+"""Tells a trial's own fault from the machine's, and words each for the user."""
+
+import errno
+import traceback
+from pathlib import Path
+
+import ray
+
+from tuneyard.errors import TuneyardError
+from tuneyard.store.checkpoints import UnwritableCheckpoint
+
+_NOT_THE_USERS = (str(Path(__file__).parents[1]) + "/", str(Path(ray.__file__).parent) + "/")
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class TrialFault(TuneyardError):
+    """A Trainable broke its contract. The message says it all, so no traceback is shown."""
+
+
+def describe(error: BaseException) -> str:
+    """The traceback from the user's first frame on."""
+    if isinstance(error, TuneyardError):
+        return str(error)
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frames = frames.tb_next
+    shown = frames or error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, shown)).rstrip()
+
+
+def is_storage_fault(error: BaseException) -> bool:
+    """Such a fault stops the search. Failing the trial would throw away its work."""
+    return isinstance(error, UnwritableCheckpoint) or _is_full_disk(error)
+
+
+def _is_full_disk(error: BaseException | None) -> bool:
+    """Frameworks wrap the system's error in their own, or keep only its words."""
+    while error is not None:
+        if getattr(error, "errno", None) in _FULL or "No space left on device" in str(error):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def storage_failure(error: BaseException) -> str:
+    if _is_full_disk(error):
+        return (
+            f"The disk is full ({error}). Free some space, or move the search folder, and resume."
+        )
+    return f"The search folder cannot be written ({error}). Mend that, and resume."

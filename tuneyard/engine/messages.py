@@ -1,0 +1,50 @@
+"""What the driver and its workers tell each other. All of it travels as JSON."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from tuneyard.spec import SearchSpec
+from tuneyard.store.records import Checkpoint, Committed, Exported
+
+
+class Job(BaseModel):
+    """What holds for every trial of one run."""
+
+    spec: SearchSpec
+    folder: Path
+    scratch: Path
+    """Holds the prepared data in `data/`, and any classes that travel by value."""
+    space_file: Path | None
+    """The user's space file, or its copy in the search folder."""
+    gpus: float
+    home: str | None = None
+    """The user's real home folder, where Ray was started with another."""
+
+
+class Ticket(BaseModel):
+    """One piece of work for a worker: to train a trial from where it stands, or to export it."""
+
+    task: Literal["train", "export"]
+    trial: int
+    config: dict[str, Any]
+    seed: int
+    checkpoint: Checkpoint | None
+    best_epoch: int
+    best_score: float | None
+    stop: int
+    deadline: float | None = None
+    """The time, in seconds since 1970, at which the search's budget runs out."""
+    metrics: dict[str, float | None] = {}
+    """For an export: the scores of the best epoch."""
+
+
+class Report(BaseModel):
+    """The outcome of one step of a worker. Exactly one field is set."""
+
+    epochs: Committed | None = None
+    exported: Exported | None = None
+    damaged: Checkpoint | None = None
+    fatal: str | None = None
+    """Why the search cannot go on, through no fault of this trial."""

@@ -1,0 +1,107 @@
+"""One run of a search, from a folder that holds its spec to a folder that holds its winner."""
+
+import os
+import signal
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Protocol
+
+from tuneyard.engine.bulletin import Board, Bulletin
+from tuneyard.engine.cluster import Cluster
+from tuneyard.engine.faults import storage_failure
+from tuneyard.engine.ledger import Ledger
+from tuneyard.engine.messages import Job
+from tuneyard.engine.signals import Interrupted, Signals
+from tuneyard.engine.tuner import run_tuner
+from tuneyard.errors import SearchFailed
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.state import SearchState
+
+_REFRESH = 0.5
+_PATIENCE = 60
+"""Seconds without word from any worker, after which the wait is explained."""
+
+
+class Watcher(Protocol):
+    def say(self, text: str) -> None: ...
+    def warn(self, text: str) -> None: ...
+    def show(self, state: SearchState, working: Mapping[int, Bulletin | None]) -> None: ...
+
+
+class _Unwind(Exception):
+    """Leaves Ray's loop through its clean-up, which it runs for an `Exception` only."""
+
+
+def run_search(
+    folder: SearchFolder,
+    cluster: Cluster,
+    scratch: Path,
+    space_file: Path | None,
+    watcher: Watcher,
+    signals: Signals,
+) -> SearchState:
+    """Does what the folder's spec still lacks. The caller holds the folder's lock."""
+    with closing(Ledger(folder, watcher.warn)) as ledger:
+        try:
+            ledger.begin(cluster.allotment.notices)
+            if ledger.has_work():
+                job = Job(
+                    spec=ledger.spec,
+                    folder=folder.path,
+                    scratch=scratch,
+                    space_file=space_file,
+                    gpus=cluster.allotment.gpus,
+                    home=os.environ.get("HOME") if cluster.local else None,
+                )
+                _start(cluster, watcher, signals)
+                _work(ledger, job, cluster, watcher, signals)
+            ledger.finish()
+        except (SearchFailed, OSError) as error:
+            message = str(error) if isinstance(error, SearchFailed) else storage_failure(error)
+            # On a full disk even this line may not fit. The search then reads as interrupted.
+            with suppress(OSError):
+                ledger.fail(message)
+            raise SearchFailed(message) from None
+        return ledger.state
+
+
+def _start(cluster: Cluster, watcher: Watcher, signals: Signals) -> None:
+    try:
+        with signals.held():
+            cluster.start()
+    except SystemExit:
+        raise Interrupted(signal.SIGTERM) from None  # From Ray's own handler.
+    except Exception as error:
+        signals.check()
+        raise SearchFailed(f"Ray could not start: {error}") from error
+    signals.check()
+    if cluster.dashboard:
+        watcher.say(f"Ray dashboard: http://{cluster.dashboard} (to log in, {cluster.login()})")
+
+
+def _work(ledger: Ledger, job: Job, cluster: Cluster, watcher: Watcher, signals: Signals) -> None:
+    board = Board(job.spec.id)
+    shown_at, explained = 0.0, 0.0
+
+    def tick() -> None:
+        nonlocal shown_at, explained
+        signals.install()
+        if signals.received and cluster.borrowed:
+            raise _Unwind
+        signals.check()
+        if time.monotonic() - shown_at >= _REFRESH:
+            shown_at = time.monotonic()
+            working = {number: board.read(number) for number in ledger.out}
+            watcher.show(ledger.state, working)
+            since = ledger.state.last_at
+            if not any(working.values()) and explained < since < time.time() - _PATIENCE:
+                explained = since
+                watcher.warn(cluster.explain_wait())
+
+    with signals.held(), suppress(_Unwind):
+        run_tuner(ledger, job, cluster.allotment.concurrency, tick)
+    signals.check()
+    if ledger.out or ledger.has_work():
+        raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.

@@ -1,0 +1,176 @@
+"""Joins the ledger to a Ray Tuner. Ray places the work; the ledger says what it is."""
+
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from tuneyard.engine.bulletin import Board
+from tuneyard.engine.environment import environment
+from tuneyard.engine.ledger import Ledger
+from tuneyard.engine.messages import Job, Report
+from tuneyard.engine.worker import Worker
+
+_TUNE_SETTINGS = {
+    # The journal is the record. Ray's log files and snapshots would only repeat it, slowly.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    # Buffered steps would run on past a rung before ASHA has judged it.
+    "TUNE_RESULT_BUFFER_LENGTH": "1",
+}
+
+
+class _Bridge:
+    """What Ray's searcher, scheduler and callback share."""
+
+    def __init__(self, ledger: Ledger, job: Job, tick: Callable[[], None]) -> None:
+        self._ledger, self._tick = ledger, tick
+        self._job = job.model_dump_json()
+        self._board = Board(job.spec.id)
+        self._numbers: dict[str, int] = {}
+        self._error: Exception | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The Tuner pickles its parts for a restore that never happens here."""
+        return {}
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Ray would blame a trial for our error, or swallow it. `tick` raises it instead."""
+        try:
+            yield
+        except Exception as error:
+            self._error = self._error or error
+
+    def suggest(self, ray_id: str) -> Any:
+        if self._error:
+            return Searcher.FINISHED
+        with self._guard():
+            if ticket := self._ledger.next_ticket():
+                self._numbers[ray_id] = ticket.trial
+                name = f"trial_{ticket.trial}" if ticket.task == "train" else "export"
+                return {"name": name, "job": self._job, "ticket": ticket.model_dump_json()}
+        return None if self._ledger.out and not self._error else Searcher.FINISHED
+
+    def receive(self, ray_id: str, result: dict[str, Any]) -> bool:
+        report = Report.model_validate_json(result["report"])
+        if self._error:
+            return False
+        with self._guard():
+            if self._ledger.receive(self._numbers[ray_id], report):
+                return True
+        self._board.clear(self._numbers.pop(ray_id))
+        return False
+
+    def lose(self, ray_id: str, ray_error: str) -> None:
+        if ray_id not in self._numbers or self._error:
+            return
+        number, timeout = self._numbers.pop(ray_id), self._ledger.spec.epoch_timeout
+        last = self._board.read(number)
+        self._board.clear(number)
+        with self._guard():
+            if timeout and last and time.time() - last.started_at >= timeout:
+                reason = f"Epoch {last.epoch} ran longer than --epoch_timeout {timeout:g} seconds."
+                self._ledger.lose(number, reason, retry=False)
+            else:
+                reason = f"Its worker kept dying, often a sign of too little memory.\n{ray_error}"
+                self._ledger.lose(number, reason, retry=True)
+
+    def tick(self) -> None:
+        if self._error:
+            raise self._error
+        self._tick()
+
+
+class _Searcher(Searcher):
+    def __init__(self, bridge: _Bridge) -> None:
+        super().__init__()
+        self._bridge = bridge
+
+    def suggest(self, trial_id: str) -> Any:
+        return self._bridge.suggest(trial_id)
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The scheduler has told the ledger already."""
+
+
+class _Scheduler(FIFOScheduler):
+    def __init__(self, bridge: _Bridge) -> None:
+        super().__init__()
+        self._bridge = bridge
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        return self.CONTINUE if self._bridge.receive(trial.trial_id, result) else self.STOP
+
+    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
+        self._bridge.lose(trial.trial_id, str(trial.get_pickled_error() or trial.get_error() or ""))
+
+    def choose_trial_to_run(self, tune_controller: Any) -> None:
+        """Ray starts pending trials anyway. The inherited choice scans every trial, every step."""
+
+
+class _Ticker(tune.Callback):
+    def __init__(self, bridge: _Bridge) -> None:
+        self._bridge = bridge
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        self._bridge.tick()
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
+    ) -> None:
+        # Ray keeps each trial's last result, and a copy of its config, until the search ends.
+        result.pop("report", None)
+        result.pop("config", None)
+
+
+def run_tuner(ledger: Ledger, job: Job, concurrency: int, tick: Callable[[], None]) -> None:
+    """Returns when the ledger has no work left. `tick` is called several times a second."""
+    bridge = _Bridge(ledger, job, tick)
+    # Ray's dashboard lists actors by class name.
+    name = job.spec.code.trainable.rpartition(":")[2]
+    worker = type(name if name.isidentifier() else "Trainable", (Worker,), {})
+    with environment(**_TUNE_SETTINGS), _quiet():
+        tune.Tuner(
+            tune.with_resources(worker, {"cpu": job.spec.cpu, "gpu": job.gpus}),
+            tune_config=tune.TuneConfig(
+                search_alg=_Searcher(bridge),
+                scheduler=_Scheduler(bridge),
+                num_samples=-1,
+                max_concurrent_trials=concurrency,
+                reuse_actors=True,
+                trial_name_creator=lambda trial: trial.config["name"],
+                trial_dirname_creator=lambda trial: f"{trial.config['name']}_{trial.trial_id}",
+            ),
+            run_config=tune.RunConfig(
+                name="tuneyard",
+                storage_path=str(job.scratch / "ray"),
+                callbacks=[_Ticker(bridge)],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                verbose=0,
+            ),
+        ).fit()
+    bridge.tick()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Ray logs each lost worker at length. The ledger says what matters about it."""
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train", "ray.air")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for logger in loggers:
+            logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,100 @@
+"""A search from first to last: plan, create or reopen the folder, run, mirror, sum up."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tuneyard.console.commands import command
+from tuneyard.console.outline import print_plan
+from tuneyard.console.progress import Progress
+from tuneyard.console.summary import print_summary
+from tuneyard.console.terminal import Terminal
+from tuneyard.engine.cluster import open_cluster
+from tuneyard.engine.faults import storage_failure
+from tuneyard.engine.run import run_search
+from tuneyard.engine.signals import catching_signals
+from tuneyard.errors import InputError, SearchFailed
+from tuneyard.plan.catalog import SpaceRef, find_space
+from tuneyard.plan.new import plan_new
+from tuneyard.plan.plan import Plan
+from tuneyard.plan.resume import plan_resume
+from tuneyard.scratch import scratch_folder
+from tuneyard.store import recent
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.leaderboard import Results
+from tuneyard.store.state import SearchState
+from tuneyard.tracking.process import MirrorProcess
+
+
+def run(space: SpaceRef | None, flags: Mapping[str, Any]) -> Results:
+    terminal = Terminal()
+    with catching_signals() as signals, scratch_folder() as scratch:
+        plan = _plan(space, flags, scratch)
+        folder = plan.folder
+        with open_cluster(plan.spec, scratch) as cluster:
+            signals.install()
+            print_plan(terminal, plan.spec, folder, plan.prepared, plan.warnings, cluster.allotment)
+            if plan.command.dry_run:
+                terminal.say("Dry run: nothing was started or created.")
+                return Results(folder.path, SearchState(plan.spec))
+            progress = Progress(terminal, cluster.allotment.concurrency)
+            with _held(plan, terminal), ExitStack() as before_unlocking, progress:
+                # No worker may outlive the lock, and Ray can stop while the mirror catches up.
+                before_unlocking.callback(cluster.stop)
+                state = run_search(folder, cluster, scratch, plan.space_file, progress, signals)
+                if plan.command.keep_alive:
+                    before_unlocking.pop_all()
+            print_summary(terminal, state, folder)
+            if plan.command.keep_alive and cluster.dashboard:
+                terminal.say(f"\nThe dashboard stays at http://{cluster.dashboard} until Ctrl-C.")
+                with suppress(KeyboardInterrupt):
+                    time.sleep(10**9)
+    return Results(folder.path, state)
+
+
+def _plan(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Plan:
+    flags = dict(flags)
+    resume = flags.pop("resume", None)
+    found = find_space(space) if space is not None else None
+    if resume is True and flags.get("output"):
+        resume = flags["output"]
+    if resume is True:
+        return plan_resume(recent.latest(found and found.name), found, flags, scratch)
+    if resume:
+        return plan_resume(SearchFolder.find(resume), found, flags, scratch)
+    if found is None:
+        raise InputError(f"Name a space, as in `{command('a')}`, or a search to --resume.")
+    return plan_new(found, flags, scratch)
+
+
+@contextmanager
+def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
+    """Writes and locks the folder, and mirrors it for as long as the search runs."""
+    folder, mirror, interrupted = plan.folder, None, False
+    resume = command("--resume", folder)
+    try:
+        with folder.lock():
+            try:
+                plan.write()
+            except OSError as error:
+                raise SearchFailed(storage_failure(error)) from None
+            recent.remember(folder)
+            mirror = MirrorProcess(folder, plan.tracking_uri) if plan.tracking_uri else None
+            yield
+    except KeyboardInterrupt:
+        interrupted = True
+        if folder.exists():
+            terminal.say(f"\nInterrupted. Committed work is kept. To go on:\n  {resume}")
+        raise
+    except SearchFailed as error:
+        if not folder.exists():
+            raise
+        if plan.spec.code.file:  # Named, so that a mended file is used.
+            resume = command(plan.spec.code.file, "--resume", folder)
+        raise SearchFailed(f"{error}\n\nOnce that is mended, go on with:\n  {resume}") from None
+    finally:
+        wait = 3 if interrupted or mirror is None else mirror.grace
+        if mirror and (problem := mirror.finish(wait, leave_running=not interrupted)):
+            terminal.warn(f"{problem} To fill any gaps: {command('sync', folder)}")

@@ -1,0 +1,149 @@
+"""Plans a new search."""
+
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tuneyard.errors import InputError, did_you_mean
+from tuneyard.flags import CommandFlags
+from tuneyard.hooks import Prepared
+from tuneyard.params import Choice, Domain, Range
+from tuneyard.plan import hyperparameters
+from tuneyard.plan.catalog import FoundSpace, is_built_in
+from tuneyard.plan.plan import Plan, library_versions, pack_classes, prepare_data
+from tuneyard.plan.request import Request, sort_flags
+from tuneyard.plan.restore import find_start, shape_settings
+from tuneyard.spec import SearchSpec
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.recent import RESULTS
+from tuneyard.tracking.address import tracking_uri, without_password
+
+SAMPLED_TRIALS = 16
+_LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae")
+_HIGHER_IS_BETTER = (
+    *("mean_accuracy", "val_accuracy", "val_f1", "val_auc"),
+    *("val_r2", "val_pearson", "val_spearman"),
+)
+
+
+def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan:
+    """The cheap checks come first, so that a mistyped flag is answered at once."""
+    space, trainable, code = found.space, found.trainable, found.code
+    params = hyperparameters.declared(space, trainable)
+    usual = hyperparameters.defaults(space, trainable, params)
+    given = sort_flags(flags, trainable, params)
+    preset = sort_flags(space.flags, trainable, params)
+    flagged = hyperparameters.typed(preset.params | given.params, params, trainable)
+    params |= flagged
+
+    command = CommandFlags(**preset.command | given.command)
+    folder = _new_folder(found.name, command.output)
+    run = preset.run | given.run
+    uri = tracking_uri(run.get("mlflow"))
+    search = _schedule(preset.search, given.search, params)
+    start = find_start(search["restore"], code) if search.get("restore") else None
+    if start and is_built_in(trainable):
+        params |= shape_settings(start, trainable, flagged)
+    if search["sampler"] == "grid":
+        params = hyperparameters.as_grid(params, usual, flagged)
+
+    data, seed = _data_flags(found, preset, given), search.get("seed", 0)
+    prepared = prepare_data(trainable, data, seed, scratch, start.weights if start else None)
+    for name, (low, default, high) in (prepared.ranges if prepared else {}).items():
+        usual.setdefault(name, default)
+        suited = Range(low=low, high=high, log=True)
+        params.setdefault(name, Choice(values=[default]) if search["sampler"] == "grid" else suited)
+    pack_classes(found, scratch)
+
+    warnings = []
+    if start and prepared and start.manifest["fingerprint"] == prepared.fingerprint:  # noqa: SIM102
+        if start.manifest["seed"] != seed and "val" not in data:
+            warnings.append(
+                "The restored weights were trained on another split of this data, so scores will "
+                f"be too good. --seed {start.manifest['seed']} gives their split."
+            )
+    spec = SearchSpec(
+        **search | _ranking(preset.search, given.search, prepared),
+        **run | {"mlflow": without_password(uri) if uri else "off"},
+        id=uuid.uuid4().hex,
+        space=found.name,
+        code=code,
+        params=params,
+        default_point=hyperparameters.default_point(params, usual),
+        typed=given.names,
+        data=data,
+        fingerprint=prepared.fingerprint if prepared else None,
+        rows=prepared.rows if prepared else {},
+        versions=library_versions(),
+    )
+    files = start.files() if start else {}
+    return Plan(spec, folder, command, prepared, uri, found.file, None, files, warnings)
+
+
+def _new_folder(space: str, output: str | None) -> SearchFolder:
+    if output:
+        path = Path(output).expanduser()
+    else:
+        name = re.sub(r"[^\w.-]", "_", space) + time.strftime("-%Y%m%d-%H%M%S")
+        # Two searches may start within one second.
+        path = RESULTS / f"{name}-{uuid.uuid4().hex[:4]}"
+    folder = SearchFolder(path.resolve())
+    folder.check_unused()
+    return folder
+
+
+def _schedule(
+    preset: dict[str, Any], given: dict[str, Any], params: Mapping[str, Domain]
+) -> dict[str, Any]:
+    """The search flags, with the schedule, the sampler and the number of trials in agreement."""
+    search = preset | given
+    listed = all(isinstance(domain, Choice) for domain in params.values())
+    sampled = given.get("sampler", "grid") != "grid"
+    if "schedule" not in search or (
+        sampled and "schedule" not in given and search["schedule"] == "grid"
+    ):
+        search["schedule"] = (
+            "grid" if listed and search.get("sampler", "grid") == "grid" else "random"
+        )
+    if search["schedule"] == "grid":
+        if sampled:
+            raise InputError(
+                f"--schedule grid runs every point, so it cannot use --sampler {given['sampler']}. "
+                "Use --schedule random or asha."
+            )
+        search["sampler"] = "grid"
+    elif "sampler" not in search:
+        pruned_grid = search["schedule"] == "asha" and listed and "trials" not in search
+        search["sampler"] = "grid" if pruned_grid else "random"
+    if search["sampler"] != "grid":
+        search.setdefault("trials", SAMPLED_TRIALS)
+    elif "trials" not in given and "grid" in (given.get("schedule"), given.get("sampler")):
+        search["trials"] = None  # The space's number was meant for sampling.
+    return search
+
+
+def _data_flags(found: FoundSpace, preset: Request, given: Request) -> dict[str, Any]:
+    data = preset.data | given.data
+    if "data" in data or "dataset_name" in data:
+        return data
+    return preset.data | sort_flags(found.space.sample, found.trainable, ()).data | given.data
+
+
+def _ranking(
+    preset: dict[str, Any], given: dict[str, Any], prepared: Prepared | None
+) -> dict[str, str]:
+    metric = given.get("metric") or preset.get("metric") or (prepared and prepared.metric)
+    if not metric:
+        raise InputError("Name the metric to rank by: --metric, or metric= in the SearchSpace.")
+    if prepared and metric not in prepared.metrics:
+        raise InputError(f'There is no metric "{metric}". {did_you_mean(metric, prepared.metrics)}')
+    family = metric.partition("/")[0]
+    known = "min" if family in _LOWER_IS_BETTER else "max" if family in _HIGHER_IS_BETTER else None
+    # The space's mode belongs to the space's metric.
+    inherited = preset.get("mode") if preset.get("metric", metric) == metric else None
+    if not (mode := given.get("mode") or inherited or known):
+        raise InputError(f'Is a lower or a higher "{metric}" better? Add --mode min or --mode max.')
+    return {"metric": metric, "mode": mode}

@@ -1,0 +1,198 @@
+"""Plans the rest of a search, and refuses whatever would make it another search."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tuneyard.errors import InputError
+from tuneyard.flags import CommandFlags
+from tuneyard.params import Choice, Domain, choice
+from tuneyard.plan import hyperparameters
+from tuneyard.plan.catalog import FoundSpace, import_user_file, is_built_in
+from tuneyard.plan.plan import Plan, library_versions, pack_classes, prepare_data
+from tuneyard.plan.request import PATH_FLAGS, sort_flags
+from tuneyard.spec import SearchSpec
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.state import SearchState
+from tuneyard.tracking.address import resumed_uri, without_password
+from tuneyard.usercode import PICKLED, load_class, source_files
+
+
+def plan_resume(
+    folder: SearchFolder, found: FoundSpace | None, flags: Mapping[str, Any], scratch: Path
+) -> Plan:
+    if folder.is_running():
+        raise folder.busy()
+    state = folder.read_state()
+    old = state.spec
+    warnings: list[str] = []
+    space_file = _space_file(folder, old, found, warnings)
+    if found:
+        pack_classes(found, scratch)
+    trainable: Any = found.trainable if found else load_class(old.code.trainable, scratch)
+
+    given = sort_flags(flags, trainable, old.params)
+    command = CommandFlags(**given.command)
+    if command.output and Path(command.output).expanduser().resolve() != folder.path:
+        raise InputError("A resumed search stays in its folder. Leave out --output.")
+    search, params = given.search, hyperparameters.typed(given.params, old.params, trainable)
+    if found and not found.built_in:
+        search, params = _edits(found, old, search, params)
+    uri = resumed_uri(given.run.get("mlflow"), old.mlflow)
+    data = _same_data_flags(old, given.data, trainable)
+    spec = old.model_copy(
+        update={
+            **given.run,
+            **_extended_limits(old, search),
+            "params": _extended_params(old, params, trainable),
+            "mlflow": without_password(uri) if uri else "off",
+            "data": data,
+            "typed": list(dict.fromkeys([*old.typed, *given.names])),
+            "code": found.code if found else old.code,
+        }
+    )
+    if spec.stop > old.stop:
+        _check_continuable(state, folder, trainable)
+
+    start = folder.start if old.restore else None
+    prepared = prepare_data(trainable, data, spec.seed, scratch, start)
+    if prepared and (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
+        raise InputError(
+            f"The data has changed since {folder} began, so old and new trials could not be "
+            "compared. Name the original with --data, or start a new search; --restore "
+            "carries the weights over."
+        )
+    for name, now in library_versions().items():
+        if old.versions.get(name, now) != now:
+            warnings.append(
+                f"{name} was {old.versions[name]} and is now {now}; numbers may differ."
+            )
+    return Plan(spec, folder, command, prepared, uri, space_file, old, warnings=warnings)
+
+
+def _space_file(
+    folder: SearchFolder, old: SearchSpec, found: FoundSpace | None, warnings: list[str]
+) -> Path | None:
+    """The file that the user names; else the original while it is unchanged; else our copy."""
+    if found:
+        same = found.code.model_dump(exclude={"file"}) == old.code.model_dump(exclude={"file"})
+        if not same or (found.built_in and found.name != old.space):
+            raise InputError(f'{folder} is a search of "{old.space}". Resume it without a space.')
+        if found.file and not _matches_copy(found.file, folder):
+            warnings.append(
+                f"{found.file.name} has changed. The rest of the search uses it as it is now."
+            )
+        return found.file
+    if PICKLED in (old.code.trainable, old.code.model):
+        raise InputError(
+            f"{old.space} was defined in a notebook or script. Define it again there, and call "
+            f"tuneyard.search(space, resume={str(folder)!r})."
+        )
+    if old.code.file is None:
+        return None
+    file = Path(old.code.file)
+    if not _matches_copy(file, folder):
+        if file.is_file():
+            warnings.append(
+                f"{file.name} has changed. The search goes on with its own copy in code/; name "
+                "the file before --resume to use it as it is now."
+            )
+        file = folder.code / file.name
+        if not file.is_file():
+            raise InputError(f"{file} is missing. Name the space file before --resume.")
+    import_user_file(file)
+    return file
+
+
+def _matches_copy(file: Path, folder: SearchFolder) -> bool:
+    def contents(main: Path) -> dict[Path, bytes]:
+        return {path.relative_to(main.parent): path.read_bytes() for path in source_files(main)}
+
+    copy = folder.code / file.name
+    return file.is_file() and copy.is_file() and contents(file) == contents(copy)
+
+
+def _edits(
+    found: FoundSpace, old: SearchSpec, search: dict[str, Any], params: dict[str, Domain]
+) -> tuple[dict[str, Any], dict[str, Domain]]:
+    """What the user changed in their space counts as if they had typed it."""
+    preset = sort_flags(found.space.flags, found.trainable, old.params)
+    limits = {
+        name: value
+        for name, value in preset.search.items()
+        if name in ("trials", "stop") and name not in old.typed and getattr(old, name)
+    }
+    declared = {
+        name: domain
+        for name, domain in hyperparameters.declared(found.space, found.trainable).items()
+        # A grid or --restore may have fixed what the space leaves open.
+        if name not in (*old.typed, *preset.params)
+        and not old.restore
+        and (old.sampler != "grid" or isinstance(domain, Choice))
+    }
+    return limits | search, declared | params
+
+
+def _conflict(name: str, given: Any, had: Any, fix: str = "") -> InputError:
+    return InputError(
+        f"--{name} {given} conflicts with the search's {name}, {had}. "
+        + (fix or f"Leave out --{name}, or start a new search.")
+    )
+
+
+def _extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, int]:
+    limits = {}
+    for name, value in search.items():
+        had = getattr(old, name)
+        if name in ("trials", "stop") and had is not None:
+            if value < had:
+                raise _conflict(name, value, had, "A search can only be extended.")
+            limits[name] = value
+        elif name == "trials":
+            raise _conflict(name, value, "the whole grid", "List more values to extend a grid.")
+        elif value != had:
+            raise _conflict(name, value, had)
+    return limits
+
+
+def _extended_params(
+    old: SearchSpec, given: Mapping[str, Domain], trainable: Any
+) -> dict[str, Domain]:
+    params = dict(old.params)
+    for name, domain in given.items():
+        had = old.params.get(name)
+        if domain == had:
+            continue
+        if had is None:
+            raise InputError(f"The search does not set {name}. Start a new search to add it.")
+        if not (isinstance(had, Choice) and isinstance(domain, Choice)):
+            raise _conflict(name, domain, had)
+        if any(value not in domain for value in had.values):
+            raise _conflict(name, domain, had, "To extend it, list the old values and the new.")
+        params[name] = choice(had.values + domain.values)
+        shaped = old.restore and is_built_in(trainable) and name in trainable._settings.SHAPE
+        if shaped and params[name] != had:
+            raise _conflict(name, domain, had, "The restored weights have that shape only.")
+    return params
+
+
+def _same_data_flags(old: SearchSpec, given: Mapping[str, Any], trainable: Any) -> dict[str, Any]:
+    """Files may have moved, since their content is checked. Nothing else may change."""
+    for name, value in given.items():
+        had = getattr(trainable._data_flags(**old.data), name)
+        if value != had and not (name in PATH_FLAGS and had):
+            raise _conflict(name, value, had)
+    return old.data | {name: given[name] for name in PATH_FLAGS if name in given}
+
+
+def _check_continuable(state: SearchState, folder: SearchFolder, trainable: Any) -> None:
+    instead = f"Start a new search from its weights: --restore {folder}"
+    if is_built_in(trainable) and trainable._decays:
+        raise InputError(
+            f"The learning rate of this search decays to zero at epoch {state.spec.stop}, so "
+            f"--stop cannot be raised. {instead}"
+        )
+    if not state.spec.checkpoint_at_end:
+        raise InputError(
+            f"With --checkpoint_at_end off, ended trials keep no state to go on from. {instead}"
+        )

@@ -1,0 +1,94 @@
+"""A search's checkpoints: each holds a trial's last state and its best epoch's weights."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tuneyard.errors import TuneyardError
+from tuneyard.hooks import MANIFEST
+from tuneyard.store import durable
+from tuneyard.store.records import Checkpoint, Part
+
+START = "start"
+"""The name under which a search keeps the weights that `--restore` gave it."""
+
+_OURS = re.compile(rf"t\d+-e\d+|{re.escape(durable.STAGING)}\w+")
+
+
+class DamagedCheckpoint(TuneyardError):
+    """Its files are missing, or are not the ones that were committed."""
+
+
+class UnwritableCheckpoint(TuneyardError):
+    """The search folder refused it."""
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnwritableCheckpoint(str(error)) from error
+
+
+def checksum(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+        digest.update(f"{path.relative_to(folder).as_posix()}\0{content}\0".encode())
+    return digest.hexdigest()
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def write(
+        self,
+        trial: int,
+        epoch: int,
+        parts: Mapping[Part, Callable[[Path], None]],
+        manifest: Mapping[str, Any],
+    ) -> Checkpoint:
+        """Has each part fill its folder. The result counts once the journal names it."""
+        target = self.folder / f"t{trial}-e{epoch}"
+        staged = durable.staging_path(target)
+        try:
+            for part, fill in parts.items():
+                with _writing():
+                    staged.mkdir(exist_ok=True)
+                    (staged / part).mkdir()
+                fill(staged / part)
+            with _writing():
+                (staged / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+                checksums = {part: checksum(staged / part) for part in parts}
+                durable.publish_folder(staged, target)
+        finally:
+            durable.remove(staged)
+        return Checkpoint(name=target.name, epoch=epoch, checksums=checksums)
+
+    @contextmanager
+    def open(self, checkpoint: Checkpoint, part: Part) -> Iterator[Path]:
+        """The part's folder, once its checksum is found right."""
+        path = self.folder / checkpoint.name / part
+        if not path.is_dir() or checksum(path) != checkpoint.checksums.get(part):
+            raise DamagedCheckpoint(checkpoint.name)
+        yield path
+
+    def has(self, checkpoint: Checkpoint, part: Part) -> bool:
+        return (self.folder / checkpoint.name / part).is_dir()
+
+    def remove(self, name: str, part: Part | None = None) -> None:
+        durable.remove(self.folder / name / (part or ""))
+
+    def sweep(self, wanted: Collection[str]) -> None:
+        """Removes what a kill left behind. Anything else that a user put here stays."""
+        self.folder.mkdir(exist_ok=True)
+        for path in self.folder.iterdir():
+            if _OURS.fullmatch(path.name) and path.name not in wanted:
+                durable.remove(path)

@@ -1,0 +1,106 @@
+"""A search's results, as users and their programs read them."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.state import SearchState, Trial
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Best:
+    """The winning trial at its best epoch."""
+
+    trial: int
+    epoch: int
+    config: dict[str, Any]
+    metrics: dict[str, float | None]
+    test: dict[str, float | None] | None
+
+
+def search_status(state: SearchState, running: bool) -> str:
+    if state.ended:
+        return "failed" if state.ended.error else "finished"
+    return "running" if running else "interrupted"
+
+
+def trial_status(state: SearchState, trial: Trial, running: bool) -> str:
+    if trial.ending is None:
+        active = running and not state.ended and trial.run == len(state.runs)
+        return "running" if active else "pending"
+    return trial.ending if trial.ending in ("pruned", "diverged", "failed") else "finished"
+
+
+def best_metrics(trial: Trial) -> dict[str, float | None]:
+    row = trial.history[trial.best_epoch - 1] if trial.best_epoch else {}
+    return {name: value for name, value in row.items() if name != "epoch"}
+
+
+def best(state: SearchState) -> Best | None:
+    if (winner := state.winner) is None:
+        return None
+    test = state.export.test if state.export else None
+    return Best(winner.number, winner.best_epoch, winner.config, best_metrics(winner), test)
+
+
+def standings(state: SearchState) -> list[Trial]:
+    """Every trial: those that can win by rank, then the others."""
+    return state.ranked() + [trial for trial in state.trials.values() if not trial.can_win]
+
+
+def status_json(folder: SearchFolder) -> dict[str, Any]:
+    running = folder.is_running()
+    state = folder.read_state()
+    winner = best(state)
+    return {
+        "state": search_status(state, running),
+        "space": state.spec.space,
+        "metric": state.spec.metric,
+        "mode": state.spec.mode,
+        "data": {"train_rows": None, "val_rows": None, "test_rows": None} | state.spec.rows,
+        "best": asdict(winner) if winner else None,
+        "baselines": state.exported.baselines if state.exported else {},
+        "error": state.ended.error if state.ended else None,
+        "trials": [
+            {
+                "trial": trial.number,
+                "state": trial_status(state, trial, running),
+                "config": trial.config,
+                "history": trial.history,
+                "error": trial.error,
+            }
+            for trial in state.trials.values()
+        ],
+    }
+
+
+class Results:
+    """What `tuneyard.search` returns."""
+
+    def __init__(self, folder: Path, state: SearchState) -> None:
+        self.folder = folder
+        self.best = best(state)
+        self._state = state
+
+    def dataframe(self) -> "pd.DataFrame":
+        """One row per trial, best first: its settings, and its metrics at its best epoch."""
+        import pandas as pd
+
+        return pd.DataFrame(
+            {
+                "trial": trial.number,
+                "state": trial_status(self._state, trial, running=False),
+                "epochs": trial.epoch,
+                "best_epoch": trial.best_epoch,
+                **{f"config/{name}": value for name, value in trial.config.items()},
+                **best_metrics(trial),
+            }
+            for trial in standings(self._state)
+        )
+
+    def __repr__(self) -> str:
+        return f"Results(folder={str(self.folder)!r}, best={self.best!r})"

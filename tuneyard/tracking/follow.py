@@ -1,0 +1,40 @@
+"""The mirror's process: follows the journal until its standard input closes, then exits.
+
+The input closes however the search ends, a kill included, so no run is left running.
+"""
+
+import os
+import select
+import sys
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+from filelock import FileLock
+
+from tuneyard.store.folder import SearchFolder
+from tuneyard.tracking.mirror import Mirror
+
+_PAUSE = 3.0
+
+
+def main() -> None:
+    folder, uri = SearchFolder(Path(sys.argv[1])), os.environ["MLFLOW_TRACKING_URI"]
+    lock = Path(tempfile.gettempdir()) / f"tuneyard-mirror-{folder.read_spec().id}.lock"
+    # MLflow leaves an empty mlruns/ in the working folder.
+    with FileLock(lock), tempfile.TemporaryDirectory() as elsewhere, chdir(elsewhere):
+        mirror, pause = None, 0.0
+        while True:
+            last = bool(select.select([sys.stdin], [], [], pause)[0])
+            try:
+                mirror = mirror or Mirror(folder, uri)
+                mirror.update(running=not last)
+                pause = _PAUSE
+            except Exception as error:
+                # A request may have half succeeded, so ask MLflow afresh what it has.
+                mirror, pause = None, min(2 * pause + 1, 60)
+                if last:
+                    print(" ".join(str(error).split())[:300] or type(error).__name__)
+                    sys.exit(1)
+            if last:
+                return

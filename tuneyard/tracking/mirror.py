@@ -1,0 +1,161 @@
+"""Brings MLflow level with a search folder. Doing it twice changes nothing."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlflow.entities import Metric, Param, RunTag, ViewType
+
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.leaderboard import best_metrics, search_status, trial_status
+from tuneyard.store.state import SearchState, Trial
+from tuneyard.tracking.client import connect, experiment_id, legal_name
+from tuneyard.tracking.winner import log_winner
+
+_BATCH = 1000
+_RUN_STATUS = {
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "pruned": "FINISHED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
+    "pending": "KILLED",
+    "interrupted": "KILLED",
+}
+
+
+@dataclass
+class _Run:
+    """What MLflow already has."""
+
+    id: str
+    tags: dict[str, str]
+    status: str = "RUNNING"
+    epoch: int = 0
+    has_params: bool = False
+    deleted: bool = False
+
+
+class Mirror:
+    """One parent run for the search and one child for each trial, found again by their tags."""
+
+    def __init__(self, folder: SearchFolder, uri: str) -> None:
+        self._folder = folder
+        self._journal = folder.journal_reader()
+        self._state = SearchState(folder.read_spec())
+        self._client = connect(uri)
+        self._experiment = experiment_id(self._client, uri)
+        self._runs = dict(self._existing_runs())
+
+    def _existing_runs(self) -> Iterator[tuple[int | None, _Run]]:
+        ours, page = f"tags.`tuneyard.search` = '{self._state.spec.id}'", None
+        while page is None or page.token:
+            token = page.token if page else None
+            page = self._client.search_runs(
+                [self._experiment], ours, ViewType.ALL, page_token=token
+            )
+            for run in page:
+                trial = run.data.tags.get("tuneyard.trial")
+                yield (
+                    None if trial is None else int(trial),
+                    _Run(
+                        run.info.run_id,
+                        dict(run.data.tags),
+                        run.info.status,
+                        int(run.data.metrics.get("epoch", 0)),
+                        has_params=bool(run.data.params),
+                        deleted=run.info.lifecycle_stage == "deleted",
+                    ),
+                )
+
+    def update(self, running: bool) -> None:
+        state = self._state
+        for record in self._journal.read():
+            state.apply(record)
+        if not state.runs:
+            return
+        parent = self._run(None, self._folder.path.name, state.runs[0].at, {})
+        if parent.deleted:
+            return
+        for trial in state.trials.values():
+            self._update_trial(trial, parent, trial_status(state, trial, running))
+        self._update_search(parent, search_status(state, running))
+
+    def _update_trial(self, trial: Trial, parent: _Run, status: str) -> None:
+        tags = {"mlflow.parentRunId": parent.id, "tuneyard.trial": str(trial.number)}
+        run = self._run(trial.number, f"trial {trial.number}", trial.started_at, tags)
+        if run.deleted:
+            return
+        self._set_params(run, trial.config)
+        batch: list[Metric] = []
+        for index in range(run.epoch, trial.epoch):
+            # An epoch's points share a batch with its `epoch`, which marks how far MLflow is.
+            points = _points(trial.history[index], trial.times[index], index + 1)
+            if batch and len(batch) + len(points) > _BATCH:
+                self._client.log_batch(run.id, metrics=batch)
+                batch = []
+            batch += points
+        if batch:
+            self._client.log_batch(run.id, metrics=batch)
+            run.epoch = trial.epoch
+        tags = {"tuneyard.error": (trial.error or "")[-4000:]} if trial.error else {}
+        if trial.ending and trial.best_epoch:
+            tags["tuneyard.best_epoch"] = str(trial.best_epoch)
+            if run.tags.get("tuneyard.best_epoch") != str(trial.best_epoch):
+                best = {f"best_{self._state.spec.metric}": trial.best_score}
+                self._client.log_batch(run.id, _points(best, trial.times[-1], trial.best_epoch))
+        self._set_status(run, status, tags, trial.times[-1] if trial.times else trial.started_at)
+
+    def _update_search(self, run: _Run, status: str) -> None:
+        state, spec = self._state, self._state.spec
+        fixed = spec.model_dump(include={"space", "schedule", "sampler", "metric", "mode", "seed"})
+        self._set_params(run, fixed | spec.rows)
+        tags = {"tuneyard.folder": str(self._folder.path)}
+        if (export := state.export) and (winner := state.winner):
+            tags["tuneyard.winner"] = f"trial {export.trial}, epoch {export.epoch}"
+            if run.tags.get("tuneyard.winner") != tags["tuneyard.winner"]:
+                tested = {f"test_{name}": value for name, value in (export.test or {}).items()}
+                scores = best_metrics(winner) | tested
+                self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
+                if uri := log_winner(self._client, run.id, self._folder.best):
+                    tags["tuneyard.model"] = uri
+                run.status = ""  # Logging a model ends the run, whatever its true state.
+        self._set_status(run, status, tags, state.last_at)
+
+    def _run(self, trial: int | None, name: str, at: float, tags: dict[str, str]) -> _Run:
+        if trial not in self._runs:
+            tags = tags | {"tuneyard.search": self._state.spec.id}
+            created = self._client.create_run(self._experiment, int(at * 1000), tags, name)
+            self._runs[trial] = _Run(created.info.run_id, tags)
+        return self._runs[trial]
+
+    def _set_params(self, run: _Run, values: Mapping[str, Any]) -> None:
+        if not run.has_params:
+            params = [Param(legal_name(name), _text(value)) for name, value in values.items()]
+            self._client.log_batch(run.id, params=params)
+            run.has_params = True
+
+    def _set_status(self, run: _Run, status: str, tags: dict[str, str], at: float) -> None:
+        tags = tags | {"tuneyard.state": status}
+        if new := [RunTag(key, value) for key, value in tags.items() if run.tags.get(key) != value]:
+            self._client.log_batch(run.id, tags=new)
+            run.tags |= tags
+        if run.status != (wanted := _RUN_STATUS[status]):
+            if wanted == "RUNNING":
+                self._client.update_run(run.id, wanted)
+            else:
+                self._client.set_terminated(run.id, wanted, int(at * 1000))
+            run.status = wanted
+
+
+def _points(values: Mapping[str, float | None], at: float, step: int) -> list[Metric]:
+    return [
+        Metric(legal_name(name), math.nan if value is None else value, int(at * 1000), step)
+        for name, value in values.items()
+    ]
+
+
+def _text(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value))[:6000]
