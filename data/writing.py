@@ -88,6 +88,9 @@ def _inert(cells: pd.Series) -> pd.Series:
     if not (is_string_dtype(cells.dtype) or isinstance(cells.dtype, pd.CategoricalDtype)):
         return cells
     texts = cells.astype("str")
+    # The csv module leaves a lone carriage return unquoted, and it would start a new row.
+    if (returns := texts.str.contains("\r", regex=False)).any():
+        cells = texts = texts.mask(returns, texts.str.replace("\r\n?", "\n", regex=True))
     active = texts.str.contains(_FORMULA) & ~texts.str.fullmatch(_HARMLESS)
     return texts.mask(active, "'" + texts) if active.any() else cells
 
@@ -105,7 +108,7 @@ def _delimited(
         elif packing == ".gz":
             stream = gzip.GzipFile(name, "wb", compresslevel=6, fileobj=file)
         elif packing:
-            stream = bz2.BZ2File(file, "wb") if packing == ".bz2" else lzma.LZMAFile(file, "wb")
+            stream = stack.enter_context((bz2 if packing == ".bz2" else lzma).open(file, "wb"))
         text = stack.enter_context(io.TextIOWrapper(stream, encoding="utf-8", newline=""))
         for number, frame in enumerate(frames):
             header = _inert(pd.Series(frame.columns, dtype="str")).tolist()

@@ -78,10 +78,8 @@ def shown_order(cells: pd.Series) -> DateOrder | None:
     return "dmy" if texts.str.match(r"[0-9]+\.").any() else None
 
 
-def two_way_date(cells: pd.Series) -> int | None:
-    """The position of the first cell such as 01/02/2024, whose value depends on the order."""
+def two_way_dates(cells: pd.Series) -> np.ndarray:
+    """A mask of the cells such as 01/02/2024, whose value depends on the order."""
     if is_datetime64_any_dtype(cells) or not as_text(cells).str.fullmatch(_YEAR_LAST).any():
-        return None
-    difference = parse_dates(cells, "dmy")[0] - parse_dates(cells, "mdy")[0]
-    found = np.flatnonzero(np.abs(difference) > 0)
-    return int(found[0]) if len(found) else None
+        return np.zeros(len(cells), dtype=bool)
+    return np.abs(parse_dates(cells, "dmy")[0] - parse_dates(cells, "mdy")[0]) > 0

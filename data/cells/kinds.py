@@ -8,8 +8,14 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
-from tuneyard.data.cells.dates import parse_dates, shown_order, two_way_date
-from tuneyard.data.cells.numbers import common_decimal, parse_numbers, shown_decimal, two_way_number
+from tuneyard.data.cells.dates import parse_dates, shown_order, two_way_dates
+from tuneyard.data.cells.numbers import (
+    common_decimal,
+    parse_numbers,
+    plain_numbers,
+    shown_decimal,
+    two_way_number,
+)
 from tuneyard.data.cells.spelling import DateOrder, Decimal, Spelling, as_text, is_missing, spread
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
@@ -17,6 +23,8 @@ from tuneyard.errors import InputError
 Kind = Literal["number", "date", "name"]
 
 _FEW_WORDS = 20
+_CODE = "0[0-9]+"
+"""A leading zero marks a code, such as the postcode 02134."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +52,27 @@ class ColumnReader:
             return "name"
         if is_numeric_dtype(cells):
             return "number"
-        texts = as_text(cells)
-        texts = spread(texts[~is_missing(texts, self.na_values)])
-        if texts.empty:
+        sample = spread(cells)
+        if (plain := plain_numbers(sample)) is not None and not np.isnan(plain).all():
+            return "name" if sample.str.fullmatch(_CODE).any() else "number"
+        texts = self._present(sample)
+        if len(texts) < 100 and len(sample) < len(cells):
+            texts = spread(self._present(cells))
+        if not texts.str.contains("[0-9０-９]").any():
             return "name"
         no_number = parse_numbers(texts)[1]
         if no_number.any():
             no_number &= parse_numbers(texts, "comma")[1]
         if _mostly_read(texts, no_number):
-            codes = texts.str.fullmatch("0[0-9]+").any()
-            return "name" if codes else "number"
-        no_date = parse_dates(texts, "mdy")[1] & parse_dates(texts, "dmy")[1]
+            return "name" if texts.str.fullmatch(_CODE).any() else "number"
+        no_date = parse_dates(texts, "mdy")[1]
+        if no_date.any():
+            no_date &= parse_dates(texts, "dmy")[1]
         return "date" if _mostly_read(texts, no_date) else "name"
+
+    def _present(self, cells: pd.Series) -> pd.Series:
+        texts = as_text(cells)
+        return texts[~is_missing(texts, self.na_values)]
 
     def numbers(self, column: str, usual: Decimal | None = None) -> Values:
         """`usual` is the decimal mark of the training file, for when this one does not show it."""
@@ -73,7 +90,8 @@ class ColumnReader:
                     f'{self.table.where(position)}: "{text}" in "{column}" was read as '
                     f"{value:g}. If that is wrong, add --decimal {other}."
                 )
-        decimal = decimal or usual or "point"
+        decimal = decimal or usual or (self._decimal if self.table.separator != "," else None)
+        decimal = decimal or "point"
         values, unread = parse_numbers(cells, decimal, self.na_values)
         self._refuse(column, unread, "number")
         if (infinite := np.isinf(values)).any():
@@ -87,7 +105,8 @@ class ColumnReader:
     def dates(self, column: str, usual: DateOrder | None = None) -> Values:
         cells = self.table.frame[column]
         order = self.said.date_order or shown_order(cells) or usual
-        if not order and (position := two_way_date(cells)) is not None:
+        if not order and (two_way := two_way_dates(cells)).any():
+            position = int(two_way.argmax())
             raise InputError(
                 f'{self.table.where(position)}: "{cells.iloc[position]}" in "{column}" may have '
                 "the day or the month first. Add --date_order dmy or --date_order mdy."
@@ -112,8 +131,9 @@ class ColumnReader:
         words = as_text(self.table.frame[column][unread]).unique().tolist()
         raise InputError(
             f'{self.table.where(int(unread.argmax()))}: "{words[0]}" in "{column}" is not a '
-            f"{kind} (such cells: {unread.sum():,} of {len(unread):,}). Correct it, or if it "
-            f"means a missing value, add --na_values '{','.join(words[:_FEW_WORDS])}'."
+            f"{kind} (such cells: {unread.sum():,} of {len(unread):,}). Correct it, --drop the "
+            "column or, if it means a missing value, "
+            f"add --na_values '{','.join(words[:_FEW_WORDS])}'."
         )
 
 

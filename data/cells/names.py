@@ -10,12 +10,15 @@ import pandas as pd
 from tuneyard.data.cells.spelling import BLANKS, as_text
 from tuneyard.errors import InputError, did_you_mean
 
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
 _WHOLE = re.compile(r"(-?[0-9]+)\.0+")
 
 
 def fold(name: str) -> str:
     """The form in which two spellings of a name are equal."""
-    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").casefold().split())
+    if not (name.isascii() and name.isprintable()):
+        name = unicodedata.normalize("NFKC", name).translate(_INVISIBLE)
+    return " ".join(name.casefold().split())
 
 
 def find_column(name: str, columns: Iterable[str], owner: str) -> str:

@@ -9,11 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
-from tuneyard.data.cells.spelling import Decimal, as_text, is_missing, spread
+from tuneyard.data.cells.spelling import Decimal, as_text, is_missing
 
 _SPACES = " \u00a0\u202f\u2009"
 _UNITS = f"[{_SPACES}]*(?:[$€£¥₹%]|USD|EUR|GBP|CHF)[{_SPACES}]*"
 _PLAIN = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_INFINITE = "[-+]?(?i:inf|infinity)"
+_PLAIN_GAPS = pa.array(["", "NA", "?"])
 _MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
 _LOOSE = re.compile(f"[-+−(]?(?:{_UNITS})?-?[.,]?[0-9][-+0-9.,'’eE{_SPACES}]*(?:{_UNITS})?\\)?")
 
@@ -30,6 +32,8 @@ def parse_numbers(
     if is_numeric_dtype(cells):
         values = cells.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
         unread = np.zeros(len(values), dtype=bool)
+    elif decimal == "point" and (plain := plain_numbers(cells)) is not None:
+        values, unread = plain, np.zeros(len(plain), dtype=bool)
     else:
         texts = as_text(cells)
         missing = is_missing(texts, na_values)
@@ -40,13 +44,26 @@ def parse_numbers(
     return values, unread
 
 
+def plain_numbers(cells: pd.Series) -> np.ndarray | None:
+    """The fast path: the values if every cell is a number as a program writes it, or a gap."""
+    if not isinstance(cells.dtype, pd.StringDtype):
+        return None
+    texts = pa.array(cells)
+    try:
+        # A cast goes on to the end after a failure, so a few cells are tried first.
+        for part in (texts[:100], texts):
+            values = _cast(pc.if_else(pc.is_in(part, _PLAIN_GAPS), None, part))
+    except pa.ArrowInvalid:
+        return None
+    return values
+
+
 def _parse(texts: pd.Series, decimal: Decimal) -> np.ndarray:
-    if decimal == "point":
-        try:
-            return _cast(texts)
-        except pa.ArrowInvalid:
-            pass
+    if decimal == "point" and (plain := plain_numbers(texts)) is not None:
+        return plain
     mark, group = _MARKS[decimal]
+    if texts.str.contains("[０-９]").any():
+        texts = texts.str.normalize("NFKC")
     percent = texts.str.contains("%", regex=False).to_numpy()
     texts = texts.str.replace(_UNITS, "", regex=True).str.replace("^[−–]", "-", regex=True)
     texts = texts.str.replace(r"^\((.+)\)$|^([^-]+)-$", r"-\1\2", regex=True)
@@ -58,27 +75,27 @@ def _parse(texts: pd.Series, decimal: Decimal) -> np.ndarray:
     texts = texts.mask(texts.str.fullmatch(grouped), texts.str.replace(groups, "", regex=True))
     if decimal == "comma":
         texts = texts.mask(texts.str.contains(".", regex=False)).str.replace(",", ".", regex=False)
-    values = _cast(texts.where(texts.str.fullmatch(f"{_PLAIN}|[-+]?(?i:inf|infinity)")))
+    values = _cast(pa.array(texts.where(texts.str.fullmatch(f"{_PLAIN}|{_INFINITE}"))))
     return np.where(percent, values / 100, values)
 
 
-def _cast(texts: pd.Series) -> np.ndarray:
-    return np.array(pc.cast(pa.array(texts), pa.float64()).to_numpy(zero_copy_only=False))
+def _cast(texts: pa.Array) -> np.ndarray:
+    return np.array(pc.cast(texts, pa.float64()).to_numpy(zero_copy_only=False))
 
 
 def shown_decimal(cells: pd.Series) -> Decimal | None:
     """The decimal mark that these cells prove: 1,5 does and 1,500 does not."""
     if is_numeric_dtype(cells):
         return None
-    texts = as_text(cells)
-    if not texts.str.contains(",", regex=False).any():
-        # Without a comma, a point is a thousands mark only if it is used twice in a number.
-        texts = spread(texts)
-        if texts.str.contains(r"^-?[0-9]*\.(?:[0-9]{1,2}|[0-9]{4,})$|^-?0\.").any():
-            return "point"
-    marked = texts[texts.str.contains("[.,]")].drop_duplicates()
+    texts = cells.astype("str")
+    marked = texts[texts.str.contains("[.,]")]
     if marked.empty:
         return None
+    if not marked.str.contains(",", regex=False).any() and (
+        marked[:100].str.contains(r"^ ?-?[0-9]*\.(?:[0-9]{1,2}|[0-9]{4,})$|^ ?-?0\.").any()
+    ):
+        return "point"
+    marked = as_text(marked.drop_duplicates())
     point, comma = (int(np.isfinite(_parse(marked, mark)).sum()) for mark in _MARKS)
     return None if point == comma else "point" if point > comma else "comma"
 
@@ -93,5 +110,5 @@ def two_way_number(cells: pd.Series) -> int | None:
     """The position of the first cell such as 1,234, whose value depends on the decimal mark."""
     if is_numeric_dtype(cells):
         return None
-    found = np.flatnonzero(as_text(cells).str.contains("[1-9][0-9]{0,2}[.,][0-9]{3}"))
+    found = np.flatnonzero(cells.astype("str").str.contains("[1-9][0-9]{0,2}[.,][0-9]{3}"))
     return int(found[0]) if len(found) else None

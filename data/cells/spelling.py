@@ -26,6 +26,8 @@ class Spelling:
     decimal: Decimal | None = None
     date_order: DateOrder | None = None
     na_values: tuple[str, ...] = ()
+    seen_decimal: Decimal | None = None
+    """Not said, but shown by the file's other numbers."""
 
     @staticmethod
     def mark(frame: pd.DataFrame, flags: ReadFlags) -> None:

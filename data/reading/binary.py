@@ -13,6 +13,9 @@ from tuneyard.data.reading.table import Table
 from tuneyard.errors import InputError
 from tuneyard.flags import ReadFlags
 
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+"""Else a gap would turn one chunk's integers into floats, which round the long ones."""
+
 
 def read_parquet(source: Source, flags: ReadFlags) -> Iterator[Table]:
     import pyarrow.parquet
@@ -39,7 +42,7 @@ def _tables(source: Source, batches: Iterable[pa.RecordBatch]) -> Iterator[Table
     rows, size = 0, 0
     for batch in batches:
         source.check_size(size := size + batch.nbytes)
-        frame = _with_named_index(batch.to_pandas(date_as_object=False))
+        frame = _with_named_index(batch.to_pandas(date_as_object=False, types_mapper=_NULLABLE.get))
         yield Table(frame, source.name, lines=np.arange(rows, rows + len(frame)) + 1)
         rows += len(frame)
 

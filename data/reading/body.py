@@ -57,7 +57,7 @@ class Body:
             self.count("skipped as empty", [record.line])
             return None
         if not self.needed <= len(cells) or "".join(cells[self.width :]).strip():
-            if cells[0].startswith("#"):
+            if cells[0].startswith(("#", "```")):
                 self.count("skipped as a comment", [record.line])
             elif len(cells) == 1 and not self.ragged and self._set_apart(record):
                 self.awaits_end.append(record)

@@ -17,6 +17,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _BLOCK = 2**22
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19]")
 
 
 def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
@@ -24,7 +25,7 @@ def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
     with source.open() as stream:
         head = stream.read(4096)
     known = given or _marked(head)
-    if not known and b"\0" in head:
+    if not known and len(_CONTROL.findall(head)) > len(head) / 50:
         raise InputError(
             f"{source.name} is not a text file. Give it the ending of its format, such as "
             ".xlsx, .parquet, .feather or, for a pickled DataFrame, .pkl."

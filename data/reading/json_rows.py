@@ -37,7 +37,7 @@ def read_json(source: Source, flags: ReadFlags) -> Iterator[Table]:
 
 
 def _has_a_value_per_line(head: str) -> bool:
-    first, _, rest = head.partition("\n")
+    first, _, rest = head.replace("\r", "\n").partition("\n")
     try:
         json.loads(first)
     except ValueError:

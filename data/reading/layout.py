@@ -84,7 +84,7 @@ def _count_titles(rows: list[Record], headed: bool) -> int:
     """How many rows come before the table: titles, comments and lines such as "Date:, today"."""
     lower = rows[len(rows) // 2 :]
     width = Counter(len(row.cells) for row in lower).most_common(1)[0][0]
-    full = max(len(_filled(row)) for row in lower if len(row.cells) == width)
+    full = max(len(_filled(row)) for row in rows if len(row.cells) == width)
     for count, (row, following) in enumerate(zip(rows, rows[1:], strict=False)):
         filled, narrow = _filled(row), len(row.cells) < width
         apart = following.line > row.line + row.span

@@ -45,15 +45,16 @@ def _giveaways(encoder: TableEncoder, train: RawRows) -> list[str]:
             if tells:
                 warnings.append(
                     f'"{feature.name}" alone all but gives "{name}" away. If it is not known when '
-                    f"you predict, add it to --drop."
+                    "you predict, add it to --drop."
                 )
     return warnings
 
 
 def _bins(values: np.ndarray) -> np.ndarray:
     """Bins of about equal size. A common value, such as 0 or NaN, has one to itself."""
-    edges = np.unique(np.sort(values)[:: max(12, len(values) // _BINS)], return_counts=True)
-    return edges[0].searchsorted(values, "right") + edges[0][edges[1] > 1].searchsorted(values)
+    steps = np.sort(values)[:: max(12, len(values) // _BINS)]
+    edges, repeats = np.unique(steps, return_counts=True)
+    return edges.searchsorted(values, "right") + edges[repeats > 1].searchsorted(values)
 
 
 def _explained_classes(groups: np.ndarray, classes: np.ndarray) -> float:

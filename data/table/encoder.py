@@ -12,8 +12,9 @@ import pandas as pd
 from pydantic import BaseModel
 
 from tuneyard.data.cells.names import find_column
-from tuneyard.data.cells.spelling import Spelling
-from tuneyard.data.table.features import Category, Feature
+from tuneyard.data.cells.numbers import common_decimal, shown_decimal
+from tuneyard.data.cells.spelling import Spelling, spread
+from tuneyard.data.table.features import Category, Feature, Number
 from tuneyard.data.table.targets import Target
 from tuneyard.errors import InputError
 from tuneyard.hooks import Scores
@@ -87,15 +88,17 @@ class TableEncoder(BaseModel):
 
     def encode(self, frame: pd.DataFrame, scaling: str) -> Encoded:
         """Raw rows as a model's inputs. Cells may be typed, or strings as a file spells them."""
-        said = Spelling.of(frame)
-        said = replace(said, na_values=said.na_values + self.na_values)
         positions = {str(name): at for at, name in enumerate(frame.columns)}
+        names = [n if n in positions else self._stand_in(n, list(positions)) for n in self.features]
+        pairs = [(f, frame.iloc[:, positions[n]]) for f, n in zip(self.inputs, names, strict=True)]
+        shown = (shown_decimal(spread(cells)) for f, cells in pairs if isinstance(f, Number))
+        said = Spelling.of(frame)
+        said = replace(
+            said, na_values=said.na_values + self.na_values, seen_decimal=common_decimal(shown)
+        )
         raws, oddities = [], Counter[str]()
-        for feature in self.inputs:
-            name = feature.name
-            if name not in positions:
-                name = self._stand_in(name, list(positions))
-            raw, odd = feature.read(frame.iloc[:, positions[name]], said)
+        for feature, cells in pairs:
+            raw, odd = feature.read(cells, said)
             raws.append(raw)
             oddities.update(odd)
         return Encoded(self.numbers(raws, scaling), self.categories(raws), oddities)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from tuneyard.data.cells.dates import parse_dates, shown_order, two_way_date
+from tuneyard.data.cells.dates import parse_dates, shown_order, two_way_dates
 from tuneyard.data.cells.kinds import Values
 from tuneyard.data.cells.names import name_keys
 from tuneyard.data.cells.numbers import parse_numbers, shown_decimal
@@ -67,7 +67,7 @@ class Number(_Measured):
         return cls(name=name, scale=Scale.fit(values), has_gaps=gaps, decimal=column.decimal)
 
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
-        decimal = said.decimal or shown_decimal(cells) or self.decimal
+        decimal = said.decimal or shown_decimal(cells) or said.seen_decimal or self.decimal
         raw, unread = parse_numbers(cells, decimal, said.na_values)
         unread |= np.isinf(raw)
         raw[unread] = np.nan
@@ -103,14 +103,17 @@ class Date(_Measured):
         return 1 + 2 * len(self.cycles)
 
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
-        order = said.date_order or shown_order(cells) or self.order
-        if not order and (position := two_way_date(cells)) is not None:
-            raise InputError(
-                f'"{cells.iloc[position]}" in "{self.name}" may have the day or the month first. '
-                "Write dates as 2024-01-31, or add --date_order dmy or --date_order mdy."
-            )
-        raw, unread = parse_dates(cells, order or "mdy", said.na_values)
-        return raw, self._oddities(raw, unread, "dates")
+        order, assumed = said.date_order or shown_order(cells), Counter[str]()
+        if not order and (two_way := two_way_dates(cells)).any():
+            if not self.order:
+                raise InputError(
+                    f'"{cells[two_way].iloc[0]}" in "{self.name}" may have the day or the month '
+                    "first. Write dates as 2024-01-31, or add --date_order dmy or --date_order mdy."
+                )
+            phrase = f'dates of "{self.name}" read as --date_order {self.order}, as in training'
+            assumed[phrase] = int(two_way.sum())
+        raw, unread = parse_dates(cells, order or self.order or "mdy", said.na_values)
+        return raw, self._oddities(raw, unread, "dates") + assumed
 
     def continuous(self, raw: np.ndarray, scaling: str) -> list[np.ndarray]:
         angles = [2 * np.pi * (raw % _PERIODS[c]) / _PERIODS[c] for c in self.cycles]

@@ -62,6 +62,8 @@ def find_classes(reader: ColumnReader, name: str) -> ClassTarget:
     for text, count in zip(texts, np.bincount(codes), strict=True):
         spellings.setdefault(name_key(text, reader.na_values), Counter())[text] = int(count)
     spellings.pop("", None)
+    # `read_classes` takes "yes." for "yes", and says so.
+    spellings = {k: v for k, v in spellings.items() if not (k[-1] == "." and k[:-1] in spellings)}
     others = spellings.keys() - BLANK_WORDS
     if len(others) > 1 and (others <= _YES_NO or all(map(looks_like_number, others))):
         spellings = {key: spellings[key] for key in others}
@@ -118,8 +120,8 @@ def read_classes(reader: ColumnReader, target: ClassTarget) -> np.ndarray:
             )
         if not dotted:
             table.notes.append(
-                f'{found} was read as "{labels[index]}". Labels that differ from the training '
-                'labels only by a final "." are taken as the same.'
+                f'{found} was read as "{labels[index]}". Labels that differ '
+                'only by a final "." are taken as the same.'
             )
         known[key], dotted = index, True
     return np.array([known[key] for key in keys], dtype=np.int32)[codes]

@@ -1,0 +1,188 @@
+import gzip
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import openpyxl
+import pandas as pd
+import pytest
+
+from tuneyard.data import limits
+from tuneyard.data.reading import content_hash, decoding, read_chunks, read_table
+from tuneyard.errors import InputError
+from tuneyard.flags import ReadFlags
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="t.csv", **flags):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / name, ReadFlags(**flags))
+
+    return read
+
+
+def rows(table):
+    return table.frame.to_numpy().tolist()
+
+
+def test_cells_stay_as_written_and_know_their_line(read):
+    table = read('Report\n\ncode,text\n007,"two\nlines"\n\nNA, x \ncode,text\n1.50,\n')
+    assert rows(table) == [["007", "two\nlines"], ["NA", " x "], ["1.50", ""]]
+    assert [table.where(at) for at in (0, 2)] == ["t.csv line 4", "t.csv line 9"]
+    notes = "\n".join(table.notes)
+    for skipped in ("1: skipped as a title", "6: skipped as empty", "8: skipped as a repeated"):
+        assert f"t.csv line {skipped}" in notes
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_stray_quotes_in_prose_swallow_no_rows(read, separator):
+    texts = ['" It opens', "plain", 'a "quoted" word', '"Great" film', '5" tall', '"never closed']
+    table = read("".join(f"{text}{separator}1\n" for text in texts), columns="text,label")
+    assert table.frame["text"].tolist() == texts
+
+
+def test_stray_quotes_that_happen_to_pair_up_swallow_no_tabbed_rows(read):
+    assert len(read('text\tlabel\n"opens\t1\nplain\t0\ncloses"\t1\n').frame) == 3
+
+
+def test_one_column_of_prose_is_not_split_at_its_commas(read):
+    texts = ["Good, I think", "Bad", "So, so", "Fine, yes, fine"]
+    assert read("text\n" + "\n".join(texts)).frame["text"].tolist() == texts
+
+
+def test_a_header_that_pandas_wrote_is_a_header(read):
+    assert list(read(",0,1,2\n0,5,6,7\n1,8,9,3\n").frame) == ["unnamed_1", "0", "1", "2"]
+
+
+def test_columns_keep_the_first_row_unless_it_is_a_header(read):
+    assert rows(read("1, a\n2, b\n", columns="n,s")) == [["1", "a"], ["2", "b"]]
+    assert read("S,N\na,1\n", columns="n,s").frame.to_dict("list") == {"s": ["a"], "n": ["1"]}
+    renamed = read("x,y\n1,a\n", columns="n,s")
+    assert rows(renamed) == [["1", "a"]] and "is a header" in renamed.notes[0]
+
+
+def test_ragged_rows_are_padded_or_skipped_only_on_request(read):
+    text = "a,b,c\n1,2,3\n4,5\n6,7,8\n"
+    with pytest.raises(InputError, match="t.csv line 3 has 2 cells, not 3.*--ragged pad"):
+        read(text)
+    assert rows(read(text, ragged="pad"))[1] == ["4", "5", ""]
+    skipped = read(text, ragged="skip")
+    assert len(skipped.frame) == 2 and "line 3: skipped" in skipped.notes[0]
+
+
+def test_totals_and_footnotes_are_skipped_with_a_note(read):
+    table = read("a,b,c\nx,1,2\ny,2,3\nz,3,4\nTotal,6,9\n\nSource: the ledger\n")
+    assert table.frame["a"].tolist() == ["x", "y", "z"]
+    assert any("line 5: skipped as a total" in note for note in table.notes)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("1,a\n2,b\n", "t.csv", "t.csv line 1 looks like data.*--columns"),
+        ("good,pos\nbad,neg\nfine,pos\nnice,pos\n", "t.csv", "line 1 looks like data"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "t.csv", "line 3 has 3 cells, not 2.*--ragged skip"),
+        ("", "t.csv", "t.csv is empty"),
+        ("a,b\n", "t.csv", "t.csv has no rows"),
+        ("a,b\né,ü\n".encode() + b"\xff,1\n", "t.csv", "line 3 is not valid UTF-8.*--encoding"),
+        (gzip.compress(b"a,b\n1,2\n" * 99)[:-9], "t.csv.gz", "t.csv.gz cannot be read"),
+        ("a,b\n1,2\n", "t.parquet", "t.parquet cannot be read"),
+        (b"PK\x03\x04 cut short", "t.xlsx", "t.xlsx cannot be read"),
+        (b"\xd0\xcf\x11\xe0", "t.xls", "Save it as plain xlsx"),
+        ('{"a": 1}\n{"a": \n', "t.jsonl", "t.jsonl line 2 is not valid JSON"),
+        (pickle.dumps([1]), "t.pkl", "holds a list, not a pandas DataFrame"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_a_file_that_cannot_be_read_says_why(read, content, name, message):
+    with pytest.raises(InputError, match=message):
+        read(content, name)
+
+
+def test_a_pickle_is_loaded_only_under_its_own_ending(read):
+    content = pickle.dumps(pd.DataFrame({"a": [1, 2]}))
+    assert rows(read(content, "data.p")) == [[1], [2]]
+    with pytest.raises(InputError, match="not a text file"):
+        read(content, "data.csv")
+
+
+def test_other_scripts_in_old_encodings_are_read_with_a_note(read):
+    words = ["Сегодня в городе хорошая погода", "Завтра будет дождь и сильный ветер"] * 5
+    table = read(("text;n\n" + "".join(f"{word};1\n" for word in words)).encode("cp1251"))
+    assert table.frame["text"].tolist() == words and "--encoding" in table.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        ("ROWS", "limit of 2 rows"),
+        ("COLUMNS", "3 columns; the limit is 2"),
+        ("CELL_CHARACTERS", "line 3 has a cell longer"),
+        ("LINE_CHARACTERS", "is longer than the limit"),
+        ("UNPACKED_BYTES", "unpacks to more than"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused(read, monkeypatch, limit, message):
+    monkeypatch.setattr(limits, limit, 2)
+    with pytest.raises(InputError, match=message):
+        read(gzip.compress(b"a,b,c\n1,2,3\n4,5,long\n7,8,9\n"), "t.csv.gz")
+
+
+def test_chunks_join_up_wherever_the_blocks_end(read, tmp_path, monkeypatch):
+    texts = [f'"row\n\n{n}, ""x"""' if n % 50 > 40 else f"row {n}" for n in range(300)]
+    whole = read("n,text\n" + "".join(f"{n},{text}\n" for n, text in enumerate(texts)))
+    monkeypatch.setattr(limits, "CHUNK_ROWS", 7)
+    for size in (101, 137, 250):
+        monkeypatch.setattr(decoding, "_BLOCK", size)
+        chunks = list(read_chunks(tmp_path / "t.csv", ReadFlags()))
+        assert max(len(chunk.frame) for chunk in chunks) == 7
+        pd.testing.assert_frame_equal(pd.concat(chunk.frame for chunk in chunks), whole.frame)
+        assert [line for chunk in chunks for line in chunk.lines] == whole.lines.tolist()
+
+
+def test_a_workbook_gives_its_table_not_its_cover_unless_a_sheet_is_named(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Annual report"])
+    for title in ("2023", "2024"):
+        sheet = book.create_sheet(title)
+        for row in (["year", "n"], [title, 1], [title, 2]):
+            sheet.append(row)
+    book.save(path := tmp_path / "t.xlsx")
+    first = read_table(path, ReadFlags())
+    assert rows(first) == [["2023", 1], ["2023", 2]] and "--sheet" in first.notes[0]
+    assert rows(read_table(path, ReadFlags(sheet="2024")))[0] == ["2024", 1]
+    with pytest.raises(InputError, match='no sheet "2O24". Did you mean "2024"'):
+        read_table(path, ReadFlags(sheet="2O24"))
+
+
+def test_mistyped_names_get_the_nearest_one(read, tmp_path):
+    with pytest.raises(InputError, match='t.csv has no column "tmep". Did you mean "temp"'):
+        read("temp,wind\n1,2\n").column("tmep")
+    with pytest.raises(InputError, match='Did you mean "t.csv"'):
+        read_table(tmp_path / "tt.csv", ReadFlags())
+    with pytest.raises(InputError, match='Did you mean "weather"'):
+        read_table("sample:wether", ReadFlags())
+
+
+def test_the_hash_follows_the_content_not_the_path(read, tmp_path):
+    read("a\n1\n", "one.csv")
+    read("a\n2\n", "two.csv")
+    shutil.copy(tmp_path / "one.csv", tmp_path / "copy.csv")
+    one, two, copy = (content_hash(tmp_path / f"{name}.csv") for name in ("one", "two", "copy"))
+    assert one == copy != two
+
+
+@pytest.mark.skipif("TUNEYARD_TEST_DATA" not in os.environ, reason="needs TUNEYARD_TEST_DATA")
+@pytest.mark.parametrize(
+    ("name", "columns", "shape"),
+    [
+        ("wine_quality/winequality-red.csv", None, (1599, 12)),
+        ("uci_sentiment/imdb_labelled.txt", "text,label", (1000, 2)),
+        ("banking77/train.csv", None, (10003, 2)),
+    ],
+)
+def test_published_files_give_all_their_rows(name, columns, shape):
+    path = Path(os.environ["TUNEYARD_TEST_DATA"]) / name
+    assert read_table(path, ReadFlags(columns=columns)).frame.shape == shape

@@ -1,0 +1,112 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import log_loss, root_mean_squared_error
+
+from tuneyard.data.reading import read_table
+from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.errors import InputError
+from tuneyard.flags import ReadFlags
+
+
+@pytest.fixture
+def whole(prepare, save, sales):
+    """Prepares so that the training rows are the frame's rows, in order."""
+    return lambda frame, **flags: prepare(frame, val={"val": save(frame, "val.csv")}, **flags)[1]
+
+
+@pytest.mark.parametrize("scaling", ["standard", "quantile"])
+def test_strings_and_typed_frames_encode_as_in_training(whole, save, sales, scaling):
+    data = whole(sales, target="won")
+    german = save(sales, "de.csv", sep=";", decimal=",", date_format="%d.%m.%Y")
+    for frame in (
+        sales,
+        sales.iloc[:, ::-1].rename(columns=str.upper).assign(extra=1).set_axis([5] * 400),
+        sales.astype({"region": "category", "spend": "Float64", "size": object}),
+        pd.read_csv(save(sales)),  # The region NA is now NaN, and the shop 007 is 7.
+        read_table(german, ReadFlags()).frame,
+    ):
+        numbers, categories, oddities = data.encoder.encode(frame, scaling)
+        np.testing.assert_array_equal(numbers, data.train.numbers(scaling), strict=True)
+        np.testing.assert_array_equal(categories, data.train.categories, strict=True)
+        assert not oddities
+
+
+def test_a_two_way_cell_follows_the_flag_then_its_file_then_training(prepare, save, sales):
+    german = save(sales, "de.csv", sep=";", decimal=",", date_format="%d/%m/%Y")
+    encoder = prepare(german, target="won", features="size,spend,day")[1].encoder
+
+    def encode(size, spend, day, **flags):
+        row = pd.DataFrame({"size": [size], "spend": [spend], "day": [day]})
+        frame = read_table(save(row, "row.csv"), ReadFlags(**flags)).frame
+        return encoder.encode(frame, "standard").numbers.tolist()
+
+    expected = encode("50", "1234", "2023-02-01")
+    assert encode("50", "1.234", "01/02/2023") == expected
+    assert encode("50.0", "1,234", "2023-02-01") == expected
+    assert encode("50", "1,234", "02/01/2023", decimal="point", date_order="mdy") == expected
+
+
+def test_odd_cells_are_counted_and_still_encode(whole, sales):
+    encoder = whole(sales, target="won").encoder
+    odd = sales[:3].assign(region=["Mars", "Moon", " eu"], size=["1e300", "lots", ""])
+    encoded = encoder.encode(odd, "standard")
+    assert np.isfinite(encoded.numbers).all()
+    assert encoded.oddities == {
+        'unseen categories in "region"': 2,
+        'values of "size" far outside the training range': 1,
+        'cells of "size" that are not numbers, taken as missing': 1,
+        'missing values of "size", which had none in training': 1,
+    }
+    assert encoder.encode(sales[:0], "standard").numbers.shape == (0, encoder.n_numbers)
+    with pytest.raises(InputError, match='no column "size". Did you mean "sise"'):
+        encoder.encode(sales.rename(columns={"size": "sise"}), "standard")
+
+
+@pytest.mark.parametrize("labels", [["007", "b"], [2, 10], [False, True]])
+def test_labels_keep_their_names_and_types(whole, sales, labels):
+    sales["won"] = [labels[won == "Yes"] for won in sales["won"]]
+    data = whole(sales, target="won")
+    logits = np.log(np.array([[0.8, 0.2], [0.2, 0.8]]))[data.train.targets] + 3
+    decoded = data.encoder.decode(logits, sales.index)
+    pd.testing.assert_series_equal(decoded["prediction"], sales["won"], check_names=False)
+    np.testing.assert_allclose(decoded["confidence"], 0.8)
+
+
+def test_scores_and_predictions_are_in_original_units(whole, sales):
+    data = whole(sales, target="revenue,size")
+    outputs = np.random.default_rng(0).normal(size=(400, 2))
+    scores, decoded = data.encoder.scores(data.train, outputs), data.encoder.decode(outputs)
+    rmse = root_mean_squared_error(sales["revenue"], decoded["prediction_revenue"])
+    assert scores["rmse/revenue"] == pytest.approx(rmse)
+    assert data.encoder.scores(data.train, outputs * 0)["loss"] == pytest.approx(1)
+    assert np.isnan(list(data.encoder.scores(data.train, outputs * np.nan).values())).all()
+
+
+def test_the_class_loss_is_cross_entropy(whole, sales):
+    data = whole(sales, target="region")
+    probabilities = np.random.default_rng(0).dirichlet([1, 1, 1], size=400)
+    loss = data.encoder.scores(data.train, np.log(probabilities) + 900)["loss"]
+    assert loss == pytest.approx(log_loss(data.train.targets, probabilities))
+
+
+def test_an_encoder_of_the_first_format_still_loads(tmp_path):
+    (tmp_path / "encoder.json").write_text(
+        """{"version": 1, "na_values": ["-1"], "inputs": [
+        {"kind": "number", "name": "x", "has_gaps": true, "decimal": "point", "scale": {"median": 2,
+         "bend": null, "mean": 1, "deviation": 2, "knots": [0, 9], "normal": [-1, 1]}},
+        {"kind": "category", "name": "c", "levels": ["b", "a"], "embedded": true}],
+        "target": {"task": "regression", "names": ["y"], "means": [10], "deviations": [5]}}"""
+    )
+    encoder = TableEncoder.load(tmp_path)
+    encoded = encoder.encode(pd.DataFrame({"x": [7, -1], "c": ["A", "z"]}), "standard")
+    assert encoded.numbers.tolist() == [[2, 0], [0, 1]]
+    assert encoded.categories.tolist() == [[2], [0]]
+    assert encoder.decode(np.array([[2.0]]))["prediction"].tolist() == [20]
+
+
+@pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "Upgrade"), ("{", "damaged")])
+def test_an_encoder_that_cannot_be_used_says_why(tmp_path, text, message):
+    (tmp_path / "encoder.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        TableEncoder.load(tmp_path)

@@ -1,0 +1,160 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tuneyard.data.metrics import merge_sets
+from tuneyard.data.reading.source import SAMPLES
+from tuneyard.data.table.baselines import baselines
+from tuneyard.errors import InputError
+
+
+def test_each_column_gets_a_role_or_a_reason(prepare, sales):
+    sales = sales.assign(
+        order_id=np.arange(400)[::-1] * 7,
+        token=[f"t{n}" for n in range(400)],
+        remark=[f"the customer said thing {n}" for n in range(400)],
+        year=2023,
+        blank=None,
+    )
+    prepared, data, _ = prepare(sales, target="WON", drop="revenue")
+    assert prepared.summary[1:6] == [
+        "Target: won (2 classes: No, Yes)",
+        "Numbers: size, spend (some missing)",
+        "Dates: day",
+        "Categories: region (3), shop (30, embedded)",
+        "Left out: revenue (--drop), order_id (ID-like), token (ID-like), remark (free text), "
+        "year (constant), blank (empty)",
+    ]
+    assert prepared.rows == {"train_rows": 320, "val_rows": 40, "test_rows": 40}
+    assert prepared.warnings == []
+    encoder = data.encoder
+    assert (encoder.n_continuous, encoder.n_numbers, encoder.cardinalities) == (7, 11, [31])
+    assert set(np.unique(data.train.numbers("quantile")[:, 7:])) == {0, 1}
+
+
+def test_preparing_twice_gives_the_same_bytes(prepare, sales):
+    first, second = (prepare(sales, target="won")[2] for _ in range(2))
+    assert all(file.read_bytes() == (second / file.name).read_bytes() for file in first.iterdir())
+
+
+def test_nothing_is_fitted_on_held_out_rows(prepare, sales):
+    flags = {"target": "revenue", "split": "time:day"}
+    prepared, data, _ = prepare(sales, **flags)
+    late = sales["day"].rank(method="max") > prepared.rows["train_rows"]
+    sales.loc[late, ["size", "revenue", "region"]] = [1e6, -5, "Mars"]
+    assert prepare(sales, **flags)[1].encoder == data.encoder
+
+
+@pytest.mark.parametrize("scaling", ["standard", "quantile"])
+def test_an_outlier_does_not_flatten_the_other_values(prepare, save, sales, scaling):
+    sales.loc[0, "size"] = 1e12
+    data = prepare(sales, target="won", val={"val": save(sales, "val.csv")})[1]
+    assert data.train.numbers(scaling)[1:, 0].std() > 0.4
+
+
+def test_the_metrics_are_those_that_scoring_gives(prepare, save, sales):
+    val = {"en": save(sales[:50], "en.csv"), "de": save(sales[50:80], "de.csv")}
+    prepared, data, _ = prepare(sales, target="revenue,size", val=val)
+    scores = {name: data.encoder.scores(rows, rows.targets) for name, rows in data.val.items()}
+    assert prepared.metrics == ["loss", *merge_sets(scores)]
+    assert "val_rmse/size/de" in prepared.metrics
+    assert prepared.rows == {"train_rows": 400, "val_rows": 80, "test_rows": 0}
+    assert any('30 of the 30 "de" validation rows repeat' in line for line in prepared.warnings)
+
+
+def test_rows_without_a_target_are_dropped_with_a_note(prepare, sales):
+    sales.loc[[3, 9], "won"] = [None, "NA"]
+    prepared = prepare(sales, target="won")[0]
+    assert sum(prepared.rows.values()) == 398
+    assert "sales.csv line 5 and 1 more: dropped, no target." in prepared.summary
+
+
+def test_a_label_spelled_na_survives(prepare, sales):
+    assert prepare(sales, target="region")[1].encoder.target.labels == ["Asia", "EU", "NA"]
+
+
+def test_test_labels_with_a_final_full_stop_match_with_a_note(prepare, save, sales):
+    test = save(sales.assign(won=sales["won"] + "."), "test.csv")
+    prepared, data, _ = prepare(sales, target="won", test=test)
+    assert data.test.targets.tolist() == (sales["won"] == "Yes").tolist()
+    assert any("test.csv line 2" in line and 'final "."' in line for line in prepared.summary)
+    with pytest.raises(InputError, match='line 2: the label "Maybe" is not among'):
+        prepare(sales, target="won", test=save(sales.assign(won="Maybe"), "test.csv"))
+
+
+@pytest.mark.parametrize(
+    ("target", "leak"),
+    [
+        ("won", lambda sales: sales["won"].map({"Yes": "paid", "No": "open"})),
+        ("won", lambda sales: sales["size"].where(sales["won"] == "Yes", 0)),
+        ("revenue", lambda sales: sales["revenue"] * 1.2),
+    ],
+)
+def test_a_feature_that_gives_the_target_away_is_named(prepare, sales, target, leak):
+    [warning] = prepare(sales.assign(leak=leak), target=target)[0].warnings
+    assert warning.startswith(f'"leak" alone all but gives "{target}" away')
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({}, "with --target. Choose from: size, spend"),
+        ({"target": "revenu"}, 'Did you mean "revenue"'),
+        ({"target": "won", "drop": "shpo"}, 'Did you mean "shop"'),
+        ({"target": "won", "task": "regression"}, "does not hold numbers"),
+        ({"target": "revenue", "task": "classification"}, "too many for classes"),
+        ({"target": "won,size"}, "Several targets must all be numbers"),
+        ({"target": "day"}, "holds dates"),
+        ({"target": "one"}, "nothing to learn"),
+        ({"target": "won", "features": "won,size"}, '"won" is the target'),
+        ({"target": "won", "features": "one"}, r"no column to learn from.*one \(constant\)"),
+    ],
+)
+def test_flags_that_do_not_suit_the_data_say_why(prepare, sales, flags, message):
+    with pytest.raises(InputError, match=message):
+        prepare(sales.assign(one=1), **flags)
+
+
+def test_restore_keeps_the_saved_encoder_and_refuses_conflicts(prepare, sales):
+    _, first, folder = prepare(sales, target="won", drop="revenue")
+    assert prepare(sales.assign(size=sales["size"] * 2), restore=folder)[1].encoder == first.encoder
+    for flag, value in {
+        "target": "region",
+        "task": "regression",
+        "features": "size",
+        "drop": "size",
+        "split": "group:shop",
+    }.items():
+        with pytest.raises(InputError, match=f"--{flag} {value} conflicts with --restore"):
+            prepare(sales, restore=folder, **{flag: value})
+
+
+def test_a_model_of_the_sample_takes_the_raw_weather_file(prepare):
+    data = prepare("sample:weather", target="temp", dataset_size=500)[1]
+    raw = pd.read_csv(SAMPLES / "weather.csv.gz", nrows=5)
+    assert data.encoder.encode(raw, "standard").numbers.shape == (5, data.encoder.n_numbers)
+
+
+@pytest.mark.parametrize(("target", "metric"), [("won", "accuracy"), ("revenue", "r2")])
+def test_boosting_beats_the_trivial_baseline(prepare, sales, target, metric):
+    trivial, boosting = baselines(prepare(sales, target=target)[2]).values()
+    assert trivial["test"][metric] < 0.6 < boosting["test"][metric]
+    assert boosting["val"]["val_loss"] < trivial["val"]["val_loss"]
+
+
+def test_baselines_need_no_test_rows_and_bear_a_class_of_one_row(prepare, save, sales):
+    sales.loc[0, "won"] = "Maybe"
+    prepared, _, folder = prepare(sales[:60], target="won", val={"val": save(sales, "val.csv")})
+    assert [list(scores) for scores in baselines(folder).values()] == [["val"], ["val"]]
+    assert any("Maybe (1)" in line for line in prepared.warnings)
+
+
+@pytest.mark.skipif("TUNEYARD_TEST_DATA" not in os.environ, reason="needs TUNEYARD_TEST_DATA")
+def test_adult_is_prepared_as_published(prepare):
+    adult = Path(os.environ["TUNEYARD_TEST_DATA"]) / "adult"
+    flags = {"columns": list("abcdefghijklmno"), "target": "o", "test": str(adult / "adult.test")}
+    data = prepare(str(adult / "adult.data"), **flags)[1]
+    assert np.bincount(data.test.targets).tolist() == [12435, 3846]

@@ -1,0 +1,83 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from tuneyard.data.cells.dates import parse_dates
+from tuneyard.data.cells.kinds import ColumnReader
+from tuneyard.data.cells.spelling import Spelling
+from tuneyard.data.reading import Table
+from tuneyard.errors import InputError
+from tuneyard.flags import ReadFlags
+
+
+def reader(cells, separator=",", **flags):
+    frame = pd.DataFrame({"x": cells})
+    Spelling.mark(frame, ReadFlags(**flags))
+    return ColumnReader(Table(frame, "t.csv", unit="line", separator=separator))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1,234.5", "12,34,567", " 7 "], [1234.5, 1234567, 7]),
+        (["1.234,5", "1 000", "-0,25", "1,5E+3"], [1234.5, 1000, -0.25, 1500]),
+        (["1.234.567", "1.000"], [1234567, 1000]),
+        (["$1,200.50", "(3.5)", "−2", "15%", "1'000", "4-"], [1200.5, -3.5, -2, 0.15, 1000, -4]),
+        (["1", "NA", "?", "#DIV/0!", "None", "", "inf"], [1, *[np.nan] * 6]),
+    ],
+)
+def test_numbers_are_read_as_people_write_them(cells, values):
+    np.testing.assert_array_equal(reader(cells).numbers("x").values, values)
+
+
+def test_a_number_with_two_readings_gets_a_note_and_obeys_the_flag():
+    for separator, value in [(",", 1234), (";", 1.234)]:
+        column = reader(["1,234"], separator)
+        assert column.numbers("x").values == [value]
+        assert 't.csv line 1: "1,234"' in column.table.notes[0]
+        assert "--decimal" in column.table.notes[0]
+    assert reader(["1,234"], decimal="comma").numbers("x").values == [1.234]
+
+
+def test_a_few_words_among_numbers_are_refused_until_they_are_called_missing():
+    cells = [*map(str, range(30)), "refused", "-999.0"]
+    assert reader(cells).kind("x") == "number"
+    with pytest.raises(InputError, match="t.csv line 31: .*--na_values 'refused'"):
+        reader(cells).numbers("x")
+    assert np.isnan(reader(cells, na_values="Refused,-999").numbers("x").values).sum() == 2
+
+
+@pytest.mark.parametrize(
+    "cells", [["1", "2", "3", "4+"] * 9, ["02134", "10001"], ["NA", "EU"], ["May", "June"]]
+)
+def test_codes_and_words_are_names(cells):
+    assert reader(cells).kind("x") == "name"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2024-03-05 14:30",
+        "2024-03-05T15:30:00+01:00",
+        "2024/3/5 14:30",
+        "05.03.2024 14:30",
+        "5/3/24 2:30 PM",
+        "5 March 2024 14:30",
+        "Mar 5, 2024 2:30 pm",
+        "05-Mar-24 14:30",
+        "Tue, 05 Mar 2024 14:30:00 GMT",
+    ],
+)
+def test_dates_are_read_as_people_write_them(text):
+    seconds, _ = parse_dates(pd.Series([text]), "dmy")
+    assert seconds == [pd.Timestamp("2024-03-05 14:30Z").timestamp()]
+
+
+def test_day_or_month_first_is_never_guessed():
+    with pytest.raises(InputError, match='t.csv line 2: "01/02/2024".*--date_order dmy'):
+        reader(["01/01/2024", "01/02/2024"]).dates("x")
+    february = pd.Timestamp("2024-02-01").timestamp()
+    assert reader(["01/02/2024"], date_order="dmy").dates("x").values[0] == february
+    assert reader(["01/02/2024", "13/02/2024"]).dates("x").values[0] == february
+    with pytest.raises(InputError, match='"02/14/2024" in "x" is not a date'):
+        reader(["13/02/2024", "15/02/2024", "02/14/2024"]).dates("x")
