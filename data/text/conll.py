@@ -26,6 +26,9 @@ _TABLE_ENDINGS = (
     *(".feather", ".arrow", ".p", ".pkl", ".pickle"),
 )
 
+# Words may hold commas and semicolons, so only the last one separates.
+_SEPARATORS = {"\t": "\t+", " ": "[ \t]+", ";": ";(?=[^;]+$)", ",": ",(?=[^,]+$)"}
+
 Line = tuple[int, list[str]]
 
 
@@ -76,7 +79,10 @@ def _separator(lines: list[str], flags: ReadFlags) -> str:
     if flags.sep:
         return f"(?:{re.escape(given_separator(flags.sep))})+"
     filled = [line.strip() for line in lines if line.strip()]
-    return "\t+" if sum("\t" in line for line in filled) > len(filled) * 0.5 else "[ \t]+"
+    for mark, pattern in _SEPARATORS.items():
+        if sum(mark in line for line in filled) > len(filled) / 2:
+            return pattern
+    return _SEPARATORS[" "]
 
 
 def _sentences(lines: list[str], separator: str) -> list[list[Line]]:
@@ -87,6 +93,11 @@ def _sentences(lines: list[str], separator: str) -> list[list[Line]]:
             sentences.append([])
         elif sentences[-1] or not _is_comment(line, separator):
             sentences[-1].append((number, [cell.strip(" ") for cell in split(line.strip(" \t"))]))
+    rows = [cells for sentence in sentences for _, cells in sentence]
+    # A quotation mark is a word in CoNLL, unless a spreadsheet has put them round every cell.
+    if all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cells in rows for cell in cells):
+        for cells in rows:
+            cells[:] = [cell[1:-1].replace('""', '"') for cell in cells]
     return [sentence for sentence in sentences if sentence]
 
 

@@ -14,7 +14,8 @@ CHUNK_ROWS = 4096
 
 def encode_texts(tokenizer: Any, columns: Sequence[list[str]], max_length: int) -> Sequences:
     """One sequence per row of one column or of a pair, truncated to `max_length`."""
-    ids, types, lengths = [np.empty(0, np.int32)], [np.empty(0, np.int8)], []
+    ids, types = [np.empty(0, np.int32)], [np.empty(0, np.int8)]
+    lengths: list[int] = []
     too_long = 0
     for start in range(0, len(columns[0]), CHUNK_ROWS):
         chunk = [column[start : start + CHUNK_ROWS] for column in columns]

@@ -149,7 +149,7 @@ def _has_labels(table: Table, column: str, tags: bool) -> bool:
 def _usable(rows: Rows) -> Rows:
     """Without the rows that have no text or no label."""
     if rows.tags:
-        _check_pairing(rows)
+        _check_sentences(rows)
         gaps = {"words": np.array([not words for words in rows.inputs()[0]])}
     else:
         blank = [pd.Series(texts, dtype="str").str.strip() == "" for texts in rows.inputs()]
@@ -169,8 +169,20 @@ def _usable(rows: Rows) -> Rows:
     return rows.take(kept)
 
 
-def _check_pairing(rows: Rows) -> None:
-    pairs = zip(rows.inputs()[0], rows.cells(rows.columns.label), strict=True)
+def _check_sentences(rows: Rows) -> None:
+    sentences = rows.inputs()[0]
+    if len(sentences) > 1 and max(map(len, sentences)) == 1:
+        raise InputError(
+            f"Each sentence of {rows.table.name} is a single word. Put a whole sentence in each "
+            "row, or save the file as .conll, with a blank line only after each sentence."
+        )
+    distinct = {word for words in sentences for word in words}
+    if "O" in distinct and all(word.startswith(("B-", "I-")) for word in distinct - {"O"}):
+        raise InputError(
+            f'"{rows.columns.inputs[0]}" in {rows.table.name} holds tags, not words. Name the '
+            "columns with --first_sequence and --label, or for CoNLL with --columns tags,tokens."
+        )
+    pairs = zip(sentences, rows.cells(rows.columns.label), strict=True)
     for row, (words, tags) in enumerate(pairs):
         if len(words) != len(tags):
             raise InputError(

@@ -74,6 +74,16 @@ def test_words_and_tags_must_pair_up(refusal):
     assert "use the tokens space" in refusal({"a.jsonl": content}, first_sequence="tokens")
 
 
+def test_a_table_with_a_word_in_each_row_is_not_taken_for_sentences(refusal):
+    assert "single word" in refusal({"a.csv": "word,tag\nAnna,B-PER\nran,O\n"}, prepare_tokens)
+
+
+def test_tags_before_words_are_not_read_the_wrong_way_round(refusal):
+    files = {"a.conll": "B-PER\tAnna\nO\tran\n\n" * 5}
+    assert "holds tags, not words" in refusal(files, prepare_tokens)
+    assert "./absent" in refusal(files, prepare_tokens, columns="tags,tokens")
+
+
 def test_tags_need_data(refusal):
     assert "Give --data" in refusal({}, prepare_tokens)
 

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 
@@ -34,9 +35,11 @@ def read(tmp_path, content, name="words.conll", **flags):
         "-DOCSTART- -X- O\n\n" + PLAIN,
         "# sent_id = 1\n" + PLAIN.replace("\n\n", "\n\n# id 2 of the corpus\n"),
         "tokens\ttags\n" + PLAIN,
+        PLAIN.replace("\t", ";"),
+        re.sub(r"[^\t\n]+", lambda cell: '"' + cell[0].replace('"', '""') + '"', PLAIN),
         JSONL,
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_every_layout_gives_the_same_sentences(tmp_path, content):
     frame = read(tmp_path, content).frame
