@@ -170,9 +170,9 @@ def length_limit(config: Any, tokenizer: Any) -> int | None:
 def learning_rates(config: Any) -> tuple[float, float, float]:
     """(low, default, high). Narrow, shallow models want far larger steps than large ones.
 
-    The default is 7e-4 for BERT-Tiny, 1e-4 for MiniLM-L6, 4e-5 for BERT-base and 2e-5 for -large.
+    The default is 1e-3 for BERT-Tiny, 1e-4 for MiniLM-L6, 4e-5 for BERT-base and 2e-5 for -large.
     """
     text = config.get_text_config()
     size = getattr(text, "hidden_size", 768) * getattr(text, "num_hidden_layers", 12)
-    default = float(f"{min(7e-4 * (256 / size) ** 0.8, 2e-3):.1g}")
-    return float(f"{default / 3:.2g}"), default, float(f"{default * 3:.2g}")
+    default = float(f"{min(1e-3 * (256 / size) ** 0.9, 2e-3):.1g}")
+    return float(f"{default / 4:.2g}"), default, float(f"{default * 2.5:.2g}")

@@ -15,7 +15,7 @@ from tuneyard.data.text.task import TOKENIZER_FOLDER
 from tuneyard.errors import InputError
 
 # Raise it when the same inputs would give other files.
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 FACTS_FILE = "facts.json"
 
 

@@ -19,6 +19,9 @@ from tuneyard.errors import InputError, did_you_mean
 from tuneyard.hooks import Config
 from tuneyard.models.transformer.model import TransformerModel
 
+# A new head has far to go, and at the rate that suits the pretrained layers it takes epochs.
+CLASS_HEAD_UNIT = 5.0
+
 
 def build(
     model: type | None, config: Config, folder: Path, task: Task, device: torch.device
@@ -79,6 +82,12 @@ def head(network: nn.Module) -> nn.Linear | None:
     layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
     fitting = [layer for layer in layers if layer.out_features == network.config.num_labels]
     return fitting[-1] if fitting else None
+
+
+def class_head_units(network: nn.Module) -> dict[Tensor, float]:
+    """The unit of each of the head's parameters, by which the optimizer scales its steps."""
+    layer = head(network)
+    return dict.fromkeys(layer.parameters(), CLASS_HEAD_UNIT) if layer else {}
 
 
 def fit_head_to_numbers(

@@ -49,9 +49,10 @@ class TransformerTrainer(Trainer):
             rows = np.argsort(train.sequences.lengths)[[len(train.sequences) // 2]]
             probe = make_batch(train.sequences, rows, self._task, self._device)
             shortcuts.skip_unread_tokens(self.network, probe.inputs)
-        self._units = {}
         if self._task.kind == "number":
             self._units = network.fit_head_to_numbers(self.network, train.targets.values, folder)
+        else:
+            self._units = network.class_head_units(self.network)
         self._memory = hardware.MemoryLimit()
         self._new_optimizer()
 

@@ -1,6 +1,8 @@
 import gzip
 import json
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +78,10 @@ def test_a_word_without_a_tag_is_refused_with_its_line(tmp_path):
 def test_an_empty_file_is_refused(tmp_path):
     with pytest.raises(InputError, match="no words"):
         read(tmp_path, "\n\n")
+
+
+@pytest.mark.skipif("TUNEYARD_TEST_DATA" not in os.environ, reason="needs TUNEYARD_TEST_DATA")
+def test_wnut17_has_its_published_size():
+    path = Path(os.environ["TUNEYARD_TEST_DATA"], "wnut17", "train.conll")
+    sentences = read_sentences(path, ReadFlags()).frame["tokens"]
+    assert (len(sentences), sum(map(len, sentences))) == (3394, 62730)

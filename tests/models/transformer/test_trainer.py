@@ -1,4 +1,5 @@
 import math
+from operator import attrgetter
 
 import pytest
 
@@ -60,6 +61,7 @@ def test_an_epoch_equals_a_plain_torch_loop(make_trainer):
     """The packed embedding, the clipping and the shortened last layer change no result."""
     import torch
     import transformers
+    from torch.nn.utils import parametrize
 
     trainer, _ = make_trainer(model=NoDropout)
     trainer.start({"lr": 3e-3, "batch_size": 32, "warmup": 0, "weight_decay": 0.1}, 0, 1)
@@ -75,6 +77,15 @@ def test_an_epoch_equals_a_plain_torch_loop(make_trainer):
     trainer.train_epoch(1)
     assert set(widths) == {1}
 
+    class Fivefold(torch.nn.Module):
+        def forward(self, stored):
+            return stored * 5
+
+        def right_inverse(self, value):
+            return value / 5
+
+    for name in ("weight", "bias"):
+        parametrize.register_parametrization(plain.classifier, name, Fivefold())
     named = dict(plain.named_parameters())
     decayed = [name for name in named if named[name].ndim > 1 and "embeddings" not in name]
     groups = [{"params": [p], "weight_decay": 0.1 * (name in decayed)} for name, p in named.items()]
@@ -91,7 +102,7 @@ def test_an_epoch_equals_a_plain_torch_loop(make_trainer):
     for name, tensor in trainer.snapshot().tensors.items():
         # Softmax ignores the key bias, so Adam magnifies its gradient of pure rounding error.
         if not name.endswith("key.bias"):
-            torch.testing.assert_close(tensor, named[name].detach(), atol=1e-4, rtol=0)
+            torch.testing.assert_close(tensor, attrgetter(name)(plain), atol=1e-4, rtol=0)
 
 
 def test_the_rate_warms_up_and_decays_to_zero():
