@@ -86,7 +86,8 @@ def _prepare(
         targets[stem].write(targets_file(folder, stem))
 
     written = Parts.read(folder)
-    low, default, high = facts.learning_rates
+    # Squared error overshoots at rates that cross-entropy bears.
+    low, default, high = (rate / 2 if kind == "number" else rate for rate in facts.learning_rates)
     guessed_kind = not (flags.task or flags.labels or restored or tags)
     return Prepared(
         fingerprint=_fingerprint(inputs, targets, names),
