@@ -22,7 +22,7 @@ _PREDICTORS = {
 }
 
 
-def open_export(path: Path) -> Predictor:
+def find_export(path: Path) -> Path:
     """`path` is a search folder or its `best/`."""
     folder = path / "best" if (path / "spec.json").exists() else path
     if not (folder / MANIFEST).is_file() or (folder / "best").is_dir():
@@ -30,6 +30,11 @@ def open_export(path: Path) -> Predictor:
             raise InputError(f"{path} has no exported winner yet. Finish it with --resume.")
         problem = "holds no exported model" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Name a search folder or its best/.")
+    return folder
+
+
+def open_export(path: Path) -> Predictor:
+    folder = find_export(path)
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         kind, newer = manifest["kind"], manifest["format"] > FORMAT

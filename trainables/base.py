@@ -3,7 +3,6 @@
 import functools
 import pkgutil
 from pathlib import Path
-from types import ModuleType
 from typing import Any, ClassVar
 
 from ray import tune
@@ -26,8 +25,8 @@ class ModelTrainable(tune.Trainable):
     _kind: ClassVar[str]
     _trainer_path: ClassVar[str]
     _data_flags: ClassVar[type[SourceFlags]]
-    _settings: ClassVar[ModuleType]
-    """Has `DEFAULTS`, `SHAPE` and `check` for the hyperparameters."""
+    _settings: Any
+    """The module with `DEFAULTS`, `SHAPE` and `check` for the hyperparameters."""
     _suited: ClassVar[tuple[str, ...]] = ()
     """The hyperparameters whose range `_prepare` chooses."""
     _decays: ClassVar[bool] = False

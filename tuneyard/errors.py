@@ -20,7 +20,9 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest valid one, else the first few."""
     names = list(valid)
     by_folded = {candidate.casefold(): candidate for candidate in names}
-    if close := difflib.get_close_matches(name.casefold(), by_folded, n=1):
+    if close := difflib.get_close_matches(name.casefold(), by_folded):
+        # Swapped letters are the likeliest slip, and difflib counts them dearly.
+        close.sort(key=lambda candidate: sorted(candidate) != sorted(name.casefold()))
         return f'Did you mean "{by_folded[close[0]]}"?'
     shown = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
     return f"Choose from: {shown}." if names else ""

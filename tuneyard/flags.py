@@ -134,6 +134,7 @@ class CommandFlags(Flags):
     output: str | None = flag(None, "The search folder. Default: results/<space>-<time>.")
     resume: str | None = flag(None, "Continue or extend the search in DIR. Alone: the latest.")
     keep_alive: bool = flag(False, "Keep the dashboard up after the search, until Ctrl-C.")
+    push: str | None = flag(None, "Upload the winner to this private Hugging Face repository.")
     dry_run: bool = flag(False, "Check everything and print the plan.")
 
 

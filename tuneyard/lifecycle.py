@@ -15,7 +15,8 @@ from tuneyard.engine.cluster import open_cluster
 from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.run import run_search
 from tuneyard.engine.signals import catching_signals
-from tuneyard.errors import InputError, SearchFailed
+from tuneyard.errors import InputError, SearchFailed, TuneyardError
+from tuneyard.models.transformer import hub
 from tuneyard.plan.catalog import SpaceRef, find_space
 from tuneyard.plan.new import plan_new
 from tuneyard.plan.plan import Plan
@@ -32,7 +33,9 @@ def run(space: SpaceRef | None, flags: Mapping[str, Any]) -> Results:
     terminal = Terminal()
     with catching_signals() as signals, scratch_folder() as scratch:
         plan = _plan(space, flags, scratch)
-        folder = plan.folder
+        folder, repo = plan.folder, plan.command.push
+        if repo:
+            hub.check_push(repo, plan.spec.code.kind)
         with open_cluster(plan.spec, scratch) as cluster:
             signals.install()
             print_plan(terminal, plan.spec, folder, plan.prepared, plan.warnings, cluster.allotment)
@@ -47,6 +50,8 @@ def run(space: SpaceRef | None, flags: Mapping[str, Any]) -> Results:
                 if plan.command.keep_alive:
                     before_unlocking.pop_all()
             print_summary(terminal, state, folder)
+            if repo:
+                _push(folder, repo, terminal)
             if plan.command.keep_alive and cluster.dashboard:
                 terminal.say(f"\nThe dashboard stays at http://{cluster.dashboard} until Ctrl-C.")
                 with suppress(KeyboardInterrupt):
@@ -61,12 +66,22 @@ def _plan(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Pl
     if resume is True and flags.get("output"):
         resume = flags["output"]
     if resume is True:
-        return plan_resume(recent.latest(found and found.name), found, flags, scratch)
+        return plan_resume(recent.latest(found.name if found else None), found, flags, scratch)
     if resume:
         return plan_resume(SearchFolder.find(resume), found, flags, scratch)
     if found is None:
         raise InputError(f"Name a space, as in `{command('a')}`, or a search to --resume.")
     return plan_new(found, flags, scratch)
+
+
+def _push(folder: SearchFolder, repo: str, terminal: Terminal) -> None:
+    try:
+        terminal.say(f"\nPushed the winner to {hub.push(folder.best, repo)}")
+    except TuneyardError as error:
+        again = command("push", folder, "--repo", repo)
+        raise SearchFailed(
+            f"{error}\n\nThe search is finished. Push again with:\n  {again}"
+        ) from None
 
 
 @contextmanager

@@ -12,7 +12,7 @@ class SearchSpace:
         params: Hyperparameters by name: `ray.tune` domains or constants.
         model: A subclass of `KerasModel` or `TransformerModel`.
         default_point: The settings to try first.
-        sample: Data flags that hold only while no data is named.
+        sample: Flags that hold only while no data is named.
         **flags: Defaults for search flags, such as `metric`, `schedule` or `stop`.
     """
 

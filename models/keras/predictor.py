@@ -30,6 +30,7 @@ class KerasPredictor(Predictor):
         set_up_devices()
         self._encoder = TableEncoder.load(folder)
         self._oddities: Counter[str] = Counter()
+        self._notes: list[str] = []
         recipe = files.Recipe.load(folder)
         self._scaling = column_scaling(recipe.config)
         if recipe.model is None:
@@ -46,7 +47,9 @@ class KerasPredictor(Predictor):
         self._forward = Forward(network, self._encoder)
 
     def read(self, path: Path, flags: ReadFlags) -> Iterator[pd.DataFrame]:
-        return (table.frame for table in read_chunks(path, flags))
+        for table in read_chunks(path, flags):
+            self._notes += table.notes
+            yield table.frame
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         encoded = self._encoder.encode(frame, self._scaling)
@@ -56,4 +59,5 @@ class KerasPredictor(Predictor):
 
     def warnings(self) -> list[str]:
         oddities, self._oddities = self._oddities, Counter()
-        return [f"{count:,} {what}" for what, count in oddities.items()]
+        notes, self._notes = self._notes, []
+        return notes + [f"{count:,} {what}" for what, count in oddities.items()]

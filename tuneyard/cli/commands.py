@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tuneyard.cli.options import PredictFlags, StatusFlags, SyncFlags
+from tuneyard.cli.options import PredictFlags, PushFlags, StatusFlags, SyncFlags
 from tuneyard.console.terminal import Terminal
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
 from tuneyard.flags import checked
@@ -104,6 +104,18 @@ def sync(*words: str, **flags: Any) -> None:
     Terminal().say(f"MLflow at {without_password(uri)} is up to date with {folder}.")
 
 
+def push(*words: str, **flags: Any) -> None:
+    """Upload a text search's winner to the Hugging Face Hub, with a model card."""
+    from tuneyard.models.exported import find_export
+    from tuneyard.models.transformer import hub
+
+    given, folder = checked(PushFlags, flags), _at_most_one(words)
+    if not (folder and given.repo):
+        raise InputError("push needs both: push DIR --repo NAME.")
+    best = find_export(Path(folder).expanduser().resolve())
+    Terminal().say(f"Pushed the winner to {hub.push(best, given.repo, private=not given.public)}")
+
+
 BY_NAME: dict[str, Callable[..., None]] = {
-    command.__name__: command for command in (spaces, status, predict, sync)
+    command.__name__: command for command in (spaces, status, predict, sync, push)
 }

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 from tuneyard.cli.commands import BY_NAME
-from tuneyard.cli.options import PredictFlags, StatusFlags, SyncFlags
+from tuneyard.cli.options import PredictFlags, PushFlags, StatusFlags, SyncFlags
 from tuneyard.console.commands import command
 from tuneyard.console.terminal import Terminal, plain
 from tuneyard.flags import (
@@ -26,6 +26,7 @@ _USAGE: dict[str, tuple[str, type[BaseModel] | None]] = {
     "status": ("status [DIR] [--json]", StatusFlags),
     "predict": ("predict DIR --data FILE --output FILE", PredictFlags),
     "sync": ("sync DIR", SyncFlags),
+    "push": ("push DIR --repo NAME", PushFlags),
 }
 _HYPERPARAMETERS = [
     ("--lr 1e-4", "Fix one. `spaces` lists each space's hyperparameters."),

@@ -14,3 +14,8 @@ class StatusFlags(Flags):
 
 class SyncFlags(Flags):
     mlflow: str | None = flag(None, "The tracking URI. Default: the search's own.")
+
+
+class PushFlags(Flags):
+    repo: str | None = flag(None, "The repository: NAME or OWNER/NAME.")
+    public: bool = flag(False, "Let anyone see it. Default: private.")

@@ -1,6 +1,6 @@
 """What is printed before a search runs: the data as it was understood, and the plan."""
 
-from tuneyard.console.tables import duration
+from tuneyard.console.tables import counted, duration
 from tuneyard.console.terminal import Terminal
 from tuneyard.engine.resources import Allotment
 from tuneyard.engine.sampling import planned_trials
@@ -27,11 +27,9 @@ def print_plan(
     terminal.say("Plan", "bold")
     budget = f", within {duration(spec.time_budget)}" if spec.time_budget else ""
     best = "lowest" if spec.mode == "min" else "highest"
-    terminal.say(
-        f"  {planned_trials(spec)} trials {_SAMPLERS[spec.sampler]}{budget}, ranked by the {best} "
-        f"{spec.metric}"
-    )
-    limits = [f"At most {spec.stop} epochs each"]
+    trials = f"{counted(planned_trials(spec), 'trial')} {_SAMPLERS[spec.sampler]}"
+    terminal.say(f"  {trials}{budget}, ranked by the {best} {spec.metric}")
+    limits = [f"At most {counted(spec.stop, 'epoch')} each"]
     if spec.patience:
         limits.append(f"patience {spec.patience}")
     if rungs := [str(rung) for rung in spec.rungs if rung < spec.stop]:

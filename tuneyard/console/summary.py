@@ -62,7 +62,7 @@ def baselines_that_win(state: SearchState) -> list[str]:
     """Judged on the ranked metric and on validation rows, as the trials were."""
     spec, winner, verdicts = state.spec, state.winner, []
     for name, splits in state.export.baselines.items() if state.export else ():
-        theirs, ours = splits["val"].get(spec.metric), winner and winner.best_score
+        theirs, ours = splits["val"].get(spec.metric), winner.best_score if winner else None
         if theirs is not None and ours is not None and spec.cost(theirs) <= spec.cost(ours):
             verdicts.append(
                 f"The {name} baseline wins on {spec.metric}: {tables.number(theirs)} against the "

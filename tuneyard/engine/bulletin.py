@@ -9,10 +9,12 @@ _NAMESPACE = "tuneyard"
 
 
 class Bulletin(BaseModel):
-    epoch: int
-    started_at: float
+    epoch: int = 0
+    started_at: float = 0
     batch: int = 0
     batches: int = 0
+    retired: bool = False
+    """The worker declined the trial, so that a new process takes its place."""
 
 
 class Board:

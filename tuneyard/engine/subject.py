@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 from ray.tune import Trainable
+from ray.tune.trainable.trainable import _DICT_CHECKPOINT_FILE_NAME
 
 from tuneyard.hooks import Config, Progress, Scores, TrialContext
 from tuneyard.params import flatten
 from tuneyard.store.records import Row
-
-_RAY_DICT_CHECKPOINT = "dict_checkpoint.pkl"
-"""Where Ray's `Trainable.save` puts a dict that `save_checkpoint` returns."""
 
 _FRAMEWORKS = ("torch", "keras")
 
@@ -85,7 +83,8 @@ class Subject:
 
     def load(self, folder: Path, epoch: int) -> None:
         self._instance._iteration = epoch
-        pickled = folder / _RAY_DICT_CHECKPOINT
+        # Where Ray's `save` puts a dict that `save_checkpoint` returns.
+        pickled = folder / _DICT_CHECKPOINT_FILE_NAME
         self._instance.load_checkpoint(
             pickle.loads(pickled.read_bytes()) if pickled.exists() else str(folder)
         )

@@ -76,7 +76,9 @@ class _Bridge:
         last = self._board.read(number)
         self._board.clear(number)
         with self._guard():
-            if timeout and last and time.time() - last.started_at >= timeout:
+            if last and last.retired:
+                del self._ledger.out[number]
+            elif timeout and last and time.time() - last.started_at >= timeout:
                 reason = f"Epoch {last.epoch} ran longer than --epoch_timeout {timeout:g} seconds."
                 self._ledger.lose(number, reason, retry=False)
             else:

@@ -9,8 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import psutil
 from ray import tune
 
+from tuneyard.engine.bulletin import Board, Bulletin
 from tuneyard.engine.export import export
 from tuneyard.engine.faults import describe, is_storage_fault, storage_failure
 from tuneyard.engine.messages import Job, Report, Ticket
@@ -28,6 +30,12 @@ from tuneyard.usercode import (
     load_class,
 )
 
+_LEAK = 400 * 2**20
+"""A worker that has grown by this much since its first trial, and by half, is replaced.
+
+XLA keeps a few megabytes for every architecture that it compiles, and users' code leaks too.
+"""
+
 
 class Worker(tune.Trainable):
     """One Ray step is one stretch of epochs. Checkpoints go straight to the search folder.
@@ -37,6 +45,7 @@ class Worker(tune.Trainable):
     """
 
     _loaded: tuple[type, Workplace] | None = None
+    _first_memory = 0
 
     def setup(self, config: dict[str, Any]) -> None:
         self._job = Job.model_validate_json(config["job"])
@@ -47,6 +56,11 @@ class Worker(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
         self.setup(new_config)
+        memory = psutil.Process().memory_info().rss
+        self._first_memory = self._first_memory or memory
+        if memory >= self._first_memory + max(_LEAK, self._first_memory // 2):
+            Board(self._job.spec.id).post(self._ticket.trial, Bulletin(retired=True), urgent=True)
+            os._exit(0)  # After a plain refusal, Ray would drop the trial and tell nobody.
         return True
 
     def step(self) -> dict[str, Any]:

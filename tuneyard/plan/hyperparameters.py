@@ -12,13 +12,11 @@ from tuneyard.params import (
     Normal,
     choice,
     flatten,
-    from_flag,
-    from_ray,
     is_fixed,
     is_number,
-    to_json,
 )
 from tuneyard.plan.catalog import is_built_in
+from tuneyard.plan.domains import from_flag, from_ray, to_json
 from tuneyard.space import SearchSpace
 
 

@@ -14,7 +14,7 @@ from tuneyard.params import Choice, Domain, Range
 from tuneyard.plan import hyperparameters
 from tuneyard.plan.catalog import FoundSpace, is_built_in
 from tuneyard.plan.plan import Plan, library_versions, pack_classes, prepare_data
-from tuneyard.plan.request import Request, sort_flags
+from tuneyard.plan.request import sort_flags
 from tuneyard.plan.restore import find_start, shape_settings
 from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
@@ -36,6 +36,8 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     usual = hyperparameters.defaults(space, trainable, params)
     given = sort_flags(flags, trainable, params)
     preset = sort_flags(space.flags, trainable, params)
+    if not {"data", "dataset_name"} & {*preset.data, *given.data}:
+        preset = sort_flags(space.flags | space.sample, trainable, params)
     flagged = hyperparameters.typed(preset.params | given.params, params, trainable)
     params |= flagged
 
@@ -50,7 +52,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     if search["sampler"] == "grid":
         params = hyperparameters.as_grid(params, usual, flagged)
 
-    data, seed = _data_flags(found, preset, given), search.get("seed", 0)
+    data, seed = preset.data | given.data, search.get("seed", 0)
     prepared = prepare_data(trainable, data, seed, scratch, start.weights if start else None)
     for name, (low, default, high) in (prepared.ranges if prepared else {}).items():
         usual.setdefault(name, default)
@@ -58,16 +60,11 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
         params.setdefault(name, Choice(values=[default]) if search["sampler"] == "grid" else suited)
     pack_classes(found, scratch)
 
-    warnings = []
-    if start and prepared and start.manifest["fingerprint"] == prepared.fingerprint:  # noqa: SIM102
-        if start.manifest["seed"] != seed and "val" not in data:
-            warnings.append(
-                "The restored weights were trained on another split of this data, so scores will "
-                f"be too good. --seed {start.manifest['seed']} gives their split."
-            )
+    search |= _ranking(preset.search, given.search, prepared)
+    run["mlflow"] = without_password(uri) if uri else "off"
     spec = SearchSpec(
-        **search | _ranking(preset.search, given.search, prepared),
-        **run | {"mlflow": without_password(uri) if uri else "off"},
+        **search,
+        **run,
         id=uuid.uuid4().hex,
         space=found.name,
         code=code,
@@ -79,7 +76,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
         rows=prepared.rows if prepared else {},
         versions=library_versions(),
     )
-    files = start.files() if start else {}
+    files, warnings = (start.files(), start.warnings(spec)) if start else ({}, [])
     return Plan(spec, folder, command, prepared, uri, found.file, None, files, warnings)
 
 
@@ -123,13 +120,6 @@ def _schedule(
     elif "trials" not in given and "grid" in (given.get("schedule"), given.get("sampler")):
         search["trials"] = None  # The space's number was meant for sampling.
     return search
-
-
-def _data_flags(found: FoundSpace, preset: Request, given: Request) -> dict[str, Any]:
-    data = preset.data | given.data
-    if "data" in data or "dataset_name" in data:
-        return data
-    return preset.data | sort_flags(found.space.sample, found.trainable, ()).data | given.data
 
 
 def _ranking(

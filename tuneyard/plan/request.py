@@ -34,7 +34,10 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     request = Request()
     built_in = is_built_in(trainable)
     params = [*params, *(trainable._settings.DEFAULTS if built_in else ())]
-    groups = [(SearchFlags, request.search), (RunFlags, request.run)]
+    groups: list[tuple[Any, dict[str, Any]]] = [
+        (SearchFlags, request.search),
+        (RunFlags, request.run),
+    ]
     groups += [(CommandFlags, request.command)]
     groups += [(trainable._data_flags, request.data)] if built_in else []
     homes = dict.fromkeys(params, request.params)

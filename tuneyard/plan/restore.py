@@ -9,7 +9,7 @@ from typing import Any
 from tuneyard.errors import InputError
 from tuneyard.hooks import FORMAT, MANIFEST
 from tuneyard.params import Choice, Domain, show
-from tuneyard.spec import Code
+from tuneyard.spec import Code, SearchSpec
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,15 @@ class Start:
     def files(self) -> dict[Path, Path]:
         found = (path for path in self.weights.rglob("*") if path.is_file())
         return {path.relative_to(self.weights): path for path in found}
+
+    def warnings(self, spec: SearchSpec) -> list[str]:
+        same_rows = spec.fingerprint and self.manifest["fingerprint"] == spec.fingerprint
+        if not same_rows or self.manifest["seed"] == spec.seed or "val" in spec.data:
+            return []
+        return [
+            "The restored weights were trained on another split of this data, so scores will be "
+            f"too good. --seed {self.manifest['seed']} gives their split."
+        ]
 
 
 def find_start(given: str, code: Code) -> Start:

@@ -13,8 +13,10 @@ ABOUT_FILE = "tuneyard.json"
 CARD_FILE = "README.md"
 
 
-def check_push(repo: str) -> None:
+def check_push(repo: str, kind: str = "transformer") -> None:
     """Refuses what would fail at the end of a search, without contacting the hub."""
+    if kind != "transformer":
+        raise InputError("Only text models can be pushed to the Hub. Leave out --push.")
     from huggingface_hub import get_token
     from huggingface_hub.utils import validate_repo_id
 

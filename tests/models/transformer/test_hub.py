@@ -7,7 +7,7 @@ import pytest
 
 from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.launch.hub import check_push, push
+from tuneyard.models.transformer.hub import check_push, push
 
 TOKEN = "hf_made_up_for_this_test"
 

@@ -1,0 +1,102 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support.running import ROOT, WALK
+from support.simulation import make_folder, simulate
+
+from tuneyard.cli.arguments import call
+from tuneyard.cli.main import run
+from tuneyard.console.terminal import plain
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("a --gpus 2", "Did you mean --gpu?"),
+        ("a --batchsize 3", "Did you mean --batch_size?"),
+        ("tabel", 'Did you mean "table"?'),
+        ("stats", 'Did you mean "status"?'),
+        ("a --target tmep", 'Did you mean "temp"?'),
+        ("a --schedule ahsa", 'Did you mean "asha"?'),
+        ("a --optimizer adma", 'Did you mean "Adam"?'),
+        ("a --metric val_los", 'Did you mean "val_loss"?'),
+        ("a --set l=3", 'Did you mean "lr"?'),
+        ("a --lr logunifrom(1,2)", 'Did you mean "loguniform"?'),
+        ("a --lr loguniform(0.1,1)", "--schedule random"),
+        ("b --lr uniform(2,1)", "empty range"),
+        ("b --batch_size uniform(8,64)", "whole number"),
+        ("a --lr fast", "takes numbers"),
+        ("a --lr -1", "above 0"),
+        ("a --lr", "needs a value"),
+        ("a --stop", "needs a value"),
+        ("a --stop 0", "greater than 0"),
+        ("a --gpu two", "valid number"),
+        ("a --lr 1 --lr 2", "given twice"),
+        ("a b", '"b" was not expected'),
+        ("a --data nothing.csv --target y", "nothing.csv"),
+        ("a --mlflow ./mlruns", "sqlite:///mlflow.db"),
+        ("a --restore nowhere", "not a folder"),
+        ("a --gpu 64 --strict_resources", "Lower --gpu"),
+        ("a --cpu 4096", "Lower --cpu"),
+        ("--resume nowhere", "does not exist"),
+        ("--stop 3", "Name a space"),
+        ("missing.py", "does not exist"),
+        ("status --jsno", "Did you mean --json?"),
+        ("predict . --data x.csv", "needs all three"),
+    ],
+)
+def test_bad_input_exits_2_with_the_fix_and_creates_nothing(argv, message, capsys, tmp_path):
+    assert run(argv.split()) == 2
+    assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_arguments_reach_the_command_as_they_were_typed():
+    received = []
+    typed = "--dry-run 2020 --target 1,2 --set a=1 --set b=2 --nodashboard --lr=-1 --notes --sep -"
+    call(lambda *words, **flags: received.append((words, flags)), typed.split())
+    flags = {"dry_run": True, "target": "1,2", "set": ["a=1", "b=2"], "dashboard": False}
+    assert received == [(("2020",), flags | {"lr": "-1", "notes": True, "sep": "-"})]
+
+
+def test_dry_run_prints_the_plan_and_creates_nothing(capsys, tmp_path):
+    assert run(["--model", "a", "--gpu", "64", "--dry_run"]) == 0
+    printed = capsys.readouterr().out
+    assert "12 trials" in printed and "dewp" in printed and "--gpu 64 asks for" in printed
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_spaces_lists_hyperparameters(capsys):
+    assert run(["spaces"]) == 0
+    assert "--layers [64,64] | [128,128]" in capsys.readouterr().out
+
+
+def test_status_json_is_strict_and_names_the_winner(capsys, tmp_path):
+    (tmp_path / "results").mkdir()
+    folder = make_folder(tmp_path / "results/one", trials=3)
+    simulate(folder, lambda ticket, epoch: None if ticket.trial == 1 else ticket.trial + 1 / epoch)
+    assert run(["status", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert [trial["state"] for trial in found["trials"]] == ["finished", "diverged", "pruned"]
+    assert found["trials"][1]["history"] == [{"epoch": 1, "val_loss": None}]
+    assert (found["state"], found["best"]["trial"], found["best"]["epoch"]) == ("finished", 0, 9)
+
+
+def test_users_text_is_printed_as_text():
+    assert plain("[red]a\x1b[2J").plain == "[red]a\\x1b[2J"
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [["--help"], ["status", "s"], ["a", "--gpus", "2"], ["spaces"], [str(WALK), "--dry_run"]],
+)
+def test_quick_answers_import_no_framework(argv, tmp_path):
+    simulate(make_folder(tmp_path / "s", trials=1))
+    traced = [sys.executable, "-X", "importtime", ROOT / "tune_main.py", *argv]
+    done = subprocess.run(traced, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == (2 if "--gpus" in argv else 0), done.stderr[-2000:]
+    assert "pydantic" in imported
+    assert not imported & {"tensorflow", "keras", "torch", "transformers", "mlflow"}

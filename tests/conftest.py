@@ -1,0 +1,49 @@
+import logging
+import os
+
+import numpy as np
+import pandas as pd
+import pytest
+
+# The tests' own MLflow clients. The product sets these for its own processes.
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "RAY_ADDRESS"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(tmp_path_factory):
+    """One cluster on loopback. `tuneyard.search` uses it, as it would a notebook's."""
+    from tuneyard.engine.loopback import local_ray
+
+    with local_ray(tmp_path_factory.mktemp("ray"), num_cpus=2, include_dashboard=False) as context:
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        yield context
+
+
+@pytest.fixture(scope="session")
+def shop_files(tmp_path_factory):
+    """A table with numbers, a category and gaps, as train.csv, val.csv and test.csv."""
+    folder, rng = tmp_path_factory.mktemp("shop"), np.random.default_rng(0)
+    for name, rows in {"train": 600, "val": 150, "test": 150}.items():
+        area, age = rng.uniform(20, 200, rows), rng.integers(0, 60, rows)
+        town = rng.choice(["north", "south", "east"], rows)
+        rent = 10 * area - 8 * age + 400 * (town == "east") + rng.normal(0, 150, rows) + 1000
+        frame = pd.DataFrame(
+            {"area": area.round(1), "age": age, "town": town, "rent": rent.round()}
+        )
+        frame["band"] = np.where(rent + rng.normal(0, 200, rows) > 2000, "dear", "cheap")
+        frame.loc[rng.random(rows) < 0.05, "area"] = np.nan
+        frame.to_csv(folder / f"{name}.csv", index=False)
+    return {"data": folder / "train.csv", "val": folder / "val.csv", "test": folder / "test.csv"}
+
+
+@pytest.fixture
+def no_flushing(monkeypatch):
+    """No power is cut here, and thousands of flushes would make these tests slow."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)

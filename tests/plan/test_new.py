@@ -1,0 +1,115 @@
+import fractions
+
+import pytest
+from ray import tune
+from support.running import WALK
+
+from tuneyard import InputError, SearchSpace
+from tuneyard.params import Choice, Range
+from tuneyard.plan.catalog import find_space
+from tuneyard.plan.new import plan_new
+from tuneyard.usercode import live_config
+
+
+class Plain(tune.Trainable):
+    def step(self):
+        return {}
+
+
+@pytest.fixture
+def plan(tmp_path_factory, shop_files):
+    def planned(space, **flags):
+        data = {"data": shop_files["data"], "target": "band" if space == "b" else "rent"}
+        flags = data | flags if space in ("a", "b") else flags
+        return plan_new(find_space(space), flags, tmp_path_factory.mktemp("scratch")).spec
+
+    return planned
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "domain"),
+    [
+        ("lr", "1e-4", Choice(values=[1e-4])),
+        ("lr", "[1e-4,1e-3,1e-3]", Choice(values=[1e-4, 1e-3])),
+        ("lr", [0.1, 0.2], Choice(values=[0.1, 0.2])),
+        ("lr", "loguniform(1e-5,1e-2)", Range(low=1e-5, high=1e-2, log=True)),
+        ("batch_size", "randint(8,65)", Range(low=8, high=64, integer=True)),
+        ("layers", "[64,64]", Choice(values=[[64, 64]])),
+        ("layers", "32", Choice(values=[[32]])),
+        ("layers", "[[64,64],[128]]", Choice(values=[[64, 64], [128]])),
+        ("optimizer", "[adam,sgd]", Choice(values=["Adam", "SGD"])),
+        ("dropout", "0.1", Choice(values=[0.1])),
+    ],
+)
+def test_any_hyperparameter_is_a_flag(plan, name, typed, domain):
+    assert plan("b", **{name: typed}).params[name] == domain
+
+
+def test_sample_columns_do_not_apply_to_the_users_table(plan):
+    assert set(plan("a").data) == {"data", "target", "task"}
+
+
+def test_default_point_is_first_while_the_flags_allow_it(plan):
+    usual = {"layers": [512, 512], "batch_size": 256, "lr": 3e-4, "optimizer": "Adam"}
+    assert plan("b").default_point == usual
+    assert plan("b", lr=0.5).default_point == usual | {"lr": 0.5}
+    assert plan("b", lr="[0.5,0.6]").default_point is None
+
+
+def test_grid_gives_a_range_its_default_and_runs_whole(plan):
+    spec = plan("b", schedule="grid")
+    assert (spec.params["lr"], spec.trials, spec.rungs) == (Choice(values=[3e-4]), None, [])
+
+
+def test_grid_can_be_pruned(plan):
+    spec = plan("a", schedule="asha", epochs=30)
+    assert (spec.sampler, spec.rungs) == ("grid", [1, 3, 9, 27])
+
+
+def test_mode_is_known_for_built_in_metrics_and_never_guessed(plan):
+    assert plan("b", metric="val_auc").mode == "max"
+    with pytest.raises(InputError, match="--mode"):
+        plan(WALK, metric="reward")
+
+
+def test_set_reaches_a_hyperparameter_that_shares_a_flags_name(plan):
+    space = SearchSpace(Plain, {"seed": 1, "tag": "a"}, metric="loss")
+    spec = plan(space, seed=5, set=["seed=[2,3]"], tag="2020")
+    assert (spec.seed, spec.params["seed"].values, spec.params["tag"].values) == (
+        5,
+        [2, 3],
+        ["2020"],
+    )
+
+
+def test_classes_and_nested_settings_come_back_as_they_were_given(plan):
+    params = {"net": {"kind": tune.choice([fractions.Fraction]), "size": 3}}
+    spec = plan(SearchSpace(Plain, params, metric="loss"))
+    assert live_config(spec.default_point) == {"net": {"kind": fractions.Fraction, "size": 3}}
+
+
+def test_password_of_a_tracking_server_is_not_stored(plan):
+    spec = plan(WALK, mlflow="http://ada:hunter2@127.0.0.1:9")
+    assert "hunter2" not in spec.model_dump_json()
+
+
+class Old(tune.Trainable):
+    def _setup(self, config): ...
+    def _train(self): ...
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        (SearchSpace(Old, metric="loss"), "_setup to setup, _train to step"),
+        (SearchSpace(lambda config: None), "subclass of ray.tune.Trainable"),
+        (SearchSpace(Plain, {"x": tune.sample_from(lambda _: 1)}), "sample_from"),
+        (SearchSpace(Plain, {"x": object()}), "cannot be stored"),
+        (SearchSpace(Plain, metric="loss", trails=3), "Did you mean --trials"),
+        (SearchSpace(Plain), "--metric"),
+        (SearchSpace(model=Plain), "KerasModel"),
+    ],
+)
+def test_faulty_space_is_refused_with_the_reason(plan, space, message):
+    with pytest.raises(InputError, match=message):
+        plan(space)

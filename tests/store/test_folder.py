@@ -1,0 +1,66 @@
+import json
+
+import pytest
+from support.simulation import make_folder, simulate
+
+from tuneyard.errors import InputError
+from tuneyard.store import recent
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.leaderboard import status_json
+
+
+def test_search_is_found_from_a_checkpoint_inside_it(tmp_path):
+    folder = make_folder(tmp_path / "search")
+    simulate(folder)
+    checkpoint = next(folder.checkpoints.folder.iterdir())
+    assert SearchFolder.find(checkpoint / "last").path == folder.path
+
+
+def test_second_holder_is_refused(tmp_path):
+    folder = make_folder(tmp_path / "search")
+    with folder.lock():
+        assert status_json(folder)["state"] == "running"
+        with pytest.raises(InputError, match="Another process"), folder.lock():
+            pass
+    assert status_json(folder)["state"] == "interrupted"
+
+
+def test_newer_format_is_refused(tmp_path):
+    folder = make_folder(tmp_path / "search")
+    (folder.path / "spec.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="format 2.*Upgrade"):
+        folder.read_spec()
+
+
+def test_new_search_never_goes_over_other_files(tmp_path):
+    with pytest.raises(InputError, match="--resume"):
+        make_folder(tmp_path / "search").check_unused()
+    with pytest.raises(InputError, match="not empty"):
+        SearchFolder(tmp_path).check_unused()
+
+
+def test_sweep_spares_what_the_user_put_among_the_checkpoints(tmp_path):
+    folder = make_folder(tmp_path / "search")
+    for name in ("mine", "t99-e1"):
+        (folder.checkpoints.folder / name).mkdir(parents=True)
+    simulate(folder)
+    assert (folder.checkpoints.folder / "mine").exists()
+    assert not (folder.checkpoints.folder / "t99-e1").exists()
+
+
+def test_latest_search_may_lie_outside_results(tmp_path):
+    with pytest.raises(InputError, match="No search"):
+        recent.latest()
+    folder = make_folder(tmp_path / "elsewhere")
+    recent.remember(folder)
+    assert recent.latest("s").path == folder.path
+    with pytest.raises(InputError, match='of "b"'):
+        recent.latest("b")
+
+
+def test_unfinished_trials_are_pending_once_the_search_is_interrupted(tmp_path):
+    folder = make_folder(tmp_path / "search")
+    simulate(folder, reports=2)
+    assert [trial["state"] for trial in status_json(folder)["trials"]] == ["pending"]
+    with folder.lock():
+        assert [trial["state"] for trial in status_json(folder)["trials"]] == ["running"]

@@ -1,0 +1,97 @@
+"""Runs the ledger against a pretend worker, with no Ray cluster, in milliseconds."""
+
+import random
+from contextlib import closing
+
+from tuneyard.engine.ledger import Ledger
+from tuneyard.engine.messages import Report
+from tuneyard.hooks import MANIFEST
+from tuneyard.params import Choice, Range
+from tuneyard.spec import Code, SearchSpec
+from tuneyard.store.checkpoints import DamagedCheckpoint
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.records import Committed, Exported
+
+RANGES = {"x": Range(low=0, high=1), "width": Choice(values=[[1], [2], [2, 2]])}
+
+
+def make_spec(**fields):
+    usual = {"id": "0", "space": "s", "code": Code(trainable="m:T"), "params": RANGES}
+    usual |= {"metric": "val_loss", "schedule": "asha", "sampler": "random", "trials": 12}
+    return SearchSpec(**usual | {"stop": 9} | fields)
+
+
+def make_folder(path, **fields):
+    path.mkdir(exist_ok=True)
+    folder = SearchFolder(path)
+    folder.write_spec(make_spec(**fields))
+    return folder
+
+
+def bowl(ticket, epoch):
+    noise = random.Random(f"{ticket.seed}/{epoch}").random()
+    return (ticket.config["x"] - 0.3) ** 2 + 1 / epoch + 0.05 * noise
+
+
+def stretch(folder, spec, ticket, epoch, score):
+    """What a worker reports next: at most two epochs, and never past a rung."""
+    for part in ("best", "last") if ticket.task == "train" else ("best",):
+        if ticket.checkpoint and (ticket.task == "export" or epoch == ticket.checkpoint.epoch):
+            try:
+                with folder.checkpoints.open(ticket.checkpoint, part):
+                    pass
+            except DamagedCheckpoint:
+                return Report(damaged=ticket.checkpoint)
+    if ticket.task == "export":
+        with folder.new_best() as best:
+            (best / MANIFEST).write_text("{}")
+        return Report(exported=Exported(trial=ticket.trial, epoch=ticket.best_epoch))
+    commit = Committed(trial=ticket.trial, rows=[])
+    while not commit.rows or not (epoch % 2 == 0 or epoch in spec.rungs or commit.ending):
+        epoch += 1
+        commit.rows.append({"epoch": epoch, "val_loss": score(ticket, epoch)})
+        commit.ending = "stop" if epoch >= ticket.stop else None
+        if commit.rows[-1]["val_loss"] is None:
+            commit.ending = "diverged"
+            return Report(epochs=commit)
+
+    def fill(path):
+        (path / "weights").write_text(f"{ticket.trial} {epoch}")
+
+    commit.checkpoint = folder.checkpoints.write(
+        ticket.trial, epoch, {"best": fill, "last": fill}, {}
+    )
+    return Report(epochs=commit)
+
+
+def simulate(folder, score=bowl, reports=None, workers=1, warnings=None):
+    """Runs the search, or abandons it after so many reports. Returns the epochs that it ran."""
+    ran = 0
+    with closing(Ledger(folder, ([] if warnings is None else warnings).append)) as ledger:
+        ledger.begin([])
+        while True:
+            while len(ledger.out) < workers and ledger.next_ticket():
+                pass
+            if not ledger.out:
+                ledger.finish()
+                return ran
+            for number, ticket in list(ledger.out.items()):
+                report = stretch(
+                    folder, ledger.spec, ticket, ledger.state.trials[number].epoch, score
+                )
+                if reports == 0:
+                    return ran  # Killed with a checkpoint on disk that the journal does not name.
+                reports = None if reports is None else reports - 1
+                ran += len(report.epochs.rows) if report.epochs else 0
+                ledger.receive(number, report)
+
+
+def outcome(folder):
+    """All that must not depend on interruptions."""
+    state = folder.read_state()
+    trials = [(t.number, t.config, t.seed, t.history, t.ending) for t in state.trials.values()]
+    return trials, (state.export.trial, state.export.epoch)
+
+
+def checkpoint_names(folder):
+    return sorted(path.name for path in folder.checkpoints.folder.iterdir())

@@ -1,0 +1,57 @@
+import shutil
+import socket
+
+import pytest
+from support.running import WALK, assert_mirrored, mlflow_runs, status
+from support.simulation import make_folder, simulate
+
+import tuneyard
+from tuneyard.cli.main import run
+from tuneyard.params import Choice, Range
+from tuneyard.tracking.process import MirrorProcess
+
+pytestmark = pytest.mark.slow
+
+
+def test_two_searches_start_at_once_on_one_fresh_store(tmp_path):
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    params = {
+        "x": Range(low=0, high=1),
+        "größe (m²)": Choice(values=[1]),
+        "größe [m²]": Choice(values=[2]),
+    }
+    finished = make_folder(tmp_path / "a", id="a", trials=3, params=params)
+    interrupted = make_folder(tmp_path / "b", id="b", schedule="random", stop=1500)
+    simulate(finished)
+    simulate(interrupted, reports=600)
+    (finished.best / "tuneyard.json").write_text('{"kind": "plain"}')
+    mirrors = [MirrorProcess(folder, uri) for folder in (finished, interrupted)]
+    assert [mirror.finish(None) for mirror in mirrors] == [None, None]
+    assert_mirrored(uri, finished.path)
+    assert assert_mirrored(uri, interrupted.path).info.status == "KILLED"
+
+
+@pytest.mark.parametrize("server", ["dead", "silent"])
+def test_bad_server_does_not_fail_a_search_and_sync_fills_the_gaps(
+    server, ray_cluster, tmp_path, capsys
+):
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        if server == "silent":
+            listener.listen()
+        bad = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        tuneyard.search(WALK, trials=3, mlflow=bad, output="s")
+    assert status("s")["state"] == "finished"
+    assert "sync s" in capsys.readouterr().out
+    if server == "silent":
+        return
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    assert run(["sync", "s", "--mlflow", uri]) == 0
+    shutil.move("s", "moved")
+    assert run(["sync", "moved", "--mlflow", uri]) == 0
+    assert_mirrored(uri, "moved")
+    parent, _, client = mlflow_runs(uri, "moved")
+    assert "best/position" in [
+        file.path for file in client.list_artifacts(parent.info.run_id, "best")
+    ]

@@ -1,1 +1,0 @@
-"""Sends searches and their results elsewhere."""
