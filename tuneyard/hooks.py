@@ -47,6 +47,9 @@ class Workplace:
     """The user's `KerasModel` or `TransformerModel` subclass."""
     threads: int = 1
     gpus: float = 0
+    """Per node, like `threads`."""
+    nodes: int = 1
+    """How many nodes one trial spans."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class TrialContext:
     trial: int
     seed: int
     epochs: int
+    enter: Callable[[], Workplace] | None = None
+    """Readies the Ray process that calls it, on any node, and gives that node's workplace."""
 
 
 Progress = Callable[[int, int], None]
