@@ -7,6 +7,7 @@ import numpy as np
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.hooks import Scores
 from tuneyard.models.keras.framework import tf
+from tuneyard.models.keras.mirrored import MirroredStep
 from tuneyard.models.keras.network import Forward, Inputs, input_specs
 from tuneyard.models.keras.steps import OwnStep, Step
 
@@ -37,6 +38,8 @@ class CompiledEpoch:
 
     def train(self, inputs: Inputs, targets: tf.Tensor, order: np.ndarray, size: int) -> Scores:
         """Takes the rows in this order, in batches of this size."""
+        if isinstance(self.step, MirroredStep):
+            self.step.begin_epoch(self.variables)
         n_rows = len(order)
         size = min(size, n_rows)
         batches = np.pad(order, (0, -n_rows % size), mode="edge").reshape(-1, size)
@@ -54,7 +57,7 @@ def _trace(step: Step, encoder: TableEncoder, xla: bool) -> Any:
         tf.TensorSpec([None], tf.int32) if classes else tf.TensorSpec([None, encoder.n_outputs])
     )
     learn: Any = step
-    if isinstance(step, OwnStep):
+    if isinstance(step, OwnStep | MirroredStep):
         # A user's step may make variables on its first call, which a loop's body may not.
         learn = tf.function(step.__call__, autograph=False).get_concrete_function(
             inputs_spec, targets_spec, tf.TensorSpec([None])
@@ -96,8 +99,11 @@ def _trace(step: Step, encoder: TableEncoder, xla: bool) -> Any:
 def _state(step: Step, traced: Any) -> list[tf.Variable]:
     """The step's variables, then any others that it reads, such as a user's second optimizer."""
     known = [v if isinstance(v, tf.Variable) else v.value for v in step.variables]
-    others = {id(v.handle): v for v in traced.variables}
-    for variable in known:
-        others.pop(id(variable.handle), None)
+    # On several devices, the trace holds each device's copy of a variable.
+    strategy = step.strategy if isinstance(step, MirroredStep) else tf.distribute.get_strategy()
+    read = {id(v.handle): strategy.extended.value_container(v) for v in traced.variables}
     # Captures come in the order of first use, which is the same in every process.
-    return known + [others[id(x)] for x in traced.captured_inputs if id(x) in others]
+    others = {id(v): v for x in traced.captured_inputs if (v := read.get(id(x))) is not None}
+    for variable in known:
+        others.pop(id(variable), None)
+    return [*known, *others.values()]

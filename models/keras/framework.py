@@ -1,11 +1,10 @@
-"""TensorFlow and Keras, imported quietly and set up for a worker. Import them from here."""
+"""TensorFlow and Keras, imported quietly. Import them from here."""
 
-import contextlib
 import logging
 
 import numpy as np
 
-from tuneyard.errors import InputError
+from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.keras.quiet import quiet_tensorflow
 
 quiet_tensorflow()
@@ -13,7 +12,7 @@ quiet_tensorflow()
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
-__all__ = ["as_tensor", "keras", "set_up_devices", "tf"]
+__all__ = ["as_tensor", "keras", "tf"]
 
 # Its warnings are about retracing, which a search does on purpose.
 tf.get_logger().setLevel(logging.ERROR)
@@ -27,22 +26,19 @@ if keras.backend.backend() != "tensorflow":
 _TENSOR_ALIGNMENT = 64
 
 
-def set_up_devices(threads: int | None = None) -> None:
-    """Limits threads and lets GPU memory grow, unless TensorFlow has already started."""
-    with contextlib.suppress(RuntimeError):
-        for gpu in tf.config.list_physical_devices("GPU"):
-            tf.config.experimental.set_memory_growth(gpu, True)
-        if threads is not None:
-            tf.config.threading.set_intra_op_parallelism_threads(threads)
-            tf.config.threading.set_inter_op_parallelism_threads(1)
-
-
 def as_tensor(array: np.ndarray) -> tf.Tensor:
     """The array on the training device. On a CPU, a memory-mapped file is shared, not copied."""
     on_cpu = not tf.config.list_logical_devices("GPU")
     if on_cpu and (shared := _writable_map(array)) is not None:
         return tf.experimental.dlpack.from_dlpack(shared.__dlpack__())
-    return tf.identity(np.asarray(array))
+    try:
+        return tf.identity(np.asarray(array))
+    except (tf.errors.ResourceExhaustedError, tf.errors.InternalError) as error:
+        # A failed copy to a GPU is reported as an internal error.
+        raise TuneyardError(
+            f"The training rows ({array.nbytes / 2**20:,.0f} MB) do not fit in the trial's memory. "
+            f"Raise a fractional --gpu, lower --dataset_size, or pass --gpu 0.\n{error.message}"
+        ) from None
 
 
 def _writable_map(array: np.ndarray) -> np.ndarray | None:

@@ -11,7 +11,8 @@ from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
 from tuneyard.flags import ReadFlags
 from tuneyard.models.keras import files
-from tuneyard.models.keras.framework import keras, set_up_devices
+from tuneyard.models.keras.framework import keras
+from tuneyard.models.keras.hardware import let_memory_grow
 from tuneyard.models.keras.network import (
     Forward,
     column_scaling,
@@ -27,7 +28,7 @@ class KerasPredictor(Predictor):
 
     def __init__(self, folder: Path, model: type | None = None) -> None:
         super().__init__(folder, model)
-        set_up_devices()
+        let_memory_grow()
         self._encoder = TableEncoder.load(folder)
         self._oddities: Counter[str] = Counter()
         self._notes: list[str] = []

@@ -1,5 +1,6 @@
 """Trains Keras models on a prepared table."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ from tuneyard.hooks import Config, Progress, Scores, Workplace
 from tuneyard.models.keras import files, settings
 from tuneyard.models.keras.cache import EpochCache, free_dropped_functions
 from tuneyard.models.keras.epoch import CompiledEpoch, shuffled, suits_xla
-from tuneyard.models.keras.framework import as_tensor, set_up_devices
+from tuneyard.models.keras.framework import as_tensor
+from tuneyard.models.keras.hardware import claim_devices
+from tuneyard.models.keras.mirrored import MirroredStep, mirror_on
 from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.network import Inputs, built_in_network, column_scaling, named_inputs
-from tuneyard.models.keras.steps import BuiltInStep, OwnStep
+from tuneyard.models.keras.steps import BuiltInStep, OwnStep, Step
 from tuneyard.models.trainer import Trainer
 
 
@@ -22,9 +25,12 @@ class KerasTrainer(Trainer):
 
     _epoch: CompiledEpoch
 
-    def __init__(self, workplace: Workplace) -> None:
+    def __init__(self, workplace: Workplace, devices: Sequence[str] = ()) -> None:
+        """`devices` are those that share each batch, if not the workplace's GPUs."""
         super().__init__(workplace)
-        set_up_devices(workplace.threads)
+        gpus = claim_devices(workplace.gpus, workplace.threads)
+        devices = devices or gpus
+        self._strategy = mirror_on(devices) if len(devices) > 1 else None
         self._data = TableData(workplace.data)
         self._encoder = self._data.encoder
         self._model = None if workplace.model is KerasModel else workplace.model
@@ -81,9 +87,10 @@ class KerasTrainer(Trainer):
 
     def _built_in_epoch(self) -> CompiledEpoch:
         config = self._config
-        step = BuiltInStep(self._encoder, config, self._seed)
+        step = self._placed(lambda: BuiltInStep(self._encoder, config, self._seed))
         n_batches = len(self._data.train.targets) // config["batch_size"]
-        xla = suits_xla(step.network.n_weights, n_batches)
+        # XLA compiles for one device.
+        xla = self._strategy is None and suits_xla(step.network.n_weights, n_batches)
         key = (
             tuple(config["layers"]),
             config["scaling"] == "embedding",
@@ -106,10 +113,18 @@ class KerasTrainer(Trainer):
 
     def _own_epoch(self) -> CompiledEpoch:
         # `build` may turn any setting or random draw into a constant, so its trace is not reused.
-        assert self._model is not None
+        model = self._model
+        assert model is not None
         free_dropped_functions()
-        step = OwnStep(self._model, self._encoder, self._config, self._seed)
+        step = self._placed(lambda: OwnStep(model, self._encoder, self._config, self._seed))
         return CompiledEpoch(step, self._encoder, xla=False)
+
+    def _placed(self, make: Callable[[], Step]) -> Step:
+        if self._strategy is None:
+            return make()
+        with self._strategy.scope():
+            step = make()
+        return MirroredStep(step, self._strategy)
 
     def _other_state(self) -> list:
         weights = {id(weight.value) for weight in self._epoch.step.network.weights}
