@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from tuneyard.errors import InputError
 from tuneyard.flags import SourceFlags
 from tuneyard.hooks import Config, Prepared, Progress, Scores, TrialContext, Workplace
 from tuneyard.models.trainer import Trainer
+from tuneyard.params import Domain
 
 
 @functools.lru_cache(maxsize=1)
@@ -31,6 +33,8 @@ class ModelTrainable(tune.Trainable):
     """The hyperparameters whose range `_prepare` chooses."""
     _decays: ClassVar[bool] = False
     """Whether the learning rate has reached zero by the last epoch."""
+    _spans_nodes: ClassVar[bool] = False
+    """Whether one trial can train on several nodes."""
 
     _context: TrialContext | None = None
     _progress: Progress | None = None
@@ -38,8 +42,11 @@ class ModelTrainable(tune.Trainable):
     def setup(self, config: Config) -> None:
         if (context := self._context) is None:
             raise InputError(f"{type(self).__name__} needs prepared data. Use tuneyard.search().")
-        self._trainer = _shared_trainer(self._trainer_path, context.workplace)
+        self._trainer = self._trainer_for(context)
         self._trainer.start(config, context.seed, context.epochs)
+
+    def _trainer_for(self, context: TrialContext) -> Trainer:
+        return _shared_trainer(self._trainer_path, context.workplace)
 
     def step(self) -> Scores:
         return self._trainer.train_epoch(self.iteration + 1, self._progress)
@@ -62,6 +69,16 @@ class ModelTrainable(tune.Trainable):
     @classmethod
     def _inputs(cls, export: Path) -> list[str]:
         """The columns that an exported model predicts from."""
+        raise NotImplementedError
+
+    @classmethod
+    def _check_gpus(cls, gpus: float) -> str | None:
+        """Why the framework cannot use the GPUs that this process holds, with the fix."""
+        raise NotImplementedError
+
+    @classmethod
+    def _too_small(cls, data: Path, params: Mapping[str, Domain]) -> str | None:
+        """A sentence if the model would not gain from several devices. It loads no framework."""
         raise NotImplementedError
 
     def _snapshot(self) -> Any:

@@ -1,10 +1,12 @@
 """Keras models on tables."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from tuneyard.flags import TableFlags
 from tuneyard.hooks import Prepared, Scores
 from tuneyard.models.keras import settings
+from tuneyard.params import Domain
 from tuneyard.trainables.base import ModelTrainable
 
 
@@ -33,3 +35,15 @@ class KerasTrainable(ModelTrainable):
         from tuneyard.data.table.encoder import TableEncoder
 
         return list(TableEncoder.load(export).features)
+
+    @classmethod
+    def _check_gpus(cls, gpus: float) -> str | None:
+        from tuneyard.models.keras.hardware import gpu_problem
+
+        return gpu_problem(gpus)
+
+    @classmethod
+    def _too_small(cls, data: Path, params: Mapping[str, Domain]) -> str | None:
+        from tuneyard.models.keras.size import too_small
+
+        return too_small(data, params)

@@ -1,11 +1,16 @@
 """Hugging Face models on text."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from tuneyard.flags import TextFlags
-from tuneyard.hooks import Prepared, Scores
+from tuneyard.hooks import Prepared, Scores, TrialContext
+from tuneyard.models.devices import device_count
+from tuneyard.models.trainer import Trainer
 from tuneyard.models.transformer import settings
+from tuneyard.params import Domain
 from tuneyard.trainables.base import ModelTrainable
+from tuneyard.trainables.crew import Crew, shared_crew
 
 
 class TransformerTrainable(ModelTrainable):
@@ -17,6 +22,18 @@ class TransformerTrainable(ModelTrainable):
     _settings = settings
     _suited = ("lr",)
     _decays = True
+    _spans_nodes = True
+
+    _crew: Crew | None = None
+
+    def step(self) -> Scores:
+        return self._crew.lead(super().step) if self._crew else super().step()
+
+    def _trainer_for(self, context: TrialContext) -> Trainer:
+        if context.workplace.nodes * device_count(context.workplace.gpus) == 1:
+            return super()._trainer_for(context)
+        self._crew = shared_crew(context)
+        return self._crew.trainer
 
     @classmethod
     def _prepare(cls, flags: TextFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
@@ -35,6 +52,18 @@ class TransformerTrainable(ModelTrainable):
         from tuneyard.data.text.task import Task
 
         return Task.read(export).inputs
+
+    @classmethod
+    def _check_gpus(cls, gpus: float) -> str | None:
+        from tuneyard.models.transformer.hardware import gpu_problem
+
+        return gpu_problem(gpus)
+
+    @classmethod
+    def _too_small(cls, data: Path, params: Mapping[str, Domain]) -> str | None:
+        from tuneyard.models.transformer.size import too_small
+
+        return too_small(data, params)
 
 
 class TaggerTrainable(TransformerTrainable):

@@ -8,19 +8,43 @@ import numpy as np
 import torch
 
 from tuneyard.errors import TuneyardError
+from tuneyard.models.devices import device_count, memory_share
 
 Result = TypeVar("Result")
 
 
-def pick_device(gpus: float) -> torch.device:
+def gpu_problem(gpus: float) -> str | None:
+    """Why torch cannot use this many GPUs here, with the fix."""
+    wanted = device_count(gpus)
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    reason = f"can use {found} of the {wanted} GPU{'s' * (wanted > 1)} that a trial is given"
+    if found >= wanted:
+        try:
+            # A build without kernels for this card finds it all the same.
+            torch.ones(1, device="cuda").add(1).item()
+            return None
+        except RuntimeError as error:
+            reason = f"cannot run on this GPU ({str(error).strip().splitlines()[0]})"
+    return (
+        f"torch {torch.__version__} {reason}. Install a CUDA build that suits the card and its "
+        "driver: `pip install --force-reinstall torch` gives one on Linux. Its libraries conflict "
+        "with those of tensorflow[and-cuda], so keep one GPU framework per environment. "
+        "To train on the CPU, pass --gpu 0."
+    )
+
+
+def pick_device(gpus: float, index: int = 0) -> torch.device:
+    """Makes one of the trial's GPUs the current one, limited to the trial's share of it."""
     if not gpus:
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise TuneyardError(
-            f"This trial was given a GPU, but torch {torch.__version__} cannot use it. "
-            "Install a CUDA build of torch, or train on the CPU with --gpu 0."
-        )
-    return torch.device("cuda")
+    if torch.cuda.device_count() > index and torch.cuda.is_available():
+        torch.cuda.set_device(index)  # Before any work, which would leave a context on the first.
+    if problem := gpu_problem(gpus):
+        raise TuneyardError(problem)
+    if gpus < 1:
+        card = torch.cuda.get_device_properties(index).total_memory
+        torch.cuda.set_per_process_memory_fraction(memory_share(gpus, card) / card, index)
+    return torch.device("cuda", index)
 
 
 def fast_precisions(device: torch.device) -> list[str]:
@@ -33,8 +57,9 @@ def fast_precisions(device: torch.device) -> list[str]:
     return ["bf16"] if native else []
 
 
-def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
-    fast = fast_precisions(device)
+def pick_dtype(precision: str, device: torch.device, fast: list[str] | None = None) -> torch.dtype:
+    """`fast` is the half precisions to choose from, if not all of the device's."""
+    fast = fast_precisions(device) if fast is None else fast
     if precision == "auto":
         precision = fast[0] if fast else "fp32"
     elif precision not in [*fast, "fp32"]:
@@ -67,13 +92,15 @@ class MemoryLimit:
             if len(pieces[0]) == 1:
                 raise TuneyardError(
                     f"Out of memory on a single row of {width} tokens. "
-                    "Lower --max_length or --concurrency, or choose a smaller model."
+                    "Lower --max_length or --concurrency, raise a fractional --gpu, "
+                    "or choose a smaller model."
                 )
             self.tokens = (len(pieces[0]) + 1) // 2 * width
             torch.cuda.empty_cache()
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
+    # The CPU allocator, cuBLAS and CUDA itself raise a plain RuntimeError.
+    phrases = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or "can't allocate memory" in str(error)
+    return known or any(phrase in str(error) for phrase in phrases)

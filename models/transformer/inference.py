@@ -8,14 +8,23 @@ from tuneyard.data.text.task import Task
 from tuneyard.models.transformer.batches import make_batch, scoring_order
 from tuneyard.models.transformer.hardware import MemoryLimit
 
+_ALL = slice(None)
+
 
 @torch.no_grad()
 def logits_of(
-    network: torch.nn.Module, sequences: Sequences, task: Task, batch_size: int
+    network: torch.nn.Module,
+    sequences: Sequences,
+    task: Task,
+    batch_size: int,
+    share: slice = _ALL,
 ) -> np.ndarray:
-    """One row of logits for each row, or for tags each word, in their order."""
+    """One row of logits for each row, or for tags each word, in their order.
+
+    Only the batches in `share` are run. The others' logits are 0.
+    """
     answers = int(sequences.word_starts.sum()) if task.kind == "tags" else len(sequences)
-    logits = np.empty((answers, len(task.labels) or 1), np.float32)
+    logits = np.zeros((answers, len(task.labels) or 1), np.float32)
     device = network.device
 
     def fill(pieces: list[np.ndarray]) -> None:
@@ -25,6 +34,6 @@ def logits_of(
 
     network.eval()
     memory = MemoryLimit()
-    for rows in scoring_order(sequences.lengths, batch_size):
+    for rows in scoring_order(sequences.lengths, batch_size)[share]:
         memory.run(fill, rows, sequences.lengths)
     return logits

@@ -74,7 +74,12 @@ class Optimizer:
     """
 
     def __init__(
-        self, network: nn.Module, weight_decay: float, units: dict[Tensor, float], fp16: bool
+        self,
+        network: nn.Module,
+        weight_decay: float,
+        units: dict[Tensor, float],
+        fp16: bool,
+        pack_words: bool = True,
     ) -> None:
         self.loss_scale = FIRST_LOSS_SCALE if fp16 else 1.0
         self._network, self._weight_decay, self._units = network, weight_decay, units
@@ -83,7 +88,7 @@ class Optimizer:
         self._embeddings = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
         self._moments: dict[str, Tensor] = {}
         words = network.get_input_embeddings()
-        packable = isinstance(words, nn.Embedding) and words.weight.requires_grad
+        packable = pack_words and isinstance(words, nn.Embedding) and words.weight.requires_grad
         self._seen = SeenRows(words) if packable and words.weight.is_cpu else None
 
     def zero_grad(self) -> None:
@@ -149,7 +154,8 @@ class Optimizer:
     def state(self) -> dict[str, Tensor]:
         state = {f"moments/{name}": moments for name, moments in self._moments.items()}
         state["steps"] = torch.tensor(self._steps)
-        state["loss_scale"] = torch.tensor(self.loss_scale)
+        if self._fp16:
+            state["loss_scale"] = torch.tensor(self.loss_scale)
         if self._seen:
             # Under the name that a GPU worker gives the whole matrix, so either can continue.
             state["seen_rows"] = self._seen.rows
@@ -159,7 +165,7 @@ class Optimizer:
     def load_state(self, state: dict[str, Tensor]) -> None:
         """For a new optimizer, on a network that already has the weights saved with `state`."""
         self._steps = int(state["steps"])
-        if self._fp16:
+        if self._fp16 and "loss_scale" in state:  # It may have been saved in another precision.
             self.loss_scale = float(state["loss_scale"])
         for name, parameter in self._named.items():
             if (moments := state.get(f"moments/{name}")) is None:

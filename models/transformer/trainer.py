@@ -1,5 +1,6 @@
 """Fine-tunes a pretrained transformer, one epoch at a time."""
 
+import gc
 import json
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -12,12 +13,12 @@ from torch.nn import functional
 
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.text import scores
-from tuneyard.data.text.sequences import Part, Parts
+from tuneyard.data.text.sequences import Part, Parts, Sequences
 from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, Training
 from tuneyard.hooks import Config, Progress, Scores, Workplace
 from tuneyard.models.trainer import Trainer
 from tuneyard.models.transformer import hardware, network, settings, shortcuts
-from tuneyard.models.transformer.batches import make_batch, training_order
+from tuneyard.models.transformer.batches import Batch, make_batch, training_order
 from tuneyard.models.transformer.inference import logits_of
 from tuneyard.models.transformer.optimizer import Optimizer, rate_factor
 from tuneyard.models.transformer.weights import Weights, load_weights
@@ -27,13 +28,13 @@ STATE_FILE = "trainer.json"
 
 
 class TransformerTrainer(Trainer):
-    def __init__(self, workplace: Workplace) -> None:
+    def __init__(self, workplace: Workplace, device_index: int = 0) -> None:
         super().__init__(workplace)
         torch.set_num_threads(workplace.threads)
         self._task = Task.read(workplace.data)
         self._training = Training.read(workplace.data)
         self._parts = Parts.read(workplace.data)
-        self._device = hardware.pick_device(workplace.gpus)
+        self._device = hardware.pick_device(workplace.gpus, device_index)
         self._dtype = hardware.pick_dtype(self._training.precision, self._device)
         self._scale = scores.target_scale(self._task, self._parts.train.targets)
 
@@ -41,14 +42,15 @@ class TransformerTrainer(Trainer):
         self._config, self._seed, self._epochs = settings.complete(config), seed, epochs
         for large in ("network", "_optimizer"):  # Two trials need not fit in memory together.
             vars(self).pop(large, None)
+        if self._device.type == "cuda":
+            gc.collect()  # A model with a cycle in it would keep its share of the card.
         self._seed_torch(epoch=0)
         folder, train = self.workplace.data / PRETRAINED_FOLDER, self._parts.train
         model = self.workplace.model
         self.network = network.build(model, self._config, folder, self._task, self._device)
         if self._task.kind != "tags":
             rows = np.argsort(train.sequences.lengths)[[len(train.sequences) // 2]]
-            probe = make_batch(train.sequences, rows, self._task, self._device)
-            shortcuts.skip_unread_tokens(self.network, probe.inputs)
+            shortcuts.skip_unread_tokens(self.network, self._batch(rows).inputs)
         if self._task.kind == "number":
             self._units = network.fit_head_to_numbers(self.network, train.targets.values, folder)
         else:
@@ -72,9 +74,10 @@ class TransformerTrainer(Trainer):
         steps = self._epochs * len(order)
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
         self.network.train()
-        with shortcuts.fast_cpu(random) if self._device.type == "cpu" else nullcontext():
+        noise = self._dropout_source(random)
+        with shortcuts.fast_cpu(noise) if self._device.type == "cpu" else nullcontext():
             for done, rows in enumerate(order):
-                totals += self._memory.run(self._backward, rows, lengths)
+                totals += self._learn(rows)
                 factor = rate_factor((epoch - 1) * len(order) + done, steps, self._config["warmup"])
                 if not self._optimizer.step(self._config["lr"] * factor):
                     names = scores.metric_names(self._task, self._training.val_sets)
@@ -82,30 +85,49 @@ class TransformerTrainer(Trainer):
                 if progress:
                     progress(done + 1, len(order))
         self._optimizer.zero_grad()
+        totals = self._epoch_totals(totals)
         loss, accuracy = (totals / len(self._parts.train.targets.values)).tolist()
         training = {"loss": loss} | ({"mean_accuracy": accuracy} if self._task.labels else {})
         by_set = {name: self._score(part) for name, part in self._parts.val.items()}
         return training | merge_sets(by_set)
 
+    def _dropout_source(self, random: np.random.Generator) -> np.random.Generator:
+        return random
+
+    def _epoch_totals(self, totals: torch.Tensor) -> torch.Tensor:
+        return totals
+
+    def _learn(self, rows: np.ndarray) -> torch.Tensor:
+        """Computes one batch's gradient. Returns its summed loss and its right answers."""
+        return self._memory.run(self._backward, rows, self._parts.train.sequences.lengths)
+
     def _backward(self, pieces: list[np.ndarray]) -> torch.Tensor:
-        """Accumulates one batch's gradient. Returns its summed loss and its right answers."""
-        train = self._parts.train
-        batches = [make_batch(train.sequences, rows, self._task, self._device) for rows in pieces]
+        batches = [self._batch(rows) for rows in pieces]
         weight = self._optimizer.loss_scale / sum(len(batch.positions) for batch in batches)
         totals = torch.zeros(2, device=self._device)
         self._optimizer.zero_grad()
         for batch in batches:
-            with self._autocast():
-                logits = batch.outputs(self.network)
-            targets = torch.from_numpy(train.targets.values[batch.positions]).to(self._device)
-            if self._task.labels:
-                loss = functional.cross_entropy(logits, targets, reduction="sum")
-                totals[1] += (logits.argmax(1) == targets).sum()
-            else:
-                loss = ((logits[:, 0] - targets.float()) / self._scale).square().sum()
-            (loss * weight).backward()
-            totals[0] += loss.detach()
+            self._pass(self.network, batch, weight, totals)
         return totals
+
+    def _batch(self, rows: np.ndarray) -> Batch:
+        return make_batch(self._parts.train.sequences, rows, self._task, self._device)
+
+    def _pass(
+        self, module: torch.nn.Module, batch: Batch, weight: float, totals: torch.Tensor
+    ) -> None:
+        """Adds the gradient of the rows' summed loss, times `weight`, and adds to `totals`."""
+        with self._autocast():
+            logits = batch.outputs(module)
+        answers = self._parts.train.targets.values[batch.positions]
+        targets = torch.from_numpy(answers).to(self._device)
+        if self._task.labels:
+            loss = functional.cross_entropy(logits, targets, reduction="sum")
+            totals[1] += (logits.argmax(1) == targets).sum()
+        else:
+            loss = ((logits[:, 0] - targets.float()) / self._scale).square().sum()
+        (loss * weight).backward()
+        totals[0] += loss.detach()
 
     def _autocast(self) -> AbstractContextManager:
         if self._dtype == torch.float32:
@@ -114,10 +136,11 @@ class TransformerTrainer(Trainer):
 
     def _score(self, part: Part) -> Scores:
         with self._autocast():
-            logits = logits_of(
-                self.network, part.sequences, self._task, self._training.eval_batch_size
-            )
+            logits = self._logits(part.sequences)
         return scores.score(self._task, part.targets, logits, self._scale)
+
+    def _logits(self, sequences: Sequences) -> np.ndarray:
+        return logits_of(self.network, sequences, self._task, self._training.eval_batch_size)
 
     def save(self, folder: Path) -> None:
         self.export(folder)

@@ -1,0 +1,167 @@
+"""One trial on several devices, through DistributedDataParallel, at the same global batch."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from tuneyard.data.text.sequences import Sequences
+from tuneyard.hooks import Config, Progress, Scores, Workplace
+from tuneyard.models.transformer import hardware, ranks
+from tuneyard.models.transformer.inference import logits_of
+from tuneyard.models.transformer.optimizer import Optimizer
+from tuneyard.models.transformer.trainer import TransformerTrainer
+
+
+class ParallelTrainer(TransformerTrainer):
+    """One rank. The leader is used like any trainer; for each of its epochs the others `follow`.
+
+    They get the trial's settings and state from the leader, so they never read a checkpoint.
+    """
+
+    def __init__(self, workplace: Workplace, seat: ranks.Seat) -> None:
+        super().__init__(workplace, seat.device_index)
+        torch.set_num_threads(max(1, workplace.threads // seat.per_node))
+        self._seat = seat
+        self._parallel: DistributedDataParallel | None = None
+        self._in_step = self._in_epoch = False
+        sequences = self._parts.train.sequences
+        self._answers = np.ones(len(sequences), np.int64)
+        if self._task.kind == "tags":
+            words = np.append(0, sequences.word_numbers + 1)
+            self._answers = words[sequences.offsets + sequences.lengths] - words[sequences.offsets]
+
+    def join(self, meeting: distributed.Store) -> None:
+        """Every rank calls it once, before the first trial."""
+        ranks.join(meeting, self._seat, self._device)
+        # Nodes may have different cards, and gradients add up only at one loss scale.
+        offered = ranks.from_each(hardware.fast_precisions(self._device))
+        common = [name for name in offered[0] if all(name in each for each in offered)]
+        self._dtype = hardware.pick_dtype(self._training.precision, self._device, common)
+
+    def start(self, config: Config, seed: int, epochs: int) -> None:
+        self._parallel = None
+        super().start(config, seed, epochs)
+
+    def _new_optimizer(self) -> None:
+        # DistributedDataParallel must know beforehand whether a gradient will be sparse.
+        fp16, decay = self._dtype == torch.float16, self._config["weight_decay"]
+        self._optimizer = Optimizer(self.network, decay, self._units, fp16, pack_words=False)
+        self._in_step = False
+
+    def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
+        trial = None if self._parallel else (self._config, self._seed, self._epochs)
+        state = None if self._in_step else (self._optimizer.state(), self._memory.tokens)
+        ranks.from_leader((epoch, trial, state))
+        return self._train_together(epoch, progress)
+
+    def follow(self) -> None:
+        """Does this rank's part of the leader's next epoch."""
+        epoch, trial, state = ranks.from_leader(None)
+        if trial:
+            self.start(*trial)
+        if state:
+            self._new_optimizer()
+            self._optimizer.load_state(state[0])
+            self._memory.tokens = state[1]
+        self._train_together(epoch, None)
+
+    def _train_together(self, epoch: int, progress: Progress | None) -> Scores:
+        if self._parallel is None:  # It copies the leader's weights to the others.
+            self._parallel = DistributedDataParallel(
+                self.network,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+                forward_sync_buffers=False,  # Ranks may take different numbers of passes.
+            )
+        elif not self._in_step:
+            _copy_leaders([*self.network.parameters(), *self.network.buffers()])
+        self._in_step = self._in_epoch = True
+        self._room = _Room()
+        try:
+            return super().train_epoch(epoch, progress)
+        finally:
+            self._in_epoch = False
+
+    def _dropout_source(self, random: np.random.Generator) -> np.random.Generator:
+        own = random.spawn(self._seat.size)[self._seat.rank]
+        torch.manual_seed(int(own.integers(2**63)))
+        return own
+
+    def _learn(self, rows: np.ndarray) -> Tensor:
+        """Takes this rank's rows of the batch, and ends with the whole batch's gradient.
+
+        A pass that exchanges gradients cannot be repeated if it runs out of memory. So rows that
+        may not fit are taken alone first, and the exchange follows in a pass that adds nothing.
+        """
+        assert self._parallel is not None
+        seat, lengths = self._seat, self._parts.train.sequences.lengths
+        # The exchange takes the mean over ranks.
+        weight = self._optimizer.loss_scale * seat.size / int(self._answers[rows].sum())
+        own = rows[seat.rank :: seat.size]
+        totals = torch.zeros(2, device=self._device)
+        self._optimizer.zero_grad()
+        if len(own) and self._room.holds(lengths[own]):
+            self._pass(self._parallel, self._batch(own), weight, totals)
+            return totals
+        if len(own):
+            with self._parallel.no_sync():
+                totals = self._memory.run(partial(self._alone, weight), own, lengths)
+        self._room.next_step()
+        idle = self._batch(rows[[lengths[rows].argmin()]])
+        self._pass(self._parallel, idle, 0.0, torch.zeros_like(totals))
+        return totals
+
+    def _alone(self, weight: float, pieces: list[np.ndarray]) -> Tensor:
+        totals = torch.zeros(2, device=self._device)
+        self._optimizer.zero_grad()
+        for rows in pieces:
+            self._pass(self._parallel, self._batch(rows), weight, totals)
+        if len(pieces) == 1:
+            self._room.note(self._parts.train.sequences.lengths[pieces[0]])
+        return totals
+
+    def _epoch_totals(self, totals: Tensor) -> Tensor:
+        _copy_leaders(self.network.buffers())  # Running statistics have seen different rows.
+        distributed.all_reduce(totals)
+        return totals
+
+    def _logits(self, sequences: Sequences) -> np.ndarray:
+        if not self._in_epoch:
+            return super()._logits(sequences)
+        share = slice(self._seat.rank, None, self._seat.size)
+        size = self._training.eval_batch_size
+        logits = logits_of(self.network, sequences, self._task, size, share)
+        distributed.all_reduce(torch.from_numpy(logits))
+        return logits
+
+
+class _Room:
+    """The sizes of pass that are known to fit in memory.
+
+    Each epoch learns them anew, so that a resumed trial takes the same passes as an unbroken one.
+    """
+
+    def __init__(self) -> None:
+        self._fitted: list[tuple[int, int]] = []
+        self._first_step = True
+
+    def holds(self, lengths: np.ndarray) -> bool:
+        width = int(lengths.max())
+        return any(width <= w and width * len(lengths) <= tokens for w, tokens in self._fitted)
+
+    def note(self, lengths: np.ndarray) -> None:
+        if not self._first_step:  # The optimizer's state may not have taken its memory yet.
+            self._fitted.append((int(lengths.max()), int(lengths.max()) * len(lengths)))
+
+    def next_step(self) -> None:
+        self._first_step = False
+
+
+def _copy_leaders(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.is_contiguous():
+            distributed.broadcast(tensor.detach(), 0)
