@@ -18,7 +18,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# `make install GPU=keras` adds CUDA for TensorFlow. torch comes with its own.
 install: .venv/installed
+ifeq ($(GPU),keras)
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,cuda]"
+else ifneq ($(GPU),)
+	$(error GPU=$(GPU) is not known. Use GPU=keras; torch needs no option)
+endif
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Tuneyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -14,6 +14,8 @@ from tuneyard.flags import ReadFlags
 from tuneyard.hooks import FORMAT, MANIFEST
 from tuneyard.models.keras.quiet import quiet_tensorflow
 from tuneyard.models.predictor import Predictor
+from tuneyard.s3 import Place, local_copy, upload_file
+from tuneyard.scratch import passing_folder
 from tuneyard.usercode import PICKLED_MODEL, import_space_file, load_class
 
 _PREDICTORS = {
@@ -22,18 +24,18 @@ _PREDICTORS = {
 }
 
 
-def find_export(path: Path) -> Path:
-    """`path` is a search folder or its `best/`."""
+def find_export(path: Place) -> Path:
+    """`path` is a search folder or its `best/`. From S3, `best/` alone is downloaded."""
     folder = path / "best" if (path / "spec.json").exists() else path
     if not (folder / MANIFEST).is_file() or (folder / "best").is_dir():
         if (path / "spec.json").exists():
             raise InputError(f"{path} has no exported winner yet. Finish it with --resume.")
         problem = "holds no exported model" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Name a search folder or its best/.")
-    return folder
+    return local_copy(folder)
 
 
-def open_export(path: Path) -> Predictor:
+def open_export(path: Place) -> Predictor:
     folder = find_export(path)
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -44,8 +46,8 @@ def open_export(path: Path) -> Predictor:
         raise InputError(f"{path} is from a newer Tuneyard. Upgrade Tuneyard.")
     if kind not in _PREDICTORS:
         raise InputError(
-            f"{path} trained a plain Trainable, which Tuneyard cannot predict with. {folder} "
-            "holds the winner's checkpoint, as its save_checkpoint wrote it."
+            f"{path} trained a plain Trainable, which Tuneyard cannot predict with. Its "
+            "best/ holds the winner's checkpoint, as its save_checkpoint wrote it."
         )
     quiet_tensorflow()
     model = None
@@ -72,14 +74,20 @@ class ExportedModel:
         return predicted
 
 
-def predict_file(predictor: Predictor, data: Path, output: Path, flags: ReadFlags) -> int:
+def predict_file(predictor: Predictor, data: Place, output: Place, flags: ReadFlags) -> int:
     """Streams a file through the model. Returns the number of rows."""
 
     def chunks() -> Iterator[pd.DataFrame]:
-        for frame in predictor.read(data, flags):
+        for frame in predictor.read(local_copy(data), flags):
             yield _with_predictions(predictor, frame)
 
-    return write_table(chunks(), output)
+    if isinstance(output, Path):
+        return write_table(chunks(), output)
+    output.check_bucket()
+    with passing_folder() as folder:
+        rows = write_table(chunks(), Path(folder) / output.name)
+        upload_file(Path(folder) / output.name, output)
+    return rows
 
 
 def _with_predictions(predictor: Predictor, frame: pd.DataFrame) -> pd.DataFrame:

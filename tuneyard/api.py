@@ -1,7 +1,6 @@
 """`search` and `load`: all that Tuneyard does, from Python."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -30,5 +29,6 @@ def search(space: "SpaceRef | None" = None, **flags: Any) -> "Results":
 def load(folder: str | os.PathLike[str]) -> "ExportedModel":
     """The winner of a search, given its folder or its `best/`. Needs no Ray."""
     from tuneyard.models.exported import ExportedModel, open_export
+    from tuneyard.s3 import place
 
-    return ExportedModel(open_export(Path(folder).expanduser().resolve()))
+    return ExportedModel(open_export(place(folder)))

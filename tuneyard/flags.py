@@ -117,6 +117,8 @@ class RunFlags(Flags):
     cpu: float = flag(1, "CPUs per trial.", ge=0.01)
     gpu: float | None = flag(None, "GPUs per trial. Default: 1 if there is one, else 0.", ge=0)
     strict_resources: bool = flag(False, "Refuse to run on fewer GPUs than --gpu.")
+    distributed: bool = flag(False, "Spread each transformer trial over several nodes.")
+    num_nodes: int | None = flag(None, "Nodes per distributed trial. Default: all that fit.", gt=0)
     concurrency: int | None = flag(None, "Trials at once. Default: all that fit.", gt=0)
     time_budget: float | None = flag(None, "Finish after S running seconds in all.", gt=0)
     epoch_timeout: float | None = flag(None, "Fail a trial whose epoch exceeds S seconds.", gt=0)
@@ -131,7 +133,9 @@ class RunFlags(Flags):
 class CommandFlags(Flags):
     """What holds for one command only, and is not stored."""
 
-    output: str | None = flag(None, "The search folder. Default: results/<space>-<time>.")
+    output: str | None = flag(
+        None, "The search folder, or s3://... Default: results/<space>-<time>."
+    )
     resume: str | None = flag(None, "Continue or extend the search in DIR. Alone: the latest.")
     keep_alive: bool = flag(False, "Keep the dashboard up after the search, until Ctrl-C.")
     push: str | None = flag(None, "Upload the winner to this private Hugging Face repository.")

@@ -13,6 +13,8 @@ from tuneyard.console.summary import print_summary
 from tuneyard.console.terminal import Terminal
 from tuneyard.engine.cluster import open_cluster
 from tuneyard.engine.faults import storage_failure
+from tuneyard.engine.messages import Job
+from tuneyard.engine.preflight import Preflight
 from tuneyard.engine.run import run_search
 from tuneyard.engine.signals import catching_signals
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
@@ -21,6 +23,7 @@ from tuneyard.plan.catalog import SpaceRef, find_space
 from tuneyard.plan.new import plan_new
 from tuneyard.plan.plan import Plan
 from tuneyard.plan.resume import plan_resume
+from tuneyard.s3 import local_copy
 from tuneyard.scratch import scratch_folder
 from tuneyard.store import recent
 from tuneyard.store.folder import SearchFolder
@@ -38,7 +41,11 @@ def run(space: SpaceRef | None, flags: Mapping[str, Any]) -> Results:
             hub.check_push(repo, plan.spec.code.kind)
         with open_cluster(plan.spec, scratch) as cluster:
             signals.install()
-            print_plan(terminal, plan.spec, folder, plan.prepared, plan.warnings, cluster.allotment)
+            job = Preflight(cluster, signals, terminal.warn).run(
+                plan.spec, folder, scratch, plan.space_file, plan.command.dry_run
+            )
+            warnings = plan.warnings + _too_small(plan, job)
+            print_plan(terminal, plan.spec, folder, plan.prepared, warnings, cluster.allotment)
             if plan.command.dry_run:
                 terminal.say("Dry run: nothing was started or created.")
                 return Results(folder.path, SearchState(plan.spec))
@@ -46,7 +53,7 @@ def run(space: SpaceRef | None, flags: Mapping[str, Any]) -> Results:
             with _held(plan, terminal), ExitStack() as before_unlocking, progress:
                 # No worker may outlive the lock, and Ray can stop while the mirror catches up.
                 before_unlocking.callback(cluster.stop)
-                state = run_search(folder, cluster, scratch, plan.space_file, progress, signals)
+                state = run_search(folder, cluster, job, progress, signals)
                 if plan.command.keep_alive:
                     before_unlocking.pop_all()
             print_summary(terminal, state, folder)
@@ -74,14 +81,29 @@ def _plan(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Pl
     return plan_new(found, flags, scratch)
 
 
+def _too_small(plan: Plan, job: Job) -> list[str]:
+    if plan.prepared is None or (job.gpus <= 1 and job.nodes == 1):
+        return []
+    advice = plan.trainable._too_small(job.scratch / "data", plan.spec.params)
+    return [advice] if advice else []
+
+
 def _push(folder: SearchFolder, repo: str, terminal: Terminal) -> None:
     try:
-        terminal.say(f"\nPushed the winner to {hub.push(folder.best, repo)}")
+        terminal.say(f"\nPushed the winner to {hub.push(local_copy(folder.best), repo)}")
     except TuneyardError as error:
         again = command("push", folder, "--repo", repo)
         raise SearchFailed(
             f"{error}\n\nThe search is finished. Push again with:\n  {again}"
         ) from None
+
+
+def _begun(folder: SearchFolder) -> bool:
+    """When S3 is out of reach, that must not hide the error or the command that resumes."""
+    try:
+        return folder.exists()
+    except OSError:
+        return True
 
 
 @contextmanager
@@ -90,7 +112,7 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
     folder, mirror, interrupted = plan.folder, None, False
     resume = command("--resume", folder)
     try:
-        with folder.lock():
+        with folder.lock(terminal.say):
             try:
                 plan.write()
             except OSError as error:
@@ -100,11 +122,11 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
             yield
     except KeyboardInterrupt:
         interrupted = True
-        if folder.exists():
+        if _begun(folder):
             terminal.say(f"\nInterrupted. Committed work is kept. To go on:\n  {resume}")
         raise
     except SearchFailed as error:
-        if not folder.exists():
+        if not _begun(folder):
             raise
         if plan.spec.code.file:  # Named, so that a mended file is used.
             resume = command(plan.spec.code.file, "--resume", folder)

@@ -1,29 +1,65 @@
-"""A temporary folder for one command: prepared data and Ray's own files."""
+"""Temporary folders. One that a kill left behind is removed by the next command."""
 
+import atexit
+import fcntl
+import functools
+import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 _PREFIX = "tuneyard-scratch-"
 
 
+def scratch_path(name: str) -> Path:
+    return Path(tempfile.gettempdir()) / f"{_PREFIX}{name}"
+
+
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Removed on exit. One that a kill left behind is removed by the next command."""
-    for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/held"):
-        try:
-            with FileLock(lock.with_name("lock"), timeout=0):
-                shutil.rmtree(lock.parent, ignore_errors=True)
-        except (Timeout, OSError):
-            continue
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+def scratch_folder(name: str | None = None) -> Iterator[Path]:
+    """Processes of one machine that give the same name share it. The last to leave removes it."""
+    for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/lock"):
+        _remove_unless_held(lock.parent)
+    folder = scratch_path(name or uuid.uuid4().hex[:12])
+    while (descriptor := _hold(folder)) is None:
+        continue
     try:
-        with FileLock(folder / "lock"):
-            (folder / "held").touch()
-            yield folder
+        yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
+        _remove_unless_held(folder)
+
+
+@functools.cache
+def lasting_scratch(name: str | None = None) -> Path:
+    """A `scratch_folder` that is held until this process ends."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(scratch_folder(name))
+
+
+def passing_folder() -> AbstractContextManager[str]:
+    return tempfile.TemporaryDirectory(dir=lasting_scratch(), ignore_cleanup_errors=True)
+
+
+def _hold(folder: Path) -> int | None:
+    """None if another process removed the folder meanwhile."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    with suppress(FileNotFoundError):
+        descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        if os.fstat(descriptor).st_nlink:
+            return descriptor
+        os.close(descriptor)
+    return None
+
+
+def _remove_unless_held(folder: Path) -> None:
+    with suppress(OSError), (folder / "lock").open("r+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Moved first, so that a newcomer of the same name starts from an empty folder.
+        doomed = folder.rename(scratch_path(uuid.uuid4().hex[:12]))
+        shutil.rmtree(doomed, ignore_errors=True)

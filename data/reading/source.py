@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from tuneyard.data import limits
 from tuneyard.errors import InputError, did_you_mean
+from tuneyard.s3 import S3Path, local_copy, place
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -87,22 +88,28 @@ class Source:
 
 
 def locate(path: str | Path) -> Source:
-    """The file that a flag names. `sample:NAME` is an embedded sample."""
+    """The file that a flag names. `sample:NAME` is an embedded sample; `s3://` is downloaded."""
     if str(path).startswith("sample:"):
         name = str(path).removeprefix("sample:")
         samples = sorted(file.name.removesuffix(".csv.gz") for file in SAMPLES.glob("*.csv.gz"))
         if name not in samples:
             raise InputError(f'There is no sample "{name}". {did_you_mean(name, samples)}')
         return Source(SAMPLES / f"{name}.csv.gz", f"{name}.csv", name)
-    file = Path(path).expanduser()
+    file = place(path) if "://" in str(path) else Path(path).expanduser()
     if file.is_dir():
         raise InputError(f"{path} is a folder. Name a file in it.")
     if not file.exists():
-        beside = sorted(other.name for other in file.parent.glob("*.*"))
+        others = file.parent.glob("*") if isinstance(file, Path) else _objects_beside(file)
+        beside = sorted(other.name for other in others if "." in other.name)
         raise InputError(f"There is no file {path}. {did_you_mean(file.name, beside)}".strip())
     if not file.is_file():
         raise InputError(f"{path} is not a regular file. Save its rows to one first.")
-    return Source(file, file.name)
+    return Source(local_copy(file), file.name)
+
+
+def _objects_beside(file: S3Path) -> list[S3Path]:
+    file.check_bucket()
+    return file.parent.iterdir()
 
 
 def content_hash(path: str | Path) -> str:

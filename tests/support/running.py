@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tuneyard.s3 import local_copy, place
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.leaderboard import status_json
 
@@ -39,7 +40,7 @@ def numbers(folder):
     found = status(folder)
     for entry in [found["best"], *found["trials"]]:
         del entry["config"]["log"]
-    best = Path(folder) / "best"
+    best = local_copy(place(folder) / "best")
     if (best / "weights.npz").exists():
         with np.load(best / "weights.npz") as arrays:
             weights = [array.tobytes() for array in arrays.values()]

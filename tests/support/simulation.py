@@ -8,6 +8,7 @@ from tuneyard.engine.messages import Report
 from tuneyard.hooks import MANIFEST
 from tuneyard.params import Choice, Range
 from tuneyard.spec import Code, SearchSpec
+from tuneyard.store import storage
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.records import Committed, Exported
@@ -22,7 +23,7 @@ def make_spec(**fields):
 
 
 def make_folder(path, **fields):
-    path.mkdir(exist_ok=True)
+    storage.make_folder(path)
     folder = SearchFolder(path)
     folder.write_spec(make_spec(**fields))
     return folder

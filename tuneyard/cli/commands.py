@@ -9,6 +9,7 @@ from tuneyard.cli.options import PredictFlags, PushFlags, StatusFlags, SyncFlags
 from tuneyard.console.terminal import Terminal
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
 from tuneyard.flags import checked
+from tuneyard.s3 import Place, is_s3, place
 from tuneyard.store import recent
 from tuneyard.store.folder import SearchFolder
 
@@ -71,20 +72,29 @@ def predict(*words: str, **flags: Any) -> None:
     folder = _at_most_one(words)
     if not (folder and given.data and given.output):
         raise InputError("predict needs all three: predict DIR --data FILE --output FILE.")
-    data, output = Path(given.data).expanduser(), Path(given.output).expanduser()
+    data, output = (
+        place(name) if is_s3(name) else Path(name).expanduser()
+        for name in (given.data, given.output)
+    )
     if not data.exists() and not given.data.startswith("sample:"):
         raise InputError(f"--data {given.data} does not exist.")
-    if output.exists() and data.exists() and output.samefile(data):
+    if _same_file(data, output):
         raise InputError("--output is the input file. Name a new one.")
 
     from tuneyard.models.exported import open_export, predict_file
 
-    predictor = open_export(Path(folder).expanduser().resolve())
+    predictor = open_export(place(folder))
     rows = predict_file(predictor, data, output, given)
     terminal = Terminal()
     for warning in predictor.warnings():
         terminal.warn(warning)
     terminal.say(f"Wrote {rows:,} rows to {given.output}")
+
+
+def _same_file(first: Place, second: Place) -> bool:
+    if isinstance(first, Path) and isinstance(second, Path):
+        return first.exists() and second.exists() and first.samefile(second)
+    return first == second
 
 
 def sync(*words: str, **flags: Any) -> None:
@@ -112,7 +122,7 @@ def push(*words: str, **flags: Any) -> None:
     given, folder = checked(PushFlags, flags), _at_most_one(words)
     if not (folder and given.repo):
         raise InputError("push needs both: push DIR --repo NAME.")
-    best = find_export(Path(folder).expanduser().resolve())
+    best = find_export(place(folder))
     Terminal().say(f"Pushed the winner to {hub.push(best, given.repo, private=not given.public)}")
 
 

@@ -37,9 +37,9 @@ def print_plan(
     terminal.say("  " + "; ".join(limits))
     for name, domain in spec.params.items():
         terminal.say(f"  {name}: {domain}")
-    terminal.say(
-        f"  {allotment.concurrency} at a time, each on {spec.cpu:g} CPU and {allotment.gpus:g} GPU"
-    )
+    size = f"{spec.cpu:g} CPU and {allotment.gpus:g} GPU"
+    spread = f"{allotment.nodes} nodes with {size} each" if allotment.nodes > 1 else size
+    terminal.say(f"  {allotment.concurrency} at a time, each on {spread}")
     terminal.say(f"  MLflow: {spec.mlflow}")
     for warning in [*(prepared.warnings if prepared else []), *warnings]:
         terminal.warn(warning)

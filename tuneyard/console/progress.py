@@ -64,6 +64,7 @@ class Progress:
         elapsed = state.seconds + time.time() - state.last_at
         ended = sum(trial.ending is not None for trial in state.trials.values())
         text = f"{ended}/{planned_trials(state.spec)} trials, {duration(elapsed)}"
+        self._concurrency = max(self._concurrency, len(working))  # A cluster may have grown.
         left = time_left(state, elapsed, self._concurrency)
         return text if left is None or left < 1 else f"{text}, about {duration(left)} left"
 

@@ -13,6 +13,7 @@ class Bulletin(BaseModel):
     started_at: float = 0
     batch: int = 0
     batches: int = 0
+    node: str = ""
     retired: bool = False
     """The worker declined the trial, so that a new process takes its place."""
 

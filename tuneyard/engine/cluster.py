@@ -1,8 +1,9 @@
 """The Ray cluster that a search runs on: its own local one, or one that exists already."""
 
-import logging
 import os
-from collections.abc import Iterator
+import signal
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -10,52 +11,114 @@ import ray
 from ray._private import utils as ray_utils
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
+from tuneyard.engine.checks import Waiting, wait_for
+from tuneyard.engine.joining import joined
 from tuneyard.engine.loopback import local_ray, token_file
-from tuneyard.engine.resources import Allotment, Node, allot
-from tuneyard.errors import InputError
+from tuneyard.engine.nodes import autoscaler_question, live_nodes
+from tuneyard.engine.resources import Allotment, Node, allot, trials_at_once, trials_that_fit
+from tuneyard.engine.signals import Interrupted, Signals
+from tuneyard.errors import SearchFailed
 from tuneyard.spec import SearchSpec
+
+_RECOUNT = 2.0
+"""Seconds between two counts of the nodes."""
 
 
 class Cluster:
     """An existing cluster is joined at once, so that it can be checked. A local one starts late."""
 
     def __init__(self, spec: SearchSpec, scratch: Path, stack: ExitStack) -> None:
-        self._spec, self._scratch, self._stack = spec, scratch, stack
+        self._spec, self._scratch = spec, scratch
+        self.stack = stack
+        """What is entered here is left before Ray stops."""
         self.dashboard: str | None = None
         address = spec.address or os.environ.get("RAY_ADDRESS")
         self.borrowed = ray.is_initialized()
         """Whether the caller started Ray, which then outlives the search."""
         self.local = not self.borrowed and address in (None, "", "local")
         if not self.local and not self.borrowed:
-            self._join(str(address))
-        self._nodes = [this_machine()] if self.local else _nodes()
-        self.allotment: Allotment = allot(spec, self._nodes, self.local)
+            self.dashboard = stack.enter_context(joined(str(address), scratch)).dashboard_url
+        self._started = not self.local
+        self.nodes = [this_machine()] if self.local else live_nodes()
+        self._counted_at = time.monotonic()
+        self.autoscales = False
+        self.allotment = Allotment(0, 1, [])
 
-    def _join(self, address: str) -> None:
+    def allot(self, waiting: Waiting) -> None:
+        """Settles what each trial gets, or refuses."""
+        if not self.local and (question := autoscaler_question()):
+            wait_for([question], waiting)
+            try:
+                self.autoscales = ray.get(question)
+            except ray.exceptions.RayError:
+                self.autoscales = False  # The check of the nodes says what is wrong.
+        self.allotment = allot(self._spec, self.nodes, self.local, self.autoscales)
+
+    def do_without_gpus(self, notice: str) -> None:
+        on_cpu = self._spec.model_copy(update={"gpu": 0})
+        self.allotment = allot(on_cpu, self.nodes, self.local, self.autoscales)
+        self.allotment.notices.append(notice)
+
+    def start(self, signals: Signals) -> None:
+        if self._started:
+            return
+        self._started, node = True, self.nodes[0]
+        options = {"num_cpus": int(node.cpus), "num_gpus": int(node.gpus)}
+        running = local_ray(self._scratch, include_dashboard=self._spec.dashboard, **options)
         try:
-            context = ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from None
-        self._stack.callback(ray.shutdown)
-        self.dashboard = context.dashboard_url
-
-    def start(self) -> None:
-        if self.local:
-            node = self._nodes[0]
-            options = {"num_cpus": int(node.cpus), "num_gpus": int(node.gpus)}
-            running = local_ray(self._scratch, include_dashboard=self._spec.dashboard, **options)
-            self.dashboard = self._stack.enter_context(running).dashboard_url
+            with signals.held():
+                self.dashboard = self.stack.enter_context(running).dashboard_url
+        except SystemExit:
+            raise Interrupted(signal.SIGTERM) from None  # From Ray's own handler.
+        except Exception as error:
+            signals.check()
+            raise SearchFailed(f"Ray could not start: {error}") from error
+        signals.check()
 
     def stop(self) -> None:
-        self._stack.close()
+        self.stack.close()
+
+    @property
+    def concurrency(self) -> int:
+        """How many trials to have out, on the nodes as they were last counted."""
+        return trials_at_once(self._spec, self.allotment, self.nodes, self.autoscales)
+
+    def recount(self, say: Callable[[str], None]) -> None:
+        """Follows the nodes as they come and go."""
+        if self.local or time.monotonic() - self._counted_at < _RECOUNT:
+            return
+        before, self.nodes, self._counted_at = self.nodes, live_nodes(), time.monotonic()
+        news = [f"The node {node.address} has left." for node in before if node not in self.nodes]
+        news += [
+            f"The node {node.address} has joined." for node in self.nodes if node not in before
+        ]
+        if news:
+            fit = trials_that_fit(self._spec, self.allotment, self.nodes)
+            say(f"{' '.join(news)} Trials that fit now: {fit}.")
 
     def explain_wait(self) -> str:
-        free = ray.available_resources()
-        return (
-            f"No trial has reported for a minute. Each needs {self._spec.cpu:g} CPU and "
-            f"{self.allotment.gpus:g} GPU; {free.get('CPU', 0):g} and {free.get('GPU', 0):g} are "
-            "not reserved. Other jobs may hold the cluster, or a trial's setup is slow."
+        given, nodes = self.allotment, self.nodes if self.local else live_nodes()
+        need = f"A trial needs {self._spec.cpu:g} CPU and {given.gpus:g} GPU"
+        need += f" on each of {given.nodes} nodes" if given.nodes > 1 else ""
+        if trials_that_fit(self._spec, given, nodes):
+            free = ray.available_resources()
+            return (
+                f"{need}; {free.get('CPU', 0):g} and {free.get('GPU', 0):g} are not reserved. "
+                "Other jobs may hold the cluster, or a trial's setup is slow."
+            )
+        largest = max(nodes, key=lambda node: (node.gpus, node.cpus))
+        awaited = (
+            "the autoscaler to add a node; `ray status` shows whether it can"
+            if self.autoscales
+            else "a node to join; or stop the search, and resume it with less for each trial"
         )
+        return (
+            f"{need}. Live nodes: {len(nodes)}, the largest with {largest.cpus:g} CPU and "
+            f"{largest.gpus:g} GPU. Waiting for {awaited}."
+        )
+
+    def has_room(self) -> bool:
+        return trials_that_fit(self._spec, self.allotment, self.nodes) > 0
 
     def login(self) -> str:
         """How to get the token that the dashboard asks for."""
@@ -79,8 +142,3 @@ def this_machine() -> Node:
 
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _nodes() -> list[Node]:
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Node(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]

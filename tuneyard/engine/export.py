@@ -11,6 +11,7 @@ from tuneyard.hooks import FORMAT, MANIFEST
 from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.records import Exported
+from tuneyard.store.storage import on_disk
 from tuneyard.usercode import PICKLED, PICKLED_MODEL
 
 
@@ -50,7 +51,8 @@ def export(
             }
         code = spec.code
         if code.file and (code.model or not subject.built_in):
-            shutil.copytree(folder.code, best / "code", dirs_exist_ok=True)
+            with on_disk(folder.code) as sources:
+                shutil.copytree(sources, best / "code", dirs_exist_ok=True)
             about["space_file"] = Path(code.file).name
         if code.model == PICKLED:
             (best / "code").mkdir(exist_ok=True)

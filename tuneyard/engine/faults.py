@@ -7,6 +7,7 @@ from pathlib import Path
 import ray
 
 from tuneyard.errors import TuneyardError
+from tuneyard.s3 import S3Error
 from tuneyard.store.checkpoints import UnwritableCheckpoint
 
 _NOT_THE_USERS = (str(Path(__file__).parents[1]) + "/", str(Path(ray.__file__).parent) + "/")
@@ -30,7 +31,7 @@ def describe(error: BaseException) -> str:
 
 def is_storage_fault(error: BaseException) -> bool:
     """Such a fault stops the search. Failing the trial would throw away its work."""
-    return isinstance(error, UnwritableCheckpoint) or _is_full_disk(error)
+    return isinstance(error, UnwritableCheckpoint | S3Error) or _is_full_disk(error)
 
 
 def _is_full_disk(error: BaseException | None) -> bool:

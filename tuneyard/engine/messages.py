@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from tuneyard.s3 import Place, place
 from tuneyard.spec import SearchSpec
 from tuneyard.store.records import Checkpoint, Committed, Exported
 
@@ -13,14 +14,24 @@ class Job(BaseModel):
     """What holds for every trial of one run."""
 
     spec: SearchSpec
-    folder: Path
+    output: str
     scratch: Path
     """Holds the prepared data in `data/`, and any classes that travel by value."""
     space_file: Path | None
     """The user's space file, or its copy in the search folder."""
+    shipment: str | None = None
+    """The name by which a node that lacks those files gets them."""
     gpus: float
+    """On each of a trial's `nodes`."""
+    nodes: int = 1
     home: str | None = None
     """The user's real home folder, where Ray was started with another."""
+    variables: dict[str, str] = {}
+    """Where S3 is. Credentials never travel."""
+
+    @property
+    def folder(self) -> Place:
+        return place(self.output)
 
 
 class Ticket(BaseModel):

@@ -1,7 +1,8 @@
 """What each trial gets of the machine or the cluster."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuneyard.errors import InputError
 from tuneyard.spec import SearchSpec
@@ -11,37 +12,89 @@ from tuneyard.spec import SearchSpec
 class Node:
     cpus: float
     gpus: float
+    id: str = ""
+    address: str = ""
+
+    def slots(self, cpus: float, gpus: float) -> int:
+        """How many trials of that size it holds. A share of a GPU lies on one card."""
+        by_gpus = math.inf if not gpus else self.gpus * (_whole(1 / gpus) if gpus < 1 else 1 / gpus)
+        return _whole(min(self.cpus / cpus, by_gpus))
 
 
 @dataclass(frozen=True)
 class Allotment:
     gpus: float
-    """Per trial."""
+    """Per trial, on each of its nodes."""
     concurrency: int
+    """How many trials fit now."""
     notices: list[str]
+    nodes: int = 1
 
 
-def allot(spec: SearchSpec, nodes: Sequence[Node], local: bool) -> Allotment:
+def allot(
+    spec: SearchSpec, nodes: Sequence[Node], local: bool, autoscales: bool = False
+) -> Allotment:
     """Refuses a trial that no node could hold, which Ray would leave waiting for ever."""
+    if spec.gpu and spec.gpu > 1 and spec.gpu % 1:
+        raise InputError(f"--gpu {spec.gpu:g} must be a share of one GPU, or a whole number.")
+    gpus = min(1.0, max(node.gpus for node in nodes)) if spec.gpu is None else spec.gpu
+    notices: list[str] = []
+    if not autoscales:
+        gpus, notices = _within_one_node(spec, gpus, nodes, local)
+    fitting = sum(node.slots(spec.cpu, gpus) > 0 for node in nodes)
+    span = spec.num_nodes or (max(1, fitting) if spec.distributed else 1)
+    if fitting < span and not autoscales:
+        size = f"{spec.cpu:g} CPUs and {_count(gpus)}"
+        if not fitting:
+            raise InputError(f"No node has both {size}. Lower --cpu.")
+        raise InputError(
+            f"--num_nodes {span} needs a cluster, and this machine is 1 node. Add --address."
+            if local
+            else f"--num_nodes {span} needs {span} nodes with {size} each, but the cluster has "
+            f"{fitting}. Lower --num_nodes, or add nodes."
+        )
+    given = Allotment(gpus, 0, notices, span)
+    return replace(given, concurrency=trials_at_once(spec, given, nodes))
+
+
+def _within_one_node(
+    spec: SearchSpec, gpus: float, nodes: Sequence[Node], local: bool
+) -> tuple[float, list[str]]:
     cpus, available = max(node.cpus for node in nodes), max(node.gpus for node in nodes)
     where = "this machine has" if local else "the cluster's largest node has"
     if spec.cpu > cpus:
         raise InputError(f"--cpu {spec.cpu:g} is more than {where} ({cpus:g}). Lower --cpu.")
-    gpus, notices = min(1.0, available) if spec.gpu is None else spec.gpu, []
-    if gpus > available:
-        shortfall = f"--gpu {gpus:g} asks for {gpus:g} per trial, but {where} {_count(available)}."
-        if spec.strict_resources or not local:
-            other = ", or leave out --strict_resources" if local else ""
-            raise InputError(f"{shortfall} Lower --gpu{other}.")
-        gpus = available
-        notices.append(f"{shortfall} Trials run on {_count(gpus) if gpus else 'the CPU'}.")
-    fit = sum(
-        int(min(node.cpus / spec.cpu, node.gpus / gpus if gpus else float("inf")) + 1e-9)
-        for node in nodes
-    )
-    if not fit:
-        raise InputError(f"No node has both {spec.cpu:g} CPUs and {_count(gpus)}. Lower --cpu.")
-    return Allotment(gpus, min(fit, spec.concurrency or fit), notices)
+    if gpus <= available:
+        return gpus, []
+    shortfall = f"--gpu {gpus:g} asks for {gpus:g} per trial, but {where} {_count(available)}."
+    if spec.strict_resources or not local:
+        other = ", or leave out --strict_resources" if local else ""
+        raise InputError(f"{shortfall} Lower --gpu{other}.")
+    return available, [
+        f"{shortfall} Trials run on {_count(available) if available else 'the CPU'}."
+    ]
+
+
+def trials_that_fit(spec: SearchSpec, given: Allotment, nodes: Sequence[Node]) -> int:
+    slots = [node.slots(spec.cpu, given.gpus) for node in nodes]
+    # A trial takes at most one slot of each node, so n trials can use at most n of a node's.
+    fit = sum(slots) // given.nodes
+    while sum(min(count, fit) for count in slots) < fit * given.nodes:
+        fit -= 1
+    return fit
+
+
+def trials_at_once(
+    spec: SearchSpec, given: Allotment, nodes: Sequence[Node], autoscales: bool = False
+) -> int:
+    """An autoscaler adds nodes only for work that is waiting, so it is offered a quarter more."""
+    fit = trials_that_fit(spec, given, nodes)
+    wanted = spec.concurrency or fit + 1 + fit // 4 if autoscales else fit
+    return max(1, min(wanted, spec.concurrency or wanted))
+
+
+def _whole(number: float) -> int:
+    return int(number + 1e-9)
 
 
 def _count(gpus: float) -> str:

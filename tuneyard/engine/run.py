@@ -1,11 +1,9 @@
 """One run of a search, from a folder that holds its spec to a folder that holds its winner."""
 
-import os
 import signal
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Protocol
 
 from tuneyard.engine.bulletin import Board, Bulletin
@@ -35,27 +33,17 @@ class _Unwind(Exception):
 
 
 def run_search(
-    folder: SearchFolder,
-    cluster: Cluster,
-    scratch: Path,
-    space_file: Path | None,
-    watcher: Watcher,
-    signals: Signals,
+    folder: SearchFolder, cluster: Cluster, job: Job, watcher: Watcher, signals: Signals
 ) -> SearchState:
     """Does what the folder's spec still lacks. The caller holds the folder's lock."""
     with closing(Ledger(folder, watcher.warn)) as ledger:
         try:
             ledger.begin(cluster.allotment.notices)
             if ledger.has_work():
-                job = Job(
-                    spec=ledger.spec,
-                    folder=folder.path,
-                    scratch=scratch,
-                    space_file=space_file,
-                    gpus=cluster.allotment.gpus,
-                    home=os.environ.get("HOME") if cluster.local else None,
-                )
-                _start(cluster, watcher, signals)
+                cluster.start(signals)
+                if cluster.dashboard:
+                    login = cluster.login()
+                    watcher.say(f"Ray dashboard: http://{cluster.dashboard} (to log in, {login})")
                 _work(ledger, job, cluster, watcher, signals)
             ledger.finish()
         except (SearchFailed, OSError) as error:
@@ -65,20 +53,6 @@ def run_search(
                 ledger.fail(message)
             raise SearchFailed(message) from None
         return ledger.state
-
-
-def _start(cluster: Cluster, watcher: Watcher, signals: Signals) -> None:
-    try:
-        with signals.held():
-            cluster.start()
-    except SystemExit:
-        raise Interrupted(signal.SIGTERM) from None  # From Ray's own handler.
-    except Exception as error:
-        signals.check()
-        raise SearchFailed(f"Ray could not start: {error}") from error
-    signals.check()
-    if cluster.dashboard:
-        watcher.say(f"Ray dashboard: http://{cluster.dashboard} (to log in, {cluster.login()})")
 
 
 def _work(ledger: Ledger, job: Job, cluster: Cluster, watcher: Watcher, signals: Signals) -> None:
@@ -95,13 +69,15 @@ def _work(ledger: Ledger, job: Job, cluster: Cluster, watcher: Watcher, signals:
             shown_at = time.monotonic()
             working = {number: board.read(number) for number in ledger.out}
             watcher.show(ledger.state, working)
+            cluster.recount(watcher.warn)
             since = ledger.state.last_at
-            if not any(working.values()) and explained < since < time.time() - _PATIENCE:
+            stalled = not any(working.values()) and since < time.time() - _PATIENCE
+            if explained < since and (stalled or not cluster.has_room()):
                 explained = since
-                watcher.warn(cluster.explain_wait())
+                watcher.warn(f"No trial is training. {cluster.explain_wait()}")
 
     with signals.held(), suppress(_Unwind):
-        run_tuner(ledger, job, cluster.allotment.concurrency, tick)
+        run_tuner(ledger, job, cluster, tick)
     signals.check()
     if ledger.out or ledger.has_work():
         raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.

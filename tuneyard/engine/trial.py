@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import ray
+
 from tuneyard.engine.bulletin import Board, Bulletin
 from tuneyard.engine.export import manifest
 from tuneyard.engine.faults import TrialFault, describe, is_storage_fault
@@ -17,6 +19,7 @@ from tuneyard.errors import did_you_mean
 from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.records import Checkpoint, Committed, Ending, Part, Row
+from tuneyard.store.storage import on_disk
 
 SHORTEST_STRETCH = 2.0
 """Seconds of training between checkpoints, at least."""
@@ -32,6 +35,7 @@ class TrialRun:
         """`best` is an empty local folder, for the best epoch's weights between checkpoints."""
         self._subject, self._ticket, self._spec, self._folder = subject, ticket, spec, folder
         self._board = Board(spec.id)
+        self._node = ray.get_runtime_context().get_node_id()
         self._rungs = spec.rungs
         self._epoch = ticket.checkpoint.epoch if ticket.checkpoint else 0
         self._best_epoch, self._best_score = ticket.best_epoch, ticket.best_score
@@ -44,7 +48,8 @@ class TrialRun:
             with folder.checkpoints.open(ticket.checkpoint, "last") as saved:
                 subject.load(saved, self._epoch)
         elif spec.restore:
-            subject.start_from(folder.start)
+            with on_disk(folder.start) as weights:
+                subject.start_from(weights)
 
     def advance(self) -> Committed:
         """Trains until a rung, the trial's end or a checkpoint is due, and saves."""
@@ -69,7 +74,7 @@ class TrialRun:
 
     def _train_epoch(self) -> tuple[Row, bool]:
         trial, timeout = self._ticket.trial, self._spec.epoch_timeout
-        bulletin = Bulletin(epoch=self._epoch + 1, started_at=time.time())
+        bulletin = Bulletin(epoch=self._epoch + 1, started_at=time.time(), node=self._node)
         self._board.post(trial, bulletin, urgent=timeout is not None or self._epoch == 0)
 
         def progress(batch: int, batches: int) -> None:

@@ -11,10 +11,12 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from tuneyard.engine.bulletin import Board
+from tuneyard.engine.bulletin import Board, Bulletin
+from tuneyard.engine.cluster import Cluster
 from tuneyard.engine.environment import environment
 from tuneyard.engine.ledger import Ledger
 from tuneyard.engine.messages import Job, Report
+from tuneyard.engine.nodes import live_nodes
 from tuneyard.engine.worker import Worker
 
 _TUNE_SETTINGS = {
@@ -25,13 +27,17 @@ _TUNE_SETTINGS = {
     # Buffered steps would run on past a rung before ASHA has judged it.
     "TUNE_RESULT_BUFFER_LENGTH": "1",
 }
+_NO_LIMIT = 10**6
+"""The bridge limits the trials, as nodes come and go. Given no number, Ray starts one at a time."""
 
 
 class _Bridge:
     """What Ray's searcher, scheduler and callback share."""
 
-    def __init__(self, ledger: Ledger, job: Job, tick: Callable[[], None]) -> None:
-        self._ledger, self._tick = ledger, tick
+    def __init__(
+        self, ledger: Ledger, job: Job, cluster: Cluster, tick: Callable[[], None]
+    ) -> None:
+        self._ledger, self._cluster, self._tick = ledger, cluster, tick
         self._job = job.model_dump_json()
         self._board = Board(job.spec.id)
         self._numbers: dict[str, int] = {}
@@ -52,6 +58,8 @@ class _Bridge:
     def suggest(self, ray_id: str) -> Any:
         if self._error:
             return Searcher.FINISHED
+        if len(self._ledger.out) >= self._cluster.concurrency:
+            return None
         with self._guard():
             if ticket := self._ledger.next_ticket():
                 self._numbers[ray_id] = ticket.trial
@@ -78,7 +86,7 @@ class _Bridge:
         with self._guard():
             if last and last.retired:
                 del self._ledger.out[number]
-            elif timeout and last and time.time() - last.started_at >= timeout:
+            elif timeout and last and _outran(last, timeout):
                 reason = f"Epoch {last.epoch} ran longer than --epoch_timeout {timeout:g} seconds."
                 self._ledger.lose(number, reason, retry=False)
             else:
@@ -89,6 +97,12 @@ class _Bridge:
         if self._error:
             raise self._error
         self._tick()
+
+
+def _outran(last: Bulletin, timeout: float) -> bool:
+    """Ray may take longer than the timeout to notice a dead node. That is not the epoch's fault."""
+    overdue = time.time() - last.started_at >= timeout
+    return overdue and any(node.id == last.node for node in live_nodes())
 
 
 class _Searcher(Searcher):
@@ -133,20 +147,20 @@ class _Ticker(tune.Callback):
         result.pop("config", None)
 
 
-def run_tuner(ledger: Ledger, job: Job, concurrency: int, tick: Callable[[], None]) -> None:
+def run_tuner(ledger: Ledger, job: Job, cluster: Cluster, tick: Callable[[], None]) -> None:
     """Returns when the ledger has no work left. `tick` is called several times a second."""
-    bridge = _Bridge(ledger, job, tick)
+    bridge = _Bridge(ledger, job, cluster, tick)
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2]
     worker = type(name if name.isidentifier() else "Trainable", (Worker,), {})
     with environment(**_TUNE_SETTINGS), _quiet():
         tune.Tuner(
-            tune.with_resources(worker, {"cpu": job.spec.cpu, "gpu": job.gpus}),
+            tune.with_resources(worker, _placement(job)),
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(bridge),
                 scheduler=_Scheduler(bridge),
                 num_samples=-1,
-                max_concurrent_trials=concurrency,
+                max_concurrent_trials=_NO_LIMIT,
                 reuse_actors=True,
                 trial_name_creator=lambda trial: trial.config["name"],
                 trial_dirname_creator=lambda trial: f"{trial.config['name']}_{trial.trial_id}",
@@ -160,6 +174,12 @@ def run_tuner(ledger: Ledger, job: Job, concurrency: int, tick: Callable[[], Non
             ),
         ).fit()
     bridge.tick()
+
+
+def _placement(job: Job) -> tune.PlacementGroupFactory:
+    """One bundle on each node. The worker takes the first, and its Trainable fills the others."""
+    bundles = [{"CPU": job.spec.cpu, "GPU": job.gpus} for _ in range(job.nodes)]
+    return tune.PlacementGroupFactory(bundles, "STRICT_SPREAD" if job.nodes > 1 else "PACK")
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """The Trainable that Ray runs. It does the work of one ticket after another."""
 
-import math
 import os
 import shutil
 import tempfile
 import traceback
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,17 @@ import psutil
 from ray import tune
 
 from tuneyard.engine.bulletin import Board, Bulletin
+from tuneyard.engine.entry import Entered, enter, workplace_of
 from tuneyard.engine.export import export
 from tuneyard.engine.faults import describe, is_storage_fault, storage_failure
 from tuneyard.engine.messages import Job, Report, Ticket
 from tuneyard.engine.subject import Subject
 from tuneyard.engine.trial import TrialRun
-from tuneyard.hooks import TrialContext, Workplace
+from tuneyard.hooks import TrialContext
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.records import Committed
-from tuneyard.usercode import (
-    PICKLED_MODEL,
-    PICKLED_TRAINABLE,
-    import_space_file,
-    live_config,
-    load_class,
-)
+from tuneyard.usercode import live_config
 
 _LEAK = 400 * 2**20
 """A worker that has grown by this much since its first trial, and by half, is replaced.
@@ -44,7 +39,6 @@ class Worker(tune.Trainable):
     actor alive for the next one.
     """
 
-    _loaded: tuple[type, Workplace] | None = None
     _first_memory = 0
 
     def setup(self, config: dict[str, Any]) -> None:
@@ -79,16 +73,17 @@ class Worker(tune.Trainable):
 
     def _report(self) -> Report:
         job, ticket = self._job, self._ticket
-        folder = SearchFolder(job.folder)
         try:
-            if ticket.task == "export":
-                return Report(
-                    exported=export(self._subject(), ticket, job.spec, folder, job.scratch)
-                )
             if self._run is None:
-                best = Path(tempfile.mkdtemp(dir=job.scratch))
+                folder, entered = SearchFolder(job.folder), enter(job)
+                subject = self._subject(entered)
+                if ticket.task == "export":
+                    return Report(
+                        exported=export(subject, ticket, job.spec, folder, entered.scratch)
+                    )
+                best = Path(tempfile.mkdtemp(dir=entered.scratch))
                 self._open.callback(shutil.rmtree, best, ignore_errors=True)
-                self._run = TrialRun(self._subject(), ticket, job.spec, folder, best)
+                self._run = TrialRun(subject, ticket, job.spec, folder, best)
             return Report(epochs=self._run.advance())
         except DamagedCheckpoint:
             return Report(damaged=ticket.checkpoint)
@@ -100,25 +95,11 @@ class Worker(tune.Trainable):
             failure = Committed(trial=ticket.trial, rows=[], ending="failed", error=describe(error))
             return Report(epochs=failure)
 
-    def _subject(self) -> Subject:
-        ticket = self._ticket
-        self._loaded = trainable, workplace = self._loaded or _load(self._job)
-        context = TrialContext(workplace, ticket.trial, ticket.seed, self._job.spec.stop)
-        subject = Subject(trainable, live_config(ticket.config), context, self.logdir)
+    def _subject(self, entered: Entered) -> Subject:
+        job, ticket = self._job, self._ticket
+        context = TrialContext(
+            entered.workplace, ticket.trial, ticket.seed, job.spec.stop, partial(workplace_of, job)
+        )
+        subject = Subject(entered.trainable, live_config(ticket.config), context, self.logdir)
         self._open.callback(subject.close)
         return subject
-
-
-def _load(job: Job) -> tuple[type, Workplace]:
-    """Readies this process for the job, and imports its classes."""
-    threads = math.ceil(job.spec.cpu)
-    os.environ |= {"OMP_NUM_THREADS": str(threads)} | ({"HOME": job.home} if job.home else {})
-    if not job.gpus:
-        # Ray leaves every GPU visible to an actor that reserved none.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if job.space_file:
-        import_space_file(job.space_file)
-    code = job.spec.code
-    model = load_class(code.model, job.scratch / PICKLED_MODEL) if code.model else None
-    workplace = Workplace(job.scratch / "data", model, threads, job.gpus)
-    return load_class(code.trainable, job.scratch / PICKLED_TRAINABLE), workplace

@@ -16,6 +16,7 @@ from tuneyard.plan.catalog import FoundSpace, is_built_in
 from tuneyard.plan.plan import Plan, library_versions, pack_classes, prepare_data
 from tuneyard.plan.request import sort_flags
 from tuneyard.plan.restore import find_start, shape_settings
+from tuneyard.s3 import place
 from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.recent import RESULTS
@@ -77,17 +78,15 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
         versions=library_versions(),
     )
     files, warnings = (start.files(), start.warnings(spec)) if start else ({}, [])
-    return Plan(spec, folder, command, prepared, uri, found.file, None, files, warnings)
+    return Plan(spec, trainable, folder, command, prepared, uri, found.file, None, files, warnings)
 
 
 def _new_folder(space: str, output: str | None) -> SearchFolder:
-    if output:
-        path = Path(output).expanduser()
-    else:
+    if not output:
         name = re.sub(r"[^\w.-]", "_", space) + time.strftime("-%Y%m%d-%H%M%S")
         # Two searches may start within one second.
-        path = RESULTS / f"{name}-{uuid.uuid4().hex[:4]}"
-    folder = SearchFolder(path.resolve())
+        output = str(RESULTS / f"{name}-{uuid.uuid4().hex[:4]}")
+    folder = SearchFolder(place(output))
     folder.check_unused()
     return folder
 

@@ -23,6 +23,7 @@ _LIBRARIES = (
 @dataclass(frozen=True)
 class Plan:
     spec: SearchSpec
+    trainable: Any
     folder: SearchFolder
     command: CommandFlags
     prepared: Prepared | None

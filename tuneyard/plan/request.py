@@ -9,6 +9,7 @@ from typing import Any
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.flags import ALIASES, CommandFlags, RunFlags, SearchFlags, checked, unknown_flag
 from tuneyard.plan.catalog import is_built_in
+from tuneyard.s3 import is_s3
 
 PATH_FLAGS = ("data", "val", "test")
 _NAME_OR_PATH_FLAGS = ("model_name_or_path", "preprocessor", "dataset_name")
@@ -62,7 +63,18 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     _locate_files(request.data)
     for model, given in groups:
         given.update(checked(model, given).model_dump(include=set(given)))
+    _check_spannable(request.run, trainable)
     return request
+
+
+def _check_spannable(run: Mapping[str, Any], trainable: Any) -> None:
+    flag = "--distributed" if run.get("distributed") else "--num_nodes"
+    spans = run.get("distributed") or run.get("num_nodes", 1) > 1
+    if spans and not getattr(trainable, "_spans_nodes", False):
+        raise InputError(
+            f"{flag} spreads one transformer trial over several nodes, which {trainable.__name__} "
+            "cannot do. Leave it out: with --address, different trials still use every node."
+        )
 
 
 def _assignments(given: Any) -> Mapping[str, Any]:
@@ -100,7 +112,8 @@ def locate(path: str) -> str:
 
 
 def _named_files(text: str) -> dict[str, str]:
-    if Path(text).expanduser().exists() or not ("=" in text or "," in text):
+    one_object = is_s3(text) and "," not in text  # Its key may hold "=", as in year=2024/.
+    if one_object or Path(text).expanduser().exists() or not ("=" in text or "," in text):
         return {"val": text}
     files: dict[str, str] = {}
     for part in text.split(","):

@@ -9,6 +9,7 @@ from typing import Any
 from tuneyard.errors import InputError
 from tuneyard.hooks import FORMAT, MANIFEST
 from tuneyard.params import Choice, Domain, show
+from tuneyard.s3 import local_copy, place
 from tuneyard.spec import Code, SearchSpec
 
 
@@ -33,7 +34,7 @@ class Start:
 
 def find_start(given: str, code: Code) -> Start:
     """A search or a checkpoint stands for its best weights; `CHECKPOINT/last` for the last."""
-    path = Path(given).expanduser().resolve()
+    path = place(given)
     if not path.is_dir():
         raise InputError(f"--restore {given} is not a folder. Name a checkpoint or a search.")
     weights = path / "best" if (path / "best").is_dir() else path
@@ -42,7 +43,7 @@ def find_start(given: str, code: Code) -> Start:
     if file is None:
         # A plain Trainable can also start from a checkpoint that Ray Tune itself wrote.
         if code.kind == "plain" and not (path / "spec.json").exists() and any(path.iterdir()):
-            return Start(path, {})
+            return Start(local_copy(path), {})
         raise InputError(
             f"--restore {given} holds no weights. Name a search's best/ or a folder in its "
             "checkpoints/."
@@ -56,7 +57,7 @@ def find_start(given: str, code: Code) -> Start:
         raise InputError(f"--restore {given} is from a newer Tuneyard. Upgrade Tuneyard.")
     if kind != code.kind:
         raise InputError(f"--restore {given} holds a {kind} model; this space trains {code.kind}.")
-    return Start(weights, manifest)
+    return Start(local_copy(weights), manifest)
 
 
 def shape_settings(

@@ -11,6 +11,7 @@ from tuneyard.plan import hyperparameters
 from tuneyard.plan.catalog import FoundSpace, import_user_file, is_built_in
 from tuneyard.plan.plan import Plan, library_versions, pack_classes, prepare_data
 from tuneyard.plan.request import PATH_FLAGS, sort_flags
+from tuneyard.s3 import local_copy, place
 from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.state import SearchState
@@ -21,8 +22,7 @@ from tuneyard.usercode import PICKLED, load_class, source_files
 def plan_resume(
     folder: SearchFolder, found: FoundSpace | None, flags: Mapping[str, Any], scratch: Path
 ) -> Plan:
-    if folder.is_running():
-        raise folder.busy()
+    folder.check_idle()
     state = folder.read_state()
     old = state.spec
     warnings: list[str] = []
@@ -33,7 +33,7 @@ def plan_resume(
 
     given = sort_flags(flags, trainable, old.params)
     command = CommandFlags(**given.command)
-    if command.output and Path(command.output).expanduser().resolve() != folder.path:
+    if command.output and place(command.output) != folder.path:
         raise InputError("A resumed search stays in its folder. Leave out --output.")
     search, params = given.search, hyperparameters.typed(given.params, old.params, trainable)
     if found and not found.built_in:
@@ -54,7 +54,7 @@ def plan_resume(
     if spec.stop > old.stop:
         _check_continuable(state, folder, trainable)
 
-    start = folder.start if old.restore else None
+    start = local_copy(folder.start) if old.restore else None
     prepared = prepare_data(trainable, data, spec.seed, scratch, start)
     if prepared and (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
         raise InputError(
@@ -67,18 +67,19 @@ def plan_resume(
             warnings.append(
                 f"{name} was {old.versions[name]} and is now {now}; numbers may differ."
             )
-    return Plan(spec, folder, command, prepared, uri, space_file, old, warnings=warnings)
+    return Plan(spec, trainable, folder, command, prepared, uri, space_file, old, warnings=warnings)
 
 
 def _space_file(
     folder: SearchFolder, old: SearchSpec, found: FoundSpace | None, warnings: list[str]
 ) -> Path | None:
     """The file that the user names; else the original while it is unchanged; else our copy."""
+    code = local_copy(folder.code)
     if found:
         same = found.code.model_dump(exclude={"file"}) == old.code.model_dump(exclude={"file"})
         if not same or (found.built_in and found.name != old.space):
             raise InputError(f'{folder} is a search of "{old.space}". Resume it without a space.')
-        if found.file and not _matches_copy(found.file, folder):
+        if found.file and not _matches_copy(found.file, code):
             warnings.append(
                 f"{found.file.name} has changed. The rest of the search uses it as it is now."
             )
@@ -91,24 +92,26 @@ def _space_file(
     if old.code.file is None:
         return None
     file = Path(old.code.file)
-    if not _matches_copy(file, folder):
+    if not _matches_copy(file, code):
         if file.is_file():
             warnings.append(
                 f"{file.name} has changed. The search goes on with its own copy in code/; name "
                 "the file before --resume to use it as it is now."
             )
-        file = folder.code / file.name
+        file = code / file.name
         if not file.is_file():
-            raise InputError(f"{file} is missing. Name the space file before --resume.")
+            raise InputError(
+                f"{folder.code / file.name} is missing. Name the space file before --resume."
+            )
     import_user_file(file)
     return file
 
 
-def _matches_copy(file: Path, folder: SearchFolder) -> bool:
+def _matches_copy(file: Path, code: Path) -> bool:
     def contents(main: Path) -> dict[Path, bytes]:
         return {path.relative_to(main.parent): path.read_bytes() for path in source_files(main)}
 
-    copy = folder.code / file.name
+    copy = code / file.name
     return file.is_file() and copy.is_file() and contents(file) == contents(copy)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from tuneyard.errors import TuneyardError
 from tuneyard.hooks import MANIFEST
-from tuneyard.store import durable
+from tuneyard.s3 import Place
+from tuneyard.store import durable, storage
 from tuneyard.store.records import Checkpoint, Part
 
 START = "start"
@@ -45,7 +46,7 @@ def checksum(folder: Path) -> str:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self.folder = folder
 
     def write(
@@ -57,8 +58,7 @@ class Checkpoints:
     ) -> Checkpoint:
         """Has each part fill its folder. The result counts once the journal names it."""
         target = self.folder / f"t{trial}-e{epoch}"
-        staged = durable.staging_path(target)
-        try:
+        with storage.staging(target) as staged:
             for part, fill in parts.items():
                 with _writing():
                     staged.mkdir(exist_ok=True)
@@ -67,28 +67,26 @@ class Checkpoints:
             with _writing():
                 (staged / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
                 checksums = {part: checksum(staged / part) for part in parts}
-                durable.publish_folder(staged, target)
-        finally:
-            durable.remove(staged)
+                storage.publish(staged, target)
         return Checkpoint(name=target.name, epoch=epoch, checksums=checksums)
 
     @contextmanager
     def open(self, checkpoint: Checkpoint, part: Part) -> Iterator[Path]:
         """The part's folder, once its checksum is found right."""
-        path = self.folder / checkpoint.name / part
-        if not path.is_dir() or checksum(path) != checkpoint.checksums.get(part):
-            raise DamagedCheckpoint(checkpoint.name)
-        yield path
+        with storage.on_disk(self.folder / checkpoint.name / part) as path:
+            if not path.is_dir() or checksum(path) != checkpoint.checksums.get(part):
+                raise DamagedCheckpoint(checkpoint.name)
+            yield path
 
     def has(self, checkpoint: Checkpoint, part: Part) -> bool:
         return (self.folder / checkpoint.name / part).is_dir()
 
     def remove(self, name: str, part: Part | None = None) -> None:
-        durable.remove(self.folder / name / (part or ""))
+        storage.remove(self.folder / name / (part or ""))
 
     def sweep(self, wanted: Collection[str]) -> None:
         """Removes what a kill left behind. Anything else that a user put here stays."""
-        self.folder.mkdir(exist_ok=True)
+        storage.make_folder(self.folder)
         for path in self.folder.iterdir():
             if _OURS.fullmatch(path.name) and path.name not in wanted:
-                durable.remove(path)
+                storage.remove(path)

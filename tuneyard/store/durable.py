@@ -3,8 +3,6 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 STAGING = ".staging-"
@@ -32,18 +30,6 @@ def write_file(target: Path, text: str) -> None:
     finally:
         staged.unlink(missing_ok=True)
     flush(target.parent)
-
-
-@contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `target` unless filling it fails."""
-    staged = staging_path(target)
-    staged.mkdir()
-    try:
-        yield staged
-        publish_folder(staged, target)
-    finally:
-        remove(staged)
 
 
 def publish_folder(staged: Path, target: Path) -> None:

@@ -1,49 +1,54 @@
-"""One search folder."""
+"""One search folder, on a disk or on S3."""
 
-import fcntl
 import json
 import os
 import shutil
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from tuneyard.errors import InputError
 from tuneyard.hooks import FORMAT
+from tuneyard.s3 import Place, S3Path, place
 from tuneyard.spec import SearchSpec
-from tuneyard.store import durable
+from tuneyard.store import durable, storage
 from tuneyard.store.checkpoints import START, Checkpoints
 from tuneyard.store.journal import JournalReader, JournalWriter
+from tuneyard.store.lease import Lease
+from tuneyard.store.lock import DiskLock, Held
+from tuneyard.store.s3_journal import S3JournalReader, S3JournalWriter
 from tuneyard.store.state import SearchState
 
 _SPEC = "spec.json"
-_LOCK = ".tuneyard.lock"
 
 
 class SearchFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.path = path
         self.best = path / "best"
         self.code = path / "code"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
+        self._journal = path / "journal"
+        self._lock = Lease(path) if isinstance(path, S3Path) else DiskLock(path)
 
     @classmethod
     def find(cls, where: str | os.PathLike[str]) -> "SearchFolder":
         """The search at `where`, which may also be its `best/` or one of its checkpoints."""
-        path = Path(where).expanduser().resolve()
+        path = place(where)
         if not path.exists():
             raise InputError(f"{where} does not exist. Name a search folder.")
-        for candidate in [path, *path.parents[:3]]:
+        candidates: list[Place] = [path, *path.parents[:3]]
+        for candidate in candidates:
             if (candidate / _SPEC).is_file():
                 return cls(candidate)
         raise InputError(f"{where} is not a search folder: it holds no {_SPEC}.")
 
     def __str__(self) -> str:
         """The path as the user would type it from here."""
-        inside = self.path.is_relative_to(Path.cwd())
-        return str(self.path.relative_to(Path.cwd()) if inside else self.path)
+        if isinstance(self.path, Path) and self.path.is_relative_to(Path.cwd()):
+            return str(self.path.relative_to(Path.cwd()))
+        return str(self.path)
 
     def exists(self) -> bool:
         return (self.path / _SPEC).exists()
@@ -54,11 +59,11 @@ class SearchFolder:
             raise InputError(
                 f"{self} already holds a search. Continue it with --resume, or name a new --output."
             )
-        nearest = next(path for path in [self.path, *self.path.parents] if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"{nearest} is not a folder you can write to. Name another --output.")
-        # With our lock file and no spec, it is a search that was killed while being created.
-        if self.path.exists() and any(self.path.iterdir()) and not (self.path / _LOCK).exists():
+        _check_room(self.path)
+        names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
+        foreign = any(not name.startswith(durable.STAGING) for name in names)
+        # With our lock and no spec, it is a search that was killed while being created.
+        if foreign and self._lock.place.name not in names:
             raise InputError(f"{self} is not empty. Name a new folder with --output.")
 
     def read_spec(self) -> SearchSpec:
@@ -77,64 +82,67 @@ class SearchFolder:
             ) from None
 
     def write_spec(self, spec: SearchSpec) -> None:
-        durable.write_file(self.path / _SPEC, spec.model_dump_json(indent=2) + "\n")
+        storage.write_file(self.path / _SPEC, spec.model_dump_json(indent=2) + "\n")
 
     def read_state(self) -> SearchState:
         return SearchState(self.read_spec(), self.journal_reader().read())
 
-    def journal_reader(self) -> JournalReader:
-        return JournalReader(self.path / "journal")
+    def journal_reader(self) -> JournalReader | S3JournalReader:
+        if isinstance(self._journal, S3Path):
+            return S3JournalReader(self._journal)
+        return JournalReader(self._journal)
 
-    def journal_writer(self) -> JournalWriter:
-        return JournalWriter(self.path / "journal")
+    def journal_writer(self) -> JournalWriter | S3JournalWriter:
+        if isinstance(self._journal, S3Path):
+            assert isinstance(self._lock, Lease)
+            return S3JournalWriter(self._journal, self._lock.check)
+        return JournalWriter(self._journal)
 
     def changed_at(self) -> float:
-        return max(
-            path.stat().st_mtime for path in [self.path / _SPEC, *self.path.glob("journal/*")]
-        )
+        segments = sorted(self._journal.iterdir(), key=str) if self._journal.is_dir() else []
+        return max(map(storage.changed_at, [self.path / _SPEC, *segments[-1:]]))
 
-    def keep_files(self, target: Path, files: Mapping[Path, Path]) -> None:
+    def keep_files(self, target: Place, files: Mapping[Path, Path]) -> None:
         """Copies files, given by their new relative path, into a folder of this search."""
-        target.parent.mkdir(exist_ok=True)
-        with durable.new_folder(target) as staged:
+        storage.make_folder(target.parent)
+        with storage.new_folder(target) as staged:
             for relative, source in files.items():
                 (staged / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, staged / relative)
 
     def new_best(self) -> AbstractContextManager[Path]:
         """A folder to fill, which then replaces `best/` whole."""
-        return durable.new_folder(self.best)
+        return storage.new_folder(self.best)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Holds the folder for this process. The system lets go when the process dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / _LOCK).open("a") as file:
-            # `is_running` in another process holds the lock for an instant.
-            for _ in range(20):
-                if _try_lock(file.fileno(), fcntl.LOCK_EX):
-                    break
-                time.sleep(0.025)
-            else:
-                raise self.busy()
-            for leftover in self.path.glob(f"{durable.STAGING}*"):
-                durable.remove(leftover)
-            yield
+    def lock(self, say: Callable[[str], None] = print) -> Iterator[None]:
+        """Holds the folder for this process. `say` explains a wait."""
+        try:
+            with self._lock.hold(say):
+                yield
+        except Held:
+            raise self.busy() from None
 
     def busy(self) -> InputError:
         return InputError(f"Another process is running {self}. Wait for it, or stop it first.")
 
     def is_running(self) -> bool:
-        try:
-            with (self.path / _LOCK).open() as file:
-                return not _try_lock(file.fileno(), fcntl.LOCK_SH)
-        except OSError:
-            return False
+        return self._lock.is_held()
+
+    def check_idle(self) -> None:
+        """On S3 the holder may be dead, which only `lock` takes the time to find out."""
+        if isinstance(self._lock, DiskLock) and self.is_running():
+            raise self.busy()
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _check_room(path: Place) -> None:
+    if isinstance(path, S3Path):
+        if not path.parents:
+            raise InputError(f"{path} is a whole bucket. Name a folder in it: {path}/NAME.")
+        if path.is_file():
+            raise InputError(f"{path} is a file. Name another --output.")
+        path.check_bucket()
+        return
+    nearest = next(folder for folder in [path, *path.parents] if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is not a folder you can write to. Name another --output.")

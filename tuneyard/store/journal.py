@@ -16,6 +16,26 @@ def _segments(folder: Path) -> list[Path]:
     return sorted(folder.glob("[0-9]" * 6 + ".jsonl"))
 
 
+def as_line(record: Record) -> bytes:
+    return record.model_dump_json(exclude_none=True).encode() + b"\n"
+
+
+def parse(content: bytes, segment: object, offset: int = 0) -> tuple[list[Record], int]:
+    """The whole lines of what a segment holds from `offset` on, and the offset after them."""
+    *lines, _torn = content.split(b"\n")
+    records = []
+    for line in lines:
+        try:
+            records.append(_RECORD.validate_json(line))
+        except ValidationError:
+            raise InputError(
+                f"{segment} is damaged at byte {offset}. Restore it from a copy, or cut it "
+                "there and delete any later segments to go back to that point."
+            ) from None
+        offset += len(line) + 1
+    return records, offset
+
+
 class JournalWriter:
     """Appends to a new segment, so that a line torn by a kill stays the last of its own."""
 
@@ -28,7 +48,7 @@ class JournalWriter:
 
     def append(self, record: Record) -> None:
         """Returns once the record is on disk. After an error, it counts as never written."""
-        line = unwritten = record.model_dump_json(exclude_none=True).encode() + b"\n"
+        line = unwritten = as_line(record)
         try:
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
@@ -57,15 +77,6 @@ class JournalReader:
             offset = self._offsets.get(segment.name, 0)
             with segment.open("rb") as file:
                 file.seek(offset)
-                *lines, _torn = file.read().split(b"\n")
-            for line in lines:
-                try:
-                    records.append(_RECORD.validate_json(line))
-                except ValidationError:
-                    raise InputError(
-                        f"{segment} is damaged at byte {offset}. Restore it from a copy, or cut it "
-                        "there and delete any later segments to go back to that point."
-                    ) from None
-                offset += len(line) + 1
-            self._offsets[segment.name] = offset
+                new, self._offsets[segment.name] = parse(file.read(), segment, offset)
+            records += new
         return records

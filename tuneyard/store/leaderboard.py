@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tuneyard.s3 import Place
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.state import SearchState, Trial
 
@@ -81,8 +82,8 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
 class Results:
     """What `tuneyard.search` returns."""
 
-    def __init__(self, folder: Path, state: SearchState) -> None:
-        self.folder = folder
+    def __init__(self, folder: Place, state: SearchState) -> None:
+        self.folder = folder if isinstance(folder, Path) else str(folder)
         self.best = best(state)
         self._state = state
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tuneyard.errors import InputError
+from tuneyard.s3 import Place, place
 from tuneyard.store.folder import SearchFolder
 
 RESULTS = Path("results")
@@ -28,11 +29,15 @@ def remember(folder: SearchFolder) -> None:
 
 def searches() -> list[SearchFolder]:
     """The most recently changed first."""
-    paths = {path.resolve() for path in RESULTS.glob("*")}
+    paths: set[Place] = {path.resolve() for path in RESULTS.glob("*")}
     with suppress(OSError, ValueError):
-        paths |= {Path(json.loads(line)) for line in _index().read_text().splitlines()}
-    found = [folder for folder in map(SearchFolder, paths) if folder.exists()]
-    return sorted(found, key=SearchFolder.changed_at, reverse=True)
+        paths |= {place(json.loads(line)) for line in _index().read_text().splitlines()}
+    times = {}
+    for folder in map(SearchFolder, paths):
+        with suppress(OSError):  # S3 may be out of reach from here, or today.
+            if folder.exists():
+                times[folder] = folder.changed_at()
+    return sorted(times, key=times.__getitem__, reverse=True)
 
 
 def latest(space: str | None = None) -> SearchFolder:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tuneyard.s3 import place
 from tuneyard.store.folder import SearchFolder
 from tuneyard.tracking.mirror import Mirror
 
@@ -19,7 +20,7 @@ _PAUSE = 3.0
 
 
 def main() -> None:
-    folder, uri = SearchFolder(Path(sys.argv[1])), os.environ["MLFLOW_TRACKING_URI"]
+    folder, uri = SearchFolder(place(sys.argv[1])), os.environ["MLFLOW_TRACKING_URI"]
     lock = Path(tempfile.gettempdir()) / f"tuneyard-mirror-{folder.read_spec().id}.lock"
     # MLflow leaves an empty mlruns/ in the working folder.
     with FileLock(lock), tempfile.TemporaryDirectory() as elsewhere, chdir(elsewhere):

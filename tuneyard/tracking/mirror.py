@@ -11,6 +11,7 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.leaderboard import best_metrics, search_status, trial_status
 from tuneyard.store.state import SearchState, Trial
+from tuneyard.store.storage import on_disk
 from tuneyard.tracking.client import connect, experiment_id, legal_name
 from tuneyard.tracking.winner import log_winner
 
@@ -119,8 +120,9 @@ class Mirror:
                 tested = {f"test_{name}": value for name, value in (export.test or {}).items()}
                 scores = best_metrics(winner) | tested
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
-                if uri := log_winner(self._client, run.id, self._folder.best):
-                    tags["tuneyard.model"] = uri
+                with on_disk(self._folder.best) as best:
+                    if uri := log_winner(self._client, run.id, best):
+                        tags["tuneyard.model"] = uri
                 run.status = ""  # Logging a model ends the run, whatever its true state.
         self._set_status(run, status, tags, state.last_at)
 

@@ -24,7 +24,7 @@ class MirrorProcess:
         self._uri = uri
         self._process = subprocess.Popen(
             # -P keeps the user's own modules from shadowing MLflow's imports.
-            [sys.executable, "-P", "-c", _PROGRAM, folder.path, Path(__file__).parents[2]],
+            [sys.executable, "-P", "-c", _PROGRAM, str(folder.path), Path(__file__).parents[2]],
             env=_IMPATIENT | os.environ | _PRIVATE | {"MLFLOW_TRACKING_URI": uri},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

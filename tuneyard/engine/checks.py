@@ -1,0 +1,116 @@
+"""What the nodes are asked before any trial: can they write the folder, and use their GPUs?"""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from tuneyard.engine.entry import enter, set_variables
+from tuneyard.engine.faults import describe
+from tuneyard.engine.messages import Job
+from tuneyard.engine.nodes import live_nodes, run_on
+from tuneyard.engine.resources import Node
+from tuneyard.errors import InputError
+from tuneyard.s3 import Place, S3Path
+from tuneyard.store import durable, storage
+
+Waiting = Callable[[float], None]
+"""Called several times a second with the seconds waited so far. It may raise."""
+
+
+def wait_for(references: list[Any], waiting: Waiting) -> None:
+    began = time.monotonic()
+    while references := ray.wait(references, num_returns=len(references), timeout=0.2)[1]:
+        waiting(time.monotonic() - began)
+
+
+def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
+    """Each node reads what the driver wrote and writes back, so a namesake folder won't pass."""
+    with _probe(job.folder) as probe:
+        answers = {node: run_on(node.id, _answer, job, probe, node.id) for node in nodes}
+        if answers:
+            wait_for(list(answers.values()), waiting)
+        for node, answer in answers.items():
+            try:
+                problem = ray.get(answer)
+            except ray.exceptions.RayError as error:
+                if node not in live_nodes():
+                    continue
+                raise InputError(_cannot_run(node, error)) from None
+            if problem:
+                raise InputError(
+                    f"The node {node.address} cannot write to {job.folder}: {problem}\n"
+                    + (
+                        "Each node needs credentials of its own, since Tuneyard sends none."
+                        if isinstance(job.folder, S3Path)
+                        else "Give --output a folder that every node mounts at the same path, or "
+                        "s3://BUCKET/NAME."
+                    )
+                )
+
+
+@contextmanager
+def _probe(folder: Place) -> Iterator[Place]:
+    """A folder that holds the driver's file. Afterwards all is as it was."""
+    probe = folder / f"{durable.STAGING}{uuid.uuid4().hex[:12]}"
+    places: list[Place] = [folder, *(folder.parents if isinstance(folder, Path) else [])]
+    made = [path for path in places if not path.exists()]
+    try:
+        try:
+            storage.make_folder(probe)
+            storage.write_file(probe / "driver", "")
+        except OSError as error:
+            raise InputError(f"{folder} cannot be written. {error}") from None
+        yield probe
+    finally:
+        with suppress(OSError):
+            storage.remove(probe)
+            for path in made:
+                if not any(path.iterdir()):
+                    storage.remove(path)
+
+
+def _answer(job: Job, probe: Place, name: str) -> str | None:
+    set_variables(job)
+    try:
+        (probe / "driver").read_bytes()
+        storage.write_file(probe / name, "")
+    except FileNotFoundError:
+        return "it does not see what this machine writes there."
+    except OSError as error:
+        return str(error)
+    return None
+
+
+def _cannot_run(node: Node, error: Exception) -> str:
+    return (
+        f"The node {node.address} cannot run Tuneyard: {str(error).strip().splitlines()[-1]}\n"
+        "Install Tuneyard's libraries on it. If you called ray.init() yourself, pass address= to "
+        "search() instead, so that Tuneyard's own code is sent to the nodes."
+    )
+
+
+def gpu_problem(job: Job, waiting: Waiting) -> str | None:
+    """Why the framework cannot use a trial's GPUs, asked of a process that holds them."""
+    # After one call the process exits, and so gives back the memory that the framework took.
+    task = ray.remote(num_cpus=job.spec.cpu, num_gpus=job.gpus, max_calls=1)(_try_gpus)
+    answer = task.remote(job)
+    try:
+        wait_for([answer], waiting)
+        return ray.get(answer)
+    except ray.exceptions.RayError as error:
+        return f"The process that tried the GPUs died. Check the GPU driver.\n{error}"
+    finally:
+        ray.cancel(answer, force=True)
+
+
+def _try_gpus(job: Job) -> str | None:
+    try:
+        trainable: Any = enter(job).trainable
+        return trainable._check_gpus(job.gpus)
+    except Exception as error:
+        return f"The GPUs could not be tried.\n{describe(error)}"
