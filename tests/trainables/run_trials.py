@@ -1,0 +1,36 @@
+"""Drives built-in Trainables as a worker does. The contract suite runs this in two processes."""
+
+import json
+import pkgutil
+import sys
+from pathlib import Path
+
+from tuneyard.engine.subject import Subject
+from tuneyard.hooks import TrialContext, Workplace
+from tuneyard.trainables.base import _shared_trainer
+
+EPOCHS, HALFWAY = 4, 2
+
+
+def run(case, config, name, resume=None):
+    folder = Path(case["folder"])
+    context = TrialContext(Workplace(folder / "data"), trial=0, seed=7, epochs=EPOCHS)
+    subject = Subject(pkgutil.resolve_name(case["trainable"]), config, context, str(folder))
+    if resume:
+        subject.load(folder / resume, HALFWAY)
+    for epoch in range(HALFWAY + 1 if resume else 1, EPOCHS + 1):
+        row, _ = subject.train(epoch, lambda done, total: None)
+        if epoch in (HALFWAY, EPOCHS):
+            subject.save(folder / f"{name}-{epoch}")
+    (folder / f"{name}.json").write_text(json.dumps(row))
+    subject.close()
+
+
+for case in json.loads(Path(sys.argv[2]).read_text()):
+    if sys.argv[1] == "first":
+        run(case, case["config"], "unbroken")
+        run(case, case["config"] | case["other"], "other")
+        run(case, case["config"], "reused")
+    else:
+        _shared_trainer.cache_clear()
+        run(case, case["config"], "continued", resume=f"unbroken-{HALFWAY}")

@@ -1,0 +1,82 @@
+"""What every built-in Trainable promises, compared on its weights."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from tuneyard.plan.catalog import find_space, space_names
+from tuneyard.plan.new import plan_new
+from tuneyard.usercode import import_path
+
+pytestmark = pytest.mark.slow
+
+KERAS = {"layers": [8, 8], "dropout": 0.2, "weight_decay": 0.01, "batch_size": 64}
+TEXT = {"lr": 1e-3, "batch_size": 16}
+OTHER = {"lr": 0.02, "batch_size": 32, "weight_decay": 0.1}
+CASES = ["regression", "classification", "classes", "number", "decoder", "tags"]
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory, shop_files, reviews_csv, names_conll, tiny_model, tiny_decoder):
+    reviews = {"data": reviews_csv, "first_sequence": "text", "model_name_or_path": tiny_model}
+    searches = {
+        "regression": ("a", shop_files | {"target": "rent"}, KERAS),
+        "classification": ("b", shop_files | {"target": "band"}, KERAS | {"scaling": "embedding"}),
+        "classes": ("text", reviews | {"label": "label"}, TEXT),
+        "number": ("text", reviews | {"label": "year", "second_sequence": "reply"}, TEXT),
+        "decoder": ("text", reviews | {"label": "label", "model_name_or_path": tiny_decoder}, TEXT),
+        "tags": ("tokens", {"data": names_conll, "model_name_or_path": tiny_model}, TEXT),
+    }
+    found = {}
+    for name, (space, flags, config) in searches.items():
+        folder = tmp_path_factory.mktemp(name)
+        plan = plan_new(find_space(space), flags, folder)
+        found[name] = {"folder": str(folder), "config": config, "other": OTHER}
+        found[name] |= {"trainable": plan.spec.code.trainable, "metrics": plan.prepared.metrics}
+    file = tmp_path_factory.mktemp("cases") / "cases.json"
+    file.write_text(json.dumps(list(found.values())))
+    # Without a cluster, Ray would look for this machine's outside address.
+    env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    for process in ("first", "second"):
+        script = Path(__file__).with_name("run_trials.py")
+        subprocess.run([sys.executable, script, process, file], check=True, env=env)
+    return found
+
+
+def result(case, name):
+    folder = Path(case["folder"])
+    saved = folder / f"{name}-4"
+    if (saved / "weights.npz").exists():
+        with np.load(saved / "weights.npz") as file:
+            arrays = dict(file)
+    else:
+        arrays = safetensors.numpy.load_file(saved / "model.safetensors")
+    weights = {key: array.tobytes() for key, array in arrays.items()}
+    return weights, json.loads((folder / f"{name}.json").read_text())
+
+
+def test_every_built_in_trainable_has_a_case(cases):
+    built_in = {import_path(find_space(name).trainable) for name in space_names()}
+    assert built_in == {case["trainable"] for case in cases.values()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_loaded_in_a_new_process_and_continued_equals_never_stopping(cases, name):
+    assert result(cases[name], "continued") == result(cases[name], "unbroken")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reused_worker_equals_a_new_one(cases, name):
+    assert result(cases[name], "reused") == result(cases[name], "unbroken")
+    assert result(cases[name], "other")[0] != result(cases[name], "unbroken")[0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_epoch_reports_the_metrics_that_were_announced(cases, name):
+    assert set(result(cases[name], "unbroken")[1]) == {"epoch", *cases[name]["metrics"]}
