@@ -1,10 +1,11 @@
 """One batch on several devices, through `tf.distribute.MirroredStrategy`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+from tuneyard.errors import InputError
 from tuneyard.models.keras.framework import keras, tf
 from tuneyard.models.keras.network import Inputs
 from tuneyard.models.keras.steps import Step
@@ -30,9 +31,6 @@ class MirroredStep(Step):
         self.strategy, self._step = strategy, step
         with strategy.scope():
             self._seeds = global_seed_generator()
-        for layer in self.network.body._flatten_layers():
-            if isinstance(layer, keras.layers.BatchNormalization):
-                layer.synchronized = True
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -57,7 +55,13 @@ class MirroredStep(Step):
             )
 
         parts = strategy.experimental_distribute_values_from_function(part)
-        with _weighted_gradients(weights), _shared_seeds(self._seeds):
+        with (
+            _explained(),
+            _weighted_gradients(weights),
+            _whole_batch_statistics(weights),
+            _shared_seeds(self._seeds),
+            tf.variable_creator_scope(_outside_the_trace),
+        ):
             results = strategy.run(self._step.__call__, parts)
         losses, outputs = zip(*strategy.experimental_local_results(results), strict=True)
         loss = tf.reduce_sum(tf.cast(tf.stack(losses), tf.float32) * weights)
@@ -71,6 +75,20 @@ class MirroredStep(Step):
                 # With the same seed, each device would drop the same units from its rows.
                 is_seed = "seed_generator_state" in first.name
                 copy.assign(first + [device * _SEED_STRIDE, 0] if is_seed else first)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "merge_call" not in str(error):
+            raise
+        raise InputError(
+            "This model cannot be split between devices: it applies gradients or batch "
+            "normalisation inside tf.cond or a tf.function, as gradient_accumulation_steps does. "
+            "Do without that, or use --gpu 1."
+        ) from None
 
 
 @contextlib.contextmanager
@@ -101,6 +119,37 @@ def _weighted_gradients(weights: tf.Tensor) -> Iterator[None]:
         mock.patch("keras.src.losses.loss.scale_loss_for_distribution", lambda loss: loss),
     ):
         yield
+
+
+def _whole_batch_statistics(weights: tf.Tensor) -> contextlib.AbstractContextManager:
+    """Batch normalisation over all devices. Keras's `synchronized` takes their shares as equal."""
+    stock = keras.layers.BatchNormalization._moments
+
+    def weighted_mean(value: tf.Tensor) -> tf.Tensor:
+        replica = tf.distribute.get_replica_context()
+        own = _times(value, tf.gather(weights, replica.replica_id_in_sync_group))
+        return replica.all_reduce(tf.distribute.ReduceOp.SUM, own)
+
+    @tf.custom_gradient
+    def over_devices(value: tf.Tensor) -> Any:
+        # The true gradient has this device's weight as a factor too. The optimizer applies that.
+        return weighted_mean(value), weighted_mean
+
+    def moments(layer: keras.Layer, inputs: tf.Tensor, mask: Any) -> Any:
+        if mask is not None:
+            return stock(layer, inputs, mask)
+        axes = list(layer._reduction_axes)
+        mean = over_devices(tf.reduce_mean(inputs, axes, keepdims=True))
+        squares = tf.math.squared_difference(inputs, tf.stop_gradient(mean))
+        return tf.squeeze(mean, axes), over_devices(tf.reduce_mean(squares, axes))
+
+    return mock.patch.object(keras.layers.BatchNormalization, "_moments", moments)
+
+
+def _outside_the_trace(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    """A step may make variables, as metrics do, and a trace cannot copy one to a second device."""
+    with tf.init_scope():
+        return create(**options)
 
 
 def _times(gradient: Any, factor: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,26 @@
+"""The second of two gloo processes."""
+
+from tuneyard.hooks import Workplace
+
+HOST = "127.0.0.1"
+_trainer = None
+
+
+def seated(data, model, rank):
+    from tuneyard.models.transformer.parallel import ParallelTrainer
+    from tuneyard.models.transformer.ranks import Seat
+
+    return ParallelTrainer(Workplace(data, model), Seat(rank, 2, 1, HOST))
+
+
+def join(data, model, port):
+    from tuneyard.models.transformer import ranks
+
+    global _trainer
+    ranks.leave()
+    _trainer = seated(data, model, 1)
+    _trainer.join(ranks.reach_meeting(HOST, port))
+
+
+def follow():
+    _trainer.follow()

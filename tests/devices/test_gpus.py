@@ -1,0 +1,146 @@
+"""What is asked of the frameworks when there is a GPU, with a stand-in for the card."""
+
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tuneyard.errors import TuneyardError
+from tuneyard.hooks import Workplace
+from tuneyard.models.devices import CONTEXT_BYTES, memory_share
+from tuneyard.params import Choice, Range
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(("gpus", "card"), [(0.25, 16 * GIB), (0.5, 80 * GIB), (0.125, 24 * GIB)])
+def test_the_shares_of_a_card_and_their_contexts_fill_it(gpus, card):
+    assert (memory_share(gpus, card) + CONTEXT_BYTES) / gpus == card
+
+
+def test_a_share_smaller_than_a_context_still_has_memory():
+    assert memory_share(1 / 32, 8 * GIB) == GIB // 8
+
+
+@pytest.mark.slow
+def test_keras_refuses_a_gpu_that_it_cannot_use(bands, monkeypatch):
+    from tuneyard.models.keras.framework import tf
+    from tuneyard.models.keras.trainer import KerasTrainer
+    from tuneyard.trainables.keras import KerasTrainable
+
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["a card"])
+    assert KerasTrainable._check_gpus(0.25) is None
+    problem = KerasTrainable._check_gpus(2)
+    assert "1 of the 2 GPUs" in problem and "pip install '.[cuda]'" in problem
+    with pytest.raises(TuneyardError, match="make install GPU=keras"):
+        KerasTrainer(Workplace(bands, gpus=2))
+
+
+@pytest.mark.slow
+def test_keras_is_capped_to_its_share_of_the_card(monkeypatch):
+    from tuneyard.models.keras import hardware
+
+    def total_memory(size, card):
+        size.contents.value = 16 * GIB
+        return 0
+
+    driver = SimpleNamespace(
+        cuInit=lambda flags: 0, cuDeviceGet=lambda card, at: 0, cuDeviceTotalMem_v2=total_memory
+    )
+    config, asked = hardware.tf.config, []
+    monkeypatch.setattr(hardware.ctypes, "CDLL", lambda name: driver)
+    monkeypatch.setattr(config, "list_physical_devices", lambda kind: ["a card"])
+    monkeypatch.setattr(config, "set_logical_device_configuration", lambda *a: asked.append(a))
+    assert hardware.claim_devices(0.25, 1) == ["GPU:0"]
+    assert asked == [("a card", [config.LogicalDeviceConfiguration(memory_limit=3584)])]
+
+
+@pytest.mark.slow
+def test_torch_refuses_a_gpu_that_it_cannot_use(texts, monkeypatch):
+    import torch
+
+    from tuneyard.models.transformer.trainer import TransformerTrainer
+    from tuneyard.trainables.transformer import TransformerTrainable
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "pip install --force-reinstall torch" in TransformerTrainable._check_gpus(1)
+    with pytest.raises(TuneyardError, match="0 of the 1 GPU that"):
+        TransformerTrainer(Workplace(texts["classes"], gpus=0.5))
+
+
+@pytest.fixture
+def torch_card(monkeypatch):
+    """torch with one card of 16 GiB. Gives the fractions that it is limited to."""
+    import torch
+
+    fractions = []
+    for name, stand_in in {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "set_device": lambda index: None,
+        "get_device_properties": lambda index: SimpleNamespace(total_memory=16 * GIB),
+        "set_per_process_memory_fraction": lambda fraction, index: fractions.append(fraction),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
+    return fractions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpus", "fractions"), [(0.25, [3.5 / 16]), (1, [])])
+def test_torch_is_capped_to_its_share_of_the_card(torch_card, gpus, fractions):
+    from tuneyard.models.transformer.hardware import pick_device
+
+    assert str(pick_device(gpus)) == "cuda:0"
+    assert torch_card == fractions
+
+
+@pytest.mark.slow
+def test_torch_reports_a_card_that_it_has_no_kernels_for(torch_card, monkeypatch):
+    from tuneyard.models.transformer.hardware import gpu_problem
+
+    def no_kernel(size, device):
+        raise RuntimeError("CUDA error: no kernel image is available\nMore advice")
+
+    monkeypatch.setattr("torch.ones", no_kernel)
+    assert "this GPU (CUDA error: no kernel image is available). Install" in gpu_problem(1)
+
+
+@pytest.mark.slow
+def test_fp16_keeps_its_loss_scale_after_a_checkpoint_of_another_precision(tiny_model):
+    from transformers import BertModel
+
+    from tuneyard.models.transformer.optimizer import FIRST_LOSS_SCALE, Optimizer
+
+    network = BertModel.from_pretrained(tiny_model)
+    half = Optimizer(network, 0, {}, fp16=True)
+    half.load_state(Optimizer(network, 0, {}, fp16=False).state())
+    assert half.loss_scale == FIRST_LOSS_SCALE
+
+
+def test_an_mlp_is_too_small_unless_its_largest_point_is_large(bands):
+    from tuneyard.models.keras.size import too_small
+
+    batches = {"batch_size": Range(low=32, high=512, integer=True)}
+    small = too_small(bands, {"layers": Choice(values=[[8], [64, 64]])} | batches)
+    assert "too small" in small and "512 rows a batch" in small
+    assert too_small(bands, {"layers": Choice(values=[[8], [8192] * 3])} | batches) is None
+    assert too_small(bands, {"width": Choice(values=[8])}) is None
+
+
+@pytest.mark.slow
+def test_a_transformer_is_judged_by_its_config_without_loading_torch(texts, tmp_path):
+    from tuneyard.models.transformer.size import too_small
+
+    program = (
+        "import pathlib, sys\nfrom tuneyard.models.transformer.size import too_small\n"
+        "print(too_small(pathlib.Path(sys.argv[1]), {}), 'torch' in sys.modules)"
+    )
+    said = subprocess.check_output([sys.executable, "-c", program, texts["classes"]], text=True)
+    assert "about 24,576 weights" in said and said.endswith("False\n")
+    large = shutil.copytree(texts["classes"], tmp_path / "large")
+    (large / "pretrained" / "config.json").write_text(json.dumps({"n_embd": 1600, "n_layer": 48}))
+    assert too_small(large, {}) is None
