@@ -37,7 +37,8 @@ def test_interrupted_search_on_s3_ends_as_on_a_disk_and_can_be_copied_to_one(fol
     simulate(folder)
     assert outcome(folder) == outcome(on_disk) == outcome(SearchFolder(local_copy(folder.path)))
     assert checkpoint_names(folder) == checkpoint_names(on_disk)
-    assert SearchFolder.find(f"{folder}/checkpoints/t0-e9/last/").path == folder.path
+    kept = checkpoint_names(folder)[0]
+    assert SearchFolder.find(f"{folder}/checkpoints/{kept}/last/").path == folder.path
     recent.remember(folder)
     assert recent.latest().path == folder.path
 

@@ -31,11 +31,11 @@ def test_trials_take_a_node_each_and_outlive_the_loss_of_one(two_nodes, unbroken
     flags = ["--gpu", 2, "--address", two_nodes.address, "--output", "s"]
     with gated_search(tmp_path / "log", *flags, env=two_nodes.env) as search:
         search.wait_until(lambda: len(search.at_gate()) == 2)
-        first = {place["node"]: place for place in search.at_gate()}
+        first = {seen["node"]: seen for seen in search.at_gate()}
         assert sorted(first) == ["head", "second"]
-        for node, place in first.items():
-            assert sorted(place["gpus"].split(",")) == ["0", "1"]
-            ours, users = map(Path, place["code"])
+        for node, seen in first.items():
+            assert sorted(seen["gpus"].split(",")) == ["0", "1"]
+            ours, users = map(Path, seen["code"])
             assert "py_modules_files" in ours.parts and not ours.is_relative_to(ROOT)
             assert users.is_relative_to(two_nodes.folder / node)
         try:
@@ -48,9 +48,9 @@ def test_trials_take_a_node_each_and_outlive_the_loss_of_one(two_nodes, unbroken
 
     assert numbers("s") == unbroken
     moved = first["second"]["trial"]
-    nodes = [place["node"] for place in search.places() if place["trial"] == moved]
+    nodes = [seen["node"] for seen in search.places() if seen["trial"] == moved]
     assert nodes == ["second"] * 5 + ["head"] * 5
-    runs = Counter((place["trial"], place["epoch"]) for place in search.places())
+    runs = Counter((seen["trial"], seen["epoch"]) for seen in search.places())
     assert [key for key, count in runs.items() if count > 1] == [(moved, 5)]
     assert not list(two_nodes.folder.glob("head/tuneyard-scratch-shipment-*"))
 
@@ -68,7 +68,7 @@ def test_autoscaling_cluster_is_waited_for_and_each_node_that_joins_gets_work(
             for name in ("third", "fourth"):
                 two_nodes.ask("add", name, 3)
                 added.append(name)
-                search.wait_until(lambda: [place["node"] for place in search.at_gate()] == added)
+                search.wait_until(lambda: [seen["node"] for seen in search.at_gate()] == added)
             search.finish()
     finally:
         two_nodes.ask("announce_autoscaler", False)

@@ -70,8 +70,10 @@ def _probe(folder: Place) -> Iterator[Place]:
         with suppress(OSError):
             storage.remove(probe)
             for path in made:
-                if not any(path.iterdir()):
-                    storage.remove(path)
+                if isinstance(path, Path):
+                    path.rmdir()  # It fails if another search has begun there meanwhile.
+                elif not path.iterdir():
+                    path.remove()
 
 
 def _answer(job: Job, probe: Place, name: str) -> str | None:

@@ -70,8 +70,8 @@ class Preflight:
         if (problem := checks.gpu_problem(job, waiting)) is None:
             return
         if spec.gpu and (spec.strict_resources or not cluster.local):
-            raise InputError(f"{problem}\nTo train on the CPU instead, give --gpu 0.")
-        cluster.do_without_gpus(f"{problem} Trials run on the CPU.")
+            raise InputError(problem)
+        cluster.do_without_gpus(f"Trials run on the CPU. {problem}")
 
     def _waiting(self, explanation: Callable[[], str], patience: float) -> checks.Waiting:
         explained = False

@@ -99,8 +99,9 @@ class SearchFolder:
         return JournalWriter(self._journal)
 
     def changed_at(self) -> float:
-        segments = sorted(self._journal.iterdir(), key=str) if self._journal.is_dir() else []
-        return max(map(storage.changed_at, [self.path / _SPEC, *segments[-1:]]))
+        names = [path.name for path in self._journal.iterdir()] if self._journal.is_dir() else []
+        newest = [self._journal / max(names)] if names else []
+        return max(map(storage.changed_at, [self.path / _SPEC, *newest]))
 
     def keep_files(self, target: Place, files: Mapping[Path, Path]) -> None:
         """Copies files, given by their new relative path, into a folder of this search."""
