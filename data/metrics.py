@@ -7,6 +7,13 @@ import numpy as np
 from tuneyard.hooks import Scores
 
 
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    # numpy reduces over a short last axis slowly, so the classes go first.
+    by_class = np.ascontiguousarray(logits.T)
+    shifted = by_class - by_class.max(axis=0)
+    return (shifted - np.log(np.exp(shifted).sum(axis=0))).T
+
+
 def class_scores(truth: np.ndarray, probabilities: np.ndarray) -> Scores:
     """Accuracy, macro F1 over the classes that are present or predicted, and AUC for two."""
     truth, probabilities = np.asarray(truth, dtype=np.intp), np.asarray(probabilities)

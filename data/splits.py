@@ -6,6 +6,8 @@ import numpy as np
 
 from tuneyard.data.cells.kinds import ColumnReader
 from tuneyard.data.cells.names import name_keys
+from tuneyard.data.cells.numbers import looks_like_number
+from tuneyard.data.cells.spelling import as_text
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
 from tuneyard.flags import SourceFlags
@@ -134,8 +136,13 @@ def _groups(table: Table, column: str) -> np.ndarray:
 
 def _times(table: Table, column: str) -> np.ndarray:
     reader = ColumnReader(table)
-    is_date = reader.kind(column) == "date"
-    times = (reader.dates(column) if is_date else reader.numbers(column)).values
+    kind, cells = reader.kind(column), table.frame[column]
+    if kind == "name" and not as_text(cells).map(looks_like_number).any():
+        raise InputError(
+            f'{table.where(0)}: "{cells.iloc[0]}" in "{column}" is not a number or a date, which '
+            "--split time:COL needs. Write dates as 2024-01-31, or name another column."
+        )
+    times = (reader.dates(column) if kind == "date" else reader.numbers(column)).values
     if (gaps := np.isnan(times)).any():
         raise InputError(
             f'{table.where(int(gaps.argmax()))} has no "{column}", so --split time:{column} '

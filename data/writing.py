@@ -3,7 +3,9 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
+import math
 import os
 import re
 import uuid
@@ -14,10 +16,12 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_string_dtype
 
+from tuneyard.data.cells.spelling import bytes_as_text
 from tuneyard.errors import InputError
 
 Frames = Iterator[pd.DataFrame]
@@ -83,10 +87,23 @@ def _writer(path: Path) -> Callable[[Frames, IO[bytes]], None]:
     return writers[path.suffix.lower()]
 
 
+def _plain(value: Any) -> Any:
+    """As Python's own types. An array's text is rounded, and leaves out its middle if long."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return None if pd.isna(value) is True else bytes_as_text(value)
+
+
 def _inert(cells: pd.Series) -> pd.Series:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     if not (is_string_dtype(cells.dtype) or isinstance(cells.dtype, pd.CategoricalDtype)):
         return cells
+    if cells.dtype == object:
+        cells = pd.Series([_plain(cell) for cell in cells], cells.index, dtype=object)
     texts = cells.astype("str")
     # The csv module leaves a lone carriage return unquoted, and it would start a new row.
     if (returns := texts.str.contains("\r", regex=False)).any():
@@ -144,20 +161,28 @@ def _arrow_table(frame: pd.DataFrame) -> pa.Table:
 
 
 def _json(frames: Frames, file: IO[bytes], lines: bool) -> None:
+    """Not by `DataFrame.to_json`, which keeps only 15 decimal places: 1e-15 has one digit left."""
+
+    def text(value: Any) -> str:
+        return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+    def cell(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else _plain(value)
+
+    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=text).encode
     file.write(b"" if lines else b"[")
     before = ""
     for frame in frames:
-        if len(frame):
-            text = frame.to_json(
-                orient="records",
-                lines=lines,
-                date_format="iso",
-                double_precision=15,
-                force_ascii=False,
-            )
-            file.write((text if lines else before + text[1:-1]).encode())
+        names = [str(name) for name in frame.columns]
+        for row in _rows(frame):
+            record = encode(dict(zip(names, map(cell, row), strict=True)))
+            file.write((f"{record}\n" if lines else before + record).encode())
             before = ","
     file.write(b"" if lines else b"]\n")
+
+
+def _rows(frame: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
+    return zip(*(cells.tolist() for _, cells in frame.items()), strict=True)
 
 
 def _sheet(frames: Frames, file: IO[bytes]) -> None:
@@ -171,7 +196,7 @@ def _sheet(frames: Frames, file: IO[bytes]) -> None:
     def cell(value: Any) -> Any:
         if isinstance(value, pd.Timestamp) and value.tzinfo is None:
             return value
-        if pd.isna(value) is True:
+        if value is None:
             return None
         if isinstance(value, int | float) and abs(value) < 1e15:
             return value
@@ -188,8 +213,8 @@ def _sheet(frames: Frames, file: IO[bytes]) -> None:
                 raise InputError(f"An xlsx sheet holds {_SHEET_ROWS:,} rows. Write .csv instead.")
             if number == 0:
                 sheet.append([cell(str(name)) for name in frame.columns])
-            for row in zip(*(cells.tolist() for _, cells in frame.items()), strict=True):
-                sheet.append([cell(value) for value in row])
+            for row in _rows(frame):
+                sheet.append([cell(_plain(value)) for value in row])
     except BaseException:
         sheet.close()
         raise

@@ -21,7 +21,10 @@ _DATE = "|".join(
         rf"^(?:[A-Za-z]+,? )?{_MONTH}[- ](?:[0-9]{{1,2}}[a-z]{{0,2}},?[- ])?[0-9]{{4}}",
     ]
 )
+_ZONES = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+"""Those of RFC 2822. Other abbreviations each stand for several zones."""
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("us")
+_DOUBTFUL_FROM = pd.Timestamp("2040").timestamp()
 
 
 def looks_like_date(text: str) -> bool:
@@ -42,8 +45,11 @@ def parse_dates(
     # The rest goes cell by cell. 2024-13-01 is left out, or it would be read as 13 January.
     rest = np.isnan(seconds) & texts.str.contains("[A-Za-z,]").to_numpy()
     if rest.any():
+        zoned = texts[rest]
+        for zone, offset in _ZONES.items():
+            zoned = zoned.str.replace(rf" {zone}$", f" {offset:+03}00", regex=True)
         with warnings.catch_warnings(action="ignore"):
-            slow = pd.to_datetime(texts[rest], format="mixed", utc=True, errors="coerce")
+            slow = pd.to_datetime(zoned, format="mixed", utc=True, errors="coerce")
         seconds[rest] = _seconds(slow)
     return seconds[codes], (np.isnan(seconds) & ~missing.to_numpy())[codes]
 
@@ -83,3 +89,11 @@ def two_way_dates(cells: pd.Series) -> np.ndarray:
     if is_datetime64_any_dtype(cells) or not as_text(cells).str.fullmatch(_YEAR_LAST).any():
         return np.zeros(len(cells), dtype=bool)
     return np.abs(parse_dates(cells, "dmy")[0] - parse_dates(cells, "mdy")[0]) > 0
+
+
+def doubtful_centuries(cells: pd.Series, seconds: np.ndarray) -> np.ndarray:
+    """A mask of the dates such as 3/25/65, read as 2065, that may well be birthdays."""
+    late = seconds >= _DOUBTFUL_FROM
+    if is_datetime64_any_dtype(cells) or not late.any():
+        return np.zeros(len(cells), dtype=bool)
+    return late & ~as_text(cells).str.contains("[0-9]{4}").to_numpy()

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
-from tuneyard.data.cells.dates import parse_dates, shown_order, two_way_dates
+from tuneyard.data.cells.dates import doubtful_centuries, parse_dates, shown_order, two_way_dates
 from tuneyard.data.cells.numbers import (
     common_decimal,
+    looks_like_number,
+    mixed_units,
     parse_numbers,
     plain_numbers,
     shown_decimal,
@@ -85,15 +87,21 @@ class ColumnReader:
             decimal = self._decimal or usual or (guess if "," in text else "point")
             if "," in text or decimal == "comma" or guess == "comma":
                 value = parse_numbers(cells.iloc[[position]], decimal)[0][0]
-                other = "point" if decimal == "comma" else "comma"
+                instead = "point" if decimal == "comma" else "comma"
                 self.table.notes.append(
                     f'{self.table.where(position)}: "{text}" in "{column}" was read as '
-                    f"{value:g}. If that is wrong, add --decimal {other}."
+                    f"{value:g}. If that is wrong, add --decimal {instead}."
                 )
         decimal = decimal or usual or (self._decimal if self.table.separator != "," else None)
         decimal = decimal or "point"
         values, unread = parse_numbers(cells, decimal, self.na_values)
         self._refuse(column, unread, "number")
+        if mixed := mixed_units(cells, np.isfinite(values)):
+            first, other = (f'"{cells.iloc[at]}" as {values[at]:g}' for at in mixed)
+            self.table.notes.append(
+                f'{self.table.where(mixed[1])}: "{column}" mixes units. It reads {first} and '
+                f"{other}. If that is wrong, write them in one unit."
+            )
         if (infinite := np.isinf(values)).any():
             self.table.notes.append(
                 f'{self.table.where(int(infinite.argmax()))}: "{column}" is infinite. '
@@ -113,6 +121,12 @@ class ColumnReader:
             )
         values, unread = parse_dates(cells, order or "mdy", self.na_values)
         self._refuse(column, unread, "date")
+        if (doubtful := doubtful_centuries(cells, values)).any():
+            at = int(doubtful.argmax())
+            self.table.notes.append(
+                f'{self.table.where(at)}: "{cells.iloc[at]}" in "{column}" was read as a date in '
+                f"{pd.Timestamp(values[at], unit='s').year}. If that is wrong, write years in full."
+            )
         return Values(values, date_order=order)
 
     @cached_property
@@ -129,11 +143,19 @@ class ColumnReader:
         if not unread.any():
             return
         words = as_text(self.table.frame[column][unread]).unique().tolist()
-        raise InputError(
+        found = (
             f'{self.table.where(int(unread.argmax()))}: "{words[0]}" in "{column}" is not a '
-            f"{kind} (such cells: {unread.sum():,} of {len(unread):,}). Correct it, --drop the "
-            "column or, if it means a missing value, "
-            f"add --na_values '{','.join(words[:_FEW_WORDS])}'."
+            f"{kind}{' as the others are written' if looks_like_number(words[0]) else ''} "
+            f"(such cells: {unread.sum():,} of {len(unread):,}). Correct it"
+        )
+        # The flag splits at commas: to list 1,5 would blank every 1 and every 5.
+        if "," in words[0]:
+            raise InputError(f"{found}.")
+        missing = [*self.said.na_values, *(w for w in words[:_FEW_WORDS] if "," not in w)]
+        quoted = ",".join(missing).replace("'", "'\\''")
+        raise InputError(
+            f"{found} or, if it means a missing value, add --na_values '{quoted}'. "
+            "A feature can also be left out with --drop."
         )
 
 

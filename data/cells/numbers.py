@@ -12,9 +12,12 @@ from pandas.api.types import is_numeric_dtype
 from tuneyard.data.cells.spelling import Decimal, as_text, is_missing
 
 _SPACES = " \u00a0\u202f\u2009"
-_UNITS = f"[{_SPACES}]*(?:[$€£¥₹%]|USD|EUR|GBP|CHF)[{_SPACES}]*"
+_EACH_UNIT = ("%", "[$]|USD", "€|EUR", "£|GBP", "¥", "₹", "CHF")
+_UNITS = f"[{_SPACES}]*(?:{'|'.join(_EACH_UNIT)})[{_SPACES}]*"
 _PLAIN = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _INFINITE = "[-+]?(?i:inf|infinity)"
+_LARGEST = 1e307
+"""Programs write 1.8e308 for infinity or for no data, and it would overflow a mean."""
 _PLAIN_GAPS = pa.array(["", "NA", "?"])
 _MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
 _LOOSE = re.compile(f"[-+−(]?(?:{_UNITS})?-?[.,]?[0-9][-+0-9.,'’eE{_SPACES}]*(?:{_UNITS})?\\)?")
@@ -41,6 +44,7 @@ def parse_numbers(
         unread = np.isnan(values) & ~missing.to_numpy()
     sentinels = [float(word) for word in na_values if re.fullmatch(_PLAIN, word)]
     values[np.isin(values, sentinels)] = np.nan
+    values[np.abs(values) > _LARGEST] *= np.inf
     return values, unread
 
 
@@ -112,3 +116,15 @@ def two_way_number(cells: pd.Series) -> int | None:
         return None
     found = np.flatnonzero(cells.astype("str").str.contains("[1-9][0-9]{0,2}[.,][0-9]{3}"))
     return int(found[0]) if len(found) else None
+
+
+def mixed_units(cells: pd.Series, read: np.ndarray) -> tuple[int, int] | None:
+    """The positions of two `read` cells in different units: $5 and €5, or 5% and 5."""
+    if is_numeric_dtype(cells) or not (texts := cells.astype("str")).str.contains(_UNITS).any():
+        return None
+    marked = [texts.str.contains(unit).to_numpy() & read for unit in _EACH_UNIT]
+    if marked[0].any():
+        # Zero is the same with or without a per cent sign.
+        marked.append(~marked[0] & read & texts.str.contains("[1-9]").to_numpy())
+    firsts = sorted({int(found.argmax()) for found in marked if found.any()})
+    return (firsts[0], firsts[1]) if len(firsts) > 1 else None

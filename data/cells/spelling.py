@@ -11,11 +11,11 @@ Decimal = Literal["point", "comma"]
 DateOrder = Literal["dmy", "mdy"]
 
 BLANKS = frozenset(
-    {"", "?", "-", "--", "---", "–", "—", ".", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n"}
+    {"", "?", "-", "--", "---", "–", "—", ".", "n/a", "n.a.", "nan", "null", "<na>", "\\n"}
     | {"#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "(null)", "(blank)"}
 )
 """Missing in any column. Spellings are compared in lower case, without padding."""
-BLANK_WORDS = frozenset({"na", "none", "nil", "missing"})
+BLANK_WORDS = frozenset({"na", "nat", "none", "nil", "missing"})
 """Missing among numbers and dates. Among names, they are names: NA is also Namibia."""
 
 
@@ -41,8 +41,20 @@ class Spelling:
         return cls(said.get("decimal"), said.get("date_order"), words)
 
 
+def bytes_as_text(cell: object) -> object:
+    """Parquet has bytes for old strings, and for images and shapes. Other cells pass through."""
+    if not isinstance(cell, bytes):
+        return cell
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        return cell.hex()
+
+
 def as_text(cells: pd.Series) -> pd.Series:
     """Any cells as strings without padding, on a fresh index; a null is empty."""
+    if cells.dtype == object:
+        cells = pd.Series([bytes_as_text(cell) for cell in cells], dtype=object)
     return cells.reset_index(drop=True).astype("str").fillna("").str.strip()
 
 

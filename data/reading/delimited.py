@@ -1,6 +1,7 @@
 """CSV, TSV and their like."""
 
 import io
+import re
 from collections.abc import Iterator
 from itertools import islice
 
@@ -11,7 +12,7 @@ import pyarrow.csv
 from tuneyard.data.reading.body import Body
 from tuneyard.data.reading.decoding import find_encoding, line_blocks
 from tuneyard.data.reading.layout import HEAD_ROWS, find_layout
-from tuneyard.data.reading.records import Splitter, find_separator, given_separator
+from tuneyard.data.reading.records import Record, Splitter, find_separator, given_separator
 from tuneyard.data.reading.source import Source
 from tuneyard.data.reading.table import Table
 from tuneyard.flags import ReadFlags
@@ -43,8 +44,9 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
             columns, numbers, used = plain, np.arange(first, first + len(lines)), len(lines)
         else:
             records = list(splitter.records(lines, first, last=following is None))
-            broken = [record.line for record in records if record.span > 1]
-            body.count("one row over several lines, joined by its quotes", broken)
+            mark = re.escape(separator) + ("" if padded else "(?! )")
+            doubtful = [r.line for r in records if _may_be_rows(r, lines, first, mark)]
+            body.count("lines that look like rows were read as one, as quotes join them", doubtful)
             columns, numbers = body.square(records)
             used = sum(record.span for record in records)
         frame, numbers = body.tidy(columns, numbers)
@@ -58,6 +60,19 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
         if following is None:
             return
         notes, lines, first = [], lines[used:] + following, first + used
+
+
+def _may_be_rows(record: Record, lines: list[str], first: int, mark: str) -> bool:
+    """Whether a record of several lines may be rows between two stray quotes.
+
+    It may if its first and last lines each have a row's separators, which `mark` matches.
+    """
+    if record.span == 1:
+        return False
+    ends = lines[record.line - first], lines[record.line - first + record.span - 1]
+    if len(record.cells) == 2:
+        mark += "(?!$)"  # As in "Dear Sir,".
+    return all(len(re.findall(mark, line)) >= len(record.cells) - 1 for line in ends)
 
 
 def _plain_columns(lines: list[str], separator: str, width: int) -> list[pa.Array] | None:

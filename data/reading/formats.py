@@ -4,6 +4,7 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def read_chunks(path: str | Path, flags: ReadFlags) -> Iterator[Table]:
     source = locate(path)
     rows = 0
     held: Table | None = None
-    try:
+    with refusing_damage(source):
         for table in _reader(source)(source, flags):
             if held is not None and table.frame.empty:
                 held.notes.extend(table.notes)
@@ -67,15 +68,22 @@ def read_chunks(path: str | Path, flags: ReadFlags) -> Iterator[Table]:
                 elif held is not None:
                     yield held
                 held = chunk
+    if held is None or held.frame.empty:
+        fix = " If its one line is a row, add --columns." if held and held.separator else ""
+        raise InputError(f"{source.name} has no rows.{fix}")
+    yield held
+
+
+@contextmanager
+def refusing_damage(source: Source) -> Iterator[None]:
+    try:
+        yield
     except _DAMAGE as error:
         reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise InputError(
             f"{source.name} cannot be read: {reason}. Check that the file is whole, and save it "
             "again if not."
         ) from error
-    if held is None or held.frame.empty:
-        raise InputError(f"{source.name} has no rows. If its one line is a row, add --columns.")
-    yield held
 
 
 def _reader(source: Source) -> Reader:

@@ -128,6 +128,12 @@ def find_separator(lines: list[str], n_columns: int | None) -> str:
         body = widths[next(i for i, found in enumerate(widths) if found > 1) :]
         if widths[0] == 1 and (count < 2 or count < 0.9 * len(body)):
             continue
+        if widths[0] == 1 and width == 2 != n_columns and _only_in_prose(separator, lines):
+            continue
         if (score := (width == n_columns, share)) > best_score:
             best, best_score = separator, score
     return best
+
+
+def _only_in_prose(separator: str, lines: list[str]) -> bool:
+    return all(line.count(separator) == line.count(f"{separator} ") for line in lines)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tuneyard.data.cells.names import listed
 from tuneyard.data.table.arrays import RawRows
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.data.table.features import Category
-from tuneyard.data.table.roles import listed
 from tuneyard.data.table.targets import ClassTarget
 
 _SAMPLE = 20_000

@@ -5,13 +5,14 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 from pydantic import BaseModel, Field
 
 from tuneyard.data.cells.dates import parse_dates, shown_order, two_way_dates
 from tuneyard.data.cells.kinds import Values
 from tuneyard.data.cells.names import name_keys
 from tuneyard.data.cells.numbers import parse_numbers, shown_decimal
-from tuneyard.data.cells.spelling import DateOrder, Decimal, Spelling
+from tuneyard.data.cells.spelling import DateOrder, Decimal, Spelling, as_text
 from tuneyard.data.table.scaling import Scale
 from tuneyard.errors import InputError
 
@@ -67,11 +68,16 @@ class Number(_Measured):
         return cls(name=name, scale=Scale.fit(values), has_gaps=gaps, decimal=column.decimal)
 
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
-        decimal = said.decimal or shown_decimal(cells) or said.seen_decimal or self.decimal
-        raw, unread = parse_numbers(cells, decimal, said.na_values)
+        shown = said.decimal or shown_decimal(cells) or said.seen_decimal
+        raw, unread = parse_numbers(cells, shown or self.decimal, said.na_values)
+        assumed = Counter[str]()
+        if not shown and not is_numeric_dtype(cells):
+            mark = "," if self.decimal == "point" else "."
+            phrase = f'values of "{self.name}" read as --decimal {self.decimal}, as in training'
+            assumed[phrase] = int((as_text(cells).str.contains(mark, regex=False) & ~unread).sum())
         unread |= np.isinf(raw)
         raw[unread] = np.nan
-        return raw, self._oddities(raw, unread, "numbers")
+        return raw, self._oddities(raw, unread, "numbers") + assumed
 
 
 class Date(_Measured):

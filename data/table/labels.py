@@ -1,21 +1,19 @@
 """Reads the target columns of a file: the task, the classes, and the rows that have no target."""
 
-import re
 from collections import Counter
 
 import numpy as np
 
 from tuneyard.data import limits
 from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.cells.names import distinct_names, name_key, name_keys
+from tuneyard.data.cells.names import are_integers, distinct_names, label_gaps, label_key
 from tuneyard.data.cells.numbers import looks_like_number
-from tuneyard.data.cells.spelling import BLANK_WORDS
+from tuneyard.data.cells.spelling import BLANK_WORDS, BLANKS
 from tuneyard.data.reading import Table
 from tuneyard.data.table.targets import ClassTarget
 from tuneyard.errors import InputError, did_you_mean
 
 _FEW_CLASSES = 10
-_YES_NO = {"true", "false", "yes", "no"}
 
 
 def infer_task(reader: ColumnReader, names: list[str]) -> str:
@@ -60,27 +58,25 @@ def find_classes(reader: ColumnReader, name: str) -> ClassTarget:
     codes, texts = distinct_names(table.frame[name])
     spellings: dict[str, Counter[str]] = {}
     for text, count in zip(texts, np.bincount(codes), strict=True):
-        spellings.setdefault(name_key(text, reader.na_values), Counter())[text] = int(count)
-    spellings.pop("", None)
+        spellings.setdefault(label_key(text), Counter())[text] = int(count)
+    gaps = label_gaps(spellings.keys() - reader.na_values).union(reader.na_values)
+    spellings = {key: written for key, written in spellings.items() if key not in gaps}
     # `read_classes` takes "yes." for "yes", and says so.
     spellings = {k: v for k, v in spellings.items() if not (k[-1] == "." and k[:-1] in spellings)}
-    others = spellings.keys() - BLANK_WORDS
-    if len(others) > 1 and (others <= _YES_NO or all(map(looks_like_number, others))):
-        spellings = {key: spellings[key] for key in others}
     keys = sorted(spellings)
     _check_count(table, name, len(keys))
     for key in keys:
         written = [text for text, _ in spellings[key].most_common()]
-        if key in BLANK_WORDS:
+        if key in BLANK_WORDS | BLANKS and key != "-":
             table.notes.append(
                 f'"{written[0]}" in "{name}" is taken as a label. If it means a missing one, '
-                f"add --na_values {written[0]}."
+                f"add --na_values '{written[0]}'."
             )
         if len(written) > 1:
             table.notes.append(f'"{written[0]}" and "{written[1]}" in "{name}" are one label.')
     if keys == ["false", "true"]:
         return ClassTarget(names=[name], labels=[False, True])
-    if all(re.fullmatch("0|-?[1-9][0-9]{0,17}", key) for key in keys):
+    if are_integers(keys):
         return ClassTarget(names=[name], labels=sorted(map(int, keys)))
     return ClassTarget(names=[name], labels=[spellings[key].most_common(1)[0][0] for key in keys])
 
@@ -104,16 +100,19 @@ def read_classes(reader: ColumnReader, target: ClassTarget) -> np.ndarray:
     """Each row's class index, or -1 where the label is missing."""
     table = reader.table
     column = table.column(target.names[0])
-    codes, keys = name_keys(table.frame[column], reader.na_values)
+    codes, texts = distinct_names(table.frame[column])
+    keys = list(map(label_key, texts))
     labels = [str(label) for label in target.labels]
-    known = dict.fromkeys(["", *BLANK_WORDS], -1) | {name_key(x): i for i, x in enumerate(labels)}
+    known = dict.fromkeys(BLANKS | BLANK_WORDS, -1)
+    known |= {label_key(label): index for index, label in enumerate(labels)}
+    known |= dict.fromkeys(reader.na_values, -1)
     dotted = False
     for code, key in enumerate(keys):
         if key in known:
             continue
         position = int((codes == code).argmax())
         found = f'{table.where(position)}: the label "{table.frame[column].iloc[position]}"'
-        if (index := known.get(key.removesuffix("."), known.get(f"{key}."))) is None:
+        if (index := known.get(key.removesuffix("."), known.get(f"{key}.", -1))) < 0:
             raise InputError(
                 f'{found} is not among the training labels of "{column}". '
                 f"{did_you_mean(key, labels)} Correct it, or skip such rows with --na_values."

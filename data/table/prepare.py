@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.cells.names import fold
+from tuneyard.data.cells.names import fold, listed
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.reading import Table, content_hash, read_table
 from tuneyard.data.splits import Split, split_rule, split_table
@@ -16,7 +16,7 @@ from tuneyard.data.table import labels
 from tuneyard.data.table.arrays import RawRows, write_arrays
 from tuneyard.data.table.checks import data_warnings
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.roles import Roles, describe, fit_roles, listed, read_raws
+from tuneyard.data.table.roles import Roles, describe, fit_roles, read_raws
 from tuneyard.data.table.targets import ClassTarget, NumberTargets, Target
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.flags import TableFlags

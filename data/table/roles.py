@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.cells.names import distinct_names, name_keys
+from tuneyard.data.cells.names import distinct_names, listed, name_keys
 from tuneyard.data.cells.numbers import looks_like_number
-from tuneyard.data.cells.spelling import as_text, spread
+from tuneyard.data.cells.spelling import as_text, is_missing, spread
 from tuneyard.data.table.features import Category, Date, Feature, Number
 
 _ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|index|key|no|nr|row|uuid|unnamed.*)$)|[a-z]I[dD]$")
 _ENOUGH_ROWS = 20
 """With fewer, values that all differ are no sign of an identifier."""
+_DISTINCT = 0.9
+"""An identifier still has the odd gap or repeated row."""
 
 
 @dataclass
@@ -68,17 +70,18 @@ def _measured(
         return "constant"
     if kind == "date":
         return Date.fit(column, read, train), read.values
-    if not named and _counts_rows(column, values, len(read.values)):
+    if not named and _counts_rows(column, values[~gaps], len(read.values)):
         return "ID-like"
     return Number.fit(column, read, train), read.values
 
 
 def _counts_rows(name: str, values: np.ndarray, total: int) -> bool:
-    """Whole numbers that all differ, under a name such as user_id or numbering the rows."""
+    """Whole numbers that nearly all differ, under a name such as user_id or numbering the rows."""
     if len(values) < _ENOUGH_ROWS or (values != values.round()).any():
         return False
     numbered = (np.diff(values) > 0).all() and np.ptp(values) < total and values[0] < 10
-    return bool(numbered or (_ID_NAME.search(name) and len(np.unique(values)) == len(values)))
+    differ = len(np.unique(values)) > _DISTINCT * len(values)
+    return bool(numbered or (_ID_NAME.search(name) and differ))
 
 
 def _category(
@@ -91,7 +94,7 @@ def _category(
         distinct = texts.nunique() / len(texts)
         if distinct > 0.5 and spread(texts).str.count(r"\s+").mean() >= 3:
             return "free text"
-        if distinct > 0.9:
+        if distinct > _DISTINCT:
             _note_numbers(reader, column)
             return "ID-like"
     codes, keys = name_keys(cells, reader.na_values)
@@ -112,7 +115,7 @@ def _category(
 def _note_numbers(reader: ColumnReader, column: str) -> None:
     """Says why a column that is mostly numbers was not read as numbers."""
     texts = spread(as_text(reader.table.frame[column]), 200)
-    texts = texts[texts != ""]
+    texts = texts[~is_missing(texts, reader.na_values)]
     numeric = np.array([looks_like_number(text) for text in texts], dtype=bool)
     if len(texts) and 0.5 < numeric.mean() < 1:
         position = int(texts.index[numeric.argmin()])
@@ -135,7 +138,3 @@ def describe(features: list[Feature], left_out: dict[str, str]) -> list[str]:
             roles["Dates" if isinstance(feature, Date) else "Numbers"].append(feature.name + gaps)
     roles["Left out"] = [f"{column} ({reason})" for column, reason in left_out.items()]
     return [f"{role}: {listed(columns)}" for role, columns in roles.items() if columns]
-
-
-def listed(names: list[str], most: int = 40) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")

@@ -6,7 +6,13 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from tuneyard.data.metrics import class_metrics, class_scores, number_metrics, number_scores
+from tuneyard.data.metrics import (
+    class_metrics,
+    class_scores,
+    log_softmax,
+    number_metrics,
+    number_scores,
+)
 from tuneyard.hooks import Scores
 
 
@@ -68,21 +74,14 @@ class ClassTarget(BaseModel):
     def scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
         if not np.isfinite(outputs).all():
             return dict.fromkeys(self.metrics, float("nan"))
-        logs = _log_softmax(outputs)
+        logs = log_softmax(outputs)
         loss = float(-logs[np.arange(len(targets)), targets].mean())
         return {"loss": loss} | class_scores(targets, np.exp(logs))
 
     def decode(self, outputs: np.ndarray, index: pd.Index | None) -> pd.DataFrame:
         labels = pd.Series(self.labels).array.take(outputs.argmax(axis=1))
-        confidence = np.exp(_log_softmax(outputs).max(axis=1))
+        confidence = np.exp(log_softmax(outputs).max(axis=1))
         return pd.DataFrame({"prediction": labels, "confidence": confidence}, index=index)
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    # numpy reduces over a short last axis slowly, so the classes go first.
-    by_class = np.ascontiguousarray(logits.T)
-    shifted = by_class - by_class.max(axis=0)
-    return (shifted - np.log(np.exp(shifted).sum(axis=0))).T
 
 
 Target = Annotated[NumberTargets | ClassTarget, Field(discriminator="task")]

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tuneyard.data.cells.names import fold
-from tuneyard.data.cells.spelling import as_text, spread
+from tuneyard.data.cells.spelling import as_text, bytes_as_text, spread
 from tuneyard.data.reading import Table
 from tuneyard.data.text.conll import TAG_NAMES, WORD_NAMES
 from tuneyard.errors import InputError
@@ -21,8 +22,10 @@ PAIR_NAMES = [
     *[("question", "sentence"), ("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b")],
 ]
 LABEL_NAMES = ("label", "labels", "gold_label", "category", "class", "target", "score")
-ID_NAMES = ("id", "idx", "index")
+ID_NAMES = ("id", "idx", "index", "unnamed_1", "unnamed: 0")
 PROSE_WORDS = 3
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9]++""")
+_ARRAY = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s++|(?=\])))++\]")
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,7 @@ def texts_of(cells: pd.Series, where: Callable[[int], str]) -> list[str]:
                     f'{where(row)}: "{cells.name}" holds a list, where one value is expected. '
                     "For a tag on each word, use the tokens space."
                 )
+        cells = pd.Series([bytes_as_text(cell) for cell in cells], dtype=object)
     return cells.astype("str").fillna("").tolist()
 
 
@@ -134,10 +138,13 @@ def _items(cell: Any) -> Iterable[Any]:
         return []
     text = str(cell).strip()
     if text.startswith("[") and text.endswith("]"):
+        # `datasets` saves ['a' 'b'] to CSV, which Python would read as ['ab'].
+        if _ARRAY.fullmatch(text):
+            text = f"[{','.join(_ITEM.findall(text))}]"
         for parse in (json.loads, ast.literal_eval):
             try:
                 if isinstance(items := parse(text), list):
-                    return items
+                    return _items(items)
             except (ValueError, SyntaxError):
                 continue
     return text.split()

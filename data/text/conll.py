@@ -9,6 +9,7 @@ import pandas as pd
 
 from tuneyard.data.reading import Table, read_table
 from tuneyard.data.reading.decoding import find_encoding, line_blocks
+from tuneyard.data.reading.formats import refusing_damage
 from tuneyard.data.reading.records import given_separator
 from tuneyard.data.reading.source import Source, locate
 from tuneyard.errors import InputError
@@ -35,25 +36,24 @@ Line = tuple[int, list[str]]
 def read_sentences(path: str | Path, flags: ReadFlags) -> Table:
     """One row for each sentence, from CoNLL or from any table whose cells are lists."""
     source = locate(path)
-    try:
+    with refusing_damage(source):
         with source.open() as stream:
             is_json = stream.read(64).lstrip(b"\xef\xbb\xbf \r\n").startswith((b'{"', b'[{"'))
         if is_json or source.ending in _TABLE_ENDINGS:
             return read_table(path, flags)
-        return _read_conll(source, flags)
-    except (OSError, EOFError, UnicodeError) as error:
-        raise InputError(
-            f"{source.name} cannot be read: {error}. Check that it is whole."
-        ) from error
+        return _read_conll(source, flags) or read_table(path, flags)
 
 
-def _read_conll(source: Source, flags: ReadFlags) -> Table:
+def _read_conll(source: Source, flags: ReadFlags) -> Table | None:
+    """None for a table that has a whole sentence in each row."""
     notes: list[str] = []
     encoding = find_encoding(source, flags.encoding, notes)
     lines = [line for block in line_blocks(source, encoding) for line in block]
     sentences = _sentences(lines, _separator(lines, flags))
     if not sentences:
         raise InputError(f"{source.name} has no words.")
+    if _holds_sentences([cells for sentence in sentences for _, cells in sentence]):
+        return None
     names = _column_names(sentences, source.name, flags)
     if names == CONLLU:  # Ranges such as 1-2 and empty nodes such as 1.1 are not words.
         sentences = [[line for line in lines if line[1][0].isdigit()] for lines in sentences]
@@ -72,6 +72,11 @@ def _read_conll(source: Source, flags: ReadFlags) -> Table:
     }
     first_lines = np.array([sentence[0][0] for sentence in sentences])
     return Table(pd.DataFrame(columns), source.name, notes, first_lines, UNIT)
+
+
+def _holds_sentences(rows: list[list[str]]) -> bool:
+    """A word may hold a space, but its tag does not."""
+    return sum(sum(" " in cell for cell in cells) > 1 for cells in rows) > len(rows) / 2
 
 
 def _separator(lines: list[str], flags: ReadFlags) -> str:
@@ -105,7 +110,7 @@ def _is_comment(line: str, separator: str) -> bool:
     """A sentence may also begin with the word # or a hashtag."""
     if separator == "\t+":
         return line.startswith("# ") and not line[1:].lstrip(" ").startswith("\t")
-    return bool(re.match(r"# ?[\w.]+ = ", line))
+    return bool(re.match(r"# ?[\w.]+ = |# id [^ ]+\s+\w+=|# id [^ ]{8,}\s*$", line))
 
 
 def _column_names(sentences: list[list[Line]], file: str, flags: ReadFlags) -> list[str]:
@@ -128,7 +133,13 @@ def _column_names(sentences: list[list[Line]], file: str, flags: ReadFlags) -> l
         return first
     if width == len(CONLLU) and first[0][:1].isdigit():
         return CONLLU
-    return [WORDS, *(f"column_{at}" for at in range(2, width)), TAGS][:width]
+    start = ["id", WORDS] if width > 1 and _numbered(sentences) else [WORDS]
+    return [*start, *(f"column_{at}" for at in range(len(start) + 1, width)), TAGS][:width]
+
+
+def _numbered(sentences: list[list[Line]]) -> bool:
+    """Whether the first column holds the words' numbers, as in WikiNEuRal."""
+    return all(cells[0].isdecimal() for sentence in sentences for _, cells in sentence)
 
 
 def where_word(table: Table, row: int, word: int) -> str:

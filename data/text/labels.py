@@ -4,15 +4,15 @@ import re
 
 import numpy as np
 
+from tuneyard.data import limits
 from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.cells.names import fold
+from tuneyard.data.cells.names import are_integers, fold, plain_name
 from tuneyard.data.text.sources import Rows, Sources
 from tuneyard.data.text.task import Kind
 from tuneyard.errors import InputError, did_you_mean
 
 MOST_GRADES = 20
 ROWS_PER_NUMBERED_CLASS = 5
-_WHOLE = re.compile(r"(-?[0-9]+)\.0+")
 
 
 def guess_kind(rows: Rows) -> Kind:
@@ -36,27 +36,26 @@ def numbers_of(rows: Rows) -> np.ndarray:
     return ColumnReader(rows.table).numbers(rows.columns.label).values
 
 
-def _name(written: str) -> str:
-    """pandas turns 3 into 3.0 when the column has a gap."""
-    whole = _WHOLE.fullmatch(written.strip())
-    return whole[1] if whole else written.strip()
-
-
 def choose_labels(sources: Sources, listed: list[str] | None, lister: str) -> list[str]:
     """The label names in the head's order. `lister` says where `listed` comes from."""
     if listed is not None:
-        listed = [_name(label) for label in listed]
+        listed = [plain_name(label) for label in listed]
         if "" in listed or len(set(listed)) < len(listed):
             raise InputError(f"{lister} must name each label once; got {','.join(listed)}.")
+    seen = {plain_name(label) for label in set(sources.train.labels())}
+    if len(seen) > limits.CLASSES:
+        raise InputError(
+            f'"{sources.train.columns.label}" in {sources.train.table.name} has {len(seen):,} '
+            f"different labels; the limit is {limits.CLASSES:,}. Check --label."
+        )
     _refuse_near_twins(sources.all(), listed or [])
-    seen = {_name(label) for label in set(sources.train.labels())}
     labels = listed or sorted(seen, key=_natural_order)
+    known = set(labels)
     for rows in sources.all():
-        written = rows.labels()
-        for label in dict.fromkeys(written):
-            if _name(label) in labels:
+        for label, position in _first_positions(rows).items():
+            if plain_name(label) in known:
                 continue
-            where = f'{rows.where_label(written.index(label))}: the label "{_name(label)}"'
+            where = f'{rows.where_label(position)}: the label "{plain_name(label)}"'
             if listed:
                 raise InputError(f"{where} is not in {lister}. {did_you_mean(label, labels)}")
             raise InputError(
@@ -71,19 +70,27 @@ def choose_labels(sources: Sources, listed: list[str] | None, lister: str) -> li
     return labels
 
 
+def _first_positions(rows: Rows) -> dict[str, int]:
+    first: dict[str, int] = {}
+    for position, label in enumerate(rows.labels()):
+        first.setdefault(label, position)
+    return first
+
+
 def _refuse_near_twins(sources: list[Rows], listed: list[str]) -> None:
     first: dict[str, tuple[str, Rows, int]] = {}
     for rows in sources:
-        written = rows.labels()
-        for label in dict.fromkeys(written):
-            key = fold(_name(label)).replace(" ", "")
-            other, other_rows, position = first.setdefault(key, (label, rows, written.index(label)))
-            if label == other or {_name(label), _name(other)} <= set(listed):
+        for label, at in _first_positions(rows).items():
+            key = fold(plain_name(label)).replace(" ", "")
+            other, other_rows, position = first.setdefault(key, (label, rows, at))
+            if label == other or {plain_name(label), plain_name(other)} <= set(listed):
                 continue
-            if _name(label) == _name(other) and label.strip() != other.strip():  # 3 and 3.0
+            if (
+                plain_name(label) == plain_name(other) and label.strip() != other.strip()
+            ):  # 3 and 3.0
                 continue
             raise InputError(
-                f'{rows.where_label(written.index(label))}: the label "{label}" differs from '
+                f'{rows.where_label(at)}: the label "{label}" differs from '
                 f'"{other}" ({other_rows.where_label(position)}) only by case or spaces. '
                 "Spell them alike or, if they do differ, list all labels with --labels."
             )
@@ -96,13 +103,13 @@ def _natural_order(label: str) -> tuple[int, float, str]:
 
 def label_numbers(rows: Rows, labels: list[str]) -> np.ndarray:
     written = rows.labels()
-    numbers = {label: labels.index(_name(label)) for label in set(written)}
+    numbers = {label: labels.index(plain_name(label)) for label in set(written)}
     return np.array([numbers[label] for label in written], np.int64)
 
 
 def typed_labels(labels: list[str]) -> np.ndarray:
     """The labels as predictions: integers or booleans if that is what they all spell."""
-    if all(re.fullmatch("0|-?[1-9][0-9]{0,17}", label) for label in labels):
+    if are_integers(labels):
         return np.array([int(label) for label in labels])
     if set(labels) == {"True", "False"}:
         return np.array([label == "True" for label in labels])

@@ -1,17 +1,19 @@
 """Scores a model's logits against the right answers."""
 
 import math
+import re
 
 import numpy as np
 import pandas as pd
 
 from tuneyard.data import metrics
+from tuneyard.data.metrics import log_softmax
 from tuneyard.data.text.sequences import Targets
 from tuneyard.data.text.task import Task
 from tuneyard.hooks import Scores
 
 RANKED = {"classes": "val_accuracy", "number": "val_pearson", "tags": "val_f1"}
-ENTITY_PREFIXES = ("B-", "I-", "E-", "S-")
+_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 
 
 def score(task: Task, targets: Targets, logits: np.ndarray, scale: float) -> Scores:
@@ -34,11 +36,6 @@ def score(task: Task, targets: Targets, logits: np.ndarray, scale: float) -> Sco
     predicted = logits.argmax(axis=1)
     accuracy = float((predicted == truth).mean())
     return loss | {"accuracy": accuracy, "f1": _entity_f1(task.labels, targets, predicted)}
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
 def target_scale(task: Task, train: Targets) -> float:
@@ -88,12 +85,17 @@ def _as_entities(labels: list[str]) -> list[str]:
     Beside O, a run of one bare tag such as PER is an entity. With no O, as in parts of speech,
     each word is one.
     """
-    bare = "I-" if "O" in labels else "S-"
-    renamed = {"L-": "E-", "U-": "S-", "M-": "I-"}  # From BILOU and BMES.
+    outside = {"O", "o", "0"} if any(map(_PREFIXED.fullmatch, labels)) else {"O"}
+    has_outside = not outside.isdisjoint(labels)
+    renamed = {"L": "E", "U": "S", "M": "I"}  # From BILOU and BMES.
 
     def entity(tag: str) -> str:
-        if tag in ("O", "B", "I") and "O" in labels or tag.startswith(ENTITY_PREFIXES):
-            return tag
-        return renamed[tag[:2]] + tag[2:] if tag[:2] in renamed else bare + tag
+        if tag in outside:
+            return "O"
+        if prefixed := _PREFIXED.fullmatch(tag):
+            return f"{renamed.get(prefixed[1].upper(), prefixed[1].upper())}-{prefixed[2]}"
+        if has_outside:
+            return tag if tag in ("B", "I") else f"I-{tag}"
+        return f"S-{tag}"
 
     return [entity(tag) for tag in labels]

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from tuneyard.data.cells.names import fold, label_gaps, label_key
 from tuneyard.data.cells.spelling import Spelling
 from tuneyard.data.reading import Table, read_table
 from tuneyard.data.text.columns import Columns, choose_columns, lists_of, matching_columns, texts_of
@@ -16,8 +17,6 @@ from tuneyard.errors import InputError
 from tuneyard.flags import TextFlags
 
 VAL_SPLITS = ("val", "dev")
-# What programs write for no value. "-", "?" and "none" may well be classes.
-NO_LABEL = ("", "nan", "null", "<na>", "#n/a")
 
 
 @dataclass(frozen=True)
@@ -78,11 +77,17 @@ def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources
     columns = _training_columns(train, flags, tags, restored)
     renamed = [flags.val_first_sequence, flags.val_second_sequence, flags.val_label]
 
+    class_names = dataset.class_names.get(columns.label, [])
+    listed = flags.labels or (restored.labels if restored else class_names)
+    no_label = _no_label(Rows(train, columns, tags), listed)
+
     def held_out(table: Table, is_val: bool) -> Rows:
         # A test file has the training file's names, or else those of the validation files.
-        own = not is_val and {*columns.inputs, columns.label} <= set(table.frame.columns)
+        wanted = set(map(fold, [*columns.inputs, columns.label]))
+        own = not is_val and wanted <= set(map(fold, table.frame.columns))
         names = [None, None, None] if own else renamed
-        return Rows(table, matching_columns(table, columns, list(names), tags), tags)
+        found = matching_columns(table, columns, list(names), tags)
+        return _usable(Rows(table, found, tags), no_label)
 
     if flags.val:
         tables = {
@@ -95,16 +100,16 @@ def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources
         raise InputError("--val_first_sequence, --val_second_sequence and --val_label need --val.")
     test = None
     if flags.test:
-        test = _usable(held_out(_read_file(flags.test, flags, tags), is_val=False))
+        test = held_out(_read_file(flags.test, flags, tags), is_val=False)
     elif "test" in splits and _has_labels(splits["test"], columns.label, tags):
-        test = _usable(held_out(splits["test"], is_val=False))
+        test = held_out(splits["test"], is_val=False)
     elif "test" in splits:
         train.notes.append(f"{splits['test'].name} has no labels, so it is not used.")
     return Sources(
-        _usable(Rows(train, columns, tags)),
-        {name: _usable(held_out(table, is_val=True)) for name, table in tables.items()},
+        _usable(Rows(train, columns, tags), no_label),
+        {name: held_out(table, is_val=True) for name, table in tables.items()},
         test,
-        dataset.class_names.get(columns.label, []),
+        class_names,
     )
 
 
@@ -146,16 +151,25 @@ def _has_labels(table: Table, column: str, tags: bool) -> bool:
     return len(set(labels)) > 1
 
 
-def _usable(rows: Rows) -> Rows:
+def _no_label(train: Rows, listed: list[str]) -> frozenset[str]:
+    """The keys that mean a missing label, in every file. A label that is listed never does."""
+    said = Spelling.of(train.table.frame).na_values
+    keys = set(map(label_key, set(train.labels()))).difference(said)
+    return label_gaps(keys).difference(map(label_key, listed)).union(said, [""])
+
+
+def _usable(rows: Rows, no_label: frozenset[str]) -> Rows:
     """Without the rows that have no text or no label."""
     if rows.tags:
         _check_sentences(rows)
         gaps = {"words": np.array([not words for words in rows.inputs()[0]])}
     else:
         blank = [pd.Series(texts, dtype="str").str.strip() == "" for texts in rows.inputs()]
-        labels = pd.Series(rows.labels(), dtype="str").str.strip().str.lower()
-        missing = labels.isin([*NO_LABEL, *Spelling.of(rows.table.frame).na_values])
-        gaps = {"text": np.all(blank, axis=0), "label": missing.to_numpy()}
+        labels = pd.Series(rows.labels(), dtype="str")
+        missing = [label for label in labels.unique() if label_key(label) in no_label]
+        spelled = ", ".join(f'"{label}"' for label in missing if label.strip())
+        what = f"label (--labels can make one of {spelled})" if spelled else "label"
+        gaps = {"text": np.all(blank, axis=0), what: labels.isin(missing).to_numpy()}
     for what, gap in gaps.items():
         if gap.any():
             rows.table.notes.append(

@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from tuneyard.data.cells.names import listed
 from tuneyard.data.text.sequences import Part, Parts
-from tuneyard.data.text.sources import Sources
+from tuneyard.data.text.sources import Rows, Sources
 from tuneyard.data.text.task import Task
 
 SHOWN_LABELS = 8
+# Short texts such as "Thanks!" repeat by chance.
+HARMLESS_REPEATS = 0.05
 
 
 def row_counts(rows: Sources) -> dict[str, int]:
@@ -49,7 +52,7 @@ def _describe_labels(task: Task, train: Part, guessed_kind: bool) -> str:
         return f"Numbers from {values.min():g} to {values.max():g}{hint}."
     numeric = guessed_kind and len(task.labels) > 2 and all(map(str.isdigit, task.labels))
     hint = " (--task regression would make them numbers)" if numeric else ""
-    return f"{len(task.labels)} {task.kind}: {_some(task.labels)}{hint}."
+    return f"{len(task.labels)} {task.kind}: {listed(task.labels, SHOWN_LABELS)}{hint}."
 
 
 def warn(task: Task, sources: Sources, rows: Sources, parts: Parts) -> list[str]:
@@ -64,7 +67,7 @@ def warn(task: Task, sources: Sources, rows: Sources, parts: Parts) -> list[str]
     if task.labels:
         counts = np.bincount(parts.train.targets.values, minlength=len(task.labels))
         if absent := [task.labels[number] for number in np.flatnonzero(counts == 0)]:
-            warnings.append(f"No training row has these labels: {_some(absent)}.")
+            warnings.append(f"No training row has these labels: {listed(absent, SHOWN_LABELS)}.")
         if task.kind == "classes" and np.median(counts) < 2:
             warnings.append(f'Most labels in "{task.label}" occur only once. Check --label.')
         if task.kind == "tags" and all(map(str.isdigit, task.labels)):
@@ -72,14 +75,24 @@ def warn(task: Task, sources: Sources, rows: Sources, parts: Parts) -> list[str]
                 "The tags are numbers, so val_f1 scores single words. "
                 "For entities, use names such as B-PER, I-PER and O."
             )
-    return list(dict.fromkeys(warnings))
+    return list(dict.fromkeys(warnings + _repeats(rows)))
+
+
+def _repeats(rows: Sources) -> list[str]:
+    def texts(part: Rows) -> list[str]:
+        return list(map(repr, zip(*part.inputs(), strict=True)))
+
+    known = set(texts(rows.train))
+    held = [text for part in rows.held_out() for text in texts(part)]
+    count = sum(text in known for text in held)
+    if count <= HARMLESS_REPEATS * len(held):
+        return []
+    return [
+        f"{count:,} of the {len(held):,} validation and test rows repeat a training text, which "
+        "flatters their score. If they are copies, remove them or use --split group:COL."
+    ]
 
 
 def _too_long(parts: Parts) -> int:
     every = [parts.train, *parts.val.values(), parts.test]
     return sum(part.sequences.too_long for part in every if part)
-
-
-def _some(labels: list[str]) -> str:
-    more = f" and {len(labels) - SHOWN_LABELS} more" if len(labels) > SHOWN_LABELS else ""
-    return ", ".join(labels[:SHOWN_LABELS]) + more

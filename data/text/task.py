@@ -42,10 +42,13 @@ class Task:
                 f"{folder} holds no text model of Tuneyard's (it has no {TASK_FILE}). "
                 "To start from any other pretrained model, use --model_name_or_path."
             )
-        fields = json.loads((folder / TASK_FILE).read_text(encoding="utf-8"))
-        if fields.pop("format") != 1:
-            raise InputError(f"{folder} was written by a newer Tuneyard. Upgrade to read it.")
-        return cls(**fields)
+        try:
+            fields = json.loads((folder / TASK_FILE).read_text(encoding="utf-8"))
+            if fields.pop("format") != 1:
+                raise InputError(f"{folder} was written by a newer Tuneyard. Upgrade to read it.")
+            return cls(**fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{folder / TASK_FILE} is damaged. Restore it from a copy.") from error
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,5 @@
+import shlex
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,6 +26,7 @@ def reader(cells, separator=",", **flags):
         (["1.234.567", "1.000"], [1234567, 1000]),
         (["$1,200.50", "(3.5)", "−2", "15%", "1'000", "4-"], [1200.5, -3.5, -2, 0.15, 1000, -4]),
         (["1", "NA", "?", "#DIV/0!", "None", "", "inf"], [1, *[np.nan] * 6]),
+        (["1", "-1.7976931348623157e308"], [1, np.nan]),
     ],
 )
 def test_numbers_are_read_as_people_write_them(cells, values):
@@ -65,6 +68,7 @@ def test_codes_and_words_are_names(cells):
         "5 March 2024 14:30",
         "Mar 5, 2024 2:30 pm",
         "05-Mar-24 14:30",
+        "2024-03-05 09:30 EST",
         "Tue, 05 Mar 2024 14:30:00 GMT",
     ],
 )
@@ -81,3 +85,33 @@ def test_day_or_month_first_is_never_guessed():
     assert reader(["01/02/2024", "13/02/2024"]).dates("x").values[0] == february
     with pytest.raises(InputError, match='"02/14/2024" in "x" is not a date'):
         reader(["13/02/2024", "15/02/2024", "02/14/2024"]).dates("x")
+
+
+def test_the_suggested_na_values_are_safe_to_paste():
+    numbers = [f"{n}.25" for n in range(60)]
+    with pytest.raises(InputError, match='"1,5" in "x" is not a number as the others') as error:
+        reader([*numbers, "1,5"]).numbers("x")
+    assert "--na_values" not in str(error.value)
+    with pytest.raises(InputError) as error:
+        reader([*numbers, "tbd", "don't know", "1,5"], na_values="tbd").numbers("x")
+    assert shlex.split(str(error.value).partition("--na_values")[2])[0] == "tbd,don't know."
+
+
+@pytest.mark.parametrize(
+    ("cells", "noted"),
+    [
+        (["15%", "20"], True),
+        (["$15", "€20"], True),
+        (["15%", "0", "?"], False),
+        (["$15", "20", "3 USD"], False),
+    ],
+)
+def test_mixed_units_get_a_note(cells, noted):
+    (column := reader(cells)).numbers("x")
+    assert [note[:29] for note in column.table.notes] == ['t.csv line 2: "x" mixes units'] * noted
+
+
+def test_a_two_digit_year_that_lands_far_ahead_gets_a_note():
+    (column := reader(["3/25/24", "3/25/2065", "3/25/65"])).dates("x")
+    [note] = column.table.notes
+    assert note.startswith('t.csv line 3: "3/25/65" in "x" was read as a date in 2065')

@@ -1,5 +1,7 @@
 import csv
+import json
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -58,3 +60,21 @@ def test_formulas_stay_text_in_xlsx(tmp_path):
     write_table([pd.DataFrame({"a": ["=1+1"], "b": [-2], "c": [None]})], tmp_path / "out.xlsx")
     row = openpyxl.load_workbook(tmp_path / "out.xlsx").active[2]
     assert [(cell.value, cell.data_type) for cell in row] == [("=1+1", "s"), (-2, "n"), (None, "n")]
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx"])
+def test_a_long_array_is_written_whole(tmp_path, ending):
+    values = np.arange(1200) / 7
+    write_table([pd.DataFrame({"name": ["a"], "x": [values]})], path := tmp_path / f"out.{ending}")
+    table = read_table(path, ReadFlags(columns="name,x"))
+    assert json.loads(table.frame["x"][0]) == values.tolist()
+
+
+def test_json_keeps_every_digit_and_is_strict(tmp_path):
+    day = pd.Timestamp("2024-03-05 14:30")
+    frame = pd.DataFrame({"x": [1.23456789e-12, np.inf], "day": [day, None], "b": [b"\xff", b"a"]})
+    write_table([frame], tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) == [
+        {"x": 1.23456789e-12, "day": "2024-03-05T14:30:00", "b": "ff"},
+        {"x": None, "day": None, "b": "a"},
+    ]

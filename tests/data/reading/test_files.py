@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from tuneyard.data import limits
+from tuneyard.data.cells.kinds import ColumnReader
 from tuneyard.data.reading import content_hash, decoding, read_chunks, read_table
 from tuneyard.errors import InputError
 from tuneyard.flags import ReadFlags
@@ -157,6 +158,11 @@ def test_a_workbook_gives_its_table_not_its_cover_unless_a_sheet_is_named(tmp_pa
         read_table(path, ReadFlags(sheet="2O24"))
 
 
+def test_typed_numbers_beside_text_keep_their_value_among_decimal_commas(read):
+    table = read('{"a": 3.125, "b": "1,5"}\n{"a": "n/a", "b": "2,5"}\n', "t.jsonl")
+    assert ColumnReader(table).numbers("a").values[0] == 3.125
+
+
 def test_mistyped_names_get_the_nearest_one(read, tmp_path):
     with pytest.raises(InputError, match='t.csv has no column "tmep". Did you mean "temp"'):
         read("temp,wind\n1,2\n").column("tmep")
@@ -186,3 +192,20 @@ def test_the_hash_follows_the_content_not_the_path(read, tmp_path):
 def test_published_files_give_all_their_rows(name, columns, shape):
     path = Path(os.environ["TUNEYARD_TEST_DATA"]) / name
     assert read_table(path, ReadFlags(columns=columns)).frame.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("body", "noted"),
+    [
+        ('"Dear Sir,\nmy card is lost",a\n"Hi, Bob\n\nThanks",b\n', False),
+        ('"opens,a\nplain,b\ncloses",a\n', True),
+    ],
+)
+def test_a_cell_of_several_lines_gets_a_note_only_if_they_look_like_rows(read, body, noted):
+    table = read("text,label\nfine,b\n" + body)
+    assert [note[:25] for note in table.notes] == ["t.csv line 3: lines that "] * noted
+
+
+def test_one_column_stays_whole_when_every_text_has_one_comma(read):
+    texts = ["Hi, where is my card", "Thanks, that helped", "Ok, bye"]
+    assert read("text\n" + "\n".join(texts)).frame["text"].tolist() == texts

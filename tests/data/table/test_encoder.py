@@ -110,3 +110,9 @@ def test_an_encoder_that_cannot_be_used_says_why(tmp_path, text, message):
     (tmp_path / "encoder.json").write_text(text)
     with pytest.raises(InputError, match=message):
         TableEncoder.load(tmp_path)
+
+
+def test_a_number_whose_reading_is_assumed_is_counted(whole, sales):
+    encoder = whole(sales, target="won", features="spend").encoder
+    oddities = encoder.encode(pd.DataFrame({"spend": ["1,234", "12"]}), "standard").oddities
+    assert oddities == {'values of "spend" read as --decimal point, as in training': 1}

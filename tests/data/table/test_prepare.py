@@ -107,6 +107,7 @@ def test_a_feature_that_gives_the_target_away_is_named(prepare, sales, target, l
         ({"target": "won", "task": "regression"}, "does not hold numbers"),
         ({"target": "revenue", "task": "classification"}, "too many for classes"),
         ({"target": "won,size"}, "Several targets must all be numbers"),
+        ({"target": "won", "split": "time:region"}, "not a number or a date, which --split"),
         ({"target": "day"}, "holds dates"),
         ({"target": "one"}, "nothing to learn"),
         ({"target": "won", "features": "won,size"}, '"won" is the target'),
@@ -158,3 +159,28 @@ def test_adult_is_prepared_as_published(prepare):
     flags = {"columns": list("abcdefghijklmno"), "target": "o", "test": str(adult / "adult.test")}
     data = prepare(str(adult / "adult.data"), **flags)[1]
     assert np.bincount(data.test.targets).tolist() == [12435, 3846]
+
+
+@pytest.mark.parametrize("labels", [["+", "-"], ["DNS", "NAT"]])
+def test_labels_that_resemble_gaps_survive(prepare, sales, labels):
+    sales["won"] = [labels[won == "Yes"] for won in sales["won"]]
+    prepared, data, _ = prepare(sales, target="won")
+    assert data.encoder.target.labels == labels and sum(prepared.rows.values()) == 400
+
+
+def test_an_id_with_a_gap_and_a_repeat_is_still_left_out(prepare, sales):
+    ids = [None, *[9000] * 9, *range(5000, 1100, -10)]
+    prepared = prepare(sales.assign(order_id=ids), target="won")[0]
+    assert "Left out: order_id (ID-like)" in prepared.summary
+
+
+def test_gaps_among_codes_are_not_blamed_for_their_being_names(prepare, sales):
+    sales.loc[::10, "shop"] = "?"
+    assert "among its numbers" not in " ".join(prepare(sales, target="won")[0].summary)
+
+
+def test_a_column_of_bytes_is_left_out(prepare, sales, tmp_path):
+    sales.assign(shape=[b"\xff%d" % n for n in range(400)]).to_parquet(tmp_path / "t.parquet")
+    assert (
+        "Left out: shape (ID-like)" in prepare(str(tmp_path / "t.parquet"), target="won")[0].summary
+    )

@@ -45,6 +45,7 @@ def refusal(tmp_path, monkeypatch):
         ("a,b,y\n" + "one two three,four five six,x\n" * 3, {}, "Name it with --first_sequence"),
         ("text,a,b\n" + "one two three,x,y\n" * 3, {}, "Name it with --label"),
         (ROWS, {}, "--model_name_or_path: ./absent is not a folder"),
+        (",review,mood\n" + "0,a good film,pos\n1,a bad film,neg\n" * 5, {}, "./absent is not"),
         (ROWS + "fine,Pos\n", {"labels": "neg,pos,Pos"}, "./absent is not a folder"),
     ],
 )
@@ -61,6 +62,12 @@ def test_a_label_seen_only_in_validation_is_refused_with_its_set_and_line(refusa
 def test_other_names_in_a_validation_file_point_to_the_flags(refusal):
     files = {"a.csv": ROWS, "b.csv": ROWS.replace("text", "body")}
     assert "--val_first_sequence" in refusal(files, val={"val": "b.csv"})
+
+
+def test_a_test_file_may_have_the_training_names_in_another_case(refusal):
+    files = {"a.csv": ROWS, "b.csv": ROWS.replace("text", "body"), "c.csv": "T" + ROWS[1:]}
+    message = refusal(files, val={"val": "b.csv"}, val_first_sequence="body", test="c.csv")
+    assert "./absent is not a folder" in message
 
 
 def test_a_bad_tag_is_refused_with_the_line_of_its_word(refusal):

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from tuneyard.data.text.columns import lists_of
@@ -40,8 +42,11 @@ def read(tmp_path, content, name="words.conll", **flags):
         PLAIN.replace("\t", ";"),
         re.sub(r"[^\t\n]+", lambda cell: '"' + cell[0].replace('"', '""') + '"', PLAIN),
         JSONL,
+        '0\t#\tO\n1\tZoë\tB-PER\n2\t"\tO\n3\tNA\tB-LOC\n\n0\t#tag\tO\n1\t007\tO\n',
+        "# id 5f3a\tdomain=en\n" + PLAIN.replace("\t", " _ _ "),
+        'tokens\ttags\n# Zoë " NA\tO B-PER O B-LOC\n#tag 007\tO O\n',
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_every_layout_gives_the_same_sentences(tmp_path, content):
     frame = read(tmp_path, content).frame
@@ -85,3 +90,14 @@ def test_wnut17_has_its_published_size():
     path = Path(os.environ["TUNEYARD_TEST_DATA"], "wnut17", "train.conll")
     sentences = read_sentences(path, ReadFlags()).frame["tokens"]
     assert (len(sentences), sum(map(len, sentences))) == (3394, 62730)
+
+
+def test_lists_that_numpy_printed_are_read_item_by_item():
+    words = ["EU", "it's", '"', ",", "a b", "\\"] * 9
+    cells = pd.Series([str(np.array(words, dtype=object)), str(np.array([3, 0, 10]))])
+    assert lists_of(cells) == [words, ["3", "0", "10"]]
+
+
+def test_a_damaged_archive_is_refused(tmp_path):
+    with pytest.raises(InputError, match="cannot be read"):
+        read(tmp_path, gzip.compress(PLAIN.encode())[:10] + b"\xff" * 40)

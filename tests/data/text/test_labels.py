@@ -7,8 +7,10 @@ from tuneyard.data.text import labels
 from tuneyard.data.text.columns import Columns
 from tuneyard.data.text.scores import score
 from tuneyard.data.text.sequences import Targets
-from tuneyard.data.text.sources import Rows, Sources
+from tuneyard.data.text.sources import Rows, Sources, read_sources
 from tuneyard.data.text.task import Task
+from tuneyard.errors import InputError
+from tuneyard.flags import TextFlags
 
 
 def rows(values):
@@ -55,6 +57,9 @@ def task(kind, names):
         (["O", "B-P", "I-P"], [1, 2, 0, 1], [1, 0, 0, 1], [4], 0.5),
         # A run of a bare tag is one entity, and ends with its sentence.
         (["O", "PER"], [1, 1, 1, 0], [1, 1, 0, 0], [2, 2], 2 / 3),
+        # Other spellings of the same scheme.
+        (["o", "b-p", "i-p"], [1, 2, 0, 1], [1, 0, 0, 1], [4], 0.5),
+        (["0", "B_P", "I_P"], [1, 2, 0, 1], [1, 0, 0, 1], [4], 0.5),
         # With no O, each word counts.
         (["NOUN", "VERB"], [0, 0, 0, 1], [0, 0, 1, 1], [4], 0.75),
     ],
@@ -72,3 +77,30 @@ def test_correlations_agree_with_scipy():
     scores = score(task("number", []), Targets(truth, np.empty(0)), predicted[:, None], 1)
     assert scores["pearson"] == pytest.approx(stats.pearsonr(truth, predicted).statistic)
     assert scores["spearman"] == pytest.approx(stats.spearmanr(truth, predicted).statistic)
+
+
+@pytest.mark.parametrize(
+    ("written", "listed", "kept"),
+    [
+        (["0", "1", "?", "NA"], None, ["0", "1"]),
+        (["yes", "neutral", "-", "N/A", "None"], None, ["yes", "neutral", "None"]),
+        (["yes", "neutral", "-", "N/A"], "yes,neutral,N/A", ["yes", "neutral", "N/A"]),
+        (["+", "-", ""], None, ["+", "-"]),
+    ],
+)
+def test_gaps_are_told_from_labels_as_in_tables(tmp_path, written, listed, kept):
+    pd.DataFrame({"text": "a b", "label": written}).to_csv(path := tmp_path / "a.csv")
+    train = read_sources(TextFlags(data=str(path), labels=listed), False, None).train
+    assert train.labels() == kept
+    assert f"({len(written) - len(kept)}) are left out" in train.table.notes[0]
+
+
+def test_a_column_of_identifiers_is_refused_as_labels():
+    with pytest.raises(InputError, match="10,001 different labels"):
+        labels.choose_labels(Sources(rows([f"t{n}" for n in range(10_001)]), {}, None), None, "")
+
+
+def test_a_damaged_task_file_says_so(tmp_path):
+    (tmp_path / "text_task.json").write_text("{")
+    with pytest.raises(InputError, match="damaged"):
+        Task.read(tmp_path)

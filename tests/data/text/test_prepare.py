@@ -56,6 +56,11 @@ def test_validation_sets_may_name_their_columns_differently(prepare, reviews_csv
     assert list(baselines(folder)["trivial"]) == ["val"]
 
 
+def test_held_out_texts_that_repeat_training_are_counted(prepare, reviews_csv):
+    [warning] = prepare(reviews_csv, val={"val": str(reviews_csv)})[0].warnings
+    assert warning.startswith("200 of the 200 validation and test rows repeat a training text")
+
+
 def test_tokens_are_cached_by_content(prepare, reviews_csv, tmp_path, monkeypatch):
     first, _ = prepare(reviews_csv)
     copy = shutil.copy(reviews_csv, tmp_path / "copy.csv")
