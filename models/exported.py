@@ -50,9 +50,15 @@ def open_export(path: Path) -> Predictor:
     quiet_tensorflow()
     model = None
     if manifest["model"]:
-        if "space_file" in manifest:
-            import_space_file(folder / "code" / manifest["space_file"])
-        model = load_class(manifest["model"], folder / "code" / PICKLED_MODEL)
+        try:
+            if "space_file" in manifest:
+                import_space_file(folder / "code" / manifest["space_file"])
+            model = load_class(manifest["model"], folder / "code" / PICKLED_MODEL)
+        except Exception as error:
+            raise InputError(
+                f"The model's code in {folder}/code cannot be imported: {error!r}. Install or "
+                "copy there what it needs."
+            ) from error
     return pkgutil.resolve_name(_PREDICTORS[kind])(folder, model)
 
 

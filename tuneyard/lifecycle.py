@@ -108,7 +108,9 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
             raise
         if plan.spec.code.file:  # Named, so that a mended file is used.
             resume = command(plan.spec.code.file, "--resume", folder)
-        raise SearchFailed(f"{error}\n\nOnce that is mended, go on with:\n  {resume}") from None
+        raise SearchFailed(
+            f"{error}\n\nAfter mending the code or the machine, go on with:\n  {resume}"
+        ) from None
     finally:
         wait = 3 if interrupted or mirror is None else mirror.grace
         if mirror and (problem := mirror.finish(wait, leave_running=not interrupted)):

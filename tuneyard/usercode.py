@@ -2,10 +2,11 @@
 
 import ast
 import importlib
-import pkgutil
+import operator
 import sys
 import sysconfig
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -37,6 +38,14 @@ def import_space_file(file: Path) -> ModuleType:
         _active = (folder, sources)
         importlib.invalidate_caches()
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    # A package with no __init__.py would lose to a namesake anywhere on the path, such as the
+    # models/ and data/ of a Tuneyard clone.
+    for name in {
+        source.relative_to(folder).parts[0] for source in sources if source.parent != folder
+    }:
+        if name not in sys.modules and not (folder / name / "__init__.py").exists():
+            sys.modules[name] = package = ModuleType(name)
+            package.__path__ = [str(folder / name)]
     taken = sys.modules.get(file.stem)
     if "." in file.stem or (taken and not _is_users(_file_of(taken), file)):
         raise InputError(f"Python cannot import {file.name} under that name. Rename the file.")
@@ -62,6 +71,8 @@ def _forget(folder: Path, sources: Mapping[Path, bytes]) -> None:
         name = ".".join(part for part in parts if part != "__init__")
         if name in sys.modules and _file_of(sys.modules[name]) == source:
             del sys.modules[name]
+        if getattr(sys.modules.get(parts[0]), "__path__", None) == [str(folder / parts[0])]:
+            del sys.modules[parts[0]]
 
 
 def _file_of(module: ModuleType) -> Path:
@@ -102,14 +113,23 @@ def _imported_names(source: Path, folder: Path) -> list[list[str]]:
 
 def import_path(cls: type) -> str:
     """How another process finds the class, or `PICKLED` if it cannot."""
-    importable = cls.__module__ != "__main__" and "<" not in cls.__qualname__
-    return f"{cls.__module__}:{cls.__qualname__}" if importable else PICKLED
+    path = f"{cls.__module__}:{cls.__qualname__}"
+    with suppress(ImportError, AttributeError):
+        if cls.__module__ != "__main__" and _imported(path) is cls:
+            return path
+    return PICKLED
+
+
+def _imported(path: str) -> Any:
+    """`pkgutil.resolve_name` would refuse a file such as my-space.py, which Python can import."""
+    module, _, name = path.partition(":")
+    return operator.attrgetter(name)(importlib.import_module(module))
 
 
 def load_class(path: str, pickled: Path) -> type:
     if path == PICKLED:
         return cloudpickle.loads(pickled.read_bytes())
-    return pkgutil.resolve_name(path)
+    return _imported(path)
 
 
 def live_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,6 +142,6 @@ def _resolve(value: Any) -> Any:
         return [_resolve(item) for item in value]
     if isinstance(value, dict):
         if IMPORT in value:
-            return pkgutil.resolve_name(value[IMPORT])
+            return _imported(value[IMPORT])
         return {key: _resolve(item) for key, item in value.items()}
     return value

@@ -31,13 +31,17 @@ def read_dataset(name: str, flags: TextFlags) -> Dataset:
     if not is_local and flags.hub == "modelscope":
         folder = _download_from_modelscope(name)
 
+    saved = (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
+    if saved and flags.subset_name:
+        raise InputError(f"{shown} was saved whole and has no subsets. Leave out --subset_name.")
+
     import datasets
 
     bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:
         with quiet_hub():
-            if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
+            if saved:
                 loaded = datasets.load_from_disk(str(folder))
             else:
                 where = str(folder.absolute()) if folder.is_dir() else name

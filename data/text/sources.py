@@ -105,6 +105,8 @@ def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources
         test = held_out(splits["test"], is_val=False)
     elif "test" in splits:
         train.notes.append(f"{splits['test'].name} has no labels, so it is not used.")
+    if unused := [n for n in splits if n not in ("train", "test") and not n.startswith(VAL_SPLITS)]:
+        train.notes.append(f"These splits are not used: {', '.join(unused)}.")
     return Sources(
         _usable(Rows(train, columns, tags), no_label),
         {name: held_out(table, is_val=True) for name, table in tables.items()},

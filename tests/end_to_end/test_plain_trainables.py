@@ -48,14 +48,63 @@ def test_worker_is_reused_until_it_has_leaked_too_much(capsys):
 
 def test_three_failures_stop_the_search_and_a_mended_file_resumes_it(tmp_path):
     space = shutil.copytree(SPACES, tmp_path / "my code") / "walk.py"
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
     with pytest.raises(tuneyard.SearchFailed) as failure:
-        tuneyard.search(space, fault="raise", schedule="random", concurrency=1, output="s")
+        tuneyard.search(
+            space, fault="raise", schedule="random", concurrency=1, output="s", mlflow=uri
+        )
     assert str(failure.value).count("ValueError: the walk fell over") == 1
     assert (status("s")["state"], len(status("s")["trials"])) == ("failed", 3)
 
     space.write_text(space.read_text().replace('fault == "raise"', 'fault == "never"'))
     tuneyard.search(space, resume="s")
     assert [trial["state"] for trial in status("s")["trials"]] == ["finished"] * 8
+    assert_mirrored(uri, "s")
+
+
+def test_bug_that_shows_only_on_resume_costs_no_checkpoint_and_no_winner(tmp_path):
+    space = shutil.copytree(SPACES, tmp_path / "mine") / "walk.py"
+    sound = space.read_text()
+    space.write_text(sound.replace('checkpoint["speed"]', 'checkpoint["sped"]'))
+    tuneyard.search(space, schedule="random", trials=4, stop=2, output="s")
+    before = numbers("s")[1:], sorted(Path("s/checkpoints").iterdir())
+    with pytest.raises(tuneyard.SearchFailed, match="could not go on(.|\n)*KeyError: 'sped'"):
+        tuneyard.search(resume="s", stop=4)
+    assert (numbers("s")[2:], sorted(Path("s/checkpoints").iterdir())) == (before[0][1:], before[1])
+
+    space.write_text(sound)
+    assert tuneyard.search(space, resume="s").best.epoch == 4
+
+
+AWKWARD_SPACE = """
+import numpy as np
+from models.net import OFFSET
+from ray import tune
+from tuneyard import SearchSpace
+
+DRAWN, READ = np.random.rand(), np.loadtxt("number.txt")
+
+class Mine(tune.Trainable):
+    def setup(self, config, extra):
+        self.extra = extra
+    def step(self):
+        return {"loss": self.extra + OFFSET + READ, "drawn": DRAWN, "name": np.str_("x")}
+
+SPACE = SearchSpace(
+    tune.with_parameters(Mine, extra=100), {"x": tune.uniform(0, 1)}, metric="loss", mlflow="off"
+)
+"""
+
+
+def test_space_file_may_do_what_a_ray_script_does(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)  # As in a clone, with its own models/.
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/net.py").write_text("OFFSET = 20")
+    (tmp_path / "number.txt").write_text("3")
+    (tmp_path / "my-space.py").write_text(AWKWARD_SPACE)
+    tuneyard.search("my-space.py", trials=1, stop=1, output="s")
+    first, second = tuneyard.search(resume="s", trials=2).dataframe()[["loss", "drawn"]].to_numpy()
+    assert first.tolist() == second.tolist() and first[0] == 123
 
 
 def test_extended_search_equals_one_run_at_once_even_when_moved_from_its_code(tmp_path):

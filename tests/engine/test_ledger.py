@@ -129,6 +129,19 @@ def test_winner_with_a_damaged_checkpoint_is_run_again_past_rungs_that_have_sinc
     assert outcome(folder) == before
 
 
+def test_trial_that_fails_past_its_old_limit_stops_the_search_and_stays_the_winner(tmp_path):
+    folder = make_folder(tmp_path / "s", keep=1)
+    simulate(folder)
+    before = outcome(folder)[1], checkpoint_names(folder)
+    change(folder, stop=12)
+    ledger = Ledger(folder, [].append)
+    ledger.begin([])
+    with pytest.raises(SearchFailed, match="past its old limit"):
+        ledger.lose(ledger.next_ticket().trial, "it hung", retry=False)
+    ledger.close()
+    assert (outcome(folder)[1], checkpoint_names(folder)) == before
+
+
 def test_trial_that_keeps_losing_its_worker_fails(tmp_path):
     ledger = Ledger(make_folder(tmp_path / "s"), [].append)
     ledger.begin([])

@@ -33,6 +33,12 @@ def test_default_point_comes_first_and_only_once():
     assert [config["a"] for config in configs] == [2, 1, 3]
 
 
+def test_what_the_default_point_leaves_out_is_drawn():
+    first, *others = proposals(default_point={"x": 0.5})
+    assert first["x"] == 0.5 and "width" in first
+    assert others == proposals()[1:]
+
+
 def test_seed_decides_the_draws():
     assert proposals(seed=1) == proposals(seed=1) != proposals(seed=2)
 

@@ -82,6 +82,13 @@ def test_set_reaches_a_hyperparameter_that_shares_a_flags_name(plan):
     )
 
 
+def test_boolean_hyperparameter_takes_the_words_of_a_switch(plan):
+    space = SearchSpace(Plain, {"norm": True}, metric="loss")
+    assert plan(space, norm="off").params["norm"].values == [False]
+    with pytest.raises(InputError, match="true or false"):
+        plan(space, norm="batch")
+
+
 def test_classes_and_nested_settings_come_back_as_they_were_given(plan):
     params = {"net": {"kind": tune.choice([fractions.Fraction]), "size": 3}}
     spec = plan(SearchSpace(Plain, params, metric="loss"))
@@ -106,6 +113,8 @@ class Old(tune.Trainable):
         (SearchSpace(Plain, {"x": tune.sample_from(lambda _: 1)}), "sample_from"),
         (SearchSpace(Plain, {"x": object()}), "cannot be stored"),
         (SearchSpace(Plain, metric="loss", trails=3), "Did you mean --trials"),
+        (SearchSpace(Plain, {"x": [tune.choice([1])]}), "its own name"),
+        (Plain, "is not a space"),
         (SearchSpace(Plain), "--metric"),
         (SearchSpace(model=Plain), "KerasModel"),
     ],

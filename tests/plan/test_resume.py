@@ -72,6 +72,13 @@ def test_edited_space_file_is_used_only_when_it_is_named(begin, own_space):
     assert "has changed" in unnamed.warnings[0]
 
 
+def test_edit_that_would_change_the_search_is_refused_and_not_ignored(begin, own_space):
+    resume = begin(own_space)
+    own_space.write_text(own_space.read_text().replace('metric="val_loss"', 'metric="loss"'))
+    with pytest.raises(InputError, match="metric loss conflicts"):
+        resume(own_space)
+
+
 def test_search_keeps_the_siblings_that_its_space_imports(begin, own_space):
     code = begin(own_space)().folder.code
     assert sorted(path.name for path in code.iterdir()) == ["drift.py", "walk.py"]

@@ -1,11 +1,15 @@
 """Tells a trial's own fault from the machine's, and words each for the user."""
 
 import errno
+import shutil
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import ray
 
+from tuneyard.engine.messages import Job, Ticket
 from tuneyard.errors import TuneyardError
 from tuneyard.store.checkpoints import UnwritableCheckpoint
 
@@ -28,9 +32,42 @@ def describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, shown)).rstrip()
 
 
+class SaveFailed(TuneyardError):
+    """A save hook raised. Libraries hide a full disk in many errors, so any stops the search."""
+
+
+@contextmanager
+def saving(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Looked at now, before the half-written files are removed.
+        if _is_full_disk(error) or shutil.disk_usage(folder).free < 2**20:
+            raise OSError(errno.ENOSPC, f"no room for a checkpoint: {error}") from error
+        raise SaveFailed(f"A checkpoint could not be saved.\n{describe(error)}") from error
+
+
+def not_the_trials_fault(error: BaseException, ticket: Ticket, job: Job) -> str | None:
+    """Why an error outside training should stop the search, and leave the trial as it is."""
+    copy = job.space_file.parent if job.space_file else None
+    if (
+        isinstance(error, FileNotFoundError)
+        and copy
+        and copy.name == "code"
+        and str(copy) in str(error)
+    ):
+        return (
+            "The search's copy of the code holds only its .py files. Name the original space file "
+            f"before --resume, or put the missing file in code/.\n{describe(error)}"
+        )
+    if ticket.checkpoint:
+        return f"Trial {ticket.trial} could not go on from its checkpoint.\n{describe(error)}"
+    return None
+
+
 def is_storage_fault(error: BaseException) -> bool:
     """Such a fault stops the search. Failing the trial would throw away its work."""
-    return isinstance(error, UnwritableCheckpoint) or _is_full_disk(error)
+    return isinstance(error, UnwritableCheckpoint | SaveFailed) or _is_full_disk(error)
 
 
 def _is_full_disk(error: BaseException | None) -> bool:
@@ -43,6 +80,8 @@ def _is_full_disk(error: BaseException | None) -> bool:
 
 
 def storage_failure(error: BaseException) -> str:
+    if isinstance(error, SaveFailed):
+        return str(error)
     if _is_full_disk(error):
         return (
             f"The disk is full ({error}). Free some space, or move the search folder, and resume."

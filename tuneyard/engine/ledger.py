@@ -143,6 +143,9 @@ class Ledger:
 
     def _commit(self, trial: Trial, epochs: Committed) -> None:
         ending, epoch = epochs.ending, trial.epoch + len(epochs.rows)
+        if ending == "failed" and trial.extended:
+            # It may be the winner, which a failure would throw away.
+            raise SearchFailed(f"Trial {trial.number} failed past its old limit.\n{epochs.error}")
         pruned = self._asha.prunes(trial.number, trial.history + epochs.rows)
         if ending == "stop" and trial.verdict:
             ending = trial.verdict
@@ -192,7 +195,7 @@ class Ledger:
                 f"No trial gave a result. Trial {errors[0].number}:\n{errors[0].error}"
                 if errors
                 else f"Every trial diverged: its loss or {self.spec.metric} was not finite. "
-                "Try a lower learning rate."
+                "Try a new search with a lower learning rate."
             )
         self._record(Ended())
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tuneyard.spec import SearchSpec
 from tuneyard.store.records import Checkpoint, Committed, Exported
@@ -18,6 +18,7 @@ class Job(BaseModel):
     """Holds the prepared data in `data/`, and any classes that travel by value."""
     space_file: Path | None
     """The user's space file, or its copy in the search folder."""
+    launched_in: Path = Field(default_factory=Path.cwd)
     gpus: float
     home: str | None = None
     """The user's real home folder, where Ray was started with another."""

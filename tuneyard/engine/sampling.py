@@ -46,19 +46,24 @@ class Sampler:
     def _candidates(self, number: int) -> Iterator[Config]:
         spec = self._spec
         if number == 0 and spec.default_point is not None:
-            yield spec.default_point
+            # What has no default takes the grid's first value, or is drawn.
+            rest = next(grid(spec.params)) if spec.sampler == "grid" else next(self._draws(number))
+            yield rest | spec.default_point
         if spec.sampler == "tpe":
             from tuneyard.engine.tpe import suggest
 
             if config := suggest(spec, self._trials.values(), trial_seed(spec.seed, number)):
                 yield {name: snap(spec.params[name], value) for name, value in config.items()}
         if spec.sampler != "grid":
-            generator = random.Random(f"config/{spec.seed}/{number}")
-            for _ in range(_DRAWS):
-                yield {name: draw(domain, generator) for name, domain in spec.params.items()}
+            yield from self._draws(number)
         # Not `yield from`, which would close the grid along with this generator.
         for config in self._grid:
             yield config
+
+    def _draws(self, number: int) -> Iterator[Config]:
+        generator = random.Random(f"config/{self._spec.seed}/{number}")
+        for _ in range(_DRAWS):
+            yield {name: draw(domain, generator) for name, domain in self._spec.params.items()}
 
 
 def draw(domain: Domain, generator: random.Random) -> Any:

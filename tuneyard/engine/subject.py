@@ -12,6 +12,7 @@ import numpy as np
 from ray.tune import Trainable
 from ray.tune.trainable.trainable import _DICT_CHECKPOINT_FILE_NAME
 
+from tuneyard.engine.faults import saving
 from tuneyard.hooks import Config, Progress, Scores, TrialContext
 from tuneyard.params import flatten
 from tuneyard.store.records import Row
@@ -28,7 +29,7 @@ class Subject:
 
     def __init__(self, trainable: type, config: Config, context: TrialContext, logdir: str) -> None:
         self._context = context
-        self.built_in = hasattr(trainable, "_snapshot")
+        self.built_in = hasattr(trainable, "_trainer_path")
         self.can_save = all(
             getattr(trainable, hook) is not getattr(Trainable, hook)
             for hook in ("save_checkpoint", "load_checkpoint")
@@ -79,7 +80,8 @@ class Subject:
         return {"epoch": epoch, **metrics}, bool(result.get("done"))
 
     def save(self, folder: Path) -> None:
-        self._instance.save(str(folder))
+        with saving(folder):
+            self._instance.save(str(folder))
 
     def load(self, folder: Path, epoch: int) -> None:
         self._instance._iteration = epoch
@@ -100,7 +102,8 @@ class Subject:
         return self._instance._snapshot()
 
     def write_snapshot(self, snapshot: Any, folder: Path) -> None:
-        self._instance._write_snapshot(snapshot, folder)
+        with saving(folder):
+            self._instance._write_snapshot(snapshot, folder)
 
     def export(self, folder: Path) -> Scores | None:
         """Writes the current weights as a usable model, and returns their test scores."""
@@ -120,7 +123,11 @@ def finite(values: Mapping[str, Any]) -> dict[str, float | None]:
     """The entries that are single numbers, of any framework. A non-finite one becomes None."""
     numbers = {}
     for name, value in values.items():
-        if hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1:
+        numeric = (
+            hasattr(value, "__float__")
+            and getattr(getattr(value, "dtype", 0), "kind", "f") in "biufV"
+        )
+        if numeric and math.prod(getattr(value, "shape", ())) == 1:
             number = float(value.item() if hasattr(value, "item") else value)
             numbers[str(name)] = number if math.isfinite(number) else None
     return numbers

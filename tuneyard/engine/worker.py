@@ -2,19 +2,21 @@
 
 import math
 import os
+import random
 import shutil
 import tempfile
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 from ray import tune
 
 from tuneyard.engine.bulletin import Board, Bulletin
 from tuneyard.engine.export import export
-from tuneyard.engine.faults import describe, is_storage_fault, storage_failure
+from tuneyard.engine.faults import describe, is_storage_fault, not_the_trials_fault, storage_failure
 from tuneyard.engine.messages import Job, Report, Ticket
 from tuneyard.engine.subject import Subject
 from tuneyard.engine.trial import TrialRun
@@ -97,6 +99,8 @@ class Worker(tune.Trainable):
                 return Report(fatal=storage_failure(error))
             if ticket.task == "export":
                 return Report(fatal=f"The winner could not be exported.\n{describe(error)}")
+            if reason := not_the_trials_fault(error, ticket, job):
+                return Report(fatal=reason)
             failure = Committed(trial=ticket.trial, rows=[], ending="failed", error=describe(error))
             return Report(epochs=failure)
 
@@ -117,7 +121,11 @@ def _load(job: Job) -> tuple[type, Workplace]:
         # Ray leaves every GPU visible to an actor that reserved none.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if job.space_file:
-        import_space_file(job.space_file)
+        # What the file draws or reads as it is imported must be the same in every worker.
+        random.seed(job.spec.seed)
+        np.random.seed(job.spec.seed)
+        with chdir(job.launched_in if job.launched_in.is_dir() else "."):
+            import_space_file(job.space_file)
     code = job.spec.code
     model = load_class(code.model, job.scratch / PICKLED_MODEL) if code.model else None
     workplace = Workplace(job.scratch / "data", model, threads, job.gpus)

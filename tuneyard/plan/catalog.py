@@ -19,7 +19,7 @@ from tuneyard.models.keras.quiet import quiet_tensorflow
 from tuneyard.models.transformer.model import TransformerModel
 from tuneyard.space import SearchSpace
 from tuneyard.spec import Code
-from tuneyard.usercode import import_path, import_space_file
+from tuneyard.usercode import PICKLED, import_path, import_space_file
 
 SpaceRef = SearchSpace | str | os.PathLike[str]
 
@@ -54,11 +54,17 @@ class FoundSpace:
     def code(self) -> Code:
         model = self.space.model
         return Code(
-            trainable=import_path(self.trainable),
+            trainable=self._path(self.trainable, "trainable"),
             kind=self.trainable._kind if is_built_in(self.trainable) else "plain",
-            model=import_path(model) if model else None,
+            model=self._path(model, "model") if model else None,
             file=str(self.file) if self.file else None,
         )
+
+    def _path(self, cls: type, field: str) -> str:
+        """A class that a space file makes on the fly is reached through that file's `SPACE`."""
+        path = import_path(cls)
+        in_file = self.file and self.description is not None
+        return f"{self.name}:SPACE.{field}" if path == PICKLED and in_file else path
 
 
 def is_built_in(trainable: type) -> bool:
@@ -77,6 +83,11 @@ def find_space(reference: SpaceRef) -> FoundSpace:
         trainable = _checked_trainable(reference)
         own = reference.model or trainable
         return FoundSpace(own.__name__, reference, trainable, _own_file(own))
+    if not isinstance(reference, str | os.PathLike):
+        raise InputError(
+            f"{reference!r} is not a space. Give a name, a .py file, or "
+            "tuneyard.SearchSpace(trainable=..., params={...}, metric=...)."
+        )
     name = os.fspath(reference)
     if name in space_names():
         module, file = importlib.import_module(f"tuneyard.search_spaces.{name}"), None

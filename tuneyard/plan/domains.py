@@ -2,7 +2,9 @@
 
 import ast
 import math
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ray import tune
@@ -24,6 +26,13 @@ def to_json(name: str, value: Any) -> Any:
         raise InputError(f"{name} cannot be {value}. Give a finite number.")
     if value is None or isinstance(value, str | int | float):
         return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(Path(value).absolute())
+    if isinstance(value, sample.Domain):
+        raise InputError(
+            f"{name} has a ray.tune domain inside a list. Give each its own name in params, and "
+            "make the list in setup()."
+        )
     path = getattr(value, "__qualname__", "<")
     if callable(value) and "<" not in path and value.__module__ != "__main__":
         return {IMPORT: f"{value.__module__}:{path}"}
@@ -72,6 +81,8 @@ def from_flag(name: str, value: Any, takes_lists: bool) -> Domain:
     """A flag's value: one value fixes, a list gives choices, `loguniform(a,b)` gives a range."""
     if isinstance(value, str):
         value = _parse(name, value)
+    if hasattr(value, "tolist") or isinstance(value, range):
+        value = list(value) if isinstance(value, range) else value.tolist()
     if is_number(value) and takes_lists:
         value = [value]
     if isinstance(value, list | tuple):

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.hooks import Config
 from tuneyard.params import (
@@ -22,6 +24,8 @@ from tuneyard.space import SearchSpace
 
 def declared(space: SearchSpace, trainable: type) -> dict[str, Domain]:
     """The space's own hyperparameters."""
+    if slashed := [name for name in space.params if "/" in str(name)]:
+        raise InputError(f'Rename "{slashed[0]}": a slash marks a setting inside a nested dict.')
     return {
         name: _valid(name, from_ray(name, value), trainable)
         for name, value in flatten(space.params).items()
@@ -43,10 +47,19 @@ def typed(
         else:
             domain = from_flag(name, value, any(isinstance(example, list) for example in usual))
         domain = _named_classes(name, domain, usual, trainable)
+        if all(isinstance(example, bool) for example in usual):
+            domain = choice([_switch(name, example) for example in _examples(domain)])
         if all(map(is_number, usual)) and not all(map(is_number, _examples(domain))):
             raise InputError(f'--{name} takes numbers, not "{value}".')
         domains[name] = _valid(name, domain, trainable)
     return domains
+
+
+def _switch(name: str, value: Any) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise InputError(f'--{name} takes true or false, not "{value}".') from None
 
 
 def _named_classes(name: str, domain: Domain, usual: list[Any], trainable: Any) -> Domain:
@@ -105,10 +118,10 @@ def default_point(params: Mapping[str, Domain], usual: Config) -> Config | None:
     for name, domain in params.items():
         if isinstance(domain, Choice) and is_fixed(domain):
             point[name] = domain.values[0]
-        elif name in usual and usual[name] in domain:
+        elif name in usual:
+            if usual[name] not in domain:
+                return None
             point[name] = usual[name]
-        else:
-            return None
     return point
 
 

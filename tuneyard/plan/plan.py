@@ -1,5 +1,6 @@
 """A search that has been checked whole and is ready to run."""
 
+import pickle
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import cloudpickle
 
+from tuneyard.errors import InputError
 from tuneyard.flags import CommandFlags
 from tuneyard.hooks import Prepared
 from tuneyard.plan.catalog import FoundSpace, is_built_in
@@ -59,10 +61,15 @@ def prepare_data(
 
 def pack_classes(found: FoundSpace, scratch: Path) -> None:
     """Classes from a notebook or a script have no import path, so they travel by value."""
-    if found.code.trainable == PICKLED:
-        (scratch / PICKLED_TRAINABLE).write_bytes(cloudpickle.dumps(found.trainable))
-    if found.code.model == PICKLED:
-        (scratch / PICKLED_MODEL).write_bytes(cloudpickle.dumps(found.space.model))
+    try:
+        if found.code.trainable == PICKLED:
+            (scratch / PICKLED_TRAINABLE).write_bytes(cloudpickle.dumps(found.trainable))
+        if found.code.model == PICKLED:
+            (scratch / PICKLED_MODEL).write_bytes(cloudpickle.dumps(found.space.model))
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"{found.name} cannot be sent to the workers: {error}. Create that object in setup()."
+        ) from None
 
 
 def library_versions() -> dict[str, str]:

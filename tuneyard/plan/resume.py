@@ -1,5 +1,6 @@
 """Plans the rest of a search, and refuses whatever would make it another search."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from tuneyard.params import Choice, Domain, choice
 from tuneyard.plan import hyperparameters
 from tuneyard.plan.catalog import FoundSpace, import_user_file, is_built_in
 from tuneyard.plan.plan import Plan, library_versions, pack_classes, prepare_data
-from tuneyard.plan.request import PATH_FLAGS, sort_flags
+from tuneyard.plan.request import PATH_FLAGS, Request, sort_flags
 from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.state import SearchState
@@ -35,14 +36,14 @@ def plan_resume(
     command = CommandFlags(**given.command)
     if command.output and Path(command.output).expanduser().resolve() != folder.path:
         raise InputError("A resumed search stays in its folder. Leave out --output.")
-    search, params = given.search, hyperparameters.typed(given.params, old.params, trainable)
-    if found and not found.built_in:
-        search, params = _edits(found, old, search, params)
+    edits = _edits(found, old) if found and not found.built_in else Request()
+    search, run = edits.search | given.search, edits.run | given.run
+    params = edits.params | hyperparameters.typed(given.params, old.params, trainable)
     uri = resumed_uri(given.run.get("mlflow"), old.mlflow)
-    data = _same_data_flags(old, given.data, trainable)
+    data = _same_data_flags(old, edits.data | given.data, trainable)
     spec = old.model_copy(
         update={
-            **given.run,
+            **run,
             **_extended_limits(old, search),
             "params": _extended_params(old, params, trainable),
             "mlflow": without_password(uri) if uri else "off",
@@ -53,6 +54,9 @@ def plan_resume(
     )
     if spec.stop > old.stop:
         _check_continuable(state, folder, trainable)
+
+    if spec.params != old.params and len(state.trials) >= (spec.trials or math.inf):
+        warnings.append(f"All {spec.trials} trials have run. Raise --trials to try the new values.")
 
     start = folder.start if old.restore else None
     prepared = prepare_data(trainable, data, spec.seed, scratch, start)
@@ -76,8 +80,11 @@ def _space_file(
     """The file that the user names; else the original while it is unchanged; else our copy."""
     if found:
         same = found.code.model_dump(exclude={"file"}) == old.code.model_dump(exclude={"file"})
-        if not same or (found.built_in and found.name != old.space):
-            raise InputError(f'{folder} is a search of "{old.space}". Resume it without a space.')
+        if not same or (found.file is None and found.name != old.space):
+            raise InputError(
+                f'{folder} is a search of "{old.space}", not of "{found.name}". Resume it with its '
+                "own space, or start a new search."
+            )
         if found.file and not _matches_copy(found.file, folder):
             warnings.append(
                 f"{found.file.name} has changed. The rest of the search uses it as it is now."
@@ -112,31 +119,33 @@ def _matches_copy(file: Path, folder: SearchFolder) -> bool:
     return file.is_file() and copy.is_file() and contents(file) == contents(copy)
 
 
-def _edits(
-    found: FoundSpace, old: SearchSpec, search: dict[str, Any], params: dict[str, Domain]
-) -> tuple[dict[str, Any], dict[str, Domain]]:
-    """What the user changed in their space counts as if they had typed it."""
-    preset = sort_flags(found.space.flags, found.trainable, old.params)
-    limits = {
-        name: value
-        for name, value in preset.search.items()
-        if name in ("trials", "stop") and name not in old.typed and getattr(old, name)
-    }
-    declared = {
+def _edits(found: FoundSpace, old: SearchSpec) -> Request:
+    """What the user's space says now counts as typed, where no flag or sample overrode it."""
+    space = found.space
+    preset = sort_flags(space.flags, found.trainable, old.params)
+    overridden = {*old.typed, *space.sample}
+    if overridden & {"schedule", "sampler"}:
+        overridden |= {"schedule", "sampler", "trials"}
+    if "metric" in overridden:
+        overridden.add("mode")
+    preset.params = {
         name: domain
-        for name, domain in hyperparameters.declared(found.space, found.trainable).items()
+        for name, domain in hyperparameters.declared(space, found.trainable).items()
         # A grid or --restore may have fixed what the space leaves open.
-        if name not in (*old.typed, *preset.params)
+        if name not in preset.params
         and not old.restore
         and (old.sampler != "grid" or isinstance(domain, Choice))
     }
-    return limits | search, declared | params
+    for group in (preset.search, preset.run, preset.data, preset.params):
+        for name in overridden:
+            group.pop(name, None)
+    return preset
 
 
 def _conflict(name: str, given: Any, had: Any, fix: str = "") -> InputError:
     return InputError(
         f"--{name} {given} conflicts with the search's {name}, {had}. "
-        + (fix or f"Leave out --{name}, or start a new search.")
+        + (fix or "Keep it as it was, or start a new search.")
     )
 
 
@@ -192,6 +201,8 @@ def _check_continuable(state: SearchState, folder: SearchFolder, trainable: Any)
             f"The learning rate of this search decays to zero at epoch {state.spec.stop}, so "
             f"--stop cannot be raised. {instead}"
         )
+    if state.winner and not state.winner.checkpoints:
+        raise InputError("Without checkpoint hooks, no trial can go on. Start a new search.")
     if not state.spec.checkpoint_at_end:
         raise InputError(
             f"With --checkpoint_at_end off, ended trials keep no state to go on from. {instead}"

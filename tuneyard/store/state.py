@@ -41,6 +41,10 @@ class Trial:
     """After a rewind, how far it had come. What was decided up to there stands."""
     verdict: Ending | None = None
     """After a rewind, how it had ended."""
+    extended: bool = False
+    """Whether it had finished once, before its limit was raised."""
+    attempt: int = 0
+    """How often it has started afresh after failing."""
 
     @property
     def epoch(self) -> int:
@@ -74,8 +78,8 @@ class SearchState:
             case Started():
                 self.runs.append(record)
                 self.ended = None
-                for trial in (self.trials[number] for number in record.reopened):
-                    trial.ending = trial.verdict = trial.error = None
+                for number in record.reopened:
+                    self._reopen(self.trials[number], record.at)
             case Issued():
                 new = Trial(record.trial, record.config, record.seed, record.at)
                 self.trials.setdefault(record.trial, new).run = len(self.runs)
@@ -87,6 +91,14 @@ class SearchState:
                 self.exported = record
             case Ended():
                 self.ended = record
+
+    def _reopen(self, trial: Trial, at: float) -> None:
+        if trial.ending == "failed":
+            # Its epochs came from code that has since been mended.
+            fresh = Trial(trial.number, trial.config, trial.seed, at, attempt=trial.attempt + 1)
+            self.trials[trial.number] = fresh
+        else:
+            trial.ending, trial.verdict, trial.extended = None, None, True
 
     def _commit(self, trial: Trial, record: Committed) -> None:
         trial.history += record.rows

@@ -47,7 +47,7 @@ class Mirror:
         self._state = SearchState(folder.read_spec())
         self._client = connect(uri)
         self._experiment = experiment_id(self._client, uri)
-        self._runs = dict(self._existing_runs())
+        self._runs = dict(sorted(self._existing_runs(), key=lambda found: _attempt(found[1])))
 
     def _existing_runs(self) -> Iterator[tuple[int | None, _Run]]:
         ours, page = f"tags.`tuneyard.search` = '{self._state.spec.id}'", None
@@ -85,6 +85,12 @@ class Mirror:
 
     def _update_trial(self, trial: Trial, parent: _Run, status: str) -> None:
         tags = {"mlflow.parentRunId": parent.id, "tuneyard.trial": str(trial.number)}
+        if trial.attempt:
+            tags["tuneyard.attempt"] = str(trial.attempt)
+        if (stale := self._runs.get(trial.number)) and _attempt(stale) < trial.attempt:
+            if not stale.deleted:
+                self._client.delete_run(stale.id)  # MLflow cannot take points back.
+            del self._runs[trial.number]
         run = self._run(trial.number, f"trial {trial.number}", trial.started_at, tags)
         if run.deleted:
             return
@@ -148,6 +154,10 @@ class Mirror:
             else:
                 self._client.set_terminated(run.id, wanted, int(at * 1000))
             run.status = wanted
+
+
+def _attempt(run: _Run) -> int:
+    return int(run.tags.get("tuneyard.attempt", 0))
 
 
 def _points(values: Mapping[str, float | None], at: float, step: int) -> list[Metric]:

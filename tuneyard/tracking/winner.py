@@ -24,7 +24,9 @@ def log_winner(client: mlflow.MlflowClient, run_id: str, best: Path) -> str | No
     if manifest["kind"] not in _NEEDED:
         client.log_artifacts(run_id, str(best), "best")
         return None
-    needed = _ALWAYS_NEEDED + _NEEDED[manifest["kind"]]
+    needed: tuple[str, ...] = _ALWAYS_NEEDED + _NEEDED[manifest["kind"]]
+    if "space_file" in manifest:
+        needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
     # Any type, or MLflow would refuse whole numbers in a column that had decimals in training.
     inputs = Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]])
     with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id):
