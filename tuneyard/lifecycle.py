@@ -14,7 +14,7 @@ from tuneyard.console.terminal import Terminal
 from tuneyard.engine.cluster import open_cluster
 from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.run import run_search
-from tuneyard.engine.signals import catching_signals
+from tuneyard.engine.signals import Interrupted, catching_signals
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
 from tuneyard.models.transformer import hub
 from tuneyard.plan.catalog import SpaceRef, find_space
@@ -98,10 +98,11 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
             recent.remember(folder)
             mirror = MirrorProcess(folder, plan.tracking_uri) if plan.tracking_uri else None
             yield
-    except KeyboardInterrupt:
+    except Interrupted as interrupt:
         interrupted = True
         if folder.exists():
             terminal.say(f"\nInterrupted. Committed work is kept. To go on:\n  {resume}")
+            interrupt.explained = True
         raise
     except SearchFailed as error:
         if not folder.exists():

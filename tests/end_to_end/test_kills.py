@@ -87,7 +87,9 @@ def test_killed_search_equals_unbroken_search(space, schedule, kills, shop_files
     for moment, number in zip(moments, signals, strict=False):
         # Never the same commit twice, so that each kill strikes a run that has begun to work.
         moment = moment and max(moment, commits("s") + 1)
-        assert kill(arguments, moment, chance.uniform(0, 0.15 if moment else 4), number)
+        assert kill(
+            arguments, moment, chance.uniform(0, 0.15) if moment else chance.uniform(1, 5), number
+        )
         arguments = ["--resume", "s"]
     tuneyard_run("--resume", "s")
 

@@ -4,10 +4,7 @@ import os
 import signal
 import sys
 
-from tuneyard.cli import commands
-from tuneyard.cli.arguments import call
-from tuneyard.cli.help import print_help
-from tuneyard.console.terminal import Terminal
+from tuneyard.engine.signals import catching_signals
 from tuneyard.errors import InputError, TuneyardError
 
 
@@ -16,21 +13,37 @@ def main() -> None:
 
 
 def run(argv: list[str]) -> int:
-    name = argv[0] if argv and argv[0] in commands.BY_NAME else None
     try:
-        if not argv or argv == ["help"] or {"--help", "-h"} & set(argv):
-            print_help(name)
-        elif name:
-            call(commands.BY_NAME[name], argv[1:])
-        else:
-            call(commands.search, argv)
+        # Before the imports, which take long enough for a signal to arrive.
+        with catching_signals():
+            _dispatch(argv)
     except TuneyardError as error:
+        from tuneyard.console.terminal import Terminal
+
         Terminal(stderr=True).say(f"Error: {error}", "red")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
+        from tuneyard.console.commands import command
+
+        if not getattr(interrupt, "explained", False):
+            print(f"\nInterrupted. To try again:\n  {command(*argv)}", file=sys.stderr)
         return 128 + getattr(interrupt, "number", signal.SIGINT)
     except BrokenPipeError:
         # The reader, `head` say, has seen enough. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    from tuneyard.cli import commands
+    from tuneyard.cli.arguments import call
+    from tuneyard.cli.help import print_help
+
+    name = argv[0] if argv and argv[0] in commands.BY_NAME else None
+    if not argv or argv == ["help"] or {"--help", "-h"} & set(argv):
+        print_help(name)
+    elif name:
+        call(commands.BY_NAME[name], argv[1:])
+    else:
+        call(commands.search, argv)

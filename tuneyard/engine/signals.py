@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into one exception, raised once."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into one exception, raised once."""
 
 import signal
 import threading
@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    _SIGNALS.append(signal.SIGHUP)
 
 
 class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.number = number
+        self.explained = False
+        """Whether the user has been told how to go on."""
 
 
 class Signals:
@@ -57,6 +61,9 @@ def catching_signals() -> Iterator[Signals]:
     signals.install()
     try:
         yield signals
+    except Exception:
+        signals.check()  # An import that is cut short may raise an error of its own.
+        raise
     finally:
         if threading.current_thread() is threading.main_thread():
             for number, handler in before.items():

@@ -136,12 +136,13 @@ class _Ticker(tune.Callback):
 def run_tuner(ledger: Ledger, job: Job, concurrency: int, tick: Callable[[], None]) -> None:
     """Returns when the ledger has no work left. `tick` is called several times a second."""
     bridge = _Bridge(ledger, job, tick)
+    worker = tune.with_resources(Worker, {"cpu": job.spec.cpu, "gpu": job.gpus})
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2]
-    worker = type(name if name.isidentifier() else "Trainable", (Worker,), {})
+    worker.__name__ = worker.__qualname__ = name if name.isidentifier() else "Trainable"
     with environment(**_TUNE_SETTINGS), _quiet():
         tune.Tuner(
-            tune.with_resources(worker, {"cpu": job.spec.cpu, "gpu": job.gpus}),
+            worker,
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(bridge),
                 scheduler=_Scheduler(bridge),
