@@ -16,7 +16,7 @@ from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.messages import Job
 from tuneyard.engine.preflight import Preflight
 from tuneyard.engine.run import run_search
-from tuneyard.engine.signals import catching_signals
+from tuneyard.engine.signals import Interrupted, catching_signals
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
 from tuneyard.models.transformer import hub
 from tuneyard.plan.catalog import SpaceRef, find_space
@@ -120,17 +120,20 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
             recent.remember(folder)
             mirror = MirrorProcess(folder, plan.tracking_uri) if plan.tracking_uri else None
             yield
-    except KeyboardInterrupt:
+    except Interrupted as interrupt:
         interrupted = True
         if _begun(folder):
             terminal.say(f"\nInterrupted. Committed work is kept. To go on:\n  {resume}")
+            interrupt.explained = True
         raise
     except SearchFailed as error:
         if not _begun(folder):
             raise
         if plan.spec.code.file:  # Named, so that a mended file is used.
             resume = command(plan.spec.code.file, "--resume", folder)
-        raise SearchFailed(f"{error}\n\nOnce that is mended, go on with:\n  {resume}") from None
+        raise SearchFailed(
+            f"{error}\n\nAfter mending the code or the machine, go on with:\n  {resume}"
+        ) from None
     finally:
         wait = 3 if interrupted or mirror is None else mirror.grace
         if mirror and (problem := mirror.finish(wait, leave_running=not interrupted)):

@@ -100,14 +100,13 @@ def gpu_problem(job: Job, waiting: Waiting) -> str | None:
     """Why the framework cannot use a trial's GPUs, asked of a process that holds them."""
     # After one call the process exits, and so gives back the memory that the framework took.
     task = ray.remote(num_cpus=job.spec.cpu, num_gpus=job.gpus, max_calls=1)(_try_gpus)
+    # It is never cancelled: Ray aborts the driver if that coincides with the task's end.
     answer = task.remote(job)
     try:
         wait_for([answer], waiting)
         return ray.get(answer)
     except ray.exceptions.RayError as error:
         return f"The process that tried the GPUs died. Check the GPU driver.\n{error}"
-    finally:
-        ray.cancel(answer, force=True)
 
 
 def _try_gpus(job: Job) -> str | None:

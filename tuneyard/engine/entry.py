@@ -3,8 +3,12 @@
 import functools
 import math
 import os
+import random
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from tuneyard.engine.messages import Job
 from tuneyard.engine.shipping import unpack
@@ -66,7 +70,11 @@ def _enter(text: str) -> Entered:
         scratch = unpack(job.shipment)
         space_file = space_file and scratch / "code" / space_file.name
     if space_file:
-        import_space_file(space_file)
+        # What the file draws or reads as it is imported must be the same in every worker.
+        random.seed(job.spec.seed)
+        np.random.seed(job.spec.seed)
+        with chdir(job.launched_in if os.access(job.launched_in, os.X_OK) else "."):
+            import_space_file(space_file)
     code = job.spec.code
     model = load_class(code.model, scratch / PICKLED_MODEL) if code.model else None
     workplace = Workplace(scratch / "data", model, threads, job.gpus, job.nodes)

@@ -1,6 +1,7 @@
 """Connects to a Ray cluster that exists already, and brings Tuneyard's code along."""
 
 import logging
+import os
 import re
 import shutil
 import socket
@@ -26,13 +27,14 @@ def joined(address: str, scratch: Path) -> Iterator[Any]:
     code = shutil.copytree(
         _PACKAGE, scratch / "modules" / "tuneyard", ignore=shutil.ignore_patterns("__pycache__")
     )
+    variables = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}  # Sets keep their order.
     try:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 context = ray.init(
                     address=address,
-                    runtime_env={"py_modules": [str(code)]},
+                    runtime_env={"py_modules": [str(code)], "env_vars": variables},
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                 )

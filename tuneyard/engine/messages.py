@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tuneyard.s3 import Place, place
 from tuneyard.spec import SearchSpec
@@ -21,6 +21,7 @@ class Job(BaseModel):
     """The user's space file, or its copy in the search folder."""
     shipment: str | None = None
     """The name by which a node that lacks those files gets them."""
+    launched_in: Path = Field(default_factory=Path.cwd)
     gpus: float
     """On each of a trial's `nodes`."""
     nodes: int = 1

@@ -150,12 +150,13 @@ class _Ticker(tune.Callback):
 def run_tuner(ledger: Ledger, job: Job, cluster: Cluster, tick: Callable[[], None]) -> None:
     """Returns when the ledger has no work left. `tick` is called several times a second."""
     bridge = _Bridge(ledger, job, cluster, tick)
+    worker = tune.with_resources(Worker, _placement(job))
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2]
-    worker = type(name if name.isidentifier() else "Trainable", (Worker,), {})
+    worker.__name__ = worker.__qualname__ = name if name.isidentifier() else "Trainable"
     with environment(**_TUNE_SETTINGS), _quiet():
         tune.Tuner(
-            tune.with_resources(worker, _placement(job)),
+            worker,
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(bridge),
                 scheduler=_Scheduler(bridge),

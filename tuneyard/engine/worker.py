@@ -15,7 +15,7 @@ from ray import tune
 from tuneyard.engine.bulletin import Board, Bulletin
 from tuneyard.engine.entry import Entered, enter, workplace_of
 from tuneyard.engine.export import export
-from tuneyard.engine.faults import describe, is_storage_fault, storage_failure
+from tuneyard.engine.faults import describe, is_storage_fault, not_the_trials_fault, storage_failure
 from tuneyard.engine.messages import Job, Report, Ticket
 from tuneyard.engine.subject import Subject
 from tuneyard.engine.trial import TrialRun
@@ -92,6 +92,8 @@ class Worker(tune.Trainable):
                 return Report(fatal=storage_failure(error))
             if ticket.task == "export":
                 return Report(fatal=f"The winner could not be exported.\n{describe(error)}")
+            if reason := not_the_trials_fault(error, ticket, job):
+                return Report(fatal=reason)
             failure = Committed(trial=ticket.trial, rows=[], ending="failed", error=describe(error))
             return Report(epochs=failure)
 
