@@ -67,10 +67,9 @@ class Crew:
 
         from tuneyard.models.transformer.ranks import open_meeting
 
-        meeting = open_meeting(own_host(workplace))
-        _raise_first(
-            _results([f.reach.remote(meeting.host, meeting.port) for f in self._followers])
-        )
+        # The data lies in the search's scratch folder, which is removed when the search ends.
+        meeting, place = open_meeting(own_host(workplace), workplace.data.parent)
+        _raise_first(_results([follower.reach.remote(place) for follower in self._followers]))
         self._together(
             [f.join.remote() for f in self._followers], lambda: self.trainer.join(meeting)
         )

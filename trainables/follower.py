@@ -13,6 +13,7 @@ from tuneyard.models.devices import device_count
 
 if TYPE_CHECKING:
     from tuneyard.models.transformer.parallel import ParallelTrainer
+    from tuneyard.models.transformer.ranks import Place
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -48,14 +49,15 @@ class Follower:
             return self._describe(error)
         return None
 
-    def reach(self, host: str, port: int) -> str | None:
+    def reach(self, place: "Place") -> str | None:
         from tuneyard.models.transformer.ranks import reach_meeting
 
         try:
-            self._meeting = reach_meeting(host, port)
+            self._meeting = reach_meeting(place)
         except RuntimeError as error:
             return (
-                f"The node {ray.util.get_node_ip_address()} cannot reach {host}:{port} ({error}). "
+                f"The node {ray.util.get_node_ip_address()} cannot reach rank 0 at {place} "
+                f"({error}). "
                 "With --distributed, the nodes must accept each other's connections on any port."
             )
         return None

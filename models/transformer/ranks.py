@@ -3,8 +3,10 @@
 import ipaddress
 import os
 import socket
+import uuid
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -29,23 +31,35 @@ class Seat:
         return self.rank % self.per_node
 
 
-def open_meeting(host: str) -> distributed.TCPStore:
-    """Where the ranks find each other, on a free port of the leader's."""
+Place = str | tuple[str, int]
+"""Where ranks find each other: a file, or a host and a port."""
+
+
+def open_meeting(host: str, folder: Path) -> tuple[distributed.Store, Place]:
+    """The leader's side: a free port of its own, or on loopback a new file in `folder`."""
+    if host.startswith("127."):
+        # The ranks share a machine. Over TCP, torch would ask a name server about this address.
+        file = str(folder / f"ranks-{uuid.uuid4().hex}")
+        return reach_meeting(file), file
     # Given only a port, torch would listen on every interface.
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
-    return distributed.TCPStore(
+    port = listener.getsockname()[1]
+    store = distributed.TCPStore(
         host,
-        listener.getsockname()[1],
+        port,
         is_master=True,
         timeout=_CONNECT_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
+    return store, (host, port)
 
 
-def reach_meeting(host: str, port: int) -> distributed.TCPStore:
-    return distributed.TCPStore(host, port, timeout=_CONNECT_TIMEOUT)
+def reach_meeting(place: Place) -> distributed.Store:
+    if isinstance(place, str):
+        return distributed.FileStore(place)
+    return distributed.TCPStore(*place, timeout=_CONNECT_TIMEOUT)
 
 
 def join(meeting: distributed.Store, seat: Seat, device: torch.device) -> None:

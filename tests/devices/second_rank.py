@@ -13,13 +13,13 @@ def seated(data, model, rank):
     return ParallelTrainer(Workplace(data, model), Seat(rank, 2, 1, HOST))
 
 
-def join(data, model, port):
+def join(data, model, place):
     from tuneyard.models.transformer import ranks
 
     global _trainer
     ranks.leave()
     _trainer = seated(data, model, 1)
-    _trainer.join(ranks.reach_meeting(HOST, port))
+    _trainer.join(ranks.reach_meeting(place))
 
 
 def follow():

@@ -1,5 +1,5 @@
-import ipaddress
 import os
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,15 +14,15 @@ CONFIG = {"lr": 2e-3, "batch_size": 19}
 
 
 @pytest.fixture
-def two_ranks(child, texts):
+def two_ranks(child, texts, tmp_path_factory):
     """A leader in this process, whose epochs the child follows."""
     from tuneyard.models.transformer import ranks
 
     process = psutil.Process(child.submit(os.getpid).result())
 
-    def make(kind):
-        meeting = ranks.open_meeting(second_rank.HOST)
-        joined = child.submit(second_rank.join, texts[kind], Recording, meeting.port)
+    def make(kind, host=second_rank.HOST):
+        meeting, place = ranks.open_meeting(host, tmp_path_factory.mktemp("meeting"))
+        joined = child.submit(second_rank.join, texts[kind], Recording, place)
         leader = second_rank.seated(texts[kind], Recording, 0)
         leader.join(meeting)
         joined.result(60)
@@ -113,14 +113,19 @@ def test_a_rank_that_runs_out_of_memory_keeps_in_step(two_ranks, one_device, tmp
     assert actual == [pytest.approx(train(one, CONFIG, [1])[0], rel=1e-4)]
 
 
-def test_ranks_on_loopback_listen_nowhere_else(two_ranks):
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"], ids=["in a file", "on a port"])
+def test_ranks_that_meet_on_loopback_listen_nowhere_else(two_ranks, host):
+    if host not in {each.address for own in psutil.net_if_addrs().values() for each in own}:
+        pytest.skip(f"This machine has no {host}.")
+    if not any(line.split()[:1] == [host] for line in Path("/etc/hosts").read_text().splitlines()):
+        pytest.skip(f"/etc/hosts does not name {host}, so torch would ask a name server.")
+
     def listening():
         sockets = psutil.Process().net_connections()
         return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
 
     before = listening()
-    leader = two_ranks("classes")
+    leader = two_ranks("classes", host)
     train(leader, CONFIG, [1])
     opened = listening() - before
-    assert len(opened) >= 2  # The meeting and gloo.
-    assert all(ipaddress.ip_address(address.ip).is_loopback for address in opened)
+    assert {address.ip for address in opened} == {"127.0.0.1", host}  # gloo, and the meeting.
