@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ray
 from ray._private import utils as ray_utils
+from ray._private import worker as ray_worker
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
 from tuneyard.engine.checks import Waiting, wait_for
@@ -40,13 +41,15 @@ class Cluster:
             self.dashboard = stack.enter_context(joined(str(address), scratch)).dashboard_url
         self._started = not self.local
         self.nodes = [this_machine()] if self.local else live_nodes()
+        self.alone = self.local or (len(self.nodes) == 1 and ray_worker._global_node.is_head())
+        """Whether this process started the only node, which so has its files and its rights."""
         self._counted_at = time.monotonic()
         self.autoscales = False
         self.allotment = Allotment(0, 1, [])
 
     def allot(self, waiting: Waiting) -> None:
         """Settles what each trial gets, or refuses."""
-        if not self.local and (question := autoscaler_question()):
+        if not self.alone and (question := autoscaler_question()):
             wait_for([question], waiting)
             try:
                 self.autoscales = ray.get(question)

@@ -47,12 +47,12 @@ class Preflight:
             home=os.environ.get("HOME") if cluster.local else None,
             variables=whereabouts() if isinstance(folder.path, S3Path) else {},
         )
-        if not cluster.local or isinstance(folder.path, S3Path):
+        if not cluster.alone or isinstance(folder.path, S3Path):
             useful = [node for node in cluster.nodes if node.slots(spec.cpu, job.gpus)]
-            checks.check_output(job, [] if cluster.local else useful, slow_nodes)
+            checks.check_output(job, [] if cluster.alone else useful, slow_nodes)
         if dry_run:
             return job
-        if not cluster.local:
+        if not cluster.alone:
             job.shipment = cluster.stack.enter_context(shipped(needed_files(scratch, space_file)))
         if job.gpus and spec.code.kind != "plain":
             self._check_gpus(job)
