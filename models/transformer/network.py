@@ -56,15 +56,17 @@ def _pretrained(folder: Path, task: Task, device: torch.device, /, **changes: An
         config.use_cache = False
     tags = task.kind == "tags"
     auto = AutoModelForTokenClassification if tags else AutoModelForSequenceClassification
-    network = auto.from_pretrained(
+    network, loading = auto.from_pretrained(
         folder,
         config=config,
         dtype=torch.float32,
         ignore_mismatched_sizes=True,
+        output_loading_info=True,
         trust_remote_code=task.trust_remote_code,
         # With dropout, torch's fused attention falls back to something slower on a CPU.
         attn_implementation="eager" if device.type == "cpu" else None,
     )
+    _check_body_loaded(network, loading, changes)
     for parameter in network.parameters():
         parameter.data = parameter.data.clone()  # Loaded tensors are mapped from the file.
     if task.vocabulary > network.get_input_embeddings().weight.shape[0]:
@@ -75,6 +77,18 @@ def _pretrained(folder: Path, task: Task, device: torch.device, /, **changes: An
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
     return network
+
+
+def _check_body_loaded(network: nn.Module, loading: dict[str, Any], changes: Config) -> None:
+    """A new head, pooler or added layer is usual. A body that is mostly new is not fine-tuning."""
+    new = {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}
+    sizes = {name: weight.numel() for name, weight in network.named_parameters()}
+    if sum(size for name, size in sizes.items() if name in new) > 0.9 * sum(sizes.values()):
+        cause = f"after changing {', '.join(changes)}" if changes else "with this model's config"
+        raise InputError(
+            f"Almost none of the pretrained weights fit {cause}, so the model would start from "
+            "random ones. Keep the sizes that the weights have, or choose another model."
+        )
 
 
 def head(network: nn.Module) -> nn.Linear | None:

@@ -16,6 +16,7 @@ from tuneyard.data.text.labels import typed_labels
 from tuneyard.data.text.pretrained import load_tokenizer, quiet_transformers
 from tuneyard.data.text.scores import log_softmax
 from tuneyard.data.text.task import Task
+from tuneyard.errors import InputError
 from tuneyard.flags import ReadFlags
 from tuneyard.models.predictor import Predictor
 from tuneyard.models.transformer import network, weights
@@ -71,6 +72,12 @@ class TransformerPredictor(Predictor):
 
     def _tag(self, cells: pd.Series) -> dict[str, pd.Series]:
         sentences = lists_of(cells)
+        distinct = {word for words in sentences for word in words}
+        if len(distinct) > 1 and distinct <= set(self._task.labels):
+            raise InputError(
+                f'"{cells.name}" holds tags, not words. For CoNLL, name the columns as in '
+                "training: --columns tags,tokens."
+            )
         sequences = encode_words(self._tokenizer, sentences, self._task.max_length)
         logits = logits_of(self._network, sequences, self._task, BATCH_SIZE)
         tags = iter(typed_labels(self._task.labels)[logits.argmax(axis=1)].tolist())

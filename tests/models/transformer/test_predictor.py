@@ -78,6 +78,8 @@ def test_words_without_tags_are_read_from_conll_and_jsonl(exported, tmp_path):
         for name in ("a.txt", "a.jsonl")
     )
     assert conll == jsonl and list(map(len, conll)) == [2, 1]
+    with pytest.raises(InputError, match="holds tags, not words"):
+        predictor.predict(pd.DataFrame({"tokens": [["B-PER", "O"]]}))
 
 
 def test_odd_rows_are_predicted_and_counted(exported, tiny_decoder):

@@ -228,3 +228,13 @@ def test_a_mistyped_config_change_is_named(make_trainer):
     trainer, _ = make_trainer(model=Mistyped)
     with pytest.raises(InputError, match='Did you mean "num_hidden_layers"'):
         trainer.start({}, 0, 1)
+
+
+def test_a_change_that_discards_the_pretrained_weights_is_refused(make_trainer):
+    class Wider(TransformerModel):
+        def build(self, config):
+            return self.pretrained(hidden_size=48)
+
+    trainer, _ = make_trainer(model=Wider)
+    with pytest.raises(InputError, match="pretrained weights fit after changing hidden_size"):
+        trainer.start({}, 0, 1)
