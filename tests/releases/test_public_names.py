@@ -1,0 +1,48 @@
+"""What users' programs rely on. Names may be added here, and never taken away."""
+
+import re
+
+import pytest
+
+import tuneyard
+from tuneyard.cli.main import run
+
+NAMES = """
+InputError KerasModel KerasTrainable SearchFailed SearchSpace TransformerModel TransformerTrainable
+TuneyardError load search
+"""
+SEARCH_FLAGS = """
+address checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data dataset_name
+dataset_size date_order decimal distributed drop dry_run encoding epoch_timeout features
+first_sequence gpu grace_period hub keep keep_alive label labels max_length metric mlflow mode
+model_name_or_path na_values num_nodes output patience per_device_eval_batch_size precision
+preprocessor push ragged reduction_factor restore resume sampler schedule second_sequence seed
+sep sheet split stop strict_resources subset_name target task test time_budget trials
+trust_remote_code val val_first_sequence val_label val_second_sequence
+"""
+COMMAND_FLAGS = {
+    "spaces": "",
+    "status": "json",
+    "predict": "data output columns sep encoding sheet na_values decimal date_order ragged",
+    "sync": "mlflow",
+    "push": "repo public",
+}
+
+
+def listed_flags(capsys, *command):
+    assert run([*command, "--help"]) == 0
+    return set(re.findall(r"^  --(\w+)  ", capsys.readouterr().out, re.MULTILINE))
+
+
+def test_python_names():
+    assert tuneyard.__all__ == NAMES.split()
+    assert all(callable(getattr(tuneyard, name)) for name in NAMES.split())
+
+
+def test_search_flags(capsys):
+    assert listed_flags(capsys) == set(SEARCH_FLAGS.split())
+
+
+@pytest.mark.parametrize("command", COMMAND_FLAGS)
+def test_command_flags(capsys, command):
+    assert listed_flags(capsys, command) == set(COMMAND_FLAGS[command].split())
