@@ -33,8 +33,12 @@ spec:
           containers:
             - name: ray-worker
               image: registry.example.com/tuneyard:latest
+              # KubeRay's init container needs the token too, and is given env but not envFrom.
+              env:
+                - {name: RAY_AUTH_MODE, value: token}
+                - name: RAY_AUTH_TOKEN
+                  valueFrom: {secretKeyRef: {name: tuneyard-ray, key: RAY_AUTH_TOKEN}}
               envFrom:
-                - secretRef: {name: tuneyard-ray}
                 - secretRef: {name: tuneyard-s3}
               resources:
                 limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "2"}

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tuneyard.errors import TuneyardError
+from tuneyard.errors import TuneyardError, UnfitNode
 from tuneyard.hooks import TrialContext, Workplace
 from tuneyard.models.devices import device_count
 from tuneyard.trainables.follower import VISIBLE_GPUS, Follower, own_host, seated_trainer
@@ -63,7 +63,7 @@ class Crew:
             for rank, follower in enumerate(self._followers, 1)
         ]
         self.trainer = seated_trainer(workplace, 0)
-        _raise_first(_results(preparing))
+        _raise_first(_results(preparing), UnfitNode)
 
         from tuneyard.models.transformer.ranks import open_meeting
 
@@ -154,9 +154,9 @@ def _results(calls: list[Any], timeout: float | None = None) -> list[Any]:
         _give_up(f"A rank was lost: {error}")
 
 
-def _raise_first(failures: list[str | None]) -> None:
+def _raise_first(failures: list[str | None], kind: type[Exception] = TuneyardError) -> None:
     for failure in filter(None, failures):
-        raise TuneyardError(failure)
+        raise kind(failure)
 
 
 @contextmanager

@@ -38,9 +38,9 @@ class KerasTrainable(ModelTrainable):
 
     @classmethod
     def _check_gpus(cls, gpus: float) -> str | None:
-        from tuneyard.models.keras.hardware import gpu_problem
+        from tuneyard.models.keras.hardware import gpu_problem, kernel_problem
 
-        return gpu_problem(gpus)
+        return gpu_problem(gpus) or kernel_problem()
 
     @classmethod
     def _too_small(cls, data: Path, params: Mapping[str, Domain]) -> str | None:

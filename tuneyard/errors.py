@@ -16,6 +16,10 @@ class SearchFailed(TuneyardError):
     """The search ran and could not finish. Its folder keeps all committed work."""
 
 
+class UnfitNode(TuneyardError):
+    """No trial could run on this machine, so the search stops and no trial is blamed."""
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest valid one, else the first few."""
     names = list(valid)

@@ -3,9 +3,15 @@
 import contextlib
 import ctypes
 
-from tuneyard.errors import TuneyardError
+from tuneyard.errors import TuneyardError, UnfitNode
 from tuneyard.models.devices import device_count, memory_share
 from tuneyard.models.keras.framework import tf
+
+_INSTALL = (
+    "Install its CUDA libraries with `pip install '.[cuda]'` in Tuneyard's folder, or with "
+    "`make install GPU=keras`. They conflict with those of a CUDA build of torch, so keep one GPU "
+    "framework per environment. To train on the CPU, pass --gpu 0."
+)
 
 
 def gpu_problem(gpus: float) -> str | None:
@@ -13,19 +19,26 @@ def gpu_problem(gpus: float) -> str | None:
     found, wanted = len(tf.config.list_physical_devices("GPU")), device_count(gpus)
     if found >= wanted:
         return None
-    return (
-        f"TensorFlow {tf.__version__} can use {found} of the {wanted} GPU{'s' * (wanted > 1)} "
-        "that a trial is given. Install its CUDA libraries with `pip install '.[cuda]'` in "
-        "Tuneyard's folder, or with `make install GPU=keras`. They conflict with those of a CUDA "
-        "build of torch, so keep one GPU framework per environment. "
-        "To train on the CPU, pass --gpu 0."
-    )
+    given = f"{wanted} GPU{'s' * (wanted > 1)} that a trial is given"
+    return f"TensorFlow {tf.__version__} can use {found} of the {given}. {_INSTALL}"
+
+
+def kernel_problem() -> str | None:
+    """A card that is too new for the build is listed all the same. This starts TensorFlow."""
+    let_memory_grow()
+    try:
+        with tf.device("GPU:0"):
+            tf.function(tf.exp, jit_compile=True)(tf.ones(2) + 1).numpy()
+    except tf.errors.OpError as error:
+        reason = error.message.strip().partition("\n")[0]
+        return f"TensorFlow {tf.__version__} cannot run on this GPU ({reason}). {_INSTALL}"
+    return None
 
 
 def claim_devices(gpus: float, threads: int) -> list[str]:
     """Sets TensorFlow up for a worker, and names the GPUs that it trains on."""
     if gpus and (problem := gpu_problem(gpus)):
-        raise TuneyardError(problem)
+        raise UnfitNode(problem)
     if 0 < gpus < 1:
         _cap_memory(gpus)
     else:

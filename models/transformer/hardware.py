@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from tuneyard.errors import TuneyardError
+from tuneyard.errors import TuneyardError, UnfitNode
 from tuneyard.models.devices import device_count, memory_share
 
 Result = TypeVar("Result")
@@ -40,7 +40,7 @@ def pick_device(gpus: float, index: int = 0) -> torch.device:
     if torch.cuda.device_count() > index and torch.cuda.is_available():
         torch.cuda.set_device(index)  # Before any work, which would leave a context on the first.
     if problem := gpu_problem(gpus):
-        raise TuneyardError(problem)
+        raise UnfitNode(problem)
     if gpus < 1:
         card = torch.cuda.get_device_properties(index).total_memory
         torch.cuda.set_per_process_memory_fraction(memory_share(gpus, card) / card, index)

@@ -59,6 +59,11 @@ def test_concurrency_follows_the_nodes_and_keeps_an_autoscaler_supplied():
     assert [trials_at_once(capped, given, nodes, True) for nodes in clusters] == [4, 4, 4]
 
 
+def test_scaled_down_cluster_does_not_put_trials_on_the_cpu_unnoticed():
+    (notice,) = allot(make_spec(), [HEAD], local=False, autoscales=True).notices
+    assert "run on the CPU" in notice
+
+
 def test_monitor_of_a_fixed_cluster_is_not_taken_for_an_autoscaler():
     idle = ["python", "-u", "/lib/ray/autoscaler/v2/monitor.py", "--gcs-address=10.0.0.1:6379"]
     assert is_idle_monitor(idle, "6379")

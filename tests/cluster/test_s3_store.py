@@ -52,6 +52,12 @@ def test_checkpoint_comes_back_as_written_and_a_changed_one_is_damaged(folder):
         pass
 
 
+def test_checkpoint_that_holds_no_file_is_not_damaged(folder):
+    saved = folder.checkpoints.write(0, 1, {"best": lambda path: None}, {})
+    with folder.checkpoints.open(saved, "best") as path:
+        assert list(path.iterdir()) == []
+
+
 def test_failed_upload_is_an_error_and_leaves_no_whole_folder(folder, monkeypatch):
     with folder.new_best() as best:
         (best / MANIFEST).write_text("{}")

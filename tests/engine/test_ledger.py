@@ -142,6 +142,17 @@ def test_trial_that_fails_past_its_old_limit_stops_the_search_and_stays_the_winn
     assert (outcome(folder)[1], checkpoint_names(folder)) == before
 
 
+def test_trial_outlives_any_number_of_lost_nodes(tmp_path):
+    ledger = Ledger(make_folder(tmp_path / "s"), [].append)
+    ledger.begin([])
+    for _ in range(2 * RETRIES):
+        assert ledger.next_ticket().trial == 0
+        ledger.forgive(0)
+        ledger.lose(0, "its node left", retry=True)
+    assert ledger.state.trials[0].ending is None
+    ledger.close()
+
+
 def test_trial_that_keeps_losing_its_worker_fails(tmp_path):
     ledger = Ledger(make_folder(tmp_path / "s"), [].append)
     ledger.begin([])

@@ -10,7 +10,7 @@ from pathlib import Path
 import ray
 
 from tuneyard.engine.messages import Job, Ticket
-from tuneyard.errors import TuneyardError
+from tuneyard.errors import TuneyardError, UnfitNode
 from tuneyard.s3 import S3Error
 from tuneyard.store.checkpoints import UnwritableCheckpoint
 
@@ -50,6 +50,8 @@ def saving(folder: Path) -> Iterator[None]:
 
 def not_the_trials_fault(error: BaseException, ticket: Ticket, job: Job) -> str | None:
     """Why an error outside training should stop the search, and leave the trial as it is."""
+    if isinstance(error, UnfitNode) or (job.shipment and isinstance(error, ImportError)):
+        return f"The node {ray.util.get_node_ip_address()} cannot run trials.\n{describe(error)}"
     copy = job.space_file.parent if job.space_file else None
     if (
         isinstance(error, FileNotFoundError)

@@ -141,6 +141,10 @@ class Ledger:
             failure = Committed(trial=number, rows=[], ending="failed", error=reason)
             self._commit(self.state.trials[number], failure)
 
+    def forgive(self, number: int) -> None:
+        """A node was lost, so the trial's lost workers say nothing about the trial."""
+        del self._losses[number]
+
     def _commit(self, trial: Trial, epochs: Committed) -> None:
         ending, epoch = epochs.ending, trial.epoch + len(epochs.rows)
         if ending == "failed" and trial.extended:

@@ -41,6 +41,8 @@ def allot(
     notices: list[str] = []
     if not autoscales:
         gpus, notices = _within_one_node(spec, gpus, nodes, local)
+    elif spec.gpu is None and not gpus:
+        notices = ["No GPU node is up, so trials run on the CPU. --gpu 1 would ask for one."]
     fitting = sum(node.slots(spec.cpu, gpus) > 0 for node in nodes)
     span = spec.num_nodes or (max(1, fitting) if spec.distributed else 1)
     if fitting < span and not autoscales:

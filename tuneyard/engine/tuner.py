@@ -17,6 +17,7 @@ from tuneyard.engine.environment import environment
 from tuneyard.engine.ledger import Ledger
 from tuneyard.engine.messages import Job, Report
 from tuneyard.engine.nodes import live_nodes
+from tuneyard.engine.resources import Node
 from tuneyard.engine.worker import Worker
 
 _TUNE_SETTINGS = {
@@ -30,6 +31,11 @@ _TUNE_SETTINGS = {
 _NO_LIMIT = 10**6
 """The bridge limits the trials, as nodes come and go. Given no number, Ray starts one at a time."""
 
+_KEPT_DYING = (
+    "Its worker kept dying. The usual causes are too little memory and, for a trial on several "
+    "devices, a failed connection between them. The worker's log in Ray's logs folder may say."
+)
+
 
 class _Bridge:
     """What Ray's searcher, scheduler and callback share."""
@@ -41,6 +47,7 @@ class _Bridge:
         self._job = job.model_dump_json()
         self._board = Board(job.spec.id)
         self._numbers: dict[str, int] = {}
+        self._nodes_at_issue: dict[int, list[Node]] = {}
         self._error: Exception | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,6 +70,7 @@ class _Bridge:
         with self._guard():
             if ticket := self._ledger.next_ticket():
                 self._numbers[ray_id] = ticket.trial
+                self._nodes_at_issue[ticket.trial] = self._cluster.nodes
                 name = f"trial_{ticket.trial}" if ticket.task == "train" else "export"
                 return {"name": name, "job": self._job, "ticket": ticket.model_dump_json()}
         return None if self._ledger.out and not self._error else Searcher.FINISHED
@@ -90,8 +98,11 @@ class _Bridge:
                 reason = f"Epoch {last.epoch} ran longer than --epoch_timeout {timeout:g} seconds."
                 self._ledger.lose(number, reason, retry=False)
             else:
-                reason = f"Its worker kept dying, often a sign of too little memory.\n{ray_error}"
-                self._ledger.lose(number, reason, retry=True)
+                if not self._cluster.local and set(self._nodes_at_issue[number]) - set(
+                    live_nodes()
+                ):
+                    self._ledger.forgive(number)
+                self._ledger.lose(number, f"{_KEPT_DYING}\n{ray_error}", retry=True)
 
     def tick(self) -> None:
         if self._error:

@@ -19,6 +19,7 @@ from tuneyard.engine.faults import describe, is_storage_fault, not_the_trials_fa
 from tuneyard.engine.messages import Job, Report, Ticket
 from tuneyard.engine.subject import Subject
 from tuneyard.engine.trial import TrialRun
+from tuneyard.errors import UnfitNode
 from tuneyard.hooks import TrialContext
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
@@ -40,6 +41,7 @@ class Worker(tune.Trainable):
     """
 
     _first_memory = 0
+    _tainted = False
 
     def setup(self, config: dict[str, Any]) -> None:
         self._job = Job.model_validate_json(config["job"])
@@ -52,7 +54,7 @@ class Worker(tune.Trainable):
         self.setup(new_config)
         memory = psutil.Process().memory_info().rss
         self._first_memory = self._first_memory or memory
-        if memory >= self._first_memory + max(_LEAK, self._first_memory // 2):
+        if self._tainted or memory >= self._first_memory + max(_LEAK, self._first_memory // 2):
             Board(self._job.spec.id).post(self._ticket.trial, Bulletin(retired=True), urgent=True)
             os._exit(0)  # After a plain refusal, Ray would drop the trial and tell nobody.
         return True
@@ -61,6 +63,8 @@ class Worker(tune.Trainable):
         report = self._report()
         if not report.epochs or report.epochs.ending:
             self.cleanup()
+        # A CUDA error lasts as long as its process, and would fail every later trial too.
+        self._tainted = bool(self._job.gpus and report.epochs and report.epochs.ending == "failed")
         return {"report": report.model_dump_json()}
 
     def cleanup(self) -> None:
@@ -76,6 +80,9 @@ class Worker(tune.Trainable):
         try:
             if self._run is None:
                 folder, entered = SearchFolder(job.folder), enter(job)
+                if not folder.exists():
+                    # From here, every checkpoint would seem to be missing.
+                    raise UnfitNode(f"It does not see {job.folder}. Mount that folder there.")
                 subject = self._subject(entered)
                 if ticket.task == "export":
                     return Report(

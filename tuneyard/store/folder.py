@@ -132,8 +132,9 @@ class SearchFolder:
 
     def check_idle(self) -> None:
         """On S3 the holder may be dead, which only `lock` takes the time to find out."""
-        if isinstance(self._lock, DiskLock) and self.is_running():
-            raise self.busy()
+        if self.is_running():
+            with self.lock():
+                pass
 
 
 def _check_room(path: Place) -> None:

@@ -67,6 +67,7 @@ def on_disk(folder: Place) -> Iterator[Path]:
         return
     with passing_folder() as parent:
         copy = Path(parent) / folder.name
+        copy.mkdir()  # S3 does not list an empty folder.
         with suppress(FileNotFoundError):
             s3.download(folder, copy)
         yield copy

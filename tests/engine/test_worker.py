@@ -1,0 +1,52 @@
+"""The worker, driven as Ray drives it."""
+
+import os
+
+import pytest
+from support.running import WALK
+from support.simulation import make_folder, make_spec
+
+from tuneyard.engine.messages import Job, Report, Ticket
+from tuneyard.engine.worker import Worker
+from tuneyard.spec import Code
+from tuneyard.store.records import Checkpoint
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    # A worker sets up its process. This one is put back afterwards.
+    for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.setenv(name, os.environ.get(name, "1"))
+    monkeypatch.setattr(Worker, "_setup_logdir", lambda worker: None)
+
+    def config(output, gpus=0, checkpoint=None, fault="none"):
+        spec = make_spec(code=Code(trainable="walk:Walk"), schedule="random")
+        job = Job(spec=spec, output=str(output), scratch=tmp_path, space_file=WALK, gpus=gpus)
+        settings = {"lr": 0.1, "fault": fault, "log": "", "pause": 0}
+        place = {"checkpoint": checkpoint, "best_epoch": 0, "best_score": None, "stop": 9}
+        ticket = Ticket(task="train", trial=0, config=settings, seed=0, **place)
+        return {"job": job.model_dump_json(), "ticket": ticket.model_dump_json()}
+
+    return config
+
+
+def step(worker):
+    return Report.model_validate_json(worker.step()["report"])
+
+
+def test_node_without_the_folder_does_not_call_its_checkpoints_damaged(work, tmp_path):
+    saved = Checkpoint(name="t0-e2", epoch=2, checksums={"best": "0", "last": "0"})
+    report = step(Worker(work(tmp_path / "not mounted", checkpoint=saved)))
+    assert report.damaged is None and "does not see" in report.fatal
+
+
+@pytest.mark.parametrize(("gpus", "exits"), [(0, []), (1, [0])])
+def test_failure_on_a_gpu_retires_the_worker(work, tmp_path, monkeypatch, gpus, exits):
+    config, exited = work(make_folder(tmp_path / "s").path, gpus, fault="raise"), []
+    worker = Worker(config)
+    assert step(worker).epochs.ending == "failed"
+    monkeypatch.setattr(os, "_exit", exited.append)
+    worker.reset_config(config)
+    assert exited == exits
