@@ -1,6 +1,5 @@
 """Opens an exported model of any kind, and predicts with it."""
 
-import json
 import pkgutil
 import warnings
 from collections.abc import Iterator
@@ -11,7 +10,8 @@ import pandas as pd
 from tuneyard.data.writing import write_table
 from tuneyard.errors import InputError
 from tuneyard.flags import ReadFlags
-from tuneyard.hooks import FORMAT, MANIFEST
+from tuneyard.hooks import MANIFEST
+from tuneyard.manifest import read_manifest
 from tuneyard.models.keras.quiet import quiet_tensorflow
 from tuneyard.models.predictor import Predictor
 from tuneyard.s3 import Place, local_copy, upload_file
@@ -37,13 +37,8 @@ def find_export(path: Place) -> Path:
 
 def open_export(path: Place) -> Predictor:
     folder = find_export(path)
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        kind, newer = manifest["kind"], manifest["format"] > FORMAT
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder / MANIFEST} is damaged. Delete best/ and --resume.") from None
-    if newer:
-        raise InputError(f"{path} is from a newer Tuneyard. Upgrade Tuneyard.")
+    manifest = read_manifest(folder / MANIFEST, "Delete best/ and --resume.")
+    kind = manifest["kind"]
     if kind not in _PREDICTORS:
         raise InputError(
             f"{path} trained a plain Trainable, which Tuneyard cannot predict with. Its "

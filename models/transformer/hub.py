@@ -8,8 +8,8 @@ from typing import Any
 from tuneyard.data.text.pretrained import first_line, quiet_hub
 from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, TuneyardError
+from tuneyard.hooks import MANIFEST
 
-ABOUT_FILE = "tuneyard.json"
 CARD_FILE = "README.md"
 
 
@@ -36,13 +36,13 @@ def check_push(repo: str, kind: str = "transformer") -> None:
 
 def push(best: Path, repo: str, private: bool = True) -> str:
     """Uploads an exported model in one commit and returns its URL. `best` is left as it is."""
-    if not (best / ABOUT_FILE).is_file():
+    if not (best / MANIFEST).is_file():
         raise InputError(f"{best} is not an exported model. Give the best/ folder of a search.")
     check_push(repo)
 
     from huggingface_hub import CommitOperationAdd, HfApi
 
-    about = json.loads((best / ABOUT_FILE).read_text(encoding="utf-8"))
+    about = json.loads((best / MANIFEST).read_text(encoding="utf-8"))
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
     files: dict[str, Path | bytes] = {
         path.relative_to(best).as_posix(): path

@@ -1,13 +1,13 @@
 """What `--restore` takes from a checkpoint."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tuneyard.errors import InputError
-from tuneyard.hooks import FORMAT, MANIFEST
+from tuneyard.hooks import MANIFEST
+from tuneyard.manifest import read_manifest
 from tuneyard.params import Choice, Domain, show
 from tuneyard.s3 import local_copy, place
 from tuneyard.spec import Code, SearchSpec
@@ -48,13 +48,8 @@ def find_start(given: str, code: Code) -> Start:
             f"--restore {given} holds no weights. Name a search's best/ or a folder in its "
             "checkpoints/."
         )
-    try:
-        manifest = json.loads(file.read_bytes())
-        kind, newer = manifest["kind"], manifest["format"] > FORMAT
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{file} is damaged. Restore from another checkpoint.") from None
-    if newer:
-        raise InputError(f"--restore {given} is from a newer Tuneyard. Upgrade Tuneyard.")
+    manifest = read_manifest(file, "Restore from another checkpoint.")
+    kind = manifest["kind"]
     if kind != code.kind:
         raise InputError(f"--restore {given} holds a {kind} model; this space trains {code.kind}.")
     return Start(local_copy(weights), manifest)

@@ -1,0 +1,21 @@
+"""Reads the file in which a checkpoint or an export describes itself."""
+
+import json
+from typing import Any
+
+from tuneyard.errors import InputError
+from tuneyard.hooks import FORMAT
+from tuneyard.s3 import Place
+
+
+def read_manifest(file: Place, if_damaged: str) -> dict[str, Any]:
+    """`if_damaged` is the fix to suggest."""
+    try:
+        manifest = json.loads(file.read_bytes())
+        if manifest["format"] > FORMAT:
+            raise InputError(f"{file.parent} is from a newer Tuneyard. Upgrade Tuneyard.")
+        if isinstance(manifest["kind"], str):
+            return manifest
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{file} is damaged. {if_damaged}")
