@@ -6,13 +6,14 @@ from typing import Any
 
 import fire
 
+from tuneyard.cli.registry import COMMANDS
 from tuneyard.errors import InputError
-from tuneyard.flags import CommandFlags, RunFlags, TextFlags
+from tuneyard.flags import CommandFlags, RunFlags, TextFlags, fields
 
-_SWITCHES = {"json", "public"} | {
+_SWITCHES = {
     name
-    for flags in (RunFlags, CommandFlags, TextFlags)
-    for name, field in flags.model_fields.items()
+    for flags in (RunFlags, CommandFlags, TextFlags, *(named.flags for named in COMMANDS.values()))
+    for name, field in (fields(flags) if flags else {}).items()
     if field.annotation is bool
 }
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off", "1", "0")

@@ -1,38 +1,23 @@
 """The commands. Each imports what it needs, so that the quick ones stay quick."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tuneyard.cli.options import PredictFlags, PushFlags, StatusFlags, SyncFlags
+from tuneyard.cli.words import at_most_one, named_folder
 from tuneyard.console.terminal import Terminal
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
 from tuneyard.flags import checked
 from tuneyard.s3 import Place, is_s3, place
-from tuneyard.store import recent
-from tuneyard.store.folder import SearchFolder
-
-
-def _at_most_one(words: tuple[str, ...]) -> str | None:
-    if len(words) > 1:
-        raise InputError(
-            f'"{words[1]}" was not expected. Flags start with --, and a value with spaces needs '
-            "quotes."
-        )
-    return words[0] if words else None
-
-
-def _folder(words: tuple[str, ...]) -> SearchFolder:
-    given = _at_most_one(words)
-    return SearchFolder.find(given) if given else recent.latest()
 
 
 def search(*words: str, model: Any = None, **flags: Any) -> None:
     from tuneyard import api
+    from tuneyard.cli.registry import COMMANDS
     from tuneyard.plan.catalog import space_names
 
-    known = [*space_names(), *BY_NAME]
+    known = [*space_names(), *COMMANDS]
     if words and words[0] not in known and not words[0].endswith(".py"):
         raise InputError(
             f'There is no space or command "{words[0]}". {did_you_mean(words[0], known)}'
@@ -41,7 +26,7 @@ def search(*words: str, model: Any = None, **flags: Any) -> None:
         raise InputError(
             "--model names the space, once. A pretrained model is --model_name_or_path."
         )
-    api.search(model or _at_most_one(words), **flags)
+    api.search(model or at_most_one(words), **flags)
 
 
 def spaces(*words: str, **flags: Any) -> None:
@@ -50,7 +35,7 @@ def spaces(*words: str, **flags: Any) -> None:
 
     if flags:
         raise InputError("spaces takes no flags.")
-    print_spaces(_at_most_one(words))
+    print_spaces(at_most_one(words))
 
 
 def status(*words: str, **flags: Any) -> None:
@@ -58,7 +43,7 @@ def status(*words: str, **flags: Any) -> None:
     from tuneyard.console.summary import print_summary
     from tuneyard.store.leaderboard import status_json
 
-    as_json, folder = checked(StatusFlags, flags).as_json, _folder(words)
+    as_json, folder = checked(StatusFlags, flags).as_json, named_folder(words)
     if as_json:
         print(json.dumps(status_json(folder), allow_nan=False))
     else:
@@ -69,7 +54,7 @@ def status(*words: str, **flags: Any) -> None:
 def predict(*words: str, **flags: Any) -> None:
     """Predict with the winner. DIR is a search or its best/."""
     given = checked(PredictFlags, flags)
-    folder = _at_most_one(words)
+    folder = at_most_one(words)
     if not (folder and given.data and given.output):
         raise InputError("predict needs all three: predict DIR --data FILE --output FILE.")
     data, output = (
@@ -102,7 +87,7 @@ def sync(*words: str, **flags: Any) -> None:
     from tuneyard.tracking.address import resumed_uri, without_password
     from tuneyard.tracking.process import MirrorProcess
 
-    given, folder = checked(SyncFlags, flags), _folder(words)
+    given, folder = checked(SyncFlags, flags), named_folder(words)
     stored = folder.read_spec().mlflow
     uri = resumed_uri(given.mlflow, None if stored == "off" else stored)
     if uri is None:
@@ -119,13 +104,8 @@ def push(*words: str, **flags: Any) -> None:
     from tuneyard.models.exported import find_export
     from tuneyard.models.transformer import hub
 
-    given, folder = checked(PushFlags, flags), _at_most_one(words)
+    given, folder = checked(PushFlags, flags), at_most_one(words)
     if not (folder and given.repo):
         raise InputError("push needs both: push DIR --repo NAME.")
     best = find_export(place(folder))
     Terminal().say(f"Pushed the winner to {hub.push(best, given.repo, private=not given.public)}")
-
-
-BY_NAME: dict[str, Callable[..., None]] = {
-    command.__name__: command for command in (spaces, status, predict, sync, push)
-}

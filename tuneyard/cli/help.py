@@ -1,13 +1,13 @@
 """`--help`, written from the same classes that check the flags."""
 
+import inspect
 from collections.abc import Iterable
 
 from pydantic import BaseModel
 from rich.padding import Padding
 from rich.table import Table
 
-from tuneyard.cli.commands import BY_NAME
-from tuneyard.cli.options import PredictFlags, PushFlags, StatusFlags, SyncFlags
+from tuneyard.cli.registry import COMMANDS
 from tuneyard.console.commands import command
 from tuneyard.console.terminal import Terminal, plain
 from tuneyard.flags import (
@@ -21,13 +21,6 @@ from tuneyard.flags import (
 )
 from tuneyard.plan.catalog import space_names
 
-_USAGE: dict[str, tuple[str, type[BaseModel] | None]] = {
-    "spaces": ("spaces [SPACE]", None),
-    "status": ("status [DIR] [--json]", StatusFlags),
-    "predict": ("predict DIR --data FILE --output FILE", PredictFlags),
-    "sync": ("sync DIR", SyncFlags),
-    "push": ("push DIR --repo NAME", PushFlags),
-}
 _HYPERPARAMETERS = [
     ("--lr 1e-4", "Fix one. `spaces` lists each space's hyperparameters."),
     ("--lr '[1e-4,1e-3]'", "List choices. For layers: '[[64,64],[128]]'."),
@@ -42,10 +35,10 @@ def print_help(name: str | None) -> None:
     if not terminal.interactive:
         terminal.console.width = 120
     if name:
-        usage, flags = _USAGE[name]
-        terminal.say(f"{command()} {usage}\n\n{BY_NAME[name].__doc__}")
-        if flags:
-            _section(terminal, "Flags", _rows(flags))
+        named = COMMANDS[name]
+        terminal.say(f"{command()} {named.usage}\n\n{inspect.getdoc(named.run)}")
+        if named.flags:
+            _section(terminal, "Flags", _rows(named.flags))
         return
     terminal.say("Tuneyard: hyperparameter search on Ray Tune.\n", "bold")
     terminal.say(f"  {command('a', '--gpu', 2)}")
@@ -53,7 +46,7 @@ def print_help(name: str | None) -> None:
     usages = [
         ("SPACE [flags]", f"Run a search: {', '.join(space_names())} or a .py file. Also --model."),
         ("--resume DIR", "Continue or extend a search."),
-        *((usage, BY_NAME[name].__doc__ or "") for name, (usage, _) in _USAGE.items()),
+        *((named.usage, str(named.run.__doc__).splitlines()[0]) for named in COMMANDS.values()),
     ]
     _section(terminal, "Commands", usages)
     _section(terminal, "Hyperparameters", _HYPERPARAMETERS)

@@ -39,11 +39,12 @@ def _dispatch(argv: list[str]) -> None:
     from tuneyard.cli import commands
     from tuneyard.cli.arguments import call
     from tuneyard.cli.help import print_help
+    from tuneyard.cli.registry import COMMANDS
 
-    name = argv[0] if argv and argv[0] in commands.BY_NAME else None
+    name = argv[0] if argv and argv[0] in COMMANDS else None
     if not argv or argv == ["help"] or {"--help", "-h"} & set(argv):
         print_help(name)
     elif name:
-        call(commands.BY_NAME[name], argv[1:])
+        call(COMMANDS[name].run, argv[1:])
     else:
         call(commands.search, argv)

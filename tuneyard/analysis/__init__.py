@@ -1,0 +1,1 @@
+"""What a search's results mean: confirmation, importance, the report."""

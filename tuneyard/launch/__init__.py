@@ -1,0 +1,1 @@
+"""Searches that are started elsewhere or in numbers: SageMaker, design tables."""
