@@ -2,7 +2,7 @@
 
 from tuneyard.s3.connection import S3Error
 from tuneyard.s3.path import Place, S3Path, is_s3, place
-from tuneyard.s3.transfer import download, local_copy, upload, upload_file
+from tuneyard.s3.transfer import download, local_copy, local_folder, upload, upload_file
 
 __all__ = [
     "Place",
@@ -11,6 +11,7 @@ __all__ = [
     "download",
     "is_s3",
     "local_copy",
+    "local_folder",
     "place",
     "upload",
     "upload_file",

@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tuneyard.s3.connection import reaching
-from tuneyard.s3.path import Place, S3Path
+from tuneyard.s3.path import Place, S3Path, is_s3, place
 from tuneyard.scratch import lasting_scratch
 
 _BLOCK = 16 * 2**20
@@ -100,3 +100,12 @@ def local_copy(source: Place) -> Path:
         _download_file(source, copy)
         _copies[version] = copy
     return _copies[version]
+
+
+def local_folder(value: Any) -> Any:
+    """A flag's value, in which the address of a folder on S3 has become that of a local copy."""
+    if isinstance(value, dict):
+        return {name: local_folder(item) for name, item in value.items()}
+    if isinstance(value, str) and is_s3(value) and (folder := place(value)).is_dir():
+        return str(local_copy(folder))
+    return value
