@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.s3 import Place
+from tuneyard.store.finalists import LEVEL, finalists
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.state import SearchState, Trial
 
@@ -21,6 +22,8 @@ class Best:
     config: dict[str, Any]
     metrics: dict[str, float | None]
     test: dict[str, float | None] | None
+    repeat: int | None = None
+    """Set if a confirmation chose it. The epoch and scores are then those of this repeat."""
 
 
 def search_status(state: SearchState, running: bool) -> str:
@@ -45,12 +48,26 @@ def best(state: SearchState) -> Best | None:
     if (winner := state.winner) is None:
         return None
     test = state.export.test if state.export else None
-    return Best(winner.number, winner.best_epoch, winner.config, best_metrics(winner), test)
+    metrics = best_metrics(winner)
+    return Best(winner.number, winner.best_epoch, winner.config, metrics, test, winner.repeat)
 
 
 def standings(state: SearchState) -> list[Trial]:
     """Every trial: those that can win by rank, then the others."""
     return state.ranked() + [trial for trial in state.trials.values() if not trial.can_win]
+
+
+def _confirmation_json(state: SearchState) -> dict[str, Any] | None:
+    if state.shortlist is None:
+        return None
+    gain = state.concluded.gain if state.concluded else None
+    return {
+        "complete": state.concluded is not None,
+        "level": LEVEL,
+        "seeds": state.shortlist.seeds,
+        "finalists": [finalist.model_dump(mode="json") for finalist in finalists(state)],
+        "gain": gain.model_dump(mode="json") if gain else None,
+    }
 
 
 def status_json(folder: SearchFolder) -> dict[str, Any]:
@@ -65,6 +82,7 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
         "data": {"train_rows": None, "val_rows": None, "test_rows": None} | state.spec.rows,
         "best": asdict(winner) if winner else None,
         "baselines": state.exported.baselines if state.exported else {},
+        "confirmation": _confirmation_json(state),
         "error": state.ended.error if state.ended else None,
         "trials": [
             {

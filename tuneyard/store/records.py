@@ -11,6 +11,13 @@ Row = dict[str, int | float | None]
 Ending = Literal["stop", "done", "patience", "time_budget", "pruned", "diverged", "failed"]
 Part = Literal["last", "best"]
 
+Key = int | str
+"""A trial's number, or "3r2" for the second repeat of trial 3."""
+
+
+def key(trial: int, repeat: int | None) -> Key:
+    return trial if repeat is None else f"{trial}r{repeat}"
+
 
 class Checkpoint(BaseModel):
     name: str
@@ -18,8 +25,50 @@ class Checkpoint(BaseModel):
     checksums: dict[Part, str]
 
 
+class Shortlist(BaseModel):
+    """What a confirmation trains: each of these trials' settings, `seeds` times."""
+
+    top: int
+    seeds: int
+    trials: list[int]
+    """The `top` best in the leaderboard's order, then the default point if it is not among them."""
+
+
+class Finalist(BaseModel):
+    """One setting's repeats, on validation rows."""
+
+    trial: int
+    config: dict[str, Any]
+    is_default: bool
+    scores: list[float]
+    """The ranked metric at each repeat's best epoch."""
+    lost: int = 0
+    """How many repeats diverged or failed, and so have no score."""
+    mean: float | None = None
+    interval: tuple[float, float] | None = None
+    tied: bool = False
+    """Whether it is a rival that the repeats cannot tell from the leader."""
+
+
+class Gain(BaseModel):
+    """By how much the leader beats the default point. Positive is better, whatever the mode."""
+
+    mean: float
+    interval: tuple[float, float] | None = None
+
+
 class _Record(BaseModel):
     at: float = Field(default_factory=time.time)
+
+
+class _TrialRecord(_Record):
+    trial: int
+    repeat: int | None = None
+    """Set, from 1, if this is about a confirmation's repeat of the trial's settings."""
+
+    @property
+    def key(self) -> Key:
+        return key(self.trial, self.repeat)
 
 
 class Started(_Record):
@@ -28,24 +77,24 @@ class Started(_Record):
     type: Literal["started"] = "started"
     notices: list[str] = []
     """Ways in which this run differs from what was asked, such as absent GPUs."""
-    reopened: list[int] = []
+    reopened: list[Key] = []
     """Ended trials that go on: their limit was raised, or their fault may have been mended."""
+    shortlist: Shortlist | None = None
+    """Set if this run is a confirmation."""
 
 
-class Issued(_Record):
+class Issued(_TrialRecord):
     """A trial went to a worker, for the first time or again."""
 
     type: Literal["issued"] = "issued"
-    trial: int
     config: dict[str, Any]
     seed: int
 
 
-class Committed(_Record):
+class Committed(_TrialRecord):
     """Some epochs, the checkpoint that follows them and the trial's fate: all or nothing."""
 
     type: Literal["committed"] = "committed"
-    trial: int
     rows: list[Row]
     seconds: float = 0
     """Spent inside those epochs."""
@@ -54,23 +103,32 @@ class Committed(_Record):
     error: str | None = None
 
 
-class Rewound(_Record):
+class Rewound(_TrialRecord):
     """The epochs after `epoch` have no usable checkpoint and will run again."""
 
     type: Literal["rewound"] = "rewound"
-    trial: int
     epoch: int
 
 
-class Exported(_Record):
+class Confirmed(_TrialRecord):
+    """A confirmation's result. The winner is now this trial, or this repeat of it."""
+
+    type: Literal["confirmed"] = "confirmed"
+    finalists: list[Finalist]
+    """The leader first."""
+    gain: Gain | None = None
+
+
+class Exported(_TrialRecord):
     """`best/` holds this trial at this epoch."""
 
     type: Literal["exported"] = "exported"
-    trial: int
     epoch: int
     test: dict[str, float | None] | None = None
     baselines: dict[str, dict[str, dict[str, float | None]]] = {}
     """Scores by baseline, then by `val` or `test`, then by metric."""
+    fit: dict[str, Any] | None = None
+    """How the winner's predictions meet the validation rows, for the report."""
 
 
 class Ended(_Record):
@@ -81,6 +139,6 @@ class Ended(_Record):
 
 
 Record = Annotated[
-    Started | Issued | Committed | Rewound | Exported | Ended,
+    Started | Issued | Committed | Rewound | Confirmed | Exported | Ended,
     Field(discriminator="type"),
 ]

@@ -8,14 +8,18 @@ from tuneyard.spec import SearchSpec
 from tuneyard.store.records import (
     Checkpoint,
     Committed,
+    Confirmed,
     Ended,
     Ending,
     Exported,
     Issued,
+    Key,
     Record,
     Rewound,
     Row,
+    Shortlist,
     Started,
+    key,
 )
 
 
@@ -25,6 +29,8 @@ class Trial:
     config: dict[str, Any]
     seed: int
     started_at: float
+    repeat: int | None = None
+    """Set, from 1, if this is a confirmation's repeat of trial `number` on a fresh seed."""
     history: list[Row] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     """When each epoch was committed."""
@@ -47,6 +53,14 @@ class Trial:
     """How often it has started afresh after failing."""
 
     @property
+    def key(self) -> Key:
+        return key(self.number, self.repeat)
+
+    @property
+    def name(self) -> str:
+        return f"trial {self.number}" + (f" repeat {self.repeat}" if self.repeat else "")
+
+    @property
     def epoch(self) -> int:
         return len(self.history)
 
@@ -61,42 +75,69 @@ class SearchState:
     def __init__(self, spec: SearchSpec, records: Iterable[Record] = ()) -> None:
         self.spec = spec
         self.trials: dict[int, Trial] = {}
+        self.repeats: dict[Key, Trial] = {}
+        """Held apart from the trials, so that no leaderboard, rung or sampler sees them."""
         self.runs: list[Started] = []
+        self.shortlist: Shortlist | None = None
+        """That of the latest confirmation, finished or not."""
+        self.concluded: Confirmed | None = None
+        """The result of that confirmation, once it has one."""
+        self.confirmed: Confirmed | None = None
+        """The latest result, which names the winner while a larger confirmation is under way."""
         self.exported: Exported | None = None
         self.ended: Ended | None = None
         self.seconds = 0.0
-        """Running time, summed over runs."""
+        """Running time, summed over the runs that searched."""
+        self.confirming_seconds = 0.0
         self.last_at = 0.0
         for record in records:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
-        if not isinstance(record, Started):
-            self.seconds += max(0.0, record.at - self.last_at)
+        passed = 0.0 if isinstance(record, Started) else max(0.0, record.at - self.last_at)
+        if self.confirming:
+            self.confirming_seconds += passed
+        else:
+            self.seconds += passed
         self.last_at = record.at
         match record:
             case Started():
                 self.runs.append(record)
                 self.ended = None
-                for number in record.reopened:
-                    self._reopen(self.trials[number], record.at)
+                if record.shortlist and (record.shortlist != self.shortlist or record.reopened):
+                    self.shortlist, self.concluded = record.shortlist, None
+                for reopened in record.reopened:
+                    self._reopen(self.find(reopened), record.at)
             case Issued():
-                new = Trial(record.trial, record.config, record.seed, record.at)
-                self.trials.setdefault(record.trial, new).run = len(self.runs)
+                new = Trial(record.trial, record.config, record.seed, record.at, record.repeat)
+                self._home(record.key).setdefault(record.key, new).run = len(self.runs)
             case Committed():
-                self._commit(self.trials[record.trial], record)
+                self._commit(self.find(record.key), record)
             case Rewound():
-                self._rewind(self.trials[record.trial], record.epoch)
+                self._rewind(self.find(record.key), record.epoch)
+            case Confirmed():
+                self.concluded = self.confirmed = record
+                if self.exported and self.exported.key != record.key:
+                    self.exported = None  # best/ may change from here, even if no line says so.
             case Exported():
                 self.exported = record
             case Ended():
                 self.ended = record
 
+    def _home(self, key: Key) -> dict[Any, Trial]:
+        return self.trials if isinstance(key, int) else self.repeats
+
+    def find(self, key: Key) -> Trial:
+        return self._home(key)[key]
+
     def _reopen(self, trial: Trial, at: float) -> None:
-        if trial.ending == "failed":
-            # Its epochs came from code that has since been mended.
-            fresh = Trial(trial.number, trial.config, trial.seed, at, attempt=trial.attempt + 1)
-            self.trials[trial.number] = fresh
+        if trial.repeat and trial.ending == "stop":
+            self.confirmed = None  # It compared the settings at the old limit.
+        if trial.ending == "failed" or trial.repeat:
+            # Its epochs came from code that has since been mended, or it has no last state.
+            fresh = Trial(trial.number, trial.config, trial.seed, at, trial.repeat)
+            fresh.attempt = trial.attempt + 1
+            self._home(trial.key)[trial.key] = fresh
         else:
             trial.ending, trial.verdict, trial.extended = None, None, True
 
@@ -118,7 +159,7 @@ class SearchState:
         trial.checkpoints = [saved for saved in trial.checkpoints if saved.epoch <= epoch]
         trial.best_epoch, trial.best_score = 0, None
         self._note_best(trial, trial.history)
-        if self.exported and self.exported.trial == trial.number:
+        if self.exported and self.exported.key == trial.key:
             self.exported = None
 
     def _note_best(self, trial: Trial, rows: list[Row]) -> None:
@@ -135,12 +176,32 @@ class SearchState:
         among = self.trials.values() if trials is None else trials
         return sorted(
             (trial for trial in among if trial.can_win),
-            key=lambda trial: (self.spec.cost(trial.best_score or 0), trial.number),
+            key=lambda trial: (self.spec.cost(trial.best_score or 0), trial.number, trial.repeat),
         )
 
     @property
+    def confirming(self) -> bool:
+        """Whether the latest run is a confirmation."""
+        return bool(self.runs and self.runs[-1].shortlist)
+
+    def cut_short(self, repeat: Trial) -> bool:
+        """Whether it ended at a limit that has since been raised."""
+        return repeat.ending == "stop" and repeat.epoch < self.spec.stop
+
+    @property
     def winner(self) -> Trial | None:
-        return next(iter(self.ranked()), None)
+        """What `best/` is to hold. After a confirmation, it may be a repeat of trial `number`.
+
+        A confirmation's choice stands until a setting that it never saw tops the leaderboard, or
+        the limit of its repeats is raised.
+        """
+        first = next(iter(self.ranked()), None)
+        if not (first and self.confirmed):
+            return first
+        chosen = self.find(self.confirmed.key)
+        compared = {finalist.trial for finalist in self.confirmed.finalists}
+        short = any(self.cut_short(run) for run in self.repeats.values() if run.number in compared)
+        return chosen if chosen.can_win and first.number in compared and not short else first
 
     @property
     def export(self) -> Exported | None:
@@ -149,12 +210,20 @@ class SearchState:
         current = (
             winner
             and exported
-            and ((exported.trial, exported.epoch) == (winner.number, winner.best_epoch))
+            and ((exported.key, exported.epoch) == (winner.key, winner.best_epoch))
         )
         return exported if current else None
 
     def kept(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
-        """Those whose checkpoints stay on disk: the unfinished and the `keep` best of the rest."""
-        among = list(self.trials.values() if trials is None else trials)
-        best = self.ranked(trial for trial in among if trial.ending)[: self.spec.keep]
-        return [trial for trial in among if not trial.ending] + best
+        """Those whose checkpoints stay on disk.
+
+        They are the unfinished, the `keep` best trials, each setting's best repeat, and whatever
+        a confirmation chose.
+        """
+        among = [*self.trials.values(), *self.repeats.values()] if trials is None else list(trials)
+        ended = self.ranked(trial for trial in among if trial.ending)
+        kept = [trial for trial in among if not trial.ending]
+        kept += [trial for trial in ended if not trial.repeat][: self.spec.keep]
+        kept += {trial.number: trial for trial in reversed(ended) if trial.repeat}.values()
+        kept += [self.find(self.confirmed.key)] if self.confirmed else []
+        return list({trial.key: trial for trial in kept}.values())
