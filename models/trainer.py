@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from tuneyard.hooks import Config, Progress, Scores, Workplace
+from tuneyard.hooks import Config, Fit, Progress, Scores, Workplace
 
 
 class Trainer(ABC):
@@ -51,6 +51,10 @@ class Trainer(ABC):
     @abstractmethod
     def test(self) -> Scores | None:
         """Scores the test rows, if there are any. The names have no `val_` prefix."""
+
+    @abstractmethod
+    def val_fit(self) -> Fit | None:
+        """How the predictions meet the rows of all validation sets. None if they have diverged."""
 
     @abstractmethod
     def export(self, folder: Path) -> None:

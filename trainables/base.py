@@ -10,7 +10,7 @@ from ray import tune
 
 from tuneyard.errors import InputError
 from tuneyard.flags import SourceFlags
-from tuneyard.hooks import Config, Prepared, Progress, Scores, TrialContext, Workplace
+from tuneyard.hooks import Config, Fit, Prepared, Progress, Scores, TrialContext, Workplace
 from tuneyard.models.trainer import Trainer
 from tuneyard.params import Domain
 
@@ -93,3 +93,6 @@ class ModelTrainable(tune.Trainable):
     def _export(self, folder: Path) -> Scores | None:
         self._trainer.export(folder)
         return self._trainer.test()
+
+    def _val_fit(self) -> Fit | None:
+        return self._trainer.val_fit()

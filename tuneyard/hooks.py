@@ -7,6 +7,8 @@ from typing import Any
 
 Config = dict[str, Any]
 Scores = dict[str, float]
+Fit = dict[str, Any]
+"""A confusion matrix or some residuals, as JSON. `data/fit.py` makes them for the report."""
 
 FORMAT = 1
 """The version of the search folder's format, and of `best/`."""

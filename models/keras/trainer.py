@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from tuneyard.data.fit import confusion, residuals
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.table.arrays import Rows, TableData
-from tuneyard.hooks import Config, Progress, Scores, Workplace
+from tuneyard.hooks import Config, Fit, Progress, Scores, Workplace
 from tuneyard.models.keras import files, settings
 from tuneyard.models.keras.cache import EpochCache, free_dropped_functions
 from tuneyard.models.keras.epoch import CompiledEpoch, shuffled, suits_xla
@@ -75,6 +76,15 @@ class KerasTrainer(Trainer):
 
     def test(self) -> Scores | None:
         return None if self._data.test is None else self._score(self._data.test)
+
+    def val_fit(self) -> Fit | None:
+        sets, target = self._data.val.values(), self._encoder.target
+        truth = np.concatenate([rows.targets for rows in sets])
+        outputs = np.concatenate([self._epoch.forward(self._arrays(rows)) for rows in sets])
+        if target.task == "classification":
+            return confusion(truth, outputs, target.labels)
+        truth, outputs = (self._encoder.decode(each).to_numpy() for each in (truth, outputs))
+        return residuals(truth, outputs, target.names)
 
     def export(self, folder: Path) -> None:
         self.write_weights(self.snapshot(), folder)

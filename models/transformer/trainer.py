@@ -11,11 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
+from tuneyard.data.fit import confusion, residuals
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.text import scores
 from tuneyard.data.text.sequences import Part, Parts, Sequences
 from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, Training
-from tuneyard.hooks import Config, Progress, Scores, Workplace
+from tuneyard.hooks import Config, Fit, Progress, Scores, Workplace
 from tuneyard.models.trainer import Trainer
 from tuneyard.models.transformer import hardware, network, settings, shortcuts
 from tuneyard.models.transformer.batches import Batch, make_batch, training_order
@@ -164,6 +165,15 @@ class TransformerTrainer(Trainer):
 
     def test(self) -> Scores | None:
         return self._score(self._parts.test) if self._parts.test else None
+
+    def val_fit(self) -> Fit | None:
+        sets, task = self._parts.val.values(), self._task
+        truth = np.concatenate([part.targets.values for part in sets])
+        with self._autocast():
+            logits = np.concatenate([self._logits(part.sequences) for part in sets])
+        if task.kind == "number":
+            return residuals(truth, logits, [task.label])
+        return confusion(truth, logits, task.labels, "words" if task.kind == "tags" else "rows")
 
     def export(self, folder: Path) -> None:
         self.write_weights(Weights.of(self.network, self._config, copied=False), folder)

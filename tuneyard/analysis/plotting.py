@@ -71,6 +71,39 @@ def figure(traces: list[Trace], height: int = 320, **layout: Any) -> Figure:
     return {"data": traces, "layout": usual | layout}
 
 
+def bars(
+    names: list[str], values: list[float], texts: list[str], colours: list[str] | str = ACCENT
+) -> Figure:
+    """Labelled bars from the top down, with no axis to read. `names` are plotly text."""
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "x": values,
+        "y": list(range(len(names))),
+        "text": list(map(escape, texts)),
+        "textposition": "outside",
+        "cliponaxis": False,
+        "marker": {"color": colours},
+        "width": 0.55,
+        "hoverinfo": "skip",
+    }
+    xaxis = {"visible": False, "range": [0, 1.3 * max(values) or 1], "fixedrange": True}
+    return figure([trace], 16 + 32 * len(names), xaxis=xaxis, yaxis=rows_axis(names))
+
+
+def rows_axis(names: list[str]) -> dict[str, Any]:
+    """Rows by position, so that names may be numbers, dates or alike. `names` are plotly text."""
+    return {
+        "tickvals": list(range(len(names))),
+        "ticktext": names,
+        "tickfont": {"color": INK},
+        "ticklabelstandoff": 8,
+        "range": [len(names) - 0.5, -0.5],
+        "showgrid": False,
+        "fixedrange": True,
+    }
+
+
 def significant(value: float | None) -> float | None:
     """Enough digits to draw. All seventeen would triple the size of a large search's page."""
     return None if value is None else float(f"{value:.6g}")

@@ -45,6 +45,7 @@ def export(
             test = subject.export(best)
             about["inputs"] = subject.inputs(best)
             record.test = None if test is None else finite(test)
+            record.fit = subject.val_fit()  # Not for best/, which gets published.
             record.baselines = {
                 name: {split: finite(scores) for split, scores in splits.items()}
                 for name, splits in subject.baselines().items()

@@ -13,7 +13,7 @@ from ray.tune import Trainable
 from ray.tune.trainable.trainable import _DICT_CHECKPOINT_FILE_NAME
 
 from tuneyard.engine.faults import saving
-from tuneyard.hooks import Config, Progress, Scores, TrialContext
+from tuneyard.hooks import Config, Fit, Progress, Scores, TrialContext
 from tuneyard.params import flatten
 from tuneyard.store.records import Row
 
@@ -108,6 +108,9 @@ class Subject:
     def export(self, folder: Path) -> Scores | None:
         """Writes the current weights as a usable model, and returns their test scores."""
         return self._instance._export(folder)
+
+    def val_fit(self) -> Fit | None:
+        return self._instance._val_fit()
 
     def inputs(self, export: Path) -> list[str]:
         return self._instance._inputs(export)

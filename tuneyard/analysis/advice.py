@@ -1,0 +1,131 @@
+"""What to do next, each with a command to paste."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tuneyard.analysis.edges import edges
+from tuneyard.analysis.rerun import anew, needs_python, pasted, resumed
+from tuneyard.analysis.review import Review
+from tuneyard.console.tables import counted, duration, number
+from tuneyard.engine.sampling import planned_trials
+from tuneyard.params import Choice, Range, show
+
+
+@dataclass(frozen=True)
+class Advice:
+    title: str
+    text: str
+    command: str
+    """For a shell; or a line of Python, if the space exists only in a notebook or script."""
+
+
+def advise(review: Review) -> list[Advice]:
+    if review.status == "running":
+        return []
+    if review.status != "finished":
+        return [_go_on(review)]
+    found = (rule(review) for rule in (_at_an_edge, _still_improving, _out_of_time, _in_doubt))
+    return [advice for advice in found if advice]
+
+
+def _go_on(review: Review) -> Advice:
+    file = review.spec.code.file
+    if review.status == "interrupted":
+        what = "confirmation" if review.state.confirming else "search"
+        return Advice(f"The {what} is unfinished", "Committed work is kept.", resumed(review))
+    # Named, so that the mended file is used and not the search's copy.
+    mended = file and not needs_python(review.spec) and file.endswith(f"/{review.spec.space}.py")
+    line = pasted(file, "--resume", review.folder.path) if mended else resumed(review)
+    return Advice(
+        "Mend the fault, then go on", "Failed trials start afresh; the others are kept.", line
+    )
+
+
+def _more_time(review: Review) -> dict[str, Any]:
+    """A spent budget would end a resumed search at once."""
+    budget, spent = review.spec.time_budget, review.state.seconds
+    return {"time_budget": math.ceil(2 * spent)} if budget and budget < 2 * spent else {}
+
+
+def _at_an_edge(review: Review) -> Advice | None:
+    spec, champion = review.spec, review.champion
+    if not (champion and (found := edges(review))):
+        return None
+    places = []
+    for edge in found:
+        near = "near" if isinstance(spec.params[edge.name], Range) else "at"
+        places.append(
+            f"{edge.name} {show(champion.config[edge.name])} is {near} the "
+            f"{'top' if edge.upper else 'bottom'} of {spec.params[edge.name]}"
+        )
+    text = f"{'; '.join(places)}. Something better may lie beyond. "
+    wider = {edge.name: edge.wider for edge in found}
+    if all(isinstance(domain, Choice) for domain in wider.values()):
+        more = {"trials": 2 * spec.trials} if spec.trials else {}
+        line = resumed(review, wider, **more, **_more_time(review))
+        text += "This adds to the same search."
+    else:
+        line = anew(review, "wider", wider)
+        text += "A range cannot change within a search, so this starts a new one."
+    return Advice("The winner sits at the edge of what was searched", text, line)
+
+
+def _still_improving(review: Review) -> Advice | None:
+    spec, winner, champion = review.spec, review.state.winner, review.champion
+    if not (winner and champion and winner.ending == "stop"):
+        return None
+    if winner.best_epoch < spec.stop - spec.stop // 10:
+        return None
+    text = f"Its best epoch was {winner.best_epoch} of {spec.stop}"
+    earlier = winner.history[: min(winner.best_epoch - 1, spec.stop - max(1, spec.stop // 5))]
+    if scores := [score for row in earlier if (score := row.get(spec.metric)) is not None]:
+        gain = abs(min(scores, key=spec.cost) - (winner.best_score or 0))
+        last = spec.stop - len(earlier)
+        span = "epoch" if last == 1 else counted(last, "epoch")
+        text += f", and {spec.metric} improved by {number(gain)} in the last {span}"
+    stop = 2 * spec.stop
+    if spec.code.kind == "transformer":
+        text += ". The learning rate decays to zero at --stop, so more epochs need a new search."
+    elif not (spec.checkpoint_at_end and champion.checkpoints):
+        text += ". No trial kept the state to go on from, so more epochs need a new search."
+    else:
+        line = resumed(review, stop=stop, **_more_time(review))
+        return Advice("The winner was still improving", f"{text}. This trains on.", line)
+    return Advice("The winner was still improving", text, anew(review, "longer", stop=stop))
+
+
+def _out_of_time(review: Review) -> Advice | None:
+    spec, trials = review.spec, review.state.trials.values()
+    ended = sum(trial.ending not in (None, "time_budget") for trial in trials)
+    if (
+        not spec.time_budget
+        or review.state.seconds < spec.time_budget
+        or ended >= planned_trials(spec)
+    ):
+        return None
+    planned = counted(planned_trials(spec), "trial")
+    text = f"{duration(spec.time_budget)} was enough for {ended:,} of {planned}."
+    return Advice("The time budget ended the search", text, resumed(review, **_more_time(review)))
+
+
+def _in_doubt(review: Review) -> Advice | None:
+    confirmation, path = review.confirmation, review.folder.path
+    if len(review.ranked) < 2 or needs_python(review.spec):
+        return None
+    if confirmation is None:
+        text = "Retrain the best settings on fresh seeds, to see whether the lead is real or luck."
+        return Advice("Confirm the winner", text, pasted("confirm", path))
+    again = ("confirm", path, "--top", confirmation.top, "--seeds")
+    if confirmation.outdated or not confirmation.complete:
+        text = confirmation.outdated or "It did not run all its repeats."
+        return Advice("Confirm again", text, pasted(*again, confirmation.seeds))
+    if not (confirmation.leader and confirmation.tied):
+        return None
+    tied = [review.state.trials[each.trial] for each in (confirmation.leader, *confirmation.tied)]
+    cheapest = min(tied, key=lambda trial: trial.seconds / trial.epoch * trial.best_epoch)
+    text = (
+        f"{confirmation.seeds} seeds cannot tell them apart. Take any: trial {cheapest.number} was "
+        "the quickest to train. If a small difference matters, add seeds."
+    )
+    return Advice("The finalists are tied", text, pasted(*again, 2 * confirmation.seeds))

@@ -1,0 +1,91 @@
+"""Writes `report.html`, from the search folder alone."""
+
+import re
+import time
+from pathlib import Path
+
+from tuneyard.analysis import scores
+from tuneyard.analysis.advice import advise
+from tuneyard.analysis.charts import charts
+from tuneyard.analysis.page import offline_page, render
+from tuneyard.analysis.rerun import anew, caveats
+from tuneyard.analysis.review import Review
+from tuneyard.analysis.verdict import facts, verdict
+from tuneyard.params import show
+from tuneyard.s3 import Place
+from tuneyard.spec import SearchSpec
+from tuneyard.store import storage
+from tuneyard.store.folder import SearchFolder
+
+REPORT = "report.html"
+_MOST_ERRORS = 5
+_FRAMEWORKS = {"keras": ("tensorflow", "keras"), "transformer": ("torch", "transformers")}
+
+
+def write_report(folder: SearchFolder) -> Place:
+    """For a search in any state. It needs neither the lock, the data nor a framework."""
+    target = folder.path / REPORT
+    storage.write_file(target, report_page(Review.read(folder)))
+    return target
+
+
+def report_page(review: Review) -> str:
+    state, drawn = review.state, charts(review)
+    settings = state.winner.config if state.winner else {}
+    body = render(
+        "report.html",
+        review=review,
+        about=_about(review),
+        verdict=verdict(review),
+        settings={name: show(value) for name, value in settings.items() if value != ""},
+        facts=facts(review),
+        errors=_errors(review),
+        notices=state.runs[-1].notices if state.runs else [],
+        charts=drawn,
+        finalists=scores.finalists(review),
+        leaderboard=scores.leaderboard(review),
+        baselines=scores.beside_baselines(review),
+        sets=scores.by_validation_set(review),
+        advice=advise(review),
+        reproduce=anew(review, "again"),
+        caveats=caveats(review),
+        versions=_versions(review.spec),
+        pieces=re.compile(r"(?= --)").split,  # A command wraps between flags.
+    )
+    figures = {name: chart.figure for name, chart in drawn.items() if chart.figure}
+    return offline_page(f"{review.folder.path.name} · Tuneyard", body, figures)
+
+
+def _about(review: Review) -> list[str]:
+    spec = review.spec
+    about = [f"space {spec.space}"]
+    if source := spec.data.get("dataset_name") or spec.data.get("data"):
+        rows = f", {spec.rows['train_rows']:,} training rows" if spec.rows else ""
+        about.append(f"{Path(source).name}{rows}")
+    if model := spec.data.get("model_name_or_path"):
+        about.append(Path(model).name)
+    if review.state.runs:
+        about.append(time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(review.state.runs[0].at)))
+    return about
+
+
+def _errors(review: Review) -> list[tuple[str, str]]:
+    """A title and the full text of the search's error, and of the trials' distinct ones."""
+    state, by_cause = review.state, {}
+    for trial in state.trials.values():
+        if trial.ending == "failed" and trial.error:
+            by_cause.setdefault(trial.error.strip().splitlines()[-1], []).append(trial)
+    errors = []
+    if state.ended and state.ended.error:
+        errors.append(("Why it failed", state.ended.error))
+    for cause, (first, *others) in list(by_cause.items())[:_MOST_ERRORS]:
+        more = f" and {len(others):,} more" if others else ""
+        errors.append((f"Trial {first.number}{more} failed: {cause[:200]}", first.error))
+    return errors
+
+
+def _versions(spec: SearchSpec) -> list[str]:
+    """Without the framework that was installed but not used."""
+    others = (names for kind, names in _FRAMEWORKS.items() if spec.code.kind not in (kind, "plain"))
+    unused = {name for names in others for name in names}
+    return [f"{name} {version}" for name, version in spec.versions.items() if name not in unused]

@@ -1,0 +1,147 @@
+"""The report's tables, as rows of plain cells that any medium can lay out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tuneyard.analysis.review import Review
+from tuneyard.console.tables import number
+from tuneyard.params import is_number, show
+from tuneyard.store.leaderboard import best_metrics, standings, trial_status
+
+_LOWER_IS_BETTER = ("loss", "rmse", "mae")
+_OTHER_METRICS = 2
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    value: float | str | None = None
+    """What it sorts by, if not by its text. An empty string sorts last."""
+    best: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: list[Cell]
+    style: str = ""
+    """`winner`, or a trial's state."""
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: list[str]
+    rows: list[Row]
+    words: Sequence[int] = (0,)
+    """The columns that hold words, not numbers."""
+
+
+def _score(value: float | None, best: bool = False) -> Cell:
+    return Cell("–", "") if value is None else Cell(number(value), value, best)
+
+
+def leaderboard(review: Review) -> Table:
+    state, spec = review.state, review.spec
+    reported = best_metrics(review.champion) if review.champion else {}
+    held_out = [name for name in reported if name.startswith("val_")] or list(reported)
+    others = [name for name in held_out if name != spec.metric and "/" not in name]
+    metrics = [spec.metric, *others[: _OTHER_METRICS if len(spec.searched) < 6 else 1]]
+    rows = []
+    for rank, trial in enumerate(standings(state), 1):
+        status = trial_status(state, trial, review.running)
+        scores = best_metrics(trial) if trial.can_win else {}
+        values = [trial.config[name] for name in spec.searched]
+        cells = [
+            Cell(str(rank), rank) if trial.can_win else Cell("–", ""),
+            Cell(str(trial.number)),
+            Cell(status),
+            *(_score(scores.get(name)) for name in metrics),
+            *(Cell(show(value), value if is_number(value) else None) for value in values),
+            Cell(f"{trial.best_epoch} of {trial.epoch}", trial.best_epoch)
+            if trial.can_win
+            else Cell(f"– of {trial.epoch}", ""),
+            Cell(f"{trial.seconds:,.1f}", round(trial.seconds, 3)),
+        ]
+        rows.append(Row(cells, "winner" if trial is review.champion else status))
+    headings = ["rank", "trial", "state", *metrics, *spec.searched, "best epoch", "seconds"]
+    return Table(headings, rows, words=(2,))
+
+
+def validation_sets(review: Review) -> list[str]:
+    """Their names, if there are several."""
+    sets = list(review.spec.data.get("val") or ())
+    return sets if len(sets) > 1 else []
+
+
+def beside_baselines(review: Review) -> Table | None:
+    """Each of the winner's scores, on validation and on test rows, beside each baseline's."""
+    winner, export = review.state.winner, review.state.export
+    if not (winner and export and export.baselines):
+        return None
+    models = {"winner": {"val": best_metrics(winner), "test": export.test or {}}} | export.baselines
+    by_set = tuple(f"/{name}" for name in validation_sets(review))
+    names = [name for name in models["winner"]["val"] if name.startswith("val_")]
+    names = [name for name in names if not name.endswith(by_set)]
+    # A mean over targets in different units says little, so each target is shown instead.
+    means = {name.partition("/")[0] for name in names if "/" in name} - {review.spec.metric}
+    splits = {"val": "validation"} | ({"test": "test"} if export.test else {})
+    rows = []
+    for split, title in splits.items():
+        for at, name in enumerate(name for name in names if name not in means):
+            short = name.removeprefix("val_")
+            key = name if split == "val" else short
+            scores = [model.get(split, {}).get(key) for model in models.values()]
+            cells = [Cell("" if at else title), Cell(short), *_marked(short, scores)]
+            rows.append(Row(cells))
+    return Table(["", "", *models], rows, words=(0, 1))
+
+
+def _marked(metric: str, scores: list[float | None]) -> list[Cell]:
+    pick = min if metric.partition("/")[0] in _LOWER_IS_BETTER else max
+    best = pick((score for score in scores if score is not None), default=None)
+    return [_score(score, score == best) for score in scores]
+
+
+def by_validation_set(review: Review) -> Table | None:
+    """The winner on each validation set, with the baselines on the ranked metric."""
+    winner, sets, export = review.state.winner, validation_sets(review), review.state.export
+    if not (winner and sets):
+        return None
+    ours, ending = best_metrics(winner), f"/{sets[0]}"
+    metrics = [name.removesuffix(ending) for name in ours if name.endswith(ending)]
+    metrics = [name for name in metrics if all(f"{name}/{each}" in ours for each in sets)]
+    if not metrics:
+        return None
+    metrics.sort(key=lambda name: not f"{review.spec.metric}/".startswith(f"{name}/"))
+    columns: list[tuple[str, Mapping[str, float | None], str]] = [
+        (name.removeprefix("val_"), ours, name) for name in metrics
+    ]
+    for name, splits in export.baselines.items() if export else ():
+        columns.append((f"{name} {columns[0][0]}", splits["val"], metrics[0]))
+
+    def row(title: str, suffix: str, style: str = "") -> Row:
+        scores = (_score(source.get(name + suffix)) for _, source, name in columns)
+        return Row([Cell(title), *scores], style)
+
+    rows = [*(row(name, f"/{name}") for name in sets), row("mean", "", "total")]
+    return Table(["set", *(heading for heading, *_ in columns)], rows)
+
+
+def finalists(review: Review) -> Table | None:
+    if (confirmation := review.confirmation) is None:
+        return None
+    rows, spec, leader = [], review.spec, confirmation.leader
+    for finalist in confirmation.finalists:
+        standing = "leader" if finalist is leader else "tied" if finalist.tied else "behind"
+        lost = f", {finalist.lost} lost" if finalist.lost else ""
+        cells = [
+            Cell(f"{finalist.trial}{' (default)' if finalist.is_default else ''}"),
+            Cell(standing if leader else "–"),
+            _score(finalist.mean),
+            Cell(" to ".join(map(number, finalist.interval or ())) or "–"),
+            Cell(f"{len(finalist.scores)}{lost}"),
+            _score(review.state.trials[finalist.trial].best_score),
+            *(Cell(show(finalist.config[name])) for name in spec.searched),
+        ]
+        rows.append(Row(cells, "winner" if finalist is leader else ""))
+    headings = ["trial", "standing", f"mean {spec.metric}", "interval", "seeds", "in the search"]
+    return Table([*headings, *spec.searched], rows, words=(0, 1))

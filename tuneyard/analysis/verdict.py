@@ -1,0 +1,114 @@
+"""What a search came to, in a sentence, and the few figures behind it."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tuneyard.analysis.review import Review
+from tuneyard.analysis.spending import epochs_saved
+from tuneyard.console.summary import baselines_that_win
+from tuneyard.console.tables import counted, duration, number
+from tuneyard.store.finalists import default_trial
+from tuneyard.store.leaderboard import trial_status
+from tuneyard.store.state import Trial
+
+
+@dataclass(frozen=True)
+class Verdict:
+    sentence: str
+    remarks: list[str]
+    """Sentences that qualify it."""
+
+
+@dataclass(frozen=True)
+class Fact:
+    name: str
+    value: str
+    detail: str = ""
+
+
+def verdict(review: Review) -> Verdict:
+    state, confirmation = review.state, review.confirmation
+    if (winner := state.winner) is None:
+        return Verdict(_no_winner(review), [])
+    said = confirmation.verdict() if confirmation else []
+    beaten = baselines_that_win(state)
+    if confirmation and confirmation.complete and not confirmation.outdated:
+        return Verdict(said[0], said[1:] + beaten)
+    score = f"{review.spec.metric} {number(winner.best_score)}"
+    if review.status != "finished" and not state.confirming:
+        stage = {"running": "is running", "interrupted": "was interrupted", "failed": "failed"}
+        sentence = f"The search {stage[review.status]}; trial {winner.number} leads with {score}."
+    else:
+        sentence = f"Trial {winner.number} wins with {score}{_against_baselines(review, winner)}."
+    return Verdict(sentence, [*_margins(review, winner), *said, *beaten])
+
+
+def _no_winner(review: Review) -> str:
+    trials = review.state.trials.values()
+    if trials and all(trial.ending == "diverged" for trial in trials):
+        return "There is no winner: every trial diverged."
+    return {
+        "running": "The search is running, and no trial has a score yet.",
+        "interrupted": "The search was interrupted before any trial had a score.",
+        "failed": "The search failed, and has no winner.",
+    }.get(review.status, "The search ended with no winner.")
+
+
+def _against_baselines(review: Review, winner: Trial) -> str:
+    """The strongest baseline, on validation rows."""
+    spec, export = review.spec, review.state.export
+    scores = {
+        name: score
+        for name, splits in (export.baselines if export else {}).items()
+        if (score := splits["val"].get(spec.metric)) is not None
+    }
+    if not scores:
+        return ""
+    name = min(scores, key=lambda name: spec.cost(scores[name]))
+    ours, theirs = spec.cost(winner.best_score or 0), spec.cost(scores[name])
+    if ours < theirs:
+        return f", ahead of the {name} baseline's {number(scores[name])}"
+    return f", but {'only matches' if ours == theirs else 'trails'} the {name} baseline"
+
+
+def _margins(review: Review, winner: Trial) -> list[str]:
+    rivals = [trial for trial in review.ranked if trial.number != winner.number]
+    if winner.repeat or not rivals or winner is not review.ranked[0]:
+        return []
+    second, default = rivals[0], default_trial(review.state)
+    if second.best_score == winner.best_score:
+        said = [f"Trial {second.number} has the same score."]
+    else:
+        said = [f"The runner-up, trial {second.number}, has {number(second.best_score)}."]
+    if default is winner:
+        said.append("No setting beat the default point.")
+    elif default and default.can_win:
+        cut = (
+            f" before it was pruned at epoch {default.epoch}" if default.ending == "pruned" else ""
+        )
+        said.append(f"The default point reached {number(default.best_score)}{cut}.")
+    if not review.confirmation:
+        said.append("Each setting ran on one seed, so the lead is unconfirmed.")
+    return said
+
+
+def facts(review: Review) -> list[Fact]:
+    state, spec, found = review.state, review.spec, []
+    if winner := state.winner:
+        source = f"{winner.name}, epoch {winner.best_epoch}"
+        found.append(Fact(spec.metric, number(winner.best_score), source))
+        name = spec.metric.removeprefix("val_")
+        test = (state.export.test or {}).get(name) if state.export else None
+        if test is not None and name != spec.metric:
+            rows = counted(spec.rows.get("test_rows") or 0, "row")
+            found.append(Fact(f"test {name}", number(test), f"{rows}, not used to choose"))
+    trials = state.trials.values()
+    counts = Counter(trial_status(state, trial, review.running) for trial in trials)
+    states = ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
+    found.append(Fact("trials", f"{len(trials):,}", states))
+    ran = sum(trial.epoch for trial in trials)
+    pruning = f"instead of up to {ran + epochs_saved(state):,}" if epochs_saved(state) else ""
+    found.append(Fact("epochs", f"{ran:,}", pruning or f"at most {spec.stop:,} a trial"))
+    confirming = state.confirming_seconds
+    more = f"and {duration(confirming)} to confirm" if confirming else ""
+    return [*found, Fact("time", duration(state.seconds), more)]
