@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,8 @@ def read_dataset(name: str, flags: TextFlags) -> Dataset:
     if saved and flags.subset_name:
         raise InputError(f"{shown} was saved whole and has no subsets. Leave out --subset_name.")
 
-    import datasets
-
-    bars = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()
     try:
-        with quiet_hub():
+        with quiet_datasets() as datasets, quiet_hub():
             if saved:
                 loaded = datasets.load_from_disk(str(folder))
             else:
@@ -51,12 +48,23 @@ def read_dataset(name: str, flags: TextFlags) -> Dataset:
         raise InputError(
             f'Cannot load the data set "{name}": {reason}. Check the name, --subset_name and --hub.'
         ) from error
-    finally:
-        if bars:
-            datasets.enable_progress_bars()
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     tables = {split: _table(rows, f"{shown} ({split})", flags) for split, rows in splits.items()}
     return Dataset(tables, _class_names(splits.get("train") or next(iter(splits.values()))))
+
+
+@contextlib.contextmanager
+def quiet_datasets() -> Iterator[Any]:
+    """Gives the `datasets` module, with its progress bars off meanwhile."""
+    import datasets
+
+    bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield datasets
+    finally:
+        if bars:
+            datasets.enable_progress_bars()
 
 
 def _download_from_modelscope(name: str) -> Path:

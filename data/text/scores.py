@@ -9,7 +9,7 @@ import pandas as pd
 from tuneyard.data import metrics
 from tuneyard.data.metrics import log_softmax
 from tuneyard.data.text.sequences import Targets
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.task import Kind, Task
 from tuneyard.hooks import Scores
 
 RANKED = {"classes": "val_accuracy", "number": "val_pearson", "tags": "val_f1"}
@@ -19,7 +19,7 @@ _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 def score(task: Task, targets: Targets, logits: np.ndarray, scale: float) -> Scores:
     """`scale` is the spread of the training targets, by which a number's loss is standardised."""
     if not np.isfinite(logits).all():
-        return dict.fromkeys(_names(task), math.nan)
+        return dict.fromkeys(score_names(task.kind, len(task.labels)), math.nan)
     truth, logits = targets.values, logits.astype(np.float64)
     if task.kind == "number":
         predicted = logits[:, 0]
@@ -44,16 +44,17 @@ def target_scale(task: Task, train: Targets) -> float:
 
 def metric_names(task: Task, val_sets: list[str]) -> list[str]:
     """Every name that an epoch reports."""
-    by_set = dict.fromkeys(val_sets, dict.fromkeys(_names(task), 0.0))
+    by_set = dict.fromkeys(val_sets, dict.fromkeys(score_names(task.kind, len(task.labels)), 0.0))
     return ["loss", *(["mean_accuracy"] if task.labels else []), *metrics.merge_sets(by_set)]
 
 
-def _names(task: Task) -> list[str]:
-    if task.kind == "number":
-        return ["loss", *metrics.number_metrics([task.label]), "pearson", "spearman"]
-    if task.kind == "tags":
+def score_names(kind: Kind, classes: int) -> list[str]:
+    """The scores of one set of rows."""
+    if kind == "number":
+        return ["loss", *metrics.number_metrics(["one target"]), "pearson", "spearman"]
+    if kind == "tags":
         return ["loss", "accuracy", "f1"]
-    return ["loss", *metrics.class_metrics(len(task.labels))]
+    return ["loss", *metrics.class_metrics(classes)]
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

@@ -15,6 +15,7 @@ from tuneyard.data.text.hub_datasets import Dataset, read_dataset
 from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError
 from tuneyard.flags import TextFlags
+from tuneyard.s3 import local_folder
 
 VAL_SPLITS = ("val", "dev")
 
@@ -119,12 +120,12 @@ def _read_training(flags: TextFlags, tags: bool) -> Dataset:
     if flags.dataset_name and flags.data:
         raise InputError("Give --data or --dataset_name, not both.")
     if flags.dataset_name:
-        return read_dataset(flags.dataset_name, flags)
+        return read_dataset(local_folder(flags.dataset_name), flags)
     if not flags.data:
         kind = "a CoNLL or JSONL file of tagged words" if tags else "a file of labelled texts"
         raise InputError(f"Give --data, {kind}, or --dataset_name.")
-    if Path(flags.data).expanduser().is_dir():
-        return read_dataset(flags.data, flags)
+    if Path(folder := local_folder(flags.data)).expanduser().is_dir():
+        return read_dataset(folder, flags)
     if flags.subset_name:
         raise InputError("--subset_name needs --dataset_name.")
     return Dataset({"train": _read_file(flags.data, flags, tags)}, {})

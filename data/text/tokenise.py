@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,12 +12,15 @@ from tuneyard.data.text import pretrained
 from tuneyard.data.text.cache import cached_folder
 from tuneyard.data.text.encode import encode_texts, encode_words
 from tuneyard.data.text.sequences import tokens_file
-from tuneyard.data.text.task import TOKENIZER_FOLDER
+from tuneyard.data.text.task import TOKENIZER_FOLDER, Task
 from tuneyard.errors import InputError
+from tuneyard.flags import TextFlags
+from tuneyard.s3 import local_folder
 
 # Raise it when the same inputs would give other files.
 CACHE_FORMAT = 2
 FACTS_FILE = "facts.json"
+_OF_THE_MODEL = re.compile(r"(generation_)?config\.json|.*\.index\.json")
 
 
 @dataclass(frozen=True)
@@ -43,17 +47,56 @@ class Facts:
     learning_rates: list[float]
 
 
+def request_for(
+    flags: TextFlags, tags: bool, restore: Path | None = None, restored: Task | None = None
+) -> Request:
+    """Downloads the model and the tokenizer, if need be."""
+    name = str(restore.absolute()) if restore else flags.model_name_or_path
+    model = pretrained.fetch_model(local_folder(name))
+    other = local_folder(flags.preprocessor)
+    return Request(
+        model=model,
+        model_name=name,
+        tokenizer=pretrained.fetch_tokenizer(other) if other else model,
+        tokenizer_name=flags.preprocessor or name,
+        tags=tags,
+        max_length=restored.max_length if restored else flags.max_length,
+        trust_remote_code=flags.trust_remote_code,
+    )
+
+
 def tokenise(request: Request, inputs: dict[str, list[list[Any]]]) -> tuple[Path, Facts]:
     """A cached folder with the tokenizer and the tokens of each part, given as its columns."""
     folder = cached_folder(_key(request, inputs), lambda new: _fill(new, request, inputs))
     return folder, Facts(**json.loads((folder / FACTS_FILE).read_text()))
 
 
+def tokenizer_for(request: Request, columns: int) -> tuple[Path, Facts]:
+    """The same with no rows: it checks the model and its tokenizer, and tokenises nothing."""
+    return tokenise(request, {"none": [[]] * columns})
+
+
+def tokenizer_identity(request: Request, facts: Facts) -> str:
+    """Equal for models that give the same tokens, such as two sizes of one family.
+
+    Unlike the cache's key, it outlasts an upgrade of the libraries.
+    """
+    config = json.loads((request.model / "config.json").read_bytes())
+    options = [config.get("model_type"), config.get("tokenizer_class"), facts.max_length]
+    files = pretrained.small_files(request.tokenizer)
+    return _digest(options, [path for path in files if not _OF_THE_MODEL.fullmatch(path.name)])
+
+
 def _key(request: Request, inputs: dict[str, list[list[Any]]]) -> str:
     libraries = [CACHE_FORMAT, version("transformers"), version("tokenizers")]
     options = [request.tags, request.max_length, request.trust_remote_code]
-    digest = hashlib.sha256(json.dumps([libraries, options, inputs]).encode())
-    for path in [request.model / "config.json", *pretrained.small_files(request.tokenizer)]:
+    files = [request.model / "config.json", *pretrained.small_files(request.tokenizer)]
+    return _digest([libraries, options, inputs], files)
+
+
+def _digest(values: list[Any], files: list[Path]) -> str:
+    digest = hashlib.sha256(json.dumps(values).encode())
+    for path in files:
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:32]
 
@@ -62,7 +105,7 @@ def _fill(folder: Path, request: Request, inputs: dict[str, list[list[Any]]]) ->
     tags, trust = request.tags, request.trust_remote_code
     config = pretrained.load_config(request.model, request.model_name, tags, trust)
     tokenizer = pretrained.load_tokenizer(request.tokenizer, request.tokenizer_name, tags, trust)
-    max_length = _max_length(request, config, tokenizer, columns=len(inputs["train"]))
+    max_length = _max_length(request, config, tokenizer, columns=len(next(iter(inputs.values()))))
     # Padding on the left would shift the positions of most models. XLNet reads the last column.
     pad_left = getattr(config, "summary_type", None) == "last"
     tokenizer.padding_side = "left" if pad_left else "right"

@@ -1,0 +1,164 @@
+"""Rows that were split and tokenised ahead of a search, as `datasets` folders.
+
+    NAME/SIZE/train, NAME/SIZE/val    sealed by NAME/SIZE/tuneyard.json
+    NAME/test                         sealed by NAME/test/tuneyard.json
+
+`--data NAME/SIZE` trains from those tokens.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tuneyard.data.reading import Table
+from tuneyard.data.text.columns import Columns
+from tuneyard.data.text.examples import Examples
+from tuneyard.data.text.hub_datasets import quiet_datasets
+from tuneyard.data.text.sequences import Sequences, tokens_file
+from tuneyard.data.text.sources import Rows, Sources
+from tuneyard.data.text.task import Task
+from tuneyard.data.text.tokenise import Request, tokenise
+from tuneyard.errors import InputError
+from tuneyard.flags import SourceFlags, TextFlags
+from tuneyard.hooks import FORMAT, MANIFEST
+from tuneyard.manifest import read_manifest
+from tuneyard.s3 import Place, download, place
+from tuneyard.scratch import passing_folder
+
+KIND = "staged"
+TEST = "test"
+OWN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "labels")
+SETTLED_FLAGS = (
+    *(name for name in SourceFlags.model_fields if name != "data"),
+    *("dataset_name", "subset_name", "hub", "first_sequence", "second_sequence", "label", "labels"),
+    *("val_first_sequence", "val_second_sequence", "val_label"),
+)
+"""The flags that choose and split rows. Staging has applied them."""
+
+_REMEDY = "Delete it, and stage it again."
+# Arrow's lists count their items in 32 bits, so each chunk must stay below that.
+_CHUNK_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Staged:
+    examples: Examples
+    tokens: dict[str, Sequences]
+    """By the stems of `examples`."""
+    tokenizer: str
+    """Its `tokenizer_identity`."""
+
+
+def write_staged(
+    folder: Path,
+    examples: Examples,
+    parts: Mapping[str, Rows],
+    request: Request,
+    identity: Mapping[str, str],
+) -> None:
+    """Tokenises the test rows into `folder` itself, or other parts into folders inside it."""
+    cached, _ = tokenise(request, {name: rows.inputs() for name, rows in parts.items()})
+    tokens = {name: Sequences.read(tokens_file(cached, name)) for name in parts}
+    columns = examples.sources.train.columns
+    with quiet_datasets() as datasets:
+        made = {name: _dataset(examples, rows, tokens[name]) for name, rows in parts.items()}
+        (made[TEST] if TEST in made else datasets.DatasetDict(made)).save_to_disk(str(folder))
+    about = {"task": examples.kind, "inputs": columns.inputs, "label": columns.label}
+    cut = {name: part.too_long for name, part in tokens.items()}
+    text = manifest_text(identity, **about, labels=examples.labels, truncated=cut)
+    (folder / MANIFEST).write_text(text, encoding="utf-8")
+
+
+def manifest_text(identity: Mapping[str, str], **about: Any) -> str:
+    fields = {"format": FORMAT, "kind": KIND, **identity, **about}
+    return json.dumps(fields, indent=2, ensure_ascii=False) + "\n"
+
+
+def staged_manifest(folder: Place) -> dict[str, Any] | None:
+    """None unless the folder was staged, and to its end."""
+    if not (folder / MANIFEST).is_file():
+        return None
+    manifest = read_manifest(folder / MANIFEST, "Delete its folder, and stage it again.")
+    return manifest if manifest["kind"] == KIND else None
+
+
+def _dataset(examples: Examples, rows: Rows, tokens: Sequences) -> Any:
+    import datasets
+
+    def lists(values: np.ndarray) -> pa.ChunkedArray:
+        ends = np.concatenate([[0], np.cumsum(tokens.lengths)])
+        chunks = (ends[at : at + _CHUNK_ROWS + 1] for at in range(0, len(tokens), _CHUNK_ROWS))
+        return pa.chunked_array(
+            pa.ListArray.from_arrays(edges - edges[0], values[edges[0] : edges[-1]])
+            for edges in chunks
+        )
+
+    columns = dict(zip(examples.sources.train.columns.inputs, rows.inputs(), strict=True))
+    columns["input_ids"] = lists(tokens.ids)
+    columns["attention_mask"] = lists(np.ones(len(tokens.ids), np.int8))
+    if len(tokens.types):
+        columns["token_type_ids"] = lists(tokens.types)
+    table = pa.table(columns | {"labels": examples.targets(rows).values})
+    features = datasets.Features.from_arrow_schema(table.schema)
+    if examples.labels:
+        features["labels"] = datasets.ClassLabel(names=examples.labels)
+    return datasets.Dataset(table, datasets.DatasetInfo(features=features))
+
+
+def read_staged(flags: TextFlags, restored: Task | None) -> Staged | None:
+    """None unless --data names the folder of a staged size."""
+    # The name is looked at first, since rights to one object on S3 allow no question about others.
+    if not flags.data or not Path(flags.data).name.isdecimal():
+        return None
+    folder = place(flags.data)
+    if (about := staged_manifest(folder)) is None:
+        return None
+    for name in SETTLED_FLAGS:
+        if getattr(flags, name) != TextFlags.model_fields[name].default:
+            raise InputError(f"{folder} holds rows that are split already. Leave out --{name}.")
+    test = staged_manifest(folder.parent / TEST)
+    if test is None or any(test.get(key) != about.get(key) for key in ("rows", "tokenizer")):
+        raise InputError(
+            f"The test rows of {folder} are not in {folder.parent / TEST}. Stage them again."
+        )
+    places = {"train": folder / "train", "val": folder / "val", TEST: folder.parent / TEST}
+    try:
+        cut = about["truncated"] | test["truncated"]
+        parts = [_read_part(where, about, cut[name]) for name, where in places.items()]
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, pa.ArrowException) as error:
+        raise InputError(f"{folder.parent} is damaged ({error}). {_REMEDY}") from error
+    (train, val, held), tokens = zip(*parts, strict=True)
+    train = replace(train, table=replace(train.table, name=f"{folder.parent.name}/{folder.name}"))
+    examples = Examples(about["task"], about["labels"], Sources(train, {"val": val}, held))
+    if restored and (restored.kind, restored.labels) != (examples.kind, examples.labels):
+        raise InputError(f"The model of --restore has other labels than {folder}. Leave it out.")
+    return Staged(examples, dict(zip(examples.stems(), tokens, strict=True)), about["tokenizer"])
+
+
+def _read_part(where: Place, about: Mapping[str, Any], too_long: int) -> tuple[Rows, Sequences]:
+    with passing_folder() as copy, quiet_datasets() as datasets:
+        if not isinstance(where, Path):
+            download(where, Path(copy))
+        local = where if isinstance(where, Path) else copy
+        table = datasets.load_from_disk(str(local), keep_in_memory=True).with_format("arrow")[:]
+
+    def flat(column: str, dtype: type) -> np.ndarray:
+        there = column in table.column_names
+        return np.array(pc.list_flatten(table[column]).to_numpy() if there else [], dtype)
+
+    lengths = pc.list_value_length(table["input_ids"]).to_numpy().astype(np.int64)
+    ids, types = flat("input_ids", np.int32), flat("token_type_ids", np.int8)
+    answers, names = table["labels"].to_numpy(), about["labels"]
+    frame = pd.DataFrame({name: table[name].to_pandas() for name in about["inputs"]})
+    frame[about["label"]] = np.array(names, object)[answers] if names else answers
+    rows = Rows(Table(frame, where.name), Columns(about["inputs"], about["label"]), tags=False)
+    return rows, Sequences(ids, lengths, types, np.empty(0, bool), too_long)
