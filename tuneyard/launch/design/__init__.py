@@ -1,0 +1,1 @@
+"""Experimental-design tables: one training run for each row, on data that is staged once."""

@@ -1,0 +1,124 @@
+"""Sorts the flags of a design: its own, those that every row's search gets, and SageMaker's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tuneyard.data.text.staged import SETTLED_FLAGS
+from tuneyard.errors import InputError
+from tuneyard.flags import (
+    ALIASES,
+    CommandFlags,
+    RunFlags,
+    SearchFlags,
+    TextFlags,
+    checked,
+    unknown_flag,
+)
+from tuneyard.launch.design.flags import DesignFlags
+from tuneyard.launch.design.table import HYPERPARAMETERS, bucket_address
+from tuneyard.launch.sagemaker.flags import SageMakerFlags, split_flags
+from tuneyard.models.transformer import settings
+from tuneyard.plan.catalog import find_space
+from tuneyard.plan.request import sort_flags
+from tuneyard.s3 import S3Path
+from tuneyard.spec import SearchSpec
+from tuneyard.trainables.transformer import TransformerTrainable
+
+_SET_BY_COLUMN = {
+    "data": "dataset_name",
+    "dataset_name": "dataset_name",
+    "model_name_or_path": "automodel_name",
+    "dataset_size": "dataset_size",
+    "num_nodes": "num_nodes",
+    "distributed": "num_nodes",
+    "instance_count": "num_nodes",
+    "stop": "epochs",
+    "batch_size": "per_device_train_batch_size",
+}
+_RUNNING = (
+    *("cpu", "gpu", "address", "mlflow", "dashboard"),
+    *("epoch_timeout", "checkpoint_freq", "checkpoint_at_end"),
+)
+_RENTING = tuple(name for name in SageMakerFlags.model_fields if name != "job_name")
+_TEXT = tuple(name for name in TextFlags.model_fields if name != "val")
+_TAKEN = {*DesignFlags.model_fields, "metric", *HYPERPARAMETERS, *_RUNNING, *_RENTING, *_TEXT}
+_TAKEN -= _SET_BY_COLUMN.keys()
+_OF_A_SEARCH = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
+
+FLAG_NAMES = frozenset({*_TAKEN, *_SET_BY_COLUMN, *_OF_A_SEARCH})
+
+
+@dataclass(frozen=True)
+class Options:
+    own: DesignFlags
+    reading: dict[str, Any]
+    """The data flags that choose and split rows."""
+    training: dict[str, Any]
+    """The other flags that decide a row's numbers."""
+    hyperparameters: dict[str, float]
+    """For the rows that leave them out."""
+    running: dict[str, Any]
+    job: SageMakerFlags | None
+    bucket: S3Path | None
+    """For the rows that name none."""
+
+    def bare_spec(self) -> SearchSpec:
+        """What the checks of a cluster or a machine read, before any row has a spec."""
+        code = find_space("text").code
+        return SearchSpec(id="design", space="text", code=code, params={}, **self.running)
+
+
+def sort_options(typed: Mapping[str, Any]) -> Options:
+    flags: dict[str, Any] = {}
+    for given, value in typed.items():
+        name = ALIASES.get(given, given)
+        _check_taken(given, name)
+        if name in flags:
+            raise InputError(f"--{name} is given twice, under two names. Give it once.")
+        flags[name] = value
+    own = checked(DesignFlags, {n: flags.pop(n) for n in DesignFlags.model_fields if n in flags})
+    renting = [name for name in flags if name in _RENTING]
+    flags, job = split_flags(flags)
+    if renting and not job.role:
+        raise InputError(f"--{renting[0]} is for rows that run on SageMaker. Add --role.")
+    if job.role and "address" in flags:
+        raise InputError("Rows run on a cluster or on SageMaker. Give --address or --role.")
+    request = sort_flags(flags, TransformerTrainable, ())
+    training = {name: value for name, value in request.data.items() if name not in SETTLED_FLAGS}
+    return Options(
+        own=own,
+        reading={name: value for name, value in request.data.items() if name in SETTLED_FLAGS},
+        training=training | request.search,
+        hyperparameters={name: _one_number(name, value) for name, value in request.params.items()},
+        # Making do with fewer GPUs would change the batch per device, and the times.
+        running=request.run | {"strict_resources": True},
+        job=job.model_copy(update={"bucket": None}) if job.role else None,
+        bucket=bucket_address(job.bucket) if job.bucket else None,
+    )
+
+
+def _check_taken(given: str, name: str) -> None:
+    if name in _SET_BY_COLUMN:
+        raise InputError(f'The column "{_SET_BY_COLUMN[name]}" sets that. Leave out --{given}.')
+    if name in _TAKEN:
+        return
+    reasons = {
+        "val": "Each size validates on a tenth of its own rows.",
+        "resume": "A design goes on when the same command is run again.",
+        "job_name": "Each row's job gets a name of its own.",
+    }
+    if name in reasons or name in _OF_A_SEARCH:
+        reason = reasons.get(name, "Each row of a design is one trial, run to its last epoch.")
+        raise InputError(f"{reason} Leave out --{given}.")
+    raise unknown_flag(given, _TAKEN)
+
+
+def _one_number(name: str, value: Any) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise InputError(
+            f'--{name} takes one number here, not "{value}". To compare values, add a column.'
+        ) from None
+    return settings.check(name, number)

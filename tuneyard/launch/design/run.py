@@ -1,0 +1,146 @@
+"""A design from first to last: check, stage, run each row, and sum up."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from tuneyard.console.terminal import Terminal
+from tuneyard.engine.environment import environment
+from tuneyard.engine.faults import storage_failure
+from tuneyard.engine.signals import Interrupted
+from tuneyard.errors import InputError, SearchFailed, TuneyardError
+from tuneyard.hooks import FORMAT
+from tuneyard.launch.design import outline
+from tuneyard.launch.design.materials import short_name
+from tuneyard.launch.design.options import FLAG_NAMES, Options, sort_options
+from tuneyard.launch.design.plan import Run, plan_design
+from tuneyard.launch.design.plot import PLOT_FILE, results_page
+from tuneyard.launch.design.results import (
+    RESULTS_FILE,
+    Outcome,
+    read_outcome,
+    results_frame,
+    write_results,
+)
+from tuneyard.launch.design.table import Design, read_design
+from tuneyard.launch.sagemaker.settings import region as checked_region
+from tuneyard.manifest import read_manifest
+from tuneyard.s3 import Place, place
+from tuneyard.store import storage
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.recent import RESULTS
+
+MARKER = "design.json"
+
+
+class Runner(Protocol):
+    def check(self, design: Design, runs: Sequence[Run]) -> None: ...
+    def run(self, run: Run) -> None: ...
+
+
+def run_design(file: str, flags: Mapping[str, Any]) -> None:
+    options = sort_options(flags)
+    region = options.job and options.job.region
+    # The buckets are in the jobs' region, and S3 is reached by this variable.
+    with environment(**{"AWS_REGION": checked_region(region)} if region else {}):
+        _run(file, options, Terminal())
+
+
+def _run(file: str, options: Options, terminal: Terminal) -> None:
+    design = read_design(file)
+    output = _output(file, options)
+    plan = plan_design(design, options, output)
+    outcomes = [read_outcome(run) for run in plan.runs]
+    runner, stage_only = _runner(options, terminal), options.own.stage_only
+    if not stage_only and (left := [each.run for each in outcomes if not each.is_final]):
+        runner.check(design, left)
+
+    missing = [portion for portion in plan.portions if not portion.is_staged()]
+    terminal.say(f"Design {design.table.name} in {outline.shown(output)}", "bold")
+    outline.print_data(terminal, plan, missing)
+    terminal.say("Rows", "bold")
+    outline.print_rows(terminal, outcomes, measured=False)
+    for warning in design.warnings(FLAG_NAMES) + plan.warnings:
+        terminal.warn(warning)
+    if options.own.dry_run:
+        terminal.say("Dry run: nothing was started or created.")
+        return
+    try:
+        with SearchFolder(output).lock(terminal.say):
+            if not (output / MARKER).is_file():
+                marker = json.dumps({"format": FORMAT, "kind": "design"})
+                storage.write_file(output / MARKER, marker + "\n")
+            for portion in missing:
+                portion.stage()
+                terminal.say(f"Tokenised and staged {outline.describe(portion)}")
+            if stage_only:
+                terminal.say("The data is staged. Without --stage_only, the rows run.")
+                return
+            _run_rows(design, outcomes, runner, output, terminal)
+    except OSError as error:
+        raise SearchFailed(storage_failure(error)) from None
+    _sum_up(outcomes, output, terminal)
+
+
+def _output(file: str, options: Options) -> Place:
+    """The default has no time in its name, so that the same command finds its earlier work."""
+    output = place(options.own.output or RESULTS / short_name(file))
+    if place(file) == output / RESULTS_FILE:
+        raise InputError(f"The results would be written over {file}. Copy it, and name the copy.")
+    if (output / MARKER).is_file():
+        read_manifest(output / MARKER, "Delete it and all beside it, or name a new --output.")
+    elif (folder := SearchFolder(output)).exists():
+        raise InputError(f"{folder} holds a search, not a design. Name a new --output.")
+    else:
+        folder.check_unused()
+    return output
+
+
+def _runner(options: Options, terminal: Terminal) -> Runner:
+    if options.job:
+        from tuneyard.launch.design.on_sagemaker import OnSageMaker
+
+        return OnSageMaker(options, options.job)
+    from tuneyard.launch.design.on_ray import OnRay
+
+    return OnRay(options, terminal)
+
+
+def _run_rows(
+    design: Design, outcomes: list[Outcome], runner: Runner, output: Place, terminal: Terminal
+) -> None:
+    """Replaces each outcome as it changes. The results are up to date after every row."""
+    _publish(design, outcomes, output)
+    for index, run in [(at, each.run) for at, each in enumerate(outcomes) if not each.is_final]:
+        terminal.say(f"\nRow {run.row.number} of {len(outcomes)}", "bold reverse")
+        try:
+            runner.run(run)
+            outcomes[index] = read_outcome(run)
+        except TuneyardError as error:
+            terminal.say(f"Row {run.row.number} failed: {error}", "red")
+            outcomes[index] = read_outcome(run).failed_with(error)
+        except Interrupted as interrupt:
+            interrupt.explained = False  # The row's own command would not run the rows after it.
+            outcomes[index] = read_outcome(run)
+            raise
+        finally:
+            _publish(design, outcomes, output)
+
+
+def _publish(design: Design, outcomes: Sequence[Outcome], output: Place) -> None:
+    write_results(results_frame(design, outcomes), output)
+    storage.write_file(output / PLOT_FILE, results_page(design.table.name, outcomes))
+
+
+def _sum_up(outcomes: Sequence[Outcome], output: Place, terminal: Terminal) -> None:
+    metrics = dict.fromkeys(each.measures.metric for each in outcomes if each.measures.metric)
+    terminal.say(f"\nResults{' by ' if metrics else ''}{' or '.join(metrics)}", "bold")
+    outline.print_rows(terminal, outcomes, measured=True)
+    terminal.say(f"\nTable: {outline.shown(output / RESULTS_FILE)}")
+    terminal.say(f"Plot:  {outline.shown(output / PLOT_FILE)}")
+    if lost := [each for each in outcomes if each.measures.state != "finished"]:
+        lines = [f"Row {o.run.row.number} {o.measures.state}: {o.measures.error}" for o in lost]
+        again = "" if all(o.is_final for o in lost) else " The same command tries them again."
+        raise SearchFailed(
+            "\n".join([f"Rows with no result: {len(lost)} of {len(outcomes)}.{again}", *lines])
+        )

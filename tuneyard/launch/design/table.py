@@ -1,0 +1,151 @@
+"""Reads a design table, and checks each cell by itself."""
+
+import difflib
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuneyard.data.cells.names import fold, name_key
+from tuneyard.data.cells.spelling import as_text
+from tuneyard.data.reading import Table, read_table
+from tuneyard.errors import InputError
+from tuneyard.flags import ReadFlags
+from tuneyard.launch.design.cells import NumberCells
+from tuneyard.launch.design.faults import Faults
+from tuneyard.models.transformer import settings
+from tuneyard.s3 import S3Path, is_s3, place
+
+COUNTS = ("dataset_size", "num_nodes", "epochs", "per_device_train_batch_size")
+REQUIRED = ("dataset_name", "automodel_name", *COUNTS)
+HYPERPARAMETERS = tuple(name for name in settings.DEFAULTS if name != "batch_size")
+_OPTIONAL = ("s3_bucket", "learning_rate", *HYPERPARAMETERS)
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+# The reader suggests its flags, which here are for the data files.
+_FLAG_ADVICE = re.compile(r"(?:^| )(?:(?!\. ).)*--(?:columns|sep|encoding|sheet|ragged)\b.*")
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    """From 1."""
+    dataset_name: str
+    automodel_name: str
+    dataset_size: int
+    num_nodes: int
+    epochs: int
+    per_device_train_batch_size: int
+    hyperparameters: dict[str, float]
+    bucket: S3Path | None
+
+
+@dataclass(frozen=True)
+class Design:
+    table: Table
+    folder: Path
+    """Where paths in the table are looked for first."""
+    headings: dict[str, str]
+    """How the table spells each column that has a meaning."""
+    rows: list[Row]
+
+    @property
+    def carried(self) -> list[str]:
+        return [name for name in self.table.frame.columns if name not in self.headings.values()]
+
+    def locate(self, name: str) -> str:
+        """The path that a cell names, beside the table or here. Else the name as it is."""
+        for folder in (self.folder, Path.cwd()):
+            with suppress(OSError, ValueError, RuntimeError):  # It may be no path at all.
+                if (path := folder / Path(name).expanduser()).exists():
+                    return str(path.absolute())
+        return name
+
+    def warnings(self, flags: Collection[str]) -> list[str]:
+        """What the reader assumed, and the carried columns that look as if they set something."""
+        warnings = [_FLAG_ADVICE.sub("", note) for note in self.table.notes]
+        for column in self.carried:
+            name = re.sub("[- ]", "_", fold(column))
+            close = difflib.get_close_matches(name, _OPTIONAL, 1, 0.65)
+            if name in flags or close:
+                hint = f"--{name} is a flag." if name in flags else f'Did you mean "{close[0]}"?'
+                warnings.append(
+                    f'The column "{column}" sets nothing, and is only carried into the results. '
+                    + hint
+                )
+        return warnings
+
+
+def read_design(file: str) -> Design:
+    try:
+        table = read_table(file, ReadFlags())
+    except InputError as error:
+        plainly = " Save the table with one header, and a cell under each name in every row."
+        raise InputError(_FLAG_ADVICE.sub(plainly, str(error)).strip()) from None
+    headings = _headings(table)
+    numeric = [headings[name] for name in (*COUNTS, *HYPERPARAMETERS) if name in headings]
+    numbers, faults = NumberCells(table, numeric), Faults(table)
+    found = []
+    for at in range(len(table.frame)):
+        cells: dict = {}
+        for name, heading in headings.items():
+            with faults.blaming(at + 1, heading):
+                cells[name] = _read_cell(table, numbers, at, name, heading)
+        found.append(cells)
+    faults.refuse()
+    rows = [
+        Row(
+            number,
+            **{name: cells[name] for name in REQUIRED},
+            hyperparameters={n: cells[n] for n in HYPERPARAMETERS if cells.get(n) is not None},
+            bucket=cells.get("s3_bucket"),
+        )
+        for number, cells in enumerate(found, 1)
+    ]
+    folder = Path.cwd() if is_s3(file) else Path(file).expanduser().absolute().parent
+    return Design(table, folder, headings, rows)
+
+
+def _headings(table: Table) -> dict[str, str]:
+    headings = {}
+    for name in (*REQUIRED, *_OPTIONAL):
+        with suppress(InputError):
+            headings[name] = table.column(name)
+    if missing := [name for name in REQUIRED if name not in headings]:
+        spare = [name for name in table.frame.columns if name not in headings.values()]
+        close = difflib.get_close_matches(missing[0], spare, 1)
+        hint = f' Is "{close[0]}" meant to be "{missing[0]}"?' if close else ""
+        raise InputError(
+            f"{table.name} lacks {', '.join(missing)}.{hint} "
+            f"A design table has the columns {', '.join(REQUIRED)}."
+        )
+    if "learning_rate" in headings:
+        if "lr" in headings:
+            raise InputError(f'{table.name} has both "lr" and "learning_rate". Keep one.')
+        headings["lr"] = headings.pop("learning_rate")
+    return headings
+
+
+def _read_cell(table: Table, numbers: NumberCells, at: int, name: str, heading: str) -> object:
+    if name in COUNTS:
+        return numbers.count(at, heading)
+    if name in HYPERPARAMETERS:
+        value = numbers.number(at, heading)
+        return None if value is None else settings.check(name, value)
+    text = as_text(table.frame[heading].iloc[[at]]).iloc[0]
+    if name == "s3_bucket":
+        return bucket_address(text) if name_key(text) else None
+    if not name_key(text):
+        raise InputError("It is empty. Give a name on the hub, or a path.")
+    return text
+
+
+def bucket_address(text: str) -> S3Path:
+    address = place(text if "://" in text else f"s3://{text}")
+    assert isinstance(address, S3Path)
+    if not _BUCKET.fullmatch(name := address.bucket):
+        raise InputError(
+            f'"{name}" cannot name a bucket. That takes 3 to 63 lower-case letters, digits, dots '
+            "and hyphens."
+        )
+    return address
