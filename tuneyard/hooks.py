@@ -59,7 +59,8 @@ class TrialContext:
     """What a built-in Trainable needs to know besides its hyperparameters."""
 
     workplace: Workplace
-    trial: int
+    trial: int | str
+    """Its number, or "3r2" for a confirmation's second repeat of trial 3."""
     seed: int
     epochs: int
     enter: Callable[[], Workplace] | None = None

@@ -1,25 +1,30 @@
 """A search from first to last: plan, create or reopen the folder, run, mirror, sum up."""
 
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tuneyard.console.commands import command
+from tuneyard.console.confirming import confirm_command
 from tuneyard.console.outline import print_plan
 from tuneyard.console.progress import Progress
 from tuneyard.console.summary import print_summary
 from tuneyard.console.terminal import Terminal
 from tuneyard.engine.cluster import open_cluster
 from tuneyard.engine.faults import storage_failure
+from tuneyard.engine.ledger import Ledger
 from tuneyard.engine.messages import Job
 from tuneyard.engine.preflight import Preflight
+from tuneyard.engine.repeats import RepeatLedger
 from tuneyard.engine.run import run_search
 from tuneyard.engine.signals import Interrupted, catching_signals
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
 from tuneyard.models.transformer import hub
 from tuneyard.plan.catalog import SpaceRef, find_space
+from tuneyard.plan.confirm import plan_confirm
 from tuneyard.plan.new import plan_new
 from tuneyard.plan.plan import Plan
 from tuneyard.plan.resume import plan_resume
@@ -33,9 +38,19 @@ from tuneyard.tracking.process import MirrorProcess
 
 
 def run(space: SpaceRef | None, flags: Mapping[str, Any]) -> Results:
+    return _carry_out(lambda scratch: _plan(space, flags, scratch))
+
+
+def confirm(
+    folder: SearchFolder, top: int | None, seeds: int | None, flags: Mapping[str, Any]
+) -> Results:
+    return _carry_out(lambda scratch: plan_confirm(folder, top, seeds, flags, scratch))
+
+
+def _carry_out(planner: Callable[[Path], Plan]) -> Results:
     terminal = Terminal()
     with catching_signals() as signals, scratch_folder() as scratch:
-        plan = _plan(space, flags, scratch)
+        plan = planner(scratch)
         folder, repo = plan.folder, plan.command.push
         if repo:
             hub.check_push(repo, plan.spec.code.kind)
@@ -45,7 +60,15 @@ def run(space: SpaceRef | None, flags: Mapping[str, Any]) -> Results:
                 plan.spec, folder, scratch, plan.space_file, plan.command.dry_run
             )
             warnings = plan.warnings + _too_small(plan, job)
-            print_plan(terminal, plan.spec, folder, plan.prepared, warnings, cluster.allotment)
+            print_plan(
+                terminal,
+                plan.spec,
+                folder,
+                plan.prepared,
+                warnings,
+                cluster.allotment,
+                plan.shortlist,
+            )
             if plan.command.dry_run:
                 terminal.say("Dry run: nothing was started or created.")
                 return Results(folder.path, SearchState(plan.spec))
@@ -53,12 +76,15 @@ def run(space: SpaceRef | None, flags: Mapping[str, Any]) -> Results:
             with _held(plan, terminal), ExitStack() as before_unlocking, progress:
                 # No worker may outlive the lock, and Ray can stop while the mirror catches up.
                 before_unlocking.callback(cluster.stop)
-                state = run_search(folder, cluster, job, progress, signals)
+                state = run_search(_ledger(plan, terminal), cluster, job, progress, signals)
+                report = _Report(folder)
                 if plan.command.keep_alive:
                     before_unlocking.pop_all()
+            if problem := report.finish():
+                terminal.warn(problem)
             print_summary(terminal, state, folder)
             if repo:
-                _push(folder, repo, terminal)
+                push_winner(folder, repo, terminal)
             if plan.command.keep_alive and cluster.dashboard:
                 terminal.say(f"\nThe dashboard stays at http://{cluster.dashboard} until Ctrl-C.")
                 with suppress(KeyboardInterrupt):
@@ -81,6 +107,40 @@ def _plan(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Pl
     return plan_new(found, flags, scratch)
 
 
+def _ledger(plan: Plan, terminal: Terminal) -> Ledger:
+    if plan.shortlist is None:
+        return Ledger(plan.folder, terminal.warn)
+    from tuneyard.analysis.comparison import judge  # A search has no need of scipy.
+
+    return RepeatLedger(plan.folder, terminal.warn, plan.shortlist, judge)
+
+
+class _Report:
+    """Written beside the waits for Ray to stop and for the mirror, so it adds little time."""
+
+    def __init__(self, folder: SearchFolder) -> None:
+        self._folder = folder
+        self._problem: str | None = None
+        self._thread = threading.Thread(target=self._write, daemon=True)
+        self._thread.start()
+
+    def _write(self) -> None:
+        try:
+            from tuneyard.analysis.report import write_report  # Its imports take time too.
+
+            write_report(self._folder)
+        except Exception as error:
+            self._problem = (
+                f"The report could not be written ({type(error).__name__}: {error}). The results "
+                f"are whole. To try again: {command('report', self._folder)}"
+            )
+
+    def finish(self) -> str | None:
+        """Waits for it. Returns what went wrong, which must not fail a finished search."""
+        self._thread.join()
+        return self._problem
+
+
 def _too_small(plan: Plan, job: Job) -> list[str]:
     if plan.prepared is None or (job.gpus <= 1 and job.nodes == 1):
         return []
@@ -88,7 +148,7 @@ def _too_small(plan: Plan, job: Job) -> list[str]:
     return [advice] if advice else []
 
 
-def _push(folder: SearchFolder, repo: str, terminal: Terminal) -> None:
+def push_winner(folder: SearchFolder, repo: str, terminal: Terminal) -> None:
     try:
         terminal.say(f"\nPushed the winner to {hub.push(local_copy(folder.best), repo)}")
     except TuneyardError as error:
@@ -110,7 +170,8 @@ def _begun(folder: SearchFolder) -> bool:
 def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
     """Writes and locks the folder, and mirrors it for as long as the search runs."""
     folder, mirror, interrupted = plan.folder, None, False
-    resume = command("--resume", folder)
+    listed = plan.shortlist
+    resume = confirm_command(folder, listed) if listed else command("--resume", folder)
     try:
         with folder.lock(terminal.say):
             try:

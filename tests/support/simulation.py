@@ -3,10 +3,13 @@
 import random
 from contextlib import closing
 
+from tuneyard.analysis.comparison import judge
 from tuneyard.engine.ledger import Ledger
 from tuneyard.engine.messages import Report
+from tuneyard.engine.repeats import RepeatLedger
 from tuneyard.hooks import MANIFEST
 from tuneyard.params import Choice, Range
+from tuneyard.plan.confirm import settle_shortlist
 from tuneyard.spec import Code, SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import DamagedCheckpoint
@@ -46,29 +49,45 @@ def stretch(folder, spec, ticket, epoch, score):
     if ticket.task == "export":
         with folder.new_best() as best:
             (best / MANIFEST).write_text("{}")
+            (best / "weights").write_text(str(ticket.key))
         return Report(exported=Exported(trial=ticket.trial, epoch=ticket.best_epoch))
     commit = Committed(trial=ticket.trial, rows=[])
     while not commit.rows or not (epoch % 2 == 0 or epoch in spec.rungs or commit.ending):
         epoch += 1
-        commit.rows.append({"epoch": epoch, "val_loss": score(ticket, epoch)})
+        try:
+            commit.rows.append({"epoch": epoch, "val_loss": score(ticket, epoch)})
+        except ValueError as error:
+            commit.ending, commit.error = "failed", str(error)
+            return Report(epochs=commit)
         commit.ending = "stop" if epoch >= ticket.stop else None
         if commit.rows[-1]["val_loss"] is None:
             commit.ending = "diverged"
             return Report(epochs=commit)
 
     def fill(path):
-        (path / "weights").write_text(f"{ticket.trial} {epoch}")
+        (path / "weights").write_text(f"{ticket.key} {epoch}")
 
     commit.checkpoint = folder.checkpoints.write(
-        ticket.trial, epoch, {"best": fill, "last": fill}, {}
+        ticket.key, epoch, {"best": fill, "last": fill}, {}
     )
     return Report(epochs=commit)
 
 
 def simulate(folder, score=bowl, reports=None, workers=1, warnings=None):
     """Runs the search, or abandons it after so many reports. Returns the epochs that it ran."""
-    ran = 0
-    with closing(Ledger(folder, ([] if warnings is None else warnings).append)) as ledger:
+    ledger = Ledger(folder, ([] if warnings is None else warnings).append)
+    return _work_through(ledger, score, reports, workers)
+
+
+def simulate_confirm(folder, score=bowl, top=None, seeds=None, reports=None, workers=1):
+    """The same for a confirmation."""
+    listed, _ = settle_shortlist(folder.read_state(), top, seeds)
+    return _work_through(RepeatLedger(folder, [].append, listed, judge), score, reports, workers)
+
+
+def _work_through(ledger, score, reports, workers):
+    ran, folder = 0, ledger.folder
+    with closing(ledger):
         ledger.begin([])
         while True:
             while len(ledger.out) < workers and ledger.next_ticket():
@@ -76,15 +95,13 @@ def simulate(folder, score=bowl, reports=None, workers=1, warnings=None):
             if not ledger.out:
                 ledger.finish()
                 return ran
-            for number, ticket in list(ledger.out.items()):
-                report = stretch(
-                    folder, ledger.spec, ticket, ledger.state.trials[number].epoch, score
-                )
+            for key, ticket in list(ledger.out.items()):
+                report = stretch(folder, ledger.spec, ticket, ledger.state.find(key).epoch, score)
                 if reports == 0:
                     return ran  # Killed with a checkpoint on disk that the journal does not name.
                 reports = None if reports is None else reports - 1
                 ran += len(report.epochs.rows) if report.epochs else 0
-                ledger.receive(number, report)
+                ledger.receive(key, report)
 
 
 def outcome(folder):

@@ -6,12 +6,16 @@ from typing import Self
 
 from rich.console import Group
 from rich.live import Live
+from rich.table import Table
 
+from tuneyard.analysis.confirmation import read_confirmation
+from tuneyard.console.confirming import finalists_table
+from tuneyard.console.forecast import time_left, workload
 from tuneyard.console.tables import duration, leaderboard, number, settings
 from tuneyard.console.terminal import Terminal, plain
 from tuneyard.engine.bulletin import Bulletin
-from tuneyard.engine.sampling import planned_trials
 from tuneyard.store.leaderboard import trial_status
+from tuneyard.store.records import Key
 from tuneyard.store.state import SearchState, Trial
 
 _QUIET = 30
@@ -23,7 +27,7 @@ class Progress:
         self._terminal, self._concurrency = terminal, concurrency
         self.say, self.warn = terminal.say, terminal.warn
         self._live = Live(console=terminal.console, auto_refresh=False, transient=True)
-        self._told: dict[int, tuple[str | None, int]] | None = None
+        self._told: dict[Key, tuple[str | None, int]] | None = None
         self._told_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -36,66 +40,58 @@ class Progress:
         if self._live.is_started:
             self._live.stop()
 
-    def show(self, state: SearchState, working: Mapping[int, Bulletin | None]) -> None:
+    def show(self, state: SearchState, working: Mapping[Key, Bulletin | None]) -> None:
         overall = self._overall(state, working)
-        lines = [_activity(state, state.trials[n], working[n]) for n in sorted(working)]
+        lines = [_activity(state, state.find(key), working[key]) for key in working]
         if self._terminal.interactive:
-            room = max(3, min(10, self._terminal.console.height - 12))
-            table = leaderboard(state, running=True, limit=room)
             shown = [plain(line, "cyan") for line in lines[:6]]
-            self._live.update(Group("", table, "", *shown, plain(overall, "bold")), refresh=True)
+            picture = Group("", self._table(state), "", *shown, plain(overall, "bold"))
+            self._live.update(picture, refresh=True)
             return
+        trials, _ = workload(state)
         if self._told is None:
-            self._told = {
-                n: (t.ending, t.epoch) for n, t in state.trials.items() if t.run < len(state.runs)
-            }
+            self._told = {t.key: (t.ending, t.epoch) for t in trials if t.run < len(state.runs)}
         news = [
             _outcome(state, trial)
-            for trial in state.trials.values()
-            if trial.ending and self._told.get(trial.number) != (trial.ending, trial.epoch)
+            for trial in trials
+            if trial.ending and self._told.get(trial.key) != (trial.ending, trial.epoch)
         ]
         if news or time.monotonic() - self._told_at >= _QUIET:
-            self._told = {n: (t.ending, t.epoch) for n, t in state.trials.items()}
+            self._told = {trial.key: (trial.ending, trial.epoch) for trial in trials}
             self._told_at = time.monotonic()
             for line in news or lines:
                 self.say(f"[{overall}] {line}")
 
-    def _overall(self, state: SearchState, working: Mapping[int, Bulletin | None]) -> str:
-        elapsed = state.seconds + time.time() - state.last_at
-        ended = sum(trial.ending is not None for trial in state.trials.values())
-        text = f"{ended}/{planned_trials(state.spec)} trials, {duration(elapsed)}"
+    def _table(self, state: SearchState) -> Table:
+        if state.confirming and (confirmation := read_confirmation(state)):
+            return finalists_table(state, confirmation)
+        room = max(3, min(10, self._terminal.console.height - 12))
+        return leaderboard(state, running=True, limit=room)
+
+    def _overall(self, state: SearchState, working: Mapping[Key, Bulletin | None]) -> str:
+        spent = state.confirming_seconds if state.confirming else state.seconds
+        elapsed = spent + time.time() - state.last_at
+        trials, planned = workload(state)
+        ended = sum(trial.ending is not None for trial in trials)
+        noun = "repeats" if state.confirming else "trials"
+        text = f"{ended}/{planned} {noun}, {duration(elapsed)}"
         self._concurrency = max(self._concurrency, len(working))  # A cluster may have grown.
-        left = time_left(state, elapsed, self._concurrency)
+        reached = {key: _epochs_done(bulletin) for key, bulletin in working.items() if bulletin}
+        left = time_left(state, elapsed, self._concurrency, reached)
         return text if left is None or left < 1 else f"{text}, about {duration(left)} left"
 
 
-def time_left(state: SearchState, elapsed: float, concurrency: int) -> float | None:
-    """The trials still to come, at the pace of those that have ended, within the budget."""
-    spec, trials = state.spec, state.trials.values()
-    budget = None if spec.time_budget is None else max(0, spec.time_budget - elapsed)
-    ended = [trial for trial in trials if trial.ending and trial.times]
-    if ended:
-        # Wall time counts saving too, but must not count start-up or a pause before a resume.
-        spans = [min(t.times[-1] - t.started_at, 2 * t.seconds + 1) for t in ended]
-        usual = sum(spans) / len(spans)
-    elif paces := [trial.seconds / trial.epoch for trial in trials if trial.epoch]:
-        usual = spec.stop * sum(paces) / len(paces)
-        if spec.patience:
-            return budget
-    else:
-        return budget
-    work = usual * max(0, planned_trials(spec) - len(trials))
-    work += sum(max(usual - trial.seconds, usual / 4) for trial in trials if not trial.ending)
-    return work / concurrency if budget is None else min(budget, work / concurrency)
+def _epochs_done(bulletin: Bulletin) -> float:
+    return bulletin.epoch - 1 + (bulletin.batch / bulletin.batches if bulletin.batches else 0)
 
 
 def _activity(state: SearchState, trial: Trial, bulletin: Bulletin | None) -> str:
     if trial.ending:
-        return f"trial {trial.number}: exporting the winner"
+        return f"{trial.name}: exporting the winner"
     if bulletin is None and not trial.epoch:
-        return f"trial {trial.number}: starting"
+        return f"{trial.name}: starting"
     epoch = max(trial.epoch + 1, bulletin.epoch if bulletin else 0)
-    text = f"trial {trial.number}: epoch {epoch} of at most {state.spec.stop}"
+    text = f"{trial.name}: epoch {epoch} of at most {state.spec.stop}"
     if bulletin and bulletin.batches and bulletin.epoch == epoch:
         text += f", batch {bulletin.batch}/{bulletin.batches}"
     return text
@@ -103,7 +99,7 @@ def _activity(state: SearchState, trial: Trial, bulletin: Bulletin | None) -> st
 
 def _outcome(state: SearchState, trial: Trial) -> str:
     spec = state.spec
-    text = f"trial {trial.number} {trial_status(state, trial, True)} at epoch {trial.epoch}"
+    text = f"{trial.name} {trial_status(state, trial, True)} at epoch {trial.epoch}"
     if trial.can_win:
         text += f", best {spec.metric} {number(trial.best_score)}"
     return f"{text} ({settings(trial.config, spec.searched)})" if spec.searched else text

@@ -3,13 +3,16 @@
 import shlex
 from collections import Counter
 
+from tuneyard.analysis.confirmation import read_confirmation
 from tuneyard.console import tables
 from tuneyard.console.commands import command, program
+from tuneyard.console.confirming import confirm_command, print_confirmation
 from tuneyard.console.terminal import Terminal
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.leaderboard import search_status, trial_status
 from tuneyard.store.state import SearchState
 from tuneyard.tracking.address import sqlite_file
+from tuneyard.usercode import PICKLED
 
 
 def print_summary(
@@ -24,13 +27,19 @@ def print_summary(
     trials = ", ".join(f"{count} {name}" for name, count in counts.items()) or "none yet"
     budget = " The time budget is spent." if state.seconds >= (spec.time_budget or 1e18) else ""
     took = tables.duration(state.seconds)
-    terminal.say(f"\n{folder}: {status} after {took}. Trials: {trials}.{budget}\n", "bold")
+    headline = f"{status} after {took}"
+    if state.confirming:
+        confirming = tables.duration(state.confirming_seconds)
+        headline = f"searched for {took}; confirmation {status} after {confirming}"
+    terminal.say(f"\n{folder}: {headline}. Trials: {trials}.{budget}\n", "bold")
     if state.trials:
         terminal.draw(tables.leaderboard(state, running, rows))
     _print_errors(terminal, state)
+    if confirmation := read_confirmation(state):
+        print_confirmation(terminal, state, confirmation)
     if winner := state.winner:
         terminal.say(
-            f"\n{'Winner' if status == 'finished' else 'Best so far'}: trial {winner.number} at "
+            f"\n{'Winner' if status == 'finished' else 'Best so far'}: {winner.name} at "
             f"epoch {winner.best_epoch}, {spec.metric} {tables.number(winner.best_score)}",
             "bold green",
         )
@@ -71,10 +80,32 @@ def baselines_that_win(state: SearchState) -> list[str]:
     return verdicts
 
 
+def _confirming(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
+    confirmation = read_confirmation(state)
+    if PICKLED in (state.spec.code.trainable, state.spec.code.model):
+        return []  # Another process cannot load it.
+    if confirmation is None:
+        return [("was it luck? retrain the finalists on fresh seeds", command("confirm", folder))]
+    if confirmation.outdated or not confirmation.complete:
+        return [("bring the confirmation up to date", command("confirm", folder))]
+    if confirmation.tied and len(set(confirmation.finalists[0].scores)) > 1:
+        more = command("confirm", folder, "--seeds", 2 * confirmation.seeds)
+        return [("try to break the tie", more)]
+    return []
+
+
 def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[tuple[str, str]]:
     spec, steps = state.spec, []
     if status != "finished":
-        return [("go on", command("--resume", folder))]
+        listed = state.runs[-1].shortlist if state.runs else None
+        return [
+            ("go on", confirm_command(folder, listed) if listed else command("--resume", folder))
+        ]
+    if folder.report.is_file():
+        steps.append(
+            ("see it in pictures: open this in a browser", f"{folder}/{folder.report.name}")
+        )
+    steps += _confirming(state, folder)
     if spec.code.kind != "plain":
         sample = str(spec.data.get("data", "")).startswith("sample:")
         data = spec.data["data"] if sample else "NEW_ROWS.csv"

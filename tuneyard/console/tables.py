@@ -34,7 +34,7 @@ def settings(config: Mapping[str, object], names: list[str]) -> str:
     return ", ".join(f"{name} {show(config[name])}" for name in names if name in config)
 
 
-def _table(*headings: str, left: int = 0) -> Table:
+def new_table(*headings: str, left: int = 0) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(headings):
         table.add_column(
@@ -45,7 +45,7 @@ def _table(*headings: str, left: int = 0) -> Table:
 
 def leaderboard(state: SearchState, running: bool, limit: int) -> Table:
     spec, trials = state.spec, standings(state)
-    table = _table("trial", "state", spec.metric, "best epoch", *spec.searched, left=2)
+    table = new_table("trial", "state", spec.metric, "best epoch", *spec.searched, left=2)
     for trial in trials[:limit]:
         status = trial_status(state, trial, running)
         cells = [
@@ -78,7 +78,7 @@ def scores(state: SearchState) -> Table | None:
         means = {name.partition("/")[0] for name in names if "/" in name} - {state.spec.metric}
         names = [name for name in names if name not in means]
 
-    table = _table("", "", *models, left=2)
+    table = new_table("", "", *models, left=2)
     for split, title in splits.items():
         keys = names if split == "val" else [name.removeprefix("val_") for name in names]
         keys = [key for key in keys if key in models["winner"][split]]

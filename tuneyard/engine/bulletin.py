@@ -5,6 +5,8 @@ import time
 from pydantic import BaseModel
 from ray.experimental import internal_kv
 
+from tuneyard.store.records import Key
+
 _NAMESPACE = "tuneyard"
 
 
@@ -25,15 +27,15 @@ class Board:
         self._prefix = search_id
         self._posted_at = time.monotonic()
 
-    def post(self, trial: int, bulletin: Bulletin, urgent: bool = False) -> None:
+    def post(self, trial: Key, bulletin: Bulletin, urgent: bool = False) -> None:
         if urgent or time.monotonic() - self._posted_at >= 0.5:
             self._posted_at = time.monotonic()
             text = bulletin.model_dump_json()
             internal_kv._internal_kv_put(f"{self._prefix}/{trial}", text, namespace=_NAMESPACE)
 
-    def read(self, trial: int) -> Bulletin | None:
+    def read(self, trial: Key) -> Bulletin | None:
         text = internal_kv._internal_kv_get(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
         return Bulletin.model_validate_json(text) if text else None
 
-    def clear(self, trial: int) -> None:
+    def clear(self, trial: Key) -> None:
         internal_kv._internal_kv_del(f"{self._prefix}/{trial}", namespace=_NAMESPACE)

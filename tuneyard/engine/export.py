@@ -21,6 +21,7 @@ def manifest(spec: SearchSpec, ticket: Ticket, epoch: int) -> dict[str, Any]:
         "format": FORMAT,
         "kind": spec.code.kind,
         "trial": ticket.trial,
+        **({"repeat": ticket.repeat} if ticket.repeat else {}),
         "epoch": epoch,
         "config": ticket.config,
         "seed": spec.seed,

@@ -64,7 +64,8 @@ def not_the_trials_fault(error: BaseException, ticket: Ticket, job: Job) -> str 
             f"before --resume, or put the missing file in code/.\n{describe(error)}"
         )
     if ticket.checkpoint:
-        return f"Trial {ticket.trial} could not go on from its checkpoint.\n{describe(error)}"
+        name = f"Trial {ticket.trial}" + (f" repeat {ticket.repeat}" if ticket.repeat else "")
+        return f"{name} could not go on from its checkpoint.\n{describe(error)}"
     return None
 
 

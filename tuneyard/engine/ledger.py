@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from tuneyard.engine.asha import Asha
 from tuneyard.engine.messages import Report, Ticket
@@ -12,7 +13,16 @@ from tuneyard.hooks import MANIFEST
 from tuneyard.store.checkpoints import START
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.leaderboard import best_metrics
-from tuneyard.store.records import Checkpoint, Committed, Ended, Issued, Record, Rewound, Started
+from tuneyard.store.records import (
+    Checkpoint,
+    Committed,
+    Ended,
+    Issued,
+    Key,
+    Record,
+    Rewound,
+    Started,
+)
 from tuneyard.store.state import Trial
 
 FIRST_FAILURES = 3
@@ -28,94 +38,102 @@ class Ledger:
     def __init__(self, folder: SearchFolder, warn: Callable[[str], None]) -> None:
         self.state = folder.read_state()
         self.spec = self.state.spec
-        self.out: dict[int, Ticket] = {}
+        self.out: dict[Key, Ticket] = {}
         """The tickets that workers hold, by trial."""
-        self._folder = folder
+        self.folder = folder
         self._warn = warn
         self._journal = folder.journal_writer()
         self._sampler = Sampler(self.spec, self.state.trials)
         self._asha = Asha(self.spec)
-        self._holders: dict[int, Trial] = {}
-        self._proposal: dict | None = None
-        self._losses: Counter[int] = Counter()
-        self._damages: Counter[int] = Counter()
+        self._holders: dict[Key, Trial] = {}
+        self._proposal: Issued | None = None
+        self._losses: Counter[Key] = Counter()
+        self._damages: Counter[Key] = Counter()
         self._deadline: float | None = None
 
     def begin(self, notices: list[str]) -> None:
         state, budget = self.state, self.spec.time_budget
-        self._record(Started(notices=notices, reopened=self._to_reopen()))
+        self._record(self._opening(notices))
         self._deadline = budget and state.last_at + budget - state.seconds
-        self._holders = {trial.number: trial for trial in state.kept()}
+        self._holders = {trial.key: trial for trial in state.kept()}
         names = {saved.name for trial in self._holders.values() for saved in trial.checkpoints}
-        self._folder.checkpoints.sweep(names | {START})
+        self.folder.checkpoints.sweep(names | {START})
         for trial in state.trials.values():
             self._asha.prunes(trial.number, trial.history)
-        self._check_first_failures()
+        self._take_stock()
 
-    def _to_reopen(self) -> list[int]:
+    def _opening(self, notices: list[str]) -> Started:
         state, budget = self.state, self.spec.time_budget
-        numbers = [
-            trial.number
+        reopened = [
+            trial.key
             for trial in state.kept()
             if trial.ending in ("stop", "time_budget")
+            and not trial.repeat
             and trial.epoch < self.spec.stop
             and (budget is None or state.seconds < budget)
-            and any(self._folder.checkpoints.has(saved, "last") for saved in trial.checkpoints)
+            and any(self.folder.checkpoints.has(saved, "last") for saved in trial.checkpoints)
         ]
-        if state.ended and state.ended.error:
-            numbers += [trial.number for trial in state.trials.values() if trial.ending == "failed"]
-        return numbers
+        if state.ended and state.ended.error and not state.confirming:
+            reopened += [trial.key for trial in state.trials.values() if trial.ending == "failed"]
+        return Started(notices=notices, reopened=reopened)
 
     def has_work(self) -> bool:
-        return bool(self._waiting() or self._next_config() is not None or self._to_export())
+        return bool(self._waiting() or self._next_new() or self._to_export())
 
     def next_ticket(self) -> Ticket | None:
         """Unfinished trials first, then new ones, then the export. None while there is none."""
         if trial := self._waiting():
-            self._record(Issued(trial=trial.number, config=trial.config, seed=trial.seed))
+            self._record(Issued(**_about(trial), config=trial.config, seed=trial.seed))
             saved_epoch = trial.checkpoints[-1].epoch if trial.checkpoints else 0
             if saved_epoch < trial.epoch:
-                self._record(Rewound(trial=trial.number, epoch=saved_epoch))
-        elif (config := self._next_config()) is not None:
-            number, self._proposal = len(self.state.trials), None
-            self._record(
-                Issued(trial=number, config=config, seed=trial_seed(self.spec.seed, number))
-            )
-            trial = self._holders[number] = self.state.trials[number]
+                self._record(Rewound(**_about(trial), epoch=saved_epoch))
+        elif new := self._next_new():
+            self._proposal = None
+            self._record(new.model_copy(update={"at": time.time()}))
+            trial = self._holders[new.key] = self.state.find(new.key)
         elif self.out or not (trial := self._to_export()):
             return None
-        self.out[trial.number] = Ticket(
+        self.out[trial.key] = Ticket(
+            **_about(trial),
             task="export" if trial.ending else "train",
-            trial=trial.number,
             config=trial.config,
             seed=trial.seed,
             checkpoint=trial.checkpoints[-1] if trial.checkpoints else None,
             best_epoch=trial.best_epoch,
             best_score=trial.best_score,
             stop=trial.judged if trial.verdict else self.spec.stop,
-            deadline=None if trial.verdict else self._deadline,
+            deadline=None if trial.verdict or trial.repeat else self._deadline,
             metrics=best_metrics(trial) if trial.ending else {},
         )
-        return self.out[trial.number]
+        return self.out[trial.key]
 
     def _waiting(self) -> Trial | None:
-        idle = [n for n, trial in self._holders.items() if not trial.ending and n not in self.out]
-        return self._holders[min(idle)] if idle else None
+        idle = [t for t in self._holders.values() if not t.ending and t.key not in self.out]
+        return min(
+            filter(self._is_due, idle), key=lambda t: (t.repeat or 0, t.number), default=None
+        )
 
-    def _next_config(self) -> dict | None:
+    def _is_due(self, trial: Trial) -> bool:
+        """A search leaves repeats alone, unless the winner is one and has lost its weights."""
+        confirmed = self.state.confirmed
+        return not trial.repeat or (confirmed is not None and confirmed.key == trial.key)
+
+    def _next_new(self) -> Issued | None:
         if self._deadline and time.time() >= self._deadline and self.state.trials:
             return None
-        if self._proposal is None:
-            self._proposal = self._sampler.propose()
+        if self._proposal is None and (config := self._sampler.propose()) is not None:
+            number = len(self.state.trials)
+            seed = trial_seed(self.spec.seed, number)
+            self._proposal = Issued(trial=number, config=config, seed=seed)
         return self._proposal
 
     def _to_export(self) -> Trial | None:
-        done = self.state.export and (self._folder.best / MANIFEST).exists()
+        done = self.state.export and (self.folder.best / MANIFEST).exists()
         return None if done else self.state.winner
 
-    def receive(self, number: int, report: Report) -> bool:
+    def receive(self, key: Key, report: Report) -> bool:
         """Commits a worker's report. Returns whether the worker goes on with its ticket."""
-        trial = self.state.trials[number]
+        trial = self.state.find(key)
         if report.fatal:
             raise SearchFailed(report.fatal)
         if report.epochs:
@@ -123,34 +141,34 @@ class Ledger:
         elif report.damaged:
             self._fall_back(trial, report.damaged)
         elif report.exported:
-            self._record(report.exported.model_copy(update={"at": time.time()}))
+            self._record(report.exported.model_copy(update=_about(trial) | {"at": time.time()}))
         if report.epochs and not trial.ending:
             return True
-        del self.out[number]
+        del self.out[key]
         return False
 
-    def lose(self, number: int, reason: str, retry: bool) -> None:
+    def lose(self, key: Key, reason: str, retry: bool) -> None:
         """A worker died. Its ticket goes out again, from the trial's last checkpoint."""
-        ticket = self.out.pop(number)
-        self._losses[number] += 1
-        if retry and self._losses[number] <= RETRIES:
-            self._warn(f"Trial {number} lost its worker and continues from its last checkpoint.")
+        ticket, trial = self.out.pop(key), self.state.find(key)
+        self._losses[key] += 1
+        if retry and self._losses[key] <= RETRIES:
+            name = trial.name.capitalize()
+            self._warn(f"{name} lost its worker and continues from its last checkpoint.")
         elif ticket.task == "export":
             raise SearchFailed(f"The winner could not be exported. {reason}")
         else:
-            failure = Committed(trial=number, rows=[], ending="failed", error=reason)
-            self._commit(self.state.trials[number], failure)
+            self._commit(trial, Committed(**_about(trial), rows=[], ending="failed", error=reason))
 
-    def forgive(self, number: int) -> None:
+    def forgive(self, key: Key) -> None:
         """A node was lost, so the trial's lost workers say nothing about the trial."""
-        del self._losses[number]
+        del self._losses[key]
 
     def _commit(self, trial: Trial, epochs: Committed) -> None:
         ending, epoch = epochs.ending, trial.epoch + len(epochs.rows)
         if ending == "failed" and trial.extended:
             # It may be the winner, which a failure would throw away.
             raise SearchFailed(f"Trial {trial.number} failed past its old limit.\n{epochs.error}")
-        pruned = self._asha.prunes(trial.number, trial.history + epochs.rows)
+        pruned = not trial.repeat and self._asha.prunes(trial.number, trial.history + epochs.rows)
         if ending == "stop" and trial.verdict:
             ending = trial.verdict
         elif pruned and ending in (None, "time_budget") and epoch > trial.judged:
@@ -158,34 +176,38 @@ class Ledger:
         on_disk = self._checkpoints_on_disk() | (
             {epochs.checkpoint.name} if epochs.checkpoint else set()
         )
-        self._record(epochs.model_copy(update={"ending": ending, "at": time.time()}))
+        self._record(
+            epochs.model_copy(update=_about(trial) | {"ending": ending, "at": time.time()})
+        )
         if epochs.checkpoint:
-            del self._losses[trial.number]
+            del self._losses[trial.key]
 
         # Only now is it safe to delete what the record replaces.
-        self._holders = {kept.number: kept for kept in self.state.kept(self._holders.values())}
+        self._holders = {kept.key: kept for kept in self.state.kept(self._holders.values())}
         for name in on_disk - self._checkpoints_on_disk():
-            self._folder.checkpoints.remove(name)
+            self.folder.checkpoints.remove(name)
         if ending and epochs.checkpoint and not self.spec.checkpoint_at_end:
-            self._folder.checkpoints.remove(epochs.checkpoint.name, "last")
-        if ending == "failed":
-            self._check_first_failures()
+            self.folder.checkpoints.remove(epochs.checkpoint.name, "last")
+        if ending:
+            self._take_stock()
 
     def _checkpoints_on_disk(self) -> set[str]:
         return {saved.name for trial in self._holders.values() for saved in trial.checkpoints}
 
     def _fall_back(self, trial: Trial, damaged: Checkpoint) -> None:
-        self._damages[trial.number] += 1
-        if self._damages[trial.number] > RETRIES:
-            raise SearchFailed(f"Checkpoints in {self._folder} keep going bad. Check the disk.")
+        self._damages[trial.key] += 1
+        if self._damages[trial.key] > RETRIES:
+            raise SearchFailed(f"Checkpoints in {self.folder} keep going bad. Check the disk.")
         epoch = max((s.epoch for s in trial.checkpoints if s.epoch < damaged.epoch), default=0)
-        self._record(Rewound(trial=trial.number, epoch=epoch))
-        self._holders[trial.number] = trial
-        self._folder.checkpoints.remove(damaged.name)
+        self._record(Rewound(**_about(trial), epoch=epoch))
+        self._holders[trial.key] = trial
+        self.folder.checkpoints.remove(damaged.name)
         fix = f"falls back to epoch {epoch}" if epoch else "runs again from the start"
-        self._warn(f"Checkpoint {damaged.name} is damaged or missing. Trial {trial.number} {fix}.")
+        name = trial.name.capitalize()
+        self._warn(f"Checkpoint {damaged.name} is damaged or missing. {name} {fix}.")
 
-    def _check_first_failures(self) -> None:
+    def _take_stock(self) -> None:
+        """Called as the run begins, and whenever a trial has ended."""
         first = [self.state.trials.get(number) for number in range(FIRST_FAILURES)]
         if all(trial and trial.ending == "failed" for trial in first):
             error = self.state.trials[0].error
@@ -212,3 +234,7 @@ class Ledger:
     def _record(self, record: Record) -> None:
         self._journal.append(record)
         self.state.apply(record)
+
+
+def _about(trial: Trial) -> dict[str, Any]:
+    return {"trial": trial.number, "repeat": trial.repeat}

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from tuneyard.s3 import Place, place
 from tuneyard.spec import SearchSpec
-from tuneyard.store.records import Checkpoint, Committed, Exported
+from tuneyard.store.records import Checkpoint, Committed, Exported, Key, key
 
 
 class Job(BaseModel):
@@ -40,6 +40,7 @@ class Ticket(BaseModel):
 
     task: Literal["train", "export"]
     trial: int
+    repeat: int | None = None
     config: dict[str, Any]
     seed: int
     checkpoint: Checkpoint | None
@@ -50,6 +51,10 @@ class Ticket(BaseModel):
     """The time, in seconds since 1970, at which the search's budget runs out."""
     metrics: dict[str, float | None] = {}
     """For an export: the scores of the best epoch."""
+
+    @property
+    def key(self) -> Key:
+        return key(self.trial, self.repeat)
 
 
 class Report(BaseModel):

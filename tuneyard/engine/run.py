@@ -14,7 +14,7 @@ from tuneyard.engine.messages import Job
 from tuneyard.engine.signals import Interrupted, Signals
 from tuneyard.engine.tuner import run_tuner
 from tuneyard.errors import SearchFailed
-from tuneyard.store.folder import SearchFolder
+from tuneyard.store.records import Key
 from tuneyard.store.state import SearchState
 
 _REFRESH = 0.5
@@ -25,7 +25,7 @@ _PATIENCE = 60
 class Watcher(Protocol):
     def say(self, text: str) -> None: ...
     def warn(self, text: str) -> None: ...
-    def show(self, state: SearchState, working: Mapping[int, Bulletin | None]) -> None: ...
+    def show(self, state: SearchState, working: Mapping[Key, Bulletin | None]) -> None: ...
 
 
 class _Unwind(Exception):
@@ -33,15 +33,16 @@ class _Unwind(Exception):
 
 
 def run_search(
-    folder: SearchFolder, cluster: Cluster, job: Job, watcher: Watcher, signals: Signals
+    ledger: Ledger, cluster: Cluster, job: Job, watcher: Watcher, signals: Signals
 ) -> SearchState:
-    """Does what the folder's spec still lacks. The caller holds the folder's lock."""
-    with closing(Ledger(folder, watcher.warn)) as ledger:
+    """Does the work that the ledger hands out. The caller holds the folder's lock."""
+    with closing(ledger):
         try:
             ledger.begin(cluster.allotment.notices)
             if ledger.has_work():
                 cluster.start(signals)
                 if cluster.dashboard:
+                    ledger.folder.announce(cluster.dashboard)
                     login = cluster.login()
                     watcher.say(f"Ray dashboard: http://{cluster.dashboard} (to log in, {login})")
                 _work(ledger, job, cluster, watcher, signals)
@@ -67,7 +68,7 @@ def _work(ledger: Ledger, job: Job, cluster: Cluster, watcher: Watcher, signals:
         signals.check()
         if time.monotonic() - shown_at >= _REFRESH:
             shown_at = time.monotonic()
-            working = {number: board.read(number) for number in ledger.out}
+            working = {key: board.read(key) for key in ledger.out}
             watcher.show(ledger.state, working)
             cluster.recount(watcher.warn)
             since = ledger.state.last_at

@@ -19,6 +19,11 @@ def trial_seed(search_seed: int, number: int) -> int:
     return random.Random(f"trial/{search_seed}/{number}").getrandbits(31)
 
 
+def repeat_seed(search_seed: int, number: int, repeat: int) -> int:
+    """Each finalist has seeds of its own, so that their scores are independent samples."""
+    return random.Random(f"repeat/{search_seed}/{number}/{repeat}").getrandbits(31)
+
+
 class Sampler:
     """Proposes settings that no trial has had.
 

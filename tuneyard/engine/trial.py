@@ -36,7 +36,7 @@ class TrialRun:
         self._subject, self._ticket, self._spec, self._folder = subject, ticket, spec, folder
         self._board = Board(spec.id)
         self._node = ray.get_runtime_context().get_node_id()
-        self._rungs = spec.rungs
+        self._rungs = [] if ticket.repeat else spec.rungs
         self._epoch = ticket.checkpoint.epoch if ticket.checkpoint else 0
         self._best_epoch, self._best_score = ticket.best_epoch, ticket.best_score
         self._best = best
@@ -73,7 +73,7 @@ class TrialRun:
         return stretch
 
     def _train_epoch(self) -> tuple[Row, bool]:
-        trial, timeout = self._ticket.trial, self._spec.epoch_timeout
+        trial, timeout = self._ticket.key, self._spec.epoch_timeout
         bulletin = Bulletin(epoch=self._epoch + 1, started_at=time.time(), node=self._node)
         self._board.post(trial, bulletin, urgent=timeout is not None or self._epoch == 0)
 
@@ -131,10 +131,10 @@ class TrialRun:
     def _save(self, ending: Ending | None) -> Checkpoint:
         began = time.monotonic()
         parts: dict[Part, Callable[[Path], Any]] = {"best": self._write_best}
-        if not ending or self._spec.checkpoint_at_end:
+        if not ending or (self._spec.checkpoint_at_end and not self._ticket.repeat):
             parts["last"] = self._subject.save
         about = manifest(self._spec, self._ticket, self._epoch) | {"best_epoch": self._best_epoch}
-        checkpoint = self._folder.checkpoints.write(self._ticket.trial, self._epoch, parts, about)
+        checkpoint = self._folder.checkpoints.write(self._ticket.key, self._epoch, parts, about)
         self._stretch = max(SHORTEST_STRETCH, TRAINING_PER_SAVE * (time.monotonic() - began))
         return checkpoint
 

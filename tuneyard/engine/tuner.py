@@ -19,6 +19,7 @@ from tuneyard.engine.messages import Job, Report
 from tuneyard.engine.nodes import live_nodes
 from tuneyard.engine.resources import Node
 from tuneyard.engine.worker import Worker
+from tuneyard.store.records import Key
 
 _TUNE_SETTINGS = {
     # The journal is the record. Ray's log files and snapshots would only repeat it, slowly.
@@ -46,8 +47,8 @@ class _Bridge:
         self._ledger, self._cluster, self._tick = ledger, cluster, tick
         self._job = job.model_dump_json()
         self._board = Board(job.spec.id)
-        self._numbers: dict[str, int] = {}
-        self._nodes_at_issue: dict[int, list[Node]] = {}
+        self._keys: dict[str, Key] = {}
+        self._nodes_at_issue: dict[Key, list[Node]] = {}
         self._error: Exception | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,9 +70,9 @@ class _Bridge:
             return None
         with self._guard():
             if ticket := self._ledger.next_ticket():
-                self._numbers[ray_id] = ticket.trial
-                self._nodes_at_issue[ticket.trial] = self._cluster.nodes
-                name = f"trial_{ticket.trial}" if ticket.task == "train" else "export"
+                self._keys[ray_id] = ticket.key
+                self._nodes_at_issue[ticket.key] = self._cluster.nodes
+                name = f"trial_{ticket.key}" if ticket.task == "train" else "export"
                 return {"name": name, "job": self._job, "ticket": ticket.model_dump_json()}
         return None if self._ledger.out and not self._error else Searcher.FINISHED
 
@@ -80,29 +81,27 @@ class _Bridge:
         if self._error:
             return False
         with self._guard():
-            if self._ledger.receive(self._numbers[ray_id], report):
+            if self._ledger.receive(self._keys[ray_id], report):
                 return True
-        self._board.clear(self._numbers.pop(ray_id))
+        self._board.clear(self._keys.pop(ray_id))
         return False
 
     def lose(self, ray_id: str, ray_error: str) -> None:
-        if ray_id not in self._numbers or self._error:
+        if ray_id not in self._keys or self._error:
             return
-        number, timeout = self._numbers.pop(ray_id), self._ledger.spec.epoch_timeout
-        last = self._board.read(number)
-        self._board.clear(number)
+        key, timeout = self._keys.pop(ray_id), self._ledger.spec.epoch_timeout
+        last = self._board.read(key)
+        self._board.clear(key)
         with self._guard():
             if last and last.retired:
-                del self._ledger.out[number]
+                del self._ledger.out[key]
             elif timeout and last and _outran(last, timeout):
                 reason = f"Epoch {last.epoch} ran longer than --epoch_timeout {timeout:g} seconds."
-                self._ledger.lose(number, reason, retry=False)
+                self._ledger.lose(key, reason, retry=False)
             else:
-                if not self._cluster.local and set(self._nodes_at_issue[number]) - set(
-                    live_nodes()
-                ):
-                    self._ledger.forgive(number)
-                self._ledger.lose(number, f"{_KEPT_DYING}\n{ray_error}", retry=True)
+                if not self._cluster.local and set(self._nodes_at_issue[key]) - set(live_nodes()):
+                    self._ledger.forgive(key)
+                self._ledger.lose(key, f"{_KEPT_DYING}\n{ray_error}", retry=True)
 
     def tick(self) -> None:
         if self._error:

@@ -55,7 +55,7 @@ class Worker(tune.Trainable):
         memory = psutil.Process().memory_info().rss
         self._first_memory = self._first_memory or memory
         if self._tainted or memory >= self._first_memory + max(_LEAK, self._first_memory // 2):
-            Board(self._job.spec.id).post(self._ticket.trial, Bulletin(retired=True), urgent=True)
+            Board(self._job.spec.id).post(self._ticket.key, Bulletin(retired=True), urgent=True)
             os._exit(0)  # After a plain refusal, Ray would drop the trial and tell nobody.
         return True
 
@@ -107,7 +107,7 @@ class Worker(tune.Trainable):
     def _subject(self, entered: Entered) -> Subject:
         job, ticket = self._job, self._ticket
         context = TrialContext(
-            entered.workplace, ticket.trial, ticket.seed, job.spec.stop, partial(workplace_of, job)
+            entered.workplace, ticket.key, ticket.seed, job.spec.stop, partial(workplace_of, job)
         )
         subject = Subject(entered.trainable, live_config(ticket.config), context, self.logdir)
         self._open.callback(subject.close)

@@ -14,6 +14,7 @@ from tuneyard.hooks import Prepared
 from tuneyard.plan.catalog import FoundSpace, is_built_in
 from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.records import Shortlist
 from tuneyard.usercode import PICKLED, PICKLED_MODEL, PICKLED_TRAINABLE, source_files
 
 _LIBRARIES = (
@@ -36,6 +37,8 @@ class Plan:
     """The folder's spec as it was read, when the search is resumed."""
     start_files: dict[Path, Path] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    shortlist: Shortlist | None = None
+    """Set if the run is a confirmation."""
 
     def write(self) -> None:
         """Creates or updates the search folder. The caller holds its lock."""

@@ -15,6 +15,7 @@ from tuneyard.plan.request import PATH_FLAGS, Request, sort_flags
 from tuneyard.s3 import local_copy, place
 from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.records import Shortlist
 from tuneyard.store.state import SearchState
 from tuneyard.tracking.address import resumed_uri, without_password
 from tuneyard.usercode import PICKLED, load_class, source_files
@@ -71,7 +72,18 @@ def plan_resume(
             warnings.append(
                 f"{name} was {old.versions[name]} and is now {now}; numbers may differ."
             )
-    return Plan(spec, trainable, folder, command, prepared, uri, space_file, old, warnings=warnings)
+    listed = _unfinished_confirmation(state, spec)
+    return Plan(
+        spec, trainable, folder, command, prepared, uri, space_file, old, {}, warnings, listed
+    )
+
+
+def _unfinished_confirmation(state: SearchState, spec: SearchSpec) -> Shortlist | None:
+    """A plain resume finishes it. An extension sets it aside, as the finalists may change."""
+    limits = ("trials", "stop", "params", "time_budget")
+    extended = any(getattr(spec, name) != getattr(state.spec, name) for name in limits)
+    finished = state.ended and not state.ended.error
+    return state.shortlist if state.confirming and not (finished or extended) else None
 
 
 def _space_file(

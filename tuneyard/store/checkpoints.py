@@ -12,12 +12,12 @@ from tuneyard.errors import TuneyardError
 from tuneyard.hooks import MANIFEST
 from tuneyard.s3 import Place
 from tuneyard.store import durable, storage
-from tuneyard.store.records import Checkpoint, Part
+from tuneyard.store.records import Checkpoint, Key, Part
 
 START = "start"
 """The name under which a search keeps the weights that `--restore` gave it."""
 
-_OURS = re.compile(rf"t\d+-e\d+|{re.escape(durable.STAGING)}\w+")
+_OURS = re.compile(rf"t\d+(r\d+)?-e\d+|{re.escape(durable.STAGING)}\w+")
 
 
 class DamagedCheckpoint(TuneyardError):
@@ -51,7 +51,7 @@ class Checkpoints:
 
     def write(
         self,
-        trial: int,
+        trial: Key,
         epoch: int,
         parts: Mapping[Part, Callable[[Path], None]],
         manifest: Mapping[str, Any],

@@ -6,6 +6,8 @@ import statistics
 from tuneyard.store.records import Finalist, Shortlist, key
 from tuneyard.store.state import SearchState, Trial
 
+TOP, SEEDS = 3, 5
+
 LEVEL = 0.95
 """The confidence level of every interval, and of the tied set."""
 
@@ -26,13 +28,8 @@ def shortlist(state: SearchState, top: int, seeds: int) -> Shortlist:
     return Shortlist(top=top, seeds=seeds, trials=trials)
 
 
-def planned_repeats(listed: Shortlist) -> list[tuple[int, int]]:
-    """(trial, repeat), round by round, so that the finalists advance together."""
-    return [(trial, repeat) for repeat in range(1, listed.seeds + 1) for trial in listed.trials]
-
-
 def begun_repeats(state: SearchState, listed: Shortlist) -> list[Trial]:
-    found = (state.repeats.get(key(*planned)) for planned in planned_repeats(listed))
+    found = (state.repeats.get(key(*planned)) for planned in listed.repeats)
     return [repeat for repeat in found if repeat]
 
 

@@ -15,7 +15,7 @@ from tuneyard.store import durable, storage
 from tuneyard.store.checkpoints import START, Checkpoints
 from tuneyard.store.journal import JournalReader, JournalWriter
 from tuneyard.store.lease import Lease
-from tuneyard.store.lock import DiskLock, Held
+from tuneyard.store.lock import DiskLock, Held, Holder
 from tuneyard.store.s3_journal import S3JournalReader, S3JournalWriter
 from tuneyard.store.state import SearchState
 
@@ -26,6 +26,7 @@ class SearchFolder:
     def __init__(self, path: Place) -> None:
         self.path = path
         self.best = path / "best"
+        self.report = path / "report.html"
         self.code = path / "code"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
@@ -129,6 +130,15 @@ class SearchFolder:
 
     def is_running(self) -> bool:
         return self._lock.is_held()
+
+    def announce(self, dashboard: str) -> None:
+        """Tells `holder` where the dashboard is. The caller holds the lock."""
+        if isinstance(self._lock, DiskLock):
+            self._lock.announce(dashboard)
+
+    def holder(self) -> Holder | None:
+        """Who is running a folder on a disk."""
+        return self._lock.holder() if isinstance(self._lock, DiskLock) else None
 
     def check_idle(self) -> None:
         """On S3 the holder may be dead, which only `lock` takes the time to find out."""

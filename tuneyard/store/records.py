@@ -33,6 +33,11 @@ class Shortlist(BaseModel):
     trials: list[int]
     """The `top` best in the leaderboard's order, then the default point if it is not among them."""
 
+    @property
+    def repeats(self) -> list[tuple[int, int]]:
+        """Each as (trial, repeat), round by round, so that the finalists advance together."""
+        return [(trial, repeat) for repeat in range(1, self.seeds + 1) for trial in self.trials]
+
 
 class Finalist(BaseModel):
     """One setting's repeats, on validation rows."""
@@ -114,6 +119,7 @@ class Confirmed(_TrialRecord):
     """A confirmation's result. The winner is now this trial, or this repeat of it."""
 
     type: Literal["confirmed"] = "confirmed"
+    shortlist: Shortlist
     finalists: list[Finalist]
     """The leader first."""
     gain: Gain | None = None

@@ -198,10 +198,9 @@ class SearchState:
         first = next(iter(self.ranked()), None)
         if not (first and self.confirmed):
             return first
-        chosen = self.find(self.confirmed.key)
-        compared = {finalist.trial for finalist in self.confirmed.finalists}
-        short = any(self.cut_short(run) for run in self.repeats.values() if run.number in compared)
-        return chosen if chosen.can_win and first.number in compared and not short else first
+        chosen, listed = self.find(self.confirmed.key), self.confirmed.shortlist
+        short = any(self.cut_short(self.repeats[key(*planned)]) for planned in listed.repeats)
+        return chosen if chosen.can_win and first.number in listed.trials and not short else first
 
     @property
     def export(self) -> Exported | None:

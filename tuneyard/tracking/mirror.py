@@ -10,6 +10,7 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.leaderboard import best_metrics, search_status, trial_status
+from tuneyard.store.records import Confirmed, Key, key
 from tuneyard.store.state import SearchState, Trial
 from tuneyard.store.storage import on_disk
 from tuneyard.tracking.client import connect, experiment_id, legal_name
@@ -40,7 +41,10 @@ class _Run:
 
 
 class Mirror:
-    """One parent run for the search and one child for each trial, found again by their tags."""
+    """A run for the search, under it one for each trial, and under those their repeats.
+
+    They are found again by their tags.
+    """
 
     def __init__(self, folder: SearchFolder, uri: str) -> None:
         self._folder = folder
@@ -50,7 +54,7 @@ class Mirror:
         self._experiment = experiment_id(self._client, uri)
         self._runs = dict(sorted(self._existing_runs(), key=lambda found: _attempt(found[1])))
 
-    def _existing_runs(self) -> Iterator[tuple[int | None, _Run]]:
+    def _existing_runs(self) -> Iterator[tuple[Key | None, _Run]]:
         ours, page = f"tags.`tuneyard.search` = '{self._state.spec.id}'", None
         while page is None or page.token:
             token = page.token if page else None
@@ -58,9 +62,9 @@ class Mirror:
                 [self._experiment], ours, ViewType.ALL, page_token=token
             )
             for run in page:
-                trial = run.data.tags.get("tuneyard.trial")
+                trial, repeat = map(run.data.tags.get, ("tuneyard.trial", "tuneyard.repeat"))
                 yield (
-                    None if trial is None else int(trial),
+                    None if trial is None else key(int(trial), repeat and int(repeat)),
                     _Run(
                         run.info.run_id,
                         dict(run.data.tags),
@@ -82,17 +86,24 @@ class Mirror:
             return
         for trial in state.trials.values():
             self._update_trial(trial, parent, trial_status(state, trial, running))
+        for repeat in state.repeats.values():
+            if not (original := self._runs[repeat.number]).deleted:
+                self._update_trial(repeat, original, trial_status(state, repeat, running))
+        if state.confirmed:
+            self._update_confirmation(parent, state.confirmed)
         self._update_search(parent, search_status(state, running))
 
     def _update_trial(self, trial: Trial, parent: _Run, status: str) -> None:
         tags = {"mlflow.parentRunId": parent.id, "tuneyard.trial": str(trial.number)}
+        if trial.repeat:
+            tags["tuneyard.repeat"] = str(trial.repeat)
         if trial.attempt:
             tags["tuneyard.attempt"] = str(trial.attempt)
-        if (stale := self._runs.get(trial.number)) and _attempt(stale) < trial.attempt:
+        if (stale := self._runs.get(trial.key)) and _attempt(stale) < trial.attempt:
             if not stale.deleted:
                 self._client.delete_run(stale.id)  # MLflow cannot take points back.
-            del self._runs[trial.number]
-        run = self._run(trial.number, f"trial {trial.number}", trial.started_at, tags)
+            del self._runs[trial.key]
+        run = self._run(trial.key, trial.name, trial.started_at, tags)
         if run.deleted:
             return
         self._set_params(run, trial.config)
@@ -115,13 +126,27 @@ class Mirror:
                 self._client.log_batch(run.id, _points(best, trial.times[-1], trial.best_epoch))
         self._set_status(run, status, tags, trial.times[-1] if trial.times else trial.started_at)
 
+    def _update_confirmation(self, run: _Run, confirmed: Confirmed) -> None:
+        tags = {"tuneyard.confirmed_at": f"{confirmed.at:.3f}"}
+        if tags.items() <= run.tags.items():
+            return
+        metric, step = f"confirmed_{self._state.spec.metric}", len(self._state.runs)
+        estimates = [(self._runs[one.trial], metric, one) for one in confirmed.finalists]
+        for owner, name, estimate in [*estimates, (run, "confirmed_gain", confirmed.gain)]:
+            if estimate and not owner.deleted:
+                low, high = estimate.interval or (None, None)
+                values = {name: estimate.mean, f"{name}_low": low, f"{name}_high": high}
+                self._client.log_batch(owner.id, _points(values, confirmed.at, step))
+        tied = [one.trial for one in confirmed.finalists if one.tied]
+        self._set_tags(run, {"tuneyard.tied": json.dumps(tied)} | tags)
+
     def _update_search(self, run: _Run, status: str) -> None:
         state, spec = self._state, self._state.spec
         fixed = spec.model_dump(include={"space", "schedule", "sampler", "metric", "mode", "seed"})
         self._set_params(run, fixed | spec.rows)
         tags = {"tuneyard.folder": str(self._folder.path)}
         if (export := state.export) and (winner := state.winner):
-            tags["tuneyard.winner"] = f"trial {export.trial}, epoch {export.epoch}"
+            tags["tuneyard.winner"] = f"{winner.name}, epoch {export.epoch}"
             if run.tags.get("tuneyard.winner") != tags["tuneyard.winner"]:
                 tested = {f"test_{name}": value for name, value in (export.test or {}).items()}
                 scores = best_metrics(winner) | tested
@@ -132,7 +157,7 @@ class Mirror:
                 run.status = ""  # Logging a model ends the run, whatever its true state.
         self._set_status(run, status, tags, state.last_at)
 
-    def _run(self, trial: int | None, name: str, at: float, tags: dict[str, str]) -> _Run:
+    def _run(self, trial: Key | None, name: str, at: float, tags: dict[str, str]) -> _Run:
         if trial not in self._runs:
             tags = tags | {"tuneyard.search": self._state.spec.id}
             created = self._client.create_run(self._experiment, int(at * 1000), tags, name)
@@ -145,11 +170,13 @@ class Mirror:
             self._client.log_batch(run.id, params=params)
             run.has_params = True
 
-    def _set_status(self, run: _Run, status: str, tags: dict[str, str], at: float) -> None:
-        tags = tags | {"tuneyard.state": status}
-        if new := [RunTag(key, value) for key, value in tags.items() if run.tags.get(key) != value]:
+    def _set_tags(self, run: _Run, tags: dict[str, str]) -> None:
+        if new := [RunTag(*tag) for tag in tags.items() if tag not in run.tags.items()]:
             self._client.log_batch(run.id, tags=new)
             run.tags |= tags
+
+    def _set_status(self, run: _Run, status: str, tags: dict[str, str], at: float) -> None:
+        self._set_tags(run, tags | {"tuneyard.state": status})
         if run.status != (wanted := _RUN_STATUS[status]):
             if wanted == "RUNNING":
                 self._client.update_run(run.id, wanted)

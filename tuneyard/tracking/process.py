@@ -8,7 +8,7 @@ from pathlib import Path
 from tuneyard.store.folder import SearchFolder
 from tuneyard.tracking.address import sqlite_file, without_password
 
-_PRIVATE = {
+PRIVATE = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -25,7 +25,7 @@ class MirrorProcess:
         self._process = subprocess.Popen(
             # -P keeps the user's own modules from shadowing MLflow's imports.
             [sys.executable, "-P", "-c", _PROGRAM, str(folder.path), Path(__file__).parents[2]],
-            env=_IMPATIENT | os.environ | _PRIVATE | {"MLFLOW_TRACKING_URI": uri},
+            env=_IMPATIENT | os.environ | PRIVATE | {"MLFLOW_TRACKING_URI": uri},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
