@@ -37,8 +37,12 @@ class S3Path:
         return [self.parent, *self.parent.parents] if "/" in self.key else []
 
     @property
+    def bucket(self) -> str:
+        return self.key.partition("/")[0]
+
+    @property
     def fs(self) -> Any:
-        return filesystem(self.key.partition("/")[0])
+        return filesystem(self.bucket)
 
     def info(self) -> Any:
         with reaching(self):
@@ -55,7 +59,7 @@ class S3Path:
 
     def check_bucket(self) -> None:
         """Credentials for one prefix may not ask about the bucket, so a refusal proves nothing."""
-        bucket, missing = S3Path(self.key.partition("/")[0]), False
+        bucket, missing = S3Path(self.bucket), False
         with suppress(S3Error):
             missing = not bucket.exists()
         if missing:

@@ -1,9 +1,10 @@
 """The flags that describe a job, beside those of its search."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from tuneyard.flags import Flags, checked, flag
+from tuneyard.flags import Flags, checked, flag, unknown_flag
 
 
 class SageMakerFlags(Flags):
@@ -22,3 +23,11 @@ def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], SageMakerFlag
     """The search's flags, and the job's."""
     own = {name: flags[name] for name in flags if name in SageMakerFlags.model_fields}
     return {name: flags[name] for name in flags if name not in own}, checked(SageMakerFlags, own)
+
+
+def refuse_misspelt(search_flags: Collection[str], hyperparameters: Collection[str]) -> None:
+    """The search would refuse these too, but knows no job flag to suggest."""
+    own = SageMakerFlags.model_fields
+    for name in search_flags:
+        if name not in hyperparameters and difflib.get_close_matches(name, own, cutoff=0.8):
+            raise unknown_flag(name, own)

@@ -1,0 +1,122 @@
+"""Jobs that really run, from the files that the launcher uploaded."""
+
+import json
+import shutil
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+from ray._private.utils import get_num_cpus
+from support.cluster import KEYS
+from support.gated import PLACED, GatedSearch
+from support.running import SPACES, WALK, numbers, program, status
+
+import tuneyard
+from tuneyard.s3 import local_copy, place
+
+pytestmark = pytest.mark.slow
+
+
+def test_two_hosts_are_interrupted_and_go_on_with_no_committed_epoch_lost(
+    sagemaker, ray_cluster, tmp_path
+):
+    tuneyard.search(PLACED, log=str(tmp_path / "whole.log"), output="w")
+
+    home, log = shutil.copytree(SPACES, tmp_path / "home"), tmp_path / "job.log"
+    output = f"s3://{sagemaker.bucket}/walk"
+    flags = ["--role", sagemaker.role, "--instance_type", "ml.m7i.48xlarge", "--instance_count", 2]
+    # Each trial takes a whole host, so both hosts must work.
+    flags += ["--spot", "--cpu", get_num_cpus(), "--log", log, "--output", output]
+    log.with_suffix(".gate").touch()
+    with (
+        log.with_suffix(".output").open("w") as said,
+        subprocess.Popen(
+            program("sagemaker", "placed.py", *flags), cwd=home, stdout=said, stderr=said
+        ) as process,
+    ):
+        try:
+            launcher = GatedSearch(process, log)
+            launcher.wait_until(lambda: "Starting" in launcher.said())
+            (job,) = sagemaker.jobs
+            job.start(hidden=[home])
+            meeting = place(output) / "sagemaker" / job.request["TrainingJobName"] / "head.json"
+
+            def epochs():
+                return [len(trial["history"]) for trial in status(output)["trials"]]
+
+            launcher.wait_until(lambda: len(launcher.at_gate()) == 2 and epochs() == [4, 4])
+            tokens = {
+                one.info["environ"].get("RAY_AUTH_TOKEN")
+                for container in job.containers
+                for one in container.leftovers()
+                if one.name() == "raylet" and one.info["environ"]["RAY_AUTH_MODE"] == "token"
+            }
+            committed = status(output)["trials"]
+            assert job.interrupt() == [143, 143]
+            assert status(output)["state"] == "interrupted"
+            assert not any(container.failure() for container in job.containers)
+            launcher.wait_until(lambda: not any(one.leftovers() for one in job.containers))
+
+            # What a head leaves behind when it loses power and gets no SIGTERM.
+            dead_claim = place(output) / ".tuneyard.lease" / "dead"
+            dead_claim.write_bytes(b"held\n")
+            meeting.write_bytes(b'{"host": "127.0.0.1", "port": 9, "token": "old"}')
+            job.start(hidden=[home])
+            launcher.finish()
+        finally:
+            process.kill()
+
+    assert numbers(output) == numbers("w")
+    for before, after in zip(committed, status(output)["trials"], strict=False):
+        assert after["history"][:4] == before["history"]
+    assert set(Counter(log.read_text().splitlines()).values()) == {1}, "an epoch ran twice"
+    assert {one["node"] for one in launcher.at_gate()[:2]} == {"127.0.0.1", "localhost"}
+    for one in launcher.places():
+        assert "/tuneyard-job-" in one["code"][0] and not one["code"][1].startswith(str(home))
+    assert "Winner: trial" in launcher.said()
+    assert not dead_claim.exists() and not meeting.exists()
+    winner = (place(output) / "best" / "position").read_bytes()
+    assert (job.containers[0].root / "model" / "position").read_bytes() == winner
+
+    (token,) = tokens
+    roots = [local_copy(place(output)), *(one.root for one in job.past + job.containers)]
+    files = [path for root in roots for path in root.rglob("*") if path.is_file()]
+    assert any(path.name == "raylet.out" for path in files)
+    everything = b"".join(path.read_bytes() for path in files).decode(errors="replace")
+    everything += launcher.said() + json.dumps(job.request)
+    assert not any(secret in everything for secret in [token, *KEYS.values()])
+
+
+def test_failure_reason_reaches_sagemaker_and_the_user(sagemaker, launch):
+    sagemaker.runs = True
+    said = launch(WALK, fault="raise", trials=1, instance_type="ml.m5.large", expect=1)
+    (container,) = sagemaker.jobs[0].containers
+    assert "the walk fell over" in container.failure() and len(container.failure()) <= 1024
+    assert "the walk fell over" in said and "sagemaker --resume s3://" in said
+
+
+def test_failed_install_leaves_a_reason(sagemaker, launch):
+    def spoil_and_start(job):
+        channel = job.request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"]
+        (place(channel) / "requirements.txt").write_bytes(b"ray==0.0.0.1\n")
+        job.start()
+
+    sagemaker.on_create = spoil_and_start
+    said = launch(WALK, expect=1)
+    assert "pip could not install" in said and "ray==0.0.0.1" in said
+
+
+def test_host_waits_for_its_name_to_resolve(monkeypatch):
+    from tuneyard.launch.sagemaker import forming
+
+    answers = iter([OSError(), OSError(), "10.0.0.7"])
+
+    def resolve(name):
+        if isinstance(answer := next(answers), OSError):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(forming.socket, "gethostbyname", resolve)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    assert forming.address_of("algo-1") == "10.0.0.7"

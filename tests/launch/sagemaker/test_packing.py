@@ -1,0 +1,83 @@
+"""The wheel and the requirements that a job installs."""
+
+import subprocess
+import sys
+import zipfile
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+from support.running import ROOT
+
+from tuneyard.errors import InputError
+from tuneyard.launch.sagemaker.libraries import needed_libraries
+from tuneyard.launch.sagemaker.uploads import check_public
+from tuneyard.launch.sagemaker.wheel import build_wheel
+
+
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_installed_tuneyard_makes_the_wheel_that_the_clone_does(tmp_path):
+    wheel = build_wheel(tmp_path)
+    files = contents(wheel)
+    assert {"tuneyard/models/keras/trainer.py", "tuneyard/data/samples/weather.csv.gz"} <= {*files}
+    sources = {path.relative_to(ROOT).as_posix() for path in (ROOT / "tuneyard").rglob("*.py")}
+    assert sources <= {*files}
+
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    (tmp_path / "site/tuneyard/data/customers.csv").write_text("private")
+    (tmp_path / "again").mkdir()
+    build = (
+        "import pathlib, tuneyard.launch.sagemaker.wheel as w; "
+        "print(w.__file__); w.build_wheel(pathlib.Path('../again'))"
+    )
+    used = subprocess.check_output([sys.executable, "-c", build], cwd=tmp_path / "site", text=True)
+    assert used.startswith(str(tmp_path / "site"))
+    assert contents(tmp_path / "again" / wheel.name) == files
+
+
+@pytest.mark.parametrize(
+    ("kind", "framework", "other"),
+    [("keras", "tensorflow", "torch"), ("transformer", "torch", "tensorflow")],
+)
+def test_job_gets_these_versions_and_keeps_its_images_framework(kind, framework, other):
+    libraries = needed_libraries(kind, None, own_image=False)
+    lines = libraries.requirements
+    assert libraries.framework == framework
+    assert f"ray[default,tune]=={metadata.version('ray')}" in lines
+    assert [line for line in lines if "==" not in line][0].startswith(framework)
+    assert not any(line.startswith(other) for line in lines)
+
+
+def test_libraries_that_the_users_files_import_are_installed_too(tmp_path, monkeypatch):
+    (tmp_path / "space.py").write_text("import json, beside\nfrom tuneyard import SearchSpace\n")
+    (tmp_path / "beside.py").write_text("def f():\n    import keras\n    from flask import app\n")
+    libraries = needed_libraries("plain", tmp_path / "space.py", own_image=False)
+    assert libraries.framework == "tensorflow"
+    assert libraries.for_user == [f"flask=={metadata.version('flask')}"]
+
+    about = tmp_path / "site" / "inhouse-1.0.dist-info"
+    about.mkdir(parents=True)
+    (about / "METADATA").write_text("Name: inhouse\nVersion: 1.0\n")
+    (about / "top_level.txt").write_text("inhouse\n")
+    (about / "direct_url.json").write_text('{"url": "file:///src/inhouse"}')
+    monkeypatch.syspath_prepend(about.parent)
+    (tmp_path / "space.py").write_text("import inhouse\n")
+    with pytest.raises(InputError, match="inhouse, which was not installed from a package index"):
+        needed_libraries("plain", tmp_path / "space.py", own_image=False)
+
+
+def test_gated_model_is_refused_since_the_job_has_no_token(monkeypatch):
+    def repo_info(self, name, token, **options):
+        assert token is False
+        return SimpleNamespace(gated=name == "org/gated")
+
+    monkeypatch.setenv("HF_TOKEN", "hf_x")
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", repo_info)
+    check_public({"model_name_or_path": "org/open", "dataset_name": "org/rows"})
+    with pytest.raises(InputError, match="hf download org/gated"):
+        check_public({"model_name_or_path": "org/gated"})

@@ -1,0 +1,114 @@
+"""Follows a job to its end, by SageMaker's word and by the search's own journal."""
+
+import time
+from contextlib import ExitStack
+
+from tuneyard.console.commands import command
+from tuneyard.console.progress import Progress
+from tuneyard.console.terminal import Terminal
+from tuneyard.errors import SearchFailed
+from tuneyard.launch.sagemaker.aws import Account, AwsError, Status
+from tuneyard.launch.sagemaker.record import JobRecord
+from tuneyard.s3 import S3Error
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.leaderboard import search_status, trial_status
+from tuneyard.store.state import SearchState
+from tuneyard.tracking.address import resumed_uri
+from tuneyard.tracking.process import MirrorProcess
+
+PAUSE = 5.0
+_MISSES = 12
+"""How many polls in a row may fail. A laptop's network comes and goes."""
+
+_LIMITS = {
+    "MaxRuntimeExceeded": "reached --max_hours",
+    "MaxWaitTimeExceeded": "ran out of time while it waited for spot instances",
+}
+
+
+class Follower:
+    def __init__(self, folder: SearchFolder, record: JobRecord, terminal: Terminal) -> None:
+        self._folder, self._record, self._terminal = folder, record, terminal
+        self._account = Account(record.region)
+
+    def command(self, verb: str) -> str:
+        region = ["--region", self._record.region] if self._record.flags.region else []
+        return command("sagemaker", verb, self._folder, *region)
+
+    def follow(self, tracking_uri: str | None = None) -> None:
+        """Returns if the search is finished. `tracking_uri` may hold a password."""
+        record, terminal = self._record, self._terminal
+        terminal.say(
+            f"Following the job {record.name}. Ctrl-C leaves it running. Its log:\n"
+            f"  aws logs tail /aws/sagemaker/TrainingJobs --log-stream-name-prefix {record.name}/ "
+            f"--region {record.region} --follow"
+        )
+        uri = tracking_uri or resumed_uri(None, record.mlflow)
+        mirror = MirrorProcess(self._folder, uri) if uri else None
+        status = None
+        try:
+            status = self.wait()
+        finally:
+            wait = mirror.grace if mirror and status else 3
+            if mirror and (problem := mirror.finish(wait, leave_running=status is not None)):
+                terminal.warn(f"{problem} To fill any gaps: {command('sync', self._folder)}")
+        if search_status(self._folder.read_state(), running=False) != "finished":
+            raise SearchFailed(
+                f"The job {record.name} {_ending(status)}\n\nCommitted work is kept. To go on in a "
+                f"new job:\n  {self.command('--resume')}"
+            )
+        if status.state != "Completed":
+            terminal.warn(f"The search is finished, but its job {_ending(status)}")
+
+    def wait(self) -> Status:
+        state, journal = SearchState(self._folder.read_spec()), self._folder.journal_reader()
+        told, misses, progress = "", 0, None
+        with ExitStack() as showing:
+            while True:
+                try:
+                    status = self._status()
+                    searching = status.stage == "Training" and self._folder.is_running()
+                    for entry in journal.read() if searching else ():
+                        state.apply(entry)
+                except (AwsError, S3Error) as error:
+                    if (misses := misses + 1) >= _MISSES:
+                        raise SearchFailed(f"{error}\n\n{self.still_running()}") from None
+                else:
+                    misses, news = 0, f"{status.stage}: {status.message}".removesuffix(": ")
+                    if news != told:
+                        self._terminal.say(told := news)
+                    if status.over:
+                        return status
+                    if searching and state.runs:
+                        progress = progress or showing.enter_context(Progress(self._terminal, 1))
+                        progress.show(state, dict.fromkeys(_running_trials(state)))
+                time.sleep(PAUSE)
+
+    def _status(self) -> Status:
+        if status := self._account.status(self._record.name):
+            return status
+        raise SearchFailed(
+            f"SageMaker has no job {self._record.name} in {self._record.region}. To start one:\n"
+            f"  {self.command('--resume')}"
+        )
+
+    def still_running(self, repo: str | None = None) -> str:
+        push = command("push", self._folder, "--repo", repo)
+        return (
+            f"The job {self._record.name} goes on, and is billed until it ends.\n"
+            f"  # follow it\n  {self.command('follow')}\n  # stop it\n  {self.command('stop')}"
+            + (f"\n  # push the winner, once it is finished\n  {push}" if repo else "")
+        )
+
+
+def _running_trials(state: SearchState) -> list[int]:
+    trials = state.trials.items()
+    return [number for number, trial in trials if trial_status(state, trial, True) == "running"]
+
+
+def _ending(status: Status) -> str:
+    if status.state == "Failed":
+        return f"failed:\n{status.failure or 'SageMaker gives no reason.'}"
+    if status.state == "Completed":
+        return "completed, but its search is not finished. Its log may say why."
+    return f"{_LIMITS.get(status.stage, 'was stopped')}."

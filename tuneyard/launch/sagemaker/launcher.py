@@ -1,0 +1,194 @@
+"""Starts a search's job, or takes up the one that it has, and sees it to its end."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from tuneyard.console.commands import command
+from tuneyard.console.summary import print_summary
+from tuneyard.console.terminal import Terminal
+from tuneyard.engine.environment import environment
+from tuneyard.engine.signals import Interrupted, catching_signals
+from tuneyard.errors import InputError, SearchFailed
+from tuneyard.flags import CommandFlags, checked
+from tuneyard.launch.sagemaker import planning, settings
+from tuneyard.launch.sagemaker.aws import Account, AwsError
+from tuneyard.launch.sagemaker.flags import SageMakerFlags, refuse_misspelt
+from tuneyard.launch.sagemaker.following import Follower
+from tuneyard.launch.sagemaker.record import JobRecord, Layout
+from tuneyard.launch.sagemaker.rehearsal import rehearse
+from tuneyard.launch.sagemaker.settings import check
+from tuneyard.launch.sagemaker.submitting import prepare
+from tuneyard.lifecycle import push_winner
+from tuneyard.models.transformer import hub
+from tuneyard.plan.catalog import FoundSpace, SpaceRef, find_space
+from tuneyard.plan.new import plan_new
+from tuneyard.plan.plan import Plan
+from tuneyard.s3 import place
+from tuneyard.scratch import scratch_folder
+from tuneyard.store import recent
+from tuneyard.store.folder import SearchFolder
+
+__all__ = ["check", "check_account", "follow_job", "launch", "run_job", "stop_job"]
+
+
+def check_account(job: SageMakerFlags, search_flags: Mapping[str, Any] | None = None) -> str:
+    """`check`, and then whether the role and the bucket are there. Gives the role's ARN."""
+    check(job, search_flags)
+    account = Account(settings.region(job.region))
+    arn = account.role_arn(str(job.role))
+    account.check_bucket(settings.search_folder(job, (search_flags or {}).get("output"), "").bucket)
+    return arn
+
+
+def run_job(space: SpaceRef, search_flags: Mapping[str, Any], job: SageMakerFlags) -> SearchFolder:
+    """`launch`, for a caller that repeats itself: what was begun in `output` is taken up."""
+    check(job, search_flags)
+    if search_flags.get("output") and not _command_flags(search_flags).dry_run:
+        folder = SearchFolder(place(search_flags["output"]))
+        with _in_region(job.region):
+            if folder.exists() and planning.is_finished(folder):
+                return folder
+            search_flags = {**search_flags, "resume": folder.exists() or None}
+    return launch(space, search_flags, job)
+
+
+def launch(space: SpaceRef | None, flags: Mapping[str, Any], job: SageMakerFlags) -> SearchFolder:
+    """Returns the search's folder once it is finished, or under `dry_run` the one it would have."""
+    flags = dict(flags)
+    resume = flags.pop("resume", None)
+    with catching_signals(), scratch_folder() as scratch, _in_region(job.region):
+        found = find_space(space) if space is not None else None
+        if not resume:
+            if found is None:
+                example = command("sagemaker", "text", "--role", "ROLE", "--bucket", "BUCKET")
+                raise InputError(f"Name a space, as in `{example}`, or a search to --resume.")
+            return _begin(found, flags, job, scratch)
+        if _command_flags(flags).dry_run:
+            raise InputError("--dry_run reads nothing from S3, so it cannot go with --resume.")
+        named = flags.get("output") if resume is True else resume
+        folder = SearchFolder.find(named) if named else recent.latest(found.name if found else None)
+        _resume(folder, found, flags, job, scratch)
+        return folder
+
+
+def follow_job(search: str, region: str | None = None) -> SearchFolder:
+    """Waits for the search's latest job. It never starts one."""
+    with catching_signals(), _in_region(region):
+        folder, record = _job_of(search)
+        _see_through(folder, record, None, None)
+        return folder
+
+
+def stop_job(search: str, region: str | None = None) -> None:
+    with _in_region(region):
+        folder, record = _job_of(search)
+    account, terminal = Account(record.region), Terminal()
+    status = account.status(record.name)
+    if status is None or status.state != "InProgress":
+        state = status.state if status else "never created"
+        terminal.say(f"There is nothing to stop: the job {record.name} is {state.lower()}.")
+        return
+    account.stop(record.name)
+    terminal.say(
+        f"SageMaker is stopping the job {record.name}. Committed work is kept. To go on in a new "
+        f"job:\n  {Follower(folder, record, terminal).command('--resume')}"
+    )
+
+
+def _begin(found: FoundSpace, flags: dict, job: SageMakerFlags, scratch: Path) -> SearchFolder:
+    merged = found.space.flags | {name: value for name, value in flags.items() if value is not None}
+    refuse_misspelt(flags, found.space.params)
+    check(job, merged)
+    record = planning.first_record(job, str(merged.get("model_name_or_path") or found.name))
+    output = settings.search_folder(job, merged.get("output"), record.name)
+    if _command_flags(merged).dry_run:
+        rehearse(found, flags, record, output, scratch)
+        return SearchFolder(output)
+    role_arn = check_account(job, merged)
+    SearchFolder(output).check_unused()
+    record = planning.with_free_name(record, None)
+    plan = plan_new(found, {**flags, "output": str(output)}, scratch)
+    _run(plan, record, None, role_arn, scratch)
+    return plan.folder
+
+
+def _resume(
+    folder: SearchFolder, found: FoundSpace | None, flags: dict, job: SageMakerFlags, scratch: Path
+) -> None:
+    terminal, earlier, repo = Terminal(), Layout(folder.path).read(), _command_flags(flags).push
+    if repo:
+        hub.check_push(repo, folder.read_spec().code.kind)
+    if earlier and (status := Account(earlier.region).status(earlier.name)) and not status.over:
+        if status.state == "InProgress":
+            terminal.say(f"{folder} has a job already, which goes on with its own settings.")
+            _see_through(folder, earlier, None, repo)
+            return
+        Follower(folder, earlier, terminal).wait()
+    plan = planning.plan_rest(folder, found, flags, earlier, scratch)
+    if not planning.has_work(plan):
+        _conclude(folder, repo)
+        return
+    job = planning.inherited(job, earlier)
+    role_arn = check_account(job, {**flags, "output": str(folder)})
+    record = planning.with_free_name(planning.next_record(job, earlier, plan.spec.space), earlier)
+    _run(plan, record, earlier, role_arn, scratch)
+
+
+def _run(plan: Plan, record: JobRecord, earlier: JobRecord | None, arn: str, scratch: Path) -> None:
+    terminal, folder = Terminal(), plan.folder
+    submission = prepare(plan, record, arn, terminal)
+    follower = Follower(folder, submission.record, terminal)
+    with submission.uploaded(earlier, scratch, terminal), _leaving_it_running(follower):
+        try:
+            Account(record.region).create(submission.request)
+        except AwsError as error:
+            raise SearchFailed(
+                f"{error}\n\nThe search is uploaded. Try again, with other job flags if need be:\n"
+                f"  {follower.command('--resume')}"
+            ) from None
+    _see_through(folder, submission.record, plan.tracking_uri, plan.command.push)
+
+
+def _see_through(
+    folder: SearchFolder, record: JobRecord, tracking_uri: str | None, repo: str | None
+) -> None:
+    follower = Follower(folder, record, Terminal())
+    with _leaving_it_running(follower, repo):
+        follower.follow(tracking_uri)
+    _conclude(folder, repo)
+
+
+def _conclude(folder: SearchFolder, repo: str | None) -> None:
+    terminal = Terminal()
+    print_summary(terminal, folder.read_state(), folder)
+    if repo:
+        push_winner(folder, repo, terminal)
+
+
+@contextmanager
+def _leaving_it_running(follower: Follower, repo: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interrupt:
+        Terminal().say(f"\nNo longer following. {follower.still_running(repo)}")
+        interrupt.explained = True
+        raise
+
+
+def _job_of(search: str) -> tuple[SearchFolder, JobRecord]:
+    Layout(place(search))
+    folder = SearchFolder.find(search)
+    if (record := Layout(folder.path).read()) is None:
+        raise InputError(f"{folder} has had no SageMaker job.")
+    return folder, record
+
+
+def _command_flags(flags: Mapping[str, Any]) -> CommandFlags:
+    return checked(CommandFlags, {n: flags[n] for n in ("dry_run", "push") if flags.get(n)})
+
+
+def _in_region(region: str | None) -> AbstractContextManager[None]:
+    """The bucket is in the job's region, and the search folder is reached by this variable."""
+    return environment(**{"AWS_REGION": settings.region(region)} if region else {})
