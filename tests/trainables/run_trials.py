@@ -23,6 +23,7 @@ def run(case, config, name, resume=None):
         if epoch in (HALFWAY, EPOCHS):
             subject.save(folder / f"{name}-{epoch}")
     (folder / f"{name}.json").write_text(json.dumps(row))
+    (folder / f"{name}-fit.json").write_text(json.dumps(subject.val_fit(), allow_nan=False))
     subject.close()
 
 

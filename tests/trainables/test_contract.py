@@ -80,3 +80,15 @@ def test_reused_worker_equals_a_new_one(cases, name):
 @pytest.mark.parametrize("name", CASES)
 def test_epoch_reports_the_metrics_that_were_announced(cases, name):
     assert set(result(cases[name], "unbroken")[1]) == {"epoch", *cases[name]["metrics"]}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_summary_of_predictions_agrees_with_the_validation_scores(cases, name):
+    scores = result(cases[name], "unbroken")[1]
+    fit = json.loads((Path(cases[name]["folder"]) / "unbroken-fit.json").read_text())
+    if "val_mae" in scores:
+        (target,) = fit["targets"]
+        assert np.abs(target["residual"]).mean() == pytest.approx(scores["val_mae"], rel=1e-3)
+    else:
+        right = np.trace(fit["counts"]) / np.sum(fit["counts"])
+        assert right == pytest.approx(scores["val_accuracy"])

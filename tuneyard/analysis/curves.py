@@ -1,7 +1,6 @@
 """Scores as they developed: each trial's by epoch, and the best so far by time."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from tuneyard.analysis.plotting import (
@@ -190,14 +189,16 @@ def best_over_time(review: Review) -> Chart:
         "legendrank": 1,
     }
     shown = [bests[0], score_limit(spec, bests)]
-    lines, far = _baselines(review, shown, end)
+    lines, far = _baselines(review, shown, (min(steps), end))
     note = " ".join(far) or "Running time, without the pauses between runs."
     traces = [trace | {"type": "scatter"} for trace in (dots, *lines, stairs)]
-    xaxis = axis(unit_name, rangemode="tozero")
+    xaxis = axis(unit_name)
     return Chart(title, note, figure(traces, 340, xaxis=xaxis, yaxis=score_axis(spec, shown)))
 
 
-def _baselines(review: Review, shown: list[float], end: float) -> tuple[list[Trace], Sequence[str]]:
+def _baselines(
+    review: Review, shown: list[float], span: tuple[float, float]
+) -> tuple[list[Trace], list[str]]:
     """Their lines, and a sentence for each that would flatten the plot. Widens `shown`."""
     spec, exported = review.spec, review.state.exported
     best, limit = map(spec.cost, shown)
@@ -213,7 +214,7 @@ def _baselines(review: Review, shown: list[float], end: float) -> tuple[list[Tra
             {
                 "mode": "lines",
                 "name": escape(name),
-                "x": [0, end],
+                "x": list(span),
                 "y": [score, score],
                 "line": {"color": (SOFT, SERIES[1])[at % 2], "width": 1.5, "dash": "dash"},
                 "hovertemplate": f"{escape(name)}: %{{y:.4g}}<extra></extra>",

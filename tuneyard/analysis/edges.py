@@ -82,7 +82,7 @@ def _within_limits(
     if edge > 0 >= wanted:
         wanted = edge / 2
     if 0 < edge < 1 <= wanted:
-        wanted = (edge + 1) / 2
+        wanted = float(f"{edge**0.5:.2g}") if log else (edge + 1) / 2
     step = step or (1 if whole else None)
     value = float(f"{round(wanted / step) * step:.12g}" if step else f"{wanted:.3g}")
     if (value - edge) * (wanted - edge) <= 0 or edge > 0 >= value or 0 < edge < 1 <= value:

@@ -97,6 +97,7 @@ def rows_axis(names: list[str]) -> dict[str, Any]:
         "tickvals": list(range(len(names))),
         "ticktext": names,
         "tickfont": {"color": INK},
+        "ticks": "",
         "ticklabelstandoff": 8,
         "range": [len(names) - 0.5, -0.5],
         "showgrid": False,

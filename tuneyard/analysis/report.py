@@ -17,16 +17,14 @@ from tuneyard.spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 
-REPORT = "report.html"
 _MOST_ERRORS = 5
 _FRAMEWORKS = {"keras": ("tensorflow", "keras"), "transformer": ("torch", "transformers")}
 
 
 def write_report(folder: SearchFolder) -> Place:
     """For a search in any state. It needs neither the lock, the data nor a framework."""
-    target = folder.path / REPORT
-    storage.write_file(target, report_page(Review.read(folder)))
-    return target
+    storage.write_file(folder.report, report_page(Review.read(folder)))
+    return folder.report
 
 
 def report_page(review: Review) -> str:

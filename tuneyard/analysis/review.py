@@ -34,8 +34,9 @@ class Review:
 
     @classmethod
     def read(cls, folder: SearchFolder) -> "Review":
-        running = folder.is_running()
-        return cls(folder, folder.read_spec(), folder.journal_reader().read(), running)
+        # The spec last: if the search is extended meanwhile, it still covers every trial.
+        running, records = folder.is_running(), folder.journal_reader().read()
+        return cls(folder, folder.read_spec(), records, running)
 
     @cached_property
     def state(self) -> SearchState:

@@ -6,11 +6,11 @@ from typing import Any
 
 from tuneyard.analysis.plotting import axis, escape
 from tuneyard.console.tables import number
-from tuneyard.params import Choice, Domain, Range, identity, is_number, show
+from tuneyard.params import Choice, Domain, Range, is_number, show
 from tuneyard.spec import SearchSpec
 from tuneyard.store.state import Trial
 
-_DECADES_FOR_LOG = 1.0
+_DECADES_FOR_LOG = 1.3
 
 
 def score_limit(spec: SearchSpec, scores: Iterable[float]) -> float:
@@ -24,10 +24,10 @@ def score_limit(spec: SearchSpec, scores: Iterable[float]) -> float:
 
 
 def score_axis(spec: SearchSpec, shown: Sequence[float]) -> dict[str, Any]:
-    """An axis that holds `shown`, and is logarithmic for a loss that spans a decade."""
+    """An axis that holds `shown`, and is logarithmic for a loss that spans decades."""
     low, high = min(shown), max(shown)
     log = spec.mode == "min" and low > 0 and math.log10(high / low) > _DECADES_FOR_LOG
-    ticks = log_ticks(low, high) if log else {}
+    ticks = {"type": "log", "minorloglabels": "complete", "nticks": 4} if log else {}
     if log:
         low, high = math.log10(low), math.log10(high)
     margin = 0.06 * (high - low) or 0.05 * abs(high) or 1
@@ -59,8 +59,8 @@ class Ruler:
         self._domain = domain
         self._log = isinstance(domain, Range) and domain.log
         if isinstance(domain, Choice):
-            self._places = {identity(value): at for at, value in enumerate(ordered(domain))}
-            self._ends = (0.0, len(self._places) - 1.0)
+            self._listed = ordered(domain)
+            self._ends = (0.0, len(self._listed) - 1.0)
         elif isinstance(domain, Range):
             self._ends = (domain.low, domain.high)
         else:
@@ -68,14 +68,13 @@ class Ruler:
 
     def place(self, value: Any) -> float:
         if isinstance(self._domain, Choice):
-            value = self._places[identity(value)]
+            value = self._listed.index(value)
         low, high, at = (math.log(each) if self._log else each for each in (*self._ends, value))
         return (at - low) / (high - low) if high > low else 0.5
 
     def ticks(self) -> list[Any]:
         if isinstance(self._domain, Choice):
-            values = ordered(self._domain)
-            return values[:: math.ceil(len(values) / 16)]
+            return self._listed[:: math.ceil(len(self._listed) / 16)]
         low, high = self._ends
         if self._log:
             inner = log_ticks(low, high, most=5)["tickvals"]

@@ -45,6 +45,7 @@ def leaderboard(review: Review) -> Table:
     held_out = [name for name in reported if name.startswith("val_")] or list(reported)
     others = [name for name in held_out if name != spec.metric and "/" not in name]
     metrics = [spec.metric, *others[: _OTHER_METRICS if len(spec.searched) < 6 else 1]]
+    digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
     rows = []
     for rank, trial in enumerate(standings(state), 1):
         status = trial_status(state, trial, review.running)
@@ -59,7 +60,7 @@ def leaderboard(review: Review) -> Table:
             Cell(f"{trial.best_epoch} of {trial.epoch}", trial.best_epoch)
             if trial.can_win
             else Cell(f"– of {trial.epoch}", ""),
-            Cell(f"{trial.seconds:,.1f}", round(trial.seconds, 3)),
+            Cell(f"{trial.seconds:,.{digits}f}", round(trial.seconds, 3)),
         ]
         rows.append(Row(cells, "winner" if trial is review.champion else status))
     headings = ["rank", "trial", "state", *metrics, *spec.searched, "best epoch", "seconds"]

@@ -45,7 +45,11 @@ def time_spent(review: Review) -> Chart:
         ("training, pruned", pruned, ACCENT),
         ("training, diverged or failed", broken, ALARM),
         ("starting workers, saving", timeline.held - total, MUTED),
-        ("export, test, baselines", timeline.exporting, MUTED),
+        (
+            "export" if state.spec.code.kind == "plain" else "export, test, baselines",
+            timeline.exporting,
+            MUTED,
+        ),
         ("confirmation", state.confirming_seconds, SERIES[1]),
     ]
     parts = [part for part in parts if part[1] > 1e-3]

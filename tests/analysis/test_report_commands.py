@@ -1,0 +1,135 @@
+"""The report's commands, read back by the program's own parser and planner."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from ray import tune
+from support.running import SPACES, WALK
+from support.simulation import simulate
+
+import tuneyard
+from tuneyard.analysis.advice import advise
+from tuneyard.analysis.rerun import anew
+from tuneyard.analysis.review import Review
+from tuneyard.cli.arguments import call
+from tuneyard.console.commands import command
+from tuneyard.plan.catalog import find_space
+from tuneyard.plan.new import plan_new
+from tuneyard.plan.resume import plan_resume
+from tuneyard.store.folder import SearchFolder
+
+pytestmark = pytest.mark.usefixtures("no_flushing")
+
+
+def arguments(line):
+    return shlex.split(line)[len(shlex.split(command())) :]
+
+
+@pytest.fixture
+def plan(tmp_path_factory):
+    """Plans a search, or a pasted command, and writes its folder."""
+
+    def planned(space=None, resume=None, **flags):
+        scratch = tmp_path_factory.mktemp("scratch")
+        if resume:
+            made = plan_resume(SearchFolder.find(resume), None, flags, scratch)
+        else:
+            made = plan_new(find_space(space), flags, scratch)
+        with made.folder.lock():
+            made.write()
+        return made.folder
+
+    def pasted(line):
+        folders = []
+        call(lambda *words, **flags: folders.append(planned(*words, **flags)), arguments(line))
+        return folders[0]
+
+    planned.pasted = pasted
+    return planned
+
+
+def settled(folder):
+    return folder.read_spec().model_dump(exclude={"id", "typed", "mlflow"})
+
+
+RANGES = [
+    *("loguniform(1e-5,0.1)", "quniform(0,1,0.25)", "qloguniform(0.01,1,0.01)", "uniform(-1,1)"),
+    *("randint(1,9)", "lograndint(1,99)", "qrandint(2,8,2)", "qrandint(2,8,1)", "qrandn(1,2,0.5)"),
+    *("0.12345678901234", "-3", "[1,2.5]"),
+]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *({"lr": text} for text in RANGES),
+        {"fault": "it's $HOME", "log": "-x"},
+        {"fault": '["a,b","true","None","1",plain]'},
+        {"schedule": "grid", "lr": "[0.1,0.2]", "checkpoint_at_end": False},
+        {"sampler": "tpe", "metric": "seen/iteration", "mode": "max", "seed": 5, "epochs": 4},
+    ],
+    ids=str,
+)
+def test_reproduce_command_plans_the_same_search(plan, flags):
+    folder = plan(WALK, **flags)
+    assert settled(plan.pasted(anew(Review.read(folder), "again"))) == settled(folder)
+
+
+def test_reproduce_command_finds_a_tables_files_from_another_folder(plan, shop_files, monkeypatch):
+    shutil.copy(shop_files["data"], "it's <b>.csv")
+    sets = f"near={shop_files['val']},far={shop_files['test']}"
+    flags = {"data": "it's <b>.csv", "val": sets, "target": "rent,age", "layers": "[8,8]"}
+    folder = plan("a", **flags, optimizer="[sgd,adam]")
+    line = anew(Review.read(folder), "again")
+    monkeypatch.chdir(folder.path)
+    assert settled(plan.pasted(line)) == settled(folder)
+
+
+def test_reproduce_command_uses_the_kept_copy_of_a_changed_space(plan):
+    space = shutil.copytree(SPACES, Path("mine").absolute()) / "walk.py"
+    folder = plan(space)
+    assert arguments(anew(Review.read(folder), "again")) == [str(space)]
+    (space.parent / "drift.py").write_text("def drift(): return 1")
+    assert arguments(anew(Review.read(folder), "again")) == [str(folder.code / "walk.py")]
+
+
+def test_a_space_given_as_an_object_is_reproduced_in_python(plan):
+    class Mine(tune.Trainable):
+        def step(self):
+            return {}
+
+    space = tuneyard.SearchSpace(Mine, {"seed": 1, "x": tune.uniform(0, 1)}, metric="val_loss")
+    folder = plan(space, trials=3, set={"seed": [1, 2]})
+    line = anew(Review.read(folder), "again")
+    again = eval(line.replace("tuneyard.search", "plan"), {"plan": plan, "space": space})
+    assert settled(again) == settled(folder)
+
+
+def advised(folder, word):
+    (line,) = [advice.command for advice in advise(Review.read(folder)) if word in advice.title]
+    return line
+
+
+def faster_is_better(ticket, epoch):
+    return 1 / epoch - ticket.config["lr"]
+
+
+def test_advice_on_a_grid_extends_the_same_search(plan):
+    folder = plan(WALK, schedule="grid", lr="[0.001,0.01,0.1]", stop=2, output="my search")
+    simulate(folder, faster_is_better)
+    wider, longer = advised(folder, "edge"), advised(folder, "improving")
+    assert simulate(plan.pasted(wider), faster_is_better) == 2
+    assert folder.read_state().winner.config["lr"] == 0.32
+    simulate(plan.pasted(longer), faster_is_better)
+    assert folder.read_state().winner.best_epoch == 4
+
+
+def test_advice_on_a_range_or_without_last_states_starts_a_new_search(plan):
+    flags = {"schedule": "random", "trials": 20, "stop": 2, "checkpoint_at_end": False}
+    folder = plan(WALK, **flags, lr="uniform(0.1,0.2)")
+    simulate(folder, faster_is_better)
+    wider, longer = (plan.pasted(advised(folder, word)) for word in ("edge", "improving"))
+    assert str(wider.read_spec().params["lr"]) == "0.1 to 0.25"
+    assert settled(longer) == settled(folder) | {"stop": 4, "concurrency": None}
