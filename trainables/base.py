@@ -13,12 +13,18 @@ from tuneyard.flags import SourceFlags
 from tuneyard.hooks import Config, Fit, Prepared, Progress, Scores, TrialContext, Workplace
 from tuneyard.models.trainer import Trainer
 from tuneyard.params import Domain
+from tuneyard.startup import importing
+
+_OPTIONAL = ("matplotlib", "scipy.signal", "sklearn")
+"""Keras spends a quarter of its import on these, for features that only a user's model may want."""
 
 
 @functools.lru_cache(maxsize=1)
 def _shared_trainer(path: str, workplace: Workplace) -> Trainer:
     """One trainer serves every trial of a worker. Its framework is imported here, not before."""
-    return pkgutil.resolve_name(path)(workplace)
+    with importing(without=() if workplace.model else _OPTIONAL):
+        trainer = pkgutil.resolve_name(path)
+    return trainer(workplace)
 
 
 class ModelTrainable(tune.Trainable):

@@ -6,10 +6,12 @@ import sys
 
 from tuneyard.engine.signals import catching_signals
 from tuneyard.errors import InputError, TuneyardError
+from tuneyard.startup import short_lived
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    with short_lived():
+        sys.exit(run(sys.argv[1:]))
 
 
 def run(argv: list[str]) -> int:

@@ -52,6 +52,9 @@ def private_settings(scratch: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: the node address is 127.0.0.1.
         "RAY_worker_niceness": "0",  # At Ray's 15, workers starve on a busy machine.
+        # `ray.init` would wait for idle workers, which Tune's actors then cannot use.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
     }
     if file := token_file(scratch):
         settings["RAY_AUTH_TOKEN_PATH"] = str(file)

@@ -43,7 +43,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     params |= flagged
 
     command = CommandFlags(**preset.command | given.command)
-    folder = _new_folder(found.name, command.output)
+    folder = new_folder(found.name, command.output)
     run = preset.run | given.run
     uri = tracking_uri(run.get("mlflow"))
     search = _schedule(preset.search, given.search, params)
@@ -81,7 +81,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     return Plan(spec, trainable, folder, command, prepared, uri, found.file, None, files, warnings)
 
 
-def _new_folder(space: str, output: str | None) -> SearchFolder:
+def new_folder(space: str, output: str | None) -> SearchFolder:
     if not output:
         name = re.sub(r"[^\w.-]", "_", space) + time.strftime("-%Y%m%d-%H%M%S")
         # Two searches may start within one second.

@@ -13,13 +13,16 @@ from pathlib import Path
 from filelock import FileLock
 
 from tuneyard.s3 import place
+from tuneyard.startup import short_lived
 from tuneyard.store.folder import SearchFolder
-from tuneyard.tracking.mirror import Mirror
 
 _PAUSE = 3.0
 
 
+@short_lived()
 def main() -> None:
+    from tuneyard.tracking.mirror import Mirror  # Only now, as it brings MLflow.
+
     folder, uri = SearchFolder(place(sys.argv[1])), os.environ["MLFLOW_TRACKING_URI"]
     lock = Path(tempfile.gettempdir()) / f"tuneyard-mirror-{folder.read_spec().id}.lock"
     # MLflow leaves an empty mlruns/ in the working folder.
