@@ -1,0 +1,102 @@
+"""What a built-in space lets the form set, and the planner's quick verdict on each setting."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from ray import tune
+
+from tuneyard.app.settings import MORE, ON, SPACE, Problems, Settings, blaming, own_problems
+from tuneyard.flags import CommandFlags, RunFlags, SearchFlags
+from tuneyard.hooks import Config
+from tuneyard.launch.sagemaker.flags import SageMakerFlags
+from tuneyard.params import Choice, Domain
+from tuneyard.plan import hyperparameters
+from tuneyard.plan.catalog import find_space, is_built_in, space_names
+from tuneyard.plan.new import new_folder
+from tuneyard.plan.request import sort_flags
+from tuneyard.s3 import is_s3
+from tuneyard.space import SearchSpace
+
+_FLAGS = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
+_NOT_THE_SEARCHS = {SPACE, ON, MORE, *SageMakerFlags.model_fields}
+
+
+class _Unread(tune.Trainable):
+    """Stands for the Trainable of a user's file, which is imported by Check and Start only."""
+
+    _spans_nodes = True
+
+
+@dataclass(frozen=True)
+class Offer:
+    description: str
+    space: SearchSpace
+    trainable: Any
+    params: dict[str, Domain]
+    """Those that the space declares."""
+    usual: Config
+
+    @property
+    def kind(self) -> str:
+        return self.trainable._kind if is_built_in(self.trainable) else "plain"
+
+    @property
+    def tags(self) -> bool:
+        from tuneyard.trainables.transformer import TaggerTrainable
+
+        return issubclass(self.trainable, TaggerTrainable)
+
+    @property
+    def suited(self) -> tuple[str, ...]:
+        """The hyperparameters whose range is chosen once the model is known."""
+        return tuple(n for n in getattr(self.trainable, "_suited", ()) if n not in self.params)
+
+    def hyperparameters(self) -> dict[str, tuple[Domain, Any]]:
+        """Each one's domain and default. The learning rate and the batch size come first."""
+        others = self.trainable._settings.DEFAULTS if self.kind != "plain" else {}
+        domains = {name: Choice(values=[value]) for name, value in others.items()} | self.params
+        names = [name for name in ("lr", "batch_size", *domains) if name in domains]
+        return {
+            name: (domains[name], self.usual.get(name, _any_value(domains[name])))
+            for name in names
+            if name not in _FLAGS | _NOT_THE_SEARCHS
+        }
+
+    def preset(self, settings: Settings) -> dict[str, Any]:
+        """The flags that hold where the form sets none."""
+        own_data = {"data", "dataset_name"} & {*settings, *self.space.flags}
+        return self.space.flags | ({} if own_data else self.space.sample)
+
+    def problems(self, settings: Settings) -> Problems:
+        """Reads no data, runs no user's code and contacts nothing."""
+        problems = own_problems(settings)
+        flagged: dict[str, Domain] = {}
+        for name in (name for name in settings if name not in _NOT_THE_SEARCHS):
+            with blaming(name, problems):
+                given = sort_flags({name: settings[name]}, self.trainable, self.params)
+                flagged |= hyperparameters.typed(given.params, self.params, self.trainable)
+        schedule = settings.get("schedule", self.preset(settings).get("schedule"))
+        sampler = settings.get("sampler", "grid" if schedule == "grid" else None)
+        for name, domain in flagged.items() if sampler == "grid" else ():
+            with blaming(name, problems):
+                hyperparameters.as_grid({name: domain}, self.usual, flagged)
+        if "output" in settings and not is_s3(settings["output"]):
+            with blaming("output", problems):
+                new_folder(settings.get(SPACE, ""), settings["output"])
+        return problems
+
+
+def _any_value(domain: Domain) -> Any:
+    return domain.values[0] if isinstance(domain, Choice) else getattr(domain, "low", 0.0)
+
+
+@functools.lru_cache(maxsize=32)
+def offer(space: str) -> Offer:
+    if space not in space_names():
+        return Offer("A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {})
+    found = find_space(space)
+    params = hyperparameters.declared(found.space, found.trainable)
+    usual = hyperparameters.defaults(found.space, found.trainable, params)
+    title = (found.description or "").partition("\n")[0]
+    return Offer(title, found.space, found.trainable, params, usual)

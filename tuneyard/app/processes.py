@@ -1,0 +1,193 @@
+"""Runs the program for the app: detached for a search, and as a child for a check."""
+
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+import tuneyard
+from tuneyard.app import vault
+from tuneyard.console.commands import command
+from tuneyard.errors import InputError
+from tuneyard.store.folder import SearchFolder
+
+_TAIL = 60_000
+"""Bytes of a log that are read."""
+
+
+def calling(function: Callable[[], None]) -> list[str]:
+    """The command that runs one of our functions, with no working folder on its `sys.path`."""
+    return _python(f"from {function.__module__} import {function.__name__} as run; run()")
+
+
+def _python(code: str) -> list[str]:
+    home = str(Path(tuneyard.__file__).parents[1])
+    return [sys.executable, "-P", "-c", f"import sys; sys.path.append({home!r}); {code}"]
+
+
+def _program() -> list[str]:
+    if sys.argv[0].endswith("tune_main.py"):
+        return [sys.executable, sys.argv[0]]
+    return _python("from tuneyard.cli.main import main; main()")
+
+
+def _run(
+    arguments: list[str], secrets: Mapping[str, str], output: int, detached: bool
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [*_program(), *arguments],
+        env=vault.child_environment(secrets) | {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0"},
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        start_new_session=detached,
+    )
+
+
+def error_in(output: str) -> str | None:
+    """What the program said as it gave up."""
+    _, found, message = f"\n{output}".rpartition("\nError: ")
+    return message.strip() if found else None
+
+
+class Errand:
+    """A short command, such as a dry run. It ends with the app, or once nothing waits for it."""
+
+    def __init__(self, arguments: list[str], secrets: Mapping[str, str]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = _run(arguments, secrets, self._file.fileno(), detached=False)
+        weakref.finalize(self, self._process.terminate)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def passed(self) -> bool:
+        return self._process.poll() == 0
+
+    def output(self) -> str:
+        return os.pread(self._file.fileno(), _TAIL, 0).decode(errors="replace")
+
+
+class Launch(BaseModel):
+    """The latest process that an app started for a search. A later app finds it again."""
+
+    folder: str
+    arguments: list[str]
+    started_in: Path
+    at: float
+    pid: int
+    offset: int
+    """Where its output begins in the log."""
+
+    @property
+    def log(self) -> Path:
+        return _home(self.folder) / "log"
+
+    def is_alive(self) -> bool:
+        return _process_with(self.pid, self.log) is not None
+
+    def output(self, earlier_runs: bool = False) -> str:
+        with suppress(OSError), self.log.open("rb") as file:
+            file.seek(max(0 if earlier_runs else self.offset, file.seek(0, os.SEEK_END) - _TAIL))
+            return file.read().decode(errors="replace")
+        return ""
+
+    def forget(self) -> None:
+        shutil.rmtree(_home(self.folder), ignore_errors=True)
+
+
+def _homes() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache.resolve() / "tuneyard" / "launches"
+
+
+def _home(folder: str) -> Path:
+    """Not in the search's folder, which must not exist before the search has been checked."""
+    return _homes() / hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
+
+
+def _read(home: Path) -> Launch | None:
+    with suppress(OSError, ValueError):
+        return Launch.model_validate_json((home / "launch.json").read_bytes())
+    return None
+
+
+def launch_of(folder: SearchFolder) -> Launch | None:
+    return _read(_home(str(folder.path)))
+
+
+def launches() -> list[Launch]:
+    """Those from this working folder."""
+    found = map(_read, _homes().glob("*"))
+    return [launch for launch in found if launch and launch.started_in == Path.cwd()]
+
+
+_starting = threading.Lock()
+
+
+def start(folder: SearchFolder, arguments: list[str], secrets: Mapping[str, str]) -> Launch:
+    """In a session of its own, so that it outlives the tab, the app and the app's terminal."""
+    home = _home(str(folder.path))
+    with _starting:  # A double click, or two tabs.
+        if (earlier := _read(home)) and earlier.is_alive():
+            raise folder.busy()
+        vault.keep(str(folder.path), secrets)
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (home / "log").open("ab", buffering=0) as log:
+            log.write(os.fsencode(f"\n$ {command(*arguments)}\n"))
+            offset = log.tell()
+            process = _run(arguments, secrets, log.fileno(), detached=True)
+        threading.Thread(target=process.wait, daemon=True).start()  # Leaves no zombie.
+        launch = Launch(
+            folder=str(folder.path),
+            arguments=arguments,
+            started_in=Path.cwd(),
+            at=time.time(),
+            pid=process.pid,
+            offset=offset,
+        )
+        (home / "next.json").write_text(launch.model_dump_json(), encoding="utf-8")
+        (home / "next.json").replace(home / "launch.json")
+    return launch
+
+
+def _process_with(pid: int, file: Path) -> psutil.Process | None:
+    """A number alone proves nothing: it may have been given anew, or be another machine's."""
+    with suppress(psutil.Error, OSError, ValueError):
+        process = psutil.Process(pid)
+        if pid != os.getpid() and str(file.resolve()) in (f.path for f in process.open_files()):
+            return process
+    return None
+
+
+def runner(folder: SearchFolder) -> psutil.Process | None:
+    """The process of this machine that runs the search, whoever started it."""
+    if (holder := folder.holder()) and (process := _process_with(holder.pid, holder.lock)):
+        return process
+    # Ours may not hold the lock yet. On S3 it never holds one of this machine's.
+    launch = launch_of(folder)
+    return _process_with(launch.pid, launch.log) if launch else None
+
+
+def stop(folder: SearchFolder) -> None:
+    """As Ctrl-C does, which a notebook that runs the search survives too."""
+    if process := runner(folder):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGINT)
+    elif folder.is_running():
+        raise InputError(
+            f"{folder} is run by another machine or user, so it cannot be stopped from here. "
+            "Press Ctrl-C where it was started."
+        )

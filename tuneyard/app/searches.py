@@ -1,0 +1,132 @@
+"""A search as the app sees it: its folder, and the process that an app may have started for it."""
+
+import functools
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tuneyard.analysis.charts import charts
+from tuneyard.analysis.plotting import Chart
+from tuneyard.analysis.review import Review
+from tuneyard.app import vault
+from tuneyard.app.processes import Launch, error_in, launch_of, launches
+from tuneyard.errors import TuneyardError
+from tuneyard.s3 import S3Path, place
+from tuneyard.store import recent
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.leaderboard import search_status
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """Cheap to take, and different whenever there is something new to show."""
+
+    folder: str
+    changed_at: float | None = None
+    """None while there is no search in the folder."""
+    running: bool = False
+    alive: bool = False
+    """Whether the process that an app started still runs."""
+    dashboard: str | None = None
+    problem: str | None = None
+
+
+def pulse(folder: SearchFolder) -> Pulse:
+    name, launch = str(folder.path), launch_of(folder)
+    alive = bool(launch and launch.is_alive())
+    try:
+        with vault.reaching(name):
+            if not folder.exists():
+                return Pulse(name, alive=alive)
+            running, holder = folder.is_running(), folder.holder()
+            dashboard = holder.dashboard if holder else None
+            return Pulse(name, folder.changed_at(), running, alive, dashboard)
+    except (OSError, TuneyardError) as error:
+        return Pulse(name, alive=alive, problem=str(error))
+
+
+@functools.lru_cache(maxsize=24)
+def _review(taken: Pulse) -> Review:
+    with vault.reaching(taken.folder):
+        return Review.read(SearchFolder(place(taken.folder)))
+
+
+@functools.lru_cache(maxsize=2)
+def plots(taken: Pulse) -> dict[str, Chart]:
+    return charts(_review(taken))
+
+
+@dataclass(frozen=True)
+class Search:
+    folder: SearchFolder
+    pulse: Pulse
+    launch: Launch | None
+    review: Review | None
+    problem: str | None
+    """Why the folder cannot be read."""
+
+    @classmethod
+    def read(cls, folder: SearchFolder) -> "Search":
+        taken, launch = pulse(folder), launch_of(folder)
+        try:
+            review = None if taken.changed_at is None else _review(taken)
+        except (OSError, TuneyardError) as error:
+            return cls(folder, taken, launch, None, str(error))
+        return cls(folder, taken, launch, review, taken.problem)
+
+    @property
+    def word(self) -> str:
+        """Its name in a command, which must not look like a flag."""
+        return f"./{self.folder}" if str(self.folder).startswith("-") else str(self.folder)
+
+    @property
+    def busy(self) -> bool:
+        return self.pulse.running or self.pulse.alive
+
+    @property
+    def status(self) -> str:
+        if self.review is None:
+            waiting = "starting" if self.pulse.alive else "not started"
+            return "unreadable" if self.problem else waiting
+        state = self.review.state
+        begun_at = state.runs[-1].at if state.runs else 0
+        if self.pulse.alive and self.launch and begun_at < self.launch.at:
+            return "starting"
+        status = search_status(state, self.review.running)
+        return "confirming" if status == "running" and state.confirming else status
+
+    @property
+    def refusal(self) -> str | None:
+        """The error that ended the app's last command, unless the journal tells that story."""
+        if not self.launch or self.pulse.alive:
+            return None
+        error = error_in(self.launch.output())
+        if not error or self.review is None:
+            return error
+        state = self.review.state
+        failed_in_it = state.ended and state.ended.error and state.last_at > self.launch.at
+        overtaken = state.last_at > self.launch.log.stat().st_mtime
+        return None if failed_in_it or overtaken else error
+
+    @property
+    def on_sagemaker(self) -> bool:
+        if not isinstance(self.folder.path, S3Path):
+            return False
+        if self.launch and self.launch.arguments[0] == "sagemaker":
+            return True
+        with suppress(OSError, TuneyardError), vault.reaching(self.pulse.folder):
+            return (self.folder.path / "sagemaker" / "job.json").is_file()
+        return False
+
+
+def known() -> list[SearchFolder]:
+    """Those started from this working folder, the latest first. Those with no folder yet lead."""
+    found = recent.searches()
+    paths = {str(folder.path) for folder in found}
+    waiting = [
+        launch
+        for launch in sorted(launches(), key=lambda launch: -launch.at)
+        # One that began and is gone was deleted by its owner.
+        if launch.folder not in paths
+        and (launch.is_alive() or "://" in launch.folder or error_in(launch.output()))
+    ]
+    return [SearchFolder(place(launch.folder)) for launch in waiting] + found

@@ -1,0 +1,136 @@
+"""The Launch form's settings: flags by name, as text. They are its address, and its command."""
+
+import re
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from tuneyard.app.sources import is_pickle
+from tuneyard.errors import InputError
+from tuneyard.flags import checked
+from tuneyard.launch.sagemaker.flags import SageMakerFlags
+from tuneyard.plan.catalog import space_names
+from tuneyard.plan.new import new_folder
+from tuneyard.s3 import is_s3, place
+from tuneyard.store.folder import SearchFolder
+from tuneyard.tracking.address import without_password
+
+Settings = Mapping[str, str]
+Problems = dict[str, str]
+"""By the setting at fault."""
+
+SPACE, ON, MORE = "space", "on", "more"
+"""The settings that are not flags: the space, `sagemaker` to run there, and flags as typed."""
+
+SWITCHES = ("distributed", "spot", "trust_remote_code")
+_NOT_MORE = {
+    "output": "has a box of its own",
+    "resume": "is on the Searches page",
+    "dry_run": "is the Check button",
+    "keep_alive": "needs a terminal",
+    "help": "needs a terminal",
+}
+_SECRET = re.compile(
+    r"\bhf_[A-Za-z0-9]{30}|\bA[KS]IA[A-Z0-9]{16}\b"
+    r"|(?i:--((hf|hub|aws|auth|session)[\w-]*token|token|[\w-]*(secret|password|access.key))\b)"
+)
+
+
+def arguments(settings: Settings) -> list[str]:
+    """What follows the program's name."""
+    words = ["sagemaker"] if settings.get(ON) == "sagemaker" else []
+    words.append(settings.get(SPACE, "SPACE.py"))
+    for name, value in settings.items():
+        if name in SWITCHES:
+            words.append(f"--{name}")
+        elif name not in (SPACE, ON, MORE):
+            # By itself, a value that starts with a dash would be taken for a flag.
+            words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+    try:
+        return words + _more(settings)
+    except InputError:
+        return words  # `own_problems` has it.
+
+
+def _more(settings: Settings) -> list[str]:
+    try:
+        words = shlex.split(settings.get(MORE, ""))
+    except ValueError as error:
+        raise InputError(f"{error}. Write the flags as in a shell.") from None
+    if words and not words[0].startswith("--"):
+        raise InputError(f'"{words[0]}" is not a flag. Flags start with --.')
+    for word in (word for word in words if word.startswith("-")):
+        name = word.lstrip("-").partition("=")[0].replace("-", "_")
+        if reason := _NOT_MORE.get(name):
+            raise InputError(f"--{name} {reason}. Leave it out here.")
+        if name in settings:
+            raise InputError(f"--{name} is set above. Give it once.")
+    return words
+
+
+def holds_secret(value: str, secrets: Collection[str]) -> bool:
+    """Whether something was typed into an ordinary box that belongs in a masked one."""
+    typed = any(secret in value for secret in secrets if len(secret) >= 12)
+    return typed or bool(_SECRET.search(value)) or without_password(value) != value
+
+
+@contextmanager
+def blaming(name: str, problems: Problems) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems.setdefault(name, str(error))
+
+
+def own_problems(settings: Settings) -> Problems:
+    """What only a form can get wrong. The planner judges the rest."""
+    problems: Problems = {}
+    with blaming(MORE, problems):
+        _more(settings)
+    space = settings.get(SPACE, "")
+    if space not in space_names() and (not space.endswith(".py") or space.startswith("-")):
+        problems[SPACE] = "Name the .py file that defines SPACE."
+    if settings.get(ON) == "sagemaker":
+        if "output" in settings and not is_s3(settings["output"]):
+            problems["output"] = "A job keeps its search on S3. Give s3://..., or leave it empty."
+        if not {"output", "bucket"} & settings.keys():
+            problems["bucket"] = "Name the S3 bucket that will hold the search."
+        for name in settings.keys() & SageMakerFlags.model_fields.keys():
+            with blaming(name, problems):
+                checked(SageMakerFlags, {name: settings[name]})
+    return problems
+
+
+def blame(message: str, settings: Settings, shown: Collection[str]) -> str | None:
+    """The box that an error of the whole plan is about, if its words give that away."""
+    cause = re.split(r"(?<=[.?])\s", message, maxsplit=1)[0]
+    for text in (cause, message):
+        if flags := [name for name in re.findall(r"--(\w+)", text) if name in shown]:
+            return flags[0]
+        for name, value in settings.items():
+            parts = {value, *(part.strip() for part in value.split(","))}
+            if name in shown and any(f'"{part}"' in text for part in parts):
+                return name
+    return "HF_TOKEN" if "HF_TOKEN" in message and "HF_TOKEN" in shown else None
+
+
+def code_it_runs(settings: Settings) -> list[str]:
+    """A link may come from anyone, so the form says what its buttons would trust."""
+    words = [part for word in arguments(settings) for part in re.split("[=,]", word)]
+    files = [word for word in words if word.endswith(".py") or is_pickle(word)]
+    remote = any(word.lstrip("-").replace("-", "_") == "trust_remote_code" for word in words)
+    named = [file for file in files if SPACE in settings or file != "SPACE.py"]
+    return named + (["the pretrained model"] if remote else [])
+
+
+def destination(settings: Settings) -> tuple[SearchFolder, list[str]]:
+    """The new search's folder, and the flag that names it if the form does not."""
+    if output := settings.get("output"):
+        return SearchFolder(place(output)), []
+    folder = new_folder(Path(settings[SPACE]).stem, None)
+    if settings.get(ON) == "sagemaker":
+        bucket = settings["bucket"].removeprefix("s3://").strip("/")
+        name = settings.get("job_name", folder.path.name)
+        folder = SearchFolder(place(f"s3://{bucket}/tuneyard/{name}"))
+    return folder, ["--output", str(folder)]

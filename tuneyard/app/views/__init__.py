@@ -1,0 +1,1 @@
+"""What the app draws. Only these modules, and `serving`, know Streamlit."""

@@ -1,0 +1,148 @@
+"""The buttons of one search: stop, resume, extend, confirm, and the links out."""
+
+import streamlit as st
+
+from tuneyard.analysis.report import report_page
+from tuneyard.analysis.review import Review
+from tuneyard.app import continuing, processes, vault
+from tuneyard.app.mlflow_ui import MlflowUi
+from tuneyard.app.searches import Search
+from tuneyard.app.views.text import literal, note, notice, shell
+from tuneyard.console.commands import command
+from tuneyard.errors import TuneyardError
+from tuneyard.store.finalists import SEEDS, TOP
+
+_LIMITS = {
+    "trials": "Trials in all",
+    "stop": "Most epochs",
+    "time_budget": "Time budget in all (s)",
+}
+_TOKEN = "It asks for a token, which is in `~/.ray/auth_token` for a search on this machine."
+
+
+def _memory(search: Search) -> dict:
+    """What this tab has asked of the search."""
+    return st.session_state.setdefault(f"asked-{search.pulse.folder}", {})
+
+
+def buttons(search: Search, tracking: MlflowUi) -> None:
+    review, status, memory = search.review, search.status, _memory(search)
+    if not search.busy:
+        memory.pop("stopping", None)
+    unfinished = status in ("interrupted", "failed")
+    if search.busy and status not in ("finished", "failed"):
+        st.button("Stop", on_click=_stop, args=[search], help="Committed work is kept.")
+    elif unfinished:
+        arguments = [search, continuing.resume(search), tracking]
+        st.button("Resume", type="primary", on_click=_run, args=arguments, disabled=search.busy)
+    elif review is None and search.launch and not search.busy:
+        st.button("Remove from the list", on_click=_forget, args=[search.launch])
+    if search.on_sagemaker and not search.busy and status in ("interrupted", "unreadable"):
+        about = "The job may be waiting for instances, with nothing here following it."
+        st.button("Stop the job", on_click=_stop, args=[search], help=about)
+    if review is None:
+        return
+    if unfinished or status == "finished":
+        with st.popover("Extend", disabled=search.busy, key="extend", on_change="rerun"):
+            _extend(search, review, tracking)
+    if status == "finished":
+        with st.popover("Confirm", disabled=search.busy, key="confirm", on_change="rerun"):
+            _confirm(search, review, tracking)
+    if dashboard := search.pulse.dashboard:
+        st.link_button("Ray dashboard ↗", f"http://{dashboard}", help=_TOKEN)
+    if link := tracking.link(review.spec):
+        st.link_button("MLflow run ↗", link)
+    name = f"{search.folder.path.name}.html"
+    st.download_button("Report", lambda: report_page(review), name, "text/html", on_click="ignore")
+
+
+def _run(search: Search, arguments: list[str], tracking: MlflowUi) -> None:
+    st.session_state.update(extend=False, confirm=False)
+    _memory(search).clear()
+    secrets = tracking.environment | vault.of(search.pulse.folder)
+    try:
+        processes.start(search.folder, arguments, secrets)
+    except (TuneyardError, OSError) as error:
+        _memory(search)["error"] = str(error)
+
+
+def _stop(search: Search) -> None:
+    memory = _memory(search)
+    memory.clear()
+    try:
+        # Its launcher would only stop following it. Before the folder exists there is no job.
+        if search.on_sagemaker and (search.review or search.problem):
+            arguments = ["sagemaker", "stop", search.pulse.folder]
+            memory["errand"] = processes.Errand(arguments, vault.of(search.pulse.folder))
+        else:
+            processes.stop(search.folder)
+        memory["stopping"] = True
+    except (TuneyardError, OSError) as error:
+        memory["error"] = str(error)
+
+
+def _forget(launch: processes.Launch) -> None:
+    launch.forget()
+    st.query_params.clear()
+
+
+def have_news(search: Search) -> bool:
+    errand = _memory(search).get("errand")
+    return errand is not None and not errand.is_alive()
+
+
+def outcome(search: Search) -> None:
+    memory = _memory(search)
+    if have_news(search):
+        errand = memory.pop("errand")
+        memory["said" if errand.passed() else "error"] = errand.output().strip()
+    if "error" in memory:
+        notice(memory["error"], "error")
+    elif "said" in memory:
+        notice(memory["said"], "info")
+    elif "stopping" in memory or "errand" in memory:
+        notice("Stopping…", "info")
+
+
+def _extend(search: Search, review: Review, tracking: MlflowUi) -> None:
+    more: list[str] = []
+    for name, (now, proposed) in continuing.limits(review).items():
+        value = st.number_input(f"{_LIMITS[name]} (now {now:,})", now, value=proposed, width=340)
+        if value != now:
+            more += [f"--{name}", str(value)]
+    grown = []
+    for name, listed in continuing.listed_values(review).items():
+        typed = st.text_input(f"Values of {literal(name)}", listed, width=340)
+        if typed.strip() != listed:
+            grown.append(f"{name}=[{typed.replace(', ', ',')}]")
+    if review.spec.code.kind == "transformer":
+        note("The learning rate has decayed to zero, so more epochs need a new search.")
+    more += [word for values in grown for word in ("--set", values)]
+    _offer("Extend the search", search, [*continuing.resume(search), *more], tracking, bool(more))
+
+
+def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
+    note("Retrains the best settings and the default on fresh seeds, and says which really wins.")
+    if search.on_sagemaker:
+        note("This runs on this machine, not on SageMaker.")
+    last = review.confirmation
+    top = st.number_input("Best trials", 1, value=last.top if last else TOP, width=340)
+    seeds = st.number_input("Seeds for each", 2, value=last.seeds if last else SEEDS, width=340)
+    arguments = ["confirm", search.word, "--top", str(top), "--seeds", str(seeds)]
+    _offer("Retrain the finalists", search, arguments, tracking, True)
+
+
+def _offer(
+    label: str, search: Search, arguments: list[str], tracking: MlflowUi, ready: bool
+) -> None:
+    # As a callback it would miss a number that was typed just before the click.
+    if st.button(label, type="primary", disabled=not ready):
+        st.session_state["ordered"] = (search, arguments, tracking)
+        st.rerun()
+    shell(command(*arguments))
+
+
+def run_ordered() -> None:
+    """Before the page is drawn, while the pop-up can still be closed."""
+    if order := st.session_state.pop("ordered", None):
+        _run(*order)

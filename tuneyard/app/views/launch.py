@@ -1,0 +1,186 @@
+"""The Launch page: the form on the left, and on the right its command and what came of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import streamlit as st
+
+from tuneyard.app import processes, settings
+from tuneyard.app.mlflow_ui import MlflowUi
+from tuneyard.app.offer import Offer, offer
+from tuneyard.app.searches import pulse
+from tuneyard.app.settings import SPACE
+from tuneyard.app.views import launch_data, launch_place, launch_search
+from tuneyard.app.views.form import Form, fill
+from tuneyard.app.views.text import note, notice, shell
+from tuneyard.console.commands import command
+from tuneyard.console.tables import counted
+from tuneyard.errors import TuneyardError
+from tuneyard.plan.catalog import space_names
+from tuneyard.s3 import place
+from tuneyard.store.folder import SearchFolder
+
+_OWN = ".py"
+_TITLES = {"table": "Table", "text": "Text", "tokens": "Word tags"}
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """What Check or Start set going, for these arguments."""
+
+    arguments: list[str]
+    process: processes.Errand | processes.Launch
+
+
+def page(tracking: MlflowUi, show_search: Callable[[SearchFolder], None]) -> None:
+    if "given" not in st.session_state:
+        fill(st.query_params.to_dict())
+    form = Form()
+    left, right = st.columns([7, 4], gap="large")
+    with left:
+        offered = _form(form)
+    if st.query_params.to_dict() != form.settings:
+        st.query_params.from_dict(form.settings)
+    with right.container(key="outcome"):
+        _outcome(form, offered, tracking, show_search)
+
+
+def _form(form: Form) -> Offer:
+    def section(title: str) -> None:
+        st.subheader(title, anchor=False)
+
+    section("Task")
+    space = _space(form)
+    offered = offer(space)
+    note(offered.description)
+    form.scope = space if space != _OWN else ""
+    if offered.kind != "plain":
+        section("Data")
+        launch_data.data(form, offered)
+    if offered.kind == "transformer":
+        section("Model")
+        launch_data.model(form)
+    section("Hyperparameters")
+    launch_search.hyperparameters(form, offered)
+    section("Schedule")
+    launch_search.schedule(form, offered)
+    form.scope = ""
+    section("Run on")
+    launch_place.machines(form, offered)
+    section("Result")
+    launch_place.result(form, offered)
+    return offered
+
+
+def _space(form: Form) -> str:
+    names = [*_TITLES, *(name for name in space_names() if name not in _TITLES)]
+    titles = {name: f"Space {name}" for name in names} | _TITLES | {_OWN: "Your own"}
+    linked = form.given(SPACE) or "table"
+    initial = linked if linked in names else _OWN
+    space = form.view(SPACE, "Task", [*names, _OWN], initial, format_func=titles.get)
+    if space != _OWN:
+        form.settings[SPACE] = space
+    else:
+        file = "" if linked in names else linked
+        typed = form.draw(st.text_input, SPACE, file, "Space file", placeholder="my_space.py")
+        form.set(SPACE, typed)
+    return space
+
+
+def _outcome(
+    form: Form, offered: Offer, tracking: MlflowUi, show_search: Callable[[SearchFolder], None]
+) -> None:
+    arguments = settings.arguments(form.settings)
+    arguments += [] if "--mlflow" in " ".join(arguments) else tracking.flags
+    attempt: _Attempt | None = st.session_state.get("attempt")
+    starting = bool(attempt and _is_start(attempt) and attempt.process.is_alive())
+    with st.container(horizontal=True):
+        start = st.button("Start search", type="primary", width="stretch", disabled=starting)
+        about = "A dry run: reads the data and the model, and shows the plan."
+        check = st.button("Check", width="stretch", help=about, disabled=starting)
+
+    problems = offered.problems(form.settings) | form.problems
+    if start or check:
+        problems = form.missing | problems
+        attempt = None if problems else _begin(form, arguments, tracking, start)
+        st.session_state["attempt"] = attempt
+    else:  # An empty box is not yet a mistake.
+        problems = {n: p for n, p in problems.items() if n in form.settings or n in form.problems}
+    if problems:
+        first = next(iter(problems.values()))
+        notice(f"{counted(len(problems), 'setting')} to mend. {first}", "error")
+    if attempt and (attempt.arguments == arguments or _is_start(attempt)):
+        problems |= _follow(attempt, form, arguments, show_search)
+    form.complain({name: problem for name, problem in problems.items() if name in form.slots})
+
+    if trusted := settings.code_it_runs(form.settings):
+        notice(f"Check and Start run the code in {', '.join(trusted)}.", "warning")
+    if unused := _unused(form):
+        notice(f"The link's {', '.join(unused)} had no box here, and was left out.", "warning")
+    st.markdown("**The same from a terminal**")
+    shell(command(*arguments))
+    if form.secrets:
+        note(f"With {' and '.join(form.secrets)} set in the environment.")
+    note("The address of this page holds these settings, and no secret. Copy it to share them.")
+
+
+def _unused(form: Form) -> list[str]:
+    """Told once, since boxes also go when the user changes the task."""
+    given, told = st.session_state["given"], st.session_state.get("told")
+    st.session_state["told"] = st.session_state["edition"]
+    drawn = {*form.settings, *form.slots}
+    return [] if told == st.session_state["edition"] else [n for n in given if n not in drawn]
+
+
+def _is_start(attempt: _Attempt) -> bool:
+    return isinstance(attempt.process, processes.Launch)
+
+
+def _begin(form: Form, arguments: list[str], tracking: MlflowUi, start: bool) -> _Attempt | None:
+    secrets = tracking.environment | form.secrets
+    try:
+        if not start:
+            return _Attempt(arguments, processes.Errand([*arguments, "--dry_run"], secrets))
+        if region := form.settings.get("region"):
+            secrets["AWS_REGION"] = region  # Where the app will find the folder.
+        folder, output = settings.destination(form.settings)
+        return _Attempt(arguments, processes.start(folder, [*arguments, *output], secrets))
+    except (TuneyardError, OSError) as error:
+        notice(error, "error")
+        return None
+
+
+def _follow(
+    attempt: _Attempt, form: Form, arguments: list[str], show_search: Callable[[SearchFolder], None]
+) -> settings.Problems:
+    process = attempt.process
+    if isinstance(process, processes.Launch) and _has_begun(process):
+        del st.session_state["attempt"]
+        show_search(SearchFolder(place(process.folder)))
+    if process.is_alive():
+        _wait(process)
+        return {}
+    if attempt.arguments != arguments:
+        return {}
+    output = process.output()
+    if isinstance(process, processes.Errand) and process.passed():
+        notice("Everything checks out.", "success")
+        st.code(output.strip(), language=None, wrap_lines=True)
+        return {}
+    error = processes.error_in(output) or output[-2000:].strip() or "The program was stopped."
+    notice(error, "error")
+    name = settings.blame(error, form.settings, form.slots)
+    return {name: error} if name else {}
+
+
+def _has_begun(launch: processes.Launch) -> bool:
+    return pulse(SearchFolder(place(launch.folder))).changed_at is not None
+
+
+@st.fragment(run_every=0.5)
+def _wait(process: processes.Errand | processes.Launch) -> None:
+    if not process.is_alive() or (isinstance(process, processes.Launch) and _has_begun(process)):
+        st.rerun()
+    notice("Reading the data and checking the plan…", "info")
+    if isinstance(process, processes.Launch) and st.button("Cancel"):
+        processes.stop(SearchFolder(place(process.folder)))

@@ -1,0 +1,135 @@
+"""Tries a search's winner on a typed row or an uploaded file."""
+
+import atexit
+from collections.abc import Callable
+from contextlib import suppress
+
+import pandas as pd
+import streamlit as st
+
+from tuneyard.analysis.review import Review
+from tuneyard.app import sources, vault
+from tuneyard.app.predicting import SHOWN_ROWS, Answer, Winners
+from tuneyard.app.searches import Search
+from tuneyard.app.views.launch_data import first_rows
+from tuneyard.app.views.text import literal, note, notice, span, table
+from tuneyard.console.tables import counted, number
+from tuneyard.data.text.columns import lists_of
+from tuneyard.errors import TuneyardError
+from tuneyard.flags import ReadFlags
+from tuneyard.hooks import MANIFEST
+from tuneyard.manifest import read_manifest
+
+_WINNERS = Winners()
+atexit.register(_WINNERS.close)
+_LOADING = "Predicting. The first answer waits for the model to load."
+_MOST_BOXES = 60
+
+
+def panel(search: Search, review: Review) -> None:
+    if review.spec.code.kind == "plain":
+        note("A plain Trainable cannot predict here. Its winning checkpoint is in best/.")
+        return
+    if (exported := review.state.exported) is None:
+        note("The winner can be tried once the search has finished.")
+        return
+    with vault.reaching(search.pulse.folder):
+        manifest = read_manifest(search.folder.best / MANIFEST, "Delete best/ and resume.")
+    if manifest.get("model"):
+        notice("Predicting runs the code in this search's best/code.", "warning")
+    model = (search.pulse.folder, exported.at)
+    answers = st.session_state.setdefault(f"answers-{model}", {})
+    left, right = st.columns([3, 2], gap="large")
+    with left:
+        if (row := _typed_row(review, manifest["inputs"])) is not None:
+            answers["typed"] = row, _attempt(lambda: _WINNERS.typed(*model, row))
+        if "typed" in answers:
+            _show_typed(*answers["typed"])
+    with right, st.form("upload"):
+        file = st.file_uploader("Or a file of rows, in any format that a search reads")
+        if st.form_submit_button("Predict the file"):
+            answers["file"] = "Choose a file first."
+            if file:
+                answers["file"] = _attempt(
+                    lambda: _WINNERS.uploaded(*model, file.name, file.getvalue())
+                )
+    if "file" in answers:
+        _show_file(answers["file"])
+
+
+def _attempt(predict: Callable[[], Answer]) -> Answer | str:
+    try:
+        with st.spinner(_LOADING):
+            return predict()
+    except (TuneyardError, OSError) as error:
+        return str(error)
+
+
+def _typed_row(review: Review, inputs: list[str]) -> dict[str, str] | None:
+    if len(inputs) > _MOST_BOXES:
+        note(f"The model takes {len(inputs):,} columns, which are too many to type.")
+        return None
+    with st.form("typed"):
+        if review.spec.code.kind == "transformer":
+            row = {name: st.text_area(literal(name), key=f"typed-{name}") for name in inputs}
+        else:
+            example, row = _example(review), {}
+            cells = [cell for _ in inputs[::4] for cell in st.columns(4)]
+            for name, cell in zip(inputs, cells, strict=False):
+                value, key = example.get(name, ""), f"typed-{review.spec.id}-{name}"
+                row[name] = cell.text_input(literal(name), value, key=key)
+        return row if st.form_submit_button("Predict", type="primary") else None
+
+
+def _example(review: Review) -> dict[str, str]:
+    """The training file's first row, if it is at hand, to show how each column is written."""
+    data = review.spec.data
+    read = {name: data[name] for name in ("data", *ReadFlags.model_fields) if data.get(name)}
+    if sources.is_harmless(read.get("data", "://")):
+        with suppress(TuneyardError, OSError):
+            row = first_rows(read, False, sources.changed_at(read["data"])).frame.iloc[0]
+            return {str(name): str(value) for name, value in row.dropna().items()}
+    return {}
+
+
+def _answered(answer: Answer | str) -> Answer | None:
+    if isinstance(answer, str):
+        notice(answer, "error")
+        return None
+    for warning in answer.warnings:
+        notice(warning, "warning")
+    return answer
+
+
+def _show_typed(row: dict[str, str], given: Answer | str) -> None:
+    if not (answer := _answered(given)):
+        return
+    predicted = answer.frame.astype(object).iloc[0].to_dict()
+    if isinstance(tags := predicted.get("prediction"), list):
+        words = lists_of(pd.Series(list(row.values())))[0]
+        table(["word", "tag"], zip(words, tags, strict=True), "ty-prediction")
+        return
+    cards = "".join(
+        f"<div>{span(name, 'ty-note')}{span(_spelled(name, value), 'ty-figure')}</div>"
+        for name, value in predicted.items()
+    )
+    st.html(f'<div class="ty-facts ty-prediction">{cards}</div>')
+
+
+def _spelled(name: str, value: object) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.1%}" if name.startswith("confidence") else number(value)
+
+
+def _show_file(given: Answer | str) -> None:
+    if not (answer := _answered(given)):
+        return
+    with st.container(horizontal=True, vertical_alignment="center"):
+        name = "predictions.csv"
+        st.download_button("Download predictions.csv", answer.csv or b"", name, on_click="ignore")
+        shown = f" The first {SHOWN_ROWS} are shown." if answer.rows > SHOWN_ROWS else ""
+        note(f"Predicted {counted(answer.rows, 'row')}.{shown}")
+    names = list(answer.frame.columns)
+    first = [name for name in names if name.startswith(("prediction", "confidence"))]
+    st.dataframe(answer.frame[first + [n for n in names if n not in first]], hide_index=True)
