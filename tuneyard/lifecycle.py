@@ -1,6 +1,5 @@
 """A search from first to last: plan, create or reopen the folder, run, mirror, sum up."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -73,15 +72,14 @@ def _carry_out(planner: Callable[[Path], Plan]) -> Results:
                 terminal.say("Dry run: nothing was started or created.")
                 return Results(folder.path, SearchState(plan.spec))
             progress = Progress(terminal, cluster.allotment.concurrency)
-            with _held(plan, terminal), ExitStack() as before_unlocking, progress:
-                # No worker may outlive the lock, and Ray can stop while the mirror catches up.
-                before_unlocking.callback(cluster.stop)
+            with _held(plan, terminal) as mirror, ExitStack() as before_unlocking, progress:
+                before_unlocking.callback(cluster.stop)  # No worker may outlive the lock.
                 state = run_search(_ledger(plan, terminal), cluster, job, progress, signals)
-                report = _Report(folder)
+                if mirror:
+                    mirror.hurry()
+                _write_report(folder, terminal)
                 if plan.command.keep_alive:
                     before_unlocking.pop_all()
-            if problem := report.finish():
-                terminal.warn(problem)
             print_summary(terminal, state, folder)
             if repo:
                 push_winner(folder, repo, terminal)
@@ -115,30 +113,17 @@ def _ledger(plan: Plan, terminal: Terminal) -> Ledger:
     return RepeatLedger(plan.folder, terminal.warn, plan.shortlist, judge)
 
 
-class _Report:
-    """Written beside the waits for Ray to stop and for the mirror, so it adds little time."""
+def _write_report(folder: SearchFolder, terminal: Terminal) -> None:
+    """A fault here must not fail a finished search."""
+    try:
+        from tuneyard.analysis.report import write_report
 
-    def __init__(self, folder: SearchFolder) -> None:
-        self._folder = folder
-        self._problem: str | None = None
-        self._thread = threading.Thread(target=self._write, daemon=True)
-        self._thread.start()
-
-    def _write(self) -> None:
-        try:
-            from tuneyard.analysis.report import write_report  # Its imports take time too.
-
-            write_report(self._folder)
-        except Exception as error:
-            self._problem = (
-                f"The report could not be written ({type(error).__name__}: {error}). The results "
-                f"are whole. To try again: {command('report', self._folder)}"
-            )
-
-    def finish(self) -> str | None:
-        """Waits for it. Returns what went wrong, which must not fail a finished search."""
-        self._thread.join()
-        return self._problem
+        write_report(folder)
+    except Exception as error:
+        terminal.warn(
+            f"The report could not be written ({type(error).__name__}: {error}). The results "
+            f"are whole. To try again: {command('report', folder)}"
+        )
 
 
 def _too_small(plan: Plan, job: Job) -> list[str]:
@@ -167,7 +152,7 @@ def _begun(folder: SearchFolder) -> bool:
 
 
 @contextmanager
-def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
+def _held(plan: Plan, terminal: Terminal) -> Iterator[MirrorProcess | None]:
     """Writes and locks the folder, and mirrors it for as long as the search runs."""
     folder, mirror, interrupted = plan.folder, None, False
     listed = plan.shortlist
@@ -180,7 +165,7 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[None]:
                 raise SearchFailed(storage_failure(error)) from None
             recent.remember(folder)
             mirror = MirrorProcess(folder, plan.tracking_uri) if plan.tracking_uri else None
-            yield
+            yield mirror
     except Interrupted as interrupt:
         interrupted = True
         if _begun(folder):

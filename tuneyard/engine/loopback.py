@@ -1,5 +1,6 @@
 """Starts a Ray cluster that listens and connects on loopback only, and leaves nothing behind."""
 
+import gc
 import logging
 import os
 import secrets
@@ -93,6 +94,7 @@ def _shut_down(started: set[psutil.Process]) -> None:
         with suppress(psutil.Error):
             processes |= set(process.children(recursive=True))
     try:
+        gc.collect()  # Were another thread to free a Ray handle in mid-shutdown, Ray would exit.
         ray.shutdown()
     finally:
         for process in processes:

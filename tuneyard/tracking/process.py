@@ -38,6 +38,12 @@ class MirrorProcess:
         """Seconds to wait at a search's end. A file always answers; a server may never."""
         return 120 if sqlite_file(self._uri) else 5
 
+    def hurry(self) -> None:
+        """Says that the journal is complete, so that it catches up while the search winds down."""
+        if self._process.stdin:
+            self._process.stdin.close()
+            self._process.stdin = None
+
     def finish(self, seconds: float | None, leave_running: bool = False) -> str | None:
         """Lets it catch up. Returns what kept it from doing so, if anything did."""
         store = without_password(self._uri)
