@@ -19,15 +19,17 @@ import pytest
 
 from support.cluster import SUPPORT
 from support.nodes import kill_families
+from support.running import ROOT
 from tuneyard.s3 import download, place
 
 HOSTS = ("127.0.0.1", "localhost")
+_PACKAGES = ("tuneyard", "data", "models", "search_spaces", "trainables")
 
 
 class Container:
-    """One host, started as SageMaker would start it. It can read nothing in `hidden`."""
+    """One host, started as SageMaker would start it. It cannot read the checkout's Tuneyard."""
 
-    def __init__(self, request, name, hosts, hidden):
+    def __init__(self, request, name, hosts):
         # Ray's sockets go here, and their paths must be short.
         self.root = Path(tempfile.mkdtemp(prefix="ml"))
         for folder in ("input/config", "output", "model", "home", "tmp"):
@@ -44,9 +46,11 @@ class Container:
             "PATH": os.environ["PATH"],
             "HOME": str(self.root / "home"),
             "TMPDIR": str(self.root / "tmp"),
-            "PIP_NO_INDEX": "1",  # The libraries are there already, as in an image of one's own.
+            # The libraries are there already, as in an image of one's own.
+            "PIP_NO_INDEX": "1",
+            "PIP_NO_DEPS": "1",
             "PYTHONPATH": str(shutil.copytree(SUPPORT / "node_site", self.root / "site")),
-            "HIDDEN_FROM_NODES": os.pathsep.join(map(str, [SUPPORT.parents[1], *hidden])),
+            "HIDDEN_FROM_NODES": os.pathsep.join(str(ROOT / name) for name in _PACKAGES),
             "TEST_NODE": name,
         }
         program = [sys.executable, script.replace("/opt/ml", str(self.root))]
@@ -77,11 +81,11 @@ class Job:
         self.request, self.description = request, description
         self.containers, self.past = [], []
 
-    def start(self, hidden=()):
+    def start(self):
         """Again, it is what follows a spot interruption: new machines, with empty disks."""
         hosts = HOSTS[: self.request["ResourceConfig"]["InstanceCount"]]
         self.past += self.containers
-        self.containers = [Container(self.request, name, hosts, hidden) for name in hosts]
+        self.containers = [Container(self.request, name, hosts) for name in hosts]
         self.description = None
 
     def interrupt(self):

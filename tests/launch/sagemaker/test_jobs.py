@@ -32,14 +32,15 @@ def test_two_hosts_are_interrupted_and_go_on_with_no_committed_epoch_lost(
     with (
         log.with_suffix(".output").open("w") as said,
         subprocess.Popen(
-            program("sagemaker", "placed.py", *flags), cwd=home, stdout=said, stderr=said
+            program("sagemaker", home / "placed.py", *flags), stdout=said, stderr=said
         ) as process,
     ):
         try:
             launcher = GatedSearch(process, log)
             launcher.wait_until(lambda: "Starting" in launcher.said())
             (job,) = sagemaker.jobs
-            job.start(hidden=[home])
+            shutil.rmtree(home)
+            job.start()
             meeting = place(output) / "sagemaker" / job.request["TrainingJobName"] / "head.json"
 
             def epochs():
@@ -52,6 +53,12 @@ def test_two_hosts_are_interrupted_and_go_on_with_no_committed_epoch_lost(
                 for one in container.leftovers()
                 if one.name() == "raylet" and one.info["environ"]["RAY_AUTH_MODE"] == "token"
             }
+            listening = {
+                end.laddr.ip
+                for container in job.containers
+                for one in container.leftovers()
+                for end in one.net_connections("tcp")
+            }
             committed = status(output)["trials"]
             assert job.interrupt() == [143, 143]
             assert status(output)["state"] == "interrupted"
@@ -62,7 +69,7 @@ def test_two_hosts_are_interrupted_and_go_on_with_no_committed_epoch_lost(
             dead_claim = place(output) / ".tuneyard.lease" / "dead"
             dead_claim.write_bytes(b"held\n")
             meeting.write_bytes(b'{"host": "127.0.0.1", "port": 9, "token": "old"}')
-            job.start(hidden=[home])
+            job.start()
             launcher.finish()
         finally:
             process.kill()
@@ -73,12 +80,13 @@ def test_two_hosts_are_interrupted_and_go_on_with_no_committed_epoch_lost(
     assert set(Counter(log.read_text().splitlines()).values()) == {1}, "an epoch ran twice"
     assert {one["node"] for one in launcher.at_gate()[:2]} == {"127.0.0.1", "localhost"}
     for one in launcher.places():
-        assert "/tuneyard-job-" in one["code"][0] and not one["code"][1].startswith(str(home))
+        assert "/tuneyard-job-" in one["code"][0]
     assert "Winner: trial" in launcher.said()
     assert not dead_claim.exists() and not meeting.exists()
     winner = (place(output) / "best" / "position").read_bytes()
     assert (job.containers[0].root / "model" / "position").read_bytes() == winner
 
+    assert listening and all(ip.endswith("127.0.0.1") for ip in listening)
     (token,) = tokens
     roots = [local_copy(place(output)), *(one.root for one in job.past + job.containers)]
     files = [path for root in roots for path in root.rglob("*") if path.is_file()]

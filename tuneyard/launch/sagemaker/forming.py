@@ -26,7 +26,17 @@ from tuneyard.scratch import scratch_folder
 PATIENCE = 20 * 60
 """Seconds to wait for another host, which may still be installing."""
 
-_LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_REACHES_OUT = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+"""At 0, on any system, Ray keeps to 127.0.0.1. At 1 it swaps that for the machine's address."""
+
+# `ray start` lets no second node join while it keeps to loopback, though Ray itself can run so.
+_JOIN_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda address=None: "127.0.0.1"
+main()
+"""
 _Found = TypeVar("_Found")
 
 
@@ -118,15 +128,18 @@ def _node(address: str, token: str, options: list[str]) -> Iterator[Callable[[],
     """Runs Ray on this host. Gives a way to ask whether it still does."""
     # Ray reads some of these when it is imported.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token, RAY_USAGE_STATS_ENABLED="0")
-    os.environ[_LOOPBACK_ONLY] = "0" if address.startswith("127.") else "1"
+    on_loopback = address == "127.0.0.1"
+    os.environ[_REACHES_OUT] = "0" if on_loopback else "1"
     from tuneyard.engine.loopback import private_settings
 
-    program = [sys.executable, "-m", "ray.scripts.scripts", "start", *options]
+    plain = "--head" in options or not on_loopback
+    ray = ["-m", "ray.scripts.scripts"] if plain else ["-c", _JOIN_ON_LOOPBACK]
+    program = [sys.executable, *ray, "start", *options]
     program += [f"--node-ip-address={address}", "--dashboard-agent-listen-port=0"]
-    program += ["--min-worker-port=0", "--max-worker-port=0"]
+    program += ["--min-worker-port=0", "--max-worker-port=0", "--log-color=false"]
     with scratch_folder() as scratch, (scratch / "ray.log").open("w+") as log:
         variables = os.environ | private_settings(scratch)
-        variables[_LOOPBACK_ONLY] = os.environ[_LOOPBACK_ONLY]
+        variables |= {_REACHES_OUT: os.environ[_REACHES_OUT]}
         # Ray's processes outlive this command, but stay in its session.
         start = subprocess.Popen(
             program, env=variables, stdout=log, stderr=log, start_new_session=True
