@@ -17,6 +17,9 @@ from tuneyard.analysis.confirmation import read_confirmation
 from tuneyard.cli.main import run
 from tuneyard.errors import SearchFailed
 from tuneyard.params import Choice
+from tuneyard.plan.resume import plan_resume
+from tuneyard.s3 import place
+from tuneyard.spec import Code
 from tuneyard.store.leaderboard import Results
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
@@ -187,10 +190,10 @@ def test_fault_that_fails_every_finalist_stops_the_confirmation_and_is_not_held_
 
 @pytest.mark.parametrize("point", [None, {}])
 def test_equal_constant_scores_tie_in_the_leaderboards_order_with_no_default(tmp_path, point):
-    folder = searched(tmp_path / "s", default_point=point)
+    folder = searched(tmp_path / "s", lambda ticket, epoch: 0.1, default_point=point)
     simulate_confirm(folder, lambda ticket, epoch: 0.1)
     confirmation = found(folder)
-    assert [one.trial for one in [confirmation.leader, *confirmation.tied]] == [2, 1, 3]
+    assert [one.trial for one in [confirmation.leader, *confirmation.tied]] == [0, 1, 2]
     assert (confirmation.default, confirmation.gain) == (None, None)
     assert "No score changed with the seed" in confirmation.verdict()[-1]
 
@@ -211,8 +214,11 @@ def test_extension_that_changes_the_finalists(folder, value, winner, said, repea
     assert (exported(folder), found(folder).outdated) == (then, None)
 
 
-def test_extension_sets_an_unfinished_confirmation_aside(folder):
+def test_resume_finishes_an_unfinished_confirmation_and_an_extension_sets_it_aside(folder):
+    change(folder, code=Code(trainable="ray.tune:Trainable"), mlflow="off")
     simulate_confirm(folder, lucky, reports=3)
+    assert plan_resume(folder, None, {"cpu": 2}, folder.path).shortlist.trials == [2, 1, 3, 0]
+    assert plan_resume(folder, None, {"x": [*VALUES, 0.8]}, folder.path).shortlist is None
     assert (extend(folder, 0.8), found(folder).done) == (STOP, 1)
     assert simulate_confirm(folder, lucky) == 4 * 5 * STOP - 5
 
@@ -224,6 +230,21 @@ def test_higher_stop_outdates_the_repeats_that_it_would_have_lengthened(folder):
     assert "--stop has since been raised to 5" in found(folder).outdated
     assert simulate_confirm(folder, lucky) == 4 * 5 * 5
     assert (exported(folder), folder.read_state().export.epoch) == (1, 5)
+
+
+@pytest.mark.slow
+def test_killed_confirmation_goes_on_in_a_folder_on_s3(bucket):
+    folder = make_folder(place(f"{bucket}/s"), trials=2, stop=1)
+
+    def turned(ticket, epoch):
+        return -ticket.trial if ticket.repeat else ticket.trial
+
+    with folder.lock():
+        simulate(folder, turned)
+        simulate_confirm(folder, turned, seeds=2, reports=1)
+        assert simulate_confirm(folder, turned) == 3
+    assert (folder.best / "weights").read_bytes() == b"1r1"
+    assert checkpoint_names(folder) == ["t0-e1", "t0r1-e1", "t1-e1", "t1r1-e1"]
 
 
 def test_plain_resume_restores_a_confirmed_winner_that_was_lost(folder):

@@ -15,7 +15,6 @@ from support.running import SPACES, program, status
 
 import tuneyard
 from tuneyard.cli.main import run
-from tuneyard.s3 import place
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
@@ -31,14 +30,14 @@ def mlflow_runs(uri):
     return {run.info.run_name: run for run in runs}, client
 
 
-def test_killed_confirmation_goes_on_and_all_agree_on_its_winner(tmp_path, capsys):
+def test_killed_confirmation_goes_on_and_all_agree_on_its_winner(tmp_path, capsys, monkeypatch):
     log, hold, uri = tmp_path / "log", tmp_path / "log.hold", f"sqlite:///{tmp_path}/mlflow.db"
-    assert tuneyard.search(LUCKY, log=str(log), output="s").best.trial == 2
+    assert tuneyard.search(LUCKY, log=str(log), concurrency=1, output="s").best.trial == 2
     said = capsys.readouterr().out
     assert "confirm s\n" in said and "s/report.html" in said
 
     hold.touch()
-    command = ["confirm", "s", "--seeds", "3", "--concurrency", "1"]
+    command = ["confirm", "s", "--seeds", "3"]
     with subprocess.Popen(program(*command), stdout=subprocess.DEVNULL) as process:
         try:
             while "trial_1r2 2" not in log.read_text():
@@ -73,25 +72,17 @@ def test_killed_confirmation_goes_on_and_all_agree_on_its_winner(tmp_path, capsy
     assert repeat.data.tags["mlflow.parentRunId"] == runs["trial 1"].info.run_id
     assert [p.step for p in client.get_metric_history(repeat.info.run_id, "val_loss")] == [1, 2]
 
+    monkeypatch.setattr("tuneyard.analysis.report.write_report", lambda folder: 1 / 0)
     assert run([*command, "--mlflow", "off"]) == 0
+    assert "Warning: The report could not be written" in capsys.readouterr().out
     assert tuneyard.search(resume="s").best.trial == 1
     assert (status("s"), Counter(log.read_text().splitlines())) == (found, epochs)
-
-
-def test_confirmation_on_s3_outlives_a_fault_in_the_report(bucket, monkeypatch, capsys):
-    monkeypatch.setattr("tuneyard.analysis.report.write_report", lambda folder: 1 / 0)
-    tuneyard.search(LUCKY, output=f"{bucket}/s")
-    assert run(["confirm", f"{bucket}/s", "--top", "2", "--seeds", "2"]) == 0
-    assert capsys.readouterr().out.count("Warning: The report could not be written") == 2
-    best = status(f"{bucket}/s")["best"]
-    assert best["trial"] == 1
-    assert float(place(f"{bucket}/s/best/loss").read_bytes()) + 1 / 2 == best["metrics"]["val_loss"]
 
 
 def test_keras_winner_predicts_as_its_repeat_scored(shop_files):
     grid = {"layers": [8], "batch_size": 64, "optimizer": "SGD", "lr": [1e-6, 0.05]}
     flags = {"target": "rent", "drop": "band", "stop": 3, "mlflow": "off", "output": "s"}
-    before = tuneyard.search("a", **shop_files, **grid, **flags).best
+    before = tuneyard.search("a", **shop_files, **grid, **flags, concurrency=1).best
     # Gives the setting that learns nothing the luck to top the leaderboard.
     journal, luck = Path("s/journal/000001.jsonl"), status("s")["trials"][0]["history"][-1]
     journal.write_text(journal.read_text().replace(repr(luck["val_loss"]), "0.0"))

@@ -39,7 +39,8 @@ def judge(state: SearchState, listed: Shortlist) -> Confirmed:
     # Another finalist's own weights may be deleted, or pruned short. Its best repeat's are kept.
     repeats = (repeat for repeat in state.repeats.values() if repeat.number == leader.trial)
     chosen = state.ranked(repeat for repeat in repeats if repeat.ending)[0]
-    repeat = None if leader.trial == first else chosen.repeat
+    keeps_its_own = leader.trial == first and state.trials[first].ending != "time_budget"
+    repeat = None if keeps_its_own else chosen.repeat
     return Confirmed(
         trial=leader.trial, repeat=repeat, shortlist=listed, finalists=finalists, gain=gain
     )

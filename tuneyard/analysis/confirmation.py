@@ -84,6 +84,9 @@ class Confirmation:
             return ["The search has no result for a default point, so the gain is unknown."]
         if self.gain is None:
             return []  # The remark on its lost repeats says why.
+        if self.gain.mean < 0:
+            ahead = number(-self.gain.mean)
+            return [f"Where it gave a score, the default point was ahead of the leader by {ahead}."]
         gain = f"{number(self.gain.mean)} in {self.metric} over the default point"
         if self.gain.interval is None:
             return [f"Tuning gained {gain}, on too few scores for an interval."]

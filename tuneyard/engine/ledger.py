@@ -54,13 +54,13 @@ class Ledger:
     def begin(self, notices: list[str]) -> None:
         state, budget = self.state, self.spec.time_budget
         self._record(self._opening(notices))
+        self._take_stock()
         self._deadline = budget and state.last_at + budget - state.seconds
         self._holders = {trial.key: trial for trial in state.kept()}
         names = {saved.name for trial in self._holders.values() for saved in trial.checkpoints}
         self.folder.checkpoints.sweep(names | {START})
         for trial in state.trials.values():
             self._asha.prunes(trial.number, trial.history)
-        self._take_stock()
 
     def _opening(self, notices: list[str]) -> Started:
         state, budget = self.state, self.spec.time_budget
@@ -181,6 +181,8 @@ class Ledger:
         )
         if epochs.checkpoint:
             del self._losses[trial.key]
+        if ending:
+            self._take_stock()
 
         # Only now is it safe to delete what the record replaces.
         self._holders = {kept.key: kept for kept in self.state.kept(self._holders.values())}
@@ -188,8 +190,6 @@ class Ledger:
             self.folder.checkpoints.remove(name)
         if ending and epochs.checkpoint and not self.spec.checkpoint_at_end:
             self.folder.checkpoints.remove(epochs.checkpoint.name, "last")
-        if ending:
-            self._take_stock()
 
     def _checkpoints_on_disk(self) -> set[str]:
         return {saved.name for trial in self._holders.values() for saved in trial.checkpoints}

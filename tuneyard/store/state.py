@@ -176,7 +176,7 @@ class SearchState:
         among = self.trials.values() if trials is None else trials
         return sorted(
             (trial for trial in among if trial.can_win),
-            key=lambda trial: (self.spec.cost(trial.best_score or 0), trial.number, trial.repeat),
+            key=lambda one: (self.spec.cost(one.best_score or 0), one.number, one.repeat or 0),
         )
 
     @property
