@@ -5,6 +5,7 @@ from typing import Any
 
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.hooks import Config
+from tuneyard.models.keras.dropout import VariableDropout
 from tuneyard.models.keras.framework import keras, tf
 from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.network import Inputs, Network, built_in_network, own_network
@@ -34,7 +35,7 @@ class BuiltInStep(Step):
     """Trains the built-in MLP. Its rates are variables, so one trace serves many trials."""
 
     def __init__(self, encoder: TableEncoder, config: Config, seed: int) -> None:
-        self.network = built_in_network(encoder, config, seed, _VariableDropout)
+        self.network = built_in_network(encoder, config, seed, VariableDropout)
         self.optimizers = [_optimizer(config)]
         self._task = encoder.task
         self._decay = keras.Variable(config["weight_decay"], dtype="float32", trainable=False)
@@ -45,7 +46,7 @@ class BuiltInStep(Step):
     @property
     def variables(self) -> list[keras.Variable]:
         layers = self.network.body.layers
-        rates = [layer.rate for layer in layers if isinstance(layer, _VariableDropout)]
+        rates = [layer.rate for layer in layers if isinstance(layer, VariableDropout)]
         return [*super().variables, *rates, self._decay.value]
 
     def __call__(self, inputs: Inputs, targets: tf.Tensor, shares: tf.Tensor) -> tuple[Any, Any]:
@@ -104,24 +105,6 @@ class OwnStep(Step):
             _descend(tape, loss, self.network.front_weights, self.optimizers[1])
         self.network.body.train_step((matrix, targets))
         return loss, outputs
-
-
-class _VariableDropout(keras.Layer):
-    """Dropout whose rate can change after tracing. The stock layer bakes its rate in."""
-
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        self.rate = tf.Variable(rate, dtype=tf.float32, trainable=False)
-        self.seeds = keras.random.SeedGenerator()
-
-    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-        if not training:
-            return inputs
-        kept = keras.random.uniform(tf.shape(inputs), seed=self.seeds) >= self.rate
-        return inputs * (tf.cast(kept, inputs.dtype) / (1 - self.rate))
-
-    def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
-        return input_shape
 
 
 def _optimizer(config: Config) -> keras.Optimizer:
