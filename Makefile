@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint install constraints
+.PHONY: demo test quick lint install bench constraints
 
 demo: install
 	$(BIN)/python tune_main.py a
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: install
 	$(BIN)/pytest -m "not slow"
@@ -17,6 +17,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python benchmarks/side_by_side.py
 
 # `make install GPU=keras` adds CUDA for TensorFlow. torch comes with its own.
 install: .venv/installed

@@ -1,12 +1,13 @@
-"""Checks that a trial costs no more in a long search than in a short one.
+"""Ten times the trials, ten times the rows, and how many results the driver can take.
 
-python benchmarks/growth.py [random|tpe]
+python benchmarks/growth.py [trials] [rows]
 """
 
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -33,26 +34,45 @@ class Cheap(tune.Trainable):
 SPACE = SearchSpace(Cheap, {"x": tune.uniform(0, 1)}, metric="val_loss", schedule="asha", stop=9)
 
 
-def measure(trials: int, sampler: str) -> None:
+def measure(trials, sampler):
     """Start-up is left out of the time per trial, since it would flatter the long search."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, Path(__file__).parents[1] / "tune_main.py", __file__]
         command += ["--trials", str(trials), "--sampler", sampler, "--output", "s"]
-        began, memory = time.monotonic(), 0
+        memory, cpu = 0, {}
         driver = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
         while driver.poll() is None:
             memory = max(memory, driver.memory_info().rss)
-            time.sleep(0.2)
+            cpu[time.time()] = sum(driver.cpu_times()[:2])
+            time.sleep(0.1)
         search = SearchFolder(Path(folder) / "s")
-        state = search.read_state()
-        times = [at for trial in state.trials.values() for at in trial.times]
+        times = [line.at for line in search.journal_reader().read() if line.type == "committed"]
+        used = [seconds for at, seconds in cpu.items() if times[0] <= at <= times[-1]]
         print(
-            f"{len(state.trials)} trials: {1000 * (max(times) - min(times)) / trials:.0f} ms each, "
-            f"{time.monotonic() - began:.0f} s in all, driver {memory >> 20} MiB, "
+            f"{sampler}, {trials} trials: {1000 * (times[-1] - times[0]) / trials:.0f} ms each, "
+            f"{len(times) / (used[-1] - used[0]):.0f} results per second of the driver's core, "
+            f"driver {memory >> 20} MiB, "
             f"{len(list(search.checkpoints.folder.iterdir()))} checkpoints"
         )
 
 
+def trials():
+    for sampler in ("random", "tpe"):
+        for count in (100, 1000):
+            measure(count, sampler)
+
+
+def rows():
+    """The Keras grid of `side_by_side.py`."""
+    import side_by_side
+    import workloads
+
+    _, commands = side_by_side.WORK["keras"]
+    write_rows = partial(workloads.write_table, train_rows=10 * workloads.TRAIN_ROWS)
+    seconds, score = side_by_side.measure("tuneyard", commands["tuneyard"], write_rows)
+    print(f"Ten times the rows: {seconds:.0f} s, score {score:.4f}")
+
+
 if __name__ == "__main__":
-    for count in (100, 1000):
-        measure(count, sys.argv[1] if sys.argv[1:] else "random")
+    for name in sys.argv[1:] or ["trials", "rows"]:
+        {"trials": trials, "rows": rows}[name]()

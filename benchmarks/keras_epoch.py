@@ -1,9 +1,8 @@
-"""Times Tuneyard's Keras epoch beside `fit(epochs=1)`, and a whole grid, on one core.
+"""Times Tuneyard's Keras epoch beside `fit(epochs=1)`, on one core.
 
-python benchmarks/keras_epoch.py [epochs] [grid] [xla] [memory]
+python benchmarks/keras_epoch.py [epochs] [xla] [memory]
 """
 
-import itertools
 import os
 import statistics
 import sys
@@ -12,8 +11,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import psutil
+from threadpoolctl import threadpool_limits
+from workloads import FEATURES, TRAIN_ROWS, write_table
 
 from tuneyard.data.table.arrays import TableData
 from tuneyard.data.table.prepare import prepare_table
@@ -26,17 +26,11 @@ from tuneyard.models.keras.settings import complete
 from tuneyard.models.keras.steps import BuiltInStep
 from tuneyard.models.keras.trainer import KerasTrainer
 
-TRAIN_ROWS, VAL_ROWS, FEATURES = 20_000, 2_500, 12
-
 
 def prepare(folder):
-    rng = np.random.default_rng(0)
-    for name, rows in [("train", TRAIN_ROWS), ("val", VAL_ROWS)]:
-        x = rng.normal(size=(rows, FEATURES))
-        y = np.sin(x[:, 0]) + x[:, 1] * x[:, 2] + rng.normal(scale=0.1, size=rows)
-        pd.DataFrame(x).add_prefix("x").assign(y=y).to_parquet(folder / f"{name}.parquet")
+    write_table(folder)
     flags = TableFlags(
-        data=str(folder / "train.parquet"), val={"val": str(folder / "val.parquet")}, target="y"
+        data=str(folder / "train.csv"), val={"val": str(folder / "val.csv")}, target="y"
     )
     (folder / "prepared").mkdir()
     prepare_table(flags, 0, folder / "prepared")
@@ -63,16 +57,22 @@ def epochs(trainer, data):
         ]
         ours, fit = map(statistics.median, zip(*pairs[1:], strict=True))
         print(f"{layers} at {batch_size}: {ours:.4f} s, fit {fit:.4f} s, {fit / ours:.1f}x")
+        print(
+            f"  its hidden layer's matrix products alone: {products(layers[0], batch_size):.4f} s"
+        )
 
 
-def grid(trainer, data):
-    """Two shapes, three learning rates and two batch sizes for 60 epochs, compiling included."""
-    start = time.process_time()
-    for width, lr, batch_size in itertools.product([64, 128], [1e-4, 1e-3, 1e-2], [128, 256]):
-        trainer.start({"layers": [width, width], "lr": lr, "batch_size": batch_size}, 0, 60)
-        for epoch in range(1, 61):
-            trainer.train_epoch(epoch)
-    print(f"12 trials of 60 epochs: {time.process_time() - start:.1f} core-seconds")
+def products(width, batch_size):
+    """The floor: one product forward and two backward for each batch, in NumPy's BLAS."""
+    rows, weights = np.ones((batch_size, width), "float32"), np.ones((width, width), "float32")
+    slopes = rows.copy()
+
+    def epoch():
+        for _ in range(TRAIN_ROWS // batch_size):
+            _ = rows @ weights, rows @ weights.T, rows.T @ slopes
+
+    with threadpool_limits(1):
+        return statistics.median(seconds(epoch) for _ in range(7))
 
 
 def xla(trainer, data):
@@ -101,8 +101,8 @@ def memory(trainer, data):
 
 
 def main():
-    parts = {part.__name__: part for part in (epochs, grid, xla, memory)}
-    names = sys.argv[1:] or ["epochs", "grid"]
+    parts = {part.__name__: part for part in (epochs, xla, memory)}
+    names = sys.argv[1:] or ["epochs"]
     if unknown := set(names) - set(parts):
         sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from: {', '.join(parts)}.")
     if hasattr(os, "sched_setaffinity"):

@@ -1,0 +1,50 @@
+"""Sets a whole search beside the same epochs in bare compiled loops, with nothing around them.
+
+python benchmarks/limit.py SPACE [flags]
+
+Any Keras search will do. Paths must be absolute.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from searches import run_search
+
+from tuneyard.data.table.prepare import prepare_table
+from tuneyard.flags import TableFlags
+from tuneyard.hooks import Workplace
+
+
+def bare_seconds(state):
+    """Each trial's epochs at the median pace of three, after one that compiles."""
+    from tuneyard.models.keras.trainer import KerasTrainer
+
+    total = 0.0
+    with tempfile.TemporaryDirectory() as folder:
+        prepare_table(TableFlags(**state.spec.data), state.spec.seed, Path(folder))
+        trainer = KerasTrainer(Workplace(Path(folder), threads=1))
+        for trial in state.trials.values():
+            trainer.start(trial.config, trial.seed, state.spec.stop)
+            paces = []
+            for epoch in range(1, 5):
+                began = time.perf_counter()
+                trainer.train_epoch(epoch)
+                paces.append(time.perf_counter() - began)
+            total += trial.epoch * statistics.median(paces[1:])
+    return total
+
+
+if __name__ == "__main__":
+    seconds, state = run_search(*sys.argv[1:])
+    core_seconds = seconds * len(os.sched_getaffinity(0))
+    trials = state.trials.values()
+    print(f"{len(trials)} trials, {sum(t.epoch for t in trials)} epochs, {seconds:.0f} s")
+    print(f"{state.spec.metric} {state.winner.best_score:.4f}, test {state.export.test}")
+    print(
+        f"Inside epochs, XLA's compiling included: {sum(t.seconds for t in trials) / core_seconds:.0%}"
+    )
+    print(f"The same epochs, bare: {bare_seconds(state) / core_seconds:.0%}")

@@ -1,0 +1,67 @@
+"""Times three ways of searching the `table` space to fixed scores, on the weather sample.
+
+python benchmarks/quality.py [SECONDS [SEEDS]]
+"""
+
+import math
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+from searches import run_search
+
+from tuneyard.data import samples
+
+METHODS = {
+    "random": ["--schedule", "random", "--sampler", "random"],
+    "ASHA": ["--schedule", "asha", "--sampler", "random"],
+    "ASHA with TPE": ["--schedule", "asha", "--sampler", "tpe"],
+}
+GAINS = (0.05, 0.1, 0.2)
+"""The fixed scores: this much below the default point's mean `val_loss`."""
+
+
+def write_rows(folder):
+    """Split here, by day, or each seed would split differently and the scores would not compare."""
+    weather = pd.read_csv(Path(samples.__file__).with_name("weather.csv.gz"))
+    held_out = weather["day"] % 5 == 0
+    rows = weather.drop(columns=["dewp", "time_hour"])
+    rows[~held_out].to_csv(folder / "train.csv", index=False)
+    rows[held_out].to_csv(folder / "val.csv", index=False)
+    return ["--data", folder / "train.csv", "--val", folder / "val.csv", "--target", "temp"]
+
+
+def seconds_to(score, state):
+    """From the start of the first trial, which leaves out the start-up that all three share."""
+    times = [
+        at
+        for trial in state.trials.values()
+        for row, at in zip(trial.history, trial.times, strict=True)
+        if row["val_loss"] is not None and row["val_loss"] <= score
+    ]
+    return min(times, default=math.inf) - state.trials[0].started_at
+
+
+def main(budget=60, seeds=5):
+    searches = {name: [] for name in METHODS}
+    with tempfile.TemporaryDirectory() as folder:
+        common = ["table", *write_rows(Path(folder)), "--time_budget", budget, "--trials", 1000]
+        for seed in range(seeds):
+            for name, flags in METHODS.items():
+                _, state = run_search(*common, *flags, "--seed", seed)
+                searches[name].append(state)
+                best = state.winner.best_score
+                print(f"seed {seed}, {name}: {len(state.trials)} trials, {best:.4f}", flush=True)
+    default = statistics.mean(state.trials[0].best_score for state in searches["random"])
+    print(f"The default point's val_loss is {default:.4f}.")
+    for name, states in searches.items():
+        print(f"{name}: median best {statistics.median(s.winner.best_score for s in states):.4f}")
+        for score in (default * (1 - gain) for gain in GAINS):
+            times = sorted(seconds_to(score, state) for state in states)
+            print(f"  seconds to {score:.4f}: {', '.join(f'{seconds:.0f}' for seconds in times)}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,14 @@
+import pytest
+
+from tuneyard.errors import InputError
+from tuneyard.manifest import read_manifest
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [('{"format": 2}', "newer Tuneyard"), ('{"format": 1}', "damaged. Fix"), ("{", "damaged. Fix")],
+)
+def test_unreadable_manifest_is_refused_with_the_reason(tmp_path, text, said):
+    (tmp_path / "tuneyard.json").write_text(text)
+    with pytest.raises(InputError, match=said):
+        read_manifest(tmp_path / "tuneyard.json", "Fix it.")
