@@ -31,6 +31,11 @@ def test_each_row_is_a_job_on_its_nodes_that_reads_the_staged_data(table, servic
     assert spec.data["data"] == f"{bucket}/datasets/reviews/60"
     assert (spec.num_nodes, spec.params["batch_size"].values) == (2, [16])
 
+    with pytest.raises(SearchFailed, match="1 of 1"):
+        run_design(table({"num_nodes": 2}), flags)
+    assert len(service.requests) == 3, "A failed row is tried again"
+    assert pd.read_csv("results/plan/results.csv").folder.tolist() == [results.folder[1]]
+
 
 @pytest.mark.parametrize(
     ("flags", "said"),

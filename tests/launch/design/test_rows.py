@@ -72,6 +72,12 @@ def test_a_line_joins_rows_that_differ_in_one_thing(plan):
     }
 
 
+def test_rows_with_one_global_batch_are_one_line_across_the_nodes(plan):
+    rows = [{"num_nodes": nodes, "per_device_train_batch_size": 8 // nodes} for nodes in (1, 2, 4)]
+    outcomes = finished(plan(*rows)[1].runs)
+    assert lines(outcomes, "num_nodes") == {(): outcomes}
+
+
 def test_the_plot_draws_offline_and_names_stay_text(plan, reviews_csv):
     name = shutil.copy(reviews_csv, "<b>%{x}.csv")
     outcomes = finished(plan(*GRID, {"dataset_name": name})[1].runs)

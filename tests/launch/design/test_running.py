@@ -55,12 +55,10 @@ def test_four_rows_on_two_nodes_and_s3_and_a_second_run_redoes_nothing(
     assert Path("results/plan/results.csv").read_text() == written
 
 
-def test_a_failed_row_loses_no_other_and_an_interrupted_row_goes_on(
+def test_an_interrupted_row_goes_on_even_after_a_new_row_that_fails(
     table, ray_cluster, tiny_model, monkeypatch, capsys
 ):
-    broken = shutil.copytree(tiny_model, Path("broken"))
-    (broken / "model.safetensors").write_bytes(b"torn")
-    file = table({"automodel_name": "broken"}, {"epochs": 3})
+    file = table({"epochs": 3}, {})
     arguments = ["design", file, "--checkpoint_freq=1", "--mlflow=off"]
     record = Ledger._record
 
@@ -74,9 +72,12 @@ def test_a_failed_row_loses_no_other_and_an_interrupted_row_goes_on(
         assert main(arguments) == 143
     assert "design plan.csv" in capsys.readouterr().err
     results = pd.read_csv("results/plan/results.csv")
-    assert results.state.tolist() == ["failed", "interrupted"]
-    (first,) = status(results.folder[1])["trials"][0]["history"]
+    assert results.state.tolist() == ["interrupted", "pending"]
+    (first,) = status(results.folder[0])["trials"][0]["history"]
 
+    broken = shutil.copytree(tiny_model, Path("broken"))
+    (broken / "model.safetensors").write_bytes(b"torn")
+    table({"automodel_name": "broken"}, {"epochs": 3})
     assert main(arguments) == 1
     assert "Row 1 failed" in capsys.readouterr().err
     results = pd.read_csv("results/plan/results.csv")

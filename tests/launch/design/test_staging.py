@@ -130,7 +130,7 @@ def test_changed_data_is_staged_beside_the_old(plan, table, reviews_csv, capsys)
     pd.read_csv("own.csv").replace("happy", "glad").to_csv("own.csv", index=False)
     stage(table(own))
     (new,) = plan(own)[1].runs
-    assert "is kept for other rows" in capsys.readouterr().out
+    assert "datasets/own is for other rows" in capsys.readouterr().out
     assert before.items() <= files().items() and new.folder.path != old.folder.path
     assert load(f"{new.test.folder.parent.name}/test").features["labels"].names == ["glad", "sad"]
 

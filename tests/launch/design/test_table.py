@@ -59,6 +59,8 @@ def test_spellings_of_a_size(read, cell):
         ("automodel_name", "N/A", "It is empty"),
         ("learning_rate", "[1e-4,1e-3]", "not one number"),
         ("learning_rate", "0", "above 0"),
+        ("learning_rate", "#REF!", "a formula's error"),
+        ("dataset_name", "im\x1bdb", "control character"),
         ("warmup", "500", "from 0 to 1"),
         ("s3_bucket", "My_Bucket", "cannot name a bucket"),
         ("s3_bucket", "gs://data", "not supported"),

@@ -25,7 +25,9 @@ class NumberCells:
         if not text:
             return None
         if not readings:
-            raise InputError(f'"{text}" is not one number. A row is one run.')
+            raise InputError(
+                f'"{text}" is not one number. Correct it; a row takes no list or range.'
+            )
         return self._choose(text, readings)
 
     def count(self, position: int, column: str) -> int:

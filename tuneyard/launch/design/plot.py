@@ -19,7 +19,7 @@ _SYMBOLS = ("circle", "square", "diamond", "triangle-up")
 _NOTE = (
     "A line joins rows that differ in nothing else, through the mean of any repeats. The score is "
     "on the test rows, which are the same for every size. Time is that of the epochs, with their "
-    "validation, and without start-up or checkpoints."
+    "validation, and without starting the workers or saving checkpoints."
 )
 
 
@@ -31,7 +31,8 @@ def results_page(title: str, outcomes: Sequence[Outcome]) -> str:
         if (measures := outcome.measures).state in ("failed", "diverged"):
             said = f"Row {outcome.run.row.number} {measures.state}: {measures.error}"
             body.append(f'<p class="note">{html.escape(said)}</p>')
-    figures = {across: _figure(measured, across) for across in _ACROSS if measured}
+    varied = [name for name in _ACROSS if len({getattr(o.run.row, name) for o in outcomes}) > 1]
+    figures = {across: _figure(measured, across) for across in varied or _ACROSS if measured}
     body += [f'<p class="note">{_NOTE}</p>'] if figures else []
     for across in figures:
         plot = f'<div class="plot" id="{across}"></div>'
@@ -39,31 +40,33 @@ def results_page(title: str, outcomes: Sequence[Outcome]) -> str:
     return offline_page(title, "\n".join(body), figures)
 
 
-def _traits(outcome: Outcome) -> dict[str, str]:
+def _traits(outcome: Outcome, whole_batch: bool = False) -> dict[str, str]:
     """All that sets a row apart, worded for a legend."""
-    row = outcome.run.row
+    row, flags = outcome.run.row, outcome.run.flags
+    each = f"batch {row.per_device_train_batch_size} per device"
     return {
         "dataset_name": row.dataset_name,
         "automodel_name": row.automodel_name,
         "dataset_size": counted(row.dataset_size, "row"),
         "num_nodes": counted(row.num_nodes, "node"),
         "epochs": counted(row.epochs, "epoch"),
-        "batch": f"batch {row.per_device_train_batch_size} per device",
-    } | {
-        name: f"{name} {value:g}" if value is not None else f"default {name}"
-        for name in outcome.settings
-        for value in [outcome.run.flags.get(name)]
-    }
+        "batch": f"global batch {flags['batch_size']}" if whole_batch else each,
+    } | {n: f"{n} {flags[n]:g}" if n in flags else f"default {n}" for n in outcome.settings}
 
 
 def lines(outcomes: Sequence[Outcome], across: str) -> dict[tuple[str, ...], list[Outcome]]:
     """The rows that differ in `across` alone, by the traits that tell such groups apart."""
-    traits = [_traits(outcome) for outcome in outcomes]
-    varied = [n for n in traits[0] if n != across and len({each[n] for each in traits}) > 1]
-    groups = defaultdict(list)
-    for outcome, each in zip(outcomes, traits, strict=True):
-        groups[tuple(each[name] for name in varied)].append(outcome)
-    return groups
+
+    def grouped(whole_batch: bool) -> dict[tuple[str, ...], list[Outcome]]:
+        traits = [_traits(outcome, whole_batch) for outcome in outcomes]
+        varied = [n for n in traits[0] if n != across and len({each[n] for each in traits}) > 1]
+        groups = defaultdict(list)
+        for outcome, each in zip(outcomes, traits, strict=True):
+            groups[tuple(each[name] for name in varied)].append(outcome)
+        return groups
+
+    # A scaling experiment holds either the batch per device fixed, or the global batch.
+    return min(grouped(False), grouped(True), key=len)
 
 
 def _figure(outcomes: Sequence[Outcome], across: str) -> Figure:

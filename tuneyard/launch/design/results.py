@@ -65,8 +65,8 @@ def read_outcome(run: Run) -> Outcome:
         if not folder.exists():
             return Outcome(run, Measures("pending"), settings)
         running, state = folder.is_running(), folder.read_state()
-    except TuneyardError as error:
-        damaged = Measures("failed", folder=str(folder.path), error=_gist(str(error)))
+    except TuneyardError as fault:
+        damaged = Measures("failed", folder=str(folder.path), error=_gist(str(fault)))
         return Outcome(run, damaged, settings)
     spec, trial = state.spec, state.trials.get(0)
     status, rows = search_status(state, running), spec.rows["train_rows"]

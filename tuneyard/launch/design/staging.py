@@ -79,12 +79,12 @@ class Shelves:
         names += [f"{names[-1]}-{number}" for number in range(2, len(self._claims) + 2)]
         folder = next(datasets / free for free in names if datasets / free not in self._claims)
         if folder != plain:
-            other = (
-                "the same rows for another tokenizer or --max_length"
+            why = (
+                f"these rows for another tokenizer or length limit than that of {model.name}"
                 if same_rows
                 else "other rows (the data, its flags or --seed differ)"
             )
-            self.notes.append(f'{plain} is kept for {other}, so "{dataset}" goes to {folder.name}.')
+            self.notes.append(f"datasets/{name} is for {why}. These go to datasets/{folder.name}.")
         self._claims[folder] = wanted
         return folder
 

@@ -127,12 +127,17 @@ def _headings(table: Table) -> dict[str, str]:
 
 
 def _read_cell(table: Table, numbers: NumberCells, at: int, name: str, heading: str) -> object:
+    text = as_text(table.frame[heading].iloc[[at]]).iloc[0]
+    # The reader takes #REF! for a gap, which here would quietly mean the default.
+    if text.startswith("#") and not name_key(text):
+        raise InputError(f"{text} is a formula's error. Mend the formula, or empty the cell.")
+    if control := re.search(r"[\x00-\x1f]", text):
+        raise InputError(f"It holds the control character {control[0]!r}. Type it again.")
     if name in COUNTS:
         return numbers.count(at, heading)
     if name in HYPERPARAMETERS:
         value = numbers.number(at, heading)
         return None if value is None else settings.check(name, value)
-    text = as_text(table.frame[heading].iloc[[at]]).iloc[0]
     if name == "s3_bucket":
         return bucket_address(text) if name_key(text) else None
     if not name_key(text):
