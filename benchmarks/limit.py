@@ -44,7 +44,6 @@ if __name__ == "__main__":
     trials = state.trials.values()
     print(f"{len(trials)} trials, {sum(t.epoch for t in trials)} epochs, {seconds:.0f} s")
     print(f"{state.spec.metric} {state.winner.best_score:.4f}, test {state.export.test}")
-    print(
-        f"Inside epochs, XLA's compiling included: {sum(t.seconds for t in trials) / core_seconds:.0%}"
-    )
+    inside = sum(trial.seconds for trial in trials)
+    print(f"Inside epochs, XLA's compiling included: {inside / core_seconds:.0%}")
     print(f"The same epochs, bare: {bare_seconds(state) / core_seconds:.0%}")

@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tuneyard.errors import TuneyardError, UnfitNode
-from tuneyard.hooks import TrialContext, Workplace
+from tuneyard.hooks import Config, TrialContext, Workplace
 from tuneyard.models.devices import device_count
 from tuneyard.trainables.follower import VISIBLE_GPUS, Follower, own_host, seated_trainer
 
@@ -73,6 +73,10 @@ class Crew:
         self._together(
             [f.join.remote() for f in self._followers], lambda: self.trainer.join(meeting)
         )
+
+    def start(self, config: Config, seed: int, epochs: int) -> None:
+        """The others load the model now, or the wait would count as the first epoch's time."""
+        _raise_first(_results([f.start.remote(config, seed, epochs) for f in self._followers]))
 
     def lead(self, epoch: Callable[[], Result]) -> Result:
         """Runs the leader's epoch while the others follow."""

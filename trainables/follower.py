@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import ray
 
 from tuneyard.errors import TuneyardError
-from tuneyard.hooks import Workplace
+from tuneyard.hooks import Config, Workplace
 from tuneyard.models.devices import device_count
 
 if TYPE_CHECKING:
@@ -64,6 +64,9 @@ class Follower:
 
     def join(self) -> str | None:
         return self._attempt(lambda: self._trainer.join(self._meeting))
+
+    def start(self, config: Config, seed: int, epochs: int) -> str | None:
+        return self._attempt(lambda: self._trainer.start(config, seed, epochs))
 
     def follow(self) -> str | None:
         return self._attempt(self._trainer.follow)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tuneyard.flags import TextFlags
-from tuneyard.hooks import Prepared, Scores, TrialContext
+from tuneyard.hooks import Config, Prepared, Scores, TrialContext
 from tuneyard.models.devices import device_count
 from tuneyard.models.trainer import Trainer
 from tuneyard.models.transformer import settings
@@ -25,6 +25,11 @@ class TransformerTrainable(ModelTrainable):
     _spans_nodes = True
 
     _crew: Crew | None = None
+
+    def setup(self, config: Config) -> None:
+        super().setup(config)
+        if self._crew and self._context:
+            self._crew.start(config, self._context.seed, self._context.epochs)
 
     def step(self) -> Scores:
         return self._crew.lead(super().step) if self._crew else super().step()

@@ -28,6 +28,8 @@ class ParallelTrainer(TransformerTrainer):
         self._seat = seat
         self._parallel: DistributedDataParallel | None = None
         self._in_step = self._in_epoch = False
+        self._untrained: tuple[Config, int, int] | None = None
+        """What `start` was given, until the first epoch."""
         sequences = self._parts.train.sequences
         self._answers = np.ones(len(sequences), np.int64)
         if self._task.kind == "tags":
@@ -45,6 +47,7 @@ class ParallelTrainer(TransformerTrainer):
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._parallel = None
         super().start(config, seed, epochs)
+        self._untrained = (self._config, seed, epochs)
 
     def _new_optimizer(self) -> None:
         # DistributedDataParallel must know beforehand whether a gradient will be sparse.
@@ -53,15 +56,14 @@ class ParallelTrainer(TransformerTrainer):
         self._in_step = False
 
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
-        trial = None if self._parallel else (self._config, self._seed, self._epochs)
         state = None if self._in_step else (self._optimizer.state(), self._memory.tokens)
-        ranks.from_leader((epoch, trial, state))
+        ranks.from_leader((epoch, self._untrained, state))
         return self._train_together(epoch, progress)
 
     def follow(self) -> None:
         """Does this rank's part of the leader's next epoch."""
         epoch, trial, state = ranks.from_leader(None)
-        if trial:
+        if trial and trial != self._untrained:
             self.start(*trial)
         if state:
             self._new_optimizer()
@@ -80,6 +82,7 @@ class ParallelTrainer(TransformerTrainer):
         elif not self._in_step:
             _copy_leaders([*self.network.parameters(), *self.network.buffers()])
         self._in_step = self._in_epoch = True
+        self._untrained = None
         self._room = _Room()
         try:
             return super().train_epoch(epoch, progress)
