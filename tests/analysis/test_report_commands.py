@@ -1,5 +1,6 @@
 """The report's commands, read back by the program's own parser and planner."""
 
+import random
 import shlex
 import shutil
 from pathlib import Path
@@ -7,12 +8,15 @@ from pathlib import Path
 import pytest
 from ray import tune
 from support.running import SPACES, WALK
-from support.simulation import simulate
+from support.simulation import simulate, simulate_confirm
 
 import tuneyard
 from tuneyard.analysis.advice import advise
+from tuneyard.analysis.charts import charts
 from tuneyard.analysis.rerun import anew
 from tuneyard.analysis.review import Review
+from tuneyard.analysis.scores import finalists, leaderboard
+from tuneyard.analysis.verdict import verdict
 from tuneyard.cli.arguments import call
 from tuneyard.console.commands import command
 from tuneyard.plan.catalog import find_space
@@ -133,3 +137,24 @@ def test_advice_on_a_range_or_without_last_states_starts_a_new_search(plan):
     wider, longer = (plan.pasted(advised(folder, word)) for word in ("edge", "improving"))
     assert str(wider.read_spec().params["lr"]) == "0.1 to 0.25"
     assert settled(longer) == settled(folder) | {"stop": 4, "concurrency": None}
+
+
+def test_a_confirmation_that_picks_another_trial_changes_the_report(plan):
+    folder = plan(WALK, schedule="grid", lr="[0.1,0.2,0.3]", stop=1)
+    simulate(folder, faster_is_better)
+    assert arguments(advised(folder, "Confirm")) == ["confirm", str(folder.path)]
+
+    def alike_but_for_the_last(ticket, epoch):
+        return (ticket.trial == 2) + 0.01 * random.Random(str(ticket.key)).random()
+
+    simulate_confirm(folder, alike_but_for_the_last, seeds=4)
+    review = Review.read(folder)
+    assert "tied with" in verdict(review).sentence
+    assert [row.cells[1].text for row in finalists(review).rows] == ["leader", "tied", "behind"]
+    first, *others = leaderboard(review).rows
+    assert first.style == "finished" and [row.style for row in others].count("winner") == 1
+    leader = charts(review)["finalists"].figure["data"][0]
+    assert leader["x"][0] + leader["error_x"]["array"][0] == pytest.approx(
+        review.confirmation.leader.interval[1]
+    )
+    assert arguments(advised(folder, "tied"))[2:] == ["--top", "3", "--seeds", "8"]

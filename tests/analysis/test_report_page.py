@@ -14,7 +14,7 @@ from support.journals import review_of, stored
 from support.simulation import make_folder, simulate
 
 from tuneyard.analysis.curves import learning_curves
-from tuneyard.analysis.report import write_report
+from tuneyard.analysis.report import report_page, write_report
 from tuneyard.cli.main import run
 from tuneyard.data.fit import confusion
 from tuneyard.params import Choice, Range
@@ -28,7 +28,9 @@ METRIC, SETTING = "val_<i>%{x}", "<u>$w$</u>"
 
 
 def figures(page):
-    return json.loads(re.search(r'id="plots"[^>]*>(.*?)</script>', page)[1])["figures"]
+    found = json.loads(re.search(r'id="plots"[^>]*>(.*?)</script>', page)[1])["figures"]
+    assert set(found) == set(re.findall(r'class="plot" id="(\w+)"', page))
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +90,7 @@ def test_names_stay_text_in_the_page_and_in_the_plots(awkward_page):
     assert texts("#curves .ytitle") == [METRIC] and SETTING in texts("#importance .ytick")
     assert "%{y}<b>" in texts("#progress .legendtext")
     awkward_page.evaluate("Plotly.Fx.hover('progress', [{curveNumber: 1, pointNumber: 0}])")
-    assert texts("#progress .hovertext") == ["%{y}<b>: 3"]
+    assert texts("#progress .hovertext") == ["%{y}<b>: 3.000"]
 
 
 @pytest.mark.slow
@@ -112,6 +114,11 @@ def test_a_search_has_a_report_at_any_stage(tmp_path, reports):
     assert (f"--resume {folder.path}" in page) == (reports is not None)
     assert ("curves" in figures(page)) == (reports != 0)
     assert ("importance" in figures(page)) == (reports is None)
+
+
+def test_a_search_with_no_winner_still_shows_its_curves():
+    page = report_page(review_of([({"x": 0.5, "width": [1]}, [3, 9, None], "diverged")]))
+    assert list(figures(page)) == ["curves", "time"]
 
 
 def test_a_long_searchs_curves_are_thinned_but_keep_their_best():

@@ -42,6 +42,16 @@ def test_verdict_sets_the_winner_against_the_strongest_baseline(mode, boosting, 
     assert verdict(review).sentence == said
 
 
+def test_verdict_admits_a_baseline_that_is_better_on_test_rows_only():
+    def remarks(theirs):
+        scores = {"val": {"val_loss": 0.5}, "test": {"loss": theirs}}
+        exported = {"test": {"loss": 0.4}, "baselines": {"boosting": scores}}
+        return verdict(review_of([({"x": 0.3}, [0.3])], exported=exported, params=X)).remarks
+
+    assert "boosting baseline does better: 0.3500 against 0.4000" in remarks(0.35)[0]
+    assert remarks(0.45) == []
+
+
 def test_an_unfinished_search_is_not_said_to_have_a_winner():
     review = review_of([({"x": 0.3}, [0.4], None)], ended=False, params=X)
     assert verdict(review).sentence.startswith("The search was interrupted; trial 0 leads")

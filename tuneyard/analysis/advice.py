@@ -45,7 +45,9 @@ def _go_on(review: Review) -> Advice:
 def _more_time(review: Review) -> dict[str, Any]:
     """A spent budget would end a resumed search at once."""
     budget, spent = review.spec.time_budget, review.state.seconds
-    return {"time_budget": math.ceil(2 * spent)} if budget and budget < 2 * spent else {}
+    if not budget or budget >= 2 * spent:
+        return {}
+    return {"time_budget": 2 * budget if spent < 1.5 * budget else math.ceil(2 * spent)}
 
 
 def _at_an_edge(review: Review) -> Advice | None:
@@ -59,7 +61,7 @@ def _at_an_edge(review: Review) -> Advice | None:
             f"{edge.name} {show(champion.config[edge.name])} is {near} the "
             f"{'top' if edge.upper else 'bottom'} of {spec.params[edge.name]}"
         )
-    text = f"{'; '.join(places)}. Something better may lie beyond. "
+    text = f"Its {'; its '.join(places)}. Something better may lie beyond. "
     wider = {edge.name: edge.wider for edge in found}
     if all(isinstance(domain, Choice) for domain in wider.values()):
         more = {"trials": 2 * spec.trials} if spec.trials else {}
@@ -68,7 +70,7 @@ def _at_an_edge(review: Review) -> Advice | None:
     else:
         line = anew(review, "wider", wider)
         text += "A range cannot change within a search, so this starts a new one."
-    return Advice("The winner sits at the edge of what was searched", text, line)
+    return Advice("The winner sits at a range's edge", text, line)
 
 
 def _still_improving(review: Review) -> Advice | None:

@@ -67,7 +67,10 @@ def learning_curves(review: Review) -> Chart:
 
     bests = [trial.best_score for trial in trials if trial.best_score is not None]
     limit = score_limit(spec, bests)
-    shown = [min(bests, key=spec.cost), limit]
+    lasts = [points[-1][1] for points in curves.values()]
+    shown = [min(bests, key=spec.cost), limit, score_limit(spec, lasts)]
+    every = sorted((score for points in curves.values() for _, score in points), key=spec.cost)
+    shown.append(min(every[9 * len(every) // 10], score_limit(spec, every), key=spec.cost))
     if champion:  # Enough of its descent to see the shape.
         own = sorted((score for _, score in curves[champion.number]), key=spec.cost)
         shown.append(score_limit(spec, own) if len(own) > 8 else own[-1])
@@ -188,7 +191,7 @@ def best_over_time(review: Review) -> Chart:
         "hovertemplate": "Best so far: %{y:.4g}<extra></extra>",
         "legendrank": 1,
     }
-    shown = [bests[0], score_limit(spec, bests)]
+    shown = [bests[0], score_limit(spec, bests if len(bests) > 2 else [*bests, *steps.values()])]
     lines, far = _baselines(review, shown, (min(steps), end))
     note = " ".join(far) or "Running time, without the pauses between runs."
     traces = [trace | {"type": "scatter"} for trace in (dots, *lines, stairs)]
@@ -206,7 +209,8 @@ def _baselines(
     for at, (name, splits) in enumerate(exported.baselines.items() if exported else ()):
         if (score := splits["val"].get(spec.metric)) is None:
             continue
-        if name == "trivial" and limit > best and spec.cost(score) > best + 4 * (limit - best):
+        off = name == "trivial" and limit > best and spec.cost(score) > best + 4 * (limit - best)
+        if off:
             far.append(f"The {name} baseline, {number(score)}, is off the scale.")
         else:
             shown.append(score)
@@ -214,6 +218,7 @@ def _baselines(
             {
                 "mode": "lines",
                 "name": escape(name),
+                "showlegend": not off,
                 "x": list(span),
                 "y": [score, score],
                 "line": {"color": (SOFT, SERIES[1])[at % 2], "width": 1.5, "dash": "dash"},

@@ -25,7 +25,7 @@ def edges(review: Review) -> list[Edge]:
     champion, ranked, found = review.champion, review.ranked, []
     if champion is None or len(ranked) < _LEAST_TRIALS:
         return []
-    leaders = ranked[: min(10, max(3, len(ranked) // 10), len(ranked) // 3)]
+    leaders = ranked[: min(50, max(5, len(ranked) // 5), len(ranked) // 3)]
     for name in review.spec.searched:
         domain = review.spec.params[name]
         if not (isinstance(domain, Range) or _is_ladder(domain)):

@@ -13,7 +13,7 @@ from tuneyard.spec import SearchSpec
 from tuneyard.store.state import Trial
 
 _LEAST_TRIALS, _TRIALS_PER_SETTING, _ROUGH_BELOW = 10, 3, 40
-_TITLE = "What mattered"
+_TITLE = "Importance"
 
 
 def importance(review: Review) -> Chart:
@@ -43,7 +43,7 @@ def importance(review: Review) -> Chart:
     rough = " With so few trials, take it as a hint." if scored < _ROUGH_BELOW else ""
     return Chart(
         _TITLE,
-        f"Importance: what sets the best {top:,} of {len(ended):,} apart (PED-ANOVA).{rough}",
+        f"What sets the best {top:,} of {len(ended):,} trials apart, by PED-ANOVA.{rough}",
         bars(
             [escape(name, 28) for name in shares],
             list(shares.values()),

@@ -1,7 +1,17 @@
 """A confirmation's finalists, side by side."""
 
 from tuneyard.analysis.confirmation import LEVEL, Confirmation
-from tuneyard.analysis.plotting import ACCENT, LEADER, MUTED, SOFT, Chart, axis, figure, rows_axis
+from tuneyard.analysis.plotting import (
+    ACCENT,
+    LEADER,
+    MUTED,
+    SOFT,
+    Chart,
+    Trace,
+    axis,
+    figure,
+    rows_axis,
+)
 from tuneyard.analysis.review import Review
 
 
@@ -10,21 +20,21 @@ def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:
     if not any(finalist.scores for finalist in finalists):
         return Chart(title, "No repeat has a score.")
     rows = list(range(len(finalists)))
-    searched = {
+    searched: Trace = {
         "name": "in the search",
         "x": [review.state.trials[finalist.trial].best_score for finalist in finalists],
         "y": [row - 0.25 for row in rows],
         "marker": {"color": SOFT, "size": 7, "symbol": "diamond-open"},
         "hovertemplate": "In the search: %{x:.4g}<extra></extra>",
     }
-    repeats = {
+    repeats: Trace = {
         "name": "one fresh seed",
         "x": [score for finalist in finalists for score in finalist.scores],
         "y": [row - 0.25 for row in rows for _ in finalists[row].scores],
         "marker": {"color": MUTED, "size": 6},
         "hovertemplate": "One seed: %{x:.4g}<extra></extra>",
     }
-    means = []
+    means: list[Trace] = []
     for row, finalist in enumerate(finalists):
         if finalist.mean is None:
             continue
@@ -51,5 +61,8 @@ def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:
         yaxis=rows_axis(names),
     )
     return Chart(
-        title, f"Each setting retrained and scored on validation data; {better} is better.", drawn
+        title,
+        f"Each setting retrained and scored on validation data; {better} is better.",
+        drawn,
+        wide=True,
     )

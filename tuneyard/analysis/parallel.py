@@ -78,7 +78,7 @@ def parallel_coordinates(review: Review) -> Chart:
     names = [*(escape(name, 22) for name in rulers), f"<b>{escape(spec.metric, 22)}</b>"]
     layout = _frame(names, [*axes, [*marks, (1.0, number(best))]])
     note = "Parallel coordinates: one line for each trial, with the best score at the top right."
-    return Chart(title, note, figure(traces, 380, **layout))
+    return Chart(title, note, figure(traces, 380, **layout), wide=True)
 
 
 def _hovering(review: Review, trials: list[Trial], settings: int) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class Chart:
     note: str
     """How to read it, or why there is no figure."""
     figure: Figure | None = None
+    wide: bool = False
+    """Whether it needs the page's whole width."""
 
 
 def escape(value: object, limit: int | None = None) -> str:
@@ -39,10 +41,11 @@ def escape(value: object, limit: int | None = None) -> str:
 def axis(title: str = "", **settings: Any) -> dict[str, Any]:
     """`title` is plain text."""
     return {
-        "title": {"text": escape(title, 44), "font": {"size": 12}, "standoff": 10},
+        "title": {"text": escape(title, 44), "font": {"size": 12}, "standoff": 16},
         "gridcolor": RULE,
         "zeroline": False,
         "automargin": True,
+        "ticklabelstandoff": 4,
         "exponentformat": "e",
     } | settings
 

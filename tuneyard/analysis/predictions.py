@@ -42,69 +42,59 @@ def prediction_charts(review: Review) -> dict[str, Chart]:
 
 
 def _confusion(fit: Fit, pooled: str) -> Chart:
-    counts, unit, others = fit["counts"], fit["unit"], fit["classes"] - len(fit["labels"])
-    full = [*fit["labels"], *([f"({others:,} others)"] if others else [])]
-    size, cells = (
-        len(full),
-        [(row, column) for row in range(len(full)) for column in range(len(full))],
+    others = fit["classes"] - len(fit["labels"])
+    labels = [*fit["labels"], *([f"({others:,} others)"] if others else [])]
+    size, wide = len(labels), len(labels) > 8
+    across = down = [escape(label, 44 if wide else 24) for label in labels]
+    if size * max(map(len, labels)) > (120 if wide else 56):
+        # Slanted names are hard to read, so numbers stand for them along the bottom.
+        across = [str(at + 1) for at in range(len(fit["labels"]))] + ["…"] * bool(others)
+        down = [f"{name}  {at}" for name, at in zip(down, across, strict=True)]
+    xaxis = rows_axis(across) | {"range": [-0.5, size - 0.5], "tickangle": 0}
+    drawn = figure(
+        _cells(fit, labels, pooled_corner=bool(others)),
+        max(240, min(520, 70 + 44 * size)),
+        showlegend=False,
+        xaxis=axis("predicted", **xaxis),
+        yaxis=axis("true", **rows_axis(down)),
     )
-    shares = [[count / (sum(row) or 1) for count in row] for row in counts]
-    texts = [[f"{count:,}" if count else "" for count in row] for row in counts]
+    total = sum(map(sum, fit["counts"]))
+    note = f"The winner gets {fit['wrong']:,} of {total:,} validation {fit['unit']} wrong{pooled}. "
+    if others:
+        note += f"These are the {size - 1} most confused of {fit['classes']:,} classes. "
+    return Chart("Confusion matrix", f"{note}Shades are shares of the true class.", drawn, wide)
+
+
+def _cells(fit: Fit, labels: list[str], pooled_corner: bool) -> list[Trace]:
+    """The shades, and the counts over them."""
+    counts = [list(row) for row in fit["counts"]]
+    shares = [[round(count / (sum(row) or 1), 5) for count in row] for row in counts]
     tips = [
         [
             f"true: {escape(true, 70)}<br>predicted: {escape(predicted, 70)}<br>"
-            f"<b>{count:,}</b> {unit}, {escape(f'{share:.1%}')} of that class"
-            for predicted, count, share in zip(full, counts[at], shares[at], strict=True)
+            f"<b>{count:,}</b> {escape(fit['unit'])}, {share:.1%} of that class"
+            for predicted, count, share in zip(labels, counts[at], shares[at], strict=True)
         ]
-        for at, true in enumerate(full)
+        for at, true in enumerate(labels)
     ]
-    if others:  # That corner mixes right and wrong answers, so it says nothing.
-        shares[-1][-1], texts[-1][-1], tips[-1][-1] = 0, "", ""
-    heat = {
-        "type": "heatmap",
-        "z": [[round(share, 5) for share in row] for row in shares],
-        "zmin": 0,
-        "zmax": 1,
-        "colorscale": _SHADES,
-        "showscale": False,
-        "xgap": 1,
-        "ygap": 1,
-        "hovertext": tips,
-        "hoverinfo": "text",
-    }
-    cells = [(row, column) for row, column in cells if texts[row][column]]
+    if pooled_corner:  # It mixes right and wrong answers, so it says nothing.
+        shares[-1][-1], counts[-1][-1], tips[-1][-1] = 0, 0, ""
+    shades = {"type": "heatmap", "z": shares, "zmin": 0, "zmax": 1, "colorscale": _SHADES}
+    shades |= {"showscale": False, "xgap": 1, "ygap": 1, "hovertext": tips, "hoverinfo": "text"}
+    filled = [(y, x) for y, row in enumerate(counts) for x, count in enumerate(row) if count]
     numbers = {
         "type": "scatter",
         "mode": "text",
-        "x": [column for _, column in cells],
-        "y": [row for row, _ in cells],
-        "text": [texts[row][column] for row, column in cells],
+        "x": [x for _, x in filled],
+        "y": [y for y, _ in filled],
+        "text": [f"{counts[y][x]:,}" for y, x in filled],
         "textfont": {
-            "size": 13 if size <= 6 else 10,
-            "color": ["white" if shares[row][column] > 0.6 else INK for row, column in cells],
+            "size": 13 if len(labels) <= 6 else 11,
+            "color": ["white" if shares[y][x] > 0.7 else INK for y, x in filled],
         },
         "hoverinfo": "skip",
     }
-    names = [escape(label, 26) for label in full]
-    across = names
-    upright = size * max(min(len(label), 26) for label in full) <= 56
-    if not upright:  # Numbers stand for the names along the bottom.
-        across = [str(at + 1) for at in range(len(fit["labels"]))] + ["…"] * bool(others)
-        names = [f"{name}  {at}" for name, at in zip(names, across, strict=True)]
-    font = {"tickfont": {"color": INK, "size": 12 if size <= 10 else 10.5}}
-    xaxis = rows_axis(across) | font | {"range": [-0.5, size - 0.5], "tickangle": 0}
-    layout = {"xaxis": axis("predicted", **xaxis), "yaxis": axis("true", **rows_axis(names) | font)}
-    total = sum(map(sum, counts))
-    note = f"The winner gets {fit['wrong']:,} of {total:,} validation {unit} wrong{pooled}. "
-    note += (
-        f"These are the {len(fit['labels'])} most confused of {fit['classes']:,} classes."
-        if others
-        else "Shades are shares of the true class."
-    )
-    height = max(240, min(460, 70 + 44 * size))
-    return Chart(
-        "Confusion matrix", note, figure([heat, numbers], height, showlegend=False, **layout)
-    )
+    return [shades, numbers]
 
 
 def _mistakes(fit: Fit) -> Chart:

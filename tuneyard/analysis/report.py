@@ -16,6 +16,7 @@ from tuneyard.s3 import Place
 from tuneyard.spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.state import Trial
 
 _MOST_ERRORS = 5
 _FRAMEWORKS = {"keras": ("tensorflow", "keras"), "transformer": ("torch", "transformers")}
@@ -69,16 +70,17 @@ def _about(review: Review) -> list[str]:
 
 def _errors(review: Review) -> list[tuple[str, str]]:
     """A title and the full text of the search's error, and of the trials' distinct ones."""
-    state, by_cause = review.state, {}
+    state = review.state
+    by_cause: dict[str, list[Trial]] = {}
     for trial in state.trials.values():
         if trial.ending == "failed" and trial.error:
-            by_cause.setdefault(trial.error.strip().splitlines()[-1], []).append(trial)
+            by_cause.setdefault(trial.error.strip().rpartition("\n")[2], []).append(trial)
     errors = []
     if state.ended and state.ended.error:
         errors.append(("Why it failed", state.ended.error))
     for cause, (first, *others) in list(by_cause.items())[:_MOST_ERRORS]:
         more = f" and {len(others):,} more" if others else ""
-        errors.append((f"Trial {first.number}{more} failed: {cause[:200]}", first.error))
+        errors.append((f"Trial {first.number}{more} failed: {cause[:200]}", first.error or ""))
     return errors
 
 

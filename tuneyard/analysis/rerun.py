@@ -55,7 +55,7 @@ def caveats(review: Review) -> list[str]:
     """Why `anew` may not give the very same numbers."""
     spec, timeline, said = review.spec, review.timeline, []
     if not _space(review):
-        said.append("In Python, where `space` is the SearchSpace that you gave.")
+        said.append("In Python, where space is the SearchSpace that you gave.")
     if spec.time_budget and review.state.seconds >= spec.time_budget:
         said.append("The time budget ended this search, so another run may end at another trial.")
     if _adaptive(spec) and timeline.most_at_once > 1:

@@ -18,7 +18,7 @@ class Timeline:
     clock: dict[float, float]
     """The search's running seconds at each line's time."""
     held: float = 0
-    """Seconds that the search's trials spent on workers, summed."""
+    """Seconds that the search's trials spent on workers, summed, and those with no trial out."""
     exporting: float = 0
     most_at_once: int = 0
     extended: bool = False
@@ -69,6 +69,8 @@ class Review:
             before = state.seconds
             state.apply(record)
             timeline.clock[record.at] = state.seconds
+            if not (since or isinstance(record, Exported)):
+                timeline.held += state.seconds - before
             match record:
                 case Started():
                     since.clear()

@@ -46,6 +46,15 @@ def log_ticks(low: float, high: float, most: int = 7) -> dict[str, Any]:
     return {"type": "log", "tickvals": values, "ticktext": [f"{value:.3g}" for value in values]}
 
 
+def _round_numbers(low: float, high: float) -> list[float]:
+    """Up to five, evenly spaced between the two."""
+    if high <= low:
+        return []
+    unit = 10 ** math.floor(math.log10((high - low) / 5))
+    step = next(unit * size for size in (1, 2, 5, 10) if (high - low) / (unit * size) < 5.01)
+    return [step * at for at in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
 def ordered(domain: Choice) -> list[Any]:
     """Numbers by size; anything else as the space lists it."""
     return sorted(domain.values) if all(map(is_number, domain.values)) else domain.values
@@ -76,10 +85,7 @@ class Ruler:
         if isinstance(self._domain, Choice):
             return self._listed[:: math.ceil(len(self._listed) / 16)]
         low, high = self._ends
-        if self._log:
-            inner = log_ticks(low, high, most=5)["tickvals"]
-        else:
-            inner = [low + (high - low) * part for part in (0.25, 0.5, 0.75)]
+        inner = log_ticks(low, high, 5)["tickvals"] if self._log else _round_numbers(low, high)
         values = [low, *(value for value in inner if 0.08 < self.place(value) < 0.92), high]
         whole = isinstance(self._domain, Range) and self._domain.integer
         return list(dict.fromkeys(map(round, values) if whole else values))

@@ -43,7 +43,8 @@ def leaderboard(review: Review) -> Table:
     state, spec = review.state, review.spec
     reported = best_metrics(review.champion) if review.champion else {}
     held_out = [name for name in reported if name.startswith("val_")] or list(reported)
-    others = [name for name in held_out if name != spec.metric and "/" not in name]
+    skipped = {spec.metric, *_means_over_targets(review, held_out)}
+    others = [name for name in held_out if name not in skipped and "/" not in name]
     metrics = [spec.metric, *others[: _OTHER_METRICS if len(spec.searched) < 6 else 1]]
     digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
     rows = []
@@ -73,6 +74,13 @@ def validation_sets(review: Review) -> list[str]:
     return sets if len(sets) > 1 else []
 
 
+def _means_over_targets(review: Review, names: list[str]) -> set[str]:
+    """They mix different units, and so say little."""
+    split = [name.partition("/") for name in names]
+    sets = validation_sets(review)
+    return {family for family, _, part in split if part and part not in sets}
+
+
 def beside_baselines(review: Review) -> Table | None:
     """Each of the winner's scores, on validation and on test rows, beside each baseline's."""
     winner, export = review.state.winner, review.state.export
@@ -82,8 +90,7 @@ def beside_baselines(review: Review) -> Table | None:
     by_set = tuple(f"/{name}" for name in validation_sets(review))
     names = [name for name in models["winner"]["val"] if name.startswith("val_")]
     names = [name for name in names if not name.endswith(by_set)]
-    # A mean over targets in different units says little, so each target is shown instead.
-    means = {name.partition("/")[0] for name in names if "/" in name} - {review.spec.metric}
+    means = _means_over_targets(review, names) - {review.spec.metric}
     splits = {"val": "validation"} | ({"test": "test"} if export.test else {})
     rows = []
     for split, title in splits.items():

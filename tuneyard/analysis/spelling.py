@@ -1,5 +1,6 @@
 """Turns a search's stored settings back into flags, as `plan/` reads them."""
 
+import json
 import keyword
 from typing import Any
 
@@ -53,7 +54,7 @@ def _choice_text(values: list[Any]) -> str:
     listed = _literal(values)
     if len({isinstance(value, list) for value in values}) > 1:
         return f"choice({listed})"
-    alone = len(values) == 1 and listed[1] not in "['\"{"
+    alone = len(values) == 1 and listed[1] not in '["{'
     return listed[1:-1] if alone else listed
 
 
@@ -62,11 +63,11 @@ def _literal(value: Any) -> str:
         return f"[{','.join(map(_literal, value))}]"
     if isinstance(value, dict) and IMPORT in value:
         value = value[IMPORT].rpartition(":")[2]  # A flag picks a class by its name.
-    if isinstance(value, str) and value.isascii() and value.isidentifier():
-        return (
-            repr(value) if keyword.iskeyword(value) or value in ("true", "false", "null") else value
-        )
-    return repr(value)
+    if not isinstance(value, str):
+        return repr(value)
+    reserved = keyword.iskeyword(value) or value in ("true", "false", "null")
+    bare = value.isascii() and value.isidentifier() and not reserved
+    return value if bare else json.dumps(value, ensure_ascii=False)
 
 
 def _numeral(value: float) -> str:

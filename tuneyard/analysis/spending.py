@@ -1,6 +1,6 @@
 """Where a search's time went, and what pruning saved."""
 
-from collections import Counter
+from collections import defaultdict
 
 from tuneyard.analysis.plotting import ACCENT, ALARM, MUTED, SERIES, Chart, bars
 from tuneyard.analysis.review import Review
@@ -35,7 +35,7 @@ def pruning(state: SearchState) -> str:
 
 def time_spent(review: Review) -> Chart:
     state, timeline, title = review.state, review.timeline, "Where the time went"
-    training: dict[str | None, float] = Counter()
+    training: dict[str | None, float] = defaultdict(float)
     for trial in state.trials.values():
         training[trial.ending] += trial.seconds
     pruned, broken = training["pruned"], training["diverged"] + training["failed"]
@@ -44,7 +44,7 @@ def time_spent(review: Review) -> Chart:
         ("training, not pruned" if pruned else "training", total - pruned - broken, ACCENT),
         ("training, pruned", pruned, ACCENT),
         ("training, diverged or failed", broken, ALARM),
-        ("starting workers, saving", timeline.held - total, MUTED),
+        ("starting up, saving", timeline.held - total, MUTED),
         (
             "export" if state.spec.code.kind == "plain" else "export, test, baselines",
             timeline.exporting,
@@ -57,6 +57,6 @@ def time_spent(review: Review) -> Chart:
         return Chart(title, "No epoch has been recorded.")
     names, seconds, colours = map(list, zip(*parts, strict=True))
     texts = [f"{each:.1f} s" if each < 9.95 else duration(each) for each in seconds]
-    summed = f" Trials ran {timeline.most_at_once} at a time, and their times are added up."
+    summed = f" Times are summed over {timeline.most_at_once} workers."
     note = pruning(state) + (summed if timeline.most_at_once > 1 else "")
     return Chart(title, note, bars(names, seconds, texts, colours))

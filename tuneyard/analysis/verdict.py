@@ -31,7 +31,7 @@ def verdict(review: Review) -> Verdict:
     if (winner := state.winner) is None:
         return Verdict(_no_winner(review), [])
     said = confirmation.verdict() if confirmation else []
-    beaten = baselines_that_win(state)
+    beaten = baselines_that_win(state) or _beaten_on_test(review)
     if confirmation and confirmation.complete and not confirmation.outdated:
         return Verdict(said[0], said[1:] + beaten)
     score = f"{review.spec.metric} {number(winner.best_score)}"
@@ -39,8 +39,9 @@ def verdict(review: Review) -> Verdict:
         stage = {"running": "is running", "interrupted": "was interrupted", "failed": "failed"}
         sentence = f"The search {stage[review.status]}; trial {winner.number} leads with {score}."
     else:
-        sentence = f"Trial {winner.number} wins with {score}{_against_baselines(review, winner)}."
-    return Verdict(sentence, [*_margins(review, winner), *said, *beaten])
+        won = f"Trial {winner.number} wins with" if len(state.trials) > 1 else "The one trial has"
+        sentence = f"{won} {score}{_against_baselines(review, winner)}."
+    return Verdict(sentence, [*beaten, *_margins(review, winner), *said])
 
 
 def _no_winner(review: Review) -> str:
@@ -69,6 +70,21 @@ def _against_baselines(review: Review, winner: Trial) -> str:
     if ours < theirs:
         return f", ahead of the {name} baseline's {number(scores[name])}"
     return f", but {'only matches' if ours == theirs else 'trails'} the {name} baseline"
+
+
+def _beaten_on_test(review: Review) -> list[str]:
+    """The winner was picked for its validation score, and the baselines were not."""
+    spec, export = review.spec, review.state.export
+    metric = spec.metric.removeprefix("val_")
+    if not export or metric == spec.metric or (ours := (export.test or {}).get(metric)) is None:
+        return []
+    return [
+        f"On the test rows, though, the {name} baseline does better: {number(theirs)} against "
+        f"{number(ours)}."
+        for name, splits in export.baselines.items()
+        if (theirs := splits.get("test", {}).get(metric)) is not None
+        and spec.cost(theirs) < spec.cost(ours)
+    ]
 
 
 def _margins(review: Review, winner: Trial) -> list[str]:
