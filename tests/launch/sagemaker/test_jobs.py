@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import time
 from collections import Counter
@@ -13,6 +14,7 @@ from support.gated import PLACED, GatedSearch
 from support.running import SPACES, WALK, numbers, program, status
 
 import tuneyard
+from tuneyard.launch.sagemaker import forming
 from tuneyard.s3 import local_copy, place
 
 pytestmark = pytest.mark.slow
@@ -116,8 +118,6 @@ def test_failed_install_leaves_a_reason(sagemaker, launch):
 
 
 def test_host_waits_for_its_name_to_resolve(monkeypatch):
-    from tuneyard.launch.sagemaker import forming
-
     answers = iter([OSError(), OSError(), "10.0.0.7"])
 
     def resolve(name):
@@ -128,3 +128,15 @@ def test_host_waits_for_its_name_to_resolve(monkeypatch):
     monkeypatch.setattr(forming.socket, "gethostbyname", resolve)
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
     assert forming.address_of("algo-1") == "10.0.0.7"
+
+
+def test_host_accepts_only_a_whole_invitation_from_a_live_head(tmp_path):
+    meeting = tmp_path / "head.json"
+    assert forming.invitation(meeting) is None
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        whole = {"host": "127.0.0.1", "port": head.getsockname()[1], "token": "new"}
+        meeting.write_text(json.dumps(whole)[:-4])
+        assert forming.invitation(meeting) is None
+        meeting.write_text(json.dumps(whole))
+        assert forming.invitation(meeting) == whole
+    assert forming.invitation(meeting) is None

@@ -1,4 +1,4 @@
-"""The wheel and the requirements that a job installs."""
+"""The wheel, the requirements and the files that a job gets."""
 
 import subprocess
 import sys
@@ -11,8 +11,9 @@ from support.running import ROOT
 
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.libraries import needed_libraries
-from tuneyard.launch.sagemaker.uploads import check_public
+from tuneyard.launch.sagemaker.uploads import check_public, local_inputs
 from tuneyard.launch.sagemaker.wheel import build_wheel
+from tuneyard.s3 import place
 
 
 def contents(wheel):
@@ -24,8 +25,8 @@ def test_installed_tuneyard_makes_the_wheel_that_the_clone_does(tmp_path):
     wheel = build_wheel(tmp_path)
     files = contents(wheel)
     assert {"tuneyard/models/keras/trainer.py", "tuneyard/data/samples/weather.csv.gz"} <= {*files}
-    sources = {path.relative_to(ROOT).as_posix() for path in (ROOT / "tuneyard").rglob("*.py")}
-    assert sources <= {*files}
+    own = [path for path in (ROOT / "tuneyard").rglob("*.*") if "__pycache__" not in path.parts]
+    assert {path.relative_to(ROOT).as_posix() for path in own} <= {*files}
 
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
@@ -81,3 +82,14 @@ def test_gated_model_is_refused_since_the_job_has_no_token(monkeypatch):
     check_public({"model_name_or_path": "org/open", "dataset_name": "org/rows"})
     with pytest.raises(InputError, match="hf download org/gated"):
         check_public({"model_name_or_path": "org/gated"})
+
+
+def test_folder_of_staged_rows_goes_with_its_test_rows_and_no_hidden_file(tmp_path):
+    names = ["100/train/rows.arrow", "100/tuneyard.json", "test/rows.arrow"]
+    for name in [*names, "100/.git/config", "200/train/rows.arrow"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text('{"format": 1, "kind": "staged"}')
+    flags = {"data": str(tmp_path / "100"), "test": "s3://lab/t.csv", "preprocessor": "org/name"}
+    inputs = local_inputs(flags, place("s3://lab/in"))
+    assert inputs.flags == flags | {"data": "s3://lab/in/data/100"}
+    assert inputs.files == {place(f"s3://lab/in/data/{name}"): tmp_path / name for name in names}

@@ -73,15 +73,7 @@ def head(name: str, hosts: int, meeting: S3Path, signals: Signals) -> Iterator[N
 def lend(name: str, meeting: S3Path) -> None:
     """Keeps this host in the cluster for as long as the head is there."""
     own = address_of(name)
-
-    def invitation() -> dict | None:
-        """One that a killed head left behind leads nowhere, and is soon replaced."""
-        with suppress(FileNotFoundError):
-            found = json.loads(meeting.read_bytes())
-            return found if _answers(found["host"], found["port"]) else None
-        return None
-
-    found = _wait_for(invitation, "The first host did not start the cluster")
+    found = _wait_for(lambda: invitation(meeting), "The first host did not start the cluster")
     host, port = found["host"], found["port"]
     with _node(own, found["token"], [f"--address={host}:{port}"]) as is_alive:
         print(f"Joined the cluster at {host}:{port}.")
@@ -93,6 +85,14 @@ def lend(name: str, meeting: S3Path) -> None:
             if not alive and not silences:
                 # A distributed trial would wait for this host until the job's time ran out.
                 raise SearchFailed(f"Ray died on {name}, perhaps for lack of memory.")
+
+
+def invitation(meeting: S3Path) -> dict | None:
+    """A killed head's leads nowhere, and may be read cut short while it is replaced."""
+    with suppress(FileNotFoundError, json.JSONDecodeError):
+        found = json.loads(meeting.read_bytes())
+        return found if _answers(found["host"], found["port"]) else None
+    return None
 
 
 def address_of(name: str) -> str:

@@ -138,7 +138,7 @@ def _resume(
 
 def _run(plan: Plan, record: JobRecord, earlier: JobRecord | None, arn: str, scratch: Path) -> None:
     terminal, folder = Terminal(), plan.folder
-    submission = prepare(plan, record, arn, terminal)
+    submission = prepare(plan, record, arn, scratch, terminal)
     follower = Follower(folder, submission.record, terminal)
     with submission.uploaded(earlier, scratch, terminal), _leaving_it_running(follower):
         try:

@@ -40,7 +40,9 @@ def inherited(job: SageMakerFlags, earlier: JobRecord | None) -> SageMakerFlags:
     if earlier is None:
         return job
     kept = earlier.flags.model_dump(exclude={"job_name", "bucket"}) | {"region": earlier.region}
-    return SageMakerFlags(**kept | job.model_dump(exclude_unset=True, exclude_none=True))
+    return SageMakerFlags.model_validate(
+        kept | job.model_dump(exclude_unset=True, exclude_none=True)
+    )
 
 
 def with_free_name(record: JobRecord, earlier: JobRecord | None) -> JobRecord:

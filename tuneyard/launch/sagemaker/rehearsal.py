@@ -44,7 +44,7 @@ def rehearse(
         request = build_request(record, Layout(output), arn, count, framework)
     else:
         plan = replace(plan_new(found, flags, scratch), folder=_Unseen(output))
-        request = prepare(plan, record, arn, terminal).request
+        request = prepare(plan, record, arn, scratch, terminal).request
     print(json.dumps(request, indent=2), flush=True)
     stand_in = "" if arn == role else f" {_UNKNOWN_ACCOUNT} stands for your account."
     terminal.say(

@@ -55,7 +55,9 @@ class Submission:
             yield
 
 
-def prepare(plan: Plan, record: JobRecord, role_arn: str, terminal: Terminal) -> Submission:
+def prepare(
+    plan: Plan, record: JobRecord, role_arn: str, scratch: Path, terminal: Terminal
+) -> Submission:
     """Makes the last checks and prints the plan. It writes nothing."""
     spec, job, layout = plan.spec, record.flags, Layout(plan.folder.path)
     if PICKLED in (spec.code.trainable, spec.code.model):
@@ -77,6 +79,8 @@ def prepare(plan: Plan, record: JobRecord, role_arn: str, terminal: Terminal) ->
     inputs = uploads.local_inputs(spec.data, layout.inputs)
 
     warnings = list(plan.warnings)
+    if plan.prepared and (allotment.gpus > 1 or allotment.nodes > 1):
+        warnings += filter(None, [plan.trainable._too_small(scratch / "data", spec.params)])
     if (spec.time_budget or 0) >= job.max_hours * 3600:
         warnings.append(
             f"The job is stopped after --max_hours {job.max_hours:g}, within the budget."

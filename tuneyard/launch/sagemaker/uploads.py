@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.data.text.pretrained import small_files, weight_files
+from tuneyard.data.text.staged import TEST, staged_manifest
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.wheel import build_wheel
 from tuneyard.plan.request import PATH_FLAGS
@@ -37,6 +38,8 @@ def local_inputs(data: Mapping[str, Any], target: S3Path) -> Inputs:
         copy = into / (path.resolve() if path.is_dir() else path).name
         for file in _files_in(path, flag) if path.is_dir() else [path]:
             inputs.files[copy / "/".join(file.relative_to(path).parts)] = file
+        if flag == "data" and path.is_dir() and staged_manifest(path):
+            moved("test", str(path.resolve().parent / TEST), into)  # Its test rows lie beside it.
         if flag in _ON_THE_HUB:
             inputs.folders[flag] = value
         return str(copy)
@@ -74,7 +77,7 @@ def check_public(data: Mapping[str, Any]) -> None:
         if not name or "://" in name or Path(name).is_absolute() or elsewhere or not get_token():
             continue
         try:
-            closed = HfApi().repo_info(name, repo_type=kind, token=False, timeout=10).gated
+            closed = bool(HfApi().repo_info(name, repo_type=kind, token=False, timeout=10).gated)
         except RepositoryNotFoundError:
             closed = True
         except Exception:  # The hub is out of reach from here, which says nothing of the job.
