@@ -94,7 +94,8 @@ class MlflowUi:
                 "order_by": ["attributes.start_time ASC"],  # The parent comes first.
             }
             run = self._ask("runs/search", max_results=1, **query)["runs"][0]["info"]
-            return f"{self.address}/#/experiments/{run['experiment_id']}/runs/{run['run_id']}"
+            page = f"experiments/{run['experiment_id']}/runs/{run['run_id']}"
+            return f"{self.address}/#/{page}?workflowType=machine_learning"
         return self.address
 
     def _ask(self, question: str, **body: Any) -> Any:

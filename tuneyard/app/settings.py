@@ -79,7 +79,7 @@ def holds_secret(value: str, secrets: Collection[str]) -> bool:
 def blaming(name: str, problems: Problems) -> Iterator[None]:
     try:
         yield
-    except InputError as error:
+    except (InputError, OSError, RuntimeError) as error:  # The last is for "~nobody/file".
         problems.setdefault(name, str(error))
 
 

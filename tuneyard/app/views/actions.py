@@ -15,7 +15,7 @@ from tuneyard.store.finalists import SEEDS, TOP
 _LIMITS = {
     "trials": "Trials in all",
     "stop": "Most epochs",
-    "time_budget": "Time budget in all (s)",
+    "time_budget": "Seconds in all",
 }
 _TOKEN = "It asks for a token, which is in `~/.ray/auth_token` for a search on this machine."
 
@@ -98,7 +98,7 @@ def outcome(search: Search) -> None:
         memory["said" if errand.passed() else "error"] = errand.output().strip()
     if "error" in memory:
         notice(memory["error"], "error")
-    elif "said" in memory:
+    elif "said" in memory and not search.refusal:
         notice(memory["said"], "info")
     elif "stopping" in memory or "errand" in memory:
         notice("Stopping…", "info")
@@ -107,14 +107,14 @@ def outcome(search: Search) -> None:
 def _extend(search: Search, review: Review, tracking: MlflowUi) -> None:
     more: list[str] = []
     for name, (now, proposed) in continuing.limits(review).items():
-        value = st.number_input(f"{_LIMITS[name]} (now {now:,})", now, value=proposed, width=340)
+        value = st.number_input(f"{_LIMITS[name]} (now {now:,})", now, value=proposed)
         if value != now:
             more += [f"--{name}", str(value)]
     grown = []
     for name, listed in continuing.listed_values(review).items():
-        typed = st.text_input(f"Values of {literal(name)}", listed, width=340)
+        typed = st.text_input(f"Values of {literal(name)}", listed)
         if typed.strip() != listed:
-            grown.append(f"{name}=[{typed.replace(', ', ',')}]")
+            grown.append(f"{name}=[{typed}]")
     if review.spec.code.kind == "transformer":
         note("The learning rate has decayed to zero, so more epochs need a new search.")
     more += [word for values in grown for word in ("--set", values)]
@@ -126,8 +126,8 @@ def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
     if search.on_sagemaker:
         note("This runs on this machine, not on SageMaker.")
     last = review.confirmation
-    top = st.number_input("Best trials", 1, value=last.top if last else TOP, width=340)
-    seeds = st.number_input("Seeds for each", 2, value=last.seeds if last else SEEDS, width=340)
+    top = st.number_input("Best trials", 1, value=last.top if last else TOP)
+    seeds = st.number_input("Seeds for each", 2, value=last.seeds if last else SEEDS)
     arguments = ["confirm", search.word, "--top", str(top), "--seeds", str(seeds)]
     _offer("Retrain the finalists", search, arguments, tracking, True)
 
@@ -135,10 +135,12 @@ def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
 def _offer(
     label: str, search: Search, arguments: list[str], tracking: MlflowUi, ready: bool
 ) -> None:
-    # As a callback it would miss a number that was typed just before the click.
-    if st.button(label, type="primary", disabled=not ready):
-        st.session_state["ordered"] = (search, arguments, tracking)
-        st.rerun()
+    # Disabled or with a callback, it would miss a number typed just before the click.
+    if st.button(label, type="primary"):
+        if ready:
+            st.session_state["ordered"] = (search, arguments, tracking)
+            st.rerun()
+        notice("Raise a limit or add a value first.", "error")
     shell(command(*arguments))
 
 

@@ -49,7 +49,7 @@ class Form:
     def given(self, name: str) -> str:
         """What the link said."""
         given = st.session_state["given"]
-        applies = self.scope in ("", given.get(SPACE, "table"))
+        applies = self.scope in ("", given.get(SPACE) or "table")
         return given.get(name, "").strip() if applies else ""
 
     def draw(self, widget: Any, name: str, initial: Any, *args: Any, **options: Any) -> Any:

@@ -12,7 +12,7 @@ from tuneyard.app.searches import pulse
 from tuneyard.app.settings import SPACE
 from tuneyard.app.views import launch_data, launch_place, launch_search
 from tuneyard.app.views.form import Form, fill
-from tuneyard.app.views.text import note, notice, shell
+from tuneyard.app.views.text import note, notice, outline, shell
 from tuneyard.console.commands import command
 from tuneyard.console.tables import counted
 from tuneyard.errors import TuneyardError
@@ -24,12 +24,14 @@ _OWN = ".py"
 _TITLES = {"table": "Table", "text": "Text", "tokens": "Word tags"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Attempt:
     """What Check or Start set going, for these arguments."""
 
     arguments: list[str]
     process: processes.Errand | processes.Launch
+    output: str | None = None
+    """Once it has ended."""
 
 
 def page(tracking: MlflowUi, show_search: Callable[[SearchFolder], None]) -> None:
@@ -96,8 +98,7 @@ def _outcome(
     starting = bool(attempt and _is_start(attempt) and attempt.process.is_alive())
     with st.container(horizontal=True):
         start = st.button("Start search", type="primary", width="stretch", disabled=starting)
-        about = "A dry run: reads the data and the model, and shows the plan."
-        check = st.button("Check", width="stretch", help=about, disabled=starting)
+        check = st.button("Check", width="stretch", disabled=starting)
 
     problems = offered.problems(form.settings) | form.problems
     if start or check:
@@ -113,6 +114,8 @@ def _outcome(
         problems |= _follow(attempt, form, arguments, show_search)
     form.complain({name: problem for name, problem in problems.items() if name in form.slots})
 
+    if not (problems or attempt):
+        note("Check reads the data and the model and shows the plan, without starting anything.")
     if trusted := settings.code_it_runs(form.settings):
         notice(f"Check and Start run the code in {', '.join(trusted)}.", "warning")
     if unused := _unused(form):
@@ -121,7 +124,7 @@ def _outcome(
     shell(command(*arguments))
     if form.secrets:
         note(f"With {' and '.join(form.secrets)} set in the environment.")
-    note("The address of this page holds these settings, and no secret. Copy it to share them.")
+    note("To share these settings, copy this page's address.")
 
 
 def _unused(form: Form) -> list[str]:
@@ -160,12 +163,16 @@ def _follow(
     if process.is_alive():
         _wait(process)
         return {}
+    if (output := attempt.output) is None:
+        output = attempt.output = process.output()
+        # Told here, the refusal need not wait in the list of searches.
+        if isinstance(process, processes.Launch) and not _has_begun(process):
+            process.forget()
     if attempt.arguments != arguments:
         return {}
-    output = process.output()
     if isinstance(process, processes.Errand) and process.passed():
         notice("Everything checks out.", "success")
-        st.code(output.strip(), language=None, wrap_lines=True)
+        outline(output)
         return {}
     error = processes.error_in(output) or output[-2000:].strip() or "The program was stopped."
     notice(error, "error")

@@ -210,7 +210,7 @@ def _hub_search(form: Form, name: str, kind: Literal["models", "datasets"]) -> N
 
     with st.popover("Search the Hub", width="stretch", key=key, on_change="rerun"):
         label = f"Hugging Face {'models' if kind == 'models' else 'data sets'}"
-        words = st.text_input(label, placeholder="Type, then Enter", width=380).strip()
+        words = st.text_input(label, placeholder="Type, then Enter").strip()
         found = _found(kind, words) if words and st.session_state.get(key) else []
         if found is None:
             note("The Hub cannot be reached. Type the name or a folder instead.")

@@ -1,32 +1,20 @@
-"""One search: its verdict, what can be done with it, and the report's tables and plots."""
+"""One search: its state and verdict, kept fresh, above its tabs."""
 
 import time
 
-import pandas as pd
 import streamlit as st
 
-from tuneyard.analysis import scores
-from tuneyard.analysis.advice import advise
-from tuneyard.analysis.plotting import CONFIG, Chart
 from tuneyard.analysis.review import Review
 from tuneyard.analysis.verdict import facts, verdict
 from tuneyard.app.mlflow_ui import MlflowUi
-from tuneyard.app.searches import Search, plots, pulse
-from tuneyard.app.views import actions, trying
-from tuneyard.app.views.text import note, notice, pill, say, shell, span, table
+from tuneyard.app.searches import Search, pulse
+from tuneyard.app.views import actions, results, trying
+from tuneyard.app.views.text import note, notice, pill, say, span
 from tuneyard.console.tables import counted
 from tuneyard.engine.sampling import planned_trials
-from tuneyard.params import is_number, show
+from tuneyard.params import show
 
 _TABS = ("Leaderboard", "Plots", "Try the winner", "Log")
-_WIDE = ("parallel", "finalists")
-_ROW_STYLES = {
-    "winner": "background-color: #fdf1ea",
-    "running": "color: #3567b1",
-    "pruned": "color: #7b8594",
-    "failed": "color: #b3261e",
-    "diverged": "color: #b3261e",
-}
 
 
 def page(search: Search, tracking: MlflowUi) -> None:
@@ -37,18 +25,22 @@ def page(search: Search, tracking: MlflowUi) -> None:
     with st.container():
         _news(search)
         if search.review:
-            _summary(search.review, search.status)
+            _summary(search, search.review)
     pause = 2
     if review := search.review:
         leaderboard, drawn, tried, log = st.tabs(_TABS, key="tab", on_change="rerun")
         with leaderboard:
-            _tables(review) if leaderboard.open else None
+            if leaderboard.open:
+                results.tables(search, review)
         with drawn:
-            _plots(search) if drawn.open else None
+            if drawn.open:
+                results.plots(search)
         with tried:
-            trying.panel(search, review) if tried.open else None
+            if tried.open:
+                trying.panel(search, review)
         with log:
-            _log(search) if log.open else None
+            if log.open:
+                _log(search)
         pause = 10 if drawn.open else pause
     elif search.launch:
         _log(search)
@@ -56,8 +48,7 @@ def page(search: Search, tracking: MlflowUi) -> None:
 
 
 def _log_size(search: Search) -> int:
-    watched = search.review is None or st.session_state.get("tab") == "Log"
-    return search.launch.log.stat().st_size if search.launch and watched else 0
+    return search.launch.log.stat().st_size if search.launch else 0
 
 
 @st.fragment(run_every=2)
@@ -83,8 +74,8 @@ def _news(search: Search) -> None:
         notice(said, "warning")
 
 
-def _summary(review: Review, status: str) -> None:
-    said, state = verdict(review), review.state
+def _summary(search: Search, review: Review) -> None:
+    said, state, status = verdict(review), review.state, search.status
     if status != "starting" or state.winner:
         say(said.sentence, "ty-verdict")
     if said.remarks:
@@ -99,6 +90,11 @@ def _summary(review: Review, status: str) -> None:
         st.progress(
             min(1.0, max(done / planned, spent)), f"{done:,} of {counted(planned, 'trial')}"
         )
+    if search.launch and search.pulse.alive and status != "finished":
+        # An epoch may take minutes, and only the log tells how far it has come.
+        latest = search.launch.output().strip().rpartition("\n")[2]
+        if latest.startswith("[") or search.on_sagemaker:
+            note(latest[:300])
     cards = "".join(
         f"<div>{span(fact.name, 'ty-note')}{span(fact.value, 'ty-figure')}"
         f"{span(fact.detail, 'ty-note')}</div>"
@@ -107,79 +103,6 @@ def _summary(review: Review, status: str) -> None:
     settings = state.winner.config.items() if state.winner else ()
     chips = "".join(span(f"{name} {show(value)}", "ty-chip") for name, value in settings)
     st.html(f'<div class="ty-chips">{chips}</div><div class="ty-facts">{cards}</div>')
-
-
-def _tables(review: Review) -> None:
-    _small_table("Finalists, on fresh seeds", scores.finalists(review))
-    if (board := scores.leaderboard(review)).rows:
-        _leaderboard(board)
-    else:
-        note("No trial has started yet.")
-    if failed := [trial for trial in review.state.trials.values() if trial.ending == "failed"]:
-        with st.expander(f"{counted(len(failed), 'trial')} failed. The error of the first"):
-            st.code(failed[0].error or "", language=None, wrap_lines=True)
-    left, right = st.columns(2, gap="large")
-    baselines = scores.beside_baselines(review)
-    with left:
-        _small_table("The winner and the baselines", baselines)
-        _small_table("Scores per validation set", scores.by_validation_set(review))
-    with right if baselines else left:
-        for step in advise(review):
-            say(step.title, "ty-heading")
-            note(step.text)
-            shell(step.command)
-
-
-def _small_table(title: str, content: scores.Table | None) -> None:
-    if content:
-        say(title, "ty-heading")
-        cells = [[cell.text for cell in row.cells] for row in content.rows]
-        bold = {
-            (r, c)
-            for r, row in enumerate(content.rows)
-            for c, cell in enumerate(row.cells)
-            if cell.best
-        }
-        table(content.headings, cells, bold=bold)
-
-
-def _leaderboard(board: scores.Table) -> None:
-    """Sorts by the numbers, and shows them as the report does."""
-    columns, spellings = {}, {}
-    for at, heading in enumerate(board.headings):
-        while heading in columns:  # A hyperparameter may be called "trial".
-            heading += " "
-        cells = [row.cells[at] for row in board.rows]
-        values = [int(c.text) if c.value is None and c.text.isdecimal() else c.value for c in cells]
-        spelled = {value: cell.text for value, cell in zip(values, cells, strict=True)}
-        numbers = all(is_number(value) or value == "" for value in values)
-        if numbers and all(spelled[v] == c.text for v, c in zip(values, cells, strict=True)):
-            columns[heading] = pd.Series([None if v == "" else v for v in values], dtype=float)
-            spellings[heading] = spelled.get
-        else:
-            columns[heading] = pd.Series([cell.text for cell in cells])
-    styles = [_ROW_STYLES.get(row.style, "") for row in board.rows]
-    styled = pd.DataFrame(columns).style.format(spellings, na_rep="–").apply(lambda _: styles)
-    st.dataframe(styled, hide_index=True, placeholder="–", key="leaderboard")
-
-
-def _plots(search: Search) -> None:
-    with st.spinner("Drawing…"):
-        charts = plots(search.pulse)
-    free: list = []
-    for name, chart in charts.items():
-        free = [st.container()] if name in _WIDE else free or [*st.columns(2, gap="large")]
-        with free.pop(0):
-            _plot(name, chart)
-
-
-def _plot(name: str, chart: Chart) -> None:
-    say(chart.title, "ty-heading")
-    note(chart.note)
-    if chart.figure:
-        # The same revision keeps the user's zoom when new results arrive.
-        figure = chart.figure | {"layout": chart.figure["layout"] | {"uirevision": name}}
-        st.plotly_chart(figure, theme=None, config=CONFIG, key=f"plot-{name}")
 
 
 def _log(search: Search) -> None:

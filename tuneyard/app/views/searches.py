@@ -14,6 +14,7 @@ from tuneyard.app.views import search as one_search
 from tuneyard.app.views.text import literal, note, notice, pill, say, span
 from tuneyard.console.tables import number
 from tuneyard.engine.sampling import planned_trials
+from tuneyard.errors import InputError
 from tuneyard.s3 import is_s3, place
 from tuneyard.store.folder import SearchFolder
 
@@ -47,7 +48,10 @@ def _opened(named: str) -> SearchFolder | None:
     if "\0" in named or ("://" in named and not is_s3(named)):
         notice(f"{named} is not a search folder.", "error")
         return None
-    folder = SearchFolder(place(named))
+    try:
+        folder = SearchFolder(place(named))
+    except RuntimeError as error:  # From "~nobody/search".
+        raise InputError(f"{named}: {error}") from None
     if processes.launch_of(folder):
         return folder
     if is_s3(named) and st.session_state.get("opened") != named:
@@ -58,7 +62,7 @@ def _opened(named: str) -> SearchFolder | None:
 
 
 def _listing(folders: list[SearchFolder]) -> None:
-    title, finder = st.columns([3, 1], vertical_alignment="bottom")
+    title, finder = st.columns([3, 1], vertical_alignment="center")
     title.subheader("Searches", anchor=False)
     words = finder.text_input("Filter", placeholder="Filter by name", label_visibility="collapsed")
     matching = [folder for folder in folders if words.casefold() in str(folder).casefold()]

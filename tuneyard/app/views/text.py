@@ -15,6 +15,8 @@ Tone = Literal["error", "warning", "success", "info"]
 def literal(text: object) -> str:
     """For a widget's label. Backslashes would still leave links, emoji and arrows to be found."""
     flat = " ".join(str(text).split()).replace(":material/", ":\u200bmaterial/")
+    if re.fullmatch(r"[^\W_]+([ _-][^\W_]+)*", flat):
+        return flat  # A screen reader would read the fence out.
     fence = "`" * (1 + max(map(len, re.findall("`+", flat)), default=0))
     return f"{fence} {flat} {fence}"
 
@@ -54,6 +56,17 @@ def table(
         lines.append("".join(f"<td>{cell}</td>" for cell in cells))
     body = "".join(f"<tr>{line}</tr>" for line in lines)
     st.html(f'<div class="ty-table {style}"><table>{body}</table></div>')
+
+
+def outline(output: str) -> None:
+    """The program's plan, with its indents kept when a narrow column wraps its lines."""
+    lines = []
+    for line in filter(str.strip, output.splitlines()):
+        depth = len(line) - len(line.lstrip())
+        warned = line.startswith(("Warning:", "***"))
+        style = "ty-warning" if warned else "ty-best" if line in ("Data", "Plan") else ""
+        lines.append(f'<div style="margin-left: {depth / 2}em">{span(line.strip(), style)}</div>')
+    st.html(f'<div class="ty-outline">{"".join(lines)}</div>')
 
 
 def shell(line: str) -> None:

@@ -40,11 +40,15 @@ def panel(search: Search, review: Review) -> None:
     model = (search.pulse.folder, exported.at)
     answers = st.session_state.setdefault(f"answers-{model}", {})
     left, right = st.columns([3, 2], gap="large")
-    with left:
-        if (row := _typed_row(review, manifest["inputs"])) is not None:
-            answers["typed"] = row, _attempt(lambda: _WINNERS.typed(*model, row))
-        if "typed" in answers:
-            _show_typed(*answers["typed"])
+    with left, st.form("typed"):
+        row = _typed_row(review, manifest["inputs"])
+        button, result = st.columns([1, 5])
+        asked = button.form_submit_button("Predict", type="primary", disabled=not row)
+        with result:
+            if asked:
+                answers["typed"] = row, _attempt(lambda: _WINNERS.typed(*model, row))
+            if "typed" in answers:
+                _show_typed(*answers["typed"])
     with right, st.form("upload"):
         file = st.file_uploader("Or a file of rows, in any format that a search reads")
         if st.form_submit_button("Predict the file"):
@@ -65,20 +69,19 @@ def _attempt(predict: Callable[[], Answer]) -> Answer | str:
         return str(error)
 
 
-def _typed_row(review: Review, inputs: list[str]) -> dict[str, str] | None:
+def _typed_row(review: Review, inputs: list[str]) -> dict[str, str]:
     if len(inputs) > _MOST_BOXES:
         note(f"The model takes {len(inputs):,} columns, which are too many to type.")
-        return None
-    with st.form("typed"):
-        if review.spec.code.kind == "transformer":
-            row = {name: st.text_area(literal(name), key=f"typed-{name}") for name in inputs}
-        else:
-            example, row = _example(review), {}
-            cells = [cell for _ in inputs[::4] for cell in st.columns(4)]
-            for name, cell in zip(inputs, cells, strict=False):
-                value, key = example.get(name, ""), f"typed-{review.spec.id}-{name}"
-                row[name] = cell.text_input(literal(name), value, key=key)
-        return row if st.form_submit_button("Predict", type="primary") else None
+        return {}
+    keys = {name: f"typed-{review.spec.id}-{name}" for name in inputs}
+    if review.spec.code.kind == "transformer":
+        return {name: st.text_area(literal(name), key=keys[name]) for name in inputs}
+    example = _example(review)
+    cells = [cell for _ in inputs[::4] for cell in st.columns(4)]
+    return {
+        name: cell.text_input(literal(name), example.get(name, ""), key=keys[name])
+        for name, cell in zip(inputs, cells, strict=False)
+    }
 
 
 def _example(review: Review) -> dict[str, str]:
@@ -96,8 +99,8 @@ def _answered(answer: Answer | str) -> Answer | None:
     if isinstance(answer, str):
         notice(answer, "error")
         return None
-    for warning in answer.warnings:
-        notice(warning, "warning")
+    if answer.warnings:
+        notice("\n".join(answer.warnings), "warning")
     return answer
 
 
@@ -132,4 +135,9 @@ def _show_file(given: Answer | str) -> None:
         note(f"Predicted {counted(answer.rows, 'row')}.{shown}")
     names = list(answer.frame.columns)
     first = [name for name in names if name.startswith(("prediction", "confidence"))]
-    st.dataframe(answer.frame[first + [n for n in names if n not in first]], hide_index=True)
+    frame = answer.frame[first + [name for name in names if name not in first]]
+    # Labels stay as they are written, even those that look like numbers.
+    for name in [name for name in first if name.startswith("confidence")] or first:
+        with suppress(ValueError):
+            frame[name] = frame[name].astype(float)
+    st.dataframe(frame, hide_index=True)

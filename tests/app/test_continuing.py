@@ -1,0 +1,40 @@
+"""What Extend offers is what a resumed search accepts."""
+
+import json
+import shutil
+
+from support.running import ROOT
+
+from tuneyard.analysis.review import Review
+from tuneyard.app import continuing
+from tuneyard.plan.domains import from_flag
+from tuneyard.store.folder import SearchFolder
+
+
+def review(tmp_path, **changes):
+    folder = shutil.copytree(ROOT / "tests/releases/format1/table", tmp_path / "search")
+    spec = json.loads((folder / "spec.json").read_text()) | changes
+    (folder / "spec.json").write_text(json.dumps(spec))
+    return Review.read(SearchFolder(folder))
+
+
+def test_a_sampled_search_is_offered_twice_its_trials_and_the_time_for_them(tmp_path):
+    params = {"lr": {"kind": "range", "low": 0.001, "high": 0.1}}
+    sampled = review(tmp_path, sampler="random", trials=2, time_budget=0.5, params=params)
+    limits = continuing.limits(sampled)
+    assert (limits["trials"], limits["stop"]) == ((2, 4), (3, 3))
+    assert limits["time_budget"][1] >= 2 * sampled.state.seconds
+    assert continuing.listed_values(sampled) == {}
+
+
+def test_a_transformer_is_offered_no_more_epochs(tmp_path):
+    text = review(tmp_path, code={"trainable": "any:Class", "kind": "transformer"})
+    assert "stop" not in continuing.limits(text)
+
+
+def test_a_grids_values_are_listed_so_that_they_read_back_exactly(tmp_path):
+    values = {"layers": [[8], [8, 4]], "lr": [0.0012345678, 0.1], "note": ["a b", "1"]}
+    params = {name: {"kind": "choice", "values": listed} for name, listed in values.items()}
+    listed = continuing.listed_values(review(tmp_path, sampler="grid", params=params))
+    read = {n: from_flag(n, f"[{text}]", n == "layers").values for n, text in listed.items()}
+    assert read == values

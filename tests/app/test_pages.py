@@ -1,0 +1,236 @@
+"""The real `ui` command, in headless Chromium."""
+
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import signal
+import socket
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+from playwright.sync_api import expect
+from support.app import box, mode, pick, press, serving, settle, state, visit, write
+from support.browser import browser
+from support.running import ROOT, WALK, status
+
+from tuneyard.store.folder import SearchFolder
+
+pytestmark = pytest.mark.slow
+
+MARKUP = "![x](http://127.0.0.1:9/x.png) <img src=x> **b** `c` $d$ :red[e] :smile: www.f.org"
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with browser() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """The app's working folder, with modules that must not be taken for the libraries'."""
+    folder = tmp_path_factory.mktemp("app")
+    for name in ("streamlit", "uvicorn"):
+        (folder / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def app(chromium, home):
+    with serving(home, "--mlflow", "off") as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def tabs(chromium):
+    """They share a cache, since Streamlit's scripts are slow to load."""
+    return chromium.new_context(viewport={"width": 1366, "height": 1600})
+
+
+@pytest.fixture
+def page(tabs):
+    """It may ask nothing of any other server."""
+    page, asked = tabs.new_page(), []
+    page.on("request", lambda request: asked.append(request.url))
+    yield page
+    crashed = page.get_by_test_id("stException").all_inner_texts()
+    page.close()
+    assert not crashed
+    assert len({url.split("/")[2] for url in asked if url.startswith("http")}) == 1
+
+
+def command_on(page):
+    return " ".join(page.get_by_test_id("stCode").last.inner_text().replace("\\\n", "").split())
+
+
+def assert_only_text(page):
+    main = page.get_by_test_id("stMain")
+    assert main.locator("img, .katex, a[href*='f.org']").count() == 0
+    assert main.locator("strong", has_text=re.compile("^b$")).count() == 0
+
+
+def test_a_search_goes_from_the_form_to_a_prediction(app, home, page):
+    visit(page, app.link(more="--dashboard false --dataset_size 300 --concurrency 1"))
+    pick(page, "Columns to predict", "raining")
+    pick(page, "Columns to leave out", "precip")
+    mode(page, "Epochs", "Fixed")
+    write(page, "Epochs", 2)
+    mode(page, "Layers", "Fixed")
+    write(page, "Trials", "many")
+    expect(page.get_by_role("alert").first).to_contain_text('--trials cannot be "many"')
+    write(page, "Trials", 2)
+    expect(page.get_by_role("alert")).to_have_count(0)
+    assert "table --target raining --drop precip --stop 2 --layers '[128,128]'" in command_on(page)
+
+    press(page, "Start search")
+    expect(state(page)).to_have_text("finished")
+    (folder,) = (home / "results").glob("table-*")
+    found = status(folder)
+    assert [len(trial["history"]) for trial in found["trials"]] == [2, 2]
+    expect(page.get_by_text(f"Trial {found['best']['trial']} wins with")).to_be_visible()
+    expect(page.get_by_test_id("stDataFrame").locator("tbody tr")).to_have_count(2)
+
+    page.get_by_role("tab", name="Try the winner").click()
+    expect(box(page, "origin")).to_have_value("EWR")
+    press(page, "Predict")
+    answer = page.locator(".ty-prediction .ty-figure")
+    expect(answer).to_have_text([re.compile("^(yes|no)$"), re.compile("%$")])
+    rows = pd.read_csv(ROOT / "data/samples/weather.csv.gz", nrows=3).to_csv(index=False)
+    upload = {"name": "new.csv", "mimeType": "text/csv", "buffer": rows.encode()}
+    with page.expect_response(re.compile("upload_file")):
+        page.locator("input[type=file]").set_input_files(upload)
+    settle(page)
+    press(page, "Predict the file")
+    with page.expect_download() as download:
+        press(page, "Download predictions.csv")
+    predicted = pd.read_csv(io.BytesIO(download.value.path().read_bytes()))
+    typed = [predicted["prediction"][0], f"{predicted['confidence'][0]:.1%}"]
+    assert len(predicted) == 3 and answer.all_inner_texts() == typed
+
+
+def test_a_copied_address_restores_the_form_without_its_secrets(app, page):
+    linked = {"space": "text", "model_name_or_path": "me/bert", "label": "label", "push": "me/it"}
+    linked |= {"on": "sagemaker", "role": "Trainer", "bucket": "runs", "spot": "true"}
+    visit(page, app.link(**linked, batch_size="[8,16]", grace_period=1, stop=3))
+    mode(page, "Learning rate", "Range")
+    write(page, "Learning rate: from", "1e-6")
+    token = "sesame-sesame-sesame"
+    page.get_by_label("Hub token", exact=True).fill(token)
+    write(page, "Job name", token)  # Pasted into the wrong box too.
+    expect(page.get_by_role("alert").first).to_contain_text("looks like a secret")
+    assert page.get_by_label("Hub token", exact=True).get_attribute("type") == "password"
+    address, command = page.url, command_on(page)
+    assert "sesame" not in address + command
+    assert "sagemaker text" in command and "--lr 'loguniform(1e-6,0.0004)'" in command
+
+    visit(page, address)
+    assert (page.url, command_on(page)) == (address, command)
+    expect(box(page, "Learning rate: from")).to_have_value("1e-6")
+    expect(box(page, "Train batch size: choices")).to_have_value("8,16")
+    expect(box(page, "IAM role")).to_have_value("Trainer")
+    expect(page.get_by_role("checkbox", name="Spot instances")).to_be_checked()
+    expect(page.get_by_label("Hub token", exact=True)).to_have_value("")
+
+
+class Trap:
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return Path.touch, (self.file,)
+
+
+def test_a_link_loads_no_pickle_or_python_file_until_a_button_is_pressed(app, home, page):
+    sprung = home / "sprung"
+    (home / "rows.pkl").write_bytes(pickle.dumps(Trap(sprung)))
+    (home / "mine.py").write_text(f"open({str(sprung)!r}, 'w')")
+    for linked in ({"space": "mine.py"}, {"data": "rows.pkl", "val": "rows.pkl"}):
+        visit(page, app.link(**linked))
+        expect(page.get_by_text("Check and Start run the code in")).to_be_visible()
+    assert not sprung.exists()
+    press(page, "Read its columns")
+    expect(page.get_by_role("alert").first).to_contain_text("rows.pkl")
+    assert sprung.exists()
+
+
+def test_column_names_and_errors_stay_text_in_the_form(app, home, page):
+    pd.DataFrame({MARKUP: [MARKUP, "b"], "y": [1, 2]}).to_csv(home / "odd.csv", index=False)
+    visit(page, app.link(data="odd.csv", target=MARKUP, drop="nope", trials=MARKUP))
+    expect(page.locator(".ty-preview th").first).to_have_text(MARKUP)
+    expect(page.get_by_role("alert").filter(has_text=f'be "{MARKUP}"').first).to_be_visible()
+    expect(page.get_by_role("alert").filter(has_text='no column "nope"').first).to_be_visible()
+    assert_only_text(page)
+
+
+def test_a_strangers_search_is_shown_as_text_and_its_code_is_not_run(app, home, page):
+    name = "![x](y) **b** `c` :smile: www.f.org"
+    folder = shutil.copytree(ROOT / "tests/releases/format1/plain", home / "results" / name)
+    (folder / "code/walk.py").write_text(f"open({str(folder / 'sprung')!r}, 'w')")
+    for file in (folder / "spec.json", folder / "journal/000001.jsonl"):
+        file.write_text(file.read_text().replace('"lr"', json.dumps(MARKUP)))
+    visit(page, app.link("searches"))
+    assert_only_text(page)
+    press(page, name)
+    expect(state(page)).to_have_text(status(folder)["state"])
+    expect(page.locator(".ty-chip").first).to_contain_text(MARKUP)
+    page.get_by_role("tab", name="Plots").click()
+    expect(page.locator(".js-plotly-plot").first).to_contain_text("val_loss")
+    assert_only_text(page)
+    assert not (folder / "sprung").exists()
+
+
+def test_another_site_can_neither_frame_the_app_nor_pass_for_it(app):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert direct.open(app.address).headers["X-Frame-Options"] == "DENY"
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        direct.open(urllib.request.Request(app.address, headers={"Host": "rebound.example"}))
+
+
+def listening(processes):
+    sockets = [one for process in processes for one in process.net_connections()]
+    return {tuple(one.laddr) for one in sockets if one.status == psutil.CONN_LISTEN}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_a_search_is_stopped_and_resumed_and_outlives_both_servers(page, tmp_path):
+    folder = SearchFolder(tmp_path / "walked")
+    shutil.copy(ROOT / "tests/support/spaces/drift.py", tmp_path)
+    with serving(tmp_path, "--mlflow", "sqlite:///runs.db", start_new_session=True) as app:
+        servers = [ui := psutil.Process(app.process.pid), *ui.children()]
+        visit(page, app.link(space=shutil.copy(WALK, tmp_path), output="walked", trials=2, stop=3))
+        press(page, "Start search")
+        expect(state(page)).to_have_text("running")
+        press(page, "Stop")
+        expect(state(page)).to_have_text("interrupted")
+        expect(page.get_by_role("button", name="Resume")).to_be_enabled()
+
+        ports = {("127.0.0.1", int(url.rpartition(":")[2])) for url in (app.address, app.mlflow)}
+        wait_until(lambda: listening([*servers, *servers[1].children(True)]) == ports)
+        servers += servers[1].children(recursive=True)
+        page.reload()
+        run = re.compile(f"{app.mlflow}/#/experiments/1/runs/[0-9a-f]{{32}}")
+        expect(page.get_by_role("link", name="MLflow run")).to_have_attribute("href", run)
+        press(page, "Extend")
+        page.get_by_role("spinbutton", name="Trials in all").fill("3")
+        press(page, "Extend the search")
+        expect(state(page)).to_have_text(re.compile("starting|running"))
+        os.killpg(app.process.pid, signal.SIGINT)  # Ctrl-C in its terminal.
+        assert app.process.wait(60) == 0
+    wait_until(lambda: all(socket.socket().connect_ex(port) for port in ports))
+    assert status(folder.path)["state"] != "finished"
+    wait_until(lambda: status(folder.path)["state"] == "finished" and not folder.is_running())
+    assert len(status(folder.path)["trials"]) == 3

@@ -1,0 +1,124 @@
+"""The Launch form, without a browser: what its settings mean, and what is wrong with them."""
+
+from pathlib import Path
+
+import pytest
+
+from tuneyard.app import ranges, settings
+from tuneyard.app.offer import offer
+from tuneyard.cli.arguments import call
+from tuneyard.params import Choice, Range
+from tuneyard.plan import hyperparameters
+from tuneyard.plan.catalog import space_names
+
+
+def problems(**given):
+    return offer(given.setdefault("space", "table")).problems(given)
+
+
+def test_the_command_line_reads_the_settings_back():
+    given = {"data": "my files/a,b.csv", "target": "--help", "drop": "-x", "lr": "[1e-3,1e-2]"}
+    form = {"space": "text", "on": "sagemaker", "spot": "true", **given, "more": "--keep '5'"}
+    read = []
+    call(lambda *words, **flags: read.extend([words, flags]), settings.arguments(form))
+    assert read == [("sagemaker", "text"), {"spot": True, **given, "keep": "5"}]
+    assert "--help" not in settings.arguments(form)
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "words"),
+    [
+        ({"trials": "many"}, "trials", '--trials cannot be "many"'),
+        ({"schedule": "ahsa"}, "schedule", 'Did you mean "asha"?'),
+        ({"lr": "loguniform(1,0.1)"}, "lr", "empty range"),
+        ({"batch_size": "0"}, "batch_size", "positive whole number"),
+        ({"space": "a", "lr": "loguniform(1e-4,1e-2)"}, "lr", "A grid cannot cover"),
+        ({"space": "text", "per_device_eval_batch_size": "0"}, "per_device_eval_batch_size", "0"),
+        ({"output": "taken"}, "output", "is not empty"),
+        ({"data": "~nobody-here/a.csv"}, "data", "home directory"),
+        ({"space": "predict"}, "space", ".py file"),
+        ({"space": "--resume=x.py"}, "space", ".py file"),
+        ({"more": "--keep '5"}, "more", "No closing quotation"),
+        ({"more": "status"}, "more", "not a flag"),
+        ({"more": "--keep 1 --output=elsewhere"}, "more", "box of its own"),
+        ({"seed": "1", "more": "--seed 2"}, "more", "set above"),
+        ({"on": "sagemaker", "role": "r"}, "bucket", "Name the S3 bucket"),
+        ({"on": "sagemaker", "bucket": "b", "instance_count": "0"}, "instance_count", "0"),
+    ],
+)
+def test_a_mistake_is_laid_at_its_own_box(given, name, words):
+    Path("taken").mkdir()
+    Path("taken/file").touch()
+    found = problems(**given)
+    assert list(found) == [name] and words in found[name]
+
+
+def test_checking_imports_no_space_file():
+    Path("mine.py").write_text("open('ran', 'w')")
+    assert problems(space="mine.py", trials="4") == {}
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("space", space_names())
+def test_every_mode_starts_from_valid_values_and_survives_the_address(space):
+    offered = offer(space)
+    for name, (domain, default) in offered.hyperparameters().items():
+        suggested = ranges.suggest(domain, default)
+        for mode in ["Fixed", "Choices"] + ["Range"] * isinstance(default, int | float):
+            boxes = ranges.Boxes(**vars(suggested) | {"mode": mode})
+            flag = ranges.as_flag(boxes, whole=isinstance(default, int))
+            assert problems(space=space, schedule="random", **{name: flag}) == {}
+            restored = ranges.from_flag(flag, suggested, isinstance(default, list))
+            assert restored.mode == mode
+            assert ranges.as_flag(restored, whole=isinstance(default, int)) == flag
+
+
+@pytest.mark.parametrize(
+    ("name", "boxes", "domain"),
+    [
+        ("layers", ranges.Boxes("Fixed", value="[8,8]"), Choice(values=[[8, 8]])),
+        ("layers", ranges.Boxes("Choices", choices="[8], [4, 4]"), Choice(values=[[8], [4, 4]])),
+        ("batch_size", ranges.Boxes("Range", low="8", high="64"), Range(low=8, high=64, integer=1)),
+    ],
+)
+def test_the_planner_takes_the_boxes_as_they_read(name, boxes, domain):
+    table, flag = offer("table"), ranges.as_flag(boxes, whole=True)
+    assert hyperparameters.typed({name: flag}, table.params, table.trainable) == {name: domain}
+
+
+@pytest.mark.parametrize(
+    ("value", "secret"),
+    [
+        ("hf_" + "a1" * 17, True),
+        ("AKIA" + "A1" * 8, True),
+        ("--keep 2 --hf_token abc", True),
+        ("--aws-secret-access-key=abc", True),
+        ("--mlflow postgresql://ann:pw@db/runs", True),
+        ("x my-own-long-secret", True),
+        ("--mlflow http://ann@host:5000 --max_tokens 5", False),
+        ("data/hf_reviews.csv", False),
+    ],
+)
+def test_a_secret_is_recognised_in_an_ordinary_box(value, secret):
+    assert settings.holds_secret(value, ["my-own-long-secret"]) == secret
+
+
+@pytest.mark.parametrize(
+    ("message", "name"),
+    [
+        ('a.csv has no column "tmep". Did you mean "temp"?', "target"),
+        ('There is no metric "f2". Choose from: val_loss. Or add --target.', "metric"),
+        ("It is not clear which column holds the labels. Name it with --label.", "label"),
+        ("Pushing to me/it needs a token. Set HF_TOKEN.", "HF_TOKEN"),
+        ("Ray could not start.", None),
+    ],
+)
+def test_an_error_of_the_whole_plan_finds_its_box(message, name):
+    given = {"target": "rain,tmep", "metric": "f2"}
+    assert settings.blame(message, given, [*given, "label", "HF_TOKEN"]) == name
+
+
+def test_code_that_a_link_would_run_is_named():
+    form = {"space": "x.py", "val": "a=v.PKL.gz,b=w.csv", "more": "--trust-remote-code"}
+    assert settings.code_it_runs(form) == ["x.py", "v.PKL.gz", "the pretrained model"]
+    assert settings.code_it_runs({"space": "table", "data": "a.csv"}) == []

@@ -1,0 +1,82 @@
+"""Runs the real `ui` command, and works its pages as a user would."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+from playwright.sync_api import expect
+
+from support.running import program
+
+expect.set_options(timeout=60_000)
+
+
+@dataclass
+class App:
+    process: subprocess.Popen
+    address: str
+    mlflow: str | None
+
+    def link(self, page="", **settings):
+        return f"{self.address}/{page}?{urlencode(settings)}"
+
+
+@contextmanager
+def serving(folder, *flags, **options):
+    command = program("ui", "--port", 0, "--mlflow_port", 0, *flags)
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, **options) as ui:
+        try:
+            said = ""
+            while "Ctrl-C" not in said:
+                assert (line := ui.stdout.readline()), said
+                said += line
+            address, mlflow, *_ = *re.findall(r"http://\S+", said), None
+            yield App(ui, address, mlflow)
+        finally:
+            ui.terminate()
+
+
+def settle(page):
+    """Waits until the page has been drawn for what was last done to it."""
+    expect(page.get_by_text("Tuneyard", exact=True)).to_be_visible()
+    page.wait_for_timeout(150)
+    expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
+
+
+def visit(page, address):
+    page.goto(address)
+    settle(page)
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def box(page, label):
+    return page.get_by_role("textbox", name=label, exact=True)
+
+
+def write(page, label, text):
+    box(page, label).fill(str(text))
+    box(page, label).press("Enter")
+    settle(page)
+
+
+def pick(page, label, option):
+    field = page.get_by_role("combobox", name=label)
+    field.click()
+    field.fill(option)
+    page.get_by_role("option", name=option).first.click()
+    field.blur()
+    settle(page)
+
+
+def mode(page, group, name):
+    page.get_by_role("radiogroup", name=group, exact=True).get_by_text(name, exact=True).click()
+    settle(page)
+
+
+def state(page):
+    return page.locator(".ty-title + .ty-pill")
