@@ -48,6 +48,7 @@ def confirmed_searches(path, objective, searches, trials, seeds=5):
     space = {"params": {"x": Range(low=0, high=1)}, "default_point": {"x": DEFAULT}}
     for seed in range(searches):
         folder = make_folder(path, **space, schedule="random", trials=trials, stop=1, seed=seed)
+        folder.checkpoints.write = lambda *_: None  # As without checkpoint hooks, for speed.
         simulate(folder, noisy(truth))
         simulate_confirm(folder, noisy(truth), seeds=seeds)
         state = folder.read_state()
