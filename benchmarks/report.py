@@ -32,10 +32,10 @@ PARAMS = {
     "weight_decay": Range(low=1e-6, high=0.1, log=True),
     "lr": Range(low=1e-5, high=1, log=True),
 }
-SEARCHES = [(12, "asha", 27), (1000, "asha", 81), (1000, "random", 50)]
+SEARCHES = [(12, "asha", 27), (16, "asha", 27), (1000, "asha", 81), (1000, "random", 50)]
 # What a search has loaded by its end anyway, and then what the report adds.
 WRITE = """
-import sys, time, numpy, tuneyard.lifecycle
+import sys, time, ray.tune, tuneyard.lifecycle
 from tuneyard.store.folder import SearchFolder
 for name in [name for name in sys.modules if name.startswith(("tuneyard.analysis", "jinja2"))]:
     del sys.modules[name]

@@ -145,6 +145,17 @@ def test_importance_finds_the_setting_that_decides(mode):
     assert figure["data"][0]["x"][0] > 0.6 and sum(figure["data"][0]["x"]) == pytest.approx(1)
 
 
+def test_importance_credits_a_decisive_choice_that_the_sampler_came_to_prefer():
+    draw, params = random.Random(0), X | {"y": X["x"], "kind": Choice(values=["a", "b", "c"])}
+    trials = [
+        ({"x": draw.uniform(0.2, 0.8), "y": draw.uniform(0.2, 0.8), "kind": kind}, [score])
+        for kind in "abab" * 2 + "c" * 22
+        for score in [(kind != "c") + draw.gauss(0, 0.1)]
+    ]
+    figure = importance(review_of(trials, params=params)).figure
+    assert figure["layout"]["yaxis"]["ticktext"][0] == "kind"
+
+
 def test_importance_says_why_it_is_left_out():
     few = importance(drawn_at_random(9))
     assert few.figure is None and "needs 10 scored trials, and there are 9" in few.note

@@ -1,10 +1,11 @@
-"""Which hyperparameters mattered, by Optuna's PED-ANOVA.
+"""Which hyperparameters mattered, by Optuna's fANOVA.
 
-It asks what sets the best trials apart from the rest. So it needs only their order, which a wild
-score or an early pruning does not upset, and it takes milliseconds where a forest takes seconds.
+It is given the trials' ranks, which one wild score cannot upset. Optuna's PED-ANOVA needs no
+forest, but after TPE it gives nothing to a decisive category, since most trials then share it.
 """
 
-import warnings
+import bisect
+import math
 
 from tuneyard.analysis.plotting import Chart, bars, escape
 from tuneyard.analysis.review import Review
@@ -18,32 +19,30 @@ _TITLE = "Importance"
 
 def importance(review: Review) -> Chart:
     spec, ended = review.spec, [trial for trial in review.ranked if trial.ending]
-    scored = len(ended)
+    scored, costs = len(ended), [spec.cost(trial.best_score or 0) for trial in ended]
     # Settings that make training diverge matter most of all, so those trials rank last.
     ended += [trial for trial in review.state.trials.values() if trial.ending == "diverged"]
+    costs += [math.inf] * (len(ended) - scored)
     varied = [name for name in spec.searched if len({identity(t.config[name]) for t in ended}) > 1]
     needed = max(_LEAST_TRIALS, _TRIALS_PER_SETTING * len(spec.searched))
     if len(spec.searched) < 2:
-        return Chart(_TITLE, "Importance is left out: it compares two or more hyperparameters.")
+        return _left_out("it compares two or more hyperparameters")
     if scored < needed:
-        return Chart(
-            _TITLE,
-            f"Importance is left out: with {len(spec.searched)} hyperparameters it needs {needed} "
-            f"scored trials, and there {'is' if scored == 1 else 'are'} {scored}.",
+        return _left_out(
+            f"with {len(spec.searched)} hyperparameters it needs {needed} scored trials, and "
+            f"there {'is' if scored == 1 else 'are'} {scored}"
         )
     if len(varied) < 2:
-        return Chart(_TITLE, "Importance is left out: the trials differ in one setting only.")
-    # Trials that tie are all among the best or none is, or their order would decide.
-    wanted = min(max(5, len(ended) // 10), scored // 3)
-    cutoff = spec.cost(ended[wanted - 1].best_score or 0)
-    top = sum(spec.cost(trial.best_score or 0) <= cutoff for trial in ended[:scored])
-    if top == len(ended):
-        return Chart(_TITLE, "Importance is left out: too many trials have the same score.")
-    shares = _shares(spec, ended, top, varied)
-    rough = " With so few trials, take it as a hint." if scored < _ROUGH_BELOW else ""
+        return _left_out("the trials differ in one setting only")
+    if costs[0] == costs[-1]:
+        return _left_out("every trial has the same score")
+    # Trials that tie share a rank, or their order would count.
+    ranks = [(bisect.bisect_left(costs, c) + bisect.bisect_right(costs, c)) / 2 for c in costs]
+    shares = _shares(spec, ended, ranks, varied)
+    rough = " With so few, it is only a hint." if scored < _ROUGH_BELOW else ""
     return Chart(
         _TITLE,
-        f"What sets the best {top:,} of {len(ended):,} trials apart, by PED-ANOVA.{rough}",
+        f"Each setting's share in explaining how the {len(ended):,} trials rank (fANOVA).{rough}",
         bars(
             [escape(name, 28) for name in shares],
             list(shares.values()),
@@ -52,8 +51,14 @@ def importance(review: Review) -> Chart:
     )
 
 
-def _shares(spec: SearchSpec, trials: list[Trial], top: int, names: list[str]) -> dict[str, float]:
-    """`trials` come best first. The shares add up to 1, and the largest comes first."""
+def _left_out(reason: str) -> Chart:
+    return Chart(_TITLE, f"Importance is left out: {reason}.")
+
+
+def _shares(
+    spec: SearchSpec, trials: list[Trial], ranks: list[float], names: list[str]
+) -> dict[str, float]:
+    """They add up to 1, and the largest comes first."""
     import optuna
 
     from tuneyard.engine.tpe import coordinate, distribution
@@ -63,15 +68,13 @@ def _shares(spec: SearchSpec, trials: list[Trial], top: int, names: list[str]) -
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
     study.add_trials(
         optuna.trial.create_trial(
-            value=float(rank >= top),
+            value=rank,
             params={n: coordinate(spec.params[n], within[n], trial.config[n]) for n in names},
             distributions=within,
         )
-        for rank, trial in enumerate(trials)
+        for rank, trial in zip(ranks, trials, strict=True)
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(
-            target_quantile=(top - 0.5) / len(trials)
-        )
-        return optuna.importance.get_param_importances(study, evaluator=evaluator, params=names)
+    # Its time grows with the leaves, which by default grow with the trials.
+    evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=16, max_depth=5, seed=0)
+    shares = optuna.importance.get_param_importances(study, evaluator=evaluator, params=names)
+    return {name: float(share) for name, share in shares.items()}

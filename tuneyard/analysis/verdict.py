@@ -79,7 +79,7 @@ def _beaten_on_test(review: Review) -> list[str]:
     if not export or metric == spec.metric or (ours := (export.test or {}).get(metric)) is None:
         return []
     return [
-        f"On the test rows, though, the {name} baseline does better: {number(theirs)} against "
+        f"On the test rows, the {name} baseline does better: {number(theirs)} against "
         f"{number(ours)}."
         for name, splits in export.baselines.items()
         if (theirs := splits.get("test", {}).get(metric)) is not None
