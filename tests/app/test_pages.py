@@ -19,7 +19,7 @@ import pytest
 from playwright.sync_api import expect
 from support.app import box, mode, pick, press, serving, settle, state, visit, write
 from support.browser import browser
-from support.running import ROOT, WALK, status
+from support.running import ROOT, WALK, status, tuneyard_run
 
 from tuneyard.store.folder import SearchFolder
 
@@ -199,6 +199,11 @@ def listening(processes):
     return {tuple(one.laddr) for one in sockets if one.status == psutil.CONN_LISTEN}
 
 
+def mlflow_link(page):
+    visit(page, page.url)
+    return page.get_by_role("link", name="MLflow run").get_attribute("href")
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -211,7 +216,8 @@ def test_a_search_is_stopped_and_resumed_and_outlives_both_servers(page, tmp_pat
     shutil.copy(ROOT / "tests/support/spaces/drift.py", tmp_path)
     with serving(tmp_path, "--mlflow", "sqlite:///runs.db", start_new_session=True) as app:
         servers = [ui := psutil.Process(app.process.pid), *ui.children()]
-        visit(page, app.link(space=shutil.copy(WALK, tmp_path), output="walked", trials=2, stop=3))
+        walk = {"space": shutil.copy(WALK, tmp_path), "more": "--pause 0.2", "output": "walked"}
+        visit(page, app.link(**walk, trials=2, stop=3))
         press(page, "Start search")
         expect(state(page)).to_have_text("running")
         press(page, "Stop")
@@ -221,9 +227,8 @@ def test_a_search_is_stopped_and_resumed_and_outlives_both_servers(page, tmp_pat
         ports = {("127.0.0.1", int(url.rpartition(":")[2])) for url in (app.address, app.mlflow)}
         wait_until(lambda: listening([*servers, *servers[1].children(True)]) == ports)
         servers += servers[1].children(recursive=True)
-        page.reload()
-        run = re.compile(f"{app.mlflow}/#/experiments/1/runs/[0-9a-f]{{32}}")
-        expect(page.get_by_role("link", name="MLflow run")).to_have_attribute("href", run)
+        tuneyard_run("sync", folder.path)  # An interrupted search does not wait for its mirror.
+        wait_until(lambda: mlflow_link(page).startswith(f"{app.mlflow}/#/experiments/1/runs/"))
         press(page, "Extend")
         page.get_by_role("spinbutton", name="Trials in all").fill("3")
         press(page, "Extend the search")

@@ -1,7 +1,7 @@
 """A hyperparameter's flag, to and from the boxes that the form has for it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tuneyard.params import Choice, Domain, Range, is_number, show
@@ -36,14 +36,13 @@ def as_flag(boxes: Boxes, whole: bool) -> str:
 
 def from_flag(text: str, suggested: Boxes, lists: bool) -> Boxes:
     """`lists`: whether one value is itself a list. `suggested` fills the other modes' boxes."""
-    kept = vars(suggested)
     if match := _RANGE.fullmatch(text):
         log, name, low, high = match.groups()
         high = _moved(high, -1) if name == "randint" else high
-        return Boxes(**kept | {"mode": "Range", "low": low, "high": high, "log": bool(log)})
+        return replace(suggested, mode="Range", low=low, high=high, log=bool(log))
     if text.startswith("[[" if lists else "[") and text.endswith("]"):
-        return Boxes(**kept | {"mode": "Choices", "choices": text[1:-1]})
-    return Boxes(**kept | {"mode": "Fixed", "value": text}) if text else suggested
+        return replace(suggested, mode="Choices", choices=text[1:-1])
+    return replace(suggested, mode="Fixed", value=text) if text else suggested
 
 
 def _moved(number: str, by: int) -> str:

@@ -60,7 +60,7 @@ def _server(listener: socket.socket, tracking: MlflowUi) -> uvicorn.Server:
     """Not `streamlit run`, which puts the script's folder on `sys.path` and picks its own port."""
     bootstrap.load_config_options(_OPTIONS | {"server.port": listener.getsockname()[1]})
     # To judge a request from another origin, Streamlit would ask outside hosts for our address.
-    net_util.get_external_ip = net_util.get_internal_ip = lambda: None  # type: ignore[assignment]
+    net_util.get_external_ip = net_util.get_internal_ip = lambda: None
 
     from tuneyard.app.views import pages  # Only now, or Streamlit would warn of its caches.
 

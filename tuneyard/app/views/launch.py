@@ -10,7 +10,7 @@ from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.offer import Offer, offer
 from tuneyard.app.searches import pulse
 from tuneyard.app.settings import SPACE
-from tuneyard.app.views import launch_data, launch_place, launch_search
+from tuneyard.app.views import launch_data, launch_model, launch_place, launch_search
 from tuneyard.app.views.form import Form, fill
 from tuneyard.app.views.text import note, notice, outline, shell
 from tuneyard.console.commands import command
@@ -61,7 +61,7 @@ def _form(form: Form) -> Offer:
         launch_data.data(form, offered)
     if offered.kind == "transformer":
         section("Model")
-        launch_data.model(form)
+        launch_model.model(form)
     section("Hyperparameters")
     launch_search.hyperparameters(form, offered)
     section("Schedule")

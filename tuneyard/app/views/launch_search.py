@@ -42,10 +42,14 @@ def _described(domain: Domain) -> str:
 
 
 def _row(title: str) -> tuple[Any, Any]:
-    name, mode, boxes = st.columns([5, 11, 11], vertical_alignment="center")
-    with name:
+    """The places of its switch and its boxes. In a narrow window the boxes take the next line."""
+    row = st.container(horizontal=True, vertical_alignment="center")
+    with row.container(width=110):
         say(title, "ty-label")
-    return mode, boxes.container(horizontal=True, vertical_alignment="center", wrap=False)
+    switch = row.container(width=275)
+    return switch, row.container(
+        horizontal=True, vertical_alignment="center", wrap=False, width=290
+    )
 
 
 def _box(form: Form, name: str, title: str, initial: str) -> str:
@@ -118,7 +122,7 @@ def _eval_batch_size(form: Form) -> None:
         )
     with cells:
         if mode == "Default":
-            note(f"{usual}. It changes no score, so it is not searched.")
+            note(f"{usual}. It changes no score, so has no range.")
             return
         typed = _box(form, name, title, form.given(name) or str(usual))
     form.set(name, typed)

@@ -36,7 +36,8 @@ def note(text: object) -> None:
 
 def notice(text: object, tone: Tone) -> None:
     role = "alert" if tone == "error" else "status"
-    st.html(f'<div class="ty-text ty-notice ty-{tone}" role="{role}">{escape(str(text))}</div>')
+    style = f"ty-text ty-notice ty-{tone}" + " ty-code" * ("Traceback (most" in str(text))
+    st.html(f'<div class="{style}" role="{role}">{escape(str(text))}</div>')
 
 
 def pill(status: str) -> str:
