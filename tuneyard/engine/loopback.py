@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private import worker as ray_worker
 
 from tuneyard.engine.environment import environment
 
@@ -93,6 +94,10 @@ def _shut_down(started: set[psutil.Process]) -> None:
     for process in started:
         with suppress(psutil.Error):
             processes |= set(process.children(recursive=True))
+    if node := ray_worker._global_node:
+        # Ray would give each process a second to finish, though none holds anything of ours.
+        kill = node.kill_all_processes
+        node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})
     try:
         gc.collect()  # Were another thread to free a Ray handle in mid-shutdown, Ray would exit.
         ray.shutdown()
