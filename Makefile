@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/python tune_main.py a
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: install
 	$(BIN)/pytest -m "not slow"

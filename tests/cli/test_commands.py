@@ -61,7 +61,8 @@ def test_arguments_reach_the_command_as_they_were_typed():
     assert received == [(("2020",), flags | {"lr": "-1", "notes": True, "sep": "-"})]
 
 
-def test_dry_run_prints_the_plan_and_creates_nothing(capsys, tmp_path):
+def test_dry_run_prints_the_plan_and_creates_nothing(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)  # Other tests' cluster may be up.
     assert run(["--model", "a", "--gpu", "64", "--dry_run"]) == 0
     printed = capsys.readouterr().out
     assert "12 trials" in printed and "dewp" in printed and "--gpu 64 asks for" in printed

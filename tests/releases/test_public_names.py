@@ -24,7 +24,12 @@ COMMAND_FLAGS = {
     "spaces": "",
     "status": "json",
     "predict": "data output columns sep encoding sheet na_values decimal date_order ragged",
+    "confirm": "top seeds cpu gpu concurrency address mlflow dashboard data val test",
+    "report": "",
     "sync": "mlflow",
+    "ui": "port mlflow_port mlflow",
+    "design": "output stage_only dry_run seed",
+    "sagemaker": "role region bucket instance_type instance_count spot job_name image max_hours",
     "push": "repo public",
 }
 
