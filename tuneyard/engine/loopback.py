@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import ray
 from ray._private import ray_constants
 from ray._private import worker as ray_worker
+from ray._private.node import Node
 
 from tuneyard.engine.environment import environment
 
@@ -27,7 +29,12 @@ def local_ray(scratch: Path, **options: Any) -> Iterator[Any]:
     was_open, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     started: set[psutil.Process] | None = None
     try:
-        with environment(**private_settings(scratch)), warnings.catch_warnings():
+        with (
+            environment(**private_settings(scratch)),
+            warnings.catch_warnings(),
+            # That process only feeds `log_to_driver`. The dashboard reads the logs itself.
+            mock.patch.object(Node, "start_log_monitor"),
+        ):
             warnings.simplefilter("ignore")
             context = ray.init(
                 address="local", logging_level=logging.ERROR, log_to_driver=False, **options
