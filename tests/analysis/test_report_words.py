@@ -92,6 +92,7 @@ def test_only_a_winner_at_an_edge_widens_the_range():
     assert edges(along(lambda x: -x))[0].wider == Range(low=0.2, high=0.9)
     assert not edges(along(lambda x: abs(x - 0.5)))
     assert not edges(along(lambda x: 1))
+    assert edges(along(lambda x: x, EVENLY[2:])) and not edges(along(lambda x: x, EVENLY[3:]))
     lucky = along(lambda x: -1 if x == 0.2 else abs(x - 0.6))
     assert lucky.champion.config == {"x": 0.2} and not edges(lucky)
 

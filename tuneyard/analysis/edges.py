@@ -35,7 +35,10 @@ def edges(review: Review) -> list[Edge]:
         own = ruler.place(champion.config[name])
         upper = own > 0.5
         end = float(upper)
-        at_edge = abs(end - own) <= (_NEAR if isinstance(domain, Range) else 0)
+        # Of a few trials, none may have fallen in the outer tenth.
+        outermost = all(abs(end - place) >= abs(end - own) for place in places)
+        near = 2 * _NEAR if outermost else _NEAR
+        at_edge = abs(end - own) <= (near if isinstance(domain, Range) else 0)
         leaning = abs(end - statistics.median(places[: len(leaders)])) <= _LEANING
         # A setting further in that did as well shows that there is nothing to gain out there.
         matched = any(
