@@ -27,7 +27,7 @@ class Encoded(NamedTuple):
     numbers: np.ndarray
     categories: np.ndarray
     oddities: Counter[str]
-    """Counts by phrase. A phrase reads on from its count: 3 `unseen categories in "city"`."""
+    """Counts of rows, by what they have: `unseen categories in "city"`."""
 
 
 class Labelled(Protocol):

@@ -61,4 +61,4 @@ class KerasPredictor(Predictor):
     def warnings(self) -> list[str]:
         oddities, self._oddities = self._oddities, Counter()
         notes, self._notes = self._notes, []
-        return notes + [f"{count:,} {what}" for what, count in oddities.items()]
+        return notes + [f"Rows with {what}: {count:,}." for what, count in oddities.items()]

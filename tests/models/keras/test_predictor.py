@@ -59,7 +59,7 @@ def test_odd_rows_are_counted_once(exported, val_frame):
     for _ in range(2):
         predictor.predict(val_frame.head(3).assign(shop="elsewhere"))
     [warning] = predictor.warnings()
-    assert "shop" in warning and "6" in warning
+    assert warning.startswith("Rows with unseen") and warning.endswith('in "shop": 6.')
     assert predictor.warnings() == []
 
 
