@@ -154,8 +154,10 @@ def test_time_budget_neither_limits_a_confirmation_nor_is_spent_by_it(folder):
     assert folder.read_state().seconds == seconds
 
 
-@pytest.mark.parametrize("fault", ["diverges", "raises"])
-def test_lost_repeat_counts_against_its_setting(folder, fault):
+@pytest.mark.parametrize(("fault", "epochs", "then"), [("diverges", 0, 2), ("raises", STOP, 1)])
+def test_lost_repeat_counts_against_its_setting_until_a_failed_one_is_made_good(
+    folder, fault, epochs, then
+):
     def score(ticket, epoch):
         if (ticket.key, epoch) != ("1r2", 2):
             return lucky(ticket, epoch)
@@ -166,7 +168,10 @@ def test_lost_repeat_counts_against_its_setting(folder, fault):
     simulate_confirm(folder, score)
     assert [(one.trial, one.lost) for one in found(folder).finalists][::3] == [(2, 0), (1, 1)]
     assert "1 of trial 1's 5 repeats diverged or failed" in " ".join(found(folder).verdict())
-    assert (exported(folder), simulate_confirm(folder, lucky)) == (2, 0)
+    assert exported(folder) == 2
+    simulate_confirm(folder, score)
+    assert (exported(folder), found(folder).finalists[-1].lost) == (2, 1)
+    assert (simulate_confirm(folder, lucky), exported(folder)) == (epochs, then)
 
 
 def test_winner_stays_if_every_repeat_diverges(folder):

@@ -22,7 +22,7 @@ def confirm_command(folder: SearchFolder, listed: Shortlist) -> str:
 def outline(state: SearchState, listed: Shortlist) -> list[str]:
     spec, default = state.spec, default_trial(state)
     begun = begun_repeats(state, listed)
-    done = sum(bool(repeat.ending) and not state.cut_short(repeat) for repeat in begun)
+    done = sum(one.ending not in (None, "failed") and not state.cut_short(one) for one in begun)
     best = "lowest" if spec.mode == "min" else "highest"
     lines = [
         f"{counted(len(listed.trials), 'finalist')} on {listed.seeds} fresh seeds each, ranked by "
@@ -76,3 +76,4 @@ def print_confirmation(terminal: Terminal, state: SearchState, confirmation: Con
     failed = [repeat for repeat in begun if repeat.ending == "failed"]
     if failed and not (state.ended and state.ended.error):
         terminal.say(f"\n{failed[0].name.capitalize()} failed:\n{failed[0].error}", "red")
+        terminal.say("If the machine was at fault, confirm again: failed repeats start afresh.")

@@ -25,12 +25,12 @@ class RepeatLedger(Ledger):
         self._planned = {key(*planned): planned for planned in listed.repeats}
 
     def _opening(self, notices: list[str]) -> Started:
+        # A failure may be the machine's, and must not count against a setting for ever.
         state = self.state
-        mended = bool(state.ended and state.ended.error) or self._failed_round() is not None
         reopened = [
             repeat.key
             for repeat in begun_repeats(state, self._listed)
-            if state.cut_short(repeat) or (mended and repeat.ending == "failed")
+            if state.cut_short(repeat) or repeat.ending == "failed"
         ]
         return Started(notices=notices, reopened=reopened, shortlist=self._listed)
 
