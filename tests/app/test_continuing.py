@@ -2,13 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 from support.running import ROOT
 
 from tuneyard.analysis.review import Review
 from tuneyard.app import continuing
+from tuneyard.app.processes import Launch
+from tuneyard.app.searches import Pulse, Search
 from tuneyard.plan.domains import from_flag
+from tuneyard.s3 import place
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.records import Shortlist, Started
 
 
 def review(tmp_path, **changes):
@@ -38,3 +43,22 @@ def test_a_grids_values_are_listed_so_that_they_read_back_exactly(tmp_path):
     listed = continuing.listed_values(review(tmp_path, sampler="grid", params=params))
     read = {n: from_flag(n, f"[{text}]", n == "layers").values for n, text in listed.items()}
     assert read == values
+
+
+def test_a_jobs_search_is_extended_in_a_job_but_its_confirmation_is_stopped_and_resumed_here(
+    tmp_path,
+):
+    address, searched = "s3://runs/mine", review(tmp_path)
+    started = Started(shortlist=Shortlist(top=1, seeds=2, trials=[0]))
+    confirming = replace(searched, records=[*searched.records, started])
+
+    def search(word, seen, alive=False):
+        launch = Launch(folder=address, arguments=[word], started_in=".", at=0, pid=0, offset=0)
+        return Search(SearchFolder(place(address)), Pulse(address, alive=alive), launch, seen, None)
+
+    in_a_job = ["sagemaker", "--resume", address]
+    assert continuing.resume(search("sagemaker", searched)) == in_a_job
+    assert continuing.resume(search("sagemaker", confirming)) == in_a_job[1:]
+    assert continuing.extend(search("sagemaker", confirming)) == in_a_job
+    assert not search("confirm", searched, alive=True).in_a_job
+    assert search("sagemaker", confirming, alive=True).in_a_job

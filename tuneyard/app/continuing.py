@@ -9,6 +9,10 @@ from tuneyard.params import Choice, is_number
 
 
 def resume(search: Search) -> list[str]:
+    return ["sagemaker"] * search.in_a_job + ["--resume", search.word]
+
+
+def extend(search: Search) -> list[str]:
     return ["sagemaker"] * search.on_sagemaker + ["--resume", search.word]
 
 

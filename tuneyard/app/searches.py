@@ -114,8 +114,15 @@ class Search:
         if self.launch and self.launch.arguments[0] == "sagemaker":
             return True
         with suppress(OSError, TuneyardError), vault.reaching(self.pulse.folder):
-            return (self.folder.path / "sagemaker" / "job.json").is_file()
+            return self.folder.on_sagemaker()
         return False
+
+    @property
+    def in_a_job(self) -> bool:
+        """Whether its latest run is a job's. A job's search is confirmed on this machine."""
+        if self.launch and self.pulse.alive:
+            return self.launch.arguments[0] == "sagemaker"
+        return self.on_sagemaker and not (self.review and self.review.state.confirming)
 
 
 def known() -> list[SearchFolder]:

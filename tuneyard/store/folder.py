@@ -54,6 +54,10 @@ class SearchFolder:
     def exists(self) -> bool:
         return (self.path / _SPEC).exists()
 
+    def on_sagemaker(self) -> bool:
+        """Whether it has had a job, and so is to go on in another."""
+        return isinstance(self.path, S3Path) and (self.path / "sagemaker" / "job.json").is_file()
+
     def check_unused(self) -> None:
         """Raises unless a new search may be written here. Creates nothing."""
         if self.exists():

@@ -37,7 +37,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
         st.button("Resume", type="primary", on_click=_run, args=arguments, disabled=search.busy)
     elif review is None and search.launch and not search.busy:
         st.button("Remove from the list", on_click=_forget, args=[search.launch])
-    if search.on_sagemaker and not search.busy and status in ("interrupted", "unreadable"):
+    if search.in_a_job and not search.busy and status in ("interrupted", "unreadable"):
         about = "The job may be waiting for instances, with nothing here following it."
         st.button("Stop the job", on_click=_stop, args=[search], help=about)
     if review is None:
@@ -71,7 +71,7 @@ def _stop(search: Search) -> None:
     memory.clear()
     try:
         # Its launcher would only stop following it. Before the folder exists there is no job.
-        if search.on_sagemaker and (search.review or search.problem):
+        if search.in_a_job and (search.review or search.problem):
             arguments = ["sagemaker", "stop", search.pulse.folder]
             memory["errand"] = processes.Errand(arguments, vault.of(search.pulse.folder))
         else:
@@ -118,7 +118,7 @@ def _extend(search: Search, review: Review, tracking: MlflowUi) -> None:
     if review.spec.code.kind == "transformer":
         note("The learning rate has decayed to zero, so more epochs need a new search.")
     more += [word for values in grown for word in ("--set", values)]
-    _offer("Extend the search", search, [*continuing.resume(search), *more], tracking, bool(more))
+    _offer("Extend the search", search, [*continuing.extend(search), *more], tracking, bool(more))
 
 
 def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:

@@ -1,6 +1,7 @@
 """One search: its state and verdict, kept fresh, above its tabs."""
 
 import time
+from contextlib import suppress
 
 import streamlit as st
 
@@ -48,7 +49,9 @@ def page(search: Search, tracking: MlflowUi) -> None:
 
 
 def _log_size(search: Search) -> int:
-    return search.launch.log.stat().st_size if search.launch else 0
+    with suppress(OSError):  # The logs may be deleted under an open page.
+        return search.launch.log.stat().st_size if search.launch else 0
+    return 0
 
 
 @st.fragment(run_every=2)
@@ -68,7 +71,7 @@ def _news(search: Search) -> None:
         notice(error, "error")
     actions.outcome(search)
     if search.status == "starting":
-        waiting = "The job is being prepared." if search.on_sagemaker else "Checking the plan."
+        waiting = "The job is being prepared." if search.in_a_job else "Checking the plan."
         notice(f"{waiting} You may close this tab.", "info")
     for said in state.runs[-1].notices if state and state.runs else []:
         notice(said, "warning")
@@ -93,7 +96,7 @@ def _summary(search: Search, review: Review) -> None:
     if search.launch and search.pulse.alive and status != "finished":
         # An epoch may take minutes, and only the log tells how far it has come.
         latest = search.launch.output().strip().rpartition("\n")[2]
-        if latest.startswith("[") or search.on_sagemaker:
+        if latest.startswith("[") or search.in_a_job:
             note(latest[:300])
     cards = "".join(
         f"<div>{span(fact.name, 'ty-note')}{span(fact.value, 'ty-figure')}"
