@@ -43,6 +43,25 @@ def test_interrupted_search_on_s3_ends_as_on_a_disk_and_can_be_copied_to_one(fol
     assert recent.latest().path == folder.path
 
 
+def test_object_that_is_replaced_while_it_is_read_comes_back_whole(bucket, monkeypatch):
+    file, newer = place(bucket) / "spec.json", [b"a longer one"]
+    file.write_bytes(b"short")
+    real = file.fs
+
+    class Overtaken:
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+        def open_input_file(self, key):
+            opened = real.open_input_file(key)
+            if newer:
+                file.write_bytes(newer.pop())
+            return opened
+
+    monkeypatch.setattr(S3Path, "fs", Overtaken())
+    assert file.read_bytes() == b"a longer one"
+
+
 def test_checkpoint_comes_back_as_written_and_a_changed_one_is_damaged(folder):
     saved = folder.checkpoints.write(0, 1, {"last": fill}, {})
     with folder.checkpoints.open(saved, "last") as copy:

@@ -83,6 +83,8 @@ def reaching(address: object) -> Iterator[None]:
 def _advice(said: str) -> str:
     if "NO_SUCH_BUCKET" in said or ("Bucket" in said and "not found" in said):
         return "there is no such bucket. Create it first."
+    if "while the bucket is located in" in said:
+        return "the bucket is in another region. Set AWS_REGION to that one."
     if any(sign in said for sign in ("ACCESS_DENIED", "ACCESS_KEY", "SIGNATURE", "Token")):
         return (
             "access is denied. Give this machine credentials that may list, read, write and delete "

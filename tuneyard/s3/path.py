@@ -76,8 +76,12 @@ class S3Path:
         return [S3Path(info.path) for info in self.listing()]
 
     def read_bytes(self) -> bytes:
-        with reaching(self), self.fs.open_input_file(self.key) as file:
-            return file.read()
+        """pyarrow asks for the size and then for that many bytes, of what may be a new object."""
+        while True:
+            with reaching(self), self.fs.open_input_file(self.key) as file:
+                content = file.read()
+            if len(content) == self.info().size:
+                return content
 
     def write_bytes(self, content: bytes) -> None:
         """Returns once the server has it. An object appears whole, or not at all."""

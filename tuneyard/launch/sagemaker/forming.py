@@ -88,8 +88,8 @@ def lend(name: str, meeting: S3Path) -> None:
 
 
 def invitation(meeting: S3Path) -> dict | None:
-    """A killed head's leads nowhere, and may be read cut short while it is replaced."""
-    with suppress(FileNotFoundError, json.JSONDecodeError):
+    """A killed head's leads nowhere."""
+    with suppress(FileNotFoundError):
         found = json.loads(meeting.read_bytes())
         return found if _answers(found["host"], found["port"]) else None
     return None
