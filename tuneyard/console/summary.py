@@ -2,17 +2,33 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tuneyard.analysis.confirmation import read_confirmation
 from tuneyard.console import tables
 from tuneyard.console.commands import command, program
 from tuneyard.console.confirming import confirm_command, print_confirmation
 from tuneyard.console.terminal import Terminal
+from tuneyard.s3 import S3Path
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.leaderboard import search_status, trial_status
 from tuneyard.store.state import SearchState
 from tuneyard.tracking.address import sqlite_file
 from tuneyard.usercode import PICKLED
+
+_warnings_only = ContextVar("warnings_only", default=False)
+
+
+@contextmanager
+def warnings_only() -> Iterator[None]:
+    """Cuts summaries down to their warnings, for a caller that sums up many searches itself."""
+    token = _warnings_only.set(True)
+    try:
+        yield
+    finally:
+        _warnings_only.reset(token)
 
 
 def print_summary(
@@ -22,6 +38,11 @@ def print_summary(
     running: bool = False,
     rows: int = 12,
 ) -> None:
+    if _warnings_only.get():
+        for verdict in baselines_that_win(state):
+            terminal.say(verdict, "yellow")
+        _print_notices(terminal, state)
+        return
     spec, status = state.spec, search_status(state, running)
     counts = Counter(trial_status(state, trial, running) for trial in state.trials.values())
     trials = ", ".join(f"{count} {name}" for name, count in counts.items()) or "none yet"
@@ -49,14 +70,18 @@ def print_summary(
         terminal.draw(table)
         for verdict in baselines_that_win(state):
             terminal.say(verdict, "yellow")
-    for notice in state.runs[-1].notices if state.runs else []:
-        terminal.say("")
-        terminal.alert(notice)
+    _print_notices(terminal, state)
     if not running:
         terminal.say("\nNext:", "bold")
         for purpose, line in _next_steps(state, folder, status):
             terminal.say(f"  # {purpose}", "dim")
             terminal.say(f"  {line}")
+
+
+def _print_notices(terminal: Terminal, state: SearchState) -> None:
+    for notice in state.runs[-1].notices if state.runs else []:
+        terminal.say("")
+        terminal.alert(notice)
 
 
 def _print_errors(terminal: Terminal, state: SearchState) -> None:
@@ -94,18 +119,26 @@ def _confirming(state: SearchState, folder: SearchFolder) -> list[tuple[str, str
     return []
 
 
+def _seeing_report(folder: SearchFolder) -> tuple[str, str]:
+    report = f"{folder}/{folder.report.name}"
+    if isinstance(folder.path, S3Path):
+        download = shlex.join(["aws", "s3", "cp", report, "."])
+        return "see it in pictures: download this, and open it in a browser", download
+    return "see it in pictures: open this in a browser", report
+
+
 def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[tuple[str, str]]:
     spec, steps = state.spec, []
+    rented = isinstance(folder.path, S3Path) and (folder.path / "sagemaker" / "job.json").is_file()
+    resume = ["sagemaker", "--resume", folder] if rented else ["--resume", folder]
+    here = " (on this machine, not on SageMaker)" if rented else ""
     if status != "finished":
-        listed = state.runs[-1].shortlist if state.runs else None
-        return [
-            ("go on", confirm_command(folder, listed) if listed else command("--resume", folder))
-        ]
+        if listed := state.runs[-1].shortlist if state.runs else None:
+            return [(f"go on{here}", confirm_command(folder, listed))]
+        return [("follow its job, or go on in a new one" if rented else "go on", command(*resume))]
     if folder.report.is_file():
-        steps.append(
-            ("see it in pictures: open this in a browser", f"{folder}/{folder.report.name}")
-        )
-    steps += _confirming(state, folder)
+        steps.append(_seeing_report(folder))
+    steps += [(purpose + here, line) for purpose, line in _confirming(state, folder)]
     if spec.code.kind != "plain":
         sample = str(spec.data.get("data", "")).startswith("sample:")
         data = spec.data["data"] if sample else "NEW_ROWS.csv"
@@ -115,7 +148,8 @@ def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[t
     if spec.trials and spec.sampler != "grid":
         more = ["--trials", max(spec.trials, 2 * len(state.trials))]
         more += ["--time_budget", 2 * round(state.seconds)] if spec.time_budget else []
-        steps.append(("search further", command("--resume", folder, *more)))
+        purpose = "search further, in a new job" if rented else "search further"
+        steps.append((purpose, command(*resume, *more)))
     steps.append(("every trial's history", command("status", folder, "--json")))
     if spec.mlflow and sqlite_file(spec.mlflow):
         serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]
