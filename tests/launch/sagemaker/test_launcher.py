@@ -4,17 +4,20 @@ import json
 import os
 import shutil
 import signal
+from contextlib import ExitStack
 
 import pytest
 from support.running import WALK, assert_mirrored, status
+from support.simulation import make_folder, simulate
 
 import tuneyard
 from tuneyard.errors import SearchFailed
-from tuneyard.launch.sagemaker import following
+from tuneyard.launch.sagemaker import following, host
 from tuneyard.launch.sagemaker.flags import SageMakerFlags
 from tuneyard.launch.sagemaker.launcher import run_job
 from tuneyard.s3 import local_copy, place
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.records import Ended, Started
 
 
 @pytest.fixture
@@ -68,6 +71,51 @@ def test_job_that_aws_refuses_can_be_tried_again(sagemaker, launch, output):
     sagemaker.refusal = None
     sagemaker.on_create = lambda job: job.end("Stopped", SecondaryStatus="MaxRuntimeExceeded")
     assert "reached --max_hours" in launch("--resume", output, expect=1)
+
+
+def test_extension_is_not_finished_until_a_job_has_run_it(sagemaker, launch, output, monkeypatch):
+    def work():
+        simulate(SearchFolder.find(output), score=lambda ticket, epoch: 1.0)
+        (place(output) / "report.html").write_bytes(b"<html>")
+        sagemaker.jobs[-1].end("Completed")
+
+    between_polls(monkeypatch, work)
+    said = launch(WALK, output=output, trials=1, stop=1, expect=0)
+    assert f"sagemaker --resume {output} --trials 2" in said
+    assert "fresh seeds (on this machine" in said and f"aws s3 cp {output}/report.html ." in said
+
+    between_polls(monkeypatch, lambda: sagemaker.jobs[-1].end("Failed", FailureReason="no room"))
+    assert "no room" in launch("--resume", output, trials=2, expect=1)
+    between_polls(monkeypatch, work)
+    for _ in range(2):
+        launch("--resume", output, expect=0)
+        assert len(sagemaker.jobs) == 3 and len(status(output)["trials"]) == 2
+
+
+def test_unusable_gpus_are_told_once_while_the_job_runs(sagemaker, launch, output, monkeypatch):
+    folder, job_holds = SearchFolder(place(output)), ExitStack()
+
+    def begin():
+        job_holds.enter_context(folder.lock())
+        folder.journal_writer().append(Started(notices=["Trials run on the CPU."]))
+        sagemaker.jobs[0].description["SecondaryStatus"] = "Training"
+
+    steps = iter([begin, lambda: None, ctrl_c])
+    between_polls(monkeypatch, lambda: next(steps)())
+    with job_holds:
+        said = launch(WALK, output=output, expect=130)
+    assert said.count("Trials run on the CPU.") == 1
+
+
+def test_host_does_not_give_an_earlier_jobs_reason(tmp_path, monkeypatch):
+    def fail(**flags):
+        raise SearchFailed("the new cause")
+
+    folder = make_folder(tmp_path / "s")
+    folder.journal_writer().append(Ended(error="the old cause"))
+    monkeypatch.setattr(host.api, "search", fail)
+    with pytest.raises(SearchFailed, match="the new cause"):
+        host._search(folder)
 
 
 @pytest.mark.slow

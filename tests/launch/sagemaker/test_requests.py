@@ -74,6 +74,22 @@ def test_dry_run_leaves_data_on_s3_unread_and_picks_the_frameworks_image(dry_run
     assert text["ResourceConfig"]["InstanceCount"] == 2
 
 
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--instance_count 2 --trials 2", None),
+        ("--instance_count 3 --trials 2", "At most 2 of the 3 instances"),
+        ("--instance_type ml.g5.12xlarge --trials 1", "use 1 of the job's 4 GPUs"),
+        ("--gpu 0", "use 0 of the job's 1 GPU"),
+    ],
+)
+def test_what_would_be_billed_and_idle_is_warned_of(flags, warning, capsys):
+    usual = ["--role", ARN, "--bucket", "lab", "--region", "eu-west-1", "--dry_run"]
+    assert run(["sagemaker", str(WALK), *usual, *flags.split()]) == 0
+    said = capsys.readouterr().err
+    assert warning in said if warning else "billed" not in said
+
+
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(
     st.text(max_size=200)

@@ -8,10 +8,10 @@ from tuneyard.console.progress import Progress
 from tuneyard.console.terminal import Terminal
 from tuneyard.errors import SearchFailed
 from tuneyard.launch.sagemaker.aws import Account, AwsError, Status
-from tuneyard.launch.sagemaker.record import JobRecord
+from tuneyard.launch.sagemaker.record import JobRecord, is_finished
 from tuneyard.s3 import S3Error
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.leaderboard import search_status, trial_status
+from tuneyard.store.leaderboard import trial_status
 from tuneyard.store.state import SearchState
 from tuneyard.tracking.address import resumed_uri
 from tuneyard.tracking.process import MirrorProcess
@@ -26,10 +26,15 @@ _LIMITS = {
 }
 
 
+class LostTouch(SearchFailed):
+    """AWS is out of reach from here. The job may well go on."""
+
+
 class Follower:
     def __init__(self, folder: SearchFolder, record: JobRecord, terminal: Terminal) -> None:
         self._folder, self._record, self._terminal = folder, record, terminal
         self._account = Account(record.region)
+        self._alerted: set[str] = set()
 
     def command(self, verb: str) -> str:
         region = ["--region", self._record.region] if self._record.flags.region else []
@@ -52,7 +57,7 @@ class Follower:
             wait = mirror.grace if mirror and status else 3
             if mirror and (problem := mirror.finish(wait, leave_running=status is not None)):
                 terminal.warn(f"{problem} To fill any gaps: {command('sync', self._folder)}")
-        if search_status(self._folder.read_state(), running=False) != "finished":
+        if not is_finished(self._folder.read_state(), record):
             raise SearchFailed(
                 f"The job {record.name} {_ending(status)}\n\nCommitted work is kept. To go on in a "
                 f"new job:\n  {self.command('--resume')}"
@@ -72,17 +77,25 @@ class Follower:
                         state.apply(entry)
                 except (AwsError, S3Error) as error:
                     if (misses := misses + 1) >= _MISSES:
-                        raise SearchFailed(f"{error}\n\n{self.still_running()}") from None
+                        raise LostTouch(f"{error}\n\n{self.still_running()}") from None
                 else:
                     misses, news = 0, f"{status.stage}: {status.message}".removesuffix(": ")
                     if news != told:
                         self._terminal.say(told := news)
                     if status.over:
                         return status
-                    if searching and state.runs:
+                    if searching and len(state.runs) > self._record.runs_before:
+                        self._alert(state.runs[-1].notices)
                         progress = progress or showing.enter_context(Progress(self._terminal, 1))
                         progress.show(state, dict.fromkeys(_running_trials(state)))
                 time.sleep(PAUSE)
+
+    def _alert(self, notices: list[str]) -> None:
+        """That the rented GPUs cannot be used, say, must not wait for the summary."""
+        for notice in notices:
+            if notice not in self._alerted:
+                self._alerted.add(notice)
+                self._terminal.alert(f"{notice}\nTo stop the job: {self.command('stop')}")
 
     def _status(self) -> Status:
         if status := self._account.status(self._record.name):

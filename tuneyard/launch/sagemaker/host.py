@@ -62,10 +62,11 @@ def _serve(channel: Path, root: Path) -> None:
 def _search(folder: SearchFolder) -> None:
     try:
         api.search(resume=str(folder))
-    except SearchFailed:
+    except SearchFailed as error:
         # The journal has the cause without the advice, whose commands are for this container.
+        # If this run failed before it began, the cause there is an earlier job's.
         with suppress(OSError):
-            if (ended := folder.read_state().ended) and ended.error:
+            if (ended := folder.read_state().ended) and ended.error and ended.error in str(error):
                 raise SearchFailed(ended.error) from None
         raise
 

@@ -16,7 +16,7 @@ from tuneyard.launch.sagemaker import planning, settings
 from tuneyard.launch.sagemaker.aws import Account, AwsError
 from tuneyard.launch.sagemaker.flags import SageMakerFlags, refuse_misspelt
 from tuneyard.launch.sagemaker.following import Follower
-from tuneyard.launch.sagemaker.record import JobRecord, Layout
+from tuneyard.launch.sagemaker.record import JobRecord, Layout, is_finished
 from tuneyard.launch.sagemaker.rehearsal import rehearse
 from tuneyard.launch.sagemaker.settings import check
 from tuneyard.launch.sagemaker.submitting import prepare
@@ -48,7 +48,7 @@ def run_job(space: SpaceRef, search_flags: Mapping[str, Any], job: SageMakerFlag
     if search_flags.get("output") and not _command_flags(search_flags).dry_run:
         folder = SearchFolder(place(search_flags["output"]))
         with _in_region(job.region):
-            if folder.exists() and planning.is_finished(folder):
+            if folder.exists() and is_finished(folder.read_state(), Layout(folder.path).read()):
                 return folder
             search_flags = {**search_flags, "resume": folder.exists() or None}
     return launch(space, search_flags, job)
@@ -127,12 +127,13 @@ def _resume(
             return
         Follower(folder, earlier, terminal).wait()
     plan = planning.plan_rest(folder, found, flags, earlier, scratch)
-    if not planning.has_work(plan):
+    state = folder.read_state()
+    if not planning.has_work(plan, state, earlier):
         _conclude(folder, repo)
         return
     job = planning.inherited(job, earlier)
     role_arn = check_account(job, {**flags, "output": str(folder)})
-    record = planning.with_free_name(planning.next_record(job, earlier, plan.spec.space), earlier)
+    record = planning.with_free_name(planning.next_record(job, earlier, state), earlier)
     _run(plan, record, earlier, role_arn, scratch)
 
 

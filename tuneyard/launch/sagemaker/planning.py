@@ -9,13 +9,13 @@ from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker import settings
 from tuneyard.launch.sagemaker.aws import Account
 from tuneyard.launch.sagemaker.flags import SageMakerFlags
-from tuneyard.launch.sagemaker.record import JobRecord
+from tuneyard.launch.sagemaker.record import JobRecord, is_finished
 from tuneyard.plan.catalog import FoundSpace
 from tuneyard.plan.plan import Plan
 from tuneyard.plan.request import locate
 from tuneyard.plan.resume import plan_resume
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.leaderboard import search_status
+from tuneyard.store.state import SearchState
 from tuneyard.tracking.address import resumed_uri, without_password
 
 _EXTENDING = {"trials", "stop", "params", "time_budget"}
@@ -30,9 +30,10 @@ def first_record(job: SageMakerFlags, subject: str) -> JobRecord:
     )
 
 
-def next_record(job: SageMakerFlags, earlier: JobRecord | None, space: str) -> JobRecord:
-    record = first_record(job, earlier.subject if earlier else space)
-    return record.model_copy(update={"uploaded": earlier.uploaded if earlier else {}})
+def next_record(job: SageMakerFlags, earlier: JobRecord | None, state: SearchState) -> JobRecord:
+    record = first_record(job, earlier.subject if earlier else state.spec.space)
+    uploaded = earlier.uploaded if earlier else {}
+    return record.model_copy(update={"uploaded": uploaded, "runs_before": len(state.runs)})
 
 
 def inherited(job: SageMakerFlags, earlier: JobRecord | None) -> SageMakerFlags:
@@ -79,11 +80,7 @@ def plan_rest(
     return replace(plan, spec=spec, tracking_uri=uri)
 
 
-def is_finished(folder: SearchFolder) -> bool:
-    return search_status(folder.read_state(), running=False) == "finished"
-
-
-def has_work(plan: Plan) -> bool:
+def has_work(plan: Plan, state: SearchState, earlier: JobRecord | None) -> bool:
     assert plan.earlier is not None
     limits = [spec.model_dump(include=_EXTENDING) for spec in (plan.spec, plan.earlier)]
-    return limits[0] != limits[1] or not is_finished(plan.folder)
+    return limits[0] != limits[1] or not is_finished(state, earlier)

@@ -5,6 +5,8 @@ from pydantic import BaseModel
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.flags import SageMakerFlags
 from tuneyard.s3 import Place, S3Path
+from tuneyard.store.leaderboard import search_status
+from tuneyard.store.state import SearchState
 
 
 class JobRecord(BaseModel):
@@ -19,6 +21,14 @@ class JobRecord(BaseModel):
     """Where the machine that follows the job mirrors it. The job itself mirrors nothing."""
     uploaded: dict[str, str] = {}
     """By flag, the local folders that the spec now names by their copies."""
+    runs_before: int = 0
+    """How many runs the journal held when the job was asked for."""
+
+
+def is_finished(state: SearchState, latest: JobRecord | None) -> bool:
+    """An extended search's journal says "finished" too, until a job has begun on the extension."""
+    begun = len(state.runs) > (latest.runs_before if latest else 0)
+    return begun and search_status(state, running=False) == "finished"
 
 
 class Layout:

@@ -1,5 +1,6 @@
 """Turns a checked search into a job: first what would be sent, then the sending."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +10,8 @@ from typing import Any
 from tuneyard.console.outline import print_plan
 from tuneyard.console.tables import counted
 from tuneyard.console.terminal import Terminal
-from tuneyard.engine.resources import allot
+from tuneyard.engine.resources import Allotment, Node, allot
+from tuneyard.engine.sampling import planned_trials
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker import machines, settings, uploads
 from tuneyard.launch.sagemaker.libraries import Libraries, needed_libraries
@@ -78,7 +80,7 @@ def prepare(
     request = build_request(record, layout, role_arn, count, libraries.framework)
     inputs = uploads.local_inputs(spec.data, layout.inputs)
 
-    warnings = list(plan.warnings)
+    warnings = plan.warnings + _idle(planned_trials(spec), allotment, machine, count)
     if plan.prepared and (allotment.gpus > 1 or allotment.nodes > 1):
         warnings += filter(None, [plan.trainable._too_small(scratch / "data", spec.params)])
     if (spec.time_budget or 0) >= job.max_hours * 3600:
@@ -101,3 +103,19 @@ def prepare(
     known = {"uploaded": record.uploaded | inputs.folders, "mlflow": spec.mlflow or "off"}
     record = record.model_copy(update=known)
     return Submission(replace(plan, spec=for_job), record, request, inputs, libraries)
+
+
+def _idle(trials: int, allotment: Allotment, machine: Node, count: int) -> list[str]:
+    """Warns of what is rented and could never be used."""
+    places = min(trials, allotment.concurrency) * allotment.nodes
+    if places < count:
+        return [
+            f"At most {places} of the {count} instances can work, and all are billed. Lower "
+            "--instance_count."
+        ]
+    if (used := places * math.ceil(allotment.gpus)) < (rented := count * machine.gpus):
+        return [
+            f"The trials use {used} of the job's {counted(int(rented), 'GPU')}, and all are "
+            "billed. Raise --gpu, or choose another --instance_type."
+        ]
+    return []
