@@ -8,6 +8,8 @@ from support.sagemaker import sagemaker  # noqa: F401
 
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.design.run import run_design
+from tuneyard.launch.sagemaker import following
+from tuneyard.launch.sagemaker.aws import Account, AwsError
 from tuneyard.s3 import place
 from tuneyard.store.folder import SearchFolder
 
@@ -35,6 +37,18 @@ def test_each_row_is_a_job_on_its_nodes_that_reads_the_staged_data(table, servic
         run_design(table({"num_nodes": 2}), flags)
     assert len(service.requests) == 3, "A failed row is tried again"
     assert pd.read_csv("results/plan/results.csv").folder.tolist() == [results.folder[1]]
+
+
+def test_no_job_is_started_beside_one_that_is_out_of_reach(table, service, monkeypatch, capsys):
+    def offline(account, name):
+        raise AwsError("The network is down.")
+
+    monkeypatch.setattr(Account, "status", offline)
+    monkeypatch.setattr(following, "PAUSE", 0)
+    flags = {"role": service.role, "bucket": service.bucket, "mlflow": "off"}
+    with pytest.raises(SearchFailed, match="Row 1's job is out of reach"):
+        run_design(table({}, {"num_nodes": 2}), flags)
+    assert len(service.requests) == 1 and "sagemaker stop s3://" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,9 @@ def test_an_interrupted_row_goes_on_even_after_a_new_row_that_fails(
     (broken / "model.safetensors").write_bytes(b"torn")
     table({"automodel_name": "broken"}, {"epochs": 3})
     assert main(arguments) == 1
-    assert "Row 1 failed" in capsys.readouterr().err
+    said = capsys.readouterr()
+    assert "Row 1 failed" in said.err
+    assert "Row 2 finished: val_" in said.out and "Next:" not in said.out
     results = pd.read_csv("results/plan/results.csv")
     assert results.state.tolist() == ["failed", "finished"]
     assert results.error.notna().tolist() == [True, False]

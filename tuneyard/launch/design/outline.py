@@ -63,6 +63,17 @@ def print_rows(terminal: Terminal, outcomes: Sequence[Outcome], measured: bool) 
     terminal.draw(table)
 
 
+def outcome_line(outcome: Outcome) -> str:
+    measures = outcome.measures
+    line = f"Row {outcome.run.row.number} {measures.state}"
+    if measures.val_score is None:
+        return f"{line}."
+    return (
+        f"{line}: {measures.metric} {number(measures.val_score)}, test score "
+        f"{number(measures.test_score)}, {number(measures.train_seconds)} s of training."
+    )
+
+
 def _cells(outcome: Outcome, measured: bool) -> dict[str, str]:
     row, measures = outcome.run.row, outcome.measures
     cells = {

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from tuneyard.console.summary import warnings_only
 from tuneyard.console.terminal import Terminal
 from tuneyard.engine.environment import environment
 from tuneyard.engine.faults import storage_failure
@@ -23,6 +24,7 @@ from tuneyard.launch.design.results import (
     write_results,
 )
 from tuneyard.launch.design.table import Design, read_design
+from tuneyard.launch.sagemaker.following import LostTouch
 from tuneyard.launch.sagemaker.settings import region as checked_region
 from tuneyard.manifest import read_manifest
 from tuneyard.s3 import Place, place
@@ -114,8 +116,16 @@ def _run_rows(
     for index, run in [(at, each.run) for at, each in enumerate(outcomes) if not each.is_final]:
         terminal.say(f"\nRow {run.row.number} of {len(outcomes)}", "bold reverse")
         try:
-            runner.run(run)
+            with warnings_only():
+                runner.run(run)
             outcomes[index] = read_outcome(run)
+            terminal.say(outline.outcome_line(outcomes[index]), "bold")
+        except LostTouch as error:
+            terminal.say(str(error), "red")
+            raise SearchFailed(
+                f"Row {run.row.number}'s job is out of reach, so no further job is started. The "
+                "same command goes on from there."
+            ) from None
         except TuneyardError as error:
             terminal.say(f"Row {run.row.number} failed: {error}", "red")
             outcomes[index] = read_outcome(run).failed_with(error)
