@@ -1,13 +1,12 @@
-"""Ten times the trials, ten times the rows, and how many results the driver can take.
+"""Checks that a trial costs no more in a long search, and how many results the driver can take.
 
-python benchmarks/growth.py [trials] [rows]
+python benchmarks/growth.py
 """
 
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -56,23 +55,7 @@ def measure(trials, sampler):
         )
 
 
-def trials():
+if __name__ == "__main__":
     for sampler in ("random", "tpe"):
         for count in (100, 1000):
             measure(count, sampler)
-
-
-def rows():
-    """The Keras grid of `side_by_side.py`."""
-    import side_by_side
-    import workloads
-
-    _, commands = side_by_side.WORK["keras"]
-    write_rows = partial(workloads.write_table, train_rows=10 * workloads.TRAIN_ROWS)
-    seconds, score = side_by_side.measure("tuneyard", commands["tuneyard"], write_rows)
-    print(f"Ten times the rows: {seconds:.0f} s, score {score:.4f}")
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:] or ["trials", "rows"]:
-        {"trials": trials, "rows": rows}[name]()

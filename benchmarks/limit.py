@@ -1,8 +1,9 @@
 """Sets a whole search beside the same epochs in bare compiled loops, with nothing around them.
 
-python benchmarks/limit.py SPACE [flags]
+python benchmarks/limit.py [SPACE [flags]]
 
-Any Keras search will do. Paths must be absolute.
+Any Keras search will do, with absolute paths. The default is the Keras grid of `side_by_side.py`,
+on ten times its rows.
 """
 
 import os
@@ -13,6 +14,8 @@ import time
 from pathlib import Path
 
 from searches import run_search
+from side_by_side import KERAS_GRID
+from workloads import TRAIN_ROWS, write_table
 
 from tuneyard.data.table.prepare import prepare_table
 from tuneyard.flags import TableFlags
@@ -38,8 +41,8 @@ def bare_seconds(state):
     return total
 
 
-if __name__ == "__main__":
-    seconds, state = run_search(*sys.argv[1:])
+def measure(*arguments):
+    seconds, state = run_search(*arguments)
     core_seconds = seconds * len(os.sched_getaffinity(0))
     trials = state.trials.values()
     print(f"{len(trials)} trials, {sum(t.epoch for t in trials)} epochs, {seconds:.0f} s")
@@ -47,3 +50,12 @@ if __name__ == "__main__":
     inside = sum(trial.seconds for trial in trials)
     print(f"Inside epochs, XLA's compiling included: {inside / core_seconds:.0%}")
     print(f"The same epochs, bare: {bare_seconds(state) / core_seconds:.0%}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        measure(*sys.argv[1:])
+    else:
+        with tempfile.TemporaryDirectory() as rows:
+            write_table(Path(rows), 10 * TRAIN_ROWS)
+            measure(*KERAS_GRID, "--data", f"{rows}/train.csv", "--val", f"{rows}/val.csv")

@@ -1,4 +1,4 @@
-"""Times three ways of searching the `table` space to fixed scores, on the weather sample.
+"""Times three ways of searching the `table` space to fixed scores, on one airport's weather.
 
 python benchmarks/quality.py [SECONDS [SEEDS]]
 """
@@ -19,15 +19,15 @@ METHODS = {
     "ASHA": ["--schedule", "asha", "--sampler", "random"],
     "ASHA with TPE": ["--schedule", "asha", "--sampler", "tpe"],
 }
-GAINS = (0.05, 0.1, 0.2)
+GAINS = (0.2, 0.3, 0.4)
 """The fixed scores: this much below the default point's mean `val_loss`."""
 
 
 def write_rows(folder):
     """Split here, by day, or each seed would split differently and the scores would not compare."""
     weather = pd.read_csv(Path(samples.__file__).with_name("weather.csv.gz"))
-    held_out = weather["day"] % 5 == 0
-    rows = weather.drop(columns=["dewp", "time_hour"])
+    rows = weather[weather["origin"] == "JFK"].drop(columns=["origin", "year", "dewp", "time_hour"])
+    held_out = rows["day"] % 5 == 0
     rows[~held_out].to_csv(folder / "train.csv", index=False)
     rows[held_out].to_csv(folder / "val.csv", index=False)
     return ["--data", folder / "train.csv", "--val", folder / "val.csv", "--target", "temp"]
@@ -44,7 +44,7 @@ def seconds_to(score, state):
     return min(times, default=math.inf) - state.trials[0].started_at
 
 
-def main(budget=60, seeds=5):
+def main(budget=50, seeds=5):
     searches = {name: [] for name in METHODS}
     with tempfile.TemporaryDirectory() as folder:
         common = ["table", *write_rows(Path(folder)), "--time_budget", budget, "--trials", 1000]
