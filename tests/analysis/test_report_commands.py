@@ -3,6 +3,7 @@
 import random
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from tuneyard.plan.catalog import find_space
 from tuneyard.plan.new import plan_new
 from tuneyard.plan.resume import plan_resume
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.records import Committed
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 
@@ -158,3 +160,25 @@ def test_a_confirmation_that_picks_another_trial_changes_the_report(plan):
         review.confirmation.leader.interval[1]
     )
     assert arguments(advised(folder, "tied"))[2:] == ["--top", "3", "--seeds", "8"]
+
+    commits = [record for record in review.records if isinstance(record, Committed)]
+    for commit in commits:  # Trial 0 is the quicker in the search only.
+        commit.seconds = 1 if (commit.trial == 1) == bool(commit.repeat) else 9
+    assert "trial 1 was the quickest" in advise(replace(review))[-1].text
+
+
+def test_a_jobs_search_goes_on_in_a_job_and_its_confirmation_does_not(plan):
+    folder = plan(WALK, schedule="grid", lr="[0.1,0.2]", stop=2)
+
+    def start(word):
+        review = replace(Review.read(folder), on_sagemaker=True)
+        (line,) = [advice.command for advice in advise(review) if word in advice.title]
+        return arguments(line)[:2]
+
+    simulate(folder, faster_is_better, reports=1)
+    assert start("unfinished") == ["sagemaker", "--resume"]
+    simulate(folder, faster_is_better)
+    simulate_confirm(folder, faster_is_better, reports=1)
+    assert start("unfinished") == ["--resume", str(folder.path)]
+    simulate_confirm(folder, faster_is_better)
+    assert start("improving") == ["sagemaker", "--resume"]

@@ -1,11 +1,12 @@
 """What to do next, each with a command to paste."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.analysis.edges import edges
-from tuneyard.analysis.rerun import anew, needs_python, pasted, resumed
+from tuneyard.analysis.rerun import anew, launcher, needs_python, pasted, resumed
 from tuneyard.analysis.review import Review
 from tuneyard.console.tables import counted, duration, number
 from tuneyard.engine.sampling import planned_trials
@@ -36,7 +37,8 @@ def _go_on(review: Review) -> Advice:
         return Advice(f"The {what} is unfinished", "Committed work is kept.", resumed(review))
     # Named, so that the mended file is used and not the search's copy.
     mended = file and not needs_python(review.spec) and file.endswith(f"/{review.spec.space}.py")
-    line = pasted(file, "--resume", review.folder.path) if mended else resumed(review)
+    named = (*launcher(review), file, "--resume", review.folder.path)
+    line = pasted(*named) if mended else resumed(review)
     return Advice(
         "Mend the fault, then go on", "Failed trials start afresh; the others are kept.", line
     )
@@ -124,10 +126,16 @@ def _in_doubt(review: Review) -> Advice | None:
         return Advice("Confirm again", text, pasted(*again, confirmation.seeds))
     if not (confirmation.leader and confirmation.tied):
         return None
-    tied = [review.state.trials[each.trial] for each in (confirmation.leader, *confirmation.tied)]
-    cheapest = min(tied, key=lambda trial: trial.seconds / trial.epoch * trial.best_epoch)
+    # By their repeats: in the search, a finalist may have been pruned or cut short.
+    seconds: dict[int, list[float]] = {
+        each.trial: [] for each in (confirmation.leader, *confirmation.tied)
+    }
+    for repeat in review.state.repeats.values():
+        if repeat.number in seconds and repeat.ending and repeat.can_win:
+            seconds[repeat.number].append(repeat.seconds)
+    cheapest = min(seconds, key=lambda trial: statistics.mean(seconds[trial] or [math.inf]))
     text = (
-        f"{confirmation.seeds} seeds cannot tell them apart. Take any: trial {cheapest.number} was "
+        f"{confirmation.seeds} seeds cannot tell them apart. Take any: trial {cheapest} was "
         "the quickest to train. If a small difference matters, add seeds."
     )
     return Advice("The finalists are tied", text, pasted(*again, 2 * confirmation.seeds))

@@ -36,7 +36,14 @@ def needs_python(spec: SearchSpec) -> bool:
 def resumed(review: Review, params: Params | None = None, **flags: Any) -> str:
     if needs_python(review.spec):
         return _call({"resume": str(review.folder.path), **flags}, params or {})
-    return pasted("--resume", review.folder.path, *_words(flags, params or {}))
+    more = _words(flags, params or {})
+    return pasted(*launcher(review, extending=bool(more)), "--resume", review.folder.path, *more)
+
+
+def launcher(review: Review, extending: bool = False) -> list[str]:
+    """A job's search goes on in a new job. Its confirmation goes on where it began."""
+    in_a_job = review.on_sagemaker and (extending or not review.state.confirming)
+    return ["sagemaker"] if in_a_job else []
 
 
 def anew(review: Review, suffix: str, params: Params | None = None, **changes: Any) -> str:
@@ -67,6 +74,8 @@ def caveats(review: Review) -> list[str]:
         said.append(
             "This search was extended. In one run, its trials may be drawn or pruned differently."
         )
+    if review.on_sagemaker:
+        said.append("It ran on SageMaker; this command runs where you paste it.")
     if review.confirmation:
         said.append("The confirmation is a separate command.")
     return said

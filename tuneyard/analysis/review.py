@@ -31,12 +31,13 @@ class Review:
     spec: SearchSpec
     records: list[Record]
     running: bool = False
+    on_sagemaker: bool = False
 
     @classmethod
     def read(cls, folder: SearchFolder) -> "Review":
         # The spec last: if the search is extended meanwhile, it still covers every trial.
         running, records = folder.is_running(), folder.journal_reader().read()
-        return cls(folder, folder.read_spec(), records, running)
+        return cls(folder, folder.read_spec(), records, running, folder.on_sagemaker())
 
     @cached_property
     def state(self) -> SearchState:
