@@ -129,7 +129,7 @@ def _seeing_report(folder: SearchFolder) -> tuple[str, str]:
 
 def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[tuple[str, str]]:
     spec, steps = state.spec, []
-    rented = isinstance(folder.path, S3Path) and (folder.path / "sagemaker" / "job.json").is_file()
+    rented = folder.on_sagemaker()
     resume = ["sagemaker", "--resume", folder] if rented else ["--resume", folder]
     here = " (on this machine, not on SageMaker)" if rented else ""
     if status != "finished":
