@@ -147,7 +147,8 @@ def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[t
         )
     if spec.trials and spec.sampler != "grid":
         more = ["--trials", max(spec.trials, 2 * len(state.trials))]
-        more += ["--time_budget", 2 * round(state.seconds)] if spec.time_budget else []
+        if spec.time_budget and (doubled := 2 * round(state.seconds)) > spec.time_budget:
+            more += ["--time_budget", doubled]
         purpose = "search further, in a new job" if rented else "search further"
         steps.append((purpose, command(*resume, *more)))
     steps.append(("every trial's history", command("status", folder, "--json")))
