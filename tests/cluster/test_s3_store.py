@@ -19,6 +19,8 @@ from tuneyard.store.checkpoints import DamagedCheckpoint, UnwritableCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.records import Started
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(bucket):

@@ -19,6 +19,8 @@ from tuneyard.s3 import local_copy, place
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.records import Ended, Started
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def output(bucket):
@@ -118,7 +120,6 @@ def test_host_does_not_give_an_earlier_jobs_reason(tmp_path, monkeypatch):
         host._search(folder)
 
 
-@pytest.mark.slow
 def test_run_job_takes_up_what_it_began_and_mirrors_it(
     sagemaker, output, ray_cluster, monkeypatch, tmp_path
 ):
@@ -139,7 +140,6 @@ def test_run_job_takes_up_what_it_began_and_mirrors_it(
     assert_mirrored(uri, output)
 
 
-@pytest.mark.slow
 def test_local_data_and_model_reach_the_job_and_the_hub_token_does_not(
     sagemaker, launch, output, ray_cluster, tiny_model, reviews_csv, monkeypatch, tmp_path
 ):
