@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 from ray import tune
+from searches import TUNE_MAIN
 
 from tuneyard import SearchSpace
 from tuneyard.store.folder import SearchFolder
@@ -36,7 +37,7 @@ SPACE = SearchSpace(Cheap, {"x": tune.uniform(0, 1)}, metric="val_loss", schedul
 def measure(trials, sampler):
     """Start-up is left out of the time per trial, since it would flatter the long search."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, Path(__file__).parents[1] / "tune_main.py", __file__]
+        command = [sys.executable, TUNE_MAIN, __file__]
         command += ["--trials", str(trials), "--sampler", sampler, "--output", "s"]
         memory, cpu = 0, {}
         driver = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)

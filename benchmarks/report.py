@@ -19,6 +19,7 @@ from unittest import mock
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+from searches import TUNE_MAIN
 from support.browser import browser
 from support.simulation import make_folder, simulate
 
@@ -77,7 +78,7 @@ def measure(parent: Path, trials: int, schedule: str, stop: int) -> None:
         folder = make_folder(path, params=PARAMS, trials=trials, schedule=schedule, stop=stop)
         with mock.patch.object(os, "fsync"):
             simulate(folder, loss, workers=4)
-    program = [sys.executable, Path(__file__).parents[1] / "tune_main.py", "report", path]
+    program = [sys.executable, TUNE_MAIN, "report", path]
     alone = statistics.median(timed(program)[0] for _ in range(3))
     added = statistics.median(
         float(timed([sys.executable, "-c", WRITE, path])[1]) for _ in range(3)

@@ -15,13 +15,14 @@ from pathlib import Path
 
 import workloads
 from huggingface_hub.constants import HF_HOME
+from searches import TUNE_MAIN
 
 from tuneyard.engine.loopback import private_settings
 from tuneyard.store.folder import SearchFolder
 
 HERE = Path(__file__).resolve().parent
 TUNEYARD = [
-    HERE.parent / "tune_main.py",
+    TUNE_MAIN,
     "--output",
     "s",
     "--data",
