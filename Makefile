@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint install bench constraints
+.PHONY: demo test quick lint install bench bench-gpu constraints
 
 demo: install
 	$(BIN)/python tune_main.py a
@@ -20,21 +21,27 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(INSTALL) ".[bench]" --quiet
 	$(BIN)/python benchmarks/side_by_side.py
 
-# `make install GPU=keras` adds CUDA for TensorFlow. torch comes with its own.
+bench-gpu: install
+	$(INSTALL) ".[bench,gpu]" --quiet
+	$(BIN)/python benchmarks/keras_epoch.py --gpu
+	$(BIN)/python benchmarks/gpu.py
+
 install: .venv/installed
-ifeq ($(GPU),keras)
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,cuda]"
+ifeq ($(GPU),1)
+	$(INSTALL) ".[dev,gpu]"
+else ifeq ($(GPU),keras)
+	$(INSTALL) ".[dev,cuda]"
 else ifneq ($(GPU),)
-	$(error GPU=$(GPU) is not known. Use GPU=keras; torch needs no option)
+	$(error GPU=$(GPU) is not known. Use GPU=1, or GPU=keras for Keras on TensorFlow)
 endif
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Tuneyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) ".[dev]"
 	touch $@
 
 # Pins what .venv holds now. Local build tags such as +cpu are dropped, so any build satisfies a pin.

@@ -11,6 +11,14 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from tuneyard.engine.cluster import this_machine
+
+        if not this_machine().gpus:
+            pytest.skip("needs a CUDA card")
+
+
 @pytest.fixture(autouse=True)
 def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
