@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from tuneyard.console.outline import print_plan
 from tuneyard.console.progress import Progress
 from tuneyard.console.summary import print_summary
 from tuneyard.console.terminal import Terminal
-from tuneyard.engine.cluster import open_cluster
+from tuneyard.engine.cluster import Cluster, open_cluster
 from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.ledger import Ledger
 from tuneyard.engine.messages import Job
@@ -74,7 +75,9 @@ def _carry_out(planner: Callable[[Path], Plan]) -> Results:
             progress = Progress(terminal, cluster.allotment.concurrency)
             with _held(plan, terminal) as mirror, ExitStack() as before_unlocking, progress:
                 before_unlocking.callback(cluster.stop)  # No worker may outlive the lock.
-                state = run_search(_ledger(plan, terminal), cluster, job, progress, signals)
+                ledger = _ledger(plan, terminal)
+                prepare = partial(_prepare_report, ledger.state)
+                state = run_search(ledger, cluster, job, progress, signals, prepare)
                 if mirror:
                     mirror.hurry()
                 _write_report(folder, terminal)
@@ -83,11 +86,18 @@ def _carry_out(planner: Callable[[Path], Plan]) -> Results:
             print_summary(terminal, state, folder)
             if repo:
                 push_winner(folder, repo, terminal)
-            if plan.command.keep_alive and cluster.dashboard:
-                terminal.say(f"\nThe dashboard stays at http://{cluster.dashboard} until Ctrl-C.")
-                with suppress(KeyboardInterrupt):
-                    time.sleep(10**9)
+            if plan.command.keep_alive:
+                _keep_dashboard(cluster, terminal)
     return Results(folder.path, state)
+
+
+def _keep_dashboard(cluster: Cluster, terminal: Terminal) -> None:
+    with suppress(KeyboardInterrupt):
+        while (address := cluster.dashboard()) is None:
+            time.sleep(0.1)
+        if address:
+            terminal.say(f"\nThe dashboard stays at http://{address} until Ctrl-C.")
+            time.sleep(10**9)
 
 
 def _plan(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Plan:
@@ -111,6 +121,14 @@ def _ledger(plan: Plan, terminal: Terminal) -> Ledger:
     from tuneyard.analysis.comparison import judge  # A search has no need of scipy.
 
     return RepeatLedger(plan.folder, terminal.warn, plan.shortlist, judge)
+
+
+def _prepare_report(state: SearchState) -> None:
+    """Nearly all of a report's time goes to its imports."""
+    with suppress(Exception):  # `_write_report` meets the same error, and words it.
+        from tuneyard.analysis.importance import preload
+
+        preload(state)
 
 
 def _write_report(folder: SearchFolder, terminal: Terminal) -> None:

@@ -32,3 +32,14 @@ def importing(without: Iterable[str] = ()) -> Iterator[None]:
         gc.enable()
         for name in hidden:
             del sys.modules[name]
+
+
+@contextmanager
+def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Replaces a library's attribute for a while. It raises if there is none of that name."""
+    stock = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock)

@@ -5,16 +5,23 @@ forest, but after TPE it gives nothing to a decisive category, since most trials
 """
 
 import bisect
+import importlib
 import math
 
 from tuneyard.analysis.plotting import Chart, bars, escape
 from tuneyard.analysis.review import Review
 from tuneyard.params import identity
 from tuneyard.spec import SearchSpec
-from tuneyard.store.state import Trial
+from tuneyard.store.state import SearchState, Trial
 
 _LEAST_TRIALS, _TRIALS_PER_SETTING, _ROUGH_BELOW = 10, 3, 40
 _TITLE = "Importance"
+
+
+def preload(state: SearchState) -> None:
+    """Imports scikit-learn for fANOVA, which takes a second, if there are trials enough for it."""
+    if len(state.trials) >= _LEAST_TRIALS:
+        importlib.import_module("optuna.importance")
 
 
 def importance(review: Review) -> Chart:

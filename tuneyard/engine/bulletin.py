@@ -3,8 +3,8 @@
 import time
 
 from pydantic import BaseModel
-from ray.experimental import internal_kv
 
+from tuneyard.engine import ray_compat
 from tuneyard.store.records import Key
 
 _NAMESPACE = "tuneyard"
@@ -31,11 +31,11 @@ class Board:
         if urgent or time.monotonic() - self._posted_at >= 0.5:
             self._posted_at = time.monotonic()
             text = bulletin.model_dump_json()
-            internal_kv._internal_kv_put(f"{self._prefix}/{trial}", text, namespace=_NAMESPACE)
+            ray_compat.kv_put(f"{self._prefix}/{trial}", text, namespace=_NAMESPACE)
 
     def read(self, trial: Key) -> Bulletin | None:
-        text = internal_kv._internal_kv_get(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
+        text = ray_compat.kv_get(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
         return Bulletin.model_validate_json(text) if text else None
 
     def clear(self, trial: Key) -> None:
-        internal_kv._internal_kv_del(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
+        ray_compat.kv_delete(f"{self._prefix}/{trial}", namespace=_NAMESPACE)

@@ -8,10 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import ray
-from ray._private import utils as ray_utils
-from ray._private import worker as ray_worker
-from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
+from tuneyard.engine import ray_compat
 from tuneyard.engine.checks import Waiting, wait_for
 from tuneyard.engine.joining import joined
 from tuneyard.engine.loopback import local_ray, token_file
@@ -32,16 +30,16 @@ class Cluster:
         self._spec, self._scratch = spec, scratch
         self.stack = stack
         """What is entered here is left before Ray stops."""
-        self.dashboard: str | None = None
+        self._dashboard = ""
         address = spec.address or os.environ.get("RAY_ADDRESS")
         self.borrowed = ray.is_initialized()
         """Whether the caller started Ray, which then outlives the search."""
         self.local = not self.borrowed and address in (None, "", "local")
         if not self.local and not self.borrowed:
-            self.dashboard = stack.enter_context(joined(str(address), scratch)).dashboard_url
+            self._dashboard = stack.enter_context(joined(str(address), scratch)).dashboard_url or ""
         self._started = not self.local
         self.nodes = [this_machine()] if self.local else live_nodes()
-        self.alone = self.local or (len(self.nodes) == 1 and ray_worker._global_node.is_head())
+        self.alone = self.local or (len(self.nodes) == 1 and ray_compat.started_the_head())
         """Whether this process started the only node, which so has its files and its rights."""
         self._counted_at = time.monotonic()
         self.autoscales = False
@@ -70,7 +68,7 @@ class Cluster:
         running = local_ray(self._scratch, include_dashboard=self._spec.dashboard, **options)
         try:
             with signals.held():
-                self.dashboard = self.stack.enter_context(running).dashboard_url
+                self.stack.enter_context(running)
         except SystemExit:
             raise Interrupted(signal.SIGTERM) from None  # From Ray's own handler.
         except Exception as error:
@@ -80,6 +78,11 @@ class Cluster:
 
     def stop(self) -> None:
         self.stack.close()
+
+    def dashboard(self) -> str | None:
+        """The dashboard's address: None while it starts, and "" if there is none."""
+        ours = self.local and self._started and self._spec.dashboard
+        return ray_compat.dashboard_address() if ours else self._dashboard
 
     @property
     def concurrency(self) -> int:
@@ -137,10 +140,8 @@ def open_cluster(spec: SearchSpec, scratch: Path) -> Iterator[Cluster]:
 
 def this_machine() -> Node:
     """Counted as Ray would count it, without starting Ray."""
-    gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
-    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
-    cpus = min(ray_utils.get_num_cpus(override_docker_cpu_warning=True), _usable_cores())
-    return Node(max(1, cpus), gpus if visible is None else min(gpus, len(visible)))
+    cpus, gpus = ray_compat.detected_resources()
+    return Node(max(1, min(cpus, _usable_cores())), gpus)
 
 
 def _usable_cores() -> int:

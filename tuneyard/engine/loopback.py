@@ -1,6 +1,5 @@
 """Starts a Ray cluster that listens and connects on loopback only, and leaves nothing behind."""
 
-import gc
 import logging
 import os
 import secrets
@@ -10,40 +9,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._private import worker as ray_worker
-from ray._private.node import Node
 
+from tuneyard.engine import ray_compat
 from tuneyard.engine.environment import environment
 
 
 @contextmanager
-def local_ray(scratch: Path, **options: Any) -> Iterator[Any]:
-    """Gives Ray's context. `options` go to `ray.init`."""
+def local_ray(scratch: Path, include_dashboard: bool, **options: Any) -> Iterator[Any]:
+    """Gives Ray's context, while the dashboard is still starting. `options` go to `ray.init`."""
     others = set(psutil.Process().children())
-    # Ray read this variable when it was imported, perhaps long ago in a notebook.
-    was_open, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     started: set[psutil.Process] | None = None
-    try:
-        with (
-            environment(**private_settings(scratch)),
-            warnings.catch_warnings(),
-            # That process only feeds `log_to_driver`. The dashboard reads the logs itself.
-            mock.patch.object(Node, "start_log_monitor"),
-        ):
-            warnings.simplefilter("ignore")
-            context = ray.init(
-                address="local", logging_level=logging.ERROR, log_to_driver=False, **options
-            )
-        started = set(psutil.Process().children()) - others
-        yield context
-    finally:
-        _shut_down(set(psutil.Process().children()) - others if started is None else started)
-        ray_constants.ENABLE_RAY_CLUSTER = was_open
+    with ray_compat.loopback_only():
+        try:
+            with (
+                environment(**private_settings(scratch)),
+                warnings.catch_warnings(action="ignore"),
+                ray_compat.quick_start(include_dashboard),
+            ):
+                context = ray.init(
+                    address="local",
+                    include_dashboard=include_dashboard,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    **options,
+                )
+            started = set(psutil.Process().children()) - others
+            yield context
+        finally:
+            _shut_down(set(psutil.Process().children()) - others if started is None else started)
 
 
 def private_settings(scratch: Path) -> dict[str, str]:
@@ -101,13 +97,8 @@ def _shut_down(started: set[psutil.Process]) -> None:
     for process in started:
         with suppress(psutil.Error):
             processes |= set(process.children(recursive=True))
-    if node := ray_worker._global_node:
-        # Ray would give each process a second to finish, though none holds anything of ours.
-        kill = node.kill_all_processes
-        node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})
     try:
-        gc.collect()  # Were another thread to free a Ray handle in mid-shutdown, Ray would exit.
-        ray.shutdown()
+        ray_compat.shut_down_at_once()
     finally:
         for process in processes:
             with suppress(psutil.Error):

@@ -5,9 +5,9 @@ from typing import Any
 
 import psutil
 import ray
-from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tuneyard.engine import ray_compat
 from tuneyard.engine.resources import Node
 
 
@@ -41,7 +41,7 @@ def autoscaler_question() -> Any:
     Ray has no call for this. Every autoscaler leaves its address in the key-value store, but so
     does the idle one that `ray start --head` runs to serve `ray status`.
     """
-    if not internal_kv._internal_kv_get(b"AutoscalerMetricsAddress"):
+    if not ray_compat.kv_get(b"AutoscalerMetricsAddress"):
         return None
     (head,) = (
         node

@@ -2,8 +2,9 @@
 
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from threading import Thread
 from typing import Protocol
 
 from tuneyard.engine.bulletin import Board, Bulletin
@@ -33,19 +34,23 @@ class _Unwind(Exception):
 
 
 def run_search(
-    ledger: Ledger, cluster: Cluster, job: Job, watcher: Watcher, signals: Signals
+    ledger: Ledger,
+    cluster: Cluster,
+    job: Job,
+    watcher: Watcher,
+    signals: Signals,
+    during_export: Callable[[], None],
 ) -> SearchState:
-    """Does the work that the ledger hands out. The caller holds the folder's lock."""
+    """Does the work that the ledger hands out. The caller holds the folder's lock.
+
+    `during_export` runs in a thread once the last trial has ended, when cores fall idle.
+    """
     with closing(ledger):
         try:
             ledger.begin(cluster.allotment.notices)
             if ledger.has_work():
                 cluster.start(signals)
-                if cluster.dashboard:
-                    ledger.folder.announce(cluster.dashboard)
-                    login = cluster.login()
-                    watcher.say(f"Ray dashboard: http://{cluster.dashboard} (to log in, {login})")
-                _work(ledger, job, cluster, watcher, signals)
+                _work(ledger, job, cluster, watcher, signals, Thread(target=during_export))
             ledger.finish()
         except (SearchFailed, OSError) as error:
             message = str(error) if isinstance(error, SearchFailed) else storage_failure(error)
@@ -56,18 +61,25 @@ def run_search(
         return ledger.state
 
 
-def _work(ledger: Ledger, job: Job, cluster: Cluster, watcher: Watcher, signals: Signals) -> None:
+def _work(
+    ledger: Ledger, job: Job, cluster: Cluster, watcher: Watcher, signals: Signals, spare: Thread
+) -> None:
     board = Board(job.spec.id)
     shown_at, explained = 0.0, 0.0
+    dashboard: str | None = None
 
     def tick() -> None:
-        nonlocal shown_at, explained
+        nonlocal shown_at, explained, dashboard
         signals.install()
         if signals.received and cluster.borrowed:
             raise _Unwind
         signals.check()
+        if not spare.ident and any(ticket.task == "export" for ticket in ledger.out.values()):
+            spare.start()
         if time.monotonic() - shown_at >= _REFRESH:
             shown_at = time.monotonic()
+            if dashboard is None:
+                dashboard = _announce_dashboard(ledger, cluster, watcher)
             working = {key: board.read(key) for key in ledger.out}
             watcher.show(ledger.state, working)
             cluster.recount(watcher.warn)
@@ -82,3 +94,12 @@ def _work(ledger: Ledger, job: Job, cluster: Cluster, watcher: Watcher, signals:
     signals.check()
     if ledger.out or ledger.has_work():
         raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.
+
+
+def _announce_dashboard(ledger: Ledger, cluster: Cluster, watcher: Watcher) -> str | None:
+    if address := cluster.dashboard():
+        ledger.folder.announce(address)
+        watcher.say(f"Ray dashboard: http://{address} (to log in, {cluster.login()})")
+    elif address == "" and cluster.local and ledger.spec.dashboard:
+        watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs folder says why.")
+    return address

@@ -11,6 +11,7 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from tuneyard.engine import ray_compat
 from tuneyard.engine.bulletin import Board, Bulletin
 from tuneyard.engine.cluster import Cluster
 from tuneyard.engine.environment import environment
@@ -164,7 +165,7 @@ def run_tuner(ledger: Ledger, job: Job, cluster: Cluster, tick: Callable[[], Non
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2]
     worker.__name__ = worker.__qualname__ = name if name.isidentifier() else "Trainable"
-    with environment(**_TUNE_SETTINGS), _quiet():
+    with environment(**_TUNE_SETTINGS), _quiet(), ray_compat.without_usage_tags():
         tune.Tuner(
             worker,
             tune_config=tune.TuneConfig(

@@ -10,8 +10,10 @@ import mlflow
 import mlflow.pyfunc
 from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, Schema
+from mlflow.utils import environment
 
 from tuneyard.hooks import MANIFEST
+from tuneyard.startup import patched
 
 _PACKAGE = Path(__file__).parents[1]
 _ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "charset-normalizer")
@@ -29,7 +31,9 @@ def log_winner(client: mlflow.MlflowClient, run_id: str, best: Path) -> str | No
         needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
     # Any type, or MLflow would refuse whole numbers in a column that had decimals in training.
     inputs = Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]])
-    with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id):
+    # The pins are this environment's versions, which MLflow would search every package to confirm.
+    unchecked = patched(environment, "warn_dependency_requirement_mismatches", lambda pins: None)
+    with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), unchecked:
         # Tuneyard is on no package index, so the model carries the code that it imports.
         code = Path(folder) / "tuneyard"
         shutil.copytree(_PACKAGE, code, ignore=shutil.ignore_patterns("__pycache__", "*.gz"))

@@ -1,0 +1,79 @@
+"""Fails when Ray changes an undocumented part that Tuneyard relies on."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+# In a process of its own, which has no other cluster and has imported nothing yet.
+PROBE = """
+import json, sys, time, urllib.request
+from pathlib import Path
+
+import psutil, ray
+from ray import tune
+from tuneyard.engine import ray_compat
+from tuneyard.engine.loopback import local_ray
+
+seen = {"detected": ray_compat.detected_resources()}
+with local_ray(Path.cwd(), include_dashboard=True):
+    seen["address at once"] = ray_compat.dashboard_address()
+    seen["found"] = [ray.cluster_resources().get(name, 0) for name in ("CPU", "GPU")]
+    seen["node"] = ray.util.get_node_ip_address()
+    seen["head"] = ray_compat.started_the_head()
+    ray_compat.kv_put("key", "value", namespace="test")
+    seen["stored"] = [ray_compat.kv_get("key", namespace="test").decode()]
+    ray_compat.kv_delete("key", namespace="test")
+    seen["stored"].append(ray_compat.kv_get("key", namespace="test"))
+    config = tune.RunConfig(storage_path=str(Path.cwd()), callbacks=[tune.Callback()], verbose=0)
+    with ray_compat.without_usage_tags():
+        tune.Tuner(lambda config: {"score": 1}, run_config=config).fit()
+    seen["imported"] = sorted({"mlflow", "ray.dashboard.optional_deps"} & set(sys.modules))
+    while (address := ray_compat.dashboard_address()) is None:
+        time.sleep(0.1)
+    seen["page"] = urllib.request.urlopen(f"http://{address}").status
+    children = psutil.Process().children()
+    seen["commands"] = [" ".join(child.cmdline()[:3]) for child in children]
+    next(child for child in children if "dashboard.py" in " ".join(child.cmdline()[:3])).kill()
+    while ray_compat.dashboard_address():
+        time.sleep(0.1)
+    seen["address when dead"] = ray_compat.dashboard_address()
+seen["left"] = len(psutil.wait_procs(children, timeout=5)[1])
+Path("seen.json").write_text(json.dumps(seen))
+"""
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("probe")
+    subprocess.run([sys.executable, "-c", PROBE], cwd=folder, check=True, timeout=180)
+    return json.loads((folder / "seen.json").read_text())
+
+
+def test_resources_are_counted_as_ray_counts_them(seen):
+    assert seen["detected"] == seen["found"]
+
+
+def test_cluster_is_ours_and_on_loopback(seen):
+    assert (seen["head"], seen["node"]) == (True, "127.0.0.1")
+
+
+def test_key_value_store(seen):
+    assert seen["stored"] == ["value", None]
+
+
+def test_start_does_not_wait_for_the_dashboard(seen):
+    assert (seen["address at once"], seen["page"], seen["address when dead"]) == (None, 200, "")
+
+
+def test_start_leaves_out_what_is_not_needed(seen):
+    assert seen["imported"] == []
+    assert any("raylet" in command for command in seen["commands"])
+    assert not any("log_monitor" in command for command in seen["commands"])
+
+
+def test_no_process_is_left(seen):
+    assert seen["left"] == 0

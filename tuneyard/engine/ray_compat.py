@@ -1,0 +1,90 @@
+"""Every use of Ray's undocumented parts, each with its reason.
+
+They bind Ray's version to one minor release. `tests/engine/test_ray_compat.py` fails when Ray
+changes one of them.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+from ray._private import utils as ray_utils
+from ray._private import worker as ray_worker
+from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
+from ray._private.node import Node
+from ray.air._internal import usage
+from ray.experimental import internal_kv
+
+from tuneyard.startup import patched
+
+# The key-value store is the one place that every Ray process reaches without an actor.
+kv_put = internal_kv._internal_kv_put
+kv_get = internal_kv._internal_kv_get
+kv_delete = internal_kv._internal_kv_del
+
+
+def _skip(*arguments: Any, **options: Any) -> None:
+    """Stands in for a function of Ray's that need not run."""
+
+
+def detected_resources() -> tuple[int, int]:
+    """The CPUs and GPUs that `ray.init` would find. A plan needs them before Ray starts."""
+    gpus = Nvidia.get_current_node_num_accelerators()
+    visible = Nvidia.get_current_process_visible_accelerator_ids()
+    cpus = ray_utils.get_num_cpus(override_docker_cpu_warning=True)
+    return cpus, gpus if visible is None else min(gpus, len(visible))
+
+
+def started_the_head() -> bool:
+    """Whether this process started the cluster. No public call tells that from having joined."""
+    return ray_worker._global_node.is_head()
+
+
+def loopback_only() -> AbstractContextManager[None]:
+    """Ray read its variable for this when it was imported, perhaps long ago in a notebook."""
+    return patched(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+@contextmanager
+def quick_start(dashboard: bool) -> Iterator[None]:
+    """Around `ray.init`, which has no options for these. They save it over half of its time."""
+
+    def without_waiting(key: Any, **options: Any) -> Any:
+        # The dashboard takes seconds to name its address, and Ray starts nothing else until then.
+        return b"" if key == ray_constants.DASHBOARD_ADDRESS else kv_get(key, **options)
+
+    # The log monitor only feeds `log_to_driver`; the other two only serve the dashboard.
+    unused = ["start_log_monitor", *([] if dashboard else ["start_monitor", "start_api_server"])]
+    with ExitStack() as stack:
+        for name in unused:
+            stack.enter_context(patched(Node, name, _skip))
+        stack.enter_context(patched(internal_kv, "_internal_kv_get", without_waiting))
+        # It imports the dashboard's libraries to see if they are installed. Tuneyard requires them.
+        stack.enter_context(patched(ray_utils, "get_dashboard_dependency_error", _skip))
+        yield
+
+
+def dashboard_address() -> str | None:
+    """After `quick_start`: None until the dashboard is up, and "" if its process has ended."""
+    (dashboard,) = ray_worker._global_node.all_processes[ray_constants.PROCESS_TYPE_DASHBOARD]
+    if dashboard.process.poll() is not None:
+        return ""
+    found = kv_get(ray_constants.DASHBOARD_ADDRESS, namespace=ray_constants.KV_NAMESPACE_DASHBOARD)
+    return found and found.decode()
+
+
+def without_usage_tags() -> AbstractContextManager[None]:
+    """Around `Tuner.fit`. To count its callbacks for a usage report, Tune would import MLflow."""
+    return patched(usage, "tag_callbacks", _skip)
+
+
+def shut_down_at_once() -> None:
+    """`ray.shutdown` gives each process a second to finish, though none holds anything of ours."""
+    if node := ray_worker._global_node:
+        kill = node.kill_all_processes
+        node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})
+    gc.collect()  # Were another thread to free a Ray handle in mid-shutdown, Ray would exit.
+    ray.shutdown()
