@@ -4,6 +4,7 @@ import pytest
 from support.simulation import bowl, checkpoint_names, make_folder, outcome, simulate
 
 from tuneyard.engine.ledger import RETRIES, Ledger
+from tuneyard.engine.messages import Report
 from tuneyard.errors import SearchFailed
 from tuneyard.params import Choice
 
@@ -162,3 +163,12 @@ def test_trial_that_keeps_losing_its_worker_fails(tmp_path):
     assert ledger.state.trials[0].ending == "failed"
     assert ledger.next_ticket().trial == 1
     ledger.close()
+
+
+def test_notice_from_several_workers_is_shown_once(tmp_path):
+    shown = []
+    ledger = Ledger(make_folder(tmp_path / "s"), shown.append)
+    ledger.begin([])
+    for notices in (["no bf16"], ["no bf16", "eager"]):
+        ledger.receive(ledger.next_ticket().key, Report(notices=notices))
+    assert shown == ["no bf16", "eager"]

@@ -1,5 +1,6 @@
 """The worker, driven as Ray drives it."""
 
+import logging
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from support.running import WALK
 from support.simulation import make_folder, make_spec
 
 from tuneyard.engine.messages import Job, Report, Ticket
+from tuneyard.engine.trial import TrialRun
 from tuneyard.engine.worker import Worker
 from tuneyard.spec import Code
 from tuneyard.store.records import Checkpoint
@@ -50,3 +52,12 @@ def test_failure_on_a_gpu_retires_the_worker(work, tmp_path, monkeypatch, gpus, 
     monkeypatch.setattr(os, "_exit", exited.append)
     worker.reset_config(config)
     assert exited == exits
+
+
+def test_warning_that_a_model_logs_goes_to_the_driver(work, tmp_path, monkeypatch):
+    def advance(run):
+        logging.getLogger("tuneyard.models.any").warning("No bf16.")
+        logging.getLogger("tuneyard.models.any").info("Loaded.")
+
+    monkeypatch.setattr(TrialRun, "advance", advance)
+    assert step(Worker(work(make_folder(tmp_path / "s").path))).notices == ["No bf16."]

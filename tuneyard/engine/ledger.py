@@ -50,6 +50,7 @@ class Ledger:
         self._losses: Counter[Key] = Counter()
         self._damages: Counter[Key] = Counter()
         self._deadline: float | None = None
+        self._noticed: set[str] = set()
 
     def begin(self, notices: list[str]) -> None:
         state, budget = self.state, self.spec.time_budget
@@ -134,6 +135,10 @@ class Ledger:
     def receive(self, key: Key, report: Report) -> bool:
         """Commits a worker's report. Returns whether the worker goes on with its ticket."""
         trial = self.state.find(key)
+        for notice in report.notices:
+            if notice not in self._noticed:
+                self._noticed.add(notice)
+                self._warn(notice)
         if report.fatal:
             raise SearchFailed(report.fatal)
         if report.epochs:

@@ -58,10 +58,12 @@ class Ticket(BaseModel):
 
 
 class Report(BaseModel):
-    """The outcome of one step of a worker. Exactly one field is set."""
+    """The outcome of one step of a worker. Besides `notices`, exactly one field is set."""
 
     epochs: Committed | None = None
     exported: Exported | None = None
     damaged: Checkpoint | None = None
     fatal: str | None = None
     """Why the search cannot go on, through no fault of this trial."""
+    notices: list[str] = []
+    """The warnings that Tuneyard's models logged during the step."""

@@ -1,11 +1,14 @@
 """The Trainable that Ray runs. It does the work of one ticket after another."""
 
+import logging
 import os
 import shutil
 import tempfile
 import traceback
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +63,9 @@ class Worker(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        report = self._report()
+        with _logged_warnings() as logged:
+            report = self._report()
+            report.notices = [record.getMessage() for record in logged]
         if not report.epochs or report.epochs.ending:
             self.cleanup()
         # A CUDA error lasts as long as its process, and would fail every later trial too.
@@ -112,3 +117,15 @@ class Worker(tune.Trainable):
         subject = Subject(entered.trainable, live_config(ticket.config), context, self.logdir)
         self._open.callback(subject.close)
         return subject
+
+
+@contextmanager
+def _logged_warnings() -> Iterator[list[logging.LogRecord]]:
+    """A worker's own output goes to Ray's logs, where nobody would see them."""
+    logger, handler = logging.getLogger("tuneyard"), BufferingHandler(capacity=10**6)
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
