@@ -1,9 +1,11 @@
 """What holds for GPUs in either framework. It imports neither."""
 
+import ctypes
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from tuneyard.errors import TuneyardError
 from tuneyard.params import Choice, Domain, Range
 
 CONTEXT_BYTES = 512 * 2**20
@@ -25,6 +27,45 @@ def memory_share(gpus: float, card_bytes: int) -> int:
     """The bytes that a trial with this fraction of a card may allocate."""
     share = int(card_bytes * gpus)
     return max(share - CONTEXT_BYTES, share // 2)
+
+
+def card_bytes() -> int:
+    """The first card's size, from its driver: a limit must be set before the framework starts."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    card, size = ctypes.c_int(), ctypes.c_size_t()
+    status = (
+        cuda.cuInit(0)
+        or cuda.cuDeviceGet(ctypes.pointer(card), 0)
+        or cuda.cuDeviceTotalMem_v2(ctypes.pointer(size), card)
+    )
+    if status:
+        raise TuneyardError(
+            f"The GPU's driver does not tell its memory (CUDA error {status}), so a trial cannot "
+            "be limited to a share of it. Use a whole number for --gpu."
+        )
+    return size.value
+
+
+def missing_gpus(framework: str, found: int, gpus: float, fix: str) -> str | None:
+    """A sentence if the framework sees fewer cards than a trial is given."""
+    if found >= (wanted := device_count(gpus)):
+        return None
+    given = f"{wanted} GPU{'s' * (wanted > 1)} that a trial is given"
+    return f"{framework} can use {found} of the {given}. {fix}"
+
+
+def limited_too_late(framework: str, gpus: float) -> TuneyardError:
+    return TuneyardError(
+        f"{framework} took the GPU before it could be limited to {gpus:g} of its memory. "
+        "Make tensors and layers inside `build`, not when the space file is imported."
+    )
+
+
+def rows_do_not_fit(n_bytes: int, reason: str) -> TuneyardError:
+    return TuneyardError(
+        f"The training rows ({n_bytes / 2**20:,.0f} MB) do not fit in the trial's memory. "
+        f"Raise a fractional --gpu, lower --dataset_size, or pass --gpu 0.\n{reason}"
+    )
 
 
 def largest(params: Mapping[str, Domain], name: str, default: Any) -> float:

@@ -12,7 +12,8 @@ from tuneyard.errors import InputError
 from tuneyard.flags import ReadFlags
 from tuneyard.hooks import MANIFEST
 from tuneyard.manifest import read_manifest
-from tuneyard.models.keras.quiet import quiet_tensorflow
+from tuneyard.models.keras.backend import prefer
+from tuneyard.models.keras.files import backend_to_predict
 from tuneyard.models.predictor import Predictor
 from tuneyard.s3 import Place, local_copy, upload_file
 from tuneyard.scratch import passing_folder
@@ -44,7 +45,7 @@ def open_export(path: Place) -> Predictor:
             f"{path} trained a plain Trainable, which Tuneyard cannot predict with. Its "
             "best/ holds the winner's checkpoint, as its save_checkpoint wrote it."
         )
-    quiet_tensorflow()
+    prefer(backend_to_predict(folder))
     model = None
     if manifest["model"]:
         try:

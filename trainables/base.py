@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -41,6 +41,8 @@ class ModelTrainable(tune.Trainable):
     """Whether the learning rate has reached zero by the last epoch."""
     _spans_nodes: ClassVar[bool] = False
     """Whether one trial can train on several nodes."""
+    _format1_backend: ClassVar[str | None] = None
+    """If it takes `--backend`: the backend of a search whose spec names none."""
 
     _context: TrialContext | None = None
     _progress: Progress | None = None
@@ -76,6 +78,20 @@ class ModelTrainable(tune.Trainable):
     def _inputs(cls, export: Path) -> list[str]:
         """The columns that an exported model predicts from."""
         raise NotImplementedError
+
+    @classmethod
+    def _backends(
+        cls, wanted: str, model: type | None, imports: Collection[str], gpu: bool
+    ) -> list[str]:
+        """What `--backend wanted` may mean, best first. `imports` are those of the user's files."""
+        return []
+
+    @classmethod
+    def _try_model(cls, workplace: Workplace, configs: list[Config]) -> None:
+        """Raises unless the workplace's backend can start a trial with each of these configs."""
+        trainer = _shared_trainer(cls._trainer_path, workplace)
+        for config in configs:
+            trainer.start(config, seed=0, epochs=1)
 
     @classmethod
     def _check_gpus(cls, gpus: float) -> str | None:

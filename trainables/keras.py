@@ -1,11 +1,12 @@
 """Keras models on tables."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from tuneyard.flags import TableFlags
-from tuneyard.hooks import Prepared, Scores
-from tuneyard.models.keras import settings
+from tuneyard.hooks import Prepared, Scores, TrialContext
+from tuneyard.models.keras import backend, settings
+from tuneyard.models.trainer import Trainer
 from tuneyard.params import Domain
 from tuneyard.trainables.base import ModelTrainable
 
@@ -17,6 +18,11 @@ class KerasTrainable(ModelTrainable):
     _trainer_path = "tuneyard.models.keras.trainer:KerasTrainer"
     _data_flags = TableFlags
     _settings = settings
+    _format1_backend = "tensorflow"
+
+    def _trainer_for(self, context: TrialContext) -> Trainer:
+        backend.prefer()
+        return super()._trainer_for(context)
 
     @classmethod
     def _prepare(cls, flags: TableFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
@@ -37,10 +43,15 @@ class KerasTrainable(ModelTrainable):
         return list(TableEncoder.load(export).features)
 
     @classmethod
-    def _check_gpus(cls, gpus: float) -> str | None:
-        from tuneyard.models.keras.hardware import gpu_problem, kernel_problem
+    def _backends(
+        cls, wanted: str, model: type | None, imports: Collection[str], gpu: bool
+    ) -> list[str]:
+        return backend.candidates(wanted, model is not None, imports, gpu)
 
-        return gpu_problem(gpus) or kernel_problem()
+    @classmethod
+    def _check_gpus(cls, gpus: float) -> str | None:
+        backend.prefer()
+        return backend.runner_class().gpu_problem(gpus)
 
     @classmethod
     def _too_small(cls, data: Path, params: Mapping[str, Domain]) -> str | None:

@@ -109,6 +109,9 @@ class SearchFlags(Flags):
     mode: Literal["min", "max"] = flag("min", "min or max. Known for the built-in metrics.")
     seed: int = flag(0, "Seeds the split, the sampler and every trial.", ge=0, lt=2**32)
     restore: str | None = flag(None, "Start every trial from this checkpoint's weights.")
+    backend: Literal["auto", "tensorflow", "jax"] = flag(
+        "auto", "What runs a Keras model: auto, tensorflow or jax."
+    )
 
 
 class RunFlags(Flags):

@@ -10,8 +10,8 @@ Scores = dict[str, float]
 Fit = dict[str, Any]
 """A confusion matrix or some residuals, as JSON. `data/fit.py` makes them for the report."""
 
-FORMAT = 1
-"""The version of the search folder's format, and of `best/`."""
+FORMAT = 2
+"""The newest format of the search folder, and of `best/`. It adds the spec's `backend`."""
 
 MANIFEST = "tuneyard.json"
 """The file in a checkpoint or in `best/` that says which trial and settings it holds."""
@@ -52,6 +52,8 @@ class Workplace:
     """Per node, like `threads`."""
     nodes: int = 1
     """How many nodes one trial spans."""
+    backend: str | None = None
+    """The search's `--backend`, if its model has a choice."""
 
 
 @dataclass(frozen=True)

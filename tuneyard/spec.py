@@ -5,7 +5,6 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from tuneyard.flags import RunFlags, SearchFlags
-from tuneyard.hooks import FORMAT
 from tuneyard.params import Domain, is_fixed
 
 
@@ -24,7 +23,8 @@ class Code(BaseModel):
 class SearchSpec(SearchFlags, RunFlags):
     """Every flag, settled, with the hyperparameters and the identity of the data."""
 
-    format: int = FORMAT
+    format: int = 1
+    """The oldest that can hold this search, so that older releases open all that they can."""
     id: str
     space: str
     code: Code
@@ -37,6 +37,11 @@ class SearchSpec(SearchFlags, RunFlags):
     fingerprint: str | None = None
     rows: dict[str, int] = {}
     versions: dict[str, str] = {}
+
+    @property
+    def chosen_backend(self) -> str | None:
+        """`auto` remains only where the model has no backend to choose."""
+        return None if self.backend == "auto" else self.backend
 
     @property
     def searched(self) -> list[str]:

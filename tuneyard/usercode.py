@@ -94,6 +94,15 @@ def source_files(file: Path) -> list[Path]:
     return sorted(found)
 
 
+def imported_modules(file: Path | None) -> set[str]:
+    """The top-level modules that a space's files import, other than each other and Tuneyard."""
+    if file is None:
+        return set()
+    sources = source_files(file)
+    names = {parts[0] for source in sources for parts in _imported_names(source, file.parent)}
+    return names - {Path(source.relative_to(file.parent).parts[0]).stem for source in sources}
+
+
 def _imported_names(source: Path, folder: Path) -> list[list[str]]:
     try:
         tree = ast.parse(source.read_bytes())

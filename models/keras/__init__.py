@@ -1,1 +1,1 @@
-"""Keras models for tables. `model`, `settings` and `quiet` load without TensorFlow."""
+"""Keras models for tables. `backend`, `files`, `model` and `settings` load without Keras."""

@@ -49,6 +49,8 @@ class Recipe:
     seed: int
     model: str | None
     """The name of the user's `KerasModel`, if there was one."""
+    backend: str
+    """The one that trained it. The files are the same for both."""
 
     def save(self, folder: Path) -> None:
         text = json.dumps(vars(self), indent=2, default=_to_json)
@@ -62,7 +64,18 @@ class Recipe:
             config["optimizer"] = _from_json(config["optimizer"])
         except InputError:
             config["optimizer"] = DEFAULTS["optimizer"]  # Predictions do not depend on it.
-        return cls(_from_json(config), saved["seed"], saved["model"])
+        return cls(_from_json(config), saved["seed"], saved["model"], _backend(saved))
+
+
+def backend_to_predict(folder: Path) -> str:
+    """A user's model is sure to run on the backend that trained it. Any other gets Keras's own."""
+    file = folder / _RECIPE
+    saved = json.loads(file.read_bytes()) if file.is_file() else {}
+    return _backend(saved if saved.get("model") else {})
+
+
+def _backend(saved: dict[str, Any]) -> str:
+    return saved.get("backend", "tensorflow")  # Format 1 had no other.
 
 
 def _to_json(value: Any) -> Any:

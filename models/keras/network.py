@@ -6,16 +6,16 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
+import keras
 import numpy as np
 
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
 from tuneyard.hooks import Config
-from tuneyard.models.keras.framework import keras, tf
 from tuneyard.models.keras.layers import embeddings, mlp, table_inputs
 from tuneyard.models.keras.model import KerasModel
+from tuneyard.models.keras.patches import no_default_optimizer
 
 Inputs = dict[str, Any]
 """Arrays or tensors by input name: `numbers`, `categories` or both."""
@@ -28,10 +28,10 @@ class Network:
     front: keras.Model | None
     body: keras.Model
 
-    def __call__(self, inputs: Inputs, training: bool = False) -> tf.Tensor:
+    def __call__(self, inputs: Inputs, training: bool = False) -> Any:
         return self.body(self.matrix(inputs), training=training)
 
-    def matrix(self, inputs: Inputs) -> tf.Tensor:
+    def matrix(self, inputs: Inputs) -> Any:
         """What the body takes."""
         return inputs["numbers"] if self.front is None else self.front(inputs)
 
@@ -66,26 +66,11 @@ def named_inputs(numbers: np.ndarray, categories: np.ndarray) -> Inputs:
     return {name: array for name, array in both.items() if array.shape[1]}
 
 
-def input_specs(encoder: TableEncoder) -> dict[str, tf.TensorSpec]:
-    return {name: tf.TensorSpec(x.shape, x.dtype) for name, x in table_inputs(encoder).items()}
-
-
-class Forward:
-    """A network's outputs for any number of rows, from one trace and in bounded memory."""
-
-    def __init__(self, network: Callable[[Inputs], tf.Tensor], encoder: TableEncoder) -> None:
-        self._pass = tf.function(
-            lambda inputs: tf.cast(network(inputs), tf.float32), autograph=False
-        ).get_concrete_function(input_specs(encoder))
-
-    def __call__(self, inputs: Inputs) -> np.ndarray:
-        n_rows = len(next(iter(inputs.values())))
-        outputs = []
-        for start in range(0, max(n_rows, 1), _ROWS_PER_PASS):
-            rows = slice(start, start + _ROWS_PER_PASS)
-            part = {name: tf.convert_to_tensor(x[rows]) for name, x in inputs.items()}
-            outputs.append(self._pass(part).numpy())
-        return np.concatenate(outputs)
+def passes(inputs: Inputs) -> Iterator[Inputs]:
+    """The rows in parts, so that a forward pass over any number takes bounded memory."""
+    n_rows = len(next(iter(inputs.values())))
+    for start in range(0, max(n_rows, 1), _ROWS_PER_PASS):
+        yield {name: x[start : start + _ROWS_PER_PASS] for name, x in inputs.items()}
 
 
 @contextlib.contextmanager
@@ -121,7 +106,7 @@ def own_network(
     keras.utils.set_random_seed(seed % 2**32)
     front, n_inputs = _front(encoder, config)
     builder = model(n_inputs=n_inputs, n_outputs=encoder.n_outputs, task=encoder.task)
-    with _no_default_optimizer():
+    with no_default_optimizer():
         body = builder.build(dict(config))
     _check_body(body, builder)
     return Network(front, body)
@@ -130,18 +115,6 @@ def own_network(
 def _front(encoder: TableEncoder, config: Config) -> tuple[keras.Model | None, int]:
     front = embeddings(encoder, embed_numbers=config["scaling"] == "embedding")
     return front, encoder.n_numbers if front is None else front.output.shape[1]
-
-
-@contextlib.contextmanager
-def _no_default_optimizer() -> Iterator[None]:
-    """Left alone, `compile(loss=...)` picks RMSprop, which would ignore the trial's settings."""
-    stock = keras.Model.compile
-
-    def compile(self: keras.Model, optimizer: Any = None, *args: Any, **kwargs: Any) -> None:
-        stock(self, optimizer, *args, **kwargs)
-
-    with mock.patch.object(keras.Model, "compile", compile):
-        yield
 
 
 def _check_body(body: Any, builder: KerasModel) -> None:
@@ -154,8 +127,8 @@ def _check_body(body: Any, builder: KerasModel) -> None:
             f"The model from {build} takes rows of shape {', '.join(map(str, declared))}, and the "
             f"data has {builder.n_inputs} columns. Start it with keras.Input((self.n_inputs,))."
         )
-    outputs = body(tf.zeros((2, builder.n_inputs)), training=False)
-    if not tf.is_tensor(outputs):
+    outputs = body(keras.ops.zeros((2, builder.n_inputs)), training=False)
+    if not hasattr(outputs, "shape"):
         raise InputError(
             f"The model from {build} must return one matrix; it returned a "
             f"{type(outputs).__name__}. Concatenate the outputs."

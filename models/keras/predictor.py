@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import keras
+import numpy as np
 import pandas as pd
 
 from tuneyard.data.reading import read_chunks
@@ -11,13 +13,13 @@ from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
 from tuneyard.flags import ReadFlags
 from tuneyard.models.keras import files
-from tuneyard.models.keras.framework import keras
-from tuneyard.models.keras.hardware import let_memory_grow
+from tuneyard.models.keras.backend import let_memory_grow
 from tuneyard.models.keras.network import (
-    Forward,
+    Inputs,
     column_scaling,
     named_inputs,
     own_network,
+    passes,
     private_randomness,
 )
 from tuneyard.models.predictor import Predictor
@@ -45,7 +47,7 @@ class KerasPredictor(Predictor):
             with private_randomness():
                 network = own_network(model, self._encoder, recipe.config, recipe.seed)
             files.read_into(network.weights, folder / files.WEIGHTS)
-        self._forward = Forward(network, self._encoder)
+        self._network = network
 
     def read(self, path: Path, flags: ReadFlags) -> Iterator[pd.DataFrame]:
         for table in read_chunks(path, flags):
@@ -55,8 +57,14 @@ class KerasPredictor(Predictor):
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         encoded = self._encoder.encode(frame, self._scaling)
         self._oddities += encoded.oddities
-        outputs = self._forward(named_inputs(encoded.numbers, encoded.categories))
-        return self._encoder.decode(outputs, frame.index)
+        parts = passes(named_inputs(encoded.numbers, encoded.categories))
+        return self._encoder.decode(np.concatenate([*map(self._forward, parts)]), frame.index)
+
+    def _forward(self, inputs: Inputs) -> np.ndarray:
+        outputs = self._network(
+            {name: keras.ops.convert_to_tensor(x) for name, x in inputs.items()}
+        )
+        return keras.ops.convert_to_numpy(keras.ops.cast(outputs, "float32"))
 
     def warnings(self) -> list[str]:
         oddities, self._oddities = self._oddities, Counter()

@@ -1,8 +1,10 @@
 """Trains Keras models on a prepared table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
+from typing import Any
 
+import keras
 import numpy as np
 
 from tuneyard.data.fit import confusion, residuals
@@ -10,15 +12,28 @@ from tuneyard.data.metrics import merge_sets
 from tuneyard.data.table.arrays import Rows, TableData
 from tuneyard.hooks import Config, Fit, Progress, Scores, Workplace
 from tuneyard.models.keras import files, settings
-from tuneyard.models.keras.cache import EpochCache, free_dropped_functions
-from tuneyard.models.keras.epoch import CompiledEpoch, shuffled, suits_xla
-from tuneyard.models.keras.framework import as_tensor
-from tuneyard.models.keras.hardware import claim_devices
-from tuneyard.models.keras.mirrored import MirroredStep, mirror_on
+from tuneyard.models.keras.backend import CompiledEpoch, runner_class
 from tuneyard.models.keras.model import KerasModel
-from tuneyard.models.keras.network import Inputs, built_in_network, column_scaling, named_inputs
-from tuneyard.models.keras.steps import BuiltInStep, OwnStep, Step
+from tuneyard.models.keras.network import (
+    Inputs,
+    built_in_network,
+    column_scaling,
+    named_inputs,
+    passes,
+)
+from tuneyard.models.keras.steps import BuiltInStep, OwnStep
 from tuneyard.models.trainer import Trainer
+
+MAX_PROGRAMS = 12
+MAX_WEIGHTS = 4_000_000
+"""With more compiled epochs, or more weights in them, a worker drops them all."""
+
+
+def shuffled_batches(n_rows: int, size: int, seed: int, epoch: int) -> np.ndarray:
+    """The row numbers of each batch of an epoch. The last row repeats to fill the last batch."""
+    order = np.random.default_rng([seed, epoch]).permutation(n_rows).astype(np.int32)
+    size = min(size, n_rows)
+    return np.pad(order, (0, -n_rows % size), mode="edge").reshape(-1, size)
 
 
 class KerasTrainer(Trainer):
@@ -26,33 +41,34 @@ class KerasTrainer(Trainer):
 
     _epoch: CompiledEpoch
 
-    def __init__(self, workplace: Workplace, devices: Sequence[str] = ()) -> None:
+    def __init__(self, workplace: Workplace, devices: Sequence[Any] = ()) -> None:
         """`devices` are those that share each batch, if not the workplace's GPUs."""
         super().__init__(workplace)
-        gpus = claim_devices(workplace.gpus, workplace.threads)
-        devices = devices or gpus
-        self._strategy = mirror_on(devices) if len(devices) > 1 else None
+        self._runner = runner_class(workplace.backend)(workplace.gpus, workplace.threads, devices)
         self._data = TableData(workplace.data)
         self._encoder = self._data.encoder
         self._model = None if workplace.model is KerasModel else workplace.model
-        self._targets = as_tensor(self._data.train.targets)
+        self._targets = self._runner.resident(self._data.train.targets)
         self._inputs: dict[str, Inputs] = {}
-        self._cache = EpochCache()
+        self._scored: dict[tuple[int, str], list[Inputs]] = {}
+        self._epochs: dict[Hashable, CompiledEpoch] = {}
+        self._programs: set[Hashable] = set()
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._config, self._seed = settings.complete(config), seed
         self._scaling = column_scaling(self._config)
         if self._scaling not in self._inputs:
-            arrays = self._arrays(self._data.train)
-            self._inputs[self._scaling] = {name: as_tensor(x) for name, x in arrays.items()}
+            self._inputs[self._scaling] = self._resident(self._arrays(self._data.train))
         vars(self).pop("_epoch", None)
         self._epoch = self._built_in_epoch() if self._model is None else self._own_epoch()
 
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
-        order = shuffled(len(self._data.train.targets), self._seed, epoch)
-        scores = self._epoch.train(
-            self._inputs[self._scaling], self._targets, order, self._config["batch_size"]
-        )
+        n_rows = len(self._data.train.targets)
+        batches = shuffled_batches(n_rows, self._config["batch_size"], self._seed, epoch)
+        loss, hits = self._epoch.train(self._inputs[self._scaling], self._targets, batches)
+        scores = {"loss": loss / n_rows}
+        if self._encoder.task == "classification":
+            scores["mean_accuracy"] = hits / n_rows
         by_set = {name: self._score(rows) for name, rows in self._data.val.items()}
         return scores | merge_sets(by_set)
 
@@ -80,7 +96,7 @@ class KerasTrainer(Trainer):
     def val_fit(self) -> Fit | None:
         sets, target = self._data.val.values(), self._encoder.target
         truth = np.concatenate([rows.targets for rows in sets])
-        outputs = np.concatenate([self._epoch.forward(self._arrays(rows)) for rows in sets])
+        outputs = np.concatenate([self._outputs(rows) for rows in sets])
         if target.task == "classification":
             return confusion(truth, outputs, target.labels)
         truth, outputs = (self._encoder.decode(each).to_numpy() for each in (truth, outputs))
@@ -89,7 +105,7 @@ class KerasTrainer(Trainer):
     def export(self, folder: Path) -> None:
         self.write_weights(self.snapshot(), folder)
         name = None if self._model is None else self._model.__name__
-        files.Recipe(self._config, self._seed, name).save(folder)
+        files.Recipe(self._config, self._seed, name, keras.backend.backend()).save(folder)
         if self._model is None:
             stock = built_in_network(self._encoder, self._config, self._seed)
             files.read_into(stock.weights, folder / files.WEIGHTS)
@@ -97,10 +113,9 @@ class KerasTrainer(Trainer):
 
     def _built_in_epoch(self) -> CompiledEpoch:
         config = self._config
-        step = self._placed(lambda: BuiltInStep(self._encoder, config, self._seed))
-        n_batches = len(self._data.train.targets) // config["batch_size"]
-        # XLA compiles for one device.
-        xla = self._strategy is None and suits_xla(step.network.n_weights, n_batches)
+        with self._runner.scope():
+            step = BuiltInStep(self._encoder, config, self._seed)
+        xla = self._runner.uses_xla(step, len(self._data.train.targets) // config["batch_size"])
         key = (
             tuple(config["layers"]),
             config["scaling"] == "embedding",
@@ -112,36 +127,48 @@ class KerasTrainer(Trainer):
             None if isinstance(config["optimizer"], str) else config["lr"],
             xla,
         )
-        epoch = self._cache.get(key, variant=config["batch_size"] if xla else None)
-        if epoch is None:
-            epoch = CompiledEpoch(step, self._encoder, xla)
-            self._cache.put(key, epoch)
-        else:
+        self._make_room_for((key, config["batch_size"] if xla else None))
+        if epoch := self._epochs.get(key):
             for kept, new in zip(epoch.step.variables, step.variables, strict=True):
                 kept.assign(new)
+        else:
+            epoch = self._epochs[key] = self._runner.compile(step, xla)
         return epoch
+
+    def _make_room_for(self, program: Hashable) -> None:
+        """All compiled epochs go at once, since TensorFlow cannot free just one."""
+        n_weights = sum(epoch.step.network.n_weights for epoch in self._epochs.values())
+        is_full = len(self._programs) >= MAX_PROGRAMS or n_weights > MAX_WEIGHTS
+        if is_full and program not in self._programs:
+            self._epochs.clear()
+            self._programs.clear()
+            self._runner.free()
+        self._programs.add(program)
 
     def _own_epoch(self) -> CompiledEpoch:
         # `build` may turn any setting or random draw into a constant, so its trace is not reused.
-        model = self._model
-        assert model is not None
-        free_dropped_functions()
-        step = self._placed(lambda: OwnStep(model, self._encoder, self._config, self._seed))
-        return CompiledEpoch(step, self._encoder, xla=False)
-
-    def _placed(self, make: Callable[[], Step]) -> Step:
-        if self._strategy is None:
-            return make()
-        with self._strategy.scope():
-            step = make()
-        return MirroredStep(step, self._strategy)
+        assert self._model is not None
+        self._runner.free()
+        with self._runner.scope():
+            step = OwnStep(self._model, self._encoder, self._config, self._seed)
+        return self._runner.compile(step, xla=False)
 
     def _other_state(self) -> list:
-        weights = {id(weight.value) for weight in self._epoch.step.network.weights}
-        return [variable for variable in self._epoch.variables if id(variable) not in weights]
+        weights = self._epoch.step.network.weights
+        # TensorFlow's epoch lists the `tf.Variable` inside each of Keras's, which is its `value`.
+        known = {id(each) for weight in weights for each in (weight, weight.value)}
+        return [variable for variable in self._epoch.variables if id(variable) not in known]
+
+    def _resident(self, inputs: Inputs) -> Inputs:
+        return {name: self._runner.resident(x) for name, x in inputs.items()}
+
+    def _outputs(self, rows: Rows) -> np.ndarray:
+        if (key := (id(rows), self._scaling)) not in self._scored:
+            self._scored[key] = [self._resident(part) for part in passes(self._arrays(rows))]
+        return np.concatenate([self._epoch.forward(part) for part in self._scored[key]])
 
     def _arrays(self, rows: Rows) -> Inputs:
         return named_inputs(rows.numbers(self._scaling), rows.categories)
 
     def _score(self, rows: Rows) -> Scores:
-        return self._encoder.scores(rows, self._epoch.forward(self._arrays(rows)))
+        return self._encoder.scores(rows, self._outputs(rows))

@@ -34,6 +34,8 @@ def print_plan(
     size = f"{spec.cpu:g} CPU and {allotment.gpus:g} GPU"
     spread = f"{allotment.nodes} nodes with {size} each" if allotment.nodes > 1 else size
     terminal.say(f"  {allotment.concurrency} at a time, each on {spread}")
+    if spec.chosen_backend:
+        terminal.say(f"  Backend: {spec.backend}")
     terminal.say(f"  MLflow: {spec.mlflow}")
     for warning in [*(prepared.warnings if prepared else []), *warnings]:
         terminal.warn(warning)

@@ -2,8 +2,9 @@
 
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,11 @@ from tuneyard.engine.messages import Job
 from tuneyard.engine.nodes import live_nodes, run_on
 from tuneyard.engine.resources import Node
 from tuneyard.errors import InputError
+from tuneyard.hooks import Config
+from tuneyard.params import Choice, Domain, Range
 from tuneyard.s3 import Place, S3Path
 from tuneyard.store import durable, storage
+from tuneyard.usercode import live_config
 
 Waiting = Callable[[float], None]
 """Called several times a second with the seconds waited so far. It may raise."""
@@ -97,9 +101,18 @@ def _cannot_run(node: Node, error: Exception) -> str:
 
 
 def gpu_problem(job: Job, waiting: Waiting) -> str | None:
-    """Why the framework cannot use a trial's GPUs, asked of a process that holds them."""
+    """Why the framework cannot use a trial's GPUs."""
+    return _ask_on_gpus(_try_gpus, job, waiting)
+
+
+def model_problem(job: Job, waiting: Waiting) -> str | None:
+    """Why the job's backend cannot train the user's model."""
+    return _ask_on_gpus(_try_model, job, waiting)
+
+
+def _ask_on_gpus(question: Callable[[Job], str | None], job: Job, waiting: Waiting) -> str | None:
     # After one call the process exits, and so gives back the memory that the framework took.
-    task = ray.remote(num_cpus=job.spec.cpu, num_gpus=job.gpus, max_calls=1)(_try_gpus)
+    task = ray.remote(num_cpus=job.spec.cpu, num_gpus=job.gpus, max_calls=1)(question)
     # It is never cancelled: Ray aborts the driver if that coincides with the task's end.
     answer = task.remote(job)
     try:
@@ -115,3 +128,27 @@ def _try_gpus(job: Job) -> str | None:
         return trainable._check_gpus(job.gpus)
     except Exception as error:
         return f"The GPUs could not be tried.\n{describe(error)}"
+
+
+def _try_model(job: Job) -> str | None:
+    try:
+        entered: Any = enter(job)
+        # Building and tracing need no card.
+        on_cpu = replace(entered.workplace, gpus=0)
+        entered.trainable._try_model(on_cpu, [*map(live_config, _extremes(job.spec.params))])
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+    return None
+
+
+def _extremes(params: Mapping[str, Domain]) -> list[Config]:
+    """A few configs that between them hold every listed value and both ends of every range."""
+
+    def values(domain: Domain) -> list[Any]:
+        if isinstance(domain, Range):
+            return [int(end) if domain.integer else end for end in (domain.low, domain.high)]
+        return domain.values if isinstance(domain, Choice) else [domain.mean]
+
+    listed = {name: values(domain) for name, domain in params.items()}
+    count = max(map(len, listed.values()), default=1)
+    return [{name: each[at % len(each)] for name, each in listed.items()} for at in range(count)]

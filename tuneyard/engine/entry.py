@@ -62,6 +62,8 @@ def _enter(text: str) -> Entered:
     set_variables(job)
     threads = math.ceil(job.spec.cpu)
     os.environ["OMP_NUM_THREADS"] = str(threads)
+    if backend := job.spec.chosen_backend:
+        os.environ["KERAS_BACKEND"] = backend  # Before the space file, which may import Keras.
     if not job.gpus:
         # Ray leaves every GPU visible to an actor that reserved none.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -77,7 +79,7 @@ def _enter(text: str) -> Entered:
             import_space_file(space_file)
     code = job.spec.code
     model = load_class(code.model, scratch / PICKLED_MODEL) if code.model else None
-    workplace = Workplace(scratch / "data", model, threads, job.gpus, job.nodes)
+    workplace = Workplace(scratch / "data", model, threads, job.gpus, job.nodes, backend)
     return Entered(load_class(code.trainable, scratch / PICKLED_TRAINABLE), workplace, scratch)
 
 

@@ -1,7 +1,7 @@
 """Readies a cluster for a search, or refuses it, before the search folder is made."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tuneyard.engine import checks
@@ -31,8 +31,12 @@ class Preflight:
         scratch: Path,
         space_file: Path | None,
         dry_run: bool,
+        gpu_backends: Sequence[str] = (),
     ) -> Job:
-        """A dry run starts no Ray and takes no GPU, so it does not try the GPUs."""
+        """A dry run starts no Ray and takes no GPU, so it does not try the GPUs.
+
+        The job's spec has the first of `gpu_backends` that can train on the GPUs, if any can.
+        """
         cluster = self._cluster
         slow = "A node is slow to start a process. Its logs in Ray's dashboard may say why."
         slow_nodes = self._waiting(lambda: slow, _PATIENCE)
@@ -55,23 +59,32 @@ class Preflight:
         if not cluster.alone:
             job.shipment = cluster.stack.enter_context(shipped(needed_files(scratch, space_file)))
         if job.gpus and spec.code.kind != "plain":
-            self._check_gpus(job)
+            job = self._check_gpus(job, gpu_backends or [spec.backend])
         return job.model_copy(
             update={"gpus": cluster.allotment.gpus, "nodes": cluster.allotment.nodes}
         )
 
-    def _check_gpus(self, job: Job) -> None:
+    def _check_gpus(self, job: Job, backends: Sequence[str]) -> Job:
         cluster, spec = self._cluster, job.spec
         cluster.start(self._signals)
         waiting = self._waiting(
             lambda: f"The GPUs are yet to be tried. {cluster.explain_wait()}",
             _PATIENCE if cluster.has_room() else 0,
         )
-        if (problem := checks.gpu_problem(job, waiting)) is None:
-            return
+        problems = []
+        for backend in backends:
+            tried = job.model_copy(update={"spec": spec.model_copy(update={"backend": backend})})
+            has_fallback = spec.code.model and backend != backends[-1]
+            if problem := checks.gpu_problem(tried, waiting):
+                problems.append(problem)
+            elif has_fallback and (reason := checks.model_problem(tried, waiting)):
+                self._warn(f"The model does not run on {backend}. {reason}")
+            else:
+                return tried
         if spec.gpu and (spec.strict_resources or not cluster.local):
-            raise InputError(problem)
-        cluster.do_without_gpus(f"Trials run on the CPU. {problem}")
+            raise InputError(problems[0])
+        cluster.do_without_gpus(f"Trials run on the CPU. {problems[0]}")
+        return job
 
     def _waiting(self, explanation: Callable[[], str], patience: float) -> checks.Waiting:
         explained = False

@@ -14,8 +14,8 @@ from typing import Any
 
 import tuneyard.search_spaces
 from tuneyard.errors import InputError, TuneyardError, did_you_mean
+from tuneyard.models.keras import backend
 from tuneyard.models.keras.model import KerasModel
-from tuneyard.models.keras.quiet import quiet_tensorflow
 from tuneyard.models.transformer.model import TransformerModel
 from tuneyard.space import SearchSpace
 from tuneyard.spec import Code
@@ -109,7 +109,7 @@ def find_space(reference: SpaceRef) -> FoundSpace:
 
 
 def import_user_file(file: Path) -> ModuleType:
-    quiet_tensorflow()
+    backend.prefer()
     try:
         return import_space_file(file)
     except TuneyardError:

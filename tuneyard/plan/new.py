@@ -4,12 +4,13 @@ import re
 import time
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.flags import CommandFlags
-from tuneyard.hooks import Prepared
+from tuneyard.hooks import FORMAT, Prepared
 from tuneyard.params import Choice, Domain, Range
 from tuneyard.plan import hyperparameters
 from tuneyard.plan.catalog import FoundSpace, is_built_in
@@ -21,6 +22,7 @@ from tuneyard.spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.recent import RESULTS
 from tuneyard.tracking.address import tracking_uri, without_password
+from tuneyard.usercode import imported_modules
 
 SAMPLED_TRIALS = 16
 _LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae")
@@ -47,6 +49,10 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     run = preset.run | given.run
     uri = tracking_uri(run.get("mlflow"))
     search = _schedule(preset.search, given.search, params)
+    wanted = search.get("backend", "auto")
+    backends, gpu_backends = (_backends(found, wanted, gpu) for gpu in (False, True))
+    if backends:
+        search |= {"backend": backends[0], "format": FORMAT}
     start = find_start(search["restore"], code) if search.get("restore") else None
     if start and is_built_in(trainable):
         params |= shape_settings(start, trainable, flagged)
@@ -78,7 +84,14 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
         versions=library_versions(),
     )
     files, warnings = (start.files(), start.warnings(spec)) if start else ({}, [])
-    return Plan(spec, trainable, folder, command, prepared, uri, found.file, None, files, warnings)
+    plan = Plan(spec, trainable, folder, command, prepared, uri, found.file, None, files, warnings)
+    return replace(plan, gpu_backends=gpu_backends)
+
+
+def _backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
+    if not is_built_in(found.trainable):
+        return []
+    return found.trainable._backends(wanted, found.space.model, imported_modules(found.file), gpu)
 
 
 def new_folder(space: str, output: str | None) -> SearchFolder:

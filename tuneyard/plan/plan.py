@@ -19,7 +19,7 @@ from tuneyard.usercode import PICKLED, PICKLED_MODEL, PICKLED_TRAINABLE, source_
 
 _LIBRARIES = (
     *("tuneyard", "ray", "optuna", "numpy", "pandas", "scikit-learn"),
-    *("tensorflow", "keras", "torch", "transformers"),
+    *("tensorflow", "jax", "keras", "torch", "transformers"),
 )
 
 
@@ -39,6 +39,8 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     shortlist: Shortlist | None = None
     """Set if the run is a confirmation."""
+    gpu_backends: list[str] = field(default_factory=list)
+    """For a new search: the first of these that can use the GPUs replaces the spec's backend."""
 
     def write(self) -> None:
         """Creates or updates the search folder. The caller holds its lock."""

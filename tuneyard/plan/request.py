@@ -44,6 +44,9 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     homes = dict.fromkeys(params, request.params)
     homes |= {name: given for model, given in groups for name in model.model_fields}
     homes |= {"epochs": request.search}
+    has_backends = built_in and trainable._format1_backend
+    if "backend" in params:  # A space from before the flag may have a hyperparameter of its name.
+        homes["backend"] = request.params
 
     for typed, value in flags.items():
         if value is None or typed == "set":
@@ -64,6 +67,11 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     for model, given in groups:
         given.update(checked(model, given).model_dump(include=set(given)))
     _check_spannable(request.run, trainable)
+    if "backend" in request.search and not has_backends:
+        raise InputError(
+            f"--backend chooses what runs a Keras model, and {trainable.__name__} trains none. "
+            "Leave it out."
+        )
     return request
 
 

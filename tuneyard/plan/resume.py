@@ -39,6 +39,7 @@ def plan_resume(
         raise InputError("A resumed search stays in its folder. Leave out --output.")
     edits = _edits(found, old) if found and not found.built_in else Request()
     search, run = edits.search | given.search, edits.run | given.run
+    backend = _same_backend(old, search.pop("backend", "auto"), trainable)
     params = edits.params | hyperparameters.typed(given.params, old.params, trainable)
     uri = resumed_uri(given.run.get("mlflow"), old.mlflow)
     data = _same_data_flags(old, edits.data | given.data, trainable)
@@ -49,6 +50,7 @@ def plan_resume(
             "params": _extended_params(old, params, trainable),
             "mlflow": without_password(uri) if uri else "off",
             "data": data,
+            "backend": backend,
             "typed": list(dict.fromkeys([*old.typed, *given.names])),
             "code": found.code if found else old.code,
         }
@@ -162,6 +164,16 @@ def _conflict(name: str, given: Any, had: Any, fix: str = "") -> InputError:
         f"--{name} {given} conflicts with the search's {name}, {had}. "
         + (fix or "Keep it as it was, or start a new search.")
     )
+
+
+def _same_backend(old: SearchSpec, given: str, trainable: Any) -> str:
+    """Checkpoints hold one backend's optimizer and random state."""
+    had = old.chosen_backend or getattr(trainable, "_format1_backend", None)
+    if had is None:
+        return "auto"
+    if given not in ("auto", had):
+        raise _conflict("backend", given, had)
+    return trainable._backends(had, None, (), False)[0]  # It refuses one that is not installed.
 
 
 def _extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, int]:

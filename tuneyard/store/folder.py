@@ -87,7 +87,8 @@ class SearchFolder:
             ) from None
 
     def write_spec(self, spec: SearchSpec) -> None:
-        storage.write_file(self.path / _SPEC, spec.model_dump_json(indent=2) + "\n")
+        text = spec.model_dump_json(indent=2, exclude={"backend"} if spec.format == 1 else None)
+        storage.write_file(self.path / _SPEC, text + "\n")
 
     def read_state(self) -> SearchState:
         return SearchState(self.read_spec(), self.journal_reader().read())

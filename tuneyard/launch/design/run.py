@@ -10,7 +10,6 @@ from tuneyard.engine.environment import environment
 from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.signals import Interrupted
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
-from tuneyard.hooks import FORMAT
 from tuneyard.launch.design import outline
 from tuneyard.launch.design.materials import short_name
 from tuneyard.launch.design.options import FLAG_NAMES, Options, sort_options
@@ -70,7 +69,7 @@ def _run(file: str, options: Options, terminal: Terminal) -> None:
     try:
         with SearchFolder(output).lock(terminal.say):
             if not (output / MARKER).is_file():
-                marker = json.dumps({"format": FORMAT, "kind": "design"})
+                marker = json.dumps({"format": 1, "kind": "design"})
                 storage.write_file(output / MARKER, marker + "\n")
             for portion in missing:
                 portion.stage()

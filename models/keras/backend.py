@@ -1,0 +1,122 @@
+"""Which backend Keras runs on, and what a backend must do for a search. It imports neither."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tuneyard.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from tuneyard.models.keras.network import Inputs
+    from tuneyard.models.keras.steps import Step
+
+RUNNERS = {
+    "jax": "tuneyard.models.keras.on_jax:JaxRunner",
+    "tensorflow": "tuneyard.models.keras.on_tensorflow:TensorFlowRunner",
+}
+
+
+class CompiledEpoch(Protocol):
+    """A step with the loop around it, and a forward pass."""
+
+    step: Step
+    variables: list[Any]
+    """All that decides the next epoch. Assigning them continues another trial."""
+
+    def train(self, inputs: Inputs, targets: Any, batches: np.ndarray) -> tuple[float, int]:
+        """Returns the loss summed over the rows, and how many were classified right.
+
+        `batches` holds each batch's row numbers. The last is padded with repeats of a row.
+        """
+
+    def forward(self, inputs: Inputs) -> np.ndarray:
+        """The network's float32 outputs, in inference mode."""
+
+
+class EpochRunner(Protocol):
+    """Compiles epochs for one backend, on one worker's devices."""
+
+    def __init__(self, gpus: float, threads: int, devices: Sequence[Any] = ()) -> None:
+        """`devices` are those that share each batch, if not the GPUs."""
+
+    @staticmethod
+    def gpu_problem(gpus: float) -> str | None:
+        """Why the backend cannot compute on this many GPUs here, with the fix."""
+
+    def resident(self, array: np.ndarray) -> Any:
+        """The array on the devices. On a CPU, a memory-mapped file is shared, not copied."""
+
+    def scope(self) -> AbstractContextManager:
+        """Where a step's variables must be made."""
+
+    def uses_xla(self, step: Step, n_batches: int) -> bool:
+        """If so, each batch size is a program of its own."""
+
+    def compile(self, step: Step, xla: bool) -> CompiledEpoch: ...
+
+    def free(self) -> None:
+        """Returns the memory of compiled epochs that nothing refers to."""
+
+
+def installed() -> list[str]:
+    return [name for name in RUNNERS if sys.modules.get(name) or find_spec(name)]
+
+
+def candidates(wanted: str, own_model: bool, imports: Collection[str], gpu: bool) -> list[str]:
+    """The backends for a new search, best first. `imports` are those of the user's files."""
+    present = installed()
+    if wanted != "auto" or not present:
+        return [require("jax" if wanted == "auto" else wanted)]
+    # Only a trial build shows whether a user's model runs on JAX. The check of the GPUs makes one.
+    needs_tensorflow = "tensorflow" in imports or (own_model and not gpu)
+    return ["tensorflow"] if needs_tensorflow and "tensorflow" in present else present
+
+
+def require(name: str) -> str:
+    if name not in installed():
+        raise InputError(
+            f"The {name} backend is not installed. Install it with `pip install {name}`, or "
+            "start a search with another --backend."
+        )
+    return name
+
+
+def prefer(name: str = "tensorflow") -> None:
+    """Call before anything imports Keras, which fixes its backend for the life of the process.
+
+    A variable that is set is left alone, so `TF_CPP_MIN_LOG_LEVEL=0` shows TensorFlow's messages.
+    """
+    present = installed()
+    os.environ.setdefault("KERAS_BACKEND", name if name in present or not present else present[0])
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # oneDNN announces itself whatever the log level is.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
+
+def let_memory_grow() -> None:
+    """Left alone, either backend takes most of the memory of every card that it sees."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def runner_class(wanted: str | None = None) -> type[EpochRunner]:
+    """The runner of this process's Keras, which must be on the `wanted` backend."""
+    import keras
+
+    name = keras.backend.backend()
+    if name not in RUNNERS or wanted not in (None, name):
+        wanted = wanted or " or ".join(RUNNERS)
+        raise InputError(
+            f'Keras runs on "{name}" here, and the search needs {wanted}. Do not set '
+            "KERAS_BACKEND in the space's code: choose with --backend."
+        )
+    let_memory_grow()
+    return pkgutil.resolve_name(RUNNERS[name])

@@ -1,0 +1,212 @@
+"""Keras epochs on JAX: one jitted scan per epoch, with each batch sharded over the devices."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax import numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tuneyard.errors import InputError, UnfitNode
+from tuneyard.models import devices as cards
+from tuneyard.models.keras.layers import table_inputs
+from tuneyard.models.keras.network import Inputs, private_randomness
+from tuneyard.models.keras.steps import Step
+from tuneyard.startup import importing
+
+_INSTALL = (
+    "Install its CUDA plugin with `make install GPU=1` or `pip install '.[gpu]'` in Tuneyard's "
+    "folder. To train on the CPU, pass --gpu 0."
+)
+_USE_TENSORFLOW = "Start the search with --backend tensorflow."
+
+State = list[jax.Array]
+"""The values of a step's variables."""
+
+# Keras looks for TensorFlow once, when it first seeds or saves. Importing it would take seconds.
+with importing(without=["tensorflow"]), private_randomness():
+    keras.utils.set_random_seed(0)
+
+
+class JaxRunner:
+    """The `EpochRunner` for JAX."""
+
+    def __init__(self, gpus: float, threads: int, devices: Sequence[jax.Device] = ()) -> None:
+        # JAX reads these settings when it first computes.
+        os.environ["PJRT_NPROC"] = str(threads)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        if gpus:
+            devices = _claim_gpus(gpus)
+        else:
+            jax.config.update("jax_platforms", "cpu")
+        self._mesh = Mesh(np.array(devices), "rows") if len(devices) > 1 else None
+
+    @staticmethod
+    def gpu_problem(gpus: float) -> str | None:
+        if problem := _missing_gpus(gpus):
+            return problem
+        try:  # A card that is too new for the build is listed all the same.
+            (jnp.ones((2, 2)) @ jnp.ones((2, 2))).block_until_ready()
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            return f"JAX {jax.__version__} cannot run on this GPU ({reason}). {_INSTALL}"
+        return None
+
+    def resident(self, array: np.ndarray) -> jax.Array:
+        try:
+            return jax.device_put(np.asarray(array), _sharding(self._mesh)).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            raise cards.rows_do_not_fit(array.nbytes, str(error)) from None
+
+    def scope(self) -> contextlib.AbstractContextManager:
+        return _suggesting_tensorflow()
+
+    def uses_xla(self, step: Step, n_batches: int) -> bool:
+        return True
+
+    def compile(self, step: Step, xla: bool) -> "JaxEpoch":
+        return JaxEpoch(step, self._mesh)
+
+    def free(self) -> None:
+        gc.collect()  # An executable lives as long as its function, and a model is full of cycles.
+
+
+class JaxEpoch:
+    """Compiled for each batch size, when it first trains."""
+
+    def __init__(self, step: Step, mesh: Mesh | None) -> None:
+        self.step, self.variables, self._mesh = step, step.variables, mesh
+        self._run = jax.jit(partial(_epoch, step, mesh), out_shardings=_sharding(mesh))
+        self._forward = jax.jit(partial(_forward, step))
+        if not step.takes_padding:
+            _check_traces(step)
+
+    def train(self, inputs: Inputs, targets: jax.Array, batches: np.ndarray) -> tuple[float, int]:
+        state, totals = self._run(self._state(), inputs, targets, batches)
+        for variable, value in zip(self.variables, state, strict=True):
+            variable.assign(value)
+        loss, hits = jax.device_get(totals)
+        return float(loss), int(hits)
+
+    def forward(self, inputs: Inputs) -> np.ndarray:
+        return np.asarray(self._forward(self._state(), inputs))
+
+    def _state(self) -> State:
+        state = [variable.value for variable in self.variables]
+        # New and loaded values are on the first device only, which would be another program.
+        return jax.device_put(state, _sharding(self._mesh)) if self._mesh else state
+
+
+def _check_traces(step: Step) -> None:
+    """A user's model may need TensorFlow. Tracing one batch shows that, and compiles nothing."""
+    if step.has_train_step:
+        raise InputError(f"This model's own train_step needs TensorFlow. {_USE_TENSORFLOW}")
+    encoder = step.encoder
+    inputs = {name: np.zeros((2, x.shape[1]), x.dtype) for name, x in table_inputs(encoder).items()}
+    targets = np.zeros((2, encoder.n_outputs), "float32")
+    if encoder.task == "classification":
+        targets = np.zeros(2, "int32")
+    state = [variable.value for variable in step.variables]
+    with _suggesting_tensorflow():
+        jax.eval_shape(partial(_learn, step), state, inputs, targets, np.full(2, 0.5, "float32"))
+
+
+@contextlib.contextmanager
+def _suggesting_tensorflow() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This ran on JAX. Was the model written for TensorFlow? {_USE_TENSORFLOW}")
+        raise
+
+
+def _sharding(mesh: Mesh | None, *axes: str) -> NamedSharding | None:
+    """Without an axis, every device holds the whole array."""
+    return NamedSharding(mesh, PartitionSpec(*axes)) if mesh else None
+
+
+def _scope(step: Step, state: State) -> keras.StatelessScope:
+    """Inside, the step's variables hold these values, and assignments are only noted."""
+    return keras.StatelessScope(zip(step.variables, state, strict=True), collect_losses=True)
+
+
+def _forward(step: Step, state: State, inputs: Inputs) -> jax.Array:
+    with _scope(step, state):
+        return step.network(inputs).astype("float32")
+
+
+def _epoch(
+    step: Step, mesh: Mesh | None, state: State, inputs: Inputs, targets: Any, batches: Any
+) -> tuple[State, Any]:
+    def batch(state: State, part: tuple[jax.Array, jax.Array]) -> tuple[State, Any]:
+        rows, real = part
+        taken = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), (inputs, targets))
+        if mesh:
+            # XLA splits the step to match, so statistics and gradients are the whole batch's.
+            taken = jax.lax.with_sharding_constraint(taken, _sharding(mesh, "rows"))
+        state, loss, outputs = _learn(step, state, *taken, real / real.sum())
+        return state, step.totals(loss, outputs, taken[1], real)
+
+    real = jnp.arange(batches.size).reshape(batches.shape) < len(targets)
+    # A step that cannot take padding gets its short last batch after the scan.
+    n_left = 0 if step.takes_padding else len(targets) % batches.shape[1]
+    scanned = slice(-1 if n_left else None)
+    state, totals = jax.lax.scan(batch, state, (batches[scanned], real[scanned]))
+    totals = jax.tree.map(jnp.sum, totals)
+    if n_left:
+        state, last = batch(state, (batches[-1, :n_left], real[-1, :n_left]))
+        totals = jax.tree.map(jnp.add, totals, last)
+    return state, totals
+
+
+def _learn(step: Step, state: State, inputs: Inputs, targets: Any, shares: Any) -> Any:
+    """The state after one batch, and the batch's loss and outputs from before it."""
+    weights, (optimizer,) = step.network.trainable_weights, step.optimizers
+    before = _scope(step, state)
+
+    def objective(values: State) -> Any:
+        with before as scope:
+            for weight, value in zip(weights, values, strict=True):
+                weight.assign(value)
+            loss, outputs = step.loss(inputs, targets, shares)
+            changed = [scope.get_current_value(variable) for variable in step.variables]
+            return optimizer.scale_loss(loss), (changed, loss, outputs)
+
+    values = [before.get_current_value(weight) for weight in weights]
+    gradients, (state, loss, outputs) = jax.grad(objective, has_aux=True)(values)
+    with _scope(step, state) as scope:
+        optimizer.apply(gradients, weights)
+    return [scope.get_current_value(variable) for variable in step.variables], loss, outputs
+
+
+def _gpus() -> list[jax.Device]:
+    try:
+        return jax.devices("gpu")
+    except RuntimeError:  # There is no plugin, or it found no card.
+        return []
+
+
+def _missing_gpus(gpus: float) -> str | None:
+    return cards.missing_gpus(f"JAX {jax.__version__}", len(_gpus()), gpus, _INSTALL)
+
+
+def _claim_gpus(gpus: float) -> list[jax.Device]:
+    """A trial's cards. Left alone, JAX would allow itself three quarters of each."""
+    limit = 0
+    if gpus < 1:
+        limit = cards.memory_share(gpus, card := cards.card_bytes())
+        os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # Its old name. Both is an error.
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(limit / card)
+    if problem := _missing_gpus(gpus):
+        raise UnfitNode(problem)
+    devices = _gpus()[: cards.device_count(gpus)]
+    # The allocator rounds its limit up to a whole page.
+    if limit and (devices[0].memory_stats() or {}).get("bytes_limit", 0) > limit + 2**22:
+        raise cards.limited_too_late("JAX", gpus)
+    return devices
