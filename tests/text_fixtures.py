@@ -1,6 +1,7 @@
 """Tiny random transformers and small labelled files, made without the network."""
 
 import csv
+import functools
 import random
 import string
 from pathlib import Path
@@ -45,6 +46,30 @@ def tiny_model(tmp_path_factory) -> Path:
     torch.manual_seed(0)
     BertModel(config).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_kin(tiny_model, tmp_path_factory):
+    """Makes the folder of a model of any type, with `tiny_model`'s tokenizer and no dropout."""
+    import torch
+    from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+    @functools.cache
+    def make(model_type: str, padding_side: str = "right") -> str:
+        folder = tmp_path_factory.mktemp(model_type)
+        tokenizer = AutoTokenizer.from_pretrained(tiny_model, padding_side=padding_side)
+        tokenizer.save_pretrained(folder)
+        special = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+        config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **special)
+        sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        sizes |= {"intermediate_size": 64, "hidden_dim": 64, "pooler_hidden_size": 32}
+        sizes |= {"initializer_range": 0.1, "classifier_dropout": 0.0}
+        config.update(sizes | {name: 0.0 for name in config.to_dict() if "drop" in name})
+        torch.manual_seed(0)
+        AutoModel.from_config(config).save_pretrained(folder)
+        return str(folder)
+
+    return make
 
 
 @pytest.fixture(scope="session")

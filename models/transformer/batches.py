@@ -1,28 +1,81 @@
-"""Batches of similar length, padded no further than their longest row."""
+"""Batches of similar length, cut from rows that stay on the device."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from tuneyard.data.text.sequences import Sequences
 from tuneyard.data.text.task import Task
+from tuneyard.models.transformer import hardware
 
 # Rows are sorted within pools of this many batches: little padding, yet new company each epoch.
 POOL_BATCHES = 50
 
+FILLER = -1
+"""The number of a row that only fills up a batch, and the position of an output with no answer."""
+
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: dict[str, torch.Tensor]
-    positions: np.ndarray
-    """Where the batch's answers stand among all answers: row numbers, or word numbers for tags."""
-    word_starts: torch.Tensor | None
+    inputs: dict[str, Tensor]
+    positions: Tensor
+    """Where each output stands among all answers: its row number, or for tags its word number."""
+    kept: Tensor | None = None
+    """Which tokens have an output, if not all."""
 
-    def outputs(self, network: torch.nn.Module) -> torch.Tensor:
+    def outputs(self, network: nn.Module) -> Tensor:
         """One row of logits for each of `positions`."""
-        logits = network(**self.inputs).logits.float()
-        return logits if self.word_starts is None else logits[self.word_starts]
+        logits = network(**self.inputs).logits.float().flatten(end_dim=-2)
+        return logits if self.kept is None else logits[self.kept]
+
+    def answers(self) -> Tensor:
+        return (self.positions != FILLER).sum()
+
+
+class Rows:
+    """One set of tokenised rows on a device. A batch costs the host only its row numbers."""
+
+    def __init__(self, sequences: Sequences, task: Task, device: torch.device) -> None:
+        self.lengths, self.device, self._task = sequences.lengths, device, task
+        self._ids, self._types, self._lengths, self._offsets = (
+            torch.as_tensor(array, device=device)
+            for array in (sequences.ids, sequences.types, sequences.lengths, sequences.offsets)
+        )
+        words = np.where(sequences.word_starts, sequences.word_numbers, FILLER)
+        self._words = torch.as_tensor(words, device=device)
+        answers = int(sequences.word_starts.sum()) if task.kind == "tags" else len(sequences)
+        self.logits = torch.zeros((answers + 1, len(task.labels) or 1), device=device)
+        """Where scoring leaves its results. The extra last row takes those of FILLER."""
+
+    def batch(self, numbers: np.ndarray) -> Batch:
+        """These rows, padded no further than the longest."""
+        on_device = torch.from_numpy(numbers).to(self.device, non_blocking=True)
+        return self.padded(on_device, int(self.lengths[numbers].max()))
+
+    def padded(self, numbers: Tensor, width: int) -> Batch:
+        """These rows at this width. A FILLER row has the last row's tokens, and no answers."""
+        wanted, lengths = numbers[:, None] != FILLER, self._lengths[numbers][:, None]
+        columns = torch.arange(width, device=self.device)
+        if self._task.pad_left:
+            # Any width beyond the longest row goes on the right, where it moves no token.
+            columns = columns - ((lengths * wanted).max() - lengths)
+        real = (columns >= 0) & (columns < lengths)
+        tokens = (self._offsets[numbers][:, None] + columns) * real
+        inputs = {
+            "input_ids": self._ids[tokens].long().masked_fill(~real, self._task.pad_id),
+            "attention_mask": real.long(),
+        }
+        if len(self._types):
+            inputs["token_type_ids"] = self._types[tokens].long() * real
+        if self._task.kind != "tags":
+            return Batch(inputs, numbers)
+        positions = self._words[tokens].masked_fill(~(real & wanted), FILLER).flatten()
+        if hardware.is_gpu(self.device):  # Selecting by a mask would make the host wait.
+            return Batch(inputs, positions)
+        kept = positions != FILLER
+        return Batch(inputs, positions[kept], kept)
 
 
 def training_order(
@@ -42,25 +95,3 @@ def scoring_order(lengths: np.ndarray, batch_size: int) -> list[np.ndarray]:
 
 def _pieces(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
-def make_batch(sequences: Sequences, rows: np.ndarray, task: Task, device: torch.device) -> Batch:
-    lengths = sequences.lengths[rows, None]
-    width = int(lengths.max())
-    columns = np.arange(width) - (width - lengths if task.pad_left else 0)
-    real = (columns >= 0) & (columns < lengths)
-    tokens = np.where(real, sequences.offsets[rows, None] + columns, 0)
-
-    def tensor(array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array.astype(np.int64)).to(device)
-
-    inputs = {
-        "input_ids": tensor(np.where(real, sequences.ids[tokens], task.pad_id)),
-        "attention_mask": tensor(real),
-    }
-    if len(sequences.types):
-        inputs["token_type_ids"] = tensor(sequences.types[tokens] * real)
-    if task.kind != "tags":
-        return Batch(inputs, rows, None)
-    starts = sequences.word_starts[tokens] & real
-    return Batch(inputs, sequences.word_numbers[tokens[starts]], tensor(starts).bool())

@@ -1,6 +1,6 @@
 """What the machine offers: a device, a precision, and only so much memory."""
 
-import warnings
+import logging
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,6 +11,15 @@ from tuneyard.errors import TuneyardError, UnfitNode
 from tuneyard.models.devices import device_count, memory_share
 
 Result = TypeVar("Result")
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether the device works through a queue, so that reading a value makes the host wait."""
+    return device.type == "cuda"
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def gpu_problem(gpus: float) -> str | None:
@@ -24,7 +33,7 @@ def gpu_problem(gpus: float) -> str | None:
             torch.ones(1, device="cuda").add(1).item()
             return None
         except RuntimeError as error:
-            reason = f"cannot run on this GPU ({str(error).strip().splitlines()[0]})"
+            reason = f"cannot run on this GPU ({first_line(error)})"
     return (
         f"torch {torch.__version__} {reason}. Install a CUDA build that suits the card and its "
         "driver: `pip install --force-reinstall torch` gives one on Linux. Its libraries conflict "
@@ -44,6 +53,8 @@ def pick_device(gpus: float, index: int = 0) -> torch.device:
     if gpus < 1:
         card = torch.cuda.get_device_properties(index).total_memory
         torch.cuda.set_per_process_memory_fraction(memory_share(gpus, card) / card, index)
+    # With cuDNN's attention, meeting new batch widths stalls the first trial for half a minute.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
 
 
@@ -64,7 +75,7 @@ def pick_dtype(precision: str, device: torch.device, fast: list[str] | None = No
         precision = fast[0] if fast else "fp32"
     elif precision not in [*fast, "fp32"]:
         message = f"This {device.type} device has no {precision}, so training uses fp32."
-        warnings.warn(message, stacklevel=1)
+        logging.getLogger(__name__).warning(message)
         precision = "fp32"
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
@@ -86,7 +97,7 @@ class MemoryLimit:
             try:
                 return work(pieces)
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
             if len(pieces[0]) == 1:
@@ -99,7 +110,7 @@ class MemoryLimit:
             torch.cuda.empty_cache()
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # The CPU allocator, cuBLAS and CUDA itself raise a plain RuntimeError.
     phrases = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)

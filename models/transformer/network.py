@@ -17,6 +17,7 @@ from tuneyard.data.text.pretrained import quiet_transformers
 from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.hooks import Config
+from tuneyard.models.transformer import hardware
 from tuneyard.models.transformer.model import TransformerModel
 
 # A new head has far to go, and at the rate that suits the pretrained layers it takes epochs.
@@ -26,7 +27,10 @@ CLASS_HEAD_UNIT = 5.0
 def build(
     model: type | None, config: Config, folder: Path, task: Task, device: torch.device
 ) -> nn.Module:
-    """The user's model, or the plain one, on the pretrained files in `folder`."""
+    """The user's model, or the plain one, on the pretrained files in `folder`.
+
+    It is set up for `device`, but not moved there.
+    """
     with quiet_transformers():
         builder = (model or TransformerModel)(partial(_pretrained, folder, task, device))
         network = builder.build(config)
@@ -35,7 +39,7 @@ def build(
             f"{type(builder).__name__}.build must return a transformers model, such as "
             f"self.pretrained(); got {type(network).__name__}."
         )
-    return network.to(device)
+    return network
 
 
 def _pretrained(folder: Path, task: Task, device: torch.device, /, **changes: Any) -> nn.Module:
@@ -64,11 +68,13 @@ def _pretrained(folder: Path, task: Task, device: torch.device, /, **changes: An
         output_loading_info=True,
         trust_remote_code=task.trust_remote_code,
         # With dropout, torch's fused attention falls back to something slower on a CPU.
-        attn_implementation="eager" if device.type == "cpu" else None,
+        attn_implementation=None if hardware.is_gpu(device) else "eager",
     )
     _check_body_loaded(network, loading, changes)
     for parameter in network.parameters():
-        parameter.data = parameter.data.clone()  # Loaded tensors are mapped from the file.
+        # Loaded tensors are mapped from the file. Some .bin files hold them transposed, and fused
+        # AdamW needs a weight to have the layout of its moments.
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if task.vocabulary > network.get_input_embeddings().weight.shape[0]:
         network.resize_token_embeddings(task.vocabulary, mean_resizing=False)
     if task.labels and old_labels != task.labels and (layer := head(network)):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from tuneyard.models.transformer import hardware
+
 MAX_GRADIENT_NORM = 1.0
 # For fp16, as in torch's GradScaler, which cannot unscale the gradients that SeenRows gathers.
 FIRST_LOSS_SCALE = 2.0**16
@@ -71,6 +73,8 @@ class Optimizer:
     """Decays matrices, but not biases, norms or embeddings.
 
     The parameters in `units` take steps that many times larger, as if they were divided by it.
+    All that changes between steps or trials is a tensor that is updated in place, so a step reads
+    nothing back from a GPU and can be replayed as a graph.
     """
 
     def __init__(
@@ -81,38 +85,53 @@ class Optimizer:
         fp16: bool,
         pack_words: bool = True,
     ) -> None:
-        self.loss_scale = FIRST_LOSS_SCALE if fp16 else 1.0
-        self._network, self._weight_decay, self._units = network, weight_decay, units
-        self._fp16, self._steps = fp16, 0
+        self._network, self._units, self._fp16 = network, units, fp16
         self._named = {n: p for n, p in network.named_parameters() if p.requires_grad}
         self._embeddings = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
         self._moments: dict[str, Tensor] = {}
-        words = network.get_input_embeddings()
-        packable = pack_words and isinstance(words, nn.Embedding) and words.weight.requires_grad
-        self._seen = SeenRows(words) if packable and words.weight.is_cpu else None
+        device = next(network.parameters()).device
+        self._on_gpu = hardware.is_gpu(device)
+        self.rate, self.loss_scale, self._weight_decay, self._steps = (
+            torch.zeros((), dtype=torch.float64, device=device) for _ in range(4)
+        )
+        self.diverged = torch.zeros((), dtype=torch.bool, device=device)
+        """Whether a gradient was not finite, at any loss scale. No step is taken from then on."""
+        self._pack_words = pack_words and not self._on_gpu
+        self.reset(weight_decay)
+
+    def reset(self, weight_decay: float) -> None:
+        """Forgets every step, for the weights that the network has now."""
+        for tensor in (self._steps, self.diverged, *self._moments.values()):
+            tensor.zero_()
+        self._weight_decay.fill_(weight_decay)
+        self.loss_scale.fill_(FIRST_LOSS_SCALE if self._fp16 else 1.0)
+        words = self._network.get_input_embeddings()
+        packable = isinstance(words, nn.Embedding) and words.weight.requires_grad
+        self._seen = SeenRows(words) if packable and self._pack_words else None
 
     def zero_grad(self) -> None:
         for parameter in self._named.values():
             parameter.grad = None
 
     @torch.no_grad()
-    def step(self, lr: float) -> bool:
-        """Clips and applies the gradients. False if they show that training has diverged."""
+    def step(self, wanted: Tensor | bool = True) -> None:
+        """Clips the gradients and applies them at `rate`. If not `wanted`, nothing changes."""
         groups = self._groups()
-        norm = _norm(groups) / self.loss_scale
-        if not math.isfinite(norm):
-            self.loss_scale /= 2
-            return self._fp16 and self.loss_scale >= 1
+        norm = _norm(groups).double() / self.loss_scale
+        finite, active = norm.isfinite(), ~self.diverged & wanted
+        taken, overflow = active & finite, active & ~finite
         # The fused kernel divides by this as it reads the gradients, so clipping is free.
-        divisor = self.loss_scale * max(norm / MAX_GRADIENT_NORM, 1.0)
+        divisor = self.loss_scale * (norm / MAX_GRADIENT_NORM).clamp(min=1.0)
         for group in groups:
-            self._update(group, lr, divisor)
+            self._update(group, divisor, taken)
         if self._seen:
             self._seen.scatter()
-        self._steps += 1
-        if self._fp16 and self._steps % LOSS_SCALE_GROWTH_STEPS == 0:
-            self.loss_scale *= 2
-        return True
+        self._steps += taken
+        if self._fp16:
+            grows = taken & (self._steps % LOSS_SCALE_GROWTH_STEPS == 0)
+            self.loss_scale *= (1 + grows) / (1 + overflow)
+            overflow = self.loss_scale < 1
+        self.diverged |= overflow
 
     def _groups(self) -> list[_Group]:
         groups: dict[tuple[bool, float], _Group] = {}
@@ -122,40 +141,50 @@ class Optimizer:
             if self._seen and parameter is self._seen.weight:
                 member = self._seen.gather()
             else:
-                if name not in self._moments:
-                    self._moments[name] = parameter.new_zeros((2, *parameter.shape))
-                member = (parameter, parameter.grad, *self._moments[name].unbind())
+                member = (parameter, parameter.grad, *self._moments_of(name).unbind())
             decays = parameter.ndim > 1 and parameter not in self._embeddings
             key = decays, self._units.get(parameter, 1.0)
             groups.setdefault(key, _Group(*key)).members.append(member)
         return list(groups.values())
 
-    def _update(self, group: _Group, lr: float, divisor: float) -> None:
+    def _moments_of(self, name: str) -> Tensor:
+        if name not in self._moments:
+            self._moments[name] = self._named[name].new_zeros((2, *self._named[name].shape))
+        return self._moments[name]
+
+    def _update(self, group: _Group, divisor: Tensor, taken: Tensor) -> None:
         values, gradients, means, squares = map(list, zip(*group.members, strict=True))
-        device = values[0].device
+        rate, decay = self.rate * group.unit, 0.0
+        if group.decays and self._on_gpu:
+            # The kernel takes its decay as a Python number, which a graph would keep for good.
+            torch._foreach_mul_(values, (1 - self.rate * self._weight_decay * taken).float())
+        elif group.decays:
+            decay = float(self._weight_decay) / group.unit
         adamw(
             values,
             gradients,
             means,
             squares,
             [],
-            list(torch.full((len(values),), float(self._steps), device=device).unbind()),
+            list(self._steps.float().repeat(len(values)).unbind()),
             fused=True,
-            grad_scale=torch.tensor(divisor / group.unit, device=device),
+            capturable=self._on_gpu,
+            grad_scale=(divisor / group.unit).float(),
+            found_inf=(~taken).float(),
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            lr=lr * group.unit,
-            weight_decay=self._weight_decay / group.unit if group.decays else 0.0,
+            lr=rate.float() if self._on_gpu else float(rate),
+            weight_decay=decay,
             eps=1e-8,
             maximize=False,
         )
 
     def state(self) -> dict[str, Tensor]:
         state = {f"moments/{name}": moments for name, moments in self._moments.items()}
-        state["steps"] = torch.tensor(self._steps)
+        state["steps"] = self._steps.long()
         if self._fp16:
-            state["loss_scale"] = torch.tensor(self.loss_scale)
+            state["loss_scale"] = self.loss_scale.float()
         if self._seen:
             # Under the name that a GPU worker gives the whole matrix, so either can continue.
             state["seen_rows"] = self._seen.rows
@@ -163,10 +192,10 @@ class Optimizer:
         return {name: tensor.cpu() for name, tensor in state.items()}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        """For a new optimizer, on a network that already has the weights saved with `state`."""
-        self._steps = int(state["steps"])
+        """After `reset`, on a network that already has the weights saved with `state`."""
+        self._steps.copy_(state["steps"])
         if self._fp16 and "loss_scale" in state:  # It may have been saved in another precision.
-            self.loss_scale = float(state["loss_scale"])
+            self.loss_scale.copy_(state["loss_scale"])
         for name, parameter in self._named.items():
             if (moments := state.get(f"moments/{name}")) is None:
                 continue
@@ -179,17 +208,17 @@ class Optimizer:
                         packed.copy_(saved)
                     continue
                 moments = torch.zeros((2, *parameter.shape)).index_copy_(1, rows, moments)
-            self._moments[name] = moments.to(parameter.device, copy=True)
+            self._moments_of(name).copy_(moments)
 
     def _words_name(self) -> str | None:
         words = getattr(self._network.get_input_embeddings(), "weight", None)
         return next((name for name, p in self._named.items() if p is words), None)
 
 
-def _norm(groups: list[_Group]) -> float:
+def _norm(groups: list[_Group]) -> Tensor:
     norms = [
         torch.nn.utils.get_total_norm([member[1] for member in group.members], foreach=True)
         * group.unit
         for group in groups
     ]
-    return float(torch.stack(norms).norm())
+    return torch.stack(norms).norm()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from tuneyard.data.text.sequences import Sequences
 from tuneyard.hooks import Config, Progress, Scores, Workplace
 from tuneyard.models.transformer import hardware, ranks
+from tuneyard.models.transformer.batches import Rows
 from tuneyard.models.transformer.inference import logits_of
 from tuneyard.models.transformer.optimizer import Optimizer
 from tuneyard.models.transformer.trainer import TransformerTrainer
@@ -42,12 +42,15 @@ class ParallelTrainer(TransformerTrainer):
         # Nodes may have different cards, and gradients add up only at one loss scale.
         offered = ranks.from_each(hardware.fast_precisions(self._device))
         common = [name for name in offered[0] if all(name in each for each in offered)]
-        self._dtype = hardware.pick_dtype(self._training.precision, self._device, common)
+        self._best_dtype = hardware.pick_dtype(self._training.precision, self._device, common)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._parallel = None
         super().start(config, seed, epochs)
         self._untrained = (self._config, seed, epochs)
+
+    def _why_eager(self) -> str:
+        return "the trial spans several devices"
 
     def _new_optimizer(self) -> None:
         # DistributedDataParallel must know beforehand whether a gradient will be sparse.
@@ -108,21 +111,21 @@ class ParallelTrainer(TransformerTrainer):
         totals = torch.zeros(2, device=self._device)
         self._optimizer.zero_grad()
         if len(own) and self._room.holds(lengths[own]):
-            self._pass(self._parallel, self._batch(own), weight, totals)
+            self._pass(self._parallel, self._train.batch(own), weight, totals)
             return totals
         if len(own):
             with self._parallel.no_sync():
                 totals = self._memory.run(partial(self._alone, weight), own, lengths)
         self._room.next_step()
-        idle = self._batch(rows[[lengths[rows].argmin()]])
+        idle = self._train.batch(rows[[lengths[rows].argmin()]])
         self._pass(self._parallel, idle, 0.0, torch.zeros_like(totals))
         return totals
 
-    def _alone(self, weight: float, pieces: list[np.ndarray]) -> Tensor:
+    def _alone(self, weight: Tensor, pieces: list[np.ndarray]) -> Tensor:
         totals = torch.zeros(2, device=self._device)
         self._optimizer.zero_grad()
         for rows in pieces:
-            self._pass(self._parallel, self._batch(rows), weight, totals)
+            self._pass(self._parallel, self._train.batch(rows), weight, totals)
         if len(pieces) == 1:
             self._room.note(self._parts.train.sequences.lengths[pieces[0]])
         return totals
@@ -132,12 +135,11 @@ class ParallelTrainer(TransformerTrainer):
         distributed.all_reduce(totals)
         return totals
 
-    def _logits(self, sequences: Sequences) -> np.ndarray:
+    def _logits(self, rows: Rows) -> np.ndarray:
         if not self._in_epoch:
-            return super()._logits(sequences)
+            return super()._logits(rows)
         share = slice(self._seat.rank, None, self._seat.size)
-        size = self._training.eval_batch_size
-        logits = logits_of(self.network, sequences, self._task, size, share)
+        logits = logits_of(self.network, rows, self._training.eval_batch_size, share)
         distributed.all_reduce(torch.from_numpy(logits))
         return logits
 

@@ -15,11 +15,13 @@ from tuneyard.data.text.encode import encode_texts, encode_words
 from tuneyard.data.text.labels import typed_labels
 from tuneyard.data.text.pretrained import load_tokenizer, quiet_transformers
 from tuneyard.data.text.scores import log_softmax
+from tuneyard.data.text.sequences import Sequences
 from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError
 from tuneyard.flags import ReadFlags
 from tuneyard.models.predictor import Predictor
 from tuneyard.models.transformer import network, weights
+from tuneyard.models.transformer.batches import Rows
 from tuneyard.models.transformer.inference import logits_of
 
 BATCH_SIZE = 64
@@ -33,7 +35,7 @@ class TransformerPredictor(Predictor):
         self._tokenizer = load_tokenizer(folder, str(folder), self._tags, task.trust_remote_code)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         settings = weights.read_settings(folder) if model else {}
-        self._network = network.build(model, settings, folder, task, device)
+        self._network = network.build(model, settings, folder, task, device).to(device)
         weights.load_weights(self._network, folder)
         self._notes: list[str] = []
         self._truncated = self._empty = 0
@@ -57,12 +59,16 @@ class TransformerPredictor(Predictor):
             return words
         return [find_column(name, names, owner) for name in self._task.inputs]
 
+    def _logits(self, sequences: Sequences) -> np.ndarray:
+        rows = Rows(sequences, self._task, self._network.device)
+        return logits_of(self._network, rows, BATCH_SIZE)
+
     def _judge(self, columns: list[pd.Series]) -> dict[str, np.ndarray]:
         texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
         sequences = encode_texts(self._tokenizer, texts, self._task.max_length)
         self._truncated += sequences.too_long
         self._empty += sum(not "".join(row).strip() for row in zip(*texts, strict=True))
-        logits = logits_of(self._network, sequences, self._task, BATCH_SIZE).astype(np.float64)
+        logits = self._logits(sequences).astype(np.float64)
         if self._task.kind == "number":
             return {"prediction": logits[:, 0]}
         return {
@@ -79,7 +85,7 @@ class TransformerPredictor(Predictor):
                 "training: --columns tags,tokens."
             )
         sequences = encode_words(self._tokenizer, sentences, self._task.max_length)
-        logits = logits_of(self._network, sequences, self._task, BATCH_SIZE)
+        logits = self._logits(sequences)
         tags = iter(typed_labels(self._task.labels)[logits.argmax(axis=1)].tolist())
         rows = [[next(tags) for _ in words] for words in sentences]
         return {"prediction": pd.Series(rows, dtype=object)}

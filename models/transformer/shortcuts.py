@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.masking_utils import AttentionMaskInterface, eager_mask, sdpa_mask
 
 SMALLEST_MASK_POOL = 2**20
 
@@ -40,6 +42,20 @@ def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> bool:
 
 def _first_token(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(argument[:, :1] for argument in arguments)
+
+
+def skip_padding_checks() -> None:
+    """Makes transformers always build its attention mask, in this process.
+
+    It would first ask the device whether the batch has any padding, and wait for the answer.
+    """
+    for name, make_mask in {"sdpa": sdpa_mask, "eager": eager_mask}.items():
+        AttentionMaskInterface.register(name, partial(_unchecked_mask, make_mask))
+
+
+def _unchecked_mask(make_mask: Any, *arguments: Any, **options: Any) -> Tensor:
+    options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return make_mask(*arguments, **options)
 
 
 @contextmanager

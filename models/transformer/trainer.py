@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import math
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -14,18 +15,20 @@ from torch.nn import functional
 from tuneyard.data.fit import confusion, residuals
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.text import scores
-from tuneyard.data.text.sequences import Part, Parts, Sequences
+from tuneyard.data.text.sequences import Part, Parts
 from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, Training
+from tuneyard.errors import InputError
 from tuneyard.hooks import Config, Fit, Progress, Scores, Workplace
 from tuneyard.models.trainer import Trainer
-from tuneyard.models.transformer import hardware, network, settings, shortcuts
-from tuneyard.models.transformer.batches import Batch, make_batch, training_order
+from tuneyard.models.transformer import graphs, hardware, network, settings, shortcuts
+from tuneyard.models.transformer.batches import FILLER, Batch, Rows, training_order
 from tuneyard.models.transformer.inference import logits_of
 from tuneyard.models.transformer.optimizer import Optimizer, rate_factor
 from tuneyard.models.transformer.weights import Weights, load_weights
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 STATE_FILE = "trainer.json"
+NO_CLASS = -100  # The target that cross_entropy ignores.
 
 
 class TransformerTrainer(Trainer):
@@ -36,32 +39,90 @@ class TransformerTrainer(Trainer):
         self._training = Training.read(workplace.data)
         self._parts = Parts.read(workplace.data)
         self._device = hardware.pick_device(workplace.gpus, device_index)
-        self._dtype = hardware.pick_dtype(self._training.precision, self._device)
-        self._scale = scores.target_scale(self._task, self._parts.train.targets)
+        self._on_gpu = hardware.is_gpu(self._device)
+        self._best_dtype = hardware.pick_dtype(self._training.precision, self._device)
+        train, test = self._parts.train, self._parts.test
+        self._scale = scores.target_scale(self._task, train.targets)
+        self._train = self._resident(train)
+        self._val = {name: self._resident(part) for name, part in self._parts.val.items()}
+        self._test = self._resident(test) if test else None
+        # The extra last target is that of FILLER.
+        targets = torch.tensor(np.append(train.targets.values, NO_CLASS))
+        self._targets = (targets if self._task.labels else targets.float()).to(self._device)
+        self._totals = torch.zeros(2, dtype=torch.float64, device=self._device)
+        """The epoch's summed loss and its right answers."""
+        self._graphs: graphs.Graphs | None = None
+        if self._on_gpu:
+            shortcuts.skip_padding_checks()
+
+    def _resident(self, part: Part) -> Rows:
+        return Rows(part.sequences, self._task, self._device)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._config, self._seed, self._epochs = settings.complete(config), seed, epochs
-        for large in ("network", "_optimizer"):  # Two trials need not fit in memory together.
-            vars(self).pop(large, None)
-        if self._device.type == "cuda":
-            gc.collect()  # A model with a cycle in it would keep its share of the card.
+        if not (self._graphs and self._graphs.reusable):
+            self._graphs = None
+            for large in ("network", "_optimizer", "_units"):  # Two trials need not fit together.
+                vars(self).pop(large, None)
+            if self._on_gpu:
+                gc.collect()  # A model with a cycle in it would keep its share of the card.
         self._seed_torch(epoch=0)
-        folder, train = self.workplace.data / PRETRAINED_FOLDER, self._parts.train
-        model = self.workplace.model
-        self.network = network.build(model, self._config, folder, self._task, self._device)
-        if self._task.kind != "tags":
-            rows = np.argsort(train.sequences.lengths)[[len(train.sequences) // 2]]
-            shortcuts.skip_unread_tokens(self.network, self._batch(rows).inputs)
+        folder, targets = self.workplace.data / PRETRAINED_FOLDER, self._parts.train.targets
+        built = network.build(self.workplace.model, self._config, folder, self._task, self._device)
+        if self._graphs:  # They hold the addresses of the last trial's weights.
+            self.network.load_state_dict(built.state_dict())
+        else:
+            self._adopt(built)
         if self._task.kind == "number":
-            self._units = network.fit_head_to_numbers(self.network, train.targets.values, folder)
+            self._units = network.fit_head_to_numbers(self.network, targets.values, folder)
         else:
             self._units = network.class_head_units(self.network)
         self._memory = hardware.MemoryLimit()
         self._new_optimizer()
 
+    def _adopt(self, built: torch.nn.Module) -> None:
+        """Makes it the trial's network, and finds out how fast a path it can take."""
+        self.network: torch.nn.Module = built.to(self._device)
+        lengths = self._train.lengths
+        probe = self._train.batch(np.argsort(lengths)[[len(lengths) // 2]])
+        if self._task.kind != "tags":
+            shortcuts.skip_unread_tokens(self.network, probe.inputs)
+        self._dtype = self._best_dtype
+        if self._dtype != torch.float32 and (problem := self._half_precision_problem(probe)):
+            problem = f"This model cannot run in half precision ({problem})"
+            if self._training.precision != "auto":
+                raise InputError(f"{problem}. Pass --precision fp32.")
+            logging.getLogger(__name__).warning(f"{problem}, so training uses fp32.")
+            self._dtype = torch.float32
+        if self._on_gpu:
+            if reason := self._why_eager():
+                graphs.say_eager(reason)
+            else:
+                self._graphs = graphs.Graphs(self._device)
+
+    @torch.no_grad()
+    def _half_precision_problem(self, probe: Batch) -> str | None:
+        try:
+            with self._autocast():
+                if probe.outputs(self.network.eval()).isfinite().all():
+                    return None
+            problem = "its outputs overflow"
+        except RuntimeError as error:
+            problem = hardware.first_line(error)
+        # Precision is to blame only if fp32 does better.
+        return problem if probe.outputs(self.network).isfinite().all() else None
+
+    def _why_eager(self) -> str | None:
+        if self.workplace.model:
+            return "the model is your own, and a replay would skip its Python"
+        return graphs.obstacle(self.network, self._train)
+
     def _new_optimizer(self) -> None:
-        fp16 = self._dtype == torch.float16
-        self._optimizer = Optimizer(self.network, self._config["weight_decay"], self._units, fp16)
+        fp16, decay = self._dtype == torch.float16, self._config["weight_decay"]
+        if self._graphs and hasattr(self, "_optimizer"):
+            self._optimizer.reset(decay)
+        else:
+            self._optimizer: Optimizer = Optimizer(self.network, decay, self._units, fp16)
 
     def _seed_torch(self, epoch: int) -> np.random.Generator:
         random = np.random.default_rng([self._seed % 2**64, epoch])
@@ -70,26 +131,34 @@ class TransformerTrainer(Trainer):
 
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
         random = self._seed_torch(epoch)
-        lengths = self._parts.train.sequences.lengths
-        order = training_order(lengths, self._config["batch_size"], random)
-        steps = self._epochs * len(order)
-        totals = torch.zeros(2, dtype=torch.float64, device=self._device)
+        order = training_order(self._train.lengths, self._config["batch_size"], random)
+        steps, optimizer = self._epochs * len(order), self._optimizer
         self.network.train()
+        replay = self._graphs.replayer(self._step, self._train, order) if self._graphs else None
+        self._totals.zero_()
         noise = self._dropout_source(random)
-        with shortcuts.fast_cpu(noise) if self._device.type == "cpu" else nullcontext():
+        with nullcontext() if self._on_gpu else shortcuts.fast_cpu(noise):
             for done, rows in enumerate(order):
-                totals += self._learn(rows)
                 factor = rate_factor((epoch - 1) * len(order) + done, steps, self._config["warmup"])
-                if not self._optimizer.step(self._config["lr"] * factor):
-                    names = scores.metric_names(self._task, self._training.val_sets)
-                    return dict.fromkeys(names, math.nan)
+                optimizer.rate.fill_(self._config["lr"] * factor)
+                if replay:
+                    replay(rows)
+                else:
+                    self._totals += self._learn(rows)
+                    optimizer.step()
+                if not self._on_gpu and optimizer.diverged:  # A GPU is asked once, below.
+                    break
                 if progress:
                     progress(done + 1, len(order))
-        self._optimizer.zero_grad()
-        totals = self._epoch_totals(totals)
+        optimizer.zero_grad()
+        if optimizer.diverged:
+            return dict.fromkeys(scores.metric_names(self._task, self._training.val_sets), math.nan)
+        totals = self._epoch_totals(self._totals)
         loss, accuracy = (totals / len(self._parts.train.targets.values)).tolist()
         training = {"loss": loss} | ({"mean_accuracy": accuracy} if self._task.labels else {})
-        by_set = {name: self._score(part) for name, part in self._parts.val.items()}
+        by_set = {
+            name: self._score(part, self._val[name]) for name, part in self._parts.val.items()
+        }
         return training | merge_sets(by_set)
 
     def _dropout_source(self, random: np.random.Generator) -> np.random.Generator:
@@ -98,50 +167,61 @@ class TransformerTrainer(Trainer):
     def _epoch_totals(self, totals: torch.Tensor) -> torch.Tensor:
         return totals
 
+    def _step(self, batch: Batch) -> None:
+        """A whole training step, as a graph holds it. A batch with no answers changes nothing."""
+        self._totals += self._backward([batch])
+        self._optimizer.step(wanted=batch.answers() > 0)
+        self._optimizer.zero_grad()  # The other graphs can use the gradients' memory.
+
     def _learn(self, rows: np.ndarray) -> torch.Tensor:
         """Computes one batch's gradient. Returns its summed loss and its right answers."""
-        return self._memory.run(self._backward, rows, self._parts.train.sequences.lengths)
 
-    def _backward(self, pieces: list[np.ndarray]) -> torch.Tensor:
-        batches = [self._batch(rows) for rows in pieces]
-        weight = self._optimizer.loss_scale / sum(len(batch.positions) for batch in batches)
+        def backward(pieces: list[np.ndarray]) -> torch.Tensor:
+            return self._backward([self._train.batch(piece) for piece in pieces])
+
+        return self._memory.run(backward, rows, self._train.lengths)
+
+    def _backward(self, batches: list[Batch]) -> torch.Tensor:
+        weight = self._optimizer.loss_scale / sum(batch.answers() for batch in batches)
         totals = torch.zeros(2, device=self._device)
         self._optimizer.zero_grad()
         for batch in batches:
             self._pass(self.network, batch, weight, totals)
         return totals
 
-    def _batch(self, rows: np.ndarray) -> Batch:
-        return make_batch(self._parts.train.sequences, rows, self._task, self._device)
-
     def _pass(
-        self, module: torch.nn.Module, batch: Batch, weight: float, totals: torch.Tensor
+        self,
+        module: torch.nn.Module,
+        batch: Batch,
+        weight: torch.Tensor | float,
+        totals: torch.Tensor,
     ) -> None:
         """Adds the gradient of the rows' summed loss, times `weight`, and adds to `totals`."""
         with self._autocast():
             logits = batch.outputs(module)
-        answers = self._parts.train.targets.values[batch.positions]
-        targets = torch.from_numpy(answers).to(self._device)
+        targets = self._targets[batch.positions]
         if self._task.labels:
             loss = functional.cross_entropy(logits, targets, reduction="sum")
-            totals[1] += (logits.argmax(1) == targets).sum()
+            totals[1].add_((logits.argmax(1) == targets).sum())
         else:
-            loss = ((logits[:, 0] - targets.float()) / self._scale).square().sum()
+            errors = (logits[:, 0] - targets).masked_fill(batch.positions == FILLER, 0)
+            loss = (errors / self._scale).square().sum()
         (loss * weight).backward()
-        totals[0] += loss.detach()
+        totals[0].add_(loss.detach())
 
     def _autocast(self) -> AbstractContextManager:
         if self._dtype == torch.float32:
             return nullcontext()
-        return torch.autocast(self._device.type, self._dtype)
+        # A graph that used a cached copy of a weight would never see that weight change.
+        return torch.autocast(self._device.type, self._dtype, cache_enabled=not self._graphs)
 
-    def _score(self, part: Part) -> Scores:
+    def _score(self, part: Part, rows: Rows) -> Scores:
         with self._autocast():
-            logits = self._logits(part.sequences)
+            logits = self._logits(rows)
         return scores.score(self._task, part.targets, logits, self._scale)
 
-    def _logits(self, sequences: Sequences) -> np.ndarray:
-        return logits_of(self.network, sequences, self._task, self._training.eval_batch_size)
+    def _logits(self, rows: Rows) -> np.ndarray:
+        return logits_of(self.network, rows, self._training.eval_batch_size, graphs=self._graphs)
 
     def save(self, folder: Path) -> None:
         self.export(folder)
@@ -164,13 +244,14 @@ class TransformerTrainer(Trainer):
         self._new_optimizer()
 
     def test(self) -> Scores | None:
-        return self._score(self._parts.test) if self._parts.test else None
+        part, rows = self._parts.test, self._test
+        return self._score(part, rows) if part and rows else None
 
     def val_fit(self) -> Fit | None:
         sets, task = self._parts.val.values(), self._task
         truth = np.concatenate([part.targets.values for part in sets])
         with self._autocast():
-            logits = np.concatenate([self._logits(part.sequences) for part in sets])
+            logits = np.concatenate([self._logits(rows) for rows in self._val.values()])
         if task.kind == "number":
             return residuals(truth, logits, [task.label])
         return confusion(truth, logits, task.labels, "words" if task.kind == "tags" else "rows")

@@ -10,7 +10,7 @@ def make_trainer(tiny_model, reviews_csv, names_conll, tmp_path_factory):
     """A trainer for "classes", "pairs", "number" or "tags", with what was prepared for it."""
     from tuneyard.models.transformer.trainer import TransformerTrainer
 
-    def make(kind="classes", model=None, restore=None, **flags):
+    def make(kind="classes", model=None, restore=None, gpus=0, **flags):
         columns = {
             "pairs": {"first_sequence": "text", "second_sequence": "reply"},
             "number": {"label": "year"},
@@ -20,6 +20,6 @@ def make_trainer(tiny_model, reviews_csv, names_conll, tmp_path_factory):
         prepare = prepare_tokens if kind == "tags" else prepare_text
         folder = tmp_path_factory.mktemp("prepared")
         prepared = prepare(TextFlags(**base | columns.get(kind, {}) | flags), 0, folder, restore)
-        return TransformerTrainer(Workplace(folder, model)), prepared
+        return TransformerTrainer(Workplace(folder, model, gpus=gpus)), prepared
 
     return make

@@ -1,4 +1,5 @@
 import math
+import shutil
 from operator import attrgetter
 
 import pytest
@@ -160,7 +161,7 @@ def test_out_of_memory_accumulates_to_the_same_batch(make_trainer, kind):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_learns_numbers_far_from_zero(make_trainer, monkeypatch, precision):
+def test_half_precision_learns_numbers_far_from_zero(make_trainer, monkeypatch, caplog, precision):
     fast = "tuneyard.models.transformer.hardware.fast_precisions"
     monkeypatch.setattr(fast, lambda device: [precision])
     trainer, _ = make_trainer("number", precision="auto")
@@ -168,9 +169,40 @@ def test_half_precision_learns_numbers_far_from_zero(make_trainer, monkeypatch, 
     assert half["val_rmse"] < 2.5
 
     monkeypatch.setattr(fast, lambda device: [])
-    with pytest.warns(UserWarning, match=f"no {precision}"):
-        trainer, _ = make_trainer("number", precision=precision)
+    assert caplog.messages == []
+    trainer, _ = make_trainer("number", precision=precision)
+    assert caplog.messages == [f"This cpu device has no {precision}, so training uses fp32."]
     assert train(trainer, 6)[-1] != half
+
+
+def test_a_model_that_fails_in_half_precision_gets_fp32(
+    make_trainer, tiny_kin, monkeypatch, caplog
+):
+    monkeypatch.setattr("tuneyard.models.transformer.hardware.fast_precisions", lambda _: ["bf16"])
+    auto, full, half = (
+        make_trainer(model_name_or_path=tiny_kin("deberta"), precision=precision)[0]
+        for precision in ("auto", "fp32", "bf16")
+    )
+    assert train(auto, 1) == train(full, 1)
+    (said,) = caplog.messages
+    assert "cannot run in half precision" in said and said.endswith("so training uses fp32.")
+    with pytest.raises(InputError, match="Pass --precision fp32"):
+        train(half, 1)
+
+
+def test_weights_that_were_saved_transposed_train_like_any_others(
+    make_trainer, tiny_model, tmp_path
+):
+    import torch
+    from safetensors.torch import load_file
+
+    folder = shutil.copytree(tiny_model, tmp_path / "bin", ignore=lambda *_: ["model.safetensors"])
+    weights = load_file(tiny_model / "model.safetensors")
+    weights = {name: weight.t().contiguous().t() for name, weight in weights.items()}
+    torch.save(weights, folder / "pytorch_model.bin")
+    trainer, _ = make_trainer(model_name_or_path=str(folder))
+    assert train(trainer, 1) == train(make_trainer()[0], 1)
+    assert all(weight.is_contiguous() for weight in trainer.network.parameters())
 
 
 def test_a_diverged_trial_scores_nan(make_trainer):
