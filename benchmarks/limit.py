@@ -20,10 +20,13 @@ from workloads import TRAIN_ROWS, write_table
 from tuneyard.data.table.prepare import prepare_table
 from tuneyard.flags import TableFlags
 from tuneyard.hooks import Workplace
+from tuneyard.models.keras import backend
 
 
 def bare_seconds(state):
     """Each trial's epochs at the median pace of three, after one that compiles."""
+    os.environ["KERAS_BACKEND"] = state.spec.backend
+    backend.prefer()
     from tuneyard.models.keras.trainer import KerasTrainer
 
     total = 0.0

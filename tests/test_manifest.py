@@ -6,7 +6,7 @@ from tuneyard.manifest import read_manifest
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [('{"format": 2}', "newer Tuneyard"), ('{"format": 1}', "damaged. Fix"), ("{", "damaged. Fix")],
+    [('{"format": 3}', "newer Tuneyard"), ('{"format": 1}', "damaged. Fix"), ("{", "damaged. Fix")],
 )
 def test_unreadable_manifest_is_refused_with_the_reason(tmp_path, text, said):
     (tmp_path / "tuneyard.json").write_text(text)

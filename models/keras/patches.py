@@ -84,9 +84,9 @@ def whole_batch_statistics(weights: Any) -> contextlib.AbstractContextManager:
 
 
 def _times(gradient: Any, factor: Any) -> Any:
-    return keras.ops.convert_to_tensor(gradient, sparse=False) * keras.ops.cast(
-        factor, gradient.dtype
-    )
+    import tensorflow as tf
+
+    return tf.convert_to_tensor(gradient) * tf.cast(factor, gradient.dtype)
 
 
 def shared_seeds(seeds: keras.random.SeedGenerator) -> contextlib.AbstractContextManager:

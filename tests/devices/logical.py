@@ -1,21 +1,37 @@
-"""Keras trials on logical CPU devices. These must be set up before TensorFlow starts."""
+"""Keras trials on logical CPU devices. These must be set up before the backend starts."""
 
+import contextlib
 import functools
+import os
 from collections import defaultdict
 from dataclasses import dataclass
 from unittest import mock
 
 from tuneyard.hooks import Workplace
+from tuneyard.models.keras.backend import prefer
 from tuneyard.models.keras.model import KerasModel
 
 
 @functools.cache
 def framework():
-    from tuneyard.models.keras.framework import keras, tf
+    """Keras, and the module of its backend."""
+    prefer()
+    import keras
+
+    if on_jax():
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 3)
+        return keras, jax
+    import tensorflow as tf
 
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
     return keras, tf
+
+
+def on_jax():
+    return os.environ.get("KERAS_BACKEND") == "jax"
 
 
 class Normalised(KerasModel):
@@ -70,25 +86,42 @@ class WithTrainStep(KerasModel):
 _rows = defaultdict(list)
 
 
-def _counting(kind):
+def _counting():
     """Notes the rows of each batch under the device that they are on."""
+    if on_jax():
+        return contextlib.nullcontext()
     _, tf = framework()
-    stock = kind.__call__
+    from tuneyard.models.keras import on_tensorflow
 
-    def call(step, inputs, targets, shares):
+    stock = on_tensorflow._learn
+
+    def learn(step, inputs, targets, shares):
         device = tf.identity(targets).device.rpartition("device:")[2]
         tf.numpy_function(lambda rows: _rows[device].append(len(rows)), [targets], [])
         return stock(step, inputs, targets, shares)
 
-    return mock.patch.object(kind, "__call__", call)
+    return mock.patch.object(on_tensorflow, "_learn", learn)
 
 
 @functools.cache
 def _trainer(data, devices, model):
-    framework()
+    _, backend = framework()
     from tuneyard.models.keras.trainer import KerasTrainer
 
-    return KerasTrainer(Workplace(data, model), [f"CPU:{index}" for index in range(devices)])
+    cpus = backend.devices("cpu") if on_jax() else ["CPU:0", "CPU:1", "CPU:2"]
+    return KerasTrainer(Workplace(data, model), cpus[:devices])
+
+
+def jax_program(data, devices, config):
+    """The text of an epoch's program, as XLA has split it for one of the devices."""
+    framework()
+    from tuneyard.models.keras.trainer import shuffled_batches
+
+    trainer = _trainer(data, devices, None)
+    trainer.start(config, 0, 1)
+    epoch, batches = trainer._epoch, shuffled_batches(600, config["batch_size"], 0, 1)
+    rows = trainer._inputs["standard"], trainer._targets
+    return epoch._run.lower(epoch._state(), *rows, batches).compile().as_text()
 
 
 @dataclass
@@ -101,9 +134,7 @@ class Outcome:
 
 def trial(data, devices, config, epochs, model=None, load=None, save=None, export=None):
     trainer = _trainer(data, devices, model)
-    from tuneyard.models.keras.steps import BuiltInStep, OwnStep
-
-    with _counting(BuiltInStep), _counting(OwnStep):
+    with _counting():
         trainer.start(config, 0, max(epochs))
     if load:
         trainer.load(load)

@@ -1,6 +1,7 @@
 """What is asked of the frameworks when there is a GPU, with a stand-in for the card."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from tuneyard.errors import TuneyardError
 from tuneyard.hooks import Workplace
 from tuneyard.models.devices import CONTEXT_BYTES, memory_share
+from tuneyard.models.keras.backend import prefer
 from tuneyard.params import Choice, Range
 
 GIB = 2**30
@@ -26,8 +28,9 @@ def test_a_share_smaller_than_a_context_still_has_memory():
 
 
 @pytest.mark.slow
-def test_keras_refuses_a_gpu_that_it_cannot_use(bands, monkeypatch):
-    from tuneyard.models.keras.framework import tf
+def test_tensorflow_refuses_a_gpu_that_it_cannot_use(bands, monkeypatch):
+    prefer()
+    from tuneyard.models.keras.on_tensorflow import tf
     from tuneyard.models.keras.trainer import KerasTrainer
     from tuneyard.trainables.keras import KerasTrainable
 
@@ -39,9 +42,11 @@ def test_keras_refuses_a_gpu_that_it_cannot_use(bands, monkeypatch):
         KerasTrainer(Workplace(bands, gpus=2))
 
 
-@pytest.mark.slow
-def test_keras_is_capped_to_its_share_of_the_card(monkeypatch):
-    from tuneyard.models.keras import hardware
+@pytest.fixture
+def driver(monkeypatch):
+    """CUDA's driver, with a card of 16 GiB."""
+    prefer()
+    import keras  # noqa: F401  Its backend loads real libraries.
 
     def total_memory(size, card):
         size.contents.value = 16 * GIB
@@ -50,12 +55,35 @@ def test_keras_is_capped_to_its_share_of_the_card(monkeypatch):
     driver = SimpleNamespace(
         cuInit=lambda flags: 0, cuDeviceGet=lambda card, at: 0, cuDeviceTotalMem_v2=total_memory
     )
-    config, asked = hardware.tf.config, []
-    monkeypatch.setattr(hardware.ctypes, "CDLL", lambda name: driver)
+    monkeypatch.setattr("ctypes.CDLL", lambda name: driver)
+
+
+@pytest.mark.slow
+def test_tensorflow_is_capped_to_its_share_of_the_card(driver, monkeypatch):
+    from tuneyard.models.keras.on_tensorflow import TensorFlowRunner, tf
+
+    config, asked = tf.config, []
     monkeypatch.setattr(config, "list_physical_devices", lambda kind: ["a card"])
     monkeypatch.setattr(config, "set_logical_device_configuration", lambda *a: asked.append(a))
-    assert hardware.claim_devices(0.25, 1) == ["GPU:0"]
+    TensorFlowRunner(0.25, 1)
     assert asked == [("a card", [config.LogicalDeviceConfiguration(memory_limit=3584)])]
+
+
+@pytest.mark.slow
+def test_jax_is_capped_to_its_share_of_the_card_or_says_why_not(driver, monkeypatch):
+    from tuneyard.models.keras import on_jax
+
+    allocator = {"bytes_limit": int(3.5 * GIB)}
+    card = SimpleNamespace(memory_stats=lambda: allocator)
+    monkeypatch.setattr(on_jax, "_gpus", lambda: [card])
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    on_jax.JaxRunner(0.25, 1)
+    assert float(os.environ["XLA_CLIENT_MEM_FRACTION"]) == 3.5 / 16
+    allocator["bytes_limit"] = 12 * GIB
+    with pytest.raises(TuneyardError, match="JAX took the GPU before it could be limited"):
+        on_jax.JaxRunner(0.25, 1)
+    with pytest.raises(TuneyardError, match=r"1 of the 2 GPUs.*GPU=1.*pip install '\.\[gpu\]'"):
+        on_jax.JaxRunner(2, 1)
 
 
 @pytest.mark.slow

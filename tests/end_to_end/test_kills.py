@@ -25,11 +25,13 @@ SCHEDULES = {
 EVERY = 2
 """Epochs between checkpoints, and so the most that one kill may cost."""
 
+BACKENDS = ("jax", "tensorflow")
+
 if os.environ.get("TUNEYARD_KILLS") == "long":
-    CASES = [("walk", name, 12) for name in SCHEDULES]
-    CASES += [("counted_keras", name, 6) for name in SCHEDULES]
+    CASES = [(None, name, 12) for name in SCHEDULES]
+    CASES += [(backend, name, 6) for backend in BACKENDS for name in SCHEDULES]
 else:
-    CASES = [("walk", "tpe", 4), ("counted_keras", "asha", 1)]
+    CASES = [(None, "tpe", 4), ("jax", "asha", 1), ("tensorflow", "grid", 1)]
 
 
 def commits(folder):
@@ -72,10 +74,13 @@ def kill(arguments, after_commits, delay, number):
     return code != 0
 
 
-@pytest.mark.parametrize(("space", "schedule", "kills"), CASES)
-def test_killed_search_equals_unbroken_search(space, schedule, kills, shop_files, tmp_path):
+@pytest.mark.parametrize(("backend", "schedule", "kills"), CASES)
+def test_killed_search_equals_unbroken_search(backend, schedule, kills, shop_files, tmp_path):
+    space = "counted_keras" if backend else "walk"
     flags = SCHEDULES[schedule] | {"concurrency": 1, "checkpoint_freq": EVERY, "stop": 18}
-    flags |= {"pause": 0.03} | ({} if space == "walk" else shop_files | {"target": "rent"})
+    flags |= {"pause": 0.03} | (
+        shop_files | {"target": "rent", "backend": backend} if backend else {}
+    )
     start = [SPACES / f"{space}.py", *as_flags(flags)]
     tuneyard_run(*start, "--log", tmp_path / "whole.log", "--output", "whole")
 

@@ -1,5 +1,6 @@
 """Folders that format 1 wrote. They must open in every later release, so never rewrite them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -30,7 +31,10 @@ def test_folder_opens(name, state):
 def test_folder_resumes_from_its_checkpoints(name, ray_cluster, capsys):
     before = status(copy(name))["trials"]
     tuneyard.search(resume=name, stop=8)
-    assert "damaged" not in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "damaged" not in said and ("Backend: tensorflow" in said) == (name == "table")
+    stored = json.loads(Path(name, "spec.json").read_text())
+    assert stored["format"] == 1 and "backend" not in stored
     for old, new in zip(before, status(name)["trials"], strict=True):
         assert (new["state"], len(new["history"])) == ("finished", 8)
         assert new["history"][: len(old["history"])] == old["history"]

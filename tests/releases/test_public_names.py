@@ -12,10 +12,10 @@ InputError KerasModel KerasTrainable SearchFailed SearchSpace TransformerModel T
 TuneyardError load search
 """
 SEARCH_FLAGS = """
-address checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data dataset_name
-dataset_size date_order decimal distributed drop dry_run encoding epoch_timeout features
-first_sequence gpu grace_period hub keep keep_alive label labels max_length metric mlflow mode
-model_name_or_path na_values num_nodes output patience per_device_eval_batch_size precision
+address backend checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data
+dataset_name dataset_size date_order decimal distributed drop dry_run encoding epoch_timeout
+features first_sequence gpu grace_period hub keep keep_alive label labels max_length metric mlflow
+mode model_name_or_path na_values num_nodes output patience per_device_eval_batch_size precision
 preprocessor push ragged reduction_factor restore resume sampler schedule second_sequence seed
 sep sheet split stop strict_resources subset_name target task test time_budget trials
 trust_remote_code val val_first_sequence val_label val_second_sequence

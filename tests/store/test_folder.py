@@ -27,8 +27,8 @@ def test_second_holder_is_refused(tmp_path):
 
 def test_newer_format_is_refused(tmp_path):
     folder = make_folder(tmp_path / "search")
-    (folder.path / "spec.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(InputError, match="format 2.*Upgrade"):
+    (folder.path / "spec.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(InputError, match="format 3.*Upgrade"):
         folder.read_spec()
 
 

@@ -19,7 +19,7 @@ from tuneyard.store.folder import SearchFolder
 from tuneyard.store.state import Trial
 
 _MOST_ERRORS = 5
-_FRAMEWORKS = {"keras": ("tensorflow", "keras"), "transformer": ("torch", "transformers")}
+_FRAMEWORKS = {"keras": ("tensorflow", "jax", "keras"), "transformer": ("torch", "transformers")}
 
 
 def write_report(folder: SearchFolder) -> Place:

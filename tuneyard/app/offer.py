@@ -26,6 +26,7 @@ class _Unread(tune.Trainable):
     """Stands for the Trainable of a user's file, which is imported by Check and Start only."""
 
     _spans_nodes = True
+    _format1_backend = "tensorflow"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Offer:
         from tuneyard.trainables.transformer import TaggerTrainable
 
         return issubclass(self.trainable, TaggerTrainable)
+
+    @property
+    def has_backends(self) -> bool:
+        return bool(getattr(self.trainable, "_format1_backend", None))
 
     @property
     def suited(self) -> tuple[str, ...]:

@@ -50,7 +50,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     uri = tracking_uri(run.get("mlflow"))
     search = _schedule(preset.search, given.search, params)
     wanted = search.get("backend", "auto")
-    backends, gpu_backends = (_backends(found, wanted, gpu) for gpu in (False, True))
+    backends, gpu_backends = (find_backends(found, wanted, gpu) for gpu in (False, True))
     if backends:
         search |= {"backend": backends[0], "format": FORMAT}
     start = find_start(search["restore"], code) if search.get("restore") else None
@@ -88,7 +88,8 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     return replace(plan, gpu_backends=gpu_backends)
 
 
-def _backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
+def find_backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
+    """What `--backend wanted` may mean, best first. Empty if the model has no choice."""
     if not is_built_in(found.trainable):
         return []
     return found.trainable._backends(wanted, found.space.model, imported_modules(found.file), gpu)

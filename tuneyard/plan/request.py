@@ -44,7 +44,6 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     homes = dict.fromkeys(params, request.params)
     homes |= {name: given for model, given in groups for name in model.model_fields}
     homes |= {"epochs": request.search}
-    has_backends = built_in and trainable._format1_backend
     if "backend" in params:  # A space from before the flag may have a hyperparameter of its name.
         homes["backend"] = request.params
 
@@ -67,7 +66,7 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     for model, given in groups:
         given.update(checked(model, given).model_dump(include=set(given)))
     _check_spannable(request.run, trainable)
-    if "backend" in request.search and not has_backends:
+    if "backend" in request.search and not getattr(trainable, "_format1_backend", None):
         raise InputError(
             f"--backend chooses what runs a Keras model, and {trainable.__name__} trains none. "
             "Leave it out."

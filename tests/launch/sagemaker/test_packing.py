@@ -42,16 +42,24 @@ def test_installed_tuneyard_makes_the_wheel_that_the_clone_does(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "framework", "other"),
-    [("keras", "tensorflow", "torch"), ("transformer", "torch", "tensorflow")],
+    ("kind", "backend", "framework", "other"),
+    [("keras", "tensorflow", "tensorflow", "torch"), ("transformer", None, "torch", "tensorflow")],
 )
-def test_job_gets_these_versions_and_keeps_its_images_framework(kind, framework, other):
-    libraries = needed_libraries(kind, None, own_image=False)
+def test_job_gets_these_versions_and_keeps_its_images_framework(kind, backend, framework, other):
+    libraries = needed_libraries(kind, None, False, backend)
     lines = libraries.requirements
     assert libraries.framework == framework
     assert f"ray[default,tune]=={metadata.version('ray')}" in lines
     assert [line for line in lines if "==" not in line][0].startswith(framework)
-    assert not any(line.startswith(other) for line in lines)
+    assert not any(line.startswith((other, "jax")) for line in lines)
+
+
+@pytest.mark.parametrize(("gpus", "jax"), [(0, "jax"), (0.5, "jax[cuda13]")])
+def test_jax_job_runs_in_torchs_image_without_tensorflow(gpus, jax):
+    libraries = needed_libraries("keras", None, False, "jax", gpus)
+    names = {line.partition("==")[0] for line in libraries.requirements}
+    assert libraries.framework == "torch"
+    assert {jax, "keras"} <= names and not any(name.startswith("tensorflow") for name in names)
 
 
 def test_libraries_that_the_users_files_import_are_installed_too(tmp_path, monkeypatch):

@@ -66,8 +66,10 @@ def test_dry_run_prints_a_request_that_fits_the_service_model(dry_run, tmp_path)
 
 
 def test_dry_run_leaves_data_on_s3_unread_and_picks_the_frameworks_image(dry_run):
-    table = dry_run("table", "--role", "Trainer", "--data", "s3://lab/a.csv", "--target", "y")
-    assert "/tensorflow-training:" in table["AlgorithmSpecification"]["TrainingImage"]
+    table = ["table", "--role", "Trainer", "--data", "s3://lab/a.csv", "--target", "y"]
+    for backend, image in {"auto": "/pytorch:", "tensorflow": "/tensorflow-training:"}.items():
+        request = dry_run(*table, "--backend", backend)
+        assert image in request["AlgorithmSpecification"]["TrainingImage"]
     model = ["--model_name_or_path", "google/bert_uncased_L-2_H-128_A-2", "--num_nodes", 2]
     text = dry_run("text", "--role", "Trainer", "--data", "s3://lab/a.csv", *model)
     assert text["TrainingJobName"].startswith("bert-uncased-L-2-H-128-A-2-")

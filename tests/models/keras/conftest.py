@@ -4,6 +4,7 @@ import pytest
 
 from tuneyard.flags import TableFlags
 from tuneyard.hooks import Workplace
+from tuneyard.models.keras.backend import prefer
 
 TRAIN_ROWS = 803
 
@@ -16,6 +17,24 @@ def _frame(rows, seed):
     size = np.select([amount < 3, amount < 13], ["small", "medium"], "large")
     shops = [f"shop{number}" for number in shop]
     return pd.DataFrame({"a": a, "b": b, "shop": shops, "amount": amount, "size": size})
+
+
+@pytest.fixture(scope="session")
+def keras():
+    """On TensorFlow, unless test_backends.py has started these tests on JAX."""
+    prefer()
+    import keras
+
+    return keras
+
+
+@pytest.fixture(scope="session")
+def tf(keras):
+    if keras.backend.backend() != "tensorflow":
+        pytest.skip("TensorFlow only")
+    import tensorflow
+
+    return tensorflow
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +68,7 @@ def sizes(tmp_path_factory, val_frame):
 
 
 @pytest.fixture(scope="session")
-def new_trainer():
+def new_trainer(keras):
     from tuneyard.models.keras.trainer import KerasTrainer
 
     return lambda data, model=None: KerasTrainer(Workplace(data, model))

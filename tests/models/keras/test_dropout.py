@@ -5,15 +5,18 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("xla", [False, True])
-def test_masks_drop_at_the_rate_and_follow_no_pattern(xla):
-    from tuneyard.models.keras.dropout import VariableDropout
-    from tuneyard.models.keras.framework import keras, tf
+def test_masks_drop_at_the_rate_and_follow_no_pattern(request, keras, xla):
+    from tuneyard.models.keras.layers import VariableDropout
 
     keras.utils.set_random_seed(0)
     layers = [VariableDropout(0.3), VariableDropout(0.3)]
-    ones = tf.ones((256, 128))
-    step = tf.function(lambda: [layer(ones, training=True) for layer in layers], jit_compile=xla)
-    outputs = np.array([step() for _ in range(20)])
+    ones = keras.ops.ones((256, 128))
+
+    def step():
+        return [layer(ones, training=True) for layer in layers]
+
+    run = request.getfixturevalue("tf").function(step, jit_compile=True) if xla else step
+    outputs = np.array([run() for _ in range(20)])
     dropped = outputs == 0
 
     assert outputs.max() == pytest.approx(1 / 0.7)

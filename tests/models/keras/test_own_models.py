@@ -7,20 +7,13 @@ from tuneyard.models.keras.model import KerasModel
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def keras():
-    from tuneyard.models.keras.framework import keras
-
-    return keras
-
-
 def model_of(build):
     return type("Mine", (KerasModel,), {"build": build})
 
 
 def subclassed(self, config):
     """Has state, randomness, a regulariser, and constants drawn from the seed and the config."""
-    from tuneyard.models.keras.framework import keras
+    import keras
 
     class Net(keras.Model):
         def __init__(self, n_inputs, n_outputs):
@@ -38,7 +31,8 @@ def subclassed(self, config):
 
 def with_train_step(self, config):
     """Brings a second optimizer, and noise from Keras's global generator."""
-    from tuneyard.models.keras.framework import keras, tf
+    import keras
+    import tensorflow as tf
 
     class Noisy(keras.Sequential):
         def train_step(self, data):
@@ -57,10 +51,12 @@ def with_train_step(self, config):
 
 @pytest.mark.parametrize("build", [subclassed, with_train_step])
 def test_own_model_learns_repeats_resumes_and_predicts(
-    new_trainer, sizes, history, val_frame, tmp_path, build
+    request, new_trainer, sizes, history, val_frame, tmp_path, build
 ):
     from tuneyard.models.keras.predictor import KerasPredictor
 
+    if build is with_train_step:
+        request.getfixturevalue("tf")
     model, config = model_of(build), {"lr": 0.02}
     used = new_trainer(sizes, model)
     history(used, {"lr": 0.001}, seed=7, epochs=1)
@@ -104,6 +100,51 @@ def test_own_loss_trains_with_the_trials_optimizer_and_val_loss_stays_plain(
     plain = history(new_trainer(amounts), config)[-1]
     assert own["loss"] == pytest.approx(plain["loss"] + 1000, abs=0.01)
     assert own["val_loss"] == pytest.approx(plain["val_loss"], rel=1e-4)
+
+
+def test_regularisers_and_added_losses_count_in_the_loss(keras, new_trainer, amounts, history):
+    class Penalty(keras.Layer):
+        def call(self, x):
+            self.add_loss(keras.ops.sum(x * 0) + 100)
+            return x
+
+    def build(self, config):
+        out = keras.layers.Dense(1, bias_regularizer=lambda bias: keras.ops.sum(bias * 0) + 1000)
+        return keras.Sequential([Penalty(), out])
+
+    assert 1100 < history(new_trainer(amounts, model_of(build)), {}, epochs=1)[0]["loss"] < 1110
+
+
+def test_batch_statistics_never_see_padding(keras, new_trainer, amounts, history):
+    from tuneyard.data.table.arrays import TableData
+    from tuneyard.models.keras.trainer import shuffled_batches
+
+    def build(self, config):
+        norm = keras.layers.BatchNormalization(momentum=0.0)
+        return keras.Sequential([norm, keras.layers.Dense(1)])
+
+    trainer = new_trainer(amounts, model_of(build))
+    history(trainer, {"batch_size": 400}, epochs=1)
+    numbers = TableData(amounts).train.numbers("standard")
+    last = shuffled_batches(len(numbers), 400, 0, 1)[-1, : len(numbers) % 400]
+    np.testing.assert_allclose(trainer.snapshot()[2], numbers[last].mean(axis=0), atol=1e-6)
+
+
+def test_jax_names_the_backend_for_a_model_that_needs_tensorflow(keras, new_trainer, amounts):
+    if keras.backend.backend() != "jax":
+        pytest.skip("JAX only")
+    stepping = type("Stepping", (keras.Sequential,), {"train_step": lambda self, data: {}})
+
+    class Unseeded(keras.Layer):
+        def call(self, x, training=False):
+            return x + keras.random.normal(x.shape) if training else x
+
+    for error, build in {
+        InputError: lambda self, config: stepping([keras.layers.Dense(1)]),
+        ValueError: lambda self, config: keras.Sequential([Unseeded(), keras.layers.Dense(1)]),
+    }.items():
+        with pytest.raises(error, match="--backend tensorflow"):
+            new_trainer(amounts, model_of(build)).start({}, 0, 1)
 
 
 def test_own_optimizer_is_used(keras, new_trainer, amounts, history):

@@ -22,9 +22,7 @@ def test_predictions_reproduce_the_epochs_score(
 
 
 @pytest.fixture(scope="module")
-def exported(new_trainer, sizes, history, tmp_path_factory):
-    from tuneyard.models.keras.framework import keras
-
+def exported(keras, new_trainer, sizes, history, tmp_path_factory):
     class NotImportable(keras.optimizers.Adam):
         pass
 
@@ -34,21 +32,24 @@ def exported(new_trainer, sizes, history, tmp_path_factory):
     return folder, scores
 
 
-def test_new_process_predicts_the_same_and_prints_nothing_else(exported, val_frame, tmp_path):
+def test_process_without_the_backend_predicts_the_same_and_prints_nothing_else(
+    keras, exported, val_frame, tmp_path
+):
     folder, scores = exported
     val_frame.to_csv(tmp_path / "val.csv", index=False)
     code = """
 import pathlib, sys
+sys.modules[sys.argv[2]] = None
 from tuneyard.flags import ReadFlags
-from tuneyard.models.keras.predictor import KerasPredictor
-predictor = KerasPredictor(pathlib.Path(sys.argv[1]))
+from tuneyard.models.exported import open_export
+predictor = open_export(pathlib.Path(sys.argv[1]))
 [frame] = predictor.read(pathlib.Path("val.csv"), ReadFlags())
 print((predictor.predict(frame)["prediction"] == frame["size"]).mean())
 """
-    env = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
-    run = subprocess.run(
-        [sys.executable, "-c", code, folder], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
+    (folder / "tuneyard.json").write_text('{"format": 2, "kind": "keras", "model": null}')
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "KERAS_"))}
+    command = [sys.executable, "-c", code, folder, keras.backend.backend()]
+    run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (run.stdout, run.stderr) == (f"{scores['val_accuracy']}\n", "")
 
 

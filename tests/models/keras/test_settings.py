@@ -50,7 +50,7 @@ def test_a_config_gains_defaults_and_keeps_its_own_names():
 
 def test_what_the_command_line_imports_loads_no_framework():
     code = (
-        "import sys; from tuneyard.models.keras import model, quiet, settings; "
-        "quiet.quiet_tensorflow(); sys.exit(bool({'keras', 'tensorflow'} & set(sys.modules)))"
+        "import sys; from tuneyard.models.keras import backend, files, model, settings; "
+        "backend.prefer(); sys.exit(bool({'jax', 'keras', 'tensorflow'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

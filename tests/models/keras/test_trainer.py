@@ -34,17 +34,18 @@ CHANGES = [
     ("table", "batch_size", "xla"),
     [("amounts", XLA, True), ("amounts", 5000, False), ("sizes", XLA, True), ("sizes", 99, False)],
 )
-def test_compiled_epoch_matches_train_on_batch(request, new_trainer, table, batch_size, xla):
+def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, table, batch_size, xla):
     from tuneyard.data.table.arrays import TableData
-    from tuneyard.models.keras.epoch import shuffled, suits_xla
-    from tuneyard.models.keras.framework import keras, tf
     from tuneyard.models.keras.network import built_in_network, named_inputs
+    from tuneyard.models.keras.trainer import shuffled_batches
 
     class DenseAdam(keras.optimizers.Adam):
         """Stock Adam treats an embedding's sparse gradient differently from the same one dense."""
 
         def update_step(self, gradient, variable, learning_rate):
-            super().update_step(tf.convert_to_tensor(gradient), variable, learning_rate)
+            if keras.backend.backend() == "tensorflow":
+                gradient = request.getfixturevalue("tf").convert_to_tensor(gradient)
+            super().update_step(gradient, variable, learning_rate)
 
     folder = request.getfixturevalue(table)
     data, trainer = TableData(folder), new_trainer(folder)
@@ -56,8 +57,11 @@ def test_compiled_epoch_matches_train_on_batch(request, new_trainer, table, batc
     loss, metrics = (logits_loss, ["accuracy"]) if table == "sizes" else ("mse", None)
     plain.compile(DenseAdam(config["lr"], weight_decay=0.1), loss, metrics=metrics)
     inputs = named_inputs(data.train.numbers("standard"), data.train.categories)
-    order = shuffled(len(data.train.targets), 3, 1)
-    assert len(order) % batch_size and suits_xla(network.n_weights, len(order) // batch_size) == xla
+    n_rows = len(data.train.targets)
+    order = shuffled_batches(n_rows, batch_size, 3, 1).ravel()[:n_rows]
+    assert n_rows % batch_size and sorted(order) == list(range(n_rows))
+    on_xla = xla or keras.backend.backend() == "jax"
+    assert trainer._runner.uses_xla(trainer._epoch.step, n_rows // batch_size) == on_xla
 
     means = Counter()
     for start in range(0, len(order), batch_size):
@@ -100,21 +104,27 @@ def test_one_trace_serves_other_seeds_rates_and_batch_sizes(new_trainer, amounts
     assert trainer._epoch is first
 
 
-def test_full_cache_frees_its_traces_and_xla_executables(
-    new_trainer, amounts, history, monkeypatch
-):
-    from tuneyard.models.keras import cache
-
-    monkeypatch.setattr(cache, "MAX_PROGRAMS", 1)
+def test_full_cache_frees_its_epochs(new_trainer, amounts, history, monkeypatch):
+    monkeypatch.setattr("tuneyard.models.keras.trainer.MAX_PROGRAMS", 1)
     trainer = new_trainer(amounts)
     history(trainer, {"layers": [3], "batch_size": XLA})
-    graph = weakref.ref(trainer._epoch._run.graph)
-    dropped, drop = [], cache._drop_xla_executables
-    monkeypatch.setattr(cache, "_drop_xla_executables", lambda: dropped.append(drop()))
-    history(trainer, {"layers": []})
+    run = trainer._epoch._run
+    kept = [weakref.ref(each) for each in (getattr(run, "graph", run), trainer._epoch.step)]
+    del run
+    trainer.start({"layers": []}, 0, 1)
     gc.collect()
-    assert graph() is None
-    assert dropped == [True]
+    assert [each() for each in kept] == [None, None]
+
+
+def test_tensorflow_frees_its_xla_executables(tf, new_trainer, amounts, history):
+    from tuneyard.models.keras.on_tensorflow import _drop_xla_executables
+
+    trainer = new_trainer(amounts)
+    history(trainer, {"layers": [], "batch_size": XLA}, epochs=1)
+    assert _drop_xla_executables()
+    trainer.train_epoch(2)
+    trainer._runner.free()
+    assert not _drop_xla_executables()
 
 
 def test_loaded_trial_continues_exactly(new_trainer, used_trainer, sizes, history, tmp_path):
@@ -161,26 +171,27 @@ def test_diverged_trial_scores_nan_and_the_next_is_sound(new_trainer, amounts, h
     assert math.isfinite(history(trainer, config)[-1]["val_loss"])
 
 
-def test_every_optimizer_name_is_one_of_keras():
-    from tuneyard.models.keras.framework import keras
+def test_every_optimizer_learns_with_weight_decay(new_trainer, amounts, history):
+    trainer = new_trainer(amounts)
+    for name in OPTIMIZERS:
+        config = {"layers": [], "optimizer": name, "lr": 0.01, "weight_decay": 0.01}
+        first, second = history(trainer, config)
+        assert second["val_loss"] < first["val_loss"], name
 
-    assert all(issubclass(getattr(keras.optimizers, name), keras.Optimizer) for name in OPTIMIZERS)
 
-
-def test_optimizer_class_trains_like_its_name(used_trainer, history):
-    from tuneyard.models.keras.framework import keras
-
+def test_optimizer_class_trains_like_its_name(keras, used_trainer, history):
     by_class = history(used_trainer, BASE | {"optimizer": keras.optimizers.Adam})
     assert by_class == history(used_trainer, BASE)
 
 
-def test_prepared_rows_are_shared_with_their_file_not_copied(amounts, tmp_path):
+def test_prepared_rows_are_shared_with_their_file_not_copied(keras, amounts, tmp_path):
     from tuneyard.data.table.arrays import TableData
-    from tuneyard.models.keras.framework import as_tensor, tf
+    from tuneyard.engine.cluster import this_machine
+    from tuneyard.models.keras.backend import runner_class
 
-    if tf.config.list_logical_devices("GPU"):
+    if this_machine().gpus:
         pytest.skip("Rows are copied to the GPU.")
     shutil.copytree(amounts, tmp_path / "data")
-    tensor = as_tensor(TableData(tmp_path / "data").train.numbers("standard"))
+    tensor = runner_class()(0, 1).resident(TableData(tmp_path / "data").train.numbers("standard"))
     np.load(tmp_path / "data" / "train-standard.npy", mmap_mode="r+")[0, 0] = 42
-    assert tensor.numpy()[0, 0] == 42
+    assert np.asarray(tensor)[0, 0] == 42

@@ -140,7 +140,7 @@ def schedule(form: Form, offer: Offer) -> None:
 
     cells = [*st.columns(3)]
     explanation = st.container()
-    cells += [*st.columns(4)]
+    cells += [*st.columns(4 + offer.has_backends)]
     with cells[0]:
         chosen = form.choose("schedule", "Schedule", list(_SCHEDULES), usual("schedule", "Auto"))
     schedule = chosen or preset.get("schedule", "")
@@ -158,6 +158,9 @@ def schedule(form: Form, offer: Offer) -> None:
         form.text("metric", "Rank by", usual("metric", "Auto"))
     with cells[6]:
         form.text("seed", "Seed", usual("seed", 0))
+    if offer.has_backends:
+        with cells[7]:
+            form.choose("backend", "Keras backend", ["jax", "tensorflow"], usual("backend", "Auto"))
     if schedule in _SCHEDULES:
         with explanation:
             note(_SCHEDULES[schedule])

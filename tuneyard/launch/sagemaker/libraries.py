@@ -1,8 +1,6 @@
 """What a job installs: this machine's versions of all but the framework in its image."""
 
-import ast
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -12,15 +10,14 @@ from packaging.utils import canonicalize_name
 
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.wheel import project
-from tuneyard.usercode import source_files
+from tuneyard.usercode import imported_modules
 
 _FRAMEWORK_OF = {
-    "keras": "tensorflow",
+    "jax": "jax",
     "tensorflow": "tensorflow",
     "torch": "torch",
     "transformers": "torch",
 }
-_FRAMEWORK_OF_KIND = {"keras": "tensorflow", "transformer": "torch"}
 _OPTIONAL_FOR_TEXT = ("sentencepiece", "tiktoken", "modelscope-hub")
 
 
@@ -33,16 +30,23 @@ class Libraries:
     """Those of the requirements that only the user's own code needs."""
 
 
-def needed_libraries(kind: str, space_file: Path | None, own_image: bool) -> Libraries:
-    imported = _imports(space_file) if space_file else set()
-    used = {_FRAMEWORK_OF[name] for name in imported & _FRAMEWORK_OF.keys()}
-    framework = _FRAMEWORK_OF_KIND.get(kind, "tensorflow" if used == {"tensorflow"} else "torch")
-    # torch brings CUDA libraries that would overwrite TensorFlow's, and either is a large download.
-    unused = {"tensorflow", "torch"} - used - {_FRAMEWORK_OF_KIND.get(kind)}
-    unused |= {"keras"} if "tensorflow" in unused else set()
+def needed_libraries(
+    kind: str, space_file: Path | None, own_image: bool, backend: str | None = None, gpus: float = 0
+) -> Libraries:
+    imported = imported_modules(space_file) - sys.stdlib_module_names
+    framework_of = _FRAMEWORK_OF | {"keras": backend or "tensorflow"}
+    used = {framework_of[name] for name in imported & framework_of.keys()}
+    trains = {backend or "torch"} if kind != "plain" else set()
+    # JAX runs in torch's image, whose CUDA it shares.
+    framework = "tensorflow" if (trains or used) == {"tensorflow"} else "torch"
+    # torch brings CUDA libraries that would overwrite TensorFlow's, and each is a large download.
+    unused = {"jax", "tensorflow", "torch"} - used - trains
+    unused |= {"keras"} if {"jax", "tensorflow"} <= unused else set()
     ours: dict[str, Requirement] = {
         canonicalize_name(one.name): one for one in map(Requirement, project()[1])
     }
+    if backend == "jax" and gpus:
+        ours["jax"].extras.add("cuda13")
     # A pin would replace the image's own build of the framework, which matches its CUDA.
     lines = [
         str(one) if name == framework else _pinned(one) or str(one)
@@ -80,17 +84,3 @@ def _is_from_an_index(name: str) -> bool:
     found = metadata.distribution(name)
     by_conda = (found.read_text("INSTALLER") or "").strip() == "conda"
     return by_conda or found.read_text("direct_url.json") is None
-
-
-def _imports(space_file: Path) -> set[str]:
-    """The top-level modules that the user's files import, other than each other."""
-    sources, names = source_files(space_file), set()
-    for source in sources:
-        with suppress(SyntaxError):  # In a file that is imported late, or never.
-            for node in ast.walk(ast.parse(source.read_bytes())):
-                if isinstance(node, ast.Import):
-                    names |= {alias.name for alias in node.names}
-                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                    names.add(node.module)
-    own = {Path(source.relative_to(space_file.parent).parts[0]).stem for source in sources}
-    return {name.partition(".")[0] for name in names} - own - sys.stdlib_module_names

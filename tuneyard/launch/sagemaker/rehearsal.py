@@ -14,7 +14,7 @@ from tuneyard.launch.sagemaker.request import build_request
 from tuneyard.launch.sagemaker.submitting import prepare
 from tuneyard.plan import hyperparameters
 from tuneyard.plan.catalog import FoundSpace
-from tuneyard.plan.new import plan_new
+from tuneyard.plan.new import find_backends, plan_new
 from tuneyard.plan.request import sort_flags
 from tuneyard.s3 import S3Path
 from tuneyard.store.folder import SearchFolder
@@ -39,9 +39,10 @@ def rehearse(
     given = sort_flags(found.space.flags | flags, found.trainable, params)
     if "s3://" in str([given.data, given.search.get("restore")]).lower():
         terminal.warn("A dry run reads nothing from S3, so the data and the plan are not checked.")
-        framework = needed_libraries(found.code.kind, found.file, bool(job.image)).framework
+        backends = find_backends(found, given.search.get("backend", "auto"), gpu=False)
+        libraries = needed_libraries(found.code.kind, found.file, bool(job.image), *backends[:1])
         count = settings.instance_count(job, given.run.get("num_nodes"))
-        request = build_request(record, Layout(output), arn, count, framework)
+        request = build_request(record, Layout(output), arn, count, libraries.framework)
     else:
         plan = replace(plan_new(found, flags, scratch), folder=_Unseen(output))
         request = prepare(plan, record, arn, scratch, terminal).request

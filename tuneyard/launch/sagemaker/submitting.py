@@ -76,7 +76,9 @@ def prepare(
         raise InputError(f"With --instance_type {job.instance_type}: {error}") from None
     if spec.code.kind == "transformer" and not spec.restore:
         uploads.check_public(spec.data)
-    libraries = needed_libraries(spec.code.kind, plan.space_file, own_image=bool(job.image))
+    libraries = needed_libraries(
+        spec.code.kind, plan.space_file, bool(job.image), spec.chosen_backend, allotment.gpus
+    )
     request = build_request(record, layout, role_arn, count, libraries.framework)
     inputs = uploads.local_inputs(spec.data, layout.inputs)
 

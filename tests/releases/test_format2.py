@@ -1,0 +1,50 @@
+"""A JAX search as format 2 wrote it: exported, then killed while it was being extended.
+
+It must open in every later release, so never rewrite it.
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support.running import status, tuneyard_run
+
+FOLDERS = Path(__file__).with_name("format2")
+EXPECTED = json.loads((FOLDERS / "expected.json").read_text())
+
+
+@pytest.fixture
+def folder():
+    return shutil.copytree(FOLDERS / "table", Path("table"))
+
+
+def test_folder_opens(folder):
+    found = status(folder)
+    assert (found["state"], len(found["trials"])) == ("interrupted", 2)
+    assert found["best"]["metrics"]["val_loss"] > 0
+
+
+@pytest.mark.slow
+def test_it_predicts_as_it_did_and_resumes_where_tensorflow_is_not_installed(folder, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "import sys; sys.modules['tensorflow'] = None"
+    )
+    env = {name: value for name, value in os.environ.items() if name != "KERAS_BACKEND"}
+    env["PYTHONPATH"] = os.pathsep.join([str(tmp_path / "site"), env.get("PYTHONPATH", "")])
+
+    tuneyard_run("predict", folder, "--data", "sample:weather", "--output", "out.csv", env=env)
+    predicted = pd.read_csv("out.csv")["prediction_temp"][::2000]
+    assert list(predicted) == pytest.approx(EXPECTED["prediction_temp"], rel=1e-4)
+
+    before = status(folder)["trials"]
+    said = tuneyard_run("--resume", folder, env=env).stdout
+    assert "Backend: jax" in said and "damaged" not in said
+    after = status(folder)
+    assert after["state"] == "finished"
+    for old, new, unbroken in zip(before, after["trials"], EXPECTED["val_loss"], strict=True):
+        assert new["history"][: len(old["history"])] == old["history"]
+        assert [row["val_loss"] for row in new["history"]] == pytest.approx(unbroken, rel=1e-3)
