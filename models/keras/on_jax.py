@@ -109,9 +109,8 @@ def _check_traces(step: Step) -> None:
         raise InputError(f"This model's own train_step needs TensorFlow. {_USE_TENSORFLOW}")
     encoder = step.encoder
     inputs = {name: np.zeros((2, x.shape[1]), x.dtype) for name, x in table_inputs(encoder).items()}
-    targets = np.zeros((2, encoder.n_outputs), "float32")
-    if encoder.task == "classification":
-        targets = np.zeros(2, "int32")
+    classes = encoder.task == "classification"
+    targets = np.zeros(2, "int32") if classes else np.zeros((2, encoder.n_outputs), "float32")
     state = [variable.value for variable in step.variables]
     with _suggesting_tensorflow():
         jax.eval_shape(partial(_learn, step), state, inputs, targets, np.full(2, 0.5, "float32"))
@@ -146,12 +145,12 @@ def _epoch(
 ) -> tuple[State, Any]:
     def batch(state: State, part: tuple[jax.Array, jax.Array]) -> tuple[State, Any]:
         rows, real = part
-        taken = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), (inputs, targets))
+        x, y = jax.tree.map(lambda column: column[rows], (inputs, targets))
         if mesh:
             # XLA splits the step to match, so statistics and gradients are the whole batch's.
-            taken = jax.lax.with_sharding_constraint(taken, _sharding(mesh, "rows"))
-        state, loss, outputs = _learn(step, state, *taken, real / real.sum())
-        return state, step.totals(loss, outputs, taken[1], real)
+            x, y = jax.lax.with_sharding_constraint((x, y), _sharding(mesh, "rows"))
+        state, loss, outputs = _learn(step, state, x, y, real / real.sum())
+        return state, step.totals(loss, outputs, y, real)
 
     real = jnp.arange(batches.size).reshape(batches.shape) < len(targets)
     # A step that cannot take padding gets its short last batch after the scan.

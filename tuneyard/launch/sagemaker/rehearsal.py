@@ -40,7 +40,8 @@ def rehearse(
     if "s3://" in str([given.data, given.search.get("restore")]).lower():
         terminal.warn("A dry run reads nothing from S3, so the data and the plan are not checked.")
         backends = find_backends(found, given.search.get("backend", "auto"), gpu=False)
-        libraries = needed_libraries(found.code.kind, found.file, bool(job.image), *backends[:1])
+        backend = backends[0] if backends else None
+        libraries = needed_libraries(found.code.kind, found.file, bool(job.image), backend)
         count = settings.instance_count(job, given.run.get("num_nodes"))
         request = build_request(record, Layout(output), arn, count, libraries.framework)
     else:
