@@ -35,9 +35,9 @@ def gpu_problem(gpus: float) -> str | None:
         except RuntimeError as error:
             reason = f"cannot run on this GPU ({first_line(error)})"
     return (
-        f"torch {torch.__version__} {reason}. Install a CUDA build that suits the card and its "
-        "driver: `pip install --force-reinstall torch` gives one on Linux. Its libraries conflict "
-        "with those of tensorflow[and-cuda], so keep one GPU framework per environment. "
+        f"torch {torch.__version__} {reason}. Install a CUDA build with `make install GPU=1` in "
+        "Tuneyard's folder, or with `pip install --force-reinstall torch`. Its libraries conflict "
+        "with those of tensorflow[and-cuda], which needs an environment of its own. "
         "To train on the CPU, pass --gpu 0."
     )
 

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support.running import status
+from support.running import status, tuneyard_run
 
 import tuneyard
+from tuneyard.cli.main import run
 from tuneyard.data.reading import read_table
 from tuneyard.flags import ReadFlags
 
 FOLDERS = Path(__file__).with_name("format1")
+EVERY = slice(None, None, 2000)
 
 
 def copy(name):
@@ -42,8 +44,55 @@ def test_folder_resumes_from_its_checkpoints(name, ray_cluster, capsys):
 
 @pytest.mark.slow
 def test_exported_table_model_predicts_as_it_did():
-    rows = read_table("sample:weather", ReadFlags()).frame[::2000]
+    rows = read_table("sample:weather", ReadFlags()).frame[EVERY]
     predicted = tuneyard.load(FOLDERS / "table").predict(rows)
     expected = pd.read_csv(FOLDERS / "table-predictions.csv")
     for column in expected:
         assert list(predicted[column]) == pytest.approx(list(expected[column]), rel=1e-4, abs=1e-6)
+
+
+@pytest.fixture(params=["text", "own_keras"])
+def half_done(request, tmp_path):
+    """A search that was exported, and then killed while it was being extended."""
+    spec = copy(request.param) / "spec.json"
+    spec.write_text(spec.read_text().replace("/home/user/inputs", str(FOLDERS / "inputs")))
+    return spec.parent
+
+
+@pytest.mark.slow
+def test_half_done_search_predicts_as_it_did_and_ends_as_it_would_have(half_done):
+    expected = pd.read_csv(FOLDERS / f"{half_done}-predictions.csv")
+    text = half_done.name == "text"
+    data, rows = (FOLDERS / "inputs/reviews.csv", slice(8)) if text else ("sample:weather", EVERY)
+    tuneyard_run("predict", half_done, "--data", data, "--output", "out.csv")
+    predicted = pd.read_csv("out.csv")[rows].reset_index()[expected.columns]
+    pd.testing.assert_frame_equal(predicted, expected, rtol=1e-4)
+
+    assert status(half_done)["state"] == "interrupted"
+    assert "damaged" not in tuneyard_run("--resume", half_done).stdout
+    losses = json.loads((FOLDERS / "resumed-losses.json").read_text())[half_done.name]
+    for trial, unbroken in zip(status(half_done)["trials"], losses, strict=True):
+        assert [row["val_loss"] for row in trial["history"]] == pytest.approx(unbroken, rel=1e-3)
+
+
+RECORDED = {
+    "grid": {
+        "schedule": "grid",
+        "lr": [0.003, 0.03, 0.1, 0.3],
+        "stop": 6,
+        "patience": 2,
+        "seed": 1,
+    },
+    "asha_tpe": {"sampler": "tpe", "trials": 14, "seed": 2},
+    "confirm": {"trials": 6, "seed": 3},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECORDED)
+def test_seeded_search_gives_the_history_that_it_gave(name, ray_cluster):
+    tuneyard.search(FOLDERS / "plain/code/walk.py", **RECORDED[name], concurrency=1, output="s")
+    if name == "confirm":
+        assert run(["confirm", "s", "--top", "2", "--seeds", "3"]) == 0
+    recorded = json.loads((FOLDERS / f"histories/{name}.json").read_text())
+    assert {key: status("s")[key] for key in recorded} == recorded
