@@ -23,7 +23,7 @@ from side_by_side import HERE, TUNEYARD, empty_caches, on_loopback
 from transformers import AutoModel, AutoTokenizer
 from workloads import public
 
-from tuneyard.flags import TextFlags
+from tuneyard.core.flags import TextFlags
 from tuneyard.store.folder import SearchFolder
 
 

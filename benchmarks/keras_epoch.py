@@ -18,11 +18,11 @@ import psutil
 from threadpoolctl import threadpool_limits
 from workloads import TRAIN_ROWS, write_table
 
-from tuneyard.data.table.arrays import TableData
+from tuneyard.core.family import WorkerContext
+from tuneyard.core.flags import TableFlags
+from tuneyard.data.table.encoder import TableData
 from tuneyard.data.table.prepare import prepare_table
 from tuneyard.errors import TuneyardError
-from tuneyard.flags import TableFlags
-from tuneyard.hooks import Workplace
 from tuneyard.models.keras import backend
 from tuneyard.models.keras.settings import complete
 
@@ -135,7 +135,7 @@ def measure(parts, name, gpus):
     with tempfile.TemporaryDirectory() as folder:
         prepared = prepare(Path(folder))
         for part in parts:
-            part(KerasTrainer(Workplace(prepared, gpus=gpus)), TableData(prepared))
+            part(KerasTrainer(WorkerContext(prepared, gpus=gpus)), TableData(prepared))
 
 
 def main():

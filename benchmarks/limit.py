@@ -17,9 +17,9 @@ from searches import run_search
 from side_by_side import KERAS_GRID
 from workloads import TRAIN_ROWS, write_table
 
+from tuneyard.core.family import WorkerContext
+from tuneyard.core.flags import TableFlags
 from tuneyard.data.table.prepare import prepare_table
-from tuneyard.flags import TableFlags
-from tuneyard.hooks import Workplace
 from tuneyard.models.keras import backend
 
 
@@ -32,7 +32,7 @@ def bare_seconds(state):
     total = 0.0
     with tempfile.TemporaryDirectory() as folder:
         prepare_table(TableFlags(**state.spec.data), state.spec.seed, Path(folder))
-        trainer = KerasTrainer(Workplace(Path(folder), threads=1))
+        trainer = KerasTrainer(WorkerContext(Path(folder), threads=1))
         for trial in state.trials.values():
             trainer.start(trial.config, trial.seed, state.spec.stop)
             paces = []

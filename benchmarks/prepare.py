@@ -17,8 +17,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from tuneyard.core.flags import TableFlags
 from tuneyard.data.table.prepare import prepare_table
-from tuneyard.flags import TableFlags
 
 
 def generate(path: Path, rows: int) -> None:

@@ -23,8 +23,8 @@ from searches import TUNE_MAIN
 from support.browser import browser
 from support.simulation import make_folder, simulate
 
-from tuneyard.engine.messages import Ticket
-from tuneyard.params import Choice, Range
+from tuneyard.core.domains import Choice, Range
+from tuneyard.engine.job import TrialTask
 
 PARAMS = {
     "layers": Choice(values=[[width] * depth for depth in (1, 2, 4) for width in (64, 256)]),
@@ -47,7 +47,7 @@ print(time.perf_counter() - began)
 """
 
 
-def loss(ticket: Ticket, epoch: int) -> float | None:
+def loss(ticket: TrialTask, epoch: int) -> float | None:
     config, noise = ticket.config, random.Random(f"{ticket.seed}/{epoch}").gauss(0, 0.004)
     if config["lr"] > 0.3:
         return None if epoch > 2 else 1e6 * config["lr"]

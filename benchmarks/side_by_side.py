@@ -17,7 +17,7 @@ import workloads
 from huggingface_hub.constants import HF_HOME
 from searches import TUNE_MAIN
 
-from tuneyard.engine.loopback import private_settings
+from tuneyard.engine.cluster import private_settings
 from tuneyard.store.folder import SearchFolder
 
 HERE = Path(__file__).resolve().parent

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tuneyard.flags import TextFlags
+from tuneyard.core.flags import TextFlags
 
 TRAIN_ROWS, VAL_ROWS, FEATURES = 20_000, 2_500, 12
 

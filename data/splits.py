@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.cells.names import name_keys
-from tuneyard.data.cells.numbers import looks_like_number
-from tuneyard.data.cells.spelling import as_text
+from tuneyard.core.flags import SourceFlags
+from tuneyard.data.cells import as_text, looks_like_number, name_keys
+from tuneyard.data.columns import ColumnReader
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
-from tuneyard.flags import SourceFlags
 
 _HELD_OUT = 0.1
 

@@ -21,7 +21,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_string_dtype
 
-from tuneyard.data.cells.spelling import bytes_as_text
+from tuneyard.data.cells import bytes_as_text
 from tuneyard.errors import InputError
 
 Frames = Iterator[pd.DataFrame]

@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from tuneyard.core.domains import Choice, Domain, Range
 from tuneyard.errors import TuneyardError
-from tuneyard.params import Choice, Domain, Range
 
 CONTEXT_BYTES = 512 * 2**20
 """Allowed for the CUDA context of each process, which no framework's allocator counts."""

@@ -7,17 +7,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from tuneyard.core.family import MANIFEST, Predictor, read_manifest
+from tuneyard.core.flags import ReadFlags
+from tuneyard.core.s3 import Place, local_copy, upload_file
+from tuneyard.core.scratch import passing_folder
+from tuneyard.core.usercode import PICKLED_MODEL, import_space_file, load_class
 from tuneyard.data.writing import write_table
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
-from tuneyard.hooks import MANIFEST
-from tuneyard.manifest import read_manifest
 from tuneyard.models.keras.backend import prefer
 from tuneyard.models.keras.files import backend_to_predict
-from tuneyard.models.predictor import Predictor
-from tuneyard.s3 import Place, local_copy, upload_file
-from tuneyard.scratch import passing_folder
-from tuneyard.usercode import PICKLED_MODEL, import_space_file, load_class
 
 _PREDICTORS = {
     "keras": "tuneyard.models.keras.predictor:KerasPredictor",

@@ -27,7 +27,7 @@ def working_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def ray_cluster(tmp_path_factory):
     """One cluster on loopback. `tuneyard.search` uses it, as it would a notebook's."""
-    from tuneyard.engine.loopback import local_ray
+    from tuneyard.engine.cluster import local_ray
 
     with local_ray(tmp_path_factory.mktemp("ray"), num_cpus=2, include_dashboard=False) as context:
         logging.getLogger("ray").setLevel(logging.ERROR)

@@ -1,7 +1,7 @@
 import pytest
 
+from tuneyard.core.family import read_manifest
 from tuneyard.errors import InputError
-from tuneyard.manifest import read_manifest
 
 
 @pytest.mark.parametrize(

@@ -8,19 +8,27 @@ from typing import Any, ClassVar
 
 from ray import tune
 
+from tuneyard.core.domains import Domain
+from tuneyard.core.family import (
+    Config,
+    Fit,
+    Prepared,
+    Progress,
+    Scores,
+    Trainer,
+    TrialContext,
+    WorkerContext,
+)
+from tuneyard.core.flags import SourceFlags
+from tuneyard.core.process import importing
 from tuneyard.errors import InputError
-from tuneyard.flags import SourceFlags
-from tuneyard.hooks import Config, Fit, Prepared, Progress, Scores, TrialContext, Workplace
-from tuneyard.models.trainer import Trainer
-from tuneyard.params import Domain
-from tuneyard.startup import importing
 
 _OPTIONAL = ("matplotlib", "scipy.signal", "sklearn")
 """Keras spends a quarter of its import on these, for features that only a user's model may want."""
 
 
 @functools.lru_cache(maxsize=1)
-def _shared_trainer(path: str, workplace: Workplace) -> Trainer:
+def _shared_trainer(path: str, workplace: WorkerContext) -> Trainer:
     """One trainer serves every trial of a worker. Its framework is imported here, not before."""
     with importing(without=() if workplace.model else _OPTIONAL):
         trainer = pkgutil.resolve_name(path)
@@ -87,7 +95,7 @@ class ModelTrainable(tune.Trainable):
         return []
 
     @classmethod
-    def _try_model(cls, workplace: Workplace, configs: list[Config]) -> None:
+    def _try_model(cls, workplace: WorkerContext, configs: list[Config]) -> None:
         """Raises unless the workplace's backend can start a trial with each of these configs."""
         trainer = _shared_trainer(cls._trainer_path, workplace)
         for config in configs:

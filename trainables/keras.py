@@ -3,11 +3,10 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from tuneyard.flags import TableFlags
-from tuneyard.hooks import Prepared, Scores, TrialContext
+from tuneyard.core.domains import Domain
+from tuneyard.core.family import Prepared, Scores, Trainer, TrialContext
+from tuneyard.core.flags import TableFlags
 from tuneyard.models.keras import backend, settings
-from tuneyard.models.trainer import Trainer
-from tuneyard.params import Domain
 from tuneyard.trainables.base import ModelTrainable
 
 

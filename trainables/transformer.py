@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tuneyard.flags import TextFlags
-from tuneyard.hooks import Config, Prepared, Scores, TrialContext
+from tuneyard.core.domains import Domain
+from tuneyard.core.family import Config, Prepared, Scores, Trainer, TrialContext
+from tuneyard.core.flags import TextFlags
 from tuneyard.models.devices import device_count
-from tuneyard.models.trainer import Trainer
 from tuneyard.models.transformer import settings
-from tuneyard.params import Domain
 from tuneyard.trainables.base import ModelTrainable
-from tuneyard.trainables.crew import Crew, shared_crew
+from tuneyard.trainables.worker_group import WorkerGroup, shared_group
 
 
 class TransformerTrainable(ModelTrainable):
@@ -24,7 +23,7 @@ class TransformerTrainable(ModelTrainable):
     _decays = True
     _spans_nodes = True
 
-    _crew: Crew | None = None
+    _crew: WorkerGroup | None = None
 
     def setup(self, config: Config) -> None:
         super().setup(config)
@@ -37,7 +36,7 @@ class TransformerTrainable(ModelTrainable):
     def _trainer_for(self, context: TrialContext) -> Trainer:
         if context.workplace.nodes * device_count(context.workplace.gpus) == 1:
             return super()._trainer_for(context)
-        self._crew = shared_crew(context)
+        self._crew = shared_group(context)
         return self._crew.trainer
 
     @classmethod
@@ -48,7 +47,7 @@ class TransformerTrainable(ModelTrainable):
 
     @classmethod
     def _baselines(cls, data: Path) -> dict[str, dict[str, Scores]]:
-        from tuneyard.data.text.baselines import baselines
+        from tuneyard.data.text.scores import baselines
 
         return baselines(data)
 

@@ -1,9 +1,10 @@
 """Picks the reader for a file, and holds every format to the same limits and errors."""
 
 import lzma
+import pickle
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +13,66 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tuneyard.data import limits
-from tuneyard.data.cells.spelling import Spelling
-from tuneyard.data.reading.binary import read_feather, read_parquet, read_pickle
-from tuneyard.data.reading.body import too_long
-from tuneyard.data.reading.delimited import read_delimited
-from tuneyard.data.reading.excel import read_excel
+from tuneyard.core.flags import ReadFlags
+from tuneyard.data.cells import Spelling
 from tuneyard.data.reading.json_rows import read_json
-from tuneyard.data.reading.layout import unique_names
-from tuneyard.data.reading.source import Source, locate
-from tuneyard.data.reading.table import Table
+from tuneyard.data.reading.layout import too_long, unique_names
+from tuneyard.data.reading.sheets import read_delimited, read_excel
+from tuneyard.data.reading.source import CELL_CHARACTERS, CHUNK_ROWS, ROWS, Source, Table, locate
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
+
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+"""Else a gap would turn one chunk's integers into floats, which round the long ones."""
+
+
+def read_parquet(source: Source, flags: ReadFlags) -> Iterator[Table]:
+    import pyarrow.parquet
+
+    with source.seekable() as stream:
+        file = pyarrow.parquet.ParquetFile(stream)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        source.check_size(sum(group.total_byte_size for group in groups))
+        yield from _tables(source, file.iter_batches(CHUNK_ROWS))
+
+
+def read_feather(source: Source, flags: ReadFlags) -> Iterator[Table]:
+    with source.seekable() as stream:
+        is_file = stream.read(6) == b"ARROW1"
+        stream.seek(0)
+        if is_file:
+            file = pa.ipc.open_file(stream)
+            yield from _tables(source, map(file.get_batch, range(file.num_record_batches)))
+        else:
+            yield from _tables(source, pa.ipc.open_stream(stream))
+
+
+def _tables(source: Source, batches: Iterable[pa.RecordBatch]) -> Iterator[Table]:
+    rows, size = 0, 0
+    for batch in batches:
+        source.check_size(size := size + batch.nbytes)
+        frame = _with_named_index(batch.to_pandas(date_as_object=False, types_mapper=_NULLABLE.get))
+        yield Table(frame, source.name, lines=np.arange(rows, rows + len(frame)) + 1)
+        rows += len(frame)
+
+
+def read_pickle(source: Source, flags: ReadFlags) -> Iterator[Table]:
+    with source.seekable() as stream:
+        try:
+            frame = pd.read_pickle(stream)
+        except (pickle.UnpicklingError, ImportError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"{source.name} cannot be unpickled here ({error}). Save it as Parquet."
+            ) from error
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"{source.name} holds a {type(frame).__name__}, not a pandas DataFrame.")
+    yield Table(_with_named_index(frame), source.name)
+
+
+def _with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """An index with a name is a column. One without is only a row count."""
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    return (frame.reset_index(named) if named else frame).reset_index(drop=True)
+
 
 Reader = Callable[[Source, ReadFlags], Iterator[Table]]
 
@@ -38,9 +87,9 @@ def read_table(path: str | Path, flags: ReadFlags) -> Table:
     chunks, rows = [], 0
     for chunk in read_chunks(path, flags):
         chunks.append(chunk)
-        if (rows := rows + len(chunk.frame)) > limits.ROWS:
+        if (rows := rows + len(chunk.frame)) > ROWS:
             raise InputError(
-                f"{chunk.name} has more than the limit of {limits.ROWS:,} rows. Use a part of it."
+                f"{chunk.name} has more than the limit of {ROWS:,} rows. Use a part of it."
             )
     return replace(
         chunks[0],
@@ -114,7 +163,7 @@ def _checked(table: Table, source: Source) -> Table:
     frame.columns = unique_names(list(frame.columns), table.name, table.notes)
     if table.separator is None:
         for name in frame.columns[frame.dtypes == "str"]:
-            if (long := frame[name].str.len() > limits.CELL_CHARACTERS).any():
+            if (long := frame[name].str.len() > CELL_CHARACTERS).any():
                 raise too_long(table.where(int(long.argmax())))
     if source.sample == "weather":
         month, day = frame["month"].str.zfill(2), frame["day"].str.zfill(2)
@@ -126,7 +175,7 @@ def _checked(table: Table, source: Source) -> Table:
 
 def _slices(table: Table) -> Iterator[Table]:
     lines = np.arange(len(table.frame)) + 1 if table.lines is None else table.lines
-    for start in range(0, max(len(lines), 1), limits.CHUNK_ROWS):
-        part = slice(start, start + limits.CHUNK_ROWS)
+    for start in range(0, max(len(lines), 1), CHUNK_ROWS):
+        part = slice(start, start + CHUNK_ROWS)
         notes = [] if start else list(table.notes)
         yield replace(table, frame=table.frame.iloc[part], lines=lines[part], notes=notes)

@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tuneyard.data import limits
-from tuneyard.data.reading.decoding import find_encoding, line_blocks
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading.layout import too_wide
-from tuneyard.data.reading.source import Source
-from tuneyard.data.reading.table import Table
-from tuneyard.data.reading.values import typed_column
+from tuneyard.data.reading.lines import find_encoding, line_blocks
+from tuneyard.data.reading.source import (
+    CHUNK_ROWS,
+    COLUMNS,
+    LINE_CHARACTERS,
+    Source,
+    Table,
+    typed_column,
+)
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 
 Numbered = Iterable[tuple[int, Any]]
 
@@ -25,7 +29,7 @@ def read_json(source: Source, flags: ReadFlags) -> Iterator[Table]:
     notes: list[str] = []
     encoding = find_encoding(source, flags.encoding, notes)
     with source.open() as stream:
-        head = stream.read(limits.LINE_CHARACTERS).decode(encoding, "ignore").lstrip("\ufeff")
+        head = stream.read(LINE_CHARACTERS).decode(encoding, "ignore").lstrip("\ufeff")
         if not head.strip():
             raise InputError(f"{source.name} is empty.")
     if _has_a_value_per_line(head.strip()):
@@ -126,10 +130,10 @@ def _tables(
     for number, row in _objects(rows(), flags.columns, where):
         for key, value in row.items():
             types.setdefault(key, set()).add(type(value))
-        if len(types) > limits.COLUMNS:
+        if len(types) > COLUMNS:
             raise too_wide(f"{where} {number}", len(types))
     objects = iter(_objects(rows(), flags.columns, where))
-    while chunk := list(islice(objects, limits.CHUNK_ROWS)):
+    while chunk := list(islice(objects, CHUNK_ROWS)):
         columns = {
             key: typed_column([row.get(key) for _, row in chunk], types[key]) for key in types
         }

@@ -1,20 +1,38 @@
-"""Finds a file and opens its bytes, unpacked."""
+"""A file's bytes, the table that is read from them, and the limits on both."""
 
 import bz2
+import datetime
 import gzip
 import hashlib
 import io
+import json
 import lzma
+import re
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 
-from tuneyard.data import limits
+from tuneyard.core.s3 import S3Path, local_copy, place
+from tuneyard.data.cells import find_column
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.s3 import S3Path, local_copy, place
+
+ROWS = 50_000_000
+"""For a table that is held whole. A file that is streamed may have any number."""
+COLUMNS = 20_000
+CELL_CHARACTERS = 1_000_000
+LINE_CHARACTERS = 16_000_000
+UNPACKED_BYTES = 20 * 2**30
+CLASSES = 10_000
+
+CHUNK_ROWS = 50_000
+"""Not a limit: how many rows are worked on at a time."""
+
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -68,10 +86,10 @@ class Source:
         return unpacked
 
     def check_size(self, unpacked_bytes: int) -> None:
-        if unpacked_bytes > limits.UNPACKED_BYTES:
+        if unpacked_bytes > UNPACKED_BYTES:
             raise InputError(
                 f"{self.name} unpacks to more than the limit of "
-                f"{limits.UNPACKED_BYTES / 2**30:g} GiB. Split it, or use a part of it."
+                f"{UNPACKED_BYTES / 2**30:g} GiB. Split it, or use a part of it."
             )
 
     def _member(self, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
@@ -120,3 +138,58 @@ def content_hash(path: str | Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"{source.name} cannot be read: {error.strerror}.") from error
+
+
+@dataclass(frozen=True)
+class Table:
+    frame: pd.DataFrame
+    """Cells of text formats are strings as written, so that NA and 007 survive."""
+    name: str
+    notes: list[str] = field(default_factory=list)
+    """What was skipped or assumed."""
+    lines: np.ndarray | None = None
+    """Each row's number in the file. Default: counted from 1."""
+    unit: str = "row"
+    separator: str | None = None
+    derived: tuple[str, ...] = ()
+    """Columns that were added to an embedded sample, and that its raw file lacks."""
+
+    def where(self, position: int) -> str:
+        """Such as "train.csv line 17", for the row at this position of the frame."""
+        number = position + 1 if self.lines is None else self.lines[position]
+        return f"{self.name} {self.unit} {number}"
+
+    def column(self, name: str) -> str:
+        """The column of this name, whatever its padding or case."""
+        return find_column(name, self.frame.columns, self.name)
+
+    def take(self, positions: np.ndarray) -> "Table":
+        """These rows alone. They keep their line numbers, and the notes stay shared."""
+        lines = positions + 1 if self.lines is None else self.lines[positions]
+        return replace(self, frame=self.frame.iloc[positions].reset_index(drop=True), lines=lines)
+
+
+def cell_text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, float) and re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", str(value)):
+        return f"{value}0"  # Among text, 3.125 could be taken for 3125.
+    return str(value)
+
+
+def typed_column(values: Sequence[Any], types: set[type]) -> pd.Series:
+    """`types` are those of the whole column, so that every chunk of it gets the same dtype."""
+    types = types - {type(None)}
+    if types == {list}:
+        return pd.Series(values, dtype=object)
+    if types == {bool}:
+        return pd.Series(values, dtype="boolean")
+    if types == {int} and all(abs(value or 0) < 2**63 for value in values):
+        return pd.Series(values, dtype="Int64")
+    if types in ({float}, {int, float}):
+        return pd.Series(values, dtype="float64")
+    if types == {datetime.datetime}:
+        return pd.Series(values, dtype="datetime64[us]")
+    return pd.Series([cell_text(value) for value in values], dtype="str")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tuneyard.core.family import Scores
 from tuneyard.data.metrics import merge_sets
-from tuneyard.data.table.arrays import Rows, TableData
-from tuneyard.hooks import Scores
+from tuneyard.data.table.encoder import Rows, TableData
 
 Model = Callable[[Rows], np.ndarray]
 

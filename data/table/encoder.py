@@ -1,9 +1,10 @@
-"""All that stands between raw rows and a model, in one JSON file."""
+"""All that stands between raw rows and a model: the encoder, and the encoded rows on disk."""
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
@@ -11,13 +12,11 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from tuneyard.data.cells.names import find_column
-from tuneyard.data.cells.numbers import common_decimal, shown_decimal
-from tuneyard.data.cells.spelling import Spelling, spread
-from tuneyard.data.table.features import Category, Feature, Number
+from tuneyard.core.family import Scores
+from tuneyard.data.cells import Spelling, common_decimal, find_column, shown_decimal, spread
+from tuneyard.data.table.features import SCALINGS, Category, Feature, Number
 from tuneyard.data.table.targets import Target
 from tuneyard.errors import InputError
-from tuneyard.hooks import Scores
 
 FILE = "encoder.json"
 VERSION = 1
@@ -138,3 +137,81 @@ class TableEncoder(BaseModel):
 
 def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:
     return np.ascontiguousarray(np.array(columns, dtype=dtype).reshape(len(columns), n_rows).T)
+
+
+_SETS = "sets.json"
+_CHUNK_CELLS = 1_000_000
+
+
+@dataclass(frozen=True)
+class RawRows:
+    """Some rows of a file that has been read but not yet scaled."""
+
+    columns: Sequence[np.ndarray]
+    """Each feature's raw values, for all the rows of the file."""
+    targets: np.ndarray
+    positions: np.ndarray
+
+
+class Rows:
+    def __init__(self, folder: Path, part: str) -> None:
+        def mapped(name: str) -> np.ndarray:
+            return np.asarray(np.load(folder / f"{part}-{name}.npy", mmap_mode="r"))
+
+        self._numbers: dict[str, np.ndarray] = {scaling: mapped(scaling) for scaling in SCALINGS}
+        self.categories = mapped("categories")
+        """int32 [n, len(encoder.cardinalities)]."""
+        self.targets = mapped("targets")
+        """Standardised float32 [n, targets], or int32 [n] class indices."""
+
+    def numbers(self, scaling: str) -> np.ndarray:
+        """float32 [n, encoder.n_numbers], scaled the "standard" or the "quantile" way."""
+        return self._numbers[scaling]
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+
+class TableData:
+    def __init__(self, folder: Path) -> None:
+        folder = Path(folder)
+        sets = json.loads((folder / _SETS).read_bytes())
+        self.encoder = TableEncoder.load(folder)
+        self.train = Rows(folder, "train")
+        self.val = {name: Rows(folder, f"val{at}") for at, name in enumerate(sets["val"])}
+        self.test = Rows(folder, "test") if sets["test"] else None
+
+
+def write_arrays(
+    folder: Path,
+    encoder: TableEncoder,
+    train: RawRows,
+    val: Mapping[str, RawRows],
+    test: RawRows | None,
+) -> None:
+    """Writes what `TableData` reads."""
+    parts = {"train": train} | {f"val{at}": rows for at, rows in enumerate(val.values())}
+    for part, rows in (parts | ({"test": test} if test else {})).items():
+        step = max(1000, _CHUNK_CELLS // (encoder.n_numbers + 1))
+        for scaling in SCALINGS:
+            encode = partial(encoder.numbers, scaling=scaling)
+            _write_in_chunks(folder / f"{part}-{scaling}.npy", rows, encode, step)
+        _write_in_chunks(folder / f"{part}-categories.npy", rows, encoder.categories, step)
+        np.save(folder / f"{part}-targets.npy", rows.targets[rows.positions])
+    encoder.save(folder)
+    (folder / _SETS).write_text(json.dumps({"val": list(val), "test": test is not None}))
+
+
+def _write_in_chunks(
+    path: Path, rows: RawRows, encode: Callable[[list[np.ndarray]], np.ndarray], step: int
+) -> None:
+    with path.open("wb") as file:
+        for start in range(0, len(rows.positions), step):
+            chunk = encode(
+                [column[rows.positions[start : start + step]] for column in rows.columns]
+            )
+            if start == 0:
+                shape = (len(rows.positions), chunk.shape[1])
+                header = {"descr": chunk.dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(chunk.tobytes())

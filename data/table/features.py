@@ -1,6 +1,9 @@
-"""The kinds of input column. Each reads cells into raw values, and turns those into inputs."""
+"""The input columns: which role each gets, and how its cells become inputs."""
 
+import re
 from collections import Counter
+from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -8,13 +11,86 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 from pydantic import BaseModel, Field
 
-from tuneyard.data.cells.dates import parse_dates, shown_order, two_way_dates
-from tuneyard.data.cells.kinds import Values
-from tuneyard.data.cells.names import name_keys
-from tuneyard.data.cells.numbers import parse_numbers, shown_decimal
-from tuneyard.data.cells.spelling import DateOrder, Decimal, Spelling, as_text
-from tuneyard.data.table.scaling import Scale
+from tuneyard.data.cells import (
+    DateOrder,
+    Decimal,
+    Spelling,
+    as_text,
+    distinct_names,
+    is_missing,
+    listed,
+    looks_like_number,
+    name_keys,
+    parse_dates,
+    parse_numbers,
+    shown_decimal,
+    shown_order,
+    spread,
+    two_way_dates,
+)
+from tuneyard.data.columns import ColumnReader, Values
 from tuneyard.errors import InputError
+
+Scaling = Literal["standard", "quantile"]
+SCALINGS: tuple[Scaling, ...] = ("standard", "quantile")
+
+_KNOTS = 256
+_CLIP = 8.0
+
+
+class Scale(BaseModel):
+    median: float
+    bend: float | None
+    """For a skewed column, the distance from the median beyond which it is scaled as by a log."""
+    mean: float
+    deviation: float
+    knots: list[float]
+    """Quantiles, from the least training value to the greatest."""
+    normal: list[float]
+    """The normal score of each knot."""
+
+    @classmethod
+    def fit(cls, values: np.ndarray) -> Self:
+        values = np.sort(values[~np.isnan(values)])
+        median = float(values[len(values) // 2])
+        distances = np.abs(values - median)
+        typical = float(np.median(distances[distances > 0])) if distances.any() else 1.0
+        centred = (values - median) / (distances.max() or 1)
+        z = (centred - centred.mean()) / (centred.std() or 1)
+        bend = typical if abs((z * z * z).mean()) > 2 or np.abs(z).max() > _CLIP else None
+        bent = _bent(values, median, bend)
+        knots = np.unique(values[np.linspace(0, len(values) - 1, _KNOTS).round().astype(np.intp)])
+        # Equal values share the middle of their ranks.
+        ranks = values.searchsorted(knots, "left") + values.searchsorted(knots, "right")
+        return cls(
+            median=median,
+            bend=bend,
+            mean=float(bent.mean()),
+            deviation=float(bent.std()) or 1.0,
+            knots=knots.tolist(),
+            normal=[NormalDist().inv_cdf(rank) for rank in ranks / (2 * len(values))],
+        )
+
+    def apply(self, values: np.ndarray, scaling: str) -> np.ndarray:
+        """A missing value becomes 0, the middle of either scale."""
+        if scaling == "quantile":
+            scaled = np.interp(values, self.knots, self.normal)
+        elif scaling == "standard":
+            scaled = (_bent(values, self.median, self.bend) - self.mean) / self.deviation
+        else:
+            raise ValueError(f'scaling must be "standard" or "quantile", not {scaling!r}')
+        return np.where(np.isnan(values), 0, scaled.clip(-_CLIP, _CLIP))
+
+    def far_out(self, values: np.ndarray) -> int:
+        """How many values lie outside the training range by more than half its width."""
+        low, high = self.knots[0], self.knots[-1]
+        margin = (high - low) / 2
+        return int(((values < low - margin) | (values > high + margin)).sum())
+
+
+def _bent(values: np.ndarray, median: float, bend: float | None) -> np.ndarray:
+    return values - median if bend is None else np.arcsinh((values - median) / bend)
+
 
 Cycle = Literal["year", "week", "day"]
 
@@ -179,3 +255,132 @@ class Category(BaseModel):
 
 
 Feature = Annotated[Number | Date | Category, Field(discriminator="kind")]
+
+
+_ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|index|key|no|nr|row|uuid|unnamed.*)$)|[a-z]I[dD]$")
+_ENOUGH_ROWS = 20
+"""With fewer, values that all differ are no sign of an identifier."""
+_DISTINCT = 0.9
+"""An identifier still has the odd gap or repeated row."""
+
+
+@dataclass
+class Roles:
+    features: list[Feature] = field(default_factory=list)
+    raws: list[np.ndarray] = field(default_factory=list)
+    """Each feature's raw values, for all the rows."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The reason, by column."""
+
+
+def fit_roles(reader: ColumnReader, columns: list[str], train: np.ndarray, named: bool) -> Roles:
+    """Fits on the rows at `train`. Numbers `named` by --features are never taken for IDs."""
+    roles = Roles()
+    for column in columns:
+        kind = reader.kind(column)
+        if kind == "name":
+            fitted = _category(reader, column, train)
+        else:
+            fitted = _measured(reader, column, kind, train, named)
+        if isinstance(fitted, str):
+            roles.left_out[column] = fitted
+        else:
+            roles.features.append(fitted[0])
+            roles.raws.append(fitted[1])
+    return roles
+
+
+def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]:
+    """Another file's raw values, held to the same standard as the training file's."""
+    raws = []
+    for feature in features:
+        column = reader.table.column(feature.name)
+        if isinstance(feature, Number):
+            raws.append(reader.numbers(column, feature.decimal).values)
+        elif isinstance(feature, Date):
+            raws.append(reader.dates(column, feature.order).values)
+        else:
+            raws.append(feature.recode(*name_keys(reader.table.frame[column], reader.na_values)))
+    return raws
+
+
+def _measured(
+    reader: ColumnReader, column: str, kind: str, train: np.ndarray, named: bool
+) -> tuple[Feature, np.ndarray] | str:
+    read = reader.numbers(column) if kind == "number" else reader.dates(column)
+    values = read.values[train]
+    gaps = np.isnan(values)
+    if gaps.all():
+        return "empty"
+    if not gaps.any() and values.min() == values.max():
+        return "constant"
+    if kind == "date":
+        return Date.fit(column, read, train), read.values
+    if not named and _counts_rows(column, values[~gaps], len(read.values)):
+        return "ID-like"
+    return Number.fit(column, read, train), read.values
+
+
+def _counts_rows(name: str, values: np.ndarray, total: int) -> bool:
+    """Whole numbers that nearly all differ, under a name such as user_id or numbering the rows."""
+    if len(values) < _ENOUGH_ROWS or (values != values.round()).any():
+        return False
+    numbered = (np.diff(values) > 0).all() and np.ptp(values) < total and values[0] < 10
+    differ = len(np.unique(values)) > _DISTINCT * len(values)
+    return bool(numbered or (_ID_NAME.search(name) and differ))
+
+
+def _category(
+    reader: ColumnReader, column: str, train: np.ndarray
+) -> tuple[Feature, np.ndarray] | str:
+    cells = reader.table.frame[column]
+    texts = as_text(cells).iloc[train]
+    texts = texts[texts != ""]
+    if len(texts) >= _ENOUGH_ROWS:
+        distinct = texts.nunique() / len(texts)
+        if distinct > 0.5 and spread(texts).str.count(r"\s+").mean() >= 3:
+            return "free text"
+        if distinct > _DISTINCT:
+            _note_numbers(reader, column)
+            return "ID-like"
+    codes, keys = name_keys(cells, reader.na_values)
+    feature = Category.fit(column, codes[train], keys)
+    if not feature.embedded and len(feature.levels) == 1:
+        return "constant" if feature.levels[0] else "empty"
+    if not feature.levels:
+        return "ID-like"
+    _note_numbers(reader, column)
+    if (merged := len(distinct_names(cells)[1]) - len(keys)) > 0:
+        reader.table.notes.append(
+            f'"{column}" has values that differ only in case or spacing, or in how they say '
+            f'"missing". They were merged: {merged + len(keys):,} spellings, {len(keys):,} values.'
+        )
+    return feature, feature.recode(codes, keys)
+
+
+def _note_numbers(reader: ColumnReader, column: str) -> None:
+    """Says why a column that is mostly numbers was not read as numbers."""
+    texts = spread(as_text(reader.table.frame[column]), 200)
+    texts = texts[~is_missing(texts, reader.na_values)]
+    numeric = np.array([looks_like_number(text) for text in texts], dtype=bool)
+    if len(texts) and 0.5 < numeric.mean() < 1:
+        position = int(texts.index[numeric.argmin()])
+        reader.table.notes.append(
+            f'{reader.table.where(position)}: "{column}" has words such as "{texts[position]}" '
+            "among its numbers, so it was read as names. If they mean a missing value, list them "
+            "in --na_values."
+        )
+
+
+def describe(features: list[Feature], left_out: dict[str, str]) -> list[str]:
+    """A line for each role, with its columns."""
+    roles: dict[str, list[str]] = {"Numbers": [], "Dates": [], "Categories": []}
+    for feature in features:
+        if isinstance(feature, Category):
+            embedded = ", embedded" if feature.embedded else ""
+            roles["Categories"].append(f"{feature.name} ({len(feature.levels):,}{embedded})")
+        else:
+            gaps = " (some missing)" if feature.has_gaps else ""
+            roles["Dates" if isinstance(feature, Date) else "Numbers"].append(feature.name + gaps)
+    roles["Left out"] = [f"{column} ({reason})" for column, reason in left_out.items()]
+    return [f"{role}: {listed(columns)}" for role, columns in roles.items() if columns]

@@ -2,25 +2,24 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.cells.names import fold, listed
+from tuneyard.core.family import Prepared
+from tuneyard.core.flags import TableFlags
+from tuneyard.data.cells import fold, listed
+from tuneyard.data.columns import ColumnReader
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.reading import Table, content_hash, read_table
 from tuneyard.data.splits import Split, split_rule, split_table
-from tuneyard.data.table import labels
-from tuneyard.data.table.arrays import RawRows, write_arrays
-from tuneyard.data.table.checks import data_warnings
-from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.roles import Roles, describe, fit_roles, read_raws
+from tuneyard.data.table import targets as labels
+from tuneyard.data.table.encoder import RawRows, TableEncoder, write_arrays
+from tuneyard.data.table.features import Category, Roles, describe, fit_roles, read_raws
 from tuneyard.data.table.targets import ClassTarget, NumberTargets, Target
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.flags import TableFlags
-from tuneyard.hooks import Prepared
 
 SAMPLE = "sample:weather"
 
@@ -217,3 +216,121 @@ def _fingerprint(flags: TableFlags) -> str:
     val = {name: content_hash(path) for name, path in (flags.val or {}).items()}
     hashes = [content_hash(flags.data or SAMPLE), val, flags.test and content_hash(flags.test)]
     return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
+
+
+_SAMPLE = 20_000
+_BINS = 256
+
+
+def data_warnings(encoder: TableEncoder, train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
+    """`held` has the validation and test rows, under the words that name them."""
+    return [
+        *_giveaways(encoder, train),
+        *_repeats(train, held),
+        *_unseen_categories(encoder, held),
+        *_thin_classes(encoder, train, held),
+    ]
+
+
+def _giveaways(encoder: TableEncoder, train: RawRows) -> list[str]:
+    rows = train.positions[:: max(1, len(train.positions) // _SAMPLE)]
+    if len(rows) < 30:
+        return []
+    targets = train.targets[rows].reshape(len(rows), -1)
+    is_class = isinstance(encoder.target, ClassTarget)
+    warnings = []
+    for feature, column in zip(encoder.inputs, train.columns, strict=True):
+        values, is_category = column[rows], isinstance(feature, Category)
+        groups = values if is_category else _bins(values)
+        if len(np.unique(groups)) > len(rows) / 5:
+            continue
+        for name, target in zip(encoder.target.names, targets.T, strict=True):
+            if is_class:
+                tells = _explained_classes(groups, target) > 0.97
+            else:
+                tells = _explained_variance(groups, target) > 0.995
+                tells = tells or (not is_category and _correlation(values, target) > 0.998)
+            if tells:
+                warnings.append(
+                    f'"{feature.name}" alone all but gives "{name}" away. If it is not known when '
+                    "you predict, add it to --drop."
+                )
+    return warnings
+
+
+def _bins(values: np.ndarray) -> np.ndarray:
+    """Bins of about equal size. A common value, such as 0 or NaN, has one to itself."""
+    steps = np.sort(values)[:: max(12, len(values) // _BINS)]
+    edges, repeats = np.unique(steps, return_counts=True)
+    return edges.searchsorted(values, "right") + edges[repeats > 1].searchsorted(values)
+
+
+def _explained_classes(groups: np.ndarray, classes: np.ndarray) -> float:
+    """The share of the majority guess's errors that knowing the group removes."""
+    width = int(classes.max()) + 1
+    pairs, counts = np.unique(groups.astype(np.int64) * width + classes, return_counts=True)
+    right = np.zeros(groups.max() + 1, dtype=np.int64)
+    np.maximum.at(right, pairs // width, counts)
+    errors = len(classes) - np.bincount(classes).max()
+    return float(1 - (len(classes) - right.sum()) / errors) if errors >= 10 else 0.0
+
+
+def _explained_variance(groups: np.ndarray, target: np.ndarray) -> float:
+    means = np.bincount(groups, target) / np.bincount(groups).clip(1)
+    return float(1 - np.var(target - means[groups]) / np.var(target)) if np.ptp(target) else 0.0
+
+
+def _correlation(values: np.ndarray, target: np.ndarray) -> float:
+    known = ~np.isnan(values)
+    if known.mean() < 0.5:
+        return 0.0
+    with np.errstate(all="ignore"):
+        return abs(float(np.corrcoef(values[known], target[known])[0, 1]))
+
+
+def _repeats(train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
+    known = np.sort(_row_hashes(train))
+    warnings = []
+    for what, rows in held.items():
+        hashes = _row_hashes(rows)
+        found = known[known.searchsorted(hashes).clip(max=len(known) - 1)]
+        if count := int((found == hashes).sum()):
+            warnings.append(
+                f"{count:,} of the {len(hashes):,} {what} rows repeat a training row, which "
+                "flatters their score. If they are copies, remove them or use --split group:COL."
+            )
+    return warnings
+
+
+def _row_hashes(rows: RawRows) -> np.ndarray:
+    hashes = np.zeros(len(rows.positions), dtype=np.uint64)
+    for column in [*rows.columns, *rows.targets.reshape(len(rows.targets), -1).T]:
+        values = column[rows.positions].astype(np.float64)
+        hashes ^= np.where(np.isnan(values), np.inf, values).view(np.uint64)
+        hashes ^= hashes >> np.uint64(32)
+        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(29)
+    return hashes
+
+
+def _unseen_categories(encoder: TableEncoder, held: Mapping[str, RawRows]) -> list[str]:
+    return [
+        f'Most {what} rows have a "{feature.name}" that is rare or absent in the training rows.'
+        for what, rows in held.items()
+        for feature, column in zip(encoder.inputs, rows.columns, strict=True)
+        if isinstance(feature, Category) and (column[rows.positions] == 0).mean() > 0.5
+    ]
+
+
+def _thin_classes(encoder: TableEncoder, train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
+    if not isinstance(encoder.target, ClassTarget):
+        return []
+    warnings = [
+        f"The {what} rows all have one class, so their scores say little."
+        for what, rows in held.items()
+        if np.ptp(rows.targets[rows.positions]) == 0
+    ]
+    counts = np.bincount(train.targets[train.positions], minlength=encoder.n_outputs)
+    if rare := [f"{encoder.target.labels[i]} ({counts[i]})" for i in np.flatnonzero(counts < 5)]:
+        warnings.append(f"Some classes have too few training rows to learn: {listed(rare, 10)}.")
+    return warnings

@@ -1,11 +1,23 @@
-"""The kinds of target. Each scores a model's outputs, and turns them into predictions."""
+"""The target columns: how they are read, scored and turned back into predictions."""
 
+from collections import Counter
 from typing import Annotated, Literal, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
+from tuneyard.core.family import Scores
+from tuneyard.data.cells import (
+    BLANK_WORDS,
+    BLANKS,
+    are_integers,
+    distinct_names,
+    label_gaps,
+    label_key,
+    looks_like_number,
+)
+from tuneyard.data.columns import ColumnReader
 from tuneyard.data.metrics import (
     class_metrics,
     class_scores,
@@ -13,7 +25,9 @@ from tuneyard.data.metrics import (
     number_metrics,
     number_scores,
 )
-from tuneyard.hooks import Scores
+from tuneyard.data.reading import Table
+from tuneyard.data.reading.source import CLASSES
+from tuneyard.errors import InputError, did_you_mean
 
 
 class NumberTargets(BaseModel):
@@ -85,3 +99,127 @@ class ClassTarget(BaseModel):
 
 
 Target = Annotated[NumberTargets | ClassTarget, Field(discriminator="task")]
+
+
+_FEW_CLASSES = 10
+
+
+def infer_task(reader: ColumnReader, names: list[str]) -> str:
+    """Names, and up to ten different whole numbers, are classes."""
+    if len(names) > 1:
+        return "regression"
+    kind = reader.kind(names[0])
+    if kind == "date":
+        raise InputError(
+            f'The target "{names[0]}" holds dates. Predict a number, such as the days until then.'
+        )
+    if kind == "name":
+        return "classification"
+    values = reader.numbers(names[0]).values
+    values = values[~np.isnan(values)]
+    distinct = np.unique(values)
+    few = len(distinct) <= min(_FEW_CLASSES, len(values) / 2)
+    return "classification" if few and (distinct % 1 == 0).all() else "regression"
+
+
+def read_numbers(reader: ColumnReader, names: list[str]) -> np.ndarray:
+    """float64 [n, targets], with NaN for the missing."""
+    columns = [reader.table.column(name) for name in names]
+    for column in columns:
+        cells = reader.table.frame[column]
+        if reader.kind(column) != "number" and not any(map(_is_numeric, cells[:100])):
+            fix = "Several targets must all be numbers" if len(names) > 1 else ""
+            raise InputError(
+                f'The target "{column}" of {reader.table.name} does not hold numbers '
+                f'("{cells.iloc[0]}"). {fix or "To predict it, use --task classification"}.'
+            )
+    return np.column_stack([reader.numbers(column).values for column in columns])
+
+
+def _is_numeric(cell: object) -> bool:
+    return isinstance(cell, bool) or looks_like_number(str(cell))
+
+
+def find_classes(reader: ColumnReader, name: str) -> ClassTarget:
+    """The labels in order, each in its commonest spelling, or as an integer or a boolean."""
+    table = reader.table
+    codes, texts = distinct_names(table.frame[name])
+    spellings: dict[str, Counter[str]] = {}
+    for text, count in zip(texts, np.bincount(codes), strict=True):
+        spellings.setdefault(label_key(text), Counter())[text] = int(count)
+    gaps = label_gaps(spellings.keys() - reader.na_values).union(reader.na_values)
+    spellings = {key: written for key, written in spellings.items() if key not in gaps}
+    # `read_classes` takes "yes." for "yes", and says so.
+    spellings = {k: v for k, v in spellings.items() if not (k[-1] == "." and k[:-1] in spellings)}
+    keys = sorted(spellings)
+    _check_count(table, name, len(keys))
+    for key in keys:
+        written = [text for text, _ in spellings[key].most_common()]
+        if key in BLANK_WORDS | BLANKS and key != "-":
+            table.notes.append(
+                f'"{written[0]}" in "{name}" is taken as a label. If it means a missing one, '
+                f"add --na_values '{written[0]}'."
+            )
+        if len(written) > 1:
+            table.notes.append(f'"{written[0]}" and "{written[1]}" in "{name}" are one label.')
+    if keys == ["false", "true"]:
+        return ClassTarget(names=[name], labels=[False, True])
+    if are_integers(keys):
+        return ClassTarget(names=[name], labels=sorted(map(int, keys)))
+    return ClassTarget(names=[name], labels=[spellings[key].most_common(1)[0][0] for key in keys])
+
+
+def _check_count(table: Table, name: str, count: int) -> None:
+    rows = len(table.frame)
+    if count < 2:
+        raise InputError(
+            f'The target "{name}" has {"one value" if count else "no values"} in {table.name}, '
+            "so there is nothing to learn. Name another with --target."
+        )
+    if count > CLASSES or count > max(20, rows / 2):
+        raise InputError(
+            f'The target "{name}" has {count:,} different values in {rows:,} rows: too many for '
+            f"classes (at most {CLASSES:,}, with two rows each on average). "
+            "Use --task regression for numbers, or name another --target."
+        )
+
+
+def read_classes(reader: ColumnReader, target: ClassTarget) -> np.ndarray:
+    """Each row's class index, or -1 where the label is missing."""
+    table = reader.table
+    column = table.column(target.names[0])
+    codes, texts = distinct_names(table.frame[column])
+    keys = list(map(label_key, texts))
+    labels = [str(label) for label in target.labels]
+    known = dict.fromkeys(BLANKS | BLANK_WORDS, -1)
+    known |= {label_key(label): index for index, label in enumerate(labels)}
+    known |= dict.fromkeys(reader.na_values, -1)
+    dotted = False
+    for code, key in enumerate(keys):
+        if key in known:
+            continue
+        position = int((codes == code).argmax())
+        found = f'{table.where(position)}: the label "{table.frame[column].iloc[position]}"'
+        if (index := known.get(key.removesuffix("."), known.get(f"{key}.", -1))) < 0:
+            raise InputError(
+                f'{found} is not among the training labels of "{column}". '
+                f"{did_you_mean(key, labels)} Correct it, or skip such rows with --na_values."
+            )
+        if not dotted:
+            table.notes.append(
+                f'{found} was read as "{labels[index]}". Labels that differ '
+                'only by a final "." are taken as the same.'
+            )
+        known[key], dotted = index, True
+    return np.array([known[key] for key in keys], dtype=np.int32)[codes]
+
+
+def labelled_rows(table: Table, targets: np.ndarray) -> np.ndarray:
+    """The positions of the rows that have every target. The others get a note."""
+    missing = targets < 0 if targets.ndim == 1 else np.isnan(targets).any(axis=1)
+    if missing.all():
+        raise InputError(f"No row of {table.name} has a value for the target.")
+    if count := int(missing.sum()):
+        more = f" and {count - 1:,} more" if count > 1 else ""
+        table.notes.append(f"{table.where(int(missing.argmax()))}{more}: dropped, no target.")
+    return np.flatnonzero(~missing)

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tuneyard.data.cells.names import fold
-from tuneyard.data.cells.spelling import as_text, bytes_as_text, spread
+from tuneyard.data.cells import as_text, bytes_as_text, fold, spread
 from tuneyard.data.reading import Table
 from tuneyard.data.text.conll import TAG_NAMES, WORD_NAMES
 from tuneyard.errors import InputError

@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import Table, read_table
-from tuneyard.data.reading.decoding import find_encoding, line_blocks
 from tuneyard.data.reading.formats import refusing_damage
-from tuneyard.data.reading.records import given_separator
+from tuneyard.data.reading.lines import find_encoding, given_separator, line_blocks
 from tuneyard.data.reading.source import Source, locate
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 
 WORDS, TAGS = "tokens", "tags"
 WORD_NAMES = ("tokens", "words", "token", "word", "form")

@@ -1,16 +1,16 @@
-"""Scores a model's logits against the right answers."""
+"""Scores a model's logits, and the baseline that reads nothing."""
 
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from tuneyard.core.family import Scores
 from tuneyard.data import metrics
-from tuneyard.data.metrics import log_softmax
-from tuneyard.data.text.sequences import Targets
-from tuneyard.data.text.task import Kind, Task
-from tuneyard.hooks import Scores
+from tuneyard.data.metrics import log_softmax, merge_sets
+from tuneyard.data.text.task import Kind, Part, Parts, Targets, Task
 
 RANKED = {"classes": "val_accuracy", "number": "val_pearson", "tags": "val_f1"}
 _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
@@ -100,3 +100,21 @@ def _as_entities(labels: list[str]) -> list[str]:
         return f"S-{tag}"
 
     return [entity(tag) for tag in labels]
+
+
+def baselines(folder: Path) -> dict[str, dict[str, Scores]]:
+    """The scores of always answering with the training rows' mean, or their label shares."""
+    task, parts = Task.read(folder), Parts.read(folder)
+    known = parts.train.targets.values
+    if task.kind == "number":
+        answer = np.array([known.mean()])
+    else:
+        # Half a row for a label that training lacks keeps the loss finite.
+        answer = np.log(np.bincount(known, minlength=len(task.labels)).clip(0.5))
+
+    def scores(part: Part) -> Scores:
+        logits = np.tile(answer, (len(part.targets.values), 1))
+        return score(task, part.targets, logits, target_scale(task, parts.train.targets))
+
+    trivial = {"val": merge_sets({name: scores(part) for name, part in parts.val.items()})}
+    return {"trivial": trivial | ({"test": scores(parts.test)} if parts.test else {})}

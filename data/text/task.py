@@ -1,10 +1,14 @@
-"""What a text model is for. The record travels with the prepared data and with all weights."""
+"""A prepared text data set: its task, and its token sequences."""
 
 import json
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
+from tuneyard.core.flags import TextFlags
 from tuneyard.errors import InputError
 
 Kind = Literal["classes", "number", "tags"]
@@ -65,3 +69,133 @@ class Training:
     @classmethod
     def read(cls, folder: Path) -> "Training":
         return cls(**json.loads((folder / TRAINING_FILE).read_text()))
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Tokenised rows. A tagged sentence longer than the model's limit is several sequences."""
+
+    ids: np.ndarray
+    lengths: np.ndarray
+    types: np.ndarray
+    """Each token's segment. Empty if the tokenizer gives none."""
+    word_starts: np.ndarray
+    """Whether a token begins a word. Empty unless words are tagged."""
+    too_long: int
+    """How many rows were over the limit: truncated texts, or sentences cut into windows."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def word_numbers(self) -> np.ndarray:
+        """For each token, the position of its word among all words."""
+        return np.cumsum(self.word_starts) - 1
+
+    def write(self, path: Path) -> None:
+        np.savez(
+            path,
+            ids=self.ids,
+            lengths=self.lengths,
+            types=self.types,
+            word_starts=self.word_starts,
+            too_long=self.too_long,
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> "Sequences":
+        with np.load(path) as file:
+            arrays = {name: file[name] for name in ("ids", "lengths", "types", "word_starts")}
+            return cls(**arrays, too_long=int(file["too_long"]))
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The right answers: one per row, or for tags one per word."""
+
+    values: np.ndarray
+    sentence_lengths: np.ndarray
+    """Words per sentence. Empty unless words are tagged."""
+
+    def write(self, path: Path) -> None:
+        np.savez(path, values=self.values, sentence_lengths=self.sentence_lengths)
+
+    @classmethod
+    def read(cls, path: Path) -> "Targets":
+        with np.load(path) as file:
+            return cls(file["values"], file["sentence_lengths"])
+
+
+@dataclass(frozen=True)
+class Part:
+    """The training rows, one validation set or the test rows."""
+
+    sequences: Sequences
+    targets: Targets
+
+
+@dataclass(frozen=True)
+class Parts:
+    train: Part
+    val: dict[str, Part]
+    test: Part | None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Parts":
+        def part(stem: str) -> Part:
+            return Part(
+                Sequences.read(tokens_file(folder, stem)), Targets.read(targets_file(folder, stem))
+            )
+
+        names = Training.read(folder).val_sets
+        return cls(
+            part("train"),
+            {name: part(val_stem(number)) for number, name in enumerate(names)},
+            part("test") if targets_file(folder, "test").exists() else None,
+        )
+
+
+def val_stem(number: int) -> str:
+    """Files are numbered because a set's name is the user's and may not suit a file system."""
+    return f"val-{number}"
+
+
+def tokens_file(folder: Path, stem: str) -> Path:
+    return folder / f"{stem}.tokens.npz"
+
+
+def targets_file(folder: Path, stem: str) -> Path:
+    return folder / f"{stem}.targets.npz"
+
+
+def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
+    """The task of the saved model, unless a flag asks for something else."""
+    task = Task.read(folder)
+    if tags != (task.kind == "tags"):
+        space = "tokens" if task.kind == "tags" else "text"
+        raise InputError(f"--restore: {folder} is a model of the {space} space. Use that space.")
+    default_model = TextFlags.model_fields["model_name_or_path"].default
+    model = None if flags.model_name_or_path == default_model else flags.model_name_or_path
+    fixed = {
+        "model_name_or_path": (model, task.base_model),
+        "preprocessor": (flags.preprocessor, None),
+        "labels": (flags.labels, task.labels),
+        "max_length": (flags.max_length, task.max_length),
+        "task": (flags.task, "regression" if task.kind == "number" else "classification"),
+    }
+    for flag, (asked, saved) in fixed.items():
+        if asked is not None and asked != saved:
+            has = f", which has {_shown(saved)}" if saved else ""
+            raise InputError(
+                f"--{flag} {_shown(asked)} conflicts with the model of --restore{has}. "
+                f"Leave --{flag} out, or start a new model with --model_name_or_path {folder}."
+            )
+    return task
+
+
+def _shown(value: object) -> str:
+    return ",".join(value) if isinstance(value, list) else str(value)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tuneyard.core.family import Config
 from tuneyard.errors import InputError
-from tuneyard.hooks import Config
 from tuneyard.models.keras.settings import DEFAULTS
 
 WEIGHTS = "weights.npz"

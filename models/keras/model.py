@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tuneyard.hooks import Config
+from tuneyard.core.family import Config
 
 if TYPE_CHECKING:
     import keras

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from tuneyard.core.family import Config
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
-from tuneyard.hooks import Config
 from tuneyard.models.keras.layers import embeddings, mlp, table_inputs
 from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.patches import no_default_optimizer

@@ -8,7 +8,7 @@ import keras
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
 
-from tuneyard.startup import patched
+from tuneyard.core.process import patched
 
 
 def no_default_optimizer() -> contextlib.AbstractContextManager:

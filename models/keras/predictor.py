@@ -8,10 +8,11 @@ import keras
 import numpy as np
 import pandas as pd
 
+from tuneyard.core.family import Predictor
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 from tuneyard.models.keras import files
 from tuneyard.models.keras.backend import let_memory_grow
 from tuneyard.models.keras.network import (
@@ -22,7 +23,6 @@ from tuneyard.models.keras.network import (
     passes,
     private_randomness,
 )
-from tuneyard.models.predictor import Predictor
 
 
 class KerasPredictor(Predictor):

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+from tuneyard.core.family import Config
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.hooks import Config
 
 DEFAULTS: Config = {
     "layers": [64, 64],

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 
-from tuneyard.data.table.arrays import TableData
+from tuneyard.core.domains import Choice, Domain
+from tuneyard.data.table.encoder import TableData
 from tuneyard.models import devices
 from tuneyard.models.keras.settings import DEFAULTS
-from tuneyard.params import Choice, Domain
 
 
 def too_small(data: Path, params: Mapping[str, Domain]) -> str | None:

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from tuneyard.core.family import Config
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.hooks import Config
 from tuneyard.models.keras.layers import VariableDropout, attach_rate
 from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.network import Inputs, Network, built_in_network, own_network

@@ -7,10 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tuneyard.data.fit import confusion, residuals
-from tuneyard.data.metrics import merge_sets
-from tuneyard.data.table.arrays import Rows, TableData
-from tuneyard.hooks import Config, Fit, Progress, Scores, Workplace
+from tuneyard.core.family import Config, Fit, Progress, Scores, Trainer, WorkerContext
+from tuneyard.data.metrics import confusion, merge_sets, residuals
+from tuneyard.data.table.encoder import Rows, TableData
 from tuneyard.models.keras import files, settings
 from tuneyard.models.keras.backend import CompiledEpoch, runner_class
 from tuneyard.models.keras.model import KerasModel
@@ -22,7 +21,6 @@ from tuneyard.models.keras.network import (
     passes,
 )
 from tuneyard.models.keras.steps import BuiltInStep, OwnStep
-from tuneyard.models.trainer import Trainer
 
 MAX_PROGRAMS = 12
 MAX_WEIGHTS = 4_000_000
@@ -41,7 +39,7 @@ class KerasTrainer(Trainer):
 
     _epoch: CompiledEpoch
 
-    def __init__(self, workplace: Workplace, devices: Sequence[Any] = ()) -> None:
+    def __init__(self, workplace: WorkerContext, devices: Sequence[Any] = ()) -> None:
         """`devices` are those that share each batch, if not the workplace's GPUs."""
         super().__init__(workplace)
         self._runner = runner_class(workplace.backend)(workplace.gpus, workplace.threads, devices)

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tuneyard.data.text.sequences import Sequences
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.task import Sequences, Task
 from tuneyard.models.transformer import hardware
 
 # Rows are sorted within pools of this many batches: little padding, yet new company each epoch.

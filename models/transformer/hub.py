@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tuneyard.core.family import MANIFEST
 from tuneyard.data.text.pretrained import first_line, quiet_hub
 from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.hooks import MANIFEST
 
 CARD_FILE = "README.md"
 

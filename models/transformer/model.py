@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tuneyard.hooks import Config
+from tuneyard.core.family import Config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

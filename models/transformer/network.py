@@ -13,10 +13,10 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
+from tuneyard.core.family import Config
 from tuneyard.data.text.pretrained import quiet_transformers
 from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.hooks import Config
 from tuneyard.models.transformer import hardware
 from tuneyard.models.transformer.model import TransformerModel
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from tuneyard.hooks import Config, Progress, Scores, Workplace
+from tuneyard.core.family import Config, Progress, Scores, WorkerContext
 from tuneyard.models.transformer import hardware, ranks
 from tuneyard.models.transformer.batches import Rows
 from tuneyard.models.transformer.inference import logits_of
@@ -22,7 +22,7 @@ class ParallelTrainer(TransformerTrainer):
     They get the trial's settings and state from the leader, so they never read a checkpoint.
     """
 
-    def __init__(self, workplace: Workplace, seat: ranks.Seat) -> None:
+    def __init__(self, workplace: WorkerContext, seat: ranks.Rank) -> None:
         super().__init__(workplace, seat.device_index)
         torch.set_num_threads(max(1, workplace.threads // seat.per_node))
         self._seat = seat

@@ -7,19 +7,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from tuneyard.data.cells.names import find_column
+from tuneyard.core.family import Predictor
+from tuneyard.core.flags import ReadFlags
+from tuneyard.data.cells import find_column
+from tuneyard.data.metrics import log_softmax
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.text.columns import guess_words, lists_of, texts_of
 from tuneyard.data.text.conll import read_sentences
-from tuneyard.data.text.encode import encode_texts, encode_words
-from tuneyard.data.text.labels import typed_labels
+from tuneyard.data.text.examples import typed_labels
 from tuneyard.data.text.pretrained import load_tokenizer, quiet_transformers
-from tuneyard.data.text.scores import log_softmax
-from tuneyard.data.text.sequences import Sequences
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.task import Sequences, Task
+from tuneyard.data.text.tokenise import encode_texts, encode_words
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
-from tuneyard.models.predictor import Predictor
 from tuneyard.models.transformer import network, weights
 from tuneyard.models.transformer.batches import Rows
 from tuneyard.models.transformer.inference import logits_of

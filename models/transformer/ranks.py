@@ -17,7 +17,7 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
-class Seat:
+class Rank:
     """One process's place. Rank 0 leads: it alone saves, loads and reports."""
 
     rank: int
@@ -62,7 +62,7 @@ def reach_meeting(place: Place) -> distributed.Store:
     return distributed.TCPStore(*place, timeout=_CONNECT_TIMEOUT)
 
 
-def join(meeting: distributed.Store, seat: Seat, device: torch.device) -> None:
+def join(meeting: distributed.Store, seat: Rank, device: torch.device) -> None:
     """Returns once every rank has called it."""
     if interface := _interface_of(seat.host):
         # gloo would take whichever address the host's name resolves to.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+from tuneyard.core.family import Config
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.hooks import Config
 
 DEFAULTS: Config = {"lr": 1e-4, "batch_size": 32, "warmup": 0.1, "weight_decay": 0.01}
 

@@ -4,11 +4,10 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from tuneyard.data.text.sequences import Sequences, tokens_file
-from tuneyard.data.text.task import PRETRAINED_FOLDER
+from tuneyard.core.domains import Domain
+from tuneyard.data.text.task import PRETRAINED_FOLDER, Sequences, tokens_file
 from tuneyard.models import devices
 from tuneyard.models.transformer.settings import DEFAULTS
-from tuneyard.params import Domain
 
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")

@@ -12,14 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from tuneyard.data.fit import confusion, residuals
-from tuneyard.data.metrics import merge_sets
+from tuneyard.core.family import Config, Fit, Progress, Scores, Trainer, WorkerContext
+from tuneyard.data.metrics import confusion, merge_sets, residuals
 from tuneyard.data.text import scores
-from tuneyard.data.text.sequences import Part, Parts
-from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, Training
+from tuneyard.data.text.task import PRETRAINED_FOLDER, Part, Parts, Task, Training
 from tuneyard.errors import InputError
-from tuneyard.hooks import Config, Fit, Progress, Scores, Workplace
-from tuneyard.models.trainer import Trainer
 from tuneyard.models.transformer import graphs, hardware, network, settings, shortcuts
 from tuneyard.models.transformer.batches import FILLER, Batch, Rows, training_order
 from tuneyard.models.transformer.inference import logits_of
@@ -32,7 +29,7 @@ NO_CLASS = -100  # The target that cross_entropy ignores.
 
 
 class TransformerTrainer(Trainer):
-    def __init__(self, workplace: Workplace, device_index: int = 0) -> None:
+    def __init__(self, workplace: WorkerContext, device_index: int = 0) -> None:
         super().__init__(workplace)
         torch.set_num_threads(workplace.threads)
         self._task = Task.read(workplace.data)

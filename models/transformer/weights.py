@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from tuneyard.core.family import Config
 from tuneyard.data.text.task import PRETRAINED_FOLDER, TASK_FILE, TOKENIZER_FOLDER
 from tuneyard.errors import InputError
-from tuneyard.hooks import Config
 
 WEIGHTS_FILE = "model.safetensors"
 SETTINGS_FILE = "hyperparameters.json"

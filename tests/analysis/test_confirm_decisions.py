@@ -13,14 +13,14 @@ from support.simulation import (
     simulate_confirm,
 )
 
-from tuneyard.analysis.confirmation import read_confirmation
 from tuneyard.cli.main import run
+from tuneyard.core.domains import Choice
+from tuneyard.core.s3 import place
 from tuneyard.errors import SearchFailed
-from tuneyard.params import Choice
-from tuneyard.plan.resume import plan_resume
-from tuneyard.s3 import place
-from tuneyard.spec import Code
-from tuneyard.store.leaderboard import Results
+from tuneyard.report.review import read_confirmation
+from tuneyard.spec.resume import plan_resume
+from tuneyard.spec.search_spec import Code
+from tuneyard.store.results import Results
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 

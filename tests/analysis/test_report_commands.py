@@ -12,19 +12,19 @@ from support.running import SPACES, WALK
 from support.simulation import simulate, simulate_confirm
 
 import tuneyard
-from tuneyard.analysis.advice import advise
-from tuneyard.analysis.charts import charts
-from tuneyard.analysis.rerun import anew
-from tuneyard.analysis.review import Review
-from tuneyard.analysis.scores import finalists, leaderboard
-from tuneyard.analysis.verdict import verdict
 from tuneyard.cli.arguments import call
-from tuneyard.console.commands import command
-from tuneyard.plan.catalog import find_space
-from tuneyard.plan.new import plan_new
-from tuneyard.plan.resume import plan_resume
+from tuneyard.core.process import command
+from tuneyard.report.advice import advise
+from tuneyard.report.commands import anew
+from tuneyard.report.page import charts
+from tuneyard.report.review import Review
+from tuneyard.report.scores import finalists, leaderboard
+from tuneyard.report.verdict import verdict
+from tuneyard.search.records import Committed
+from tuneyard.spec.new import plan_new
+from tuneyard.spec.resume import plan_resume
+from tuneyard.spec.space import find_space
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.records import Committed
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 

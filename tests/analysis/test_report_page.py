@@ -13,13 +13,13 @@ from support.browser import browser
 from support.journals import review_of, stored
 from support.simulation import make_folder, simulate
 
-from tuneyard.analysis.curves import learning_curves
-from tuneyard.analysis.report import report_page, write_report
 from tuneyard.cli.main import run
-from tuneyard.data.fit import confusion
-from tuneyard.params import Choice, Range
-from tuneyard.s3 import place
-from tuneyard.spec import Code
+from tuneyard.core.domains import Choice, Range
+from tuneyard.core.s3 import place
+from tuneyard.data.metrics import confusion
+from tuneyard.report.curves import learning_curves
+from tuneyard.report.page import report_page, write_report
+from tuneyard.spec.search_spec import Code
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 

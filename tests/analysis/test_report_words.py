@@ -5,13 +5,12 @@ import random
 import pytest
 from support.journals import review_of
 
-from tuneyard.analysis.advice import advise
-from tuneyard.analysis.charts import charts
-from tuneyard.analysis.edges import edges, widened
-from tuneyard.analysis.importance import importance
-from tuneyard.analysis.scores import beside_baselines, by_validation_set
-from tuneyard.analysis.verdict import facts, verdict
-from tuneyard.params import Choice, Range
+from tuneyard.core.domains import Choice, Range
+from tuneyard.report.advice import advise, edges, widened
+from tuneyard.report.hyperparameters import importance
+from tuneyard.report.page import charts
+from tuneyard.report.scores import beside_baselines, by_validation_set
+from tuneyard.report.verdict import facts, verdict
 
 X = {"x": Range(low=0.2, high=0.8)}
 EVENLY = [0.2 + 0.05 * step for step in range(13)]

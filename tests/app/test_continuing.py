@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from support.running import ROOT
 
-from tuneyard.analysis.review import Review
-from tuneyard.app import continuing
+from tuneyard.app import searches
 from tuneyard.app.processes import Launch
 from tuneyard.app.searches import Pulse, Search
-from tuneyard.plan.domains import from_flag
-from tuneyard.s3 import place
+from tuneyard.core.s3 import place
+from tuneyard.report.review import Review
+from tuneyard.search.records import Shortlist, Started
+from tuneyard.spec.hyperparameters import from_flag
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.records import Shortlist, Started
 
 
 def review(tmp_path, **changes):
@@ -26,21 +26,21 @@ def review(tmp_path, **changes):
 def test_a_sampled_search_is_offered_twice_its_trials_and_the_time_for_them(tmp_path):
     params = {"lr": {"kind": "range", "low": 0.001, "high": 0.1}}
     sampled = review(tmp_path, sampler="random", trials=2, time_budget=0.5, params=params)
-    limits = continuing.limits(sampled)
+    limits = searches.limits(sampled)
     assert (limits["trials"], limits["stop"]) == ((2, 4), (3, 3))
     assert limits["time_budget"][1] >= 2 * sampled.state.seconds
-    assert continuing.listed_values(sampled) == {}
+    assert searches.listed_values(sampled) == {}
 
 
 def test_a_transformer_is_offered_no_more_epochs(tmp_path):
     text = review(tmp_path, code={"trainable": "any:Class", "kind": "transformer"})
-    assert "stop" not in continuing.limits(text)
+    assert "stop" not in searches.limits(text)
 
 
 def test_a_grids_values_are_listed_so_that_they_read_back_exactly(tmp_path):
     values = {"layers": [[8], [8, 4]], "lr": [0.0012345678, 0.1], "note": ["a b", "1"]}
     params = {name: {"kind": "choice", "values": listed} for name, listed in values.items()}
-    listed = continuing.listed_values(review(tmp_path, sampler="grid", params=params))
+    listed = searches.listed_values(review(tmp_path, sampler="grid", params=params))
     read = {n: from_flag(n, f"[{text}]", n == "layers").values for n, text in listed.items()}
     assert read == values
 
@@ -57,8 +57,8 @@ def test_a_jobs_search_is_extended_in_a_job_but_its_confirmation_is_stopped_and_
         return Search(SearchFolder(place(address)), Pulse(address, alive=alive), launch, seen, None)
 
     in_a_job = ["sagemaker", "--resume", address]
-    assert continuing.resume(search("sagemaker", searched)) == in_a_job
-    assert continuing.resume(search("sagemaker", confirming)) == in_a_job[1:]
-    assert continuing.extend(search("sagemaker", confirming)) == in_a_job
+    assert searches.resume(search("sagemaker", searched)) == in_a_job
+    assert searches.resume(search("sagemaker", confirming)) == in_a_job[1:]
+    assert searches.extend(search("sagemaker", confirming)) == in_a_job
     assert not search("confirm", searched, alive=True).in_a_job
     assert search("sagemaker", confirming, alive=True).in_a_job

@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tuneyard.app import processes, vault
+from tuneyard.app import processes
+from tuneyard.app import processes as vault
 from tuneyard.app.searches import Search, known
 from tuneyard.errors import InputError
 from tuneyard.store.folder import SearchFolder

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from tuneyard.app import ranges, settings
+from tuneyard.app import settings
+from tuneyard.app import settings as ranges
 from tuneyard.app.offer import offer
 from tuneyard.cli.arguments import call
-from tuneyard.params import Choice, Range
-from tuneyard.plan import hyperparameters
-from tuneyard.plan.catalog import space_names
+from tuneyard.core.domains import Choice, Range
+from tuneyard.spec import hyperparameters
+from tuneyard.spec.space import space_names
 
 
 def problems(**given):

@@ -3,8 +3,7 @@ import sys
 
 import pytest
 
-from tuneyard.app.mlflow_ui import MlflowUi
-from tuneyard.app.ports import listen
+from tuneyard.app.mlflow_ui import MlflowUi, listen
 from tuneyard.cli.main import run
 from tuneyard.errors import InputError
 

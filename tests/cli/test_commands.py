@@ -8,7 +8,7 @@ from support.simulation import make_folder, simulate
 
 from tuneyard.cli.arguments import call
 from tuneyard.cli.main import run
-from tuneyard.console.terminal import plain
+from tuneyard.report.terminal import plain
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,12 @@ from support.running import WALK
 from support.simulation import make_spec
 
 import tuneyard
-from tuneyard.engine import tuner
-from tuneyard.engine.bulletin import Bulletin
-from tuneyard.engine.entry import needed_files
-from tuneyard.engine.joining import joined
-from tuneyard.engine.nodes import is_idle_monitor
+from tuneyard.core.scratch import scratch_folder, scratch_path
+from tuneyard.engine import ray_executor as tuner
+from tuneyard.engine.cluster import is_idle_monitor, joined
+from tuneyard.engine.job import Heartbeat, needed_files
 from tuneyard.engine.resources import Node, allot, trials_at_once
 from tuneyard.errors import InputError
-from tuneyard.scratch import scratch_folder, scratch_path
 
 HEAD, SMALL, LARGE = Node(cpus=0, gpus=0), Node(cpus=8, gpus=1), Node(cpus=32, gpus=8)
 
@@ -74,8 +72,8 @@ def test_monitor_of_a_fixed_cluster_is_not_taken_for_an_autoscaler():
 def test_epoch_on_a_dead_node_has_not_outrun_its_timeout(monkeypatch):
     monkeypatch.setattr(tuner, "live_nodes", lambda: [Node(1, 0, id="alive")])
     long_ago = time.time() - 100
-    assert tuner._outran(Bulletin(started_at=long_ago, node="alive"), timeout=10)
-    assert not tuner._outran(Bulletin(started_at=long_ago, node="dead"), timeout=10)
+    assert tuner._outran(Heartbeat(started_at=long_ago, node="alive"), timeout=10)
+    assert not tuner._outran(Heartbeat(started_at=long_ago, node="dead"), timeout=10)
 
 
 @pytest.mark.parametrize("space", ["a", WALK])

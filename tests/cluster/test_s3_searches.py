@@ -24,7 +24,7 @@ from support.running import (
 
 import tuneyard
 from tuneyard.cli.main import run
-from tuneyard.s3 import local_copy, place, upload
+from tuneyard.core.s3 import local_copy, place, upload
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 

@@ -9,15 +9,16 @@ from contextlib import closing
 import pytest
 from support.simulation import checkpoint_names, make_folder, outcome, simulate
 
+from tuneyard.core import s3 as transfer
+from tuneyard.core.family import MANIFEST
+from tuneyard.core.flags import ReadFlags
+from tuneyard.core.s3 import S3Error, S3Path, avoid_instance_metadata, local_copy, place
 from tuneyard.data.reading import content_hash, read_table
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
-from tuneyard.hooks import MANIFEST
-from tuneyard.s3 import S3Error, S3Path, connection, local_copy, place, transfer
-from tuneyard.store import lease, recent
+from tuneyard.search.records import Started
+from tuneyard.store import lock as lease
 from tuneyard.store.checkpoints import DamagedCheckpoint, UnwritableCheckpoint
-from tuneyard.store.folder import SearchFolder
-from tuneyard.store.records import Started
+from tuneyard.store.folder import SearchFolder, latest, remember
 
 pytestmark = pytest.mark.slow
 
@@ -41,8 +42,8 @@ def test_interrupted_search_on_s3_ends_as_on_a_disk_and_can_be_copied_to_one(fol
     assert checkpoint_names(folder) == checkpoint_names(on_disk)
     kept = checkpoint_names(folder)[0]
     assert SearchFolder.find(f"{folder}/checkpoints/{kept}/last/").path == folder.path
-    recent.remember(folder)
-    assert recent.latest().path == folder.path
+    remember(folder)
+    assert latest().path == folder.path
 
 
 def test_object_that_is_replaced_while_it_is_read_comes_back_whole(bucket, monkeypatch):
@@ -207,7 +208,7 @@ def test_secret_in_an_address_is_refused_and_not_repeated(bucket, monkeypatch):
 )
 def test_instance_metadata_is_off_once_anything_else_is_given(given, disabled, monkeypatch):
     monkeypatch.setattr(os, "environ", given | {"AWS_SHARED_CREDENTIALS_FILE": "absent"})
-    connection.avoid_instance_metadata()
+    avoid_instance_metadata()
     assert os.environ.get("AWS_EC2_METADATA_DISABLED") == disabled
 
 

@@ -11,7 +11,7 @@ from support.gated import PLACED, gated_search
 from support.running import ROOT, numbers, status, tuneyard_run
 
 from tuneyard.cli.main import run
-from tuneyard.s3 import place, upload_file
+from tuneyard.core.s3 import place, upload_file
 
 pytestmark = pytest.mark.slow
 

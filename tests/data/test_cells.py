@@ -4,12 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tuneyard.data.cells.dates import parse_dates
-from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.cells.spelling import Spelling
+from tuneyard.core.flags import ReadFlags
+from tuneyard.data.cells import Spelling, parse_dates
+from tuneyard.data.columns import ColumnReader
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 
 
 def reader(cells, separator=",", **flags):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix
 
-from tuneyard.data.fit import confusion, residuals
+from tuneyard.data.metrics import confusion, residuals
 
 
 def test_few_classes_give_the_whole_confusion_matrix():

@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tuneyard.core.flags import SourceFlags
 from tuneyard.data.reading import Table
 from tuneyard.data.splits import split_table
 from tuneyard.errors import InputError
-from tuneyard.flags import SourceFlags
 
 DAYS = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(1000) * 7 % 50, "D")
 TABLE = Table(pd.DataFrame({"day": DAYS.strftime("%d/%m/%Y"), "one": "x"}), "t.csv")

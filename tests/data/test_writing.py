@@ -6,10 +6,10 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_table
 from tuneyard.data.writing import write_table
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 
 PACKED = ["csv.gz", "csv.bz2", "csv.xz", "tsv.zst", "csv.zip"]
 FRAME = pd.DataFrame({"name": ["NA", "007", 'é, "x"\ny'], "score": [-1.5, 2.25, 3.5]})

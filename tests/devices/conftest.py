@@ -4,7 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pandas as pd
 import pytest
 
-from tuneyard.flags import TableFlags, TextFlags
+from tuneyard.core.flags import TableFlags, TextFlags
 
 
 @pytest.fixture(scope="module")

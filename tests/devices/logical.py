@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from unittest import mock
 
-from tuneyard.hooks import Workplace
+from tuneyard.core.family import WorkerContext
 from tuneyard.models.keras.backend import prefer
 from tuneyard.models.keras.model import KerasModel
 
@@ -109,7 +109,7 @@ def _trainer(data, devices, model):
     from tuneyard.models.keras.trainer import KerasTrainer
 
     cpus = backend.devices("cpu") if on_jax() else ["CPU:0", "CPU:1", "CPU:2"]
-    return KerasTrainer(Workplace(data, model), cpus[:devices])
+    return KerasTrainer(WorkerContext(data, model), cpus[:devices])
 
 
 def jax_program(data, devices, config):

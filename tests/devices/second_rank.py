@@ -1,6 +1,6 @@
 """The second of two gloo processes."""
 
-from tuneyard.hooks import Workplace
+from tuneyard.core.family import WorkerContext
 
 HOST = "127.0.0.1"
 _trainer = None
@@ -8,9 +8,9 @@ _trainer = None
 
 def seated(data, model, rank):
     from tuneyard.models.transformer.parallel import ParallelTrainer
-    from tuneyard.models.transformer.ranks import Seat
+    from tuneyard.models.transformer.ranks import Rank
 
-    return ParallelTrainer(Workplace(data, model), Seat(rank, 2, 1, HOST))
+    return ParallelTrainer(WorkerContext(data, model), Rank(rank, 2, 1, HOST))
 
 
 def join(data, model, place):

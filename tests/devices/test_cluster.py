@@ -7,8 +7,8 @@ import pytest
 from devices.recording import Recording, notes
 from support.running import as_flags, status, tuneyard_run
 
-from tuneyard.engine.sampling import trial_seed
-from tuneyard.hooks import Workplace
+from tuneyard.core.family import WorkerContext
+from tuneyard.search.samplers import trial_seed
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def search(two_nodes, tiny_model, reviews_csv, tmp_path):
 def assert_equals_one_device(trial, data):
     from tuneyard.models.transformer.trainer import TransformerTrainer
 
-    trainer = TransformerTrainer(Workplace(data, Recording))
+    trainer = TransformerTrainer(WorkerContext(data, Recording))
     trainer.start({"lr": 2e-3, "batch_size": 31}, trial_seed(0, trial["trial"]), 2)
     expected = [{"epoch": epoch} | trainer.train_epoch(epoch) for epoch in (1, 2)]
     assert trial["history"] == [pytest.approx(row, rel=1e-4) for row in expected]

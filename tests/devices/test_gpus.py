@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from tuneyard.core.domains import Choice, Range
+from tuneyard.core.family import WorkerContext
 from tuneyard.errors import TuneyardError
-from tuneyard.hooks import Workplace
 from tuneyard.models.devices import CONTEXT_BYTES, memory_share
 from tuneyard.models.keras.backend import prefer
-from tuneyard.params import Choice, Range
 
 GIB = 2**30
 
@@ -39,7 +39,7 @@ def test_tensorflow_refuses_a_gpu_that_it_cannot_use(bands, monkeypatch):
     problem = KerasTrainable._check_gpus(2)
     assert "1 of the 2 GPUs" in problem and "pip install '.[cuda]'" in problem
     with pytest.raises(TuneyardError, match="make install GPU=keras"):
-        KerasTrainer(Workplace(bands, gpus=2))
+        KerasTrainer(WorkerContext(bands, gpus=2))
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_torch_refuses_a_gpu_that_it_cannot_use(texts, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "pip install --force-reinstall torch" in TransformerTrainable._check_gpus(1)
     with pytest.raises(TuneyardError, match="0 of the 1 GPU that"):
-        TransformerTrainer(Workplace(texts["classes"], gpus=0.5))
+        TransformerTrainer(WorkerContext(texts["classes"], gpus=0.5))
 
 
 @pytest.fixture

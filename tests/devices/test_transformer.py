@@ -6,7 +6,7 @@ import pytest
 from devices import second_rank
 from devices.recording import Recording, notes
 
-from tuneyard.hooks import Workplace
+from tuneyard.core.family import WorkerContext
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ def two_ranks(child, texts, tmp_path_factory):
 def one_device(texts):
     from tuneyard.models.transformer.trainer import TransformerTrainer
 
-    return lambda kind: TransformerTrainer(Workplace(texts[kind], Recording))
+    return lambda kind: TransformerTrainer(WorkerContext(texts[kind], Recording))
 
 
 def train(trainer, config, epochs, load=None):

@@ -72,7 +72,7 @@ def test_killed_confirmation_goes_on_and_all_agree_on_its_winner(tmp_path, capsy
     assert repeat.data.tags["mlflow.parentRunId"] == runs["trial 1"].info.run_id
     assert [p.step for p in client.get_metric_history(repeat.info.run_id, "val_loss")] == [1, 2]
 
-    monkeypatch.setattr("tuneyard.analysis.report.write_report", lambda folder: 1 / 0)
+    monkeypatch.setattr("tuneyard.report.page.write_report", lambda folder: 1 / 0)
     assert run([*command, "--mlflow", "off"]) == 0
     assert "Warning: The report could not be written" in capsys.readouterr().out
     assert tuneyard.search(resume="s").best.trial == 1

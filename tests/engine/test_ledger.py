@@ -3,10 +3,10 @@ import random
 import pytest
 from support.simulation import bowl, checkpoint_names, make_folder, outcome, simulate
 
-from tuneyard.engine.ledger import RETRIES, Ledger
-from tuneyard.engine.messages import Report
+from tuneyard.core.domains import Choice
+from tuneyard.engine.job import Report
 from tuneyard.errors import SearchFailed
-from tuneyard.params import Choice
+from tuneyard.search.controller import RETRIES, Controller
 
 GRID = {"x": Choice(values=[0.1, 0.3, 0.9]), "width": Choice(values=[[1], [2]])}
 SCHEDULES = {
@@ -135,7 +135,7 @@ def test_trial_that_fails_past_its_old_limit_stops_the_search_and_stays_the_winn
     simulate(folder)
     before = outcome(folder)[1], checkpoint_names(folder)
     change(folder, stop=12)
-    ledger = Ledger(folder, [].append)
+    ledger = Controller(folder, [].append)
     ledger.begin([])
     with pytest.raises(SearchFailed, match="past its old limit"):
         ledger.lose(ledger.next_ticket().trial, "it hung", retry=False)
@@ -144,7 +144,7 @@ def test_trial_that_fails_past_its_old_limit_stops_the_search_and_stays_the_winn
 
 
 def test_trial_outlives_any_number_of_lost_nodes(tmp_path):
-    ledger = Ledger(make_folder(tmp_path / "s"), [].append)
+    ledger = Controller(make_folder(tmp_path / "s"), [].append)
     ledger.begin([])
     for _ in range(2 * RETRIES):
         assert ledger.next_ticket().trial == 0
@@ -155,7 +155,7 @@ def test_trial_outlives_any_number_of_lost_nodes(tmp_path):
 
 
 def test_trial_that_keeps_losing_its_worker_fails(tmp_path):
-    ledger = Ledger(make_folder(tmp_path / "s"), [].append)
+    ledger = Controller(make_folder(tmp_path / "s"), [].append)
     ledger.begin([])
     for _ in range(RETRIES + 1):
         assert ledger.next_ticket().trial == 0
@@ -167,7 +167,7 @@ def test_trial_that_keeps_losing_its_worker_fails(tmp_path):
 
 def test_notice_from_several_workers_is_shown_once(tmp_path):
     shown = []
-    ledger = Ledger(make_folder(tmp_path / "s"), shown.append)
+    ledger = Controller(make_folder(tmp_path / "s"), shown.append)
     ledger.begin([])
     for notices in (["no bf16"], ["no bf16", "eager"]):
         ledger.receive(ledger.next_ticket().key, Report(notices=notices))

@@ -1,12 +1,12 @@
 import pytest
 from support.simulation import make_spec
 
+from tuneyard.core.domains import Choice, Normal, Range, identity
 from tuneyard.engine.resources import Node, allot
-from tuneyard.engine.sampling import Sampler, trial_seed
 from tuneyard.errors import InputError
-from tuneyard.params import Choice, Normal, Range, identity
-from tuneyard.store.records import Committed, Issued
-from tuneyard.store.state import SearchState
+from tuneyard.search.records import Committed, Issued
+from tuneyard.search.samplers import Sampler, trial_seed
+from tuneyard.search.state import SearchState
 
 
 def proposals(cost=lambda config: 0.0, **fields):

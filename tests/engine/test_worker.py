@@ -7,11 +7,10 @@ import pytest
 from support.running import WALK
 from support.simulation import make_folder, make_spec
 
-from tuneyard.engine.messages import Job, Report, Ticket
-from tuneyard.engine.trial import TrialRun
-from tuneyard.engine.worker import Worker
-from tuneyard.spec import Code
-from tuneyard.store.records import Checkpoint
+from tuneyard.engine.job import Job, Report, TrialTask
+from tuneyard.engine.worker import TrialRun, Worker
+from tuneyard.search.records import Checkpoint
+from tuneyard.spec.search_spec import Code
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
@@ -28,7 +27,7 @@ def work(tmp_path, monkeypatch):
         job = Job(spec=spec, output=str(output), scratch=tmp_path, space_file=WALK, gpus=gpus)
         settings = {"lr": 0.1, "fault": fault, "log": "", "pause": 0}
         place = {"checkpoint": checkpoint, "best_epoch": 0, "best_score": None, "stop": 9}
-        ticket = Ticket(task="train", trial=0, config=settings, seed=0, **place)
+        ticket = TrialTask(task="train", trial=0, config=settings, seed=0, **place)
         return {"job": job.model_dump_json(), "ticket": ticket.model_dump_json()}
 
     return config

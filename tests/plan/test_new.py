@@ -5,10 +5,10 @@ from ray import tune
 from support.running import WALK
 
 from tuneyard import InputError, SearchSpace
-from tuneyard.params import Choice, Range
-from tuneyard.plan.catalog import find_space
-from tuneyard.plan.new import plan_new
-from tuneyard.usercode import live_config
+from tuneyard.core.domains import Choice, Range
+from tuneyard.core.usercode import live_config
+from tuneyard.spec.new import plan_new
+from tuneyard.spec.space import find_space
 
 
 class Plain(tune.Trainable):

@@ -4,9 +4,9 @@ import pytest
 from support.running import SPACES
 
 from tuneyard import InputError
-from tuneyard.plan.catalog import find_space
-from tuneyard.plan.new import plan_new
-from tuneyard.plan.resume import plan_resume
+from tuneyard.spec.new import plan_new
+from tuneyard.spec.resume import plan_resume
+from tuneyard.spec.space import find_space
 
 
 @pytest.fixture

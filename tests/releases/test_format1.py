@@ -10,8 +10,8 @@ from support.running import status, tuneyard_run
 
 import tuneyard
 from tuneyard.cli.main import run
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_table
-from tuneyard.flags import ReadFlags
 
 FOLDERS = Path(__file__).with_name("format1")
 EVERY = slice(None, None, 2000)

@@ -4,9 +4,8 @@ import pytest
 from support.simulation import make_folder, simulate
 
 from tuneyard.errors import InputError
-from tuneyard.store import recent
-from tuneyard.store.folder import SearchFolder
-from tuneyard.store.leaderboard import status_json
+from tuneyard.store.folder import SearchFolder, latest, remember
+from tuneyard.store.results import status_json
 
 
 def test_search_is_found_from_a_checkpoint_inside_it(tmp_path):
@@ -50,12 +49,12 @@ def test_sweep_spares_what_the_user_put_among_the_checkpoints(tmp_path):
 
 def test_latest_search_may_lie_outside_results(tmp_path):
     with pytest.raises(InputError, match="No search"):
-        recent.latest()
+        latest()
     folder = make_folder(tmp_path / "elsewhere")
-    recent.remember(folder)
-    assert recent.latest("s").path == folder.path
+    remember(folder)
+    assert latest("s").path == folder.path
     with pytest.raises(InputError, match='of "b"'):
-        recent.latest("b")
+        latest("b")
 
 
 def test_unfinished_trials_are_pending_once_the_search_is_interrupted(tmp_path):

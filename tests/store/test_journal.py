@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from support.simulation import make_folder, outcome, simulate
 
 from tuneyard.errors import InputError
+from tuneyard.search.records import Started
+from tuneyard.search.state import SearchState
 from tuneyard.store.journal import JournalReader
-from tuneyard.store.records import Started
-from tuneyard.store.state import SearchState
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 

@@ -46,7 +46,7 @@ class TwoNodes:
 
 @pytest.fixture(scope="session")
 def two_nodes():
-    from tuneyard.engine.loopback import private_settings
+    from tuneyard.engine.cluster import private_settings
 
     # Ray's sockets go here, and their paths must be short.
     with tempfile.TemporaryDirectory(prefix="nodes", ignore_cleanup_errors=True) as name:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from support.simulation import make_spec
-from tuneyard.analysis.review import Review
+from tuneyard.report.review import Review
+from tuneyard.search.records import Checkpoint, Committed, Ended, Exported, Issued, Started
+from tuneyard.search.state import SearchState
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.records import Checkpoint, Committed, Ended, Exported, Issued, Started
-from tuneyard.store.state import SearchState
 
 
 def journal(spec, trials, ended=True, **exported):

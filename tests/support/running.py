@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tuneyard.s3 import local_copy, place
+from tuneyard.core.s3 import local_copy, place
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.leaderboard import status_json
+from tuneyard.store.results import status_json
 
 ROOT = Path(__file__).parents[2]
 SPACES = Path(__file__).parent / "spaces"

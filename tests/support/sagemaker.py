@@ -20,7 +20,7 @@ import pytest
 from support.cluster import SUPPORT
 from support.nodes import kill_families
 from support.running import ROOT
-from tuneyard.s3 import download, place
+from tuneyard.core.s3 import download, place
 
 HOSTS = ("127.0.0.1", "localhost")
 _PACKAGES = ("tuneyard", "data", "models", "search_spaces", "trainables")

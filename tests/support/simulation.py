@@ -3,18 +3,17 @@
 import random
 from contextlib import closing
 
-from tuneyard.analysis.comparison import judge
-from tuneyard.engine.ledger import Ledger
-from tuneyard.engine.messages import Report
-from tuneyard.engine.repeats import RepeatLedger
-from tuneyard.hooks import MANIFEST
-from tuneyard.params import Choice, Range
-from tuneyard.plan.confirm import settle_shortlist
-from tuneyard.spec import Code, SearchSpec
+from tuneyard.core.domains import Choice, Range
+from tuneyard.core.family import MANIFEST
+from tuneyard.engine.job import Report
+from tuneyard.engine.plan import settle_shortlist
+from tuneyard.search.controller import Controller, RepeatLedger
+from tuneyard.search.records import Committed, Exported
+from tuneyard.search.selection import judge
+from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.records import Committed, Exported
 
 RANGES = {"x": Range(low=0, high=1), "width": Choice(values=[[1], [2], [2, 2]])}
 
@@ -75,7 +74,7 @@ def stretch(folder, spec, ticket, epoch, score):
 
 def simulate(folder, score=bowl, reports=None, workers=1, warnings=None):
     """Runs the search, or abandons it after so many reports. Returns the epochs that it ran."""
-    ledger = Ledger(folder, ([] if warnings is None else warnings).append)
+    ledger = Controller(folder, ([] if warnings is None else warnings).append)
     return _work_through(ledger, score, reports, workers)
 
 

@@ -7,7 +7,7 @@ from support.simulation import make_folder, simulate
 
 import tuneyard
 from tuneyard.cli.main import run
-from tuneyard.params import Choice, Range
+from tuneyard.core.domains import Choice, Range
 from tuneyard.tracking.process import MirrorProcess
 
 pytestmark = pytest.mark.slow

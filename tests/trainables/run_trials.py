@@ -5,8 +5,8 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from tuneyard.engine.subject import Subject
-from tuneyard.hooks import TrialContext, Workplace
+from tuneyard.core.family import TrialContext, WorkerContext
+from tuneyard.engine.adapters import Subject
 from tuneyard.trainables.base import _shared_trainer
 
 EPOCHS, HALFWAY = 4, 2
@@ -14,7 +14,7 @@ EPOCHS, HALFWAY = 4, 2
 
 def run(case, config, name, resume=None):
     folder = Path(case["folder"])
-    context = TrialContext(Workplace(folder / "data"), trial=0, seed=7, epochs=EPOCHS)
+    context = TrialContext(WorkerContext(folder / "data"), trial=0, seed=7, epochs=EPOCHS)
     subject = Subject(pkgutil.resolve_name(case["trainable"]), config, context, str(folder))
     if resume:
         subject.load(folder / resume, HALFWAY)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tuneyard.plan.catalog import find_space, space_names
-from tuneyard.plan.new import plan_new
-from tuneyard.usercode import import_path
+from tuneyard.core.usercode import import_path
+from tuneyard.spec.new import plan_new
+from tuneyard.spec.space import find_space, space_names
 
 pytestmark = pytest.mark.slow
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -12,12 +13,30 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tuneyard.app.ports import HOST, listen
 from tuneyard.app.processes import calling
-from tuneyard.scratch import scratch_folder
-from tuneyard.spec import SearchSpec
-from tuneyard.tracking.address import sqlite_file, without_password
+from tuneyard.core.scratch import scratch_folder
+from tuneyard.errors import InputError
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.tracking import sqlite_file, without_password
 from tuneyard.tracking.process import PRIVATE
+
+HOST = "127.0.0.1"
+
+
+def listen(asked: int | None, usual: int, flag: str) -> socket.socket:
+    """On the port that was asked for, or else on the first free one from `usual` on."""
+    if asked is None:
+        for port in range(usual, usual + 20):
+            with suppress(OSError):
+                return socket.create_server((HOST, port))
+    try:
+        return socket.create_server((HOST, asked or 0))
+    except OSError as error:
+        reason = (error.strerror or "").partition(" (")[0]
+        raise InputError(
+            f"{flag} {asked} cannot be used: {reason}. Name another, or leave the flag out."
+        ) from None
+
 
 _PORT = 5000
 _STORE = "MLFLOW_BACKEND_STORE_URI"
@@ -125,7 +144,7 @@ def keep() -> None:
     if file := sqlite_file(os.environ[_STORE]):
         options += ["--default-artifact-root", str(Path(file).parent / "mlartifacts")]
         if not file.exists():
-            from tuneyard.tracking.client import connect
+            from tuneyard.tracking.mirror import connect
 
             connect(os.environ[_STORE])  # Made in one step, since a search may want it too.
 

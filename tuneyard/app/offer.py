@@ -7,16 +7,15 @@ from typing import Any
 from ray import tune
 
 from tuneyard.app.settings import MORE, ON, SPACE, Problems, Settings, blaming, own_problems
-from tuneyard.flags import CommandFlags, RunFlags, SearchFlags
-from tuneyard.hooks import Config
-from tuneyard.launch.sagemaker.flags import SageMakerFlags
-from tuneyard.params import Choice, Domain
-from tuneyard.plan import hyperparameters
-from tuneyard.plan.catalog import find_space, is_built_in, space_names
-from tuneyard.plan.new import new_folder
-from tuneyard.plan.request import sort_flags
-from tuneyard.s3 import is_s3
-from tuneyard.space import SearchSpace
+from tuneyard.core.domains import Choice, Domain
+from tuneyard.core.family import Config
+from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags
+from tuneyard.core.s3 import is_s3
+from tuneyard.launch.sagemaker.settings import SageMakerFlags
+from tuneyard.spec import hyperparameters
+from tuneyard.spec.new import new_folder
+from tuneyard.spec.request import sort_flags
+from tuneyard.spec.space import SearchSpace, find_space, is_built_in, space_names
 
 _FLAGS = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
 _NOT_THE_SEARCHS = {SPACE, ON, MORE, *SageMakerFlags.model_fields}
@@ -30,7 +29,7 @@ class _Unread(tune.Trainable):
 
 
 @dataclass(frozen=True)
-class Offer:
+class SpaceOptions:
     description: str
     space: SearchSpace
     trainable: Any
@@ -97,11 +96,13 @@ def _any_value(domain: Domain) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def offer(space: str) -> Offer:
+def offer(space: str) -> SpaceOptions:
     if space not in space_names():
-        return Offer("A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {})
+        return SpaceOptions(
+            "A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {}
+        )
     found = find_space(space)
     params = hyperparameters.declared(found.space, found.trainable)
     usual = hyperparameters.defaults(found.space, found.trainable, params)
     title = (found.description or "").partition("\n")[0]
-    return Offer(title, found.space, found.trainable, params, usual)
+    return SpaceOptions(title, found.space, found.trainable, params, usual)

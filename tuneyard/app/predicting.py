@@ -15,15 +15,14 @@ from typing import Any
 
 import pandas as pd
 
-from tuneyard.app import vault
-from tuneyard.app.processes import calling
+from tuneyard.app.processes import calling, child_environment, of
+from tuneyard.core.family import Predictor
+from tuneyard.core.flags import ReadFlags
+from tuneyard.core.s3 import place
+from tuneyard.core.scratch import passing_folder
 from tuneyard.data.reading import read_chunks
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.flags import ReadFlags
 from tuneyard.models.exported import open_export, predict_file
-from tuneyard.models.predictor import Predictor
-from tuneyard.s3 import place
-from tuneyard.scratch import passing_folder
 
 SHOWN_ROWS = 200
 
@@ -67,7 +66,7 @@ class Winners:
                 self._held, pipe = model, subprocess.PIPE
                 self._process = subprocess.Popen(
                     [*calling(answer), model[0]],
-                    env=vault.child_environment(vault.of(model[0])),
+                    env=child_environment(of(model[0])),
                     stdin=pipe,
                     stdout=pipe,
                     stderr=subprocess.DEVNULL,

@@ -10,18 +10,54 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 from pydantic import BaseModel
 
 import tuneyard
-from tuneyard.app import vault
-from tuneyard.console.commands import command
+from tuneyard.core.process import command, environment
 from tuneyard.errors import InputError
 from tuneyard.store.folder import SearchFolder
+
+# The secrets that each search was started with, in this process's memory and nowhere else.
+#
+# With them the app can follow, stop and resume a search whose keys were typed into the form.
+
+
+_secrets: dict[str, dict[str, str]] = {}
+_changing = threading.RLock()
+
+
+def _whole(secrets: Mapping[str, str]) -> dict[str, str]:
+    """The app's own AWS session does not go with other keys."""
+    return ({"AWS_SESSION_TOKEN": ""} if "AWS_ACCESS_KEY_ID" in secrets else {}) | dict(secrets)
+
+
+def keep(folder: str, secrets: Mapping[str, str]) -> None:
+    _secrets[folder] = dict(secrets)
+
+
+def of(folder: str) -> dict[str, str]:
+    return _secrets.get(folder, {})
+
+
+def child_environment(secrets: Mapping[str, str]) -> dict[str, str]:
+    with _changing:
+        return os.environ | _whole(secrets)
+
+
+@contextmanager
+def reaching(folder: str) -> Iterator[None]:
+    """The S3 client takes keys from the environment only, so they are lent to it for a moment."""
+    if not any(name.startswith("AWS_") for name in of(folder)):
+        yield
+        return
+    with _changing, environment(**_whole(of(folder))):
+        yield
+
 
 _TAIL = 60_000
 """Bytes of a log that are read."""
@@ -48,7 +84,7 @@ def _run(
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [*_program(), *arguments],
-        env=vault.child_environment(secrets) | {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0"},
+        env=child_environment(secrets) | {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0"},
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=subprocess.STDOUT,
@@ -143,7 +179,7 @@ def start(folder: SearchFolder, arguments: list[str], secrets: Mapping[str, str]
     with _starting:  # A double click, or two tabs.
         if (earlier := _read(home)) and earlier.is_alive():
             raise folder.busy()
-        vault.keep(str(folder.path), secrets)
+        keep(str(folder.path), secrets)
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (home / "log").open("ab", buffering=0) as log:
             log.write(os.fsencode(f"\n$ {command(*arguments)}\n"))

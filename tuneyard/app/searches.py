@@ -1,19 +1,20 @@
 """A search as the app sees it: its folder, and the process that an app may have started for it."""
 
 import functools
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tuneyard.analysis.charts import charts
-from tuneyard.analysis.plotting import Chart
-from tuneyard.analysis.review import Review
-from tuneyard.app import vault
-from tuneyard.app.processes import Launch, error_in, launch_of, launches
+from tuneyard.app.processes import Launch, error_in, launch_of, launches, reaching
+from tuneyard.core.domains import Choice, is_number
+from tuneyard.core.s3 import S3Path, place
 from tuneyard.errors import TuneyardError
-from tuneyard.s3 import S3Path, place
-from tuneyard.store import recent
-from tuneyard.store.folder import SearchFolder
-from tuneyard.store.leaderboard import search_status
+from tuneyard.report.page import charts
+from tuneyard.report.plotting import Chart
+from tuneyard.report.review import Review
+from tuneyard.search.samplers import planned_trials
+from tuneyard.store.folder import SearchFolder, searches
+from tuneyard.store.results import search_status
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def pulse(folder: SearchFolder) -> Pulse:
     name, launch = str(folder.path), launch_of(folder)
     alive = bool(launch and launch.is_alive())
     try:
-        with vault.reaching(name):
+        with reaching(name):
             if not folder.exists():
                 return Pulse(name, alive=alive)
             running, holder = folder.is_running(), folder.holder()
@@ -46,7 +47,7 @@ def pulse(folder: SearchFolder) -> Pulse:
 
 @functools.lru_cache(maxsize=24)
 def _review(taken: Pulse) -> Review:
-    with vault.reaching(taken.folder):
+    with reaching(taken.folder):
         return Review.read(SearchFolder(place(taken.folder)))
 
 
@@ -113,7 +114,7 @@ class Search:
             return False
         if self.launch and self.launch.arguments[0] == "sagemaker":
             return True
-        with suppress(OSError, TuneyardError), vault.reaching(self.pulse.folder):
+        with suppress(OSError, TuneyardError), reaching(self.pulse.folder):
             return self.folder.on_sagemaker()
         return False
 
@@ -127,7 +128,7 @@ class Search:
 
 def known() -> list[SearchFolder]:
     """Those started from this working folder, the latest first. Those with no folder yet lead."""
-    found = recent.searches()
+    found = searches()
     paths = {str(folder.path) for folder in found}
     waiting = [
         launch
@@ -137,3 +138,44 @@ def known() -> list[SearchFolder]:
         and (launch.is_alive() or "://" in launch.folder or error_in(launch.output()))
     ]
     return [SearchFolder(place(launch.folder)) for launch in waiting] + found
+
+
+def resume(search: Search) -> list[str]:
+    return ["sagemaker"] * search.in_a_job + ["--resume", search.word]
+
+
+def extend(search: Search) -> list[str]:
+    return ["sagemaker"] * search.on_sagemaker + ["--resume", search.word]
+
+
+def limits(review: Review) -> dict[str, tuple[int, int]]:
+    """The limits that can be raised, each as it is and as the form proposes it."""
+    spec, found = review.spec, {}
+    if spec.trials:
+        begun = len(review.state.trials)
+        found["trials"] = (spec.trials, max(spec.trials, 2 * begun))
+    # A transformer's learning rate has decayed to zero by the last epoch.
+    if spec.code.kind != "transformer" and spec.checkpoint_at_end:
+        exhausted = planned_trials(spec) < (spec.trials or math.inf)
+        found["stop"] = (spec.stop, 2 * spec.stop if exhausted else spec.stop)
+    if spec.time_budget:
+        budget = math.ceil(spec.time_budget)
+        found["time_budget"] = (budget, max(budget, math.ceil(2 * review.state.seconds)))
+    return found
+
+
+def listed_values(review: Review) -> dict[str, str]:
+    """A grid grows by more values. These are the present ones, as a flag lists them."""
+    spec = review.spec
+
+    def spelled(value: object) -> str | None:
+        if isinstance(value, list):
+            return str(value).replace(" ", "")
+        return repr(value) if is_number(value) or isinstance(value, str) else None
+
+    found = {
+        name: [spelled(value) for value in domain.values]
+        for name, domain in spec.params.items()
+        if spec.sampler == "grid" and isinstance(domain, Choice) and name in spec.searched
+    }
+    return {name: ", ".join(map(str, values)) for name, values in found.items() if all(values)}

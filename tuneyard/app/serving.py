@@ -12,11 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from streamlit import net_util
 from streamlit.web import bootstrap
 
-from tuneyard.analysis.plotting import ACCENT
-from tuneyard.app.mlflow_ui import MlflowUi
-from tuneyard.app.ports import HOST, listen
-from tuneyard.console.terminal import Terminal
-from tuneyard.tracking.address import tracking_uri
+from tuneyard.app.mlflow_ui import HOST, MlflowUi, listen
+from tuneyard.report.plotting import ACCENT
+from tuneyard.report.terminal import Terminal
+from tuneyard.spec.tracking import tracking_uri
 
 _PORT = 8501
 _OWN_NAMES = [HOST, "localhost"]

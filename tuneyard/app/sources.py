@@ -10,11 +10,11 @@ from typing import Literal
 
 import numpy as np
 
+from tuneyard.core.flags import ReadFlags, TextFlags, checked
 from tuneyard.data.reading import Table, read_chunks
 from tuneyard.data.reading.source import PACKED_ENDINGS, locate
 from tuneyard.data.text.conll import read_sentences
-from tuneyard.data.text.hub_datasets import read_dataset
-from tuneyard.flags import ReadFlags, TextFlags, checked
+from tuneyard.data.text.sources import read_dataset
 
 _PICKLES = (".p", ".pkl", ".pickle")
 _ENDINGS = (

@@ -1,14 +1,29 @@
-"""Hands a command line to Fire in a form that Fire cannot misread."""
+"""The command line: its arguments, in a form that Fire cannot misread, and `--help`."""
 
+import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import fire
+from pydantic import BaseModel
+from rich.padding import Padding
+from rich.table import Table
 
-from tuneyard.cli.registry import COMMANDS
+from tuneyard.cli.commands import COMMANDS
+from tuneyard.core.flags import (
+    CommandFlags,
+    RunFlags,
+    SearchFlags,
+    SourceFlags,
+    TableFlags,
+    TextFlags,
+    fields,
+)
+from tuneyard.core.process import command
 from tuneyard.errors import InputError
-from tuneyard.flags import CommandFlags, RunFlags, TextFlags, fields
+from tuneyard.report.terminal import Terminal, plain
+from tuneyard.spec.space import space_names
 
 _SWITCHES = {
     name
@@ -63,3 +78,60 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
         elif flags.setdefault(name, value) != value:
             raise InputError(f"--{name} is given twice. Give it once; a list is '[1,2]'.")
     return words, flags
+
+
+_HYPERPARAMETERS = [
+    ("--lr 1e-4", "Fix one. `spaces` lists each space's hyperparameters."),
+    ("--lr '[1e-4,1e-3]'", "List choices. For layers: '[[64,64],[128]]'."),
+    ("--lr 'loguniform(1e-5,1e-2)'", "Give a range: also uniform, randint and the like."),
+    ("--set name=value", "The same, also when the name is a flag too."),
+]
+_SET_BY_THE_SPACE = ("schedule", "sampler", "stop", "patience", "grace_period", "mode")
+
+
+def print_help(name: str | None) -> None:
+    terminal = Terminal()
+    if not terminal.interactive:
+        terminal.console.width = 120
+    if name:
+        named = COMMANDS[name]
+        terminal.say(f"{command()} {named.usage}\n\n{inspect.getdoc(named.run)}")
+        if named.flags:
+            _section(terminal, "Flags", _rows(named.flags))
+        return
+    terminal.say("Tuneyard: hyperparameter search on Ray Tune.\n", "bold")
+    terminal.say(f"  {command('a', '--gpu', 2)}")
+    terminal.say(f"  {command('b', '--data', 'churn.csv', '--target', 'left')}")
+    usages = [
+        ("SPACE [flags]", f"Run a search: {', '.join(space_names())} or a .py file. Also --model."),
+        ("--resume DIR", "Continue or extend a search."),
+        *((named.usage, str(named.run.__doc__).splitlines()[0]) for named in COMMANDS.values()),
+    ]
+    _section(terminal, "Commands", usages)
+    _section(terminal, "Hyperparameters", _HYPERPARAMETERS)
+    _section(terminal, "Search (the space sets the defaults)", _rows(SearchFlags))
+    _section(terminal, "Running", _rows(CommandFlags) + _rows(RunFlags))
+    _section(terminal, "Data", _rows(SourceFlags))
+    _section(terminal, "Tables", _rows(TableFlags, without=SourceFlags))
+    _section(terminal, "Text", _rows(TextFlags, without=SourceFlags))
+
+
+def _rows(flags: type[BaseModel], without: type[BaseModel] | None = None) -> list[tuple[str, str]]:
+    rows = []
+    for name, field in fields(flags).items():
+        if without is None or name not in without.model_fields:
+            shown = field.default not in (None, "") and field.default is not False
+            default = (
+                f" Default: {field.default}." if shown and name not in _SET_BY_THE_SPACE else ""
+            )
+            rows.append((f"--{name}", f"{field.description}{default}"))
+    return rows
+
+
+def _section(terminal: Terminal, title: str, rows: Iterable[tuple[str, str]]) -> None:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    for name, text in rows:
+        grid.add_row(plain(name, "cyan"), plain(text))
+    terminal.say(f"\n{title}", "bold")
+    terminal.draw(Padding.indent(grid, 2))

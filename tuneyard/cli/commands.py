@@ -1,21 +1,63 @@
 """The commands. Each imports what it needs, so that the quick ones stay quick."""
 
+import importlib.util
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tuneyard.cli.options import PredictFlags, PushFlags, StatusFlags, SyncFlags
-from tuneyard.cli.words import at_most_one, named_folder
-from tuneyard.console.terminal import Terminal
+from pydantic import BaseModel
+
+from tuneyard.core.domains import show
+from tuneyard.core.flags import Flags, ReadFlags, checked, flag
+from tuneyard.core.s3 import Place, is_s3, place
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
-from tuneyard.flags import checked
-from tuneyard.s3 import Place, is_s3, place
+from tuneyard.launch.design.options import DesignFlags
+from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
+from tuneyard.report.terminal import Terminal
+from tuneyard.search.selection import SEEDS, TOP
+from tuneyard.spec import hyperparameters
+from tuneyard.spec.space import find_space, is_built_in, space_names
+from tuneyard.store.folder import SearchFolder, latest
+
+
+def at_most_one(words: tuple[str, ...]) -> str | None:
+    if len(words) > 1:
+        raise InputError(
+            f'"{words[1]}" was not expected. Flags start with --, and a value with spaces needs '
+            "quotes."
+        )
+    return words[0] if words else None
+
+
+def named_folder(words: tuple[str, ...]) -> SearchFolder:
+    """The search that was named, or else the latest."""
+    given = at_most_one(words)
+    return SearchFolder.find(given) if given else latest()
+
+
+class PredictFlags(ReadFlags):
+    data: str | None = flag(None, "The rows to predict.")
+    output: str | None = flag(None, "The file to write. Its ending sets the format.")
+
+
+class StatusFlags(Flags):
+    as_json: bool = flag(False, "Print every trial's history as JSON.", alias="json")
+
+
+class SyncFlags(Flags):
+    mlflow: str | None = flag(None, "The tracking URI. Default: the search's own.")
+
+
+class PushFlags(Flags):
+    repo: str | None = flag(None, "The repository: NAME or OWNER/NAME.")
+    public: bool = flag(False, "Let anyone see it. Default: private.")
 
 
 def search(*words: str, model: Any = None, **flags: Any) -> None:
     from tuneyard import api
-    from tuneyard.cli.registry import COMMANDS
-    from tuneyard.plan.catalog import space_names
+    from tuneyard.spec.space import space_names
 
     known = [*space_names(), *COMMANDS]
     if words and words[0] not in known and not words[0].endswith(".py"):
@@ -31,8 +73,6 @@ def search(*words: str, model: Any = None, **flags: Any) -> None:
 
 def spaces(*words: str, **flags: Any) -> None:
     """List the spaces with their hyperparameters."""
-    from tuneyard.cli.spaces import print_spaces
-
     if flags:
         raise InputError("spaces takes no flags.")
     print_spaces(at_most_one(words))
@@ -40,8 +80,8 @@ def spaces(*words: str, **flags: Any) -> None:
 
 def status(*words: str, **flags: Any) -> None:
     """Show a search's leaderboard, also while it runs. Without DIR: the latest search."""
-    from tuneyard.console.summary import print_summary
-    from tuneyard.store.leaderboard import status_json
+    from tuneyard.report.summary import print_summary
+    from tuneyard.store.results import status_json
 
     as_json, folder = checked(StatusFlags, flags).as_json, named_folder(words)
     if as_json:
@@ -84,7 +124,7 @@ def _same_file(first: Place, second: Place) -> bool:
 
 def sync(*words: str, **flags: Any) -> None:
     """Bring MLflow up to date from a search's folder."""
-    from tuneyard.tracking.address import resumed_uri, without_password
+    from tuneyard.spec.tracking import resumed_uri, without_password
     from tuneyard.tracking.process import MirrorProcess
 
     given, folder = checked(SyncFlags, flags), named_folder(words)
@@ -109,3 +149,182 @@ def push(*words: str, **flags: Any) -> None:
         raise InputError("push needs both: push DIR --repo NAME.")
     best = find_export(place(folder))
     Terminal().say(f"Pushed the winner to {hub.push(best, given.repo, private=not given.public)}")
+
+
+def print_spaces(only: str | None) -> None:
+    terminal = Terminal()
+    for name in [only] if only else space_names():
+        found = find_space(name)
+        trainable, title = found.trainable, (found.description or "").partition("\n")[0]
+        terminal.say(f"{found.name}: {title}", "bold")
+        params = hyperparameters.declared(found.space, trainable)
+        usual = hyperparameters.defaults(found.space, trainable, params)
+        for param, domain in params.items():
+            default = f" (first: {show(usual[param])})" if param in usual else ""
+            terminal.say(f"  --{param} {domain}{default}")
+        for param, value in trainable._settings.DEFAULTS.items() if is_built_in(trainable) else ():
+            if param not in params:
+                suited = param in trainable._suited
+                terminal.say(
+                    f"  --{param} {'a range that suits the model' if suited else show(value)}"
+                )
+        terminal.say(
+            "  " + " ".join(f"--{k} {v}" for k, v in found.space.flags.items()) + "\n", "dim"
+        )
+
+
+class ConfirmFlags(Flags):
+    top: int | None = flag(
+        None, f"How many of the best trials to retrain. Default: as last time, else {TOP}.", gt=0
+    )
+    seeds: int | None = flag(
+        None, f"Fresh seeds for each. Default: as last time, else {SEEDS}.", ge=2
+    )
+    # The rest mean what they mean for --resume, which checks them.
+    cpu: str | None = flag(None, "CPUs per repeat. This and the rest default to the search's own.")
+    gpu: str | None = flag(None, "GPUs per repeat.")
+    concurrency: str | None = flag(None, "Repeats at once.")
+    address: str | None = flag(None, "An existing Ray cluster.")
+    mlflow: str | None = flag(None, "A tracking URI, or off.")
+    dashboard: bool = flag(False, "Serve Ray's dashboard.")
+    data: str | None = flag(None, "Where the training file is now, if it has moved.")
+    val: str | None = flag(None, "The same for the validation files.")
+    test: str | None = flag(None, "The same for the test file.")
+
+
+def confirm(*words: str, **flags: Any) -> None:
+    """Retrain the best trials and the default point on fresh seeds, and say which really wins.
+
+    The setting with the best mean on the validation rows becomes best/. After a kill, or with a
+    larger --top or --seeds, run it again: only the missing repeats are trained.
+    """
+    given, folder = checked(ConfirmFlags, flags), named_folder(words)
+
+    from tuneyard import api
+
+    others = given.model_dump(exclude={"top", "seeds"}, exclude_unset=True)
+    api.confirm(folder, given.top, given.seeds, others)
+
+
+def report(*words: str, **flags: Any) -> None:
+    """Write a search's report.html again, also while it runs. Without DIR: the latest search."""
+    from tuneyard.report.page import write_report
+
+    if flags:
+        raise InputError("report takes no flags.")
+    folder = named_folder(words)
+    shown = f"{folder}/{folder.report.name}"
+    try:
+        write_report(folder)
+    except OSError as error:
+        raise InputError(
+            f"{shown} cannot be written: {error.strerror or error}. Make room or allow "
+            "writing there, or copy the search elsewhere."
+        ) from None
+    Terminal().say(f"Wrote {shown}")
+
+
+class UiFlags(Flags):
+    port: int | None = flag(
+        None, "The app's port. Default: the first free one from 8501.", ge=0, lt=2**16
+    )
+    mlflow_port: int | None = flag(
+        None, "The port of MLflow's UI. Default: the first free one from 5000.", ge=0, lt=2**16
+    )
+    mlflow: str | None = flag(
+        None, "The tracking URI to show and to give new searches, or off. Default: as for a search."
+    )
+
+
+def ui(*words: str, **flags: Any) -> None:
+    """Serve the web app and MLflow's UI on loopback, until Ctrl-C."""
+    given = checked(UiFlags, flags)
+    if words:
+        raise InputError(f'"{words[0]}" was not expected. ui shows the searches of this folder.')
+    if importlib.util.find_spec("streamlit") is None:
+        raise InputError(
+            "ui needs Streamlit. Install Tuneyard with the ui extra: pip install '.[ui]' in its "
+            "clone."
+        )
+
+    from tuneyard.app.serving import serve
+
+    serve(given.port, given.mlflow, given.mlflow_port)
+
+
+def design(*words: str, **flags: Any) -> None:
+    """Stage the data for an experimental-design table, and run its rows.
+
+    Each row fine-tunes one transformer. The columns are dataset_name, automodel_name,
+    dataset_size, num_nodes, epochs and per_device_train_batch_size; optionally s3_bucket, lr,
+    warmup and weight_decay. Others are carried into the results. Run the same command again to go
+    on: only what is missing is done.
+
+    These flags of a search apply to every row:
+      data      --first_sequence, --second_sequence, --label, --test and the other text flags
+      training  --metric, and --lr, --warmup and --weight_decay for rows that leave them out
+      on Ray    --address, --cpu, --gpu, --mlflow, --dashboard
+      as jobs   --role, --region, --bucket, --instance_type, --spot, --image, --max_hours
+    """
+    if not (file := at_most_one(words)):
+        raise InputError("design needs a table: design FILE. examples/design.csv is one.")
+
+    from tuneyard.launch.design.run import run_design
+
+    run_design(file, flags)
+
+
+def sagemaker(*words: str, model: Any = None, **flags: Any) -> None:
+    """Run the search as a SageMaker training job, and follow it.
+
+    It takes a search's flags too. --dry_run prints the request and calls nothing.
+    Ctrl-C leaves the job running. DIR is the search's folder on S3:
+
+      sagemaker follow DIR      follow its job again
+      sagemaker stop DIR        stop its job
+      sagemaker --resume DIR    continue or extend it in a new job
+    """
+    search_flags, job = split_flags(flags)
+    if words and words[0] in ("follow", "stop"):
+        verb, search = words[0], at_most_one(words[1:])
+        if not search or model or flags.keys() - {"region"}:
+            raise InputError(
+                f"sagemaker {verb} takes the search's folder, s3://BUCKET/NAME, and no flag but "
+                "--region."
+            )
+        from tuneyard.launch.sagemaker.launcher import follow_job, stop_job
+
+        (follow_job if verb == "follow" else stop_job)(search, job.region)
+        return
+    if model is True or (model and words):
+        raise InputError(
+            "--model names the space, once. A pretrained model is --model_name_or_path."
+        )
+    from tuneyard.launch.sagemaker.launcher import launch
+
+    launch(model or at_most_one(words), search_flags, job)
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[..., None]
+    """Its docstring is its help."""
+    usage: str
+    flags: type[BaseModel] | None = None
+
+
+COMMANDS = {
+    command.run.__name__: command
+    for command in (
+        Command(spaces, "spaces [SPACE]"),
+        Command(status, "status [DIR] [--json]", StatusFlags),
+        Command(predict, "predict DIR --data FILE --output FILE", PredictFlags),
+        Command(confirm, "confirm DIR [--top 3] [--seeds 5]", ConfirmFlags),
+        Command(report, "report DIR"),
+        Command(sync, "sync DIR", SyncFlags),
+        Command(ui, "ui", UiFlags),
+        Command(design, "design FILE", DesignFlags),
+        Command(sagemaker, "sagemaker SPACE [flags]", SageMakerFlags),
+        Command(push, "push DIR --repo NAME", PushFlags),
+    )
+}

@@ -4,9 +4,8 @@ import os
 import signal
 import sys
 
-from tuneyard.engine.signals import catching_signals
+from tuneyard.core.process import catching_signals, short_lived
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.startup import short_lived
 
 
 def main() -> None:
@@ -20,12 +19,12 @@ def run(argv: list[str]) -> int:
         with catching_signals():
             _dispatch(argv)
     except TuneyardError as error:
-        from tuneyard.console.terminal import Terminal
+        from tuneyard.report.terminal import Terminal
 
         Terminal(stderr=True).say(f"Error: {error}", "red")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
-        from tuneyard.console.commands import command
+        from tuneyard.core.process import command
 
         if not getattr(interrupt, "explained", False):
             print(f"\nInterrupted. To try again:\n  {command(*argv)}", file=sys.stderr)
@@ -39,9 +38,8 @@ def run(argv: list[str]) -> int:
 
 def _dispatch(argv: list[str]) -> None:
     from tuneyard.cli import commands
-    from tuneyard.cli.arguments import call
-    from tuneyard.cli.help import print_help
-    from tuneyard.cli.registry import COMMANDS
+    from tuneyard.cli.arguments import call, print_help
+    from tuneyard.cli.commands import COMMANDS
 
     name = argv[0] if argv and argv[0] in COMMANDS else None
     if not argv or argv == ["help"] or {"--help", "-h"} & set(argv):

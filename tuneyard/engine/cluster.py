@@ -1,23 +1,228 @@
 """The Ray cluster that a search runs on: its own local one, or one that exists already."""
 
+import logging
 import os
+import re
+import secrets
+import shutil
 import signal
+import site
+import socket
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import psutil
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tuneyard.core.process import Interrupted, Signals, environment
 from tuneyard.engine import ray_compat
-from tuneyard.engine.checks import Waiting, wait_for
-from tuneyard.engine.joining import joined
-from tuneyard.engine.loopback import local_ray, token_file
-from tuneyard.engine.nodes import autoscaler_question, live_nodes
-from tuneyard.engine.resources import Allotment, Node, allot, trials_at_once, trials_that_fit
-from tuneyard.engine.signals import Interrupted, Signals
-from tuneyard.errors import SearchFailed
-from tuneyard.spec import SearchSpec
+from tuneyard.engine.preflight import Waiting, wait_for
+from tuneyard.engine.resources import Node, TrialResources, allot, trials_at_once, trials_that_fit
+from tuneyard.errors import InputError, SearchFailed
+from tuneyard.spec.search_spec import SearchSpec
+
+
+def live_nodes() -> list[Node]:
+    return [
+        Node(
+            node["Resources"].get("CPU", 0),
+            node["Resources"].get("GPU", 0),
+            node["NodeID"],
+            node["NodeManagerAddress"],
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def pinned_to(node_id: str) -> dict[str, Any]:
+    """Ray's options for a small errand, which runs there however busy the node is."""
+    strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return {"num_cpus": 0, "scheduling_strategy": strategy}
+
+
+def run_on(node_id: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Gives Ray's reference to the result."""
+    return ray.remote(function).options(**pinned_to(node_id)).remote(*arguments)
+
+
+def autoscaler_question() -> Any:
+    """A reference to whether the cluster autoscales, or None if it plainly does not.
+
+    Ray has no call for this. Every autoscaler leaves its address in the key-value store, but so
+    does the idle one that `ray start --head` runs to serve `ray status`.
+    """
+    if not ray_compat.kv_get(b"AutoscalerMetricsAddress"):
+        return None
+    (head,) = (
+        node
+        for node in ray.nodes()
+        if node["Alive"] and "node:__internal_head__" in node["Resources"]
+    )
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    return run_on(head["NodeID"], _head_autoscales, port)
+
+
+def _head_autoscales(port: str) -> bool:
+    return not any(
+        is_idle_monitor(process.info["cmdline"] or [], port)
+        for process in psutil.process_iter(["cmdline"])
+    )
+
+
+def is_idle_monitor(command: list[str], port: str) -> bool:
+    """A real one has a config. KubeRay's runs in another container, where it is not seen."""
+    return (
+        any("/autoscaler/" in word and word.endswith("/monitor.py") for word in command)
+        and any(word.startswith("--gcs-address=") and word.endswith(f":{port}") for word in command)
+        and not any(word.startswith("--autoscaling-config") for word in command)
+    )
+
+
+_PACKAGE = Path(__file__).parents[1]
+_SUBMIT = "From a machine outside the cluster, use `ray job submit`."
+
+
+@contextmanager
+def joined(address: str, scratch: Path) -> Iterator[Any]:
+    """Gives Ray's context."""
+    _check_address(address)
+    # The copy holds real folders where the package has links, and no bytecode.
+    code = shutil.copytree(
+        _PACKAGE, scratch / "modules" / "tuneyard", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    variables = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}  # Sets keep their order.
+    try:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                context = ray.init(
+                    address=address,
+                    runtime_env={"py_modules": [str(code)], "env_vars": variables},
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise InputError(
+                f"Cannot join the Ray cluster at {address}: {str(error).strip()}\nRun this on one "
+                f"of its nodes, with its token in RAY_AUTH_TOKEN or ~/.ray/auth_token. {_SUBMIT}"
+            ) from None
+        yield context
+    finally:
+        ray.shutdown()
+
+
+def _check_address(address: str) -> None:
+    """Ray itself tries a dead address for minutes."""
+    if address == "auto":
+        return
+    parts = re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)
+    if not parts:
+        raise InputError(
+            "--address (or RAY_ADDRESS) takes auto, local, or the head node's HOST:PORT, as "
+            f"`ray start --head` prints it. {_SUBMIT}"
+        )
+    try:
+        socket.create_connection((parts[1], int(parts[2])), timeout=5).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"No Ray cluster answers at {address} ({error}). Check --address and RAY_ADDRESS, or "
+            "run on this machine alone with --address local."
+        ) from None
+
+
+@contextmanager
+def local_ray(scratch: Path, include_dashboard: bool, **options: Any) -> Iterator[Any]:
+    """Gives Ray's context, while the dashboard is still starting. `options` go to `ray.init`."""
+    others = set(psutil.Process().children())
+    started: set[psutil.Process] | None = None
+    with ray_compat.loopback_only():
+        try:
+            with (
+                environment(**private_settings(scratch)),
+                warnings.catch_warnings(action="ignore"),
+                ray_compat.quick_start(include_dashboard),
+            ):
+                context = ray.init(
+                    address="local",
+                    include_dashboard=include_dashboard,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    **options,
+                )
+            started = set(psutil.Process().children()) - others
+            yield context
+        finally:
+            _shut_down(set(psutil.Process().children()) - others if started is None else started)
+
+
+def private_settings(scratch: Path) -> dict[str, str]:
+    """The environment for Ray's own processes."""
+    # The dashboard process queries cloud metadata addresses, even with usage reports off, unless
+    # it finds this file in its home folder. Workers get the real home folder back.
+    home = scratch / "home"
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    settings = {
+        "HOME": str(home),
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # Sets keep their order.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: the node address is 127.0.0.1.
+        "RAY_worker_niceness": "0",  # At Ray's 15, workers starve on a busy machine.
+        # `ray.init` would wait for idle workers, which Tune's actors then cannot use.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+    if file := token_file(scratch):
+        settings["RAY_AUTH_TOKEN_PATH"] = str(file)
+    return settings
+
+
+def token_file(scratch: Path) -> Path | None:
+    """The file with the dashboard's token: Ray's usual one, so that a login outlives the search."""
+    if os.environ.get("RAY_AUTH_TOKEN"):
+        return None
+    if given := os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        return Path(given)
+    try:
+        return _ensure_token(Path.home() / ".ray" / "auth_token")
+    except OSError:
+        return _ensure_token(scratch / "auth_token")
+
+
+def _ensure_token(file: Path) -> Path:
+    if not file.exists():
+        file.parent.mkdir(exist_ok=True)
+        staged = file.with_name(f"{file.name}.{os.getpid()}")
+        staged.touch(mode=0o600)
+        staged.write_text(secrets.token_hex(32))
+        # Of two searches that start at once, the first to link decides for both.
+        with suppress(FileExistsError):
+            file.hardlink_to(staged)
+        staged.unlink()
+    return file
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray's agents and busy workers can outlive `ray.shutdown` by a minute."""
+    processes = set(started)
+    for process in started:
+        with suppress(psutil.Error):
+            processes |= set(process.children(recursive=True))
+    try:
+        ray_compat.shut_down_at_once()
+    finally:
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+
 
 _RECOUNT = 2.0
 """Seconds between two counts of the nodes."""
@@ -43,7 +248,7 @@ class Cluster:
         """Whether this process started the only node, which so has its files and its rights."""
         self._counted_at = time.monotonic()
         self.autoscales = False
-        self.allotment = Allotment(0, 1, [])
+        self.allotment = TrialResources(0, 1, [])
 
     def allot(self, waiting: Waiting) -> None:
         """Settles what each trial gets, or refuses."""

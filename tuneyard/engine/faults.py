@@ -9,9 +9,9 @@ from pathlib import Path
 
 import ray
 
-from tuneyard.engine.messages import Job, Ticket
+from tuneyard.core.s3 import S3Error
+from tuneyard.engine.job import Job, TrialTask
 from tuneyard.errors import TuneyardError, UnfitNode
-from tuneyard.s3 import S3Error
 from tuneyard.store.checkpoints import UnwritableCheckpoint
 
 _NOT_THE_USERS = (str(Path(__file__).parents[1]) + "/", str(Path(ray.__file__).parent) + "/")
@@ -48,7 +48,7 @@ def saving(folder: Path) -> Iterator[None]:
         raise SaveFailed(f"A checkpoint could not be saved.\n{describe(error)}") from error
 
 
-def not_the_trials_fault(error: BaseException, ticket: Ticket, job: Job) -> str | None:
+def not_the_trials_fault(error: BaseException, ticket: TrialTask, job: Job) -> str | None:
     """Why an error outside training should stop the search, and leave the trial as it is."""
     if isinstance(error, UnfitNode) or (job.shipment and isinstance(error, ImportError)):
         return f"The node {ray.util.get_node_ip_address()} cannot run trials.\n{describe(error)}"

@@ -1,20 +1,162 @@
 """Readies a cluster for a search, or refuses it, before the search folder is made."""
 
 import os
-from collections.abc import Callable, Sequence
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from tuneyard.engine import checks
-from tuneyard.engine.cluster import Cluster
-from tuneyard.engine.entry import needed_files
-from tuneyard.engine.messages import Job
-from tuneyard.engine.shipping import shipped
-from tuneyard.engine.signals import Signals
+import ray
+
+from tuneyard.core.domains import Choice, Domain, Range
+from tuneyard.core.family import Config
+from tuneyard.core.process import Signals
+from tuneyard.core.s3 import Place, S3Path, whereabouts
+from tuneyard.core.usercode import live_config
+from tuneyard.engine.cluster import Cluster, live_nodes, run_on
+from tuneyard.engine.faults import describe
+from tuneyard.engine.job import Job, enter, needed_files, set_variables, shipped
+from tuneyard.engine.resources import Node
 from tuneyard.errors import InputError
-from tuneyard.s3 import S3Path
-from tuneyard.s3.connection import whereabouts
-from tuneyard.spec import SearchSpec
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.storage import STAGING
+
+Waiting = Callable[[float], None]
+"""Called several times a second with the seconds waited so far. It may raise."""
+
+
+def wait_for(references: list[Any], waiting: Waiting) -> None:
+    began = time.monotonic()
+    while references := ray.wait(references, num_returns=len(references), timeout=0.2)[1]:
+        waiting(time.monotonic() - began)
+
+
+def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
+    """Each node reads what the driver wrote and writes back, so a namesake folder won't pass."""
+    with _probe(job.folder) as probe:
+        answers = {node: run_on(node.id, _answer, job, probe, node.id) for node in nodes}
+        if answers:
+            wait_for(list(answers.values()), waiting)
+        for node, answer in answers.items():
+            try:
+                problem = ray.get(answer)
+            except ray.exceptions.RayError as error:
+                if node not in live_nodes():
+                    continue
+                raise InputError(_cannot_run(node, error)) from None
+            if problem:
+                raise InputError(
+                    f"The node {node.address} cannot write to {job.folder}: {problem}\n"
+                    + (
+                        "Each node needs credentials of its own, since Tuneyard sends none."
+                        if isinstance(job.folder, S3Path)
+                        else "Give --output a folder that every node mounts at the same path, or "
+                        "s3://BUCKET/NAME."
+                    )
+                )
+
+
+@contextmanager
+def _probe(folder: Place) -> Iterator[Place]:
+    """A folder that holds the driver's file. Afterwards all is as it was."""
+    probe = folder / f"{STAGING}{uuid.uuid4().hex[:12]}"
+    places: list[Place] = [folder, *(folder.parents if isinstance(folder, Path) else [])]
+    made = [path for path in places if not path.exists()]
+    try:
+        try:
+            storage.make_folder(probe)
+            storage.write_file(probe / "driver", "")
+        except OSError as error:
+            raise InputError(f"{folder} cannot be written. {error}") from None
+        yield probe
+    finally:
+        with suppress(OSError):
+            storage.remove(probe)
+            for path in made:
+                if isinstance(path, Path):
+                    path.rmdir()  # It fails if another search has begun there meanwhile.
+                elif not path.iterdir():
+                    path.remove()
+
+
+def _answer(job: Job, probe: Place, name: str) -> str | None:
+    set_variables(job)
+    try:
+        (probe / "driver").read_bytes()
+        storage.write_file(probe / name, "")
+    except FileNotFoundError:
+        return "it does not see what this machine writes there."
+    except OSError as error:
+        return str(error)
+    return None
+
+
+def _cannot_run(node: Node, error: Exception) -> str:
+    return (
+        f"The node {node.address} cannot run Tuneyard: {str(error).strip().splitlines()[-1]}\n"
+        "Install Tuneyard's libraries on it. If you called ray.init() yourself, pass address= to "
+        "search() instead, so that Tuneyard's own code is sent to the nodes."
+    )
+
+
+def gpu_problem(job: Job, waiting: Waiting) -> str | None:
+    """Why the framework cannot use a trial's GPUs."""
+    return _ask_on_gpus(_try_gpus, job, waiting)
+
+
+def model_problem(job: Job, waiting: Waiting) -> str | None:
+    """Why the job's backend cannot train the user's model."""
+    return _ask_on_gpus(_try_model, job, waiting)
+
+
+def _ask_on_gpus(question: Callable[[Job], str | None], job: Job, waiting: Waiting) -> str | None:
+    # After one call the process exits, and so gives back the memory that the framework took.
+    task = ray.remote(num_cpus=job.spec.cpu, num_gpus=job.gpus, max_calls=1)(question)
+    # It is never cancelled: Ray aborts the driver if that coincides with the task's end.
+    answer = task.remote(job)
+    try:
+        wait_for([answer], waiting)
+        return ray.get(answer)
+    except ray.exceptions.RayError as error:
+        return f"The process that tried the GPUs died. Check the GPU driver.\n{error}"
+
+
+def _try_gpus(job: Job) -> str | None:
+    try:
+        trainable: Any = enter(job).trainable
+        return trainable._check_gpus(job.gpus)
+    except Exception as error:
+        return f"The GPUs could not be tried.\n{describe(error)}"
+
+
+def _try_model(job: Job) -> str | None:
+    try:
+        entered: Any = enter(job)
+        # Building and tracing need no card.
+        on_cpu = replace(entered.workplace, gpus=0)
+        entered.trainable._try_model(on_cpu, [*map(live_config, _extremes(job.spec.params))])
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+    return None
+
+
+def _extremes(params: Mapping[str, Domain]) -> list[Config]:
+    """A few configs that between them hold every listed value and both ends of every range."""
+
+    def values(domain: Domain) -> list[Any]:
+        if isinstance(domain, Range):
+            return [int(end) if domain.integer else end for end in (domain.low, domain.high)]
+        return domain.values if isinstance(domain, Choice) else [domain.mean]
+
+    listed = {name: values(domain) for name, domain in params.items()}
+    count = max(map(len, listed.values()), default=1)
+    return [{name: each[at % len(each)] for name, each in listed.items()} for at in range(count)]
+
 
 _PATIENCE = 20
 """Seconds after which a check's wait is explained."""
@@ -53,7 +195,7 @@ class Preflight:
         )
         if not cluster.alone or isinstance(folder.path, S3Path):
             useful = [node for node in cluster.nodes if node.slots(spec.cpu, job.gpus)]
-            checks.check_output(job, [] if cluster.alone else useful, slow_nodes)
+            check_output(job, [] if cluster.alone else useful, slow_nodes)
         if dry_run:
             return job
         if not cluster.alone:
@@ -75,9 +217,9 @@ class Preflight:
         for backend in backends:
             tried = job.model_copy(update={"spec": spec.model_copy(update={"backend": backend})})
             has_fallback = spec.code.model and backend != backends[-1]
-            if problem := checks.gpu_problem(tried, waiting):
+            if problem := gpu_problem(tried, waiting):
                 problems.append(problem)
-            elif has_fallback and (reason := checks.model_problem(tried, waiting)):
+            elif has_fallback and (reason := model_problem(tried, waiting)):
                 self._warn(f"The model does not run on {backend}. {reason}")
             else:
                 return tried
@@ -86,7 +228,7 @@ class Preflight:
         cluster.do_without_gpus(f"Trials run on the CPU. {problems[0]}")
         return job
 
-    def _waiting(self, explanation: Callable[[], str], patience: float) -> checks.Waiting:
+    def _waiting(self, explanation: Callable[[], str], patience: float) -> Waiting:
         explained = False
 
         def waiting(seconds: float) -> None:

@@ -18,7 +18,7 @@ from ray._private.node import Node
 from ray.air._internal import usage
 from ray.experimental import internal_kv
 
-from tuneyard.startup import patched
+from tuneyard.core.process import patched
 
 # The key-value store is the one place that every Ray process reaches without an actor.
 kv_put = internal_kv._internal_kv_put

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tuneyard.errors import InputError
-from tuneyard.spec import SearchSpec
+from tuneyard.spec.search_spec import SearchSpec
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Allotment:
+class TrialResources:
     gpus: float
     """Per trial, on each of its nodes."""
     concurrency: int
@@ -33,7 +33,7 @@ class Allotment:
 
 def allot(
     spec: SearchSpec, nodes: Sequence[Node], local: bool, autoscales: bool = False
-) -> Allotment:
+) -> TrialResources:
     """Refuses a trial that no node could hold, which Ray would leave waiting for ever."""
     if spec.gpu and spec.gpu > 1 and spec.gpu % 1:
         raise InputError(f"--gpu {spec.gpu:g} must be a share of one GPU, or a whole number.")
@@ -55,7 +55,7 @@ def allot(
             else f"--num_nodes {span} needs {span} nodes with {size} each, but the cluster has "
             f"{fitting}. Lower --num_nodes, or add nodes."
         )
-    given = Allotment(gpus, 0, notices, span)
+    given = TrialResources(gpus, 0, notices, span)
     return replace(given, concurrency=trials_at_once(spec, given, nodes))
 
 
@@ -77,7 +77,7 @@ def _within_one_node(
     ]
 
 
-def trials_that_fit(spec: SearchSpec, given: Allotment, nodes: Sequence[Node]) -> int:
+def trials_that_fit(spec: SearchSpec, given: TrialResources, nodes: Sequence[Node]) -> int:
     slots = [node.slots(spec.cpu, given.gpus) for node in nodes]
     # A trial takes at most one slot of each node, so n trials can use at most n of a node's.
     fit = sum(slots) // given.nodes
@@ -87,7 +87,7 @@ def trials_that_fit(spec: SearchSpec, given: Allotment, nodes: Sequence[Node]) -
 
 
 def trials_at_once(
-    spec: SearchSpec, given: Allotment, nodes: Sequence[Node], autoscales: bool = False
+    spec: SearchSpec, given: TrialResources, nodes: Sequence[Node], autoscales: bool = False
 ) -> int:
     """An autoscaler adds nodes only for work that is waiting, so it is offered a quarter more."""
     fit = trials_that_fit(spec, given, nodes)

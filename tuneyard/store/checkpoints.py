@@ -8,16 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tuneyard.core.family import MANIFEST
+from tuneyard.core.s3 import Place
 from tuneyard.errors import TuneyardError
-from tuneyard.hooks import MANIFEST
-from tuneyard.s3 import Place
-from tuneyard.store import durable, storage
-from tuneyard.store.records import Checkpoint, Key, Part
+from tuneyard.search.records import Checkpoint, Key, Part
+from tuneyard.store import storage
+from tuneyard.store.storage import STAGING
 
 START = "start"
 """The name under which a search keeps the weights that `--restore` gave it."""
 
-_OURS = re.compile(rf"t\d+(r\d+)?-e\d+|{re.escape(durable.STAGING)}\w+")
+_OURS = re.compile(rf"t\d+(r\d+)?-e\d+|{re.escape(STAGING)}\w+")
 
 
 class DamagedCheckpoint(TuneyardError):

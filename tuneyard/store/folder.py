@@ -1,23 +1,23 @@
-"""One search folder, on a disk or on S3."""
+"""One search folder, on a disk or on S3, and how the recent ones are found."""
 
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from tuneyard.core.family import FORMAT
+from tuneyard.core.s3 import Place, S3Path, place
 from tuneyard.errors import InputError
-from tuneyard.hooks import FORMAT
-from tuneyard.s3 import Place, S3Path, place
-from tuneyard.spec import SearchSpec
-from tuneyard.store import durable, storage
+from tuneyard.search.state import SearchState
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.store import storage
 from tuneyard.store.checkpoints import START, Checkpoints
-from tuneyard.store.journal import JournalReader, JournalWriter
-from tuneyard.store.lease import Lease
-from tuneyard.store.lock import DiskLock, Held, Holder
-from tuneyard.store.s3_journal import S3JournalReader, S3JournalWriter
-from tuneyard.store.state import SearchState
+from tuneyard.store.journal import JournalReader, JournalWriter, S3JournalReader, S3JournalWriter
+from tuneyard.store.lock import DiskLock, Held, Holder, Lease
+from tuneyard.store.storage import STAGING
 
 _SPEC = "spec.json"
 
@@ -66,7 +66,7 @@ class SearchFolder:
             )
         _check_room(self.path)
         names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
-        foreign = any(not name.startswith(durable.STAGING) for name in names)
+        foreign = any(not name.startswith(STAGING) for name in names)
         # With our lock and no spec, it is a search that was killed while being created.
         if foreign and self._lock.place.name not in names:
             raise InputError(f"{self} is not empty. Name a new folder with --output.")
@@ -163,3 +163,42 @@ def _check_room(path: Place) -> None:
     nearest = next(folder for folder in [path, *path.parents] if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{nearest} is not a folder you can write to. Name another --output.")
+
+
+RESULTS = Path("results")
+
+
+def _index() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "tuneyard" / "searches" / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:24]
+
+
+def remember(folder: SearchFolder) -> None:
+    """Notes a search outside `results/`. Without the note, the user has to name its folder."""
+    if folder.path.parent != RESULTS.resolve():
+        with suppress(OSError):
+            _index().parent.mkdir(parents=True, exist_ok=True)
+            with _index().open("a") as file:
+                file.write(json.dumps(str(folder.path)) + "\n")
+
+
+def searches() -> list[SearchFolder]:
+    """The most recently changed first."""
+    paths: set[Place] = {path.resolve() for path in RESULTS.glob("*")}
+    with suppress(OSError, ValueError):
+        paths |= {place(json.loads(line)) for line in _index().read_text().splitlines()}
+    times = {}
+    for folder in map(SearchFolder, paths):
+        with suppress(OSError):  # S3 may be out of reach from here, or today.
+            if folder.exists():
+                times[folder] = folder.changed_at()
+    return sorted(times, key=times.__getitem__, reverse=True)
+
+
+def latest(space: str | None = None) -> SearchFolder:
+    for folder in searches():
+        with suppress(InputError):
+            if space is None or folder.read_spec().space == space:
+                return folder
+    of = f' of "{space}"' if space else ""
+    raise InputError(f"No search{of} was started from this folder. Name a search folder.")

@@ -1,14 +1,61 @@
-"""What a search folder asks of the place that holds it: a disk, or S3."""
+"""Writes to a disk or to S3 that survive a kill or a power cut: whole, or not at all."""
 
+import os
+import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tuneyard import s3
-from tuneyard.hooks import MANIFEST
-from tuneyard.s3 import Place, S3Path
-from tuneyard.scratch import passing_folder
-from tuneyard.store import durable
+from tuneyard.core import s3
+from tuneyard.core.family import MANIFEST
+from tuneyard.core.s3 import Place, S3Path
+from tuneyard.core.scratch import passing_folder
+
+STAGING = ".staging-"
+
+
+def staging_path(target: Path) -> Path:
+    """Where `target` is built. Whatever a kill leaves under such a name is swept later."""
+    return target.with_name(f"{STAGING}{uuid.uuid4().hex[:12]}")
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write_durably(target: Path, text: str) -> None:
+    staged = staging_path(target)
+    try:
+        staged.write_text(text, encoding="utf-8")
+        flush(staged)
+        staged.replace(target)
+    finally:
+        staged.unlink(missing_ok=True)
+    flush(target.parent)
+
+
+def publish_folder(staged: Path, target: Path) -> None:
+    """Puts a finished folder in its place, over any earlier one."""
+    for path in [*staged.rglob("*"), staged]:
+        flush(path)
+    earlier = staging_path(target)
+    if target.exists():
+        target.rename(earlier)
+    staged.rename(target)
+    flush(target.parent)
+    _remove_from_disk(earlier)
+
+
+def _remove_from_disk(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def write_file(target: Place, text: str) -> None:
@@ -16,7 +63,7 @@ def write_file(target: Place, text: str) -> None:
     if isinstance(target, S3Path):
         target.write_bytes(text.encode())
     else:
-        durable.write_file(target, text)
+        _write_durably(target, text)
 
 
 def make_folder(target: Place) -> None:
@@ -32,11 +79,11 @@ def staging(target: Place) -> Iterator[Path]:
         with passing_folder() as folder:
             yield Path(folder) / target.name
         return
-    staged = durable.staging_path(target)
+    staged = staging_path(target)
     try:
         yield staged
     finally:
-        durable.remove(staged)
+        _remove_from_disk(staged)
 
 
 def publish(staged: Path, target: Place) -> None:
@@ -47,7 +94,7 @@ def publish(staged: Path, target: Place) -> None:
     if isinstance(target, S3Path):
         s3.upload(staged, target, seal=MANIFEST)
     else:
-        durable.publish_folder(staged, target)
+        publish_folder(staged, target)
 
 
 @contextmanager
@@ -77,7 +124,7 @@ def remove(target: Place) -> None:
     if isinstance(target, S3Path):
         target.remove()
     else:
-        durable.remove(target)
+        _remove_from_disk(target)
 
 
 def changed_at(file: Place) -> float:

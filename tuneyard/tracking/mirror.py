@@ -2,19 +2,82 @@
 
 import json
 import math
+import os
+import re
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
+import mlflow
+import mlflow.pyfunc
 from mlflow.entities import Metric, Param, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.types.schema import AnyType, ColSpec, Schema
+from mlflow.utils import environment
 
+from tuneyard.core.family import MANIFEST
+from tuneyard.core.process import patched
+from tuneyard.search.records import Confirmed, Key, key
+from tuneyard.search.state import SearchState, Trial
+from tuneyard.spec.tracking import SQLITE, sqlite_file
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.leaderboard import best_metrics, search_status, trial_status
-from tuneyard.store.records import Confirmed, Key, key
-from tuneyard.store.state import SearchState, Trial
+from tuneyard.store.results import best_metrics, search_status, trial_status
 from tuneyard.store.storage import on_disk
-from tuneyard.tracking.client import connect, experiment_id, legal_name
-from tuneyard.tracking.winner import log_winner
+
+
+def connect(uri: str) -> mlflow.MlflowClient:
+    if (file := sqlite_file(uri)) and not file.exists():
+        _create_store(file)
+    mlflow.set_tracking_uri(uri)
+    return mlflow.MlflowClient(uri)
+
+
+def _artifacts(file: Path) -> str:
+    return (file.parent / "mlartifacts").as_uri()
+
+
+def _create_store(file: Path) -> None:
+    """Built aside and moved in whole: a kill or a second search would leave it half migrated."""
+    with tempfile.TemporaryDirectory(prefix=f"{file.name}.", dir=file.parent) as folder:
+        staged = Path(folder) / "new.db"
+        SqlAlchemyStore(f"{SQLITE}{staged}", _artifacts(file)).engine.dispose()
+        try:
+            file.hardlink_to(staged)
+        except OSError:
+            if not file.exists():
+                staged.rename(file)  # This file system has no hard links.
+
+
+def experiment_id(client: mlflow.MlflowClient, uri: str) -> str:
+    name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "tuneyard"
+    if client.get_experiment_by_name(name) is None:
+        file = sqlite_file(uri)
+        # Another search may be creating it too.
+        with suppress(MlflowException):
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            client.create_experiment(name, _artifacts(file) if file else None, tags)
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        raise MlflowException(f'The experiment "{name}" could not be created.')
+    if experiment.lifecycle_stage == "deleted":
+        client.restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id
+
+
+def legal_name(name: str) -> str:
+    """MLflow allows few signs in a name. Names that had to change get a suffix, to stay apart."""
+    parts = [re.sub(r"[^\w .:-]|^\.+", "_", part) or "_" for part in name[:230].split("/")]
+    legal = "/".join(parts)
+    return legal if legal == name else f"{legal}_{zlib.crc32(name.encode()):08x}"
+
 
 _BATCH = 1000
 _RUN_STATUS = {
@@ -198,3 +261,35 @@ def _points(values: Mapping[str, float | None], at: float, step: int) -> list[Me
 
 def _text(value: Any) -> str:
     return (value if isinstance(value, str) else json.dumps(value))[:6000]
+
+
+_PACKAGE = Path(__file__).parents[1]
+_ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "charset-normalizer")
+_NEEDED = {"keras": ("tensorflow", "keras"), "transformer": ("torch", "transformers")}
+
+
+def log_winner(client: mlflow.MlflowClient, run_id: str, best: Path) -> str | None:
+    """Returns the model's URI. A plain Trainable cannot predict, so only its files are logged."""
+    manifest = json.loads((best / MANIFEST).read_bytes())
+    if manifest["kind"] not in _NEEDED:
+        client.log_artifacts(run_id, str(best), "best")
+        return None
+    needed: tuple[str, ...] = _ALWAYS_NEEDED + _NEEDED[manifest["kind"]]
+    if "space_file" in manifest:
+        needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
+    # Any type, or MLflow would refuse whole numbers in a column that had decimals in training.
+    inputs = Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]])
+    # The pins are this environment's versions, which MLflow would search every package to confirm.
+    unchecked = patched(environment, "warn_dependency_requirement_mismatches", lambda pins: None)
+    with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), unchecked:
+        # Tuneyard is on no package index, so the model carries the code that it imports.
+        code = Path(folder) / "tuneyard"
+        shutil.copytree(_PACKAGE, code, ignore=shutil.ignore_patterns("__pycache__", "*.gz"))
+        return mlflow.pyfunc.log_model(
+            name="model",
+            python_model=str(Path(__file__).with_name("served.py")),
+            artifacts={"best": str(best)},
+            code_paths=[str(code)],
+            signature=ModelSignature(inputs=inputs),
+            pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
+        ).model_uri

@@ -11,10 +11,10 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.cells.names import name_keys
+from tuneyard.core.flags import ReadFlags
+from tuneyard.data.cells import name_keys
+from tuneyard.data.columns import ColumnReader
 from tuneyard.data.reading import read_table
-from tuneyard.flags import ReadFlags
 
 CITIES = ["Zürich", "São Paulo", "NA", "None", "Rome, Italy", 'the "big" one', "a;b|c"]
 DATES = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%d %b %Y", "%B %d, %Y", "%Y/%m/%d"]

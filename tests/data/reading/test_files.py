@@ -8,11 +8,12 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tuneyard.data import limits
-from tuneyard.data.cells.kinds import ColumnReader
-from tuneyard.data.reading import content_hash, decoding, read_chunks, read_table
+from tuneyard.core.flags import ReadFlags
+from tuneyard.data.columns import ColumnReader
+from tuneyard.data.reading import content_hash, read_chunks, read_table
+from tuneyard.data.reading import lines as decoding
+from tuneyard.data.reading import source as limits
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 
 
 @pytest.fixture

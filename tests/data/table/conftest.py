@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tuneyard.data.table.arrays import TableData
+from tuneyard.core.flags import TableFlags
+from tuneyard.data.table.encoder import TableData
 from tuneyard.data.table.prepare import prepare_table
-from tuneyard.flags import TableFlags
 
 
 @pytest.fixture

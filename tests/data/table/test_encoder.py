@@ -3,10 +3,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import log_loss, root_mean_squared_error
 
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_table
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tuneyard.data.text.cache import cached_folder
+from tuneyard.data.text.tokenise import cached_folder
 from tuneyard.errors import InputError
 
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.prepare import prepare_text, prepare_tokens
 from tuneyard.errors import InputError
-from tuneyard.flags import TextFlags
 
 ROWS = "text,label\n" + "a good film,pos\na bad film,neg\n" * 5
 

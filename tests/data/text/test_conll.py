@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.text.columns import lists_of
 from tuneyard.data.text.conll import read_sentences
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 
 WORDS = [["#", "Zoë", '"', "NA"], ["#tag", "007"]]
 TAGS = [["O", "B-PER", "O", "B-LOC"], ["O", "O"]]

@@ -2,15 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tuneyard.core.flags import TextFlags
 from tuneyard.data.reading import Table
-from tuneyard.data.text import labels
 from tuneyard.data.text.columns import Columns
+from tuneyard.data.text.examples import choose_labels, guess_kind, typed_labels
 from tuneyard.data.text.scores import score
-from tuneyard.data.text.sequences import Targets
 from tuneyard.data.text.sources import Rows, Sources, read_sources
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.task import Targets, Task
 from tuneyard.errors import InputError
-from tuneyard.flags import TextFlags
 
 
 def rows(values):
@@ -28,8 +27,8 @@ def rows(values):
     ],
 )
 def test_labels_are_ordered_and_predicted_as_they_were_given(values, predicted):
-    names = labels.choose_labels(Sources(rows(values), {}, None), None, "")
-    assert repr(labels.typed_labels(names).tolist()) == repr(predicted)
+    names = choose_labels(Sources(rows(values), {}, None), None, "")
+    assert repr(typed_labels(names).tolist()) == repr(predicted)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,7 @@ def test_labels_are_ordered_and_predicted_as_they_were_given(values, predicted):
     ],
 )
 def test_the_task_follows_from_the_labels(values, kind):
-    assert labels.guess_kind(rows(values)) == kind
+    assert guess_kind(rows(values)) == kind
 
 
 def task(kind, names):
@@ -97,7 +96,7 @@ def test_gaps_are_told_from_labels_as_in_tables(tmp_path, written, listed, kept)
 
 def test_a_column_of_identifiers_is_refused_as_labels():
     with pytest.raises(InputError, match="10,001 different labels"):
-        labels.choose_labels(Sources(rows([f"t{n}" for n in range(10_001)]), {}, None), None, "")
+        choose_labels(Sources(rows([f"t{n}" for n in range(10_001)]), {}, None), None, "")
 
 
 def test_a_damaged_task_file_says_so(tmp_path):

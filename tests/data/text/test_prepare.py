@@ -7,12 +7,11 @@ from urllib.parse import parse_qs, urlparse
 import pandas as pd
 import pytest
 
-from tuneyard.data.text.baselines import baselines
+from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.prepare import prepare_text, prepare_tokens
-from tuneyard.data.text.sequences import Parts
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.scores import baselines
+from tuneyard.data.text.task import Parts, Task
 from tuneyard.errors import InputError
-from tuneyard.flags import TextFlags
 
 pytestmark = pytest.mark.slow
 

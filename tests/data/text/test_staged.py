@@ -3,14 +3,12 @@ import shutil
 import numpy as np
 import pytest
 
-from tuneyard.data.text.pool import read_pool
+from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.prepare import prepare_text
-from tuneyard.data.text.sequences import Parts
-from tuneyard.data.text.staged import write_staged
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.staged import read_pool, write_staged
+from tuneyard.data.text.task import Parts, Task
 from tuneyard.data.text.tokenise import request_for, tokenizer_for, tokenizer_identity
 from tuneyard.errors import InputError
-from tuneyard.flags import TextFlags
 
 pytestmark = pytest.mark.slow
 

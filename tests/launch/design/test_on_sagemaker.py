@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 from support.sagemaker import sagemaker  # noqa: F401
 
+from tuneyard.core.s3 import place
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.design.run import run_design
 from tuneyard.launch.sagemaker import following
 from tuneyard.launch.sagemaker.aws import Account, AwsError
-from tuneyard.s3 import place
 from tuneyard.store.folder import SearchFolder
 
 pytestmark = pytest.mark.slow

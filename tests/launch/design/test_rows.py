@@ -8,8 +8,14 @@ import pandas as pd
 import pytest
 from support.browser import browser_page
 
-from tuneyard.launch.design.plot import lines, results_page
-from tuneyard.launch.design.results import Measures, Outcome, results_frame, write_results
+from tuneyard.launch.design.results import (
+    Measures,
+    Outcome,
+    lines,
+    results_frame,
+    results_page,
+    write_results,
+)
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,8 @@ import pytest
 from support.running import status, tuneyard_run
 
 from tuneyard.cli.main import run as main
-from tuneyard.engine.ledger import Ledger
-from tuneyard.s3 import place
+from tuneyard.core.s3 import place
+from tuneyard.search.controller import Controller
 from tuneyard.store.folder import SearchFolder
 
 pytestmark = pytest.mark.slow
@@ -60,7 +60,7 @@ def test_an_interrupted_row_goes_on_even_after_a_new_row_that_fails(
 ):
     file = table({"epochs": 3}, {})
     arguments = ["design", file, "--checkpoint_freq=1", "--mlflow=off"]
-    record = Ledger._record
+    record = Controller._record
 
     def interrupting(ledger, line):
         record(ledger, line)
@@ -68,7 +68,7 @@ def test_an_interrupted_row_goes_on_even_after_a_new_row_that_fails(
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "_record", interrupting)
+        patch.setattr(Controller, "_record", interrupting)
         assert main(arguments) == 143
     assert "design plan.csv" in capsys.readouterr().err
     results = pd.read_csv("results/plan/results.csv")

@@ -4,10 +4,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from tuneyard.core.s3 import place
 from tuneyard.data.text import tokenise
 from tuneyard.errors import InputError
 from tuneyard.launch.design.run import run_design
-from tuneyard.s3 import place
 
 pytestmark = pytest.mark.slow
 

@@ -14,8 +14,8 @@ from support.gated import PLACED, GatedSearch
 from support.running import SPACES, WALK, numbers, program, status
 
 import tuneyard
-from tuneyard.launch.sagemaker import forming
-from tuneyard.s3 import local_copy, place
+from tuneyard.core.s3 import local_copy, place
+from tuneyard.launch.sagemaker import host
 
 pytestmark = pytest.mark.slow
 
@@ -125,16 +125,16 @@ def test_host_waits_for_its_name_to_resolve(monkeypatch):
             raise answer
         return answer
 
-    monkeypatch.setattr(forming.socket, "gethostbyname", resolve)
+    monkeypatch.setattr(host.socket, "gethostbyname", resolve)
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    assert forming.address_of("algo-1") == "10.0.0.7"
+    assert host.address_of("algo-1") == "10.0.0.7"
 
 
 def test_host_accepts_only_an_invitation_from_a_live_head(tmp_path):
     meeting = tmp_path / "head.json"
-    assert forming.invitation(meeting) is None
+    assert host.invitation(meeting) is None
     with socket.create_server(("127.0.0.1", 0)) as head:
         whole = {"host": "127.0.0.1", "port": head.getsockname()[1], "token": "new"}
         meeting.write_text(json.dumps(whole))
-        assert forming.invitation(meeting) == whole
-    assert forming.invitation(meeting) is None
+        assert host.invitation(meeting) == whole
+    assert host.invitation(meeting) is None

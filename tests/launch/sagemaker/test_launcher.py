@@ -11,13 +11,13 @@ from support.running import WALK, assert_mirrored, status
 from support.simulation import make_folder, simulate
 
 import tuneyard
+from tuneyard.core.s3 import local_copy, place
 from tuneyard.errors import SearchFailed
 from tuneyard.launch.sagemaker import following, host
-from tuneyard.launch.sagemaker.flags import SageMakerFlags
 from tuneyard.launch.sagemaker.launcher import run_job
-from tuneyard.s3 import local_copy, place
+from tuneyard.launch.sagemaker.settings import SageMakerFlags
+from tuneyard.search.records import Ended, Started
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.records import Ended, Started
 
 pytestmark = pytest.mark.slow
 

@@ -9,11 +9,14 @@ from types import SimpleNamespace
 import pytest
 from support.running import ROOT
 
+from tuneyard.core.s3 import place
 from tuneyard.errors import InputError
-from tuneyard.launch.sagemaker.libraries import needed_libraries
-from tuneyard.launch.sagemaker.uploads import check_public, local_inputs
-from tuneyard.launch.sagemaker.wheel import build_wheel
-from tuneyard.s3 import place
+from tuneyard.launch.sagemaker.packing import (
+    build_wheel,
+    check_public,
+    local_inputs,
+    needed_libraries,
+)
 
 
 def contents(wheel):

@@ -17,10 +17,10 @@ from support.running import WALK
 from support.sagemaker import make_role
 
 from tuneyard.cli.main import run
+from tuneyard.core.s3 import place
 from tuneyard.errors import InputError
-from tuneyard.launch.sagemaker import limits, machines
-from tuneyard.launch.sagemaker.settings import unique_name
-from tuneyard.s3 import place
+from tuneyard.launch.sagemaker.aws import check_request, instance_types
+from tuneyard.launch.sagemaker.settings import OFFERED, machine, unique_name
 
 SERVICE = botocore.session.Session().get_service_model("sagemaker")
 ARN = "arn:aws:iam::123456789012:role/Trainer"
@@ -39,7 +39,7 @@ def dry_run(monkeypatch, capsys):
         pytest.fail("a dry run reached out")
 
     monkeypatch.setattr(socket.socket, "connect", forbidden)
-    monkeypatch.setattr("tuneyard.s3.path.filesystem", forbidden)
+    monkeypatch.setattr("tuneyard.core.s3.filesystem", forbidden)
     monkeypatch.setattr(botocore.session.Session, "__init__", forbidden)
     monkeypatch.setattr(botocore.credentials, "create_credential_resolver", forbidden)
 
@@ -115,12 +115,12 @@ def test_job_name_made_from_anything_is_valid_and_unique(model_id):
 )
 def test_limits_that_boto3_lets_through_are_checked(change, complaint):
     with pytest.raises(InputError, match=complaint):
-        limits.check_request({"TrainingJobName": "a", "RoleArn": ARN} | change)
+        check_request({"TrainingJobName": "a", "RoleArn": ARN} | change)
 
 
 def test_every_instance_type_can_be_sized():
-    assert set(machines.OFFERED) <= set(limits.instance_types())
-    sizes = {name: machines.machine(name) for name in limits.instance_types()}
+    assert set(OFFERED) <= set(instance_types())
+    sizes = {name: machine(name) for name in instance_types()}
     shown = ["ml.m5.large", "ml.g4dn.xlarge", "ml.g5.12xlarge", "ml.g5.16xlarge", "ml.p4d.24xlarge"]
     found = [(sizes[name].cpus, sizes[name].gpus) for name in shown]
     assert found == [(2, 0), (4, 1), (48, 4), (64, 1), (96, 8)]

@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tuneyard.flags import TableFlags
-from tuneyard.hooks import Workplace
+from tuneyard.core.family import WorkerContext
+from tuneyard.core.flags import TableFlags
 from tuneyard.models.keras.backend import prefer
 
 TRAIN_ROWS = 803
@@ -71,7 +71,7 @@ def sizes(tmp_path_factory, val_frame):
 def new_trainer(keras):
     from tuneyard.models.keras.trainer import KerasTrainer
 
-    return lambda data, model=None: KerasTrainer(Workplace(data, model))
+    return lambda data, model=None: KerasTrainer(WorkerContext(data, model))
 
 
 @pytest.fixture(scope="session")

@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from tuneyard.core.domains import Choice, Normal, Range
 from tuneyard.engine import checks
-from tuneyard.engine.cluster import Cluster, Node, open_cluster
+from tuneyard.engine.cluster import Cluster, open_cluster
 from tuneyard.engine.preflight import Preflight
-from tuneyard.params import Choice, Normal, Range
-from tuneyard.spec import Code, SearchSpec
+from tuneyard.engine.resources import Node
+from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.store.folder import SearchFolder
 
 

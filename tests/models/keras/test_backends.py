@@ -10,9 +10,9 @@ import pytest
 from support.running import ROOT, WALK
 
 from tuneyard import InputError
-from tuneyard.plan.catalog import find_space
-from tuneyard.plan.new import plan_new
-from tuneyard.plan.resume import plan_resume
+from tuneyard.spec.new import plan_new
+from tuneyard.spec.resume import plan_resume
+from tuneyard.spec.space import find_space
 
 CONTRACT = [
     *(f"tests/models/keras/test_{name}.py" for name in ("trainer", "own_models", "predictor")),

@@ -116,7 +116,7 @@ def test_regularisers_and_added_losses_count_in_the_loss(keras, new_trainer, amo
 
 
 def test_batch_statistics_never_see_padding(keras, new_trainer, amounts, history):
-    from tuneyard.data.table.arrays import TableData
+    from tuneyard.data.table.encoder import TableData
     from tuneyard.models.keras.trainer import shuffled_batches
 
     def build(self, config):

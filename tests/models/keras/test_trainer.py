@@ -35,7 +35,7 @@ CHANGES = [
     [("amounts", XLA, True), ("amounts", 5000, False), ("sizes", XLA, True), ("sizes", 99, False)],
 )
 def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, table, batch_size, xla):
-    from tuneyard.data.table.arrays import TableData
+    from tuneyard.data.table.encoder import TableData
     from tuneyard.models.keras.network import built_in_network, named_inputs
     from tuneyard.models.keras.trainer import shuffled_batches
 
@@ -185,7 +185,7 @@ def test_optimizer_class_trains_like_its_name(keras, used_trainer, history):
 
 
 def test_prepared_rows_are_shared_with_their_file_not_copied(keras, amounts, tmp_path):
-    from tuneyard.data.table.arrays import TableData
+    from tuneyard.data.table.encoder import TableData
     from tuneyard.engine.cluster import this_machine
     from tuneyard.models.keras.backend import runner_class
 

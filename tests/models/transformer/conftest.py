@@ -1,8 +1,8 @@
 import pytest
 
+from tuneyard.core.family import WorkerContext
+from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.prepare import prepare_text, prepare_tokens
-from tuneyard.flags import TextFlags
-from tuneyard.hooks import Workplace
 
 
 @pytest.fixture
@@ -20,6 +20,6 @@ def make_trainer(tiny_model, reviews_csv, names_conll, tmp_path_factory):
         prepare = prepare_tokens if kind == "tags" else prepare_text
         folder = tmp_path_factory.mktemp("prepared")
         prepared = prepare(TextFlags(**base | columns.get(kind, {}) | flags), 0, folder, restore)
-        return TransformerTrainer(Workplace(folder, model, gpus=gpus)), prepared
+        return TransformerTrainer(WorkerContext(folder, model, gpus=gpus)), prepared
 
     return make

@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
+from tuneyard.core.flags import ReadFlags
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
 from tuneyard.models.transformer.model import TransformerModel
 
 pytestmark = pytest.mark.slow

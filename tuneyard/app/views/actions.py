@@ -2,15 +2,16 @@
 
 import streamlit as st
 
-from tuneyard.analysis.report import report_page
-from tuneyard.analysis.review import Review
-from tuneyard.app import continuing, processes, vault
+from tuneyard.app import processes, searches
 from tuneyard.app.mlflow_ui import MlflowUi
+from tuneyard.app.processes import of
 from tuneyard.app.searches import Search
-from tuneyard.app.views.text import literal, note, notice, shell
-from tuneyard.console.commands import command
+from tuneyard.app.views.widgets import literal, note, notice, shell
+from tuneyard.core.process import command
 from tuneyard.errors import TuneyardError
-from tuneyard.store.finalists import SEEDS, TOP
+from tuneyard.report.page import report_page
+from tuneyard.report.review import Review
+from tuneyard.search.selection import SEEDS, TOP
 
 _LIMITS = {
     "trials": "Trials in all",
@@ -33,7 +34,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
     if search.busy and status not in ("finished", "failed"):
         st.button("Stop", on_click=_stop, args=[search], help="Committed work is kept.")
     elif unfinished:
-        arguments = [search, continuing.resume(search), tracking]
+        arguments = [search, searches.resume(search), tracking]
         st.button("Resume", type="primary", on_click=_run, args=arguments, disabled=search.busy)
     elif review is None and search.launch and not search.busy:
         st.button("Remove from the list", on_click=_forget, args=[search.launch])
@@ -59,7 +60,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
 def _run(search: Search, arguments: list[str], tracking: MlflowUi) -> None:
     st.session_state.update(extend=False, confirm=False)
     _memory(search).clear()
-    secrets = tracking.environment | vault.of(search.pulse.folder)
+    secrets = tracking.environment | of(search.pulse.folder)
     try:
         processes.start(search.folder, arguments, secrets)
     except (TuneyardError, OSError) as error:
@@ -73,7 +74,7 @@ def _stop(search: Search) -> None:
         # Its launcher would only stop following it. Before the folder exists there is no job.
         if search.in_a_job and (search.review or search.problem):
             arguments = ["sagemaker", "stop", search.pulse.folder]
-            memory["errand"] = processes.Errand(arguments, vault.of(search.pulse.folder))
+            memory["errand"] = processes.Errand(arguments, of(search.pulse.folder))
         else:
             processes.stop(search.folder)
         memory["stopping"] = True
@@ -106,19 +107,19 @@ def outcome(search: Search) -> None:
 
 def _extend(search: Search, review: Review, tracking: MlflowUi) -> None:
     more: list[str] = []
-    for name, (now, proposed) in continuing.limits(review).items():
+    for name, (now, proposed) in searches.limits(review).items():
         value = st.number_input(f"{_LIMITS[name]} (now {now:,})", now, value=proposed)
         if value != now:
             more += [f"--{name}", str(value)]
     grown = []
-    for name, listed in continuing.listed_values(review).items():
+    for name, listed in searches.listed_values(review).items():
         typed = st.text_input(f"Values of {literal(name)}", listed)
         if typed.strip() != listed:
             grown.append(f"{name}=[{typed}]")
     if review.spec.code.kind == "transformer":
         note("The learning rate has decayed to zero, so more epochs need a new search.")
     more += [word for values in grown for word in ("--set", values)]
-    _offer("Extend the search", search, [*continuing.extend(search), *more], tracking, bool(more))
+    _offer("Extend the search", search, [*searches.extend(search), *more], tracking, bool(more))
 
 
 def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:

@@ -1,5 +1,6 @@
 """The Launch page: the form on the left, and on the right its command and what came of it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,17 +8,18 @@ import streamlit as st
 
 from tuneyard.app import processes, settings
 from tuneyard.app.mlflow_ui import MlflowUi
-from tuneyard.app.offer import Offer, offer
+from tuneyard.app.offer import SpaceOptions, offer
 from tuneyard.app.searches import pulse
-from tuneyard.app.settings import SPACE
-from tuneyard.app.views import launch_data, launch_model, launch_place, launch_search
-from tuneyard.app.views.form import Form, fill
-from tuneyard.app.views.text import note, notice, outline, shell
-from tuneyard.console.commands import command
-from tuneyard.console.tables import counted
+from tuneyard.app.settings import MORE, ON, SPACE
+from tuneyard.app.views import launch_data, launch_search
+from tuneyard.app.views.launch_data import model
+from tuneyard.app.views.widgets import Form, fill, note, notice, outline, shell
+from tuneyard.core.process import command
+from tuneyard.core.s3 import place
 from tuneyard.errors import TuneyardError
-from tuneyard.plan.catalog import space_names
-from tuneyard.s3 import place
+from tuneyard.launch.sagemaker.settings import OFFERED, SageMakerFlags
+from tuneyard.report.terminal import counted
+from tuneyard.spec.space import space_names
 from tuneyard.store.folder import SearchFolder
 
 _OWN = ".py"
@@ -47,7 +49,7 @@ def page(tracking: MlflowUi, show_search: Callable[[SearchFolder], None]) -> Non
         _outcome(form, offered, tracking, show_search)
 
 
-def _form(form: Form) -> Offer:
+def _form(form: Form) -> SpaceOptions:
     def section(title: str) -> None:
         st.subheader(title, anchor=False)
 
@@ -61,16 +63,16 @@ def _form(form: Form) -> Offer:
         launch_data.data(form, offered)
     if offered.kind == "transformer":
         section("Model")
-        launch_model.model(form)
+        model(form)
     section("Hyperparameters")
     launch_search.hyperparameters(form, offered)
     section("Schedule")
     launch_search.schedule(form, offered)
     form.scope = ""
     section("Run on")
-    launch_place.machines(form, offered)
+    machines(form, offered)
     section("Result")
-    launch_place.result(form, offered)
+    result(form, offered)
     return offered
 
 
@@ -90,7 +92,10 @@ def _space(form: Form) -> str:
 
 
 def _outcome(
-    form: Form, offered: Offer, tracking: MlflowUi, show_search: Callable[[SearchFolder], None]
+    form: Form,
+    offered: SpaceOptions,
+    tracking: MlflowUi,
+    show_search: Callable[[SearchFolder], None],
 ) -> None:
     arguments = settings.arguments(form.settings)
     arguments += [] if "--mlflow" in " ".join(arguments) else tracking.flags
@@ -191,3 +196,76 @@ def _wait(process: processes.Errand | processes.Launch) -> None:
     notice("Reading the data and checking the plan…", "info")
     if isinstance(process, processes.Launch) and st.button("Cancel"):
         processes.stop(SearchFolder(place(process.folder)))
+
+
+_HERE, _RAY, _SAGEMAKER = "This machine", "Ray cluster", "SageMaker"
+
+
+def machines(form: Form, offer: SpaceOptions) -> None:
+    linked = _SAGEMAKER if form.given(ON) == "sagemaker" else _RAY if form.given("address") else ""
+    view = form.view(ON, "Run on", [_HERE, _RAY, _SAGEMAKER], linked or _HERE)
+    if view == _RAY and not form.text("address", "Ray address", "host:6379, or auto"):
+        form.missing["address"] = "Give the cluster's address."
+    elif view == _SAGEMAKER:
+        _sagemaker(form)
+    elif view == _HERE and os.environ.get("RAY_ADDRESS"):
+        form.settings["address"] = "local"  # Or the variable would send it to a cluster.
+    cpu, gpu, concurrency = st.columns(3)
+    with cpu:
+        form.text("cpu", "CPUs per trial", offer.space.flags.get("cpu", 1))
+    with gpu:
+        form.text("gpu", "GPUs per trial", offer.space.flags.get("gpu", "1 if there is one"))
+    with concurrency:
+        form.text("concurrency", "Trials at once", "All that fit")
+    spans = view != _HERE and getattr(offer.trainable, "_spans_nodes", False)
+    if spans and form.switch("distributed", "Distributed: each trial spans several nodes"):
+        form.text("num_nodes", "Nodes per trial", "All that fit", width=220)
+
+
+def _sagemaker(form: Form) -> None:
+    form.settings[ON] = "sagemaker"
+    left, right = st.columns(2)
+    with left:
+        if not form.text("role", "IAM role", "Its name or ARN"):
+            form.missing["role"] = "Name the role that the job runs as."
+    with right:
+        form.text("bucket", "S3 bucket", "Holds the search")
+    left, right = st.columns(2)
+    with left:
+        form.text("job_name", "Job name", "Made from the model's name")
+    with right:
+        form.text("region", "Region", "That of your AWS settings")
+    left, right = st.columns(2)
+    with left:
+        usual = SageMakerFlags.model_fields["instance_type"].default
+        form.choose("instance_type", "Instance type", list(OFFERED), usual, free=True)
+    with right:
+        form.text("instance_count", "Instances", 1)
+    form.switch("spot", "Spot instances")
+    keys = {
+        "AWS_ACCESS_KEY_ID": "Access key ID",
+        "AWS_SECRET_ACCESS_KEY": "Secret access key",
+        "AWS_SESSION_TOKEN": "Session token",
+    }
+    for cell, (variable, label) in zip(st.columns(3), keys.items(), strict=True):
+        with cell:
+            form.secret(variable, label)
+    note("Without keys, your usual AWS credentials are used.")
+    if form.secrets.keys() & keys.keys():
+        for variable in [*keys][:2]:
+            if variable not in form.secrets:
+                form.missing[variable] = "Give both the key's ID and its secret, or no keys."
+
+
+def result(form: Form, offer: SpaceOptions) -> None:
+    on_s3 = form.settings.get(ON) == "sagemaker"
+    usual = "s3://<bucket>/tuneyard/<name>" if on_s3 else "results/<space>-<time>"
+    form.text("output", "Search folder", usual)
+    if getattr(offer.trainable, "_spans_nodes", False):  # A transformer, or a file not yet read.
+        left, right = st.columns(2)
+        with left:
+            form.text("push", "Push the winner to the Hub", "owner/name; it will be private")
+        with right:
+            form.secret("HF_TOKEN", "Hub token")
+    about = "Any other flag of the command line, as you would type it there."
+    form.text(MORE, "More flags", "--keep 5 --reduction_factor 2", help=about)

@@ -1,19 +1,17 @@
-"""The Launch form's data and columns."""
+"""The Launch form's data, columns and pretrained model."""
 
-from typing import Any
+from typing import Any, Literal
 
 import streamlit as st
 
 from tuneyard.app import sources
-from tuneyard.app.offer import Offer
+from tuneyard.app.offer import SpaceOptions
 from tuneyard.app.settings import blaming
-from tuneyard.app.views.form import Form
-from tuneyard.app.views.launch_model import hub_search
-from tuneyard.app.views.text import note, table
+from tuneyard.app.views.widgets import Form, literal, note, table
+from tuneyard.core.flags import ReadFlags, TextFlags
 from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import locate
-from tuneyard.flags import ReadFlags
-from tuneyard.plan.request import sort_flags
+from tuneyard.spec.request import sort_flags
 
 _SAMPLE, _FILE, _HUB = "Embedded sample", "File", "Hub data set"
 _PATH = "Choose a file, or type a path or s3://…"
@@ -30,7 +28,7 @@ _FILE_FORMAT = {
 _FURTHER = ("val", "test", "split", "dataset_size", *_FILE_FORMAT)
 
 
-def data(form: Form, offer: Offer) -> None:
+def data(form: Form, offer: SpaceOptions) -> None:
     text = offer.kind == "transformer"
     views = [_SAMPLE] * ("data" in offer.space.sample) + [_FILE] + [_HUB] * text
     linked = _HUB if text and form.given("dataset_name") else _FILE if form.given("data") else None
@@ -69,7 +67,7 @@ def _hub_data(form: Form) -> None:
         form.choose("hub", "Hub", ["huggingface", "modelscope"], "huggingface")
 
 
-def _further(form: Form, offer: Offer, view: str) -> None:
+def _further(form: Form, offer: SpaceOptions, view: str) -> None:
     left, right = st.columns(2)
     with left:
         form.choose("val", "Validation file", _files(), "Split from the training file", free=True)
@@ -94,7 +92,7 @@ def first_rows(settings: dict[str, str], tags: bool, changed_at: float | None) -
     return sources.first_rows(settings, tags)
 
 
-def _preview(form: Form, offer: Offer, sample: str | None) -> Table | None:
+def _preview(form: Form, offer: SpaceOptions, sample: str | None) -> Table | None:
     names = ("data", "dataset_name", "subset_name", "hub", *ReadFlags.model_fields)
     read = {name: form.settings[name] for name in names if name in form.settings}
     source = "dataset_name" if "dataset_name" in read else "data"
@@ -123,7 +121,7 @@ def _short(cell: Any) -> str:
     return text if len(text) <= 80 else text[:79] + "…"
 
 
-def _columns(form: Form, offer: Offer, preset: dict[str, Any], rows: Table | None) -> None:
+def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Table | None) -> None:
     names = list(rows.frame.columns) if rows else []
     chosen: dict[str, list[str]] = {}
 
@@ -169,3 +167,56 @@ def _columns(form: Form, offer: Offer, preset: dict[str, Any], rows: Table | Non
 def _task(form: Form, preset: dict[str, Any]) -> None:
     tasks = ["classification", "regression"]
     form.choose("task", "Kind of target", tasks, preset.get("task", "Auto"))
+
+
+_SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
+
+
+def model(form: Form) -> None:
+    usual = {name: field.default for name, field in TextFlags.model_fields.items()}
+    name, finder = st.columns([3, 1])
+    with name:
+        choices = [usual["model_name_or_path"], *_SMALL_MODELS, *_models()]
+        label = "Pretrained model: a Hub name or a folder"
+        form.choose("model_name_or_path", label, choices, choices[0], free=True)
+    with finder:
+        hub_search(form, "model_name_or_path", "models")
+    left, middle, right = st.columns(3)
+    with left:
+        form.text("preprocessor", "Tokenizer", "The model's own")
+    with middle:
+        form.text("max_length", "Most tokens per row", "The model's limit")
+    with right:
+        form.choose("precision", "Precision", ["auto", "fp32", "bf16", "fp16"], usual["precision"])
+    form.switch("trust_remote_code", "Run code that comes with the model")
+
+
+@st.cache_data(ttl=5, show_spinner=False)
+def _models() -> list[str]:
+    return sources.local_models()
+
+
+@st.cache_data(ttl=30, show_spinner=False)
+def _found(kind: Literal["models", "datasets"], words: str) -> list[str] | None:
+    return sources.search_hub(kind, words)
+
+
+def hub_search(form: Form, name: str, kind: Literal["models", "datasets"]) -> None:
+    """Its words are no setting, so a link cannot make it ask."""
+    key, scope = f"hub-{kind}", form.scope
+
+    def take(found: str) -> None:
+        form.replace(name, scope, found)
+        st.session_state[key] = False
+
+    with st.popover("Search the Hub", width="stretch", key=key, on_change="rerun"):
+        label = f"Hugging Face {'models' if kind == 'models' else 'data sets'}"
+        words = st.text_input(label, placeholder="Type, then Enter").strip()
+        found = _found(kind, words) if words and st.session_state.get(key) else []
+        if found is None:
+            note("The Hub cannot be reached. Type the name or a folder instead.")
+        elif words and not found:
+            note("Nothing matches.")
+        with st.container(gap=None):
+            for one in dict.fromkeys(found or ()):
+                st.button(literal(one), type="tertiary", on_click=take, args=[one])

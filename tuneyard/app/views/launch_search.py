@@ -5,12 +5,11 @@ from typing import Any, cast
 
 import streamlit as st
 
-from tuneyard.app import ranges
-from tuneyard.app.offer import Offer
-from tuneyard.app.views.form import Form
-from tuneyard.app.views.text import note, say
-from tuneyard.flags import SearchFlags, TextFlags
-from tuneyard.params import Domain
+from tuneyard.app import settings
+from tuneyard.app.offer import SpaceOptions
+from tuneyard.app.views.widgets import Form, note, say
+from tuneyard.core.domains import Domain
+from tuneyard.core.flags import SearchFlags, TextFlags
 
 _TITLES = {
     "lr": "Learning rate",
@@ -27,7 +26,7 @@ _SCHEDULES = {
 _HIDDEN = {"label_visibility": "collapsed"}
 
 
-def hyperparameters(form: Form, offer: Offer) -> None:
+def hyperparameters(form: Form, offer: SpaceOptions) -> None:
     _epochs(form, offer)
     for name, (domain, default) in offer.hyperparameters().items():
         usual = "A range that suits the model" if name in offer.suited else _described(domain)
@@ -58,14 +57,14 @@ def _box(form: Form, name: str, title: str, initial: str) -> str:
 
 def _hyperparameter(form: Form, name: str, domain: Domain, default: Any, usual: str) -> None:
     title = _TITLES.get(name, name.replace("_", " ").capitalize())
-    given = ranges.from_flag(
-        form.given(name), ranges.suggest(domain, default), isinstance(default, list)
+    given = settings.from_flag(
+        form.given(name), settings.suggest(domain, default), isinstance(default, list)
     )
     numeric = isinstance(default, int | float) and not isinstance(default, bool)
     modes = ["Default", "Fixed", "Choices"] + ["Range"] * (numeric or given.mode == "Range")
     switch, cells = _row(title)
     with switch:
-        mode = cast(ranges.Mode, form.view(name, title, modes, given.mode))
+        mode = cast(settings.Mode, form.view(name, title, modes, given.mode))
     boxes = replace(given, mode=mode)
     with cells:
         if mode == "Default":
@@ -81,10 +80,10 @@ def _hyperparameter(form: Form, name: str, domain: Domain, default: Any, usual: 
             log = form.draw(st.checkbox, f"{name}-log", given.log, "log")
             boxes = replace(boxes, low=low, high=high, log=log)
     whole = isinstance(default, int) or "randint(" in form.given(name)
-    form.set(name, ranges.as_flag(boxes, whole))
+    form.set(name, settings.as_flag(boxes, whole))
 
 
-def _epochs(form: Form, offer: Offer) -> None:
+def _epochs(form: Form, offer: SpaceOptions) -> None:
     """A range of epochs is what ASHA offers: every trial gets the least, and the best the most."""
     preset = offer.preset(form.settings)
     least, most = form.given("grace_period"), form.given("stop")
@@ -132,7 +131,7 @@ def _default(name: str) -> Any:
     return SearchFlags.model_fields[name].default
 
 
-def schedule(form: Form, offer: Offer) -> None:
+def schedule(form: Form, offer: SpaceOptions) -> None:
     preset = offer.preset(form.settings)
 
     def usual(name: str, otherwise: object) -> object:

@@ -6,7 +6,7 @@ import streamlit as st
 
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.views import launch, searches
-from tuneyard.app.views.text import notice
+from tuneyard.app.views.widgets import notice
 from tuneyard.errors import TuneyardError
 from tuneyard.store.folder import SearchFolder
 

@@ -11,11 +11,11 @@ from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search, known, pulse
 from tuneyard.app.views import actions
 from tuneyard.app.views import search as one_search
-from tuneyard.app.views.text import literal, note, notice, pill, say, span
-from tuneyard.console.tables import number
-from tuneyard.engine.sampling import planned_trials
+from tuneyard.app.views.widgets import literal, note, notice, pill, say, span
+from tuneyard.core.s3 import is_s3, place
 from tuneyard.errors import InputError
-from tuneyard.s3 import is_s3, place
+from tuneyard.report.terminal import number
+from tuneyard.search.samplers import planned_trials
 from tuneyard.store.folder import SearchFolder
 
 PARAMETER = "search"

@@ -7,18 +7,18 @@ from contextlib import suppress
 import pandas as pd
 import streamlit as st
 
-from tuneyard.analysis.review import Review
-from tuneyard.app import sources, vault
+from tuneyard.app import sources
 from tuneyard.app.predicting import SHOWN_ROWS, Answer, Winners
+from tuneyard.app.processes import reaching
 from tuneyard.app.searches import Search
 from tuneyard.app.views.launch_data import first_rows
-from tuneyard.app.views.text import literal, note, notice, span, table
-from tuneyard.console.tables import counted, number
+from tuneyard.app.views.widgets import literal, note, notice, span, table
+from tuneyard.core.family import MANIFEST, read_manifest
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.text.columns import lists_of
 from tuneyard.errors import TuneyardError
-from tuneyard.flags import ReadFlags
-from tuneyard.hooks import MANIFEST
-from tuneyard.manifest import read_manifest
+from tuneyard.report.review import Review
+from tuneyard.report.terminal import counted, number
 
 _WINNERS = Winners()
 atexit.register(_WINNERS.close)
@@ -33,7 +33,7 @@ def panel(search: Search, review: Review) -> None:
     if (exported := review.state.exported) is None:
         note("The winner can be tried once the search has finished.")
         return
-    with vault.reaching(search.pulse.folder):
+    with reaching(search.pulse.folder):
         manifest = read_manifest(search.folder.best / MANIFEST, "Delete best/ and resume.")
     if manifest.get("model"):
         notice("Predicting runs the code in this search's best/code.", "warning")

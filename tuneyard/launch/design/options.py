@@ -4,26 +4,37 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tuneyard.data.text.staged import SETTLED_FLAGS
-from tuneyard.errors import InputError
-from tuneyard.flags import (
+from tuneyard.core.flags import (
     ALIASES,
     CommandFlags,
+    Flags,
     RunFlags,
     SearchFlags,
     TextFlags,
     checked,
+    flag,
     unknown_flag,
 )
-from tuneyard.launch.design.flags import DesignFlags
+from tuneyard.core.s3 import S3Path
+from tuneyard.data.text.staged import SETTLED_FLAGS
+from tuneyard.errors import InputError
 from tuneyard.launch.design.table import HYPERPARAMETERS, bucket_address
-from tuneyard.launch.sagemaker.flags import SageMakerFlags, split_flags
+from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
 from tuneyard.models.transformer import settings
-from tuneyard.plan.catalog import find_space
-from tuneyard.plan.request import sort_flags
-from tuneyard.s3 import S3Path
-from tuneyard.spec import SearchSpec
+from tuneyard.spec.request import sort_flags
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.space import find_space
 from tuneyard.trainables.transformer import TransformerTrainable
+
+
+class DesignFlags(Flags):
+    output: str | None = flag(
+        None, "The design's folder, or s3://... Default: results/<the table's name>."
+    )
+    stage_only: bool = flag(False, "Stage the data, and run no row.")
+    dry_run: bool = flag(False, "Check every row and print the plan.")
+    seed: int = flag(324, "Seeds the choice of rows, the split and training.", ge=0, lt=2**32)
+
 
 _SET_BY_COLUMN = {
     "data": "dataset_name",

@@ -1,23 +1,198 @@
-"""Turns each row into the flags and the folder of a search with one trial."""
+"""Stages the data that a table names, and turns each row into a search of one trial."""
 
 import hashlib
 import json
+import re
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from tuneyard.data.text.pool import Pool
+from tuneyard.core.family import MANIFEST
+from tuneyard.core.flags import TextFlags
+from tuneyard.core.s3 import Place, S3Path
+from tuneyard.data.reading.source import PACKED_ENDINGS
+from tuneyard.data.text import pretrained
 from tuneyard.data.text.scores import RANKED, score_names
+from tuneyard.data.text.sources import Rows
+from tuneyard.data.text.staged import (
+    TEST,
+    Pool,
+    manifest_text,
+    read_pool,
+    staged_manifest,
+    write_staged,
+)
+from tuneyard.data.text.tokenise import Request, request_for, tokenizer_for, tokenizer_identity
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.launch.design.faults import Faults
-from tuneyard.launch.design.materials import Materials, Model
 from tuneyard.launch.design.options import Options
-from tuneyard.launch.design.staging import Portion, Shelves
-from tuneyard.launch.design.table import HYPERPARAMETERS, Design, Row
+from tuneyard.launch.design.table import HYPERPARAMETERS, Design, Faults, Row
 from tuneyard.models.devices import device_count
-from tuneyard.s3 import Place, S3Path
 from tuneyard.search_spaces.text import SPACE
+from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.storage import STAGING, _remove_from_disk
+
+_ENDINGS = (
+    *(".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet", ".pq"),
+    *(".feather", ".arrow", ".p", ".pkl", ".pickle", *PACKED_ENDINGS),
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_Made = TypeVar("_Made")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    """A name on the hub, or an absolute path."""
+    request: Request
+    tokenizer: str
+    """Its `tokenizer_identity`."""
+    identity: str
+    """A hash of its config and weights."""
+
+
+class Materials:
+    """Each method raises the same error again for each row that asks."""
+
+    def __init__(self, design: Design, options: Options) -> None:
+        self._design, self._options = design, options
+        self._made: dict[tuple, Any] = {}
+
+    def pool(self, row: Row) -> Pool:
+        name = self._design.locate(row.dataset_name)
+        on_hub = _HUB_NAME.fullmatch(name) and not name.lower().endswith(_ENDINGS)
+        source: dict[str, Any] = {"dataset_name" if on_hub else "data": name}
+        flags = TextFlags(**self._options.reading, **source)
+        return self._once(("pool", name), lambda: read_pool(flags, self._options.own.seed))
+
+    def parts(self, row: Row) -> dict[str, Rows]:
+        pool, size = self.pool(row), row.dataset_size
+        return self._once(("parts", pool.identity, size), lambda: pool.draw(size))
+
+    def model(self, row: Row) -> Model:
+        name, columns = self._design.locate(row.automodel_name), self.pool(row).test.columns
+        width = len(columns.inputs)
+        return self._once(("model", name, width), lambda: self._read_model(name, width))
+
+    def _read_model(self, name: str, columns: int) -> Model:
+        given = {n: v for n, v in self._options.training.items() if n in TextFlags.model_fields}
+        request = request_for(TextFlags(**given, model_name_or_path=name), tags=False)
+        facts = tokenizer_for(request, columns)[1]
+        digest = hashlib.sha256()
+        for path in [request.model / "config.json", *pretrained.weight_files(request.model)]:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return Model(name, request, tokenizer_identity(request, facts), digest.hexdigest())
+
+    def _once(self, key: tuple, make: Callable[[], _Made]) -> _Made:
+        if key not in self._made:
+            try:
+                self._made[key] = make()
+            except InputError as error:
+                self._made[key] = error
+        if isinstance(self._made[key], InputError):
+            raise self._made[key]
+        return self._made[key]
+
+
+def short_name(name: str) -> str:
+    """A folder's name for a file, a hub name or an address: "imdb" for "stanfordnlp/imdb"."""
+    path = Path(name.removeprefix("sample:"))
+    while path.suffix.lower() in _ENDINGS:
+        path = Path(path.stem)
+    return re.sub(r"[^\w.-]+", "_", path.name).strip("._-")[:48] or "data"
+
+
+Identity = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Portion:
+    """What is tokenised and staged in one step: a size, or the test rows."""
+
+    folder: Place
+    pool: Pool
+    model: Model
+    parts: Mapping[str, Rows]
+
+    def is_staged(self) -> bool:
+        return _identity_at(self.folder) == _staging_key(self.pool, self.model)
+
+    def stage(self) -> None:
+        """The name is claimed first, so that a torn upload is known to be ours."""
+        identity, named = _staging_key(self.pool, self.model), self.folder.parent
+        if (claim := _identity_at(named)) is None:
+            storage.make_folder(named)
+            storage.write_file(named / MANIFEST, manifest_text(identity))
+        elif claim != identity:
+            raise InputError(f"Another design has just staged other data in {named}. Try again.")
+        for leftover in named.glob(f"{STAGING}*") if isinstance(named, Path) else ():
+            _remove_from_disk(leftover)
+        with storage.new_folder(self.folder) as folder:
+            write_staged(folder, self.pool.examples, self.parts, self.model.request, identity)
+
+
+class Shelves:
+    """Chooses the `<name>` of `datasets/<name>`. Nothing that is there is ever written over."""
+
+    def __init__(self) -> None:
+        self._listed: dict[Place, Sequence[Place]] = {}
+        self._claims: dict[Place, Identity | None] = {}
+        """The folders that are taken, and by what. None stands for files that are not ours."""
+        self.notes: list[str] = []
+
+    def portions(
+        self, root: Place, dataset: str, pool: Pool, model: Model, parts: Mapping[str, Rows]
+    ) -> tuple[Portion, Portion]:
+        """Those that a row needs: the test rows, and its size."""
+        named = self._folder(root / "datasets", dataset, pool, model)
+        size = sum(map(len, parts.values()))
+        return (
+            Portion(named / TEST, pool, model, {TEST: pool.test}),
+            Portion(named / str(size), pool, model, parts),
+        )
+
+    def _folder(self, datasets: Place, dataset: str, pool: Pool, model: Model) -> Place:
+        name, wanted = short_name(dataset), _staging_key(pool, model)
+        if datasets not in self._listed:
+            self._listed[datasets] = sorted(datasets.iterdir()) if datasets.is_dir() else []
+        for folder in self._listed[datasets]:
+            if folder.name.startswith(name) and folder not in self._claims and _has_files(folder):
+                self._claims[folder] = _identity_at(folder)
+        for folder, claim in self._claims.items():
+            if claim == wanted and folder.parent == datasets and folder.name.startswith(name):
+                return folder
+        plain = datasets / name
+        same_rows = (self._claims.get(plain) or {}).get("rows") == pool.identity
+        names = [name, *([f"{name}-{short_name(model.name)}"] if same_rows else [])]
+        names.append(f"{name}-{pool.identity[:6]}{model.tokenizer[:4]}")
+        names += [f"{names[-1]}-{number}" for number in range(2, len(self._claims) + 2)]
+        folder = next(datasets / free for free in names if datasets / free not in self._claims)
+        if folder != plain:
+            why = (
+                f"these rows for another tokenizer or length limit than that of {model.name}"
+                if same_rows
+                else "other rows (the data, its flags or --seed differ)"
+            )
+            self.notes.append(f"datasets/{name} is for {why}. These go to datasets/{folder.name}.")
+        self._claims[folder] = wanted
+        return folder
+
+
+def _has_files(folder: Place) -> bool:
+    return folder.is_file() or any(not p.name.startswith(STAGING) for p in folder.iterdir())
+
+
+def _staging_key(pool: Pool, model: Model) -> Identity:
+    return {"rows": pool.identity, "tokenizer": model.tokenizer}
+
+
+def _identity_at(folder: Place) -> Identity | None:
+    manifest = staged_manifest(folder)
+    return {key: manifest.get(key, "") for key in ("rows", "tokenizer")} if manifest else None
+
 
 SEARCHES = "searches"
 

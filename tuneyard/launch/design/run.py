@@ -4,32 +4,32 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from tuneyard.console.summary import warnings_only
-from tuneyard.console.terminal import Terminal
-from tuneyard.engine.environment import environment
+from rich import box
+from rich.table import Table
+
+from tuneyard.core.family import read_manifest
+from tuneyard.core.process import Interrupted, environment
+from tuneyard.core.s3 import Place, place
 from tuneyard.engine.faults import storage_failure
-from tuneyard.engine.signals import Interrupted
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
-from tuneyard.launch.design import outline
-from tuneyard.launch.design.materials import short_name
 from tuneyard.launch.design.options import FLAG_NAMES, Options, sort_options
-from tuneyard.launch.design.plan import Run, plan_design
-from tuneyard.launch.design.plot import PLOT_FILE, results_page
+from tuneyard.launch.design.plan import Plan, Portion, Run, plan_design, short_name
 from tuneyard.launch.design.results import (
+    PLOT_FILE,
     RESULTS_FILE,
     Outcome,
     read_outcome,
     results_frame,
+    results_page,
     write_results,
 )
 from tuneyard.launch.design.table import Design, read_design
 from tuneyard.launch.sagemaker.following import LostTouch
 from tuneyard.launch.sagemaker.settings import region as checked_region
-from tuneyard.manifest import read_manifest
-from tuneyard.s3 import Place, place
+from tuneyard.report.summary import warnings_only
+from tuneyard.report.terminal import Terminal, counted, number, plain
 from tuneyard.store import storage
-from tuneyard.store.folder import SearchFolder
-from tuneyard.store.recent import RESULTS
+from tuneyard.store.folder import RESULTS, SearchFolder
 
 MARKER = "design.json"
 
@@ -57,10 +57,10 @@ def _run(file: str, options: Options, terminal: Terminal) -> None:
         runner.check(design, left)
 
     missing = [portion for portion in plan.portions if not portion.is_staged()]
-    terminal.say(f"Design {design.table.name} in {outline.shown(output)}", "bold")
-    outline.print_data(terminal, plan, missing)
+    terminal.say(f"Design {design.table.name} in {shown(output)}", "bold")
+    print_data(terminal, plan, missing)
     terminal.say("Rows", "bold")
-    outline.print_rows(terminal, outcomes, measured=False)
+    print_rows(terminal, outcomes, measured=False)
     for warning in design.warnings(FLAG_NAMES) + plan.warnings:
         terminal.warn(warning)
     if options.own.dry_run:
@@ -73,7 +73,7 @@ def _run(file: str, options: Options, terminal: Terminal) -> None:
                 storage.write_file(output / MARKER, marker + "\n")
             for portion in missing:
                 portion.stage()
-                terminal.say(f"Tokenised and staged {outline.describe(portion)}")
+                terminal.say(f"Tokenised and staged {describe(portion)}")
             if stage_only:
                 terminal.say("The data is staged. Without --stage_only, the rows run.")
                 return
@@ -99,10 +99,10 @@ def _output(file: str, options: Options) -> Place:
 
 def _runner(options: Options, terminal: Terminal) -> Runner:
     if options.job:
-        from tuneyard.launch.design.on_sagemaker import OnSageMaker
+        from tuneyard.launch.design.runners import OnSageMaker
 
         return OnSageMaker(options, options.job)
-    from tuneyard.launch.design.on_ray import OnRay
+    from tuneyard.launch.design.runners import OnRay
 
     return OnRay(options, terminal)
 
@@ -118,7 +118,7 @@ def _run_rows(
             with warnings_only():
                 runner.run(run)
             outcomes[index] = read_outcome(run)
-            terminal.say(outline.outcome_line(outcomes[index]), "bold")
+            terminal.say(outcome_line(outcomes[index]), "bold")
         except LostTouch as error:
             terminal.say(str(error), "red")
             raise SearchFailed(
@@ -144,12 +144,96 @@ def _publish(design: Design, outcomes: Sequence[Outcome], output: Place) -> None
 def _sum_up(outcomes: Sequence[Outcome], output: Place, terminal: Terminal) -> None:
     metrics = dict.fromkeys(each.measures.metric for each in outcomes if each.measures.metric)
     terminal.say(f"\nResults{' by ' if metrics else ''}{' or '.join(metrics)}", "bold")
-    outline.print_rows(terminal, outcomes, measured=True)
-    terminal.say(f"\nTable: {outline.shown(output / RESULTS_FILE)}")
-    terminal.say(f"Plot:  {outline.shown(output / PLOT_FILE)}")
+    print_rows(terminal, outcomes, measured=True)
+    terminal.say(f"\nTable: {shown(output / RESULTS_FILE)}")
+    terminal.say(f"Plot:  {shown(output / PLOT_FILE)}")
     if lost := [each for each in outcomes if each.measures.state != "finished"]:
         lines = [f"Row {o.run.row.number} {o.measures.state}: {o.measures.error}" for o in lost]
         again = "" if all(o.is_final for o in lost) else " The same command tries them again."
         raise SearchFailed(
             "\n".join([f"Rows with no result: {len(lost)} of {len(outcomes)}.{again}", *lines])
         )
+
+
+_STYLES = {"failed": "red", "diverged": "red"}
+
+
+def shown(folder: Place) -> str:
+    """As the user would type it from here."""
+    return str(SearchFolder(folder))
+
+
+def describe(portion: Portion) -> str:
+    rows = " and ".join(f"{len(rows):,} {name}" for name, rows in portion.parts.items())
+    return f"{shown(portion.folder)} ({rows} rows)"
+
+
+def print_data(terminal: Terminal, plan: Plan, missing: Sequence[Portion]) -> None:
+    terminal.say("Data", "bold")
+    for pool in plan.pools:
+        rows, labels = pool.examples.sources.train, pool.examples.labels
+        inputs = " and ".join(f'"{name}"' for name in rows.columns.inputs)
+        answer = counted(len(labels), "label") if labels else "a number"
+        guessed = " (guessed; --first_sequence and --label choose others)" * rows.columns.guessed
+        terminal.say(
+            f"  {rows.table.name}: {len(rows):,} rows to draw from, and {len(pool.test):,} test "
+            f"rows ({pool.test_origin})."
+        )
+        terminal.say(f'  Predicts "{rows.columns.label}" ({answer}) from {inputs}{guessed}.')
+    to_stage = {portion.folder for portion in missing}
+    for portion in plan.portions:
+        status = "To stage" if portion.folder in to_stage else "Staged already"
+        terminal.say(f"  {status}: {describe(portion)}")
+
+
+def print_rows(terminal: Terminal, outcomes: Sequence[Outcome], measured: bool) -> None:
+    """The names of data sets and models are shown where they differ, or before anything ran."""
+    records = [_cells(outcome, measured) for outcome in outcomes]
+    names = ("data", "model")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    headings = [
+        heading
+        for heading in records[0]
+        if not (measured and heading in names and len({each[heading] for each in records}) == 1)
+    ]
+    for heading in headings:
+        words = heading in (*names, "state")
+        table.add_column(heading, justify="left" if words else "right", overflow="fold")
+    for record in records:
+        table.add_row(*(plain(record[h]) for h in headings), style=_STYLES.get(record["state"]))
+    terminal.draw(table)
+
+
+def outcome_line(outcome: Outcome) -> str:
+    measures = outcome.measures
+    line = f"Row {outcome.run.row.number} {measures.state}"
+    if measures.val_score is None:
+        return f"{line}."
+    return (
+        f"{line}: {measures.metric} {number(measures.val_score)}, test score "
+        f"{number(measures.test_score)}, {number(measures.train_seconds)} s of training."
+    )
+
+
+def _cells(outcome: Outcome, measured: bool) -> dict[str, str]:
+    row, measures = outcome.run.row, outcome.measures
+    cells = {
+        "row": str(row.number),
+        "state": measures.state,
+        "data": short_name(row.dataset_name),
+        "model": short_name(row.automodel_name),
+        "size": f"{row.dataset_size:,}",
+        "nodes": str(row.num_nodes),
+    }
+    if measured:
+        return cells | {
+            "val score": number(measures.val_score),
+            "test score": number(measures.test_score),
+            "seconds": number(measures.train_seconds),
+            "rows/s": number(measures.rows_per_second),
+        }
+    return cells | {
+        "epochs": str(row.epochs),
+        "batch per device": str(row.per_device_train_batch_size),
+        "global batch": str(outcome.run.flags["batch_size"]),
+    }

@@ -1,21 +1,122 @@
 """Reads a design table, and checks each cell by itself."""
 
 import difflib
+import math
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
-from tuneyard.data.cells.names import fold, name_key
-from tuneyard.data.cells.spelling import as_text
+import pandas as pd
+
+from tuneyard.core.flags import ReadFlags
+from tuneyard.core.s3 import S3Path, is_s3, place
+from tuneyard.data.cells import (
+    Decimal,
+    as_text,
+    common_decimal,
+    fold,
+    is_missing,
+    name_key,
+    parse_numbers,
+    shown_decimal,
+)
 from tuneyard.data.reading import Table, read_table
 from tuneyard.errors import InputError
-from tuneyard.flags import ReadFlags
-from tuneyard.launch.design.cells import NumberCells
-from tuneyard.launch.design.faults import Faults
 from tuneyard.models.transformer import settings
-from tuneyard.s3 import S3Path, is_s3, place
+
+_LARGEST_COUNT = 10**9
+
+
+class NumberCells:
+    def __init__(self, table: Table, columns: Iterable[str]) -> None:
+        self._table = table
+        self._shown = common_decimal(shown_decimal(table.frame[column]) for column in columns)
+
+    def number(self, position: int, column: str) -> float | None:
+        """None for an empty cell."""
+        text, readings = self._readings(position, column)
+        if not text:
+            return None
+        if not readings:
+            raise InputError(
+                f'"{text}" is not one number. Correct it; a row takes no list or range.'
+            )
+        return self._choose(text, readings)
+
+    def count(self, position: int, column: str) -> int:
+        text, readings = self._readings(position, column)
+        whole = {mark: n for mark, n in readings.items() if n % 1 == 0 and 1 <= n <= _LARGEST_COUNT}
+        if not whole:
+            found = f'It is "{text}".' if text else "It is empty."
+            raise InputError(f"It must be a whole number from 1 to {_LARGEST_COUNT:,}. {found}")
+        return int(self._choose(text, whole))
+
+    def _readings(self, position: int, column: str) -> tuple[str, dict[Decimal, float]]:
+        """The cell's text, and its value under each decimal mark that gives one."""
+        cell: pd.Series = self._table.frame[column].iloc[[position]]
+        if is_missing(texts := as_text(cell), ()).iloc[0]:
+            return "", {}
+        stored = cell.iloc[0]
+        # A workbook's own numbers have no spelling, even in a column that holds texts too.
+        marks = get_args(Decimal) if isinstance(stored, str) else ("point",)
+        values = {mark: float(parse_numbers(texts, mark)[0][0]) for mark in marks}
+        return texts.iloc[0], {mark: n for mark, n in values.items() if math.isfinite(n)}
+
+    def _choose(self, text: str, readings: dict[Decimal, float]) -> float:
+        values = sorted(set(readings.values()))
+        if len(values) == 1:
+            return values[0]
+        # Between commas, a quoted "10,000" comes from a spreadsheet that groups with commas.
+        usual: Decimal | None = "point" if "," in text and self._table.separator == "," else None
+        if mark := self._shown or usual:
+            return readings[mark]
+        low, high = values
+        raise InputError(f'"{text}" may be {low:g} or {high:g}. Write it with no separator.')
+
+
+_MOST_SHOWN = 10
+# The checks are a search's, and name its flags.
+_AS_COLUMNS = {
+    r"--model_name_or_path: ": "",
+    r"--model_name_or_path": "automodel_name",
+    r"--(dataset_size|num_nodes)": r"\1",
+}
+
+
+class Faults:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._found: dict[tuple[str, str], list[int]] = {}
+
+    @contextmanager
+    def blaming(self, row: int, column: str) -> Iterator[None]:
+        """Notes an `InputError` against that cell, and goes on. Rows count from 1."""
+        try:
+            yield
+        except InputError as error:
+            message = str(error)
+            for flag, spelled in _AS_COLUMNS.items():
+                message = re.sub(flag, spelled, message)
+            self._found.setdefault((column, message), []).append(row)
+
+    def refuse(self) -> None:
+        """Raises if anything was noted."""
+        lines = []
+        for (column, message), (row, *others) in sorted(self._found.items(), key=lambda f: f[1]):
+            rest = (
+                f"{', '.join(map(str, others[:_MOST_SHOWN]))}{' …' * (len(others) > _MOST_SHOWN)}"
+            )
+            also = f" The same in row{'s' * (len(others) > 1)} {rest}." if others else ""
+            where = self._table.where(row - 1)
+            lines.append(f'Row {row} ({where}), column "{column}": {message}{also}')
+        if more := len(lines[_MOST_SHOWN:]):
+            lines[_MOST_SHOWN:] = [f"And {more:,} more."]
+        if lines:
+            raise InputError("\n".join(lines))
+
 
 COUNTS = ("dataset_size", "num_nodes", "epochs", "per_device_train_batch_size")
 REQUIRED = ("dataset_name", "automodel_name", *COUNTS)

@@ -3,17 +3,17 @@
 import time
 from contextlib import ExitStack
 
-from tuneyard.console.commands import command
-from tuneyard.console.progress import Progress
-from tuneyard.console.terminal import Terminal
+from tuneyard.core.process import command
+from tuneyard.core.s3 import S3Error
 from tuneyard.errors import SearchFailed
 from tuneyard.launch.sagemaker.aws import Account, AwsError, Status
 from tuneyard.launch.sagemaker.record import JobRecord, is_finished
-from tuneyard.s3 import S3Error
+from tuneyard.report.progress import Progress
+from tuneyard.report.terminal import Terminal
+from tuneyard.search.state import SearchState
+from tuneyard.spec.tracking import resumed_uri
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.leaderboard import trial_status
-from tuneyard.store.state import SearchState
-from tuneyard.tracking.address import resumed_uri
+from tuneyard.store.results import trial_status
 from tuneyard.tracking.process import MirrorProcess
 
 PAUSE = 5.0
@@ -30,7 +30,7 @@ class LostTouch(SearchFailed):
     """AWS is out of reach from here. The job may well go on."""
 
 
-class Follower:
+class RankWorker:
     def __init__(self, folder: SearchFolder, record: JobRecord, terminal: Terminal) -> None:
         self._folder, self._record, self._terminal = folder, record, terminal
         self._account = Account(record.region)

@@ -2,35 +2,33 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuneyard.console.commands import command
-from tuneyard.console.summary import print_summary
-from tuneyard.console.terminal import Terminal
-from tuneyard.engine.environment import environment
-from tuneyard.engine.signals import Interrupted, catching_signals
+from tuneyard.api import push_winner
+from tuneyard.core.flags import CommandFlags, checked
+from tuneyard.core.process import Interrupted, catching_signals, command, environment
+from tuneyard.core.s3 import place
+from tuneyard.core.scratch import scratch_folder
+from tuneyard.engine.plan import Plan
 from tuneyard.errors import InputError, SearchFailed
-from tuneyard.flags import CommandFlags, checked
-from tuneyard.launch.sagemaker import planning, settings
+from tuneyard.launch.sagemaker import settings
 from tuneyard.launch.sagemaker.aws import Account, AwsError
-from tuneyard.launch.sagemaker.flags import SageMakerFlags, refuse_misspelt
-from tuneyard.launch.sagemaker.following import Follower
+from tuneyard.launch.sagemaker.following import RankWorker
 from tuneyard.launch.sagemaker.record import JobRecord, Layout, is_finished
-from tuneyard.launch.sagemaker.rehearsal import rehearse
-from tuneyard.launch.sagemaker.settings import check
-from tuneyard.launch.sagemaker.submitting import prepare
-from tuneyard.lifecycle import push_winner
+from tuneyard.launch.sagemaker.request import prepare, rehearse
+from tuneyard.launch.sagemaker.settings import SageMakerFlags, check, refuse_misspelt
 from tuneyard.models.transformer import hub
-from tuneyard.plan.catalog import FoundSpace, SpaceRef, find_space
-from tuneyard.plan.new import plan_new
-from tuneyard.plan.plan import Plan
-from tuneyard.s3 import place
-from tuneyard.scratch import scratch_folder
-from tuneyard.store import recent
-from tuneyard.store.folder import SearchFolder
-
-__all__ = ["check", "check_account", "follow_job", "launch", "run_job", "stop_job"]
+from tuneyard.report.summary import print_summary
+from tuneyard.report.terminal import Terminal
+from tuneyard.search.state import SearchState
+from tuneyard.spec.new import plan_new
+from tuneyard.spec.request import locate
+from tuneyard.spec.resume import plan_resume
+from tuneyard.spec.space import FoundSpace, SpaceRef, find_space
+from tuneyard.spec.tracking import resumed_uri, without_password
+from tuneyard.store.folder import SearchFolder, latest
 
 
 def check_account(job: SageMakerFlags, search_flags: Mapping[str, Any] | None = None) -> str:
@@ -68,7 +66,7 @@ def launch(space: SpaceRef | None, flags: Mapping[str, Any], job: SageMakerFlags
         if _command_flags(flags).dry_run:
             raise InputError("--dry_run reads nothing from S3, so it cannot go with --resume.")
         named = flags.get("output") if resume is True else resume
-        folder = SearchFolder.find(named) if named else recent.latest(found.name if found else None)
+        folder = SearchFolder.find(named) if named else latest(found.name if found else None)
         _resume(folder, found, flags, job, scratch)
         return folder
 
@@ -93,7 +91,7 @@ def stop_job(search: str, region: str | None = None) -> None:
     account.stop(record.name)
     terminal.say(
         f"SageMaker is stopping the job {record.name}. Committed work is kept. To go on in a new "
-        f"job:\n  {Follower(folder, record, terminal).command('--resume')}"
+        f"job:\n  {RankWorker(folder, record, terminal).command('--resume')}"
     )
 
 
@@ -101,14 +99,14 @@ def _begin(found: FoundSpace, flags: dict, job: SageMakerFlags, scratch: Path) -
     merged = found.space.flags | {name: value for name, value in flags.items() if value is not None}
     refuse_misspelt(flags, found.space.params)
     check(job, merged)
-    record = planning.first_record(job, str(merged.get("model_name_or_path") or found.name))
+    record = first_record(job, str(merged.get("model_name_or_path") or found.name))
     output = settings.search_folder(job, merged.get("output"), record.name)
     if _command_flags(merged).dry_run:
         rehearse(found, flags, record, output, scratch)
         return SearchFolder(output)
     role_arn = check_account(job, merged)
     SearchFolder(output).check_unused()
-    record = planning.with_free_name(record, None)
+    record = with_free_name(record, None)
     plan = plan_new(found, {**flags, "output": str(output)}, scratch)
     _run(plan, record, None, role_arn, scratch)
     return plan.folder
@@ -125,22 +123,22 @@ def _resume(
             terminal.say(f"{folder} has a job already, which goes on with its own settings.")
             _see_through(folder, earlier, None, repo)
             return
-        Follower(folder, earlier, terminal).wait()
-    plan = planning.plan_rest(folder, found, flags, earlier, scratch)
+        RankWorker(folder, earlier, terminal).wait()
+    plan = plan_rest(folder, found, flags, earlier, scratch)
     state = folder.read_state()
-    if not planning.has_work(plan, state, earlier):
+    if not has_work(plan, state, earlier):
         _conclude(folder, repo)
         return
-    job = planning.inherited(job, earlier)
+    job = inherited(job, earlier)
     role_arn = check_account(job, {**flags, "output": str(folder)})
-    record = planning.with_free_name(planning.next_record(job, earlier, state), earlier)
+    record = with_free_name(next_record(job, earlier, state), earlier)
     _run(plan, record, earlier, role_arn, scratch)
 
 
 def _run(plan: Plan, record: JobRecord, earlier: JobRecord | None, arn: str, scratch: Path) -> None:
     terminal, folder = Terminal(), plan.folder
     submission = prepare(plan, record, arn, scratch, terminal)
-    follower = Follower(folder, submission.record, terminal)
+    follower = RankWorker(folder, submission.record, terminal)
     with submission.uploaded(earlier, scratch, terminal), _leaving_it_running(follower):
         try:
             Account(record.region).create(submission.request)
@@ -155,7 +153,7 @@ def _run(plan: Plan, record: JobRecord, earlier: JobRecord | None, arn: str, scr
 def _see_through(
     folder: SearchFolder, record: JobRecord, tracking_uri: str | None, repo: str | None
 ) -> None:
-    follower = Follower(folder, record, Terminal())
+    follower = RankWorker(folder, record, Terminal())
     with _leaving_it_running(follower, repo):
         follower.follow(tracking_uri)
     _conclude(folder, repo)
@@ -169,7 +167,7 @@ def _conclude(folder: SearchFolder, repo: str | None) -> None:
 
 
 @contextmanager
-def _leaving_it_running(follower: Follower, repo: str | None = None) -> Iterator[None]:
+def _leaving_it_running(follower: RankWorker, repo: str | None = None) -> Iterator[None]:
     try:
         yield
     except Interrupted as interrupt:
@@ -193,3 +191,71 @@ def _command_flags(flags: Mapping[str, Any]) -> CommandFlags:
 def _in_region(region: str | None) -> AbstractContextManager[None]:
     """The bucket is in the job's region, and the search folder is reached by this variable."""
     return environment(**{"AWS_REGION": settings.region(region)} if region else {})
+
+
+_EXTENDING = {"trials", "stop", "params", "time_budget"}
+
+
+def first_record(job: SageMakerFlags, subject: str) -> JobRecord:
+    return JobRecord(
+        name=job.job_name or settings.unique_name(subject),
+        subject=job.job_name or subject,
+        region=settings.region(job.region),
+        flags=job,
+    )
+
+
+def next_record(job: SageMakerFlags, earlier: JobRecord | None, state: SearchState) -> JobRecord:
+    record = first_record(job, earlier.subject if earlier else state.spec.space)
+    uploaded = earlier.uploaded if earlier else {}
+    return record.model_copy(update={"uploaded": uploaded, "runs_before": len(state.runs)})
+
+
+def inherited(job: SageMakerFlags, earlier: JobRecord | None) -> SageMakerFlags:
+    """The last job's flags, under those given now."""
+    if earlier is None:
+        return job
+    kept = earlier.flags.model_dump(exclude={"job_name", "bucket"}) | {"region": earlier.region}
+    return SageMakerFlags.model_validate(
+        kept | job.model_dump(exclude_unset=True, exclude_none=True)
+    )
+
+
+def with_free_name(record: JobRecord, earlier: JobRecord | None) -> JobRecord:
+    """SageMaker never takes a name twice. A search that goes on under its own gets an ending."""
+    if not record.flags.job_name or Account(record.region).status(record.name) is None:
+        return record
+    if earlier and record.subject == earlier.subject:
+        return record.model_copy(update={"name": settings.unique_name(record.subject)})
+    raise InputError(
+        f"Your account has had a job named {record.name}, and a name can be used once. Give "
+        "another --job_name, or none."
+    )
+
+
+def plan_rest(
+    folder: SearchFolder,
+    found: FoundSpace | None,
+    flags: Mapping[str, Any],
+    earlier: JobRecord | None,
+    scratch: Path,
+) -> Plan:
+    """The spec names copies of the user's folders. The originals, given again, are no conflict."""
+    uploaded = earlier.uploaded if earlier else {}
+    flags = {
+        name: value
+        for name, value in flags.items()
+        if name not in uploaded or locate(str(value)) != uploaded[name]
+    }
+    plan = plan_resume(folder, found, flags, scratch)
+    if earlier is None or flags.get("mlflow"):
+        return plan
+    uri = resumed_uri(None, earlier.mlflow)
+    spec = plan.spec.model_copy(update={"mlflow": without_password(uri) if uri else "off"})
+    return replace(plan, spec=spec, tracking_uri=uri)
+
+
+def has_work(plan: Plan, state: SearchState, earlier: JobRecord | None) -> bool:
+    assert plan.earlier is not None
+    limits = [spec.model_dump(include=_EXTENDING) for spec in (plan.spec, plan.earlier)]
+    return limits[0] != limits[1] or not is_finished(state, earlier)

@@ -2,11 +2,11 @@
 
 from pydantic import BaseModel
 
+from tuneyard.core.s3 import Place, S3Path
 from tuneyard.errors import InputError
-from tuneyard.launch.sagemaker.flags import SageMakerFlags
-from tuneyard.s3 import Place, S3Path
-from tuneyard.store.leaderboard import search_status
-from tuneyard.store.state import SearchState
+from tuneyard.launch.sagemaker.settings import SageMakerFlags
+from tuneyard.search.state import SearchState
+from tuneyard.store.results import search_status
 
 
 class JobRecord(BaseModel):

@@ -1,10 +1,36 @@
-"""The `CreateTrainingJob` request. The search's settings travel in its folder, not in here."""
+"""Turns a checked search into a `CreateTrainingJob` request, and sends or prints it.
 
+The search's settings travel in its folder, not in the request.
+"""
+
+import json
 import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from tuneyard.launch.sagemaker import limits, machines
+from tuneyard.core.s3 import S3Path
+from tuneyard.core.usercode import PICKLED
+from tuneyard.engine.plan import Plan
+from tuneyard.engine.resources import Node, TrialResources, allot
+from tuneyard.errors import InputError
+from tuneyard.launch.sagemaker import packing, settings
+from tuneyard.launch.sagemaker import settings as machines
+from tuneyard.launch.sagemaker.aws import MOST_HOURS, check_request
+from tuneyard.launch.sagemaker.packing import Libraries, needed_libraries
 from tuneyard.launch.sagemaker.record import JobRecord, Layout
+from tuneyard.launch.sagemaker.settings import stock_image
+from tuneyard.models.transformer import hub
+from tuneyard.report.progress import print_plan
+from tuneyard.report.terminal import Terminal, counted
+from tuneyard.search.samplers import planned_trials
+from tuneyard.spec import hyperparameters
+from tuneyard.spec.new import find_backends, plan_new
+from tuneyard.spec.request import sort_flags
+from tuneyard.spec.space import FoundSpace
+from tuneyard.store.folder import SearchFolder, remember
 
 _CHANNEL = "tuneyard"
 _VOLUME_GB = 100
@@ -18,13 +44,13 @@ def build_request(
     seconds = math.ceil(job.max_hours * 3600)
     stopping = {"MaxRuntimeInSeconds": seconds}
     if job.spot:  # It may wait for capacity as long as it may run.
-        stopping["MaxWaitTimeInSeconds"] = min(2 * seconds, limits.MOST_HOURS * 3600)
+        stopping["MaxWaitTimeInSeconds"] = min(2 * seconds, MOST_HOURS * 3600)
     source = {
         "S3DataType": "S3Prefix",
         "S3Uri": f"{layout.channel(record.name)}/",
         "S3DataDistributionType": "FullyReplicated",
     }
-    image = job.image or machines.stock_image(framework, job.instance_type, record.region)
+    image = job.image or stock_image(framework, job.instance_type, record.region)
     request = {
         "TrainingJobName": record.name,
         "RoleArn": role_arn,
@@ -44,5 +70,143 @@ def build_request(
         "EnableManagedSpotTraining": job.spot,
         "Environment": {"AWS_DEFAULT_REGION": record.region},
     }
-    limits.check_request(request)
+    check_request(request)
     return request
+
+
+_IN_A_JOB = {"mlflow": "off", "dashboard": False, "address": None}
+"""None of these could be reached from the job, or the job's from here."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    plan: Plan
+    """Its spec is the one that the job reads."""
+    record: JobRecord
+    request: dict[str, Any]
+    inputs: packing.Inputs
+    libraries: Libraries
+
+    @contextmanager
+    def uploaded(
+        self, earlier: JobRecord | None, scratch: Path, terminal: Terminal
+    ) -> Iterator[None]:
+        """Inside, all that the job reads is on S3, and no other launcher can start a job."""
+        folder, name = self.plan.folder, self.record.name
+        layout = Layout(folder.path)
+        files = self.inputs.files | packing.channel_files(
+            layout.channel(name), str(folder), name, self.libraries.requirements, scratch
+        )
+        with folder.lock(terminal.say):
+            if folder.exists() and (self.plan.earlier is None or layout.read() != earlier):
+                raise folder.busy()
+            size = sum(file.stat().st_size for file in files.values()) / 1e6
+            terminal.say(f"Uploading {counted(len(files), 'file')}, {size:,.1f} MB.")
+            packing.send(files)
+            layout.write(self.record)
+            self.plan.write()
+            remember(folder)
+            yield
+
+
+def prepare(
+    plan: Plan, record: JobRecord, role_arn: str, scratch: Path, terminal: Terminal
+) -> Submission:
+    """Makes the last checks and prints the plan. It writes nothing."""
+    spec, job, layout = plan.spec, record.flags, Layout(plan.folder.path)
+    if PICKLED in (spec.code.trainable, spec.code.model):
+        raise InputError(f"A job cannot import {spec.space}. Define it in a space file.")
+    if plan.command.push:
+        hub.check_push(plan.command.push, spec.code.kind)
+    count, machine = (
+        settings.instance_count(job, spec.num_nodes),
+        machines.machine(job.instance_type),
+    )
+    try:
+        allotment = allot(spec, [machine] * count, local=False)
+    except InputError as error:
+        raise InputError(f"With --instance_type {job.instance_type}: {error}") from None
+    if spec.code.kind == "transformer" and not spec.restore:
+        packing.check_public(spec.data)
+    libraries = needed_libraries(
+        spec.code.kind, plan.space_file, bool(job.image), spec.chosen_backend, allotment.gpus
+    )
+    request = build_request(record, layout, role_arn, count, libraries.framework)
+    inputs = packing.local_inputs(spec.data, layout.inputs)
+
+    warnings = plan.warnings + _idle(planned_trials(spec), allotment, machine, count)
+    if plan.prepared and (allotment.gpus > 1 or allotment.nodes > 1):
+        warnings += filter(None, [plan.trainable._too_small(scratch / "data", spec.params)])
+    if (spec.time_budget or 0) >= job.max_hours * 3600:
+        warnings.append(
+            f"The job is stopped after --max_hours {job.max_hours:g}, within the budget."
+        )
+    print_plan(terminal, spec, plan.folder, plan.prepared, warnings, allotment)
+    terminal.say("Job", "bold")
+    terminal.say(f"  {record.name} in {record.region}, as {role_arn}")
+    terminal.say(
+        f"  {count} x {job.instance_type}, {'spot' if job.spot else 'on demand'}, for at most "
+        f"{job.max_hours:g} h"
+    )
+    if libraries.for_user:
+        terminal.say(f"  For your code it installs {', '.join(libraries.for_user)}")
+
+    # As typed flags, the copies hold against a space file that names the originals.
+    typed = list(dict.fromkeys([*spec.typed, *inputs.folders]))
+    for_job = spec.model_copy(update={**_IN_A_JOB, "data": inputs.flags, "typed": typed})
+    known = {"uploaded": record.uploaded | inputs.folders, "mlflow": spec.mlflow or "off"}
+    record = record.model_copy(update=known)
+    return Submission(replace(plan, spec=for_job), record, request, inputs, libraries)
+
+
+def _idle(trials: int, allotment: TrialResources, machine: Node, count: int) -> list[str]:
+    """Warns of what is rented and could never be used."""
+    places = min(trials, allotment.concurrency) * allotment.nodes
+    if places < count:
+        return [
+            f"At most {places} of the {count} instances can work, and all are billed. Lower "
+            "--instance_count."
+        ]
+    if (used := places * math.ceil(allotment.gpus)) < (rented := count * machine.gpus):
+        return [
+            f"The trials use {used} of the job's {counted(int(rented), 'GPU')}, and all are "
+            "billed. Raise --gpu, or choose another --instance_type."
+        ]
+    return []
+
+
+_UNKNOWN_ACCOUNT = "000000000000"
+
+
+class _Unseen(SearchFolder):
+    def exists(self) -> bool:
+        return False
+
+
+def rehearse(
+    found: FoundSpace, flags: Mapping[str, Any], record: JobRecord, output: S3Path, scratch: Path
+) -> None:
+    """The request alone goes to standard output, so that a program can read it."""
+    terminal, job = Terminal(stderr=True), record.flags
+    role = str(job.role)
+    arn = role if role.startswith("arn:") else f"arn:aws:iam::{_UNKNOWN_ACCOUNT}:role/{role}"
+    flags = {**flags, "output": str(scratch / "search")}
+    params = hyperparameters.declared(found.space, found.trainable)
+    given = sort_flags(found.space.flags | flags, found.trainable, params)
+    if "s3://" in str([given.data, given.search.get("restore")]).lower():
+        terminal.warn("A dry run reads nothing from S3, so the data and the plan are not checked.")
+        backends = find_backends(found, given.search.get("backend", "auto"), gpu=False)
+        backend = backends[0] if backends else None
+        framework = needed_libraries(
+            found.code.kind, found.file, bool(job.image), backend
+        ).framework
+        count = settings.instance_count(job, given.run.get("num_nodes"))
+        request = build_request(record, Layout(output), arn, count, framework)
+    else:
+        plan = replace(plan_new(found, flags, scratch), folder=_Unseen(output))
+        request = prepare(plan, record, arn, scratch, terminal).request
+    print(json.dumps(request, indent=2), flush=True)
+    stand_in = "" if arn == role else f" {_UNKNOWN_ACCOUNT} stands for your account."
+    terminal.say(
+        f"Dry run: AWS was not called, so the role and the bucket were not looked up.{stand_in}"
+    )

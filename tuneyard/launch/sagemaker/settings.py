@@ -1,20 +1,104 @@
 """Settles and checks a job's flags. Nothing here calls AWS or looks for credentials."""
 
+import difflib
 import os
 import re
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tuneyard.core.flags import Flags, RunFlags, checked, flag, unknown_flag
+from tuneyard.core.s3 import S3Path, is_s3, place, whereabouts
+from tuneyard.engine.resources import Node
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.flags import RunFlags, checked
-from tuneyard.launch.sagemaker import limits, machines
-from tuneyard.launch.sagemaker.flags import SageMakerFlags
-from tuneyard.s3 import S3Path, is_s3, place
-from tuneyard.s3.connection import whereabouts
+from tuneyard.launch.sagemaker import aws
+
+
+class SageMakerFlags(Flags):
+    role: str | None = flag(None, "The IAM role that the job runs as: its name or ARN.")
+    region: str | None = flag(None, "The AWS region. Default: that of your AWS settings.")
+    bucket: str | None = flag(None, "The S3 bucket for the search, unless --output is s3://...")
+    instance_type: str = flag("ml.g4dn.xlarge", "The machines to rent.")
+    instance_count: int | None = flag(None, "How many. Default: --num_nodes, else 1.", gt=0)
+    spot: bool = flag(False, "Use spot instances. The search resumes after an interruption.")
+    job_name: str | None = flag(None, "Default: made from the model's or the space's name.")
+    image: str | None = flag(None, "An ECR image. Default: AWS's for PyTorch or TensorFlow.")
+    max_hours: float = flag(24, "SageMaker stops the job after running this long.", gt=0)
+
+
+def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], SageMakerFlags]:
+    """The search's flags, and the job's."""
+    own = {name: flags[name] for name in flags if name in SageMakerFlags.model_fields}
+    return {name: flags[name] for name in flags if name not in own}, checked(SageMakerFlags, own)
+
+
+def refuse_misspelt(search_flags: Collection[str], hyperparameters: Collection[str]) -> None:
+    """The search would refuse these too, but knows no job flag to suggest."""
+    own = SageMakerFlags.model_fields
+    for name in search_flags:
+        if name not in hyperparameters and difflib.get_close_matches(name, own, cutoff=0.8):
+            raise unknown_flag(name, own)
+
+
+OFFERED = (
+    *("ml.g4dn.xlarge", "ml.g4dn.12xlarge", "ml.g5.xlarge", "ml.g5.12xlarge", "ml.g5.48xlarge"),
+    *("ml.g6.xlarge", "ml.g6.12xlarge", "ml.p4d.24xlarge", "ml.c6i.2xlarge", "ml.m5.xlarge"),
+)
+"""A short list to choose from. Any other type that SageMaker trains on is accepted too."""
+
+_REGISTRY = "763104351884.dkr.ecr.{region}.amazonaws.com"
+_REGISTRY_REGIONS = (
+    *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),
+    *("eu-central-1", "eu-north-1", "eu-west-1", "eu-west-2", "eu-west-3", "ap-south-1"),
+    *("ap-northeast-1", "ap-northeast-2", "ap-southeast-1", "ap-southeast-2"),
+)
+_TORCH_GPU = "pytorch:2.13-cu133-amzn2023-sagemaker"
+_TORCH_CPU = "pytorch:2.13-cpu-amzn2023-sagemaker"
+_TENSORFLOW = "tensorflow-training:2.21.0-gpu-py312-cu129-amzn2023-sagemaker"
+
+_UNFIT_FAMILIES = {
+    r"p2|p3|p3dn": "has GPUs that current CUDA no longer supports",
+    r"trn.*": "has Trainium chips, which Tuneyard does not use",
+    r"p6e-gb.*": "has ARM processors",
+}
+_G_SERIES_GPUS = {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
+_G7_GPUS = {"12xlarge": 2, "24xlarge": 4, "48xlarge": 8}
+
+
+def machine(instance_type: str) -> Node:
+    """Read from the name, to refuse a trial that would not fit. The job counts for itself."""
+    _, family, size = instance_type.split(".", 2)
+    multiple = re.fullmatch(r"(\d*)xlarge", size)
+    cpus = 4 * int(multiple[1] or 1) if multiple else 2
+    if family.startswith("g"):
+        return Node(cpus, (_G7_GPUS if family.startswith("g7") else _G_SERIES_GPUS).get(size, 1))
+    if family.startswith("p"):
+        return Node(cpus, 1 if cpus <= 16 else 8)
+    return Node(cpus, 0)
+
+
+def check_stock_images_fit(instance_type: str, region: str) -> None:
+    for families, reason in _UNFIT_FAMILIES.items():
+        if re.fullmatch(families, instance_type.split(".")[1]):
+            raise InputError(
+                f"{instance_type} {reason}. Choose an ml.g4dn, ml.g5, ml.g6 or ml.p4d type, or "
+                "give --image."
+            )
+    if region not in _REGISTRY_REGIONS:
+        raise InputError(
+            f"Tuneyard does not know where AWS keeps its images in {region}. Give --image, or "
+            f"one of these as --region: {', '.join(_REGISTRY_REGIONS)}."
+        )
+
+
+def stock_image(framework: str, instance_type: str, region: str) -> str:
+    torch = _TORCH_GPU if machine(instance_type).gpus else _TORCH_CPU
+    name = _TENSORFLOW if framework == "tensorflow" else torch
+    return f"{_REGISTRY.format(region=region)}/{name}"
+
 
 _NAME_LENGTH = 63
 _ECR_IMAGE = r"\d{12}\.dkr\.ecr(-fips)?\.[a-z0-9-]+\.[a-z.]+/[a-z0-9][\w./:@-]*"
@@ -27,28 +111,28 @@ _NO_USE_IN_A_JOB = {
 def check(job: SageMakerFlags, search_flags: Mapping[str, Any] | None = None) -> None:
     """Refuses whatever is wrong on its face."""
     search_flags = search_flags or {}
-    limits.require_boto3()
+    aws.require_boto3()
     for name, reason in _NO_USE_IN_A_JOB.items():
         if search_flags.get(name):
             raise InputError(f"Leave out --{name}. {reason}")
     _check_role(job.role)
     search_folder(job, search_flags.get("output"), "job")
-    if job.instance_type not in (known := limits.instance_types()):
+    if job.instance_type not in (known := aws.instance_types()):
         raise InputError(
             f'SageMaker trains on no "{job.instance_type}". '
-            + did_you_mean(job.instance_type, dict.fromkeys([*machines.OFFERED, *known]))
+            + did_you_mean(job.instance_type, dict.fromkeys([*OFFERED, *known]))
         )
     instance_count(job, search_flags.get("num_nodes"))
-    if job.job_name is not None and not limits.allows("TrainingJobName", job.job_name):
+    if job.job_name is not None and not aws.allows("TrainingJobName", job.job_name):
         raise InputError(
             f'--job_name cannot be "{job.job_name}". It takes up to {_NAME_LENGTH} letters, digits '
             "and hyphens, and neither starts nor ends with a hyphen."
         )
-    if job.max_hours > limits.MOST_HOURS:
-        raise InputError(f"--max_hours can be {limits.MOST_HOURS} at most: SageMaker's 28 days.")
+    if job.max_hours > aws.MOST_HOURS:
+        raise InputError(f"--max_hours can be {aws.MOST_HOURS} at most: SageMaker's 28 days.")
     where = region(job.region)
     if job.image is None:
-        machines.check_stock_images_fit(job.instance_type, where)
+        check_stock_images_fit(job.instance_type, where)
     elif not re.fullmatch(_ECR_IMAGE, job.image, re.ASCII):
         raise InputError(
             f'--image cannot be "{job.image}". SageMaker takes images from ECR: '
@@ -59,7 +143,7 @@ def check(job: SageMakerFlags, search_flags: Mapping[str, Any] | None = None) ->
 def _check_role(role: str | None) -> None:
     if not role:
         raise InputError("Give --role: the name or ARN of the IAM role that the job runs as.")
-    if not (limits.allows("RoleArn", role) or re.fullmatch(r"[\w+=,.@-]{1,64}", role, re.ASCII)):
+    if not (aws.allows("RoleArn", role) or re.fullmatch(r"[\w+=,.@-]{1,64}", role, re.ASCII)):
         raise InputError(
             f'--role cannot be "{role}". Give a role\'s name, or its ARN: '
             "arn:aws:iam::123456789012:role/NAME."

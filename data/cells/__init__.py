@@ -1,1 +1,0 @@
-"""What cells mean: missing values, numbers, dates and names, however they are spelled."""

@@ -1,0 +1,177 @@
+"""Decides whether a column of a file holds numbers, dates or names, and reads it so."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
+
+from tuneyard.data.cells import (
+    DateOrder,
+    Decimal,
+    Spelling,
+    as_text,
+    common_decimal,
+    doubtful_centuries,
+    is_missing,
+    looks_like_number,
+    mixed_units,
+    parse_dates,
+    parse_numbers,
+    plain_numbers,
+    shown_decimal,
+    shown_order,
+    spread,
+    two_way_dates,
+    two_way_number,
+)
+from tuneyard.data.reading import Table
+from tuneyard.errors import InputError
+
+Kind = Literal["number", "date", "name"]
+
+_FEW_WORDS = 20
+_CODE = "0[0-9]+"
+"""A leading zero marks a code, such as the postcode 02134."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """A column of numbers, or of dates in seconds, with NaN for the missing."""
+
+    values: np.ndarray
+    decimal: Decimal = "point"
+    date_order: DateOrder | None = None
+
+
+class ColumnReader:
+    """Reads the columns of one table. It refuses what is ambiguous and notes what it assumes."""
+
+    def __init__(self, table: Table, na_values: tuple[str, ...] = ()) -> None:
+        self.table = table
+        self.said = Spelling.of(table.frame)
+        self.na_values = tuple(dict.fromkeys(self.said.na_values + na_values))
+
+    def kind(self, column: str) -> Kind:
+        cells = self.table.frame[column]
+        if is_datetime64_any_dtype(cells):
+            return "date"
+        if is_bool_dtype(cells) or isinstance(cells.dtype, pd.CategoricalDtype):
+            return "name"
+        if is_numeric_dtype(cells):
+            return "number"
+        sample = spread(cells)
+        if (plain := plain_numbers(sample)) is not None and not np.isnan(plain).all():
+            return "name" if sample.str.fullmatch(_CODE).any() else "number"
+        texts = self._present(sample)
+        if len(texts) < 100 and len(sample) < len(cells):
+            texts = spread(self._present(cells))
+        if not texts.str.contains("[0-9０-９]").any():
+            return "name"
+        no_number = parse_numbers(texts)[1]
+        if no_number.any():
+            no_number &= parse_numbers(texts, "comma")[1]
+        if _mostly_read(texts, no_number):
+            return "name" if texts.str.fullmatch(_CODE).any() else "number"
+        no_date = parse_dates(texts, "mdy")[1]
+        if no_date.any():
+            no_date &= parse_dates(texts, "dmy")[1]
+        return "date" if _mostly_read(texts, no_date) else "name"
+
+    def _present(self, cells: pd.Series) -> pd.Series:
+        texts = as_text(cells)
+        return texts[~is_missing(texts, self.na_values)]
+
+    def numbers(self, column: str, usual: Decimal | None = None) -> Values:
+        """`usual` is the decimal mark of the training file, for when this one does not show it."""
+        cells = self.table.frame[column]
+        decimal = self.said.decimal or shown_decimal(cells)
+        if not decimal and (position := two_way_number(cells)) is not None:
+            guess: Decimal = "comma" if self.table.separator == ";" else "point"
+            text = str(cells.iloc[position]).strip()
+            # 1.234 alone is far more often a decimal, even between semicolons.
+            decimal = self._decimal or usual or (guess if "," in text else "point")
+            if "," in text or decimal == "comma" or guess == "comma":
+                value = parse_numbers(cells.iloc[[position]], decimal)[0][0]
+                instead = "point" if decimal == "comma" else "comma"
+                self.table.notes.append(
+                    f'{self.table.where(position)}: "{text}" in "{column}" was read as '
+                    f"{value:g}. If that is wrong, add --decimal {instead}."
+                )
+        decimal = decimal or usual or (self._decimal if self.table.separator != "," else None)
+        decimal = decimal or "point"
+        values, unread = parse_numbers(cells, decimal, self.na_values)
+        self._refuse(column, unread, "number")
+        if mixed := mixed_units(cells, np.isfinite(values)):
+            first, other = (f'"{cells.iloc[at]}" as {values[at]:g}' for at in mixed)
+            self.table.notes.append(
+                f'{self.table.where(mixed[1])}: "{column}" mixes units. It reads {first} and '
+                f"{other}. If that is wrong, write them in one unit."
+            )
+        if (infinite := np.isinf(values)).any():
+            self.table.notes.append(
+                f'{self.table.where(int(infinite.argmax()))}: "{column}" is infinite. '
+                f"Such values ({infinite.sum():,}) count as missing."
+            )
+            values[infinite] = np.nan
+        return Values(values, decimal=decimal)
+
+    def dates(self, column: str, usual: DateOrder | None = None) -> Values:
+        cells = self.table.frame[column]
+        order = self.said.date_order or shown_order(cells) or usual
+        if not order and (two_way := two_way_dates(cells)).any():
+            position = int(two_way.argmax())
+            raise InputError(
+                f'{self.table.where(position)}: "{cells.iloc[position]}" in "{column}" may have '
+                "the day or the month first. Add --date_order dmy or --date_order mdy."
+            )
+        values, unread = parse_dates(cells, order or "mdy", self.na_values)
+        self._refuse(column, unread, "date")
+        if (doubtful := doubtful_centuries(cells, values)).any():
+            at = int(doubtful.argmax())
+            self.table.notes.append(
+                f'{self.table.where(at)}: "{cells.iloc[at]}" in "{column}" was read as a date in '
+                f"{pd.Timestamp(values[at], unit='s').year}. If that is wrong, write years in full."
+            )
+        return Values(values, date_order=order)
+
+    @cached_property
+    def _decimal(self) -> Decimal | None:
+        """The decimal mark that the table's other numbers show."""
+        frame = self.table.frame
+        return common_decimal(
+            shown_decimal(spread(frame[column]))
+            for column in frame
+            if self.kind(column) == "number"
+        )
+
+    def _refuse(self, column: str, unread: np.ndarray, kind: str) -> None:
+        if not unread.any():
+            return
+        words = as_text(self.table.frame[column][unread]).unique().tolist()
+        found = (
+            f'{self.table.where(int(unread.argmax()))}: "{words[0]}" in "{column}" is not a '
+            f"{kind}{' as the others are written' if looks_like_number(words[0]) else ''} "
+            f"(such cells: {unread.sum():,} of {len(unread):,}). Correct it"
+        )
+        # The flag splits at commas: to list 1,5 would blank every 1 and every 5.
+        if "," in words[0]:
+            raise InputError(f"{found}.")
+        missing = [*self.said.na_values, *(w for w in words[:_FEW_WORDS] if "," not in w)]
+        quoted = ",".join(missing).replace("'", "'\\''")
+        raise InputError(
+            f"{found} or, if it means a missing value, add --na_values '{quoted}'. "
+            "A feature can also be left out with --drop."
+        )
+
+
+def _mostly_read(texts: pd.Series, unread: np.ndarray) -> bool:
+    """Tells numbers with a few stray words from names such as 1, 2, 3 and 4+."""
+    if unread.mean() <= 0.05:
+        return True
+    if texts[unread].nunique() > _FEW_WORDS or unread.mean() >= 0.5:
+        return False
+    read = texts[~unread]
+    return bool(read.nunique() > min(10, len(read) / 2))

@@ -1,1 +1,0 @@
-"""What a search's results mean: confirmation, importance, the report."""

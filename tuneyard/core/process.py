@@ -1,0 +1,149 @@
+"""Tuneyard's own process: how it was started, its imports, environment and signals."""
+
+import gc
+import os
+import shlex
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def short_lived() -> Iterator[None]:
+    """Around a whole program. Its imports make a million objects, and none of them is garbage."""
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.freeze()  # Or Python searches them all again as it exits.
+
+
+@contextmanager
+def importing(without: Iterable[str] = ()) -> Iterator[None]:
+    """Around a framework's import, which takes the modules in `without` to be absent.
+
+    They can be imported afterwards as usual.
+    """
+    hidden = [name for name in without if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]
+
+
+@contextmanager
+def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Replaces a library's attribute for a while. It raises if there is none of that name."""
+    stock = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock)
+
+
+@contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    """Sets variables for the processes started inside, and then puts the old ones back."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    _SIGNALS.append(signal.SIGHUP)
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
+        self.explained = False
+        """Whether the user has been told how to go on."""
+
+
+class Signals:
+    """Raises `Interrupted` where the program stands, or holds it until `check` is called."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._holding = False
+
+    def install(self) -> None:
+        """Ray puts in its own handlers when it starts and when it tunes. Call this after each."""
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        # A second signal must not cut short the clean-up after the first.
+        if self.received is None:
+            self.received = number
+            if not self._holding:
+                raise Interrupted(number)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """For Ray's native code, which would turn the exception into something else."""
+        self._holding = True
+        try:
+            yield
+        finally:
+            self._holding = False
+            self.install()
+
+    def check(self) -> None:
+        if self.received is not None:
+            raise Interrupted(self.received)
+
+
+@contextmanager
+def catching_signals() -> Iterator[Signals]:
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
+    signals = Signals()
+    signals.install()
+    try:
+        yield signals
+    except Exception:
+        signals.check()  # An import that is cut short may raise an error of its own.
+        raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+
+def command(*arguments: object) -> str:
+    """Spelled the way this program was started."""
+    script = sys.argv[0] if sys.argv else ""
+    start = (
+        [program("python"), script] if script.endswith("tune_main.py") else [program("tuneyard")]
+    )
+    return shlex.join([*start, *map(str, arguments)])
+
+
+def program(name: str) -> str:
+    """A program of this environment: its bare name if that finds it, else its path."""
+    ours = Path(sys.executable).parent / name
+    found = shutil.which(name)
+    if not ours.exists() or (found and Path(found).parent == ours.parent):
+        return name
+    return os.path.relpath(ours) if ours.is_relative_to(Path.cwd()) else str(ours)

@@ -1,0 +1,313 @@
+"""Files and folders on S3, or on a server that speaks its protocol."""
+
+import functools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tuneyard.core.scratch import lasting_scratch
+from tuneyard.errors import InputError
+
+REQUEST_SECONDS = 10
+"""How long a request may stall before it is tried again."""
+
+_ENDPOINT = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+_REGION = ("AWS_REGION", "AWS_DEFAULT_REGION")
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_OTHER_CREDENTIALS = (
+    *("AWS_PROFILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
+)
+
+
+class S3Error(InputError, OSError):
+    """S3 refused, or did not answer. To a running search it is a fault of the disk."""
+
+
+def _first(names: tuple[str, ...]) -> str | None:
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def whereabouts() -> dict[str, str]:
+    """The variables that say where S3 is. They hold no secret, so they may go to other nodes."""
+    endpoint, region = _first(_ENDPOINT), _first(_REGION)
+    if endpoint and "@" in endpoint:
+        raise S3Error(
+            "AWS_ENDPOINT_URL holds a password. Give the server's address alone, and the keys in "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    found = {"AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": region}
+    return {name: value for name, value in found.items() if value}
+
+
+def avoid_instance_metadata() -> None:
+    """The AWS SDK would ask the cloud's metadata address too. Only this variable stops it."""
+    file = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or Path.home() / ".aws" / "credentials"
+    if _first(_ENDPOINT + _KEYS + _OTHER_CREDENTIALS) or os.access(file, os.R_OK):
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+
+
+def filesystem(bucket: str) -> Any:
+    where = whereabouts()
+    keys = hash(tuple(map(os.environ.get, _KEYS + _OTHER_CREDENTIALS)))
+    return _connect(bucket, where.get("AWS_ENDPOINT_URL"), where.get("AWS_DEFAULT_REGION"), keys)
+
+
+@functools.lru_cache(maxsize=8)
+def _connect(bucket: str, endpoint: str | None, region: str | None, keys: int) -> Any:
+    """The SDK finds the credentials itself. `keys` only makes new ones connect anew."""
+    avoid_instance_metadata()
+    from pyarrow import fs
+
+    return fs.S3FileSystem(
+        endpoint_override=endpoint and endpoint.rstrip("/"),
+        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+        connect_timeout=5,
+        request_timeout=REQUEST_SECONDS,
+        allow_delayed_open=True,  # A small file then takes one request, and not three.
+    )
+
+
+@contextmanager
+def reaching(address: object) -> Iterator[None]:
+    """A missing object stays a `FileNotFoundError`. Every other fault becomes an `S3Error`."""
+    try:
+        yield
+    except (FileNotFoundError, S3Error):
+        raise
+    except (OSError, ValueError) as error:
+        raise S3Error(f"{address}: {_advice(str(error))} ({error})") from error
+
+
+def _advice(said: str) -> str:
+    if "NO_SUCH_BUCKET" in said or ("Bucket" in said and "not found" in said):
+        return "there is no such bucket. Create it first."
+    if "while the bucket is located in" in said:
+        return "the bucket is in another region. Set AWS_REGION to that one."
+    if any(sign in said for sign in ("ACCESS_DENIED", "ACCESS_KEY", "SIGNATURE", "Token")):
+        return (
+            "access is denied. Give this machine credentials that may list, read, write and delete "
+            "there, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    if "NETWORK_CONNECTION" in said or "TIMEOUT" in said:
+        return f"{_first(_ENDPOINT) or 'S3'} does not answer. Check it, and AWS_ENDPOINT_URL."
+    return "the request failed."
+
+
+_SCHEME = "s3://"
+
+
+@dataclass(frozen=True, order=True)
+class S3Path:
+    key: str
+    """The bucket and the object's key, as `pyarrow.fs` takes them."""
+
+    def __str__(self) -> str:
+        return f"{_SCHEME}{self.key}"
+
+    def __truediv__(self, name: str) -> "S3Path":
+        return S3Path(f"{self.key}/{name}") if name else self
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "S3Path":
+        return S3Path(self.key.rpartition("/")[0] or self.key)
+
+    @property
+    def parents(self) -> list["S3Path"]:
+        return [self.parent, *self.parent.parents] if "/" in self.key else []
+
+    @property
+    def bucket(self) -> str:
+        return self.key.partition("/")[0]
+
+    @property
+    def fs(self) -> Any:
+        return filesystem(self.bucket)
+
+    def info(self) -> Any:
+        with reaching(self):
+            return self.fs.get_file_info(self.key)
+
+    def exists(self) -> bool:
+        return self.info().type.name != "NotFound"
+
+    def is_file(self) -> bool:
+        return self.info().is_file
+
+    def is_dir(self) -> bool:
+        return self.info().type.name == "Directory"
+
+    def check_bucket(self) -> None:
+        """Credentials for one prefix may not ask about the bucket, so a refusal proves nothing."""
+        bucket, missing = S3Path(self.bucket), False
+        with suppress(S3Error):
+            missing = not bucket.exists()
+        if missing:
+            raise InputError(f"There is no bucket {bucket}. Create it, or check its name.")
+
+    def listing(self, recursive: bool = False) -> list[Any]:
+        """pyarrow's `FileInfo` for all that is inside. Empty if there is no such folder."""
+        from pyarrow.fs import FileSelector
+
+        with reaching(self):
+            return self.fs.get_file_info(FileSelector(self.key, True, recursive))
+
+    def iterdir(self) -> list["S3Path"]:
+        return [S3Path(info.path) for info in self.listing()]
+
+    def read_bytes(self) -> bytes:
+        """pyarrow asks for the size and then for that many bytes, of what may be a new object."""
+        while True:
+            with reaching(self), self.fs.open_input_file(self.key) as file:
+                content = file.read()
+            if len(content) == self.info().size:
+                return content
+
+    def write_bytes(self, content: bytes) -> None:
+        """Returns once the server has it. An object appears whole, or not at all."""
+        with reaching(self), self.fs.open_output_stream(self.key, compression=None) as stream:
+            stream.write(content)
+
+    def remove(self) -> None:
+        """A file, or a folder with all that is in it."""
+        with reaching(self), suppress(FileNotFoundError):
+            if (info := self.info()).is_file:
+                self.fs.delete_file(self.key)
+            elif info.type.name == "Directory":
+                self.fs.delete_dir(self.key)
+
+
+Place = Path | S3Path
+
+
+def is_s3(given: object) -> bool:
+    return str(given).lower().startswith(_SCHEME)
+
+
+def place(given: str | os.PathLike[str] | S3Path) -> Place:
+    """What a user named: an address on S3, or a path, which is made absolute."""
+    if isinstance(given, S3Path):
+        return given
+    if not is_s3(given):
+        if scheme := re.match(r"\w+://", str(given)):
+            raise InputError(f"{scheme[0]} is not supported. Give a path, or s3://BUCKET/NAME.")
+        return Path(given).expanduser().resolve()
+    parts = [part for part in str(given)[len(_SCHEME) :].split("/") if part]
+    if not parts or not re.fullmatch(r"[\w.-]+", parts[0]) or {".", ".."} & set(parts):
+        # It is not repeated here, since it may hold a secret.
+        raise InputError(
+            "An address on S3 reads s3://BUCKET/NAME. Keys go in AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, and another server's address in AWS_ENDPOINT_URL."
+        )
+    return S3Path("/".join(parts))
+
+
+_BLOCK = 16 * 2**20
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_copies: dict[tuple[S3Path, bytes | None], Path] = {}
+
+
+def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """A request spends its time waiting."""
+    pool = ThreadPoolExecutor(16)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def upload_file(source: Path, target: S3Path) -> None:
+    with (
+        source.open("rb") as file,
+        reaching(target),
+        # Left to itself, pyarrow would pack a file whose name ends in .gz once more.
+        target.fs.open_output_stream(target.key, compression=None) as stream,
+    ):
+        shutil.copyfileobj(file, stream, _BLOCK)
+
+
+def upload(source: Path, target: S3Path, seal: str) -> None:
+    """Makes `target` a copy of a folder. The file named `seal` is there only while it is whole."""
+    paths = {target / path.relative_to(source).as_posix(): path for path in source.rglob("*")}
+    earlier = {S3Path(info.path) for info in target.listing(recursive=True)}
+    if target / seal in earlier:
+        (target / seal).remove()
+
+    def send(remote: S3Path) -> None:
+        if paths[remote].is_file():
+            upload_file(paths[remote], remote)
+        elif not any(paths[remote].iterdir()):
+            with reaching(remote):
+                remote.fs.create_dir(remote.key)
+
+    side_by_side(send, paths.keys() - {target / seal})
+    for stale in sorted(earlier - paths.keys()):
+        stale.remove()
+    if target / seal in paths:
+        send(target / seal)
+
+
+def _download_file(source: S3Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        target.open("wb") as file,
+        reaching(source),
+        source.fs.open_input_file(source.key) as stream,
+    ):
+        shutil.copyfileobj(stream, file, _BLOCK)
+
+
+def download(source: S3Path, target: Path) -> None:
+    """Copies a folder's content into `target`."""
+    files = []
+    for info in source.listing(recursive=True):
+        relative = Path(info.path.removeprefix(f"{source.key}/"))
+        if relative.is_absolute() or ".." in relative.parts:
+            continue  # A key may hold anything, but nothing is written outside the target.
+        if info.is_file:
+            files.append((S3Path(info.path), target / relative))
+        else:
+            (target / relative).mkdir(parents=True, exist_ok=True)
+    side_by_side(lambda pair: _download_file(*pair), files)
+
+
+def local_copy(source: Place) -> Path:
+    """A file or folder on this machine, under the same name, until this process ends.
+
+    A file is downloaded once, unless it changes. What S3 lacks is lacking here too.
+    """
+    if isinstance(source, Path):
+        return source
+    if not source.is_file():
+        copy = Path(tempfile.mkdtemp(dir=lasting_scratch())) / source.name
+        download(source, copy)
+        return copy
+    with reaching(source), source.fs.open_input_file(source.key) as stream:
+        version = source, stream.metadata().get("ETag")
+    if version not in _copies or version[1] is None:
+        copy = Path(tempfile.mkdtemp(dir=lasting_scratch())) / source.name
+        _download_file(source, copy)
+        _copies[version] = copy
+    return _copies[version]
+
+
+def local_folder(value: Any) -> Any:
+    """A flag's value, in which the address of a folder on S3 has become that of a local copy."""
+    if isinstance(value, dict):
+        return {name: local_folder(item) for name, item in value.items()}
+    if isinstance(value, str) and is_s3(value) and (folder := place(value)).is_dir():
+        return str(local_copy(folder))
+    return value

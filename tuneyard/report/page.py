@@ -1,0 +1,109 @@
+"""Writes `report.html`, from the search folder alone."""
+
+import re
+import time
+from pathlib import Path
+
+from tuneyard.core.domains import show
+from tuneyard.core.s3 import Place
+from tuneyard.report import scores
+from tuneyard.report.advice import advise
+from tuneyard.report.commands import anew, caveats
+from tuneyard.report.curves import best_over_time, learning_curves
+from tuneyard.report.hyperparameters import importance, parallel_coordinates
+from tuneyard.report.plotting import Chart, offline_page, render
+from tuneyard.report.predictions import prediction_charts
+from tuneyard.report.review import Review
+from tuneyard.report.scores import finalist_intervals
+from tuneyard.report.verdict import facts, time_spent, verdict
+from tuneyard.search.state import Trial
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.store import storage
+from tuneyard.store.folder import SearchFolder
+
+
+def charts(review: Review) -> dict[str, Chart]:
+    """By name, in the order of the page. `finalists`, `fit` and `mistakes` may be absent."""
+    confirmation = review.confirmation
+    return {
+        **({"finalists": finalist_intervals(review, confirmation)} if confirmation else {}),
+        "curves": learning_curves(review),
+        "progress": best_over_time(review),
+        "parallel": parallel_coordinates(review),
+        "importance": importance(review),
+        "time": time_spent(review),
+        **prediction_charts(review),
+    }
+
+
+_MOST_ERRORS = 5
+_FRAMEWORKS = {"keras": ("tensorflow", "jax", "keras"), "transformer": ("torch", "transformers")}
+
+
+def write_report(folder: SearchFolder) -> Place:
+    """For a search in any state. It needs neither the lock, the data nor a framework."""
+    storage.write_file(folder.report, report_page(Review.read(folder)))
+    return folder.report
+
+
+def report_page(review: Review) -> str:
+    state, drawn = review.state, charts(review)
+    settings = state.winner.config if state.winner else {}
+    body = render(
+        "report.html",
+        review=review,
+        about=_about(review),
+        verdict=verdict(review),
+        settings={name: show(value) for name, value in settings.items() if value != ""},
+        facts=facts(review),
+        errors=_errors(review),
+        notices=state.runs[-1].notices if state.runs else [],
+        charts=drawn,
+        finalists=scores.finalists(review),
+        leaderboard=scores.leaderboard(review),
+        baselines=scores.beside_baselines(review),
+        sets=scores.by_validation_set(review),
+        advice=advise(review),
+        reproduce=anew(review, "again"),
+        caveats=caveats(review),
+        versions=_versions(review.spec),
+        pieces=re.compile(r"(?= --)").split,  # A command wraps between flags.
+    )
+    figures = {name: chart.figure for name, chart in drawn.items() if chart.figure}
+    return offline_page(f"{review.folder.path.name} · Tuneyard", body, figures)
+
+
+def _about(review: Review) -> list[str]:
+    spec = review.spec
+    about = [f"space {spec.space}"]
+    if source := spec.data.get("dataset_name") or spec.data.get("data"):
+        rows = f", {spec.rows['train_rows']:,} training rows" if spec.rows else ""
+        about.append(f"{Path(source).name}{rows}")
+    if model := spec.data.get("model_name_or_path"):
+        about.append(Path(model).name)
+    if review.state.runs:
+        about.append(time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(review.state.runs[0].at)))
+    return about
+
+
+def _errors(review: Review) -> list[tuple[str, str]]:
+    """A title and the full text of the search's error, and of the trials' distinct ones."""
+    state = review.state
+    by_cause: dict[str, list[Trial]] = {}
+    for trial in state.trials.values():
+        if trial.ending == "failed" and trial.error:
+            by_cause.setdefault(trial.error.strip().rpartition("\n")[2], []).append(trial)
+    errors = []
+    if state.ended and state.ended.error:
+        errors.append(("Why it failed", state.ended.error))
+    for cause, (first, *others) in list(by_cause.items())[:_MOST_ERRORS]:
+        more = f" and {len(others):,} more" if others else ""
+        errors.append((f"Trial {first.number}{more} failed: {cause[:200]}", first.error or ""))
+    return errors
+
+
+def _versions(spec: SearchSpec) -> list[str]:
+    """Without the framework that was installed but not used."""
+    others = (names for kind, names in _FRAMEWORKS.items() if spec.code.kind not in (kind, "plain"))
+    unused = {name for names in others for name in names}
+    return [f"{name} {version}" for name, version in spec.versions.items() if name not in unused]

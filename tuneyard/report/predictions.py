@@ -1,0 +1,144 @@
+"""Where the winner goes wrong: a confusion matrix, or residuals."""
+
+import math
+
+from tuneyard.core.family import Fit
+from tuneyard.report.plotting import (
+    ACCENT,
+    INK,
+    MUTED,
+    SOFT,
+    Chart,
+    Trace,
+    axis,
+    bars,
+    escape,
+    figure,
+    rows_axis,
+)
+from tuneyard.report.review import Review
+from tuneyard.report.scores import validation_sets
+from tuneyard.report.terminal import counted
+
+_SHADES = [[0, "#ffffff"], [1e-6, "#f1f5fb"], [0.15, "#cddcf1"], [1, ACCENT]]
+
+
+def prediction_charts(review: Review) -> dict[str, Chart]:
+    """Nothing for a plain Trainable, whose predictions Tuneyard never sees."""
+    export = review.state.export
+    if review.spec.code.kind == "plain":
+        return {}
+    fit = export.fit if export and export.fit else {}
+    pooled = ", all sets together" if validation_sets(review) else ""
+    if fit.get("kind") == "residuals":
+        return {"fit": _residuals(fit, pooled)}
+    if fit.get("kind") == "confusion":
+        listed = len(fit["labels"]) > 6 and fit["mistakes"]
+        return {"fit": _confusion(fit, pooled)} | ({"mistakes": _mistakes(fit)} if listed else {})
+    why = (
+        "This folder holds no summary of them." if export else "They are drawn when a search ends."
+    )
+    return {"fit": Chart("The winner's predictions", why)}
+
+
+def _confusion(fit: Fit, pooled: str) -> Chart:
+    others = fit["classes"] - len(fit["labels"])
+    labels = [*fit["labels"], *([f"({others:,} others)"] if others else [])]
+    size, wide = len(labels), len(labels) > 8
+    across = down = [escape(label, 44 if wide else 24) for label in labels]
+    if size * max(map(len, labels)) > (120 if wide else 56):
+        # Slanted names are hard to read, so numbers stand for them along the bottom.
+        across = [str(at + 1) for at in range(len(fit["labels"]))] + ["…"] * bool(others)
+        down = [f"{name}  {at}" for name, at in zip(down, across, strict=True)]
+    xaxis = rows_axis(across) | {"range": [-0.5, size - 0.5], "tickangle": 0}
+    drawn = figure(
+        _cells(fit, labels, pooled_corner=bool(others)),
+        max(240, min(520, 70 + 44 * size)),
+        showlegend=False,
+        xaxis=axis("predicted", **xaxis),
+        yaxis=axis("true", **rows_axis(down)),
+    )
+    total = sum(map(sum, fit["counts"]))
+    note = f"The winner gets {fit['wrong']:,} of {total:,} validation {fit['unit']} wrong{pooled}. "
+    if others:
+        note += f"These are the {size - 1} most confused of {fit['classes']:,} classes. "
+    return Chart("Confusion matrix", f"{note}Shades are shares of the true class.", drawn, wide)
+
+
+def _cells(fit: Fit, labels: list[str], pooled_corner: bool) -> list[Trace]:
+    """The shades, and the counts over them."""
+    counts = [list(row) for row in fit["counts"]]
+    shares = [[round(count / (sum(row) or 1), 5) for count in row] for row in counts]
+    tips = [
+        [
+            f"true: {escape(true, 70)}<br>predicted: {escape(predicted, 70)}<br>"
+            f"<b>{count:,}</b> {escape(fit['unit'])}, {share:.1%} of that class"
+            for predicted, count, share in zip(labels, counts[at], shares[at], strict=True)
+        ]
+        for at, true in enumerate(labels)
+    ]
+    if pooled_corner:  # It mixes right and wrong answers, so it says nothing.
+        shares[-1][-1], counts[-1][-1], tips[-1][-1] = 0, 0, ""
+    shades = {"type": "heatmap", "z": shares, "zmin": 0, "zmax": 1, "colorscale": _SHADES}
+    shades |= {"showscale": False, "xgap": 1, "ygap": 1, "hovertext": tips, "hoverinfo": "text"}
+    filled = [(y, x) for y, row in enumerate(counts) for x, count in enumerate(row) if count]
+    numbers = {
+        "type": "scatter",
+        "mode": "text",
+        "x": [x for _, x in filled],
+        "y": [y for y, _ in filled],
+        "text": [f"{counts[y][x]:,}" for y, x in filled],
+        "textfont": {
+            "size": 13 if len(labels) <= 6 else 11,
+            "color": ["white" if shares[y][x] > 0.7 else INK for y, x in filled],
+        },
+        "hoverinfo": "skip",
+    }
+    return [shades, numbers]
+
+
+def _mistakes(fit: Fit) -> Chart:
+    names = [f"{escape(true, 44)}<br>→ {escape(other, 44)}" for true, other, _ in fit["mistakes"]]
+    counts = [count for *_, count in fit["mistakes"]]
+    drawn = bars(names, counts, [f"{count:,}" for count in counts])
+    drawn["layout"]["height"] = 16 + 42 * len(names)
+    return Chart("Commonest mistakes", f"True → predicted, in validation {fit['unit']}.", drawn)
+
+
+def _residuals(fit: Fit, pooled: str) -> Chart:
+    targets = fit["targets"]
+    columns = min(len(targets), 2)
+    rows = math.ceil(len(targets) / columns)
+    traces: list[Trace] = []
+    layout = {}
+    for at, target in enumerate(targets, 1):
+        suffix = str(at) if at > 1 else ""
+        traces.append(
+            {
+                "type": "scatter",
+                "mode": "markers",
+                "x": target["predicted"],
+                "y": target["residual"],
+                "xaxis": f"x{suffix}",
+                "yaxis": f"y{suffix}",
+                "marker": {"color": ACCENT, "size": 5, "opacity": 0.45},
+                "hovertemplate": "predicted %{x:.5g}<br>residual %{y:.4g}<extra></extra>",
+            }
+        )
+        zero = {"zeroline": True, "zerolinecolor": SOFT, "linecolor": MUTED}
+        layout[f"xaxis{suffix}"] = axis(f"predicted {target['name']}")
+        layout[f"yaxis{suffix}"] = axis(
+            "true − predicted" if (at - 1) % columns == 0 else "", **zero
+        )
+    grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.2, "ygap": 0.35}
+    drawn = len(targets[0]["residual"])
+    some = f"A random {drawn:,} of " if drawn < fit["rows"] else "All "
+    note = f"{some}{counted(fit['rows'], 'validation row')}{pooled}, in the target's units."
+    if fit["all_targets"] > len(targets):
+        note += f" The first {len(targets)} of {fit['all_targets']} targets."
+    height = 320 if rows == 1 else 220 * rows
+    return Chart(
+        "The winner's residuals",
+        note,
+        figure(traces, height, showlegend=False, grid=grid, **layout),
+    )

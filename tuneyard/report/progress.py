@@ -1,0 +1,213 @@
+"""What is printed until a search ends: the plan, then the live leaderboard and the time left."""
+
+import time
+from collections.abc import Mapping
+from typing import Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.table import Table
+
+from tuneyard.core.family import Prepared
+from tuneyard.engine.job import Heartbeat
+from tuneyard.engine.resources import TrialResources
+from tuneyard.report.review import read_confirmation
+from tuneyard.report.summary import finalists_table, outline
+from tuneyard.report.terminal import (
+    Terminal,
+    counted,
+    duration,
+    leaderboard,
+    number,
+    plain,
+    settings,
+)
+from tuneyard.search.records import Key, Shortlist
+from tuneyard.search.samplers import planned_trials
+from tuneyard.search.selection import begun_repeats
+from tuneyard.search.state import SearchState, Trial
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.results import trial_status
+
+_SAMPLERS = {"grid": "from the grid", "random": "drawn at random", "tpe": "drawn by TPE"}
+
+
+def print_plan(
+    terminal: Terminal,
+    spec: SearchSpec,
+    folder: SearchFolder,
+    prepared: Prepared | None,
+    warnings: list[str],
+    allotment: TrialResources,
+    listed: Shortlist | None = None,
+) -> None:
+    doing = "Confirming" if listed else "Resuming" if folder.exists() else "Search"
+    terminal.say(f"{doing} {spec.space} in {folder}", "bold")
+    if prepared and not listed:
+        terminal.say("Data", "bold")
+        for line in prepared.summary:
+            terminal.say(f"  {line}")
+    terminal.say("Plan", "bold")
+    for line in outline(folder.read_state(), listed) if listed else _search_outline(spec):
+        terminal.say(f"  {line}")
+    size = f"{spec.cpu:g} CPU and {allotment.gpus:g} GPU"
+    spread = f"{allotment.nodes} nodes with {size} each" if allotment.nodes > 1 else size
+    terminal.say(f"  {allotment.concurrency} at a time, each on {spread}")
+    if spec.chosen_backend:
+        terminal.say(f"  Backend: {spec.backend}")
+    terminal.say(f"  MLflow: {spec.mlflow}")
+    for warning in [*(prepared.warnings if prepared else []), *warnings]:
+        terminal.warn(warning)
+    for notice in allotment.notices:
+        terminal.alert(notice)
+
+
+def _search_outline(spec: SearchSpec) -> list[str]:
+    budget = f", within {duration(spec.time_budget)}" if spec.time_budget else ""
+    best = "lowest" if spec.mode == "min" else "highest"
+    trials = f"{counted(planned_trials(spec), 'trial')} {_SAMPLERS[spec.sampler]}"
+    limits = [f"At most {counted(spec.stop, 'epoch')} each"]
+    if spec.patience:
+        limits.append(f"patience {spec.patience}")
+    if rungs := [str(rung) for rung in spec.rungs if rung < spec.stop]:
+        limits.append(f"ASHA prunes after epoch {', '.join(rungs)}")
+    return [
+        f"{trials}{budget}, ranked by the {best} {spec.metric}",
+        "; ".join(limits),
+        *(f"{name}: {domain}" for name, domain in spec.params.items()),
+    ]
+
+
+def workload(state: SearchState) -> tuple[list[Trial], int]:
+    """The trials, or in a confirmation the repeats, that have begun; and how many are planned."""
+    if state.confirming and state.shortlist:
+        return begun_repeats(state, state.shortlist), len(state.shortlist.repeats)
+    return list(state.trials.values()), planned_trials(state.spec)
+
+
+def time_left(
+    state: SearchState, elapsed: float, concurrency: int, reached: Mapping[Key, float]
+) -> float | None:
+    """The work still to come, at the pace so far, within the budget.
+
+    `reached` has the epochs that running trials have done, which may be ahead of the journal.
+    """
+    spec, (trials, planned) = state.spec, workload(state)
+    unlimited = spec.time_budget is None or state.confirming
+    budget = None if unlimited else max(0, (spec.time_budget or 0) - elapsed)
+    paces = [trial.seconds / trial.epoch for trial in trials if trial.epoch]
+    ended = [trial for trial in trials if trial.ending and trial.times]
+    if not paces or (spec.patience and not ended):
+        return budget
+    pace = sum(paces) / len(paces)
+    # Wall time counts saving too, but must not count start-up or a pause before a resume.
+    spans = [min(t.times[-1] - t.started_at, 2 * t.seconds + 1) for t in ended]
+    usual = sum(spans) / len(spans) if spans else spec.stop * pace
+
+    running = []
+    for trial in (trial for trial in trials if not trial.ending):
+        own = trial.seconds / trial.epoch if trial.epoch else pace
+        done = max(trial.epoch, reached.get(trial.key, 0))
+        running.append(max(usual - done * own, (_likely_end(spec, trial, ended) - done) * own, 0))
+    coming = max(0, planned - len(trials))
+    # The last trials do not fill the machine, so no share of the work is less than the longest.
+    left = max((usual * coming + sum(running)) / concurrency, *running, usual if coming else 0, 0)
+    return left if budget is None else min(budget, left)
+
+
+def _likely_end(spec: SearchSpec, trial: Trial, ended: list[Trial]) -> float:
+    """Its next chance of ending; or later, if that is how trials that came as far have fared."""
+    chances = [spec.stop]
+    chances += [] if trial.repeat else [rung for rung in spec.rungs if rung > trial.epoch]
+    chances += [trial.best_epoch + spec.patience] if spec.patience else []
+    further = [other for other in ended if other.epoch > trial.epoch]
+    chances += [other.epoch for other in further if other.ending == "done"]
+    return max(min(chances), sum(other.epoch for other in further) / max(1, len(further)))
+
+
+_QUIET = 30
+"""Most seconds between two lines when the output is piped."""
+
+
+class Progress:
+    def __init__(self, terminal: Terminal, concurrency: int) -> None:
+        self._terminal, self._concurrency = terminal, concurrency
+        self.say, self.warn = terminal.say, terminal.warn
+        self._live = Live(console=terminal.console, auto_refresh=False, transient=True)
+        self._told: dict[Key, tuple[str | None, int]] | None = None
+        self._told_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._terminal.interactive:
+            self._live.update(plain("Starting Ray...", "dim"))
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live.is_started:
+            self._live.stop()
+
+    def show(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> None:
+        overall = self._overall(state, working)
+        lines = [_activity(state, state.find(key), working[key]) for key in working]
+        if self._terminal.interactive:
+            shown = [plain(line, "cyan") for line in lines[:6]]
+            picture = Group("", self._table(state), "", *shown, plain(overall, "bold"))
+            self._live.update(picture, refresh=True)
+            return
+        trials, _ = workload(state)
+        if self._told is None:
+            self._told = {t.key: (t.ending, t.epoch) for t in trials if t.run < len(state.runs)}
+        news = [
+            _outcome(state, trial)
+            for trial in trials
+            if trial.ending and self._told.get(trial.key) != (trial.ending, trial.epoch)
+        ]
+        if news or time.monotonic() - self._told_at >= _QUIET:
+            self._told = {trial.key: (trial.ending, trial.epoch) for trial in trials}
+            self._told_at = time.monotonic()
+            for line in news or lines:
+                self.say(f"[{overall}] {line}")
+
+    def _table(self, state: SearchState) -> Table:
+        if state.confirming and (confirmation := read_confirmation(state)):
+            return finalists_table(state, confirmation)
+        room = max(3, min(10, self._terminal.console.height - 12))
+        return leaderboard(state, running=True, limit=room)
+
+    def _overall(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> str:
+        spent = state.confirming_seconds if state.confirming else state.seconds
+        elapsed = spent + time.time() - state.last_at
+        trials, planned = workload(state)
+        ended = sum(trial.ending is not None for trial in trials)
+        noun = "repeats" if state.confirming else "trials"
+        text = f"{ended}/{planned} {noun}, {duration(elapsed)}"
+        self._concurrency = max(self._concurrency, len(working))  # A cluster may have grown.
+        reached = {key: _epochs_done(bulletin) for key, bulletin in working.items() if bulletin}
+        left = time_left(state, elapsed, self._concurrency, reached)
+        return text if left is None or left < 1 else f"{text}, about {duration(left)} left"
+
+
+def _epochs_done(bulletin: Heartbeat) -> float:
+    return bulletin.epoch - 1 + (bulletin.batch / bulletin.batches if bulletin.batches else 0)
+
+
+def _activity(state: SearchState, trial: Trial, bulletin: Heartbeat | None) -> str:
+    if trial.ending:
+        return f"{trial.name}: exporting the winner"
+    if bulletin is None and not trial.epoch:
+        return f"{trial.name}: starting"
+    epoch = max(trial.epoch + 1, bulletin.epoch if bulletin else 0)
+    text = f"{trial.name}: epoch {epoch} of at most {state.spec.stop}"
+    if bulletin and bulletin.batches and bulletin.epoch == epoch:
+        text += f", batch {bulletin.batch}/{bulletin.batches}"
+    return text
+
+
+def _outcome(state: SearchState, trial: Trial) -> str:
+    spec = state.spec
+    text = f"{trial.name} {trial_status(state, trial, True)} at epoch {trial.epoch}"
+    if trial.can_win:
+        text += f", best {spec.metric} {number(trial.best_score)}"
+    return f"{text} ({settings(trial.config, spec.searched)})" if spec.searched else text

@@ -1,0 +1,249 @@
+"""A search at one moment, read once for everything that is said and drawn about it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tuneyard.report.terminal import counted, number
+from tuneyard.search import selection
+from tuneyard.search.records import (
+    Committed,
+    Ended,
+    Exported,
+    Finalist,
+    Gain,
+    Issued,
+    Record,
+    Shortlist,
+    Started,
+)
+from tuneyard.search.selection import LEVEL
+from tuneyard.search.state import SearchState, Trial
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.results import search_status
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    """A search's latest confirmation. `SearchState.winner` says what `best/` holds."""
+
+    metric: str
+    top: int
+    seeds: int
+    finalists: list[Finalist]
+    """Best first. Until it is complete they have no intervals, and none is tied."""
+    gain: Gain | None
+    """None without a default point, or if that leads or gave no score."""
+    complete: bool
+    first: int
+    """The trial that topped the leaderboard when it began."""
+    outdated: str | None
+    """How an extension of the search has overtaken it, in a sentence. Confirm again then."""
+
+    @property
+    def done(self) -> int:
+        """How many of the `planned` repeats have ended."""
+        return sum(len(finalist.scores) + finalist.lost for finalist in self.finalists)
+
+    @property
+    def planned(self) -> int:
+        return self.seeds * len(self.finalists)
+
+    @property
+    def leader(self) -> Finalist | None:
+        """None until it is complete, and if no repeat gave a score."""
+        return self.finalists[0] if self.complete and self.finalists[0].scores else None
+
+    @property
+    def tied(self) -> list[Finalist]:
+        """The rivals that cannot be told from the leader."""
+        return [finalist for finalist in self.finalists if finalist.tied]
+
+    @property
+    def default(self) -> Finalist | None:
+        return next((finalist for finalist in self.finalists if finalist.is_default), None)
+
+    def verdict(self) -> list[str]:
+        """Plain sentences. The first is the verdict, and the others qualify it."""
+        if not self.complete:
+            said = [f"The confirmation has run {self.done} of its {self.planned} repeats."]
+        elif (leader := self.leader) is None:
+            said = ["Every repeat diverged or failed, so the winner's score was luck."]
+        else:
+            said = [self._standing(leader), *self._gain(leader), *self._remarks(leader)]
+        return [*said, self.outdated] if self.outdated else said
+
+    def _standing(self, leader: Finalist) -> str:
+        seeds = counted(len(leader.scores), "fresh seed")
+        score = f"a mean {self.metric} of {number(leader.mean)} over {seeds}"
+        rivals = [rival for rival in self.finalists[1:] if rival.lost == leader.lost]
+        if self.tied:
+            return (
+                f"Trial {leader.trial} leads with {score}, but is tied with {_trials(self.tied)} "
+                f"at the {LEVEL:.0%} level."
+            )
+        if rivals:
+            return (
+                f"Trial {leader.trial} is really ahead of {_trials(rivals)} at the {LEVEL:.0%} "
+                f"level, with {score}."
+            )
+        return f"Trial {leader.trial} has {score}, and no rival to compare it with."
+
+    def _gain(self, leader: Finalist) -> list[str]:
+        if leader.is_default:
+            return ["Tuning gained nothing: the leader is the default point."]
+        if self.default is None:
+            return ["The search has no result for a default point, so the gain is unknown."]
+        if self.gain is None:
+            return []  # The remark on its lost repeats says why.
+        if self.gain.mean < 0:
+            ahead = number(-self.gain.mean)
+            return [f"Where it gave a score, the default point was ahead of the leader by {ahead}."]
+        gain = f"{number(self.gain.mean)} in {self.metric} over the default point"
+        if self.gain.interval is None:
+            return [f"Tuning gained {gain}, on too few scores for an interval."]
+        low, high = self.gain.interval
+        doubt = "" if low > 0 else ", which may be no gain at all"
+        within = f"{LEVEL:.0%} interval {number(low)} to {number(high)}"
+        return [f"Tuning gained {gain} ({within}){doubt}."]
+
+    def _remarks(self, leader: Finalist) -> list[str]:
+        said = []
+        if leader.trial != self.first and not self.outdated:
+            said.append(
+                f"Trial {self.first} topped the leaderboard on one seed; trial {leader.trial} "
+                "takes its place as the winner."
+            )
+        for finalist in (finalist for finalist in self.finalists if finalist.lost):
+            fate = ", which ranks it behind the leader" if finalist.lost > leader.lost else ""
+            said.append(
+                f"{finalist.lost} of trial {finalist.trial}'s {self.seeds} repeats diverged or "
+                f"failed{fate}."
+            )
+        if all(len(set(finalist.scores)) == 1 and not finalist.lost for finalist in self.finalists):
+            said.append(
+                "No score changed with the seed. Training may ignore it, or the validation rows "
+                "may be too few to show a change."
+            )
+        return said
+
+
+def read_confirmation(state: SearchState) -> Confirmation | None:
+    """None if the search was never confirmed."""
+    if (listed := state.shortlist) is None:
+        return None
+    return Confirmation(
+        metric=state.spec.metric,
+        top=listed.top,
+        seeds=listed.seeds,
+        finalists=selection.finalists(state),
+        gain=state.concluded.gain if state.concluded else None,
+        complete=state.concluded is not None,
+        first=listed.trials[0],
+        outdated=_outdated(state, listed),
+    )
+
+
+def _outdated(state: SearchState, listed: Shortlist) -> str | None:
+    now = selection.shortlist(state, listed.top, listed.seeds).trials
+    new = [state.trials[number] for number in now if number not in listed.trials]
+    if any(map(state.cut_short, selection.begun_repeats(state, listed))):
+        change = f"--stop has since been raised to {state.spec.stop}"
+    elif new:
+        numbers = _listed([trial.number for trial in new])
+        change = f"The search has since been extended, and its finalists now include {numbers}"
+    else:
+        return None
+    if (winner := state.winner) is None:
+        return f"{change}."
+    stays = state.confirmed and winner.number == state.confirmed.trial
+    fate = "stays the winner" if stays else "tops the leaderboard, and is the winner"
+    return f"{change}. Trial {winner.number} {fate} until you confirm again."
+
+
+def _trials(finalists: list[Finalist]) -> str:
+    return _listed([finalist.trial for finalist in finalists])
+
+
+def _listed(numbers: list[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"trials {', '.join(others)} and {last}" if others else f"trial {last}"
+
+
+@dataclass
+class Timeline:
+    """What the order of the journal's lines tells, and its sum does not."""
+
+    clock: dict[float, float]
+    """The search's running seconds at each line's time."""
+    held: float = 0
+    """Seconds that the search's trials spent on workers, summed, and those with no trial out."""
+    exporting: float = 0
+    most_at_once: int = 0
+    extended: bool = False
+    """Whether trials were trained after the search had once finished."""
+
+
+@dataclass(frozen=True)
+class Review:
+    folder: SearchFolder
+    spec: SearchSpec
+    records: list[Record]
+    running: bool = False
+    on_sagemaker: bool = False
+
+    @classmethod
+    def read(cls, folder: SearchFolder) -> "Review":
+        # The spec last: if the search is extended meanwhile, it still covers every trial.
+        running, records = folder.is_running(), folder.journal_reader().read()
+        return cls(folder, folder.read_spec(), records, running, folder.on_sagemaker())
+
+    @cached_property
+    def state(self) -> SearchState:
+        return SearchState(self.spec, self.records)
+
+    @property
+    def status(self) -> str:
+        return search_status(self.state, self.running)
+
+    @cached_property
+    def ranked(self) -> list[Trial]:
+        return self.state.ranked()
+
+    @cached_property
+    def champion(self) -> Trial | None:
+        """The search's trial with the winning settings. `state.winner` may be a repeat of it."""
+        winner = self.state.winner
+        return self.state.trials[winner.number] if winner else None
+
+    @cached_property
+    def confirmation(self) -> Confirmation | None:
+        return read_confirmation(self.state)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        timeline, state = Timeline({}), SearchState(self.spec)
+        since: dict[int, float] = {}
+        finished = False
+        for record in self.records:
+            before = state.seconds
+            state.apply(record)
+            timeline.clock[record.at] = state.seconds
+            if not (since or isinstance(record, Exported)):
+                timeline.held += state.seconds - before
+            match record:
+                case Started():
+                    since.clear()
+                case Issued(repeat=None):
+                    since.setdefault(record.trial, record.at)
+                    timeline.most_at_once = max(timeline.most_at_once, len(since))
+                    timeline.extended |= finished
+                case Committed(repeat=None):
+                    timeline.held += max(0, record.at - since.pop(record.trial, record.at))
+                    if not record.ending:
+                        since[record.trial] = record.at
+                case Exported():
+                    timeline.exporting += state.seconds - before
+                case Ended(error=None):
+                    finished = True
+        return timeline

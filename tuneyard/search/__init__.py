@@ -1,0 +1,1 @@
+"""Every decision of a search, from the spec and the journal. No cluster and no disk."""

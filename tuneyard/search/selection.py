@@ -1,0 +1,176 @@
+"""The statistics of a confirmation: intervals, the tied set, and the gain over the default."""
+
+import functools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from scipy import stats
+
+from tuneyard.search.records import Confirmed, Finalist, Gain, Shortlist, key
+from tuneyard.search.state import SearchState, Trial
+
+TOP, SEEDS = 3, 5
+
+LEVEL = 0.95
+"""The confidence level of every interval, and of the tied set."""
+
+
+def default_trial(state: SearchState) -> Trial | None:
+    """Trial 0, unless it was drawn like any other: a space need not have defaults."""
+    point, searched = state.spec.default_point, state.spec.searched
+    if point is None or (searched and not point.keys() & searched):
+        return None
+    return state.trials.get(0)
+
+
+def shortlist(state: SearchState, top: int, seeds: int) -> Shortlist:
+    trials = [trial.number for trial in state.ranked()[:top]]
+    default = default_trial(state)
+    if default and default.ending != "failed" and default.number not in trials:
+        trials.append(default.number)
+    return Shortlist(top=top, seeds=seeds, trials=trials)
+
+
+def begun_repeats(state: SearchState, listed: Shortlist) -> list[Trial]:
+    found = (state.repeats.get(key(*planned)) for planned in listed.repeats)
+    return [repeat for repeat in found if repeat]
+
+
+def tally(state: SearchState, listed: Shortlist) -> list[Finalist]:
+    """The finalists by their ended repeats, best first, without intervals.
+
+    A lost repeat has no score to average. It counts against its setting by ranking it behind
+    those that lost fewer. Equal means keep the leaderboard's order.
+    """
+    ended = [repeat for repeat in begun_repeats(state, listed) if repeat.ending]
+    default, finalists = default_trial(state), []
+    for trial in (state.trials[number] for number in listed.trials):
+        own = [repeat for repeat in ended if repeat.number == trial.number]
+        scores = [repeat.best_score or 0.0 for repeat in own if repeat.can_win]
+        finalists.append(
+            Finalist(
+                trial=trial.number,
+                config=trial.config,
+                is_default=trial is default,
+                scores=scores,
+                lost=len(own) - len(scores),
+                mean=statistics.mean(scores) if scores else None,
+            )
+        )
+    return sorted(
+        finalists,
+        key=lambda one: (one.lost, math.inf if one.mean is None else state.spec.cost(one.mean)),
+    )
+
+
+def finalists(state: SearchState) -> list[Finalist]:
+    """As the latest confirmation concluded, or as far as it has come."""
+    if state.concluded:
+        return state.concluded.finalists
+    return tally(state, state.shortlist) if state.shortlist else []
+
+
+Interval = tuple[float, float]
+
+
+def judge(state: SearchState, listed: Shortlist) -> Confirmed:
+    """Sees the ranked metric on validation rows, and nothing else."""
+    finalists = tally(state, listed)
+    leader, first = finalists[0], listed.trials[0]
+    if not leader.scores:
+        return Confirmed(trial=first, shortlist=listed, finalists=finalists)
+
+    costs = {one.trial: [state.spec.cost(score) for score in one.scores] for one in finalists}
+    rivals = {one.trial: costs[one.trial] for one in finalists[1:] if one.lost == leader.lost}
+    margins = step_down(costs[leader.trial], rivals)
+    gain = None
+    for finalist in finalists:
+        finalist.interval = mean_interval(finalist.scores)
+        margin = margins.get(finalist.trial)
+        finalist.tied = margin is not None and not margin.is_clear
+        if finalist.is_default and finalist is not leader and finalist.scores:
+            margin = margin or Margin.between(
+                costs[leader.trial], costs[finalist.trial], len(finalists)
+            )
+            gain = Gain(mean=margin.mean, interval=margin.interval)
+
+    # Another finalist's own weights may be deleted, or pruned short. Its best repeat's are kept.
+    repeats = (repeat for repeat in state.repeats.values() if repeat.number == leader.trial)
+    chosen = state.ranked(repeat for repeat in repeats if repeat.ending)[0]
+    keeps_its_own = leader.trial == first and state.trials[first].ending != "time_budget"
+    repeat = None if keeps_its_own else chosen.repeat
+    return Confirmed(
+        trial=leader.trial, repeat=repeat, shortlist=listed, finalists=finalists, gain=gain
+    )
+
+
+def mean_interval(scores: Sequence[float]) -> Interval | None:
+    """Student's t."""
+    if len(scores) < 2:
+        return None
+    reach = float(stats.t.ppf((1 + LEVEL) / 2, len(scores) - 1)) * _standard_error(scores)
+    return _around(statistics.mean(scores), reach)
+
+
+@dataclass(frozen=True)
+class Margin:
+    """By how much a rival's mean cost exceeds the leader's."""
+
+    mean: float
+    interval: Interval | None
+
+    @classmethod
+    def between(cls, leader: Sequence[float], rival: Sequence[float], among: int) -> "Margin":
+        """Games and Howell's interval: Welch's, widened for a pair picked from `among` settings."""
+        mean = statistics.mean(rival) - statistics.mean(leader)
+        if min(len(leader), len(rival)) < 2:
+            return cls(mean, None)
+        errors = [(_standard_error(scores), len(scores)) for scores in (leader, rival)]
+        error = math.hypot(errors[0][0], errors[1][0])
+        if error == 0:
+            return cls(mean, (mean, mean))
+        freedom = 1 / sum((own / error) ** 4 / (count - 1) for own, count in errors)
+        # Rounded down, which errs towards a tie: on few seeds the method is a little too bold.
+        return cls(mean, _around(mean, _critical(among, int(freedom + 1e-9)) * error))
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and self.interval[0] > 0
+
+
+def step_down(leader: Sequence[float], rivals: Mapping[int, Sequence[float]]) -> dict[int, Margin]:
+    """Each rival's margin. Those whose margin is not clear are tied with the leader.
+
+    The leader is the lowest of several means, so it looks better than it is, and a plain t test
+    would often call it ahead of its equals. Margins are therefore widened by the number of
+    settings in contention. A rival that is clearly behind leaves the contest, which narrows the
+    others' margins: a hopeless default point must not hide a difference at the top.
+    """
+    margins: dict[int, Margin] = {}
+    left = dict(rivals)
+    while left:
+        among = len(left) + 1
+        margins |= {trial: Margin.between(leader, left[trial], among) for trial in left}
+        if not (behind := [trial for trial in left if margins[trial].is_clear]):
+            break
+        # One at a time, the furthest first, so that each margin is as narrow as it may be.
+        del left[max(behind, key=lambda trial: margins[trial].mean)]
+    return margins
+
+
+@functools.cache
+def _critical(among: int, freedom: int) -> float:
+    """In standard errors of a difference. Each takes a numerical integration to find."""
+    return float(stats.studentized_range.ppf(LEVEL, among, freedom)) / math.sqrt(2)
+
+
+def _standard_error(scores: Sequence[float]) -> float:
+    # Exact arithmetic: equal scores give exactly zero, and huge ones do not overflow.
+    return statistics.stdev(scores) / math.sqrt(len(scores))
+
+
+def _around(middle: float, reach: float) -> Interval | None:
+    low, high = middle - reach, middle + reach
+    return (low, high) if math.isfinite(low) and math.isfinite(high) else None

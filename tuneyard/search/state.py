@@ -1,0 +1,228 @@
+"""What the journal adds up to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tuneyard.search.records import (
+    Checkpoint,
+    Committed,
+    Confirmed,
+    Ended,
+    Ending,
+    Exported,
+    Issued,
+    Key,
+    Record,
+    Rewound,
+    Row,
+    Shortlist,
+    Started,
+    key,
+)
+from tuneyard.spec.search_spec import SearchSpec
+
+
+@dataclass
+class Trial:
+    number: int
+    config: dict[str, Any]
+    seed: int
+    started_at: float
+    repeat: int | None = None
+    """Set, from 1, if this is a confirmation's repeat of trial `number` on a fresh seed."""
+    history: list[Row] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    """When each epoch was committed."""
+    seconds: float = 0
+    best_epoch: int = 0
+    best_score: float | None = None
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    """The newest last: two while the trial runs, then one."""
+    ending: Ending | None = None
+    error: str | None = None
+    run: int = 0
+    """The run of the search that last issued it."""
+    judged: int = 0
+    """After a rewind, how far it had come. What was decided up to there stands."""
+    verdict: Ending | None = None
+    """After a rewind, how it had ended."""
+    extended: bool = False
+    """Whether it had finished once, before its limit was raised."""
+    attempt: int = 0
+    """How often it has started afresh after failing."""
+
+    @property
+    def key(self) -> Key:
+        return key(self.number, self.repeat)
+
+    @property
+    def name(self) -> str:
+        return f"trial {self.number}" + (f" repeat {self.repeat}" if self.repeat else "")
+
+    @property
+    def epoch(self) -> int:
+        return len(self.history)
+
+    @property
+    def can_win(self) -> bool:
+        return self.best_score is not None and self.ending not in ("diverged", "failed")
+
+
+class SearchState:
+    """A pure function of the spec and the records applied so far."""
+
+    def __init__(self, spec: SearchSpec, records: Iterable[Record] = ()) -> None:
+        self.spec = spec
+        self.trials: dict[int, Trial] = {}
+        self.repeats: dict[Key, Trial] = {}
+        """Held apart from the trials, so that no leaderboard, rung or sampler sees them."""
+        self.runs: list[Started] = []
+        self.shortlist: Shortlist | None = None
+        """That of the latest confirmation, finished or not."""
+        self.concluded: Confirmed | None = None
+        """The result of that confirmation, once it has one."""
+        self.confirmed: Confirmed | None = None
+        """The latest result, which names the winner while a larger confirmation is under way."""
+        self.exported: Exported | None = None
+        self.ended: Ended | None = None
+        self.seconds = 0.0
+        """Running time, summed over the runs that searched."""
+        self.confirming_seconds = 0.0
+        self.last_at = 0.0
+        for record in records:
+            self.apply(record)
+
+    def apply(self, record: Record) -> None:
+        passed = 0.0 if isinstance(record, Started) else max(0.0, record.at - self.last_at)
+        if self.confirming:
+            self.confirming_seconds += passed
+        else:
+            self.seconds += passed
+        self.last_at = record.at
+        match record:
+            case Started():
+                self.runs.append(record)
+                self.ended = None
+                if record.shortlist and (record.shortlist != self.shortlist or record.reopened):
+                    self.shortlist, self.concluded = record.shortlist, None
+                for reopened in record.reopened:
+                    self._reopen(self.find(reopened), record.at)
+            case Issued():
+                new = Trial(record.trial, record.config, record.seed, record.at, record.repeat)
+                self._home(record.key).setdefault(record.key, new).run = len(self.runs)
+            case Committed():
+                self._commit(self.find(record.key), record)
+            case Rewound():
+                self._rewind(self.find(record.key), record.epoch)
+            case Confirmed():
+                self.concluded = self.confirmed = record
+                if self.exported and self.exported.key != record.key:
+                    self.exported = None  # best/ may change from here, even if no line says so.
+            case Exported():
+                self.exported = record
+            case Ended():
+                self.ended = record
+
+    def _home(self, key: Key) -> dict[Any, Trial]:
+        return self.trials if isinstance(key, int) else self.repeats
+
+    def find(self, key: Key) -> Trial:
+        return self._home(key)[key]
+
+    def _reopen(self, trial: Trial, at: float) -> None:
+        if trial.repeat and trial.ending == "stop":
+            self.confirmed = None  # It compared the settings at the old limit.
+        if trial.ending == "failed" or trial.repeat:
+            # Its epochs came from code that has since been mended, or it has no last state.
+            fresh = Trial(trial.number, trial.config, trial.seed, at, trial.repeat)
+            fresh.attempt = trial.attempt + 1
+            self._home(trial.key)[trial.key] = fresh
+        else:
+            trial.ending, trial.verdict, trial.extended = None, None, True
+
+    def _commit(self, trial: Trial, record: Committed) -> None:
+        trial.history += record.rows
+        trial.times += [record.at] * len(record.rows)
+        trial.seconds += record.seconds
+        trial.ending, trial.error = record.ending, record.error
+        self._note_best(trial, record.rows)
+        if record.checkpoint:
+            trial.checkpoints = [*trial.checkpoints[-1:], record.checkpoint]
+        if record.ending:
+            trial.checkpoints = trial.checkpoints[-1:] if trial.can_win else []
+
+    def _rewind(self, trial: Trial, epoch: int) -> None:
+        trial.judged = max(trial.judged, trial.epoch)
+        trial.verdict, trial.ending = trial.ending or trial.verdict, None
+        del trial.history[epoch:], trial.times[epoch:]
+        trial.checkpoints = [saved for saved in trial.checkpoints if saved.epoch <= epoch]
+        trial.best_epoch, trial.best_score = 0, None
+        self._note_best(trial, trial.history)
+        if self.exported and self.exported.key == trial.key:
+            self.exported = None
+
+    def _note_best(self, trial: Trial, rows: list[Row]) -> None:
+        cost = self.spec.cost
+        for row in rows:
+            score = row.get(self.spec.metric)
+            if score is not None and (
+                trial.best_score is None or cost(score) < cost(trial.best_score)
+            ):
+                trial.best_epoch, trial.best_score = int(row["epoch"] or 0), score
+
+    def ranked(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
+        """Those that can win, best first, each by its best epoch. A tie goes to the earlier."""
+        among = self.trials.values() if trials is None else trials
+        return sorted(
+            (trial for trial in among if trial.can_win),
+            key=lambda one: (self.spec.cost(one.best_score or 0), one.number, one.repeat or 0),
+        )
+
+    @property
+    def confirming(self) -> bool:
+        """Whether the latest run is a confirmation."""
+        return bool(self.runs and self.runs[-1].shortlist)
+
+    def cut_short(self, repeat: Trial) -> bool:
+        """Whether it ended at a limit that has since been raised."""
+        return repeat.ending == "stop" and repeat.epoch < self.spec.stop
+
+    @property
+    def winner(self) -> Trial | None:
+        """What `best/` is to hold. After a confirmation, it may be a repeat of trial `number`.
+
+        A confirmation's choice stands until a setting that it never saw tops the leaderboard, or
+        the limit of its repeats is raised.
+        """
+        first = next(iter(self.ranked()), None)
+        if not (first and self.confirmed):
+            return first
+        chosen, listed = self.find(self.confirmed.key), self.confirmed.shortlist
+        short = any(self.cut_short(self.repeats[key(*planned)]) for planned in listed.repeats)
+        return chosen if chosen.can_win and first.number in listed.trials and not short else first
+
+    @property
+    def export(self) -> Exported | None:
+        """The record of `best/`, unless a better trial or epoch has come since."""
+        winner, exported = self.winner, self.exported
+        current = (
+            winner
+            and exported
+            and ((exported.key, exported.epoch) == (winner.key, winner.best_epoch))
+        )
+        return exported if current else None
+
+    def kept(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
+        """Those whose checkpoints stay on disk.
+
+        They are the unfinished, the `keep` best trials, each setting's best repeat, and whatever
+        a confirmation chose.
+        """
+        among = [*self.trials.values(), *self.repeats.values()] if trials is None else list(trials)
+        ended = self.ranked(trial for trial in among if trial.ending)
+        kept = [trial for trial in among if not trial.ending]
+        kept += [trial for trial in ended if not trial.repeat][: self.spec.keep]
+        kept += {trial.number: trial for trial in reversed(ended) if trial.repeat}.values()
+        kept += [self.find(self.confirmed.key)] if self.confirmed else []
+        return list({trial.key: trial for trial in kept}.values())

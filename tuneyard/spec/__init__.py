@@ -1,0 +1,1 @@
+"""Flags, a space and user code become one checked `SearchSpec`."""

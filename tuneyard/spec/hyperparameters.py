@@ -1,0 +1,264 @@
+"""Settles what is searched, from the space, the flags and the data."""
+
+import ast
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from ray import tune
+from ray.tune.search import sample
+
+from tuneyard.core.domains import (
+    IMPORT,
+    Choice,
+    Domain,
+    Normal,
+    Range,
+    choice,
+    flatten,
+    is_fixed,
+    is_number,
+)
+from tuneyard.core.family import Config
+from tuneyard.errors import InputError, did_you_mean
+from tuneyard.spec.space import SearchSpace, is_built_in
+
+
+def to_json(name: str, value: Any) -> Any:
+    """A constant as it is stored: tuples become lists, and classes their import path."""
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: to_json(name, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(name, item) for item in value]
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return to_json(name, value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{name} cannot be {value}. Give a finite number.")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(Path(value).absolute())
+    if isinstance(value, sample.Domain):
+        raise InputError(
+            f"{name} has a ray.tune domain inside a list. Give each its own name in params, and "
+            "make the list in setup()."
+        )
+    path = getattr(value, "__qualname__", "<")
+    if callable(value) and "<" not in path and value.__module__ != "__main__":
+        return {IMPORT: f"{value.__module__}:{path}"}
+    raise InputError(
+        f"{name} holds {value!r}, which cannot be stored with the search. Use numbers, text, "
+        "lists, or a class or function that a module defines; build anything else in setup()."
+    )
+
+
+def from_ray(name: str, value: Any) -> Domain:
+    """One entry of a space's `params`: a `ray.tune` domain, a `grid_search` or a constant."""
+    if isinstance(value, Mapping) and set(value) == {"grid_search"}:
+        value = sample.Categorical(value["grid_search"])
+    if isinstance(value, sample.Categorical):
+        if not value.categories:
+            raise InputError(f"{name} lists no values. Give it at least one.")
+        return choice(to_json(name, value.categories))
+    if isinstance(value, sample.Function):
+        raise InputError(
+            f"{name} uses tune.sample_from. A function cannot be stored with the search or drawn "
+            "again on resume. Search its inputs instead, and compute the value in setup()."
+        )
+    if not isinstance(value, sample.Float | sample.Integer):
+        return Choice(values=[to_json(name, value)])
+    sampler, step = value.get_sampler(), None
+    if isinstance(sampler, sample.Quantized):
+        sampler, step = sampler.sampler, sampler.q
+    if isinstance(sampler, sample.Normal):
+        return Normal(mean=sampler.mean, sd=sampler.sd, step=step)
+    integer, log = isinstance(value, sample.Integer), isinstance(sampler, sample.LogUniform)
+    # Ray leaves out the upper end of randint, and of qrandint only when its step is 1.
+    high = value.upper - 1 if integer and step in (None, 1) else value.upper
+    if high < value.lower or (log and value.lower <= 0):
+        raise InputError(f"{name} has an empty range. Give the lower end first, above 0 for log.")
+    return Range(low=value.lower, high=high, log=log, integer=integer, step=step)
+
+
+_FUNCTIONS = (
+    *("choice", "grid_search", "uniform", "loguniform", "quniform", "qloguniform"),
+    *("randint", "lograndint", "qrandint", "qlograndint", "randn", "qrandn"),
+)
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+def from_flag(name: str, value: Any, takes_lists: bool) -> Domain:
+    """A flag's value: one value fixes, a list gives choices, `loguniform(a,b)` gives a range."""
+    if isinstance(value, str):
+        value = _parse(name, value)
+    if hasattr(value, "tolist") or isinstance(value, range):
+        value = list(value) if isinstance(value, range) else value.tolist()
+    if is_number(value) and takes_lists:
+        value = [value]
+    if isinstance(value, list | tuple):
+        nested = bool(value) and all(isinstance(item, list | tuple) for item in value)
+        if nested or not takes_lists:
+            value = {"grid_search": value}
+    return from_ray(f"--{name}", value)
+
+
+def _parse(name: str, text: str) -> Any:
+    try:
+        node = ast.parse(text.strip(), mode="eval").body
+        if isinstance(node, ast.Call):
+            return _call(name, text, node)
+        return _literal(node)
+    except (SyntaxError, ValueError):
+        if text.lstrip().startswith("[") or "(" in text:
+            raise InputError(
+                f'--{name} cannot read "{text}". Write a value, a list such as '
+                "'[1,2]', or a range such as 'loguniform(1e-5,1e-2)'."
+            ) from None
+        return text
+
+
+def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_literal(item) for item in node.elts]
+    if isinstance(node, ast.Name):
+        return _WORDS.get(node.id, node.id)
+    return ast.literal_eval(node)
+
+
+def _call(name: str, text: str, node: ast.Call) -> Any:
+    function = ast.unparse(node.func).removeprefix("tune.")
+    if function not in _FUNCTIONS:
+        raise InputError(
+            f'--{name} has no range "{function}". {did_you_mean(function, _FUNCTIONS)}'
+        )
+    arguments = [_literal(argument) for argument in node.args]
+    listed = function in ("choice", "grid_search")
+    if node.keywords or not (listed or all(is_number(argument) for argument in arguments)):
+        raise ValueError(text)
+    if listed and not (len(arguments) == 1 and isinstance(arguments[0], list)):
+        arguments = [arguments]
+    try:
+        return getattr(tune, function)(*arguments)
+    except (TypeError, ValueError, AssertionError, ZeroDivisionError) as error:
+        raise InputError(f'--{name} cannot be "{text}": {error}') from None
+
+
+def declared(space: SearchSpace, trainable: type) -> dict[str, Domain]:
+    """The space's own hyperparameters."""
+    if slashed := [name for name in space.params if "/" in str(name)]:
+        raise InputError(f'Rename "{slashed[0]}": a slash marks a setting inside a nested dict.')
+    return {
+        name: _valid(name, from_ray(name, value), trainable)
+        for name, value in flatten(space.params).items()
+    }
+
+
+def typed(
+    values: Mapping[str, Any], known: Mapping[str, Domain], trainable: Any
+) -> dict[str, Domain]:
+    """Those given as flags, read in the light of the values that each has otherwise."""
+    domains = {}
+    for name, value in values.items():
+        usual = _examples(known[name]) if name in known else [trainable._settings.DEFAULTS[name]]
+        if value is True and not any(isinstance(example, bool) for example in usual):
+            raise InputError(f"--{name} needs a value.")
+        texts = all(isinstance(example, str) for example in usual)
+        if texts and isinstance(value, str) and not value.endswith(("]", ")")) and "," not in value:
+            domain: Domain = Choice(values=[value])  # Even one that looks like a number.
+        else:
+            domain = from_flag(name, value, any(isinstance(example, list) for example in usual))
+        domain = _named_classes(name, domain, usual, trainable)
+        if all(isinstance(example, bool) for example in usual):
+            domain = choice([_switch(name, example) for example in _examples(domain)])
+        if all(map(is_number, usual)) and not all(map(is_number, _examples(domain))):
+            raise InputError(f'--{name} takes numbers, not "{value}".')
+        domains[name] = _valid(name, domain, trainable)
+    return domains
+
+
+def _switch(name: str, value: Any) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise InputError(f'--{name} takes true or false, not "{value}".') from None
+
+
+def _named_classes(name: str, domain: Domain, usual: list[Any], trainable: Any) -> Domain:
+    """Where a space lists classes, a flag picks among them by name."""
+    classes = {
+        value[IMPORT].rpartition(":")[2]: value
+        for value in usual
+        if isinstance(value, dict) and IMPORT in value
+    }
+    if not classes or not isinstance(domain, Choice):
+        return domain
+    for value in domain.values:
+        if isinstance(value, str) and value not in classes and not is_built_in(trainable):
+            raise InputError(f'--{name} has no "{value}". {did_you_mean(value, classes)}')
+    return choice([classes.get(v, v) if isinstance(v, str) else v for v in domain.values])
+
+
+def _examples(domain: Domain) -> list[Any]:
+    if isinstance(domain, Choice):
+        return domain.values
+    if isinstance(domain, Normal):
+        return [domain.mean - 4 * domain.sd, domain.mean + 4 * domain.sd]
+    middle = (domain.low + domain.high) / 2
+    return [domain.low, domain.high] + ([] if domain.integer or domain.step else [middle * 1.0001])
+
+
+def _valid(name: str, domain: Domain, trainable: Any) -> Domain:
+    """The domain with its values in normal form, if a built-in Trainable knows the name."""
+    if not is_built_in(trainable) or name not in trainable._settings.DEFAULTS:
+        return domain
+    values = [_normal(name, value, trainable) for value in _examples(domain)]
+    return choice(values) if isinstance(domain, Choice) else domain
+
+
+def _normal(name: str, value: Any, trainable: Any) -> Any:
+    known = is_built_in(trainable) and name in trainable._settings.DEFAULTS
+    if not known or (isinstance(value, dict) and IMPORT in value):
+        return value
+    return trainable._settings.check(name, value)
+
+
+def defaults(space: SearchSpace, trainable: type, params: Mapping[str, Domain]) -> Config:
+    """The space's default for each hyperparameter that has one."""
+    point = {}
+    for name, value in flatten(space.default_point).items():
+        if name not in params:
+            hint = did_you_mean(name, params)
+            raise InputError(f'default_point has "{name}", which params lacks. {hint}')
+        point[name] = _normal(name, to_json(name, value), trainable)
+    return point
+
+
+def default_point(params: Mapping[str, Domain], usual: Config) -> Config | None:
+    """Trial 0: the defaults, with what the flags fix. None if the flags rule a default out."""
+    point = {}
+    for name, domain in params.items():
+        if isinstance(domain, Choice) and is_fixed(domain):
+            point[name] = domain.values[0]
+        elif name in usual:
+            if usual[name] not in domain:
+                return None
+            point[name] = usual[name]
+    return point
+
+
+def as_grid(
+    params: Mapping[str, Domain], usual: Config, flagged: Mapping[str, Domain]
+) -> dict[str, Domain]:
+    """A grid cannot hold a range, so each that no flag sets takes its default."""
+    grid: dict[str, Domain] = {}
+    for name, domain in params.items():
+        if not isinstance(domain, Choice) and (name in flagged or name not in usual):
+            raise InputError(
+                f"A grid cannot cover the range of {name}. List values, as in --{name} '[1,2]', "
+                "or use --schedule random or asha."
+            )
+        grid[name] = domain if isinstance(domain, Choice) else Choice(values=[usual[name]])
+    return grid

@@ -1,0 +1,211 @@
+"""What `--restore` takes from a checkpoint."""
+
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tuneyard.core.domains import Choice, Domain, Range, show
+from tuneyard.core.family import FORMAT, MANIFEST, Prepared, read_manifest
+from tuneyard.core.flags import CommandFlags
+from tuneyard.core.s3 import local_copy, place
+from tuneyard.core.usercode import imported_modules
+from tuneyard.engine.plan import Plan, library_versions, pack_classes, prepare_data
+from tuneyard.errors import InputError, did_you_mean
+from tuneyard.spec import hyperparameters
+from tuneyard.spec.request import sort_flags
+from tuneyard.spec.search_spec import Code, SearchSpec
+from tuneyard.spec.space import FoundSpace, is_built_in
+from tuneyard.spec.tracking import tracking_uri, without_password
+from tuneyard.store.folder import RESULTS, SearchFolder
+
+SAMPLED_TRIALS = 16
+_LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae")
+_HIGHER_IS_BETTER = (
+    *("mean_accuracy", "val_accuracy", "val_f1", "val_auc"),
+    *("val_r2", "val_pearson", "val_spearman"),
+)
+
+
+def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan:
+    """The cheap checks come first, so that a mistyped flag is answered at once."""
+    space, trainable, code = found.space, found.trainable, found.code
+    params = hyperparameters.declared(space, trainable)
+    usual = hyperparameters.defaults(space, trainable, params)
+    given = sort_flags(flags, trainable, params)
+    preset = sort_flags(space.flags, trainable, params)
+    if not {"data", "dataset_name"} & {*preset.data, *given.data}:
+        preset = sort_flags(space.flags | space.sample, trainable, params)
+    flagged = hyperparameters.typed(preset.params | given.params, params, trainable)
+    params |= flagged
+
+    command = CommandFlags(**preset.command | given.command)
+    folder = new_folder(found.name, command.output)
+    run = preset.run | given.run
+    uri = tracking_uri(run.get("mlflow"))
+    search = _schedule(preset.search, given.search, params)
+    wanted = search.get("backend", "auto")
+    backends, gpu_backends = (find_backends(found, wanted, gpu) for gpu in (False, True))
+    if backends:
+        search |= {"backend": backends[0], "format": FORMAT}
+    start = find_start(search["restore"], code) if search.get("restore") else None
+    if start and is_built_in(trainable):
+        params |= shape_settings(start, trainable, flagged)
+    if search["sampler"] == "grid":
+        params = hyperparameters.as_grid(params, usual, flagged)
+
+    data, seed = preset.data | given.data, search.get("seed", 0)
+    prepared = prepare_data(trainable, data, seed, scratch, start.weights if start else None)
+    for name, (low, default, high) in (prepared.ranges if prepared else {}).items():
+        usual.setdefault(name, default)
+        suited = Range(low=low, high=high, log=True)
+        params.setdefault(name, Choice(values=[default]) if search["sampler"] == "grid" else suited)
+    pack_classes(found, scratch)
+
+    search |= _ranking(preset.search, given.search, prepared)
+    run["mlflow"] = without_password(uri) if uri else "off"
+    spec = SearchSpec(
+        **search,
+        **run,
+        id=uuid.uuid4().hex,
+        space=found.name,
+        code=code,
+        params=params,
+        default_point=hyperparameters.default_point(params, usual),
+        typed=given.names,
+        data=data,
+        fingerprint=prepared.fingerprint if prepared else None,
+        rows=prepared.rows if prepared else {},
+        versions=library_versions(),
+    )
+    files, warnings = (start.files(), start.warnings(spec)) if start else ({}, [])
+    plan = Plan(spec, trainable, folder, command, prepared, uri, found.file, None, files, warnings)
+    return replace(plan, gpu_backends=gpu_backends)
+
+
+def find_backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
+    """What `--backend wanted` may mean, best first. Empty if the model has no choice."""
+    if not is_built_in(found.trainable):
+        return []
+    return found.trainable._backends(wanted, found.space.model, imported_modules(found.file), gpu)
+
+
+def new_folder(space: str, output: str | None) -> SearchFolder:
+    if not output:
+        name = re.sub(r"[^\w.-]", "_", space) + time.strftime("-%Y%m%d-%H%M%S")
+        # Two searches may start within one second.
+        output = str(RESULTS / f"{name}-{uuid.uuid4().hex[:4]}")
+    folder = SearchFolder(place(output))
+    folder.check_unused()
+    return folder
+
+
+def _schedule(
+    preset: dict[str, Any], given: dict[str, Any], params: Mapping[str, Domain]
+) -> dict[str, Any]:
+    """The search flags, with the schedule, the sampler and the number of trials in agreement."""
+    search = preset | given
+    listed = all(isinstance(domain, Choice) for domain in params.values())
+    sampled = given.get("sampler", "grid") != "grid"
+    if "schedule" not in search or (
+        sampled and "schedule" not in given and search["schedule"] == "grid"
+    ):
+        search["schedule"] = (
+            "grid" if listed and search.get("sampler", "grid") == "grid" else "random"
+        )
+    if search["schedule"] == "grid":
+        if sampled:
+            raise InputError(
+                f"--schedule grid runs every point, so it cannot use --sampler {given['sampler']}. "
+                "Use --schedule random or asha."
+            )
+        search["sampler"] = "grid"
+    elif "sampler" not in search:
+        pruned_grid = search["schedule"] == "asha" and listed and "trials" not in search
+        search["sampler"] = "grid" if pruned_grid else "random"
+    if search["sampler"] != "grid":
+        search.setdefault("trials", SAMPLED_TRIALS)
+    elif "trials" not in given and "grid" in (given.get("schedule"), given.get("sampler")):
+        search["trials"] = None  # The space's number was meant for sampling.
+    return search
+
+
+def _ranking(
+    preset: dict[str, Any], given: dict[str, Any], prepared: Prepared | None
+) -> dict[str, str]:
+    metric = given.get("metric") or preset.get("metric") or (prepared and prepared.metric)
+    if not metric:
+        raise InputError("Name the metric to rank by: --metric, or metric= in the SearchSpace.")
+    if prepared and metric not in prepared.metrics:
+        raise InputError(f'There is no metric "{metric}". {did_you_mean(metric, prepared.metrics)}')
+    family = metric.partition("/")[0]
+    known = "min" if family in _LOWER_IS_BETTER else "max" if family in _HIGHER_IS_BETTER else None
+    # The space's mode belongs to the space's metric.
+    inherited = preset.get("mode") if preset.get("metric", metric) == metric else None
+    if not (mode := given.get("mode") or inherited or known):
+        raise InputError(f'Is a lower or a higher "{metric}" better? Add --mode min or --mode max.')
+    return {"metric": metric, "mode": mode}
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: Path
+    manifest: dict[str, Any]
+
+    def files(self) -> dict[Path, Path]:
+        found = (path for path in self.weights.rglob("*") if path.is_file())
+        return {path.relative_to(self.weights): path for path in found}
+
+    def warnings(self, spec: SearchSpec) -> list[str]:
+        same_rows = spec.fingerprint and self.manifest["fingerprint"] == spec.fingerprint
+        if not same_rows or self.manifest["seed"] == spec.seed or "val" in spec.data:
+            return []
+        return [
+            "The restored weights were trained on another split of this data, so scores will be "
+            f"too good. --seed {self.manifest['seed']} gives their split."
+        ]
+
+
+def find_start(given: str, code: Code) -> Start:
+    """A search or a checkpoint stands for its best weights; `CHECKPOINT/last` for the last."""
+    path = place(given)
+    if not path.is_dir():
+        raise InputError(f"--restore {given} is not a folder. Name a checkpoint or a search.")
+    weights = path / "best" if (path / "best").is_dir() else path
+    described = [folder / MANIFEST for folder in (weights, weights.parent)]
+    file = next((file for file in described if file.is_file()), None)
+    if file is None:
+        # A plain Trainable can also start from a checkpoint that Ray Tune itself wrote.
+        if code.kind == "plain" and not (path / "spec.json").exists() and any(path.iterdir()):
+            return Start(local_copy(path), {})
+        raise InputError(
+            f"--restore {given} holds no weights. Name a search's best/ or a folder in its "
+            "checkpoints/."
+        )
+    manifest = read_manifest(file, "Restore from another checkpoint.")
+    kind = manifest["kind"]
+    if kind != code.kind:
+        raise InputError(f"--restore {given} holds a {kind} model; this space trains {code.kind}.")
+    return Start(local_copy(weights), manifest)
+
+
+def shape_settings(
+    start: Start, trainable: Any, flagged: Mapping[str, Domain]
+) -> dict[str, Domain]:
+    """The settings that the weights were made for. Those of a user's model may be among them."""
+    settings, config = trainable._settings, start.manifest["config"]
+    fixed: dict[str, Domain] = {}
+    for name in settings.SHAPE:
+        value = config.get(name, settings.DEFAULTS[name])
+        fixed[name] = Choice(values=[value])
+        if flagged.get(name, fixed[name]) != fixed[name]:
+            raise InputError(
+                f"--{name} {flagged[name]} conflicts with --restore, whose weights have "
+                f"{name} {show(value)}. Leave out --{name}."
+            )
+    for name in config.keys() - settings.DEFAULTS.keys() - flagged.keys():
+        fixed[name] = Choice(values=[config[name]])
+    return fixed

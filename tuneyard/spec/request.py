@@ -1,0 +1,132 @@
+"""Sorts the flags that a user gave by what they set."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuneyard.core.flags import ALIASES, CommandFlags, RunFlags, SearchFlags, checked, unknown_flag
+from tuneyard.core.s3 import is_s3
+from tuneyard.errors import InputError, did_you_mean
+from tuneyard.spec.space import is_built_in
+
+PATH_FLAGS = ("data", "val", "test")
+_NAME_OR_PATH_FLAGS = ("model_name_or_path", "preprocessor", "dataset_name")
+
+
+@dataclass
+class Request:
+    """Each group holds only the flags that were given, validated."""
+
+    search: dict[str, Any] = field(default_factory=dict)
+    run: dict[str, Any] = field(default_factory=dict)
+    command: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.search, *self.run, *self.data, *self.params]
+
+
+def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]) -> Request:
+    """`params` are the space's hyperparameters. A flag of the same name comes before them."""
+    request = Request()
+    built_in = is_built_in(trainable)
+    params = [*params, *(trainable._settings.DEFAULTS if built_in else ())]
+    groups: list[tuple[Any, dict[str, Any]]] = [
+        (SearchFlags, request.search),
+        (RunFlags, request.run),
+    ]
+    groups += [(CommandFlags, request.command)]
+    groups += [(trainable._data_flags, request.data)] if built_in else []
+    homes = dict.fromkeys(params, request.params)
+    homes |= {name: given for model, given in groups for name in model.model_fields}
+    homes |= {"epochs": request.search}
+    if "backend" in params:  # A space from before the flag may have a hyperparameter of its name.
+        homes["backend"] = request.params
+
+    for typed, value in flags.items():
+        if value is None or typed == "set":
+            continue
+        name = typed if typed in homes else typed.replace("-", "_")
+        name = name if name in homes and name != "epochs" else ALIASES.get(name, name)
+        if name not in homes:
+            raise unknown_flag(typed, [*homes, "set"])
+        if name in homes[name]:
+            raise InputError(f"--{name} is given twice, under two names. Give it once.")
+        homes[name][name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    for name, value in _assignments(flags.get("set")).items():
+        if name not in params:
+            raise InputError(f'There is no hyperparameter "{name}". {did_you_mean(name, params)}')
+        request.params[name] = value
+
+    _locate_files(request.data)
+    for model, given in groups:
+        given.update(checked(model, given).model_dump(include=set(given)))
+    _check_spannable(request.run, trainable)
+    if "backend" in request.search and not getattr(trainable, "_format1_backend", None):
+        raise InputError(
+            f"--backend chooses what runs a Keras model, and {trainable.__name__} trains none. "
+            "Leave it out."
+        )
+    return request
+
+
+def _check_spannable(run: Mapping[str, Any], trainable: Any) -> None:
+    flag = "--distributed" if run.get("distributed") else "--num_nodes"
+    spans = run.get("distributed") or run.get("num_nodes", 1) > 1
+    if spans and not getattr(trainable, "_spans_nodes", False):
+        raise InputError(
+            f"{flag} spreads one transformer trial over several nodes, which {trainable.__name__} "
+            "cannot do. Leave it out: with --address, different trials still use every node."
+        )
+
+
+def _assignments(given: Any) -> Mapping[str, Any]:
+    if isinstance(given, Mapping):
+        return given
+    pairs = [
+        str(item).partition("=") for item in ([given] if isinstance(given, str) else given or [])
+    ]
+    for name, equals, _ in pairs:
+        if not equals:
+            raise InputError(f'--set takes name=value, not "{name}".')
+    return {name.strip(): value for name, _, value in pairs}
+
+
+def _locate_files(data: dict[str, Any]) -> None:
+    """Makes paths absolute, so that the search resumes from any working folder."""
+    for name in ("data", "test"):
+        if isinstance(data.get(name), str):
+            data[name] = locate(data[name])
+        elif name in data and not isinstance(data[name], bool):
+            raise InputError(f"--{name} takes a file. Save a DataFrame with to_parquet() first.")
+    if isinstance(data.get("val"), str):
+        data["val"] = _named_files(data["val"])
+    if isinstance(data.get("val"), Mapping):
+        data["val"] = {name: locate(os.fspath(path)) for name, path in data["val"].items()}
+    for name in _NAME_OR_PATH_FLAGS:
+        if isinstance(data.get(name), str) and Path(data[name]).expanduser().exists():
+            data[name] = locate(data[name])
+
+
+def locate(path: str) -> str:
+    if path.startswith("sample:") or "://" in path:
+        return path
+    return str(Path(path).expanduser().absolute())
+
+
+def _named_files(text: str) -> dict[str, str]:
+    one_object = is_s3(text) and "," not in text  # Its key may hold "=", as in year=2024/.
+    if one_object or Path(text).expanduser().exists() or not ("=" in text or "," in text):
+        return {"val": text}
+    files: dict[str, str] = {}
+    for part in text.split(","):
+        name, _, path = part.strip().partition("=") if "=" in part else ("", "", part.strip())
+        name = name or Path(path).stem
+        if name in files:
+            raise InputError(f'--val has two sets named "{name}". Name each: en=a.csv,de=b.csv.')
+        files[name] = path
+    return files

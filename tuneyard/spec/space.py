@@ -1,0 +1,197 @@
+"""What to search: a `SearchSpace`, how it is found by name or path, and checks on its classes."""
+
+import importlib
+import inspect
+import os
+import pkgutil
+import site
+import sys
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tuneyard.search_spaces
+from tuneyard.core.usercode import PICKLED, import_path, import_space_file
+from tuneyard.errors import InputError, TuneyardError, did_you_mean
+from tuneyard.models.keras import backend
+from tuneyard.models.keras.model import KerasModel
+from tuneyard.models.transformer.model import TransformerModel
+from tuneyard.spec.search_spec import Code
+
+
+class SearchSpace:
+    """A Trainable or a model, its hyperparameters, and a default for any search flag.
+
+    Args:
+        trainable: A `ray.tune.Trainable` class. Not needed with `model`.
+        params: Hyperparameters by name: `ray.tune` domains or constants.
+        model: A subclass of `KerasModel` or `TransformerModel`.
+        default_point: The settings to try first.
+        sample: Flags that hold only while no data is named.
+        **flags: Defaults for search flags, such as `metric`, `schedule` or `stop`.
+    """
+
+    def __init__(
+        self,
+        trainable: type | None = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        model: type | None = None,
+        default_point: Mapping[str, Any] | None = None,
+        sample: Mapping[str, Any] | None = None,
+        **flags: Any,
+    ) -> None:
+        self.trainable = trainable
+        self.params = dict(params or {})
+        self.model = model
+        self.default_point = dict(default_point or {})
+        self.sample = dict(sample or {})
+        self.flags = flags
+
+
+SpaceRef = SearchSpace | str | os.PathLike[str]
+
+_OLD_HOOKS = {
+    "_setup": "setup",
+    "_train": "step",
+    "_save": "save_checkpoint",
+    "_restore": "load_checkpoint",
+}
+_TRAINABLE_OF = {
+    KerasModel: "tuneyard.trainables.keras:KerasTrainable",
+    TransformerModel: "tuneyard.trainables.transformer:TransformerTrainable",
+}
+
+
+@dataclass(frozen=True)
+class FoundSpace:
+    name: str
+    space: SearchSpace
+    trainable: Any
+    file: Path | None
+    """The user's file that defines it."""
+    description: str | None = None
+    """Its module's docstring. None for a space that was given as an object."""
+
+    @property
+    def built_in(self) -> bool:
+        """Whether it is a module in `search_spaces/`."""
+        return self.description is not None and self.file is None
+
+    @property
+    def code(self) -> Code:
+        model = self.space.model
+        return Code(
+            trainable=self._path(self.trainable, "trainable"),
+            kind=self.trainable._kind if is_built_in(self.trainable) else "plain",
+            model=self._path(model, "model") if model else None,
+            file=str(self.file) if self.file else None,
+        )
+
+    def _path(self, cls: type, field: str) -> str:
+        """A class that a space file makes on the fly is reached through that file's `SPACE`."""
+        path = import_path(cls)
+        in_file = self.file and self.description is not None
+        return f"{self.name}:SPACE.{field}" if path == PICKLED and in_file else path
+
+
+def is_built_in(trainable: type) -> bool:
+    from tuneyard.trainables.base import ModelTrainable
+
+    return issubclass(trainable, ModelTrainable)
+
+
+def space_names() -> list[str]:
+    modules = pkgutil.iter_modules(tuneyard.search_spaces.__path__)
+    return sorted(module.name for module in modules if not module.name.startswith("_"))
+
+
+def find_space(reference: SpaceRef) -> FoundSpace:
+    if isinstance(reference, SearchSpace):
+        trainable = _checked_trainable(reference)
+        own = reference.model or trainable
+        return FoundSpace(own.__name__, reference, trainable, _own_file(own))
+    if not isinstance(reference, str | os.PathLike):
+        raise InputError(
+            f"{reference!r} is not a space. Give a name, a .py file, or "
+            "tuneyard.SearchSpace(trainable=..., params={...}, metric=...)."
+        )
+    name = os.fspath(reference)
+    if name in space_names():
+        module, file = importlib.import_module(f"tuneyard.search_spaces.{name}"), None
+    elif name.endswith(".py"):
+        file = Path(name).expanduser().resolve()
+        if not file.is_file():
+            others = (path.name for path in file.parent.glob("*.py"))
+            raise InputError(f"{name} does not exist. {did_you_mean(file.name, others)}")
+        module, name = import_user_file(file), file.stem
+    else:
+        raise InputError(f'There is no space "{name}". {did_you_mean(name, space_names())}')
+    space = getattr(module, "SPACE", None)
+    if not isinstance(space, SearchSpace):
+        raise InputError(
+            f"{reference} defines no SPACE. Add: SPACE = tuneyard.SearchSpace(trainable=..., "
+            'params={...}, metric="...", mode="min")'
+        )
+    return FoundSpace(name, space, _checked_trainable(space), file, module.__doc__ or "")
+
+
+def import_user_file(file: Path) -> ModuleType:
+    backend.prefer()
+    try:
+        return import_space_file(file)
+    except TuneyardError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).is_relative_to(file.parent)]
+        where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        problem = "".join(traceback.format_exception_only(error)).strip()
+        raise InputError(f"{file.name} cannot be imported{where}:\n{problem}") from error
+
+
+def _own_file(cls: type) -> Path | None:
+    """The class's file, if it is a user's loose module, which the search should keep a copy of."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if not file or Path(file).stem != cls.__module__:
+        return None
+    installed = [*site.getsitepackages(), site.getusersitepackages()]
+    return None if any(map(Path(file).is_relative_to, installed)) else Path(file).resolve()
+
+
+def _checked_trainable(space: SearchSpace) -> type:
+    from ray import tune
+
+    trainable = space.trainable
+    if space.model is not None:
+        bases = space.model.__mro__ if inspect.isclass(space.model) else ()
+        paths = [path for base, path in _TRAINABLE_OF.items() if base in bases]
+        if not paths:
+            raise InputError(
+                f"model={space.model!r} must be a subclass of KerasModel or TransformerModel."
+            )
+        usual = pkgutil.resolve_name(paths[0])
+        trainable = trainable or usual
+        if not (inspect.isclass(trainable) and issubclass(trainable, usual)):
+            raise InputError(f"{space.model.__name__} runs in {usual.__name__}. Omit trainable=.")
+    if not (inspect.isclass(trainable) and issubclass(trainable, tune.Trainable)):
+        raise InputError(
+            f"trainable={trainable!r} must be a subclass of ray.tune.Trainable, whose step() runs "
+            "one epoch. A function cannot be stopped and continued exactly."
+        )
+
+    def defines(hook: str) -> bool:
+        return getattr(trainable, hook) is not getattr(tune.Trainable, hook)
+
+    name = trainable.__name__
+    old = [f"{a} to {b}" for a, b in _OLD_HOOKS.items() if hasattr(trainable, a) and not defines(b)]
+    if old:
+        raise InputError(f"{name} uses Ray's old hook names. Rename {', '.join(old)}.")
+    if not defines("step"):
+        raise InputError(f"{name} has no step(). Add one that runs an epoch and returns metrics.")
+    if defines("save_checkpoint") != defines("load_checkpoint"):
+        raise InputError(f"{name} needs both save_checkpoint and load_checkpoint, or neither.")
+    return trainable

@@ -1,0 +1,125 @@
+"""A search's results, as users and their programs read them."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tuneyard.core.s3 import Place
+from tuneyard.search.selection import LEVEL, finalists
+from tuneyard.search.state import SearchState, Trial
+from tuneyard.store.folder import SearchFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Best:
+    """The winning trial at its best epoch."""
+
+    trial: int
+    epoch: int
+    config: dict[str, Any]
+    metrics: dict[str, float | None]
+    test: dict[str, float | None] | None
+    repeat: int | None = None
+    """Set if a confirmation chose it. The epoch and scores are then those of this repeat."""
+
+
+def search_status(state: SearchState, running: bool) -> str:
+    if state.ended:
+        return "failed" if state.ended.error else "finished"
+    return "running" if running else "interrupted"
+
+
+def trial_status(state: SearchState, trial: Trial, running: bool) -> str:
+    if trial.ending is None:
+        active = running and not state.ended and trial.run == len(state.runs)
+        return "running" if active else "pending"
+    return trial.ending if trial.ending in ("pruned", "diverged", "failed") else "finished"
+
+
+def best_metrics(trial: Trial) -> dict[str, float | None]:
+    row = trial.history[trial.best_epoch - 1] if trial.best_epoch else {}
+    return {name: value for name, value in row.items() if name != "epoch"}
+
+
+def best(state: SearchState) -> Best | None:
+    if (winner := state.winner) is None:
+        return None
+    test = state.export.test if state.export else None
+    metrics = best_metrics(winner)
+    return Best(winner.number, winner.best_epoch, winner.config, metrics, test, winner.repeat)
+
+
+def standings(state: SearchState) -> list[Trial]:
+    """Every trial: those that can win by rank, then the others."""
+    return state.ranked() + [trial for trial in state.trials.values() if not trial.can_win]
+
+
+def _confirmation_json(state: SearchState) -> dict[str, Any] | None:
+    if state.shortlist is None:
+        return None
+    gain = state.concluded.gain if state.concluded else None
+    return {
+        "complete": state.concluded is not None,
+        "level": LEVEL,
+        "seeds": state.shortlist.seeds,
+        "finalists": [finalist.model_dump(mode="json") for finalist in finalists(state)],
+        "gain": gain.model_dump(mode="json") if gain else None,
+    }
+
+
+def status_json(folder: SearchFolder) -> dict[str, Any]:
+    running = folder.is_running()
+    state = folder.read_state()
+    winner = best(state)
+    return {
+        "state": search_status(state, running),
+        "space": state.spec.space,
+        "metric": state.spec.metric,
+        "mode": state.spec.mode,
+        "data": {"train_rows": None, "val_rows": None, "test_rows": None} | state.spec.rows,
+        "best": asdict(winner) if winner else None,
+        "baselines": state.exported.baselines if state.exported else {},
+        "confirmation": _confirmation_json(state),
+        "error": state.ended.error if state.ended else None,
+        "trials": [
+            {
+                "trial": trial.number,
+                "state": trial_status(state, trial, running),
+                "config": trial.config,
+                "history": trial.history,
+                "error": trial.error,
+            }
+            for trial in state.trials.values()
+        ],
+    }
+
+
+class Results:
+    """What `tuneyard.search` returns."""
+
+    def __init__(self, folder: Place, state: SearchState) -> None:
+        self.folder = folder if isinstance(folder, Path) else str(folder)
+        self.best = best(state)
+        self._state = state
+
+    def dataframe(self) -> "pd.DataFrame":
+        """One row per trial, best first: its settings, and its metrics at its best epoch."""
+        import pandas as pd
+
+        return pd.DataFrame(
+            {
+                "trial": trial.number,
+                "state": trial_status(self._state, trial, running=False),
+                "epochs": trial.epoch,
+                "best_epoch": trial.best_epoch,
+                **{f"config/{name}": value for name, value in trial.config.items()},
+                **best_metrics(trial),
+            }
+            for trial in standings(self._state)
+        )
+
+    def __repr__(self) -> str:
+        return f"Results(folder={str(self.folder)!r}, best={self.best!r})"
