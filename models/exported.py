@@ -1,26 +1,21 @@
 """Opens an exported model of any kind, and predicts with it."""
 
-import pkgutil
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 
-from tuneyard.core.family import MANIFEST, Predictor, read_manifest
+from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
-from tuneyard.core.s3 import Place, local_copy, upload_file
+from tuneyard.core.manifest import MANIFEST, read_manifest
+from tuneyard.core.registry import family_named
+from tuneyard.core.s3 import Place, local_copy, place, upload_file
 from tuneyard.core.scratch import passing_folder
 from tuneyard.core.usercode import PICKLED_MODEL, import_space_file, load_class
 from tuneyard.data.writing import write_table
 from tuneyard.errors import InputError
-from tuneyard.models.keras.backend import prefer
-from tuneyard.models.keras.files import backend_to_predict
-
-_PREDICTORS = {
-    "keras": "tuneyard.models.keras.predictor:KerasPredictor",
-    "transformer": "tuneyard.models.transformer.predictor:TransformerPredictor",
-}
 
 
 def find_export(path: Place) -> Path:
@@ -37,14 +32,12 @@ def find_export(path: Place) -> Path:
 def open_export(path: Place) -> Predictor:
     folder = find_export(path)
     manifest = read_manifest(folder / MANIFEST, "Delete best/ and --resume.")
-    kind = manifest["kind"]
-    if kind not in _PREDICTORS:
+    if (family := family_named(manifest["kind"])) is None:
         raise InputError(
             f"{path} trained a plain Trainable, which Tuneyard cannot predict with. Its "
             "best/ holds the winner's checkpoint, as its save_checkpoint wrote it."
         )
-    prefer(backend_to_predict(folder))
-    model = None
+    predictor, model = family.predictor_class(folder), None
     if manifest["model"]:
         try:
             if "space_file" in manifest:
@@ -55,7 +48,7 @@ def open_export(path: Place) -> Predictor:
                 f"The model's code in {folder}/code cannot be imported: {error!r}. Install or "
                 "copy there what it needs."
             ) from error
-    return pkgutil.resolve_name(_PREDICTORS[kind])(folder, model)
+    return predictor(folder, model)
 
 
 class ExportedModel:
@@ -72,6 +65,11 @@ class ExportedModel:
         for oddity in self._predictor.warnings():
             warnings.warn(oddity, stacklevel=2)
         return predicted
+
+
+def load(folder: str | os.PathLike[str]) -> ExportedModel:
+    """The winner of a search, given its folder or its `best/`. Needs no Ray."""
+    return ExportedModel(open_export(place(folder)))
 
 
 def predict_file(predictor: Predictor, data: Place, output: Place, flags: ReadFlags) -> int:

@@ -2,7 +2,7 @@
 
 from ray import tune
 
-from tuneyard.spec.space import SearchSpace
+from tuneyard import SearchSpace
 from tuneyard.trainables.keras import KerasTrainable
 
 DEPTHS = (1, 2, 3, 4)

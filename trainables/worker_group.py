@@ -26,17 +26,17 @@ if TYPE_CHECKING:
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
-def own_host(workplace: WorkerContext) -> str:
-    return ray.util.get_node_ip_address() if workplace.nodes > 1 else "127.0.0.1"
+def own_host(worker: WorkerContext) -> str:
+    return ray.util.get_node_ip_address() if worker.nodes > 1 else "127.0.0.1"
 
 
-def seated_trainer(workplace: WorkerContext, rank: int) -> "ParallelTrainer":
+def rank_trainer(worker: WorkerContext, rank: int) -> "ParallelTrainer":
     from tuneyard.models.transformer.parallel import ParallelTrainer
     from tuneyard.models.transformer.ranks import Rank
 
-    per_node = device_count(workplace.gpus)
-    seat = Rank(rank, workplace.nodes * per_node, per_node, own_host(workplace))
-    return ParallelTrainer(workplace, seat)
+    per_node = device_count(worker.gpus)
+    seat = Rank(rank, worker.nodes * per_node, per_node, own_host(worker))
+    return ParallelTrainer(worker, seat)
 
 
 class RankWorker:
@@ -52,7 +52,7 @@ class RankWorker:
         if visible_gpus is not None:
             os.environ[VISIBLE_GPUS] = visible_gpus
         try:
-            self._trainer = seated_trainer(enter(), self._rank)
+            self._trainer = rank_trainer(enter(), self._rank)
         except (Exception, SystemExit) as error:
             return self._describe(error)
         return None
@@ -105,60 +105,58 @@ _PLACING_SECONDS = 300
 _GRACE_SECONDS = 30
 """For one rank to notice that another has stopped. gloo does so at once, NCCL perhaps never."""
 
-_crew: "WorkerGroup | None" = None
+_group: "WorkerGroup | None" = None
 
 
 def shared_group(context: TrialContext) -> "WorkerGroup":
-    """This worker's crew. After a trial that failed in mid-epoch, it is a new one."""
-    global _crew
-    if _crew and (_crew.disbanded or _crew.trainer.workplace != context.workplace):
-        _crew.close()
-        _crew = None
-    if _crew is None:
+    """This worker's group. After a trial that failed in mid-epoch, it is a new one."""
+    global _group
+    if _group and (_group.stopped or _group.trainer.worker != context.worker):
+        _group.close()
+        _group = None
+    if _group is None:
         assert context.enter is not None
-        _crew = WorkerGroup(context.workplace, context.enter)
-    return _crew
+        _group = WorkerGroup(context.worker, context.enter)
+    return _group
 
 
 class WorkerGroup:
-    def __init__(self, workplace: WorkerContext, enter: Callable[[], WorkerContext]) -> None:
-        self.disbanded = False
+    def __init__(self, worker: WorkerContext, enter: Callable[[], WorkerContext]) -> None:
+        self.stopped = False
         self._failure: str | None = None
-        self._followers = _launch(workplace)
+        self._workers = _launch(worker)
         try:
-            self._assemble(workplace, enter)
+            self._assemble(worker, enter)
         except BaseException:
             self.close()
             raise
 
-    def _assemble(self, workplace: WorkerContext, enter: Callable[[], WorkerContext]) -> None:
+    def _assemble(self, worker: WorkerContext, enter: Callable[[], WorkerContext]) -> None:
         # Each rank sees the GPUs of its node's first rank, which holds them all.
         visible = [os.environ.get(VISIBLE_GPUS)]
-        visible += _results([f.visible_gpus.remote() for f in self._followers], _PLACING_SECONDS)
-        per_node = device_count(workplace.gpus)
+        visible += _results([f.visible_gpus.remote() for f in self._workers], _PLACING_SECONDS)
+        per_node = device_count(worker.gpus)
         preparing = [
-            follower.prepare.remote(enter, visible[rank - rank % per_node])
-            for rank, follower in enumerate(self._followers, 1)
+            other.prepare.remote(enter, visible[rank - rank % per_node])
+            for rank, other in enumerate(self._workers, 1)
         ]
-        self.trainer = seated_trainer(workplace, 0)
+        self.trainer = rank_trainer(worker, 0)
         _raise_first(_results(preparing), UnfitNode)
 
         from tuneyard.models.transformer.ranks import open_meeting
 
         # The data lies in the search's scratch folder, which is removed when the search ends.
-        meeting, place = open_meeting(own_host(workplace), workplace.data.parent)
-        _raise_first(_results([follower.reach.remote(place) for follower in self._followers]))
-        self._together(
-            [f.join.remote() for f in self._followers], lambda: self.trainer.join(meeting)
-        )
+        meeting, place = open_meeting(own_host(worker), worker.data.parent)
+        _raise_first(_results([other.reach.remote(place) for other in self._workers]))
+        self._together([f.join.remote() for f in self._workers], lambda: self.trainer.join(meeting))
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         """The others load the model now, or the wait would count as the first epoch's time."""
-        _raise_first(_results([f.start.remote(config, seed, epochs) for f in self._followers]))
+        _raise_first(_results([f.start.remote(config, seed, epochs) for f in self._workers]))
 
     def lead(self, epoch: Callable[[], Result]) -> Result:
         """Runs the leader's epoch while the others follow."""
-        return self._together([follower.follow.remote() for follower in self._followers], epoch)
+        return self._together([other.follow.remote() for other in self._workers], epoch)
 
     def _together(self, calls: list[Any], work: Callable[[], Result]) -> Result:
         from tuneyard.models.transformer.ranks import is_broken_link
@@ -171,7 +169,7 @@ class WorkerGroup:
         except BaseException as error:
             returned.set()
             if not is_broken_link(error):
-                self._disband()
+                self._stop()
                 raise
             watcher.join(_GRACE_SECONDS)
             if self._failure is None:
@@ -189,32 +187,32 @@ class WorkerGroup:
             try:
                 self._failure = ray.get(done)
             except ray.exceptions.RayError as error:
-                if self.disbanded:
+                if self.stopped:
                     return
                 _give_up(f"A rank was lost: {error}")
             if self._failure:
-                self._disband()  # The closed connections wake the leader.
+                self._stop()  # The closed connections wake the leader.
                 if not returned.wait(_GRACE_SECONDS):
                     _give_up(self._failure)
                 return
 
-    def _disband(self) -> None:
-        self.disbanded = True
-        for follower in self._followers:
-            ray.kill(follower)
+    def _stop(self) -> None:
+        self.stopped = True
+        for other in self._workers:
+            ray.kill(other)
 
     def close(self) -> None:
         from tuneyard.models.transformer.ranks import leave
 
-        self._disband()
+        self._stop()
         with _or_give_up("The ranks of an earlier trial would not part."):
             leave()
 
 
-def _launch(workplace: WorkerContext) -> list[Any]:
-    per_node, group = device_count(workplace.gpus), ray.util.get_current_placement_group()
-    actor, followers = ray.remote(RankWorker), []
-    for rank in range(1, workplace.nodes * per_node):
+def _launch(worker: WorkerContext) -> list[Any]:
+    per_node, group = device_count(worker.gpus), ray.util.get_current_placement_group()
+    actor, workers = ray.remote(RankWorker), []
+    for rank in range(1, worker.nodes * per_node):
         node, index = divmod(rank, per_node)
         # A node's first rank holds its whole bundle, as this process holds the first.
         bundle = {} if index else group.bundle_specs[node]
@@ -223,8 +221,8 @@ def _launch(workplace: WorkerContext) -> list[Any]:
             num_gpus=bundle.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, node),
         )
-        followers.append(placed.remote(rank))
-    return followers
+        workers.append(placed.remote(rank))
+    return workers
 
 
 def _results(calls: list[Any], timeout: float | None = None) -> list[Any]:

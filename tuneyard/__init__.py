@@ -1,13 +1,15 @@
 """Hyperparameter search on Ray Tune that never loses work and ends in a usable model."""
 
 import importlib
+import sys
+from types import ModuleType
 from typing import Any
 
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
     "search": "api",
-    "load": "api",
-    "SearchSpace": "space",
+    "load": "models.exported",
+    "SearchSpace": "spec.space",
     "KerasModel": "models.keras.model",
     "KerasTrainable": "trainables.keras",
     "TransformerModel": "models.transformer.model",
@@ -27,3 +29,13 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `search` would otherwise hide the function of that name.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -18,8 +18,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tuneyard.core.family import FORMAT, MANIFEST, read_manifest
 from tuneyard.core.flags import SourceFlags, TextFlags
+from tuneyard.core.manifest import FORMAT, MANIFEST, read_manifest
 from tuneyard.core.s3 import Place, download, place
 from tuneyard.core.scratch import passing_folder
 from tuneyard.data.reading import Table

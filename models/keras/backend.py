@@ -76,7 +76,7 @@ def candidates(wanted: str, own_model: bool, imports: Collection[str], gpu: bool
     if wanted != "auto" or not present:
         return [require("jax" if wanted == "auto" else wanted)]
     # Only a trial build shows whether a user's model runs on JAX. The check of the GPUs makes one.
-    needs_tensorflow = "tensorflow" in imports or (own_model and not gpu)
+    needs_tensorflow = "tensorflow" in imports or ((own_model or "keras" in imports) and not gpu)
     return ["tensorflow"] if needs_tensorflow and "tensorflow" in present else present
 
 
@@ -89,13 +89,16 @@ def require(name: str) -> str:
     return name
 
 
-def prefer(name: str = "tensorflow") -> None:
+def prefer(name: str | None = None) -> None:
     """Call before anything imports Keras, which fixes its backend for the life of the process.
 
-    A variable that is set is left alone, so `TF_CPP_MIN_LOG_LEVEL=0` shows TensorFlow's messages.
+    Without an installed `name`, `KERAS_BACKEND` decides, and else TensorFlow is taken if it is
+    there. `TF_CPP_MIN_LOG_LEVEL=0` shows TensorFlow's messages.
     """
     present = installed()
-    os.environ.setdefault("KERAS_BACKEND", name if name in present or not present else present[0])
+    if name in present:
+        os.environ["KERAS_BACKEND"] = name
+    os.environ.setdefault("KERAS_BACKEND", "jax" if present == ["jax"] else "tensorflow")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # oneDNN announces itself whatever the log level is.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -115,8 +118,9 @@ def runner_class(wanted: str | None = None) -> type[EpochRunner]:
     if name not in RUNNERS or wanted not in (None, name):
         wanted = wanted or " or ".join(RUNNERS)
         raise InputError(
-            f'Keras runs on "{name}" here, and the search needs {wanted}. Do not set '
-            "KERAS_BACKEND in the space's code: choose with --backend."
+            f'Keras was imported on "{name}", and the search needs {wanted}. Do not set '
+            "KERAS_BACKEND in the space's code: choose with --backend. With --debug, import Keras "
+            "only after the search has begun."
         )
     let_memory_grow()
     return pkgutil.resolve_name(RUNNERS[name])

@@ -67,11 +67,11 @@ class Recipe:
         return cls(_from_json(config), saved["seed"], saved["model"], _backend(saved))
 
 
-def backend_to_predict(folder: Path) -> str:
-    """A user's model is sure to run on the backend that trained it. Any other gets Keras's own."""
+def backend_to_predict(folder: Path) -> str | None:
+    """A user's model is only known to run on the backend that trained it. The MLP runs on any."""
     file = folder / _RECIPE
     saved = json.loads(file.read_bytes()) if file.is_file() else {}
-    return _backend(saved if saved.get("model") else {})
+    return _backend(saved) if saved.get("model") else None
 
 
 def _backend(saved: dict[str, Any]) -> str:

@@ -18,9 +18,6 @@ DEFAULTS: Config = {
     "scaling": "standard",
 }
 
-SHAPE: tuple[str, ...] = ("layers", "scaling")
-"""The settings that saved weights depend on."""
-
 # Listed here so that a mistyped name is refused without importing Keras.
 OPTIMIZERS = (
     *("Adam", "AdamW", "SGD", "RMSprop", "Nadam", "Adamax", "Adagrad", "Adadelta"),

@@ -35,17 +35,17 @@ def shuffled_batches(n_rows: int, size: int, seed: int, epoch: int) -> np.ndarra
 
 
 class KerasTrainer(Trainer):
-    """The built-in MLP, or the workplace's `KerasModel`."""
+    """The built-in MLP, or the worker's `KerasModel`."""
 
     _epoch: CompiledEpoch
 
-    def __init__(self, workplace: WorkerContext, devices: Sequence[Any] = ()) -> None:
-        """`devices` are those that share each batch, if not the workplace's GPUs."""
-        super().__init__(workplace)
-        self._runner = runner_class(workplace.backend)(workplace.gpus, workplace.threads, devices)
-        self._data = TableData(workplace.data)
+    def __init__(self, worker: WorkerContext, devices: Sequence[Any] = ()) -> None:
+        """`devices` are those that share each batch, if not the worker's GPUs."""
+        super().__init__(worker)
+        self._runner = runner_class(worker.backend)(worker.gpus, worker.threads, devices)
+        self._data = TableData(worker.data)
         self._encoder = self._data.encoder
-        self._model = None if workplace.model is KerasModel else workplace.model
+        self._model = None if worker.model is KerasModel else worker.model
         self._targets = self._runner.resident(self._data.train.targets)
         self._inputs: dict[str, Inputs] = {}
         self._scored: dict[tuple[int, str], list[Inputs]] = {}

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.family import MANIFEST
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.data.text.pretrained import first_line, quiet_hub
 from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, TuneyardError
@@ -13,10 +13,8 @@ from tuneyard.errors import InputError, TuneyardError
 CARD_FILE = "README.md"
 
 
-def check_push(repo: str, kind: str = "transformer") -> None:
+def check_push(repo: str) -> None:
     """Refuses what would fail at the end of a search, without contacting the hub."""
-    if kind != "transformer":
-        raise InputError("Only text models can be pushed to the Hub. Leave out --push.")
     from huggingface_hub import get_token
     from huggingface_hub.utils import validate_repo_id
 

@@ -22,9 +22,9 @@ class ParallelTrainer(TransformerTrainer):
     They get the trial's settings and state from the leader, so they never read a checkpoint.
     """
 
-    def __init__(self, workplace: WorkerContext, seat: ranks.Rank) -> None:
-        super().__init__(workplace, seat.device_index)
-        torch.set_num_threads(max(1, workplace.threads // seat.per_node))
+    def __init__(self, worker: WorkerContext, seat: ranks.Rank) -> None:
+        super().__init__(worker, seat.device_index)
+        torch.set_num_threads(max(1, worker.threads // seat.per_node))
         self._seat = seat
         self._parallel: DistributedDataParallel | None = None
         self._in_step = self._in_epoch = False

@@ -10,9 +10,6 @@ from tuneyard.errors import InputError, did_you_mean
 
 DEFAULTS: Config = {"lr": 1e-4, "batch_size": 32, "warmup": 0.1, "weight_decay": 0.01}
 
-SHAPE: tuple[str, ...] = ()
-"""The settings that saved weights depend on."""
-
 _RULES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "lr": ("a number above 0", lambda value: value > 0),
     "batch_size": ("a positive whole number", lambda value: value >= 1 and value == int(value)),

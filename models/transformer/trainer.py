@@ -29,13 +29,13 @@ NO_CLASS = -100  # The target that cross_entropy ignores.
 
 
 class TransformerTrainer(Trainer):
-    def __init__(self, workplace: WorkerContext, device_index: int = 0) -> None:
-        super().__init__(workplace)
-        torch.set_num_threads(workplace.threads)
-        self._task = Task.read(workplace.data)
-        self._training = Training.read(workplace.data)
-        self._parts = Parts.read(workplace.data)
-        self._device = hardware.pick_device(workplace.gpus, device_index)
+    def __init__(self, worker: WorkerContext, device_index: int = 0) -> None:
+        super().__init__(worker)
+        torch.set_num_threads(worker.threads)
+        self._task = Task.read(worker.data)
+        self._training = Training.read(worker.data)
+        self._parts = Parts.read(worker.data)
+        self._device = hardware.pick_device(worker.gpus, device_index)
         self._on_gpu = hardware.is_gpu(self._device)
         self._best_dtype = hardware.pick_dtype(self._training.precision, self._device)
         train, test = self._parts.train, self._parts.test
@@ -64,8 +64,8 @@ class TransformerTrainer(Trainer):
             if self._on_gpu:
                 gc.collect()  # A model with a cycle in it would keep its share of the card.
         self._seed_torch(epoch=0)
-        folder, targets = self.workplace.data / PRETRAINED_FOLDER, self._parts.train.targets
-        built = network.build(self.workplace.model, self._config, folder, self._task, self._device)
+        folder, targets = self.worker.data / PRETRAINED_FOLDER, self._parts.train.targets
+        built = network.build(self.worker.model, self._config, folder, self._task, self._device)
         if self._graphs:  # They hold the addresses of the last trial's weights.
             self.network.load_state_dict(built.state_dict())
         else:
@@ -110,7 +110,7 @@ class TransformerTrainer(Trainer):
         return problem if probe.outputs(self.network).isfinite().all() else None
 
     def _why_eager(self) -> str | None:
-        if self.workplace.model:
+        if self.worker.model:
             return "the model is your own, and a replay would skip its Python"
         return graphs.obstacle(self.network, self._train)
 
@@ -234,7 +234,7 @@ class TransformerTrainer(Trainer):
         return Weights.of(self.network, self._config, copied=True)
 
     def write_weights(self, snapshot: Weights, folder: Path) -> None:
-        snapshot.write(folder, self.workplace.data)
+        snapshot.write(folder, self.worker.data)
 
     def load_weights(self, folder: Path) -> None:
         load_weights(self.network, folder)

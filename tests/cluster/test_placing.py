@@ -11,8 +11,9 @@ import tuneyard
 from tuneyard.core.scratch import scratch_folder, scratch_path
 from tuneyard.engine import ray_executor as tuner
 from tuneyard.engine.cluster import is_idle_monitor, joined
-from tuneyard.engine.job import Heartbeat, needed_files
+from tuneyard.engine.job import needed_files
 from tuneyard.engine.resources import Node, allot, trials_at_once
+from tuneyard.engine.worker import Heartbeat
 from tuneyard.errors import InputError
 
 HEAD, SMALL, LARGE = Node(cpus=0, gpus=0), Node(cpus=8, gpus=1), Node(cpus=32, gpus=8)

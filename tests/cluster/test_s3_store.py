@@ -10,8 +10,8 @@ import pytest
 from support.simulation import checkpoint_names, make_folder, outcome, simulate
 
 from tuneyard.core import s3 as transfer
-from tuneyard.core.family import MANIFEST
 from tuneyard.core.flags import ReadFlags
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import S3Error, S3Path, avoid_instance_metadata, local_copy, place
 from tuneyard.data.reading import content_hash, read_table
 from tuneyard.errors import InputError

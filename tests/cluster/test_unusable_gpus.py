@@ -12,11 +12,13 @@ pytestmark = pytest.mark.slow
 SPACE = """
 from tuneyard import KerasTrainable, SearchSpace
 
-class Blind(KerasTrainable):
-    @classmethod
-    def _check_gpus(cls, gpus):
+class Driverless(type(KerasTrainable.model_family)):
+    def gpu_problem(self, gpus):
         import ray
         return f"Install a driver for {len(ray.get_gpu_ids())} card."
+
+class Blind(KerasTrainable):
+    model_family = Driverless()
 
 SPACE = SearchSpace(Blind, {"layers": [4]}, stop=1, mlflow="off", dashboard=False)
 """

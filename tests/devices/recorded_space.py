@@ -4,6 +4,7 @@ import ray
 from recording import Recording
 
 from tuneyard import SearchSpace, TransformerTrainable
+from tuneyard.models.transformer.family import TransformerFamily
 
 if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
     import torch
@@ -13,10 +14,13 @@ if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
     hardware.pick_device = lambda gpus, index: torch.device("cpu")
 
 
-class AnyGpu(TransformerTrainable):
-    @classmethod
-    def _check_gpus(cls, gpus):
+class Trusting(TransformerFamily):
+    def gpu_problem(self, gpus):
         return None
+
+
+class AnyGpu(TransformerTrainable):
+    model_family = Trusting()
 
 
 SPACE = SearchSpace(

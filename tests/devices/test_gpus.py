@@ -35,8 +35,8 @@ def test_tensorflow_refuses_a_gpu_that_it_cannot_use(bands, monkeypatch):
     from tuneyard.trainables.keras import KerasTrainable
 
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["a card"])
-    assert KerasTrainable._check_gpus(0.25) is None
-    problem = KerasTrainable._check_gpus(2)
+    assert KerasTrainable.model_family.gpu_problem(0.25) is None
+    problem = KerasTrainable.model_family.gpu_problem(2)
     assert "1 of the 2 GPUs" in problem and "pip install '.[cuda]'" in problem
     with pytest.raises(TuneyardError, match="make install GPU=keras"):
         KerasTrainer(WorkerContext(bands, gpus=2))
@@ -94,7 +94,7 @@ def test_torch_refuses_a_gpu_that_it_cannot_use(texts, monkeypatch):
     from tuneyard.trainables.transformer import TransformerTrainable
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "pip install --force-reinstall torch" in TransformerTrainable._check_gpus(1)
+    assert "pip install --force-reinstall torch" in TransformerTrainable.model_family.gpu_problem(1)
     with pytest.raises(TuneyardError, match="0 of the 1 GPU that"):
         TransformerTrainer(WorkerContext(texts["classes"], gpus=0.5))
 
@@ -150,8 +150,7 @@ def test_fp16_keeps_its_loss_scale_after_a_checkpoint_of_another_precision(tiny_
 
 
 def test_an_mlp_is_too_small_unless_its_largest_point_is_large(bands):
-    from tuneyard.models.keras.size import too_small
-
+    too_small = KerasTrainable.model_family.too_small
     batches = {"batch_size": Range(low=32, high=512, integer=True)}
     small = too_small(bands, {"layers": Choice(values=[[8], [64, 64]])} | batches)
     assert "too small" in small and "512 rows a batch" in small
@@ -161,10 +160,10 @@ def test_an_mlp_is_too_small_unless_its_largest_point_is_large(bands):
 
 @pytest.mark.slow
 def test_a_transformer_is_judged_by_its_config_without_loading_torch(texts, tmp_path):
-    from tuneyard.models.transformer.size import too_small
-
+    too_small = TransformerTrainable.model_family.too_small
     program = (
-        "import pathlib, sys\nfrom tuneyard.models.transformer.size import too_small\n"
+        "import pathlib, sys\nfrom tuneyard import TransformerTrainable\n"
+        "too_small = TransformerTrainable.model_family.too_small\n"
         "print(too_small(pathlib.Path(sys.argv[1]), {}), 'torch' in sys.modules)"
     )
     said = subprocess.check_output([sys.executable, "-c", program, texts["classes"]], text=True)

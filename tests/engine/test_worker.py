@@ -7,8 +7,10 @@ import pytest
 from support.running import WALK
 from support.simulation import make_folder, make_spec
 
-from tuneyard.engine.job import Job, Report, TrialTask
-from tuneyard.engine.worker import TrialRun, Worker
+from tuneyard.engine.job import Job
+from tuneyard.engine.ray_worker import RayWorker
+from tuneyard.engine.worker import Worker
+from tuneyard.search.controller import TaskResult, TrialTask
 from tuneyard.search.records import Checkpoint
 from tuneyard.spec.search_spec import Code
 
@@ -20,33 +22,33 @@ def work(tmp_path, monkeypatch):
     # A worker sets up its process. This one is put back afterwards.
     for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, os.environ.get(name, "1"))
-    monkeypatch.setattr(Worker, "_setup_logdir", lambda worker: None)
+    monkeypatch.setattr(RayWorker, "_setup_logdir", lambda worker: None)
 
     def config(output, gpus=0, checkpoint=None, fault="none"):
         spec = make_spec(code=Code(trainable="walk:Walk"), schedule="random")
         job = Job(spec=spec, output=str(output), scratch=tmp_path, space_file=WALK, gpus=gpus)
         settings = {"lr": 0.1, "fault": fault, "log": "", "pause": 0}
         place = {"checkpoint": checkpoint, "best_epoch": 0, "best_score": None, "stop": 9}
-        ticket = TrialTask(task="train", trial=0, config=settings, seed=0, **place)
-        return {"job": job.model_dump_json(), "ticket": ticket.model_dump_json()}
+        task = TrialTask(task="train", trial=0, config=settings, seed=0, **place)
+        return {"job": job.model_dump_json(), "task": task.model_dump_json()}
 
     return config
 
 
 def step(worker):
-    return Report.model_validate_json(worker.step()["report"])
+    return TaskResult.model_validate_json(worker.step()["outcome"])
 
 
 def test_node_without_the_folder_does_not_call_its_checkpoints_damaged(work, tmp_path):
     saved = Checkpoint(name="t0-e2", epoch=2, checksums={"best": "0", "last": "0"})
-    report = step(Worker(work(tmp_path / "not mounted", checkpoint=saved)))
+    report = step(RayWorker(work(tmp_path / "not mounted", checkpoint=saved)))
     assert report.damaged is None and "does not see" in report.fatal
 
 
 @pytest.mark.parametrize(("gpus", "exits"), [(0, []), (1, [0])])
 def test_failure_on_a_gpu_retires_the_worker(work, tmp_path, monkeypatch, gpus, exits):
     config, exited = work(make_folder(tmp_path / "s").path, gpus, fault="raise"), []
-    worker = Worker(config)
+    worker = RayWorker(config)
     assert step(worker).epochs.ending == "failed"
     monkeypatch.setattr(os, "_exit", exited.append)
     worker.reset_config(config)
@@ -54,9 +56,9 @@ def test_failure_on_a_gpu_retires_the_worker(work, tmp_path, monkeypatch, gpus, 
 
 
 def test_warning_that_a_model_logs_goes_to_the_driver(work, tmp_path, monkeypatch):
-    def advance(run):
+    def advance(worker, stretch):
         logging.getLogger("tuneyard.models.any").warning("No bf16.")
         logging.getLogger("tuneyard.models.any").info("Loaded.")
 
-    monkeypatch.setattr(TrialRun, "advance", advance)
-    assert step(Worker(work(make_folder(tmp_path / "s").path))).notices == ["No bf16."]
+    monkeypatch.setattr(Worker, "_advance", advance)
+    assert step(RayWorker(work(make_folder(tmp_path / "s").path))).notices == ["No bf16."]

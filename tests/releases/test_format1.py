@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support.running import status, tuneyard_run
+from support.running import as_flags, status, tuneyard_run
 
 import tuneyard
 from tuneyard.cli.main import run
@@ -35,8 +35,6 @@ def test_folder_resumes_from_its_checkpoints(name, ray_cluster, capsys):
     tuneyard.search(resume=name, stop=8)
     said = capsys.readouterr().out
     assert "damaged" not in said and ("Backend: tensorflow" in said) == (name == "table")
-    stored = json.loads(Path(name, "spec.json").read_text())
-    assert stored["format"] == 1 and "backend" not in stored
     for old, new in zip(before, status(name)["trials"], strict=True):
         assert (new["state"], len(new["history"])) == ("finished", 8)
         assert new["history"][: len(old["history"])] == old["history"]
@@ -89,10 +87,11 @@ RECORDED = {
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("where", [{"concurrency": 1}, {"debug": True}], ids=["ray", "debug"])
 @pytest.mark.parametrize("name", RECORDED)
-def test_seeded_search_gives_the_history_that_it_gave(name, ray_cluster):
-    tuneyard.search(FOLDERS / "plain/code/walk.py", **RECORDED[name], concurrency=1, output="s")
+def test_seeded_search_gives_the_history_that_it_gave(name, where, ray_cluster):
+    tuneyard.search(FOLDERS / "plain/code/walk.py", **RECORDED[name], **where, output="s")
     if name == "confirm":
-        assert run(["confirm", "s", "--top", "2", "--seeds", "3"]) == 0
+        assert run(["confirm", "s", "--top", "2", "--seeds", "3", *as_flags(where)]) == 0
     recorded = json.loads((FOLDERS / f"histories/{name}.json").read_text())
     assert {key: status("s")[key] for key in recorded} == recorded

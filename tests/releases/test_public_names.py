@@ -12,7 +12,7 @@ InputError KerasModel KerasTrainable SearchFailed SearchSpace TransformerModel T
 TuneyardError load search
 """
 SEARCH_FLAGS = """
-address backend checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data
+address backend checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data debug
 dataset_name dataset_size date_order decimal distributed drop dry_run encoding epoch_timeout
 features first_sequence gpu grace_period hub keep keep_alive label labels max_length metric mlflow
 mode model_name_or_path na_values num_nodes output patience per_device_eval_batch_size precision
@@ -24,7 +24,7 @@ COMMAND_FLAGS = {
     "spaces": "",
     "status": "json",
     "predict": "data output columns sep encoding sheet na_values decimal date_order ragged",
-    "confirm": "top seeds cpu gpu concurrency address mlflow dashboard data val test",
+    "confirm": "top seeds cpu gpu concurrency address mlflow dashboard debug data val test",
     "report": "",
     "sync": "mlflow",
     "ui": "port mlflow_port mlflow",

@@ -37,8 +37,8 @@ class Outcome:
 
 
 def noisy(truth):
-    def score(ticket, epoch):
-        return truth(ticket.config["x"]) + random.Random(ticket.seed).gauss(0, NOISE)
+    def score(task, epoch):
+        return truth(task.config["x"]) + random.Random(task.seed).gauss(0, NOISE)
 
     return score
 

@@ -1,19 +1,18 @@
-"""Runs the ledger against a pretend worker, with no Ray cluster, in milliseconds."""
+"""Runs the controller against a pretend worker, with no Ray cluster, in milliseconds."""
 
 import random
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from tuneyard.core.domains import Choice, Range
-from tuneyard.core.family import MANIFEST
-from tuneyard.engine.job import Report
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.engine.plan import settle_shortlist
-from tuneyard.search.controller import Controller, RepeatLedger
+from tuneyard.search.controller import Controller, TaskResult
 from tuneyard.search.records import Committed, Exported
-from tuneyard.search.selection import judge
+from tuneyard.search.selection import BestOnFreshSeeds, BestTrial
 from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import DamagedCheckpoint
-from tuneyard.store.folder import SearchFolder
+from tuneyard.store.folder import FolderStore, SearchFolder
 
 RANGES = {"x": Range(low=0, high=1), "width": Choice(values=[[1], [2], [2, 2]])}
 
@@ -31,76 +30,76 @@ def make_folder(path, **fields):
     return folder
 
 
-def bowl(ticket, epoch):
-    noise = random.Random(f"{ticket.seed}/{epoch}").random()
-    return (ticket.config["x"] - 0.3) ** 2 + 1 / epoch + 0.05 * noise
+def bowl(task, epoch):
+    noise = random.Random(f"{task.seed}/{epoch}").random()
+    return (task.config["x"] - 0.3) ** 2 + 1 / epoch + 0.05 * noise
 
 
-def stretch(folder, spec, ticket, epoch, score):
+def stretch(folder, task, epoch, score):
     """What a worker reports next: at most two epochs, and never past a rung."""
-    for part in ("best", "last") if ticket.task == "train" else ("best",):
-        if ticket.checkpoint and (ticket.task == "export" or epoch == ticket.checkpoint.epoch):
+    for part in ("best", "last") if task.task == "train" else ("best",):
+        if task.checkpoint and (task.task == "export" or epoch == task.checkpoint.epoch):
             try:
-                with folder.checkpoints.open(ticket.checkpoint, part):
+                with folder.checkpoints.open(task.checkpoint, part):
                     pass
             except DamagedCheckpoint:
-                return Report(damaged=ticket.checkpoint)
-    if ticket.task == "export":
+                return TaskResult(damaged=task.checkpoint)
+    if task.task == "export":
         with folder.new_best() as best:
             (best / MANIFEST).write_text("{}")
-            (best / "weights").write_text(str(ticket.key))
-        return Report(exported=Exported(trial=ticket.trial, epoch=ticket.best_epoch))
-    commit = Committed(trial=ticket.trial, rows=[])
-    while not commit.rows or not (epoch % 2 == 0 or epoch in spec.rungs or commit.ending):
+            (best / "weights").write_text(str(task.key))
+        return TaskResult(exported=Exported(trial=task.trial, epoch=task.best_epoch))
+    commit = Committed(trial=task.trial, rows=[])
+    while not commit.rows or not (epoch % 2 == 0 or epoch in task.rungs or commit.ending):
         epoch += 1
         try:
-            commit.rows.append({"epoch": epoch, "val_loss": score(ticket, epoch)})
+            commit.rows.append({"epoch": epoch, "val_loss": score(task, epoch)})
         except ValueError as error:
             commit.ending, commit.error = "failed", str(error)
-            return Report(epochs=commit)
-        commit.ending = "stop" if epoch >= ticket.stop else None
+            return TaskResult(epochs=commit)
+        commit.ending = "stop" if epoch >= task.stop else None
         if commit.rows[-1]["val_loss"] is None:
             commit.ending = "diverged"
-            return Report(epochs=commit)
+            return TaskResult(epochs=commit)
 
     def fill(path):
-        (path / "weights").write_text(f"{ticket.key} {epoch}")
+        (path / "weights").write_text(f"{task.key} {epoch}")
 
-    commit.checkpoint = folder.checkpoints.write(
-        ticket.key, epoch, {"best": fill, "last": fill}, {}
-    )
-    return Report(epochs=commit)
+    commit.checkpoint = folder.checkpoints.write(task.key, epoch, {"best": fill, "last": fill}, {})
+    return TaskResult(epochs=commit)
 
 
-def simulate(folder, score=bowl, reports=None, workers=1, warnings=None):
+@contextmanager
+def begun(folder, selector=None, warn=print):
+    """The controller of a new run."""
+    with closing(FolderStore(folder)) as store:
+        controller = Controller(folder.read_state(), store, selector or BestTrial(), warn)
+        controller.begin([])
+        yield controller
+
+
+def simulate(folder, score=bowl, reports=None, workers=1, warnings=None, selector=None):
     """Runs the search, or abandons it after so many reports. Returns the epochs that it ran."""
-    ledger = Controller(folder, ([] if warnings is None else warnings).append)
-    return _work_through(ledger, score, reports, workers)
-
-
-def simulate_confirm(folder, score=bowl, top=None, seeds=None, reports=None, workers=1):
-    """The same for a confirmation."""
-    listed, _ = settle_shortlist(folder.read_state(), top, seeds)
-    return _work_through(RepeatLedger(folder, [].append, listed, judge), score, reports, workers)
-
-
-def _work_through(ledger, score, reports, workers):
-    ran, folder = 0, ledger.folder
-    with closing(ledger):
-        ledger.begin([])
+    ran = 0
+    with begun(folder, selector, ([] if warnings is None else warnings).append) as controller:
         while True:
-            while len(ledger.out) < workers and ledger.next_ticket():
+            while len(controller.running) < workers and controller.next_task():
                 pass
-            if not ledger.out:
-                ledger.finish()
+            if not controller.running:
+                controller.finish()
                 return ran
-            for key, ticket in list(ledger.out.items()):
-                report = stretch(folder, ledger.spec, ticket, ledger.state.find(key).epoch, score)
+            for key, task in list(controller.running.items()):
+                report = stretch(folder, task, controller.state.find(key).epoch, score)
                 if reports == 0:
                     return ran  # Killed with a checkpoint on disk that the journal does not name.
                 reports = None if reports is None else reports - 1
                 ran += len(report.epochs.rows) if report.epochs else 0
-                ledger.receive(key, report)
+                controller.receive(key, report)
+
+
+def simulate_confirm(folder, score=bowl, top=None, seeds=None, reports=None, workers=1):
+    listed, _ = settle_shortlist(folder.read_state(), top, seeds)
+    return simulate(folder, score, reports, workers, selector=BestOnFreshSeeds(listed))
 
 
 def outcome(folder):

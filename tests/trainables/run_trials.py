@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from tuneyard.core.family import TrialContext, WorkerContext
-from tuneyard.engine.adapters import Subject
-from tuneyard.trainables.base import _shared_trainer
+from tuneyard.engine.adapters import ModelAdapter
+from tuneyard.trainables.base import shared_trainer
 
 EPOCHS, HALFWAY = 4, 2
 
@@ -15,16 +15,18 @@ EPOCHS, HALFWAY = 4, 2
 def run(case, config, name, resume=None):
     folder = Path(case["folder"])
     context = TrialContext(WorkerContext(folder / "data"), trial=0, seed=7, epochs=EPOCHS)
-    subject = Subject(pkgutil.resolve_name(case["trainable"]), config, context, str(folder))
+    adapter = ModelAdapter(pkgutil.resolve_name(case["trainable"]), config, context, str(folder))
     if resume:
-        subject.load(folder / resume, HALFWAY)
+        adapter.load(folder / resume, HALFWAY)
     for epoch in range(HALFWAY + 1 if resume else 1, EPOCHS + 1):
-        row, _ = subject.train(epoch, lambda done, total: None)
+        row, _ = adapter.train(epoch, lambda done, total: None)
         if epoch in (HALFWAY, EPOCHS):
-            subject.save(folder / f"{name}-{epoch}")
+            adapter.save(folder / f"{name}-{epoch}")
     (folder / f"{name}.json").write_text(json.dumps(row))
-    (folder / f"{name}-fit.json").write_text(json.dumps(subject.val_fit(), allow_nan=False))
-    subject.close()
+    (folder / f"{name}-fit.json").write_text(
+        json.dumps(adapter._model.model_trainer.val_fit(), allow_nan=False)
+    )
+    adapter.close()
 
 
 for case in json.loads(Path(sys.argv[2]).read_text()):
@@ -33,5 +35,5 @@ for case in json.loads(Path(sys.argv[2]).read_text()):
         run(case, case["config"] | case["other"], "other")
         run(case, case["config"], "reused")
     else:
-        _shared_trainer.cache_clear()
+        shared_trainer.cache_clear()
         run(case, case["config"], "continued", resume=f"unbroken-{HALFWAY}")

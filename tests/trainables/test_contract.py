@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 from tuneyard.core.usercode import import_path
-from tuneyard.spec.new import plan_new
+from tuneyard.engine.plan import plan_new
 from tuneyard.spec.space import find_space, space_names
 
 pytestmark = pytest.mark.slow

@@ -8,24 +8,22 @@ from ray import tune
 
 from tuneyard.app.settings import MORE, ON, SPACE, Problems, Settings, blaming, own_problems
 from tuneyard.core.domains import Choice, Domain
-from tuneyard.core.family import Config
+from tuneyard.core.family import Config, ModelFamily, family_of
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags
 from tuneyard.core.s3 import is_s3
+from tuneyard.engine.plan import new_folder
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import new_folder
 from tuneyard.spec.request import sort_flags
-from tuneyard.spec.space import SearchSpace, find_space, is_built_in, space_names
+from tuneyard.spec.space import SearchSpace, find_space, space_names
 
 _FLAGS = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
 _NOT_THE_SEARCHS = {SPACE, ON, MORE, *SageMakerFlags.model_fields}
+_BY_FAMILY = {"backend", "distributed", "num_nodes"}
 
 
 class _Unread(tune.Trainable):
     """Stands for the Trainable of a user's file, which is imported by Check and Start only."""
-
-    _spans_nodes = True
-    _format1_backend = "tensorflow"
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,11 @@ class SpaceOptions:
 
     @property
     def kind(self) -> str:
-        return self.trainable._kind if is_built_in(self.trainable) else "plain"
+        return self.family.name if self.family else "plain"
+
+    @property
+    def family(self) -> ModelFamily | None:
+        return family_of(self.trainable)
 
     @property
     def tags(self) -> bool:
@@ -49,16 +51,16 @@ class SpaceOptions:
 
     @property
     def has_backends(self) -> bool:
-        return bool(getattr(self.trainable, "_format1_backend", None))
+        return bool(self.family.backends) if self.family else self.trainable is _Unread
 
     @property
     def suited(self) -> tuple[str, ...]:
         """The hyperparameters whose range is chosen once the model is known."""
-        return tuple(n for n in getattr(self.trainable, "_suited", ()) if n not in self.params)
+        return tuple(n for n in (self.family.suited if self.family else ()) if n not in self.params)
 
     def hyperparameters(self) -> dict[str, tuple[Domain, Any]]:
         """Each one's domain and default. The learning rate and the batch size come first."""
-        others = self.trainable._settings.DEFAULTS if self.kind != "plain" else {}
+        others = self.family.defaults if self.family else {}
         domains = {name: Choice(values=[value]) for name, value in others.items()} | self.params
         names = [name for name in ("lr", "batch_size", *domains) if name in domains]
         return {
@@ -76,10 +78,11 @@ class SpaceOptions:
         """Reads no data, runs no user's code and contacts nothing."""
         problems = own_problems(settings)
         flagged: dict[str, Domain] = {}
-        for name in (name for name in settings if name not in _NOT_THE_SEARCHS):
+        unchecked = _NOT_THE_SEARCHS | (_BY_FAMILY if self.trainable is _Unread else set())
+        for name in (name for name in settings if name not in unchecked):
             with blaming(name, problems):
                 given = sort_flags({name: settings[name]}, self.trainable, self.params)
-                flagged |= hyperparameters.typed(given.params, self.params, self.trainable)
+                flagged |= hyperparameters.typed(given.params, self.params, self.family)
         schedule = settings.get("schedule", self.preset(settings).get("schedule"))
         sampler = settings.get("sampler", "grid" if schedule == "grid" else None)
         for name, domain in flagged.items() if sampler == "grid" else ():
@@ -102,7 +105,7 @@ def offer(space: str) -> SpaceOptions:
             "A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {}
         )
     found = find_space(space)
-    params = hyperparameters.declared(found.space, found.trainable)
-    usual = hyperparameters.defaults(found.space, found.trainable, params)
+    params = hyperparameters.declared(found.space, found.family)
+    usual = hyperparameters.defaults(found.space, found.family, params)
     title = (found.description or "").partition("\n")[0]
     return SpaceOptions(title, found.space, found.trainable, params, usual)

@@ -12,9 +12,9 @@ from tuneyard.app.sources import is_pickle
 from tuneyard.core.domains import Choice, Domain, Range, is_number, show
 from tuneyard.core.flags import checked
 from tuneyard.core.s3 import is_s3, place
+from tuneyard.engine.plan import new_folder
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
-from tuneyard.spec.new import new_folder
 from tuneyard.spec.space import space_names
 from tuneyard.spec.tracking import without_password
 from tuneyard.store.folder import SearchFolder

@@ -17,8 +17,7 @@ from tuneyard.launch.design.options import DesignFlags
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
 from tuneyard.report.terminal import Terminal
 from tuneyard.search.selection import SEEDS, TOP
-from tuneyard.spec import hyperparameters
-from tuneyard.spec.space import find_space, is_built_in, space_names
+from tuneyard.spec.space import find_space, space_names
 from tuneyard.store.folder import SearchFolder, latest
 
 
@@ -152,19 +151,21 @@ def push(*words: str, **flags: Any) -> None:
 
 
 def print_spaces(only: str | None) -> None:
+    from tuneyard.spec import hyperparameters
+
     terminal = Terminal()
     for name in [only] if only else space_names():
         found = find_space(name)
-        trainable, title = found.trainable, (found.description or "").partition("\n")[0]
+        family, title = found.family, (found.description or "").partition("\n")[0]
         terminal.say(f"{found.name}: {title}", "bold")
-        params = hyperparameters.declared(found.space, trainable)
-        usual = hyperparameters.defaults(found.space, trainable, params)
+        params = hyperparameters.declared(found.space, family)
+        usual = hyperparameters.defaults(found.space, family, params)
         for param, domain in params.items():
             default = f" (first: {show(usual[param])})" if param in usual else ""
             terminal.say(f"  --{param} {domain}{default}")
-        for param, value in trainable._settings.DEFAULTS.items() if is_built_in(trainable) else ():
+        for param, value in family.defaults.items() if family else ():
             if param not in params:
-                suited = param in trainable._suited
+                suited = family and param in family.suited
                 terminal.say(
                     f"  --{param} {'a range that suits the model' if suited else show(value)}"
                 )
@@ -187,6 +188,7 @@ class ConfirmFlags(Flags):
     address: str | None = flag(None, "An existing Ray cluster.")
     mlflow: str | None = flag(None, "A tracking URI, or off.")
     dashboard: bool = flag(False, "Serve Ray's dashboard.")
+    debug: bool = flag(False, "Run the repeats one at a time in this process.")
     data: str | None = flag(None, "Where the training file is now, if it has moved.")
     val: str | None = flag(None, "The same for the validation files.")
     test: str | None = flag(None, "The same for the test file.")

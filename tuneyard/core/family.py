@@ -1,28 +1,33 @@
-"""What every exported model does."""
+"""What a kind of model gives the service: a `ModelFamily`, its `Trainer` and its `Predictor`."""
 
-import json
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
-import pandas as pd
-
-from tuneyard.core.flags import ReadFlags
-from tuneyard.core.s3 import Place
 from tuneyard.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tuneyard.core.domains import Domain
+    from tuneyard.core.flags import ReadFlags, SourceFlags
 
 Config = dict[str, Any]
 Scores = dict[str, float]
 Fit = dict[str, Any]
-"""A confusion matrix or some residuals, as JSON. `data/fit.py` makes them for the report."""
+"""A confusion matrix or some residuals, as JSON. `data/metrics.py` makes them for the report."""
 
-FORMAT = 2
-"""The newest format of the search folder, and of `best/`. It adds the spec's `backend`."""
+Baselines = dict[str, dict[str, Scores]]
+"""Scores by baseline, and then by `val` or `test`."""
 
-MANIFEST = "tuneyard.json"
-"""The file in a checkpoint or in `best/` that says which trial and settings it holds."""
+Progress = Callable[[int, int], None]
+"""Called inside a long epoch with the batches done and the batches in all."""
+
+NOT_PUSHABLE = "Only text models can be pushed to the Hub. Leave out --push."
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Prepared:
 
     Each is searched unless the space or a flag sets that hyperparameter.
     """
+    settled: dict[str, Any] = field(default_factory=dict)
+    """Fields of the data flags that the spec is to keep, so that a resume reads the same."""
 
 
 @dataclass(frozen=True)
@@ -68,30 +75,13 @@ class WorkerContext:
 class TrialContext:
     """What a built-in Trainable needs to know besides its hyperparameters."""
 
-    workplace: WorkerContext
+    worker: WorkerContext
     trial: int | str
     """Its number, or "3r2" for a confirmation's second repeat of trial 3."""
     seed: int
     epochs: int
     enter: Callable[[], WorkerContext] | None = None
-    """Readies the Ray process that calls it, on any node, and gives that node's workplace."""
-
-
-Progress = Callable[[int, int], None]
-"""Called inside a long epoch with the batches done and the batches in all."""
-
-
-def read_manifest(file: Place, if_damaged: str) -> dict[str, Any]:
-    """`if_damaged` is the fix to suggest."""
-    try:
-        manifest = json.loads(file.read_bytes())
-        if manifest["format"] > FORMAT:
-            raise InputError(f"{file.parent} is from a newer Tuneyard. Upgrade Tuneyard.")
-        if isinstance(manifest["kind"], str):
-            return manifest
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise InputError(f"{file} is damaged. {if_damaged}")
+    """Sets up another Ray process for this search, on any node, and returns its context."""
 
 
 class Trainer(ABC):
@@ -101,8 +91,8 @@ class Trainer(ABC):
     numbers of a trial depend on the arguments of `start` alone, never on earlier trials.
     """
 
-    def __init__(self, workplace: WorkerContext) -> None:
-        self.workplace = workplace
+    def __init__(self, worker: WorkerContext) -> None:
+        self.worker = worker
 
     @abstractmethod
     def start(self, config: Config, seed: int, epochs: int) -> None:
@@ -116,14 +106,6 @@ class Trainer(ABC):
         """
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Writes all that `load` needs to continue exactly. It is a weights folder too."""
-
-    @abstractmethod
-    def load(self, folder: Path) -> None:
-        """Continues the started trial from what `save` wrote."""
-
-    @abstractmethod
     def snapshot(self) -> Any:
         """A copy of the current weights in memory."""
 
@@ -135,17 +117,25 @@ class Trainer(ABC):
     def load_weights(self, folder: Path) -> None:
         """Gives the started trial the weights of a weights folder or an export."""
 
-    @abstractmethod
-    def test(self) -> Scores | None:
-        """Scores the test rows, if there are any. The names have no `val_` prefix."""
+    def save(self, folder: Path) -> None:
+        """Writes all that `load` needs to continue exactly. It is a weights folder too."""
+        self.write_weights(self.snapshot(), folder)
 
-    @abstractmethod
-    def val_fit(self) -> Fit | None:
-        """How the predictions meet the rows of all validation sets. None if they have diverged."""
+    def load(self, folder: Path) -> None:
+        """Continues the started trial from what `save` wrote."""
+        self.load_weights(folder)
 
-    @abstractmethod
     def export(self, folder: Path) -> None:
         """Writes the current weights as a model that its `Predictor` can use alone."""
+        self.write_weights(self.snapshot(), folder)
+
+    def test(self) -> Scores | None:
+        """Scores the test rows, if there are any. The names have no `val_` prefix."""
+        return None
+
+    def val_fit(self) -> Fit | None:
+        """How the predictions meet the rows of all validation sets. None if they have diverged."""
+        return None
 
 
 class Predictor(ABC):
@@ -167,3 +157,109 @@ class Predictor(ABC):
     def warnings(self) -> list[str]:
         """What was odd about the rows predicted since the last call, with counts."""
         return []
+
+
+@runtime_checkable
+class ModelFamily(Protocol):
+    """A kind of model. Subclass it, and add a line to `registry.FAMILIES`.
+
+    The command line imports every family, so only its methods may import a framework.
+    """
+
+    name: str
+    """Its key in the registry. Search folders and exports store it as their `kind`."""
+    trainable: str
+    """The import path of its `ModelTrainable`."""
+    data_kind: Literal["table", "text", "tags"]
+    data_flags: type[SourceFlags]
+    defaults: Config
+    """Its hyperparameters, each with its default."""
+    shape: Collection[str] = ()
+    """The hyperparameters that the weights' shapes depend on."""
+    suited: Collection[str] = ()
+    """The hyperparameters whose range `prepare` chooses."""
+    model_base: type | None = None
+    """What users subclass for `SearchSpace(model=...)`."""
+    backends: tuple[str, ...] = ()
+    """The values of `--backend`. A search that names none was trained by the first."""
+    decays: bool = False
+    """Whether the learning rate reaches zero at the last epoch, so that `stop` cannot be raised."""
+    spans_nodes: bool = False
+    """Whether one trial can train on several nodes."""
+
+    def __hash__(self) -> int:
+        return hash(self.trainable)
+
+    @abstractmethod
+    def prepare(self, flags: Any, seed: int, folder: Path, restore: Path | None) -> Prepared:
+        """Checks the data and writes it into `folder`. `flags` is an instance of `data_flags`."""
+
+    @abstractmethod
+    def trainer_class(self) -> type[Trainer]: ...
+
+    @abstractmethod
+    def predictor_class(self, export: Path) -> type[Predictor]:
+        """Called before the user's code in `export` is imported."""
+
+    @abstractmethod
+    def inputs(self, export: Path) -> list[str]:
+        """The columns that an exported model predicts from."""
+
+    def check(self, name: str, value: Any) -> Any:
+        """A hyperparameter's value in its normal form. Raises `InputError` if it is invalid."""
+        return value
+
+    def baselines(self, data: Path) -> Baselines:
+        """Simple models to set beside the winner. `data` is what `prepare` wrote."""
+        return {}
+
+    def libraries(self, backend: str | None) -> tuple[str, ...]:
+        """The packages that it needs besides Tuneyard's own, the framework first."""
+        return ()
+
+    def rank_backends(
+        self, wanted: str, model: type | None, imports: Collection[str], gpu: bool
+    ) -> list[str]:
+        """What `--backend wanted` may mean, best first. `imports` are those of the user's files."""
+        return []
+
+    def use_backend(self, name: str | None) -> None:
+        """Called before the user's code is imported, as it may import the framework."""
+        return
+
+    def gpu_problem(self, gpus: float) -> str | None:
+        """Why the framework cannot use the GPUs that this process holds, with the fix."""
+        return f"{self.name} models use no GPU. Pass --gpu 0."
+
+    def too_small(self, data: Path, params: Mapping[str, Domain]) -> str | None:
+        """A warning if the model would not gain from several devices. It loads no framework."""
+        return None
+
+    def check_push(self, repo: str) -> None:
+        """Refuses a `--push` that would fail at the end of the search."""
+        raise InputError(NOT_PUSHABLE)
+
+    def push(self, export: Path, repo: str, private: bool = True) -> str:
+        """Uploads an exported model, and returns its URL."""
+        raise InputError(NOT_PUSHABLE)
+
+
+class FamilyTrainable(Protocol):
+    """What the engine reads and sets on a family's Trainable, besides Ray's four hooks."""
+
+    model_family: ModelFamily
+    model_trainer: Trainer
+    epoch_progress: Progress | None
+
+
+def family_of(trainable: object) -> ModelFamily | None:
+    """None for a user's own Trainable."""
+    family = getattr(trainable, "model_family", None)
+    return family if isinstance(family, ModelFamily) else None
+
+
+def publisher(family: ModelFamily | None) -> ModelFamily:
+    """The family to ask about `--push`."""
+    if family is None:
+        raise InputError(NOT_PUSHABLE)
+    return family

@@ -89,17 +89,17 @@ class TextFlags(SourceFlags):
     max_length: int | None = flag(None, "Most tokens per row. Default: the model's limit.", gt=0)
     per_device_eval_batch_size: int = flag(64, "Rows per batch when scoring.", gt=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto, fp32, bf16 or fp16.")
+    revisions: dict[str, str] = {}
+    """The commit that each hub model and data set was first read at, by the flag that names it."""
 
 
 class SearchFlags(Flags):
     """What decides a search's numbers. Only `trials` and `stop` may change later, upward."""
 
-    schedule: Literal["grid", "random", "asha"] = flag(
+    schedule: str = flag(
         "grid", "grid: every point; random: sampled points; asha: weak trials stop early."
     )
-    sampler: Literal["grid", "random", "tpe"] = flag(
-        "grid", "How to draw points: grid, random, tpe."
-    )
+    sampler: str = flag("grid", "How to draw points: grid, random, tpe.")
     trials: int | None = flag(None, "How many trials to run. A grid runs whole by default.", gt=0)
     stop: int = flag(100, "Most epochs per trial. Also --epochs.", gt=0)
     patience: int = flag(0, "End a trial after N epochs without a better score; 0: never.", ge=0)
@@ -143,6 +143,7 @@ class CommandFlags(Flags):
     keep_alive: bool = flag(False, "Keep the dashboard up after the search, until Ctrl-C.")
     push: str | None = flag(None, "Upload the winner to this private Hugging Face repository.")
     dry_run: bool = flag(False, "Check everything and print the plan.")
+    debug: bool = flag(False, "Run trials one at a time in this process, for prints and debuggers.")
 
 
 ALIASES = {
@@ -155,8 +156,9 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def fields(flags: type[BaseModel]) -> dict[str, FieldInfo]:
-    """By the name that the user types."""
-    return {field.alias or name: field for name, field in flags.model_fields.items()}
+    """By the name that the user types. A field with no help is not a flag."""
+    known = flags.model_fields.items()
+    return {field.alias or name: field for name, field in known if field.description}
 
 
 def checked(flags: type[Model], values: Mapping[str, Any]) -> Model:

@@ -1,48 +1,92 @@
-"""Any Trainable, built-in or plain, as the engine drives it: one epoch at a time."""
+"""Adapters step, save and restore a trial's code, whatever form it has."""
 
 import math
 import pickle
 import random
+import shutil
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from ray.tune import Trainable
-from ray.tune.trainable.trainable import _DICT_CHECKPOINT_FILE_NAME
 
 from tuneyard.core.domains import flatten
-from tuneyard.core.family import Config, Fit, Progress, Scores, TrialContext
-from tuneyard.engine.faults import saving
+from tuneyard.core.family import (
+    Baselines,
+    Config,
+    FamilyTrainable,
+    Fit,
+    Progress,
+    Scores,
+    TrialContext,
+    family_of,
+)
+from tuneyard.engine import ray_compat
 from tuneyard.search.records import Row
 
-_FRAMEWORKS = ("torch", "keras")
+
+@dataclass
+class Evaluation:
+    """What a model family knows about the model that it has exported."""
+
+    inputs: list[str] | None = None
+    test: Scores | None = None
+    fit: Fit | None = None
+    baselines: Baselines = field(default_factory=dict)
 
 
-class Subject:
-    """A new instance of the Trainable for each trial, so that a reused actor hands nothing down.
+class TrainableAdapter(Protocol):
+    """One trial. Its numbers depend on its config and its seed, and never on earlier trials."""
 
-    Built-in Trainables keep what is costly to make in their process, and have private hooks for
-    snapshots and export. A plain one has Ray's four hooks, or only `setup` and `step`.
-    """
+    can_save: bool
 
-    def __init__(self, trainable: type, config: Config, context: TrialContext, logdir: str) -> None:
+    def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None: ...
+
+    def train(self, epoch: int, progress: Progress) -> tuple[Row, bool]:
+        """Runs one epoch. Returns its row, and whether the code says that it is done."""
+
+    def save(self, folder: Path) -> None:
+        """Writes all that `load` needs to continue exactly."""
+
+    def load(self, folder: Path, epoch: int) -> None: ...
+
+    def close(self) -> None: ...
+
+    def start_from(self, weights: Path) -> None:
+        """Takes another trial's weights, and stays at epoch 0."""
+        self.load(weights, 0)
+
+    def keep_best(self, kept: Path) -> None:
+        """Remembers the current weights as the best, in memory or in the local folder `kept`."""
+        shutil.rmtree(kept)
+        kept.mkdir()
+        self.save(kept)
+
+    def write_best(self, kept: Path, folder: Path) -> None:
+        shutil.copytree(kept, folder, dirs_exist_ok=True)
+
+    def export(self, weights: Path, folder: Path) -> Evaluation:
+        """Turns what `write_best` wrote into `best/`."""
+        shutil.copytree(weights, folder, dirs_exist_ok=True)
+        return Evaluation()
+
+
+def adapter_for(code: object) -> type[TrainableAdapter]:
+    return ModelAdapter if family_of(code) else ClassAdapter
+
+
+class ClassAdapter(TrainableAdapter):
+    """A `tune.Trainable`. Each trial has a new instance, so a reused actor hands nothing down."""
+
+    def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None:
         self._context = context
-        self.built_in = hasattr(trainable, "_trainer_path")
-        self.can_save = all(
-            getattr(trainable, hook) is not getattr(Trainable, hook)
-            for hook in ("save_checkpoint", "load_checkpoint")
-        )
+        self.can_save = code.save_checkpoint is not Trainable.save_checkpoint
         name = f"trial_{context.trial}"
-        members = {
-            "_context": context,
-            "trial_id": name,
-            "trial_name": name,
-            # Ray would make a folder under ~/ray_results for each instance.
-            "_setup_logdir": lambda instance: setattr(instance, "_logdir", logdir),
-        }
-        wrapped = type(trainable)(trainable.__name__, (trainable,), members)
+        members = {"trial_id": name, "trial_name": name} | ray_compat.own_logdir(logdir)
+        wrapped = type(code)(code.__name__, (code,), members | self._members())
         seeded = self._seed(0)
         self._instance = wrapped(dict(config))
         if seeded != self._seed(0):
@@ -51,75 +95,92 @@ class Subject:
             self._seed(0)
             self._instance = wrapped(dict(config))
 
+    def _members(self) -> dict[str, Any]:
+        return {}
+
     def _seed(self, epoch: int) -> list[str]:
-        """Seeds the global generators. Returns the frameworks that are loaded."""
-        if self.built_in:
-            return []
-        seed = random.Random(f"epoch/{self._context.seed}/{epoch}").getrandbits(31)
-        random.seed(seed)
-        np.random.seed(seed)
-        if "torch" in sys.modules:
-            sys.modules["torch"].manual_seed(seed)
-        if "keras" in sys.modules:
-            sys.modules["keras"].utils.set_random_seed(seed)
-        return [name for name in _FRAMEWORKS if name in sys.modules]
+        return seed_globals(self._context.seed, epoch)
 
     def train(self, epoch: int, progress: Progress) -> tuple[Row, bool]:
-        """Runs one epoch. Returns its row, and whether the Trainable said it is done."""
         self._seed(epoch)
-        self._instance._iteration = epoch - 1
-        if self.built_in:
-            self._instance._progress = progress
+        ray_compat.set_iteration(self._instance, epoch - 1)
         result = self._instance.step()
-        self._instance._iteration = epoch
+        ray_compat.set_iteration(self._instance, epoch)
         if not isinstance(result, Mapping):
             raise TypeError(f"step() must return a dict of metrics, not {type(result).__name__}.")
-        metrics = finite(flatten(result))
-        for control in ("epoch", "done", "should_checkpoint"):
-            metrics.pop(control, None)
-        return {"epoch": epoch, **metrics}, bool(result.get("done"))
+        return as_row(result, epoch), bool(result.get("done"))
 
     def save(self, folder: Path) -> None:
-        with saving(folder):
-            self._instance.save(str(folder))
+        self._instance.save(str(folder))
 
     def load(self, folder: Path, epoch: int) -> None:
-        self._instance._iteration = epoch
-        # Where Ray's `save` puts a dict that `save_checkpoint` returns.
-        pickled = folder / _DICT_CHECKPOINT_FILE_NAME
+        ray_compat.set_iteration(self._instance, epoch)
+        pickled = folder / ray_compat.DICT_CHECKPOINT
         self._instance.load_checkpoint(
             pickle.loads(pickled.read_bytes()) if pickled.exists() else str(folder)
         )
 
-    def start_from(self, folder: Path) -> None:
-        """Takes another trial's weights, and stays at epoch 0."""
-        if self.built_in:
-            self._instance._load_weights(folder)
-        else:
-            self.load(folder, 0)
-
-    def snapshot(self) -> Any:
-        return self._instance._snapshot()
-
-    def write_snapshot(self, snapshot: Any, folder: Path) -> None:
-        with saving(folder):
-            self._instance._write_snapshot(snapshot, folder)
-
-    def export(self, folder: Path) -> Scores | None:
-        """Writes the current weights as a usable model, and returns their test scores."""
-        return self._instance._export(folder)
-
-    def val_fit(self) -> Fit | None:
-        return self._instance._val_fit()
-
-    def inputs(self, export: Path) -> list[str]:
-        return self._instance._inputs(export)
-
-    def baselines(self) -> dict[str, dict[str, Scores]]:
-        return self._instance._baselines(self._context.workplace.data)
-
     def close(self) -> None:
         self._instance.stop()
+
+
+class ModelAdapter(ClassAdapter):
+    """A model family's Trainable, which holds its best weights in memory and exports a model."""
+
+    _snapshot: Any = None
+
+    @property
+    def _model(self) -> FamilyTrainable:
+        return self._instance
+
+    def _members(self) -> dict[str, Any]:
+        return {"trial_context": self._context}
+
+    def _seed(self, epoch: int) -> list[str]:
+        """A trainer has generators of its own."""
+        return []
+
+    def train(self, epoch: int, progress: Progress) -> tuple[Row, bool]:
+        self._model.epoch_progress = progress
+        return super().train(epoch, progress)
+
+    def start_from(self, weights: Path) -> None:
+        self._model.model_trainer.load_weights(weights)
+
+    def keep_best(self, kept: Path) -> None:
+        self._snapshot = self._model.model_trainer.snapshot()
+
+    def write_best(self, kept: Path, folder: Path) -> None:
+        if self._snapshot is None:  # The best epoch came before the trial was resumed.
+            super().write_best(kept, folder)
+        else:
+            self._model.model_trainer.write_weights(self._snapshot, folder)
+
+    def export(self, weights: Path, folder: Path) -> Evaluation:
+        family, trainer = self._model.model_family, self._model.model_trainer
+        trainer.load_weights(weights)
+        trainer.export(folder)
+        baselines = family.baselines(self._context.worker.data)
+        return Evaluation(family.inputs(folder), trainer.test(), trainer.val_fit(), baselines)
+
+
+def seed_globals(trial_seed: int, epoch: int) -> list[str]:
+    """Seeds the global generators for one epoch. Returns the frameworks that are loaded."""
+    seed = random.Random(f"epoch/{trial_seed}/{epoch}").getrandbits(31)
+    random.seed(seed)
+    np.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+    if "keras" in sys.modules:
+        sys.modules["keras"].utils.set_random_seed(seed)
+    return [name for name in ("torch", "keras") if name in sys.modules]
+
+
+def as_row(result: Mapping[str, Any], epoch: int) -> Row:
+    metrics = finite(flatten(result))
+    for control in ("epoch", "done", "should_checkpoint"):
+        metrics.pop(control, None)
+    return {"epoch": epoch, **metrics}
 
 
 def finite(values: Mapping[str, Any]) -> dict[str, float | None]:

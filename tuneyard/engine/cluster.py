@@ -21,7 +21,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tuneyard.core.process import Interrupted, Signals, environment
 from tuneyard.engine import ray_compat
-from tuneyard.engine.preflight import Waiting, wait_for
 from tuneyard.engine.resources import Node, TrialResources, allot, trials_at_once, trials_that_fit
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.spec.search_spec import SearchSpec
@@ -41,7 +40,7 @@ def live_nodes() -> list[Node]:
 
 
 def pinned_to(node_id: str) -> dict[str, Any]:
-    """Ray's options for a small errand, which runs there however busy the node is."""
+    """Ray's options for a small task, which runs there however busy the node is."""
     strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
     return {"num_cpus": 0, "scheduling_strategy": strategy}
 
@@ -51,21 +50,22 @@ def run_on(node_id: str, function: Callable[..., Any], *arguments: Any) -> Any:
     return ray.remote(function).options(**pinned_to(node_id)).remote(*arguments)
 
 
-def autoscaler_question() -> Any:
-    """A reference to whether the cluster autoscales, or None if it plainly does not.
+Waiting = Callable[[float], None]
+"""Called several times a second with the seconds waited so far. It may raise."""
 
-    Ray has no call for this. Every autoscaler leaves its address in the key-value store, but so
-    does the idle one that `ray start --head` runs to serve `ray status`.
-    """
-    if not ray_compat.kv_get(b"AutoscalerMetricsAddress"):
+
+def wait_for(references: list[Any], waiting: Waiting) -> None:
+    began = time.monotonic()
+    while references := ray.wait(references, num_returns=len(references), timeout=0.2)[1]:
+        waiting(time.monotonic() - began)
+
+
+def autoscaler_question() -> Any:
+    """A reference to whether the cluster really autoscales, or None if it plainly does not."""
+    if not ray_compat.has_autoscaler():
         return None
-    (head,) = (
-        node
-        for node in ray.nodes()
-        if node["Alive"] and "node:__internal_head__" in node["Resources"]
-    )
     port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
-    return run_on(head["NodeID"], _head_autoscales, port)
+    return run_on(ray_compat.head_node_id(), _head_autoscales, port)
 
 
 def _head_autoscales(port: str) -> bool:
@@ -248,7 +248,7 @@ class Cluster:
         """Whether this process started the only node, which so has its files and its rights."""
         self._counted_at = time.monotonic()
         self.autoscales = False
-        self.allotment = TrialResources(0, 1, [])
+        self.resources = TrialResources(0, 1, [])
 
     def allot(self, waiting: Waiting) -> None:
         """Settles what each trial gets, or refuses."""
@@ -258,12 +258,12 @@ class Cluster:
                 self.autoscales = ray.get(question)
             except ray.exceptions.RayError:
                 self.autoscales = False  # The check of the nodes says what is wrong.
-        self.allotment = allot(self._spec, self.nodes, self.local, self.autoscales)
+        self.resources = allot(self._spec, self.nodes, self.local, self.autoscales)
 
     def do_without_gpus(self, notice: str) -> None:
         on_cpu = self._spec.model_copy(update={"gpu": 0})
-        self.allotment = allot(on_cpu, self.nodes, self.local, self.autoscales)
-        self.allotment.notices.append(notice)
+        self.resources = allot(on_cpu, self.nodes, self.local, self.autoscales)
+        self.resources.notices.append(notice)
 
     def start(self, signals: Signals) -> None:
         if self._started:
@@ -281,9 +281,6 @@ class Cluster:
             raise SearchFailed(f"Ray could not start: {error}") from error
         signals.check()
 
-    def stop(self) -> None:
-        self.stack.close()
-
     def dashboard(self) -> str | None:
         """The dashboard's address: None while it starts, and "" if there is none."""
         ours = self.local and self._started and self._spec.dashboard
@@ -292,7 +289,7 @@ class Cluster:
     @property
     def concurrency(self) -> int:
         """How many trials to have out, on the nodes as they were last counted."""
-        return trials_at_once(self._spec, self.allotment, self.nodes, self.autoscales)
+        return trials_at_once(self._spec, self.resources, self.nodes, self.autoscales)
 
     def recount(self, say: Callable[[str], None]) -> None:
         """Follows the nodes as they come and go."""
@@ -304,11 +301,11 @@ class Cluster:
             f"The node {node.address} has joined." for node in self.nodes if node not in before
         ]
         if news:
-            fit = trials_that_fit(self._spec, self.allotment, self.nodes)
+            fit = trials_that_fit(self._spec, self.resources, self.nodes)
             say(f"{' '.join(news)} Trials that fit now: {fit}.")
 
     def explain_wait(self) -> str:
-        given, nodes = self.allotment, self.nodes if self.local else live_nodes()
+        given, nodes = self.resources, self.nodes if self.local else live_nodes()
         need = f"A trial needs {self._spec.cpu:g} CPU and {given.gpus:g} GPU"
         need += f" on each of {given.nodes} nodes" if given.nodes > 1 else ""
         if trials_that_fit(self._spec, given, nodes):
@@ -329,7 +326,7 @@ class Cluster:
         )
 
     def has_room(self) -> bool:
-        return trials_that_fit(self._spec, self.allotment, self.nodes) > 0
+        return trials_that_fit(self._spec, self.resources, self.nodes) > 0
 
     def login(self) -> str:
         """How to get the token that the dashboard asks for."""

@@ -1,5 +1,6 @@
 """Tells a trial's own fault from the machine's, and words each for the user."""
 
+import bdb
 import errno
 import shutil
 import traceback
@@ -10,8 +11,10 @@ from pathlib import Path
 import ray
 
 from tuneyard.core.s3 import S3Error
-from tuneyard.engine.job import Job, TrialTask
+from tuneyard.engine.job import Job
 from tuneyard.errors import TuneyardError, UnfitNode
+from tuneyard.search.controller import TrialTask
+from tuneyard.search.records import trial_name
 from tuneyard.store.checkpoints import UnwritableCheckpoint
 
 _NOT_THE_USERS = (str(Path(__file__).parents[1]) + "/", str(Path(ray.__file__).parent) + "/")
@@ -41,6 +44,8 @@ class SaveFailed(TuneyardError):
 def saving(folder: Path) -> Iterator[None]:
     try:
         yield
+    except bdb.BdbQuit:
+        raise
     except Exception as error:
         # Looked at now, before the half-written files are removed.
         if _is_full_disk(error) or shutil.disk_usage(folder).free < 2**20:
@@ -48,7 +53,7 @@ def saving(folder: Path) -> Iterator[None]:
         raise SaveFailed(f"A checkpoint could not be saved.\n{describe(error)}") from error
 
 
-def not_the_trials_fault(error: BaseException, ticket: TrialTask, job: Job) -> str | None:
+def not_the_trials_fault(error: BaseException, task: TrialTask, job: Job) -> str | None:
     """Why an error outside training should stop the search, and leave the trial as it is."""
     if isinstance(error, UnfitNode) or (job.shipment and isinstance(error, ImportError)):
         return f"The node {ray.util.get_node_ip_address()} cannot run trials.\n{describe(error)}"
@@ -63,8 +68,8 @@ def not_the_trials_fault(error: BaseException, ticket: TrialTask, job: Job) -> s
             "The search's copy of the code holds only its .py files. Name the original space file "
             f"before --resume, or put the missing file in code/.\n{describe(error)}"
         )
-    if ticket.checkpoint:
-        name = f"Trial {ticket.trial}" + (f" repeat {ticket.repeat}" if ticket.repeat else "")
+    if task.checkpoint:
+        name = trial_name(task.trial, task.repeat).capitalize()
         return f"{name} could not go on from its checkpoint.\n{describe(error)}"
     return None
 

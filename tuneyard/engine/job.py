@@ -1,17 +1,16 @@
-"""Carries the driver's files to nodes that lack them, through Ray's object store."""
+"""A job: what every worker of one run needs, and how that reaches other processes and nodes."""
 
 import functools
 import math
 import os
 import random
 import shutil
-import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import ray
@@ -28,9 +27,7 @@ from tuneyard.core.usercode import (
     load_class,
     source_files,
 )
-from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import live_nodes, pinned_to, run_on
-from tuneyard.search.records import Checkpoint, Committed, Exported, Key, key
 from tuneyard.spec.search_spec import SearchSpec
 
 
@@ -58,79 +55,17 @@ class Job(BaseModel):
     def folder(self) -> Place:
         return place(self.output)
 
-
-class TrialTask(BaseModel):
-    """One piece of work for a worker: to train a trial from where it stands, or to export it."""
-
-    task: Literal["train", "export"]
-    trial: int
-    repeat: int | None = None
-    config: dict[str, Any]
-    seed: int
-    checkpoint: Checkpoint | None
-    best_epoch: int
-    best_score: float | None
-    stop: int
-    deadline: float | None = None
-    """The time, in seconds since 1970, at which the search's budget runs out."""
-    metrics: dict[str, float | None] = {}
-    """For an export: the scores of the best epoch."""
-
     @property
-    def key(self) -> Key:
-        return key(self.trial, self.repeat)
-
-
-class Report(BaseModel):
-    """The outcome of one step of a worker. Besides `notices`, exactly one field is set."""
-
-    epochs: Committed | None = None
-    exported: Exported | None = None
-    damaged: Checkpoint | None = None
-    fatal: str | None = None
-    """Why the search cannot go on, through no fault of this trial."""
-    notices: list[str] = []
-    """The warnings that Tuneyard's models logged during the step."""
-
-
-_NAMESPACE = "tuneyard"
-
-
-class Heartbeat(BaseModel):
-    epoch: int = 0
-    started_at: float = 0
-    batch: int = 0
-    batches: int = 0
-    node: str = ""
-    retired: bool = False
-    """The worker declined the trial, so that a new process takes its place."""
-
-
-class Heartbeats:
-    """One search's bulletins, in the key-value store that every Ray process can reach."""
-
-    def __init__(self, search_id: str) -> None:
-        self._prefix = search_id
-        self._posted_at = time.monotonic()
-
-    def post(self, trial: Key, bulletin: Heartbeat, urgent: bool = False) -> None:
-        if urgent or time.monotonic() - self._posted_at >= 0.5:
-            self._posted_at = time.monotonic()
-            text = bulletin.model_dump_json()
-            ray_compat.kv_put(f"{self._prefix}/{trial}", text, namespace=_NAMESPACE)
-
-    def read(self, trial: Key) -> Heartbeat | None:
-        text = ray_compat.kv_get(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
-        return Heartbeat.model_validate_json(text) if text else None
-
-    def clear(self, trial: Key) -> None:
-        ray_compat.kv_delete(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
+    def threads(self) -> int:
+        return math.ceil(self.spec.cpu)
 
 
 @dataclass(frozen=True)
-class Entered:
+class WorkerSetup:
+    """What a process has once it has entered the job."""
+
     trainable: type
-    workplace: WorkerContext
+    context: WorkerContext
     scratch: Path
     """The driver's scratch folder, or this node's copy of it."""
 
@@ -153,25 +88,29 @@ def set_variables(job: Job) -> None:
         os.environ.setdefault(name, value)
 
 
-def enter(job: Job) -> Entered:
+def worker_variables(job: Job) -> dict[str, str]:
+    # Ray leaves every GPU visible to an actor that reserved none.
+    hidden = {} if job.gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    return hidden | {"OMP_NUM_THREADS": str(job.threads)}
+
+
+def enter(job: Job) -> WorkerSetup:
+    """Sets this process up for the job and imports its code, once."""
     return _enter(job.model_dump_json())
 
 
-def workplace_of(job: Job) -> WorkerContext:
-    return enter(job).workplace
+def worker_context(job: Job) -> WorkerContext:
+    return enter(job).context
 
 
 @functools.lru_cache(maxsize=1)
-def _enter(text: str) -> Entered:
+def _enter(text: str) -> WorkerSetup:
     job = Job.model_validate_json(text)
     set_variables(job)
-    threads = math.ceil(job.spec.cpu)
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    if backend := job.spec.chosen_backend:
-        os.environ["KERAS_BACKEND"] = backend  # Before the space file, which may import Keras.
-    if not job.gpus:
-        # Ray leaves every GPU visible to an actor that reserved none.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(worker_variables(job))
+    code, backend = job.spec.code, job.spec.chosen_backend
+    if backend and code.family:
+        code.family.use_backend(backend)
     scratch, space_file = job.scratch, job.space_file
     if job.shipment and not _sees_drivers_files(job):
         scratch = unpack(job.shipment)
@@ -182,10 +121,9 @@ def _enter(text: str) -> Entered:
         np.random.seed(job.spec.seed)
         with chdir(job.launched_in if os.access(job.launched_in, os.X_OK) else "."):
             import_space_file(space_file)
-    code = job.spec.code
     model = load_class(code.model, scratch / PICKLED_MODEL) if code.model else None
-    workplace = WorkerContext(scratch / "data", model, threads, job.gpus, job.nodes, backend)
-    return Entered(load_class(code.trainable, scratch / PICKLED_TRAINABLE), workplace, scratch)
+    context = WorkerContext(scratch / "data", model, job.threads, job.gpus, job.nodes, backend)
+    return WorkerSetup(load_class(code.trainable, scratch / PICKLED_TRAINABLE), context, scratch)
 
 
 def _sees_drivers_files(job: Job) -> bool:
@@ -199,13 +137,14 @@ def _sees_drivers_files(job: Job) -> bool:
     return all(path.exists() for path in paths)
 
 
+# Nodes that lack the driver's files fetch them through Ray's object store.
 _BLOCK = 16 * 2**20
 
 Manifest = dict[str, list[Any]]
 """Ray's references to each file's blocks, by its relative path."""
 
 
-class Depot:
+class Shipment:
     """Lets a worker find the references by a name. They cannot travel as JSON."""
 
     def __init__(self, manifest: Manifest) -> None:
@@ -221,15 +160,15 @@ def shipped(files: Mapping[str, Path]) -> Iterator[str]:
     name = f"shipment-{uuid.uuid4().hex[:12]}"
     manifest = {relative: _put(path) for relative, path in files.items()}
     beside_driver = pinned_to(ray.get_runtime_context().get_node_id())
-    depot = ray.remote(Depot).options(name=name, **beside_driver).remote(manifest)
+    holder = ray.remote(Shipment).options(name=name, **beside_driver).remote(manifest)
     try:
         yield name
     finally:
         with suppress(ray.exceptions.RayError):
-            ray.kill(depot)
+            ray.kill(holder)
             # What this misses goes when the next search comes to that node.
-            errands = [run_on(node.id, _discard, name) for node in live_nodes()]
-            ray.wait(errands, num_returns=len(errands), timeout=3)
+            tasks = [run_on(node.id, _discard, name) for node in live_nodes()]
+            ray.wait(tasks, num_returns=len(tasks), timeout=3)
 
 
 def _put(path: Path) -> list[Any]:

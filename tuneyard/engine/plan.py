@@ -1,52 +1,36 @@
-"""Plans a confirmation: the search's own code and data split, and a shortlist to train again."""
+"""A plan: a checked spec, with the folder that it is to run in."""
 
-import pickle
+import math
+import re
+import time
+import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from importlib import metadata
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from tuneyard.core.family import Prepared
-from tuneyard.core.flags import CommandFlags
 from tuneyard.core.process import command
-from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, PICKLED_TRAINABLE, source_files
+from tuneyard.core.s3 import place
+from tuneyard.core.usercode import source_files
 from tuneyard.errors import InputError
 from tuneyard.search.records import Shortlist
 from tuneyard.search.selection import SEEDS, TOP, shortlist
 from tuneyard.search.state import SearchState
-from tuneyard.spec.resume import plan_resume
+from tuneyard.spec.new import Setup, new_setup
+from tuneyard.spec.resume import resumed_setup
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.spec.space import FoundSpace, is_built_in
-from tuneyard.store.folder import SearchFolder
+from tuneyard.spec.space import FoundSpace, SpaceRef, find_space
+from tuneyard.store.folder import RESULTS, SearchFolder, latest
 from tuneyard.store.results import search_status
 
-_LIBRARIES = (
-    *("tuneyard", "ray", "optuna", "numpy", "pandas", "scikit-learn"),
-    *("tensorflow", "jax", "keras", "torch", "transformers"),
-)
 
-
-@dataclass(frozen=True)
-class Plan:
-    spec: SearchSpec
-    trainable: Any
+@dataclass(frozen=True, kw_only=True)
+class Plan(Setup):
     folder: SearchFolder
-    command: CommandFlags
-    prepared: Prepared | None
-    tracking_uri: str | None
-    """MLflow's address with its password, which the spec never holds. None if it is off."""
-    space_file: Path | None
     earlier: SearchSpec | None = None
     """The folder's spec as it was read, when the search is resumed."""
-    start_files: dict[Path, Path] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
     shortlist: Shortlist | None = None
     """Set if the run is a confirmation."""
-    gpu_backends: list[str] = field(default_factory=list)
-    """For a new search: the first of these that can use the GPUs replaces the spec's backend."""
 
     def write(self) -> None:
         """Creates or updates the search folder. The caller holds its lock."""
@@ -62,36 +46,75 @@ class Plan:
             folder.write_spec(self.spec)
 
 
-def prepare_data(
-    trainable: Any, data: dict[str, Any], seed: int, scratch: Path, restore: Path | None
-) -> Prepared | None:
-    if not is_built_in(trainable):
-        return None
-    (scratch / "data").mkdir()
-    return trainable._prepare(trainable._data_flags(**data), seed, scratch / "data", restore)
+def plan_search(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Plan:
+    """A new search, or with `resume` among the flags the rest of one."""
+    flags = dict(flags)
+    resume = flags.pop("resume", None)
+    found = find_space(space, flags.get("backend")) if space is not None else None
+    if resume is True and flags.get("output"):
+        resume = flags["output"]
+    if resume is True:
+        return plan_resume(latest(found.name if found else None), found, flags, scratch)
+    if resume:
+        return plan_resume(SearchFolder.find(resume), found, flags, scratch)
+    if found is None:
+        raise InputError(f"Name a space, as in `{command('a')}`, or a search to --resume.")
+    return plan_new(found, flags, scratch)
 
 
-def pack_classes(found: FoundSpace, scratch: Path) -> None:
-    """Classes from a notebook or a script have no import path, so they travel by value."""
-    try:
-        if found.code.trainable == PICKLED:
-            (scratch / PICKLED_TRAINABLE).write_bytes(cloudpickle.dumps(found.trainable))
-        if found.code.model == PICKLED:
-            (scratch / PICKLED_MODEL).write_bytes(cloudpickle.dumps(found.space.model))
-    except (TypeError, pickle.PicklingError) as error:
+def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan:
+    setup = new_setup(found, flags, scratch, lambda given: new_folder(found.name, given.output))
+    return Plan(**vars(setup), folder=new_folder(found.name, setup.command.output))
+
+
+def new_folder(space: str, output: str | None) -> SearchFolder:
+    if not output:
+        name = re.sub(r"[^\w.-]", "_", space) + time.strftime("-%Y%m%d-%H%M%S")
+        # Two searches may start within one second.
+        output = str(RESULTS / f"{name}-{uuid.uuid4().hex[:4]}")
+    folder = SearchFolder(place(output))
+    folder.check_unused()
+    return folder
+
+
+def plan_resume(
+    folder: SearchFolder, found: FoundSpace | None, flags: Mapping[str, Any], scratch: Path
+) -> Plan:
+    folder.check_idle()
+    state = folder.read_state()
+    setup = resumed_setup(old := state.spec, folder, found, flags, scratch)
+    spec = setup.spec
+    if spec.stop > old.stop:
+        _check_continuable(state, folder)
+    if spec.params != old.params and len(state.trials) >= (spec.trials or math.inf):
+        setup.warnings.append(
+            f"All {spec.trials} trials have run. Raise --trials to try the new values."
+        )
+    listed = _unfinished_confirmation(state, spec)
+    return Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed)
+
+
+def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
+    instead = f"Start a new search from its weights: --restore {folder}"
+    if (family := state.spec.code.family) and family.decays:
         raise InputError(
-            f"{found.name} cannot be sent to the workers: {error}. Create that object in setup()."
-        ) from None
+            f"The learning rate of this search decays to zero at epoch {state.spec.stop}, so "
+            f"--stop cannot be raised. {instead}"
+        )
+    if state.winner and not state.winner.checkpoints:
+        raise InputError("Without checkpoint hooks, no trial can go on. Start a new search.")
+    if not state.spec.checkpoint_at_end:
+        raise InputError(
+            f"With --checkpoint_at_end off, ended trials keep no state to go on from. {instead}"
+        )
 
 
-def library_versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES:
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
+def _unfinished_confirmation(state: SearchState, spec: SearchSpec) -> Shortlist | None:
+    """A plain resume finishes it. An extension sets it aside, as the finalists may change."""
+    limits = ("trials", "stop", "params", "time_budget")
+    extended = any(getattr(spec, name) != getattr(state.spec, name) for name in limits)
+    finished = state.ended and not state.ended.error
+    return state.shortlist if state.confirming and not (finished or extended) else None
 
 
 def plan_confirm(
@@ -109,7 +132,7 @@ def plan_confirm(
             f"{folder} {'has failed' if status == 'failed' else 'was interrupted'}, so its "
             f"finalists are not known yet. Finish it first:\n  {command('--resume', folder)}"
         )
-    if PICKLED in (spec.code.trainable, spec.code.model):
+    if spec.code.pickled:
         raise InputError(
             f"{spec.space} was defined in a notebook or script, so confirm cannot load it. To "
             "confirm a search, start it from a space file."

@@ -1,7 +1,6 @@
 """Readies a cluster for a search, or refuses it, before the search folder is made."""
 
 import os
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,11 +11,11 @@ from typing import Any
 import ray
 
 from tuneyard.core.domains import Choice, Domain, Range
-from tuneyard.core.family import Config
+from tuneyard.core.family import Config, family_of
 from tuneyard.core.process import Signals
 from tuneyard.core.s3 import Place, S3Path, whereabouts
 from tuneyard.core.usercode import live_config
-from tuneyard.engine.cluster import Cluster, live_nodes, run_on
+from tuneyard.engine.cluster import Cluster, Waiting, live_nodes, run_on, wait_for
 from tuneyard.engine.faults import describe
 from tuneyard.engine.job import Job, enter, needed_files, set_variables, shipped
 from tuneyard.engine.resources import Node
@@ -25,15 +24,6 @@ from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.storage import STAGING
-
-Waiting = Callable[[float], None]
-"""Called several times a second with the seconds waited so far. It may raise."""
-
-
-def wait_for(references: list[Any], waiting: Waiting) -> None:
-    began = time.monotonic()
-    while references := ray.wait(references, num_returns=len(references), timeout=0.2)[1]:
-        waiting(time.monotonic() - began)
 
 
 def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
@@ -106,7 +96,7 @@ def _cannot_run(node: Node, error: Exception) -> str:
 
 def gpu_problem(job: Job, waiting: Waiting) -> str | None:
     """Why the framework cannot use a trial's GPUs."""
-    return _ask_on_gpus(_try_gpus, job, waiting)
+    return _ask_on_gpus(try_gpus, job, waiting)
 
 
 def model_problem(job: Job, waiting: Waiting) -> str | None:
@@ -126,20 +116,21 @@ def _ask_on_gpus(question: Callable[[Job], str | None], job: Job, waiting: Waiti
         return f"The process that tried the GPUs died. Check the GPU driver.\n{error}"
 
 
-def _try_gpus(job: Job) -> str | None:
+def try_gpus(job: Job) -> str | None:
     try:
-        trainable: Any = enter(job).trainable
-        return trainable._check_gpus(job.gpus)
+        family = family_of(enter(job).trainable)
+        return family.gpu_problem(job.gpus) if family else None
     except Exception as error:
         return f"The GPUs could not be tried.\n{describe(error)}"
 
 
 def _try_model(job: Job) -> str | None:
     try:
-        entered: Any = enter(job)
-        # Building and tracing need no card.
-        on_cpu = replace(entered.workplace, gpus=0)
-        entered.trainable._try_model(on_cpu, [*map(live_config, _extremes(job.spec.params))])
+        on_cpu = replace(enter(job).context, gpus=0)  # Building and tracing need no card.
+        assert job.spec.code.family
+        trainer = job.spec.code.family.trainer_class()(on_cpu)
+        for config in _extremes(job.spec.params):
+            trainer.start(live_config(config), seed=0, epochs=1)
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
     return None
@@ -188,8 +179,8 @@ class Preflight:
             output=str(folder.path),
             scratch=scratch,
             space_file=space_file,
-            gpus=cluster.allotment.gpus,
-            nodes=cluster.allotment.nodes,
+            gpus=cluster.resources.gpus,
+            nodes=cluster.resources.nodes,
             home=os.environ.get("HOME") if cluster.local else None,
             variables=whereabouts() if isinstance(folder.path, S3Path) else {},
         )
@@ -200,10 +191,10 @@ class Preflight:
             return job
         if not cluster.alone:
             job.shipment = cluster.stack.enter_context(shipped(needed_files(scratch, space_file)))
-        if job.gpus and spec.code.kind != "plain":
+        if job.gpus and spec.code.family:
             job = self._check_gpus(job, gpu_backends or [spec.backend])
         return job.model_copy(
-            update={"gpus": cluster.allotment.gpus, "nodes": cluster.allotment.nodes}
+            update={"gpus": cluster.resources.gpus, "nodes": cluster.resources.nodes}
         )
 
     def _check_gpus(self, job: Job, backends: Sequence[str]) -> Job:

@@ -17,6 +17,8 @@ from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
 from ray._private.node import Node
 from ray.air._internal import usage
 from ray.experimental import internal_kv
+from ray.tune import Trainable
+from ray.tune.trainable.trainable import _DICT_CHECKPOINT_FILE_NAME
 
 from tuneyard.core.process import patched
 
@@ -24,6 +26,19 @@ from tuneyard.core.process import patched
 kv_put = internal_kv._internal_kv_put
 kv_get = internal_kv._internal_kv_get
 kv_delete = internal_kv._internal_kv_del
+
+DICT_CHECKPOINT = _DICT_CHECKPOINT_FILE_NAME
+"""Where `Trainable.save` pickles a dict that `save_checkpoint` returns. `restore` needs more."""
+
+
+def own_logdir(logdir: str) -> dict[str, Any]:
+    """Members for a Trainable class, or Ray makes a folder in ~/ray_results for each instance."""
+    return {"_setup_logdir": lambda instance: setattr(instance, "_logdir", logdir)}
+
+
+def set_iteration(instance: Trainable, iteration: int) -> None:
+    """Only `Trainable.train` counts steps, and it adds Ray's own fields to every result."""
+    instance._iteration = iteration
 
 
 def _skip(*arguments: Any, **options: Any) -> None:
@@ -36,6 +51,17 @@ def detected_resources() -> tuple[int, int]:
     visible = Nvidia.get_current_process_visible_accelerator_ids()
     cpus = ray_utils.get_num_cpus(override_docker_cpu_warning=True)
     return cpus, gpus if visible is None else min(gpus, len(visible))
+
+
+def has_autoscaler() -> bool:
+    """Ray has no call for this. The idle autoscaler of `ray start --head` counts too."""
+    return bool(kv_get(b"AutoscalerMetricsAddress"))
+
+
+def head_node_id() -> str:
+    """`ray.nodes` marks the head by an internal resource only."""
+    marked = (node for node in ray.nodes() if "node:__internal_head__" in node["Resources"])
+    return next(node["NodeID"] for node in marked if node["Alive"])
 
 
 def started_the_head() -> bool:

@@ -1,13 +1,14 @@
-"""One run of a search, from a folder that holds its spec to a folder that holds its winner."""
+"""The executor of every real search: Ray Tune places the workers, and the controller decides."""
 
 import logging
 import signal
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from threading import Thread
-from typing import Any, Protocol
+from typing import Any
 
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
@@ -16,14 +17,20 @@ from ray.tune.search import Searcher
 from tuneyard.core.process import Interrupted, Signals, environment
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import Cluster, live_nodes
-from tuneyard.engine.faults import storage_failure
-from tuneyard.engine.job import Heartbeat, Heartbeats, Job, Report
-from tuneyard.engine.resources import Node
-from tuneyard.engine.worker import Worker
-from tuneyard.errors import SearchFailed
-from tuneyard.search.controller import Controller
+from tuneyard.engine.executor import Executor, Watcher
+from tuneyard.engine.job import Job
+from tuneyard.engine.plan import Plan
+from tuneyard.engine.preflight import Preflight
+from tuneyard.engine.ray_worker import Heartbeats, RayWorker
+from tuneyard.engine.resources import Node, TrialResources
+from tuneyard.engine.worker import Heartbeat
+from tuneyard.search.controller import Controller, TaskResult
 from tuneyard.search.records import Key
 from tuneyard.search.state import SearchState
+
+_REFRESH = 0.5
+_PATIENCE = 60
+"""Seconds without word from any worker, after which the wait is explained."""
 
 _TUNE_SETTINGS = {
     # The journal is the record. Ray's log files and snapshots would only repeat it, slowly.
@@ -42,15 +49,98 @@ _KEPT_DYING = (
 )
 
 
+class _Unwind(Exception):
+    """Leaves Ray's loop through its clean-up, which it runs for an `Exception` only."""
+
+
+class RayExecutor(Executor):
+    def __init__(
+        self,
+        signals: Signals,
+        warn: Callable[[str], None],
+        during_export: Callable[[SearchState], None],
+    ) -> None:
+        """`during_export` runs in a thread once the last trial has ended, when cores fall idle."""
+        self._signals, self._warn, self._during_export = signals, warn, during_export
+        self._stack = ExitStack()
+
+    @property
+    def resources(self) -> TrialResources:
+        return self._cluster.resources
+
+    def prepare(self, plan: Plan, scratch: Path) -> Job:
+        self._folder, self._cluster = plan.folder, Cluster(plan.spec, scratch, self._stack)
+        self._signals.install()
+        checks, dry_run = Preflight(self._cluster, self._signals, self._warn), plan.command.dry_run
+        return checks.run(
+            plan.spec, plan.folder, scratch, plan.space_file, dry_run, plan.gpu_backends
+        )
+
+    def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
+        cluster, signals, state = self._cluster, self._signals, controller.state
+        cluster.start(signals)
+        heartbeats = Heartbeats(job.spec.id)
+        spare = Thread(target=self._during_export, args=[state])
+        shown_at, explained = 0.0, 0.0
+        dashboard: str | None = None
+
+        def tick() -> None:
+            nonlocal shown_at, explained, dashboard
+            signals.install()
+            if signals.received and cluster.borrowed:
+                raise _Unwind
+            signals.check()
+            if not spare.ident and any(t.task == "export" for t in controller.running.values()):
+                spare.start()
+            if time.monotonic() - shown_at < _REFRESH:
+                return
+            shown_at = time.monotonic()
+            if dashboard is None:
+                dashboard = self._announce_dashboard(job, watcher)
+            working = {key: heartbeats.read(key) for key in controller.running}
+            watcher.show(state, working)
+            cluster.recount(watcher.warn)
+            stalled = not any(working.values()) and state.last_at < time.time() - _PATIENCE
+            if explained < state.last_at and (stalled or not cluster.has_room()):
+                explained = state.last_at
+                watcher.warn(f"No trial is training. {cluster.explain_wait()}")
+
+        with signals.held(), suppress(_Unwind):
+            _run_tuner(controller, job, cluster, tick)
+        signals.check()
+        if controller.running or controller.has_work():
+            raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.
+
+    def _announce_dashboard(self, job: Job, watcher: Watcher) -> str | None:
+        cluster = self._cluster
+        if address := cluster.dashboard():
+            self._folder.announce(address)
+            watcher.say(f"Ray dashboard: http://{address} (to log in, {cluster.login()})")
+        elif address == "" and cluster.local and job.spec.dashboard:
+            watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs says why.")
+        return address
+
+    def linger(self, say: Callable[[str], None]) -> None:
+        with suppress(KeyboardInterrupt):
+            while (address := self._cluster.dashboard()) is None:
+                time.sleep(0.1)
+            if address:
+                say(f"\nThe dashboard stays at http://{address} until Ctrl-C.")
+                time.sleep(10**9)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
 class _Bridge:
     """What Ray's searcher, scheduler and callback share."""
 
     def __init__(
-        self, ledger: Controller, job: Job, cluster: Cluster, tick: Callable[[], None]
+        self, controller: Controller, job: Job, cluster: Cluster, tick: Callable[[], None]
     ) -> None:
-        self._ledger, self._cluster, self._tick = ledger, cluster, tick
+        self._controller, self._cluster, self._tick = controller, cluster, tick
         self._job = job.model_dump_json()
-        self._board = Heartbeats(job.spec.id)
+        self._heartbeats = Heartbeats(job.spec.id)
         self._keys: dict[str, Key] = {}
         self._nodes_at_issue: dict[Key, list[Node]] = {}
         self._error: Exception | None = None
@@ -70,42 +160,42 @@ class _Bridge:
     def suggest(self, ray_id: str) -> Any:
         if self._error:
             return Searcher.FINISHED
-        if len(self._ledger.out) >= self._cluster.concurrency:
+        if len(self._controller.running) >= self._cluster.concurrency:
             return None
         with self._guard():
-            if ticket := self._ledger.next_ticket():
-                self._keys[ray_id] = ticket.key
-                self._nodes_at_issue[ticket.key] = self._cluster.nodes
-                name = f"trial_{ticket.key}" if ticket.task == "train" else "export"
-                return {"name": name, "job": self._job, "ticket": ticket.model_dump_json()}
-        return None if self._ledger.out and not self._error else Searcher.FINISHED
+            if task := self._controller.next_task():
+                self._keys[ray_id] = task.key
+                self._nodes_at_issue[task.key] = self._cluster.nodes
+                name = f"trial_{task.key}" if task.task == "train" else "export"
+                return {"name": name, "job": self._job, "task": task.model_dump_json()}
+        return None if self._controller.running and not self._error else Searcher.FINISHED
 
     def receive(self, ray_id: str, result: dict[str, Any]) -> bool:
-        report = Report.model_validate_json(result["report"])
+        outcome = TaskResult.model_validate_json(result["outcome"])
         if self._error:
             return False
         with self._guard():
-            if self._ledger.receive(self._keys[ray_id], report):
+            if self._controller.receive(self._keys[ray_id], outcome):
                 return True
-        self._board.clear(self._keys.pop(ray_id))
+        self._heartbeats.clear(self._keys.pop(ray_id))
         return False
 
     def lose(self, ray_id: str, ray_error: str) -> None:
         if ray_id not in self._keys or self._error:
             return
-        key, timeout = self._keys.pop(ray_id), self._ledger.spec.epoch_timeout
-        last = self._board.read(key)
-        self._board.clear(key)
+        key, timeout = self._keys.pop(ray_id), self._controller.spec.epoch_timeout
+        last = self._heartbeats.read(key)
+        self._heartbeats.clear(key)
         with self._guard():
             if last and last.retired:
-                del self._ledger.out[key]
-            elif timeout and last and _outran(last, timeout):
+                del self._controller.running[key]
+            elif timeout and last and last.timed and _outran(last, timeout):
                 reason = f"Epoch {last.epoch} ran longer than --epoch_timeout {timeout:g} seconds."
-                self._ledger.lose(key, reason, retry=False)
+                self._controller.lose(key, reason, retry=False)
             else:
                 if not self._cluster.local and set(self._nodes_at_issue[key]) - set(live_nodes()):
-                    self._ledger.forgive(key)
-                self._ledger.lose(key, f"{_KEPT_DYING}\n{ray_error}", retry=True)
+                    self._controller.forgive(key)
+                self._controller.lose(key, f"{_KEPT_DYING}\n{ray_error}", retry=True)
 
     def tick(self) -> None:
         if self._error:
@@ -128,7 +218,7 @@ class _Searcher(Searcher):
         return self._bridge.suggest(trial_id)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The scheduler has told the ledger already."""
+        """The scheduler has told the controller already."""
 
 
 class _Scheduler(FIFOScheduler):
@@ -157,14 +247,16 @@ class _Ticker(tune.Callback):
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
         # Ray keeps each trial's last result, and a copy of its config, until the search ends.
-        result.pop("report", None)
+        result.pop("outcome", None)
         result.pop("config", None)
 
 
-def run_tuner(ledger: Controller, job: Job, cluster: Cluster, tick: Callable[[], None]) -> None:
-    """Returns when the ledger has no work left. `tick` is called several times a second."""
-    bridge = _Bridge(ledger, job, cluster, tick)
-    worker = tune.with_resources(Worker, _placement(job))
+def _run_tuner(
+    controller: Controller, job: Job, cluster: Cluster, tick: Callable[[], None]
+) -> None:
+    """Returns when the controller has no work left. `tick` is called several times a second."""
+    bridge = _Bridge(controller, job, cluster, tick)
+    worker = tune.with_resources(RayWorker, _placement(job))
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2]
     worker.__name__ = worker.__qualname__ = name if name.isidentifier() else "Trainable"
@@ -199,7 +291,7 @@ def _placement(job: Job) -> tune.PlacementGroupFactory:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Ray logs each lost worker at length. The ledger says what matters about it."""
+    """Ray logs each lost worker at length. The controller says what matters about it."""
     loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train", "ray.air")]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
@@ -211,95 +303,3 @@ def _quiet() -> Iterator[None]:
         finally:
             for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)
-
-
-_REFRESH = 0.5
-_PATIENCE = 60
-"""Seconds without word from any worker, after which the wait is explained."""
-
-
-class Watcher(Protocol):
-    def say(self, text: str) -> None: ...
-    def warn(self, text: str) -> None: ...
-    def show(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> None: ...
-
-
-class _Unwind(Exception):
-    """Leaves Ray's loop through its clean-up, which it runs for an `Exception` only."""
-
-
-def run_search(
-    ledger: Controller,
-    cluster: Cluster,
-    job: Job,
-    watcher: Watcher,
-    signals: Signals,
-    during_export: Callable[[], None],
-) -> SearchState:
-    """Does the work that the ledger hands out. The caller holds the folder's lock.
-
-    `during_export` runs in a thread once the last trial has ended, when cores fall idle.
-    """
-    with closing(ledger):
-        try:
-            ledger.begin(cluster.allotment.notices)
-            if ledger.has_work():
-                cluster.start(signals)
-                _work(ledger, job, cluster, watcher, signals, Thread(target=during_export))
-            ledger.finish()
-        except (SearchFailed, OSError) as error:
-            message = str(error) if isinstance(error, SearchFailed) else storage_failure(error)
-            # On a full disk even this line may not fit. The search then reads as interrupted.
-            with suppress(OSError):
-                ledger.fail(message)
-            raise SearchFailed(message) from None
-        return ledger.state
-
-
-def _work(
-    ledger: Controller,
-    job: Job,
-    cluster: Cluster,
-    watcher: Watcher,
-    signals: Signals,
-    spare: Thread,
-) -> None:
-    board = Heartbeats(job.spec.id)
-    shown_at, explained = 0.0, 0.0
-    dashboard: str | None = None
-
-    def tick() -> None:
-        nonlocal shown_at, explained, dashboard
-        signals.install()
-        if signals.received and cluster.borrowed:
-            raise _Unwind
-        signals.check()
-        if not spare.ident and any(ticket.task == "export" for ticket in ledger.out.values()):
-            spare.start()
-        if time.monotonic() - shown_at >= _REFRESH:
-            shown_at = time.monotonic()
-            if dashboard is None:
-                dashboard = _announce_dashboard(ledger, cluster, watcher)
-            working = {key: board.read(key) for key in ledger.out}
-            watcher.show(ledger.state, working)
-            cluster.recount(watcher.warn)
-            since = ledger.state.last_at
-            stalled = not any(working.values()) and since < time.time() - _PATIENCE
-            if explained < since and (stalled or not cluster.has_room()):
-                explained = since
-                watcher.warn(f"No trial is training. {cluster.explain_wait()}")
-
-    with signals.held(), suppress(_Unwind):
-        run_tuner(ledger, job, cluster, tick)
-    signals.check()
-    if ledger.out or ledger.has_work():
-        raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.
-
-
-def _announce_dashboard(ledger: Controller, cluster: Cluster, watcher: Watcher) -> str | None:
-    if address := cluster.dashboard():
-        ledger.folder.announce(address)
-        watcher.say(f"Ray dashboard: http://{address} (to log in, {cluster.login()})")
-    elif address == "" and cluster.local and ledger.spec.dashboard:
-        watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs folder says why.")
-    return address

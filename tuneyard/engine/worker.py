@@ -1,9 +1,9 @@
-"""The Trainable that Ray runs. It does the work of one ticket after another."""
+"""The worker: trains a trial in stretches of epochs, saves its checkpoints, exports the winner."""
 
+import bdb
 import faulthandler
 import json
 import logging
-import os
 import shutil
 import sys
 import tempfile
@@ -16,33 +16,18 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-import psutil
-import ray
-from ray import tune
+from pydantic import BaseModel
 
-from tuneyard.core.family import FORMAT, MANIFEST, TrialContext
+from tuneyard.core.family import TrialContext
+from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, live_config
-from tuneyard.engine.adapters import Subject, finite
-from tuneyard.engine.faults import (
-    TrialFault,
-    describe,
-    is_storage_fault,
-    not_the_trials_fault,
-    storage_failure,
-)
-from tuneyard.engine.job import (
-    Entered,
-    Heartbeat,
-    Heartbeats,
-    Job,
-    Report,
-    TrialTask,
-    enter,
-    workplace_of,
-)
+from tuneyard.engine import faults
+from tuneyard.engine.adapters import Evaluation, adapter_for, finite
+from tuneyard.engine.job import Job, enter, worker_context
 from tuneyard.errors import UnfitNode, did_you_mean
+from tuneyard.search.controller import TaskResult, TrialTask
+from tuneyard.search.objective import objective_of
 from tuneyard.search.records import Checkpoint, Committed, Ending, Exported, Part, Row
-from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.storage import on_disk
@@ -54,268 +39,222 @@ TRAINING_PER_SAVE = 20
 """A stretch lasts at least this many times as long as a save, so saving costs under 5%."""
 
 
-class TrialRun:
-    def __init__(
-        self,
-        subject: Subject,
-        ticket: TrialTask,
-        spec: SearchSpec,
-        folder: SearchFolder,
-        best: Path,
-    ) -> None:
-        """`best` is an empty local folder, for the best epoch's weights between checkpoints."""
-        self._subject, self._ticket, self._spec, self._folder = subject, ticket, spec, folder
-        self._board = Heartbeats(spec.id)
-        self._node = ray.get_runtime_context().get_node_id()
-        self._rungs = [] if ticket.repeat else spec.rungs
-        self._epoch = ticket.checkpoint.epoch if ticket.checkpoint else 0
-        self._best_epoch, self._best_score = ticket.best_epoch, ticket.best_score
-        self._best = best
-        self._snapshot: Any = None
-        self._stretch = SHORTEST_STRETCH
-        if ticket.checkpoint:
-            with folder.checkpoints.open(ticket.checkpoint, "best") as saved:
-                shutil.copytree(saved, best, dirs_exist_ok=True)
-            with folder.checkpoints.open(ticket.checkpoint, "last") as saved:
-                subject.load(saved, self._epoch)
-        elif spec.restore:
-            with on_disk(folder.start) as weights:
-                subject.start_from(weights)
+class Heartbeat(BaseModel):
+    """Where a worker is, between two commits."""
 
-    def advance(self) -> Committed:
-        """Trains until a rung, the trial's end or a checkpoint is due, and saves."""
-        stretch = Committed(trial=self._ticket.trial, rows=[])
-        began = time.monotonic()
+    epoch: int = 0
+    started_at: float = 0
+    batch: int = 0
+    batches: int = 0
+    timed: bool = False
+    """Whether `--epoch_timeout` is running for this epoch."""
+    node: str = ""
+    retired: bool = False
+    """The worker declined the trial, so that a new process takes its place."""
+
+
+class Worker:
+    """Does one task, step by step. An exception in the user's code fails only that trial."""
+
+    def __init__(
+        self, job: Job, task: TrialTask, logdir: str, beat: Callable[[Heartbeat], None]
+    ) -> None:
+        self._job, self._spec, self._task = job, job.spec, task
+        self._logdir, self._beat = logdir, beat
+        self._folder = SearchFolder(job.folder)
+        self._objective = objective_of(job.spec)
+        self._epoch = task.checkpoint.epoch if task.checkpoint else 0
+        self._best_epoch, self._best_score = task.best_epoch, task.best_score
+        self._stretch = SHORTEST_STRETCH
+        self._open = ExitStack()
+        self._started = False
+
+    def step(self) -> TaskResult:
+        with _logged_warnings() as logged:
+            result = self._attempt()
+            result.notices = [record.getMessage() for record in logged]
+        if not result.epochs or result.epochs.ending:
+            self.close()
+        return result
+
+    def close(self) -> None:
         try:
-            while True:
-                epoch_began = time.monotonic()
-                row, done = self._train_epoch()
-                stretch.seconds += time.monotonic() - epoch_began
-                stretch.rows.append(row)
-                stretch.ending = self._judge(row, done)
-                if stretch.ending or self._checkpoint_due(time.monotonic() - began):
-                    break
-            if stretch.ending != "diverged" and self._subject.can_save:
-                stretch.checkpoint = self._save(stretch.ending)
+            self._open.close()
+        except Exception:
+            # The trial's results are complete, and the next trial is not to blame.
+            traceback.print_exc()
+        vars(self).pop("_adapter", None)  # Its model must not take memory from the next trial.
+
+    def _attempt(self) -> TaskResult:
+        task, stretch = self._task, Committed(trial=self._task.trial, rows=[])
+        try:
+            if not self._started:
+                self._load_code()
+                if task.task == "export":
+                    return TaskResult(exported=self._export())
+                self._restore()
+                self._started = True
+            self._advance(stretch)
+        except DamagedCheckpoint:
+            return TaskResult(damaged=task.checkpoint)
+        except bdb.BdbQuit:
+            raise KeyboardInterrupt from None
         except (Exception, SystemExit) as error:
-            if is_storage_fault(error):
-                raise
-            stretch.ending, stretch.error = "failed", describe(error)
-        return stretch
+            if faults.is_storage_fault(error):
+                return TaskResult(fatal=faults.storage_failure(error))
+            stretch.ending, stretch.error = "failed", faults.describe(error)
+            if task.task == "export":
+                return TaskResult(fatal=f"The winner could not be exported.\n{stretch.error}")
+            if not self._started and (why := faults.not_the_trials_fault(error, task, self._job)):
+                return TaskResult(fatal=why)
+        return TaskResult(epochs=stretch)
+
+    def _load_code(self) -> None:
+        job, task, setup = self._job, self._task, enter(self._job)
+        if not self._folder.exists():
+            # From here, every checkpoint would seem to be missing.
+            raise UnfitNode(f"It does not see {job.folder}. Mount that folder there.")
+        self._scratch, enter_elsewhere = setup.scratch, partial(worker_context, job)
+        context = TrialContext(setup.context, task.key, task.seed, job.spec.stop, enter_elsewhere)
+        adapter, config = adapter_for(setup.trainable), live_config(task.config)
+        self._adapter = adapter(setup.trainable, config, context, self._logdir)
+        self._open.callback(self._adapter.close)
+
+    def _restore(self) -> None:
+        self._best = Path(tempfile.mkdtemp(dir=self._scratch))
+        """Holds the best epoch's weights between checkpoints."""
+        self._open.callback(shutil.rmtree, self._best, ignore_errors=True)
+        if checkpoint := self._task.checkpoint:
+            with self._folder.checkpoints.open(checkpoint, "best") as saved:
+                shutil.copytree(saved, self._best, dirs_exist_ok=True)
+            with self._folder.checkpoints.open(checkpoint, "last") as saved:
+                self._adapter.load(saved, self._epoch)
+        elif self._spec.restore:
+            with on_disk(self._folder.start) as weights:
+                self._adapter.start_from(weights)
+
+    def _advance(self, stretch: Committed) -> None:
+        """Trains until a rung, the trial's end or a checkpoint is due, and saves."""
+        while not (stretch.ending or (stretch.rows and self._checkpoint_due(stretch.seconds))):
+            began = time.monotonic()
+            row, done = self._train_epoch()
+            stretch.seconds += time.monotonic() - began
+            stretch.rows.append(row)
+            stretch.ending = self._judge(row, done)
+        if stretch.ending != "diverged" and self._adapter.can_save:
+            stretch.checkpoint = self._save(stretch.ending)
 
     def _train_epoch(self) -> tuple[Row, bool]:
-        trial, timeout = self._ticket.key, self._spec.epoch_timeout
-        bulletin = Heartbeat(epoch=self._epoch + 1, started_at=time.time(), node=self._node)
-        self._board.post(trial, bulletin, urgent=timeout is not None or self._epoch == 0)
+        timeout = self._spec.epoch_timeout
+        beat = Heartbeat(epoch=self._epoch + 1, started_at=time.time(), timed=bool(timeout))
+        self._beat(beat)
 
         def progress(batch: int, batches: int) -> None:
-            bulletin.batch, bulletin.batches = batch, batches
-            self._board.post(trial, bulletin)
+            beat.batch, beat.batches = batch, batches
+            self._beat(beat)
 
         if timeout:
-            # Ends the process even if it hangs in native code. The driver reads the bulletin.
+            # Ends the process even if it hangs in native code. The driver reads the heartbeat.
             faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
         try:
-            row, done = self._subject.train(self._epoch + 1, progress)
+            row, done = self._adapter.train(self._epoch + 1, progress)
         finally:
             if timeout:
                 faulthandler.cancel_dump_traceback_later()
-                self._board.clear(trial)
-        metric = self._spec.metric
-        if metric not in row:
+                self._beat(beat.model_copy(update={"timed": False}))
+        if (metric := self._spec.metric) not in row:
             hint = did_you_mean(metric, set(row) - {"epoch"})
-            raise TrialFault(f'step() reported no number named "{metric}" to rank by. {hint}')
+            raise faults.TrialFault(
+                f'step() reported no number named "{metric}" to rank by. {hint}'
+            )
         self._epoch += 1
         return row, done
 
     def _judge(self, row: Row, done: bool) -> Ending | None:
         """Keeps the epoch's weights if it is the best so far, and says if the trial ends here."""
-        spec, score = self._spec, row[self._spec.metric]
+        spec, score = self._spec, self._objective.score(row)
         if score is None or row.get("loss", 0) is None:
             return "diverged"
-        if self._best_score is None or spec.cost(score) < spec.cost(self._best_score):
+        if self._objective.improves(score, self._best_score):
             self._best_epoch, self._best_score = self._epoch, score
-            if self._subject.built_in:
-                self._snapshot = self._subject.snapshot()
-            elif self._subject.can_save:
-                self._subject.save(self._emptied_best())
+            if self._adapter.can_save:
+                with faults.saving(self._scratch):
+                    self._adapter.keep_best(self._best)
         if done:
             return "done"
         if spec.patience and self._epoch - self._best_epoch >= spec.patience:
             return "patience"
-        if self._epoch >= self._ticket.stop:
+        if self._epoch >= self._task.stop:
             return "stop"
-        if self._ticket.deadline and time.time() >= self._ticket.deadline:
+        if self._task.deadline and time.time() >= self._task.deadline:
             return "time_budget"
         return None
 
     def _checkpoint_due(self, seconds: float) -> bool:
         every = self._spec.checkpoint_freq
         due = self._epoch % every == 0 if every else seconds >= self._stretch
-        return due or self._epoch in self._rungs
-
-    def _emptied_best(self) -> Path:
-        shutil.rmtree(self._best)
-        self._best.mkdir()
-        return self._best
+        return due or self._epoch in self._task.rungs
 
     def _save(self, ending: Ending | None) -> Checkpoint:
         began = time.monotonic()
-        parts: dict[Part, Callable[[Path], Any]] = {"best": self._write_best}
-        if not ending or (self._spec.checkpoint_at_end and not self._ticket.repeat):
-            parts["last"] = self._subject.save
-        about = manifest(self._spec, self._ticket, self._epoch) | {"best_epoch": self._best_epoch}
-        checkpoint = self._folder.checkpoints.write(self._ticket.key, self._epoch, parts, about)
+        writers: dict[Part, Callable[[Path], None]] = {}
+        writers["best"] = partial(self._adapter.write_best, self._best)
+        if not ending or (self._spec.checkpoint_at_end and not self._task.repeat):
+            writers["last"] = self._adapter.save
+        parts = {part: partial(_write_part, write) for part, write in writers.items()}
+        about = self._manifest(self._epoch) | {"best_epoch": self._best_epoch}
+        checkpoint = self._folder.checkpoints.write(self._task.key, self._epoch, parts, about)
         self._stretch = max(SHORTEST_STRETCH, TRAINING_PER_SAVE * (time.monotonic() - began))
         return checkpoint
 
-    def _write_best(self, target: Path) -> None:
-        if self._snapshot is None:
-            shutil.copytree(self._best, target, dirs_exist_ok=True)
-        else:
-            self._subject.write_snapshot(self._snapshot, target)
+    def _manifest(self, epoch: int) -> dict[str, Any]:
+        """What a checkpoint or an export says about itself."""
+        spec, task = self._spec, self._task
+        return {
+            "format": FORMAT,
+            "kind": spec.code.kind,
+            "trial": task.trial,
+            **({"repeat": task.repeat} if task.repeat else {}),
+            "epoch": epoch,
+            "config": task.config,
+            "seed": spec.seed,
+            "fingerprint": spec.fingerprint,
+        }
 
-
-def manifest(spec: SearchSpec, ticket: TrialTask, epoch: int) -> dict[str, Any]:
-    """What a checkpoint or an export says about itself."""
-    return {
-        "format": FORMAT,
-        "kind": spec.code.kind,
-        "trial": ticket.trial,
-        **({"repeat": ticket.repeat} if ticket.repeat else {}),
-        "epoch": epoch,
-        "config": ticket.config,
-        "seed": spec.seed,
-        "fingerprint": spec.fingerprint,
-    }
-
-
-def export(
-    subject: Subject, ticket: TrialTask, spec: SearchSpec, folder: SearchFolder, scratch: Path
-) -> Exported:
-    """Scores the test rows, which no other trial ever sees."""
-    record = Exported(trial=ticket.trial, epoch=ticket.best_epoch)
-    about = manifest(spec, ticket, ticket.best_epoch)
-    with folder.new_best() as best:
-        if ticket.checkpoint:
-            with folder.checkpoints.open(ticket.checkpoint, "best") as weights:
-                if subject.built_in:
-                    subject.start_from(weights)
-                else:
-                    shutil.copytree(weights, best, dirs_exist_ok=True)
-        if subject.built_in:
-            test = subject.export(best)
-            about["inputs"] = subject.inputs(best)
-            record.test = None if test is None else finite(test)
-            record.fit = subject.val_fit()  # Not for best/, which gets published.
-            record.baselines = {
-                name: {split: finite(scores) for split, scores in splits.items()}
-                for name, splits in subject.baselines().items()
-            }
-        code = spec.code
-        if code.file and (code.model or not subject.built_in):
-            with on_disk(folder.code) as sources:
-                shutil.copytree(sources, best / "code", dirs_exist_ok=True)
-            about["space_file"] = Path(code.file).name
-        if code.model == PICKLED:
-            (best / "code").mkdir(exist_ok=True)
-            shutil.copyfile(scratch / PICKLED_MODEL, best / "code" / PICKLED_MODEL)
-        about |= {"model": code.model, "metric": spec.metric}
-        about |= {"metrics": ticket.metrics, "test": record.test}
-        (best / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-    return record
-
-
-_LEAK = 400 * 2**20
-"""A worker that has grown by this much since its first trial, and by half, is replaced.
-
-XLA keeps a few megabytes for every architecture that it compiles, and users' code leaks too.
-"""
-
-
-class Worker(tune.Trainable):
-    """One Ray step is one stretch of epochs. Checkpoints go straight to the search folder.
-
-    The user's code first runs inside `step`, where its exceptions fail the trial and leave the
-    actor alive for the next one.
-    """
-
-    _first_memory = 0
-    _tainted = False
-
-    def setup(self, config: dict[str, Any]) -> None:
-        self._job = Job.model_validate_json(config["job"])
-        self._ticket = TrialTask.model_validate_json(config["ticket"])
-        self._run: TrialRun | None = None
-        self._open = ExitStack()
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.cleanup()
-        self.setup(new_config)
-        memory = psutil.Process().memory_info().rss
-        self._first_memory = self._first_memory or memory
-        if self._tainted or memory >= self._first_memory + max(_LEAK, self._first_memory // 2):
-            Heartbeats(self._job.spec.id).post(
-                self._ticket.key, Heartbeat(retired=True), urgent=True
-            )
-            os._exit(0)  # After a plain refusal, Ray would drop the trial and tell nobody.
-        return True
-
-    def step(self) -> dict[str, Any]:
-        with _logged_warnings() as logged:
-            report = self._report()
-            report.notices = [record.getMessage() for record in logged]
-        if not report.epochs or report.epochs.ending:
-            self.cleanup()
-        # A CUDA error lasts as long as its process, and would fail every later trial too.
-        self._tainted = bool(self._job.gpus and report.epochs and report.epochs.ending == "failed")
-        return {"report": report.model_dump_json()}
-
-    def cleanup(self) -> None:
-        self._run = None
-        try:
-            self._open.close()
-        except Exception:
-            # The trial's results are complete, and the next trial is not to blame.
-            traceback.print_exc()
-
-    def _report(self) -> Report:
-        job, ticket = self._job, self._ticket
-        try:
-            if self._run is None:
-                folder, entered = SearchFolder(job.folder), enter(job)
-                if not folder.exists():
-                    # From here, every checkpoint would seem to be missing.
-                    raise UnfitNode(f"It does not see {job.folder}. Mount that folder there.")
-                subject = self._subject(entered)
-                if ticket.task == "export":
-                    return Report(
-                        exported=export(subject, ticket, job.spec, folder, entered.scratch)
-                    )
-                best = Path(tempfile.mkdtemp(dir=entered.scratch))
-                self._open.callback(shutil.rmtree, best, ignore_errors=True)
-                self._run = TrialRun(subject, ticket, job.spec, folder, best)
-            return Report(epochs=self._run.advance())
-        except DamagedCheckpoint:
-            return Report(damaged=ticket.checkpoint)
-        except (Exception, SystemExit) as error:
-            if is_storage_fault(error):
-                return Report(fatal=storage_failure(error))
-            if ticket.task == "export":
-                return Report(fatal=f"The winner could not be exported.\n{describe(error)}")
-            if reason := not_the_trials_fault(error, ticket, job):
-                return Report(fatal=reason)
-            failure = Committed(trial=ticket.trial, rows=[], ending="failed", error=describe(error))
-            return Report(epochs=failure)
-
-    def _subject(self, entered: Entered) -> Subject:
-        job, ticket = self._job, self._ticket
-        context = TrialContext(
-            entered.workplace, ticket.key, ticket.seed, job.spec.stop, partial(workplace_of, job)
+    def _export(self) -> Exported:
+        """Writes `best/`, and scores the test rows, which no other trial ever sees."""
+        task, code, found = self._task, self._spec.code, Evaluation()
+        about = self._manifest(task.best_epoch)
+        with self._folder.new_best() as best:
+            if task.checkpoint:
+                with self._folder.checkpoints.open(task.checkpoint, "best") as weights:
+                    found = self._adapter.export(weights, best)
+            if found.inputs is not None:
+                about["inputs"] = found.inputs
+            if code.file and (code.model or found.inputs is None):
+                with on_disk(self._folder.code) as sources:
+                    shutil.copytree(sources, best / "code", dirs_exist_ok=True)
+                about["space_file"] = Path(code.file).name
+            if code.model == PICKLED:
+                (best / "code").mkdir(exist_ok=True)
+                shutil.copyfile(self._scratch / PICKLED_MODEL, best / "code" / PICKLED_MODEL)
+            test = None if found.test is None else finite(found.test)
+            about |= {"model": code.model, "metric": self._spec.metric}
+            about |= {"metrics": task.metrics, "test": test}
+            (best / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+        baselines = {
+            name: {split: finite(scores) for split, scores in splits.items()}
+            for name, splits in found.baselines.items()
+        }
+        # `fit` holds validation rows, so it stays out of best/, which gets published.
+        return Exported(
+            trial=task.trial, epoch=task.best_epoch, test=test, fit=found.fit, baselines=baselines
         )
-        subject = Subject(entered.trainable, live_config(ticket.config), context, self.logdir)
-        self._open.callback(subject.close)
-        return subject
+
+
+def _write_part(write: Callable[[Path], None], folder: Path) -> None:
+    with faults.saving(folder):
+        write(folder)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from tuneyard.report.commands import anew, launcher, needs_python, pasted, resum
 from tuneyard.report.plotting import Ruler
 from tuneyard.report.review import Review
 from tuneyard.report.terminal import counted, duration, number
+from tuneyard.search.objective import objective_of
 from tuneyard.search.samplers import planned_trials
 
 _NEAR = 0.1
@@ -169,7 +170,7 @@ def _still_improving(review: Review) -> Advice | None:
     text = f"Its best epoch was {winner.best_epoch} of {spec.stop}"
     earlier = winner.history[: min(winner.best_epoch - 1, spec.stop - max(1, spec.stop // 5))]
     if scores := [score for row in earlier if (score := row.get(spec.metric)) is not None]:
-        gain = abs(min(scores, key=spec.cost) - (winner.best_score or 0))
+        gain = abs(min(scores, key=objective_of(spec).cost) - (winner.best_score or 0))
         last = spec.stop - len(earlier)
         span = "epoch" if last == 1 else counted(last, "epoch")
         text += f", and {spec.metric} improved by {number(gain)} in the last {span}"

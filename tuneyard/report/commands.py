@@ -10,10 +10,9 @@ from typing import Any
 
 import tuneyard.search_spaces
 from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, is_number
-from tuneyard.core.family import MANIFEST
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, TableFlags, TextFlags
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
-from tuneyard.core.usercode import PICKLED
 from tuneyard.report.review import Review
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -98,7 +97,7 @@ def pasted(*words: object) -> str:
 
 def needs_python(spec: SearchSpec) -> bool:
     """Whether its classes came from a notebook, where the command line cannot find them."""
-    return PICKLED in (spec.code.trainable, spec.code.model)
+    return spec.code.pickled
 
 
 def resumed(review: Review, params: Params | None = None, **flags: Any) -> str:

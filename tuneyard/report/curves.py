@@ -23,6 +23,7 @@ from tuneyard.report.plotting import (
 )
 from tuneyard.report.review import Review
 from tuneyard.report.terminal import counted, number
+from tuneyard.search.objective import objective_of
 from tuneyard.search.state import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -71,13 +72,19 @@ def learning_curves(review: Review) -> Chart:
     bests = [trial.best_score for trial in trials if trial.best_score is not None]
     limit = score_limit(spec, bests)
     lasts = [points[-1][1] for points in curves.values()]
-    shown = [min(bests, key=spec.cost), limit, score_limit(spec, lasts)]
-    every = sorted((score for points in curves.values() for _, score in points), key=spec.cost)
-    shown.append(min(every[9 * len(every) // 10], score_limit(spec, every), key=spec.cost))
+    shown = [min(bests, key=objective_of(spec).cost), limit, score_limit(spec, lasts)]
+    every = sorted(
+        (score for points in curves.values() for _, score in points), key=objective_of(spec).cost
+    )
+    shown.append(
+        min(every[9 * len(every) // 10], score_limit(spec, every), key=objective_of(spec).cost)
+    )
     if champion:  # Enough of its descent to see the shape.
-        own = sorted((score for _, score in curves[champion.number]), key=spec.cost)
+        own = sorted((score for _, score in curves[champion.number]), key=objective_of(spec).cost)
         shown.append(score_limit(spec, own) if len(own) > 8 else own[-1])
-    beyond = sum(spec.cost(best) > max(map(spec.cost, shown)) for best in bests)
+    beyond = sum(
+        objective_of(spec).cost(best) > max(map(objective_of(spec).cost, shown)) for best in bests
+    )
     note = "A cross marks where a trial was pruned. " if pruned else ""
     if beyond:
         note += f"{counted(beyond, 'trial')} never came within this range; double-click to see all."
@@ -167,13 +174,13 @@ def best_over_time(review: Review) -> Chart:
     steps: dict[float, float] = {}
     best = math.inf
     for at, cost in sorted(
-        (at, spec.cost(score))
+        (at, objective_of(spec).cost(score))
         for trial in review.ranked
         for at, row in zip(trial.times, trial.history, strict=True)
         if (score := row.get(spec.metric)) is not None
     ):
         if cost < best:
-            steps[clock[at] / unit] = spec.cost(best := cost)
+            steps[clock[at] / unit] = objective_of(spec).cost(best := cost)
     end = state.seconds / unit
     bests = [trial.best_score or 0 for trial in review.ranked]
     dots = {
@@ -207,12 +214,16 @@ def _baselines(
 ) -> tuple[list[Trace], list[str]]:
     """Their lines, and a sentence for each that would flatten the plot. Widens `shown`."""
     spec, exported = review.spec, review.state.exported
-    best, limit = map(spec.cost, shown)
+    best, limit = map(objective_of(spec).cost, shown)
     lines, far = [], []
     for at, (name, splits) in enumerate(exported.baselines.items() if exported else ()):
         if (score := splits["val"].get(spec.metric)) is None:
             continue
-        off = name == "trivial" and limit > best and spec.cost(score) > best + 4 * (limit - best)
+        off = (
+            name == "trivial"
+            and limit > best
+            and objective_of(spec).cost(score) > best + 4 * (limit - best)
+        )
         if off:
             far.append(f"The {name} baseline, {number(score)}, is off the scale.")
         else:

@@ -23,6 +23,7 @@ from tuneyard.report.plotting import (
 )
 from tuneyard.report.review import Review
 from tuneyard.report.terminal import number
+from tuneyard.search.objective import objective_of
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -156,7 +157,7 @@ def preload(state: SearchState) -> None:
 
 def importance(review: Review) -> Chart:
     spec, ended = review.spec, [trial for trial in review.ranked if trial.ending]
-    scored, costs = len(ended), [spec.cost(trial.best_score or 0) for trial in ended]
+    scored, costs = len(ended), [objective_of(spec).cost(trial.best_score or 0) for trial in ended]
     # Settings that make training diverge matter most of all, so those trials rank last.
     ended += [trial for trial in review.state.trials.values() if trial.ending == "diverged"]
     costs += [math.inf] * (len(ended) - scored)
@@ -198,7 +199,7 @@ def _shares(
     """They add up to 1, and the largest comes first."""
     import optuna
 
-    from tuneyard.search.samplers import coordinate, distribution
+    from tuneyard.search.tpe import coordinate, distribution
 
     within = {name: distribution(spec.params[name]) for name in names}
     optuna.logging.set_verbosity(optuna.logging.WARNING)

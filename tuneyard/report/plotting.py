@@ -17,6 +17,7 @@ import jinja2
 
 from tuneyard.core.domains import Choice, Domain, Range, is_number, show
 from tuneyard.report.terminal import number
+from tuneyard.search.objective import objective_of
 from tuneyard.search.state import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -134,12 +135,12 @@ _DECADES_FOR_LOG = 1.3
 
 def score_limit(spec: SearchSpec, scores: Iterable[float]) -> float:
     """The worst of the scores that is worth room on an axis."""
-    costs = sorted(map(spec.cost, scores))
+    costs = sorted(map(objective_of(spec).cost, scores))
     if len(costs) < 3:
-        return spec.cost(costs[-1])
+        return objective_of(spec).cost(costs[-1])
     best, middle, upper = costs[0], costs[len(costs) // 2], costs[(3 * (len(costs) - 1)) // 4]
     reach = best + min(4 * (upper - best), 12 * (middle - best)) if middle > best else math.inf
-    return spec.cost(max(cost for cost in costs if cost <= max(reach, middle)))
+    return objective_of(spec).cost(max(cost for cost in costs if cost <= max(reach, middle)))
 
 
 def score_axis(spec: SearchSpec, shown: Sequence[float]) -> dict[str, Any]:

@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Self
 
 from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 
-from tuneyard.core.family import Prepared
-from tuneyard.engine.job import Heartbeat
+from tuneyard.engine.plan import Plan
 from tuneyard.engine.resources import TrialResources
+from tuneyard.engine.worker import Heartbeat
 from tuneyard.report.review import read_confirmation
 from tuneyard.report.summary import finalists_table, outline
 from tuneyard.report.terminal import (
@@ -22,26 +23,17 @@ from tuneyard.report.terminal import (
     plain,
     settings,
 )
-from tuneyard.search.records import Key, Shortlist
-from tuneyard.search.samplers import planned_trials
+from tuneyard.search.records import Key
+from tuneyard.search.samplers import planned_trials, sampler_of
+from tuneyard.search.schedulers import rungs, scheduler_of
 from tuneyard.search.selection import begun_repeats
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import trial_status
 
-_SAMPLERS = {"grid": "from the grid", "random": "drawn at random", "tpe": "drawn by TPE"}
 
-
-def print_plan(
-    terminal: Terminal,
-    spec: SearchSpec,
-    folder: SearchFolder,
-    prepared: Prepared | None,
-    warnings: list[str],
-    allotment: TrialResources,
-    listed: Shortlist | None = None,
-) -> None:
+def print_plan(terminal: Terminal, plan: Plan, resources: TrialResources, scratch: Path) -> None:
+    spec, folder, prepared, listed = plan.spec, plan.folder, plan.prepared, plan.shortlist
     doing = "Confirming" if listed else "Resuming" if folder.exists() else "Search"
     terminal.say(f"{doing} {spec.space} in {folder}", "bold")
     if prepared and not listed:
@@ -51,30 +43,35 @@ def print_plan(
     terminal.say("Plan", "bold")
     for line in outline(folder.read_state(), listed) if listed else _search_outline(spec):
         terminal.say(f"  {line}")
-    size = f"{spec.cpu:g} CPU and {allotment.gpus:g} GPU"
-    spread = f"{allotment.nodes} nodes with {size} each" if allotment.nodes > 1 else size
-    terminal.say(f"  {allotment.concurrency} at a time, each on {spread}")
+    size = f"{spec.cpu:g} CPU and {resources.gpus:g} GPU"
+    spread = f"{resources.nodes} nodes with {size} each" if resources.nodes > 1 else size
+    where = " in this process" if plan.command.debug else ""
+    terminal.say(f"  {resources.concurrency} at a time{where}, each on {spread}")
     if spec.chosen_backend:
         terminal.say(f"  Backend: {spec.backend}")
     terminal.say(f"  MLflow: {spec.mlflow}")
-    for warning in [*(prepared.warnings if prepared else []), *warnings]:
+    warnings = [*(prepared.warnings if prepared else []), *plan.warnings]
+    if plan.family and (resources.gpus > 1 or resources.nodes > 1):
+        warnings += filter(None, [plan.family.too_small(scratch / "data", spec.params)])
+    for warning in warnings:
         terminal.warn(warning)
-    for notice in allotment.notices:
+    for notice in resources.notices:
         terminal.alert(notice)
 
 
 def _search_outline(spec: SearchSpec) -> list[str]:
+    state = SearchState(spec)
     budget = f", within {duration(spec.time_budget)}" if spec.time_budget else ""
     best = "lowest" if spec.mode == "min" else "highest"
-    trials = f"{counted(planned_trials(spec), 'trial')} {_SAMPLERS[spec.sampler]}"
-    limits = [f"At most {counted(spec.stop, 'epoch')} each"]
-    if spec.patience:
-        limits.append(f"patience {spec.patience}")
-    if rungs := [str(rung) for rung in spec.rungs if rung < spec.stop]:
-        limits.append(f"ASHA prunes after epoch {', '.join(rungs)}")
+    trials = f"{counted(planned_trials(spec), 'trial')} {sampler_of(state).description}"
+    limits = [
+        f"At most {counted(spec.stop, 'epoch')} each",
+        f"patience {spec.patience}" if spec.patience else "",
+        scheduler_of(state).description,
+    ]
     return [
         f"{trials}{budget}, ranked by the {best} {spec.metric}",
-        "; ".join(limits),
+        "; ".join(filter(None, limits)),
         *(f"{name}: {domain}" for name, domain in spec.params.items()),
     ]
 
@@ -119,7 +116,7 @@ def time_left(
 def _likely_end(spec: SearchSpec, trial: Trial, ended: list[Trial]) -> float:
     """Its next chance of ending; or later, if that is how trials that came as far have fared."""
     chances = [spec.stop]
-    chances += [] if trial.repeat else [rung for rung in spec.rungs if rung > trial.epoch]
+    chances += [] if trial.repeat else [rung for rung in rungs(spec) if rung > trial.epoch]
     chances += [trial.best_epoch + spec.patience] if spec.patience else []
     further = [other for other in ended if other.epoch > trial.epoch]
     chances += [other.epoch for other in further if other.ending == "done"]
@@ -131,15 +128,17 @@ _QUIET = 30
 
 
 class Progress:
-    def __init__(self, terminal: Terminal, concurrency: int) -> None:
+    def __init__(self, terminal: Terminal, concurrency: int, live: bool = True) -> None:
+        """Without `live`, it prints plain lines and leaves the screen to a debugger."""
         self._terminal, self._concurrency = terminal, concurrency
+        self._redraws = live and terminal.interactive
         self.say, self.warn = terminal.say, terminal.warn
         self._live = Live(console=terminal.console, auto_refresh=False, transient=True)
         self._told: dict[Key, tuple[str | None, int]] | None = None
         self._told_at = time.monotonic()
 
     def __enter__(self) -> Self:
-        if self._terminal.interactive:
+        if self._redraws:
             self._live.update(plain("Starting Ray...", "dim"))
             self._live.start(refresh=True)
         return self
@@ -151,7 +150,7 @@ class Progress:
     def show(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> None:
         overall = self._overall(state, working)
         lines = [_activity(state, state.find(key), working[key]) for key in working]
-        if self._terminal.interactive:
+        if self._redraws:
             shown = [plain(line, "cyan") for line in lines[:6]]
             picture = Group("", self._table(state), "", *shown, plain(overall, "bold"))
             self._live.update(picture, refresh=True)
@@ -184,24 +183,24 @@ class Progress:
         noun = "repeats" if state.confirming else "trials"
         text = f"{ended}/{planned} {noun}, {duration(elapsed)}"
         self._concurrency = max(self._concurrency, len(working))  # A cluster may have grown.
-        reached = {key: _epochs_done(bulletin) for key, bulletin in working.items() if bulletin}
+        reached = {key: _epochs_done(beat) for key, beat in working.items() if beat}
         left = time_left(state, elapsed, self._concurrency, reached)
         return text if left is None or left < 1 else f"{text}, about {duration(left)} left"
 
 
-def _epochs_done(bulletin: Heartbeat) -> float:
-    return bulletin.epoch - 1 + (bulletin.batch / bulletin.batches if bulletin.batches else 0)
+def _epochs_done(beat: Heartbeat) -> float:
+    return beat.epoch - 1 + (beat.batch / beat.batches if beat.batches else 0)
 
 
-def _activity(state: SearchState, trial: Trial, bulletin: Heartbeat | None) -> str:
+def _activity(state: SearchState, trial: Trial, beat: Heartbeat | None) -> str:
     if trial.ending:
         return f"{trial.name}: exporting the winner"
-    if bulletin is None and not trial.epoch:
+    if beat is None and not trial.epoch:
         return f"{trial.name}: starting"
-    epoch = max(trial.epoch + 1, bulletin.epoch if bulletin else 0)
+    epoch = max(trial.epoch + 1, beat.epoch if beat else 0)
     text = f"{trial.name}: epoch {epoch} of at most {state.spec.stop}"
-    if bulletin and bulletin.batches and bulletin.epoch == epoch:
-        text += f", batch {bulletin.batch}/{bulletin.batches}"
+    if beat and beat.batches and beat.epoch == epoch:
+        text += f", batch {beat.batch}/{beat.batches}"
     return text
 
 

@@ -18,7 +18,7 @@ from tuneyard.report.plotting import (
 from tuneyard.report.review import Confirmation, Review
 from tuneyard.report.terminal import number
 from tuneyard.search.selection import LEVEL
-from tuneyard.store.results import best_metrics, standings, trial_status
+from tuneyard.store.results import standings, trial_status
 
 _LOWER_IS_BETTER = ("loss", "rmse", "mae")
 _OTHER_METRICS = 2
@@ -53,7 +53,7 @@ def _score(value: float | None, best: bool = False) -> Cell:
 
 def leaderboard(review: Review) -> Table:
     state, spec = review.state, review.spec
-    reported = best_metrics(review.champion) if review.champion else {}
+    reported = review.champion.best_metrics if review.champion else {}
     held_out = [name for name in reported if name.startswith("val_")] or list(reported)
     skipped = {spec.metric, *_means_over_targets(review, held_out)}
     others = [name for name in held_out if name not in skipped and "/" not in name]
@@ -62,7 +62,7 @@ def leaderboard(review: Review) -> Table:
     rows = []
     for rank, trial in enumerate(standings(state), 1):
         status = trial_status(state, trial, review.running)
-        scores = best_metrics(trial) if trial.can_win else {}
+        scores = trial.best_metrics if trial.can_win else {}
         values = [trial.config[name] for name in spec.searched]
         cells = [
             Cell(str(rank), rank) if trial.can_win else Cell("–", ""),
@@ -98,7 +98,7 @@ def beside_baselines(review: Review) -> Table | None:
     winner, export = review.state.winner, review.state.export
     if not (winner and export and export.baselines):
         return None
-    models = {"winner": {"val": best_metrics(winner), "test": export.test or {}}} | export.baselines
+    models = {"winner": {"val": winner.best_metrics, "test": export.test or {}}} | export.baselines
     by_set = tuple(f"/{name}" for name in validation_sets(review))
     names = [name for name in models["winner"]["val"] if name.startswith("val_")]
     names = [name for name in names if not name.endswith(by_set)]
@@ -126,7 +126,7 @@ def by_validation_set(review: Review) -> Table | None:
     winner, sets, export = review.state.winner, validation_sets(review), review.state.export
     if not (winner and sets):
         return None
-    ours, ending = best_metrics(winner), f"/{sets[0]}"
+    ours, ending = winner.best_metrics, f"/{sets[0]}"
     metrics = [name.removesuffix(ending) for name in ours if name.endswith(ending)]
     metrics = [name for name in metrics if all(f"{name}/{each}" in ours for each in sets)]
     if not metrics:

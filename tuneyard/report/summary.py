@@ -11,11 +11,12 @@ from rich.table import Table
 from tuneyard.core.domains import show
 from tuneyard.core.process import command, program
 from tuneyard.core.s3 import S3Path
-from tuneyard.core.usercode import PICKLED
 from tuneyard.report import terminal as tables
 from tuneyard.report.review import Confirmation, read_confirmation
 from tuneyard.report.terminal import Terminal, counted, new_table, number, plain, settings
+from tuneyard.search.objective import objective_of
 from tuneyard.search.records import Finalist, Shortlist
+from tuneyard.search.schedulers import rungs
 from tuneyard.search.selection import LEVEL, SEEDS, TOP, begun_repeats, default_trial
 from tuneyard.search.state import SearchState
 from tuneyard.spec.tracking import sqlite_file
@@ -39,7 +40,7 @@ def outline(state: SearchState, listed: Shortlist) -> list[str]:
         f"the {best} mean {spec.metric}" + (f"; {done} repeats are done already" if done else ""),
         f"At most {counted(spec.stop, 'epoch')} each"
         + (f"; patience {spec.patience}" if spec.patience else "")
-        + ("; none is pruned" if spec.rungs else ""),
+        + ("; none is pruned" if rungs(spec) else ""),
     ]
     for trial in map(state.find, listed.trials):
         role = " (the default point)" if trial is default else ""
@@ -168,7 +169,11 @@ def baselines_that_win(state: SearchState) -> list[str]:
     spec, winner, verdicts = state.spec, state.winner, []
     for name, splits in state.export.baselines.items() if state.export else ():
         theirs, ours = splits["val"].get(spec.metric), winner.best_score if winner else None
-        if theirs is not None and ours is not None and spec.cost(theirs) <= spec.cost(ours):
+        if (
+            theirs is not None
+            and ours is not None
+            and objective_of(spec).cost(theirs) <= objective_of(spec).cost(ours)
+        ):
             verdicts.append(
                 f"The {name} baseline wins on {spec.metric}: {tables.number(theirs)} against the "
                 f"winner's {tables.number(ours)}."
@@ -178,7 +183,7 @@ def baselines_that_win(state: SearchState) -> list[str]:
 
 def _confirming(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
     confirmation = read_confirmation(state)
-    if PICKLED in (state.spec.code.trainable, state.spec.code.model):
+    if state.spec.code.pickled:
         return []  # Another process cannot load it.
     if confirmation is None:
         return [("was it luck? retrain the finalists on fresh seeds", command("confirm", folder))]

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tuneyard.core.domains import show
 from tuneyard.search.state import SearchState
-from tuneyard.store.results import best_metrics, standings, trial_status
+from tuneyard.store.results import standings, trial_status
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPED_WIDTH = 200
@@ -102,7 +102,7 @@ def scores(state: SearchState) -> Table | None:
     """The winner beside each baseline, on validation and on test rows."""
     if not (export := state.export) or not (winner := state.winner) or not export.baselines:
         return None
-    val = best_metrics(winner)
+    val = winner.best_metrics
     models = {"winner": {"val": val, "test": export.test or {}}} | export.baselines
     splits = {"val": "validation", "test": "test"} if export.test else {"val": "validation"}
     names = [name for name in val if name.startswith("val_")]

@@ -7,6 +7,7 @@ from tuneyard.report.plotting import ACCENT, ALARM, MUTED, SERIES, Chart, bars
 from tuneyard.report.review import Review
 from tuneyard.report.summary import baselines_that_win
 from tuneyard.report.terminal import counted, duration, number
+from tuneyard.search.objective import objective_of
 from tuneyard.search.selection import default_trial
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.store.results import trial_status
@@ -119,8 +120,11 @@ def _against_baselines(review: Review, winner: Trial) -> str:
     }
     if not scores:
         return ""
-    name = min(scores, key=lambda name: spec.cost(scores[name]))
-    ours, theirs = spec.cost(winner.best_score or 0), spec.cost(scores[name])
+    name = min(scores, key=lambda name: objective_of(spec).cost(scores[name]))
+    ours, theirs = (
+        objective_of(spec).cost(winner.best_score or 0),
+        objective_of(spec).cost(scores[name]),
+    )
     if ours < theirs:
         return f", ahead of the {name} baseline's {number(scores[name])}"
     return f", but {'only matches' if ours == theirs else 'trails'} the {name} baseline"
@@ -137,7 +141,7 @@ def _beaten_on_test(review: Review) -> list[str]:
         f"{number(ours)}."
         for name, splits in export.baselines.items()
         if (theirs := splits.get("test", {}).get(metric)) is not None
-        and spec.cost(theirs) < spec.cost(ours)
+        and objective_of(spec).cost(theirs) < objective_of(spec).cost(ours)
     ]
 
 

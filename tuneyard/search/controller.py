@@ -1,74 +1,120 @@
-"""The ledger of a confirmation: the same workers train the finalists again, on fresh seeds."""
+"""The controller: hands out a search's work, and journals each decision before it takes effect."""
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, Literal, Protocol
 
-from tuneyard.core.family import MANIFEST
-from tuneyard.engine.job import Report, TrialTask
+from pydantic import BaseModel
+
 from tuneyard.errors import SearchFailed
 from tuneyard.search.records import (
     Checkpoint,
     Committed,
-    Confirmed,
     Ended,
+    Exported,
     Issued,
     Key,
+    Part,
     Record,
     Rewound,
-    Shortlist,
     Started,
+    TrialRef,
     key,
 )
-from tuneyard.search.samplers import Sampler, repeat_seed, trial_seed
-from tuneyard.search.schedulers import Asha
-from tuneyard.search.selection import begun_repeats
+from tuneyard.search.samplers import repeat_seed, sampler_of, trial_seed
+from tuneyard.search.schedulers import scheduler_of
+from tuneyard.search.selection import Selector, begun_repeats
 from tuneyard.search.state import SearchState, Trial
-from tuneyard.store.checkpoints import START
-from tuneyard.store.folder import SearchFolder
-from tuneyard.store.results import best_metrics
-
-FIRST_FAILURES = 3
-"""When the first trials all fail, the fault is in the code and not in their settings."""
 
 RETRIES = 3
 """How often a trial may lose its worker without committing anything in between."""
 
 
-class Controller:
-    """One run of a search: the work is the spec less the journal. The caller holds the lock."""
+class TrialTask(TrialRef):
+    """One piece of work for a worker: to train a trial from where it stands, or to export it."""
 
-    def __init__(self, folder: SearchFolder, warn: Callable[[str], None]) -> None:
-        self.state = folder.read_state()
-        self.spec = self.state.spec
-        self.out: dict[Key, TrialTask] = {}
-        """The tickets that workers hold, by trial."""
-        self.folder = folder
-        self._warn = warn
-        self._journal = folder.journal_writer()
-        self._sampler = Sampler(self.spec, self.state.trials)
-        self._asha = Asha(self.spec)
-        self._holders: dict[Key, Trial] = {}
+    task: Literal["train", "export"]
+    config: dict[str, Any]
+    seed: int
+    stop: int
+    checkpoint: Checkpoint | None = None
+    best_epoch: int = 0
+    best_score: float | None = None
+    rungs: list[int] = []
+    deadline: float | None = None
+    """The time, in seconds since 1970, at which the search's budget runs out."""
+    metrics: dict[str, float | None] = {}
+    """For an export: the scores of the best epoch."""
+
+
+class TaskResult(BaseModel):
+    """The outcome of one step of a worker. Besides `notices`, exactly one field is set."""
+
+    epochs: Committed | None = None
+    exported: Exported | None = None
+    damaged: Checkpoint | None = None
+    fatal: str | None = None
+    """Why the search cannot go on, through no fault of this trial."""
+    notices: list[str] = []
+    """The warnings that Tuneyard's models logged during the step."""
+
+
+class Store(Protocol):
+    """What the controller needs of the search folder."""
+
+    def append(self, record: Record) -> None:
+        """Returns once the record would survive a kill."""
+
+    def has_export(self) -> bool: ...
+
+    def has(self, checkpoint: Checkpoint, part: Part) -> bool: ...
+
+    def remove(self, checkpoint: str, part: Part | None = None) -> None: ...
+
+    def keep_only(self, checkpoints: Collection[str]) -> None: ...
+
+
+class Controller:
+    """One run of a search. Its work is what the spec asks for and the journal lacks."""
+
+    def __init__(
+        self,
+        state: SearchState,
+        store: Store,
+        selector: Selector,
+        warn: Callable[[str], None],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.state, self.spec = state, state.spec
+        self.running: dict[Key, TrialTask] = {}
+        """The tasks that workers hold, by trial."""
+        self._store, self._selector, self._warn, self._clock = store, selector, warn, clock
+        listed = selector.shortlist
+        self._repeats = {key(*planned): planned for planned in listed.repeats} if listed else {}
+        self._kept: dict[Key, Trial] = {}
+        """The trials whose checkpoints are on disk."""
         self._proposal: Issued | None = None
         self._losses: Counter[Key] = Counter()
         self._damages: Counter[Key] = Counter()
-        self._deadline: float | None = None
         self._noticed: set[str] = set()
 
     def begin(self, notices: list[str]) -> None:
-        state, budget = self.state, self.spec.time_budget
-        self._record(self._opening(notices))
-        self._take_stock()
+        state, budget, listed = self.state, self.spec.time_budget, self._selector.shortlist
+        self._record(Started(notices=notices, reopened=self._reopened(), shortlist=listed))
+        self._select()
         self._deadline = budget and state.last_at + budget - state.seconds
-        self._holders = {trial.key: trial for trial in state.kept()}
-        names = {saved.name for trial in self._holders.values() for saved in trial.checkpoints}
-        self.folder.checkpoints.sweep(names | {START})
-        for trial in state.trials.values():
-            self._asha.prunes(trial.number, trial.history)
+        self._kept = {trial.key: trial for trial in state.kept()}
+        self._store.keep_only(self._checkpoint_names())
+        self._sampler, self._scheduler = sampler_of(state), scheduler_of(state)
 
-    def _opening(self, notices: list[str]) -> Started:
+    def _reopened(self) -> list[Key]:
+        """The ended trials that go on: their limit was raised, or their fault may be mended."""
         state, budget = self.state, self.spec.time_budget
+        if listed := self._selector.shortlist:
+            # A failure may be the machine's, and must not count against a setting for ever.
+            begun = begun_repeats(state, listed)
+            return [one.key for one in begun if state.cut_short(one) or one.ending == "failed"]
         reopened = [
             trial.key
             for trial in state.kept()
@@ -76,151 +122,155 @@ class Controller:
             and not trial.repeat
             and trial.epoch < self.spec.stop
             and (budget is None or state.seconds < budget)
-            and any(self.folder.checkpoints.has(saved, "last") for saved in trial.checkpoints)
+            and any(self._store.has(saved, "last") for saved in trial.checkpoints)
         ]
         if state.ended and state.ended.error and not state.confirming:
             reopened += [trial.key for trial in state.trials.values() if trial.ending == "failed"]
-        return Started(notices=notices, reopened=reopened)
+        return reopened
 
     def has_work(self) -> bool:
         return bool(self._waiting() or self._next_new() or self._to_export())
 
-    def next_ticket(self) -> TrialTask | None:
+    def next_task(self) -> TrialTask | None:
         """Unfinished trials first, then new ones, then the export. None while there is none."""
         if trial := self._waiting():
-            self._record(Issued(**_about(trial), config=trial.config, seed=trial.seed))
+            self._record(Issued(**_ref(trial), config=trial.config, seed=trial.seed))
             saved_epoch = trial.checkpoints[-1].epoch if trial.checkpoints else 0
             if saved_epoch < trial.epoch:
-                self._record(Rewound(**_about(trial), epoch=saved_epoch))
+                self._record(Rewound(**_ref(trial), epoch=saved_epoch))
         elif new := self._next_new():
             self._proposal = None
-            self._record(new.model_copy(update={"at": time.time()}))
-            trial = self._holders[new.key] = self.state.find(new.key)
-        elif self.out or not (trial := self._to_export()):
+            self._record(new)
+            trial = self._kept[new.key] = self.state.find(new.key)
+        elif self.running or not (trial := self._to_export()):
             return None
-        self.out[trial.key] = TrialTask(
-            **_about(trial),
+        self.running[trial.key] = TrialTask(
+            **_ref(trial),
             task="export" if trial.ending else "train",
             config=trial.config,
             seed=trial.seed,
+            stop=trial.judged if trial.verdict else self.spec.stop,
             checkpoint=trial.checkpoints[-1] if trial.checkpoints else None,
             best_epoch=trial.best_epoch,
             best_score=trial.best_score,
-            stop=trial.judged if trial.verdict else self.spec.stop,
+            rungs=[] if trial.repeat else list(self._scheduler.rungs),
             deadline=None if trial.verdict or trial.repeat else self._deadline,
-            metrics=best_metrics(trial) if trial.ending else {},
+            metrics=trial.best_metrics if trial.ending else {},
         )
-        return self.out[trial.key]
+        return self.running[trial.key]
 
     def _waiting(self) -> Trial | None:
-        idle = [t for t in self._holders.values() if not t.ending and t.key not in self.out]
-        return min(
-            filter(self._is_due, idle), key=lambda t: (t.repeat or 0, t.number), default=None
-        )
+        idle = [t for t in self._kept.values() if not t.ending and t.key not in self.running]
+        due = filter(self._is_due, idle)
+        return min(due, key=lambda trial: (trial.repeat or 0, trial.number), default=None)
 
     def _is_due(self, trial: Trial) -> bool:
-        """A search leaves repeats alone, unless the winner is one and has lost its weights."""
-        confirmed = self.state.confirmed
-        return not trial.repeat or (confirmed is not None and confirmed.key == trial.key)
+        """Repeats run only under `confirm`, except a winner whose checkpoint must be rebuilt."""
+        winner = self.state.confirmed and self.state.confirmed.key
+        return not trial.repeat or trial.key in self._repeats or trial.key == winner
 
     def _next_new(self) -> Issued | None:
-        if self._deadline and time.time() >= self._deadline and self.state.trials:
+        return self._next_repeat() if self._selector.shortlist else self._next_trial()
+
+    def _next_repeat(self) -> Issued | None:
+        for planned, (number, repeat) in self._repeats.items():
+            if planned not in self.state.repeats:
+                config = self.state.trials[number].config
+                seed = repeat_seed(self.spec.seed, number, repeat)
+                return Issued(trial=number, repeat=repeat, config=config, seed=seed)
+        return None
+
+    def _next_trial(self) -> Issued | None:
+        number, limit = len(self.state.trials), self.spec.trials
+        out_of_time = number and self._deadline and self._clock() >= self._deadline
+        if out_of_time or (limit and number >= limit):
             return None
-        if self._proposal is None and (config := self._sampler.propose()) is not None:
-            number = len(self.state.trials)
+        if self._proposal is None and (config := self._sampler.propose(number)) is not None:
             seed = trial_seed(self.spec.seed, number)
             self._proposal = Issued(trial=number, config=config, seed=seed)
         return self._proposal
 
     def _to_export(self) -> Trial | None:
-        done = self.state.export and (self.folder.best / MANIFEST).exists()
-        return None if done else self.state.winner
+        return None if self.state.export and self._store.has_export() else self.state.winner
 
-    def receive(self, key: Key, report: Report) -> bool:
-        """Commits a worker's report. Returns whether the worker goes on with its ticket."""
+    def receive(self, key: Key, result: TaskResult) -> bool:
+        """Commits a worker's result. Returns whether the worker goes on with its task."""
         trial = self.state.find(key)
-        for notice in report.notices:
+        for notice in result.notices:
             if notice not in self._noticed:
                 self._noticed.add(notice)
                 self._warn(notice)
-        if report.fatal:
-            raise SearchFailed(report.fatal)
-        if report.epochs:
-            self._commit(trial, report.epochs)
-        elif report.damaged:
-            self._fall_back(trial, report.damaged)
-        elif report.exported:
-            self._record(report.exported.model_copy(update=_about(trial) | {"at": time.time()}))
-        if report.epochs and not trial.ending:
+        if result.fatal:
+            raise SearchFailed(result.fatal)
+        if result.epochs:
+            self._commit(trial, result.epochs)
+        elif result.damaged:
+            self._fall_back(trial, result.damaged)
+        elif result.exported:
+            self._record(result.exported.model_copy(update=_ref(trial)))
+        if result.epochs and not trial.ending:
             return True
-        del self.out[key]
+        del self.running[key]
         return False
 
     def lose(self, key: Key, reason: str, retry: bool) -> None:
-        """A worker died. Its ticket goes out again, from the trial's last checkpoint."""
-        ticket, trial = self.out.pop(key), self.state.find(key)
+        """A worker died. Its task goes out again, from the trial's last checkpoint."""
+        task, trial = self.running.pop(key), self.state.find(key)
         self._losses[key] += 1
         if retry and self._losses[key] <= RETRIES:
             name = trial.name.capitalize()
             self._warn(f"{name} lost its worker and continues from its last checkpoint.")
-        elif ticket.task == "export":
+        elif task.task == "export":
             raise SearchFailed(f"The winner could not be exported. {reason}")
         else:
-            self._commit(trial, Committed(**_about(trial), rows=[], ending="failed", error=reason))
+            self._commit(trial, Committed(**_ref(trial), rows=[], ending="failed", error=reason))
 
     def forgive(self, key: Key) -> None:
-        """A node was lost, so the trial's lost workers say nothing about the trial."""
+        """Resets the count of the trial's lost workers, after a whole node was lost."""
         del self._losses[key]
 
     def _commit(self, trial: Trial, epochs: Committed) -> None:
-        ending, epoch = epochs.ending, trial.epoch + len(epochs.rows)
+        ending, history, saved = epochs.ending, trial.history + epochs.rows, epochs.checkpoint
         if ending == "failed" and trial.extended:
             # It may be the winner, which a failure would throw away.
             raise SearchFailed(f"Trial {trial.number} failed past its old limit.\n{epochs.error}")
-        pruned = not trial.repeat and self._asha.prunes(trial.number, trial.history + epochs.rows)
+        decision = "continue" if trial.repeat else self._scheduler.decide(trial, history)
         if ending == "stop" and trial.verdict:
             ending = trial.verdict
-        elif pruned and ending in (None, "time_budget") and epoch > trial.judged:
+        elif decision == "stop" and ending in (None, "time_budget") and len(history) > trial.judged:
             ending = "pruned"
-        on_disk = self._checkpoints_on_disk() | (
-            {epochs.checkpoint.name} if epochs.checkpoint else set()
-        )
-        self._record(
-            epochs.model_copy(update=_about(trial) | {"ending": ending, "at": time.time()})
-        )
-        if epochs.checkpoint:
+        on_disk = self._checkpoint_names() | ({saved.name} if saved else set())
+        self._record(epochs.model_copy(update=_ref(trial) | {"ending": ending}))
+        if saved:
             del self._losses[trial.key]
         if ending:
-            self._take_stock()
+            self._select()
 
         # Only now is it safe to delete what the record replaces.
-        self._holders = {kept.key: kept for kept in self.state.kept(self._holders.values())}
-        for name in on_disk - self._checkpoints_on_disk():
-            self.folder.checkpoints.remove(name)
-        if ending and epochs.checkpoint and not self.spec.checkpoint_at_end:
-            self.folder.checkpoints.remove(epochs.checkpoint.name, "last")
+        self._kept = {kept.key: kept for kept in self.state.kept(self._kept.values())}
+        for name in on_disk - self._checkpoint_names():
+            self._store.remove(name)
+        if ending and saved and not self.spec.checkpoint_at_end:
+            self._store.remove(saved.name, "last")
 
-    def _checkpoints_on_disk(self) -> set[str]:
-        return {saved.name for trial in self._holders.values() for saved in trial.checkpoints}
+    def _checkpoint_names(self) -> set[str]:
+        return {saved.name for trial in self._kept.values() for saved in trial.checkpoints}
 
     def _fall_back(self, trial: Trial, damaged: Checkpoint) -> None:
         self._damages[trial.key] += 1
         if self._damages[trial.key] > RETRIES:
-            raise SearchFailed(f"Checkpoints in {self.folder} keep going bad. Check the disk.")
+            raise SearchFailed("The search's checkpoints keep going bad. Check the disk.")
         epoch = max((s.epoch for s in trial.checkpoints if s.epoch < damaged.epoch), default=0)
-        self._record(Rewound(**_about(trial), epoch=epoch))
-        self._holders[trial.key] = trial
-        self.folder.checkpoints.remove(damaged.name)
+        self._record(Rewound(**_ref(trial), epoch=epoch))
+        self._kept[trial.key] = trial
+        self._store.remove(damaged.name)
         fix = f"falls back to epoch {epoch}" if epoch else "runs again from the start"
         name = trial.name.capitalize()
         self._warn(f"Checkpoint {damaged.name} is damaged or missing. {name} {fix}.")
 
-    def _take_stock(self) -> None:
-        """Called as the run begins, and whenever a trial has ended."""
-        first = [self.state.trials.get(number) for number in range(FIRST_FAILURES)]
-        if all(trial and trial.ending == "failed" for trial in first):
-            error = self.state.trials[0].error
-            raise SearchFailed(f"The first {FIRST_FAILURES} trials all failed. Trial 0:\n{error}")
+    def _select(self) -> None:
+        if choice := self._selector.select(self.state):
+            self._record(choice)
 
     def finish(self) -> None:
         """Ends a search that has no work left."""
@@ -237,70 +287,11 @@ class Controller:
     def fail(self, error: str) -> None:
         self._record(Ended(error=error))
 
-    def close(self) -> None:
-        self._journal.close()
-
     def _record(self, record: Record) -> None:
-        self._journal.append(record)
+        record.at = self._clock()
+        self._store.append(record)
         self.state.apply(record)
 
 
-def _about(trial: Trial) -> dict[str, Any]:
+def _ref(trial: Trial) -> dict[str, Any]:
     return {"trial": trial.number, "repeat": trial.repeat}
-
-
-Judge = Callable[[SearchState, Shortlist], Confirmed]
-"""Compares the finalists, once all their repeats have ended."""
-
-
-class RepeatLedger(Controller):
-    """The work is the shortlist less the journal. No time budget or rung applies to it."""
-
-    def __init__(
-        self, folder: SearchFolder, warn: Callable[[str], None], listed: Shortlist, judge: Judge
-    ) -> None:
-        super().__init__(folder, warn)
-        self._listed, self._judge = listed, judge
-        self._planned = {key(*planned): planned for planned in listed.repeats}
-
-    def _opening(self, notices: list[str]) -> Started:
-        # A failure may be the machine's, and must not count against a setting for ever.
-        state = self.state
-        reopened = [
-            repeat.key
-            for repeat in begun_repeats(state, self._listed)
-            if state.cut_short(repeat) or repeat.ending == "failed"
-        ]
-        return Started(notices=notices, reopened=reopened, shortlist=self._listed)
-
-    def _is_due(self, trial: Trial) -> bool:
-        return trial.key in self._planned or super()._is_due(trial)
-
-    def _next_new(self) -> Issued | None:
-        for planned, (number, repeat) in self._planned.items():
-            if planned not in self.state.repeats:
-                config = self.state.trials[number].config
-                seed = repeat_seed(self.spec.seed, number, repeat)
-                return Issued(trial=number, repeat=repeat, config=config, seed=seed)
-        return None
-
-    def _take_stock(self) -> None:
-        if self.state.concluded:
-            return
-        if failed := self._failed_round():
-            raise SearchFailed(
-                f"The repeats of every finalist fail. {failed.name.capitalize()}:\n{failed.error}"
-            )
-        ended = sum(bool(repeat.ending) for repeat in begun_repeats(self.state, self._listed))
-        if ended == len(self._planned):
-            self._record(self._judge(self.state, self._listed))
-
-    def _failed_round(self) -> Trial | None:
-        """The first of a row of failures that spans the finalists. No setting is to blame then."""
-        row: list[Trial] = []
-        for planned in self._planned:
-            repeat = self.state.repeats.get(planned)
-            row = [*row, repeat] if repeat and repeat.ending == "failed" else []
-            if len(row) >= max(2, len(self._listed.trials)):
-                return row[0]
-        return None

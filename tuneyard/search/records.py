@@ -15,6 +15,10 @@ Key = int | str
 """A trial's number, or "3r2" for the second repeat of trial 3."""
 
 
+def trial_name(trial: int, repeat: int | None) -> str:
+    return f"trial {trial}" + (f" repeat {repeat}" if repeat else "")
+
+
 def key(trial: int, repeat: int | None) -> Key:
     return trial if repeat is None else f"{trial}r{repeat}"
 
@@ -66,7 +70,7 @@ class _Record(BaseModel):
     at: float = Field(default_factory=time.time)
 
 
-class _TrialRecord(_Record):
+class TrialRef(BaseModel):
     trial: int
     repeat: int | None = None
     """Set, from 1, if this is about a confirmation's repeat of the trial's settings."""
@@ -74,6 +78,10 @@ class _TrialRecord(_Record):
     @property
     def key(self) -> Key:
         return key(self.trial, self.repeat)
+
+
+class _TrialRecord(TrialRef, _Record):
+    """A line about one trial."""
 
 
 class Started(_Record):
@@ -97,7 +105,7 @@ class Issued(_TrialRecord):
 
 
 class Committed(_TrialRecord):
-    """Some epochs, the checkpoint that follows them and the trial's fate: all or nothing."""
+    """Some epochs, the checkpoint that follows them and how the trial ended: all or nothing."""
 
     type: Literal["committed"] = "committed"
     rows: list[Row]

@@ -1,47 +1,84 @@
-"""Ray's ASHA, keyed on trial numbers that stay the same when a search is resumed."""
+"""Schedulers decide whether a trial goes on."""
 
+import pkgutil
 from collections.abc import Sequence
-from types import SimpleNamespace
+from typing import Literal, Protocol
 
-from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+import numpy as np
 
+from tuneyard.core.registry import SCHEDULERS
 from tuneyard.search.records import Row
+from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
 
-_NO_LIMIT = 10**9
-"""ASHA's last epoch. Trials end at `stop` by themselves, and raising it must move no rung."""
+Decision = Literal["continue", "stop"]
 
 
-class Asha:
-    """Judges a trial at each rung by its best score so far, which is what ranks it in the end."""
+class Scheduler(Protocol):
+    """Its decisions depend on the search's seed and its trials, and never on the clock."""
 
-    def __init__(self, spec: SearchSpec) -> None:
-        self._spec = spec
-        self._rungs = spec.rungs
-        self._scheduler = ASHAScheduler(
-            time_attr="epoch",
-            metric="cost",
-            mode="min",
-            max_t=_NO_LIMIT,
-            grace_period=spec.grace_period,
-            reduction_factor=spec.reduction_factor,
-            brackets=1,
-        )
+    rungs: Sequence[int] = ()
+    """The epochs after which a worker saves, and waits for `decide`."""
+    description: str = ""
+    """Its part of the plan."""
 
-    def prunes(self, number: int, history: Sequence[Row]) -> bool:
-        """Records the rungs that this history passes, and judges it if it ends at a new one.
+    def __init__(self, state: SearchState) -> None:
+        """`state` holds the trials of earlier runs, and goes on changing as the search runs."""
 
-        A rung's record is a set of scores, so histories can be replayed in any order.
-        """
-        # ASHA reads nothing of a trial but its id.
-        stub = SimpleNamespace(trial_id=number)
-        self._scheduler.on_trial_add(None, stub)
-        pruned = False
-        for rung in (rung for rung in self._rungs if rung <= len(history)):
-            scores = [row.get(self._spec.metric) for row in history[:rung]]
-            if None in scores:
-                return False
-            cost = min(self._spec.cost(score) for score in scores if score is not None)
-            decision = self._scheduler.on_trial_result(None, stub, {"epoch": rung, "cost": cost})
-            pruned = decision == TrialScheduler.STOP and rung == len(history)
-        return pruned
+    def decide(self, trial: Trial, history: Sequence[Row]) -> Decision:
+        """Called for each commit. `history` is the trial's, with the new epochs."""
+
+
+def scheduler_of(state: SearchState) -> Scheduler:
+    return pkgutil.resolve_name(SCHEDULERS[state.spec.schedule])(state)
+
+
+def rungs(spec: SearchSpec) -> Sequence[int]:
+    return scheduler_of(SearchState(spec)).rungs
+
+
+class ToTheEnd(Scheduler):
+    """Runs every trial to its last epoch."""
+
+    def __init__(self, state: SearchState) -> None: ...
+
+    def decide(self, trial: Trial, history: Sequence[Row]) -> Decision:
+        return "continue"
+
+
+class Asha(Scheduler):
+    """Stops a trial at a rung unless its best score so far is among the best to have come there.
+
+    The cut-off is that of Ray's `ASHAScheduler`. A higher `stop` adds rungs and moves none.
+    """
+
+    def __init__(self, state: SearchState) -> None:
+        spec, self._objective = state.spec, state.objective
+        self._percentile = (1 - 1 / spec.reduction_factor) * 100
+        self._costs: dict[int, dict[int, float]] = {}
+        """By rung, and then by trial."""
+        rung = spec.grace_period
+        while rung <= spec.stop:
+            self._costs[rung] = {}
+            rung *= spec.reduction_factor
+        self.rungs = list(self._costs)
+        if early := [str(rung) for rung in self.rungs if rung < spec.stop]:
+            self.description = f"ASHA prunes after epoch {', '.join(early)}"
+        for trial in state.trials.values():
+            self._note(trial, trial.history)
+
+    def decide(self, trial: Trial, history: Sequence[Row]) -> Decision:
+        rung = self._costs.get(len(history), {})
+        rewards = [] if trial.number in rung else [-cost for cost in rung.values()]
+        self._note(trial, history)
+        if not rewards or trial.number not in rung:
+            return "continue"
+        behind = -rung[trial.number] < np.percentile(rewards, self._percentile)
+        return "stop" if behind else "continue"
+
+    def _note(self, trial: Trial, history: Sequence[Row]) -> None:
+        for rung, costs in self._costs.items():
+            if rung <= len(history) and trial.number not in costs:
+                scores = [self._objective.score(row) for row in history[:rung]]
+                if None not in scores:
+                    costs[trial.number] = min(self._objective.cost(one or 0) for one in scores)

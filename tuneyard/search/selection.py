@@ -1,13 +1,13 @@
-"""The statistics of a confirmation: intervals, the tied set, and the gain over the default."""
+"""Selectors decide what is exported: the best trial, or the one that a confirmation picks."""
 
 import functools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from scipy import stats
-
+from tuneyard.errors import SearchFailed
 from tuneyard.search.records import Confirmed, Finalist, Gain, Shortlist, key
 from tuneyard.search.state import SearchState, Trial
 
@@ -15,6 +15,53 @@ TOP, SEEDS = 3, 5
 
 LEVEL = 0.95
 """The confidence level of every interval, and of the tied set."""
+
+
+FIRST_FAILURES = 3
+"""When the first trials all fail, the fault is in the code and not in their settings."""
+
+
+class Selector(Protocol):
+    shortlist: Shortlist | None = None
+    """The settings to train again on fresh seeds. A run that has some samples no new trial."""
+
+    def select(self, state: SearchState) -> Confirmed | None:
+        """Called as a run begins, and whenever a trial has ended.
+
+        A record that it returns is journalled, and changes `state.winner`. It raises
+        `SearchFailed` if there will be nothing to select.
+        """
+
+
+class BestTrial(Selector):
+    """Leaves the winner to the leaderboard."""
+
+    def select(self, state: SearchState) -> None:
+        first = [state.trials.get(number) for number in range(FIRST_FAILURES)]
+        if all(trial and trial.ending == "failed" for trial in first):
+            error = state.trials[0].error
+            raise SearchFailed(f"The first {FIRST_FAILURES} trials all failed. Trial 0:\n{error}")
+
+
+class BestOnFreshSeeds(Selector):
+    """A confirmation: picks the finalist whose repeats have the best mean."""
+
+    def __init__(self, listed: Shortlist) -> None:
+        self.shortlist = self._listed = listed
+
+    def select(self, state: SearchState) -> Confirmed | None:
+        if state.concluded:
+            return None
+        repeats = [state.repeats.get(key(*planned)) for planned in self._listed.repeats]
+        failed: list[Trial] = []
+        for repeat in repeats:
+            failed = [*failed, repeat] if repeat and repeat.ending == "failed" else []
+            # When every finalist fails in turn, no setting is to blame.
+            if len(failed) >= max(2, len(self._listed.trials)):
+                name, error = failed[0].name.capitalize(), failed[0].error
+                raise SearchFailed(f"The repeats of every finalist fail. {name}:\n{error}")
+        ended = all(repeat and repeat.ending for repeat in repeats)
+        return judge(state, self._listed) if ended else None
 
 
 def default_trial(state: SearchState) -> Trial | None:
@@ -61,7 +108,10 @@ def tally(state: SearchState, listed: Shortlist) -> list[Finalist]:
         )
     return sorted(
         finalists,
-        key=lambda one: (one.lost, math.inf if one.mean is None else state.spec.cost(one.mean)),
+        key=lambda one: (
+            one.lost,
+            math.inf if one.mean is None else state.objective.cost(one.mean),
+        ),
     )
 
 
@@ -82,7 +132,7 @@ def judge(state: SearchState, listed: Shortlist) -> Confirmed:
     if not leader.scores:
         return Confirmed(trial=first, shortlist=listed, finalists=finalists)
 
-    costs = {one.trial: [state.spec.cost(score) for score in one.scores] for one in finalists}
+    costs = {one.trial: [state.objective.cost(score) for score in one.scores] for one in finalists}
     rivals = {one.trial: costs[one.trial] for one in finalists[1:] if one.lost == leader.lost}
     margins = step_down(costs[leader.trial], rivals)
     gain = None
@@ -108,6 +158,8 @@ def judge(state: SearchState, listed: Shortlist) -> Confirmed:
 
 def mean_interval(scores: Sequence[float]) -> Interval | None:
     """Student's t."""
+    from scipy import stats  # A search has no need of it.
+
     if len(scores) < 2:
         return None
     reach = float(stats.t.ppf((1 + LEVEL) / 2, len(scores) - 1)) * _standard_error(scores)
@@ -163,6 +215,8 @@ def step_down(leader: Sequence[float], rivals: Mapping[int, Sequence[float]]) ->
 @functools.cache
 def _critical(among: int, freedom: int) -> float:
     """In standard errors of a difference. Each takes a numerical integration to find."""
+    from scipy import stats
+
     return float(stats.studentized_range.ppf(LEVEL, among, freedom)) / math.sqrt(2)
 
 

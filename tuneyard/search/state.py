@@ -1,9 +1,10 @@
-"""What the journal adds up to."""
+"""The state of a search, rebuilt from its journal."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tuneyard.search.objective import objective_of
 from tuneyard.search.records import (
     Checkpoint,
     Committed,
@@ -19,6 +20,7 @@ from tuneyard.search.records import (
     Shortlist,
     Started,
     key,
+    trial_name,
 )
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -44,9 +46,9 @@ class Trial:
     run: int = 0
     """The run of the search that last issued it."""
     judged: int = 0
-    """After a rewind, how far it had come. What was decided up to there stands."""
+    """The epoch it had reached before a rewind. The scheduler does not judge those epochs again."""
     verdict: Ending | None = None
-    """After a rewind, how it had ended."""
+    """How it had ended before a rewind. It ends the same way when it gets there again."""
     extended: bool = False
     """Whether it had finished once, before its limit was raised."""
     attempt: int = 0
@@ -58,11 +60,16 @@ class Trial:
 
     @property
     def name(self) -> str:
-        return f"trial {self.number}" + (f" repeat {self.repeat}" if self.repeat else "")
+        return trial_name(self.number, self.repeat)
 
     @property
     def epoch(self) -> int:
         return len(self.history)
+
+    @property
+    def best_metrics(self) -> dict[str, float | None]:
+        row = self.history[self.best_epoch - 1] if self.best_epoch else {}
+        return {name: value for name, value in row.items() if name != "epoch"}
 
     @property
     def can_win(self) -> bool:
@@ -74,6 +81,7 @@ class SearchState:
 
     def __init__(self, spec: SearchSpec, records: Iterable[Record] = ()) -> None:
         self.spec = spec
+        self.objective = objective_of(spec)
         self.trials: dict[int, Trial] = {}
         self.repeats: dict[Key, Trial] = {}
         """Held apart from the trials, so that no leaderboard, rung or sampler sees them."""
@@ -118,7 +126,7 @@ class SearchState:
             case Confirmed():
                 self.concluded = self.confirmed = record
                 if self.exported and self.exported.key != record.key:
-                    self.exported = None  # best/ may change from here, even if no line says so.
+                    self.exported = None  # best/ may be replaced before that is recorded.
             case Exported():
                 self.exported = record
             case Ended():
@@ -134,7 +142,7 @@ class SearchState:
         if trial.repeat and trial.ending == "stop":
             self.confirmed = None  # It compared the settings at the old limit.
         if trial.ending == "failed" or trial.repeat:
-            # Its epochs came from code that has since been mended, or it has no last state.
+            # A failed trial's code may have been mended, and a repeat keeps no last state.
             fresh = Trial(trial.number, trial.config, trial.seed, at, trial.repeat)
             fresh.attempt = trial.attempt + 1
             self._home(trial.key)[trial.key] = fresh
@@ -163,12 +171,9 @@ class SearchState:
             self.exported = None
 
     def _note_best(self, trial: Trial, rows: list[Row]) -> None:
-        cost = self.spec.cost
         for row in rows:
-            score = row.get(self.spec.metric)
-            if score is not None and (
-                trial.best_score is None or cost(score) < cost(trial.best_score)
-            ):
+            score = self.objective.score(row)
+            if score is not None and self.objective.improves(score, trial.best_score):
                 trial.best_epoch, trial.best_score = int(row["epoch"] or 0), score
 
     def ranked(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
@@ -176,7 +181,7 @@ class SearchState:
         among = self.trials.values() if trials is None else trials
         return sorted(
             (trial for trial in among if trial.can_win),
-            key=lambda one: (self.spec.cost(one.best_score or 0), one.number, one.repeat or 0),
+            key=lambda one: (self.objective.cost(one.best_score or 0), one.number, one.repeat or 0),
         )
 
     @property

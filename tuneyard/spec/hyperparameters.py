@@ -22,9 +22,9 @@ from tuneyard.core.domains import (
     is_fixed,
     is_number,
 )
-from tuneyard.core.family import Config
+from tuneyard.core.family import Config, ModelFamily
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.spec.space import SearchSpace, is_built_in
+from tuneyard.spec.space import SearchSpace
 
 
 def to_json(name: str, value: Any) -> Any:
@@ -146,23 +146,23 @@ def _call(name: str, text: str, node: ast.Call) -> Any:
         raise InputError(f'--{name} cannot be "{text}": {error}') from None
 
 
-def declared(space: SearchSpace, trainable: type) -> dict[str, Domain]:
+def declared(space: SearchSpace, family: ModelFamily | None) -> dict[str, Domain]:
     """The space's own hyperparameters."""
     if slashed := [name for name in space.params if "/" in str(name)]:
         raise InputError(f'Rename "{slashed[0]}": a slash marks a setting inside a nested dict.')
     return {
-        name: _valid(name, from_ray(name, value), trainable)
+        name: _valid(name, from_ray(name, value), family)
         for name, value in flatten(space.params).items()
     }
 
 
 def typed(
-    values: Mapping[str, Any], known: Mapping[str, Domain], trainable: Any
+    values: Mapping[str, Any], known: Mapping[str, Domain], family: ModelFamily | None
 ) -> dict[str, Domain]:
     """Those given as flags, read in the light of the values that each has otherwise."""
     domains = {}
     for name, value in values.items():
-        usual = _examples(known[name]) if name in known else [trainable._settings.DEFAULTS[name]]
+        usual = _examples(known[name]) if name in known else [_defaults(family)[name]]
         if value is True and not any(isinstance(example, bool) for example in usual):
             raise InputError(f"--{name} needs a value.")
         texts = all(isinstance(example, str) for example in usual)
@@ -170,12 +170,12 @@ def typed(
             domain: Domain = Choice(values=[value])  # Even one that looks like a number.
         else:
             domain = from_flag(name, value, any(isinstance(example, list) for example in usual))
-        domain = _named_classes(name, domain, usual, trainable)
+        domain = _named_classes(name, domain, usual, family)
         if all(isinstance(example, bool) for example in usual):
             domain = choice([_switch(name, example) for example in _examples(domain)])
         if all(map(is_number, usual)) and not all(map(is_number, _examples(domain))):
             raise InputError(f'--{name} takes numbers, not "{value}".')
-        domains[name] = _valid(name, domain, trainable)
+        domains[name] = _valid(name, domain, family)
     return domains
 
 
@@ -186,7 +186,9 @@ def _switch(name: str, value: Any) -> bool:
         raise InputError(f'--{name} takes true or false, not "{value}".') from None
 
 
-def _named_classes(name: str, domain: Domain, usual: list[Any], trainable: Any) -> Domain:
+def _named_classes(
+    name: str, domain: Domain, usual: list[Any], family: ModelFamily | None
+) -> Domain:
     """Where a space lists classes, a flag picks among them by name."""
     classes = {
         value[IMPORT].rpartition(":")[2]: value
@@ -196,7 +198,7 @@ def _named_classes(name: str, domain: Domain, usual: list[Any], trainable: Any) 
     if not classes or not isinstance(domain, Choice):
         return domain
     for value in domain.values:
-        if isinstance(value, str) and value not in classes and not is_built_in(trainable):
+        if isinstance(value, str) and value not in classes and not family:
             raise InputError(f'--{name} has no "{value}". {did_you_mean(value, classes)}')
     return choice([classes.get(v, v) if isinstance(v, str) else v for v in domain.values])
 
@@ -210,29 +212,35 @@ def _examples(domain: Domain) -> list[Any]:
     return [domain.low, domain.high] + ([] if domain.integer or domain.step else [middle * 1.0001])
 
 
-def _valid(name: str, domain: Domain, trainable: Any) -> Domain:
-    """The domain with its values in normal form, if a built-in Trainable knows the name."""
-    if not is_built_in(trainable) or name not in trainable._settings.DEFAULTS:
+def _valid(name: str, domain: Domain, family: ModelFamily | None) -> Domain:
+    """The domain with its values in normal form, if the family knows the name."""
+    if name not in _defaults(family):
         return domain
-    values = [_normal(name, value, trainable) for value in _examples(domain)]
+    values = [_normal(name, value, family) for value in _examples(domain)]
     return choice(values) if isinstance(domain, Choice) else domain
 
 
-def _normal(name: str, value: Any, trainable: Any) -> Any:
-    known = is_built_in(trainable) and name in trainable._settings.DEFAULTS
-    if not known or (isinstance(value, dict) and IMPORT in value):
-        return value
-    return trainable._settings.check(name, value)
+def _normal(name: str, value: Any, family: ModelFamily | None) -> Any:
+    imported = isinstance(value, dict) and IMPORT in value
+    return (
+        family.check(name, value) if family and name in family.defaults and not imported else value
+    )
 
 
-def defaults(space: SearchSpace, trainable: type, params: Mapping[str, Domain]) -> Config:
+def _defaults(family: ModelFamily | None) -> Config:
+    return family.defaults if family else {}
+
+
+def defaults(
+    space: SearchSpace, family: ModelFamily | None, params: Mapping[str, Domain]
+) -> Config:
     """The space's default for each hyperparameter that has one."""
     point = {}
     for name, value in flatten(space.default_point).items():
         if name not in params:
             hint = did_you_mean(name, params)
             raise InputError(f'default_point has "{name}", which params lacks. {hint}')
-        point[name] = _normal(name, to_json(name, value), trainable)
+        point[name] = _normal(name, to_json(name, value), family)
     return point
 
 

@@ -1,27 +1,32 @@
-"""What `--restore` takes from a checkpoint."""
+"""Makes the spec of a new search from its space, its flags and its data."""
 
-import re
-import time
+import pickle
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from tuneyard.core.domains import Choice, Domain, Range, show
-from tuneyard.core.family import FORMAT, MANIFEST, Prepared, read_manifest
+from tuneyard.core.family import ModelFamily, Prepared
 from tuneyard.core.flags import CommandFlags
+from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.core.s3 import local_copy, place
-from tuneyard.core.usercode import imported_modules
-from tuneyard.engine.plan import Plan, library_versions, pack_classes, prepare_data
+from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, PICKLED_TRAINABLE, imported_modules
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import sort_flags
 from tuneyard.spec.search_spec import Code, SearchSpec
-from tuneyard.spec.space import FoundSpace, is_built_in
+from tuneyard.spec.space import FoundSpace
 from tuneyard.spec.tracking import tracking_uri, without_password
-from tuneyard.store.folder import RESULTS, SearchFolder
 
+_LIBRARIES = (
+    *("tuneyard", "ray", "optuna", "numpy", "pandas", "scikit-learn"),
+    *("tensorflow", "jax", "keras", "torch", "transformers"),
+)
 SAMPLED_TRIALS = 16
 _LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae")
 _HIGHER_IS_BETTER = (
@@ -30,35 +35,54 @@ _HIGHER_IS_BETTER = (
 )
 
 
-def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan:
-    """The cheap checks come first, so that a mistyped flag is answered at once."""
-    space, trainable, code = found.space, found.trainable, found.code
-    params = hyperparameters.declared(space, trainable)
-    usual = hyperparameters.defaults(space, trainable, params)
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """A checked spec, with what was learnt on the way. Nothing of the search exists yet."""
+
+    spec: SearchSpec
+    command: CommandFlags
+    family: ModelFamily | None
+    prepared: Prepared | None
+    tracking_uri: str | None
+    """MLflow's address with its password, which the spec never holds. None if it is off."""
+    space_file: Path | None
+    start_files: dict[Path, Path] = field(default_factory=dict)
+    """The weights of `--restore`, by their path in the search's copy."""
+    gpu_backends: list[str] = field(default_factory=list)
+    """For a new search: the first of these that can use the GPUs replaces the spec's backend."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def new_setup(
+    found: FoundSpace, flags: Mapping[str, Any], scratch: Path, check: Callable[[CommandFlags], Any]
+) -> Setup:
+    """The cheap checks and the caller's `check` come first, so that a slip is answered at once."""
+    space, trainable, family, code = found.space, found.trainable, found.family, found.code
+    params = hyperparameters.declared(space, family)
+    usual = hyperparameters.defaults(space, family, params)
     given = sort_flags(flags, trainable, params)
     preset = sort_flags(space.flags, trainable, params)
     if not {"data", "dataset_name"} & {*preset.data, *given.data}:
         preset = sort_flags(space.flags | space.sample, trainable, params)
-    flagged = hyperparameters.typed(preset.params | given.params, params, trainable)
+    flagged = hyperparameters.typed(preset.params | given.params, params, family)
     params |= flagged
 
-    command = CommandFlags(**preset.command | given.command)
-    folder = new_folder(found.name, command.output)
+    check(command := CommandFlags(**preset.command | given.command))
     run = preset.run | given.run
     uri = tracking_uri(run.get("mlflow"))
     search = _schedule(preset.search, given.search, params)
     wanted = search.get("backend", "auto")
     backends, gpu_backends = (find_backends(found, wanted, gpu) for gpu in (False, True))
     if backends:
-        search |= {"backend": backends[0], "format": FORMAT}
+        search["backend"] = backends[0]
     start = find_start(search["restore"], code) if search.get("restore") else None
-    if start and is_built_in(trainable):
-        params |= shape_settings(start, trainable, flagged)
+    if start and family:
+        params |= shape_settings(start, family, flagged)
     if search["sampler"] == "grid":
         params = hyperparameters.as_grid(params, usual, flagged)
 
     data, seed = preset.data | given.data, search.get("seed", 0)
-    prepared = prepare_data(trainable, data, seed, scratch, start.weights if start else None)
+    prepared = prepare_data(family, data, seed, scratch, start.weights if start else None)
     for name, (low, default, high) in (prepared.ranges if prepared else {}).items():
         usual.setdefault(name, default)
         suited = Range(low=low, high=high, log=True)
@@ -76,31 +100,61 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
         params=params,
         default_point=hyperparameters.default_point(params, usual),
         typed=given.names,
-        data=data,
+        data=data | (prepared.settled if prepared else {}),
         fingerprint=prepared.fingerprint if prepared else None,
         rows=prepared.rows if prepared else {},
         versions=library_versions(),
     )
-    files, warnings = (start.files(), start.warnings(spec)) if start else ({}, [])
-    plan = Plan(spec, trainable, folder, command, prepared, uri, found.file, None, files, warnings)
-    return replace(plan, gpu_backends=gpu_backends)
+    return Setup(
+        spec=spec,
+        command=command,
+        family=family,
+        prepared=prepared,
+        tracking_uri=uri,
+        space_file=found.file,
+        start_files=start.files() if start else {},
+        gpu_backends=gpu_backends,
+        warnings=start.warnings(spec) if start else [],
+    )
 
 
 def find_backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
     """What `--backend wanted` may mean, best first. Empty if the model has no choice."""
-    if not is_built_in(found.trainable):
+    if found.family is None:
         return []
-    return found.trainable._backends(wanted, found.space.model, imported_modules(found.file), gpu)
+    return found.family.rank_backends(wanted, found.space.model, imported_modules(found.file), gpu)
 
 
-def new_folder(space: str, output: str | None) -> SearchFolder:
-    if not output:
-        name = re.sub(r"[^\w.-]", "_", space) + time.strftime("-%Y%m%d-%H%M%S")
-        # Two searches may start within one second.
-        output = str(RESULTS / f"{name}-{uuid.uuid4().hex[:4]}")
-    folder = SearchFolder(place(output))
-    folder.check_unused()
-    return folder
+def prepare_data(
+    family: ModelFamily | None, data: dict[str, Any], seed: int, scratch: Path, restore: Path | None
+) -> Prepared | None:
+    if family is None:
+        return None
+    (scratch / "data").mkdir()
+    return family.prepare(family.data_flags(**data), seed, scratch / "data", restore)
+
+
+def pack_classes(found: FoundSpace, scratch: Path) -> None:
+    """Classes from a notebook or a script have no import path, so they travel by value."""
+    try:
+        if found.code.trainable == PICKLED:
+            (scratch / PICKLED_TRAINABLE).write_bytes(cloudpickle.dumps(found.trainable))
+        if found.code.model == PICKLED:
+            (scratch / PICKLED_MODEL).write_bytes(cloudpickle.dumps(found.space.model))
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"{found.name} cannot be sent to the workers: {error}. Create that object in setup()."
+        ) from None
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
 
 
 def _schedule(
@@ -141,8 +195,8 @@ def _ranking(
         raise InputError("Name the metric to rank by: --metric, or metric= in the SearchSpace.")
     if prepared and metric not in prepared.metrics:
         raise InputError(f'There is no metric "{metric}". {did_you_mean(metric, prepared.metrics)}')
-    family = metric.partition("/")[0]
-    known = "min" if family in _LOWER_IS_BETTER else "max" if family in _HIGHER_IS_BETTER else None
+    stem = metric.partition("/")[0]
+    known = "min" if stem in _LOWER_IS_BETTER else "max" if stem in _HIGHER_IS_BETTER else None
     # The space's mode belongs to the space's metric.
     inherited = preset.get("mode") if preset.get("metric", metric) == metric else None
     if not (mode := given.get("mode") or inherited or known):
@@ -152,6 +206,8 @@ def _ranking(
 
 @dataclass(frozen=True)
 class Start:
+    """What `--restore` takes from a checkpoint."""
+
     weights: Path
     manifest: dict[str, Any]
 
@@ -179,7 +235,7 @@ def find_start(given: str, code: Code) -> Start:
     file = next((file for file in described if file.is_file()), None)
     if file is None:
         # A plain Trainable can also start from a checkpoint that Ray Tune itself wrote.
-        if code.kind == "plain" and not (path / "spec.json").exists() and any(path.iterdir()):
+        if not code.family and not (path / "spec.json").exists() and any(path.iterdir()):
             return Start(local_copy(path), {})
         raise InputError(
             f"--restore {given} holds no weights. Name a search's best/ or a folder in its "
@@ -193,19 +249,19 @@ def find_start(given: str, code: Code) -> Start:
 
 
 def shape_settings(
-    start: Start, trainable: Any, flagged: Mapping[str, Domain]
+    start: Start, family: ModelFamily, flagged: Mapping[str, Domain]
 ) -> dict[str, Domain]:
     """The settings that the weights were made for. Those of a user's model may be among them."""
-    settings, config = trainable._settings, start.manifest["config"]
+    config = start.manifest["config"]
     fixed: dict[str, Domain] = {}
-    for name in settings.SHAPE:
-        value = config.get(name, settings.DEFAULTS[name])
+    for name in family.shape:
+        value = config.get(name, family.defaults[name])
         fixed[name] = Choice(values=[value])
         if flagged.get(name, fixed[name]) != fixed[name]:
             raise InputError(
                 f"--{name} {flagged[name]} conflicts with --restore, whose weights have "
                 f"{name} {show(value)}. Leave out --{name}."
             )
-    for name in config.keys() - settings.DEFAULTS.keys() - flagged.keys():
+    for name in config.keys() - family.defaults.keys() - flagged.keys():
         fixed[name] = Choice(values=[config[name]])
     return fixed

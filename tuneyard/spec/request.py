@@ -6,12 +6,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.flags import ALIASES, CommandFlags, RunFlags, SearchFlags, checked, unknown_flag
+from tuneyard.core.family import family_of
+from tuneyard.core.flags import (
+    ALIASES,
+    CommandFlags,
+    RunFlags,
+    SearchFlags,
+    checked,
+    fields,
+    unknown_flag,
+)
+from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.core.s3 import is_s3
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.spec.space import is_built_in
 
 PATH_FLAGS = ("data", "val", "test")
+NEWER_FLAGS = ("backend", "debug")
+"""A hyperparameter of such a name keeps it, as its space may be older than the flag."""
+_NOT_WITH_DEBUG = ("address", "distributed", "epoch_timeout", "keep_alive", "dashboard")
 _NAME_OR_PATH_FLAGS = ("model_name_or_path", "preprocessor", "dataset_name")
 
 
@@ -33,19 +45,18 @@ class Request:
 def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]) -> Request:
     """`params` are the space's hyperparameters. A flag of the same name comes before them."""
     request = Request()
-    built_in = is_built_in(trainable)
-    params = [*params, *(trainable._settings.DEFAULTS if built_in else ())]
+    family = family_of(trainable)
+    params = [*params, *(family.defaults if family else ())]
     groups: list[tuple[Any, dict[str, Any]]] = [
         (SearchFlags, request.search),
         (RunFlags, request.run),
+        (CommandFlags, request.command),
     ]
-    groups += [(CommandFlags, request.command)]
-    groups += [(trainable._data_flags, request.data)] if built_in else []
+    groups += [(family.data_flags, request.data)] if family else []
     homes = dict.fromkeys(params, request.params)
-    homes |= {name: given for model, given in groups for name in model.model_fields}
+    homes |= {name: given for model, given in groups for name in fields(model)}
     homes |= {"epochs": request.search}
-    if "backend" in params:  # A space from before the flag may have a hyperparameter of its name.
-        homes["backend"] = request.params
+    homes |= {name: request.params for name in NEWER_FLAGS if name in params}
 
     for typed, value in flags.items():
         if value is None or typed == "set":
@@ -65,22 +76,33 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     _locate_files(request.data)
     for model, given in groups:
         given.update(checked(model, given).model_dump(include=set(given)))
-    _check_spannable(request.run, trainable)
-    if "backend" in request.search and not getattr(trainable, "_format1_backend", None):
+    for name, known in {"schedule": SCHEDULERS, "sampler": SAMPLERS}.items():
+        if (value := request.search.get(name)) is not None and value not in known:
+            raise InputError(f'--{name} cannot be "{value}". {did_you_mean(value, known)}')
+    run, name = request.run, trainable.__name__
+    spans = run.get("distributed") or run.get("num_nodes", 1) > 1
+    if spans and not (family and family.spans_nodes):
         raise InputError(
-            f"--backend chooses what runs a Keras model, and {trainable.__name__} trains none. "
-            "Leave it out."
+            f"--{'distributed' if run.get('distributed') else 'num_nodes'} spreads one transformer "
+            f"trial over several nodes, which {name} cannot do. Leave it out: with --address, "
+            "different trials still use every node."
         )
+    if "backend" in request.search and not (family and family.backends):
+        raise InputError(
+            f"--backend chooses what runs a Keras model, and {name} trains none. Leave it out."
+        )
+    if request.command.get("debug"):
+        _check_debug(run | request.command)
     return request
 
 
-def _check_spannable(run: Mapping[str, Any], trainable: Any) -> None:
-    flag = "--distributed" if run.get("distributed") else "--num_nodes"
-    spans = run.get("distributed") or run.get("num_nodes", 1) > 1
-    if spans and not getattr(trainable, "_spans_nodes", False):
+def _check_debug(given: Mapping[str, Any]) -> None:
+    useless = [name for name in _NOT_WITH_DEBUG if given.get(name) not in (None, False, "local")]
+    useless += [name for name in ("concurrency", "num_nodes", "gpu") if given.get(name, 0) > 1]
+    if useless:
         raise InputError(
-            f"{flag} spreads one transformer trial over several nodes, which {trainable.__name__} "
-            "cannot do. Leave it out: with --address, different trials still use every node."
+            f"--debug runs one trial at a time, in this process and on one device, so "
+            f"--{useless[0]} {given[useless[0]]} would have no effect. Leave out one of them."
         )
 
 

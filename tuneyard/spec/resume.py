@@ -1,37 +1,45 @@
-"""Plans the rest of a search, and refuses whatever would make it another search."""
+"""Makes the spec of a resumed search, and refuses whatever would make it another search."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tuneyard.core.domains import Choice, Domain, choice
+from tuneyard.core.family import ModelFamily, family_of
 from tuneyard.core.flags import CommandFlags
-from tuneyard.core.s3 import local_copy, place
-from tuneyard.core.usercode import PICKLED, load_class, source_files
-from tuneyard.engine.plan import Plan, library_versions, pack_classes, prepare_data
+from tuneyard.core.manifest import FORMAT
+from tuneyard.core.s3 import Place, local_copy, place
+from tuneyard.core.usercode import load_class, source_files
 from tuneyard.errors import InputError
-from tuneyard.search.records import Shortlist
-from tuneyard.search.state import SearchState
 from tuneyard.spec import hyperparameters
+from tuneyard.spec.new import Setup, library_versions, pack_classes, prepare_data
 from tuneyard.spec.request import PATH_FLAGS, Request, sort_flags
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.spec.space import FoundSpace, import_user_file, is_built_in
+from tuneyard.spec.space import FoundSpace, import_user_file
 from tuneyard.spec.tracking import resumed_uri, without_password
-from tuneyard.store.folder import SearchFolder
 
 
-def plan_resume(
-    folder: SearchFolder, found: FoundSpace | None, flags: Mapping[str, Any], scratch: Path
-) -> Plan:
-    folder.check_idle()
-    state = folder.read_state()
-    old = state.spec
+class Folder(Protocol):
+    """Where a search is, with its copies of the user's code and of the weights it began from."""
+
+    path: Place
+    code: Place
+    start: Place
+
+
+def resumed_setup(
+    old: SearchSpec,
+    folder: Folder,
+    found: FoundSpace | None,
+    flags: Mapping[str, Any],
+    scratch: Path,
+) -> Setup:
     warnings: list[str] = []
     space_file = _space_file(folder, old, found, warnings)
     if found:
         pack_classes(found, scratch)
-    trainable: Any = found.trainable if found else load_class(old.code.trainable, scratch)
+    trainable = found.trainable if found else load_class(old.code.trainable, scratch)
+    family = family_of(trainable)
 
     given = sort_flags(flags, trainable, old.params)
     command = CommandFlags(**given.command)
@@ -39,15 +47,16 @@ def plan_resume(
         raise InputError("A resumed search stays in its folder. Leave out --output.")
     edits = _edits(found, old) if found and not found.built_in else Request()
     search, run = edits.search | given.search, edits.run | given.run
-    backend = _same_backend(old, search.pop("backend", "auto"), trainable)
-    params = edits.params | hyperparameters.typed(given.params, old.params, trainable)
+    backend = _same_backend(old, search.pop("backend", "auto"), family)
+    params = edits.params | hyperparameters.typed(given.params, old.params, family)
     uri = resumed_uri(given.run.get("mlflow"), old.mlflow)
-    data = _same_data_flags(old, edits.data | given.data, trainable)
+    data = _same_data_flags(old, edits.data | given.data, family) if family else {}
     spec = old.model_copy(
         update={
             **run,
+            "format": FORMAT,
             **_extended_limits(old, search),
-            "params": _extended_params(old, params, trainable),
+            "params": _extended_params(old, params, family),
             "mlflow": without_password(uri) if uri else "off",
             "data": data,
             "backend": backend,
@@ -55,41 +64,34 @@ def plan_resume(
             "code": found.code if found else old.code,
         }
     )
-    if spec.stop > old.stop:
-        _check_continuable(state, folder, trainable)
-
-    if spec.params != old.params and len(state.trials) >= (spec.trials or math.inf):
-        warnings.append(f"All {spec.trials} trials have run. Raise --trials to try the new values.")
-
     start = local_copy(folder.start) if old.restore else None
-    prepared = prepare_data(trainable, data, spec.seed, scratch, start)
+    prepared = prepare_data(family, data, spec.seed, scratch, start)
     if prepared and (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
         raise InputError(
             f"The data has changed since {folder} began, so old and new trials could not be "
             "compared. Name the original with --data, or start a new search; --restore "
             "carries the weights over."
         )
+    if prepared:
+        spec = spec.model_copy(update={"data": data | prepared.settled})
     for name, now in library_versions().items():
         if old.versions.get(name, now) != now:
             warnings.append(
                 f"{name} was {old.versions[name]} and is now {now}; numbers may differ."
             )
-    listed = _unfinished_confirmation(state, spec)
-    return Plan(
-        spec, trainable, folder, command, prepared, uri, space_file, old, {}, warnings, listed
+    return Setup(
+        spec=spec,
+        command=command,
+        family=family,
+        prepared=prepared,
+        tracking_uri=uri,
+        space_file=space_file,
+        warnings=warnings,
     )
 
 
-def _unfinished_confirmation(state: SearchState, spec: SearchSpec) -> Shortlist | None:
-    """A plain resume finishes it. An extension sets it aside, as the finalists may change."""
-    limits = ("trials", "stop", "params", "time_budget")
-    extended = any(getattr(spec, name) != getattr(state.spec, name) for name in limits)
-    finished = state.ended and not state.ended.error
-    return state.shortlist if state.confirming and not (finished or extended) else None
-
-
 def _space_file(
-    folder: SearchFolder, old: SearchSpec, found: FoundSpace | None, warnings: list[str]
+    folder: Folder, old: SearchSpec, found: FoundSpace | None, warnings: list[str]
 ) -> Path | None:
     """The file that the user names; else the original while it is unchanged; else our copy."""
     code = local_copy(folder.code)
@@ -105,7 +107,7 @@ def _space_file(
                 f"{found.file.name} has changed. The rest of the search uses it as it is now."
             )
         return found.file
-    if PICKLED in (old.code.trainable, old.code.model):
+    if old.code.pickled:
         raise InputError(
             f"{old.space} was defined in a notebook or script. Define it again there, and call "
             f"tuneyard.search(space, resume={str(folder)!r})."
@@ -124,7 +126,7 @@ def _space_file(
             raise InputError(
                 f"{folder.code / file.name} is missing. Name the space file before --resume."
             )
-    import_user_file(file)
+    import_user_file(file, old.chosen_backend)
     return file
 
 
@@ -137,7 +139,7 @@ def _matches_copy(file: Path, code: Path) -> bool:
 
 
 def _edits(found: FoundSpace, old: SearchSpec) -> Request:
-    """What the user's space says now counts as typed, where no flag or sample overrode it."""
+    """The user's space as it is now, less what flags or the sample overrode at the start."""
     space = found.space
     preset = sort_flags(space.flags, found.trainable, old.params)
     overridden = {*old.typed, *space.sample}
@@ -147,7 +149,7 @@ def _edits(found: FoundSpace, old: SearchSpec) -> Request:
         overridden.add("mode")
     preset.params = {
         name: domain
-        for name, domain in hyperparameters.declared(space, found.trainable).items()
+        for name, domain in hyperparameters.declared(space, found.family).items()
         # A grid or --restore may have fixed what the space leaves open.
         if name not in preset.params
         and not old.restore
@@ -166,14 +168,14 @@ def _conflict(name: str, given: Any, had: Any, fix: str = "") -> InputError:
     )
 
 
-def _same_backend(old: SearchSpec, given: str, trainable: Any) -> str:
+def _same_backend(old: SearchSpec, given: str, family: ModelFamily | None) -> str:
     """Checkpoints hold one backend's optimizer and random state."""
-    had = old.chosen_backend or getattr(trainable, "_format1_backend", None)
-    if had is None:
+    if not (family and family.backends):
         return "auto"
+    had = old.chosen_backend or family.backends[0]
     if given not in ("auto", had):
         raise _conflict("backend", given, had)
-    return trainable._backends(had, None, (), False)[0]  # It refuses one that is not installed.
+    return family.rank_backends(had, None, (), False)[0]  # It refuses one that is not installed.
 
 
 def _extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, int]:
@@ -192,7 +194,7 @@ def _extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, in
 
 
 def _extended_params(
-    old: SearchSpec, given: Mapping[str, Domain], trainable: Any
+    old: SearchSpec, given: Mapping[str, Domain], family: ModelFamily | None
 ) -> dict[str, Domain]:
     params = dict(old.params)
     for name, domain in given.items():
@@ -206,31 +208,18 @@ def _extended_params(
         if any(value not in domain for value in had.values):
             raise _conflict(name, domain, had, "To extend it, list the old values and the new.")
         params[name] = choice(had.values + domain.values)
-        shaped = old.restore and is_built_in(trainable) and name in trainable._settings.SHAPE
+        shaped = old.restore and family and name in family.shape
         if shaped and params[name] != had:
             raise _conflict(name, domain, had, "The restored weights have that shape only.")
     return params
 
 
-def _same_data_flags(old: SearchSpec, given: Mapping[str, Any], trainable: Any) -> dict[str, Any]:
+def _same_data_flags(
+    old: SearchSpec, given: Mapping[str, Any], family: ModelFamily
+) -> dict[str, Any]:
     """Files may have moved, since their content is checked. Nothing else may change."""
     for name, value in given.items():
-        had = getattr(trainable._data_flags(**old.data), name)
+        had = getattr(family.data_flags(**old.data), name)
         if value != had and not (name in PATH_FLAGS and had):
             raise _conflict(name, value, had)
     return old.data | {name: given[name] for name in PATH_FLAGS if name in given}
-
-
-def _check_continuable(state: SearchState, folder: SearchFolder, trainable: Any) -> None:
-    instead = f"Start a new search from its weights: --restore {folder}"
-    if is_built_in(trainable) and trainable._decays:
-        raise InputError(
-            f"The learning rate of this search decays to zero at epoch {state.spec.stop}, so "
-            f"--stop cannot be raised. {instead}"
-        )
-    if state.winner and not state.winner.checkpoints:
-        raise InputError("Without checkpoint hooks, no trial can go on. Start a new search.")
-    if not state.spec.checkpoint_at_end:
-        raise InputError(
-            f"With --checkpoint_at_end off, ended trials keep no state to go on from. {instead}"
-        )

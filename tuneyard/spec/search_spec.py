@@ -5,7 +5,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from tuneyard.core.domains import Domain, is_fixed
+from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import RunFlags, SearchFlags
+from tuneyard.core.manifest import FORMAT
+from tuneyard.core.registry import family_named
+from tuneyard.core.usercode import PICKLED
 
 
 class Code(BaseModel):
@@ -14,17 +18,25 @@ class Code(BaseModel):
     model_config = ConfigDict(frozen=True)
     trainable: str
     kind: str = "plain"
-    """What its checkpoints hold: `keras`, `transformer`, or `plain` for a user's Trainable."""
+    """The name of its model family, or `plain` for a user's own Trainable."""
     model: str | None = None
     file: str | None = None
     """Where the user's space file was. `code/` holds a copy, under the same name."""
+
+    @property
+    def family(self) -> ModelFamily | None:
+        return family_named(self.kind)
+
+    @property
+    def pickled(self) -> bool:
+        """Whether it was defined in a notebook or a script, and so has no import path."""
+        return PICKLED in (self.trainable, self.model)
 
 
 class SearchSpec(SearchFlags, RunFlags):
     """Every flag, settled, with the hyperparameters and the identity of the data."""
 
-    format: int = 1
-    """The oldest that can hold this search, so that older releases open all that they can."""
+    format: int = FORMAT
     id: str
     space: str
     code: Code
@@ -47,16 +59,3 @@ class SearchSpec(SearchFlags, RunFlags):
     def searched(self) -> list[str]:
         """The hyperparameters that differ between trials."""
         return [name for name, domain in self.params.items() if not is_fixed(domain)]
-
-    @property
-    def rungs(self) -> list[int]:
-        """The epochs at which ASHA judges trials. A higher `stop` adds rungs and moves none."""
-        rungs, epoch = [], self.grace_period
-        while self.schedule == "asha" and epoch <= self.stop:
-            rungs.append(epoch)
-            epoch *= self.reduction_factor
-        return rungs
-
-    def cost(self, score: float) -> float:
-        """A score, signed so that lower is better."""
-        return score if self.mode == "min" else -score

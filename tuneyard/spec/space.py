@@ -13,12 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import tuneyard.search_spaces
+from tuneyard.core.family import ModelFamily, family_of
+from tuneyard.core.registry import families
 from tuneyard.core.usercode import PICKLED, import_path, import_space_file
 from tuneyard.errors import InputError, TuneyardError, did_you_mean
-from tuneyard.models.keras import backend
-from tuneyard.models.keras.model import KerasModel
-from tuneyard.models.transformer.model import TransformerModel
 from tuneyard.spec.search_spec import Code
 
 
@@ -60,10 +58,6 @@ _OLD_HOOKS = {
     "_save": "save_checkpoint",
     "_restore": "load_checkpoint",
 }
-_TRAINABLE_OF = {
-    KerasModel: "tuneyard.trainables.keras:KerasTrainable",
-    TransformerModel: "tuneyard.trainables.transformer:TransformerTrainable",
-}
 
 
 @dataclass(frozen=True)
@@ -82,11 +76,15 @@ class FoundSpace:
         return self.description is not None and self.file is None
 
     @property
+    def family(self) -> ModelFamily | None:
+        return family_of(self.trainable)
+
+    @property
     def code(self) -> Code:
         model = self.space.model
         return Code(
             trainable=self._path(self.trainable, "trainable"),
-            kind=self.trainable._kind if is_built_in(self.trainable) else "plain",
+            kind=self.family.name if self.family else "plain",
             model=self._path(model, "model") if model else None,
             file=str(self.file) if self.file else None,
         )
@@ -98,18 +96,12 @@ class FoundSpace:
         return f"{self.name}:SPACE.{field}" if path == PICKLED and in_file else path
 
 
-def is_built_in(trainable: type) -> bool:
-    from tuneyard.trainables.base import ModelTrainable
-
-    return issubclass(trainable, ModelTrainable)
-
-
 def space_names() -> list[str]:
-    modules = pkgutil.iter_modules(tuneyard.search_spaces.__path__)
+    modules = pkgutil.iter_modules(importlib.import_module("tuneyard.search_spaces").__path__)
     return sorted(module.name for module in modules if not module.name.startswith("_"))
 
 
-def find_space(reference: SpaceRef) -> FoundSpace:
+def find_space(reference: SpaceRef, backend: str | None = None) -> FoundSpace:
     if isinstance(reference, SearchSpace):
         trainable = _checked_trainable(reference)
         own = reference.model or trainable
@@ -127,7 +119,7 @@ def find_space(reference: SpaceRef) -> FoundSpace:
         if not file.is_file():
             others = (path.name for path in file.parent.glob("*.py"))
             raise InputError(f"{name} does not exist. {did_you_mean(file.name, others)}")
-        module, name = import_user_file(file), file.stem
+        module, name = import_user_file(file, backend), file.stem
     else:
         raise InputError(f'There is no space "{name}". {did_you_mean(name, space_names())}')
     space = getattr(module, "SPACE", None)
@@ -139,8 +131,9 @@ def find_space(reference: SpaceRef) -> FoundSpace:
     return FoundSpace(name, space, _checked_trainable(space), file, module.__doc__ or "")
 
 
-def import_user_file(file: Path) -> ModuleType:
-    backend.prefer()
+def import_user_file(file: Path, backend: str | None) -> ModuleType:
+    for family in families():
+        family.use_backend(backend)
     try:
         return import_space_file(file)
     except TuneyardError:
@@ -168,11 +161,10 @@ def _checked_trainable(space: SearchSpace) -> type:
     trainable = space.trainable
     if space.model is not None:
         bases = space.model.__mro__ if inspect.isclass(space.model) else ()
-        paths = [path for base, path in _TRAINABLE_OF.items() if base in bases]
-        if not paths:
-            raise InputError(
-                f"model={space.model!r} must be a subclass of KerasModel or TransformerModel."
-            )
+        known = {one.model_base: one.trainable for one in families() if one.model_base}
+        if not (paths := [path for base, path in known.items() if base in bases]):
+            names = " or ".join(base.__name__ for base in known)
+            raise InputError(f"model={space.model!r} must be a subclass of {names}.")
         usual = pkgutil.resolve_name(paths[0])
         trainable = trainable or usual
         if not (inspect.isclass(trainable) and issubclass(trainable, usual)):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.family import MANIFEST
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place
 from tuneyard.errors import TuneyardError
 from tuneyard.search.records import Checkpoint, Key, Part
@@ -82,12 +82,12 @@ class Checkpoints:
     def has(self, checkpoint: Checkpoint, part: Part) -> bool:
         return (self.folder / checkpoint.name / part).is_dir()
 
-    def remove(self, name: str, part: Part | None = None) -> None:
-        storage.remove(self.folder / name / (part or ""))
+    def remove(self, checkpoint: str, part: Part | None = None) -> None:
+        storage.remove(self.folder / checkpoint / (part or ""))
 
-    def sweep(self, wanted: Collection[str]) -> None:
-        """Removes what a kill left behind. Anything else that a user put here stays."""
+    def sweep(self, checkpoints: Collection[str]) -> None:
+        """Removes all but these, and what a kill left behind. A user's own files stay."""
         storage.make_folder(self.folder)
         for path in self.folder.iterdir():
-            if _OURS.fullmatch(path.name) and path.name not in wanted:
+            if _OURS.fullmatch(path.name) and path.name not in checkpoints:
                 storage.remove(path)

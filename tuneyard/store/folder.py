@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from tuneyard.core.family import FORMAT
+from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import Place, S3Path, place
 from tuneyard.errors import InputError
 from tuneyard.search.state import SearchState
@@ -87,8 +87,7 @@ class SearchFolder:
             ) from None
 
     def write_spec(self, spec: SearchSpec) -> None:
-        text = spec.model_dump_json(indent=2, exclude={"backend"} if spec.format == 1 else None)
-        storage.write_file(self.path / _SPEC, text + "\n")
+        storage.write_file(self.path / _SPEC, spec.model_dump_json(indent=2) + "\n")
 
     def read_state(self) -> SearchState:
         return SearchState(self.read_spec(), self.journal_reader().read())
@@ -150,6 +149,19 @@ class SearchFolder:
         if self.is_running():
             with self.lock():
                 pass
+
+
+class FolderStore:
+    """The controller's `Store`, for one run. The caller holds the folder's lock."""
+
+    def __init__(self, folder: SearchFolder) -> None:
+        self._folder, journal = folder, folder.journal_writer()
+        self.append, self.close = journal.append, journal.close
+        self.has, self.remove = folder.checkpoints.has, folder.checkpoints.remove
+        self.keep_only = folder.checkpoints.sweep
+
+    def has_export(self) -> bool:
+        return (self._folder.best / MANIFEST).exists()
 
 
 def _check_room(path: Place) -> None:

@@ -1,4 +1,4 @@
-"""The journal: numbered segments of JSON lines, one for each run on a disk and for each record on S3."""
+"""The journal: numbered segments of JSON lines. On a disk each run has one, on S3 each record."""
 
 import itertools
 import os

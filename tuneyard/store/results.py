@@ -39,16 +39,11 @@ def trial_status(state: SearchState, trial: Trial, running: bool) -> str:
     return trial.ending if trial.ending in ("pruned", "diverged", "failed") else "finished"
 
 
-def best_metrics(trial: Trial) -> dict[str, float | None]:
-    row = trial.history[trial.best_epoch - 1] if trial.best_epoch else {}
-    return {name: value for name, value in row.items() if name != "epoch"}
-
-
 def best(state: SearchState) -> Best | None:
     if (winner := state.winner) is None:
         return None
     test = state.export.test if state.export else None
-    metrics = best_metrics(winner)
+    metrics = winner.best_metrics
     return Best(winner.number, winner.best_epoch, winner.config, metrics, test, winner.repeat)
 
 
@@ -116,7 +111,7 @@ class Results:
                 "epochs": trial.epoch,
                 "best_epoch": trial.best_epoch,
                 **{f"config/{name}": value for name, value in trial.config.items()},
-                **best_metrics(trial),
+                **trial.best_metrics,
             }
             for trial in standings(self._state)
         )

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuneyard.core import s3
-from tuneyard.core.family import MANIFEST
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place, S3Path
 from tuneyard.core.scratch import passing_folder
 

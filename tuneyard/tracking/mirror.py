@@ -23,13 +23,13 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.types.schema import AnyType, ColSpec, Schema
 from mlflow.utils import environment
 
-from tuneyard.core.family import MANIFEST
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import patched
 from tuneyard.search.records import Confirmed, Key, key
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.tracking import SQLITE, sqlite_file
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.results import best_metrics, search_status, trial_status
+from tuneyard.store.results import search_status, trial_status
 from tuneyard.store.storage import on_disk
 
 
@@ -212,7 +212,7 @@ class Mirror:
             tags["tuneyard.winner"] = f"{winner.name}, epoch {export.epoch}"
             if run.tags.get("tuneyard.winner") != tags["tuneyard.winner"]:
                 tested = {f"test_{name}": value for name, value in (export.test or {}).items()}
-                scores = best_metrics(winner) | tested
+                scores = winner.best_metrics | tested
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
                 with on_disk(self._folder.best) as best:
                     if uri := log_winner(self._client, run.id, best):

@@ -75,7 +75,7 @@ def test_ragged_rows_are_padded_or_skipped_only_on_request(read):
 
 
 def test_totals_and_footnotes_are_skipped_with_a_note(read):
-    table = read("a,b,c\nx,1,2\ny,2,3\nz,3,4\nTotal,6,9\n\nSource: the ledger\n")
+    table = read("a,b,c\nx,1,2\ny,2,3\nz,3,4\nTotal,6,9\n\nSource: the controller\n")
     assert table.frame["a"].tolist() == ["x", "y", "z"]
     assert any("line 5: skipped as a total" in note for note in table.notes)
 

@@ -62,8 +62,8 @@ def test_an_interrupted_row_goes_on_even_after_a_new_row_that_fails(
     arguments = ["design", file, "--checkpoint_freq=1", "--mlflow=off"]
     record = Controller._record
 
-    def interrupting(ledger, line):
-        record(ledger, line)
+    def interrupting(controller, line):
+        record(controller, line)
         if getattr(line, "rows", None):
             signal.raise_signal(signal.SIGTERM)
 

@@ -77,7 +77,7 @@ def test_job_that_aws_refuses_can_be_tried_again(sagemaker, launch, output):
 
 def test_extension_is_not_finished_until_a_job_has_run_it(sagemaker, launch, output, monkeypatch):
     def work():
-        simulate(SearchFolder.find(output), score=lambda ticket, epoch: 1.0)
+        simulate(SearchFolder.find(output), score=lambda task, epoch: 1.0)
         (place(output) / "report.html").write_bytes(b"<html>")
         sagemaker.jobs[-1].end("Completed")
 

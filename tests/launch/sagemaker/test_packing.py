@@ -36,7 +36,7 @@ def test_installed_tuneyard_makes_the_wheel_that_the_clone_does(tmp_path):
     (tmp_path / "site/tuneyard/data/customers.csv").write_text("private")
     (tmp_path / "again").mkdir()
     build = (
-        "import pathlib, tuneyard.launch.sagemaker.wheel as w; "
+        "import pathlib, tuneyard.launch.sagemaker.packing as w; "
         "print(w.__file__); w.build_wheel(pathlib.Path('../again'))"
     )
     used = subprocess.check_output([sys.executable, "-c", build], cwd=tmp_path / "site", text=True)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tuneyard.core.domains import Choice, Normal, Range
-from tuneyard.engine import checks
+from tuneyard.engine import preflight
 from tuneyard.engine.cluster import Cluster, open_cluster
 from tuneyard.engine.preflight import Preflight
 from tuneyard.engine.resources import Node
@@ -29,8 +29,8 @@ def test_first_backend_that_can_use_the_gpu_and_run_the_model_is_taken(
     def gpu_problem(job, waiting):
         return None if job.spec.backend in see_the_card else f"Install {job.spec.backend}."
 
-    monkeypatch.setattr(checks, "gpu_problem", gpu_problem)
-    monkeypatch.setattr(checks, "model_problem", lambda job, waiting: model_problem)
+    monkeypatch.setattr(preflight, "gpu_problem", gpu_problem)
+    monkeypatch.setattr(preflight, "model_problem", lambda job, waiting: model_problem)
     monkeypatch.setattr("tuneyard.engine.cluster.this_machine", lambda: Node(cpus=2, gpus=1))
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr(Cluster, "start", lambda *args: None)
@@ -45,7 +45,7 @@ def test_first_backend_that_can_use_the_gpu_and_run_the_model_is_taken(
     assert warnings == [f"The model does not run on jax. {model_problem}"] * bool(model_problem)
     if not gpus:
         missing = "tensorflow" if see_the_card else "jax"
-        assert cluster.allotment.notices == [f"Trials run on the CPU. Install {missing}."]
+        assert cluster.resources.notices == [f"Trials run on the CPU. Install {missing}."]
 
 
 def test_a_model_is_tried_with_every_listed_value_and_both_ends_of_each_range():
@@ -54,5 +54,5 @@ def test_a_model_is_tried_with_every_listed_value_and_both_ends_of_each_range():
         "depth": Range(low=1, high=4, integer=True),
         "noise": Normal(mean=0.5, sd=1),
     }
-    tried = [tuple(config.values()) for config in checks._extremes(params)]
+    tried = [tuple(config.values()) for config in preflight._extremes(params)]
     assert repr(tried) == repr([("a", 1, 0.5), ("b", 4, 0.5), ("c", 1, 0.5)])

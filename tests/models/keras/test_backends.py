@@ -1,6 +1,5 @@
 """The choice of a backend, and the other tests of Keras models once more, on JAX."""
 
-import json
 import os
 import subprocess
 import sys
@@ -10,8 +9,7 @@ import pytest
 from support.running import ROOT, WALK
 
 from tuneyard import InputError
-from tuneyard.spec.new import plan_new
-from tuneyard.spec.resume import plan_resume
+from tuneyard.engine.plan import plan_new, plan_resume
 from tuneyard.spec.space import find_space
 
 CONTRACT = [
@@ -90,11 +88,6 @@ def test_search_keeps_its_backend(plan, tmp_path_factory):
         resume(backend="jax")
 
 
-def test_other_searches_refuse_the_flag_and_stay_in_format_1(tmp_path):
+def test_other_searches_refuse_the_flag(tmp_path):
     with pytest.raises(InputError, match="--backend chooses what runs a Keras model"):
         plan_new(find_space(WALK), {"backend": "jax"}, tmp_path)
-    plain = plan_new(find_space(WALK), {}, tmp_path)
-    with plain.folder.lock():
-        plain.write()
-    stored = json.loads((plain.folder.path / "spec.json").read_text())
-    assert stored["format"] == 1 and "backend" not in stored

@@ -19,7 +19,7 @@ class Hub(BaseHTTPRequestHandler):
         if self.server.private is None:
             self.answer({"error": "Repository not found"}, 404)
         else:
-            self.answer({"id": "me/tickets", "private": self.server.private})
+            self.answer({"id": "me/tasks", "private": self.server.private})
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -38,7 +38,7 @@ class Hub(BaseHTTPRequestHandler):
                 if line["key"] == "file":
                     file = line["value"]
                     self.server.files[file["path"]] = base64.b64decode(file["content"])
-            self.answer({"commitUrl": f"{self.server.url}/me/tickets/commit/1", "commitOid": "1"})
+            self.answer({"commitUrl": f"{self.server.url}/me/tasks/commit/1", "commitOid": "1"})
         else:
             self.answer({})
 
@@ -92,25 +92,25 @@ def best(tmp_path):
 def test_push_uploads_the_folder_privately_with_a_card(hub, best):
     before = {path.name: path.read_bytes() for path in best.iterdir()}
 
-    assert push(best, "tickets") == f"{hub.url}/me/tickets"
+    assert push(best, "tasks") == f"{hub.url}/me/tasks"
 
     card = hub.files.pop("README.md").decode()
     assert hub.private is True
     assert hub.files == before == {path.name: path.read_bytes() for path in best.iterdir()}
-    for fact in ["base_model: org/base", 'model="me/tickets"', "返品", "0.0003123", "0.875"]:
+    for fact in ["base_model: org/base", 'model="me/tasks"', "返品", "0.0003123", "0.875"]:
         assert fact in card
     assert TOKEN not in card
 
 
 def test_push_can_be_public(hub, best):
-    push(best, "me/tickets", private=False)
+    push(best, "me/tasks", private=False)
     assert hub.private is False and "model.safetensors" in hub.files
 
 
 def test_a_private_push_to_a_public_repository_uploads_nothing(hub, best):
     hub.private = False
     with pytest.raises(InputError, match="exists and is public"):
-        push(best, "me/tickets")
+        push(best, "me/tasks")
     assert not hub.files
 
 
@@ -118,7 +118,7 @@ def test_a_model_with_its_own_code_is_shown_with_tuneyard_load(hub, best):
     (best / "code" / "__pycache__").mkdir(parents=True)
     (best / "code" / "space.py").write_text("SPACE = None")
     (best / "code" / "__pycache__" / "space.pyc").write_bytes(b"0")
-    push(best, "me/tickets")
+    push(best, "me/tasks")
     assert [name for name in hub.files if name.startswith("code/")] == ["code/space.py"]
     assert b"tuneyard.load(" in hub.files["README.md"]
 
@@ -126,7 +126,7 @@ def test_a_model_with_its_own_code_is_shown_with_tuneyard_load(hub, best):
 def test_a_rejected_token_says_where_the_model_is(hub, best, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     with pytest.raises(TuneyardError, match="Invalid credentials.*safe in"):
-        push(best, "me/tickets")
+        push(best, "me/tasks")
 
 
 @pytest.mark.parametrize("repo", ["", "a/b/c", "my model"])
@@ -138,9 +138,9 @@ def test_a_bad_name_is_refused(repo):
 def test_a_missing_token_is_refused(monkeypatch):
     monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
     with pytest.raises(InputError, match="HF_TOKEN"):
-        check_push("me/tickets")
+        check_push("me/tasks")
 
 
 def test_a_folder_that_is_no_export_is_refused(tmp_path):
     with pytest.raises(InputError, match="not an exported model"):
-        push(tmp_path, "me/tickets")
+        push(tmp_path, "me/tasks")

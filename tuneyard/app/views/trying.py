@@ -13,8 +13,8 @@ from tuneyard.app.processes import reaching
 from tuneyard.app.searches import Search
 from tuneyard.app.views.launch_data import first_rows
 from tuneyard.app.views.widgets import literal, note, notice, span, table
-from tuneyard.core.family import MANIFEST, read_manifest
 from tuneyard.core.flags import ReadFlags
+from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.data.text.columns import lists_of
 from tuneyard.errors import TuneyardError
 from tuneyard.report.review import Review

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tuneyard.core.family import MANIFEST
 from tuneyard.core.flags import TextFlags
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place, S3Path
 from tuneyard.data.reading.source import PACKED_ENDINGS
 from tuneyard.data.text import pretrained

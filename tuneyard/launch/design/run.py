@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from rich import box
 from rich.table import Table
 
-from tuneyard.core.family import read_manifest
+from tuneyard.core.manifest import read_manifest
 from tuneyard.core.process import Interrupted, environment
 from tuneyard.core.s3 import Place, place
 from tuneyard.engine.faults import storage_failure

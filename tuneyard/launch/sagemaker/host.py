@@ -29,8 +29,8 @@ from tuneyard.store.folder import SearchFolder
 
 # Makes one Ray cluster of a job's hosts.
 #
-# The head makes up Ray's token at each start and leaves it on S3, with its address, until the others
-# have joined. In the job's request, anyone who may describe the job could read it.
+# The head makes up Ray's token at each start and leaves it on S3, with its address, until the
+# others have joined. In the job's request, anyone who may describe the job could read it.
 
 
 PATIENCE = 20 * 60

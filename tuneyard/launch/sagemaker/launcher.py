@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.api import push_winner
+from tuneyard.core.family import publisher
 from tuneyard.core.flags import CommandFlags, checked
 from tuneyard.core.process import Interrupted, catching_signals, command, environment
 from tuneyard.core.s3 import place
 from tuneyard.core.scratch import scratch_folder
-from tuneyard.engine.plan import Plan
+from tuneyard.engine.plan import Plan, plan_new, plan_resume
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.sagemaker import settings
 from tuneyard.launch.sagemaker.aws import Account, AwsError
@@ -19,13 +20,10 @@ from tuneyard.launch.sagemaker.following import RankWorker
 from tuneyard.launch.sagemaker.record import JobRecord, Layout, is_finished
 from tuneyard.launch.sagemaker.request import prepare, rehearse
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, check, refuse_misspelt
-from tuneyard.models.transformer import hub
 from tuneyard.report.summary import print_summary
 from tuneyard.report.terminal import Terminal
 from tuneyard.search.state import SearchState
-from tuneyard.spec.new import plan_new
 from tuneyard.spec.request import locate
-from tuneyard.spec.resume import plan_resume
 from tuneyard.spec.space import FoundSpace, SpaceRef, find_space
 from tuneyard.spec.tracking import resumed_uri, without_password
 from tuneyard.store.folder import SearchFolder, latest
@@ -117,7 +115,7 @@ def _resume(
 ) -> None:
     terminal, earlier, repo = Terminal(), Layout(folder.path).read(), _command_flags(flags).push
     if repo:
-        hub.check_push(repo, folder.read_spec().code.kind)
+        publisher(folder.read_spec().code.family).check_push(repo)
     if earlier and (status := Account(earlier.region).status(earlier.name)) and not status.over:
         if status.state == "InProgress":
             terminal.say(f"{folder} has a job already, which goes on with its own settings.")

@@ -26,8 +26,8 @@ from tuneyard.spec.request import PATH_FLAGS
 
 # Packs the Tuneyard that is running as a wheel.
 #
-# A build tool would need the project's own files, which an installed Tuneyard lacks, and perhaps the
-# network.
+# A build tool would need the project's own files, which an installed Tuneyard lacks, and perhaps
+# the network.
 
 
 _PACKAGE = Path(__file__).parents[2]

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tuneyard.core.family import publisher
 from tuneyard.core.s3 import S3Path
-from tuneyard.core.usercode import PICKLED
-from tuneyard.engine.plan import Plan
+from tuneyard.engine.plan import Plan, plan_new
 from tuneyard.engine.resources import Node, TrialResources, allot
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker import packing, settings
@@ -22,12 +22,11 @@ from tuneyard.launch.sagemaker.aws import MOST_HOURS, check_request
 from tuneyard.launch.sagemaker.packing import Libraries, needed_libraries
 from tuneyard.launch.sagemaker.record import JobRecord, Layout
 from tuneyard.launch.sagemaker.settings import stock_image
-from tuneyard.models.transformer import hub
 from tuneyard.report.progress import print_plan
 from tuneyard.report.terminal import Terminal, counted
 from tuneyard.search.samplers import planned_trials
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import find_backends, plan_new
+from tuneyard.spec.new import find_backends
 from tuneyard.spec.request import sort_flags
 from tuneyard.spec.space import FoundSpace
 from tuneyard.store.folder import SearchFolder, remember
@@ -114,34 +113,32 @@ def prepare(
 ) -> Submission:
     """Makes the last checks and prints the plan. It writes nothing."""
     spec, job, layout = plan.spec, record.flags, Layout(plan.folder.path)
-    if PICKLED in (spec.code.trainable, spec.code.model):
+    if spec.code.pickled:
         raise InputError(f"A job cannot import {spec.space}. Define it in a space file.")
     if plan.command.push:
-        hub.check_push(plan.command.push, spec.code.kind)
+        publisher(plan.family).check_push(plan.command.push)
     count, machine = (
         settings.instance_count(job, spec.num_nodes),
         machines.machine(job.instance_type),
     )
     try:
-        allotment = allot(spec, [machine] * count, local=False)
+        resources = allot(spec, [machine] * count, local=False)
     except InputError as error:
         raise InputError(f"With --instance_type {job.instance_type}: {error}") from None
     if spec.code.kind == "transformer" and not spec.restore:
         packing.check_public(spec.data)
     libraries = needed_libraries(
-        spec.code.kind, plan.space_file, bool(job.image), spec.chosen_backend, allotment.gpus
+        spec.code.kind, plan.space_file, bool(job.image), spec.chosen_backend, resources.gpus
     )
     request = build_request(record, layout, role_arn, count, libraries.framework)
     inputs = packing.local_inputs(spec.data, layout.inputs)
 
-    warnings = plan.warnings + _idle(planned_trials(spec), allotment, machine, count)
-    if plan.prepared and (allotment.gpus > 1 or allotment.nodes > 1):
-        warnings += filter(None, [plan.trainable._too_small(scratch / "data", spec.params)])
+    warnings = plan.warnings + _idle(planned_trials(spec), resources, machine, count)
     if (spec.time_budget or 0) >= job.max_hours * 3600:
         warnings.append(
             f"The job is stopped after --max_hours {job.max_hours:g}, within the budget."
         )
-    print_plan(terminal, spec, plan.folder, plan.prepared, warnings, allotment)
+    print_plan(terminal, replace(plan, warnings=warnings), resources, scratch)
     terminal.say("Job", "bold")
     terminal.say(f"  {record.name} in {record.region}, as {role_arn}")
     terminal.say(
@@ -159,15 +156,15 @@ def prepare(
     return Submission(replace(plan, spec=for_job), record, request, inputs, libraries)
 
 
-def _idle(trials: int, allotment: TrialResources, machine: Node, count: int) -> list[str]:
+def _idle(trials: int, resources: TrialResources, machine: Node, count: int) -> list[str]:
     """Warns of what is rented and could never be used."""
-    places = min(trials, allotment.concurrency) * allotment.nodes
+    places = min(trials, resources.concurrency) * resources.nodes
     if places < count:
         return [
             f"At most {places} of the {count} instances can work, and all are billed. Lower "
             "--instance_count."
         ]
-    if (used := places * math.ceil(allotment.gpus)) < (rented := count * machine.gpus):
+    if (used := places * math.ceil(resources.gpus)) < (rented := count * machine.gpus):
         return [
             f"The trials use {used} of the job's {counted(int(rented), 'GPU')}, and all are "
             "billed. Raise --gpu, or choose another --instance_type."
@@ -191,7 +188,7 @@ def rehearse(
     role = str(job.role)
     arn = role if role.startswith("arn:") else f"arn:aws:iam::{_UNKNOWN_ACCOUNT}:role/{role}"
     flags = {**flags, "output": str(scratch / "search")}
-    params = hyperparameters.declared(found.space, found.trainable)
+    params = hyperparameters.declared(found.space, found.family)
     given = sort_flags(found.space.flags | flags, found.trainable, params)
     if "s3://" in str([given.data, given.search.get("restore")]).lower():
         terminal.warn("A dry run reads nothing from S3, so the data and the plan are not checked.")

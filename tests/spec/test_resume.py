@@ -4,8 +4,7 @@ import pytest
 from support.running import SPACES
 
 from tuneyard import InputError
-from tuneyard.spec.new import plan_new
-from tuneyard.spec.resume import plan_resume
+from tuneyard.engine.plan import plan_new, plan_resume
 from tuneyard.spec.space import find_space
 
 

@@ -14,6 +14,7 @@ from support.simulation import simulate, simulate_confirm
 import tuneyard
 from tuneyard.cli.arguments import call
 from tuneyard.core.process import command
+from tuneyard.engine.plan import plan_new, plan_resume
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import anew
 from tuneyard.report.page import charts
@@ -21,8 +22,6 @@ from tuneyard.report.review import Review
 from tuneyard.report.scores import finalists, leaderboard
 from tuneyard.report.verdict import verdict
 from tuneyard.search.records import Committed
-from tuneyard.spec.new import plan_new
-from tuneyard.spec.resume import plan_resume
 from tuneyard.spec.space import find_space
 from tuneyard.store.folder import SearchFolder
 
@@ -118,8 +117,8 @@ def advised(folder, word):
     return line
 
 
-def faster_is_better(ticket, epoch):
-    return 1 / epoch - ticket.config["lr"]
+def faster_is_better(task, epoch):
+    return 1 / epoch - task.config["lr"]
 
 
 def test_advice_on_a_grid_extends_the_same_search(plan):
@@ -146,8 +145,8 @@ def test_a_confirmation_that_picks_another_trial_changes_the_report(plan):
     simulate(folder, faster_is_better)
     assert arguments(advised(folder, "Confirm")) == ["confirm", str(folder.path)]
 
-    def alike_but_for_the_last(ticket, epoch):
-        return (ticket.trial == 2) + 0.01 * random.Random(str(ticket.key)).random()
+    def alike_but_for_the_last(task, epoch):
+        return (task.trial == 2) + 0.01 * random.Random(str(task.key)).random()
 
     simulate_confirm(folder, alike_but_for_the_last, seeds=4)
     review = Review.read(folder)

@@ -7,7 +7,8 @@ from support.running import WALK
 from tuneyard import InputError, SearchSpace
 from tuneyard.core.domains import Choice, Range
 from tuneyard.core.usercode import live_config
-from tuneyard.spec.new import plan_new
+from tuneyard.engine.plan import plan_new
+from tuneyard.search.schedulers import rungs
 from tuneyard.spec.space import find_space
 
 
@@ -58,12 +59,12 @@ def test_default_point_is_first_while_the_flags_allow_it(plan):
 
 def test_grid_gives_a_range_its_default_and_runs_whole(plan):
     spec = plan("b", schedule="grid")
-    assert (spec.params["lr"], spec.trials, spec.rungs) == (Choice(values=[3e-4]), None, [])
+    assert (spec.params["lr"], spec.trials, list(rungs(spec))) == (Choice(values=[3e-4]), None, [])
 
 
 def test_grid_can_be_pruned(plan):
     spec = plan("a", schedule="asha", epochs=30)
-    assert (spec.sampler, spec.rungs) == ("grid", [1, 3, 9, 27])
+    assert (spec.sampler, rungs(spec)) == ("grid", [1, 3, 9, 27])
 
 
 def test_mode_is_known_for_built_in_metrics_and_never_guessed(plan):

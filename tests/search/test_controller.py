@@ -1,12 +1,11 @@
 import random
 
 import pytest
-from support.simulation import bowl, checkpoint_names, make_folder, outcome, simulate
+from support.simulation import begun, bowl, checkpoint_names, make_folder, outcome, simulate
 
 from tuneyard.core.domains import Choice
-from tuneyard.engine.job import Report
 from tuneyard.errors import SearchFailed
-from tuneyard.search.controller import RETRIES, Controller
+from tuneyard.search.controller import RETRIES, TaskResult
 
 GRID = {"x": Choice(values=[0.1, 0.3, 0.9]), "width": Choice(values=[[1], [2]])}
 SCHEDULES = {
@@ -75,9 +74,9 @@ def test_asha_prunes_at_rungs_and_never_the_best(tmp_path):
 
 
 def test_trials_rank_by_their_best_epoch_and_a_diverged_one_never_wins(tmp_path):
-    def score(ticket, epoch):
+    def score(task, epoch):
         curves = {0.1: [0.5, 0.2, 0.9], 0.3: [0.4, 0.3, 0.25], 0.9: [0.01, None]}
-        return curves[ticket.config["x"]][epoch - 1]
+        return curves[task.config["x"]][epoch - 1]
 
     folder = make_folder(tmp_path / "s", **SCHEDULES["grid"], stop=3)
     simulate(folder, score)
@@ -87,15 +86,15 @@ def test_trials_rank_by_their_best_epoch_and_a_diverged_one_never_wins(tmp_path)
 
 def test_search_in_which_everything_diverges_fails(tmp_path):
     with pytest.raises(SearchFailed, match="diverged"):
-        simulate(make_folder(tmp_path / "s"), lambda ticket, epoch: None)
+        simulate(make_folder(tmp_path / "s"), lambda task, epoch: None)
 
 
 def test_disk_holds_the_kept_trials_and_two_checkpoints_of_each_running_one(tmp_path):
     folder, most = make_folder(tmp_path / "s", trials=40, keep=2), []
 
-    def score(ticket, epoch):
+    def score(task, epoch):
         most.append(len(checkpoint_names(folder)))
-        return bowl(ticket, epoch)
+        return bowl(task, epoch)
 
     simulate(folder, score, workers=2)
     assert 2 + 2 <= max(most) <= 2 + 2 * 2
@@ -118,8 +117,8 @@ def test_damaged_checkpoint_falls_back_and_says_so(tmp_path, damaged, said):
 
 
 def test_winner_with_a_damaged_checkpoint_is_run_again_past_rungs_that_have_since_risen(tmp_path):
-    def late_bloomer(ticket, epoch):
-        return (5 if epoch < 9 else 0) if ticket.trial == 0 else bowl(ticket, epoch)
+    def late_bloomer(task, epoch):
+        return (5 if epoch < 9 else 0) if task.trial == 0 else bowl(task, epoch)
 
     folder = make_folder(tmp_path / "s")
     simulate(folder, late_bloomer)
@@ -135,40 +134,33 @@ def test_trial_that_fails_past_its_old_limit_stops_the_search_and_stays_the_winn
     simulate(folder)
     before = outcome(folder)[1], checkpoint_names(folder)
     change(folder, stop=12)
-    ledger = Controller(folder, [].append)
-    ledger.begin([])
-    with pytest.raises(SearchFailed, match="past its old limit"):
-        ledger.lose(ledger.next_ticket().trial, "it hung", retry=False)
-    ledger.close()
-    assert (outcome(folder)[1], checkpoint_names(folder)) == before
+    with begun(folder) as controller:
+        with pytest.raises(SearchFailed, match="past its old limit"):
+            controller.lose(controller.next_task().trial, "it hung", retry=False)
+        assert (outcome(folder)[1], checkpoint_names(folder)) == before
 
 
 def test_trial_outlives_any_number_of_lost_nodes(tmp_path):
-    ledger = Controller(make_folder(tmp_path / "s"), [].append)
-    ledger.begin([])
-    for _ in range(2 * RETRIES):
-        assert ledger.next_ticket().trial == 0
-        ledger.forgive(0)
-        ledger.lose(0, "its node left", retry=True)
-    assert ledger.state.trials[0].ending is None
-    ledger.close()
+    with begun(make_folder(tmp_path / "s")) as controller:
+        for _ in range(2 * RETRIES):
+            assert controller.next_task().trial == 0
+            controller.forgive(0)
+            controller.lose(0, "its node left", retry=True)
+        assert controller.state.trials[0].ending is None
 
 
 def test_trial_that_keeps_losing_its_worker_fails(tmp_path):
-    ledger = Controller(make_folder(tmp_path / "s"), [].append)
-    ledger.begin([])
-    for _ in range(RETRIES + 1):
-        assert ledger.next_ticket().trial == 0
-        ledger.lose(0, "killed", retry=True)
-    assert ledger.state.trials[0].ending == "failed"
-    assert ledger.next_ticket().trial == 1
-    ledger.close()
+    with begun(make_folder(tmp_path / "s")) as controller:
+        for _ in range(RETRIES + 1):
+            assert controller.next_task().trial == 0
+            controller.lose(0, "killed", retry=True)
+        assert controller.state.trials[0].ending == "failed"
+        assert controller.next_task().trial == 1
 
 
 def test_notice_from_several_workers_is_shown_once(tmp_path):
     shown = []
-    ledger = Controller(make_folder(tmp_path / "s"), shown.append)
-    ledger.begin([])
-    for notices in (["no bf16"], ["no bf16", "eager"]):
-        ledger.receive(ledger.next_ticket().key, Report(notices=notices))
-    assert shown == ["no bf16", "eager"]
+    with begun(make_folder(tmp_path / "s"), warn=shown.append) as controller:
+        for notices in (["no bf16"], ["no bf16", "eager"]):
+            controller.receive(controller.next_task().key, TaskResult(notices=notices))
+        assert shown == ["no bf16", "eager"]

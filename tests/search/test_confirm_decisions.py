@@ -1,4 +1,4 @@
-"""Confirmation through the real ledger, with a pretend worker."""
+"""Confirmation through the real controller, with a pretend worker."""
 
 import random
 import shutil
@@ -16,9 +16,9 @@ from support.simulation import (
 from tuneyard.cli.main import run
 from tuneyard.core.domains import Choice
 from tuneyard.core.s3 import place
+from tuneyard.engine.plan import plan_resume
 from tuneyard.errors import SearchFailed
 from tuneyard.report.review import read_confirmation
-from tuneyard.spec.resume import plan_resume
 from tuneyard.spec.search_spec import Code
 from tuneyard.store.results import Results
 
@@ -28,10 +28,10 @@ STOP = 3
 VALUES = [0.9, 0.1, 0.3, 0.5, 0.7]
 
 
-def lucky(ticket, epoch):
+def lucky(task, epoch):
     """The loss is x, but in the search x = 0.3, which is trial 2, has the luck to win."""
-    luck = -0.25 if ticket.config["x"] == 0.3 and not ticket.repeat else 0
-    return ticket.config["x"] + luck + 0.01 * random.Random(ticket.seed).random() + 1 / epoch
+    luck = -0.25 if task.config["x"] == 0.3 and not task.repeat else 0
+    return task.config["x"] + luck + 0.01 * random.Random(task.seed).random() + 1 / epoch
 
 
 def searched(path, score=lucky, **fields):
@@ -135,7 +135,7 @@ def test_repeats_are_not_pruned_and_change_no_later_rung_or_suggestion(tmp_path)
     plain, confirmed = (make_folder(tmp_path / name, sampler="tpe", trials=10) for name in "ab")
     for folder in (plain, confirmed):
         simulate(folder)
-    assert simulate_confirm(confirmed, lambda ticket, epoch: ticket.trial - 5.0) == 3 * 5 * 9
+    assert simulate_confirm(confirmed, lambda task, epoch: task.trial - 5.0) == 3 * 5 * 9
     for folder in (plain, confirmed):
         change(folder, trials=16)
         simulate(folder)
@@ -146,9 +146,9 @@ def test_time_budget_neither_limits_a_confirmation_nor_is_spent_by_it(folder):
     seconds = folder.read_state().seconds
     change(folder, time_budget=seconds / 2)
 
-    def score(ticket, epoch):
-        assert ticket.deadline is None
-        return lucky(ticket, epoch)
+    def score(task, epoch):
+        assert task.deadline is None
+        return lucky(task, epoch)
 
     assert simulate_confirm(folder, score) == 4 * 5 * STOP
     assert folder.read_state().seconds == seconds
@@ -158,9 +158,9 @@ def test_time_budget_neither_limits_a_confirmation_nor_is_spent_by_it(folder):
 def test_lost_repeat_counts_against_its_setting_until_a_failed_one_is_made_good(
     folder, fault, epochs, then
 ):
-    def score(ticket, epoch):
-        if (ticket.key, epoch) != ("1r2", 2):
-            return lucky(ticket, epoch)
+    def score(task, epoch):
+        if (task.key, epoch) != ("1r2", 2):
+            return lucky(task, epoch)
         if fault == "raises":
             raise ValueError("it fell over")
         return None
@@ -175,7 +175,7 @@ def test_lost_repeat_counts_against_its_setting_until_a_failed_one_is_made_good(
 
 
 def test_winner_stays_if_every_repeat_diverges(folder):
-    simulate_confirm(folder, lambda ticket, epoch: None)
+    simulate_confirm(folder, lambda task, epoch: None)
     assert (found(folder).leader, exported(folder)) == (None, 2)
     assert "Every repeat diverged" in found(folder).verdict()[0]
 
@@ -183,7 +183,7 @@ def test_winner_stays_if_every_repeat_diverges(folder):
 def test_fault_that_fails_every_finalist_stops_the_confirmation_and_is_not_held_against_them(
     folder,
 ):
-    def broken(ticket, epoch):
+    def broken(task, epoch):
         raise ValueError("a file is gone")
 
     with pytest.raises(SearchFailed, match="a file is gone"):
@@ -195,8 +195,8 @@ def test_fault_that_fails_every_finalist_stops_the_confirmation_and_is_not_held_
 
 @pytest.mark.parametrize("point", [None, {}])
 def test_equal_constant_scores_tie_in_the_leaderboards_order_with_no_default(tmp_path, point):
-    folder = searched(tmp_path / "s", lambda ticket, epoch: 0.1, default_point=point)
-    simulate_confirm(folder, lambda ticket, epoch: 0.1)
+    folder = searched(tmp_path / "s", lambda task, epoch: 0.1, default_point=point)
+    simulate_confirm(folder, lambda task, epoch: 0.1)
     confirmation = found(folder)
     assert [one.trial for one in [confirmation.leader, *confirmation.tied]] == [0, 1, 2]
     assert (confirmation.default, confirmation.gain) == (None, None)
@@ -241,8 +241,8 @@ def test_higher_stop_outdates_the_repeats_that_it_would_have_lengthened(folder):
 def test_killed_confirmation_goes_on_in_a_folder_on_s3(bucket):
     folder = make_folder(place(f"{bucket}/s"), trials=2, stop=1)
 
-    def turned(ticket, epoch):
-        return -ticket.trial if ticket.repeat else ticket.trial
+    def turned(task, epoch):
+        return -task.trial if task.repeat else task.trial
 
     with folder.lock():
         simulate(folder, turned)

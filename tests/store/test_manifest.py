@@ -1,6 +1,6 @@
 import pytest
 
-from tuneyard.core.family import read_manifest
+from tuneyard.core.manifest import read_manifest
 from tuneyard.errors import InputError
 
 

@@ -1,19 +1,22 @@
+"""What every sampler promises, and then what is particular to each."""
+
 import pytest
 from support.simulation import make_spec
 
 from tuneyard.core.domains import Choice, Normal, Range, identity
-from tuneyard.engine.resources import Node, allot
-from tuneyard.errors import InputError
+from tuneyard.core.registry import SAMPLERS
 from tuneyard.search.records import Committed, Issued
-from tuneyard.search.samplers import Sampler, trial_seed
+from tuneyard.search.samplers import sampler_of, trial_seed
 from tuneyard.search.state import SearchState
 
 
-def proposals(cost=lambda config: 0.0, **fields):
+def proposals(cost=lambda config: 0.0, renewed=False, **fields):
+    """With `renewed`, each comes from a new sampler, as after a resume."""
     state = SearchState(make_spec(**fields))
-    sampler = Sampler(state.spec, state.trials)
-    while (config := sampler.propose()) is not None:
-        number = len(state.trials)
+    sampler = sampler_of(state)
+    for number in range(state.spec.trials or 100):
+        if (config := (sampler_of(state) if renewed else sampler).propose(number)) is None:
+            break
         state.apply(Issued(trial=number, config=config, seed=trial_seed(0, number)))
         row = {"epoch": 1, "val_loss": cost(config)}
         state.apply(Committed(trial=number, rows=[row], ending="stop"))
@@ -25,6 +28,23 @@ def test_no_setting_is_run_twice_and_a_small_space_is_used_up(sampler):
     params = {"a": Choice(values=[1, 2, 3]), "b": Range(low=1, high=6, integer=True)}
     configs = proposals(sampler=sampler, params=params, trials=50)
     assert len(configs) == len(set(map(identity, configs))) == 18
+
+
+LISTED = {"a": Choice(values=[1, 2, 3, 4]), "b": Choice(values=["x", "y", [1], None])}
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_new_sampler_over_the_same_trials_proposes_the_same(sampler):
+    fields = {"sampler": sampler, "params": LISTED, "trials": 14, "cost": lambda one: one["a"]}
+    assert proposals(renewed=True, **fields) == proposals(**fields)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_default_point_is_first_and_a_listed_space_is_covered_once(sampler):
+    point = {"a": 3, "b": "y"}
+    configs = proposals(sampler=sampler, params=LISTED, trials=50, default_point=point)
+    assert configs[0] == point and len(configs) == len(set(map(identity, configs))) == 16
+    assert sampler_of(SearchState(make_spec(sampler=sampler))).description
 
 
 def test_default_point_comes_first_and_only_once():
@@ -68,27 +88,3 @@ def test_tpe_closes_in_on_the_optimum(mode):
         return sum(map(distance, proposals(cost, sampler=sampler, trials=40, mode=mode)[20:]))
 
     assert late_distance("tpe") < 0.6 * late_distance("random")
-
-
-def test_absent_gpus_are_announced_and_the_search_makes_do():
-    given = allot(make_spec(gpu=2), [Node(cpus=8, gpus=1)], local=True)
-    assert (given.gpus, given.concurrency) == (1, 1)
-    assert "has 1 GPU" in given.notices[0]
-
-
-@pytest.mark.parametrize(
-    ("flags", "gpus", "concurrency"),
-    [({}, 1, 4), ({"gpu": 2}, 2, 2), ({"gpu": 0.25}, 0.25, 8), ({"gpu": 0, "cpu": 3}, 0, 2)],
-)
-def test_as_many_trials_run_as_fit(flags, gpus, concurrency):
-    given = allot(make_spec(**flags), [Node(cpus=8, gpus=4)], local=True)
-    assert (given.gpus, given.concurrency, given.notices) == (gpus, concurrency, [])
-
-
-@pytest.mark.parametrize(
-    ("flags", "local"),
-    [({"gpu": 2, "strict_resources": True}, True), ({"gpu": 2}, False), ({"cpu": 9}, True)],
-)
-def test_trial_that_fits_nowhere_is_refused(flags, local):
-    with pytest.raises(InputError, match="Lower --"):
-        allot(make_spec(**flags), [Node(cpus=8, gpus=1)], local)

@@ -1,0 +1,98 @@
+"""Hugging Face models on text, as the service sees them."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from tuneyard.core.domains import Domain
+from tuneyard.core.family import Baselines, ModelFamily, Predictor, Prepared, Trainer
+from tuneyard.core.flags import TextFlags
+from tuneyard.models import devices
+from tuneyard.models.transformer import settings
+from tuneyard.models.transformer.model import TransformerModel
+
+_WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
+_DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+
+
+class TransformerFamily(ModelFamily):
+    name = "transformer"
+    trainable = "tuneyard.trainables.transformer:TransformerTrainable"
+    data_kind: Literal["text", "tags"] = "text"
+    data_flags = TextFlags
+    defaults = settings.DEFAULTS
+    suited = ("lr",)
+    model_base = TransformerModel
+    decays = True
+    spans_nodes = True
+
+    def prepare(self, flags: TextFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
+        from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+
+        prepare = prepare_tokens if self.data_kind == "tags" else prepare_text
+        return prepare(flags, seed, folder, restore)
+
+    def trainer_class(self) -> type[Trainer]:
+        from tuneyard.models.transformer.trainer import TransformerTrainer
+
+        return TransformerTrainer
+
+    def predictor_class(self, export: Path) -> type[Predictor]:
+        from tuneyard.models.transformer.predictor import TransformerPredictor
+
+        return TransformerPredictor
+
+    def inputs(self, export: Path) -> list[str]:
+        from tuneyard.data.text.task import Task
+
+        return Task.read(export).inputs
+
+    def check(self, name: str, value: Any) -> Any:
+        return settings.check(name, value)
+
+    def baselines(self, data: Path) -> Baselines:
+        from tuneyard.data.text.scores import baselines
+
+        return baselines(data)
+
+    def libraries(self, backend: str | None) -> tuple[str, ...]:
+        return ("torch", "transformers")
+
+    def gpu_problem(self, gpus: float) -> str | None:
+        from tuneyard.models.transformer.hardware import gpu_problem
+
+        return gpu_problem(gpus)
+
+    def too_small(self, data: Path, params: Mapping[str, Domain]) -> str | None:
+        """Judges the space's largest batch. A config of an unknown layout is not judged."""
+        from tuneyard.data.text.task import PRETRAINED_FOLDER, Sequences, tokens_file
+
+        config = json.loads((data / PRETRAINED_FOLDER / "config.json").read_bytes())
+        width, depth = (
+            next((config[name] for name in names if isinstance(config.get(name), int)), None)
+            for names in (_WIDTH, _DEPTH)
+        )
+        if width is None or depth is None:
+            return None
+        lengths = Sequences.read(tokens_file(data, "train")).lengths
+        rows = min(devices.largest(params, "batch_size", self.defaults["batch_size"]), len(lengths))
+        # Attention has four square matrices and the feed-forward part eight.
+        return devices.too_small(12 * depth * width**2, rows * float(lengths.mean()), "tokens")
+
+    def check_push(self, repo: str) -> None:
+        from tuneyard.models.transformer import hub
+
+        hub.check_push(repo)
+
+    def push(self, export: Path, repo: str, private: bool = True) -> str:
+        from tuneyard.models.transformer import hub
+
+        return hub.push(export, repo, private)
+
+
+class TaggerFamily(TransformerFamily):
+    """The same models with a tag for each word. Their exports open as any transformer's."""
+
+    trainable = "tuneyard.trainables.transformer:TaggerTrainable"
+    data_kind = "tags"

@@ -1,0 +1,70 @@
+"""What every adapter promises. Keras and transformers are in tests/trainables."""
+
+import pytest
+from support.running import SPACES
+
+from tuneyard.core.family import TrialContext, WorkerContext
+from tuneyard.engine import ray_compat
+from tuneyard.engine.adapters import adapter_for
+from tuneyard.spec.space import find_space
+
+CASES = {
+    "class": ("walk.py", {"lr": 0.1, "fault": "none", "log": "", "pause": 0}),
+    "model": ("toy_family.py", {"rate": 0.3}),
+}
+
+
+@pytest.fixture(params=CASES)
+def new_adapter(request, tmp_path):
+    file, config = CASES[request.param]
+    code, made = find_space(SPACES / file).trainable, []
+    (tmp_path / "rows.csv").write_text("y\n1\n3\n")
+
+    def make():
+        context = TrialContext(WorkerContext(tmp_path), trial=0, seed=5, epochs=4)
+        made.append(adapter_for(code)(code, config, context, str(tmp_path)))
+        return made[-1]
+
+    with ray_compat.loopback_only():
+        yield make
+    for adapter in made:
+        adapter.close()
+
+
+def rows(adapter, *epochs):
+    return [adapter.train(epoch, lambda done, total: None)[0] for epoch in epochs]
+
+
+def folders(tmp_path, *names):
+    for name in names:
+        (tmp_path / name).mkdir()
+    return [tmp_path / name for name in names]
+
+
+def test_second_trial_with_the_same_seed_equals_the_first(new_adapter):
+    first = rows(new_adapter(), 1, 2, 3)
+    assert first == rows(new_adapter(), 1, 2, 3)
+    assert [row["epoch"] for row in first] == [1, 2, 3] and first[0] != first[1] | {"epoch": 1}
+
+
+def test_loaded_trial_goes_on_as_an_unbroken_one(new_adapter, tmp_path):
+    (saved,) = folders(tmp_path, "saved")
+    rows(first := new_adapter(), 1, 2)
+    first.save(saved)
+    unbroken = rows(first, 3, 4)
+    (second := new_adapter()).load(saved, 2)
+    assert rows(second, 3, 4) == unbroken
+
+
+def test_export_holds_the_best_epoch_and_not_the_last(new_adapter, tmp_path):
+    kept, best, exported, early = folders(tmp_path, "kept", "best", "exported", "early")
+    rows(adapter := new_adapter(), 1)
+    adapter.save(early)
+    adapter.keep_best(kept)
+    rows(adapter, 2)
+    adapter.write_best(kept, best)
+    new_adapter().export(best, exported)
+    files = [
+        {file.name: file.read_bytes() for file in each.iterdir()} for each in (exported, early)
+    ]
+    assert files[0] == files[1] != {}

@@ -1,0 +1,50 @@
+"""What every objective and every selector promises."""
+
+import pytest
+from support.simulation import bowl, make_folder, make_spec, simulate
+
+from tuneyard.errors import SearchFailed
+from tuneyard.search.objective import objective_of
+from tuneyard.search.selection import BestOnFreshSeeds, BestTrial, shortlist
+
+OBJECTIVES = {"min": (0.1, 0.2), "max": (0.2, 0.1)}
+"""By mode: a better score and a worse one."""
+SELECTORS = {
+    "best trial": lambda state: BestTrial(),
+    "confirmation": lambda state: BestOnFreshSeeds(shortlist(state, top=2, seeds=2)),
+}
+
+pytestmark = pytest.mark.usefixtures("no_flushing")
+
+
+@pytest.mark.parametrize("mode", OBJECTIVES)
+def test_objective_orders_rows_and_a_tie_is_no_improvement(mode):
+    objective = objective_of(make_spec(mode=mode))
+    better, worse = (objective.score({"epoch": 1, "val_loss": x}) for x in OBJECTIVES[mode])
+    assert objective.cost(better) < objective.cost(worse)
+    assert objective.improves(better, worse) and objective.improves(worse, None)
+    assert not objective.improves(worse, better) and not objective.improves(better, better)
+    assert objective.score({"epoch": 1}) is objective.score({"val_loss": None}) is None
+
+
+@pytest.mark.parametrize("selector", SELECTORS.values(), ids=SELECTORS)
+def test_choice_is_exported_and_a_second_run_changes_nothing(selector, tmp_path):
+    folder = make_folder(tmp_path / "s")
+    simulate(folder)
+    simulate(folder, selector=selector(folder.read_state()))
+    state = folder.read_state()
+    assert (folder.best / "weights").read_text() == str(state.winner.key) == str(state.export.key)
+    assert simulate(folder, selector=selector(state)) == 0
+    assert folder.read_state().winner.key == state.winner.key
+
+
+@pytest.mark.parametrize("selector", SELECTORS.values(), ids=SELECTORS)
+def test_code_that_always_fails_stops_the_run_with_its_error(selector, tmp_path):
+    def broken(task, epoch):
+        raise ValueError("no such file")
+
+    folder = make_folder(tmp_path / "s")
+    if selector(folder.read_state()).shortlist:
+        simulate(folder, bowl)
+    with pytest.raises(SearchFailed, match="no such file"):
+        simulate(folder, broken, selector=selector(folder.read_state()))

@@ -1,0 +1,55 @@
+"""What every scheduler promises, and that ASHA decides as Ray's does."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+from ray.tune.schedulers import ASHAScheduler
+from support.simulation import make_folder, make_spec, outcome, simulate
+
+from tuneyard.core.registry import SCHEDULERS
+from tuneyard.search.schedulers import Asha, rungs
+from tuneyard.search.state import SearchState, Trial
+
+pytestmark = pytest.mark.usefixtures("no_flushing")
+
+
+@pytest.mark.parametrize("schedule", SCHEDULERS)
+def test_decisions_survive_a_kill_after_every_commit(schedule, tmp_path):
+    unbroken, broken = (make_folder(tmp_path / name, schedule=schedule, trials=6) for name in "ab")
+    simulate(unbroken)
+    while not broken.read_state().ended:
+        simulate(broken, reports=1)
+    assert outcome(broken) == outcome(unbroken)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULERS)
+def test_trials_stop_early_at_rungs_only_and_one_reaches_the_end(schedule, tmp_path):
+    folder = make_folder(tmp_path / "s", schedule=schedule)
+    simulate(folder, workers=3)
+    state = folder.read_state()
+    assert {trial.epoch for trial in state.trials.values()} - set(rungs(state.spec)) <= {9}
+    assert any(trial.ending == "stop" for trial in state.trials.values())
+
+
+@pytest.mark.parametrize("schedule", SCHEDULERS)
+def test_higher_stop_moves_no_rung(schedule):
+    short, long = (list(rungs(make_spec(schedule=schedule, stop=stop))) for stop in (9, 90))
+    assert long[: len(short)] == short
+
+
+@pytest.mark.parametrize("factor", [2, 3, 4])
+def test_asha_decides_as_rays_does_also_on_ties(factor):
+    ours = Asha(SearchState(make_spec(reduction_factor=factor)))
+    rays = ASHAScheduler("epoch", "cost", "min", max_t=10**6, reduction_factor=factor)
+    chance, stops = random.Random(0), 0
+    for number in range(200):
+        stub, history, decision = SimpleNamespace(trial_id=number), [], "continue"
+        rays.on_trial_add(None, stub)
+        while decision == "continue" and len(history) < 9:
+            history.append({"val_loss": chance.randrange(12) / 10})
+            decision = ours.decide(Trial(number, {}, 0, 0), history)
+            result = {"epoch": len(history), "cost": min(row["val_loss"] for row in history)}
+            assert decision == rays.on_trial_result(None, stub, result).lower()
+        stops += decision == "stop"
+    assert 50 < stops < 200

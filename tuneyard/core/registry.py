@@ -1,0 +1,29 @@
+"""Every model family, sampler and scheduler, by name. Each is imported when it is first used."""
+
+import pkgutil
+
+from tuneyard.core.family import ModelFamily
+
+FAMILIES = {
+    "keras": "tuneyard.models.keras.family:KerasFamily",
+    "transformer": "tuneyard.models.transformer.family:TransformerFamily",
+}
+SAMPLERS = {
+    "grid": "tuneyard.search.samplers:GridSampler",
+    "random": "tuneyard.search.samplers:RandomSampler",
+    "tpe": "tuneyard.search.tpe:TpeSampler",
+}
+SCHEDULERS = {
+    "grid": "tuneyard.search.schedulers:ToTheEnd",
+    "random": "tuneyard.search.schedulers:ToTheEnd",
+    "asha": "tuneyard.search.schedulers:Asha",
+}
+
+
+def family_named(kind: str) -> ModelFamily | None:
+    """None for the kinds of a user's own code, such as `plain`."""
+    return pkgutil.resolve_name(FAMILIES[kind])() if kind in FAMILIES else None
+
+
+def families() -> list[ModelFamily]:
+    return [pkgutil.resolve_name(path)() for path in FAMILIES.values()]

@@ -1,0 +1,110 @@
+"""Executors decide where trials run. The one that `--debug` uses is here, and Ray's beside it."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import chdir, closing, suppress
+from pathlib import Path
+from typing import Protocol
+
+from tuneyard.core.process import environment
+from tuneyard.engine import ray_compat
+from tuneyard.engine.cluster import this_machine
+from tuneyard.engine.faults import storage_failure
+from tuneyard.engine.job import Job, worker_variables
+from tuneyard.engine.plan import Plan
+from tuneyard.engine.preflight import try_gpus
+from tuneyard.engine.resources import TrialResources, allot
+from tuneyard.engine.worker import Heartbeat, Worker
+from tuneyard.errors import InputError, SearchFailed
+from tuneyard.search.controller import Controller
+from tuneyard.search.records import Key
+from tuneyard.search.selection import BestOnFreshSeeds, BestTrial
+from tuneyard.search.state import SearchState
+from tuneyard.store.folder import FolderStore
+
+
+class Watcher(Protocol):
+    def say(self, text: str) -> None: ...
+    def warn(self, text: str) -> None: ...
+    def show(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> None: ...
+
+
+class Executor(Protocol):
+    @property
+    def resources(self) -> TrialResources:
+        """What each trial gets. It is settled by `prepare`."""
+
+    def prepare(self, plan: Plan, scratch: Path) -> Job:
+        """Checks that the plan can run here, or refuses it. It leaves nothing behind."""
+
+    def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
+        """Has workers do the controller's tasks, until it has none."""
+
+    def linger(self, say: Callable[[str], None]) -> None:
+        """For `--keep_alive`: keeps up whatever there is to look at, until Ctrl-C."""
+
+    def close(self) -> None:
+        """Ends its workers. It may be called twice."""
+
+
+def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> SearchState:
+    """One run of a search, to its end. The caller holds the folder's lock."""
+    selector = BestOnFreshSeeds(plan.shortlist) if plan.shortlist else BestTrial()
+    state = plan.folder.read_state()
+    with closing(FolderStore(plan.folder)) as store:
+        controller = Controller(state, store, selector, watcher.warn)
+        try:
+            controller.begin(executor.resources.notices)
+            if controller.has_work():
+                executor.run(controller, job, watcher)
+            controller.finish()
+        except (SearchFailed, OSError) as error:
+            message = str(error) if isinstance(error, SearchFailed) else storage_failure(error)
+            # On a full disk even this line may not fit. The search then reads as interrupted.
+            with suppress(OSError):
+                controller.fail(message)
+            raise SearchFailed(message) from None
+    return state
+
+
+class InProcessExecutor(Executor):
+    """Runs one trial at a time in this process, with no cluster."""
+
+    resources = TrialResources(gpus=0, concurrency=1, notices=[])
+
+    def prepare(self, plan: Plan, scratch: Path) -> Job:
+        asked = plan.spec
+        # A resumed search, or the space, may have settings that were meant for Ray.
+        for_ray = ("address", "distributed", "epoch_timeout")
+        unused = [name for name in for_ray if getattr(asked, name)]
+        here = {"gpu": asked.gpu and min(asked.gpu, 1), "distributed": False, "num_nodes": None}
+        spec = asked.model_copy(update=here | {"epoch_timeout": None})
+        given = allot(spec, [this_machine()], local=True)
+        notices = [*given.notices, *(f"--debug runs without --{name}." for name in unused)]
+        output, file = str(plan.folder.path), plan.space_file
+        job = Job(spec=spec, output=output, scratch=scratch, space_file=file, gpus=given.gpus)
+        if job.gpus and not plan.command.dry_run and (problem := try_gpus(job)):
+            if spec.gpu and spec.strict_resources:
+                raise InputError(problem)
+            job.gpus, notices = 0, [*notices, f"Trials run on the CPU. {problem}"]
+        self.resources = TrialResources(job.gpus, 1, notices)
+        return job
+
+    def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
+        def show(beat: Heartbeat | None = None) -> None:
+            watcher.show(controller.state, dict.fromkeys(controller.running, beat))
+
+        # Without a cluster, a Trainable would look for this machine's outside address.
+        with environment(**worker_variables(job)), ray_compat.loopback_only():
+            while task := controller.next_task():
+                logdir = tempfile.mkdtemp(dir=job.scratch)
+                with closing(Worker(job, task, logdir, show)) as worker:
+                    while task.key in controller.running:
+                        with chdir(logdir):  # As on Ray.
+                            result = worker.step()
+                        controller.receive(task.key, result)
+                show()
+
+    def linger(self, say: Callable[[str], None]) -> None: ...
+
+    def close(self) -> None: ...

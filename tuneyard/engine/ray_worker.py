@@ -1,0 +1,79 @@
+"""The Trainable that Ray runs: an actor in which one `Worker` after another does its task."""
+
+import os
+import time
+from typing import Any
+
+import psutil
+import ray
+from ray import tune
+
+from tuneyard.engine import ray_compat
+from tuneyard.engine.job import Job
+from tuneyard.engine.worker import Heartbeat, Worker
+from tuneyard.search.controller import TrialTask
+from tuneyard.search.records import Key
+
+_NAMESPACE = "tuneyard"
+
+_LEAK = 400 * 2**20
+"""An actor that has grown by this much since its first trial, and by half, is replaced.
+
+XLA keeps a few megabytes for every architecture that it compiles, and users' code leaks too.
+"""
+
+
+class Heartbeats:
+    """One search's heartbeats, in the key-value store that every Ray process can reach."""
+
+    def __init__(self, search_id: str) -> None:
+        self._prefix = search_id
+
+    def post(self, trial: Key, beat: Heartbeat) -> None:
+        ray_compat.kv_put(f"{self._prefix}/{trial}", beat.model_dump_json(), namespace=_NAMESPACE)
+
+    def read(self, trial: Key) -> Heartbeat | None:
+        text = ray_compat.kv_get(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
+        return Heartbeat.model_validate_json(text) if text else None
+
+    def clear(self, trial: Key) -> None:
+        ray_compat.kv_delete(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
+
+
+class RayWorker(tune.Trainable):
+    """One Ray step is one stretch of epochs. The user's code first runs inside `step`."""
+
+    _first_memory = 0
+    _tainted = False
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self._job = Job.model_validate_json(config["job"])
+        self._task = TrialTask.model_validate_json(config["task"])
+        self._worker = Worker(self._job, self._task, self.logdir, self._post)
+        self._posted_at = -1.0
+
+    def _post(self, beat: Heartbeat) -> None:
+        # The driver tells a timeout by the last heartbeat, so none at an epoch's edge is skipped.
+        urgent = self._job.spec.epoch_timeout and not (beat.timed and beat.batch)
+        if urgent or time.monotonic() - self._posted_at >= 0.5:
+            self._posted_at, beat.node = time.monotonic(), ray.get_runtime_context().get_node_id()
+            Heartbeats(self._job.spec.id).post(self._task.key, beat)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        self.setup(new_config)
+        memory = psutil.Process().memory_info().rss
+        self._first_memory = self._first_memory or memory
+        if self._tainted or memory >= self._first_memory + max(_LEAK, self._first_memory // 2):
+            self._post(Heartbeat(retired=True))
+            os._exit(0)  # After a plain refusal, Ray would drop the trial and tell nobody.
+        return True
+
+    def step(self) -> dict[str, Any]:
+        result = self._worker.step()
+        # A CUDA error lasts as long as its process, and would fail every later trial too.
+        self._tainted = bool(self._job.gpus and result.epochs and result.epochs.ending == "failed")
+        return {"outcome": result.model_dump_json()}
+
+    def cleanup(self) -> None:
+        self._worker.close()
