@@ -30,6 +30,7 @@ class SearchFolder:
         self.code = path / "code"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
+        self.job_file = path / "sagemaker" / "job.json"
         self._journal = path / "journal"
         self._lock = Lease(path) if isinstance(path, S3Path) else DiskLock(path)
 
@@ -56,7 +57,7 @@ class SearchFolder:
 
     def on_sagemaker(self) -> bool:
         """Whether it has had a job, and so is to go on in another."""
-        return isinstance(self.path, S3Path) and (self.path / "sagemaker" / "job.json").is_file()
+        return isinstance(self.path, S3Path) and self.job_file.is_file()
 
     def check_unused(self) -> None:
         """Raises unless a new search may be written here. Creates nothing."""
