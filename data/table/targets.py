@@ -1,6 +1,5 @@
 """The target columns: how they are read, scored and turned back into predictions."""
 
-from collections import Counter
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -8,16 +7,9 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from tuneyard.core.family import Scores
-from tuneyard.data.cells import (
-    BLANK_WORDS,
-    BLANKS,
-    are_integers,
-    distinct_names,
-    label_gaps,
-    label_key,
-    looks_like_number,
-)
+from tuneyard.data.cells import are_integers, distinct_names, label_key, looks_like_number
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.labels import clean_labels
 from tuneyard.data.metrics import (
     class_metrics,
     class_scores,
@@ -143,30 +135,26 @@ def _is_numeric(cell: object) -> bool:
 def find_classes(reader: ColumnReader, name: str) -> ClassTarget:
     """The labels in order, each in its commonest spelling, or as an integer or a boolean."""
     table = reader.table
-    codes, texts = distinct_names(table.frame[name])
-    spellings: dict[str, Counter[str]] = {}
-    for text, count in zip(texts, np.bincount(codes), strict=True):
-        spellings.setdefault(label_key(text), Counter())[text] = int(count)
-    gaps = label_gaps(spellings.keys() - reader.na_values).union(reader.na_values)
-    spellings = {key: written for key, written in spellings.items() if key not in gaps}
-    # `read_classes` takes "yes." for "yes", and says so.
-    spellings = {k: v for k, v in spellings.items() if not (k[-1] == "." and k[:-1] in spellings)}
-    keys = sorted(spellings)
-    _check_count(table, name, len(keys))
-    for key in keys:
-        written = [text for text, _ in spellings[key].most_common()]
-        if key in BLANK_WORDS | BLANKS and key != "-":
-            table.notes.append(
-                f'"{written[0]}" in "{name}" is taken as a label. If it means a missing one, '
-                f"add --na_values '{written[0]}'."
-            )
-        if len(written) > 1:
-            table.notes.append(f'"{written[0]}" and "{written[1]}" in "{name}" are one label.')
+    cleaned = _cleaned(reader, name)
+    labels = sorted(set(cleaned.values()) - {""}, key=label_key)
+    _check_count(table, name, len(labels))
+    keys = list(map(label_key, labels))
     if keys == ["false", "true"]:
         return ClassTarget(names=[name], labels=[False, True])
     if are_integers(keys):
         return ClassTarget(names=[name], labels=sorted(map(int, keys)))
-    return ClassTarget(names=[name], labels=[spellings[key].most_common(1)[0][0] for key in keys])
+    return ClassTarget(names=[name], labels=labels)
+
+
+def _cleaned(reader: ColumnReader, column: str, known: list[str] | None = None) -> dict[str, str]:
+    table = reader.table
+    codes, texts = distinct_names(table.frame[column])
+    counts = dict(zip(texts, np.bincount(codes), strict=True))
+
+    def where(text: str) -> str:
+        return table.where(int((codes == texts.index(text)).argmax()))
+
+    return clean_labels(counts, column, table.notes, reader.na_values, known, where)
 
 
 def _check_count(table: Table, name: str, count: int) -> None:
@@ -189,29 +177,17 @@ def read_classes(reader: ColumnReader, target: ClassTarget) -> np.ndarray:
     table = reader.table
     column = table.column(target.names[0])
     codes, texts = distinct_names(table.frame[column])
-    keys = list(map(label_key, texts))
     labels = [str(label) for label in target.labels]
-    known = dict.fromkeys(BLANKS | BLANK_WORDS, -1)
-    known |= {label_key(label): index for index, label in enumerate(labels)}
-    known |= dict.fromkeys(reader.na_values, -1)
-    dotted = False
-    for code, key in enumerate(keys):
-        if key in known:
-            continue
-        position = int((codes == code).argmax())
-        found = f'{table.where(position)}: the label "{table.frame[column].iloc[position]}"'
-        if (index := known.get(key.removesuffix("."), known.get(f"{key}.", -1))) < 0:
+    cleaned = _cleaned(reader, column, labels)
+    for code, text in enumerate(texts):
+        if text not in cleaned:
             raise InputError(
-                f'{found} is not among the training labels of "{column}". '
-                f"{did_you_mean(key, labels)} Correct it, or skip such rows with --na_values."
+                f'{table.where(int((codes == code).argmax()))}: the label "{text}" is not among '
+                f'the training labels of "{column}". {did_you_mean(text, labels)} '
+                "Correct it, or skip such rows with --na_values."
             )
-        if not dotted:
-            table.notes.append(
-                f'{found} was read as "{labels[index]}". Labels that differ '
-                'only by a final "." are taken as the same.'
-            )
-        known[key], dotted = index, True
-    return np.array([known[key] for key in keys], dtype=np.int32)[codes]
+    indices = {label: index for index, label in enumerate(labels)} | {"": -1}
+    return np.array([indices[cleaned[text]] for text in texts], dtype=np.int32)[codes]
 
 
 def labelled_rows(table: Table, targets: np.ndarray) -> np.ndarray:
