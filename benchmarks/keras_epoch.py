@@ -24,7 +24,7 @@ from tuneyard.data.table.encoder import TableData
 from tuneyard.data.table.prepare import prepare_table
 from tuneyard.errors import TuneyardError
 from tuneyard.models.keras import backend
-from tuneyard.models.keras.settings import complete
+from tuneyard.models.keras.family import SETTINGS
 
 
 def prepare(folder):
@@ -52,7 +52,7 @@ def compare(trainer, data, layers, batch_size, n_epochs):
 
     (val,) = data.val.values()
     x, y = np.array(data.train.numbers("standard")), np.array(data.train.targets)
-    config = complete({"layers": layers, "batch_size": batch_size})
+    config = SETTINGS.complete({"layers": layers, "batch_size": batch_size})
     trainer.start(config, 0, n_epochs)
     model = built_in_network(data.encoder, config, 0).body
     model.compile("adam", "mse")
@@ -95,13 +95,12 @@ def products(width, batch_size):
 
 def xla(trainer, data):
     """The figures behind TensorFlow's `uses_xla`."""
-    from tuneyard.models.keras.steps import BuiltInStep
-    from tuneyard.models.keras.trainer import shuffled_batches
+    from tuneyard.models.keras.trainer import BuiltInStep, shuffled_batches
 
     runner = backend.runner_class()(gpus=0, threads=1)
     numbers, targets = map(runner.resident, (data.train.numbers("standard"), data.train.targets))
     for width, size in [(64, 128), (64, 1024), (256, 256), (512, 256), (1024, 512)]:
-        step = BuiltInStep(data.encoder, complete({"layers": [width, width]}), 0)
+        step = BuiltInStep(data.encoder, SETTINGS.complete({"layers": [width, width]}), 0)
         rows = {"numbers": numbers}, targets, shuffled_batches(TRAIN_ROWS, size, 0, 1)
         line = f"[{width},{width}] at {size}:"
         for use_xla in (False, True):

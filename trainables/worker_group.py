@@ -20,8 +20,7 @@ from tuneyard.errors import TuneyardError, UnfitNode
 from tuneyard.models.devices import device_count
 
 if TYPE_CHECKING:
-    from tuneyard.models.transformer.parallel import ParallelTrainer
-    from tuneyard.models.transformer.ranks import Place
+    from tuneyard.models.transformer.parallel import Address, ParallelTrainer
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -31,12 +30,10 @@ def own_host(worker: WorkerContext) -> str:
 
 
 def rank_trainer(worker: WorkerContext, rank: int) -> "ParallelTrainer":
-    from tuneyard.models.transformer.parallel import ParallelTrainer
-    from tuneyard.models.transformer.ranks import Rank
+    from tuneyard.models.transformer.parallel import ParallelTrainer, Rank
 
     per_node = device_count(worker.gpus)
-    seat = Rank(rank, worker.nodes * per_node, per_node, own_host(worker))
-    return ParallelTrainer(worker, seat)
+    return ParallelTrainer(worker, Rank(rank, worker.nodes * per_node, per_node, own_host(worker)))
 
 
 class RankWorker:
@@ -57,21 +54,21 @@ class RankWorker:
             return self._describe(error)
         return None
 
-    def reach(self, place: "Place") -> str | None:
-        from tuneyard.models.transformer.ranks import reach_meeting
+    def reach(self, address: "Address") -> str | None:
+        from tuneyard.models.transformer.parallel import connect_store
 
         try:
-            self._meeting = reach_meeting(place)
+            self._store = connect_store(address)
         except RuntimeError as error:
             return (
-                f"The node {ray.util.get_node_ip_address()} cannot reach rank 0 at {place} "
+                f"The node {ray.util.get_node_ip_address()} cannot reach rank 0 at {address} "
                 f"({error}). "
                 "With --distributed, the nodes must accept each other's connections on any port."
             )
         return None
 
     def join(self) -> str | None:
-        return self._attempt(lambda: self._trainer.join(self._meeting))
+        return self._attempt(lambda: self._trainer.join(self._store))
 
     def start(self, config: Config, seed: int, epochs: int) -> str | None:
         return self._attempt(lambda: self._trainer.start(config, seed, epochs))
@@ -80,7 +77,7 @@ class RankWorker:
         return self._attempt(self._trainer.follow)
 
     def _attempt(self, work: Callable[[], None]) -> str | None:
-        from tuneyard.models.transformer.ranks import is_broken_link
+        from tuneyard.models.transformer.parallel import is_broken_link
 
         try:
             work()
@@ -134,7 +131,9 @@ class WorkerGroup:
     def _assemble(self, worker: WorkerContext, enter: Callable[[], WorkerContext]) -> None:
         # Each rank sees the GPUs of its node's first rank, which holds them all.
         visible = [os.environ.get(VISIBLE_GPUS)]
-        visible += _results([f.visible_gpus.remote() for f in self._workers], _PLACING_SECONDS)
+        visible += _results(
+            [other.visible_gpus.remote() for other in self._workers], _PLACING_SECONDS
+        )
         per_node = device_count(worker.gpus)
         preparing = [
             other.prepare.remote(enter, visible[rank - rank % per_node])
@@ -143,23 +142,27 @@ class WorkerGroup:
         self.trainer = rank_trainer(worker, 0)
         _raise_first(_results(preparing), UnfitNode)
 
-        from tuneyard.models.transformer.ranks import open_meeting
+        from tuneyard.models.transformer.parallel import open_store
 
         # The data lies in the search's scratch folder, which is removed when the search ends.
-        meeting, place = open_meeting(own_host(worker), worker.data.parent)
-        _raise_first(_results([other.reach.remote(place) for other in self._workers]))
-        self._together([f.join.remote() for f in self._workers], lambda: self.trainer.join(meeting))
+        store, address = open_store(own_host(worker), worker.data.parent)
+        _raise_first(_results([other.reach.remote(address) for other in self._workers]))
+        self._together(
+            [other.join.remote() for other in self._workers], lambda: self.trainer.join(store)
+        )
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         """The others load the model now, or the wait would count as the first epoch's time."""
-        _raise_first(_results([f.start.remote(config, seed, epochs) for f in self._workers]))
+        _raise_first(
+            _results([other.start.remote(config, seed, epochs) for other in self._workers])
+        )
 
     def lead(self, epoch: Callable[[], Result]) -> Result:
         """Runs the leader's epoch while the others follow."""
         return self._together([other.follow.remote() for other in self._workers], epoch)
 
     def _together(self, calls: list[Any], work: Callable[[], Result]) -> Result:
-        from tuneyard.models.transformer.ranks import is_broken_link
+        from tuneyard.models.transformer.parallel import is_broken_link
 
         returned = threading.Event()
         watcher = threading.Thread(target=self._watch, args=(calls, returned), daemon=True)
@@ -202,7 +205,7 @@ class WorkerGroup:
             ray.kill(other)
 
     def close(self) -> None:
-        from tuneyard.models.transformer.ranks import leave
+        from tuneyard.models.transformer.parallel import leave
 
         self._stop()
         with _or_give_up("The ranks of an earlier trial would not part."):

@@ -1,1 +1,1 @@
-"""Keras models for tables. `backend`, `files`, `model` and `settings` load without Keras."""
+"""Keras models for tables. `backend`, `family`, `files` and `model` load without Keras."""

@@ -8,9 +8,55 @@ from typing import Any
 from tuneyard.core.domains import Choice, Domain
 from tuneyard.core.family import Baselines, ModelFamily, Predictor, Prepared, Trainer
 from tuneyard.core.flags import TableFlags
+from tuneyard.errors import InputError
 from tuneyard.models import devices
-from tuneyard.models.keras import backend, settings
+from tuneyard.models.keras import backend
 from tuneyard.models.keras.model import KerasModel
+from tuneyard.models.settings import (
+    COUNT,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Settings,
+    is_count,
+    number,
+    one_of,
+)
+
+# Listed here so that a mistyped name is refused without importing Keras.
+OPTIMIZERS = (
+    *("Adam", "AdamW", "SGD", "RMSprop", "Nadam", "Adamax", "Adagrad", "Adadelta"),
+    *("Adafactor", "Ftrl", "Lamb", "Lion", "Muon"),
+)
+
+
+def _widths(name: str, value: Any) -> list[int]:
+    if isinstance(value, list | tuple) and all(map(is_count, value)):
+        return [int(width) for width in value]
+    raise InputError(f"{name} must be a list of positive widths, such as [64,64]; got {value!r}.")
+
+
+def _optimizer(name: str, value: Any) -> str | type:
+    if isinstance(value, type):
+        if hasattr(value, "apply_gradients"):
+            return value
+        raise InputError(f"{name} must be a Keras optimizer; got the class {value.__name__}.")
+    if hasattr(value, "apply_gradients"):
+        raise InputError(
+            f"{name} must be a name or a class, since each trial makes its own. "
+            f"Give {type(value).__name__} without calling it."
+        )
+    return one_of(*OPTIMIZERS)(name, value)
+
+
+SETTINGS = Settings(
+    layers=([64, 64], _widths),
+    lr=(1e-3, POSITIVE),
+    batch_size=(128, COUNT),
+    optimizer=("Adam", _optimizer),
+    dropout=(0.0, number("a number from 0 to below 1", lambda value: 0 <= value < 1)),
+    weight_decay=(0.0, NOT_NEGATIVE),
+    scaling=("standard", one_of("standard", "quantile", "embedding")),
+)
 
 
 class KerasFamily(ModelFamily):
@@ -18,7 +64,7 @@ class KerasFamily(ModelFamily):
     trainable = "tuneyard.trainables.keras:KerasTrainable"
     data_kind = "table"
     data_flags = TableFlags
-    defaults = settings.DEFAULTS
+    defaults = SETTINGS.defaults
     shape = ("layers", "scaling")
     model_base = KerasModel
     backends = ("tensorflow", "jax")
@@ -48,7 +94,7 @@ class KerasFamily(ModelFamily):
         return list(TableEncoder.load(export).features)
 
     def check(self, name: str, value: Any) -> Any:
-        return settings.check(name, value)
+        return SETTINGS.check(name, value)
 
     def baselines(self, data: Path) -> Baselines:
         from tuneyard.data.table.baselines import baselines

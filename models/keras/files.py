@@ -1,22 +1,22 @@
 """The files of a checkpoint, a weights folder and an export: npz and JSON, no pickles."""
 
 import json
-import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tuneyard.core.domains import IMPORT
 from tuneyard.core.family import Config
 from tuneyard.errors import InputError
-from tuneyard.models.keras.settings import DEFAULTS
+from tuneyard.models.keras.family import SETTINGS
+from tuneyard.models.settings import saved_config
 
 WEIGHTS = "weights.npz"
 STATE = "state.npz"
 MODEL = "model.keras"
 _RECIPE = "network.json"
-_IMPORT = "$import"
 
 
 def write_arrays(path: Path, arrays: list[np.ndarray]) -> None:
@@ -61,10 +61,10 @@ class Recipe:
         saved = json.loads((folder / _RECIPE).read_text(encoding="utf-8"))
         config = saved["config"]
         try:
-            config["optimizer"] = _from_json(config["optimizer"])
-        except InputError:
-            config["optimizer"] = DEFAULTS["optimizer"]  # Predictions do not depend on it.
-        return cls(_from_json(config), saved["seed"], saved["model"], _backend(saved))
+            saved_config({"optimizer": config["optimizer"]})
+        except InputError:  # Its class cannot be imported, and predictions do not need it.
+            config["optimizer"] = SETTINGS.defaults["optimizer"]
+        return cls(saved_config(config), saved["seed"], saved["model"], _backend(saved))
 
 
 def backend_to_predict(folder: Path) -> str | None:
@@ -82,23 +82,8 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if hasattr(value, "__qualname__"):
-        return {_IMPORT: f"{value.__module__}:{value.__qualname__}"}
+        return {IMPORT: f"{value.__module__}:{value.__qualname__}"}
     raise InputError(
         f"The hyperparameter value {value!r} cannot be saved with the model. "
         "Use numbers, text, lists, dicts or importable classes."
     )
-
-
-def _from_json(saved: Any) -> Any:
-    if isinstance(saved, list):
-        return [_from_json(each) for each in saved]
-    if not isinstance(saved, dict):
-        return saved
-    if set(saved) != {_IMPORT}:
-        return {name: _from_json(each) for name, each in saved.items()}
-    try:
-        return pkgutil.resolve_name(saved[_IMPORT])
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"The model was built with {saved[_IMPORT]}, which cannot be imported here: {error}."
-        ) from error

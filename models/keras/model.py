@@ -27,6 +27,6 @@ class KerasModel:
 
     def build(self, config: Config) -> keras.Model:
         """A new network for these hyperparameters. The default is a multilayer perceptron."""
-        from tuneyard.models.keras.layers import mlp
+        from tuneyard.models.keras.network import mlp
 
         return mlp(self.n_inputs, config["layers"], self.n_outputs, config["dropout"])

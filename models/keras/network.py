@@ -1,19 +1,23 @@
-"""One trial's network: the embeddings, then the built-in or the user's model."""
+"""One trial's network: embeddings, then the built-in MLP or the user's model.
+
+An export of the built-in model has stock layers only, so that plain Keras opens it.
+"""
 
 import contextlib
 import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from tuneyard.core.family import Config
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
-from tuneyard.models.keras.layers import embeddings, mlp, table_inputs
 from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.patches import no_default_optimizer
 
@@ -21,6 +25,12 @@ Inputs = dict[str, Any]
 """Arrays or tensors by input name: `numbers`, `categories` or both."""
 
 _ROWS_PER_PASS = 4096
+_FREQUENCIES = 8
+_FREQUENCY_SPREAD = 0.3
+_NUMBER_WIDTH = 8
+_MAX_CATEGORY_WIDTH = 16
+_RATE_BITS = 24
+"""As many as a float32 rate can tell apart."""
 
 
 @dataclass(frozen=True)
@@ -149,3 +159,127 @@ def _check_body(body: Any, builder: KerasModel) -> None:
         )
     if not body.trainable_weights:
         raise InputError(f"The model from {build} has no trainable weights.")
+
+
+def mlp(
+    n_inputs: int,
+    widths: list[int],
+    n_outputs: int,
+    rate: float,
+    dropout: Callable[[float], keras.Layer] = keras.layers.Dropout,
+) -> keras.Model:
+    inputs = hidden = keras.Input((n_inputs,))
+    for width in widths:
+        hidden = _apply(keras.layers.Dense(width, activation="relu"), hidden)
+        if rate:
+            hidden = dropout(rate)(hidden)
+    return keras.Model(inputs, _apply(keras.layers.Dense(n_outputs), hidden), name="mlp")
+
+
+def table_inputs(encoder: TableEncoder) -> dict[str, keras.KerasTensor]:
+    """One input for each kind of column that the table has."""
+    kinds = [
+        ("numbers", encoder.n_numbers, "float32"),
+        ("categories", len(encoder.cardinalities), "int32"),
+    ]
+    return {name: keras.Input((n,), dtype=dtype, name=name) for name, n, dtype in kinds if n}
+
+
+def embeddings(encoder: TableEncoder, embed_numbers: bool) -> keras.Model | None:
+    """Turns a table's inputs into one float matrix. None if its numbers are that already."""
+    n_embedded = encoder.n_continuous if embed_numbers else 0
+    if not n_embedded and not encoder.cardinalities:
+        return None
+    inputs = table_inputs(encoder)
+    parts = []
+    if n_embedded:
+        parts.append(_periodic(inputs["numbers"][:, :n_embedded], n_embedded))
+    if n_embedded < encoder.n_numbers:
+        parts.append(inputs["numbers"][:, n_embedded:])
+    for column, levels in enumerate(encoder.cardinalities):
+        width = min(_MAX_CATEGORY_WIDTH, math.isqrt(levels) + 1)
+        table = keras.layers.Embedding(levels, width)
+        parts.append(_apply(table, inputs["categories"][:, column], "embeddings_initializer"))
+    matrix = keras.layers.Concatenate()(parts) if len(parts) > 1 else parts[0]
+    return keras.Model(inputs, matrix, name="embeddings")
+
+
+def _periodic(numbers: keras.KerasTensor, n: int) -> keras.KerasTensor:
+    """Learned frequencies, then a linear layer per column and ReLU (Gorishniy et al. 2022)."""
+    frequencies = keras.layers.EinsumDense(
+        "bn,nf->bnf",
+        (n, _FREQUENCIES),
+        kernel_initializer=keras.initializers.RandomNormal(stddev=2 * math.pi * _FREQUENCY_SPREAD),
+    )
+    phases = _apply(frequencies, numbers)
+    waves = keras.layers.Concatenate()([keras.ops.cos(phases), keras.ops.sin(phases)])
+    bound = (2 * _FREQUENCIES) ** -0.5
+    linear = keras.layers.EinsumDense(
+        "bnf,nfd->bnd",
+        (n, _NUMBER_WIDTH),
+        activation="relu",
+        bias_axes="nd",
+        kernel_initializer=keras.initializers.RandomUniform(-bound, bound),
+    )
+    return keras.layers.Reshape((n * _NUMBER_WIDTH,))(_apply(linear, waves))
+
+
+def _apply(layer: keras.Layer, inputs: Any, initializer: str = "kernel_initializer") -> Any:
+    """Builds the layer. On JAX, NumPy draws its weights: JAX would compile for each shape."""
+    stock = getattr(layer, initializer)
+    if keras.backend.backend() == "jax":
+        setattr(layer, initializer, partial(_draw, stock))
+    outputs = layer(inputs)
+    setattr(layer, initializer, stock)
+    return outputs
+
+
+def _draw(stock: keras.Initializer, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    rng = np.random.default_rng(stock.seed)
+    if isinstance(stock, keras.initializers.RandomNormal):
+        return rng.normal(stock.mean, stock.stddev, shape).astype(dtype)
+    is_glorot = isinstance(stock, keras.initializers.GlorotUniform)
+    bound = math.sqrt(6 / sum(shape)) if is_glorot else stock.maxval
+    return rng.uniform(-bound, bound, shape).astype(dtype)
+
+
+def attach_rate(owner: Any, name: str, rate: float) -> keras.Variable:
+    """Sets an attribute to a variable that Keras does not count among the owner's own."""
+    variable = keras.Variable(rate, dtype="float32", trainable=False)
+    object.__setattr__(owner, name, variable)
+    return variable
+
+
+class VariableDropout(keras.Layer):
+    """Dropout whose rate can change after tracing. The stock layer bakes its rate in.
+
+    Its masks are a hash of each unit's position and the step's seed. A backend's own generator
+    would take half of a small model's epoch, and a third of the time that XLA compiles for.
+    """
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        attach_rate(self, "rate", rate)
+        self.seeds = keras.random.SeedGenerator()
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        if not training:
+            return inputs
+        seed, step = ops.unstack(ops.cast(self.seeds.next(), "uint32"))
+        rows, units = (ops.cast(ops.arange(n, dtype="int32"), "uint32") for n in ops.shape(inputs))
+        starts = _scramble(rows + _scramble(seed + _scramble(step)))
+        noise = _scramble(starts[:, None] + units)
+        draws = ops.cast(ops.right_shift(noise, 32 - _RATE_BITS), "float32")
+        kept = draws >= self.rate * 2**_RATE_BITS
+        return inputs * (ops.cast(kept, inputs.dtype) / (1 - self.rate))
+
+    def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return input_shape
+
+
+def _scramble(numbers: Any) -> Any:
+    """A one-to-one hash of 32 bits, with the constants of Chris Wellons's lowbias32."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+        numbers = ops.bitwise_xor(numbers, ops.right_shift(numbers, shift))
+        numbers = numbers if factor == 1 else numbers * np.uint32(factor)
+    return numbers

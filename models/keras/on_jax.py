@@ -16,9 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tuneyard.core.process import importing
 from tuneyard.errors import InputError, UnfitNode
 from tuneyard.models import devices as cards
-from tuneyard.models.keras.layers import table_inputs
-from tuneyard.models.keras.network import Inputs, private_randomness
-from tuneyard.models.keras.steps import Step
+from tuneyard.models.keras.network import Inputs, private_randomness, table_inputs
+from tuneyard.models.keras.trainer import Step
 
 _INSTALL = (
     "Install its CUDA plugin with `make install GPU=1` or `pip install '.[gpu]'` in Tuneyard's "

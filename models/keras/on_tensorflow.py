@@ -15,9 +15,8 @@ import tensorflow as tf
 from tuneyard.errors import InputError, UnfitNode
 from tuneyard.models import devices as cards
 from tuneyard.models.keras import patches
-from tuneyard.models.keras.layers import table_inputs
-from tuneyard.models.keras.network import Inputs
-from tuneyard.models.keras.steps import Step
+from tuneyard.models.keras.network import Inputs, table_inputs
+from tuneyard.models.keras.trainer import Step
 
 # Its warnings are about retracing, which a search does on purpose.
 tf.get_logger().setLevel(logging.ERROR)

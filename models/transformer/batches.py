@@ -1,6 +1,8 @@
-"""Batches of similar length, cut from rows that stay on the device."""
+"""Batches of similar length, cut from rows that stay on the device, and their logits."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -8,6 +10,9 @@ from torch import Tensor, nn
 
 from tuneyard.data.text.task import Sequences, Task
 from tuneyard.models.transformer import hardware
+
+if TYPE_CHECKING:
+    from tuneyard.models.transformer.graphs import Graphs
 
 # Rows are sorted within pools of this many batches: little padding, yet new company each epoch.
 POOL_BATCHES = 50
@@ -88,9 +93,35 @@ def training_order(
     return [batches[number] for number in random.permutation(len(batches))]
 
 
-def scoring_order(lengths: np.ndarray, batch_size: int) -> list[np.ndarray]:
-    return _pieces(np.argsort(-lengths, kind="stable"), batch_size)
-
-
 def _pieces(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+@torch.no_grad()
+def logits_of(
+    network: nn.Module,
+    rows: Rows,
+    batch_size: int,
+    share: slice = slice(None),
+    graphs: "Graphs | None" = None,
+) -> np.ndarray:
+    """One row of logits for each row, or for tags each word, in their order.
+
+    Only the batches in `share` are run. The others' logits are 0.
+    """
+
+    def fill(batch: Batch) -> None:
+        rows.logits[batch.positions] = batch.outputs(network)
+
+    def fill_pieces(pieces: list[np.ndarray]) -> None:
+        for numbers in pieces:
+            fill(rows.batch(numbers))
+
+    network.eval()
+    rows.logits.zero_()
+    order = _pieces(np.argsort(-rows.lengths, kind="stable"), batch_size)[share]
+    replay = graphs.replayer(fill, rows, order) if graphs else None
+    run = replay or partial(hardware.MemoryLimit().run, fill_pieces, lengths=rows.lengths)
+    for numbers in order:
+        run(numbers)
+    return rows.logits[:-1].to("cpu", copy=True).numpy()

@@ -9,8 +9,15 @@ from tuneyard.core.domains import Domain
 from tuneyard.core.family import Baselines, ModelFamily, Predictor, Prepared, Trainer
 from tuneyard.core.flags import TextFlags
 from tuneyard.models import devices
-from tuneyard.models.transformer import settings
+from tuneyard.models.settings import COUNT, NOT_NEGATIVE, POSITIVE, Settings, number
 from tuneyard.models.transformer.model import TransformerModel
+
+SETTINGS = Settings(
+    lr=(1e-4, POSITIVE),
+    batch_size=(32, COUNT),
+    warmup=(0.1, number("a fraction of all steps, from 0 to 1", lambda value: 0 <= value <= 1)),
+    weight_decay=(0.01, NOT_NEGATIVE),
+)
 
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
@@ -21,7 +28,7 @@ class TransformerFamily(ModelFamily):
     trainable = "tuneyard.trainables.transformer:TransformerTrainable"
     data_kind: Literal["text", "tags"] = "text"
     data_flags = TextFlags
-    defaults = settings.DEFAULTS
+    defaults = SETTINGS.defaults
     suited = ("lr",)
     model_base = TransformerModel
     decays = True
@@ -49,7 +56,7 @@ class TransformerFamily(ModelFamily):
         return Task.read(export).inputs
 
     def check(self, name: str, value: Any) -> Any:
-        return settings.check(name, value)
+        return SETTINGS.check(name, value)
 
     def baselines(self, data: Path) -> Baselines:
         from tuneyard.data.text.scores import baselines

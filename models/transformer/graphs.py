@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tuneyard.data.text.pretrained import first_line
 from tuneyard.models.transformer.batches import FILLER, Batch, Rows
-from tuneyard.models.transformer.hardware import first_line, is_out_of_memory
+from tuneyard.models.transformer.hardware import is_out_of_memory
 
 NARROWEST = 16
 WARM_UP_RUNS = 3

@@ -7,10 +7,18 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from tuneyard.data.text.pretrained import first_line
 from tuneyard.errors import TuneyardError, UnfitNode
-from tuneyard.models.devices import device_count, memory_share
+from tuneyard.models.devices import memory_share, missing_gpus
 
 Result = TypeVar("Result")
+
+_INSTALL = (
+    "Install a CUDA build with `make install GPU=1` in Tuneyard's folder, or with "
+    "`pip install --force-reinstall torch`. Its libraries conflict with those of "
+    "tensorflow[and-cuda], which needs an environment of its own. "
+    "To train on the CPU, pass --gpu 0."
+)
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -18,28 +26,16 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
-
-
 def gpu_problem(gpus: float) -> str | None:
     """Why torch cannot use this many GPUs here, with the fix."""
-    wanted = device_count(gpus)
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    reason = f"can use {found} of the {wanted} GPU{'s' * (wanted > 1)} that a trial is given"
-    if found >= wanted:
-        try:
-            # A build without kernels for this card finds it all the same.
-            torch.ones(1, device="cuda").add(1).item()
-            return None
-        except RuntimeError as error:
-            reason = f"cannot run on this GPU ({first_line(error)})"
-    return (
-        f"torch {torch.__version__} {reason}. Install a CUDA build with `make install GPU=1` in "
-        "Tuneyard's folder, or with `pip install --force-reinstall torch`. Its libraries conflict "
-        "with those of tensorflow[and-cuda], which needs an environment of its own. "
-        "To train on the CPU, pass --gpu 0."
-    )
+    if problem := missing_gpus(f"torch {torch.__version__}", found, gpus, _INSTALL):
+        return problem
+    try:  # A build without kernels for this card finds it all the same.
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        return f"torch {torch.__version__} cannot run on this GPU ({first_line(error)}). {_INSTALL}"
+    return None
 
 
 def pick_device(gpus: float, index: int = 0) -> torch.device:
@@ -83,8 +79,7 @@ def pick_dtype(precision: str, device: torch.device, fast: list[str] | None = No
 class MemoryLimit:
     """How many tokens one pass may hold. It starts unlimited and halves when memory runs out."""
 
-    def __init__(self, tokens: int | None = None) -> None:
-        self.tokens = tokens
+    tokens: int | None = None
 
     def run(
         self, work: Callable[[list[np.ndarray]], Result], rows: np.ndarray, lengths: np.ndarray

@@ -1,11 +1,17 @@
-"""Loads a pretrained model and fits its head to the task."""
+"""Loads a pretrained model with a head for the task, and writes and reads its weights."""
 
+import copy
+import json
+import shutil
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -13,13 +19,17 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
+from tuneyard.core.domains import IMPORT
 from tuneyard.core.family import Config
 from tuneyard.data.text.pretrained import quiet_transformers
-from tuneyard.data.text.task import TASK_FILE, Task
+from tuneyard.data.text.task import PRETRAINED_FOLDER, TASK_FILE, TOKENIZER_FOLDER, Task
 from tuneyard.errors import InputError, did_you_mean
+from tuneyard.models.settings import saved_config
 from tuneyard.models.transformer import hardware
 from tuneyard.models.transformer.model import TransformerModel
 
+WEIGHTS_FILE = "model.safetensors"
+SETTINGS_FILE = "hyperparameters.json"
 # A new head has far to go, and at the rate that suits the pretrained layers it takes epochs.
 CLASS_HEAD_UNIT = 5.0
 
@@ -136,3 +146,70 @@ def fit_head_to_numbers(
     weight, bias = layer.weight, layer.bias
     layer.forward = in_full_precision
     return dict.fromkeys(layer.parameters(), unit)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Written as a standard transformers folder, with the task and the trial's settings."""
+
+    tensors: dict[str, Tensor]
+    model_config: Any
+    settings: Config
+
+    @classmethod
+    def of(cls, network: nn.Module, settings: Config, copied: bool) -> "Weights":
+        config = copy.deepcopy(network.config)
+        config.architectures = [type(network).__name__]
+        tensors = {
+            name: tensor.detach().to("cpu", copy=copied).contiguous()
+            for name, tensor in _own_tensors(network).items()
+        }
+        return cls(tensors, config, settings)
+
+    def write(self, folder: Path, prepared: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copytree(prepared / TOKENIZER_FOLDER, folder, dirs_exist_ok=True)
+        for source in [prepared / TASK_FILE, *(prepared / PRETRAINED_FOLDER).glob("*.py")]:
+            shutil.copyfile(source, folder / source.name)
+        self.model_config.save_pretrained(folder)
+        (folder / SETTINGS_FILE).write_text(json.dumps(self.settings, default=_plain))
+        save_file(self.tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        # safetensors makes its file private to the owner, whatever the umask.
+        shutil.copymode(folder / SETTINGS_FILE, folder / WEIGHTS_FILE)
+
+
+def load_weights(network: nn.Module, folder: Path) -> None:
+    try:
+        saved = load_file(folder / WEIGHTS_FILE)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot read {folder / WEIGHTS_FILE}: {error}.") from error
+    wanted = _own_tensors(network)
+    for name in sorted(saved.keys() | wanted.keys()):
+        there, here = (
+            tuple(tensors[name].shape) if name in tensors else "absent"
+            for tensors in (saved, wanted)
+        )
+        if there != here:
+            raise InputError(
+                f"The weights in {folder} are for another model: {name} is {there} there and "
+                f"{here} here. Use the model class and the settings that they were trained with."
+            )
+    network.load_state_dict(saved, strict=False)
+
+
+def read_settings(folder: Path) -> Config:
+    return saved_config(json.loads((folder / SETTINGS_FILE).read_text()))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "__qualname__"):  # A class or function given as a choice.
+        return {IMPORT: f"{value.__module__}:{value.__qualname__}"}
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _own_tensors(network: nn.Module) -> dict[str, Tensor]:
+    """The state with tied tensors once, under their first name, as transformers saves it."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())

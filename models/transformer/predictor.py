@@ -19,9 +19,8 @@ from tuneyard.data.text.pretrained import load_tokenizer, quiet_transformers
 from tuneyard.data.text.task import Sequences, Task
 from tuneyard.data.text.tokenise import encode_texts, encode_words
 from tuneyard.errors import InputError
-from tuneyard.models.transformer import network, weights
-from tuneyard.models.transformer.batches import Rows
-from tuneyard.models.transformer.inference import logits_of
+from tuneyard.models.transformer import network
+from tuneyard.models.transformer.batches import Rows, logits_of
 
 BATCH_SIZE = 64
 
@@ -33,9 +32,9 @@ class TransformerPredictor(Predictor):
         self._tags = task.kind == "tags"
         self._tokenizer = load_tokenizer(folder, str(folder), self._tags, task.trust_remote_code)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        settings = weights.read_settings(folder) if model else {}
+        settings = network.read_settings(folder) if model else {}
         self._network = network.build(model, settings, folder, task, device).to(device)
-        weights.load_weights(self._network, folder)
+        network.load_weights(self._network, folder)
         self._notes: list[str] = []
         self._truncated = self._empty = 0
 

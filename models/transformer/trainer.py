@@ -15,13 +15,14 @@ from torch.nn import functional
 from tuneyard.core.family import Config, Fit, Progress, Scores, Trainer, WorkerContext
 from tuneyard.data.metrics import confusion, merge_sets, residuals
 from tuneyard.data.text import scores
+from tuneyard.data.text.pretrained import first_line
 from tuneyard.data.text.task import PRETRAINED_FOLDER, Part, Parts, Task, Training
 from tuneyard.errors import InputError
-from tuneyard.models.transformer import graphs, hardware, network, settings, shortcuts
-from tuneyard.models.transformer.batches import FILLER, Batch, Rows, training_order
-from tuneyard.models.transformer.inference import logits_of
+from tuneyard.models.transformer import graphs, hardware, network, patches
+from tuneyard.models.transformer.batches import FILLER, Batch, Rows, logits_of, training_order
+from tuneyard.models.transformer.family import SETTINGS
+from tuneyard.models.transformer.network import Weights
 from tuneyard.models.transformer.optimizer import Optimizer, rate_factor
-from tuneyard.models.transformer.weights import Weights, load_weights
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 STATE_FILE = "trainer.json"
@@ -50,13 +51,13 @@ class TransformerTrainer(Trainer):
         """The epoch's summed loss and its right answers."""
         self._graphs: graphs.Graphs | None = None
         if self._on_gpu:
-            shortcuts.skip_padding_checks()
+            patches.skip_padding_checks()
 
     def _resident(self, part: Part) -> Rows:
         return Rows(part.sequences, self._task, self._device)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
-        self._config, self._seed, self._epochs = settings.complete(config), seed, epochs
+        self._config, self._seed, self._epochs = SETTINGS.complete(config), seed, epochs
         if not (self._graphs and self._graphs.reusable):
             self._graphs = None
             for large in ("network", "_optimizer", "_units"):  # Two trials need not fit together.
@@ -83,7 +84,7 @@ class TransformerTrainer(Trainer):
         lengths = self._train.lengths
         probe = self._train.batch(np.argsort(lengths)[[len(lengths) // 2]])
         if self._task.kind != "tags":
-            shortcuts.skip_unread_tokens(self.network, probe.inputs)
+            patches.skip_unread_tokens(self.network, probe.inputs)
         self._dtype = self._best_dtype
         if self._dtype != torch.float32 and (problem := self._half_precision_problem(probe)):
             problem = f"This model cannot run in half precision ({problem})"
@@ -105,7 +106,7 @@ class TransformerTrainer(Trainer):
                     return None
             problem = "its outputs overflow"
         except RuntimeError as error:
-            problem = hardware.first_line(error)
+            problem = first_line(error)
         # Precision is to blame only if fp32 does better.
         return problem if probe.outputs(self.network).isfinite().all() else None
 
@@ -134,7 +135,7 @@ class TransformerTrainer(Trainer):
         replay = self._graphs.replayer(self._step, self._train, order) if self._graphs else None
         self._totals.zero_()
         noise = self._dropout_source(random)
-        with nullcontext() if self._on_gpu else shortcuts.fast_cpu(noise):
+        with nullcontext() if self._on_gpu else patches.fast_cpu(noise):
             for done, rows in enumerate(order):
                 factor = rate_factor((epoch - 1) * len(order) + done, steps, self._config["warmup"])
                 optimizer.rate.fill_(self._config["lr"] * factor)
@@ -237,7 +238,7 @@ class TransformerTrainer(Trainer):
         snapshot.write(folder, self.worker.data)
 
     def load_weights(self, folder: Path) -> None:
-        load_weights(self.network, folder)
+        network.load_weights(self.network, folder)
         self._new_optimizer()
 
     def test(self) -> Scores | None:

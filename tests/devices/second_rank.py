@@ -7,19 +7,18 @@ _trainer = None
 
 
 def seated(data, model, rank):
-    from tuneyard.models.transformer.parallel import ParallelTrainer
-    from tuneyard.models.transformer.ranks import Rank
+    from tuneyard.models.transformer.parallel import ParallelTrainer, Rank
 
     return ParallelTrainer(WorkerContext(data, model), Rank(rank, 2, 1, HOST))
 
 
 def join(data, model, place):
-    from tuneyard.models.transformer import ranks
+    from tuneyard.models.transformer import parallel
 
     global _trainer
-    ranks.leave()
+    parallel.leave()
     _trainer = seated(data, model, 1)
-    _trainer.join(ranks.reach_meeting(place))
+    _trainer.join(parallel.connect_store(place))
 
 
 def follow():

@@ -14,6 +14,8 @@ from tuneyard.core.family import WorkerContext
 from tuneyard.errors import TuneyardError
 from tuneyard.models.devices import CONTEXT_BYTES, memory_share
 from tuneyard.models.keras.backend import prefer
+from tuneyard.models.keras.family import KerasFamily
+from tuneyard.models.transformer.family import TransformerFamily
 
 GIB = 2**30
 
@@ -32,11 +34,10 @@ def test_tensorflow_refuses_a_gpu_that_it_cannot_use(bands, monkeypatch):
     prefer()
     from tuneyard.models.keras.on_tensorflow import tf
     from tuneyard.models.keras.trainer import KerasTrainer
-    from tuneyard.trainables.keras import KerasTrainable
 
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["a card"])
-    assert KerasTrainable.model_family.gpu_problem(0.25) is None
-    problem = KerasTrainable.model_family.gpu_problem(2)
+    assert KerasFamily().gpu_problem(0.25) is None
+    problem = KerasFamily().gpu_problem(2)
     assert "1 of the 2 GPUs" in problem and "pip install '.[cuda]'" in problem
     with pytest.raises(TuneyardError, match="make install GPU=keras"):
         KerasTrainer(WorkerContext(bands, gpus=2))
@@ -91,10 +92,9 @@ def test_torch_refuses_a_gpu_that_it_cannot_use(texts, monkeypatch):
     import torch
 
     from tuneyard.models.transformer.trainer import TransformerTrainer
-    from tuneyard.trainables.transformer import TransformerTrainable
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "pip install --force-reinstall torch" in TransformerTrainable.model_family.gpu_problem(1)
+    assert "pip install --force-reinstall torch" in TransformerFamily().gpu_problem(1)
     with pytest.raises(TuneyardError, match="0 of the 1 GPU that"):
         TransformerTrainer(WorkerContext(texts["classes"], gpus=0.5))
 
@@ -150,7 +150,7 @@ def test_fp16_keeps_its_loss_scale_after_a_checkpoint_of_another_precision(tiny_
 
 
 def test_an_mlp_is_too_small_unless_its_largest_point_is_large(bands):
-    too_small = KerasTrainable.model_family.too_small
+    too_small = KerasFamily().too_small
     batches = {"batch_size": Range(low=32, high=512, integer=True)}
     small = too_small(bands, {"layers": Choice(values=[[8], [64, 64]])} | batches)
     assert "too small" in small and "512 rows a batch" in small
@@ -160,7 +160,7 @@ def test_an_mlp_is_too_small_unless_its_largest_point_is_large(bands):
 
 @pytest.mark.slow
 def test_a_transformer_is_judged_by_its_config_without_loading_torch(texts, tmp_path):
-    too_small = TransformerTrainable.model_family.too_small
+    too_small = TransformerFamily().too_small
     program = (
         "import pathlib, sys\nfrom tuneyard import TransformerTrainable\n"
         "too_small = TransformerTrainable.model_family.too_small\n"

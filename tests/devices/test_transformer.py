@@ -16,12 +16,12 @@ CONFIG = {"lr": 2e-3, "batch_size": 19}
 @pytest.fixture
 def two_ranks(child, texts, tmp_path_factory):
     """A leader in this process, whose epochs the child follows."""
-    from tuneyard.models.transformer import ranks
+    from tuneyard.models.transformer import parallel
 
     process = psutil.Process(child.submit(os.getpid).result())
 
     def make(kind, host=second_rank.HOST):
-        meeting, place = ranks.open_meeting(host, tmp_path_factory.mktemp("meeting"))
+        meeting, place = parallel.open_store(host, tmp_path_factory.mktemp("meeting"))
         joined = child.submit(second_rank.join, texts[kind], Recording, place)
         leader = second_rank.seated(texts[kind], Recording, 0)
         leader.join(meeting)
@@ -40,7 +40,7 @@ def two_ranks(child, texts, tmp_path_factory):
         return leader
 
     yield make
-    ranks.leave()
+    parallel.leave()
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from support.running import assert_mirrored, status
 import tuneyard
 from tuneyard.cli.main import run
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def reviews(tmp_path_factory, reviews_csv, tiny_model, ray_cluster):
+def reviews(tmp_path_factory, reviews_csv, tiny_model):
     folder = tmp_path_factory.mktemp("reviews")
     rows = pd.read_csv(reviews_csv)
     for name, part in {"train": rows[:140], "en": rows[140:170], "de": rows[170:]}.items():
@@ -20,6 +20,7 @@ def reviews(tmp_path_factory, reviews_csv, tiny_model, ray_cluster):
     flags |= {"first_sequence": "text", "label": "label", "model_name_or_path": tiny_model}
     flags |= {"mlflow": f"sqlite:///{folder}/mlflow.db", "output": folder / "s"}
     settings = {"learning_rate": [3e-3, 1e-6], "per_device_train_batch_size": 8, "epochs": 8}
+    settings |= {"debug": True}
     return tuneyard.search(
         "text", **flags, **settings, schedule="grid", warmup=0.1, weight_decay=0
     ), flags
@@ -65,7 +66,7 @@ def test_higher_stop_is_refused_after_the_rate_has_decayed_and_restore_goes_on(r
         tuneyard.search(resume=results.folder, stop=9)
     data = {name: flags[name] for name in ("data", "val", "first_sequence", "label")}
     again = tuneyard.search(
-        "text", **data, restore=results.folder, lr=1e-12, trials=1, stop=1, mlflow="off"
+        "text", **data, restore=results.folder, lr=1e-12, trials=1, stop=1, mlflow="off", debug=True
     )
     assert again.best.metrics["val_loss"] == pytest.approx(
         results.best.metrics["val_loss"], rel=1e-4
@@ -74,7 +75,7 @@ def test_higher_stop_is_refused_after_the_rate_has_decayed_and_restore_goes_on(r
 
 def test_tokens_gives_every_word_a_tag(names_conll, tiny_model):
     flags = {"data": names_conll, "model_name_or_path": tiny_model, "lr": 3e-3, "mlflow": "off"}
-    results = tuneyard.search("tokens", **flags, trials=1, stop=8)
+    results = tuneyard.search("tokens", **flags, trials=1, stop=8, debug=True)
     assert status(results.folder)["metric"] == "val_f1"
     assert results.best.test["f1"] > 0.8
     arguments = ["--data", str(names_conll), "--output", "out.jsonl"]

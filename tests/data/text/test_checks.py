@@ -99,7 +99,7 @@ def test_a_mistyped_column_is_answered_without_loading_torch(tmp_path):
     script = """
 import sys
 from tuneyard.data.text.prepare import InputError, TextFlags, prepare_text
-from tuneyard.models.transformer import model, settings
+from tuneyard.models.transformer import family, model
 try:
     prepare_text(TextFlags(data="sample:sentiment", label="lable"), 0, None)
 except InputError as error:

@@ -6,7 +6,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_masks_drop_at_the_rate_and_follow_no_pattern(request, keras, xla):
-    from tuneyard.models.keras.layers import VariableDropout
+    from tuneyard.models.keras.network import VariableDropout
 
     keras.utils.set_random_seed(0)
     layers = [VariableDropout(0.3), VariableDropout(0.3)]

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tuneyard.errors import InputError
-from tuneyard.models.keras.settings import DEFAULTS, check, complete
+from tuneyard.models.keras.family import SETTINGS
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from tuneyard.models.keras.settings import DEFAULTS, check, complete
     ],
 )
 def test_values_take_their_normal_form(name, value, normal):
-    assert repr(check(name, value)) == repr(normal)
+    assert repr(SETTINGS.check(name, value)) == repr(normal)
 
 
 @pytest.mark.parametrize(
@@ -41,16 +41,16 @@ def test_values_take_their_normal_form(name, value, normal):
 )
 def test_bad_values_are_refused_with_the_rule(name, value, message):
     with pytest.raises(InputError, match=message):
-        check(name, value)
+        SETTINGS.check(name, value)
 
 
 def test_a_config_gains_defaults_and_keeps_its_own_names():
-    assert complete({"lr": 0.5, "width": 3}) == DEFAULTS | {"lr": 0.5, "width": 3}
+    assert SETTINGS.complete({"lr": 0.5, "width": 3}) == SETTINGS.defaults | {"lr": 0.5, "width": 3}
 
 
 def test_what_the_command_line_imports_loads_no_framework():
     code = (
-        "import sys; from tuneyard.models.keras import backend, files, model, settings; "
+        "import sys; from tuneyard.models.keras import backend, family, files, model; "
         "backend.prefer(); sys.exit(bool({'jax', 'keras', 'tensorflow'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tuneyard.errors import InputError
-from tuneyard.models.keras.settings import DEFAULTS, OPTIMIZERS, complete
+from tuneyard.models.keras.family import OPTIMIZERS, SETTINGS
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, tabl
 
     folder = request.getfixturevalue(table)
     data, trainer = TableData(folder), new_trainer(folder)
-    config = complete({"layers": [8, 8], "batch_size": batch_size, "weight_decay": 0.1})
+    config = SETTINGS.complete({"layers": [8, 8], "batch_size": batch_size, "weight_decay": 0.1})
     trainer.start(config, 3, 1)
     network = built_in_network(data.encoder, config, 3)
     plain = network.as_one_model(data.encoder)
@@ -84,7 +84,7 @@ def used_trainer(new_trainer, sizes):
 
 
 def test_every_setting_is_covered_by_the_reuse_test():
-    assert {name for change in CHANGES for name in change} == set(DEFAULTS)
+    assert {name for change in CHANGES for name in change} == set(SETTINGS.defaults)
 
 
 @pytest.mark.parametrize("change", CHANGES, ids=str)

@@ -1,7 +1,7 @@
 import pytest
 
 from tuneyard.errors import InputError
-from tuneyard.models.transformer.settings import DEFAULTS, check, complete
+from tuneyard.models.transformer.family import SETTINGS
 
 
 @pytest.mark.parametrize(
@@ -10,8 +10,11 @@ from tuneyard.models.transformer.settings import DEFAULTS, check, complete
 )
 def test_a_bad_value_is_refused_with_the_rule(name, value):
     with pytest.raises(InputError, match=f"{name} must be .*; got"):
-        check(name, value)
+        SETTINGS.check(name, value)
 
 
 def test_a_config_is_completed_and_keeps_the_users_own_names():
-    assert complete({"batch_size": 8.0, "layers": 2}) == DEFAULTS | {"batch_size": 8, "layers": 2}
+    assert SETTINGS.complete({"batch_size": 8.0, "layers": 2}) == SETTINGS.defaults | {
+        "batch_size": 8,
+        "layers": 2,
+    }

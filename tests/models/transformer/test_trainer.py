@@ -127,7 +127,7 @@ def test_pooled_dropout_drops_its_share_with_a_new_mask_each_time():
     import numpy as np
     import torch
 
-    from tuneyard.models.transformer.shortcuts import fast_cpu
+    from tuneyard.models.transformer.patches import fast_cpu
 
     original, layer = torch.nn.functional.dropout, torch.nn.Dropout(0.2)
     with fast_cpu(np.random.default_rng(0)):

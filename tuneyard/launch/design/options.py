@@ -20,7 +20,7 @@ from tuneyard.data.text.staged import SETTLED_FLAGS
 from tuneyard.errors import InputError
 from tuneyard.launch.design.table import HYPERPARAMETERS, bucket_address
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
-from tuneyard.models.transformer import settings
+from tuneyard.models.transformer.family import SETTINGS
 from tuneyard.spec.request import sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import find_space
@@ -132,4 +132,4 @@ def _one_number(name: str, value: Any) -> float:
         raise InputError(
             f'--{name} takes one number here, not "{value}". To compare values, add a column.'
         ) from None
-    return settings.check(name, number)
+    return SETTINGS.check(name, number)

@@ -25,7 +25,7 @@ from tuneyard.data.cells import (
 )
 from tuneyard.data.reading import Table, read_table
 from tuneyard.errors import InputError
-from tuneyard.models.transformer import settings
+from tuneyard.models.transformer.family import SETTINGS
 
 _LARGEST_COUNT = 10**9
 
@@ -120,7 +120,7 @@ class Faults:
 
 COUNTS = ("dataset_size", "num_nodes", "epochs", "per_device_train_batch_size")
 REQUIRED = ("dataset_name", "automodel_name", *COUNTS)
-HYPERPARAMETERS = tuple(name for name in settings.DEFAULTS if name != "batch_size")
+HYPERPARAMETERS = tuple(name for name in SETTINGS.defaults if name != "batch_size")
 _OPTIONAL = ("s3_bucket", "learning_rate", *HYPERPARAMETERS)
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 # The reader suggests its flags, which here are for the data files.
@@ -238,7 +238,7 @@ def _read_cell(table: Table, numbers: NumberCells, at: int, name: str, heading: 
         return numbers.count(at, heading)
     if name in HYPERPARAMETERS:
         value = numbers.number(at, heading)
-        return None if value is None else settings.check(name, value)
+        return None if value is None else SETTINGS.check(name, value)
     if name == "s3_bucket":
         return bucket_address(text) if name_key(text) else None
     if not name_key(text):

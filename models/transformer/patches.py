@@ -1,4 +1,4 @@
-"""Work that a training step can leave out."""
+"""Every place where Tuneyard changes what torch or transformers does. Each saves work in a step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.masking_utils import AttentionMaskInterface, eager_mask, sdpa_mask
 
+from tuneyard.core.process import patched
+
 SMALLEST_MASK_POOL = 2**20
 
 
-def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> bool:
+def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> None:
     """Lets the last layer finish only the first token, if the head reads no other.
 
     That is three quarters of the layer in BERT and its kin. The layout is recognised by its
@@ -23,7 +25,7 @@ def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> bool:
     try:
         merge = network.base_model.encoder.layer[-1].attention.output
     except (AttributeError, IndexError, TypeError):
-        return False
+        return
     with torch.no_grad():
         expected = network.eval()(**probe).logits
         hook = merge.register_forward_pre_hook(_first_token)
@@ -37,7 +39,6 @@ def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> bool:
     )
     if not same:
         hook.remove()
-    return same
 
 
 def _first_token(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -62,14 +63,12 @@ def _unchecked_mask(make_mask: Any, *arguments: Any, **options: Any) -> Tensor:
 def fast_cpu(random: np.random.Generator) -> Iterator[None]:
     """Cheap dropout, and no denormal numbers, which Adam's moments for rare words decay into."""
     # Attention calls the function directly, so replacing nn.Dropout modules would not be enough.
-    original = functional.dropout
-    functional.dropout = _PooledDropout(original, random)
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-        functional.dropout = original
+    with patched(functional, "dropout", _PooledDropout(functional.dropout, random)):
+        torch.set_flush_denormal(True)
+        try:
+            yield
+        finally:
+            torch.set_flush_denormal(False)
 
 
 class _PooledDropout:

@@ -1,0 +1,76 @@
+"""A family's hyperparameters, with their defaults and the rules for their values."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+from tuneyard.core.family import Config
+from tuneyard.core.usercode import live_config
+from tuneyard.errors import InputError, did_you_mean
+
+Rule = Callable[[str, Any], Any]
+"""Takes a hyperparameter's name and value. Returns the value's normal form, or refuses it."""
+
+
+class Settings:
+    """Each is given as `name=(default, rule)`."""
+
+    def __init__(self, **settings: tuple[Any, Rule]) -> None:
+        self.defaults: Config = {name: default for name, (default, _) in settings.items()}
+        self._rules = {name: rule for name, (_, rule) in settings.items()}
+
+    def check(self, name: str, value: Any) -> Any:
+        if name not in self._rules:
+            hint = did_you_mean(name, self._rules)
+            raise InputError(f'There is no hyperparameter "{name}". {hint}')
+        return self._rules[name](name, value)
+
+    def complete(self, config: Config) -> Config:
+        """A trial's config with every setting present and checked. Other names pass through."""
+        given = self.defaults | config
+        return config | {name: self.check(name, given[name]) for name in self.defaults}
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_count(value: Any) -> bool:
+    return _is_finite(value) and value >= 1 and value == int(value)
+
+
+def number(wanted: str, holds: Callable[[float], bool], kind: type = float) -> Rule:
+    def rule(name: str, value: Any) -> Any:
+        if _is_finite(value) and holds(value):
+            return kind(value)
+        raise InputError(f"{name} must be {wanted}; got {value!r}.")
+
+    return rule
+
+
+POSITIVE = number("a number above 0", lambda value: value > 0)
+NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
+COUNT = number("a positive whole number", is_count, int)
+
+
+def one_of(*valid: str) -> Rule:
+    """The names may be given in any case."""
+    by_folded = {choice.casefold(): choice for choice in valid}
+
+    def rule(name: str, value: Any) -> str:
+        if choice := by_folded.get(str(value).casefold()):
+            return choice
+        raise InputError(f'There is no {name} "{value}". {did_you_mean(str(value), valid)}')
+
+    return rule
+
+
+def saved_config(config: Config) -> Config:
+    """An export's config, with the classes and functions that it names imported."""
+    try:
+        return live_config(config)
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"The model was built with code that cannot be imported here: {error}."
+        ) from error
