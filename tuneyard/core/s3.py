@@ -18,6 +18,8 @@ from tuneyard.errors import InputError
 REQUEST_SECONDS = 10
 """How long a request may stall before it is tried again."""
 
+_SCHEME = "s3://"
+_BLOCK = 16 * 2**20
 _ENDPOINT = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
 _REGION = ("AWS_REGION", "AWS_DEFAULT_REGION")
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -28,7 +30,7 @@ _OTHER_CREDENTIALS = (
 
 
 class S3Error(InputError, OSError):
-    """S3 refused, or did not answer. To a running search it is a fault of the disk."""
+    """S3 refused, or did not answer. A running search treats it like a disk error."""
 
 
 def _first(names: tuple[str, ...]) -> str | None:
@@ -48,7 +50,7 @@ def whereabouts() -> dict[str, str]:
 
 
 def avoid_instance_metadata() -> None:
-    """The AWS SDK would ask the cloud's metadata address too. Only this variable stops it."""
+    """Keeps the AWS SDK from asking the cloud's metadata address, once it has other settings."""
     file = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or Path.home() / ".aws" / "credentials"
     if _first(_ENDPOINT + _KEYS + _OTHER_CREDENTIALS) or os.access(file, os.R_OK):
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
@@ -62,7 +64,7 @@ def filesystem(bucket: str) -> Any:
 
 @functools.lru_cache(maxsize=8)
 def _connect(bucket: str, endpoint: str | None, region: str | None, keys: int) -> Any:
-    """The SDK finds the credentials itself. `keys` only makes new ones connect anew."""
+    """The SDK finds the credentials itself. `keys` is only a part of the cache's key."""
     avoid_instance_metadata()
     from pyarrow import fs
 
@@ -101,11 +103,10 @@ def _advice(said: str) -> str:
     return "the request failed."
 
 
-_SCHEME = "s3://"
-
-
 @dataclass(frozen=True, order=True)
 class S3Path:
+    """The part of `pathlib.Path` that Tuneyard uses, on top of `pyarrow.fs`."""
+
     key: str
     """The bucket and the object's key, as `pyarrow.fs` takes them."""
 
@@ -213,7 +214,6 @@ def place(given: str | os.PathLike[str] | S3Path) -> Place:
     return S3Path("/".join(parts))
 
 
-_BLOCK = 16 * 2**20
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -221,7 +221,7 @@ _copies: dict[tuple[S3Path, bytes | None], Path] = {}
 
 
 def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    """A request spends its time waiting."""
+    """Maps in threads, since a request spends most of its time waiting."""
     pool = ThreadPoolExecutor(16)
     try:
         return list(pool.map(work, items))
@@ -287,7 +287,7 @@ def download(source: S3Path, target: Path) -> None:
 def local_copy(source: Place) -> Path:
     """A file or folder on this machine, under the same name, until this process ends.
 
-    A file is downloaded once, unless it changes. What S3 lacks is lacking here too.
+    A file is downloaded once, unless it changes. If S3 has no such thing, the path is absent too.
     """
     if isinstance(source, Path):
         return source

@@ -1,4 +1,7 @@
-"""Temporary folders. One that a kill left behind is removed by the next command."""
+"""Temporary folders. One that a kill left behind is removed by the next command.
+
+They need shared file locks, which `filelock` lacks. So this module alone uses `fcntl`.
+"""
 
 import atexit
 import fcntl
@@ -45,8 +48,16 @@ def passing_folder() -> AbstractContextManager[str]:
     return tempfile.TemporaryDirectory(dir=lasting_scratch(), ignore_cleanup_errors=True)
 
 
+def is_locked(file: Path) -> bool:
+    """Whether a `FileLock` is held on it. Two processes that ask at once do not see each other."""
+    with file.open() as opened, suppress(BlockingIOError):
+        fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return False
+    return True
+
+
 def _hold(folder: Path) -> int | None:
-    """None if another process removed the folder meanwhile."""
+    """The descriptor of a shared lock. None if another process removed the folder meanwhile."""
     folder.mkdir(mode=0o700, exist_ok=True)
     with suppress(FileNotFoundError):
         descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)

@@ -13,12 +13,11 @@ from tuneyard.core.s3 import Place
 from tuneyard.errors import TuneyardError
 from tuneyard.search.records import Checkpoint, Key, Part
 from tuneyard.store import storage
-from tuneyard.store.storage import STAGING
 
 START = "start"
 """The name under which a search keeps the weights that `--restore` gave it."""
 
-_OURS = re.compile(rf"t\d+(r\d+)?-e\d+|{re.escape(STAGING)}\w+")
+_OURS = re.compile(rf"t\d+(r\d+)?-e\d+|{re.escape(storage.STAGING)}\w+")
 
 
 class DamagedCheckpoint(TuneyardError):
@@ -26,7 +25,7 @@ class DamagedCheckpoint(TuneyardError):
 
 
 class UnwritableCheckpoint(TuneyardError):
-    """The search folder refused it."""
+    """Writing it to the search folder failed."""
 
 
 @contextmanager
@@ -57,7 +56,7 @@ class Checkpoints:
         parts: Mapping[Part, Callable[[Path], None]],
         manifest: Mapping[str, Any],
     ) -> Checkpoint:
-        """Has each part fill its folder. The result counts once the journal names it."""
+        """Calls each part's function with a folder to fill. It counts once the journal names it."""
         target = self.folder / f"t{trial}-e{epoch}"
         with storage.staging(target) as staged:
             for part, fill in parts.items():

@@ -15,10 +15,10 @@ from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import START, Checkpoints
-from tuneyard.store.journal import JournalReader, JournalWriter, S3JournalReader, S3JournalWriter
+from tuneyard.store.journal import DiskWriter, JournalReader, JournalWriter, S3Writer, segments
 from tuneyard.store.lock import DiskLock, Held, Holder, Lease
-from tuneyard.store.storage import STAGING
 
+RESULTS = Path("results")
 _SPEC = "spec.json"
 
 
@@ -56,7 +56,7 @@ class SearchFolder:
         return (self.path / _SPEC).exists()
 
     def on_sagemaker(self) -> bool:
-        """Whether it has had a job, and so is to go on in another."""
+        """Whether it has run as a SageMaker job. Then `--resume` starts another job."""
         return isinstance(self.path, S3Path) and self.job_file.is_file()
 
     def check_unused(self) -> None:
@@ -67,7 +67,7 @@ class SearchFolder:
             )
         _check_room(self.path)
         names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
-        foreign = any(not name.startswith(STAGING) for name in names)
+        foreign = any(not name.startswith(storage.STAGING) for name in names)
         # With our lock and no spec, it is a search that was killed while being created.
         if foreign and self._lock.place.name not in names:
             raise InputError(f"{self} is not empty. Name a new folder with --output.")
@@ -93,21 +93,16 @@ class SearchFolder:
     def read_state(self) -> SearchState:
         return SearchState(self.read_spec(), self.journal_reader().read())
 
-    def journal_reader(self) -> JournalReader | S3JournalReader:
-        if isinstance(self._journal, S3Path):
-            return S3JournalReader(self._journal)
+    def journal_reader(self) -> JournalReader:
         return JournalReader(self._journal)
 
-    def journal_writer(self) -> JournalWriter | S3JournalWriter:
+    def journal_writer(self) -> JournalWriter:
         if isinstance(self._journal, S3Path):
-            assert isinstance(self._lock, Lease)
-            return S3JournalWriter(self._journal, self._lock.check)
-        return JournalWriter(self._journal)
+            return S3Writer(self._journal, self._lock.check)
+        return DiskWriter(self._journal)
 
     def changed_at(self) -> float:
-        names = [path.name for path in self._journal.iterdir()] if self._journal.is_dir() else []
-        newest = [self._journal / max(names)] if names else []
-        return max(map(storage.changed_at, [self.path / _SPEC, *newest]))
+        return max(map(storage.changed_at, [self.path / _SPEC, *segments(self._journal)[-1:]]))
 
     def keep_files(self, target: Place, files: Mapping[Path, Path]) -> None:
         """Copies files, given by their new relative path, into a folder of this search."""
@@ -138,15 +133,14 @@ class SearchFolder:
 
     def announce(self, dashboard: str) -> None:
         """Tells `holder` where the dashboard is. The caller holds the lock."""
-        if isinstance(self._lock, DiskLock):
-            self._lock.announce(dashboard)
+        self._lock.announce(dashboard)
 
     def holder(self) -> Holder | None:
         """Who is running a folder on a disk."""
-        return self._lock.holder() if isinstance(self._lock, DiskLock) else None
+        return self._lock.holder()
 
     def check_idle(self) -> None:
-        """On S3 the holder may be dead, which only `lock` takes the time to find out."""
+        """Raises if another process runs it. On S3 this waits for a dead holder's lease to end."""
         if self.is_running():
             with self.lock():
                 pass
@@ -178,10 +172,8 @@ def _check_room(path: Place) -> None:
         raise InputError(f"{nearest} is not a folder you can write to. Name another --output.")
 
 
-RESULTS = Path("results")
-
-
 def _index() -> Path:
+    """The list of the searches that were started from the working folder."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "tuneyard" / "searches" / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:24]
 

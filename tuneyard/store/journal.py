@@ -1,14 +1,17 @@
-"""The journal: numbered segments of JSON lines. On a disk each run has one, on S3 each record."""
+"""The journal: numbered segments of JSON lines, the same on a disk and on S3.
 
-import itertools
+On a disk each run appends to a segment of its own. S3 cannot append, so each record gets one.
+"""
+
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from tuneyard.core.s3 import S3Path, side_by_side
+from tuneyard.core.s3 import Place, S3Path, side_by_side
 from tuneyard.errors import InputError
 from tuneyard.search.records import Record
 from tuneyard.store.storage import flush
@@ -16,128 +19,121 @@ from tuneyard.store.storage import flush
 _RECORD: TypeAdapter[Record] = TypeAdapter(Record)
 
 
-def _segments(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[0-9]" * 6 + ".jsonl"))
+def _name(number: int) -> str:
+    return f"{number:06d}.jsonl"
 
 
-def as_line(record: Record) -> bytes:
-    return record.model_dump_json(exclude_none=True).encode() + b"\n"
+def _numbers(folder: Place) -> list[int]:
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    return sorted(int(match[1]) for n in names if (match := re.fullmatch(r"(\d{6,})\.jsonl", n)))
 
 
-def parse(content: bytes, segment: object, offset: int = 0) -> tuple[list[Record], int]:
-    """The whole lines of what a segment holds from `offset` on, and the offset after them."""
-    *lines, _torn = content.split(b"\n")
-    records = []
-    for line in lines:
-        try:
-            records.append(_RECORD.validate_json(line))
-        except ValidationError:
-            raise InputError(
-                f"{segment} is damaged at byte {offset}. Restore it from a copy, or cut it "
-                "there and delete any later segments to go back to that point."
-            ) from None
-        offset += len(line) + 1
-    return records, offset
+def segments(folder: Place) -> list[Place]:
+    return [folder / _name(number) for number in _numbers(folder)]
 
 
-class JournalWriter:
-    """Appends to a new segment, so that a line torn by a kill stays the last of its own."""
+def _lines(content: bytes) -> list[bytes]:
+    """A last line without a newline was torn by a kill, or is still being written."""
+    return content.split(b"\n")[:-1]
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        number = max((int(segment.stem) for segment in _segments(folder)), default=0) + 1
-        self._file = (folder / f"{number:06d}.jsonl").open("xb", buffering=0)
-        self._size = 0
-        flush(folder)
+
+class JournalWriter(ABC):
+    """Starts a new segment, so that a line torn by a kill stays the last of its own."""
+
+    def __init__(self, folder: Place) -> None:
+        self._folder = folder
+        self._number = max(_numbers(folder), default=0) + 1
 
     def append(self, record: Record) -> None:
-        """Returns once the record is on disk. After an error, it counts as never written."""
-        line = unwritten = as_line(record)
+        """Returns once the record would survive a kill. After an error, it counts as unwritten."""
+        self._write(record.model_dump_json(exclude_none=True).encode() + b"\n")
+
+    @abstractmethod
+    def _write(self, line: bytes) -> None: ...
+
+    def close(self) -> None:
+        return
+
+
+class DiskWriter(JournalWriter):
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        super().__init__(folder)
+        self._file = (folder / _name(self._number)).open("xb", buffering=0)
+        flush(folder)
+
+    def _write(self, line: bytes) -> None:
+        size = self._file.tell()
         try:
-            while unwritten:
-                unwritten = unwritten[self._file.write(unwritten) :]
+            while line:
+                line = line[self._file.write(line) :]
             os.fsync(self._file.fileno())
         except OSError:
-            self._file.truncate(self._size)
-            self._file.seek(self._size)
+            self._file.truncate(size)
+            self._file.seek(size)
             raise
-        self._size += len(line)
 
     def close(self) -> None:
         self._file.close()
 
 
+class S3Writer(JournalWriter):
+    def __init__(self, folder: S3Path, check_lease: Callable[[], None]) -> None:
+        super().__init__(folder)
+        self._check_lease = check_lease
+
+    def _write(self, line: bytes) -> None:
+        self._check_lease()
+        (self._folder / _name(self._number)).write_bytes(line)
+        self._number += 1
+
+
 class JournalReader:
     """Reads whole lines only, so it can follow a journal that is being written."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self._folder = folder
-        self._offsets: dict[str, int] = {}
+        self._number = self._offset = 0
+        """The segment that was read last, and how far."""
 
     def read(self) -> list[Record]:
         """The records that are new since the last call."""
         records = []
-        for segment in _segments(self._folder):
-            offset = self._offsets.get(segment.name, 0)
-            with segment.open("rb") as file:
-                file.seek(offset)
-                new, self._offsets[segment.name] = parse(file.read(), segment, offset)
-            records += new
+        for number, content in self._fetch(self._numbers()).items():
+            if number > self._number:
+                self._number, self._offset = number, 0
+            for line in _lines(content):
+                records.append(self._parse(line))
+                self._offset += len(line) + 1
         return records
 
+    def _numbers(self) -> list[int]:
+        """Lists the folder once. From then on it only asks whether the next number exists."""
+        if not self._number:
+            return _numbers(self._folder)
+        numbers = [self._number]
+        while (self._folder / _name(numbers[-1] + 1)).is_file():
+            numbers.append(numbers[-1] + 1)
+        return numbers
 
-# The journal on S3, which cannot append: one numbered segment for each record.
-#
-# The segments are named and filled as on a disk, so a folder can be copied either way.
+    def _fetch(self, numbers: list[int]) -> dict[int, bytes]:
+        """What is unread of each segment. On S3 a segment never grows."""
+        if isinstance(self._folder, S3Path):
+            new = [number for number in numbers if number > self._number]
+            return dict(side_by_side(lambda n: (n, (self._folder / _name(n)).read_bytes()), new))
+        contents = {}
+        for number in numbers:
+            with (self._folder / _name(number)).open("rb") as file:
+                file.seek(self._offset if number == self._number else 0)
+                contents[number] = file.read()
+        return contents
 
-
-def _numbers(folder: S3Path) -> list[int]:
-    found = (re.fullmatch(r"(\d{6,})\.jsonl", path.name) for path in folder.iterdir())
-    return sorted(int(match[1]) for match in found if match)
-
-
-def _segment(folder: S3Path, number: int) -> S3Path:
-    return folder / f"{number:06d}.jsonl"
-
-
-class S3JournalWriter:
-    def __init__(self, folder: S3Path, check_lease: Callable[[], None]) -> None:
-        self._folder, self._check_lease = folder, check_lease
-        self._last = max(_numbers(folder), default=0)
-
-    def append(self, record: Record) -> None:
-        """Returns once the server has the record. After an error, the next one takes its place."""
-        self._check_lease()
-        _segment(self._folder, self._last + 1).write_bytes(as_line(record))
-        self._last += 1
-
-    def close(self) -> None:
-        """Nothing stays open."""
-
-
-class S3JournalReader:
-    """Lists the segments once. From then on it asks for the next number only."""
-
-    def __init__(self, folder: S3Path) -> None:
-        self._folder = folder
-        self._last = 0
-
-    def read(self) -> list[Record]:
-        """The records that are new since the last call."""
-        if not self._last:
-            numbers = _numbers(self._folder)
-            parts = side_by_side(self._records, numbers)
-            self._last = max(numbers, default=0)
-            return [record for part in parts for record in part]
-        records: list[Record] = []
-        for number in itertools.count(self._last + 1):
-            try:
-                records += self._records(number)
-            except FileNotFoundError:
-                self._last = number - 1
-                break
-        return records
-
-    def _records(self, number: int) -> list[Record]:
-        segment = _segment(self._folder, number)
-        return parse(segment.read_bytes(), segment)[0]
+    def _parse(self, line: bytes) -> Record:
+        try:
+            return _RECORD.validate_json(line)
+        except ValidationError:
+            raise InputError(
+                f"{self._folder / _name(self._number)} is damaged at byte {self._offset}. "
+                "Restore it from a copy, or cut it there and delete any later segments to go back "
+                "to that point."
+            ) from None

@@ -1,6 +1,5 @@
 """Keeps a second process out of a search folder: a lock on a disk, and a lease on S3."""
 
-import fcntl
 import json
 import os
 import random
@@ -8,13 +7,20 @@ import tempfile
 import threading
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuneyard.core.s3 import S3Error, S3Path
-from tuneyard.store.storage import STAGING, _remove_from_disk
+from filelock import FileLock, Timeout
+
+from tuneyard.core.s3 import Place, S3Error, S3Path
+from tuneyard.core.scratch import is_locked
+from tuneyard.store import storage
+
+SECONDS = 30.0
+"""How long a lease lasts without being renewed."""
 
 
 class Held(Exception):
@@ -30,79 +36,86 @@ class Holder:
     lock: Path
 
 
-class DiskLock:
-    """The system lets go of it when the holder dies."""
+class FolderLock(ABC):
+    place: Place
+
+    @abstractmethod
+    def hold(self, say: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Raises `Held` if another process has the folder. `say` explains a wait."""
+
+    @abstractmethod
+    def is_held(self) -> bool: ...
+
+    def check(self) -> None:
+        """Called before each write. Raises if the folder has been lost to another process."""
+        return
+
+    def announce(self, dashboard: str | None) -> None:
+        """Records where this process's dashboard is, for `holder`."""
+        return
+
+    def holder(self) -> Holder | None:
+        return None
+
+
+class DiskLock(FolderLock):
+    """An `flock`, as in every release. The system frees it when its holder dies."""
+
+    place: Path
 
     def __init__(self, folder: Path) -> None:
         self.place = folder / ".tuneyard.lock"
-        self._descriptor: int | None = None
+        self._descriptors: list[int] = []
 
     @contextmanager
     def hold(self, say: Callable[[str], None]) -> Iterator[None]:
-        self.place.parent.mkdir(parents=True, exist_ok=True)
-        with self.place.open("a") as file:
-            # `is_held` in another process holds the lock for an instant.
-            for _ in range(20):
-                if try_lock(file.fileno(), fcntl.LOCK_EX):
-                    break
-                time.sleep(0.025)
-            else:
-                raise Held
-            for leftover in self.place.parent.glob(f"{STAGING}*"):
-                _remove_from_disk(leftover)
-            self._descriptor = file.fileno()
-            try:
-                self.announce(None)
-                yield
-            finally:
-                self._write("")
-                self._descriptor = None
+        lock = FileLock(self.place, preserve_lock_file=True, on_acquired=self._descriptors.append)
+        try:
+            lock.acquire(timeout=0.5)  # `is_held` in another process takes it for an instant.
+        except Timeout:
+            raise Held from None
+        try:
+            self.announce(None)
+            for leftover in self.place.parent.glob(f"{storage.STAGING}*"):
+                storage.remove(leftover)
+            yield
+        finally:
+            self._write("")
+            self._descriptors.clear()
+            lock.release()
+
+    def is_held(self) -> bool:
+        with suppress(OSError):
+            return is_locked(self.place)
+        return False
 
     def announce(self, dashboard: str | None) -> None:
         self._write(json.dumps({"pid": os.getpid(), "dashboard": dashboard}))
 
-    def _write(self, text: str) -> None:
-        """Through the locked descriptor: on NFS, closing a second one would drop the lock."""
-        if self._descriptor is not None:
-            with suppress(OSError):  # A full disk is reported by a write that matters.
-                os.ftruncate(self._descriptor, 0)
-                os.write(self._descriptor, text.encode())
-
     def holder(self) -> Holder | None:
-        try:
+        with suppress(OSError, ValueError, KeyError, TypeError):
             said = json.loads(self.place.read_bytes())
-            holder = Holder(int(said["pid"]), said["dashboard"], self.place)
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-        return holder if self.is_held() else None
+            if self.is_held():
+                return Holder(int(said["pid"]), said["dashboard"], self.place)
+        return None
 
-    def is_held(self) -> bool:
-        try:
-            with self.place.open() as file:
-                return not try_lock(file.fileno(), fcntl.LOCK_SH)
-        except OSError:
-            return False
-
-
-def try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    def _write(self, text: str) -> None:
+        """Uses the locked descriptor: on NFS, closing a second one would drop the lock."""
+        for descriptor in self._descriptors:
+            with suppress(OSError):  # A full disk is reported by the next write that matters.
+                os.ftruncate(descriptor, 0)
+                os.pwrite(descriptor, text.encode(), 0)
 
 
-# Keeps a second process out of a search folder on S3, which has no locks.
-#
-# A process writes a claim under a name of its own, and then lists the claims. Of two that do so at
-# once, at least one sees the other. The holder writes its claim again and again, and a claim that
-# has stood still for `SECONDS`, by the server's clock, is void.
+class Lease(FolderLock):
+    """S3 has no locks, so a process writes a claim under a name of its own and lists the claims.
 
+    Of two that do so at once, at least one sees the other. The holder keeps renewing its claim.
+    One that has not been renewed for `SECONDS`, by the server's clock, has expired.
+    """
 
-SECONDS = 30.0
+    place: S3Path
 
-
-class Lease:
     def __init__(self, folder: S3Path) -> None:
         self.place = folder / ".tuneyard.lease"
         self._claim: S3Path | None = None
@@ -114,8 +127,7 @@ class Lease:
     def hold(self, say: Callable[[str], None]) -> Iterator[None]:
         claim, done = self.place / uuid.uuid4().hex, threading.Event()
         heart = threading.Thread(target=self._beat, args=[done], daemon=True)
-        with _witness(claim.name).open("w") as witness:
-            fcntl.flock(witness, fcntl.LOCK_EX)
+        with FileLock(_witness(claim.name)):
             try:
                 self._take(claim, say)
                 self._claim, self._lost = claim, False
@@ -133,7 +145,6 @@ class Lease:
         return any(time.time() - at <= SECONDS for at in self._claims().values())
 
     def check(self) -> None:
-        """Raises unless the lease has time left for a write. Call it before each."""
         if self._claim and self._lapsing():
             self._renew()
         if self._lost:
@@ -142,14 +153,15 @@ class Lease:
             )
 
     def _claims(self) -> dict[str, float]:
-        """When each was last written. Those of processes known to be dead count as ancient."""
+        """When each claim was last renewed: 0 if its process is known to be dead."""
         files = (info for info in self.place.listing() if info.is_file)
         return {f.base_name: 0 if _died_here(f.base_name) else f.mtime_ns / 1e9 for f in files}
 
     def _take(self, claim: S3Path, say: Callable[[str], None]) -> None:
         first_seen: dict[str, float] = {}
         while True:
-            self._write(claim)
+            self._renewed_at = _clocks()
+            claim.write_bytes(b"held\n")
             claims = self._claims()
             now = claims.pop(claim.name, None)
             rivals = {name: at for name, at in claims.items() if now is None or now - at <= SECONDS}
@@ -170,24 +182,19 @@ class Lease:
             with suppress(OSError):
                 _witness(name).unlink()
 
-    def _write(self, claim: S3Path) -> None:
-        began = _clocks()
-        claim.write_bytes(b"held\n")
-        self._renewed_at = began
-
     def _lapsing(self) -> bool:
         age = max(now - then for now, then in zip(_clocks(), self._renewed_at, strict=True))
         return age > SECONDS / 2
 
     def _renew(self) -> None:
-        """A successor deletes the void claim before it writes anything, which gives it away."""
+        """A successor deletes the expired claim first, so a missing claim means a takeover."""
         with self._renewing:
             if self._claim is None or self._lost:
                 return
-            began, void = _clocks(), self._lapsing() and not self._claim.is_file()
-            if not void:
+            began, gone = _clocks(), self._lapsing() and not self._claim.is_file()
+            if not gone:
                 self._claim.write_bytes(b"held\n")
-            if void or (self._lapsing() and self._has_rival(self._claim)):
+            if gone or (self._lapsing() and self._has_rival(self._claim)):
                 self._lost = True
             self._renewed_at = began
 
@@ -201,7 +208,7 @@ class Lease:
 
 
 def _clocks() -> tuple[float, float]:
-    """The first may be set back, and the second stands still while a laptop sleeps."""
+    """Both, as the wall clock may be set back and the monotonic one stops in a laptop's sleep."""
     return time.time(), time.monotonic()
 
 
@@ -211,8 +218,6 @@ def _witness(name: str) -> Path:
 
 
 def _died_here(name: str) -> bool:
-    try:
-        with _witness(name).open() as file:
-            return try_lock(file.fileno(), fcntl.LOCK_SH)
-    except OSError:
-        return False
+    with suppress(OSError):
+        return not is_locked(_witness(name))
+    return False

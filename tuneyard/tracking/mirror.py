@@ -1,4 +1,8 @@
-"""Brings MLflow level with a search folder. Doing it twice changes nothing."""
+"""Copies a search's runs and its winner into MLflow. Doing it twice changes nothing.
+
+MLflow's two undocumented parts that Tuneyard uses are both here: `SqlAlchemyStore`, to choose a
+new database's artifact folder, and the patch in `log_winner`.
+"""
 
 import json
 import math
@@ -25,6 +29,7 @@ from mlflow.utils import environment
 
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import patched
+from tuneyard.core.registry import family_named
 from tuneyard.search.records import Confirmed, Key, key
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.tracking import SQLITE, sqlite_file
@@ -106,7 +111,7 @@ class _Run:
 class Mirror:
     """A run for the search, under it one for each trial, and under those their repeats.
 
-    They are found again by their tags.
+    A later mirror finds these runs by their tags, and continues them.
     """
 
     def __init__(self, folder: SearchFolder, uri: str) -> None:
@@ -215,7 +220,7 @@ class Mirror:
                 scores = winner.best_metrics | tested
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
                 with on_disk(self._folder.best) as best:
-                    if uri := log_winner(self._client, run.id, best):
+                    if uri := log_winner(self._client, run.id, best, spec.chosen_backend):
                         tags["tuneyard.model"] = uri
                 run.status = ""  # Logging a model ends the run, whatever its true state.
         self._set_status(run, status, tags, state.last_at)
@@ -265,21 +270,22 @@ def _text(value: Any) -> str:
 
 _PACKAGE = Path(__file__).parents[1]
 _ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "charset-normalizer")
-_NEEDED = {"keras": ("tensorflow", "keras"), "transformer": ("torch", "transformers")}
 
 
-def log_winner(client: mlflow.MlflowClient, run_id: str, best: Path) -> str | None:
+def log_winner(
+    client: mlflow.MlflowClient, run_id: str, best: Path, backend: str | None
+) -> str | None:
     """Returns the model's URI. A plain Trainable cannot predict, so only its files are logged."""
     manifest = json.loads((best / MANIFEST).read_bytes())
-    if manifest["kind"] not in _NEEDED:
+    if (family := family_named(manifest["kind"])) is None:
         client.log_artifacts(run_id, str(best), "best")
         return None
-    needed: tuple[str, ...] = _ALWAYS_NEEDED + _NEEDED[manifest["kind"]]
+    needed = _ALWAYS_NEEDED + family.libraries(backend)
     if "space_file" in manifest:
         needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
     # Any type, or MLflow would refuse whole numbers in a column that had decimals in training.
     inputs = Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]])
-    # The pins are this environment's versions, which MLflow would search every package to confirm.
+    # MLflow would scan every installed package to check the pins, which were just read from them.
     unchecked = patched(environment, "warn_dependency_requirement_mismatches", lambda pins: None)
     with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), unchecked:
         # Tuneyard is on no package index, so the model carries the code that it imports.

@@ -21,6 +21,7 @@ PRIVATE = {
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_PAUSE = 3.0
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[2]); from tuneyard.tracking.process import main; main()"
 )
@@ -71,17 +72,13 @@ class MirrorProcess:
         self._process.communicate()
 
 
-# The mirror's process: follows the journal until its standard input closes, then exits.
-#
-# The input closes however the search ends, a kill included, so no run is left running.
-
-
-_PAUSE = 3.0
-
-
 @short_lived()
 def main() -> None:
-    from tuneyard.tracking.mirror import Mirror  # Only now, as it brings MLflow.
+    """The mirror's process: follows the journal until its standard input closes.
+
+    The input closes however the search ends, a kill included, so no run is left as running.
+    """
+    from tuneyard.tracking.mirror import Mirror  # The search's process needs no MLflow.
 
     folder, uri = SearchFolder(place(sys.argv[1])), os.environ["MLFLOW_TRACKING_URI"]
     lock = Path(tempfile.gettempdir()) / f"tuneyard-mirror-{folder.read_spec().id}.lock"

@@ -32,7 +32,7 @@ from tuneyard.models.devices import device_count
 from tuneyard.search_spaces.text import SPACE
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.storage import STAGING, _remove_from_disk
+from tuneyard.store.storage import STAGING
 
 _ENDINGS = (
     *(".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet", ".pq"),
@@ -129,7 +129,7 @@ class Portion:
         elif claim != identity:
             raise InputError(f"Another design has just staged other data in {named}. Try again.")
         for leftover in named.glob(f"{STAGING}*") if isinstance(named, Path) else ():
-            _remove_from_disk(leftover)
+            storage.remove(leftover)
         with storage.new_folder(self.folder) as folder:
             write_staged(folder, self.pool.examples, self.parts, self.model.request, identity)
 
