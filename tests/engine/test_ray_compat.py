@@ -10,13 +10,14 @@ pytestmark = pytest.mark.slow
 
 # In a process of its own, which has no other cluster and has imported nothing yet.
 PROBE = """
-import json, sys, time, urllib.request
+import json, os, subprocess, sys, time, urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import psutil, ray
 from ray import tune
 from tuneyard.engine import ray_compat
-from tuneyard.engine.loopback import local_ray
+from tuneyard.engine.cluster import local_ray, private_settings
 
 seen = {"detected": ray_compat.detected_resources()}
 with local_ray(Path.cwd(), include_dashboard=True):
@@ -35,6 +36,18 @@ with local_ray(Path.cwd(), include_dashboard=True):
     while (address := ray_compat.dashboard_address()) is None:
         time.sleep(0.1)
     seen["page"] = urllib.request.urlopen(f"http://{address}").status
+    ray_start = "from tuneyard.engine import ray_compat; ray_compat.run_command_line()"
+    options = ["--block", "--node-ip-address=127.0.0.1", "--dashboard-agent-listen-port=0"]
+    options += [f"--address={ray.get_runtime_context().gcs_address}"]
+    variables = os.environ | private_settings(Path.cwd())
+    second = psutil.Popen([sys.executable, "-c", ray_start, "start", *options], env=variables)
+    while len(ray.nodes()) < 2 and second.poll() is None:
+        time.sleep(0.1)
+    seen["nodes"] = [node["NodeManagerAddress"] for node in ray.nodes()]
+    for process in [second, *second.children(recursive=True)] if second.poll() is None else []:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    second.wait()
     children = psutil.Process().children()
     seen["commands"] = [" ".join(child.cmdline()[:3]) for child in children]
     next(child for child in children if "dashboard.py" in " ".join(child.cmdline()[:3])).kill()
@@ -59,6 +72,10 @@ def test_resources_are_counted_as_ray_counts_them(seen):
 
 def test_cluster_is_ours_and_on_loopback(seen):
     assert (seen["head"], seen["node"]) == (True, "127.0.0.1")
+
+
+def test_second_node_joins_on_loopback(seen):
+    assert seen["nodes"] == ["127.0.0.1", "127.0.0.1"]
 
 
 def test_key_value_store(seen):

@@ -183,7 +183,7 @@ def sagemaker(bucket, monkeypatch):
     """`.role` and `.bucket` are names. This process and its children are set up to reach it."""
     if os.environ.get("TUNEYARD_TEST_S3"):
         pytest.skip("The roles need moto's server.")
-    monkeypatch.setattr("tuneyard.launch.sagemaker.following.PAUSE", 0.2)
+    monkeypatch.setattr("tuneyard.launch.sagemaker.jobs.PAUSE", 0.2)
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.service = SageMaker(make_role().rpartition("/")[2], bucket.removeprefix("s3://"))
         monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER", f"http://127.0.0.1:{server.server_port}")

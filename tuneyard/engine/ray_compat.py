@@ -5,12 +5,13 @@ changes one of them.
 """
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private import utils as ray_utils
 from ray._private import worker as ray_worker
 from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
@@ -114,3 +115,14 @@ def shut_down_at_once() -> None:
         node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})
     gc.collect()  # Were another thread to free a Ray handle in mid-shutdown, Ray would exit.
     ray.shutdown()
+
+
+def run_command_line() -> None:
+    """`ray`, run by this Python, whose scripts may not be on PATH. It ends the process."""
+    from ray.scripts.scripts import main
+
+    # `ray start` lets no second node join on loopback, though Ray itself can run that way.
+    if "--node-ip-address=127.0.0.1" in sys.argv and "--head" not in sys.argv:
+        ray_constants.ENABLE_RAY_CLUSTER = True
+        services.get_node_ip_address = lambda address=None: "127.0.0.1"
+    main()

@@ -9,7 +9,7 @@ from support.sagemaker import sagemaker  # noqa: F401
 from tuneyard.core.s3 import place
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.design.run import run_design
-from tuneyard.launch.sagemaker import following
+from tuneyard.launch.sagemaker import jobs
 from tuneyard.launch.sagemaker.aws import Account, AwsError
 from tuneyard.store.folder import SearchFolder
 
@@ -44,7 +44,7 @@ def test_no_job_is_started_beside_one_that_is_out_of_reach(table, service, monke
         raise AwsError("The network is down.")
 
     monkeypatch.setattr(Account, "status", offline)
-    monkeypatch.setattr(following, "PAUSE", 0)
+    monkeypatch.setattr(jobs, "PAUSE", 0)
     flags = {"role": service.role, "bucket": service.bucket, "mlflow": "off"}
     with pytest.raises(SearchFailed, match="Row 1's job is out of reach"):
         run_design(table({}, {"num_nodes": 2}), flags)

@@ -7,7 +7,7 @@ import pytest
 from support.running import ROOT
 
 from tuneyard.errors import InputError
-from tuneyard.launch.design.options import FLAG_NAMES, sort_options
+from tuneyard.launch.design.options import sort_options
 from tuneyard.launch.design.table import REQUIRED, read_design
 
 HEADER = ",".join(REQUIRED)
@@ -23,7 +23,7 @@ def test_the_example_is_a_design():
     design = read_design(str(ROOT / "examples" / "design.csv"))
     assert [row.dataset_size for row in design.rows] == [500, 2000, 500, 2000]
     assert design.rows[0].hyperparameters == {"lr": 0.001}
-    assert design.carried == ["question"] and design.warnings(FLAG_NAMES) == []
+    assert design.carried == ["question"] and design.warnings() == []
 
 
 def test_a_european_spreadsheet_reads_like_a_plain_file():
@@ -62,7 +62,7 @@ def test_spellings_of_a_size(read, cell):
         ("learning_rate", "#REF!", "a formula's error"),
         ("dataset_name", "im\x1bdb", "control character"),
         ("warmup", "500", "from 0 to 1"),
-        ("s3_bucket", "My_Bucket", "cannot name a bucket"),
+        ("s3_bucket", "My_Bucket", "cannot be a bucket"),
         ("s3_bucket", "gs://data", "not supported"),
     ],
 )
@@ -99,7 +99,7 @@ def test_a_bad_header_is_refused_without_advice_that_is_for_data_files(text, sai
 
 def test_a_carried_column_that_looks_like_a_setting_gets_a_warning(read):
     design = read({"warmup_ratio": 0.2, "max_length": 64, "owner": "Ana"})
-    ratio, length = design.warnings(FLAG_NAMES)
+    ratio, length = design.warnings()
     assert 'Did you mean "warmup"' in ratio and "--max_length is a flag" in length
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -117,6 +118,12 @@ def test_failed_install_leaves_a_reason(sagemaker, launch):
     assert "pip could not install" in said and "ray==0.0.0.1" in said
 
 
+@pytest.mark.parametrize("module", ["sagemaker.host", "sagemaker.settings", "design.options"])
+def test_what_the_host_and_the_command_line_import_leaves_ray_and_pandas_unloaded(module):
+    code = f"import sys, tuneyard.launch.{module}; print(*{{'ray', 'pandas'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
 def test_host_waits_for_its_name_to_resolve(monkeypatch):
     answers = iter([OSError(), OSError(), "10.0.0.7"])
 
@@ -132,9 +139,9 @@ def test_host_waits_for_its_name_to_resolve(monkeypatch):
 
 def test_host_accepts_only_an_invitation_from_a_live_head(tmp_path):
     meeting = tmp_path / "head.json"
-    assert host.invitation(meeting) is None
+    assert host.read_invitation(meeting) is None
     with socket.create_server(("127.0.0.1", 0)) as head:
         whole = {"host": "127.0.0.1", "port": head.getsockname()[1], "token": "new"}
         meeting.write_text(json.dumps(whole))
-        assert host.invitation(meeting) == whole
-    assert host.invitation(meeting) is None
+        assert host.read_invitation(meeting) == whole
+    assert host.read_invitation(meeting) is None

@@ -13,9 +13,7 @@ from support.simulation import make_folder, simulate
 import tuneyard
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.errors import SearchFailed
-from tuneyard.launch.sagemaker import following, host
-from tuneyard.launch.sagemaker.launcher import run_job
-from tuneyard.launch.sagemaker.settings import SageMakerFlags
+from tuneyard.launch.sagemaker import host, jobs
 from tuneyard.search.records import Ended, Started
 from tuneyard.store.folder import SearchFolder
 
@@ -29,7 +27,7 @@ def output(bucket):
 
 def between_polls(monkeypatch, action):
     """Does something in place of the follower's pause."""
-    monkeypatch.setattr(following, "time", type("Clock", (), {"sleep": lambda seconds: action()}))
+    monkeypatch.setattr(jobs, "time", type("Clock", (), {"sleep": lambda seconds: action()}))
 
 
 def ctrl_c():
@@ -115,33 +113,31 @@ def test_host_does_not_give_an_earlier_jobs_reason(tmp_path, monkeypatch):
 
     folder = make_folder(tmp_path / "s")
     folder.journal_writer().append(Ended(error="the old cause"))
-    monkeypatch.setattr(host.api, "search", fail)
+    monkeypatch.setattr("tuneyard.api.search", fail)
     with pytest.raises(SearchFailed, match="the new cause"):
         host._search(folder)
 
 
-def test_run_job_takes_up_what_it_began_and_mirrors_it(
-    sagemaker, output, ray_cluster, monkeypatch, tmp_path
+def test_same_command_with_resume_takes_up_what_it_began_and_mirrors_it(
+    sagemaker, launch, output, monkeypatch, tmp_path
 ):
-    uri, job = f"sqlite:///{tmp_path}/mlflow.db", SageMakerFlags(role=sagemaker.role)
-    flags = {"output": output, "trials": 2, "stop": 2}
+    uri, flags = f"sqlite:///{tmp_path}/mlflow.db", {"output": output, "trials": 2, "stop": 2}
     between_polls(monkeypatch, lambda: sagemaker.jobs[-1].end("Failed", FailureReason="no room"))
-    with pytest.raises(SearchFailed, match="no room"):
-        run_job(WALK, flags, job)
+    assert "no room" in launch(WALK, **flags, expect=1)
 
     def work():
-        tuneyard.search(resume=output)
+        tuneyard.search(resume=output, debug=True)
         sagemaker.jobs[-1].end("Completed")
 
     between_polls(monkeypatch, work)
     for _ in range(2):
-        assert str(run_job(WALK, flags | {"mlflow": uri}, job)) == output
+        assert f"{output}: finished" in launch(WALK, "--resume", **flags, mlflow=uri, expect=0)
     assert len(sagemaker.jobs) == 2 and status(output)["state"] == "finished"
     assert_mirrored(uri, output)
 
 
 def test_local_data_and_model_reach_the_job_and_the_hub_token_does_not(
-    sagemaker, launch, output, ray_cluster, tiny_model, reviews_csv, monkeypatch, tmp_path
+    sagemaker, launch, output, tiny_model, reviews_csv, monkeypatch, tmp_path
 ):
     home = tmp_path / "home"
     model = shutil.copytree(tiny_model, home / "My_model.v2")
@@ -165,7 +161,7 @@ def test_local_data_and_model_reach_the_job_and_the_hub_token_does_not(
 
     def work():
         shutil.rmtree(home)
-        tuneyard.search(resume=output)
+        tuneyard.search(resume=output, debug=True)
         sagemaker.jobs[-1].end("Completed")
 
     between_polls(monkeypatch, work)

@@ -1,4 +1,4 @@
-"""The wheel, the requirements and the files that a job gets."""
+"""The package, the requirements and the files that a job gets."""
 
 import subprocess
 import sys
@@ -7,41 +7,43 @@ from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 from support.running import ROOT
 
+from tuneyard.core.registry import family_named
 from tuneyard.core.s3 import place
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.packing import (
-    build_wheel,
     check_public,
     local_inputs,
     needed_libraries,
+    zip_package,
 )
 
 
-def contents(wheel):
-    with zipfile.ZipFile(wheel) as archive:
+def contents(packed):
+    with zipfile.ZipFile(packed) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def test_installed_tuneyard_makes_the_wheel_that_the_clone_does(tmp_path):
-    wheel = build_wheel(tmp_path)
-    files = contents(wheel)
+def test_installed_tuneyard_packs_the_files_that_the_clone_does(tmp_path):
+    packed = zip_package(tmp_path)
+    files = contents(packed)
     assert {"tuneyard/models/keras/trainer.py", "tuneyard/data/samples/weather.csv.gz"} <= {*files}
     own = [path for path in (ROOT / "tuneyard").rglob("*.*") if "__pycache__" not in path.parts]
     assert {path.relative_to(ROOT).as_posix() for path in own} <= {*files}
 
-    with zipfile.ZipFile(wheel) as archive:
+    with zipfile.ZipFile(packed) as archive:
         archive.extractall(tmp_path / "site")
     (tmp_path / "site/tuneyard/data/customers.csv").write_text("private")
     (tmp_path / "again").mkdir()
     build = (
         "import pathlib, tuneyard.launch.sagemaker.packing as w; "
-        "print(w.__file__); w.build_wheel(pathlib.Path('../again'))"
+        "print(w.__file__); w.zip_package(pathlib.Path('../again'))"
     )
     used = subprocess.check_output([sys.executable, "-c", build], cwd=tmp_path / "site", text=True)
     assert used.startswith(str(tmp_path / "site"))
-    assert contents(tmp_path / "again" / wheel.name) == files
+    assert contents(tmp_path / "again" / packed.name) == files
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,7 @@ def test_installed_tuneyard_makes_the_wheel_that_the_clone_does(tmp_path):
     [("keras", "tensorflow", "tensorflow", "torch"), ("transformer", None, "torch", "tensorflow")],
 )
 def test_job_gets_these_versions_and_keeps_its_images_framework(kind, backend, framework, other):
-    libraries = needed_libraries(kind, None, False, backend)
+    libraries = needed_libraries(family_named(kind), None, False, backend)
     lines = libraries.requirements
     assert libraries.framework == framework
     assert f"ray[default,tune]=={metadata.version('ray')}" in lines
@@ -59,16 +61,40 @@ def test_job_gets_these_versions_and_keeps_its_images_framework(kind, backend, f
 
 @pytest.mark.parametrize(("gpus", "jax"), [(0, "jax"), (0.5, "jax[cuda13]")])
 def test_jax_job_runs_in_torchs_image_without_tensorflow(gpus, jax):
-    libraries = needed_libraries("keras", None, False, "jax", gpus)
+    libraries = needed_libraries(family_named("keras"), None, False, "jax", gpus)
     names = {line.partition("==")[0] for line in libraries.requirements}
     assert libraries.framework == "torch"
     assert {jax, "keras"} <= names and not any(name.startswith("tensorflow") for name in names)
 
 
+def test_new_family_gets_the_libraries_that_it_names_and_no_framework():
+    family = SimpleNamespace(data_kind="table", libraries=lambda backend: ("hypothesis",))
+    lines = needed_libraries(family, None, False).requirements
+    assert f"hypothesis=={metadata.version('hypothesis')}" in lines
+    assert not any(line.startswith(("torch", "tensorflow", "jax", "keras")) for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("imports", "image", "installed"),
+    [
+        ("transformers", "torch", {"torch", "transformers"}),
+        ("keras, jax", "torch", {"jax", "keras"}),
+        ("keras", "tensorflow", {"tensorflow", "keras"}),
+        ("tensorflow, torch", "torch", {"tensorflow", "torch"}),
+    ],
+)
+def test_own_trainable_gets_the_frameworks_that_it_imports(imports, image, installed, tmp_path):
+    (tmp_path / "space.py").write_text(f"import {imports}\n")
+    libraries = needed_libraries(None, tmp_path / "space.py", False)
+    names = {Requirement(line).name for line in libraries.requirements}
+    assert names & {"torch", "transformers", "tensorflow", "jax", "keras"} == installed
+    assert libraries.framework == image
+
+
 def test_libraries_that_the_users_files_import_are_installed_too(tmp_path, monkeypatch):
     (tmp_path / "space.py").write_text("import json, beside\nfrom tuneyard import SearchSpace\n")
     (tmp_path / "beside.py").write_text("def f():\n    import keras\n    from flask import app\n")
-    libraries = needed_libraries("plain", tmp_path / "space.py", own_image=False)
+    libraries = needed_libraries(None, tmp_path / "space.py", own_image=False)
     assert libraries.framework == "tensorflow"
     assert libraries.for_user == [f"flask=={metadata.version('flask')}"]
 
@@ -80,7 +106,7 @@ def test_libraries_that_the_users_files_import_are_installed_too(tmp_path, monke
     monkeypatch.syspath_prepend(about.parent)
     (tmp_path / "space.py").write_text("import inhouse\n")
     with pytest.raises(InputError, match="inhouse, which was not installed from a package index"):
-        needed_libraries("plain", tmp_path / "space.py", own_image=False)
+        needed_libraries(None, tmp_path / "space.py", own_image=False)
 
 
 def test_gated_model_is_refused_since_the_job_has_no_token(monkeypatch):

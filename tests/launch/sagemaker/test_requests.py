@@ -118,6 +118,14 @@ def test_limits_that_boto3_lets_through_are_checked(change, complaint):
         check_request({"TrainingJobName": "a", "RoleArn": ARN} | change)
 
 
+def test_hyperparameter_named_debug_is_not_taken_for_the_flag(dry_run, tmp_path):
+    space = "from ray import tune\nfrom tuneyard import SearchSpace\n"
+    space += "class Quiet(tune.Trainable):\n    def step(self): return {'loss': 1}\n"
+    space += "SPACE = SearchSpace(Quiet, {'debug': tune.choice([1, 2])}, metric='loss', stop=1)\n"
+    (tmp_path / "quiet_space.py").write_text(space)
+    assert dry_run("quiet_space.py", "--role", ARN, "--debug", 2)["RoleArn"] == ARN
+
+
 def test_every_instance_type_can_be_sized():
     assert set(OFFERED) <= set(instance_types())
     sizes = {name: machine(name) for name in instance_types()}
@@ -150,6 +158,7 @@ REFUSALS = [
     ({"image": "python:3.12"}, "from ECR"),
     ({"max_hours": 700}, "28 days"),
     ({"address": "auto"}, "Leave out --address"),
+    ({"debug": True}, "Leave out --debug. A debugger cannot be attached to a job"),
     ({"push": "me/model"}, "Only text models"),
     ({"trails": 3}, "Did you mean --trials"),
     ({"instance_typ": "ml.m5.large"}, "Did you mean --instance_type"),

@@ -1,4 +1,7 @@
-"""Sorts the flags of a design: its own, those that every row's search gets, and SageMaker's."""
+"""Sorts the flags of a design: its own, those that every row's search gets, and SageMaker's.
+
+The command line imports this module, so it must not import pandas or Ray.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,15 +19,12 @@ from tuneyard.core.flags import (
     unknown_flag,
 )
 from tuneyard.core.s3 import S3Path
-from tuneyard.data.text.staged import SETTLED_FLAGS
 from tuneyard.errors import InputError
-from tuneyard.launch.design.table import HYPERPARAMETERS, bucket_address
-from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
+from tuneyard.launch.sagemaker.settings import SageMakerFlags, s3_address, split_flags
 from tuneyard.models.transformer.family import SETTINGS
 from tuneyard.spec.request import sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import find_space
-from tuneyard.trainables.transformer import TransformerTrainable
 
 
 class DesignFlags(Flags):
@@ -36,6 +36,7 @@ class DesignFlags(Flags):
     seed: int = flag(324, "Seeds the choice of rows, the split and training.", ge=0, lt=2**32)
 
 
+HYPERPARAMETERS = tuple(name for name in SETTINGS.defaults if name != "batch_size")
 _SET_BY_COLUMN = {
     "data": "dataset_name",
     "dataset_name": "dataset_name",
@@ -51,9 +52,9 @@ _RUNNING = (
     *("cpu", "gpu", "address", "mlflow", "dashboard"),
     *("epoch_timeout", "checkpoint_freq", "checkpoint_at_end"),
 )
-_RENTING = tuple(name for name in SageMakerFlags.model_fields if name != "job_name")
+_JOB_FLAGS = tuple(name for name in SageMakerFlags.model_fields if name != "job_name")
 _TEXT = tuple(name for name in TextFlags.model_fields if name != "val")
-_TAKEN = {*DesignFlags.model_fields, "metric", *HYPERPARAMETERS, *_RUNNING, *_RENTING, *_TEXT}
+_TAKEN = {*DesignFlags.model_fields, "metric", *HYPERPARAMETERS, *_RUNNING, *_JOB_FLAGS, *_TEXT}
 _TAKEN -= _SET_BY_COLUMN.keys()
 _OF_A_SEARCH = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
 
@@ -75,12 +76,14 @@ class Options:
     """For the rows that name none."""
 
     def bare_spec(self) -> SearchSpec:
-        """What the checks of a cluster or a machine read, before any row has a spec."""
+        """A spec with only the run flags, to check the hardware before any row has its own."""
         code = find_space("text").code
         return SearchSpec(id="design", space="text", code=code, params={}, **self.running)
 
 
 def sort_options(typed: Mapping[str, Any]) -> Options:
+    from tuneyard.data.text.staged import SETTLED_FLAGS
+
     flags: dict[str, Any] = {}
     for given, value in typed.items():
         name = ALIASES.get(given, given)
@@ -89,13 +92,13 @@ def sort_options(typed: Mapping[str, Any]) -> Options:
             raise InputError(f"--{name} is given twice, under two names. Give it once.")
         flags[name] = value
     own = checked(DesignFlags, {n: flags.pop(n) for n in DesignFlags.model_fields if n in flags})
-    renting = [name for name in flags if name in _RENTING]
+    for_jobs = [name for name in flags if name in _JOB_FLAGS]
     flags, job = split_flags(flags)
-    if renting and not job.role:
-        raise InputError(f"--{renting[0]} is for rows that run on SageMaker. Add --role.")
+    if for_jobs and not job.role:
+        raise InputError(f"--{for_jobs[0]} is for rows that run on SageMaker. Add --role.")
     if job.role and "address" in flags:
         raise InputError("Rows run on a cluster or on SageMaker. Give --address or --role.")
-    request = sort_flags(flags, TransformerTrainable, ())
+    request = sort_flags(flags, find_space("text").trainable, ())
     training = {name: value for name, value in request.data.items() if name not in SETTLED_FLAGS}
     return Options(
         own=own,
@@ -105,7 +108,7 @@ def sort_options(typed: Mapping[str, Any]) -> Options:
         # Making do with fewer GPUs would change the batch per device, and the times.
         running=request.run | {"strict_resources": True},
         job=job.model_copy(update={"bucket": None}) if job.role else None,
-        bucket=bucket_address(job.bucket) if job.bucket else None,
+        bucket=s3_address(job.bucket) if job.bucket else None,
     )
 
 
@@ -117,6 +120,7 @@ def _check_taken(given: str, name: str) -> None:
     reasons = {
         "val": "Each size validates on a tenth of its own rows.",
         "resume": "A design goes on when the same command is run again.",
+        "debug": "To debug a row, give its folder to --resume, with --debug.",
         "job_name": "Each row's job gets a name of its own.",
     }
     if name in reasons or name in _OF_A_SEARCH:

@@ -26,8 +26,8 @@ from tuneyard.data.text.staged import (
 )
 from tuneyard.data.text.tokenise import Request, request_for, tokenizer_for, tokenizer_identity
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.launch.design.options import Options
-from tuneyard.launch.design.table import HYPERPARAMETERS, Design, Faults, Row
+from tuneyard.launch.design.options import HYPERPARAMETERS, Options
+from tuneyard.launch.design.table import Design, Faults, Row
 from tuneyard.models.devices import device_count
 from tuneyard.search_spaces.text import SPACE
 from tuneyard.store import storage
@@ -40,6 +40,8 @@ _ENDINGS = (
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _Made = TypeVar("_Made")
+Identity = dict[str, str]
+"""Hashes of the rows and of the tokenizer. Staged data is reused when both match."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ class Model:
     """A hash of its config and weights."""
 
 
-class Materials:
-    """Each method raises the same error again for each row that asks."""
+class SourceCache:
+    """Reads each data set and model once. An error is raised again for each row that names it."""
 
     def __init__(self, design: Design, options: Options) -> None:
         self._design, self._options = design, options
@@ -105,12 +107,9 @@ def short_name(name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", path.name).strip("._-")[:48] or "data"
 
 
-Identity = dict[str, str]
-
-
 @dataclass(frozen=True)
-class Portion:
-    """What is tokenised and staged in one step: a size, or the test rows."""
+class StagedSet:
+    """Rows that are tokenised and written in one step: those of one size, or the test rows."""
 
     folder: Place
     pool: Pool
@@ -121,7 +120,7 @@ class Portion:
         return _identity_at(self.folder) == _staging_key(self.pool, self.model)
 
     def stage(self) -> None:
-        """The name is claimed first, so that a torn upload is known to be ours."""
+        """The manifest is written first, so that an interrupted upload is recognised as ours."""
         identity, named = _staging_key(self.pool, self.model), self.folder.parent
         if (claim := _identity_at(named)) is None:
             storage.make_folder(named)
@@ -134,7 +133,7 @@ class Portion:
             write_staged(folder, self.pool.examples, self.parts, self.model.request, identity)
 
 
-class Shelves:
+class DatasetFolders:
     """Chooses the `<name>` of `datasets/<name>`. Nothing that is there is ever written over."""
 
     def __init__(self) -> None:
@@ -143,15 +142,15 @@ class Shelves:
         """The folders that are taken, and by what. None stands for files that are not ours."""
         self.notes: list[str] = []
 
-    def portions(
+    def sets_for(
         self, root: Place, dataset: str, pool: Pool, model: Model, parts: Mapping[str, Rows]
-    ) -> tuple[Portion, Portion]:
-        """Those that a row needs: the test rows, and its size."""
+    ) -> tuple[StagedSet, StagedSet]:
+        """A row's test set, and its training and validation set."""
         named = self._folder(root / "datasets", dataset, pool, model)
         size = sum(map(len, parts.values()))
         return (
-            Portion(named / TEST, pool, model, {TEST: pool.test}),
-            Portion(named / str(size), pool, model, parts),
+            StagedSet(named / TEST, pool, model, {TEST: pool.test}),
+            StagedSet(named / str(size), pool, model, parts),
         )
 
     def _folder(self, datasets: Place, dataset: str, pool: Pool, model: Model) -> Place:
@@ -194,17 +193,14 @@ def _identity_at(folder: Place) -> Identity | None:
     return {key: manifest.get(key, "") for key in ("rows", "tokenizer")} if manifest else None
 
 
-SEARCHES = "searches"
-
-
 @dataclass(frozen=True)
 class Run:
     row: Row
     folder: SearchFolder
     flags: dict[str, Any]
-    """For the `text` space: all but where it runs and where it is kept."""
-    test: Portion
-    training: Portion
+    """The flags of its `text` search, without `output` and the run flags."""
+    test: StagedSet
+    training: StagedSet
 
 
 @dataclass(frozen=True)
@@ -214,22 +210,22 @@ class Plan:
     warnings: list[str]
 
     @property
-    def portions(self) -> list[Portion]:
+    def staged_sets(self) -> list[StagedSet]:
         """Each once, in the order in which rows need them."""
         return list({p.folder: p for run in self.runs for p in (run.test, run.training)}.values())
 
 
 def plan_design(design: Design, options: Options, output: Place) -> Plan:
     """Reads and checks all that the rows name. It writes nothing outside the caches."""
-    materials, shelves = Materials(design, options), Shelves()
-    _check_rows(design, options, materials)
+    sources, datasets = SourceCache(design, options), DatasetFolders()
+    _check_rows(design, options, sources)
     runs = []
     seen: Counter[str] = Counter()
     for row in design.rows:
-        pool, model = materials.pool(row), materials.model(row)
+        pool, model = sources.pool(row), sources.model(row)
         bucket = row.bucket or options.bucket
-        test, training = shelves.portions(
-            bucket or output, row.dataset_name, pool, model, materials.parts(row)
+        test, training = datasets.sets_for(
+            bucket or output, row.dataset_name, pool, model, sources.parts(row)
         )
         settings = _settings(row, options)
         identity = _identity(settings, row, pool, model, options)
@@ -237,16 +233,16 @@ def plan_design(design: Design, options: Options, output: Place) -> Plan:
         seen[identity] += 1
         repeat = f"-{seen[identity]}" if seen[identity] > 1 else ""
         name = f"size{row.dataset_size}-nodes{row.num_nodes}-{identity[:10]}{repeat}"
-        # Nodes and jobs that read a bucket need not see this machine's disk.
+        # A row with a bucket keeps its search there too, as its nodes may not see this disk.
         home = bucket / output.name if bucket and not isinstance(output, S3Path) else output
         flags = settings | {"data": str(training.folder), "model_name_or_path": model.name}
         flags |= {"schedule": "grid"} | options.training
-        runs.append(Run(row, SearchFolder(home / SEARCHES / name), flags, test, training))
+        runs.append(Run(row, SearchFolder(home / "searches" / name), flags, test, training))
     pools = list({run.test.pool.identity: run.test.pool for run in runs}.values())
-    return Plan(runs, pools, [note for pool in pools for note in pool.notes] + shelves.notes)
+    return Plan(runs, pools, [note for pool in pools for note in pool.notes] + datasets.notes)
 
 
-def _check_rows(design: Design, options: Options, materials: Materials) -> None:
+def _check_rows(design: Design, options: Options, sources: SourceCache) -> None:
     """What is quick to check comes first, and what is downloaded last."""
     faults, headings = Faults(design.table), design.headings
     reached = set()
@@ -258,13 +254,13 @@ def _check_rows(design: Design, options: Options, materials: Materials) -> None:
                 _check_bucket(row.bucket)
                 reached.add(row.bucket)
         with faults.blaming(row.number, headings["dataset_name"]):
-            _check_metric(options.training.get("metric"), materials.pool(row))
+            _check_metric(options.training.get("metric"), sources.pool(row))
             with faults.blaming(row.number, headings["dataset_size"]):
-                materials.parts(row)
+                sources.parts(row)
     faults.refuse()
     for row in design.rows:
         with faults.blaming(row.number, headings["automodel_name"]):
-            materials.model(row)
+            sources.model(row)
     faults.refuse()
 
 

@@ -16,13 +16,14 @@ from tuneyard.core.s3 import Place, upload_file
 from tuneyard.core.scratch import passing_folder
 from tuneyard.data.writing import write_table
 from tuneyard.errors import TuneyardError
+from tuneyard.launch.design.options import HYPERPARAMETERS
 from tuneyard.launch.design.plan import Run
-from tuneyard.launch.design.table import HYPERPARAMETERS, REQUIRED, Design
+from tuneyard.launch.design.table import REQUIRED, Design
 from tuneyard.report.plotting import SERIES, Figure, Trace, axis, escape, figure, offline_page
 from tuneyard.report.terminal import counted, number
 from tuneyard.store.results import search_status
 
-RESULTS_FILE = "results.csv"
+RESULTS_FILE, PLOT_FILE = "results.csv", "results.html"
 _FRAME = re.compile(r'^  File ".*\n(?:    .*\n)*', re.MULTILINE)
 _COUNTED = ("train_rows", "best_epoch")
 
@@ -57,7 +58,7 @@ class Outcome:
         return self.measures.state in ("finished", "diverged")
 
     def failed_with(self, error: Exception) -> "Outcome":
-        """For a fault that the row's journal may not have heard of."""
+        """Marks the row as failed, as its journal may have no record of the error."""
         if self.is_final:
             return self
         said = self.measures.error if self.measures.state == "failed" else _gist(str(error))
@@ -137,8 +138,6 @@ def write_results(frame: pd.DataFrame, output: Place) -> None:
         write_table([frame], Path(folder) / RESULTS_FILE)
         upload_file(Path(folder) / RESULTS_FILE, output / RESULTS_FILE)
 
-
-PLOT_FILE = "results.html"
 
 _ACROSS = {"dataset_size": "Against the size of the data", "num_nodes": "Against the nodes"}
 _UP = {"test_score": "", "train_seconds": "training seconds", "rows_per_second": "rows per second"}

@@ -1,19 +1,25 @@
 """A design from first to last: check, stage, run each row, and sum up."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from rich import box
 from rich.table import Table
 
+from tuneyard import api
 from tuneyard.core.manifest import read_manifest
-from tuneyard.core.process import Interrupted, environment
-from tuneyard.core.s3 import Place, place
+from tuneyard.core.process import Interrupted, catching_signals
+from tuneyard.core.s3 import Place, S3Path, place
+from tuneyard.core.scratch import scratch_folder
+from tuneyard.engine.cluster import open_cluster
 from tuneyard.engine.faults import storage_failure
+from tuneyard.engine.preflight import Preflight
+from tuneyard.engine.resources import allot
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
-from tuneyard.launch.design.options import FLAG_NAMES, Options, sort_options
-from tuneyard.launch.design.plan import Plan, Portion, Run, plan_design, short_name
+from tuneyard.launch.design.options import Options, sort_options
+from tuneyard.launch.design.plan import Plan, Run, StagedSet, plan_design, short_name
 from tuneyard.launch.design.results import (
     PLOT_FILE,
     RESULTS_FILE,
@@ -23,27 +29,24 @@ from tuneyard.launch.design.results import (
     results_page,
     write_results,
 )
-from tuneyard.launch.design.table import Design, read_design
-from tuneyard.launch.sagemaker.following import LostTouch
-from tuneyard.launch.sagemaker.settings import region as checked_region
+from tuneyard.launch.design.table import Design, Faults, read_design
+from tuneyard.launch.sagemaker import launcher
+from tuneyard.launch.sagemaker.jobs import LostTouch
+from tuneyard.launch.sagemaker.packing import check_public
+from tuneyard.launch.sagemaker.settings import SageMakerFlags, in_region, trial_resources
 from tuneyard.report.summary import warnings_only
 from tuneyard.report.terminal import Terminal, counted, number, plain
+from tuneyard.spec.tracking import tracking_uri
 from tuneyard.store import storage
 from tuneyard.store.folder import RESULTS, SearchFolder
 
 MARKER = "design.json"
-
-
-class Runner(Protocol):
-    def check(self, design: Design, runs: Sequence[Run]) -> None: ...
-    def run(self, run: Run) -> None: ...
+_STYLES = {"failed": "red", "diverged": "red"}
 
 
 def run_design(file: str, flags: Mapping[str, Any]) -> None:
     options = sort_options(flags)
-    region = options.job and options.job.region
-    # The buckets are in the jobs' region, and S3 is reached by this variable.
-    with environment(**{"AWS_REGION": checked_region(region)} if region else {}):
+    with in_region(options.job.region if options.job else None):
         _run(file, options, Terminal())
 
 
@@ -52,16 +55,19 @@ def _run(file: str, options: Options, terminal: Terminal) -> None:
     output = _output(file, options)
     plan = plan_design(design, options, output)
     outcomes = [read_outcome(run) for run in plan.runs]
-    runner, stage_only = _runner(options, terminal), options.own.stage_only
-    if not stage_only and (left := [each.run for each in outcomes if not each.is_final]):
-        runner.check(design, left)
+    if not options.own.stage_only and (left := [o.run for o in outcomes if not o.is_final]):
+        tracking_uri(options.running.get("mlflow"))
+        if options.job:
+            _check_jobs(design, left, options, options.job)
+        else:
+            _check_cluster(design, left, options, terminal)
 
-    missing = [portion for portion in plan.portions if not portion.is_staged()]
+    missing = [each for each in plan.staged_sets if not each.is_staged()]
     terminal.say(f"Design {design.table.name} in {shown(output)}", "bold")
     print_data(terminal, plan, missing)
     terminal.say("Rows", "bold")
     print_rows(terminal, outcomes, measured=False)
-    for warning in design.warnings(FLAG_NAMES) + plan.warnings:
+    for warning in design.warnings() + plan.warnings:
         terminal.warn(warning)
     if options.own.dry_run:
         terminal.say("Dry run: nothing was started or created.")
@@ -71,13 +77,13 @@ def _run(file: str, options: Options, terminal: Terminal) -> None:
             if not (output / MARKER).is_file():
                 marker = json.dumps({"format": 1, "kind": "design"})
                 storage.write_file(output / MARKER, marker + "\n")
-            for portion in missing:
-                portion.stage()
-                terminal.say(f"Tokenised and staged {describe(portion)}")
-            if stage_only:
+            for staged in missing:
+                staged.stage()
+                terminal.say(f"Tokenised and staged {describe(staged)}")
+            if options.own.stage_only:
                 terminal.say("The data is staged. Without --stage_only, the rows run.")
                 return
-            _run_rows(design, outcomes, runner, output, terminal)
+            _run_rows(design, outcomes, options, output, terminal)
     except OSError as error:
         raise SearchFailed(storage_failure(error)) from None
     _sum_up(outcomes, output, terminal)
@@ -97,18 +103,64 @@ def _output(file: str, options: Options) -> Place:
     return output
 
 
-def _runner(options: Options, terminal: Terminal) -> Runner:
+def _check_cluster(
+    design: Design, runs: Sequence[Run], options: Options, terminal: Terminal
+) -> None:
+    """The cluster must have the nodes for every row, and they must be able to write its folder."""
+    spec, faults = options.bare_spec(), Faults(design.table)
+    with (
+        catching_signals() as signals,
+        scratch_folder() as scratch,
+        open_cluster(spec, scratch) as cluster,
+    ):
+        signals.install()
+        try:
+            cluster.allot(lambda seconds: None)
+        except InputError as error:
+            raise InputError(str(error).replace(", or leave out --strict_resources", "")) from None
+        for run in runs:
+            spanning = spec.model_copy(update={"num_nodes": run.row.num_nodes})
+            with faults.blaming(run.row.number, design.headings["num_nodes"]):
+                allot(spanning, cluster.nodes, cluster.local, cluster.autoscales)
+        faults.refuse()
+        preflight = Preflight(cluster, signals, terminal.warn)
+        for home in {run.folder.path.parent.parent for run in runs}:
+            preflight.run(spec, SearchFolder(home), scratch, None, dry_run=True)
+
+
+def _check_jobs(design: Design, runs: Sequence[Run], options: Options, job: SageMakerFlags) -> None:
+    faults = Faults(design.table)
+    for run in runs:
+        with faults.blaming(run.row.number, design.headings.get("s3_bucket", "s3_bucket")):
+            if not isinstance(run.folder.path, S3Path):
+                raise InputError("A job needs one. Fill it in, or give --bucket.")
+    faults.refuse()
+    for searches in {run.folder.path.parent for run in runs}:
+        launcher.check_account(job, options.running | {"output": str(searches)})
+    trial_resources(options.bare_spec(), job.instance_type)
+    for run in {run.flags["model_name_or_path"]: run for run in reversed(runs)}.values():
+        with faults.blaming(run.row.number, design.headings["automodel_name"]):
+            check_public(run.flags)
+    faults.refuse()
+
+
+def _run_row(run: Run, options: Options) -> None:
+    """Starts the row's search, or resumes it if its folder exists."""
+    folder, begun = str(run.folder.path), run.folder.exists()
     if options.job:
-        from tuneyard.launch.design.runners import OnSageMaker
-
-        return OnSageMaker(options, options.job)
-    from tuneyard.launch.design.runners import OnRay
-
-    return OnRay(options, terminal)
+        flags = run.flags | options.running | {"output": folder, "resume": begun}
+        launcher.launch("text", flags, options.job)
+        return
+    # Without an address, a resumed row would go back to the cluster that it began on.
+    flags = {"address": os.environ.get("RAY_ADDRESS") or "local"} | options.running
+    if begun:
+        api.search("text", resume=folder, data=run.flags["data"], **flags)
+    else:
+        api.search("text", output=folder, **run.flags, **flags)
 
 
 def _run_rows(
-    design: Design, outcomes: list[Outcome], runner: Runner, output: Place, terminal: Terminal
+    design: Design, outcomes: list[Outcome], options: Options, output: Place, terminal: Terminal
 ) -> None:
     """Replaces each outcome as it changes. The results are up to date after every row."""
     _publish(design, outcomes, output)
@@ -116,7 +168,7 @@ def _run_rows(
         terminal.say(f"\nRow {run.row.number} of {len(outcomes)}", "bold reverse")
         try:
             with warnings_only():
-                runner.run(run)
+                _run_row(run, options)
             outcomes[index] = read_outcome(run)
             terminal.say(outcome_line(outcomes[index]), "bold")
         except LostTouch as error:
@@ -155,20 +207,17 @@ def _sum_up(outcomes: Sequence[Outcome], output: Place, terminal: Terminal) -> N
         )
 
 
-_STYLES = {"failed": "red", "diverged": "red"}
-
-
 def shown(folder: Place) -> str:
     """As the user would type it from here."""
     return str(SearchFolder(folder))
 
 
-def describe(portion: Portion) -> str:
-    rows = " and ".join(f"{len(rows):,} {name}" for name, rows in portion.parts.items())
-    return f"{shown(portion.folder)} ({rows} rows)"
+def describe(staged: StagedSet) -> str:
+    rows = " and ".join(f"{len(rows):,} {name}" for name, rows in staged.parts.items())
+    return f"{shown(staged.folder)} ({rows} rows)"
 
 
-def print_data(terminal: Terminal, plan: Plan, missing: Sequence[Portion]) -> None:
+def print_data(terminal: Terminal, plan: Plan, missing: Sequence[StagedSet]) -> None:
     terminal.say("Data", "bold")
     for pool in plan.pools:
         rows, labels = pool.examples.sources.train, pool.examples.labels
@@ -180,10 +229,10 @@ def print_data(terminal: Terminal, plan: Plan, missing: Sequence[Portion]) -> No
             f"rows ({pool.test_origin})."
         )
         terminal.say(f'  Predicts "{rows.columns.label}" ({answer}) from {inputs}{guessed}.')
-    to_stage = {portion.folder for portion in missing}
-    for portion in plan.portions:
-        status = "To stage" if portion.folder in to_stage else "Staged already"
-        terminal.say(f"  {status}: {describe(portion)}")
+    to_stage = {staged.folder for staged in missing}
+    for staged in plan.staged_sets:
+        status = "To stage" if staged.folder in to_stage else "Staged already"
+        terminal.say(f"  {status}: {describe(staged)}")
 
 
 def print_rows(terminal: Terminal, outcomes: Sequence[Outcome], measured: bool) -> None:

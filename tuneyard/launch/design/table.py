@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import get_args
 import pandas as pd
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.core.s3 import S3Path, is_s3, place
+from tuneyard.core.s3 import S3Path, is_s3
 from tuneyard.data.cells import (
     Decimal,
     as_text,
@@ -25,12 +25,28 @@ from tuneyard.data.cells import (
 )
 from tuneyard.data.reading import Table, read_table
 from tuneyard.errors import InputError
+from tuneyard.launch.design.options import FLAG_NAMES, HYPERPARAMETERS
+from tuneyard.launch.sagemaker.settings import s3_address
 from tuneyard.models.transformer.family import SETTINGS
 
+COUNTS = ("dataset_size", "num_nodes", "epochs", "per_device_train_batch_size")
+REQUIRED = ("dataset_name", "automodel_name", *COUNTS)
+_OPTIONAL = ("s3_bucket", "learning_rate", *HYPERPARAMETERS)
+# The reader's errors suggest flags such as --sep. In a design, those apply to the data files only.
+_FLAG_ADVICE = re.compile(r"(?:^| )(?:(?!\. ).)*--(?:columns|sep|encoding|sheet|ragged)\b.*")
 _LARGEST_COUNT = 10**9
+_MOST_SHOWN = 10
+# The errors come from a search's checks and name its flags. Here they must name columns.
+_AS_COLUMNS = {
+    r"--model_name_or_path: ": "",
+    r"--model_name_or_path": "automodel_name",
+    r"--(dataset_size|num_nodes)": r"\1",
+}
 
 
 class NumberCells:
+    """Reads numbers that are spelled with a decimal point or a decimal comma."""
+
     def __init__(self, table: Table, columns: Iterable[str]) -> None:
         self._table = table
         self._shown = common_decimal(shown_decimal(table.frame[column]) for column in columns)
@@ -60,7 +76,7 @@ class NumberCells:
         if is_missing(texts := as_text(cell), ()).iloc[0]:
             return "", {}
         stored = cell.iloc[0]
-        # A workbook's own numbers have no spelling, even in a column that holds texts too.
+        # A cell that a workbook stores as a number is never ambiguous, even beside text cells.
         marks = get_args(Decimal) if isinstance(stored, str) else ("point",)
         values = {mark: float(parse_numbers(texts, mark)[0][0]) for mark in marks}
         return texts.iloc[0], {mark: n for mark, n in values.items() if math.isfinite(n)}
@@ -77,16 +93,9 @@ class NumberCells:
         raise InputError(f'"{text}" may be {low:g} or {high:g}. Write it with no separator.')
 
 
-_MOST_SHOWN = 10
-# The checks are a search's, and name its flags.
-_AS_COLUMNS = {
-    r"--model_name_or_path: ": "",
-    r"--model_name_or_path": "automodel_name",
-    r"--(dataset_size|num_nodes)": r"\1",
-}
-
-
 class Faults:
+    """Collects the errors of many cells, so that the user sees them all at once."""
+
     def __init__(self, table: Table) -> None:
         self._table = table
         self._found: dict[tuple[str, str], list[int]] = {}
@@ -118,15 +127,6 @@ class Faults:
             raise InputError("\n".join(lines))
 
 
-COUNTS = ("dataset_size", "num_nodes", "epochs", "per_device_train_batch_size")
-REQUIRED = ("dataset_name", "automodel_name", *COUNTS)
-HYPERPARAMETERS = tuple(name for name in SETTINGS.defaults if name != "batch_size")
-_OPTIONAL = ("s3_bucket", "learning_rate", *HYPERPARAMETERS)
-_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
-# The reader suggests its flags, which here are for the data files.
-_FLAG_ADVICE = re.compile(r"(?:^| )(?:(?!\. ).)*--(?:columns|sep|encoding|sheet|ragged)\b.*")
-
-
 @dataclass(frozen=True)
 class Row:
     number: int
@@ -150,10 +150,6 @@ class Design:
     """How the table spells each column that has a meaning."""
     rows: list[Row]
 
-    @property
-    def carried(self) -> list[str]:
-        return [name for name in self.table.frame.columns if name not in self.headings.values()]
-
     def locate(self, name: str) -> str:
         """The path that a cell names, beside the table or here. Else the name as it is."""
         for folder in (self.folder, Path.cwd()):
@@ -162,14 +158,15 @@ class Design:
                     return str(path.absolute())
         return name
 
-    def warnings(self, flags: Collection[str]) -> list[str]:
+    def warnings(self) -> list[str]:
         """What the reader assumed, and the carried columns that look as if they set something."""
         warnings = [_FLAG_ADVICE.sub("", note) for note in self.table.notes]
-        for column in self.carried:
+        for column in [name for name in self.table.frame if name not in self.headings.values()]:
             name = re.sub("[- ]", "_", fold(column))
             close = difflib.get_close_matches(name, _OPTIONAL, 1, 0.65)
-            if name in flags or close:
-                hint = f"--{name} is a flag." if name in flags else f'Did you mean "{close[0]}"?'
+            if name in FLAG_NAMES or close:
+                is_flag = name in FLAG_NAMES
+                hint = f"--{name} is a flag." if is_flag else f'Did you mean "{close[0]}"?'
                 warnings.append(
                     f'The column "{column}" sets nothing, and is only carried into the results. '
                     + hint
@@ -240,18 +237,7 @@ def _read_cell(table: Table, numbers: NumberCells, at: int, name: str, heading: 
         value = numbers.number(at, heading)
         return None if value is None else SETTINGS.check(name, value)
     if name == "s3_bucket":
-        return bucket_address(text) if name_key(text) else None
+        return s3_address(text) if name_key(text) else None
     if not name_key(text):
         raise InputError("It is empty. Give a name on the hub, or a path.")
     return text
-
-
-def bucket_address(text: str) -> S3Path:
-    address = place(text if "://" in text else f"s3://{text}")
-    assert isinstance(address, S3Path)
-    if not _BUCKET.fullmatch(name := address.bucket):
-        raise InputError(
-            f'"{name}" cannot name a bucket. That takes 3 to 63 lower-case letters, digits, dots '
-            "and hyphens."
-        )
-    return address

@@ -1,4 +1,4 @@
-"""The calls to AWS, through boto3, with their errors put in words."""
+"""The calls to AWS, through boto3, with their errors explained for the user."""
 
 import functools
 import json
@@ -55,6 +55,7 @@ def check_request(request: dict[str, Any]) -> None:
 
 
 def _breaches(shape: Any, value: Any, name: str) -> Iterator[str]:
+    """The service model's limits that `value` breaks. boto3 checks only types and minimums."""
     rules, sized = shape.metadata, not isinstance(value, int)
     size, has = (len(value), "has length") if sized else (value, "is")
     if size > rules.get("max", size):
@@ -85,7 +86,7 @@ class AwsError(InputError):
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
         self.code = code
-        """AWS's name for its refusal. Empty if there was no answer."""
+        """AWS's error code. Empty if there was no answer."""
 
 
 @dataclass(frozen=True)
@@ -212,7 +213,7 @@ def _asking(purpose: str) -> Iterator[None]:
             "AWS_SECRET_ACCESS_KEY, or run `aws configure`."
         ) from None
     except exceptions.BotoCoreError as error:
-        # Neither is this one repeated: a key with a line break in it shows up as a bad header.
+        # A key with a line break in it causes a bad header, and that error would quote the key.
         unsafe = type(error) is exceptions.HTTPClientError
         reason = "the request could not be sent. Check your AWS keys." if unsafe else str(error)
         raise AwsError(f"Cannot {purpose}: {reason}") from None

@@ -1,10 +1,11 @@
 """A job's entry point, on every host: installs Tuneyard, and then runs its `host`.
 
-It is uploaded as a file of its own, and can import the standard library only. It stays as the
-parent, so that a host that crashes still leaves a reason.
+It is uploaded as a file of its own, and can import the standard library only. It runs `host` as
+a child process, so that it can give SageMaker a failure reason even if that child crashes.
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -45,19 +46,16 @@ def run(channel: Path, work: Path, children: Children) -> str:
     """Returns why the job failed, if it did."""
     if sys.version_info < (3, 11):  # noqa: UP036
         return f"Tuneyard needs Python 3.11 or newer, and the image has {sys.version.split()[0]}."
-    (wheel,) = channel.glob("*.whl")
-    site, log, for_pip = work / "site", work / "pip.log", _PIP_SETTINGS | os.environ
-    print("Installing Tuneyard and its libraries.", flush=True)
-    # In a folder of its own, the wheel comes before any Tuneyard that the image holds.
-    for what in (["-r", channel / "requirements.txt"], ["--no-deps", "--target", site, wheel]):
-        with log.open("w") as output:
-            pip = ["-m", "pip", "install", "--quiet", *what]
-            failed = children.python(pip, stdout=output, stderr=output, env=for_pip)
-        said = log.read_text(errors="replace").strip()
-        if said:
-            print(said, flush=True)
-        if failed:
-            return f"pip could not install Tuneyard's libraries. It ended with:\n{said[-900:]}"
+    print("Installing Tuneyard's libraries.", flush=True)
+    site, log = work / "site", work / "pip.log"
+    with log.open("w") as output:
+        pip = ["-m", "pip", "install", "--quiet", "-r", channel / "requirements.txt"]
+        failed = children.python(pip, stdout=output, stderr=output, env=_PIP_SETTINGS | os.environ)
+    print(said := log.read_text(errors="replace").strip(), flush=True)
+    if failed:
+        return f"pip could not install Tuneyard's libraries. It ended with:\n{said[-900:]}"
+    # First on the path, this copy comes before any Tuneyard that the image holds.
+    shutil.unpack_archive(channel / "tuneyard.zip", site)
     paths = filter(None, [str(site), os.environ.get("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
     host = ["-P", "-m", "tuneyard.launch.sagemaker.host", channel]
@@ -76,7 +74,7 @@ def main() -> int:
     if children.stopped:
         return _STOPPED
     failure = channel.parents[2] / "output" / "failure"
-    if not failure.exists():  # The host's own words are better.
+    if not failure.exists():  # A reason that `host` left is more exact.
         print(reason, file=sys.stderr)
         failure.parent.mkdir(exist_ok=True)
         failure.write_text(reason, encoding="utf-8")

@@ -1,6 +1,9 @@
-"""One host of a job. The first runs the search, and the others lend it their CPUs and GPUs.
+"""One host of a job. The first runs the search, and the others join its Ray cluster.
 
 The launcher has written the spec, so the first start and a restart are both a resume.
+
+Ray reads its variables when it is imported, and `_node` sets them. So whatever imports Ray is
+imported inside a function here.
 """
 
 import json
@@ -19,52 +22,102 @@ from typing import TypeVar
 
 import psutil
 
-from tuneyard import api
 from tuneyard.core.process import Interrupted, Signals, catching_signals
 from tuneyard.core.s3 import S3Path, download, place
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.errors import SearchFailed, TuneyardError
-from tuneyard.launch.sagemaker.record import Layout
 from tuneyard.store.folder import SearchFolder
-
-# Makes one Ray cluster of a job's hosts.
-#
-# The head makes up Ray's token at each start and leaves it on S3, with its address, until the
-# others have joined. In the job's request, anyone who may describe the job could read it.
-
 
 PATIENCE = 20 * 60
 """Seconds to wait for another host, which may still be installing."""
 
-_REACHES_OUT = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-"""At 0, on any system, Ray keeps to 127.0.0.1. At 1 it swaps that for the machine's address."""
+_REASON_LENGTH = 1000
+"""SageMaker keeps the first 1,024 characters of a failure's reason."""
 
-# `ray start` lets no second node join while it keeps to loopback, though Ray itself can run so.
-_JOIN_ON_LOOPBACK = """
-from ray._private import ray_constants, services
-from ray.scripts.scripts import main
-ray_constants.ENABLE_RAY_CLUSTER = True
-services.get_node_ip_address = lambda address=None: "127.0.0.1"
-main()
-"""
+_REACHES_OUT = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+"""On any system, 0 keeps Ray on 127.0.0.1, and 1 lets it use the machine's address."""
+
+_RAY_COMMAND = "from tuneyard.engine import ray_compat; ray_compat.run_command_line()"
 _Found = TypeVar("_Found")
 
 
+def main(channel: Path) -> int:
+    root = channel.parents[2]
+    try:
+        _serve(channel, root)
+    except Interrupted as interrupt:
+        print("Stopped by a signal. The search's committed work is on S3.")
+        return 128 + interrupt.number
+    except TuneyardError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        _leave_reason(root, str(error))
+        return 1
+    except Exception as error:
+        traceback.print_exc()
+        _leave_reason(root, f"{type(error).__name__}: {error}")
+        return 1
+    return 0
+
+
+def _serve(channel: Path, root: Path) -> None:
+    job = json.loads((channel / "job.json").read_bytes())
+    resources = json.loads((root / "input" / "config" / "resourceconfig.json").read_bytes())
+    hosts, own = sorted(resources["hosts"]), resources["current_host"]
+    folder = SearchFolder(place(job["search"]))
+    invitation = place(job["invitation"])
+    assert isinstance(invitation, S3Path) and isinstance(folder.best, S3Path)
+    if interface := resources.get("network_interface_name"):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    with catching_signals() as signals:
+        if own != hosts[0]:
+            join(own, invitation)
+            return
+        # Alone, the search starts its own Ray, as it does on any machine.
+        with head(own, len(hosts), invitation, signals) if hosts[1:] else nullcontext():
+            _search(folder)
+        download(folder.best, root / "model")
+
+
+def _search(folder: SearchFolder) -> None:
+    from tuneyard import api
+
+    try:
+        api.search(resume=str(folder))
+    except SearchFailed as error:
+        # The error ends in a command that works only in this container, and the journal has the
+        # cause without it. But if this run never began, the journal's cause is an earlier job's.
+        with suppress(OSError):
+            if (ended := folder.read_state().ended) and ended.error and ended.error in str(error):
+                raise SearchFailed(ended.error) from None
+        raise
+
+
+def _leave_reason(root: Path, reason: str) -> None:
+    if len(reason) > _REASON_LENGTH:  # A traceback ends with what matters most.
+        kept = _REASON_LENGTH // 3
+        reason = f"{reason[:kept]}\n...\n{reason[-2 * kept :]}"
+    (root / "output").mkdir(exist_ok=True)
+    (root / "output" / "failure").write_text(reason, encoding="utf-8", errors="replace")
+
+
 @contextmanager
-def head(name: str, hosts: int, meeting: S3Path, signals: Signals) -> Iterator[None]:
-    """Inside, this process is connected to a cluster of all the hosts."""
+def head(name: str, hosts: int, invitation: S3Path, signals: Signals) -> Iterator[None]:
+    """Inside, this process is connected to a cluster of all the hosts.
+
+    Its address and a new token lie in `invitation` until the others have joined. The token is not
+    in the job's request, since anyone who may describe the job could read it there.
+    """
     own, token = address_of(name), secrets.token_hex(32)
     with socket.create_server((own, 0)) as free:
         port = free.getsockname()[1]
+    ours = {"host": own, "port": port, "token": token}
     options = ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor"]
     with _node(own, token, options):
         import ray
 
         try:
             try:
-                meeting.write_bytes(
-                    json.dumps({"host": own, "port": port, "token": token}).encode()
-                )
+                invitation.write_bytes(json.dumps(ours).encode())
                 with signals.held():
                     ray.init(f"{own}:{port}", logging_level=logging.ERROR, log_to_driver=False)
                 signals.check()
@@ -73,17 +126,19 @@ def head(name: str, hosts: int, meeting: S3Path, signals: Signals) -> Iterator[N
                     f"Not all {hosts} hosts joined the cluster",
                 )
             finally:
-                meeting.remove()
+                invitation.remove()
             print(f"All {hosts} hosts have joined the cluster.")
             yield
         finally:
             ray.shutdown()
 
 
-def lend(name: str, meeting: S3Path) -> None:
+def join(name: str, invitation: S3Path) -> None:
     """Keeps this host in the cluster for as long as the head is there."""
     own = address_of(name)
-    found = _wait_for(lambda: invitation(meeting), "The first host did not start the cluster")
+    found = _wait_for(
+        lambda: read_invitation(invitation), "The first host did not start the cluster"
+    )
     host, port = found["host"], found["port"]
     with _node(own, found["token"], [f"--address={host}:{port}"]) as is_alive:
         print(f"Joined the cluster at {host}:{port}.")
@@ -97,10 +152,10 @@ def lend(name: str, meeting: S3Path) -> None:
                 raise SearchFailed(f"Ray died on {name}, perhaps for lack of memory.")
 
 
-def invitation(meeting: S3Path) -> dict | None:
-    """A killed head's leads nowhere."""
+def read_invitation(invitation: S3Path) -> dict | None:
+    """None until a live head has written one. A head that was killed leaves its own behind."""
     with suppress(FileNotFoundError):
-        found = json.loads(meeting.read_bytes())
+        found = json.loads(invitation.read_bytes())
         return found if _answers(found["host"], found["port"]) else None
     return None
 
@@ -136,15 +191,11 @@ def _answers(host: str, port: int) -> bool:
 @contextmanager
 def _node(address: str, token: str, options: list[str]) -> Iterator[Callable[[], bool]]:
     """Runs Ray on this host. Gives a way to ask whether it still does."""
-    # Ray reads some of these when it is imported.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token, RAY_USAGE_STATS_ENABLED="0")
-    on_loopback = address == "127.0.0.1"
-    os.environ[_REACHES_OUT] = "0" if on_loopback else "1"
+    os.environ[_REACHES_OUT] = "0" if address == "127.0.0.1" else "1"
     from tuneyard.engine.cluster import private_settings
 
-    plain = "--head" in options or not on_loopback
-    ray = ["-m", "ray.scripts.scripts"] if plain else ["-c", _JOIN_ON_LOOPBACK]
-    program = [sys.executable, *ray, "start", *options]
+    program = [sys.executable, "-c", _RAY_COMMAND, "start", *options]
     program += [f"--node-ip-address={address}", "--dashboard-agent-listen-port=0"]
     program += ["--min-worker-port=0", "--max-worker-port=0", "--log-color=false"]
     with scratch_folder() as scratch, (scratch / "ray.log").open("w+") as log:
@@ -179,67 +230,6 @@ def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-_REASON_LENGTH = 1000
-"""SageMaker keeps the first 1,024 characters."""
-
-
-def main(channel: Path) -> int:
-    root = channel.parents[2]
-    try:
-        _serve(channel, root)
-    except Interrupted as interrupt:
-        print("Stopped by a signal. The search's committed work is on S3.")
-        return 128 + interrupt.number
-    except TuneyardError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        _leave_reason(root, str(error))
-        return 1
-    except Exception as error:
-        traceback.print_exc()
-        _leave_reason(root, f"{type(error).__name__}: {error}")
-        return 1
-    return 0
-
-
-def _serve(channel: Path, root: Path) -> None:
-    job = json.loads((channel / "job.json").read_bytes())
-    resources = json.loads((root / "input" / "config" / "resourceconfig.json").read_bytes())
-    hosts, own = sorted(resources["hosts"]), resources["current_host"]
-    folder = SearchFolder(place(job["search"]))
-    meeting = Layout(folder.path).meeting(job["name"])
-    if interface := resources.get("network_interface_name"):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    with catching_signals() as signals:
-        if own != hosts[0]:
-            lend(own, meeting)
-            return
-        # Alone, the search starts its own Ray, as it does on any machine.
-        with head(own, len(hosts), meeting, signals) if hosts[1:] else nullcontext():
-            _search(folder)
-        assert isinstance(folder.best, S3Path)
-        download(folder.best, root / "model")
-
-
-def _search(folder: SearchFolder) -> None:
-    try:
-        api.search(resume=str(folder))
-    except SearchFailed as error:
-        # The journal has the cause without the advice, whose commands are for this container.
-        # If this run failed before it began, the cause there is an earlier job's.
-        with suppress(OSError):
-            if (ended := folder.read_state().ended) and ended.error and ended.error in str(error):
-                raise SearchFailed(ended.error) from None
-        raise
-
-
-def _leave_reason(root: Path, reason: str) -> None:
-    if len(reason) > _REASON_LENGTH:  # A traceback ends with what matters most.
-        kept = _REASON_LENGTH // 3
-        reason = f"{reason[:kept]}\n...\n{reason[-2 * kept :]}"
-    (root / "output").mkdir(exist_ok=True)
-    (root / "output" / "failure").write_text(reason, encoding="utf-8", errors="replace")
 
 
 if __name__ == "__main__":

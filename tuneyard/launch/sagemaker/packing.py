@@ -1,9 +1,5 @@
-"""What a job needs from this machine: a wheel of Tuneyard, its libraries, the data and the code."""
+"""What a job needs from this machine: Tuneyard itself, a list of its libraries, and the data."""
 
-import base64
-import csv
-import hashlib
-import io
 import json
 import sys
 import tomllib
@@ -17,58 +13,38 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tuneyard.core.s3 import S3Path, side_by_side, upload_file
+from tuneyard.core.family import ModelFamily
+from tuneyard.core.registry import families
+from tuneyard.core.s3 import S3Path
 from tuneyard.core.usercode import imported_modules
 from tuneyard.data.text.pretrained import small_files, weight_files
 from tuneyard.data.text.staged import TEST, staged_manifest
 from tuneyard.errors import InputError
 from tuneyard.spec.request import PATH_FLAGS
 
-# Packs the Tuneyard that is running as a wheel.
-#
-# A build tool would need the project's own files, which an installed Tuneyard lacks, and perhaps
-# the network.
-
-
 _PACKAGE = Path(__file__).parents[2]
-_WHEEL = "Wheel-Version: 1.0\nGenerator: tuneyard\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+_OPTIONAL_FOR_TEXT = ("sentencepiece", "tiktoken", "modelscope-hub")
+"""A job on text gets those that are installed here."""
 
 
-def project() -> tuple[str, list[str]]:
-    """The version, and the requirements without extras. A clone's own word comes first."""
-    file = _PACKAGE.parent / "pyproject.toml"
-    found = tomllib.loads(file.read_text("utf-8")).get("project", {}) if file.is_file() else {}
-    if found.get("name") == "tuneyard":
-        return found["version"], found["dependencies"]
-    required = metadata.requires("tuneyard") or []
-    return metadata.version("tuneyard"), [line for line in required if "extra ==" not in line]
+def channel_files(requirements: list[str], about: Mapping[str, Any], scratch: Path) -> list[Path]:
+    """`bootstrap.py`, and the files that it and `host.py` expect beside it."""
+    listed, job = scratch / "requirements.txt", scratch / "job.json"
+    listed.write_text("".join(f"{line}\n" for line in requirements))
+    job.write_text(json.dumps(about))
+    return [Path(__file__).with_name("bootstrap.py"), zip_package(scratch), listed, job]
 
 
-def build_wheel(folder: Path) -> Path:
-    version, requirements = project()
-    about = f"tuneyard-{version}.dist-info"
-    lines = ["Metadata-Version: 2.1", "Name: tuneyard", f"Version: {version}"]
-    lines += [f"Requires-Dist: {requirement}" for requirement in requirements]
-    files = {
-        path.relative_to(_PACKAGE.parent).as_posix(): path.read_bytes()
-        for path in _package_files(_PACKAGE)
-    }
-    files[f"{about}/METADATA"] = "".join(f"{line}\n" for line in lines).encode()
-    files[f"{about}/WHEEL"] = _WHEEL.encode()
-    record = io.StringIO()
-    rows = [(name, _digest(content), str(len(content))) for name, content in files.items()]
-    csv.writer(record).writerows([*rows, (f"{about}/RECORD", "", "")])
-    files[f"{about}/RECORD"] = record.getvalue().encode()
-
-    wheel = folder / f"tuneyard-{version}-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return wheel
+def zip_package(folder: Path) -> Path:
+    """Packs the Tuneyard that is running, be it installed or a clone."""
+    with zipfile.ZipFile(file := folder / "tuneyard.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in _package_files(_PACKAGE):
+            archive.writestr(path.relative_to(_PACKAGE.parent).as_posix(), path.read_bytes())
+    return file
 
 
 def _package_files(folder: Path) -> Iterator[Path]:
-    """Follows a clone's links. A file that a user has left in its data/ or models/ stays here."""
+    """Follows a clone's links, but leaves out files that a user keeps in its data/ or models/."""
     is_package = (folder / "__init__.py").is_file()
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__pycache__")):
@@ -83,54 +59,50 @@ def _package_files(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def _digest(content: bytes) -> str:
-    encoded = base64.urlsafe_b64encode(hashlib.sha256(content).digest())
-    return f"sha256={encoded.decode().rstrip('=')}"
-
-
-_FRAMEWORK_OF = {
-    "jax": "jax",
-    "tensorflow": "tensorflow",
-    "torch": "torch",
-    "transformers": "torch",
-}
-_OPTIONAL_FOR_TEXT = ("sentencepiece", "tiktoken", "modelscope-hub")
-
-
 @dataclass(frozen=True)
 class Libraries:
     framework: str
-    """The one that the image should hold."""
+    """The one that the image should hold: `torch` or `tensorflow`."""
     requirements: list[str]
     for_user: list[str]
     """Those of the requirements that only the user's own code needs."""
 
 
 def needed_libraries(
-    kind: str, space_file: Path | None, own_image: bool, backend: str | None = None, gpus: float = 0
+    family: ModelFamily | None,
+    space_file: Path | None,
+    own_image: bool,
+    backend: str | None = None,
+    gpus: float = 0,
 ) -> Libraries:
     imported = imported_modules(space_file) - sys.stdlib_module_names
-    framework_of = _FRAMEWORK_OF | {"keras": backend or "tensorflow"}
-    used = {framework_of[name] for name in imported & framework_of.keys()}
-    trains = {backend or "torch"} if kind != "plain" else set()
+    trains = family.libraries(backend) if family else ()
+    stacks = [one.libraries(name) for one in families() for name in one.backends or [None]]
+    optional = {name for stack in stacks for name in stack}
+    used = {*trains, *imported & optional}
+    for framework, *on_top in filter(None, stacks):
+        # A space that imports keras, say, needs one of the frameworks that keras runs on.
+        options = {stack[0] for stack in stacks if set(on_top) & set(stack)}
+        if used & set(on_top) and not used & options:
+            used.add(framework)
+    frameworks = set(trains[:1]) or used & {stack[0] for stack in stacks if stack}
     # JAX runs in torch's image, whose CUDA it shares.
-    framework = "tensorflow" if (trains or used) == {"tensorflow"} else "torch"
-    # torch brings CUDA libraries that would overwrite TensorFlow's, and each is a large download.
-    unused = {"jax", "tensorflow", "torch"} - used - trains
-    unused |= {"keras"} if {"jax", "tensorflow"} <= unused else set()
-    ours: dict[str, Requirement] = {
-        canonicalize_name(one.name): one for one in map(Requirement, project()[1])
-    }
+    in_image = "tensorflow" if frameworks == {"tensorflow"} else "torch"
+
+    ours = {name: Requirement(name) for name in trains} | _dependencies()
     if backend == "jax" and gpus:
         ours["jax"].extras.add("cuda13")
-    # A pin would replace the image's own build of the framework, which matches its CUDA.
+    # Each framework is a large download, and torch's CUDA libraries would overwrite TensorFlow's.
+    # The image's own is not pinned, or pip would replace the build that matches the image's CUDA.
     lines = [
-        str(one) if name == framework else _pinned(one) or str(one)
+        str(one) if name == in_image else _pinned(one) or str(one)
         for name, one in ours.items()
-        if name not in unused
+        if name not in optional - used
     ]
-    if kind == "transformer":
-        lines += filter(None, (_pinned(Requirement(name)) for name in _OPTIONAL_FOR_TEXT))
+    if family and family.data_kind != "table":
+        extras = [Requirement(name) for name in _OPTIONAL_FOR_TEXT if name not in ours]
+        lines += filter(None, map(_pinned, extras))
+
     providers = metadata.packages_distributions() if imported else {}
     others = {canonicalize_name(one) for module in imported for one in providers.get(module, [])}
     for_user = []
@@ -143,10 +115,22 @@ def needed_libraries(
                 "job cannot install it. Put its code beside the space file, or give an --image "
                 "that holds it."
             )
-    return Libraries(framework, lines + for_user, for_user)
+    return Libraries(in_image, lines + for_user, for_user)
+
+
+def _dependencies() -> dict[str, Requirement]:
+    """Tuneyard's own, by name. In a clone, pyproject.toml may be newer than what is installed."""
+    file = _PACKAGE.parent / "pyproject.toml"
+    project = tomllib.loads(file.read_text("utf-8")).get("project", {}) if file.is_file() else {}
+    if project.get("name") == "tuneyard":
+        lines = project["dependencies"]
+    else:
+        lines = [line for line in metadata.requires("tuneyard") or [] if "extra ==" not in line]
+    return {canonicalize_name(one.name): one for one in map(Requirement, lines)}
 
 
 def _pinned(requirement: Requirement) -> str | None:
+    """At the version that is installed here. None if it is not installed."""
     try:
         version = metadata.version(requirement.name).partition("+")[0]
     except metadata.PackageNotFoundError:
@@ -156,7 +140,7 @@ def _pinned(requirement: Requirement) -> str | None:
 
 
 def _is_from_an_index(name: str) -> bool:
-    """Otherwise the index's package of that name, if it has one, is somebody else's."""
+    """If it was installed from a folder or a URL, PyPI's package of that name is another one."""
     found = metadata.distribution(name)
     by_conda = (found.read_text("INSTALLER") or "").strip() == "conda"
     return by_conda or found.read_text("direct_url.json") is None
@@ -235,18 +219,3 @@ def check_public(data: Mapping[str, Any]) -> None:
                 f"{name} is private or gated, and the job gets no Hub token. Download it with "
                 f"`hf download {name} --repo-type {kind} --local-dir DIR`, and give --{flag} DIR."
             )
-
-
-def channel_files(
-    channel: S3Path, search: str, job_name: str, requirements: list[str], scratch: Path
-) -> dict[S3Path, Path]:
-    """What `bootstrap` finds beside itself."""
-    listed, about = scratch / "requirements.txt", scratch / "job.json"
-    listed.write_text("".join(f"{line}\n" for line in requirements))
-    about.write_text(json.dumps({"search": search, "name": job_name}))
-    files = [Path(__file__).with_name("bootstrap.py"), build_wheel(scratch), listed, about]
-    return {channel / file.name: file for file in files}
-
-
-def send(files: Mapping[S3Path, Path]) -> None:
-    side_by_side(lambda target: upload_file(files[target], target), files)

@@ -12,16 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.family import publisher
-from tuneyard.core.s3 import S3Path
+from tuneyard.core.s3 import S3Path, side_by_side, upload_file
 from tuneyard.engine.plan import Plan, plan_new
-from tuneyard.engine.resources import Node, TrialResources, allot
+from tuneyard.engine.resources import TrialResources
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker import packing, settings
-from tuneyard.launch.sagemaker import settings as machines
 from tuneyard.launch.sagemaker.aws import MOST_HOURS, check_request
-from tuneyard.launch.sagemaker.packing import Libraries, needed_libraries
-from tuneyard.launch.sagemaker.record import JobRecord, Layout
-from tuneyard.launch.sagemaker.settings import stock_image
+from tuneyard.launch.sagemaker.jobs import JobRecord, job_files, latest_job
+from tuneyard.launch.sagemaker.packing import needed_libraries
 from tuneyard.report.progress import print_plan
 from tuneyard.report.terminal import Terminal, counted
 from tuneyard.search.samplers import planned_trials
@@ -36,8 +34,13 @@ _VOLUME_GB = 100
 """It may not exceed an instance's own disk, of which ml.g4dn.xlarge has 125 GB."""
 
 
+def _channel(folder: SearchFolder, record: JobRecord) -> S3Path:
+    """SageMaker copies this folder to every host."""
+    return job_files(folder) / record.name / "input"
+
+
 def build_request(
-    record: JobRecord, layout: Layout, role_arn: str, instances: int, framework: str
+    record: JobRecord, folder: SearchFolder, role_arn: str, instances: int, framework: str
 ) -> dict[str, Any]:
     job = record.flags
     seconds = math.ceil(job.max_hours * 3600)
@@ -46,10 +49,10 @@ def build_request(
         stopping["MaxWaitTimeInSeconds"] = min(2 * seconds, MOST_HOURS * 3600)
     source = {
         "S3DataType": "S3Prefix",
-        "S3Uri": f"{layout.channel(record.name)}/",
+        "S3Uri": f"{_channel(folder, record)}/",
         "S3DataDistributionType": "FullyReplicated",
     }
-    image = job.image or stock_image(framework, job.instance_type, record.region)
+    image = job.image or settings.stock_image(framework, job.instance_type, record.region)
     request = {
         "TrainingJobName": record.name,
         "RoleArn": role_arn,
@@ -59,7 +62,7 @@ def build_request(
             "ContainerEntrypoint": ["python3", f"/opt/ml/input/data/{_CHANNEL}/bootstrap.py"],
         },
         "InputDataConfig": [{"ChannelName": _CHANNEL, "DataSource": {"S3DataSource": source}}],
-        "OutputDataConfig": {"S3OutputPath": str(layout.root)},
+        "OutputDataConfig": {"S3OutputPath": str(job_files(folder))},
         "ResourceConfig": {
             "InstanceType": job.instance_type,
             "InstanceCount": instances,
@@ -74,7 +77,7 @@ def build_request(
 
 
 _IN_A_JOB = {"mlflow": "off", "dashboard": False, "address": None}
-"""None of these could be reached from the job, or the job's from here."""
+"""A job cannot reach the user's MLflow store or cluster, nor the user the job's dashboard."""
 
 
 @dataclass(frozen=True)
@@ -84,25 +87,24 @@ class Submission:
     record: JobRecord
     request: dict[str, Any]
     inputs: packing.Inputs
-    libraries: Libraries
+    requirements: list[str]
 
     @contextmanager
     def uploaded(
         self, earlier: JobRecord | None, scratch: Path, terminal: Terminal
     ) -> Iterator[None]:
         """Inside, all that the job reads is on S3, and no other launcher can start a job."""
-        folder, name = self.plan.folder, self.record.name
-        layout = Layout(folder.path)
-        files = self.inputs.files | packing.channel_files(
-            layout.channel(name), str(folder), name, self.libraries.requirements, scratch
-        )
+        folder, channel = self.plan.folder, _channel(self.plan.folder, self.record)
+        about = {"search": str(folder), "invitation": str(channel.parent / "head.json")}
+        own = packing.channel_files(self.requirements, about, scratch)
+        files = self.inputs.files | {channel / file.name: file for file in own}
         with folder.lock(terminal.say):
-            if folder.exists() and (self.plan.earlier is None or layout.read() != earlier):
+            if folder.exists() and (self.plan.earlier is None or latest_job(folder) != earlier):
                 raise folder.busy()
             size = sum(file.stat().st_size for file in files.values()) / 1e6
             terminal.say(f"Uploading {counted(len(files), 'file')}, {size:,.1f} MB.")
-            packing.send(files)
-            layout.write(self.record)
+            side_by_side(lambda target: upload_file(files[target], target), files)
+            folder.job_file.write_bytes(f"{self.record.model_dump_json(indent=2)}\n".encode())
             self.plan.write()
             remember(folder)
             yield
@@ -112,28 +114,22 @@ def prepare(
     plan: Plan, record: JobRecord, role_arn: str, scratch: Path, terminal: Terminal
 ) -> Submission:
     """Makes the last checks and prints the plan. It writes nothing."""
-    spec, job, layout = plan.spec, record.flags, Layout(plan.folder.path)
+    spec, job, folder = plan.spec, record.flags, plan.folder
     if spec.code.pickled:
         raise InputError(f"A job cannot import {spec.space}. Define it in a space file.")
     if plan.command.push:
         publisher(plan.family).check_push(plan.command.push)
-    count, machine = (
-        settings.instance_count(job, spec.num_nodes),
-        machines.machine(job.instance_type),
-    )
-    try:
-        resources = allot(spec, [machine] * count, local=False)
-    except InputError as error:
-        raise InputError(f"With --instance_type {job.instance_type}: {error}") from None
-    if spec.code.kind == "transformer" and not spec.restore:
+    count = settings.instance_count(job, spec.num_nodes)
+    resources = settings.trial_resources(spec, job.instance_type, count)
+    if not spec.restore:
         packing.check_public(spec.data)
     libraries = needed_libraries(
-        spec.code.kind, plan.space_file, bool(job.image), spec.chosen_backend, resources.gpus
+        plan.family, plan.space_file, bool(job.image), spec.chosen_backend, resources.gpus
     )
-    request = build_request(record, layout, role_arn, count, libraries.framework)
-    inputs = packing.local_inputs(spec.data, layout.inputs)
+    request = build_request(record, folder, role_arn, count, libraries.framework)
+    inputs = packing.local_inputs(spec.data, job_files(folder) / "inputs")
 
-    warnings = plan.warnings + _idle(planned_trials(spec), resources, machine, count)
+    warnings = plan.warnings + _idle(planned_trials(spec), resources, job.instance_type, count)
     if (spec.time_budget or 0) >= job.max_hours * 3600:
         warnings.append(
             f"The job is stopped after --max_hours {job.max_hours:g}, within the budget."
@@ -148,15 +144,15 @@ def prepare(
     if libraries.for_user:
         terminal.say(f"  For your code it installs {', '.join(libraries.for_user)}")
 
-    # As typed flags, the copies hold against a space file that names the originals.
+    # Marked as typed, the copies' addresses override a space file that names the originals.
     typed = list(dict.fromkeys([*spec.typed, *inputs.folders]))
     for_job = spec.model_copy(update={**_IN_A_JOB, "data": inputs.flags, "typed": typed})
     known = {"uploaded": record.uploaded | inputs.folders, "mlflow": spec.mlflow or "off"}
     record = record.model_copy(update=known)
-    return Submission(replace(plan, spec=for_job), record, request, inputs, libraries)
+    return Submission(replace(plan, spec=for_job), record, request, inputs, libraries.requirements)
 
 
-def _idle(trials: int, resources: TrialResources, machine: Node, count: int) -> list[str]:
+def _idle(trials: int, resources: TrialResources, instance_type: str, count: int) -> list[str]:
     """Warns of what is rented and could never be used."""
     places = min(trials, resources.concurrency) * resources.nodes
     if places < count:
@@ -164,7 +160,9 @@ def _idle(trials: int, resources: TrialResources, machine: Node, count: int) -> 
             f"At most {places} of the {count} instances can work, and all are billed. Lower "
             "--instance_count."
         ]
-    if (used := places * math.ceil(resources.gpus)) < (rented := count * machine.gpus):
+    if (used := places * math.ceil(resources.gpus)) < (
+        rented := count * settings.machine(instance_type).gpus
+    ):
         return [
             f"The trials use {used} of the job's {counted(int(rented), 'GPU')}, and all are "
             "billed. Raise --gpu, or choose another --instance_type."
@@ -176,6 +174,8 @@ _UNKNOWN_ACCOUNT = "000000000000"
 
 
 class _Unseen(SearchFolder):
+    """A dry run's folder, which is not looked up on S3."""
+
     def exists(self) -> bool:
         return False
 
@@ -183,7 +183,7 @@ class _Unseen(SearchFolder):
 def rehearse(
     found: FoundSpace, flags: Mapping[str, Any], record: JobRecord, output: S3Path, scratch: Path
 ) -> None:
-    """The request alone goes to standard output, so that a program can read it."""
+    """`--dry_run`. Only the request goes to standard output, so that a program can read it."""
     terminal, job = Terminal(stderr=True), record.flags
     role = str(job.role)
     arn = role if role.startswith("arn:") else f"arn:aws:iam::{_UNKNOWN_ACCOUNT}:role/{role}"
@@ -194,11 +194,9 @@ def rehearse(
         terminal.warn("A dry run reads nothing from S3, so the data and the plan are not checked.")
         backends = find_backends(found, given.search.get("backend", "auto"), gpu=False)
         backend = backends[0] if backends else None
-        framework = needed_libraries(
-            found.code.kind, found.file, bool(job.image), backend
-        ).framework
+        framework = needed_libraries(found.family, found.file, bool(job.image), backend).framework
         count = settings.instance_count(job, given.run.get("num_nodes"))
-        request = build_request(record, Layout(output), arn, count, framework)
+        request = build_request(record, SearchFolder(output), arn, count, framework)
     else:
         plan = replace(plan_new(found, flags, scratch), folder=_Unseen(output))
         request = prepare(plan, record, arn, scratch, terminal).request

@@ -1,4 +1,4 @@
-"""Settles and checks a job's flags. Nothing here calls AWS or looks for credentials."""
+"""A job's flags, instance type and image. Nothing here calls AWS or looks for credentials."""
 
 import difflib
 import os
@@ -6,15 +6,17 @@ import re
 import time
 import uuid
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from tuneyard.core.flags import Flags, RunFlags, checked, flag, unknown_flag
+from tuneyard.core.process import environment
 from tuneyard.core.s3 import S3Path, is_s3, place, whereabouts
-from tuneyard.engine.resources import Node
+from tuneyard.engine.resources import Node, TrialResources, allot
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.launch.sagemaker import aws
+from tuneyard.spec.search_spec import SearchSpec
 
 
 class SageMakerFlags(Flags):
@@ -36,7 +38,7 @@ def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], SageMakerFlag
 
 
 def refuse_misspelt(search_flags: Collection[str], hyperparameters: Collection[str]) -> None:
-    """The search would refuse these too, but knows no job flag to suggest."""
+    """The search would refuse these flags too, but could not suggest a job flag in their place."""
     own = SageMakerFlags.model_fields
     for name in search_flags:
         if name not in hyperparameters and difflib.get_close_matches(name, own, cutoff=0.8):
@@ -69,7 +71,7 @@ _G7_GPUS = {"12xlarge": 2, "24xlarge": 4, "48xlarge": 8}
 
 
 def machine(instance_type: str) -> Node:
-    """Read from the name, to refuse a trial that would not fit. The job counts for itself."""
+    """The CPUs and GPUs that the type's name implies. The running job counts the real ones."""
     _, family, size = instance_type.split(".", 2)
     multiple = re.fullmatch(r"(\d*)xlarge", size)
     cpus = 4 * int(multiple[1] or 1) if multiple else 2
@@ -78,6 +80,13 @@ def machine(instance_type: str) -> Node:
     if family.startswith("p"):
         return Node(cpus, 1 if cpus <= 16 else 8)
     return Node(cpus, 0)
+
+
+def trial_resources(spec: SearchSpec, instance_type: str, count: int = 1) -> TrialResources:
+    try:
+        return allot(spec, [machine(instance_type)] * count, local=False)
+    except InputError as error:
+        raise InputError(f"With --instance_type {instance_type}: {error}") from None
 
 
 def check_stock_images_fit(instance_type: str, region: str) -> None:
@@ -105,12 +114,12 @@ _ECR_IMAGE = r"\d{12}\.dkr\.ecr(-fips)?\.[a-z0-9-]+\.[a-z.]+/[a-z0-9][\w./:@-]*"
 _NO_USE_IN_A_JOB = {
     "address": "The job forms its own cluster, of --instance_count machines.",
     "keep_alive": "The job's dashboard cannot be reached, and the job ends with its search.",
+    "debug": "A debugger cannot be attached to a job. Debug on this machine, without `sagemaker`.",
 }
 
 
-def check(job: SageMakerFlags, search_flags: Mapping[str, Any] | None = None) -> None:
-    """Refuses whatever is wrong on its face."""
-    search_flags = search_flags or {}
+def check(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> None:
+    """Refuses every mistake that can be found without asking AWS."""
     aws.require_boto3()
     for name, reason in _NO_USE_IN_A_JOB.items():
         if search_flags.get(name):
@@ -159,6 +168,11 @@ def region(given: str | None) -> str:
     return found
 
 
+def in_region(given: str | None) -> AbstractContextManager[None]:
+    """Inside, S3 is reached in the region that `--region` names, if it was given."""
+    return environment(**{"AWS_REGION": region(given)} if given else {})
+
+
 def _region_of_profile() -> str | None:
     from botocore.configloader import load_config
     from botocore.exceptions import BotoCoreError
@@ -180,7 +194,7 @@ def instance_count(job: SageMakerFlags, num_nodes: Any) -> int:
 
 
 def search_folder(job: SageMakerFlags, output: Any, job_name: str) -> S3Path:
-    within = job.bucket and _on_s3(job.bucket if is_s3(job.bucket) else f"s3://{job.bucket}")
+    within = job.bucket and s3_address(job.bucket)
     if not output:
         if not within:
             raise InputError("Give --bucket, or --output s3://BUCKET/NAME, to hold the search.")
@@ -190,7 +204,7 @@ def search_folder(job: SageMakerFlags, output: Any, job_name: str) -> S3Path:
             f"{output} is on this machine, where the job cannot write. Name s3://BUCKET/NAME, or "
             "give --bucket alone."
         )
-    folder = _on_s3(str(output))
+    folder = s3_address(str(output))
     if not folder.parents:
         raise InputError(f"{folder} is a whole bucket. Name a folder in it: {folder}/NAME.")
     if within and within.bucket != folder.bucket:
@@ -198,8 +212,9 @@ def search_folder(job: SageMakerFlags, output: Any, job_name: str) -> S3Path:
     return folder
 
 
-def _on_s3(address: str) -> S3Path:
-    path = place(address)
+def s3_address(given: str) -> S3Path:
+    """From a bucket's name, or from s3://BUCKET/PREFIX."""
+    path = place(given if "://" in given else f"s3://{given}")
     assert isinstance(path, S3Path)
     if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", path.bucket) or ".." in path.bucket:
         raise InputError(

@@ -1,19 +1,22 @@
-"""Follows a job to its end, by SageMaker's word and by the search's own journal."""
+"""A search's latest job: its record in the search folder, and following it to its end."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-from tuneyard.core.process import command
-from tuneyard.core.s3 import S3Error
-from tuneyard.errors import SearchFailed
+from pydantic import BaseModel
+
+from tuneyard.core.process import Interrupted, command
+from tuneyard.core.s3 import S3Error, S3Path
+from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.sagemaker.aws import Account, AwsError, Status
-from tuneyard.launch.sagemaker.record import JobRecord, is_finished
+from tuneyard.launch.sagemaker.settings import SageMakerFlags
 from tuneyard.report.progress import Progress
 from tuneyard.report.terminal import Terminal
 from tuneyard.search.state import SearchState
 from tuneyard.spec.tracking import resumed_uri
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.results import trial_status
+from tuneyard.store.results import search_status, trial_status
 from tuneyard.tracking.process import MirrorProcess
 
 PAUSE = 5.0
@@ -26,13 +29,59 @@ _LIMITS = {
 }
 
 
+class JobRecord(BaseModel):
+    """It is written before the job is created, so SageMaker may have no job of this name."""
+
+    name: str
+    subject: str
+    """What the next job's name is made from."""
+    region: str
+    flags: SageMakerFlags
+    mlflow: str = "off"
+    """The store that the machine following the job mirrors to. The job itself mirrors nothing."""
+    uploaded: dict[str, str] = {}
+    """By flag, the local folders that were uploaded. The spec names their copies."""
+    runs_before: int = 0
+    """How many runs the journal held when the job was requested."""
+
+
+def job_files(folder: SearchFolder) -> S3Path:
+    """The part of a search folder that holds its jobs' inputs and outputs."""
+    if not isinstance(folder.job_file, S3Path):
+        raise InputError(
+            f"{folder} is on this machine, and a job's search is on S3. Name s3://BUCKET/NAME."
+        )
+    return folder.job_file.parent
+
+
+def latest_job(folder: SearchFolder) -> JobRecord | None:
+    job_files(folder)  # Refuses a local folder.
+    try:
+        return JobRecord.model_validate_json(folder.job_file.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        raise InputError(
+            f"{folder.job_file} is damaged, or from a newer Tuneyard. Upgrade; or see that its "
+            "job is not running, and delete it."
+        ) from None
+
+
+def is_finished(state: SearchState, latest: JobRecord | None) -> bool:
+    """The journal of an extended search still says "finished" until the new job starts a run."""
+    begun = len(state.runs) > (latest.runs_before if latest else 0)
+    return begun and search_status(state, running=False) == "finished"
+
+
 class LostTouch(SearchFailed):
     """AWS is out of reach from here. The job may well go on."""
 
 
-class RankWorker:
-    def __init__(self, folder: SearchFolder, record: JobRecord, terminal: Terminal) -> None:
-        self._folder, self._record, self._terminal = folder, record, terminal
+class JobMonitor:
+    """Polls SageMaker for the job's status, and the journal for its trials."""
+
+    def __init__(self, folder: SearchFolder, record: JobRecord) -> None:
+        self._folder, self._record, self._terminal = folder, record, Terminal()
         self._account = Account(record.region)
         self._alerted: set[str] = set()
 
@@ -77,7 +126,7 @@ class RankWorker:
                         state.apply(entry)
                 except (AwsError, S3Error) as error:
                     if (misses := misses + 1) >= _MISSES:
-                        raise LostTouch(f"{error}\n\n{self.still_running()}") from None
+                        raise LostTouch(f"{error}\n\n{self._still_running()}") from None
                 else:
                     misses, news = 0, f"{status.stage}: {status.message}".removesuffix(": ")
                     if news != told:
@@ -91,7 +140,7 @@ class RankWorker:
                 time.sleep(PAUSE)
 
     def _alert(self, notices: list[str]) -> None:
-        """That the rented GPUs cannot be used, say, must not wait for the summary."""
+        """Shown at once and not with the summary, since the job is being billed."""
         for notice in notices:
             if notice not in self._alerted:
                 self._alerted.add(notice)
@@ -105,7 +154,17 @@ class RankWorker:
             f"  {self.command('--resume')}"
         )
 
-    def still_running(self, repo: str | None = None) -> str:
+    @contextmanager
+    def leaving_it_running(self, repo: str | None = None) -> Iterator[None]:
+        """Ctrl-C inside does not stop the job, and the user is told so."""
+        try:
+            yield
+        except Interrupted as interrupt:
+            self._terminal.say(f"\nNo longer following. {self._still_running(repo)}")
+            interrupt.explained = True
+            raise
+
+    def _still_running(self, repo: str | None = None) -> str:
         push = command("push", self._folder, "--repo", repo)
         return (
             f"The job {self._record.name} goes on, and is billed until it ends.\n"
