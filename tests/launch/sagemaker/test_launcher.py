@@ -152,7 +152,9 @@ def test_local_data_and_model_reach_the_job_and_the_hub_token_does_not(
     pushed = []
     monkeypatch.setattr(
         "tuneyard.models.transformer.hub.push",
-        lambda best, repo: pushed.append((repo, json.loads((best / "tuneyard.json").read_text()))),
+        lambda best, repo, private: pushed.append(
+            (repo, json.loads((best / "tuneyard.json").read_text()))
+        ),
     )
 
     between_polls(monkeypatch, lambda: sagemaker.jobs[-1].end("Stopped"))

@@ -123,7 +123,7 @@ def test_hyperparameter_named_debug_is_not_taken_for_the_flag(dry_run, tmp_path)
     space += "class Quiet(tune.Trainable):\n    def step(self): return {'loss': 1}\n"
     space += "SPACE = SearchSpace(Quiet, {'debug': tune.choice([1, 2])}, metric='loss', stop=1)\n"
     (tmp_path / "quiet_space.py").write_text(space)
-    assert dry_run("quiet_space.py", "--role", ARN, "--debug", 2)["RoleArn"] == ARN
+    assert dry_run("quiet_space.py", "--role", ARN, "--debug=2")["RoleArn"] == ARN
 
 
 def test_every_instance_type_can_be_sized():
