@@ -10,6 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 from support.running import ROOT
 
+from tuneyard.core.flags import SourceFlags
 from tuneyard.core.registry import family_named
 from tuneyard.core.s3 import place
 from tuneyard.errors import InputError
@@ -57,6 +58,7 @@ def test_job_gets_these_versions_and_keeps_its_images_framework(kind, backend, f
     assert f"ray[default,tune]=={metadata.version('ray')}" in lines
     assert [line for line in lines if "==" not in line][0].startswith(framework)
     assert not any(line.startswith((other, "jax")) for line in lines)
+    assert any(line.startswith("modelscope-hub==") for line in lines) == (kind == "transformer")
 
 
 @pytest.mark.parametrize(("gpus", "jax"), [(0, "jax"), (0.5, "jax[cuda13]")])
@@ -68,7 +70,7 @@ def test_jax_job_runs_in_torchs_image_without_tensorflow(gpus, jax):
 
 
 def test_new_family_gets_the_libraries_that_it_names_and_no_framework():
-    family = SimpleNamespace(data_kind="table", libraries=lambda backend: ("hypothesis",))
+    family = SimpleNamespace(data_flags=SourceFlags, libraries=lambda backend: ("hypothesis",))
     lines = needed_libraries(family, None, False).requirements
     assert f"hypothesis=={metadata.version('hypothesis')}" in lines
     assert not any(line.startswith(("torch", "tensorflow", "jax", "keras")) for line in lines)

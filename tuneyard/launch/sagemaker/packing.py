@@ -23,8 +23,6 @@ from tuneyard.errors import InputError
 from tuneyard.spec.request import PATH_FLAGS
 
 _PACKAGE = Path(__file__).parents[2]
-_OPTIONAL_FOR_TEXT = ("sentencepiece", "tiktoken", "modelscope-hub")
-"""A job on text gets those that are installed here."""
 
 
 def channel_files(requirements: list[str], about: Mapping[str, Any], scratch: Path) -> list[Path]:
@@ -99,9 +97,9 @@ def needed_libraries(
         for name, one in ours.items()
         if name not in optional - used
     ]
-    if family and family.data_kind != "table":
-        extras = [Requirement(name) for name in _OPTIONAL_FOR_TEXT if name not in ours]
-        lines += filter(None, map(_pinned, extras))
+    reads_hubs = family and "hub" in family.data_flags.model_fields
+    if reads_hubs and (modelscope := _pinned(Requirement("modelscope-hub"))):
+        lines.append(modelscope)
 
     providers = metadata.packages_distributions() if imported else {}
     others = {canonicalize_name(one) for module in imported for one in providers.get(module, [])}
