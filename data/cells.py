@@ -31,13 +31,13 @@ BLANK_WORDS = frozenset({"na", "nat", "none", "nil", "missing"})
 
 @dataclass(frozen=True)
 class Spelling:
-    """What the user said about a file. It travels in `DataFrame.attrs`, as far as `encode`."""
+    """The flags that say how cells are spelled. They travel in `DataFrame.attrs`."""
 
     decimal: Decimal | None = None
     date_order: DateOrder | None = None
     na_values: tuple[str, ...] = ()
     seen_decimal: Decimal | None = None
-    """Not said, but shown by the file's other numbers."""
+    """The decimal mark that the file's other columns prove, if no flag gives one."""
 
     @staticmethod
     def mark(frame: pd.DataFrame, flags: ReadFlags) -> None:
@@ -177,7 +177,7 @@ def common_decimal(shown: Iterable[Decimal | None]) -> Decimal | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def two_way_number(cells: pd.Series) -> int | None:
+def ambiguous_number(cells: pd.Series) -> int | None:
     """The position of the first cell such as 1,234, whose value depends on the decimal mark."""
     if is_numeric_dtype(cells):
         return None
@@ -272,7 +272,7 @@ def shown_order(cells: pd.Series) -> DateOrder | None:
     return "dmy" if texts.str.match(r"[0-9]+\.").any() else None
 
 
-def two_way_dates(cells: pd.Series) -> np.ndarray:
+def ambiguous_dates(cells: pd.Series) -> np.ndarray:
     """A mask of the cells such as 01/02/2024, whose value depends on the order."""
     if is_datetime64_any_dtype(cells) or not as_text(cells).str.fullmatch(_YEAR_LAST).any():
         return np.zeros(len(cells), dtype=bool)

@@ -12,6 +12,8 @@ from tuneyard.data.cells import (
     DateOrder,
     Decimal,
     Spelling,
+    ambiguous_dates,
+    ambiguous_number,
     as_text,
     common_decimal,
     doubtful_centuries,
@@ -24,8 +26,6 @@ from tuneyard.data.cells import (
     shown_decimal,
     shown_order,
     spread,
-    two_way_dates,
-    two_way_number,
 )
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
@@ -88,7 +88,7 @@ class ColumnReader:
         """`usual` is the decimal mark of the training file, for when this one does not show it."""
         cells = self.table.frame[column]
         decimal = self.said.decimal or shown_decimal(cells)
-        if not decimal and (position := two_way_number(cells)) is not None:
+        if not decimal and (position := ambiguous_number(cells)) is not None:
             guess: Decimal = "comma" if self.table.separator == ";" else "point"
             text = str(cells.iloc[position]).strip()
             # 1.234 alone is far more often a decimal, even between semicolons.
@@ -121,8 +121,8 @@ class ColumnReader:
     def dates(self, column: str, usual: DateOrder | None = None) -> Values:
         cells = self.table.frame[column]
         order = self.said.date_order or shown_order(cells) or usual
-        if not order and (two_way := two_way_dates(cells)).any():
-            position = int(two_way.argmax())
+        if not order and (ambiguous := ambiguous_dates(cells)).any():
+            position = int(ambiguous.argmax())
             raise InputError(
                 f'{self.table.where(position)}: "{cells.iloc[position]}" in "{column}" may have '
                 "the day or the month first. Add --date_order dmy or --date_order mdy."

@@ -1,4 +1,4 @@
-"""Scores, in plain numpy: they run after every epoch, and an epoch may take 10 ms."""
+"""Scores and the report's views of a fit, in plain numpy: an epoch may take only 10 ms."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Writes a table in the format of its ending: streamed, whole or not at all, and inert."""
+"""Writes a table in the format of its ending: streamed, atomically, with formulas escaped."""
 
 import bz2
 import gzip
@@ -98,7 +98,7 @@ def _plain(value: Any) -> Any:
     return None if pd.isna(value) is True else bytes_as_text(value)
 
 
-def _inert(cells: pd.Series) -> pd.Series:
+def _escape_formulas(cells: pd.Series) -> pd.Series:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     if not (is_string_dtype(cells.dtype) or isinstance(cells.dtype, pd.CategoricalDtype)):
         return cells
@@ -128,8 +128,8 @@ def _delimited(
             stream = stack.enter_context((bz2 if packing == ".bz2" else lzma).open(file, "wb"))
         text = stack.enter_context(io.TextIOWrapper(stream, encoding="utf-8", newline=""))
         for number, frame in enumerate(frames):
-            header = _inert(pd.Series(frame.columns, dtype="str")).tolist()
-            cells = {at: _inert(column) for at, (_, column) in enumerate(frame.items())}
+            header = _escape_formulas(pd.Series(frame.columns, dtype="str")).tolist()
+            cells = {at: _escape_formulas(column) for at, (_, column) in enumerate(frame.items())}
             pd.DataFrame(cells).to_csv(
                 text, sep=separator, index=False, header=header if number == 0 else False
             )

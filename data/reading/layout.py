@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,11 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tuneyard.data.cells import BLANK_WORDS, BLANKS, fold, looks_like_date, looks_like_number
-from tuneyard.data.reading.lines import Record
-from tuneyard.data.reading.source import CELL_CHARACTERS, COLUMNS
+from tuneyard.data.reading.source import CELL_CHARACTERS, COLUMNS, rows_note
 from tuneyard.errors import InputError
 
 HEAD_ROWS = 300
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+    span: int = 1
+    """How many lines it takes."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,10 @@ def find_layout(
         raise InputError(f"{where.rpartition(' ')[0]} is empty.")
     skipped = _count_titles(rows, headed=not given)
     if skipped:
-        more = f" and {skipped - 1} more" if skipped > 1 else ""
         title = " ".join(" ".join(rows[0].cells).split())[:60]
-        notes.append(f'{where} {rows[0].line}{more}: skipped as a title ("{title}").')
+        notes.append(
+            rows_note(f"{where} {rows[0].line}", skipped, f'skipped as a title ("{title}")')
+        )
     first, *body = rows[skipped:]
     if len(first.cells) > COLUMNS:
         raise too_wide(f"{where} {first.line}", len(first.cells))
@@ -176,13 +184,15 @@ _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
 
 
 class Body:
+    """The rows below the header. It fits them to the layout and counts those that it skips."""
+
     def __init__(self, layout: Layout, where: str, ragged: str | None) -> None:
         """`where` is "train.csv line" or "sales.xlsx row"; `ragged` is the flag."""
         self.layout, self.where, self.ragged = layout, where, ragged
         self.needed = max(layout.columns) + 1
         self.width = max(self.needed, len(layout.header or ()))
         self._events: dict[str, tuple[int, int]] = {}
-        self.awaits_end: list[Record] = []
+        self.footnotes: list[Record] = []
         """Lone cells that are footnotes if the file ends before another row."""
 
     def count(self, event: str, lines: Sequence[int] | np.ndarray) -> None:
@@ -192,9 +202,9 @@ class Body:
 
     def notes(self) -> list[str]:
         """What was counted. Call it at the end of the file."""
-        self.count("skipped as a note below the table", [row.line for row in self.awaits_end])
+        self.count("skipped as a note below the table", [row.line for row in self.footnotes])
         return [
-            f"{self.where} {first}{f' and {total - 1:,} more' if total > 1 else ''}: {event}."
+            rows_note(f"{self.where} {first}", total, event)
             for event, (first, total) in self._events.items()
         ]
 
@@ -203,7 +213,7 @@ class Body:
         rows, lines = [], []
         for record in records:
             cells: list[str] | None = record.cells
-            if len(record.cells) != self.width or self.awaits_end:
+            if len(record.cells) != self.width or self.footnotes:
                 cells = self._fit(record)
             if cells is not None:
                 rows.append(cells)
@@ -219,18 +229,17 @@ class Body:
         if not self.needed <= len(cells) or "".join(cells[self.width :]).strip():
             if cells[0].startswith(("#", "```")):
                 self.count("skipped as a comment", [record.line])
-            elif len(cells) == 1 and not self.ragged and self._set_apart(record):
-                self.awaits_end.append(record)
+            elif len(cells) == 1 and not self.ragged and self._may_be_footnote(record):
+                self.footnotes.append(record)
             else:
                 return self._ragged(record)
             return None
-        if self.awaits_end:
-            self._ragged(self.awaits_end[0])
+        if self.footnotes:
+            self._ragged(self.footnotes[0])
         return (cells + [""] * self.width)[: self.width]
 
-    def _set_apart(self, record: Record) -> bool:
-        """Whether a lone cell may be a footnote. It is one if no row of the table follows."""
-        return len(self.awaits_end) < 10 and self.needed > 2 and " " in record.cells[0].strip()
+    def _may_be_footnote(self, record: Record) -> bool:
+        return len(self.footnotes) < 10 and self.needed > 2 and " " in record.cells[0].strip()
 
     def _ragged(self, record: Record) -> list[str] | None:
         short = len(record.cells) < self.needed

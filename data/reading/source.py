@@ -159,6 +159,11 @@ class Table:
         number = position + 1 if self.lines is None else self.lines[position]
         return f"{self.name} {self.unit} {number}"
 
+    def note(self, positions: np.ndarray, event: str) -> None:
+        """Says what happened to these rows, if there are any."""
+        if len(positions):
+            self.notes.append(rows_note(self.where(int(positions[0])), len(positions), event))
+
     def column(self, name: str) -> str:
         """The column of this name, whatever its padding or case."""
         return find_column(name, self.frame.columns, self.name)
@@ -167,6 +172,11 @@ class Table:
         """These rows alone. They keep their line numbers, and the notes stay shared."""
         lines = positions + 1 if self.lines is None else self.lines[positions]
         return replace(self, frame=self.frame.iloc[positions].reset_index(drop=True), lines=lines)
+
+
+def rows_note(first: str, count: int, event: str) -> str:
+    """Such as "train.csv line 5 and 3 more: skipped as empty."."""
+    return f"{first}{f' and {count - 1:,} more' if count > 1 else ''}: {event}."
 
 
 def cell_text(value: Any) -> str:

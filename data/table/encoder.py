@@ -1,4 +1,4 @@
-"""All that stands between raw rows and a model: the encoder, and the encoded rows on disk."""
+"""The encoder, which turns raw rows into a model's inputs, and the encoded rows on disk."""
 
 import json
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -27,11 +27,6 @@ class Encoded(NamedTuple):
     categories: np.ndarray
     oddities: Counter[str]
     """Counts of rows, by what they have: `unseen categories in "city"`."""
-
-
-class Labelled(Protocol):
-    @property
-    def targets(self) -> np.ndarray: ...
 
 
 class TableEncoder(BaseModel):
@@ -88,7 +83,9 @@ class TableEncoder(BaseModel):
     def encode(self, frame: pd.DataFrame, scaling: str) -> Encoded:
         """Raw rows as a model's inputs. Cells may be typed, or strings as a file spells them."""
         positions = {str(name): at for at, name in enumerate(frame.columns)}
-        names = [n if n in positions else self._stand_in(n, list(positions)) for n in self.features]
+        names = [
+            n if n in positions else self._find_column(n, list(positions)) for n in self.features
+        ]
         pairs = [(f, frame.iloc[:, positions[n]]) for f, n in zip(self.inputs, names, strict=True)]
         shown = (shown_decimal(spread(cells)) for f, cells in pairs if isinstance(f, Number))
         said = Spelling.of(frame)
@@ -102,7 +99,8 @@ class TableEncoder(BaseModel):
             oddities.update(odd)
         return Encoded(self.numbers(raws, scaling), self.categories(raws), oddities)
 
-    def _stand_in(self, name: str, columns: list[str]) -> str:
+    def _find_column(self, name: str, columns: list[str]) -> str:
+        """The column whose name differs from this feature's only in case or spacing."""
         features = set(self.features)
         try:
             return find_column(name, [c for c in columns if c not in features], "The data")
@@ -123,7 +121,7 @@ class TableEncoder(BaseModel):
         codes = [raw for f, raw in pairs if isinstance(f, Category) and f.embedded]
         return _side_by_side(codes, len(raws[0]), np.int32)
 
-    def scores(self, rows: Labelled, outputs: np.ndarray) -> Scores:
+    def scores(self, rows: "Rows", outputs: np.ndarray) -> Scores:
         """`loss` and the metrics in original units, from standardised values or from logits."""
         return self.target.scores(np.asarray(rows.targets), self._matrix(outputs))
 
@@ -154,6 +152,8 @@ class RawRows:
 
 
 class Rows:
+    """The training rows, one validation set or the test rows, mapped from disk."""
+
     def __init__(self, folder: Path, part: str) -> None:
         def mapped(name: str) -> np.ndarray:
             return np.asarray(np.load(folder / f"{part}-{name}.npy", mmap_mode="r"))
@@ -205,11 +205,11 @@ def write_arrays(
 def _write_in_chunks(
     path: Path, rows: RawRows, encode: Callable[[list[np.ndarray]], np.ndarray], step: int
 ) -> None:
+    """Keeps one chunk in memory at a time. The pages of a memory map would all count."""
     with path.open("wb") as file:
         for start in range(0, len(rows.positions), step):
-            chunk = encode(
-                [column[rows.positions[start : start + step]] for column in rows.columns]
-            )
+            positions = rows.positions[start : start + step]
+            chunk = encode([column[positions] for column in rows.columns])
             if start == 0:
                 shape = (len(rows.positions), chunk.shape[1])
                 header = {"descr": chunk.dtype.str, "fortran_order": False, "shape": shape}

@@ -15,6 +15,7 @@ from tuneyard.data.cells import (
     DateOrder,
     Decimal,
     Spelling,
+    ambiguous_dates,
     as_text,
     distinct_names,
     is_missing,
@@ -26,7 +27,6 @@ from tuneyard.data.cells import (
     shown_decimal,
     shown_order,
     spread,
-    two_way_dates,
 )
 from tuneyard.data.columns import ColumnReader, Values
 from tuneyard.errors import InputError
@@ -186,14 +186,14 @@ class Date(_Measured):
 
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
         order, assumed = said.date_order or shown_order(cells), Counter[str]()
-        if not order and (two_way := two_way_dates(cells)).any():
+        if not order and (ambiguous := ambiguous_dates(cells)).any():
             if not self.order:
                 raise InputError(
-                    f'"{cells[two_way].iloc[0]}" in "{self.name}" may have the day or the month '
+                    f'"{cells[ambiguous].iloc[0]}" in "{self.name}" may have the day or the month '
                     "first. Write dates as 2024-01-31, or add --date_order dmy or --date_order mdy."
                 )
             phrase = f'dates of "{self.name}" read as --date_order {self.order}, as in training'
-            assumed[phrase] = int(two_way.sum())
+            assumed[phrase] = int(ambiguous.sum())
         raw, unread = parse_dates(cells, order or self.order or "mdy", said.na_values)
         return raw, self._oddities(raw, unread, "dates") + assumed
 
@@ -259,9 +259,9 @@ Feature = Annotated[Number | Date | Category, Field(discriminator="kind")]
 
 _ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|index|key|no|nr|row|uuid|unnamed.*)$)|[a-z]I[dD]$")
 _ENOUGH_ROWS = 20
-"""With fewer, values that all differ are no sign of an identifier."""
+"""In fewer rows, any column's values may all differ by chance."""
 _DISTINCT = 0.9
-"""An identifier still has the odd gap or repeated row."""
+"""The share of an identifier's values that differ: some may be missing or repeated."""
 
 
 @dataclass
@@ -291,7 +291,7 @@ def fit_roles(reader: ColumnReader, columns: list[str], train: np.ndarray, named
 
 
 def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]:
-    """Another file's raw values, held to the same standard as the training file's."""
+    """The raw values of a validation or test file. Unreadable cells are refused, as in training."""
     raws = []
     for feature in features:
         column = reader.table.column(feature.name)
@@ -316,12 +316,12 @@ def _measured(
         return "constant"
     if kind == "date":
         return Date.fit(column, read, train), read.values
-    if not named and _counts_rows(column, values[~gaps], len(read.values)):
+    if not named and _is_identifier(column, values[~gaps], len(read.values)):
         return "ID-like"
     return Number.fit(column, read, train), read.values
 
 
-def _counts_rows(name: str, values: np.ndarray, total: int) -> bool:
+def _is_identifier(name: str, values: np.ndarray, total: int) -> bool:
     """Whole numbers that nearly all differ, under a name such as user_id or numbering the rows."""
     if len(values) < _ENOUGH_ROWS or (values != values.round()).any():
         return False

@@ -1,4 +1,4 @@
-"""From the data flags to arrays on disk, with every check on the way."""
+"""Prepares a table: from the data flags to arrays on disk, a summary and warnings."""
 
 import hashlib
 import json
@@ -66,7 +66,7 @@ def prepare_table(
         metrics=[*trained, *validated],
         metric="val_loss",
         summary=summary,
-        warnings=data_warnings(encoder, train, held | ({"test": test} if test else {})),
+        warnings=_warnings(encoder, train, held | ({"test": test} if test else {})),
     )
 
 
@@ -155,7 +155,7 @@ def _target_names(table: Table, given: list[str] | None) -> list[str]:
 
 
 def _resolve(table: Table, names: list[str] | None) -> list[str]:
-    """The columns that a flag names. One name that holds commas arrives in pieces."""
+    """The columns that a flag names. A name with commas in it was split, and is rejoined."""
     names = [name for name in names or () if name]
     whole = fold(",".join(names)).replace(" ", "")
     joined = [c for c in table.frame if "," in c and fold(c).replace(" ", "") == whole]
@@ -218,22 +218,23 @@ def _fingerprint(flags: TableFlags) -> str:
     return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
 
 
-_SAMPLE = 20_000
+_LEAK_ROWS = 20_000
+"""About how many rows are checked for a feature that leaks the target."""
 _BINS = 256
 
 
-def data_warnings(encoder: TableEncoder, train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
-    """`held` has the validation and test rows, under the words that name them."""
+def _warnings(encoder: TableEncoder, train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
+    """`held` has the validation and test rows, keyed by what messages call them."""
     return [
-        *_giveaways(encoder, train),
-        *_repeats(train, held),
+        *_leaks(encoder, train),
+        *_duplicates(train, held),
         *_unseen_categories(encoder, held),
-        *_thin_classes(encoder, train, held),
+        *_rare_classes(encoder, train, held),
     ]
 
 
-def _giveaways(encoder: TableEncoder, train: RawRows) -> list[str]:
-    rows = train.positions[:: max(1, len(train.positions) // _SAMPLE)]
+def _leaks(encoder: TableEncoder, train: RawRows) -> list[str]:
+    rows = train.positions[:: max(1, len(train.positions) // _LEAK_ROWS)]
     if len(rows) < 30:
         return []
     targets = train.targets[rows].reshape(len(rows), -1)
@@ -246,11 +247,11 @@ def _giveaways(encoder: TableEncoder, train: RawRows) -> list[str]:
             continue
         for name, target in zip(encoder.target.names, targets.T, strict=True):
             if is_class:
-                tells = _explained_classes(groups, target) > 0.97
+                leaks = _explained_classes(groups, target) > 0.97
             else:
-                tells = _explained_variance(groups, target) > 0.995
-                tells = tells or (not is_category and _correlation(values, target) > 0.998)
-            if tells:
+                leaks = _explained_variance(groups, target) > 0.995
+                leaks = leaks or (not is_category and _correlation(values, target) > 0.998)
+            if leaks:
                 warnings.append(
                     f'"{feature.name}" alone all but gives "{name}" away. If it is not known when '
                     "you predict, add it to --drop."
@@ -288,7 +289,7 @@ def _correlation(values: np.ndarray, target: np.ndarray) -> float:
         return abs(float(np.corrcoef(values[known], target[known])[0, 1]))
 
 
-def _repeats(train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
+def _duplicates(train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
     known = np.sort(_row_hashes(train))
     warnings = []
     for what, rows in held.items():
@@ -322,7 +323,7 @@ def _unseen_categories(encoder: TableEncoder, held: Mapping[str, RawRows]) -> li
     ]
 
 
-def _thin_classes(encoder: TableEncoder, train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
+def _rare_classes(encoder: TableEncoder, train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
     if not isinstance(encoder.target, ClassTarget):
         return []
     warnings = [

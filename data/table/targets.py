@@ -195,7 +195,5 @@ def labelled_rows(table: Table, targets: np.ndarray) -> np.ndarray:
     missing = targets < 0 if targets.ndim == 1 else np.isnan(targets).any(axis=1)
     if missing.all():
         raise InputError(f"No row of {table.name} has a value for the target.")
-    if count := int(missing.sum()):
-        more = f" and {count - 1:,} more" if count > 1 else ""
-        table.notes.append(f"{table.where(int(missing.argmax()))}{more}: dropped, no target.")
+    table.note(np.flatnonzero(missing), "dropped, no target")
     return np.flatnonzero(~missing)

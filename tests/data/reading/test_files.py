@@ -10,9 +10,15 @@ import pytest
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.columns import ColumnReader
-from tuneyard.data.reading import content_hash, read_chunks, read_table
-from tuneyard.data.reading import lines as decoding
-from tuneyard.data.reading import source as limits
+from tuneyard.data.reading import (
+    content_hash,
+    formats,
+    layout,
+    lines,
+    read_chunks,
+    read_table,
+    source,
+)
 from tuneyard.errors import InputError
 
 
@@ -117,17 +123,17 @@ def test_other_scripts_in_old_encodings_are_read_with_a_note(read):
 
 
 @pytest.mark.parametrize(
-    ("limit", "message"),
+    ("module", "limit", "message"),
     [
-        ("ROWS", "limit of 2 rows"),
-        ("COLUMNS", "3 columns; the limit is 2"),
-        ("CELL_CHARACTERS", "line 3 has a cell longer"),
-        ("LINE_CHARACTERS", "is longer than the limit"),
-        ("UNPACKED_BYTES", "unpacks to more than"),
+        (formats, "ROWS", "limit of 2 rows"),
+        (layout, "COLUMNS", "3 columns; the limit is 2"),
+        (layout, "CELL_CHARACTERS", "line 3 has a cell longer"),
+        (lines, "LINE_CHARACTERS", "is longer than the limit"),
+        (source, "UNPACKED_BYTES", "unpacks to more than"),
     ],
 )
-def test_a_file_past_a_limit_is_refused(read, monkeypatch, limit, message):
-    monkeypatch.setattr(limits, limit, 2)
+def test_a_file_past_a_limit_is_refused(read, monkeypatch, module, limit, message):
+    monkeypatch.setattr(module, limit, 2)
     with pytest.raises(InputError, match=message):
         read(gzip.compress(b"a,b,c\n1,2,3\n4,5,long\n7,8,9\n"), "t.csv.gz")
 
@@ -135,9 +141,9 @@ def test_a_file_past_a_limit_is_refused(read, monkeypatch, limit, message):
 def test_chunks_join_up_wherever_the_blocks_end(read, tmp_path, monkeypatch):
     texts = [f'"row\n\n{n}, ""x"""' if n % 50 > 40 else f"row {n}" for n in range(300)]
     whole = read("n,text\n" + "".join(f"{n},{text}\n" for n, text in enumerate(texts)))
-    monkeypatch.setattr(limits, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(formats, "CHUNK_ROWS", 7)
     for size in (101, 137, 250):
-        monkeypatch.setattr(decoding, "_BLOCK", size)
+        monkeypatch.setattr(lines, "_BLOCK", size)
         chunks = list(read_chunks(tmp_path / "t.csv", ReadFlags()))
         assert max(len(chunk.frame) for chunk in chunks) == 7
         pd.testing.assert_frame_equal(pd.concat(chunk.frame for chunk in chunks), whole.frame)
