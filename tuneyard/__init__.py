@@ -5,6 +5,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
+if sys.platform == "win32":
+    raise SystemExit("Tuneyard runs on Linux and macOS. On Windows, run it inside WSL 2.")
+
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
     "search": "api",

@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.family import publisher
-from tuneyard.core.process import Interrupted, Signals, catching_signals, command
+from tuneyard.core.process import (
+    Interrupted,
+    Signals,
+    catching_signals,
+    check_no_library_is_hidden,
+    command,
+)
 from tuneyard.core.s3 import local_copy
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.engine.executor import Executor, InProcessExecutor, run_search
@@ -47,6 +53,7 @@ def confirm(
 
 
 def _carry_out(planner: Callable[[Path], Plan]) -> Results:
+    check_no_library_is_hidden()
     terminal = Terminal()
     with catching_signals() as signals, scratch_folder() as scratch:
         plan = planner(scratch)

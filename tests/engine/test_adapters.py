@@ -5,7 +5,7 @@ from support.running import SPACES
 
 from tuneyard.core.family import TrialContext, WorkerContext
 from tuneyard.engine import ray_compat
-from tuneyard.engine.adapters import adapter_for
+from tuneyard.engine.adapters import adapter_for, as_row
 from tuneyard.spec.space import find_space
 
 CASES = {
@@ -32,7 +32,7 @@ def new_adapter(request, tmp_path):
 
 
 def rows(adapter, *epochs):
-    return [adapter.train(epoch, lambda done, total: None)[0] for epoch in epochs]
+    return [as_row(adapter.train(epoch, lambda done, total: None), epoch) for epoch in epochs]
 
 
 def folders(tmp_path, *names):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tuneyard.core.family import TrialContext, WorkerContext
-from tuneyard.engine.adapters import ModelAdapter
+from tuneyard.engine.adapters import ModelAdapter, as_row
 from tuneyard.trainables.base import shared_trainer
 
 EPOCHS, HALFWAY = 4, 2
@@ -19,7 +19,7 @@ def run(case, config, name, resume=None):
     if resume:
         adapter.load(folder / resume, HALFWAY)
     for epoch in range(HALFWAY + 1 if resume else 1, EPOCHS + 1):
-        row, _ = adapter.train(epoch, lambda done, total: None)
+        row = as_row(adapter.train(epoch, lambda done, total: None), epoch)
         if epoch in (HALFWAY, EPOCHS):
             adapter.save(folder / f"{name}-{epoch}")
     (folder / f"{name}.json").write_text(json.dumps(row))

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from tuneyard.core.process import catching_signals, short_lived
+from tuneyard.core.process import catching_signals, check_no_library_is_hidden, short_lived
 from tuneyard.errors import InputError, TuneyardError
 
 
@@ -17,6 +17,7 @@ def run(argv: list[str]) -> int:
     try:
         # Before the imports, which take long enough for a signal to arrive.
         with catching_signals():
+            check_no_library_is_hidden()
             _dispatch(argv)
     except TuneyardError as error:
         from tuneyard.report.terminal import Terminal

@@ -1,10 +1,11 @@
 """The values that a hyperparameter may take, in a form that JSON can hold."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 IMPORT = "$import"
 """The key under which a class or function is stored, by its import path."""
@@ -35,12 +36,22 @@ class Range(BaseModel):
     integer: bool = False
     step: float | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _ends_on_multiples(cls, fields: Any) -> Any:
+        """Ray draws only multiples of the step, so 1 to 10 in steps of 3 is 3 to 9."""
+        if isinstance(fields, dict) and fields.get("integer") and (step := fields.get("step")):
+            low, high = math.ceil(fields["low"] / step), math.floor(fields["high"] / step)
+            return fields | {"low": low * step, "high": high * step}
+        return fields
+
     def __contains__(self, value: Any) -> bool:
         return is_number(value) and self.low <= value <= self.high
 
     def __str__(self) -> str:
         scale = " (log)" if self.log else ""
-        return f"{self.low:g} to {self.high:g}{scale}"
+        steps = f" in steps of {self.step:g}" if self.integer and (self.step or 1) > 1 else ""
+        return f"{self.low:g} to {self.high:g}{steps}{scale}"
 
 
 class Normal(BaseModel):

@@ -2,15 +2,20 @@
 
 import gc
 import os
+import re
 import shlex
 import shutil
 import signal
 import sys
+import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
+
+from tuneyard.errors import InputError
 
 
 @contextmanager
@@ -129,6 +134,29 @@ def catching_signals() -> Iterator[Signals]:
         if threading.current_thread() is threading.main_thread():
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
+
+
+def check_no_library_is_hidden() -> None:
+    """Ray puts the working folder first on its workers' path, where no trial could then start."""
+    for name in ("numpy", "pandas", "pyarrow", "pydantic", "ray"):
+        if Path(f"{name}.py").is_file():
+            raise InputError(_hides(Path(f"{name}.py").absolute()))
+
+
+def hidden_library(traceback: str) -> str:
+    """A line on the user's file that has the name of a library in this traceback, if any has."""
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
+    own = [Path(entry).absolute() for entry in sys.path if not entry.startswith(tuple(libraries))]
+    for file in (file for folder in own for file in folder.glob("*.py")):
+        # An error in the user's own datasets.py, say, is not about its name.
+        imported = re.search(rf"(module|from|named) '{re.escape(file.stem)}[.']", traceback)
+        if imported and PathFinder.find_spec(file.stem, libraries):
+            return f"\n{_hides(file)}"
+    return ""
+
+
+def _hides(file: Path) -> str:
+    return f"{file} is imported in place of the library {file.stem}. Rename that file."
 
 
 def command(*arguments: object) -> str:

@@ -45,8 +45,8 @@ class TrainableAdapter(Protocol):
 
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None: ...
 
-    def train(self, epoch: int, progress: Progress) -> tuple[Row, bool]:
-        """Runs one epoch. Returns its row, and whether the code says that it is done."""
+    def train(self, epoch: int, progress: Progress) -> Mapping[str, Any]:
+        """Runs one epoch, and returns what the code reported. `done` ends the trial."""
 
     def save(self, folder: Path) -> None:
         """Writes all that `load` needs to continue exactly."""
@@ -101,14 +101,14 @@ class ClassAdapter(TrainableAdapter):
     def _seed(self, epoch: int) -> list[str]:
         return seed_globals(self._context.seed, epoch)
 
-    def train(self, epoch: int, progress: Progress) -> tuple[Row, bool]:
+    def train(self, epoch: int, progress: Progress) -> Mapping[str, Any]:
         self._seed(epoch)
         ray_compat.set_iteration(self._instance, epoch - 1)
         result = self._instance.step()
         ray_compat.set_iteration(self._instance, epoch)
         if not isinstance(result, Mapping):
             raise TypeError(f"step() must return a dict of metrics, not {type(result).__name__}.")
-        return as_row(result, epoch), bool(result.get("done"))
+        return result
 
     def save(self, folder: Path) -> None:
         self._instance.save(str(folder))
@@ -140,7 +140,7 @@ class ModelAdapter(ClassAdapter):
         """A trainer has generators of its own."""
         return []
 
-    def train(self, epoch: int, progress: Progress) -> tuple[Row, bool]:
+    def train(self, epoch: int, progress: Progress) -> Mapping[str, Any]:
         self._model.epoch_progress = progress
         return super().train(epoch, progress)
 

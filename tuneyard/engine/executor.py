@@ -1,5 +1,6 @@
 """Executors decide where trials run. The one that `--debug` uses is here, and Ray's beside it."""
 
+import os
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import chdir, closing, suppress
@@ -94,8 +95,11 @@ class InProcessExecutor(Executor):
         def show(beat: Heartbeat | None = None) -> None:
             watcher.show(controller.state, dict.fromkeys(controller.running, beat))
 
+        variables = worker_variables(job)
+        if os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):  # `ray.init` sets it.
+            variables["PYTHONBREAKPOINT"] = ""
         # Without a cluster, a Trainable would look for this machine's outside address.
-        with environment(**worker_variables(job)), ray_compat.loopback_only():
+        with environment(**variables), ray_compat.loopback_only():
             while task := controller.next_task():
                 logdir = tempfile.mkdtemp(dir=job.scratch)
                 with closing(Worker(job, task, logdir, show)) as worker:

@@ -2,14 +2,16 @@
 
 import bdb
 import errno
+import re
 import shutil
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import ray
 
+from tuneyard.core.process import hidden_library
 from tuneyard.core.s3 import S3Error
 from tuneyard.engine.job import Job
 from tuneyard.errors import TuneyardError, UnfitNode
@@ -27,13 +29,32 @@ class TrialFault(TuneyardError):
 
 def describe(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
-    if isinstance(error, TuneyardError):
-        return str(error)
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frames = frames.tb_next
-    shown = frames or error.__traceback__
-    return "".join(traceback.format_exception(type(error), error, shown)).rstrip()
+    lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
+    text = str(error) if isinstance(error, TuneyardError) else "".join(lines).rstrip()
+    # A file name in another encoding would otherwise not go into JSON.
+    return (text + hidden_library(text)).encode(errors="backslashreplace").decode()
+
+
+def memory_kills() -> int:
+    """How many processes Linux has ended on this machine for lack of memory."""
+    with suppress(OSError, IndexError):
+        return int(re.findall(r"oom_kill (\d+)", Path("/proc/vmstat").read_text())[0])
+    return 0
+
+
+def describe_death(error: BaseException | None, out_of_memory: bool) -> str:
+    """`error` is Ray's. Its own text guesses at memory whatever the cause was."""
+    if out_of_memory or isinstance(error, ray.exceptions.OutOfMemoryError):
+        return "Its worker ran out of memory. Lower --concurrency or the batch size."
+    if "Traceback" in str(error):
+        return f"Its worker could not start.\n{error}{hidden_library(str(error))}"
+    return (
+        "Its worker kept dying with no Python error: by os._exit, a crash in native code, a signal "
+        "from outside or, for a trial on several devices, a failed connection between them."
+    )
 
 
 class SaveFailed(TuneyardError):

@@ -14,6 +14,7 @@ from tuneyard.core.s3 import place
 from tuneyard.core.usercode import source_files
 from tuneyard.errors import InputError
 from tuneyard.search.records import Shortlist
+from tuneyard.search.schedulers import scheduler_of
 from tuneyard.search.selection import SEEDS, TOP, shortlist
 from tuneyard.search.state import SearchState
 from tuneyard.spec.new import Setup, new_setup
@@ -64,6 +65,9 @@ def plan_search(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path)
 
 def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan:
     setup = new_setup(found, flags, scratch, lambda given: new_folder(found.name, given.output))
+    for name in {"grace_period", "reduction_factor"} & {*setup.spec.typed}:
+        if name not in scheduler_of(SearchState(setup.spec)).flags:
+            setup.warnings.append(f"--{name} has no effect under --schedule {setup.spec.schedule}.")
     return Plan(**vars(setup), folder=new_folder(found.name, setup.command.output))
 
 

@@ -18,6 +18,7 @@ from tuneyard.core.process import Interrupted, Signals, environment
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import Cluster, live_nodes
 from tuneyard.engine.executor import Executor, Watcher
+from tuneyard.engine.faults import describe_death, memory_kills
 from tuneyard.engine.job import Job
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.preflight import Preflight
@@ -42,11 +43,6 @@ _TUNE_SETTINGS = {
 }
 _NO_LIMIT = 10**6
 """The bridge limits the trials, as nodes come and go. Given no number, Ray starts one at a time."""
-
-_KEPT_DYING = (
-    "Its worker kept dying. The usual causes are too little memory and, for a trial on several "
-    "devices, a failed connection between them. The worker's log in Ray's logs folder may say."
-)
 
 
 class _Unwind(Exception):
@@ -144,6 +140,7 @@ class _Bridge:
         self._keys: dict[str, Key] = {}
         self._nodes_at_issue: dict[Key, list[Node]] = {}
         self._error: Exception | None = None
+        self._memory_kills = memory_kills()
 
     def __getstate__(self) -> dict[str, Any]:
         """The Tuner pickles its parts for a restore that never happens here."""
@@ -180,7 +177,7 @@ class _Bridge:
         self._heartbeats.clear(self._keys.pop(ray_id))
         return False
 
-    def lose(self, ray_id: str, ray_error: str) -> None:
+    def lose(self, ray_id: str, ray_error: BaseException | None) -> None:
         if ray_id not in self._keys or self._error:
             return
         key, timeout = self._keys.pop(ray_id), self._controller.spec.epoch_timeout
@@ -195,7 +192,9 @@ class _Bridge:
             else:
                 if not self._cluster.local and set(self._nodes_at_issue[key]) - set(live_nodes()):
                     self._controller.forgive(key)
-                self._controller.lose(key, f"{_KEPT_DYING}\n{ray_error}", retry=True)
+                before, self._memory_kills = self._memory_kills, memory_kills()
+                reason = describe_death(ray_error, self._memory_kills > before)
+                self._controller.lose(key, reason, retry=True)
 
     def tick(self) -> None:
         if self._error:
@@ -230,7 +229,7 @@ class _Scheduler(FIFOScheduler):
         return self.CONTINUE if self._bridge.receive(trial.trial_id, result) else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        self._bridge.lose(trial.trial_id, str(trial.get_pickled_error() or trial.get_error() or ""))
+        self._bridge.lose(trial.trial_id, trial.get_pickled_error() or trial.get_error())
 
     def choose_trial_to_run(self, tune_controller: Any) -> None:
         """Ray starts pending trials anyway. The inherited choice scans every trial, every step."""

@@ -4,6 +4,7 @@ import bdb
 import faulthandler
 import json
 import logging
+import reprlib
 import shutil
 import sys
 import tempfile
@@ -18,11 +19,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tuneyard.core.domains import flatten
 from tuneyard.core.family import TrialContext
 from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, live_config
 from tuneyard.engine import faults
-from tuneyard.engine.adapters import Evaluation, adapter_for, finite
+from tuneyard.engine.adapters import Evaluation, adapter_for, as_row, finite
 from tuneyard.engine.job import Job, enter, worker_context
 from tuneyard.errors import UnfitNode, did_you_mean
 from tuneyard.search.controller import TaskResult, TrialTask
@@ -157,18 +159,22 @@ class Worker:
             # Ends the process even if it hangs in native code. The driver reads the heartbeat.
             faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
         try:
-            row, done = self._adapter.train(self._epoch + 1, progress)
+            result = self._adapter.train(self._epoch + 1, progress)
         finally:
             if timeout:
                 faulthandler.cancel_dump_traceback_later()
                 self._beat(beat.model_copy(update={"timed": False}))
-        if (metric := self._spec.metric) not in row:
-            hint = did_you_mean(metric, set(row) - {"epoch"})
+        row, metric = as_row(result, self._epoch + 1), self._spec.metric
+        if metric in (reported := flatten(result)) and metric not in row:
             raise faults.TrialFault(
-                f'step() reported no number named "{metric}" to rank by. {hint}'
+                f'Epoch {row["epoch"]} reported {reprlib.repr(reported[metric])} for "{metric}", '
+                "which is not a number. Report a score for every epoch."
             )
+        if metric not in row:
+            hint = did_you_mean(metric, set(row) - {"epoch"})
+            raise faults.TrialFault(f'The trial reported no number named "{metric}". {hint}')
         self._epoch += 1
-        return row, done
+        return row, bool(result.get("done"))
 
     def _judge(self, row: Row, done: bool) -> Ending | None:
         """Keeps the epoch's weights if it is the best so far, and says if the trial ends here."""

@@ -86,12 +86,15 @@ def draw(domain: Domain, generator: random.Random) -> Any:
         return generator.choice(domain.values)
     if isinstance(domain, Normal):
         return snap(domain, generator.gauss(domain.mean, domain.sd))
-    # Whole numbers at the ends get as wide a share as those between them.
-    margin = 0.5 if domain.integer else 0
-    low, high = domain.low - margin, domain.high + margin
+    low, high, step = domain.low, domain.high, domain.step or 1
+    if domain.log and domain.integer:
+        drawn = math.exp(generator.uniform(math.log(low), math.log(high + step)))
+        return snap(domain, drawn // step * step)
     if domain.log:
         return snap(domain, math.exp(generator.uniform(math.log(low), math.log(high))))
-    return snap(domain, generator.uniform(low, high))
+    # Whole numbers at the ends get as wide a share as those between them.
+    margin = step / 2 if domain.integer else 0
+    return snap(domain, generator.uniform(low - margin, high + margin))
 
 
 def snap(domain: Domain, value: Any) -> Any:

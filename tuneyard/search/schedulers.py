@@ -21,6 +21,8 @@ class Scheduler(Protocol):
     """The epochs after which a worker saves, and waits for `decide`."""
     description: str = ""
     """Its part of the plan."""
+    flags: tuple[str, ...] = ()
+    """The search flags that only schedulers read, and this one does."""
 
     def __init__(self, state: SearchState) -> None:
         """`state` holds the trials of earlier runs, and goes on changing as the search runs."""
@@ -51,6 +53,8 @@ class Asha(Scheduler):
 
     The cut-off is that of Ray's `ASHAScheduler`. A higher `stop` adds rungs and moves none.
     """
+
+    flags = ("grace_period", "reduction_factor")
 
     def __init__(self, state: SearchState) -> None:
         spec, self._objective = state.spec, state.objective

@@ -1,6 +1,7 @@
 """Settles what is searched, from the space, the flags and the data."""
 
 import ast
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -62,14 +63,14 @@ def from_ray(name: str, value: Any) -> Domain:
     if isinstance(value, sample.Categorical):
         if not value.categories:
             raise InputError(f"{name} lists no values. Give it at least one.")
-        return choice(to_json(name, value.categories))
+        return choice(to_json(name, [each for one in value.categories for each in _grid(one)]))
     if isinstance(value, sample.Function):
         raise InputError(
             f"{name} uses tune.sample_from. A function cannot be stored with the search or drawn "
             "again on resume. Search its inputs instead, and compute the value in setup()."
         )
     if not isinstance(value, sample.Float | sample.Integer):
-        return Choice(values=[to_json(name, value)])
+        return choice(to_json(name, _grid(value)))
     sampler, step = value.get_sampler(), None
     if isinstance(sampler, sample.Quantized):
         sampler, step = sampler.sampler, sampler.q
@@ -78,9 +79,21 @@ def from_ray(name: str, value: Any) -> Domain:
     integer, log = isinstance(value, sample.Integer), isinstance(sampler, sample.LogUniform)
     # Ray leaves out the upper end of randint, and of qrandint only when its step is 1.
     high = value.upper - 1 if integer and step in (None, 1) else value.upper
-    if high < value.lower or (log and value.lower <= 0):
+    domain = Range(low=value.lower, high=high, log=log, integer=integer, step=step)
+    if domain.high < domain.low or (log and value.lower <= 0):
         raise InputError(f"{name} has an empty range. Give the lower end first, above 0 for log.")
-    return Range(low=value.lower, high=high, log=log, integer=integer, step=step)
+    return domain
+
+
+def _grid(value: Any) -> list[Any]:
+    """The value once for each point of the grids inside it."""
+    if isinstance(value, Mapping) and set(value) == {"grid_search"}:
+        return [each for one in value["grid_search"] for each in _grid(one)]
+    if isinstance(value, Mapping):
+        return [dict(zip(value, point, strict=True)) for point in _grid(list(value.values()))]
+    if isinstance(value, list | tuple):
+        return [list(point) for point in itertools.product(*map(_grid, value))]
+    return [value]
 
 
 _FUNCTIONS = (

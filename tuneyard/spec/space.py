@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from tuneyard.core.family import ModelFamily, family_of
+from tuneyard.core.process import hidden_library
 from tuneyard.core.registry import families
 from tuneyard.core.usercode import PICKLED, import_path, import_space_file
 from tuneyard.errors import InputError, TuneyardError, did_you_mean
@@ -143,7 +144,9 @@ def import_user_file(file: Path, backend: str | None) -> ModuleType:
         own = [frame for frame in frames if Path(frame.filename).is_relative_to(file.parent)]
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         problem = "".join(traceback.format_exception_only(error)).strip()
-        raise InputError(f"{file.name} cannot be imported{where}:\n{problem}") from error
+        raise InputError(
+            f"{file.name} cannot be imported{where}:\n{problem}{hidden_library(problem)}"
+        ) from error
 
 
 def _own_file(cls: type) -> Path | None:
