@@ -16,10 +16,10 @@ from tuneyard.cli.arguments import call
 from tuneyard.core.process import command
 from tuneyard.engine.plan import plan_new, plan_resume
 from tuneyard.report.advice import advise
-from tuneyard.report.commands import anew
+from tuneyard.report.commands import new_search
 from tuneyard.report.page import charts
 from tuneyard.report.review import Review
-from tuneyard.report.scores import finalists, leaderboard
+from tuneyard.report.tables import finalists, leaderboard
 from tuneyard.report.verdict import verdict
 from tuneyard.search.records import Committed
 from tuneyard.spec.space import find_space
@@ -79,7 +79,7 @@ RANGES = [
 )
 def test_reproduce_command_plans_the_same_search(plan, flags):
     folder = plan(WALK, **flags)
-    assert settled(plan.pasted(anew(Review.read(folder), "again"))) == settled(folder)
+    assert settled(plan.pasted(new_search(Review.read(folder), "again"))) == settled(folder)
 
 
 def test_reproduce_command_finds_a_tables_files_from_another_folder(plan, shop_files, monkeypatch):
@@ -87,7 +87,7 @@ def test_reproduce_command_finds_a_tables_files_from_another_folder(plan, shop_f
     sets = f"near={shop_files['val']},far={shop_files['test']}"
     flags = {"data": "it's <b>.csv", "val": sets, "target": "rent,age", "layers": "[8,8]"}
     folder = plan("a", **flags, optimizer="[sgd,adam]")
-    line = anew(Review.read(folder), "again")
+    line = new_search(Review.read(folder), "again")
     monkeypatch.chdir(folder.path)
     assert settled(plan.pasted(line)) == settled(folder)
 
@@ -95,9 +95,9 @@ def test_reproduce_command_finds_a_tables_files_from_another_folder(plan, shop_f
 def test_reproduce_command_uses_the_kept_copy_of_a_changed_space(plan):
     space = shutil.copytree(SPACES, Path("mine").absolute()) / "walk.py"
     folder = plan(space)
-    assert arguments(anew(Review.read(folder), "again")) == [str(space)]
+    assert arguments(new_search(Review.read(folder), "again")) == [str(space)]
     (space.parent / "drift.py").write_text("def drift(): return 1")
-    assert arguments(anew(Review.read(folder), "again")) == [str(folder.code / "walk.py")]
+    assert arguments(new_search(Review.read(folder), "again")) == [str(folder.code / "walk.py")]
 
 
 def test_a_space_given_as_an_object_is_reproduced_in_python(plan):
@@ -107,7 +107,7 @@ def test_a_space_given_as_an_object_is_reproduced_in_python(plan):
 
     space = tuneyard.SearchSpace(Mine, {"seed": 1, "x": tune.uniform(0, 1)}, metric="val_loss")
     folder = plan(space, trials=3, set={"seed": [1, 2]})
-    line = anew(Review.read(folder), "again")
+    line = new_search(Review.read(folder), "again")
     again = eval(line.replace("tuneyard.search", "plan"), {"plan": plan, "space": space})
     assert settled(again) == settled(folder)
 
@@ -151,8 +151,9 @@ def test_a_confirmation_that_picks_another_trial_changes_the_report(plan):
     simulate_confirm(folder, alike_but_for_the_last, seeds=4)
     review = Review.read(folder)
     assert "tied with" in verdict(review).sentence
-    assert [row.cells[1].text for row in finalists(review).rows] == ["leader", "tied", "behind"]
-    first, *others = leaderboard(review).rows
+    rows = finalists(review.state, review.confirmation).rows
+    assert [row.cells[1].text for row in rows] == ["leader", "tied", "behind"]
+    first, *others = leaderboard(review.state, False).rows
     assert first.style == "finished" and [row.style for row in others].count("winner") == 1
     leader = charts(review)["finalists"].figure["data"][0]
     assert leader["x"][0] + leader["error_x"]["array"][0] == pytest.approx(

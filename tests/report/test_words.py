@@ -9,7 +9,7 @@ from tuneyard.core.domains import Choice, Range
 from tuneyard.report.advice import advise, edges, widened
 from tuneyard.report.hyperparameters import importance
 from tuneyard.report.page import charts
-from tuneyard.report.scores import beside_baselines, by_validation_set
+from tuneyard.report.tables import beside_baselines, by_validation_set
 from tuneyard.report.verdict import facts, verdict
 
 X = {"x": Range(low=0.2, high=0.8)}
@@ -47,7 +47,7 @@ def test_verdict_admits_a_baseline_that_is_better_on_test_rows_only():
         exported = {"test": {"loss": 0.4}, "baselines": {"boosting": scores}}
         return verdict(review_of([({"x": 0.3}, [0.3])], exported=exported, params=X)).remarks
 
-    assert "boosting baseline does better: 0.3500 against 0.4000" in remarks(0.35)[0]
+    assert "boosting baseline beats the winner: loss 0.3500 against 0.4000" in remarks(0.35)[0]
     assert remarks(0.45) == []
 
 
@@ -66,7 +66,7 @@ def test_time_and_epochs_add_up():
     trials = [({"x": 0.3}, [1] * 9), ({"x": 0.4}, [2], "pruned"), ({"x": 0.5}, [2] * 3, "pruned")]
     review = review_of(trials, params=X)
     time = charts(review)["time"]
-    assert time.note == "13 epochs ran. ASHA pruned 2 trials and saved 14 epochs, 52% of the work."
+    assert time.note == "13 epochs ran. Pruning 2 trials saved 14 epochs, 52% of the work."
     assert time.figure["data"][0]["x"] == [9, 4, 1.5, 2]
     assert sum(time.figure["data"][0]["x"]) == review.state.seconds
     assert [fact.value for fact in facts(review)][1:3] == ["3", "13"]
@@ -78,10 +78,10 @@ def test_scores_per_set_are_kept_apart_from_scores_per_target():
     exported = {"baselines": {"trivial": {"val": {"val_loss": 1, "val_loss/de": 7}}}}
     data = {"val": {"en": "en.csv", "de": "de.csv"}}
     review = review_of([({"x": 0.3}, [row])], exported=exported, params=X, data=data)
-    sets = by_validation_set(review)
+    sets = by_validation_set(review.state)
     assert sets.headings == ["set", "loss", "rmse/a", "trivial loss"]
     assert [cell.text for cell in sets.rows[1].cells] == ["de", "3.000", "5.000", "7.000"]
-    loss, rmse = beside_baselines(review).rows
+    loss, rmse = beside_baselines(review.state).rows
     assert rmse.cells[1].text == "rmse/a" and [c.best for c in loss.cells[2:]] == [False, True]
 
 
@@ -93,7 +93,7 @@ def test_only_a_winner_at_an_edge_widens_the_range():
     assert not edges(along(lambda x: 1))
     assert edges(along(lambda x: x, EVENLY[2:])) and not edges(along(lambda x: x, EVENLY[3:]))
     lucky = along(lambda x: -1 if x == 0.2 else abs(x - 0.6))
-    assert lucky.champion.config == {"x": 0.2} and not edges(lucky)
+    assert lucky.best_trial.config == {"x": 0.2} and not edges(lucky)
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,145 @@ from typing import Any
 
 import tuneyard.search_spaces
 from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, is_number
-from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, TableFlags, TextFlags
+from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
 from tuneyard.report.review import Review
 from tuneyard.spec.search_spec import SearchSpec
 
-_TAKEN = {"epochs", "help", "model", "set"}.union(
-    *(flags.model_fields for flags in (SearchFlags, RunFlags, CommandFlags, TableFlags, TextFlags))
-)
+Params = Mapping[str, Domain]
 
 
-def flag_words(name: str, value: Any) -> list[str]:
+def pasteable(*words: object) -> str:
+    """A report is read long after, from anywhere, so a program's path is made absolute."""
+    start = [
+        str(Path(word).absolute()) if "/" in word or word.endswith(".py") else word
+        for word in shlex.split(command())
+    ]
+    return shlex.join([*start, *map(str, words)])
+
+
+def resumed(review: Review, params: Params | None = None, **flags: Any) -> str:
+    if review.spec.code.pickled:
+        return _python_call({"resume": str(review.folder.path), **flags}, params or {})
+    more = _words(review.spec, flags, params or {})
+    return pasteable(*launcher(review, extending=bool(more)), "--resume", review.folder.path, *more)
+
+
+def launcher(review: Review, extending: bool = False) -> list[str]:
+    """A SageMaker search resumes in a new job, but its confirmation resumes on this machine."""
+    in_a_job = review.on_sagemaker and (extending or not review.state.confirming)
+    return ["sagemaker"] if in_a_job else []
+
+
+def new_search(review: Review, suffix: str, params: Params | None = None, **changes: Any) -> str:
+    """A new search like this one, but for these flags and hyperparameters."""
+    spec = review.spec
+    flags = _flags(review) | changes
+    if spec.address or "://" in str(review.folder.path):  # Every node has to reach the new folder.
+        flags["output"] = f"{review.folder.path}-{suffix}"
+    typed = {name: spec.params[name] for name in spec.typed if name in spec.params}
+    params = typed | dict(params or {})
+    space = _space(review)
+    return pasteable(space, *_words(spec, flags, params)) if space else _python_call(flags, params)
+
+
+def caveats(review: Review) -> list[str]:
+    """Why `new_search` may not give the very same numbers."""
+    spec, timeline, said = review.spec, review.timeline, []
+    if not _space(review):
+        said.append("In Python, where space is the SearchSpace that you gave.")
+    if spec.time_budget and review.state.seconds >= spec.time_budget:
+        said.append("The time budget ended this search, so another run may end at another trial.")
+    if timeline.most_at_once > 1 and _adaptive(spec):
+        said.append(
+            "Trials ran side by side, so another run may draw or prune them differently. "
+            "--concurrency 1 makes them repeatable."
+        )
+    if timeline.extended:
+        said.append(
+            "This search was extended. In one run, its trials may be drawn or pruned differently."
+        )
+    if spec.data.get("revisions"):
+        said.append("A new search takes the hub's latest revisions, not the pinned ones.")
+    if review.on_sagemaker:
+        said.append("It ran on SageMaker; this command runs where you paste it.")
+    if review.confirmation:
+        said.append("The confirmation is a separate command.")
+    return said
+
+
+def _adaptive(spec: SearchSpec) -> bool:
+    """Whether results steer the search, so that the order in which trials end matters."""
+    from tuneyard.search.schedulers import rungs  # It imports NumPy, which `status` does without.
+
+    return bool(rungs(spec)) or spec.sampler not in ("grid", "random")
+
+
+def _space(review: Review) -> str | None:
+    """Its name on the command line. None if it was given to `tuneyard.search` as an object."""
+    spec = review.spec
+    if spec.code.file is None:
+        built_in = (module.name for module in pkgutil.iter_modules(tuneyard.search_spaces.__path__))
+        return spec.space if spec.space in built_in else None
+    file = Path(spec.code.file)
+    if file.stem != spec.space:
+        return None
+    # The original may read files that lie beside it, but only the copy is sure to be as it was.
+    copy = review.folder.code
+    if not isinstance(copy, Path):
+        return str(file)
+    kept = {path.relative_to(copy): path.read_bytes() for path in copy.rglob("*.py")}
+    originals = {name: file.parent / name for name in kept}
+    same = all(
+        path.is_file() and path.read_bytes() == kept[name] for name, path in originals.items()
+    )
+    return str(file if same else copy / file.name)
+
+
+def _flags(review: Review) -> dict[str, Any]:
+    """What the user typed, which with the space's own values gives this spec."""
+    spec, names = review.spec, set(review.spec.typed)
+    sample_named = "data" in names and str(spec.data.get("data")).startswith("sample:")
+    if spec.data and (spec.code.file or sample_named):
+        # A space file's paths may be relative. And naming the data turns the space's `sample`
+        # flags off, so those must be given too.
+        names |= {*spec.data, "schedule", "stop", "patience", "grace_period", "metric"}
+    names |= {"schedule", "sampler", "trials"} if names & {"schedule", "sampler"} else set()
+    names |= {"mode"} if "metric" in names else set()
+    names &= _flag_names(spec)  # `spec.data` also holds what is no flag, such as `revisions`.
+    own = (*SearchFlags.model_fields, *RunFlags.model_fields)
+    values = spec.data | {name: getattr(spec, name) for name in own}
+    flags = {name: value for name, value in values.items() if name in names and value is not None}
+    if spec.restore and (review.folder.start / MANIFEST).is_file():
+        flags["restore"] = str(review.folder.start)
+    if _adaptive(spec) and review.timeline.most_at_once == 1 and len(review.state.trials) > 1:
+        flags["concurrency"] = 1  # A larger machine would run more at once, and decide otherwise.
+    return flags
+
+
+def _flag_names(spec: SearchSpec) -> set[str]:
+    data = fields(spec.code.family.data_flags) if spec.code.family else {}
+    return {*fields(SearchFlags), *fields(RunFlags), *fields(CommandFlags), *data}
+
+
+def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Params) -> list[str]:
+    words = [word for item in flags.items() for word in _flag_words(*item)]
+    taken = {"epochs", "help", "model", "set", *_flag_names(spec)}
+    for name, domain in params.items():
+        text, usable = domain_text(domain), name.isidentifier() and name not in taken
+        words += _joined(name, text) if usable else ["--set", f"{name}={text}"]
+    return words
+
+
+def _python_call(flags: Mapping[str, Any], params: Params) -> str:
+    settings = {name: domain_text(domain) for name, domain in params.items()}
+    arguments = {**flags, **({"set": settings} if settings else {})}
+    given = "".join(f", {name}={value!r}" for name, value in arguments.items())
+    return f"tuneyard.search(space{given})"
+
+
+def _flag_words(name: str, value: Any) -> list[str]:
     if name == "val":
         sole = list(value) == ["val"]
         text = value["val"] if sole else ",".join(f"{key}={path}" for key, path in value.items())
@@ -32,12 +159,6 @@ def flag_words(name: str, value: Any) -> list[str]:
     else:
         text = _numeral(value) if is_number(value) else value
     return _joined(name, text)
-
-
-def param_words(name: str, domain: Domain) -> list[str]:
-    if name in _TAKEN or not name.isidentifier():
-        return ["--set", f"{name}={domain_text(domain)}"]
-    return _joined(name, domain_text(domain))
 
 
 def _joined(name: str, text: str) -> list[str]:
@@ -81,126 +202,3 @@ def _literal(value: Any) -> str:
 
 def _numeral(value: float) -> str:
     return repr(value).removesuffix(".0")
-
-
-Params = Mapping[str, Domain]
-
-
-def pasted(*words: object) -> str:
-    """A report is read long after, from anywhere, so a program's path is made absolute."""
-    start = [
-        str(Path(word).absolute()) if "/" in word or word.endswith(".py") else word
-        for word in shlex.split(command())
-    ]
-    return shlex.join([*start, *map(str, words)])
-
-
-def needs_python(spec: SearchSpec) -> bool:
-    """Whether its classes came from a notebook, where the command line cannot find them."""
-    return spec.code.pickled
-
-
-def resumed(review: Review, params: Params | None = None, **flags: Any) -> str:
-    if needs_python(review.spec):
-        return _call({"resume": str(review.folder.path), **flags}, params or {})
-    more = _words(flags, params or {})
-    return pasted(*launcher(review, extending=bool(more)), "--resume", review.folder.path, *more)
-
-
-def launcher(review: Review, extending: bool = False) -> list[str]:
-    """A job's search goes on in a new job. Its confirmation goes on where it began."""
-    in_a_job = review.on_sagemaker and (extending or not review.state.confirming)
-    return ["sagemaker"] if in_a_job else []
-
-
-def anew(review: Review, suffix: str, params: Params | None = None, **changes: Any) -> str:
-    """A new search like this one, but for these flags and hyperparameters."""
-    spec = review.spec
-    flags = _flags(review) | changes
-    if spec.address or "://" in str(review.folder.path):  # Every node has to reach the new folder.
-        flags["output"] = f"{review.folder.path}-{suffix}"
-    typed = {name: spec.params[name] for name in spec.typed if name in spec.params}
-    params = typed | dict(params or {})
-    space = _space(review)
-    return pasted(space, *_words(flags, params)) if space else _call(flags, params)
-
-
-def caveats(review: Review) -> list[str]:
-    """Why `anew` may not give the very same numbers."""
-    spec, timeline, said = review.spec, review.timeline, []
-    if not _space(review):
-        said.append("In Python, where space is the SearchSpace that you gave.")
-    if spec.time_budget and review.state.seconds >= spec.time_budget:
-        said.append("The time budget ended this search, so another run may end at another trial.")
-    if _adaptive(spec) and timeline.most_at_once > 1:
-        said.append(
-            "Trials ran side by side, so ASHA or TPE may decide differently in another run. "
-            "--concurrency 1 makes them repeatable."
-        )
-    if timeline.extended:
-        said.append(
-            "This search was extended. In one run, its trials may be drawn or pruned differently."
-        )
-    if review.on_sagemaker:
-        said.append("It ran on SageMaker; this command runs where you paste it.")
-    if review.confirmation:
-        said.append("The confirmation is a separate command.")
-    return said
-
-
-def _adaptive(spec: SearchSpec) -> bool:
-    return spec.schedule == "asha" or spec.sampler == "tpe"
-
-
-def _space(review: Review) -> str | None:
-    """Its name on the command line. None if it was given to `tuneyard.search` as an object."""
-    spec = review.spec
-    if spec.code.file is None:
-        built_in = (module.name for module in pkgutil.iter_modules(tuneyard.search_spaces.__path__))
-        return spec.space if spec.space in built_in else None
-    file = Path(spec.code.file)
-    if file.stem != spec.space:
-        return None
-    # The original may read files that lie beside it, but only the copy is sure to be as it was.
-    copy = review.folder.code
-    if not isinstance(copy, Path):
-        return str(file)
-    kept = {path.relative_to(copy): path.read_bytes() for path in copy.rglob("*.py")}
-    originals = {name: file.parent / name for name in kept}
-    same = all(
-        path.is_file() and path.read_bytes() == kept[name] for name, path in originals.items()
-    )
-    return str(file if same else copy / file.name)
-
-
-def _flags(review: Review) -> dict[str, Any]:
-    """What the user typed, which with the space's own values gives this spec."""
-    spec, names = review.spec, set(review.spec.typed)
-    sample_named = "data" in names and str(spec.data.get("data")).startswith("sample:")
-    if spec.data and (spec.code.file or sample_named):
-        # A space file's paths may be relative. And naming the data turns the space's `sample`
-        # flags off, so those must be given too.
-        names |= {*spec.data, "schedule", "stop", "patience", "grace_period", "metric"}
-    names |= {"schedule", "sampler", "trials"} if names & {"schedule", "sampler"} else set()
-    names |= {"mode"} if "metric" in names else set()
-    own = (*SearchFlags.model_fields, *RunFlags.model_fields)
-    values = spec.data | {name: getattr(spec, name) for name in own}
-    flags = {name: value for name, value in values.items() if name in names and value is not None}
-    if spec.restore and (review.folder.start / MANIFEST).is_file():
-        flags["restore"] = str(review.folder.start)
-    if _adaptive(spec) and review.timeline.most_at_once == 1 and len(review.state.trials) > 1:
-        flags["concurrency"] = 1  # A larger machine would run more at once, and decide otherwise.
-    return flags
-
-
-def _words(flags: Mapping[str, Any], params: Params) -> list[str]:
-    groups = [flag_words(*item) for item in flags.items()]
-    groups += [param_words(*item) for item in params.items()]
-    return [word for group in groups for word in group]
-
-
-def _call(flags: Mapping[str, Any], params: Params) -> str:
-    settings = {name: domain_text(domain) for name, domain in params.items()}
-    arguments = {**flags, **({"set": settings} if settings else {})}
-    given = "".join(f", {name}={value!r}" for name, value in arguments.items())
-    return f"tuneyard.search(space{given})"

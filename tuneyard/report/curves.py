@@ -1,6 +1,7 @@
-"""Scores as they developed: each trial's by epoch, and the best so far by time."""
+"""Charts of a search's course: learning curves, best score by time, time spent, finalists."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 from tuneyard.report.plotting import (
@@ -13,18 +14,21 @@ from tuneyard.report.plotting import (
     Chart,
     Trace,
     axis,
+    bars,
     escape,
     figure,
     hover,
     log_ticks,
+    rows_axis,
     score_axis,
     score_limit,
     significant,
 )
-from tuneyard.report.review import Review
-from tuneyard.report.terminal import counted, number
-from tuneyard.search.objective import objective_of
-from tuneyard.search.state import Trial
+from tuneyard.report.review import Confirmation, Review
+from tuneyard.report.terminal import counted, duration, number
+from tuneyard.report.verdict import epochs_saved
+from tuneyard.search.selection import LEVEL
+from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _POINTS = 40_000
@@ -45,14 +49,14 @@ def curve(spec: SearchSpec, trial: Trial, most: int) -> Curve:
 
 
 def learning_curves(review: Review) -> Chart:
-    spec, title, champion = review.spec, "Learning curves", review.champion
+    spec, title, winner = review.spec, "Learning curves", review.best_trial
     trials = [trial for trial in review.state.trials.values() if trial.best_score is not None]
     if not trials:
         return Chart(title, "No trial has a score yet.")
     crowded = sum(trial.epoch for trial in trials) > _POINTS
     most = max(12, _POINTS // len(trials)) if crowded else _POINTS
-    curves = {t.number: curve(spec, t, 2000 if t is champion else most) for t in trials}
-    others = [trial for trial in trials if trial is not champion]
+    curves = {t.number: curve(spec, t, 2000 if t is winner else most) for t in trials}
+    others = [trial for trial in trials if trial is not winner]
     pruned = [trial for trial in others if trial.ending == "pruned"]
     broken = [trial for trial in others if not trial.can_win]
     rest = [trial for trial in others if trial.can_win and trial.ending != "pruned"]
@@ -66,25 +70,23 @@ def learning_curves(review: Review) -> Chart:
         for name, group, colour, symbol in groups
         for trace in _bundle(spec, name, group, curves, colour, symbol)
     ]
-    if champion:
-        traces += _lone(spec, champion, curves[champion.number])
+    if winner:
+        traces += _winner_curve(spec, winner, curves[winner.number])
 
+    objective = review.objective
     bests = [trial.best_score for trial in trials if trial.best_score is not None]
-    limit = score_limit(spec, bests)
     lasts = [points[-1][1] for points in curves.values()]
-    shown = [min(bests, key=objective_of(spec).cost), limit, score_limit(spec, lasts)]
-    every = sorted(
-        (score for points in curves.values() for _, score in points), key=objective_of(spec).cost
-    )
-    shown.append(
-        min(every[9 * len(every) // 10], score_limit(spec, every), key=objective_of(spec).cost)
-    )
-    if champion:  # Enough of its descent to see the shape.
-        own = sorted((score for _, score in curves[champion.number]), key=objective_of(spec).cost)
-        shown.append(score_limit(spec, own) if len(own) > 8 else own[-1])
-    beyond = sum(
-        objective_of(spec).cost(best) > max(map(objective_of(spec).cost, shown)) for best in bests
-    )
+    every = sorted((score for points in curves.values() for _, score in points), key=objective.cost)
+    shown = [
+        min(bests, key=objective.cost),
+        score_limit(objective, bests),
+        score_limit(objective, lasts),
+        min(every[9 * len(every) // 10], score_limit(objective, every), key=objective.cost),
+    ]
+    if winner:  # Enough of its curve to see the shape.
+        own = sorted((score for _, score in curves[winner.number]), key=objective.cost)
+        shown.append(score_limit(objective, own) if len(own) > 8 else own[-1])
+    beyond = sum(objective.cost(best) > max(map(objective.cost, shown)) for best in bests)
     note = "A cross marks where a trial was pruned. " if pruned else ""
     if beyond:
         note += f"{counted(beyond, 'trial')} never came within this range; double-click to see all."
@@ -94,7 +96,7 @@ def learning_curves(review: Review) -> Chart:
 
 
 def _epoch_axis(trials: list[Trial], pruned: bool) -> dict[str, Any]:
-    """ASHA's rungs are evenly spaced on a log scale. Otherwise most curves would be stubs."""
+    """Logarithmic if trials were pruned, since their curves would otherwise be too short to see."""
     longest = max(trial.epoch for trial in trials)
     if pruned and longest > 20:
         return axis("epoch (log scale)", **log_ticks(1, longest, most=9))
@@ -139,10 +141,10 @@ def _bundle(
         "hovertext": [hover(spec, trial) for trial in trials],
         "hoverinfo": "text",
     }
-    return [trace | {"type": "scatter", "legendgroup": name} for trace in (lines, ends)]
+    return [trace | {"legendgroup": name} for trace in (lines, ends)]
 
 
-def _lone(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
+def _winner_curve(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
     line = {
         "mode": "lines",
         "name": f"trial {trial.number}",
@@ -161,7 +163,7 @@ def _lone(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
         "hoverinfo": "text",
         "showlegend": False,
     }
-    return [trace | {"type": "scatter", "legendgroup": "winner"} for trace in (line, peak)]
+    return [trace | {"legendgroup": "winner"} for trace in (line, peak)]
 
 
 def best_over_time(review: Review) -> Chart:
@@ -172,15 +174,15 @@ def best_over_time(review: Review) -> Chart:
     unit, unit_name = next((size, name) for least, size, name in units if state.seconds >= least)
     clock = review.timeline.clock
     steps: dict[float, float] = {}
-    best = math.inf
-    for at, cost in sorted(
-        (at, objective_of(spec).cost(score))
+    best = None
+    for at, _, score in sorted(
+        (at, review.objective.cost(score), score)
         for trial in review.ranked
         for at, row in zip(trial.times, trial.history, strict=True)
-        if (score := row.get(spec.metric)) is not None
+        if (score := review.objective.score(row)) is not None
     ):
-        if cost < best:
-            steps[clock[at] / unit] = objective_of(spec).cost(best := cost)
+        if review.objective.improves(score, best):
+            steps[clock[at] / unit] = best = score
     end = state.seconds / unit
     bests = [trial.best_score or 0 for trial in review.ranked]
     dots = {
@@ -201,12 +203,14 @@ def best_over_time(review: Review) -> Chart:
         "hovertemplate": "Best so far: %{y:.4g}<extra></extra>",
         "legendrank": 1,
     }
-    shown = [bests[0], score_limit(spec, bests if len(bests) > 2 else [*bests, *steps.values()])]
+    shown = [
+        bests[0],
+        score_limit(review.objective, bests if len(bests) > 2 else [*bests, *steps.values()]),
+    ]
     lines, far = _baselines(review, shown, (min(steps), end))
     note = " ".join(far) or "Running time, without the pauses between runs."
-    traces = [trace | {"type": "scatter"} for trace in (dots, *lines, stairs)]
-    xaxis = axis(unit_name)
-    return Chart(title, note, figure(traces, 340, xaxis=xaxis, yaxis=score_axis(spec, shown)))
+    layout = {"xaxis": axis(unit_name), "yaxis": score_axis(spec, shown)}
+    return Chart(title, note, figure([dots, *lines, stairs], 340, **layout))
 
 
 def _baselines(
@@ -214,16 +218,13 @@ def _baselines(
 ) -> tuple[list[Trace], list[str]]:
     """Their lines, and a sentence for each that would flatten the plot. Widens `shown`."""
     spec, exported = review.spec, review.state.exported
-    best, limit = map(objective_of(spec).cost, shown)
+    best, limit = map(review.objective.cost, shown)
     lines, far = [], []
     for at, (name, splits) in enumerate(exported.baselines.items() if exported else ()):
         if (score := splits["val"].get(spec.metric)) is None:
             continue
-        off = (
-            name == "trivial"
-            and limit > best
-            and objective_of(spec).cost(score) > best + 4 * (limit - best)
-        )
+        behind = review.objective.cost(score) - best
+        off = name == "trivial" and behind > 4 * (limit - best) > 0
         if off:
             far.append(f"The {name} baseline, {number(score)}, is off the scale.")
         else:
@@ -240,3 +241,95 @@ def _baselines(
             }
         )
     return lines, far
+
+
+def time_spent(review: Review) -> Chart:
+    state, timeline, title = review.state, review.timeline, "Where the time went"
+    training: dict[str | None, float] = defaultdict(float)
+    for trial in state.trials.values():
+        training[trial.ending] += trial.seconds
+    pruned, broken = training["pruned"], training["diverged"] + training["failed"]
+    total, exporting = sum(training.values()), timeline.exporting
+    parts = [
+        ("training, not pruned" if pruned else "training", total - pruned - broken, ACCENT),
+        ("training, pruned", pruned, ACCENT),
+        ("training, diverged or failed", broken, ALARM),
+        ("starting up, saving", timeline.occupied - total, MUTED),
+        ("export, test, baselines" if state.spec.code.family else "export", exporting, MUTED),
+        ("confirmation", state.confirming_seconds, SERIES[1]),
+    ]
+    parts = [part for part in parts if part[1] > 1e-3]
+    if not (parts and any(trial.epoch for trial in state.trials.values())):
+        return Chart(title, "No epoch has been recorded.")
+    names, seconds, colours = map(list, zip(*parts, strict=True))
+    texts = [f"{each:.1f} s" if each < 9.95 else duration(each) for each in seconds]
+    summed = f" Times are summed over {timeline.most_at_once} workers."
+    note = _pruning(state) + (summed if timeline.most_at_once > 1 else "")
+    return Chart(title, note, bars(names, seconds, texts, colours))
+
+
+def _pruning(state: SearchState) -> str:
+    trials = list(state.trials.values())
+    ran, saved = sum(trial.epoch for trial in trials), epochs_saved(state)
+    pruned = [trial for trial in trials if trial.ending == "pruned"]
+    if not pruned:
+        return f"{counted(ran, 'epoch')} ran, and no trial was pruned."
+    start = f"{counted(ran, 'epoch')} ran. Pruning {counted(len(pruned), 'trial')} saved"
+    whole = [trial.epoch for trial in trials if trial.ending in ("stop", "patience", "done")]
+    if all(length == state.spec.stop for length in whole):
+        return f"{start} {counted(saved, 'epoch')}, {saved / (ran + saved):.0%} of the work."
+    usual = sum(whole) / len(whole)
+    likely = round(sum(max(0, usual - trial.epoch) for trial in pruned))
+    return (
+        f"{start} up to {counted(saved, 'epoch')}, or about {likely:,} if they had ended as early "
+        "as the others."
+    )
+
+
+def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:
+    finalists, title = confirmation.finalists, "Finalists on fresh seeds"
+    if not any(finalist.scores for finalist in finalists):
+        return Chart(title, "No repeat has a score.")
+    rows = list(range(len(finalists)))
+    searched: Trace = {
+        "name": "in the search",
+        "x": [review.state.trials[finalist.trial].best_score for finalist in finalists],
+        "y": [row - 0.25 for row in rows],
+        "marker": {"color": SOFT, "size": 7, "symbol": "diamond-open"},
+        "hovertemplate": "In the search: %{x:.4g}<extra></extra>",
+    }
+    repeats: Trace = {
+        "name": "one fresh seed",
+        "x": [score for finalist in finalists for score in finalist.scores],
+        "y": [row - 0.25 for row in rows for _ in finalists[row].scores],
+        "marker": {"color": MUTED, "size": 6},
+        "hovertemplate": "One seed: %{x:.4g}<extra></extra>",
+    }
+    means: list[Trace] = []
+    for row, finalist in enumerate(finalists):
+        if finalist.mean is None:
+            continue
+        colour = LEADER if finalist is confirmation.leader else ACCENT
+        low, high = finalist.interval or (finalist.mean, finalist.mean)
+        spread = {"array": [high - finalist.mean], "arrayminus": [finalist.mean - low]}
+        means.append(
+            {
+                "name": f"mean and {LEVEL:.0%} interval" if confirmation.complete else "mean",
+                "showlegend": not means,
+                "x": [finalist.mean],
+                "y": [row],
+                "marker": {"color": colour, "size": 10},
+                "error_x": spread | {"color": colour, "thickness": 2, "width": 0},
+                "hovertemplate": "Mean: %{x:.4g}<extra></extra>",
+            }
+        )
+    names = [f"trial {f.trial}{' (default)' if f.is_default else ''}" for f in finalists]
+    better = "lower" if review.spec.mode == "min" else "higher"
+    drawn = figure(
+        [trace | {"mode": "markers"} for trace in (*means, repeats, searched)],
+        90 + 40 * len(finalists),
+        xaxis=axis(review.spec.metric),
+        yaxis=rows_axis(names),
+    )
+    note = f"Each setting retrained and scored on validation data; {better} is better."
+    return Chart(title, note, drawn, wide=True)

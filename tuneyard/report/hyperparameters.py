@@ -13,7 +13,7 @@ from tuneyard.report.plotting import (
     MUTED,
     SOFT,
     Chart,
-    Ruler,
+    Scale,
     Trace,
     bars,
     escape,
@@ -23,68 +23,67 @@ from tuneyard.report.plotting import (
 )
 from tuneyard.report.review import Review
 from tuneyard.report.terminal import number
-from tuneyard.search.objective import objective_of
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
 
-# Parallel coordinates: one line for each trial, through its settings to its score.
-#
-# They are drawn as plain lines. Plotly's own kind needs WebGL, which remote desktops often lack,
-# and has neither log axes nor hover text.
-
+_LEAST_TRIALS, _TRIALS_PER_SETTING, _ROUGH_BELOW = 10, 3, 40
 
 Ticks = list[tuple[float, str]]
 
 
 def parallel_coordinates(review: Review) -> Chart:
+    """One line for each trial, through its settings to its score.
+
+    They are ordinary lines. Plotly's `parcoords` needs WebGL, which remote desktops often lack,
+    and has neither log axes nor hover text.
+    """
     spec, ranked, title = review.spec, review.ranked, "Settings and scores"
     if not spec.searched:
         return Chart(title, "Every hyperparameter is fixed, so there is nothing to compare.")
-    if len(ranked) < 2 or review.champion is None:
+    if len(ranked) < 2 or review.best_trial is None:
         return Chart(title, "It takes two trials with a score to compare settings.")
-    rulers = {
-        name: Ruler(spec.params[name], [trial.config[name] for trial in ranked])
+    scales = {
+        name: Scale(spec.params[name], [trial.config[name] for trial in ranked])
         for name in spec.searched
     }
     scores = [trial.best_score or 0 for trial in ranked]
-    best, worst = scores[0], score_limit(spec, scores)
+    best, worst = scores[0], score_limit(review.objective, scores)
 
     def places(trial: Trial) -> list[float]:
         merit = ((trial.best_score or 0) - worst) / (best - worst) if best != worst else 1
-        settings = [ruler.place(trial.config[name]) for name, ruler in rulers.items()]
+        settings = [scale.place(trial.config[name]) for name, scale in scales.items()]
         return [round(place, 3) for place in (*settings, max(0, merit))]
 
-    others = [trial for trial in ranked if trial is not review.champion]
+    others = [trial for trial in ranked if trial is not review.best_trial]
     few = min(max(2, math.ceil(len(ranked) / 10)), 20, len(others))
     faint = max(0.12, min(0.7, 4 / math.sqrt(len(ranked))))
     groups = [
         ("the others", others[few:], MUTED, 1, faint),
         (f"next best {few}", others[:few], ACCENT, 1.3, 0.7),
-        (f"trial {review.champion.number}", [review.champion], LEADER, 2.6, 1),
+        (f"trial {review.best_trial.number}", [review.best_trial], LEADER, 2.6, 1),
     ]
     traces: list[Trace] = []
     for name, trials, colour, width, opacity in groups:
-        # A trace's lines do not darken where they overlap, so a crowd is dealt into several.
+        # A trace's lines do not darken where they overlap, so they are split into 12 traces.
         for at, share in enumerate(filter(None, (trials[start::12] for start in range(12)))):
             traces.append(
                 {
-                    "type": "scatter",
                     "mode": "lines",
                     "name": name,
                     "legendgroup": name,
                     "showlegend": at == 0,
-                    "x": [*range(len(rulers) + 1), None] * len(share),
+                    "x": [*range(len(scales) + 1), None] * len(share),
                     "y": [place for trial in share for place in (*places(trial), None)],
                     "line": {"color": colour, "width": width},
                     "opacity": opacity,
                 }
-                | _hovering(review, share, len(rulers))
+                | _hovering(review, share, len(scales))
             )
 
-    axes = [[(r.place(value), show(value)) for value in r.ticks()] for r in rulers.values()]
+    axes = [[(r.place(value), show(value)) for value in r.ticks()] for r in scales.values()]
     cut = ("≥ " if spec.mode == "min" else "≤ ") if worst != scores[-1] else ""
     marks = [(0.0, cut + number(worst)), (0.5, number((best + worst) / 2))] if best != worst else []
-    names = [*(escape(name, 22) for name in rulers), f"<b>{escape(spec.metric, 22)}</b>"]
+    names = [*(escape(name, 22) for name in scales), f"<b>{escape(spec.metric, 22)}</b>"]
     layout = _frame(names, [*axes, [*marks, (1.0, number(best))]])
     note = "Parallel coordinates: one line for each trial, with the best score at the top right."
     return Chart(title, note, figure(traces, 380, **layout), wide=True)
@@ -139,16 +138,6 @@ def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
     }
 
 
-# Which hyperparameters mattered, by Optuna's fANOVA.
-#
-# It is given the trials' ranks, which one wild score cannot upset. Optuna's PED-ANOVA needs no
-# forest, but after TPE it gives nothing to a decisive category, since most trials then share it.
-
-
-_LEAST_TRIALS, _TRIALS_PER_SETTING, _ROUGH_BELOW = 10, 3, 40
-_TITLE = "Importance"
-
-
 def preload(state: SearchState) -> None:
     """Imports scikit-learn for fANOVA, which takes a second, if there are trials enough for it."""
     if len(state.trials) >= _LEAST_TRIALS:
@@ -156,8 +145,13 @@ def preload(state: SearchState) -> None:
 
 
 def importance(review: Review) -> Chart:
+    """Optuna's fANOVA on the trials' ranks, which one wild score cannot upset.
+
+    PED-ANOVA is quicker, but after TPE it misses a decisive category, as most trials share it.
+    """
     spec, ended = review.spec, [trial for trial in review.ranked if trial.ending]
-    scored, costs = len(ended), [objective_of(spec).cost(trial.best_score or 0) for trial in ended]
+    costs = [review.objective.cost(trial.best_score or 0) for trial in ended]
+    scored = len(ended)
     # Settings that make training diverge matter most of all, so those trials rank last.
     ended += [trial for trial in review.state.trials.values() if trial.ending == "diverged"]
     costs += [math.inf] * (len(ended) - scored)
@@ -179,7 +173,7 @@ def importance(review: Review) -> Chart:
     shares = _shares(spec, ended, ranks, varied)
     rough = " With so few, it is only a hint." if scored < _ROUGH_BELOW else ""
     return Chart(
-        _TITLE,
+        "Importance",
         f"Each setting's share in explaining how the {len(ended):,} trials rank (fANOVA).{rough}",
         bars(
             [escape(name, 28) for name in shares],
@@ -190,7 +184,7 @@ def importance(review: Review) -> Chart:
 
 
 def _left_out(reason: str) -> Chart:
-    return Chart(_TITLE, f"Importance is left out: {reason}.")
+    return Chart("Importance", f"Importance is left out: {reason}.")
 
 
 def _shares(

@@ -5,39 +5,25 @@ import time
 from pathlib import Path
 
 from tuneyard.core.domains import show
+from tuneyard.core.registry import families
 from tuneyard.core.s3 import Place
-from tuneyard.report import scores
+from tuneyard.report import tables
 from tuneyard.report.advice import advise
-from tuneyard.report.commands import anew, caveats
-from tuneyard.report.curves import best_over_time, learning_curves
+from tuneyard.report.commands import caveats, new_search
+from tuneyard.report.curves import best_over_time, finalist_intervals, learning_curves, time_spent
 from tuneyard.report.hyperparameters import importance, parallel_coordinates
 from tuneyard.report.plotting import Chart, offline_page, render
 from tuneyard.report.predictions import prediction_charts
 from tuneyard.report.review import Review
-from tuneyard.report.scores import finalist_intervals
-from tuneyard.report.verdict import facts, time_spent, verdict
-from tuneyard.search.state import Trial
+from tuneyard.report.verdict import facts, pinned_revisions, verdict
+from tuneyard.search.samplers import sampler_of
+from tuneyard.search.schedulers import scheduler_of
+from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 
-
-def charts(review: Review) -> dict[str, Chart]:
-    """By name, in the order of the page. `finalists`, `fit` and `mistakes` may be absent."""
-    confirmation = review.confirmation
-    return {
-        **({"finalists": finalist_intervals(review, confirmation)} if confirmation else {}),
-        "curves": learning_curves(review),
-        "progress": best_over_time(review),
-        "parallel": parallel_coordinates(review),
-        "importance": importance(review),
-        "time": time_spent(review),
-        **prediction_charts(review),
-    }
-
-
 _MOST_ERRORS = 5
-_FRAMEWORKS = {"keras": ("tensorflow", "jax", "keras"), "transformer": ("torch", "transformers")}
 
 
 def write_report(folder: SearchFolder) -> Place:
@@ -59,18 +45,41 @@ def report_page(review: Review) -> str:
         errors=_errors(review),
         notices=state.runs[-1].notices if state.runs else [],
         charts=drawn,
-        finalists=scores.finalists(review),
-        leaderboard=scores.leaderboard(review),
-        baselines=scores.beside_baselines(review),
-        sets=scores.by_validation_set(review),
+        finalists=review.confirmation and tables.finalists(state, review.confirmation),
+        leaderboard=tables.leaderboard(state, review.running),
+        baselines=tables.beside_baselines(state),
+        sets=tables.by_validation_set(state),
         advice=advise(review),
-        reproduce=anew(review, "again"),
+        reproduce=new_search(review, "again"),
         caveats=caveats(review),
+        method=describe_method(state),
+        revisions=pinned_revisions(review.spec),
         versions=_versions(review.spec),
         pieces=re.compile(r"(?= --)").split,  # A command wraps between flags.
     )
     figures = {name: chart.figure for name, chart in drawn.items() if chart.figure}
     return offline_page(f"{review.folder.path.name} · Tuneyard", body, figures)
+
+
+def charts(review: Review) -> dict[str, Chart]:
+    """By name, in the order of the page. `finalists`, `fit` and `mistakes` may be absent."""
+    confirmation = review.confirmation
+    return {
+        **({"finalists": finalist_intervals(review, confirmation)} if confirmation else {}),
+        "curves": learning_curves(review),
+        "progress": best_over_time(review),
+        "parallel": parallel_coordinates(review),
+        "importance": importance(review),
+        "time": time_spent(review),
+        **prediction_charts(review),
+    }
+
+
+def describe_method(state: SearchState) -> str:
+    """The sampler and the scheduler, in their own words."""
+    scheduler = scheduler_of(state)
+    unnamed = "weak ones may be pruned" if scheduler.rungs else "none is pruned"
+    return f"Trials {sampler_of(state).description}; {scheduler.description or unnamed}."
 
 
 def _about(review: Review) -> list[str]:
@@ -103,7 +112,10 @@ def _errors(review: Review) -> list[tuple[str, str]]:
 
 
 def _versions(spec: SearchSpec) -> list[str]:
-    """Without the framework that was installed but not used."""
-    others = (names for kind, names in _FRAMEWORKS.items() if spec.code.kind not in (kind, "plain"))
-    unused = {name for names in others for name in names}
+    """Leaves out the libraries that only other families need. A user's own code may use any."""
+    family, unused = spec.code.family, set[str]()
+    if family:
+        for other in families():
+            unused.update(*map(other.libraries, other.backends or [None]))
+        unused -= set(family.libraries(spec.chosen_backend))
     return [f"{name} {version}" for name, version in spec.versions.items() if name not in unused]

@@ -3,7 +3,7 @@
 They are plain dicts: plotly's own objects take seconds to import and to check.
 """
 
-import functools
+import bisect
 import importlib.util
 import json
 import math
@@ -13,11 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from tuneyard.core.domains import Choice, Domain, Range, is_number, show
 from tuneyard.report.terminal import number
-from tuneyard.search.objective import objective_of
+from tuneyard.search.objective import Objective
 from tuneyard.search.state import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -31,6 +29,7 @@ FONT = 'system-ui, -apple-system, "Segoe UI", Roboto, "Helvetica Neue", Arial, s
 
 CONFIG = {"displayModeBar": False, "responsive": True, "typesetMath": False, "showTips": False}
 
+_DECADES_FOR_LOG = 1.3
 _SPECIAL = re.compile(r"[&<>$%]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -130,17 +129,15 @@ def significant(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.6g}")
 
 
-_DECADES_FOR_LOG = 1.3
-
-
-def score_limit(spec: SearchSpec, scores: Iterable[float]) -> float:
-    """The worst of the scores that is worth room on an axis."""
-    costs = sorted(map(objective_of(spec).cost, scores))
+def score_limit(objective: Objective, scores: Iterable[float]) -> float:
+    """The worst score that an axis should show. Outliers beyond it would flatten the plot."""
+    ranked = sorted(scores, key=objective.cost)
+    costs = list(map(objective.cost, ranked))
     if len(costs) < 3:
-        return objective_of(spec).cost(costs[-1])
+        return ranked[-1]
     best, middle, upper = costs[0], costs[len(costs) // 2], costs[(3 * (len(costs) - 1)) // 4]
     reach = best + min(4 * (upper - best), 12 * (middle - best)) if middle > best else math.inf
-    return objective_of(spec).cost(max(cost for cost in costs if cost <= max(reach, middle)))
+    return ranked[bisect.bisect_right(costs, max(reach, middle)) - 1]
 
 
 def score_axis(spec: SearchSpec, shown: Sequence[float]) -> dict[str, Any]:
@@ -175,20 +172,16 @@ def _round_numbers(low: float, high: float) -> list[float]:
     return [step * at for at in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
-def ordered(domain: Choice) -> list[Any]:
-    """Numbers by size; anything else as the space lists it."""
-    return sorted(domain.values) if all(map(is_number, domain.values)) else domain.values
-
-
-class Ruler:
-    """Lays one hyperparameter's values out from 0 to 1."""
+class Scale:
+    """Maps one hyperparameter's values to positions from 0 to 1."""
 
     def __init__(self, domain: Domain, values: Sequence[Any]) -> None:
         """`values` are those that trials had. They give a normal distribution its ends."""
         self._domain = domain
         self._log = isinstance(domain, Range) and domain.log
         if isinstance(domain, Choice):
-            self._listed = ordered(domain)
+            numbers = all(map(is_number, domain.values))
+            self._listed = sorted(domain.values) if numbers else domain.values
             self._ends = (0.0, len(self._listed) - 1.0)
         elif isinstance(domain, Range):
             self._ends = (domain.low, domain.high)
@@ -220,23 +213,18 @@ def hover(spec: SearchSpec, trial: Trial) -> str:
     return "<br>".join(lines)
 
 
-_ASSETS = Path(__file__).parent / "assets"
+def render(template: str, **context: Any) -> str:
+    """One of the templates in `assets/`. Every value is escaped."""
+    import jinja2  # `status` imports this module, and renders nothing.
 
-
-@functools.cache
-def _templates() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ASSETS),
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("tuneyard.report", "assets"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-
-
-def render(template: str, **context: Any) -> str:
-    """One of the templates in `assets/`. Every value is escaped."""
-    return _templates().get_template(template).render(context)
+    return templates.get_template(template).render(context)
 
 
 def offline_page(title: str, body: str, figures: Mapping[str, Figure]) -> str:
@@ -246,8 +234,6 @@ def offline_page(title: str, body: str, figures: Mapping[str, Figure]) -> str:
         "page.html",
         title=title,
         body=body,
-        style=(_ASSETS / "page.css").read_text(encoding="utf-8"),
-        script=(_ASSETS / "page.js").read_text(encoding="utf-8"),
         plots=plots.replace("<", "\\u003c"),  # So that no text can end the script element.
         plotly=_plotly_js() if figures else "",
     )

@@ -17,19 +17,19 @@ from tuneyard.report.plotting import (
     rows_axis,
 )
 from tuneyard.report.review import Review
-from tuneyard.report.scores import validation_sets
+from tuneyard.report.tables import validation_sets
 from tuneyard.report.terminal import counted
 
 _SHADES = [[0, "#ffffff"], [1e-6, "#f1f5fb"], [0.15, "#cddcf1"], [1, ACCENT]]
 
 
 def prediction_charts(review: Review) -> dict[str, Chart]:
-    """Nothing for a plain Trainable, whose predictions Tuneyard never sees."""
+    """Nothing for a user's own code, whose predictions Tuneyard never sees."""
     export = review.state.export
-    if review.spec.code.kind == "plain":
+    if review.spec.code.family is None:
         return {}
     fit = export.fit if export and export.fit else {}
-    pooled = ", all sets together" if validation_sets(review) else ""
+    pooled = ", all sets together" if validation_sets(review.spec) else ""
     if fit.get("kind") == "residuals":
         return {"fit": _residuals(fit, pooled)}
     if fit.get("kind") == "confusion":
@@ -83,7 +83,6 @@ def _cells(fit: Fit, labels: list[str], pooled_corner: bool) -> list[Trace]:
     shades |= {"showscale": False, "xgap": 1, "ygap": 1, "hovertext": tips, "hoverinfo": "text"}
     filled = [(y, x) for y, row in enumerate(counts) for x, count in enumerate(row) if count]
     numbers = {
-        "type": "scatter",
         "mode": "text",
         "x": [x for _, x in filled],
         "y": [y for y, _ in filled],
@@ -115,7 +114,6 @@ def _residuals(fit: Fit, pooled: str) -> Chart:
         suffix = str(at) if at > 1 else ""
         traces.append(
             {
-                "type": "scatter",
                 "mode": "markers",
                 "x": target["predicted"],
                 "y": target["residual"],

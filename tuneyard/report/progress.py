@@ -13,12 +13,11 @@ from tuneyard.engine.plan import Plan
 from tuneyard.engine.resources import TrialResources
 from tuneyard.engine.worker import Heartbeat
 from tuneyard.report.review import read_confirmation
-from tuneyard.report.summary import finalists_table, outline
+from tuneyard.report.summary import finalists_table, leaderboard, outline
 from tuneyard.report.terminal import (
     Terminal,
     counted,
     duration,
-    leaderboard,
     number,
     plain,
     settings,

@@ -1,10 +1,12 @@
-"""A search at one moment, read once for everything that is said and drawn about it."""
+"""A snapshot of a search for the report and the app: its state, timeline and confirmation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from tuneyard.report.terminal import counted, number
 from tuneyard.search import selection
+from tuneyard.search.objective import Objective
 from tuneyard.search.records import (
     Committed,
     Ended,
@@ -38,7 +40,7 @@ class Confirmation:
     first: int
     """The trial that topped the leaderboard when it began."""
     outdated: str | None
-    """How an extension of the search has overtaken it, in a sentence. Confirm again then."""
+    """A sentence on why it must be run again, if the search has been extended since."""
 
     @property
     def done(self) -> int:
@@ -76,17 +78,13 @@ class Confirmation:
     def _standing(self, leader: Finalist) -> str:
         seeds = counted(len(leader.scores), "fresh seed")
         score = f"a mean {self.metric} of {number(leader.mean)} over {seeds}"
-        rivals = [rival for rival in self.finalists[1:] if rival.lost == leader.lost]
-        if self.tied:
-            return (
-                f"Trial {leader.trial} leads with {score}, but is tied with {_trials(self.tied)} "
-                f"at the {LEVEL:.0%} level."
-            )
-        if rivals:
-            return (
-                f"Trial {leader.trial} is really ahead of {_trials(rivals)} at the {LEVEL:.0%} "
-                f"level, with {score}."
-            )
+        level = f"at the {LEVEL:.0%} level"
+        if tied := [rival.trial for rival in self.tied]:
+            rivalry = f"is tied with {_listed(tied)} {level}"
+            return f"Trial {leader.trial} leads with {score}, but {rivalry}."
+        if behind := [rival.trial for rival in self.finalists[1:] if rival.lost == leader.lost]:
+            rivalry = f"is really ahead of {_listed(behind)} {level}"
+            return f"Trial {leader.trial} {rivalry}, with {score}."
         return f"Trial {leader.trial} has {score}, and no rival to compare it with."
 
     def _gain(self, leader: Finalist) -> list[str]:
@@ -146,11 +144,11 @@ def read_confirmation(state: SearchState) -> Confirmation | None:
 
 def _outdated(state: SearchState, listed: Shortlist) -> str | None:
     now = selection.shortlist(state, listed.top, listed.seeds).trials
-    new = [state.trials[number] for number in now if number not in listed.trials]
+    new = [number for number in now if number not in listed.trials]
     if any(map(state.cut_short, selection.begun_repeats(state, listed))):
         change = f"--stop has since been raised to {state.spec.stop}"
     elif new:
-        numbers = _listed([trial.number for trial in new])
+        numbers = _listed(new)
         change = f"The search has since been extended, and its finalists now include {numbers}"
     else:
         return None
@@ -161,23 +159,19 @@ def _outdated(state: SearchState, listed: Shortlist) -> str | None:
     return f"{change}. Trial {winner.number} {fate} until you confirm again."
 
 
-def _trials(finalists: list[Finalist]) -> str:
-    return _listed([finalist.trial for finalist in finalists])
-
-
-def _listed(numbers: list[int]) -> str:
+def _listed(numbers: Iterable[int]) -> str:
     *others, last = map(str, numbers)
     return f"trials {', '.join(others)} and {last}" if others else f"trial {last}"
 
 
 @dataclass
 class Timeline:
-    """What the order of the journal's lines tells, and its sum does not."""
+    """Timings that need the journal's order, which `SearchState` does not keep."""
 
     clock: dict[float, float]
     """The search's running seconds at each line's time."""
-    held: float = 0
-    """Seconds that the search's trials spent on workers, summed, and those with no trial out."""
+    occupied: float = 0
+    """Seconds that trials held a worker, summed, plus the seconds in which no trial ran."""
     exporting: float = 0
     most_at_once: int = 0
     extended: bool = False
@@ -203,6 +197,10 @@ class Review:
         return SearchState(self.spec, self.records)
 
     @property
+    def objective(self) -> Objective:
+        return self.state.objective
+
+    @property
     def status(self) -> str:
         return search_status(self.state, self.running)
 
@@ -211,7 +209,7 @@ class Review:
         return self.state.ranked()
 
     @cached_property
-    def champion(self) -> Trial | None:
+    def best_trial(self) -> Trial | None:
         """The search's trial with the winning settings. `state.winner` may be a repeat of it."""
         winner = self.state.winner
         return self.state.trials[winner.number] if winner else None
@@ -230,7 +228,7 @@ class Review:
             state.apply(record)
             timeline.clock[record.at] = state.seconds
             if not (since or isinstance(record, Exported)):
-                timeline.held += state.seconds - before
+                timeline.occupied += state.seconds - before
             match record:
                 case Started():
                     since.clear()
@@ -239,7 +237,7 @@ class Review:
                     timeline.most_at_once = max(timeline.most_at_once, len(since))
                     timeline.extended |= finished
                 case Committed(repeat=None):
-                    timeline.held += max(0, record.at - since.pop(record.trial, record.at))
+                    timeline.occupied += max(0, record.at - since.pop(record.trial, record.at))
                     if not record.ending:
                         since[record.trial] = record.at
                 case Exported():

@@ -1,95 +1,27 @@
-"""What is printed about a search's results, at its end and by `status`."""
+"""What the terminal prints about a search's results, at its end and for `status`."""
 
 import shlex
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from rich import box
 from rich.table import Table
 
-from tuneyard.core.domains import show
 from tuneyard.core.process import command, program
 from tuneyard.core.s3 import S3Path
-from tuneyard.report import terminal as tables
+from tuneyard.report import advice, tables
 from tuneyard.report.review import Confirmation, read_confirmation
-from tuneyard.report.terminal import Terminal, counted, new_table, number, plain, settings
-from tuneyard.search.objective import objective_of
-from tuneyard.search.records import Finalist, Shortlist
-from tuneyard.search.schedulers import rungs
-from tuneyard.search.selection import LEVEL, SEEDS, TOP, begun_repeats, default_trial
+from tuneyard.report.terminal import Terminal, counted, duration, number, plain, settings
+from tuneyard.report.verdict import baselines_that_win, pinned_revisions, trial_counts
+from tuneyard.search.records import Shortlist
+from tuneyard.search.selection import SEEDS, TOP, begun_repeats, default_trial
 from tuneyard.search.state import SearchState
 from tuneyard.spec.tracking import sqlite_file
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.results import search_status, trial_status
+from tuneyard.store.results import search_status
 
-
-def confirm_command(folder: SearchFolder, listed: Shortlist) -> str:
-    top = [] if listed.top == TOP else ["--top", listed.top]
-    seeds = [] if listed.seeds == SEEDS else ["--seeds", listed.seeds]
-    return command("confirm", folder, *top, *seeds)
-
-
-def outline(state: SearchState, listed: Shortlist) -> list[str]:
-    spec, default = state.spec, default_trial(state)
-    begun = begun_repeats(state, listed)
-    done = sum(one.ending not in (None, "failed") and not state.cut_short(one) for one in begun)
-    best = "lowest" if spec.mode == "min" else "highest"
-    lines = [
-        f"{counted(len(listed.trials), 'finalist')} on {listed.seeds} fresh seeds each, ranked by "
-        f"the {best} mean {spec.metric}" + (f"; {done} repeats are done already" if done else ""),
-        f"At most {counted(spec.stop, 'epoch')} each"
-        + (f"; patience {spec.patience}" if spec.patience else "")
-        + ("; none is pruned" if rungs(spec) else ""),
-    ]
-    for trial in map(state.find, listed.trials):
-        role = " (the default point)" if trial is default else ""
-        lines.append(f"{trial.name}{role}: {settings(trial.config, spec.searched)}".rstrip(": "))
-    return lines
-
-
-def finalists_table(state: SearchState, confirmation: Confirmation) -> Table:
-    searched = state.spec.searched
-    interval = [f"{LEVEL:.0%} interval"] if confirmation.complete else []
-    headings = [f"mean {confirmation.metric}", *interval, "seeds", *searched]
-    table = new_table("trial", "", *headings, left=2)
-    for finalist in confirmation.finalists:
-        bounds = " to ".join(map(number, finalist.interval)) if finalist.interval else "-"
-        cells = [
-            f"{finalist.trial}{' (default)' if finalist.is_default else ''}",
-            _standing(confirmation, finalist),
-            number(finalist.mean),
-            *([bounds] if interval else []),
-            len(finalist.scores),
-            *(show(finalist.config[name]) for name in searched),
-        ]
-        table.add_row(*map(plain, cells), style="bold" if finalist is confirmation.leader else None)
-    return table
-
-
-def _standing(confirmation: Confirmation, finalist: Finalist) -> str:
-    if finalist is confirmation.leader:
-        return "leads"
-    if finalist.tied:
-        return "tied"
-    if finalist.lost:
-        return f"{finalist.lost} lost"
-    return "behind" if confirmation.complete else ""
-
-
-def print_confirmation(terminal: Terminal, state: SearchState, confirmation: Confirmation) -> None:
-    terminal.say("\nConfirmation on fresh seeds\n", "bold")
-    terminal.draw(finalists_table(state, confirmation))
-    terminal.say("")
-    for sentence in confirmation.verdict():
-        terminal.say(sentence, "yellow" if sentence == confirmation.outdated else "")
-    begun = begun_repeats(state, state.shortlist) if state.shortlist else []
-    failed = [repeat for repeat in begun if repeat.ending == "failed"]
-    if failed and not (state.ended and state.ended.error):
-        terminal.say(f"\n{failed[0].name.capitalize()} failed:\n{failed[0].error}", "red")
-        terminal.say("If the machine was at fault, confirm again: failed repeats start afresh.")
-
-
+_STYLES = {"winner": "bold", "running": "cyan", "pruned": "dim", "diverged": "red", "failed": "red"}
 _warnings_only = ContextVar("warnings_only", default=False)
 
 
@@ -110,50 +42,88 @@ def print_summary(
     running: bool = False,
     rows: int = 12,
 ) -> None:
-    if _warnings_only.get():
-        for verdict in baselines_that_win(state):
-            terminal.say(verdict, "yellow")
-        _print_notices(terminal, state)
-        return
-    spec, status = state.spec, search_status(state, running)
-    counts = Counter(trial_status(state, trial, running) for trial in state.trials.values())
-    trials = ", ".join(f"{count} {name}" for name, count in counts.items()) or "none yet"
-    budget = " The time budget is spent." if state.seconds >= (spec.time_budget or 1e18) else ""
-    took = tables.duration(state.seconds)
-    headline = f"{status} after {took}"
-    if state.confirming:
-        confirming = tables.duration(state.confirming_seconds)
-        headline = f"searched for {took}; confirmation {status} after {confirming}"
-    terminal.say(f"\n{folder}: {headline}. Trials: {trials}.{budget}\n", "bold")
-    if state.trials:
-        terminal.draw(tables.leaderboard(state, running, rows))
-    _print_errors(terminal, state)
-    if confirmation := read_confirmation(state):
-        print_confirmation(terminal, state, confirmation)
-    if winner := state.winner:
-        terminal.say(
-            f"\n{'Winner' if status == 'finished' else 'Best so far'}: {winner.name} at "
-            f"epoch {winner.best_epoch}, {spec.metric} {tables.number(winner.best_score)}",
-            "bold green",
-        )
-        terminal.say("  " + tables.settings(winner.config, list(winner.config)))
-    if table := tables.scores(state):
-        terminal.say("")
-        terminal.draw(table)
-        for verdict in baselines_that_win(state):
-            terminal.say(verdict, "yellow")
-    _print_notices(terminal, state)
-    if not running:
-        terminal.say("\nNext:", "bold")
-        for purpose, line in _next_steps(state, folder, status):
-            terminal.say(f"  # {purpose}", "dim")
-            terminal.say(f"  {line}")
-
-
-def _print_notices(terminal: Terminal, state: SearchState) -> None:
+    if not _warnings_only.get():
+        _print_results(terminal, state, folder, running, rows)
+    if beaten := baselines_that_win(state):
+        terminal.say("\n".join(["", *beaten]), "yellow")
     for notice in state.runs[-1].notices if state.runs else []:
         terminal.say("")
         terminal.alert(notice)
+    if running or _warnings_only.get():
+        return
+    status = search_status(state, running)
+    if status == "finished" and (used_up := advice.used_up(state)):
+        terminal.say(f"\n{used_up}", "yellow")
+    terminal.say("\nNext:", "bold")
+    for purpose, line in _next_steps(state, folder, status):
+        terminal.say(f"  # {purpose}", "dim")
+        terminal.say(f"  {line}")
+
+
+def _print_results(
+    terminal: Terminal, state: SearchState, folder: SearchFolder, running: bool, rows: int
+) -> None:
+    status, took = search_status(state, running), duration(state.seconds)
+    headline = f"{status} after {took}"
+    if state.confirming:
+        confirming = duration(state.confirming_seconds)
+        headline = f"searched for {took}; confirmation {status} after {confirming}"
+    trials = trial_counts(state, running) or "none yet"
+    budget = " The time budget is spent." if advice.budget_spent(state) else ""
+    terminal.say(f"\n{folder}: {headline}. Trials: {trials}.{budget}", "bold")
+    for line in [*pinned_revisions(state.spec), ""]:
+        terminal.say(line)
+    if state.trials:
+        terminal.draw(leaderboard(state, running, rows))
+    _print_errors(terminal, state)
+    if confirmation := read_confirmation(state):
+        _print_confirmation(terminal, state, confirmation)
+    if winner := state.winner:
+        terminal.say(
+            f"\n{'Winner' if status == 'finished' else 'Best so far'}: {winner.name} at "
+            f"epoch {winner.best_epoch}, {state.spec.metric} {number(winner.best_score)}",
+            "bold green",
+        )
+        terminal.say("  " + settings(winner.config, list(winner.config)))
+    for table in filter(None, [tables.beside_baselines(state), tables.by_validation_set(state)]):
+        terminal.say("")
+        terminal.draw(_drawn(table))
+
+
+def _drawn(content: tables.Table) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for at, heading in enumerate(content.headings):
+        table.add_column(
+            plain(heading), justify="left" if at in content.words else "right", overflow="fold"
+        )
+    for row in content.rows:
+        cells = (plain(cell.text, "bold" if cell.best else "") for cell in row.cells)
+        table.add_row(*cells, style=_STYLES.get(row.style))
+    return table
+
+
+def leaderboard(state: SearchState, running: bool, limit: int) -> Table:
+    table = _drawn(tables.leaderboard(state, running, limit))
+    if len(state.trials) > limit:
+        table.caption, table.caption_justify = f"and {len(state.trials) - limit} more", "left"
+    return table
+
+
+def finalists_table(state: SearchState, confirmation: Confirmation) -> Table:
+    return _drawn(tables.finalists(state, confirmation))
+
+
+def _print_confirmation(terminal: Terminal, state: SearchState, confirmation: Confirmation) -> None:
+    terminal.say("\nConfirmation on fresh seeds\n", "bold")
+    terminal.draw(finalists_table(state, confirmation))
+    terminal.say("")
+    for sentence in confirmation.verdict():
+        terminal.say(sentence, "yellow" if sentence == confirmation.outdated else "")
+    begun = begun_repeats(state, state.shortlist) if state.shortlist else []
+    failed = [repeat for repeat in begun if repeat.ending == "failed"]
+    if failed and not (state.ended and state.ended.error):
+        terminal.say(f"\n{failed[0].name.capitalize()} failed:\n{failed[0].error}", "red")
+        terminal.say("If the machine was at fault, confirm again: failed repeats start afresh.")
 
 
 def _print_errors(terminal: Terminal, state: SearchState) -> None:
@@ -164,24 +134,7 @@ def _print_errors(terminal: Terminal, state: SearchState) -> None:
         terminal.say(f"\nTrial {failed[0].number} failed{more}:\n{failed[0].error}", "red")
 
 
-def baselines_that_win(state: SearchState) -> list[str]:
-    """Judged on the ranked metric and on validation rows, as the trials were."""
-    spec, winner, verdicts = state.spec, state.winner, []
-    for name, splits in state.export.baselines.items() if state.export else ():
-        theirs, ours = splits["val"].get(spec.metric), winner.best_score if winner else None
-        if (
-            theirs is not None
-            and ours is not None
-            and objective_of(spec).cost(theirs) <= objective_of(spec).cost(ours)
-        ):
-            verdicts.append(
-                f"The {name} baseline wins on {spec.metric}: {tables.number(theirs)} against the "
-                f"winner's {tables.number(ours)}."
-            )
-    return verdicts
-
-
-def _confirming(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
+def _confirm_steps(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
     confirmation = read_confirmation(state)
     if state.spec.code.pickled:
         return []  # Another process cannot load it.
@@ -195,7 +148,7 @@ def _confirming(state: SearchState, folder: SearchFolder) -> list[tuple[str, str
     return []
 
 
-def _seeing_report(folder: SearchFolder) -> tuple[str, str]:
+def _report_step(folder: SearchFolder) -> tuple[str, str]:
     report = f"{folder}/{folder.report.name}"
     if isinstance(folder.path, S3Path):
         download = shlex.join(["aws", "s3", "cp", report, "."])
@@ -205,30 +158,58 @@ def _seeing_report(folder: SearchFolder) -> tuple[str, str]:
 
 def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[tuple[str, str]]:
     spec, steps = state.spec, []
-    rented = folder.on_sagemaker()
-    resume = ["sagemaker", "--resume", folder] if rented else ["--resume", folder]
-    here = " (on this machine, not on SageMaker)" if rented else ""
+    in_a_job = folder.on_sagemaker()
+    resume = ["sagemaker", "--resume", folder] if in_a_job else ["--resume", folder]
+    here = " (on this machine, not on SageMaker)" if in_a_job else ""
     if status != "finished":
         if listed := state.runs[-1].shortlist if state.runs else None:
             return [(f"go on{here}", confirm_command(folder, listed))]
-        return [("follow its job, or go on in a new one" if rented else "go on", command(*resume))]
+        return [
+            ("follow its job, or go on in a new one" if in_a_job else "go on", command(*resume))
+        ]
     if folder.report.is_file():
-        steps.append(_seeing_report(folder))
-    steps += [(purpose + here, line) for purpose, line in _confirming(state, folder)]
-    if spec.code.kind != "plain":
+        steps.append(_report_step(folder))
+    steps += [(purpose + here, line) for purpose, line in _confirm_steps(state, folder)]
+    if spec.code.family:
         sample = str(spec.data.get("data", "")).startswith("sample:")
         data = spec.data["data"] if sample else "NEW_ROWS.csv"
         steps.append(
             ("predict", command("predict", folder, "--data", data, "--output", "predictions.csv"))
         )
-    if spec.trials and spec.sampler != "grid":
-        more = ["--trials", max(spec.trials, 2 * len(state.trials))]
-        if spec.time_budget and (doubled := 2 * round(state.seconds)) > spec.time_budget:
-            more += ["--time_budget", doubled]
-        purpose = "search further, in a new job" if rented else "search further"
+    limits = {} if advice.used_up(state) else advice.more_trials(state)
+    if limits or advice.cut_by_budget(state):
+        flags = limits | advice.more_time(state)
+        more = [word for name, value in flags.items() for word in (f"--{name}", f"{value:.12g}")]
+        purpose = "search further, in a new job" if in_a_job else "search further"
         steps.append((purpose, command(*resume, *more)))
     steps.append(("every trial's history", command("status", folder, "--json")))
     if spec.mlflow and sqlite_file(spec.mlflow):
         serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]
         steps.append(("browse it in MLflow", shlex.join(serve)))
     return steps
+
+
+def confirm_command(folder: SearchFolder, listed: Shortlist) -> str:
+    top = [] if listed.top == TOP else ["--top", listed.top]
+    seeds = [] if listed.seeds == SEEDS else ["--seeds", listed.seeds]
+    return command("confirm", folder, *top, *seeds)
+
+
+def outline(state: SearchState, listed: Shortlist) -> list[str]:
+    """The plan of a confirmation."""
+    spec, default = state.spec, default_trial(state)
+    begun = begun_repeats(state, listed)
+    done = sum(one.ending not in (None, "failed") and not state.cut_short(one) for one in begun)
+    pruned = any(trial.ending == "pruned" for trial in state.trials.values())
+    best = "lowest" if spec.mode == "min" else "highest"
+    lines = [
+        f"{counted(len(listed.trials), 'finalist')} on {listed.seeds} fresh seeds each, ranked by "
+        f"the {best} mean {spec.metric}" + (f"; {done} repeats are done already" if done else ""),
+        f"At most {counted(spec.stop, 'epoch')} each"
+        + (f"; patience {spec.patience}" if spec.patience else "")
+        + ("; none is pruned" if pruned else ""),
+    ]
+    for trial in map(state.find, listed.trials):
+        role = " (the default point)" if trial is default else ""
+        lines.append(f"{trial.name}{role}: {settings(trial.config, spec.searched)}".rstrip(": "))
+    return lines

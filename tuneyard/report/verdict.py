@@ -1,70 +1,14 @@
-"""What a search came to, in a sentence and a few figures, and where its time went."""
+"""A search's outcome in words: the verdict, how the baselines compare, and the key figures."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 
-from tuneyard.report.plotting import ACCENT, ALARM, MUTED, SERIES, Chart, bars
 from tuneyard.report.review import Review
-from tuneyard.report.summary import baselines_that_win
 from tuneyard.report.terminal import counted, duration, number
-from tuneyard.search.objective import objective_of
 from tuneyard.search.selection import default_trial
 from tuneyard.search.state import SearchState, Trial
+from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.results import trial_status
-
-
-def epochs_saved(state: SearchState) -> int:
-    """What the pruned trials had left to `stop`. With patience, they might have ended sooner."""
-    pruned = (trial for trial in state.trials.values() if trial.ending == "pruned")
-    return sum(max(0, state.spec.stop - trial.epoch) for trial in pruned)
-
-
-def pruning(state: SearchState) -> str:
-    trials = list(state.trials.values())
-    ran, saved = sum(trial.epoch for trial in trials), epochs_saved(state)
-    pruned = [trial for trial in trials if trial.ending == "pruned"]
-    if not pruned:
-        why = "; ASHA pruned no trial" if state.spec.schedule == "asha" else ", with no pruning"
-        return f"{counted(ran, 'epoch')} ran{why}."
-    start = f"{counted(ran, 'epoch')} ran. ASHA pruned {counted(len(pruned), 'trial')} and saved"
-    whole = [trial.epoch for trial in trials if trial.ending in ("stop", "patience", "done")]
-    if all(length == state.spec.stop for length in whole):
-        return f"{start} {counted(saved, 'epoch')}, {saved / (ran + saved):.0%} of the work."
-    usual = sum(whole) / len(whole)
-    likely = round(sum(max(0, usual - trial.epoch) for trial in pruned))
-    return (
-        f"{start} up to {counted(saved, 'epoch')}, or about {likely:,} if they had ended as early "
-        "as the others."
-    )
-
-
-def time_spent(review: Review) -> Chart:
-    state, timeline, title = review.state, review.timeline, "Where the time went"
-    training: dict[str | None, float] = defaultdict(float)
-    for trial in state.trials.values():
-        training[trial.ending] += trial.seconds
-    pruned, broken = training["pruned"], training["diverged"] + training["failed"]
-    total = sum(training.values())
-    parts = [
-        ("training, not pruned" if pruned else "training", total - pruned - broken, ACCENT),
-        ("training, pruned", pruned, ACCENT),
-        ("training, diverged or failed", broken, ALARM),
-        ("starting up, saving", timeline.held - total, MUTED),
-        (
-            "export" if state.spec.code.kind == "plain" else "export, test, baselines",
-            timeline.exporting,
-            MUTED,
-        ),
-        ("confirmation", state.confirming_seconds, SERIES[1]),
-    ]
-    parts = [part for part in parts if part[1] > 1e-3]
-    if not (parts and any(trial.epoch for trial in state.trials.values())):
-        return Chart(title, "No epoch has been recorded.")
-    names, seconds, colours = map(list, zip(*parts, strict=True))
-    texts = [f"{each:.1f} s" if each < 9.95 else duration(each) for each in seconds]
-    summed = f" Times are summed over {timeline.most_at_once} workers."
-    note = pruning(state) + (summed if timeline.most_at_once > 1 else "")
-    return Chart(title, note, bars(names, seconds, texts, colours))
 
 
 @dataclass(frozen=True)
@@ -86,7 +30,7 @@ def verdict(review: Review) -> Verdict:
     if (winner := state.winner) is None:
         return Verdict(_no_winner(review), [])
     said = confirmation.verdict() if confirmation else []
-    beaten = baselines_that_win(state) or _beaten_on_test(review)
+    beaten = baselines_that_win(state)
     if confirmation and confirmation.complete and not confirmation.outdated:
         return Verdict(said[0], said[1:] + beaten)
     score = f"{review.spec.metric} {number(winner.best_score)}"
@@ -95,7 +39,7 @@ def verdict(review: Review) -> Verdict:
         sentence = f"The search {stage[review.status]}; trial {winner.number} leads with {score}."
     else:
         won = f"Trial {winner.number} wins with" if len(state.trials) > 1 else "The one trial has"
-        sentence = f"{won} {score}{_against_baselines(review, winner)}."
+        sentence = f"{won} {score}{_against_baselines(state)}."
     return Verdict(sentence, [*beaten, *_margins(review, winner), *said])
 
 
@@ -110,39 +54,71 @@ def _no_winner(review: Review) -> str:
     }.get(review.status, "The search ended with no winner.")
 
 
-def _against_baselines(review: Review, winner: Trial) -> str:
-    """The strongest baseline, on validation rows."""
-    spec, export = review.spec, review.state.export
-    scores = {
-        name: score
-        for name, splits in (export.baselines if export else {}).items()
-        if (score := splits["val"].get(spec.metric)) is not None
-    }
-    if not scores:
+def _on_ranked_metric(state: SearchState, split: str) -> tuple[float, dict[str, float]] | None:
+    """The winner's score on the `val` or `test` rows, and each baseline's, the strongest first."""
+    metric, winner, export = state.spec.metric, state.winner, state.export
+    if not (winner and export) or (split == "test" and not metric.startswith("val_")):
+        return None
+    name = metric if split == "val" else metric.removeprefix("val_")
+    ours = winner.best_score if split == "val" else (export.test or {}).get(name)
+    theirs = [
+        (baseline, score)
+        for baseline, splits in export.baselines.items()
+        if (score := splits.get(split, {}).get(name)) is not None
+    ]
+    theirs.sort(key=lambda named: state.objective.cost(named[1]))
+    return None if ours is None else (ours, dict(theirs))
+
+
+def _against_baselines(state: SearchState) -> str:
+    """The clause that compares the winner with the strongest baseline, on validation rows."""
+    ours, baselines = _on_ranked_metric(state, "val") or (0, {})
+    if not baselines:
         return ""
-    name = min(scores, key=lambda name: objective_of(spec).cost(scores[name]))
-    ours, theirs = (
-        objective_of(spec).cost(winner.best_score or 0),
-        objective_of(spec).cost(scores[name]),
-    )
-    if ours < theirs:
-        return f", ahead of the {name} baseline's {number(scores[name])}"
+    name, theirs = next(iter(baselines.items()))
+    if state.objective.improves(ours, theirs):
+        return f", ahead of the {name} baseline's {number(theirs)}"
     return f", but {'only matches' if ours == theirs else 'trails'} the {name} baseline"
 
 
-def _beaten_on_test(review: Review) -> list[str]:
-    """The winner was picked for its validation score, and the baselines were not."""
-    spec, export = review.spec, review.state.export
-    metric = spec.metric.removeprefix("val_")
-    if not export or metric == spec.metric or (ours := (export.test or {}).get(metric)) is None:
-        return []
-    return [
-        f"On the test rows, the {name} baseline does better: {number(theirs)} against "
-        f"{number(ours)}."
-        for name, splits in export.baselines.items()
-        if (theirs := splits.get("test", {}).get(metric)) is not None
-        and objective_of(spec).cost(theirs) < objective_of(spec).cost(ours)
-    ]
+def baselines_that_win(state: SearchState) -> list[str]:
+    """A sentence for each baseline that the winner does not beat, and then what to try."""
+    said, unbeaten = [], []
+    for split, rows in {"val": "validation", "test": "test"}.items():
+        ours, baselines = _on_ranked_metric(state, split) or (0, {})
+        for name, theirs in baselines.items():
+            if state.objective.improves(theirs, ours) or (split == "val" and theirs == ours):
+                unbeaten.append((split, name))
+                said.append(
+                    f"On the {rows} rows, the {name} baseline "
+                    f"{'matches' if theirs == ours else 'beats'} the winner: "
+                    f"{state.spec.metric.removeprefix('val_')} {number(theirs)} against "
+                    f"{number(ours)}."
+                )
+    return [*said, _what_to_try(state.spec, unbeaten)] if said else []
+
+
+def _what_to_try(spec: SearchSpec, unbeaten: list[tuple[str, str]]) -> str:
+    """`unbeaten` lists the baselines that did as well or better, as (split, name)."""
+    if all(split == "test" for split, _ in unbeaten):
+        return (
+            "The winner was picked on the validation rows, so its lead there may be luck. Try "
+            "confirm, or a new search with more validation rows (--val)."
+        )
+    if ("val", "trivial") in unbeaten:
+        return (
+            "The trivial baseline ignores its inputs, so the model has learned nothing. Check "
+            "that the columns are the right ones, then try a new search with other learning "
+            "rates or more epochs (--stop)."
+        )
+    pretrained = (
+        spec.code.family and "model_name_or_path" in spec.code.family.data_flags.model_fields
+    )
+    model = "another pretrained model (--model_name_or_path)" if pretrained else "wider ranges"
+    return (
+        f"Try a new search with more epochs (--stop), more training rows or {model}. If the "
+        "baseline stays ahead, a model of its kind suits this data better."
+    )
 
 
 def _margins(review: Review, winner: Trial) -> list[str]:
@@ -166,20 +142,35 @@ def _margins(review: Review, winner: Trial) -> list[str]:
     return said
 
 
+def epochs_saved(state: SearchState) -> int:
+    """What the pruned trials had left to `stop`. With patience, they might have ended sooner."""
+    pruned = (trial for trial in state.trials.values() if trial.ending == "pruned")
+    return sum(max(0, state.spec.stop - trial.epoch) for trial in pruned)
+
+
+def trial_counts(state: SearchState, running: bool) -> str:
+    counts = Counter(trial_status(state, trial, running) for trial in state.trials.values())
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
+
+
+def pinned_revisions(spec: SearchSpec) -> list[str]:
+    """A sentence for each hub model or data set that the search reads at a fixed commit."""
+    return [
+        f"{spec.data.get(flag) or flag} is pinned at revision {commit}."
+        for flag, commit in (spec.data.get("revisions") or {}).items()
+    ]
+
+
 def facts(review: Review) -> list[Fact]:
     state, spec, found = review.state, review.spec, []
     if winner := state.winner:
         source = f"{winner.name}, epoch {winner.best_epoch}"
         found.append(Fact(spec.metric, number(winner.best_score), source))
-        name = spec.metric.removeprefix("val_")
-        test = (state.export.test or {}).get(name) if state.export else None
-        if test is not None and name != spec.metric:
-            rows = counted(spec.rows.get("test_rows") or 0, "row")
-            found.append(Fact(f"test {name}", number(test), f"{rows}, not used to choose"))
+    if tested := _on_ranked_metric(state, "test"):
+        rows = f"{counted(spec.rows.get('test_rows') or 0, 'row')}, not used to choose"
+        found.append(Fact(f"test {spec.metric.removeprefix('val_')}", number(tested[0]), rows))
     trials = state.trials.values()
-    counts = Counter(trial_status(state, trial, review.running) for trial in trials)
-    states = ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
-    found.append(Fact("trials", f"{len(trials):,}", states))
+    found.append(Fact("trials", f"{len(trials):,}", trial_counts(state, review.running)))
     ran = sum(trial.epoch for trial in trials)
     pruning = f"instead of up to {ran + epochs_saved(state):,}" if epochs_saved(state) else ""
     found.append(Fact("epochs", f"{ran:,}", pruning or f"at most {spec.stop:,} a trial"))

@@ -1,27 +1,17 @@
-"""The report's tables as rows of plain cells, and the finalists' intervals."""
+"""A search's tables as rows of plain cells. The terminal, the report and the app draw them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tuneyard.core.domains import is_number, show
-from tuneyard.report.plotting import (
-    ACCENT,
-    LEADER,
-    MUTED,
-    SOFT,
-    Chart,
-    Trace,
-    axis,
-    figure,
-    rows_axis,
-)
-from tuneyard.report.review import Confirmation, Review
+from tuneyard.report.review import Confirmation
 from tuneyard.report.terminal import number
 from tuneyard.search.selection import LEVEL
+from tuneyard.search.state import SearchState
+from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.results import standings, trial_status
 
 _LOWER_IS_BETTER = ("loss", "rmse", "mae")
-_OTHER_METRICS = 2
 
 
 @dataclass(frozen=True)
@@ -48,61 +38,63 @@ class Table:
 
 
 def _score(value: float | None, best: bool = False) -> Cell:
-    return Cell("–", "") if value is None else Cell(number(value), value, best)
+    return Cell(number(value), "" if value is None else value, best)
 
 
-def leaderboard(review: Review) -> Table:
-    state, spec = review.state, review.spec
-    reported = review.champion.best_metrics if review.champion else {}
+def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> Table:
+    """With a `limit`, it is for a terminal: the first trials, and only the essential columns."""
+    spec, best = state.spec, state.trials[state.winner.number] if state.winner else None
+    reported = best.best_metrics if best else {}
     held_out = [name for name in reported if name.startswith("val_")] or list(reported)
-    skipped = {spec.metric, *_means_over_targets(review, held_out)}
+    skipped = {spec.metric, *_means_over_targets(spec, held_out)}
     others = [name for name in held_out if name not in skipped and "/" not in name]
-    metrics = [spec.metric, *others[: _OTHER_METRICS if len(spec.searched) < 6 else 1]]
+    room = 0 if limit else 2 if len(spec.searched) < 6 else 1
+    metrics, shown = [spec.metric, *others[:room]], slice(1, -1) if limit else slice(None)
     digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
     rows = []
-    for rank, trial in enumerate(standings(state), 1):
-        status = trial_status(state, trial, review.running)
+    for rank, trial in enumerate(standings(state)[:limit], 1):
+        status = trial_status(state, trial, running)
         scores = trial.best_metrics if trial.can_win else {}
         values = [trial.config[name] for name in spec.searched]
         cells = [
-            Cell(str(rank), rank) if trial.can_win else Cell("–", ""),
+            Cell(str(rank), rank) if trial.can_win else Cell("-", ""),
             Cell(str(trial.number)),
             Cell(status),
             *(_score(scores.get(name)) for name in metrics),
             *(Cell(show(value), value if is_number(value) else None) for value in values),
             Cell(f"{trial.best_epoch} of {trial.epoch}", trial.best_epoch)
             if trial.can_win
-            else Cell(f"– of {trial.epoch}", ""),
+            else Cell(f"- of {trial.epoch}", ""),
             Cell(f"{trial.seconds:,.{digits}f}", round(trial.seconds, 3)),
         ]
-        rows.append(Row(cells, "winner" if trial is review.champion else status))
+        rows.append(Row(cells[shown], "winner" if trial is best else status))
     headings = ["rank", "trial", "state", *metrics, *spec.searched, "best epoch", "seconds"]
-    return Table(headings, rows, words=(2,))
+    return Table(headings[shown], rows, words=(0, 1) if limit else (2,))
 
 
-def validation_sets(review: Review) -> list[str]:
+def validation_sets(spec: SearchSpec) -> list[str]:
     """Their names, if there are several."""
-    sets = list(review.spec.data.get("val") or ())
+    sets = list(spec.data.get("val") or ())
     return sets if len(sets) > 1 else []
 
 
-def _means_over_targets(review: Review, names: list[str]) -> set[str]:
-    """They mix different units, and so say little."""
+def _means_over_targets(spec: SearchSpec, names: list[str]) -> set[str]:
+    """The metrics that average several targets. They mix units, so the tables leave them out."""
     split = [name.partition("/") for name in names]
-    sets = validation_sets(review)
-    return {family for family, _, part in split if part and part not in sets}
+    sets = validation_sets(spec)
+    return {metric for metric, _, part in split if part and part not in sets}
 
 
-def beside_baselines(review: Review) -> Table | None:
+def beside_baselines(state: SearchState) -> Table | None:
     """Each of the winner's scores, on validation and on test rows, beside each baseline's."""
-    winner, export = review.state.winner, review.state.export
+    winner, export = state.winner, state.export
     if not (winner and export and export.baselines):
         return None
     models = {"winner": {"val": winner.best_metrics, "test": export.test or {}}} | export.baselines
-    by_set = tuple(f"/{name}" for name in validation_sets(review))
+    by_set = tuple(f"/{name}" for name in validation_sets(state.spec))
     names = [name for name in models["winner"]["val"] if name.startswith("val_")]
     names = [name for name in names if not name.endswith(by_set)]
-    means = _means_over_targets(review, names) - {review.spec.metric}
+    means = _means_over_targets(state.spec, names) - {state.spec.metric}
     splits = {"val": "validation"} | ({"test": "test"} if export.test else {})
     rows = []
     for split, title in splits.items():
@@ -121,9 +113,9 @@ def _marked(metric: str, scores: list[float | None]) -> list[Cell]:
     return [_score(score, score == best) for score in scores]
 
 
-def by_validation_set(review: Review) -> Table | None:
+def by_validation_set(state: SearchState) -> Table | None:
     """The winner on each validation set, with the baselines on the ranked metric."""
-    winner, sets, export = review.state.winner, validation_sets(review), review.state.export
+    winner, sets, export = state.winner, validation_sets(state.spec), state.export
     if not (winner and sets):
         return None
     ours, ending = winner.best_metrics, f"/{sets[0]}"
@@ -131,7 +123,7 @@ def by_validation_set(review: Review) -> Table | None:
     metrics = [name for name in metrics if all(f"{name}/{each}" in ours for each in sets)]
     if not metrics:
         return None
-    metrics.sort(key=lambda name: not f"{review.spec.metric}/".startswith(f"{name}/"))
+    metrics.sort(key=lambda name: not f"{state.spec.metric}/".startswith(f"{name}/"))
     columns: list[tuple[str, Mapping[str, float | None], str]] = [
         (name.removeprefix("val_"), ours, name) for name in metrics
     ]
@@ -146,75 +138,20 @@ def by_validation_set(review: Review) -> Table | None:
     return Table(["set", *(heading for heading, *_ in columns)], rows)
 
 
-def finalists(review: Review) -> Table | None:
-    if (confirmation := review.confirmation) is None:
-        return None
-    rows, spec, leader = [], review.spec, confirmation.leader
+def finalists(state: SearchState, confirmation: Confirmation) -> Table:
+    rows, spec, leader = [], state.spec, confirmation.leader
     for finalist in confirmation.finalists:
         standing = "leader" if finalist is leader else "tied" if finalist.tied else "behind"
         lost = f", {finalist.lost} lost" if finalist.lost else ""
         cells = [
             Cell(f"{finalist.trial}{' (default)' if finalist.is_default else ''}"),
-            Cell(standing if leader else "–"),
+            Cell(standing if leader else "-"),
             _score(finalist.mean),
-            Cell(" to ".join(map(number, finalist.interval or ())) or "–"),
+            Cell(" to ".join(map(number, finalist.interval or ())) or "-"),
             Cell(f"{len(finalist.scores)}{lost}"),
-            _score(review.state.trials[finalist.trial].best_score),
+            _score(state.trials[finalist.trial].best_score),
             *(Cell(show(finalist.config[name])) for name in spec.searched),
         ]
         rows.append(Row(cells, "winner" if finalist is leader else ""))
-    headings = ["trial", "standing", f"mean {spec.metric}", "interval", "seeds", "in the search"]
-    return Table([*headings, *spec.searched], rows, words=(0, 1))
-
-
-def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:
-    finalists, title = confirmation.finalists, "Finalists on fresh seeds"
-    if not any(finalist.scores for finalist in finalists):
-        return Chart(title, "No repeat has a score.")
-    rows = list(range(len(finalists)))
-    searched: Trace = {
-        "name": "in the search",
-        "x": [review.state.trials[finalist.trial].best_score for finalist in finalists],
-        "y": [row - 0.25 for row in rows],
-        "marker": {"color": SOFT, "size": 7, "symbol": "diamond-open"},
-        "hovertemplate": "In the search: %{x:.4g}<extra></extra>",
-    }
-    repeats: Trace = {
-        "name": "one fresh seed",
-        "x": [score for finalist in finalists for score in finalist.scores],
-        "y": [row - 0.25 for row in rows for _ in finalists[row].scores],
-        "marker": {"color": MUTED, "size": 6},
-        "hovertemplate": "One seed: %{x:.4g}<extra></extra>",
-    }
-    means: list[Trace] = []
-    for row, finalist in enumerate(finalists):
-        if finalist.mean is None:
-            continue
-        colour = LEADER if finalist is confirmation.leader else ACCENT
-        low, high = finalist.interval or (finalist.mean, finalist.mean)
-        spread = {"array": [high - finalist.mean], "arrayminus": [finalist.mean - low]}
-        means.append(
-            {
-                "name": f"mean and {LEVEL:.0%} interval" if confirmation.complete else "mean",
-                "showlegend": not means,
-                "x": [finalist.mean],
-                "y": [row],
-                "marker": {"color": colour, "size": 10},
-                "error_x": spread | {"color": colour, "thickness": 2, "width": 0},
-                "hovertemplate": "Mean: %{x:.4g}<extra></extra>",
-            }
-        )
-    names = [f"trial {f.trial}{' (default)' if f.is_default else ''}" for f in finalists]
-    better = "lower" if review.spec.mode == "min" else "higher"
-    drawn = figure(
-        [trace | {"type": "scatter", "mode": "markers"} for trace in (*means, repeats, searched)],
-        90 + 40 * len(finalists),
-        xaxis=axis(review.spec.metric),
-        yaxis=rows_axis(names),
-    )
-    return Chart(
-        title,
-        f"Each setting retrained and scored on validation data; {better} is better.",
-        drawn,
-        wide=True,
-    )
+    scores = [f"mean {spec.metric}", f"{LEVEL:.0%} interval", "seeds", "in the search"]
+    return Table(["trial", "standing", *scores, *spec.searched], rows, words=(0, 1))
