@@ -4,11 +4,14 @@ import json
 import shutil
 from dataclasses import replace
 
+import pytest
 from support.running import ROOT
+from support.simulation import make_folder, simulate
 
 from tuneyard.app import searches
 from tuneyard.app.processes import Launch
 from tuneyard.app.searches import Pulse, Search
+from tuneyard.core.domains import Choice, Range
 from tuneyard.core.s3 import place
 from tuneyard.report.review import Review
 from tuneyard.search.records import Shortlist, Started
@@ -35,6 +38,24 @@ def test_a_sampled_search_is_offered_twice_its_trials_and_the_time_for_them(tmp_
 def test_a_transformer_is_offered_no_more_epochs(tmp_path):
     text = review(tmp_path, code={"trainable": "any:Class", "kind": "transformer"})
     assert "stop" not in searches.limits(text)
+
+
+@pytest.mark.parametrize(
+    ("domain", "listed"),
+    [(Range(low=1, high=3, integer=True), {}), (Choice(values=[0.1, 0.2]), {"x": "0.1,0.2"})],
+)
+def test_a_used_up_space_is_offered_epochs_and_values_but_no_trials(
+    tmp_path, no_flushing, domain, listed
+):
+    folder = make_folder(tmp_path / "s", params={"x": domain}, trials=3, stop=1)
+    simulate(folder)
+    used_up = Review.read(folder)
+    assert searches.limits(used_up) == {"stop": (1, 2)}
+    assert searches.listed_values(used_up) == listed
+    assert searches.extension(used_up, {}, {}) == []
+    if listed:
+        grown = searches.extension(used_up, {}, {"x": "0.1,0.2,0.3,0.4"})
+        assert grown == ["--trials", "4", "--set", "x=[0.1,0.2,0.3,0.4]"]
 
 
 def test_a_grids_values_are_listed_so_that_they_read_back_exactly(tmp_path):

@@ -78,7 +78,7 @@ def assert_only_text(page):
 
 
 def test_a_search_goes_from_the_form_to_a_prediction(app, home, page):
-    visit(page, app.link(more="--dashboard false --dataset_size 300 --concurrency 1"))
+    visit(page, app.link(more="--debug --dataset_size 300"))
     pick(page, "Columns to predict", "raining")
     pick(page, "Columns to leave out", "precip")
     mode(page, "Epochs", "Fixed")

@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 from tuneyard.app import processes
-from tuneyard.app import processes as vault
 from tuneyard.app.searches import Search, known
 from tuneyard.errors import InputError
 from tuneyard.store.folder import SearchFolder
@@ -90,7 +89,10 @@ def test_a_search_that_is_refused_after_its_tab_has_closed_is_listed_with_the_re
 def test_typed_keys_are_lent_to_their_own_search_only(monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "own")
     monkeypatch.setenv("AWS_SESSION_TOKEN", "own")
-    vault.keep("s3://b/typed", {"AWS_ACCESS_KEY_ID": "typed"})
-    with vault.reaching("s3://b/typed"):
+    monkeypatch.setitem(processes._secrets, "s3://b/typed", {"AWS_ACCESS_KEY_ID": "typed"})
+    with processes.using_secrets("s3://b/typed"):
         assert (os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SESSION_TOKEN"]) == ("typed", "")
-    assert vault.child_environment(vault.of("s3://b/other"))["AWS_ACCESS_KEY_ID"] == "own"
+    assert (
+        processes.child_environment(processes.secrets_of("s3://b/other"))["AWS_ACCESS_KEY_ID"]
+        == "own"
+    )

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from tuneyard.app import settings
-from tuneyard.app import settings as ranges
-from tuneyard.app.offer import offer
+from tuneyard.app.offer import space_options
 from tuneyard.cli.arguments import call
 from tuneyard.core.domains import Choice, Range
 from tuneyard.spec import hyperparameters
@@ -14,7 +13,7 @@ from tuneyard.spec.space import space_names
 
 
 def problems(**given):
-    return offer(given.setdefault("space", "table")).problems(given)
+    return space_options(given.setdefault("space", "table")).problems(given)
 
 
 def test_the_command_line_reads_the_settings_back():
@@ -62,29 +61,33 @@ def test_checking_imports_no_space_file():
 
 @pytest.mark.parametrize("space", space_names())
 def test_every_mode_starts_from_valid_values_and_survives_the_address(space):
-    offered = offer(space)
+    offered = space_options(space)
     for name, (domain, default) in offered.hyperparameters().items():
-        suggested = ranges.suggest(domain, default)
+        suggested = settings.suggest(domain, default)
         for mode in ["Fixed", "Choices"] + ["Range"] * isinstance(default, int | float):
-            boxes = ranges.Boxes(**vars(suggested) | {"mode": mode})
-            flag = ranges.as_flag(boxes, whole=isinstance(default, int))
+            boxes = settings.Boxes(**vars(suggested) | {"mode": mode})
+            flag = settings.as_flag(boxes, whole=isinstance(default, int))
             assert problems(space=space, schedule="random", **{name: flag}) == {}
-            restored = ranges.from_flag(flag, suggested, isinstance(default, list))
+            restored = settings.from_flag(flag, suggested, isinstance(default, list))
             assert restored.mode == mode
-            assert ranges.as_flag(restored, whole=isinstance(default, int)) == flag
+            assert settings.as_flag(restored, whole=isinstance(default, int)) == flag
 
 
 @pytest.mark.parametrize(
     ("name", "boxes", "domain"),
     [
-        ("layers", ranges.Boxes("Fixed", value="[8,8]"), Choice(values=[[8, 8]])),
-        ("layers", ranges.Boxes("Choices", choices="[8], [4, 4]"), Choice(values=[[8], [4, 4]])),
-        ("batch_size", ranges.Boxes("Range", low="8", high="64"), Range(low=8, high=64, integer=1)),
+        ("layers", settings.Boxes("Fixed", value="[8,8]"), Choice(values=[[8, 8]])),
+        ("layers", settings.Boxes("Choices", choices="[8], [4, 4]"), Choice(values=[[8], [4, 4]])),
+        (
+            "batch_size",
+            settings.Boxes("Range", low="8", high="64"),
+            Range(low=8, high=64, integer=1),
+        ),
     ],
 )
 def test_the_planner_takes_the_boxes_as_they_read(name, boxes, domain):
-    table, flag = offer("table"), ranges.as_flag(boxes, whole=True)
-    assert hyperparameters.typed({name: flag}, table.params, table.trainable) == {name: domain}
+    table, flag = space_options("table"), settings.as_flag(boxes, whole=True)
+    assert hyperparameters.typed({name: flag}, table.params, table.family) == {name: domain}
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,7 @@ def test_a_secret_is_recognised_in_an_ordinary_box(value, secret):
 )
 def test_an_error_of_the_whole_plan_finds_its_box(message, name):
     given = {"target": "rain,tmep", "metric": "f2"}
-    assert settings.blame(message, given, [*given, "label", "HF_TOKEN"]) == name
+    assert settings.box_at_fault(message, given, [*given, "label", "HF_TOKEN"]) == name
 
 
 def test_code_that_a_link_would_run_is_named():

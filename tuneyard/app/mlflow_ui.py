@@ -21,6 +21,9 @@ from tuneyard.spec.tracking import sqlite_file, without_password
 from tuneyard.tracking.process import PRIVATE
 
 HOST = "127.0.0.1"
+_PORT = 5000
+_STORE = "MLFLOW_BACKEND_STORE_URI"
+_SERVERS = ("http://", "https://")
 
 
 def listen(asked: int | None, usual: int, flag: str) -> socket.socket:
@@ -36,11 +39,6 @@ def listen(asked: int | None, usual: int, flag: str) -> socket.socket:
         raise InputError(
             f"{flag} {asked} cannot be used: {reason}. Name another, or leave the flag out."
         ) from None
-
-
-_PORT = 5000
-_STORE = "MLFLOW_BACKEND_STORE_URI"
-_SERVERS = ("http://", "https://")
 
 
 class MlflowUi:
@@ -68,12 +66,12 @@ class MlflowUi:
         if not self.store or self.store.startswith((*_SERVERS, "databricks")):
             yield
             return
-        with listen(port, _PORT, "--mlflow_port") as trial:
-            port = trial.getsockname()[1]
+        with listen(port, _PORT, "--mlflow_port") as probe:
+            port = probe.getsockname()[1]
         settings = {_STORE: self.store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         with scratch_folder() as scratch:
             process = subprocess.Popen(
-                [*calling(keep), str(port)],
+                [*calling(run_server), str(port)],
                 env=os.environ | PRIVATE | settings,
                 cwd=scratch,  # MLflow's server imports from its working folder.
                 stdin=subprocess.PIPE,
@@ -87,7 +85,7 @@ class MlflowUi:
                 yield
             finally:
                 self._served = False
-                # Not yet waited for, so its number still names our own group.
+                # Before `wait`, so that the id cannot have been reused.
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
@@ -132,7 +130,7 @@ def _link(uri: str | None) -> str | None:
     return without_password(uri) if uri and uri.startswith(_SERVERS) else None
 
 
-def keep() -> None:
+def run_server() -> None:
     """The server's process. It ends with the app, even if the app is killed."""
 
     def follow_the_app() -> None:

@@ -1,25 +1,30 @@
-"""What a built-in space lets the form set, and the planner's quick verdict on each setting."""
+"""What the Launch form offers for a space, and the quick checks of each setting."""
 
 import functools
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ray import tune
 
-from tuneyard.app.settings import MORE, ON, SPACE, Problems, Settings, blaming, own_problems
+from tuneyard.app.settings import MORE, ON, SPACE, Problems, Settings, own_problems, reporting
 from tuneyard.core.domains import Choice, Domain
 from tuneyard.core.family import Config, ModelFamily, family_of
-from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags
+from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
+from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3
 from tuneyard.engine.plan import new_folder
+from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
+from tuneyard.search.state import SearchState
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import sort_flags
+from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.spec.space import SearchSpace, find_space, space_names
 
 _FLAGS = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
-_NOT_THE_SEARCHS = {SPACE, ON, MORE, *SageMakerFlags.model_fields}
-_BY_FAMILY = {"backend", "distributed", "num_nodes"}
+_LAUNCH_SETTINGS = {SPACE, ON, MORE, *SageMakerFlags.model_fields}
+_FAMILY_FLAGS = {"backend", "distributed", "num_nodes"}
 
 
 class _Unread(tune.Trainable):
@@ -36,22 +41,25 @@ class SpaceOptions:
     usual: Config
 
     @property
-    def kind(self) -> str:
-        return self.family.name if self.family else "plain"
-
-    @property
     def family(self) -> ModelFamily | None:
         return family_of(self.trainable)
 
     @property
-    def tags(self) -> bool:
-        from tuneyard.trainables.transformer import TaggerTrainable
-
-        return issubclass(self.trainable, TaggerTrainable)
+    def own_file(self) -> bool:
+        """Whether it is a user's file, whose family is unknown until Check or Start imports it."""
+        return self.trainable is _Unread
 
     @property
-    def has_backends(self) -> bool:
-        return bool(self.family.backends) if self.family else self.trainable is _Unread
+    def tags(self) -> bool:
+        return bool(self.family and self.family.data_kind == "tags")
+
+    @property
+    def backends(self) -> list[str]:
+        possible = families() if self.own_file else filter(None, [self.family])
+        return sorted({name for family in possible for name in family.backends})
+
+    def takes(self, data_flag: str) -> bool:
+        return bool(self.family and data_flag in fields(self.family.data_flags))
 
     @property
     def suited(self) -> tuple[str, ...]:
@@ -66,7 +74,7 @@ class SpaceOptions:
         return {
             name: (domains[name], self.usual.get(name, _any_value(domains[name])))
             for name in names
-            if name not in _FLAGS | _NOT_THE_SEARCHS
+            if name not in _FLAGS | _LAUNCH_SETTINGS
         }
 
     def preset(self, settings: Settings) -> dict[str, Any]:
@@ -74,22 +82,35 @@ class SpaceOptions:
         own_data = {"data", "dataset_name"} & {*settings, *self.space.flags}
         return self.space.flags | ({} if own_data else self.space.sample)
 
+    def sketch(self, settings: Settings) -> SearchState:
+        """An empty search with the valid search flags, to ask its scheduler and sampler about."""
+        valid: dict[str, Any] = {}
+        for name, value in [*self.preset(settings).items(), *settings.items()]:
+            if name in fields(SearchFlags):
+                with suppress(InputError):
+                    valid |= sort_flags({name: value}, self.trainable, ()).search
+        valid["sampler"] = (
+            "grid" if valid.get("schedule") == "grid" else valid.get("sampler", "random")
+        )
+        code = Code(trainable="")
+        return SearchState(SearchSpec(id="", space="", code=code, params=self.params, **valid))
+
     def problems(self, settings: Settings) -> Problems:
         """Reads no data, runs no user's code and contacts nothing."""
         problems = own_problems(settings)
         flagged: dict[str, Domain] = {}
-        unchecked = _NOT_THE_SEARCHS | (_BY_FAMILY if self.trainable is _Unread else set())
+        unchecked = _LAUNCH_SETTINGS | (_FAMILY_FLAGS if self.own_file else set())
         for name in (name for name in settings if name not in unchecked):
-            with blaming(name, problems):
+            with reporting(name, problems):
                 given = sort_flags({name: settings[name]}, self.trainable, self.params)
                 flagged |= hyperparameters.typed(given.params, self.params, self.family)
         schedule = settings.get("schedule", self.preset(settings).get("schedule"))
         sampler = settings.get("sampler", "grid" if schedule == "grid" else None)
         for name, domain in flagged.items() if sampler == "grid" else ():
-            with blaming(name, problems):
+            with reporting(name, problems):
                 hyperparameters.as_grid({name: domain}, self.usual, flagged)
         if "output" in settings and not is_s3(settings["output"]):
-            with blaming("output", problems):
+            with reporting("output", problems):
                 new_folder(settings.get(SPACE, ""), settings["output"])
         return problems
 
@@ -99,7 +120,7 @@ def _any_value(domain: Domain) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def offer(space: str) -> SpaceOptions:
+def space_options(space: str) -> SpaceOptions:
     if space not in space_names():
         return SpaceOptions(
             "A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {}

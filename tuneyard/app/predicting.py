@@ -15,7 +15,7 @@ from typing import Any
 
 import pandas as pd
 
-from tuneyard.app.processes import calling, child_environment, of
+from tuneyard.app.processes import calling, child_environment, secrets_of
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.s3 import place
@@ -36,8 +36,8 @@ class Answer:
     csv: bytes | None = None
 
 
-class Winners:
-    """Holds one model at a time."""
+class ModelProcess:
+    """The process that predicts. It is restarted for another search or a newer export."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -66,7 +66,7 @@ class Winners:
                 self._held, pipe = model, subprocess.PIPE
                 self._process = subprocess.Popen(
                     [*calling(answer), model[0]],
-                    env=child_environment(of(model[0])),
+                    env=child_environment(secrets_of(model[0])),
                     stdin=pipe,
                     stdout=pipe,
                     stderr=subprocess.DEVNULL,
@@ -95,7 +95,7 @@ def answer() -> None:
     for line in sys.stdin:
         try:
             predictor = predictor or open_export(place(sys.argv[1]))
-            predictor.warnings()  # Those of a question that failed.
+            predictor.warnings()  # Drops those of an earlier question that failed.
             reply = _predict(predictor, json.loads(line)) | {"warnings": predictor.warnings()}
         except Exception as error:  # The model may be the user's code.
             reply = {"error": str(error) if isinstance(error, TuneyardError) else repr(error)}

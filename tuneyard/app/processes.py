@@ -1,4 +1,4 @@
-"""Runs the program for the app: detached for a search, and as a child for a check."""
+"""Runs Tuneyard's commands for the app, and passes them the secrets that were typed."""
 
 import hashlib
 import os
@@ -22,45 +22,36 @@ from tuneyard.core.process import command, environment
 from tuneyard.errors import InputError
 from tuneyard.store.folder import SearchFolder
 
-# The secrets that each search was started with, in this process's memory and nowhere else.
-#
-# With them the app can follow, stop and resume a search whose keys were typed into the form.
-
-
+_TAIL = 60_000
+"""Bytes of a log that are read."""
 _secrets: dict[str, dict[str, str]] = {}
-_changing = threading.RLock()
+"""By folder, the secrets that each search was started with. They are never written anywhere."""
+_starting = threading.Lock()
+_environment_lock = threading.RLock()
 
 
-def _whole(secrets: Mapping[str, str]) -> dict[str, str]:
-    """The app's own AWS session does not go with other keys."""
+def _variables(secrets: Mapping[str, str]) -> dict[str, str]:
+    """Typed AWS keys must not be combined with the app's own session token."""
     return ({"AWS_SESSION_TOKEN": ""} if "AWS_ACCESS_KEY_ID" in secrets else {}) | dict(secrets)
 
 
-def keep(folder: str, secrets: Mapping[str, str]) -> None:
-    _secrets[folder] = dict(secrets)
-
-
-def of(folder: str) -> dict[str, str]:
+def secrets_of(folder: str) -> dict[str, str]:
     return _secrets.get(folder, {})
 
 
 def child_environment(secrets: Mapping[str, str]) -> dict[str, str]:
-    with _changing:
-        return os.environ | _whole(secrets)
+    with _environment_lock:
+        return os.environ | _variables(secrets)
 
 
 @contextmanager
-def reaching(folder: str) -> Iterator[None]:
-    """The S3 client takes keys from the environment only, so they are lent to it for a moment."""
-    if not any(name.startswith("AWS_") for name in of(folder)):
+def using_secrets(folder: str) -> Iterator[None]:
+    """The S3 client takes keys from the environment only, so they are set there inside this."""
+    if not any(name.startswith("AWS_") for name in secrets_of(folder)):
         yield
         return
-    with _changing, environment(**_whole(of(folder))):
+    with _environment_lock, environment(**_variables(secrets_of(folder))):
         yield
-
-
-_TAIL = 60_000
-"""Bytes of a log that are read."""
 
 
 def calling(function: Callable[[], None]) -> list[str]:
@@ -93,12 +84,12 @@ def _run(
 
 
 def error_in(output: str) -> str | None:
-    """What the program said as it gave up."""
+    """The message of the program's last error."""
     _, found, message = f"\n{output}".rpartition("\nError: ")
     return message.strip() if found else None
 
 
-class Errand:
+class ShortCommand:
     """A short command, such as a dry run. It ends with the app, or once nothing waits for it."""
 
     def __init__(self, arguments: list[str], secrets: Mapping[str, str]) -> None:
@@ -129,7 +120,7 @@ class Launch(BaseModel):
 
     @property
     def log(self) -> Path:
-        return _home(self.folder) / "log"
+        return _launch_folder(self.folder) / "log"
 
     def is_alive(self) -> bool:
         return _process_with(self.pid, self.log) is not None
@@ -141,17 +132,17 @@ class Launch(BaseModel):
         return ""
 
     def forget(self) -> None:
-        shutil.rmtree(_home(self.folder), ignore_errors=True)
+        shutil.rmtree(_launch_folder(self.folder), ignore_errors=True)
 
 
-def _homes() -> Path:
+def _launches_folder() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache.resolve() / "tuneyard" / "launches"
 
 
-def _home(folder: str) -> Path:
+def _launch_folder(folder: str) -> Path:
     """Not in the search's folder, which must not exist before the search has been checked."""
-    return _homes() / hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
+    return _launches_folder() / hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
 
 
 def _read(home: Path) -> Launch | None:
@@ -161,25 +152,22 @@ def _read(home: Path) -> Launch | None:
 
 
 def launch_of(folder: SearchFolder) -> Launch | None:
-    return _read(_home(str(folder.path)))
+    return _read(_launch_folder(str(folder.path)))
 
 
 def launches() -> list[Launch]:
     """Those from this working folder."""
-    found = map(_read, _homes().glob("*"))
+    found = map(_read, _launches_folder().glob("*"))
     return [launch for launch in found if launch and launch.started_in == Path.cwd()]
-
-
-_starting = threading.Lock()
 
 
 def start(folder: SearchFolder, arguments: list[str], secrets: Mapping[str, str]) -> Launch:
     """In a session of its own, so that it outlives the tab, the app and the app's terminal."""
-    home = _home(str(folder.path))
+    home = _launch_folder(str(folder.path))
     with _starting:  # A double click, or two tabs.
         if (earlier := _read(home)) and earlier.is_alive():
             raise folder.busy()
-        keep(str(folder.path), secrets)
+        _secrets[str(folder.path)] = dict(secrets)
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (home / "log").open("ab", buffering=0) as log:
             log.write(os.fsencode(f"\n$ {command(*arguments)}\n"))
@@ -200,7 +188,7 @@ def start(folder: SearchFolder, arguments: list[str], secrets: Mapping[str, str]
 
 
 def _process_with(pid: int, file: Path) -> psutil.Process | None:
-    """A number alone proves nothing: it may have been given anew, or be another machine's."""
+    """The process with this id if it has `file` open. An id may be reused, or another machine's."""
     with suppress(psutil.Error, OSError, ValueError):
         process = psutil.Process(pid)
         if pid != os.getpid() and str(file.resolve()) in (f.path for f in process.open_files()):

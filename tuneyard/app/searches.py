@@ -5,21 +5,22 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tuneyard.app.processes import Launch, error_in, launch_of, launches, reaching
-from tuneyard.core.domains import Choice, is_number
+from tuneyard.app.processes import Launch, error_in, launch_of, launches, using_secrets
+from tuneyard.core.domains import Choice
 from tuneyard.core.s3 import S3Path, place
 from tuneyard.errors import TuneyardError
+from tuneyard.report import advice
+from tuneyard.report.commands import domain_text
 from tuneyard.report.page import charts
 from tuneyard.report.plotting import Chart
 from tuneyard.report.review import Review
-from tuneyard.search.samplers import planned_trials
 from tuneyard.store.folder import SearchFolder, searches
 from tuneyard.store.results import search_status
 
 
 @dataclass(frozen=True)
 class Pulse:
-    """Cheap to take, and different whenever there is something new to show."""
+    """A search's latest change. It is cheap to read, so pages poll it and key caches by it."""
 
     folder: str
     changed_at: float | None = None
@@ -35,7 +36,7 @@ def pulse(folder: SearchFolder) -> Pulse:
     name, launch = str(folder.path), launch_of(folder)
     alive = bool(launch and launch.is_alive())
     try:
-        with reaching(name):
+        with using_secrets(name):
             if not folder.exists():
                 return Pulse(name, alive=alive)
             running, holder = folder.is_running(), folder.holder()
@@ -47,7 +48,7 @@ def pulse(folder: SearchFolder) -> Pulse:
 
 @functools.lru_cache(maxsize=24)
 def _review(taken: Pulse) -> Review:
-    with reaching(taken.folder):
+    with using_secrets(taken.folder):
         return Review.read(SearchFolder(place(taken.folder)))
 
 
@@ -97,7 +98,7 @@ class Search:
 
     @property
     def refusal(self) -> str | None:
-        """The error that ended the app's last command, unless the journal tells that story."""
+        """The error that ended the app's last command, unless the journal has it or is newer."""
         if not self.launch or self.pulse.alive:
             return None
         error = error_in(self.launch.output())
@@ -114,7 +115,7 @@ class Search:
             return False
         if self.launch and self.launch.arguments[0] == "sagemaker":
             return True
-        with suppress(OSError, TuneyardError), reaching(self.pulse.folder):
+        with suppress(OSError, TuneyardError), using_secrets(self.pulse.folder):
             return self.folder.on_sagemaker()
         return False
 
@@ -149,33 +150,34 @@ def extend(search: Search) -> list[str]:
 
 
 def limits(review: Review) -> dict[str, tuple[int, int]]:
-    """The limits that can be raised, each as it is and as the form proposes it."""
-    spec, found = review.spec, {}
-    if spec.trials:
-        begun = len(review.state.trials)
-        found["trials"] = (spec.trials, max(spec.trials, 2 * begun))
-    # A transformer's learning rate has decayed to zero by the last epoch.
-    if spec.code.kind != "transformer" and spec.checkpoint_at_end:
-        exhausted = planned_trials(spec) < (spec.trials or math.inf)
-        found["stop"] = (spec.stop, 2 * spec.stop if exhausted else spec.stop)
-    if spec.time_budget:
-        budget = math.ceil(spec.time_budget)
-        found["time_budget"] = (budget, max(budget, math.ceil(2 * review.state.seconds)))
+    """The limits that are worth raising, each as it is and as the form proposes it."""
+    spec, state, found = review.spec, review.state, {}
+    if spec.trials and not advice.used_up(state):
+        found["trials"] = (spec.trials, advice.more_trials(state)["trials"])
+    if spec.checkpoint_at_end and not (spec.code.family and spec.code.family.decays):
+        found["stop"] = (spec.stop, spec.stop if "trials" in found else 2 * spec.stop)
+    if spec.time_budget and (found or advice.cut_by_budget(state)):
+        proposed = advice.more_time(state).get("time_budget", spec.time_budget)
+        found["time_budget"] = (math.ceil(spec.time_budget), math.ceil(proposed))
     return found
 
 
 def listed_values(review: Review) -> dict[str, str]:
-    """A grid grows by more values. These are the present ones, as a flag lists them."""
+    """A grid or a used-up space grows by more values. These are the present ones, as typed."""
     spec = review.spec
-
-    def spelled(value: object) -> str | None:
-        if isinstance(value, list):
-            return str(value).replace(" ", "")
-        return repr(value) if is_number(value) or isinstance(value, str) else None
-
-    found = {
-        name: [spelled(value) for value in domain.values]
+    grows = spec.sampler == "grid" or advice.used_up(review.state)
+    return {
+        name: text[1:-1]
         for name, domain in spec.params.items()
-        if spec.sampler == "grid" and isinstance(domain, Choice) and name in spec.searched
+        if grows and isinstance(domain, Choice) and name in spec.searched
+        if (text := domain_text(domain)).startswith("[")
     }
-    return {name: ", ".join(map(str, values)) for name, values in found.items() if all(values)}
+
+
+def extension(review: Review, raised: dict[str, int], grown: dict[str, str]) -> list[str]:
+    """The flags for these limits and lists. New values get the trials and time that they need."""
+    needed = advice.more_trials(review.state) | advice.more_time(review.state) if grown else {}
+    offered = limits(review)
+    flags = {name: value for name, value in needed.items() if name not in offered} | raised
+    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    return words + [word for name in grown for word in ("--set", f"{name}=[{grown[name]}]")]

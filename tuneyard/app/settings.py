@@ -1,4 +1,4 @@
-"""The Launch form's settings: flags by name, as text. They are its address, and its command."""
+"""The Launch form's settings, which are flags as text, to and from commands and input boxes."""
 
 import re
 import shlex
@@ -53,7 +53,7 @@ def arguments(settings: Settings) -> list[str]:
     try:
         return words + _more(settings)
     except InputError:
-        return words  # `own_problems` has it.
+        return words  # `own_problems` reports it.
 
 
 def _more(settings: Settings) -> list[str]:
@@ -79,7 +79,8 @@ def holds_secret(value: str, secrets: Collection[str]) -> bool:
 
 
 @contextmanager
-def blaming(name: str, problems: Problems) -> Iterator[None]:
+def reporting(name: str, problems: Problems) -> Iterator[None]:
+    """Records an error raised inside as the problem of the setting `name`."""
     try:
         yield
     except (InputError, OSError, RuntimeError) as error:  # The last is for "~nobody/file".
@@ -89,7 +90,7 @@ def blaming(name: str, problems: Problems) -> Iterator[None]:
 def own_problems(settings: Settings) -> Problems:
     """What only a form can get wrong. The planner judges the rest."""
     problems: Problems = {}
-    with blaming(MORE, problems):
+    with reporting(MORE, problems):
         _more(settings)
     space = settings.get(SPACE, "")
     if space not in space_names() and (not space.endswith(".py") or space.startswith("-")):
@@ -100,13 +101,13 @@ def own_problems(settings: Settings) -> Problems:
         if not {"output", "bucket"} & settings.keys():
             problems["bucket"] = "Name the S3 bucket that will hold the search."
         for name in settings.keys() & SageMakerFlags.model_fields.keys():
-            with blaming(name, problems):
+            with reporting(name, problems):
                 checked(SageMakerFlags, {name: settings[name]})
     return problems
 
 
-def blame(message: str, settings: Settings, shown: Collection[str]) -> str | None:
-    """The box that an error of the whole plan is about, if its words give that away."""
+def box_at_fault(message: str, settings: Settings, shown: Collection[str]) -> str | None:
+    """The box that an error from Check or Start is about, if the message names it or its value."""
     cause = re.split(r"(?<=[.?])\s", message, maxsplit=1)[0]
     for text in (cause, message):
         if flags := [name for name in re.findall(r"--(\w+)", text) if name in shown]:
@@ -146,7 +147,7 @@ _RANGE = re.compile(r"(log)?(uniform|randint)\(([^,()]*),([^,()]*)\)")
 
 @dataclass(frozen=True)
 class Boxes:
-    """All as typed. Whether it makes sense is for the planner to say."""
+    """One hyperparameter's input boxes, as typed and not yet checked."""
 
     mode: Mode = "Default"
     value: str = ""

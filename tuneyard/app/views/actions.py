@@ -4,11 +4,11 @@ import streamlit as st
 
 from tuneyard.app import processes, searches
 from tuneyard.app.mlflow_ui import MlflowUi
-from tuneyard.app.processes import of
 from tuneyard.app.searches import Search
 from tuneyard.app.views.widgets import literal, note, notice, shell
 from tuneyard.core.process import command
 from tuneyard.errors import TuneyardError
+from tuneyard.report.advice import used_up
 from tuneyard.report.page import report_page
 from tuneyard.report.review import Review
 from tuneyard.search.selection import SEEDS, TOP
@@ -60,7 +60,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
 def _run(search: Search, arguments: list[str], tracking: MlflowUi) -> None:
     st.session_state.update(extend=False, confirm=False)
     _memory(search).clear()
-    secrets = tracking.environment | of(search.pulse.folder)
+    secrets = tracking.environment | processes.secrets_of(search.pulse.folder)
     try:
         processes.start(search.folder, arguments, secrets)
     except (TuneyardError, OSError) as error:
@@ -71,10 +71,12 @@ def _stop(search: Search) -> None:
     memory = _memory(search)
     memory.clear()
     try:
-        # Its launcher would only stop following it. Before the folder exists there is no job.
+        # A signal would end only the launcher, not the job. There is no job before the folder.
         if search.in_a_job and (search.review or search.problem):
             arguments = ["sagemaker", "stop", search.pulse.folder]
-            memory["errand"] = processes.Errand(arguments, of(search.pulse.folder))
+            memory["stop_job"] = processes.ShortCommand(
+                arguments, processes.secrets_of(search.pulse.folder)
+            )
         else:
             processes.stop(search.folder)
         memory["stopping"] = True
@@ -88,38 +90,37 @@ def _forget(launch: processes.Launch) -> None:
 
 
 def have_news(search: Search) -> bool:
-    errand = _memory(search).get("errand")
-    return errand is not None and not errand.is_alive()
+    stop_job = _memory(search).get("stop_job")
+    return stop_job is not None and not stop_job.is_alive()
 
 
 def outcome(search: Search) -> None:
     memory = _memory(search)
     if have_news(search):
-        errand = memory.pop("errand")
-        memory["said" if errand.passed() else "error"] = errand.output().strip()
+        stop_job = memory.pop("stop_job")
+        memory["said" if stop_job.passed() else "error"] = stop_job.output().strip()
     if "error" in memory:
         notice(memory["error"], "error")
     elif "said" in memory and not search.refusal:
         notice(memory["said"], "info")
-    elif "stopping" in memory or "errand" in memory:
+    elif "stopping" in memory or "stop_job" in memory:
         notice("Stopping…", "info")
 
 
 def _extend(search: Search, review: Review, tracking: MlflowUi) -> None:
-    more: list[str] = []
+    if sentence := used_up(review.state):
+        note(sentence)
+    raised, grown = {}, {}
     for name, (now, proposed) in searches.limits(review).items():
-        value = st.number_input(f"{_LIMITS[name]} (now {now:,})", now, value=proposed)
-        if value != now:
-            more += [f"--{name}", str(value)]
-    grown = []
+        if (value := st.number_input(f"{_LIMITS[name]} (now {now:,})", now, value=proposed)) != now:
+            raised[name] = value
     for name, listed in searches.listed_values(review).items():
-        typed = st.text_input(f"Values of {literal(name)}", listed)
-        if typed.strip() != listed:
-            grown.append(f"{name}=[{typed}]")
-    if review.spec.code.kind == "transformer":
+        if (typed := st.text_input(f"Values of {literal(name)}", listed).strip()) != listed:
+            grown[name] = typed
+    if (family := review.spec.code.family) and family.decays:
         note("The learning rate has decayed to zero, so more epochs need a new search.")
-    more += [word for values in grown for word in ("--set", values)]
-    _offer("Extend the search", search, [*searches.extend(search), *more], tracking, bool(more))
+    more = searches.extension(review, raised, grown)
+    _submit("Extend the search", search, [*searches.extend(search), *more], tracking, bool(more))
 
 
 def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
@@ -130,10 +131,10 @@ def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
     top = st.number_input("Best trials", 1, value=last.top if last else TOP)
     seeds = st.number_input("Seeds for each", 2, value=last.seeds if last else SEEDS)
     arguments = ["confirm", search.word, "--top", str(top), "--seeds", str(seeds)]
-    _offer("Retrain the finalists", search, arguments, tracking, True)
+    _submit("Retrain the finalists", search, arguments, tracking, True)
 
 
-def _offer(
+def _submit(
     label: str, search: Search, arguments: list[str], tracking: MlflowUi, ready: bool
 ) -> None:
     # Disabled or with a callback, it would miss a number typed just before the click.
@@ -146,6 +147,6 @@ def _offer(
 
 
 def run_ordered() -> None:
-    """Before the page is drawn, while the pop-up can still be closed."""
+    """Runs what `_submit` queued. Call it before drawing, while the pop-up can still be closed."""
     if order := st.session_state.pop("ordered", None):
         _run(*order)

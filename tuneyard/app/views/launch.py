@@ -1,6 +1,5 @@
 """The Launch page: the form on the left, and on the right its command and what came of it."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,16 +7,14 @@ import streamlit as st
 
 from tuneyard.app import processes, settings
 from tuneyard.app.mlflow_ui import MlflowUi
-from tuneyard.app.offer import SpaceOptions, offer
+from tuneyard.app.offer import SpaceOptions, space_options
 from tuneyard.app.searches import pulse
-from tuneyard.app.settings import MORE, ON, SPACE
+from tuneyard.app.settings import SPACE
 from tuneyard.app.views import launch_data, launch_search
-from tuneyard.app.views.launch_data import model
 from tuneyard.app.views.widgets import Form, fill, note, notice, outline, shell
 from tuneyard.core.process import command
 from tuneyard.core.s3 import place
 from tuneyard.errors import TuneyardError
-from tuneyard.launch.sagemaker.settings import OFFERED, SageMakerFlags
 from tuneyard.report.terminal import counted
 from tuneyard.spec.space import space_names
 from tuneyard.store.folder import SearchFolder
@@ -31,7 +28,7 @@ class _Attempt:
     """What Check or Start set going, for these arguments."""
 
     arguments: list[str]
-    process: processes.Errand | processes.Launch
+    process: processes.ShortCommand | processes.Launch
     output: str | None = None
     """Once it has ended."""
 
@@ -55,24 +52,24 @@ def _form(form: Form) -> SpaceOptions:
 
     section("Task")
     space = _space(form)
-    offered = offer(space)
+    offered = space_options(space)
     note(offered.description)
     form.scope = space if space != _OWN else ""
-    if offered.kind != "plain":
+    if offered.family:
         section("Data")
         launch_data.data(form, offered)
-    if offered.kind == "transformer":
+    if offered.takes("model_name_or_path"):
         section("Model")
-        model(form)
+        launch_data.model(form)
     section("Hyperparameters")
     launch_search.hyperparameters(form, offered)
     section("Schedule")
     launch_search.schedule(form, offered)
     form.scope = ""
     section("Run on")
-    machines(form, offered)
+    launch_search.machines(form, offered)
     section("Result")
-    result(form, offered)
+    launch_search.result(form, offered)
     return offered
 
 
@@ -133,7 +130,7 @@ def _outcome(
 
 
 def _unused(form: Form) -> list[str]:
-    """Told once, since boxes also go when the user changes the task."""
+    """The link's settings that have no box. Reported once, as changing the task hides boxes too."""
     given, told = st.session_state["given"], st.session_state.get("told")
     st.session_state["told"] = st.session_state["edition"]
     drawn = {*form.settings, *form.slots}
@@ -148,7 +145,7 @@ def _begin(form: Form, arguments: list[str], tracking: MlflowUi, start: bool) ->
     secrets = tracking.environment | form.secrets
     try:
         if not start:
-            return _Attempt(arguments, processes.Errand([*arguments, "--dry_run"], secrets))
+            return _Attempt(arguments, processes.ShortCommand([*arguments, "--dry_run"], secrets))
         if region := form.settings.get("region"):
             secrets["AWS_REGION"] = region  # Where the app will find the folder.
         folder, output = settings.destination(form.settings)
@@ -170,18 +167,18 @@ def _follow(
         return {}
     if (output := attempt.output) is None:
         output = attempt.output = process.output()
-        # Told here, the refusal need not wait in the list of searches.
+        # The error is shown here, so the list of searches need not keep it.
         if isinstance(process, processes.Launch) and not _has_begun(process):
             process.forget()
     if attempt.arguments != arguments:
         return {}
-    if isinstance(process, processes.Errand) and process.passed():
+    if isinstance(process, processes.ShortCommand) and process.passed():
         notice("Everything checks out.", "success")
         outline(output)
         return {}
     error = processes.error_in(output) or output[-2000:].strip() or "The program was stopped."
     notice(error, "error")
-    name = settings.blame(error, form.settings, form.slots)
+    name = settings.box_at_fault(error, form.settings, form.slots)
     return {name: error} if name else {}
 
 
@@ -190,82 +187,9 @@ def _has_begun(launch: processes.Launch) -> bool:
 
 
 @st.fragment(run_every=0.5)
-def _wait(process: processes.Errand | processes.Launch) -> None:
+def _wait(process: processes.ShortCommand | processes.Launch) -> None:
     if not process.is_alive() or (isinstance(process, processes.Launch) and _has_begun(process)):
         st.rerun()
     notice("Reading the data and checking the plan…", "info")
     if isinstance(process, processes.Launch) and st.button("Cancel"):
         processes.stop(SearchFolder(place(process.folder)))
-
-
-_HERE, _RAY, _SAGEMAKER = "This machine", "Ray cluster", "SageMaker"
-
-
-def machines(form: Form, offer: SpaceOptions) -> None:
-    linked = _SAGEMAKER if form.given(ON) == "sagemaker" else _RAY if form.given("address") else ""
-    view = form.view(ON, "Run on", [_HERE, _RAY, _SAGEMAKER], linked or _HERE)
-    if view == _RAY and not form.text("address", "Ray address", "host:6379, or auto"):
-        form.missing["address"] = "Give the cluster's address."
-    elif view == _SAGEMAKER:
-        _sagemaker(form)
-    elif view == _HERE and os.environ.get("RAY_ADDRESS"):
-        form.settings["address"] = "local"  # Or the variable would send it to a cluster.
-    cpu, gpu, concurrency = st.columns(3)
-    with cpu:
-        form.text("cpu", "CPUs per trial", offer.space.flags.get("cpu", 1))
-    with gpu:
-        form.text("gpu", "GPUs per trial", offer.space.flags.get("gpu", "1 if there is one"))
-    with concurrency:
-        form.text("concurrency", "Trials at once", "All that fit")
-    spans = view != _HERE and getattr(offer.trainable, "_spans_nodes", False)
-    if spans and form.switch("distributed", "Distributed: each trial spans several nodes"):
-        form.text("num_nodes", "Nodes per trial", "All that fit", width=220)
-
-
-def _sagemaker(form: Form) -> None:
-    form.settings[ON] = "sagemaker"
-    left, right = st.columns(2)
-    with left:
-        if not form.text("role", "IAM role", "Its name or ARN"):
-            form.missing["role"] = "Name the role that the job runs as."
-    with right:
-        form.text("bucket", "S3 bucket", "Holds the search")
-    left, right = st.columns(2)
-    with left:
-        form.text("job_name", "Job name", "Made from the model's name")
-    with right:
-        form.text("region", "Region", "That of your AWS settings")
-    left, right = st.columns(2)
-    with left:
-        usual = SageMakerFlags.model_fields["instance_type"].default
-        form.choose("instance_type", "Instance type", list(OFFERED), usual, free=True)
-    with right:
-        form.text("instance_count", "Instances", 1)
-    form.switch("spot", "Spot instances")
-    keys = {
-        "AWS_ACCESS_KEY_ID": "Access key ID",
-        "AWS_SECRET_ACCESS_KEY": "Secret access key",
-        "AWS_SESSION_TOKEN": "Session token",
-    }
-    for cell, (variable, label) in zip(st.columns(3), keys.items(), strict=True):
-        with cell:
-            form.secret(variable, label)
-    note("Without keys, your usual AWS credentials are used.")
-    if form.secrets.keys() & keys.keys():
-        for variable in [*keys][:2]:
-            if variable not in form.secrets:
-                form.missing[variable] = "Give both the key's ID and its secret, or no keys."
-
-
-def result(form: Form, offer: SpaceOptions) -> None:
-    on_s3 = form.settings.get(ON) == "sagemaker"
-    usual = "s3://<bucket>/tuneyard/<name>" if on_s3 else "results/<space>-<time>"
-    form.text("output", "Search folder", usual)
-    if getattr(offer.trainable, "_spans_nodes", False):  # A transformer, or a file not yet read.
-        left, right = st.columns(2)
-        with left:
-            form.text("push", "Push the winner to the Hub", "owner/name; it will be private")
-        with right:
-            form.secret("HF_TOKEN", "Hub token")
-    about = "Any other flag of the command line, as you would type it there."
-    form.text(MORE, "More flags", "--keep 5 --reduction_factor 2", help=about)

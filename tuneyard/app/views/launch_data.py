@@ -6,32 +6,37 @@ import streamlit as st
 
 from tuneyard.app import sources
 from tuneyard.app.offer import SpaceOptions
-from tuneyard.app.settings import blaming
+from tuneyard.app.settings import reporting
 from tuneyard.app.views.widgets import Form, literal, note, table
-from tuneyard.core.flags import ReadFlags, TextFlags
+from tuneyard.core.flags import ReadFlags, TextFlags, fields
 from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import locate
 from tuneyard.spec.request import sort_flags
 
 _SAMPLE, _FILE, _HUB = "Embedded sample", "File", "Hub data set"
 _PATH = "Choose a file, or type a path or s3://…"
-_FILE_FORMAT = {
-    "sep": ("Separator", ()),
-    "encoding": ("Encoding", ()),
-    "sheet": ("Sheet", ()),
-    "columns": ("Column names", ()),
-    "na_values": ("Missing values", ()),
-    "decimal": ("Decimal mark", ("point", "comma")),
-    "date_order": ("Date order", ("dmy", "mdy")),
-    "ragged": ("Ragged rows", ("pad", "skip")),
+_FILE_FORMAT = (
+    {"sep": "Separator", "encoding": "Encoding", "sheet": "Sheet", "columns": "Column names"},
+    {
+        "na_values": "Missing values",
+        "decimal": "Decimal mark",
+        "date_order": "Date order",
+        "ragged": "Ragged rows",
+    },
+)
+_FORMAT_CHOICES = {
+    "decimal": ("point", "comma"),
+    "date_order": ("dmy", "mdy"),
+    "ragged": ("pad", "skip"),
 }
-_FURTHER = ("val", "test", "split", "dataset_size", *_FILE_FORMAT)
+_FURTHER = ("val", "test", "split", "dataset_size", *fields(ReadFlags))
+_SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
 
 
 def data(form: Form, offer: SpaceOptions) -> None:
-    text = offer.kind == "transformer"
-    views = [_SAMPLE] * ("data" in offer.space.sample) + [_FILE] + [_HUB] * text
-    linked = _HUB if text and form.given("dataset_name") else _FILE if form.given("data") else None
+    hub = offer.takes("dataset_name")
+    views = [_SAMPLE] * ("data" in offer.space.sample) + [_FILE] + [_HUB] * hub
+    linked = _HUB if hub and form.given("dataset_name") else _FILE if form.given("data") else None
     view = form.view("source", "Data", views, linked or views[0])
     if view == _FILE and not form.choose("data", "Training file", _files(), _PATH, free=True):
         form.missing["data"] = "Name the training file."
@@ -60,31 +65,31 @@ def _hub_data(form: Form) -> None:
             form.missing["dataset_name"] = "Name the data set."
     with finder:
         hub_search(form, "dataset_name", "datasets")
-    left, right = st.columns(2)
-    with left:
+    with form.row(2):
         form.text("subset_name", "Subset", "None")
-    with right:
         form.choose("hub", "Hub", ["huggingface", "modelscope"], "huggingface")
 
 
 def _further(form: Form, offer: SpaceOptions, view: str) -> None:
-    left, right = st.columns(2)
-    with left:
+    with form.row(2):
         form.choose("val", "Validation file", _files(), "Split from the training file", free=True)
-        form.text("split", "Split", offer.preset(form.settings).get("split", "random"))
-    with right:
         form.choose("test", "Test file", _files(), "Split from the training file", free=True)
+    with form.row(2):
+        form.text("split", "Split", offer.preset(form.settings).get("split", "random"))
         form.text("dataset_size", "Rows to use", "All")
     for name in {"val", "test"} & form.settings.keys():
-        with blaming(name, form.problems):
+        with reporting(name, form.problems):
             given = sort_flags({name: form.settings[name]}, offer.trainable, ()).data[name]
             for file in given.values() if name == "val" else [given]:
                 if "://" not in file:
                     locate(file)
-    cells = [*st.columns(4), *st.columns(4)] if view == _FILE else []
-    for cell, (name, (label, choices)) in zip(cells, _FILE_FORMAT.items(), strict=False):
-        with cell:
-            form.choose(name, label, choices, "Auto") if choices else form.text(name, label, "Auto")
+    for boxes in _FILE_FORMAT if view == _FILE else ():
+        with form.row(4):
+            for name, label in boxes.items():
+                if choices := _FORMAT_CHOICES.get(name):
+                    form.choose(name, label, choices, "Auto")
+                else:
+                    form.text(name, label, "Auto")
 
 
 @st.cache_data(max_entries=16, show_spinner="Reading the data…")
@@ -93,7 +98,7 @@ def first_rows(settings: dict[str, str], tags: bool, changed_at: float | None) -
 
 
 def _preview(form: Form, offer: SpaceOptions, sample: str | None) -> Table | None:
-    names = ("data", "dataset_name", "subset_name", "hub", *ReadFlags.model_fields)
+    names = ("data", "dataset_name", "subset_name", "hub", *fields(ReadFlags))
     read = {name: form.settings[name] for name in names if name in form.settings}
     source = "dataset_name" if "dataset_name" in read else "data"
     if not (name := read.setdefault(source, sample or "")):
@@ -108,7 +113,7 @@ def _preview(form: Form, offer: SpaceOptions, sample: str | None) -> Table | Non
             note("Reading a pickle runs the code in it." if pickled else "This may download it.")
         return None
     form.slots.setdefault(source, st.empty())
-    with blaming(source, form.problems):
+    with reporting(source, form.problems):
         rows = first_rows(read, offer.tags, sources.changed_at(name) if harmless else None)
         shown = rows.frame.iloc[:3, :40]
         table(list(shown.columns), shown.map(_short).to_numpy().tolist(), "ty-preview")
@@ -132,33 +137,25 @@ def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Tabl
         elif one := form.choose(name, label, names, default or otherwise, free=True):
             chosen[name] = [one]
 
-    left, right = st.columns(2)
-    if offer.kind == "keras":
-        with left:
+    with form.row(2):
+        if offer.takes("target"):
             column("target", "Columns to predict", "Choose one or more", many=True)
-        if not chosen["target"] and "target" not in preset:
-            form.missing["target"] = "Choose the column to predict."
-    else:
-        with left:
+            if not chosen["target"] and "target" not in preset:
+                form.missing["target"] = "Choose the column to predict."
+        if offer.takes("label"):
             column("first_sequence", "Words column" if offer.tags else "Text column", "Auto")
-    with right:
-        if offer.kind == "keras":
-            _task(form, preset)
-        else:
             column("label", "Tags column" if offer.tags else "Label column", "Auto")
-    left, right = st.columns(2)
-    if offer.kind == "keras":
-        with left:
+        else:
+            _task(form, preset)
+    with form.row(2):
+        if offer.takes("features"):
             column("features", "Columns to learn from", "All the others", many=True)
-        with right:
             column("drop", "Columns to leave out", "None", many=True)
-    elif not offer.tags:
-        with left:
+        elif offer.takes("second_sequence") and not offer.tags:
             column("second_sequence", "Second text column, for pairs", "None")
-        with right:
             _task(form, preset)
     for name, picked in chosen.items():
-        with blaming(name, form.problems):
+        with reporting(name, form.problems):
             for one in picked if rows else ():
                 assert rows
                 rows.column(one)
@@ -167,9 +164,6 @@ def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Tabl
 def _task(form: Form, preset: dict[str, Any]) -> None:
     tasks = ["classification", "regression"]
     form.choose("task", "Kind of target", tasks, preset.get("task", "Auto"))
-
-
-_SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
 
 
 def model(form: Form) -> None:
@@ -181,12 +175,9 @@ def model(form: Form) -> None:
         form.choose("model_name_or_path", label, choices, choices[0], free=True)
     with finder:
         hub_search(form, "model_name_or_path", "models")
-    left, middle, right = st.columns(3)
-    with left:
+    with form.row(3):
         form.text("preprocessor", "Tokenizer", "The model's own")
-    with middle:
         form.text("max_length", "Most tokens per row", "The model's limit")
-    with right:
         form.choose("precision", "Precision", ["auto", "fp32", "bf16", "fp16"], usual["precision"])
     form.switch("trust_remote_code", "Run code that comes with the model")
 
@@ -202,7 +193,7 @@ def _found(kind: Literal["models", "datasets"], words: str) -> list[str] | None:
 
 
 def hub_search(form: Form, name: str, kind: Literal["models", "datasets"]) -> None:
-    """Its words are no setting, so a link cannot make it ask."""
+    """The search words are not a setting, so opening a link never contacts the Hub."""
     key, scope = f"hub-{kind}", form.scope
 
     def take(found: str) -> None:

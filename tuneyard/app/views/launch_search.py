@@ -1,5 +1,6 @@
-"""The Launch form's hyperparameters, epochs and schedule."""
+"""The Launch form's hyperparameters, schedule, machines and result."""
 
+import os
 from dataclasses import replace
 from typing import Any, cast
 
@@ -7,9 +8,14 @@ import streamlit as st
 
 from tuneyard.app import settings
 from tuneyard.app.offer import SpaceOptions
+from tuneyard.app.settings import MORE, ON
 from tuneyard.app.views.widgets import Form, note, say
 from tuneyard.core.domains import Domain
-from tuneyard.core.flags import SearchFlags, TextFlags
+from tuneyard.core.flags import TextFlags
+from tuneyard.core.registry import SAMPLERS, SCHEDULERS
+from tuneyard.launch.sagemaker.settings import OFFERED, SageMakerFlags
+from tuneyard.report.page import describe_method
+from tuneyard.search.schedulers import scheduler_of
 
 _TITLES = {
     "lr": "Learning rate",
@@ -18,11 +24,7 @@ _TITLES = {
     "warmup": "Warm-up",
     "scaling": "Number scaling",
 }
-_SCHEDULES = {
-    "grid": "Grid: every point, to the end.",
-    "random": "Random: sampled points, each to the end.",
-    "asha": "ASHA: weak trials stop early, so more settings are tried in the same time.",
-}
+_HERE, _RAY, _SAGEMAKER = "This machine", "Ray cluster", "SageMaker"
 _HIDDEN = {"label_visibility": "collapsed"}
 
 
@@ -31,7 +33,7 @@ def hyperparameters(form: Form, offer: SpaceOptions) -> None:
     for name, (domain, default) in offer.hyperparameters().items():
         usual = "A range that suits the model" if name in offer.suited else _described(domain)
         _hyperparameter(form, name, domain, default, usual)
-        if name == "batch_size" and offer.kind == "transformer":
+        if name == "batch_size" and offer.takes("per_device_eval_batch_size"):
             _eval_batch_size(form)
 
 
@@ -84,12 +86,12 @@ def _hyperparameter(form: Form, name: str, domain: Domain, default: Any, usual: 
 
 
 def _epochs(form: Form, offer: SpaceOptions) -> None:
-    """A range of epochs is what ASHA offers: every trial gets the least, and the best the most."""
+    """A range of epochs needs pruning: every trial gets the least, the best the most."""
     preset = offer.preset(form.settings)
     least, most = form.given("grace_period"), form.given("stop")
     linked = "Range" if least else "Fixed" if most else "Default"
-    usual = {name: preset.get(name, _default(name)) for name in ("grace_period", "stop")}
-    pruned = preset.get("schedule") == "asha"
+    sketch = offer.sketch(form.settings)
+    usual, pruned = sketch.spec, scheduler_of(sketch).rungs
     switch, cells = _row("Epochs")
     with switch:
         mode = form.view("epochs", "Epochs", ["Default", "Fixed", "Range"], linked)
@@ -97,12 +99,12 @@ def _epochs(form: Form, offer: SpaceOptions) -> None:
         if mode == "Default" and not preset:
             note("The space's own")
         elif mode == "Default":
-            note(f"{usual['grace_period']} to {usual['stop']}" if pruned else usual["stop"])
+            note(f"{usual.grace_period} to {usual.stop}" if pruned else usual.stop)
         if mode == "Range":
-            least = _box(form, "grace_period", "Epochs: from", least or str(usual["grace_period"]))
+            least = _box(form, "grace_period", "Epochs: from", least or str(usual.grace_period))
         if mode != "Default":
             label = "Epochs: to" if mode == "Range" else "Epochs"
-            most = _box(form, "stop", label, most or str(usual["stop"]))
+            most = _box(form, "stop", label, most or str(usual.stop))
     if mode == "Range":
         form.set("grace_period", least)
     if mode != "Default":
@@ -127,44 +129,96 @@ def _eval_batch_size(form: Form) -> None:
     form.set(name, typed)
 
 
-def _default(name: str) -> Any:
-    return SearchFlags.model_fields[name].default
-
-
 def schedule(form: Form, offer: SpaceOptions) -> None:
     preset = offer.preset(form.settings)
 
     def usual(name: str, otherwise: object) -> object:
         return preset.get(name, otherwise) if preset else "The space's own"
 
-    cells = [*st.columns(3)]
-    explanation = st.container()
-    cells += [*st.columns(4 + offer.has_backends)]
-    with cells[0]:
-        chosen = form.choose("schedule", "Schedule", list(_SCHEDULES), usual("schedule", "Auto"))
-    schedule = chosen or preset.get("schedule", "")
-    grid = schedule == "grid"
-    with cells[1]:
+    with form.row(3):
+        chosen = form.choose("schedule", "Schedule", list(SCHEDULERS), usual("schedule", "Auto"))
+        schedule = chosen or preset.get("schedule")
+        grid = schedule == "grid"
         sampler = "grid" if grid else usual("sampler", "random")
-        form.choose("sampler", "Sampler", ["grid", "random", "tpe"], sampler)
-    with cells[2]:
+        form.choose("sampler", "Sampler", list(SAMPLERS), sampler)
         form.text("trials", "Trials", "The whole grid" if grid else usual("trials", "Auto"))
-    with cells[3]:
+    explanation = st.container()
+    with form.row(5 if offer.backends else 4):
         form.text("time_budget", "Time budget (s)", usual("time_budget", "None"))
-    with cells[4]:
         form.text("patience", "Patience (epochs)", usual("patience", "None"))
-    with cells[5]:
         form.text("metric", "Rank by", usual("metric", "Auto"))
-    with cells[6]:
         form.text("seed", "Seed", usual("seed", 0))
-    if offer.has_backends:
-        with cells[7]:
-            form.choose("backend", "Keras backend", ["jax", "tensorflow"], usual("backend", "Auto"))
-    if schedule in _SCHEDULES:
+        if offer.backends:
+            form.choose("backend", "Backend", offer.backends, usual("backend", "Auto"))
+    if schedule not in SCHEDULERS:
+        return
+    sketch = offer.sketch(form.settings)
+    if not offer.own_file:
         with explanation:
-            note(_SCHEDULES[schedule])
-    if "grace_period" in form.settings and schedule in ("grid", "random"):
+            note(describe_method(sketch))
+    if "grace_period" in form.settings and not scheduler_of(sketch).rungs:
         form.problems.setdefault(
             "grace_period",
-            "Only ASHA gives trials a range of epochs. Choose it as the schedule, or fix them.",
+            f"A range of epochs needs a schedule that prunes, and {schedule} does not. Choose "
+            "another, or fix the epochs.",
         )
+
+
+def machines(form: Form, offer: SpaceOptions) -> None:
+    linked = _SAGEMAKER if form.given(ON) == "sagemaker" else _RAY if form.given("address") else ""
+    view = form.view(ON, "Run on", [_HERE, _RAY, _SAGEMAKER], linked or _HERE)
+    if view == _RAY and not form.text("address", "Ray address", "host:6379, or auto"):
+        form.missing["address"] = "Give the cluster's address."
+    elif view == _SAGEMAKER:
+        _sagemaker(form)
+    elif view == _HERE and os.environ.get("RAY_ADDRESS"):
+        form.settings["address"] = "local"  # Or the variable would send it to a cluster.
+    with form.row(3):
+        form.text("cpu", "CPUs per trial", offer.space.flags.get("cpu", 1))
+        form.text("gpu", "GPUs per trial", offer.space.flags.get("gpu", "1 if there is one"))
+        form.text("concurrency", "Trials at once", "All that fit")
+    spans = offer.family.spans_nodes if offer.family else offer.own_file
+    label = "Distributed: each trial spans several nodes"
+    if view != _HERE and spans and form.switch("distributed", label):
+        form.text("num_nodes", "Nodes per trial", "All that fit", width=220)
+
+
+def _sagemaker(form: Form) -> None:
+    form.settings[ON] = "sagemaker"
+    with form.row(2):
+        if not form.text("role", "IAM role", "Its name or ARN"):
+            form.missing["role"] = "Name the role that the job runs as."
+        form.text("bucket", "S3 bucket", "Holds the search")
+    with form.row(2):
+        form.text("job_name", "Job name", "Made from the model's name")
+        form.text("region", "Region", "That of your AWS settings")
+    with form.row(2):
+        usual = SageMakerFlags.model_fields["instance_type"].default
+        form.choose("instance_type", "Instance type", list(OFFERED), usual, free=True)
+        form.text("instance_count", "Instances", 1)
+    form.switch("spot", "Spot instances")
+    keys = {
+        "AWS_ACCESS_KEY_ID": "Access key ID",
+        "AWS_SECRET_ACCESS_KEY": "Secret access key",
+        "AWS_SESSION_TOKEN": "Session token",
+    }
+    with form.row(3):
+        for variable, label in keys.items():
+            form.secret(variable, label)
+    note("Without keys, your usual AWS credentials are used.")
+    if form.secrets.keys() & keys.keys():
+        for variable in [*keys][:2]:
+            if variable not in form.secrets:
+                form.missing[variable] = "Give both the key's ID and its secret, or no keys."
+
+
+def result(form: Form, offer: SpaceOptions) -> None:
+    on_s3 = form.settings.get(ON) == "sagemaker"
+    usual = "s3://<bucket>/tuneyard/<name>" if on_s3 else "results/<space>-<time>"
+    form.text("output", "Search folder", usual)
+    if offer.own_file or offer.takes("model_name_or_path"):
+        with form.row(2):
+            form.text("push", "Push the winner to the Hub", "owner/name; it will be private")
+            form.secret("HF_TOKEN", "Hub token")
+    about = "Any other flag of the command line, as you would type it there."
+    form.text(MORE, "More flags", "--keep 5 --reduction_factor 2", help=about)

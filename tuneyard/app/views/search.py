@@ -12,22 +12,30 @@ from tuneyard.app.searches import Search, pulse
 from tuneyard.app.views import actions, trying
 from tuneyard.app.views.widgets import note, notice, pill, say, shell, span, table
 from tuneyard.core.domains import is_number, show
-from tuneyard.report import scores
+from tuneyard.report import tables
 from tuneyard.report.advice import advise
 from tuneyard.report.plotting import CONFIG, Chart
 from tuneyard.report.review import Review
 from tuneyard.report.terminal import counted
-from tuneyard.report.verdict import facts, verdict
+from tuneyard.report.verdict import facts, pinned_revisions, verdict
 from tuneyard.search.samplers import planned_trials
 
 _TABS = ("Leaderboard", "Plots", "Try the winner", "Log")
+_WIDE = ("parallel", "finalists")
+_ROW_STYLES = {
+    "winner": "background-color: #fdf1ea",
+    "running": "color: #3567b1",
+    "pruned": "color: #7b8594",
+    "failed": "color: #b3261e",
+    "diverged": "color: #b3261e",
+}
 
 
 def page(search: Search, tracking: MlflowUi) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         st.html(span(search.folder, "ty-title") + pill(search.status))
         actions.buttons(search, tracking)
-    # Always there, or the tabs below would be drawn afresh as things come and go.
+    # One lasting container, or Streamlit would redraw the tabs as notices come and go.
     with st.container():
         _news(search)
         if search.review:
@@ -37,10 +45,10 @@ def page(search: Search, tracking: MlflowUi) -> None:
         leaderboard, drawn, tried, log = st.tabs(_TABS, key="tab", on_change="rerun")
         with leaderboard:
             if leaderboard.open:
-                tables(search, review)
+                _tables(search, review)
         with drawn:
             if drawn.open:
-                plots(search)
+                _plots(search)
         with tried:
             if tried.open:
                 trying.panel(search, review)
@@ -86,8 +94,8 @@ def _summary(search: Search, review: Review) -> None:
     said, state, status = verdict(review), review.state, search.status
     if status != "starting" or state.winner:
         say(said.sentence, "ty-verdict")
-    if said.remarks:
-        note(" ".join(said.remarks))
+    if remarks := [*said.remarks, *pinned_revisions(review.spec)]:
+        note(" ".join(remarks))
     if status == "confirming" and (confirmation := review.confirmation):
         done, planned = confirmation.done, confirmation.planned
         st.progress(done / planned, f"{done:,} of {counted(planned, 'repeat')}")
@@ -122,21 +130,12 @@ def _log(search: Search) -> None:
     note(search.launch.log)
 
 
-_WIDE = ("parallel", "finalists")
-_ROW_STYLES = {
-    "winner": "background-color: #fdf1ea",
-    "running": "color: #3567b1",
-    "pruned": "color: #7b8594",
-    "failed": "color: #b3261e",
-    "diverged": "color: #b3261e",
-}
-
-
-def tables(search: Search, review: Review) -> None:
-    _small_table("Finalists, on fresh seeds", scores.finalists(review))
-    if (board := scores.leaderboard(review)).rows:
-        if review.confirmation:
-            say("The search's trials", "ty-heading")
+def _tables(search: Search, review: Review) -> None:
+    if review.confirmation:
+        finalists = tables.finalists(review.state, review.confirmation)
+        _small_table("Finalists, on fresh seeds", finalists)
+        say("The search's trials", "ty-heading")
+    if (board := tables.leaderboard(review.state, review.running)).rows:
         _leaderboard(board)
     else:
         note("No trial has started yet.")
@@ -144,19 +143,20 @@ def tables(search: Search, review: Review) -> None:
         with st.expander(f"{counted(len(failed), 'trial')} failed. The error of the first"):
             st.code(failed[0].error or "", language=None, wrap_lines=True)
     left, right = st.columns(2, gap="large")
-    baselines = scores.beside_baselines(review)
+    baselines = tables.beside_baselines(review.state)
     with left:
         _small_table("The winner and the baselines", baselines)
-        _small_table("Scores per validation set", scores.by_validation_set(review))
+        _small_table("Scores per validation set", tables.by_validation_set(review.state))
     with right if baselines else left:
         # For an interrupted search, the advice is the Resume button.
         for step in advise(review) if search.status in ("finished", "failed") else ():
             say(step.title, "ty-heading")
             note(step.text)
-            shell(step.command)
+            if step.command:
+                shell(step.command)
 
 
-def _small_table(title: str, content: scores.Table | None) -> None:
+def _small_table(title: str, content: tables.Table | None) -> None:
     if content:
         say(title, "ty-heading")
         cells = [[cell.text for cell in row.cells] for row in content.rows]
@@ -169,7 +169,7 @@ def _small_table(title: str, content: scores.Table | None) -> None:
         table(content.headings, cells, bold=bold)
 
 
-def _leaderboard(board: scores.Table) -> None:
+def _leaderboard(board: tables.Table) -> None:
     """Sorts by the numbers, and shows them as the report does."""
     columns, spellings, widths = {}, {}, {}
     for at, heading in enumerate(board.headings):
@@ -188,11 +188,11 @@ def _leaderboard(board: scores.Table) -> None:
         else:
             columns[heading] = pd.Series([cell.text for cell in cells])
     styles = [_ROW_STYLES.get(row.style, "") for row in board.rows]
-    styled = pd.DataFrame(columns).style.format(spellings, na_rep="–").apply(lambda _: styles)
-    st.dataframe(styled, hide_index=True, placeholder="–", column_config=widths, key="board")
+    styled = pd.DataFrame(columns).style.format(spellings, na_rep="-").apply(lambda _: styles)
+    st.dataframe(styled, hide_index=True, placeholder="-", column_config=widths, key="board")
 
 
-def plots(search: Search) -> None:
+def _plots(search: Search) -> None:
     with st.spinner("Drawing…"):
         charts = searches.plots(search.pulse)
     free: list = []

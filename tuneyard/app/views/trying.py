@@ -8,8 +8,8 @@ import pandas as pd
 import streamlit as st
 
 from tuneyard.app import sources
-from tuneyard.app.predicting import SHOWN_ROWS, Answer, Winners
-from tuneyard.app.processes import reaching
+from tuneyard.app.predicting import SHOWN_ROWS, Answer, ModelProcess
+from tuneyard.app.processes import using_secrets
 from tuneyard.app.searches import Search
 from tuneyard.app.views.launch_data import first_rows
 from tuneyard.app.views.widgets import literal, note, notice, span, table
@@ -20,20 +20,20 @@ from tuneyard.errors import TuneyardError
 from tuneyard.report.review import Review
 from tuneyard.report.terminal import counted, number
 
-_WINNERS = Winners()
-atexit.register(_WINNERS.close)
+_MODEL = ModelProcess()
+atexit.register(_MODEL.close)
 _LOADING = "Predicting. The first answer waits for the model to load."
 _MOST_BOXES = 60
 
 
 def panel(search: Search, review: Review) -> None:
-    if review.spec.code.kind == "plain":
-        note("A plain Trainable cannot predict here. Its winning checkpoint is in best/.")
+    if (family := review.spec.code.family) is None:
+        note("Your own training code cannot predict here. Its winning checkpoint is in best/.")
         return
     if (exported := review.state.exported) is None:
         note("The winner can be tried once the search has finished.")
         return
-    with reaching(search.pulse.folder):
+    with using_secrets(search.pulse.folder):
         manifest = read_manifest(search.folder.best / MANIFEST, "Delete best/ and resume.")
     if manifest.get("model"):
         notice("Predicting runs the code in this search's best/code.", "warning")
@@ -41,12 +41,12 @@ def panel(search: Search, review: Review) -> None:
     answers = st.session_state.setdefault(f"answers-{model}", {})
     left, right = st.columns([3, 2], gap="large")
     with left, st.form("typed"):
-        row = _typed_row(review, manifest["inputs"])
+        row = _typed_row(review, manifest["inputs"], family.data_kind == "table")
         button, result = st.columns([1, 5])
         asked = button.form_submit_button("Predict", type="primary", disabled=not row)
         with result:
             if asked:
-                answers["typed"] = row, _attempt(lambda: _WINNERS.typed(*model, row))
+                answers["typed"] = row, _attempt(lambda: _MODEL.typed(*model, row))
             if "typed" in answers:
                 _show_typed(*answers["typed"])
     with right, st.form("upload"):
@@ -55,7 +55,7 @@ def panel(search: Search, review: Review) -> None:
             answers["file"] = "Choose a file first."
             if file:
                 answers["file"] = _attempt(
-                    lambda: _WINNERS.uploaded(*model, file.name, file.getvalue())
+                    lambda: _MODEL.uploaded(*model, file.name, file.getvalue())
                 )
     if "file" in answers:
         _show_file(answers["file"])
@@ -69,12 +69,12 @@ def _attempt(predict: Callable[[], Answer]) -> Answer | str:
         return str(error)
 
 
-def _typed_row(review: Review, inputs: list[str]) -> dict[str, str]:
+def _typed_row(review: Review, inputs: list[str], tabular: bool) -> dict[str, str]:
     if len(inputs) > _MOST_BOXES:
         note(f"The model takes {len(inputs):,} columns, which are too many to type.")
         return {}
     keys = {name: f"typed-{review.spec.id}-{name}" for name in inputs}
-    if review.spec.code.kind == "transformer":
+    if not tabular:
         return {name: st.text_area(literal(name), key=keys[name]) for name in inputs}
     example = _example(review)
     cells = [cell for _ in inputs[::4] for cell in st.columns(4)]

@@ -1,9 +1,9 @@
-"""Users' text drawn as text, and the boxes of a form. Streamlit reads Markdown in every label."""
+"""The boxes of a form, and widgets that keep Streamlit from reading users' text as Markdown."""
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from html import escape
 from typing import Any, Literal
 
@@ -11,10 +11,23 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from tuneyard.app.settings import SPACE, Problems, holds_secret
-from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, TableFlags, TextFlags
+from tuneyard.core.flags import CommandFlags, Flags, RunFlags, SearchFlags, fields
+from tuneyard.core.registry import families
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
 
 Tone = Literal["error", "warning", "success", "info"]
+
+_FLAGS: list[type[Flags]] = [SearchFlags, RunFlags, CommandFlags, SageMakerFlags]
+_FLAGS += [family.data_flags for family in families()]
+_HELP = {
+    name: f"`--{name}`: {field.description}".replace("<", "\\<")
+    for flags in _FLAGS
+    for name, field in fields(flags).items()
+}
+_MISPLACED = (
+    "This looks like a secret, so it is kept out of the link and the command. Put it in its "
+    "masked box, or in the environment of the app."
+)
 
 
 def literal(text: object) -> str:
@@ -84,17 +97,6 @@ def shell(line: str) -> None:
     st.code(line, language=None, wrap_lines=True)
 
 
-_HELP = {
-    name: f"`--{name}`: {field.description}".replace("<", "\\<")
-    for flags in (SearchFlags, RunFlags, CommandFlags, TableFlags, TextFlags, SageMakerFlags)
-    for name, field in flags.model_fields.items()
-}
-_MISPLACED = (
-    "This looks like a secret, so it is kept out of the link and the command. Put it in its "
-    "masked box, or in the environment of the app."
-)
-
-
 def session_secrets() -> dict[str, str]:
     """Environment variables for what this tab starts. They live in its session's memory only."""
     return st.session_state.setdefault("secrets", {})
@@ -118,6 +120,23 @@ class Form:
         self.slots: dict[str, DeltaGenerator] = {}
         self.scope = ""
         """While set to a space, the boxes are that space's own."""
+        self._cells: Iterator[DeltaGenerator] = iter(())
+
+    @contextmanager
+    def row(self, cells: int) -> Iterator[None]:
+        """Each box that is drawn inside takes the next of so many columns."""
+        self._cells = iter(st.columns(cells))
+        yield
+        self._cells = iter(())
+
+    def _box(self, widget: Any, name: str, initial: Any, label: str, **options: Any) -> str:
+        """Draws the box of the flag `name`, and records its value as text."""
+        with next(self._cells, nullcontext()):
+            value = self.draw(widget, name, initial, label, **{"help": _HELP.get(name)} | options)
+            text = (
+                ",".join(value) if isinstance(value, list) else "true" if value is True else value
+            )
+            return self.set(name, text)
 
     def given(self, name: str) -> str:
         """What the link said."""
@@ -160,27 +179,21 @@ class Form:
         return self.draw(st.segmented_control, f"{name}-view", initial, label, modes, **more)
 
     def text(self, name: str, label: str, default: object = "", **more: Any) -> str:
-        more = {"placeholder": str(default), "help": _HELP.get(name)} | more
-        return self.set(name, self.draw(st.text_input, name, self.given(name), label, **more))
+        more["placeholder"] = str(default)
+        return self._box(st.text_input, name, self.given(name), label, **more)
 
     def choose(
         self, name: str, label: str, choices: Sequence[str], default: object, free: bool = False
     ) -> str:
         """`free`: whether anything else may be typed."""
-        more = self._listing(name, choices, default, free) | {"index": None}
-        return self.set(
-            name, self.draw(st.selectbox, name, self.given(name) or None, label, **more)
-        )
+        more = {"choices": choices, "placeholder": str(default), "accept_new_options": free}
+        return self._box(st.selectbox, name, self.given(name) or None, label, index=None, **more)
 
     def several(self, name: str, label: str, choices: Sequence[str], default: object) -> list[str]:
         given = list(dict.fromkeys(filter(None, map(str.strip, self.given(name).split(",")))))
-        more = self._listing(name, choices, default, free=True)
-        chosen = self.draw(st.multiselect, name, given, label, **more)
-        return chosen if self.set(name, ",".join(chosen)) else []
-
-    def _listing(self, name: str, choices: Sequence[str], default: object, free: bool) -> dict:
-        about = {"placeholder": str(default), "help": _HELP.get(name)}
-        return about | {"choices": choices, "accept_new_options": free}
+        more = {"choices": choices, "placeholder": str(default), "accept_new_options": True}
+        chosen = self._box(st.multiselect, name, given, label, **more)
+        return chosen.split(",") if chosen else []
 
     def replace(self, name: str, scope: str, value: str) -> None:
         """For a callback, which runs before the boxes are drawn."""
@@ -188,15 +201,17 @@ class Form:
 
     def switch(self, name: str, label: str) -> bool:
         given = self.given(name).lower() in ("true", "yes", "on", "1")
-        on = self.draw(st.checkbox, name, given, label, help=_HELP.get(name))
-        return bool(self.set(name, "true" if on else ""))
+        return bool(self._box(st.checkbox, name, given, label))
 
     def secret(self, variable: str, label: str) -> None:
         key = f"secret-{variable}"
         st.session_state.setdefault(key, session_secrets().get(variable, ""))
         about = f"Passed to the search as `{variable}`, and stored nowhere."
-        value = st.text_input(label, type="password", key=key, help=about, placeholder="Optional")
-        self.slots[variable] = st.empty()
+        with next(self._cells, nullcontext()):
+            value = st.text_input(
+                label, type="password", key=key, help=about, placeholder="Optional"
+            )
+            self.slots[variable] = st.empty()
         session_secrets().pop(variable, None)
         # An HTTP library would quote a malformed header in its error, and so in the log.
         if not all("!" <= character <= "~" for character in value.strip()):

@@ -1,0 +1,70 @@
+"""The Launch page, drawn without a browser."""
+
+import pytest
+from streamlit.testing.v1 import AppTest
+from support.journals import review_of
+
+from tuneyard.core.registry import SAMPLERS, SCHEDULERS
+from tuneyard.report.page import report_page
+from tuneyard.search.samplers import RandomSampler
+from tuneyard.search.schedulers import ToTheEnd
+
+
+class Patient(ToTheEnd):
+    rungs = (5,)
+    description = "judged once, after epoch 5"
+
+
+class Dice(RandomSampler):
+    description = "thrown with dice"
+
+
+def launch_page():
+    from tuneyard.app.mlflow_ui import MlflowUi
+    from tuneyard.app.views import launch
+
+    launch.page(MlflowUi(None), print)
+
+
+def opened(**link):
+    page = AppTest.from_function(launch_page, default_timeout=120)
+    page.query_params.update(link)
+    assert not page.run().exception
+    return page
+
+
+def said(page):
+    return " ".join(element.proto.body for element in page.get("html"))
+
+
+def test_a_registered_schedule_and_sampler_appear_in_the_form_and_the_report(monkeypatch):
+    monkeypatch.setitem(SCHEDULERS, "patient", f"{__name__}:Patient")
+    monkeypatch.setitem(SAMPLERS, "dice", f"{__name__}:Dice")
+    options = {box.label: box.options for box in opened().selectbox}
+    assert "patient" in options["Schedule"] and "dice" in options["Sampler"]
+    sentence = "Trials thrown with dice; judged once, after epoch 5."
+    chosen = said(opened(schedule="patient", sampler="dice", grace_period="2", stop="9"))
+    assert sentence in chosen and "to mend" not in chosen
+    assert sentence in report_page(review_of([], schedule="patient", sampler="dice"))
+
+
+def test_a_range_of_epochs_needs_a_schedule_with_rungs():
+    assert "a schedule that prunes" in said(opened(schedule="random", grace_period="2", stop="9"))
+
+
+@pytest.mark.parametrize(
+    ("space", "boxes"),
+    [
+        ("table", {"Columns to predict", "Backend"}),
+        ("text", {"Label column", "Tokenizer", "Distributed", "Hub token"}),
+        ("tokens", {"Tags column", "Tokenizer", "Distributed", "Hub token"}),
+        ("mine.py", {"Backend", "Distributed", "Hub token"}),
+    ],
+)
+def test_each_space_has_the_boxes_of_its_family(space, boxes):
+    page = opened(space=space, address="auto", revisions="abc")
+    drawn = (*page.selectbox, *page.multiselect, *page.text_input, *page.checkbox)
+    optional = {"Columns to predict", "Label column", "Tags column", "Tokenizer", "Backend"}
+    optional |= {"Distributed", "Hub token"}
+    assert {box.label.partition(":")[0] for box in drawn} & optional == boxes
+    assert "revisions" not in page.code[0].value
