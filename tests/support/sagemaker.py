@@ -77,8 +77,8 @@ class Container:
 
 
 class Job:
-    def __init__(self, request, description):
-        self.request, self.description = request, description
+    def __init__(self, request, region, description):
+        self.request, self.region, self.description = request, region, description
         self.containers, self.past = [], []
 
     def start(self):
@@ -126,13 +126,15 @@ class SageMaker:
     def requests(self):
         return [job.request for job in self.jobs]
 
-    def answer(self, operation, request):
-        name = request["TrainingJobName"]
-        job = next((job for job in self.jobs if job.request["TrainingJobName"] == name), None)
+    def answer(self, operation, request, region):
+        """As on AWS, a job is known only in its own region."""
+        name, there = request["TrainingJobName"], [job for job in self.jobs if job.region == region]
+        job = next((job for job in there if job.request["TrainingJobName"] == name), None)
         if operation == "CreateTrainingJob":
             if job or self.refusal:
                 return _refused(*self.refusal or ("ResourceInUse", "Names must be unique"))
-            job = Job(request, {"TrainingJobStatus": "InProgress", "SecondaryStatus": "Starting"})
+            starting = {"TrainingJobStatus": "InProgress", "SecondaryStatus": "Starting"}
+            job = Job(request, region, starting)
             if self.runs:
                 job.start()
             self.on_create(job)
@@ -155,7 +157,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         operation = self.headers["X-Amz-Target"].partition(".")[2]
-        code, answer = self.server.service.answer(operation, request)
+        region = self.headers["Authorization"].split("/")[2]
+        code, answer = self.server.service.answer(operation, request, region)
         body = json.dumps(answer).encode()
         self.send_response(code)
         self.send_header("Content-Length", str(len(body)))

@@ -16,7 +16,10 @@ from support.running import SPACES, WALK, numbers, program, status
 
 import tuneyard
 from tuneyard.core.s3 import local_copy, place
+from tuneyard.engine.resources import Node
 from tuneyard.launch.sagemaker import host
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.space import find_space
 
 pytestmark = pytest.mark.slow
 
@@ -105,6 +108,30 @@ def test_failure_reason_reaches_sagemaker_and_the_user(sagemaker, launch):
     (container,) = sagemaker.jobs[0].containers
     assert "the walk fell over" in container.failure() and len(container.failure()) <= 1024
     assert "the walk fell over" in said and "sagemaker --resume s3://" in said
+
+
+def test_job_that_cannot_see_its_rented_gpus_fails_before_any_trial(sagemaker, launch):
+    sagemaker.runs, output = True, f"s3://{sagemaker.bucket}/walk"
+    said = launch(WALK, instance_type="ml.g5.48xlarge", gpu=8, output=output, expect=1)
+    assert "cannot be used, so the job ends" in said and "a trial needs 8" in said
+    assert status(output)["trials"] == []
+
+
+def test_job_is_told_to_check_its_gpus_by_default_but_not_with_gpu_0(sagemaker, launch):
+    sagemaker.on_create = lambda job: job.end("Stopped")
+    needed = []
+    for gpu in (None, 0.5, 0):
+        launch(WALK, gpu=gpu, expect=1)
+        channel = sagemaker.requests[-1]["InputDataConfig"][0]["DataSource"]["S3DataSource"]
+        needed.append(json.loads((place(channel["S3Uri"]) / "job.json").read_bytes())["gpus"])
+    assert needed == [1, 0.5, 0]
+
+
+def test_gpus_that_the_driver_shows_are_tried_by_the_searchs_own_framework(monkeypatch):
+    monkeypatch.setattr("tuneyard.engine.cluster.this_machine", lambda: Node(4, 64))
+    spec = SearchSpec(id="s", space="text", code=find_space("text").code, params={})
+    assert "of the 64 GPUs" in host.gpu_problem(spec, 64)
+    assert host.gpu_problem(spec.model_copy(update={"code": find_space(WALK).code}), 64) is None
 
 
 def test_failed_install_leaves_a_reason(sagemaker, launch):

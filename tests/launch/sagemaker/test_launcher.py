@@ -2,15 +2,20 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 from contextlib import ExitStack
+from types import SimpleNamespace
 
+import boto3
 import pytest
 from support.running import WALK, assert_mirrored, status
 from support.simulation import make_folder, simulate
 
 import tuneyard
+from tuneyard.cli.main import run
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.errors import SearchFailed
 from tuneyard.launch.sagemaker import host, jobs
@@ -60,6 +65,56 @@ def test_ctrl_c_leaves_the_job_to_be_followed_stopped_and_resumed(
     assert SearchFolder.find(output).read_spec().trials == 12
 
 
+@pytest.mark.parametrize("later_region", [None, "ap-south-1"])
+def test_printed_commands_work_in_a_shell_with_no_region_or_another(
+    later_region, sagemaker, launch, monkeypatch, capsys, tmp_path
+):
+    def printed(said, start):
+        return shlex.split(re.search(rf" ({start} s3://.*)", said)[1])
+
+    def run_printed(said, start, expect):
+        assert run(printed(said, start)) == expect
+        return "".join(capsys.readouterr())
+
+    name, where = f"{sagemaker.bucket}-eu", {"LocationConstraint": "eu-west-1"}
+    boto3.client("s3", "eu-west-1").create_bucket(Bucket=name, CreateBucketConfiguration=where)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "absent"))
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    between_polls(monkeypatch, ctrl_c)
+    said = launch(WALK, bucket=name, trials=1, stop=1, expect=130)
+    assert "--region eu-west-1 --follow" in said
+
+    monkeypatch.delenv("AWS_REGION")
+    for variable in ("AWS_REGION", "AWS_DEFAULT_REGION") if later_region else ():
+        monkeypatch.setenv(variable, later_region)
+    assert "goes on, and is billed" in run_printed(said, "sagemaker follow", 130)
+    said = run_printed(said, "sagemaker stop", 0)
+    assert sagemaker.jobs[0].describe()["TrainingJobStatus"] == "Stopped"
+
+    def work():
+        simulate(SearchFolder.find(printed(said, "--resume")[1]), score=lambda task, epoch: 1.0)
+        sagemaker.jobs[-1].end("Completed")
+
+    between_polls(monkeypatch, work)
+    said = run_printed(said, "sagemaker --resume", 0)
+    said = run_printed(said, "sagemaker --resume", 0)  # With more trials.
+    assert len(json.loads(run_printed(said, "status", 0))["trials"]) == 2
+    # An interrupted design prints the command that began it, which may name no region either.
+    between_polls(monkeypatch, ctrl_c)
+    launch(WALK, bucket=name, expect=130)
+    assert [job.region for job in sagemaker.jobs] == ["eu-west-1"] * 4
+
+
+def test_printed_sync_names_the_store_that_was_mirrored_to(
+    sagemaker, launch, output, monkeypatch, tmp_path
+):
+    down = SimpleNamespace(grace=0, finish=lambda wait, leave_running: "MLflow is down.")
+    monkeypatch.setattr(jobs, "MirrorProcess", lambda folder, uri: down)
+    between_polls(monkeypatch, ctrl_c)
+    said = launch(WALK, output=output, mlflow=(uri := f"sqlite:///{tmp_path}/own.db"), expect=130)
+    assert f"sync {output} --mlflow {uri}" in said
+
+
 def test_job_that_aws_refuses_can_be_tried_again(sagemaker, launch, output):
     sagemaker.refusal = ("ResourceLimitExceeded", "The limit for ml.g4dn.xlarge is 0 Instances")
     said = launch(WALK, output=output, expect=1)
@@ -92,7 +147,7 @@ def test_extension_is_not_finished_until_a_job_has_run_it(sagemaker, launch, out
         assert len(sagemaker.jobs) == 3 and len(status(output)["trials"]) == 2
 
 
-def test_unusable_gpus_are_told_once_while_the_job_runs(sagemaker, launch, output, monkeypatch):
+def test_notices_are_told_once_while_the_job_runs(sagemaker, launch, output, monkeypatch):
     folder, job_holds = SearchFolder(place(output)), ExitStack()
 
     def begin():

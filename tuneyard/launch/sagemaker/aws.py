@@ -102,9 +102,9 @@ class Status:
 
 
 class Account:
-    def __init__(self, region: str) -> None:
+    def __init__(self, region: str | None = None) -> None:
         require_boto3()
-        self.region = region
+        self._region = region
         self._client = functools.cache(self._connect)
 
     def _connect(self, service: str) -> Any:
@@ -116,7 +116,7 @@ class Account:
         patience = Config(connect_timeout=10, retries={"mode": "standard"})
         core = botocore.session.Session()
         core.register_component("data_loader", model_loader())
-        return boto3.Session(botocore_session=core, region_name=self.region).client(
+        return boto3.Session(botocore_session=core, region_name=self._region).client(
             service, config=patience
         )
 
@@ -145,24 +145,19 @@ class Account:
             )
         return found["Arn"]
 
-    def check_bucket(self, bucket: str) -> None:
+    def bucket_region(self, bucket: str) -> str | None:
+        """Checks that the bucket exists. None for a user whose rights cover only one prefix."""
         try:
             with _asking(f"look up the bucket {bucket}"):
-                where = self._client("s3").head_bucket(Bucket=bucket).get("BucketRegion")
+                return self._client("s3").head_bucket(Bucket=bucket).get("BucketRegion")
         except AwsError as error:
             if error.code in ("404", "NoSuchBucket"):
                 raise InputError(
-                    f"There is no bucket s3://{bucket}. Create it in {self.region}, or check its "
-                    "name."
+                    f"There is no bucket s3://{bucket}. Create it, or check its name."
                 ) from None
             if error.code in _DENIED:
-                return  # Rights to one prefix are enough. The first write shows if they are there.
+                return None
             raise
-        if where and where != self.region:
-            raise InputError(
-                f"The bucket {bucket} is in {where}, and a job in {self.region} cannot start from "
-                f"it. Give --region {where}, or another bucket."
-            )
 
     def status(self, name: str) -> Status | None:
         """None if there is no such job."""

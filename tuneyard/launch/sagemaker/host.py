@@ -8,6 +8,7 @@ imported inside a function here.
 
 import json
 import logging
+import multiprocessing
 import os
 import secrets
 import socket
@@ -16,6 +17,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -26,6 +28,7 @@ from tuneyard.core.process import Interrupted, Signals, catching_signals
 from tuneyard.core.s3 import S3Path, download, place
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.errors import SearchFailed, TuneyardError
+from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 
 PATIENCE = 20 * 60
@@ -69,6 +72,8 @@ def _serve(channel: Path, root: Path) -> None:
     if interface := resources.get("network_interface_name"):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     with catching_signals() as signals:
+        if job["gpus"]:
+            _check_gpus(folder.read_spec(), job["gpus"], own)
         if own != hosts[0]:
             join(own, invitation)
             return
@@ -76,6 +81,32 @@ def _serve(channel: Path, root: Path) -> None:
         with head(own, len(hosts), invitation, signals) if hosts[1:] else nullcontext():
             _search(folder)
         download(folder.best, root / "model")
+
+
+def _check_gpus(spec: SearchSpec, gpus: float, name: str) -> None:
+    """A search would fall back to the CPU, which in a job is billed at the GPUs' price."""
+    # A process of its own imports Ray and the framework, and frees the GPU's memory as it ends.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            problem = pool.submit(gpu_problem, spec, gpus).result()
+        except BrokenProcessPool:
+            problem = "The process that tried them crashed."
+    if problem:
+        raise SearchFailed(
+            f"The GPUs of {name} cannot be used, so the job ends before it trains. Resume with "
+            f"another --image or --instance_type.\n{problem}"
+        )
+
+
+def gpu_problem(spec: SearchSpec, gpus: float) -> str | None:
+    from tuneyard.engine.cluster import this_machine
+
+    if (found := this_machine().gpus) < gpus:
+        return f"The NVIDIA driver shows {found:g}, and a trial needs {gpus:g}."
+    if (family := spec.code.family) is None:
+        return None
+    family.use_backend(spec.chosen_backend)
+    return family.gpu_problem(gpus)
 
 
 def _search(folder: SearchFolder) -> None:

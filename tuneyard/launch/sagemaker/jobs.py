@@ -105,7 +105,9 @@ class JobMonitor:
         finally:
             wait = mirror.grace if mirror and status else 3
             if mirror and (problem := mirror.finish(wait, leave_running=status is not None)):
-                terminal.warn(f"{problem} To fill any gaps: {command('sync', self._folder)}")
+                # The spec says `mlflow: off`, so `sync` alone would fill the default store.
+                sync = command("sync", self._folder, "--mlflow", record.mlflow)
+                terminal.warn(f"{problem} To fill any gaps: {sync}")
         if not is_finished(self._folder.read_state(), record):
             raise SearchFailed(
                 f"The job {record.name} {_ending(status)}\n\nCommitted work is kept. To go on in a "

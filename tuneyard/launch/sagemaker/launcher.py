@@ -69,13 +69,18 @@ def stop_job(search: str, region: str | None = None) -> None:
     )
 
 
-def check_account(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> str:
-    """Checks the flags, and that the role and the bucket exist. Gives the role's ARN."""
+def check_account(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> tuple[str, str]:
+    """Checks the flags, the bucket and the role. Gives the job's region and the role's ARN."""
     settings.check(job, search_flags)
-    account = Account(settings.region(job.region))
-    arn = account.role_arn(str(job.role))
-    account.check_bucket(settings.search_folder(job, search_flags.get("output"), "").bucket)
-    return arn
+    bucket = settings.search_folder(job, search_flags.get("output"), "").bucket
+    of_bucket = Account(job.region).bucket_region(bucket)
+    region = settings.job_region(job, of_bucket)
+    if of_bucket not in (None, region):
+        raise InputError(
+            f"The bucket {bucket} is in {of_bucket}, and a job in {region} cannot start from it. "
+            f"Give --region {of_bucket}, or another bucket."
+        )
+    return region, Account(region).role_arn(str(job.role))
 
 
 def _begin(found: FoundSpace, flags: dict, job: SageMakerFlags, scratch: Path) -> SearchFolder:
@@ -83,12 +88,13 @@ def _begin(found: FoundSpace, flags: dict, job: SageMakerFlags, scratch: Path) -
     merged = _without(found.space.flags | given, found.space.params)
     settings.refuse_misspelt(flags, found.space.params)
     settings.check(job, merged)
-    record = _new_record(job, str(merged.get("model_name_or_path") or found.name))
+    dry_run = _command_flags(merged).dry_run
+    region, role_arn = (settings.job_region(job), "") if dry_run else check_account(job, merged)
+    record = _new_record(job, str(merged.get("model_name_or_path") or found.name), region)
     output = settings.search_folder(job, merged.get("output"), record.name)
-    if _command_flags(merged).dry_run:
+    if dry_run:
         rehearse(found, flags, record, output, scratch)
         return SearchFolder(output)
-    role_arn = check_account(job, merged)
     SearchFolder(output).check_unused()
     record = _with_free_name(record, None)
     plan = plan_new(found, {**flags, "output": str(output)}, scratch)
@@ -114,8 +120,9 @@ def _resume(
         _conclude(folder, repo)
         return
     job = _inherited(job, earlier) if earlier else job
-    role_arn = check_account(job, _without(flags, state.spec.params) | {"output": str(folder)})
-    record = _new_record(job, earlier.subject if earlier else state.spec.space)
+    own_flags = _without(flags, state.spec.params) | {"output": str(folder)}
+    region, role_arn = check_account(job, own_flags)
+    record = _new_record(job, earlier.subject if earlier else state.spec.space, region)
     record.uploaded, record.runs_before = earlier.uploaded if earlier else {}, len(state.runs)
     _run(plan, _with_free_name(record, earlier), earlier, role_arn, scratch)
 
@@ -168,11 +175,11 @@ def _without(flags: Mapping[str, Any], hyperparameters: Collection[str]) -> dict
     return {name: value for name, value in flags.items() if name not in hyperparameters}
 
 
-def _new_record(job: SageMakerFlags, subject: str) -> JobRecord:
+def _new_record(job: SageMakerFlags, subject: str, region: str) -> JobRecord:
     return JobRecord(
         name=job.job_name or settings.unique_name(subject),
         subject=job.job_name or subject,
-        region=settings.region(job.region),
+        region=region,
         flags=job,
     )
 

@@ -88,6 +88,8 @@ class Submission:
     request: dict[str, Any]
     inputs: packing.Inputs
     requirements: list[str]
+    gpus: float
+    """For each trial, on each of its hosts."""
 
     @contextmanager
     def uploaded(
@@ -96,7 +98,7 @@ class Submission:
         """Inside, all that the job reads is on S3, and no other launcher can start a job."""
         folder, channel = self.plan.folder, _channel(self.plan.folder, self.record)
         about = {"search": str(folder), "invitation": str(channel.parent / "head.json")}
-        own = packing.channel_files(self.requirements, about, scratch)
+        own = packing.channel_files(self.requirements, about | {"gpus": self.gpus}, scratch)
         files = self.inputs.files | {channel / file.name: file for file in own}
         with folder.lock(terminal.say):
             if folder.exists() and (self.plan.earlier is None or latest_job(folder) != earlier):
@@ -149,7 +151,8 @@ def prepare(
     for_job = spec.model_copy(update={**_IN_A_JOB, "data": inputs.flags, "typed": typed})
     known = {"uploaded": record.uploaded | inputs.folders, "mlflow": spec.mlflow or "off"}
     record = record.model_copy(update=known)
-    return Submission(replace(plan, spec=for_job), record, request, inputs, libraries.requirements)
+    plan = replace(plan, spec=for_job)
+    return Submission(plan, record, request, inputs, libraries.requirements, resources.gpus)
 
 
 def _idle(trials: int, resources: TrialResources, instance_type: str, count: int) -> list[str]:

@@ -21,7 +21,7 @@ from tuneyard.spec.search_spec import SearchSpec
 
 class SageMakerFlags(Flags):
     role: str | None = flag(None, "The IAM role that the job runs as: its name or ARN.")
-    region: str | None = flag(None, "The AWS region. Default: that of your AWS settings.")
+    region: str | None = flag(None, "The AWS region. Default: the bucket's.")
     bucket: str | None = flag(None, "The S3 bucket for the search, unless --output is s3://...")
     instance_type: str = flag("ml.g4dn.xlarge", "The machines to rent.")
     instance_count: int | None = flag(None, "How many. Default: --num_nodes, else 1.", gt=0)
@@ -89,7 +89,7 @@ def trial_resources(spec: SearchSpec, instance_type: str, count: int = 1) -> Tri
         raise InputError(f"With --instance_type {instance_type}: {error}") from None
 
 
-def check_stock_images_fit(instance_type: str, region: str) -> None:
+def _check_stock_images_fit(instance_type: str, region: str) -> None:
     for families, reason in _UNFIT_FAMILIES.items():
         if re.fullmatch(families, instance_type.split(".")[1]):
             raise InputError(
@@ -139,13 +139,10 @@ def check(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> None:
         )
     if job.max_hours > aws.MOST_HOURS:
         raise InputError(f"--max_hours can be {aws.MOST_HOURS} at most: SageMaker's 28 days.")
-    where = region(job.region)
-    if job.image is None:
-        check_stock_images_fit(job.instance_type, where)
-    elif not re.fullmatch(_ECR_IMAGE, job.image, re.ASCII):
+    if job.image is not None and not re.fullmatch(_ECR_IMAGE, job.image, re.ASCII):
         raise InputError(
             f'--image cannot be "{job.image}". SageMaker takes images from ECR: '
-            f"ACCOUNT.dkr.ecr.{where}.amazonaws.com/NAME:TAG."
+            "ACCOUNT.dkr.ecr.REGION.amazonaws.com/NAME:TAG."
         )
 
 
@@ -159,7 +156,15 @@ def _check_role(role: str | None) -> None:
         )
 
 
-def region(given: str | None) -> str:
+def job_region(job: SageMakerFlags, of_bucket: str | None = None) -> str:
+    """`--region`, else the bucket's, else the shell's. There must be an image for the job there."""
+    found = _region(job.region or of_bucket)
+    if job.image is None:
+        _check_stock_images_fit(job.instance_type, found)
+    return found
+
+
+def _region(given: str | None) -> str:
     found = given or whereabouts().get("AWS_DEFAULT_REGION") or _region_of_profile()
     if not found:
         raise InputError("Give --region, such as us-east-1, or set AWS_REGION.")
@@ -170,7 +175,7 @@ def region(given: str | None) -> str:
 
 def in_region(given: str | None) -> AbstractContextManager[None]:
     """Inside, S3 is reached in the region that `--region` names, if it was given."""
-    return environment(**{"AWS_REGION": region(given)} if given else {})
+    return environment(**{"AWS_REGION": _region(given)} if given else {})
 
 
 def _region_of_profile() -> str | None:
