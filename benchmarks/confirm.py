@@ -2,7 +2,7 @@
 
     python benchmarks/confirm.py [SEARCHES] [SEEDS]
 
-The real ledger, journal and statistics run against a pretend worker.
+The real controller, journal and statistics run against a pretend worker.
 """
 
 import os

@@ -3,15 +3,13 @@
 python benchmarks/growth.py
 """
 
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 from ray import tune
-from searches import TUNE_MAIN
+from searches import TUNE_MAIN, timed
 
 from tuneyard import SearchSpace
 from tuneyard.store.folder import SearchFolder
@@ -36,22 +34,23 @@ SPACE = SearchSpace(Cheap, {"x": tune.uniform(0, 1)}, metric="val_loss", schedul
 
 def measure(trials, sampler):
     """Start-up is left out of the time per trial, since it would flatter the long search."""
+    memory, cpu = [], {}
+
+    def watch(pid):
+        driver = psutil.Process(pid)
+        memory.append(driver.memory_info().rss)
+        cpu[time.time()] = sum(driver.cpu_times()[:2])
+
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, TUNE_MAIN, __file__]
-        command += ["--trials", str(trials), "--sampler", sampler, "--output", "s"]
-        memory, cpu = 0, {}
-        driver = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-        while driver.poll() is None:
-            memory = max(memory, driver.memory_info().rss)
-            cpu[time.time()] = sum(driver.cpu_times()[:2])
-            time.sleep(0.1)
-        search = SearchFolder(Path(folder) / "s")
+        flags = ["--trials", trials, "--sampler", sampler, "--output", folder]
+        timed(TUNE_MAIN, __file__, *flags, watch=watch)
+        search = SearchFolder(Path(folder))
         times = [line.at for line in search.journal_reader().read() if line.type == "committed"]
         used = [seconds for at, seconds in cpu.items() if times[0] <= at <= times[-1]]
         print(
             f"{sampler}, {trials} trials: {1000 * (times[-1] - times[0]) / trials:.0f} ms each, "
             f"{len(times) / (used[-1] - used[0]):.0f} results per second of the driver's core, "
-            f"driver {memory >> 20} MiB, "
+            f"driver {max(memory) >> 20} MiB, "
             f"{len(list(search.checkpoints.folder.iterdir()))} checkpoints"
         )
 

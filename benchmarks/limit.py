@@ -13,28 +13,22 @@ import tempfile
 import time
 from pathlib import Path
 
-from searches import run_search
+from searches import TUNE_MAIN, timed
 from side_by_side import KERAS_GRID
 from workloads import TRAIN_ROWS, write_table
 
 from tuneyard.core.family import WorkerContext
-from tuneyard.core.flags import TableFlags
-from tuneyard.data.table.prepare import prepare_table
-from tuneyard.models.keras import backend
 
 
 def bare_seconds(state):
     """Each trial's epochs at the median pace of three, after one that compiles."""
-    os.environ["KERAS_BACKEND"] = state.spec.backend
-    backend.prefer()
-    from tuneyard.models.keras.trainer import KerasTrainer
-
-    total = 0.0
+    spec, family, total = state.spec, state.spec.code.family, 0.0
+    family.use_backend(spec.chosen_backend)
     with tempfile.TemporaryDirectory() as folder:
-        prepare_table(TableFlags(**state.spec.data), state.spec.seed, Path(folder))
-        trainer = KerasTrainer(WorkerContext(Path(folder), threads=1))
+        family.prepare(family.data_flags(**spec.data), spec.seed, Path(folder), None)
+        trainer = family.trainer_class()(WorkerContext(Path(folder), threads=1))
         for trial in state.trials.values():
-            trainer.start(trial.config, trial.seed, state.spec.stop)
+            trainer.start(trial.config, trial.seed, spec.stop)
             paces = []
             for epoch in range(1, 5):
                 began = time.perf_counter()
@@ -45,7 +39,7 @@ def bare_seconds(state):
 
 
 def measure(*arguments):
-    seconds, state = run_search(*arguments)
+    seconds, _, state = timed(TUNE_MAIN, *arguments)
     core_seconds = seconds * len(os.sched_getaffinity(0))
     trials = state.trials.values()
     print(f"{len(trials)} trials, {sum(t.epoch for t in trials)} epochs, {seconds:.0f} s")

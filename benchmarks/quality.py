@@ -6,11 +6,10 @@ python benchmarks/quality.py [SECONDS [SEEDS]]
 import math
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
 import pandas as pd
-from searches import run_search
+from searches import ROWS, TUNE_MAIN, timed
 
 from tuneyard.data import samples
 
@@ -30,7 +29,6 @@ def write_rows(folder):
     held_out = rows["day"] % 5 == 0
     rows[~held_out].to_csv(folder / "train.csv", index=False)
     rows[held_out].to_csv(folder / "val.csv", index=False)
-    return ["--data", folder / "train.csv", "--val", folder / "val.csv", "--target", "temp"]
 
 
 def seconds_to(score, state):
@@ -46,14 +44,13 @@ def seconds_to(score, state):
 
 def main(budget=50, seeds=5):
     searches = {name: [] for name in METHODS}
-    with tempfile.TemporaryDirectory() as folder:
-        common = ["table", *write_rows(Path(folder)), "--time_budget", budget, "--trials", 1000]
-        for seed in range(seeds):
-            for name, flags in METHODS.items():
-                _, state = run_search(*common, *flags, "--seed", seed)
-                searches[name].append(state)
-                best = state.winner.best_score
-                print(f"seed {seed}, {name}: {len(state.trials)} trials, {best:.4f}", flush=True)
+    common = [TUNE_MAIN, "table", *ROWS, "--target", "temp", "--time_budget", budget]
+    for seed in range(seeds):
+        for name, flags in METHODS.items():
+            state = timed(*common, *flags, "--trials", 1000, "--seed", seed, rows=write_rows).state
+            searches[name].append(state)
+            best = state.winner.best_score
+            print(f"seed {seed}, {name}: {len(state.trials)} trials, {best:.4f}", flush=True)
     default = statistics.mean(state.trials[0].best_score for state in searches["random"])
     print(f"The default point's val_loss is {default:.4f}.")
     for name, states in searches.items():

@@ -2,7 +2,7 @@
 
 python benchmarks/report.py [FOLDER]
 
-The searches are simulated: the real ledger and ASHA, with a formula in place of training. With
+The searches are simulated: the real controller and ASHA, with a formula in place of training. With
 FOLDER they are kept there.
 """
 
@@ -10,7 +10,6 @@ import math
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,7 +18,7 @@ from unittest import mock
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from searches import TUNE_MAIN
+from searches import TUNE_MAIN, printed, timed
 from support.browser import browser
 from support.simulation import make_folder, simulate
 
@@ -36,29 +35,23 @@ PARAMS = {
 SEARCHES = [(12, "asha", 27), (16, "asha", 27), (1000, "asha", 81), (1000, "random", 50)]
 # What a search has loaded by its end anyway, and then what the report adds.
 WRITE = """
-import sys, time, ray.tune, tuneyard.lifecycle
+import sys, time, ray.tune, tuneyard.api
 from tuneyard.store.folder import SearchFolder
-for name in [name for name in sys.modules if name.startswith(("tuneyard.analysis", "jinja2"))]:
+for name in [name for name in sys.modules if name.startswith("jinja2")]:
     del sys.modules[name]
 began = time.perf_counter()
-from tuneyard.analysis.report import write_report
+from tuneyard.report.page import write_report
 write_report(SearchFolder.find(sys.argv[1]))
-print(time.perf_counter() - began)
+print("seconds", time.perf_counter() - began)
 """
 
 
-def loss(ticket: TrialTask, epoch: int) -> float | None:
-    config, noise = ticket.config, random.Random(f"{ticket.seed}/{epoch}").gauss(0, 0.004)
+def loss(task: TrialTask, epoch: int) -> float | None:
+    config, noise = task.config, random.Random(f"{task.seed}/{epoch}").gauss(0, 0.004)
     if config["lr"] > 0.3:
         return None if epoch > 2 else 1e6 * config["lr"]
     floor = 0.2 + 0.05 * (math.log10(config["lr"]) + 2.5) ** 2 + (config["dropout"] - 0.15) ** 2
     return floor + 0.08 / len(config["layers"]) + 0.8 / epoch**0.8 + noise
-
-
-def timed(command: list[str | Path]) -> tuple[float, str]:
-    began = time.perf_counter()
-    done = subprocess.run(command, check=True, capture_output=True, text=True)
-    return time.perf_counter() - began, done.stdout
 
 
 def opening(file: Path) -> float:
@@ -78,11 +71,8 @@ def measure(parent: Path, trials: int, schedule: str, stop: int) -> None:
         folder = make_folder(path, params=PARAMS, trials=trials, schedule=schedule, stop=stop)
         with mock.patch.object(os, "fsync"):
             simulate(folder, loss, workers=4)
-    program = [sys.executable, TUNE_MAIN, "report", path]
-    alone = statistics.median(timed(program)[0] for _ in range(3))
-    added = statistics.median(
-        float(timed([sys.executable, "-c", WRITE, path])[1]) for _ in range(3)
-    )
+    alone = statistics.median(timed(TUNE_MAIN, "report", path).seconds for _ in range(3))
+    added = statistics.median(printed("seconds", timed("-c", WRITE, path)) for _ in range(3))
     opened = statistics.median(opening(path / "report.html") for _ in range(3))
     size = (path / "report.html").stat().st_size / 1e6
     print(

@@ -30,12 +30,12 @@ def write_text(folder):
         rows[rows["category"].isin(classes)].to_csv(folder / f"{name}.csv", index=False)
 
 
-def download_model():
+def download_model(name=None):
     """Ahead of the clock, or the first command would pay for it."""
     from transformers import AutoModel, AutoTokenizer
 
     for auto in (AutoModel, AutoTokenizer):
-        auto.from_pretrained(TextFlags().model_name_or_path)
+        auto.from_pretrained(name or TextFlags().model_name_or_path)
 
 
 def public(name):
