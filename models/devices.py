@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tuneyard.core.domains import Choice, Domain, Range
+from tuneyard.core.domains import Choice, Computed, Domain, Range
 from tuneyard.errors import TuneyardError
 
 CONTEXT_BYTES = 512 * 2**20
@@ -73,6 +73,8 @@ def largest(params: Mapping[str, Domain], name: str, default: Any) -> float:
     domain = params.get(name, Choice(values=[default]))
     if isinstance(domain, Choice):
         return max(domain.values)
+    if isinstance(domain, Computed):
+        return default
     return domain.high if isinstance(domain, Range) else domain.mean + 2 * domain.sd
 
 

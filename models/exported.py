@@ -34,8 +34,8 @@ def open_export(path: Place) -> Predictor:
     manifest = read_manifest(folder / MANIFEST, "Delete best/ and --resume.")
     if (family := family_named(manifest["kind"])) is None:
         raise InputError(
-            f"{path} trained a plain Trainable, which Tuneyard cannot predict with. Its "
-            "best/ holds the winner's checkpoint, as its save_checkpoint wrote it."
+            f"{path} trained a plain Trainable, a function or a script, which Tuneyard cannot "
+            "predict with. Its best/ holds the winner's checkpoint, as your code wrote it."
         )
     predictor, model = family.predictor_class(folder), None
     if manifest["model"]:

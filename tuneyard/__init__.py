@@ -12,6 +12,7 @@ if sys.platform == "win32":
 _HOMES = {
     "search": "api",
     "load": "models.exported",
+    "Tuner": "launch.tuner",
     "SearchSpace": "spec.space",
     "KerasModel": "models.keras.model",
     "KerasTrainable": "trainables.keras",

@@ -43,16 +43,17 @@ def search(space: SpaceRef | None = None, **flags: Any) -> Results:
         InputError: Something is wrong with the space, a flag or a file. Nothing was created.
         SearchFailed: The search could not finish. Its folder can be resumed.
     """
-    return _carry_out(lambda scratch: plan_search(space, flags, scratch))
+    return carry_out(lambda scratch: plan_search(space, flags, scratch))
 
 
 def confirm(
     folder: SearchFolder, top: int | None, seeds: int | None, flags: Mapping[str, Any]
 ) -> Results:
-    return _carry_out(lambda scratch: plan_confirm(folder, top, seeds, flags, scratch))
+    return carry_out(lambda scratch: plan_confirm(folder, top, seeds, flags, scratch))
 
 
-def _carry_out(planner: Callable[[Path], Plan]) -> Results:
+def carry_out(planner: Callable[[Path], Plan]) -> Results:
+    """`planner` is given the scratch folder."""
     check_no_library_is_hidden()
     terminal = Terminal()
     with catching_signals() as signals, scratch_folder() as scratch:
@@ -156,7 +157,7 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[MirrorProcess | None]:
             raise
         if plan.spec.code.file:  # Named, so that a mended file is used.
             resume = command(plan.spec.code.file, "--resume", folder)
-        raise SearchFailed(
+        raise type(error)(
             f"{error}\n\nAfter mending the code or the machine, go on with:\n  {resume}"
         ) from None
     finally:

@@ -16,6 +16,10 @@ class SearchFailed(TuneyardError):
     """The search ran and could not finish. Its folder keeps all committed work."""
 
 
+class TrialsFailed(SearchFailed):
+    """The search ended because its trials failed. A `Tuner` still returns their results."""
+
+
 class UnfitNode(TuneyardError):
     """No trial could run on this machine, so the search stops and no trial is blamed."""
 

@@ -66,6 +66,7 @@ class KerasFamily(ModelFamily):
     data_flags = TableFlags
     defaults = SETTINGS.defaults
     shape = ("layers", "scaling")
+    mutable = ("lr", "batch_size", "dropout", "weight_decay")
     model_base = KerasModel
     backends = ("tensorflow", "jax")
 

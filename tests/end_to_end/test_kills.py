@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -21,17 +22,29 @@ SCHEDULES = {
     "grid": {"schedule": "grid", "lr": "[0.003,0.01,0.03]"},
     "asha": {"trials": 12},
     "tpe": {"sampler": "tpe", "trials": 16},
+    "pbt": {"schedule": "pbt", "trials": 4},
 }
 EVERY = 2
 """Epochs between checkpoints, and so the most that one kill may cost."""
 
-BACKENDS = ("jax", "tensorflow")
+SCRIPT = (
+    f"{sys.executable} {SPACES}/walk_script.py {{lr}} {{seed}} {{checkpoint}} {{log}} {{pause}}"
+)
+CODES = {
+    "class": [SPACES / "walk.py", "--pause=0.03"],
+    "function": [SPACES / "walk_function.py", "--pause=0.03"],
+    "script": ["script", SCRIPT, "--pause=0.2", "--metric=val_loss", "--dashboard=false"],
+    "jax": [SPACES / "counted_keras.py", "--pause=0.03", "--backend=jax"],
+    "tensorflow": [SPACES / "counted_keras.py", "--pause=0.03", "--backend=tensorflow"],
+}
 
 if os.environ.get("TUNEYARD_KILLS") == "long":
-    CASES = [(None, name, 12) for name in SCHEDULES]
-    CASES += [(backend, name, 6) for backend in BACKENDS for name in SCHEDULES]
+    CASES = [(code, name, 12) for code in ("class", "function") for name in SCHEDULES]
+    CASES += [(code, name, 6) for code in ("jax", "tensorflow") for name in SCHEDULES]
+    CASES += [("script", "grid", 6)]
 else:
-    CASES = [(None, "tpe", 4), ("jax", "asha", 1), ("tensorflow", "grid", 1)]
+    CASES = [("class", "tpe", 4), ("jax", "asha", 1), ("tensorflow", "grid", 1)]
+    CASES += [("function", "asha", 2), ("script", "grid", 2), ("class", "pbt", 2)]
 
 
 def commits(folder):
@@ -74,17 +87,14 @@ def kill(arguments, after_commits, delay, number):
     return code != 0
 
 
-@pytest.mark.parametrize(("backend", "schedule", "kills"), CASES)
-def test_killed_search_equals_unbroken_search(backend, schedule, kills, shop_files, tmp_path):
-    space = "counted_keras" if backend else "walk"
+@pytest.mark.parametrize(("code", "schedule", "kills"), CASES)
+def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files, tmp_path):
     flags = SCHEDULES[schedule] | {"concurrency": 1, "checkpoint_freq": EVERY, "stop": 18}
-    flags |= {"pause": 0.03} | (
-        shop_files | {"target": "rent", "backend": backend} if backend else {}
-    )
-    start = [SPACES / f"{space}.py", *as_flags(flags)]
-    tuneyard_run(*start, "--log", tmp_path / "whole.log", "--output", "whole")
+    flags |= shop_files | {"target": "rent"} if code in ("jax", "tensorflow") else {}
+    start = [*CODES[code], *as_flags(flags)]
+    tuneyard_run(*start, "--log", tmp_path / "whole.log", "--mlflow=off", "--output", "whole")
 
-    chance, uri = random.Random(f"{space}/{schedule}"), f"sqlite:///{tmp_path}/mlflow.db"
+    chance, uri = random.Random(f"{code}/{schedule}"), f"sqlite:///{tmp_path}/mlflow.db"
     arguments = [*start, "--log", tmp_path / "s.log", "--output", "s", "--mlflow", uri]
     early = kills // 6 or int(kills > 1)
     moments = [0] * early + sorted(chance.sample(range(1, commits("whole") - 2), kills - early))
@@ -102,6 +112,7 @@ def test_killed_search_equals_unbroken_search(backend, schedule, kills, shop_fil
     assert sorted(os.listdir("s/checkpoints")) == sorted(os.listdir("whole/checkpoints"))  # noqa: PTH208
     whole, broken = (Counter(Path(f"{n}.log").read_text().splitlines()) for n in ("whole", "s"))
     assert set(broken) == set(whole)
-    assert (broken - whole).total() <= EVERY * kills
+    # A script is not held back while its epochs are committed.
+    assert (broken - whole).total() <= (EVERY + (code == "script")) * kills
     assert_mirrored(uri, "s")
     print(f"{kills} kills, {kills - early} after a commit; {(broken - whole).total()} epochs rerun")

@@ -1,34 +1,51 @@
 """What every adapter promises. Keras and transformers are in tests/trainables."""
 
+import sys
+from contextlib import ExitStack, closing
+
 import pytest
 from support.running import SPACES
 
 from tuneyard.core.family import TrialContext, WorkerContext
+from tuneyard.core.usercode import Script
 from tuneyard.engine import ray_compat
-from tuneyard.engine.adapters import adapter_for, as_row
+from tuneyard.engine.adapters import as_row
+from tuneyard.engine.worker import adapter_for
 from tuneyard.spec.space import find_space
 
+SCRIPT = [
+    sys.executable,
+    str(SPACES / "walk_script.py"),
+    "{lr}",
+    "{seed}",
+    "{checkpoint}",
+    "",
+    "0.2",
+]
 CASES = {
     "class": ("walk.py", {"lr": 0.1, "fault": "none", "log": "", "pause": 0}),
     "model": ("toy_family.py", {"rate": 0.3}),
+    "function": ("walk_function.py", {"lr": 0.1, "log": "", "pause": 0}),
+    "script that saves first": (Script(SCRIPT, SPACES), {"lr": 0.1}),
+    "script that prints first": (Script([*SCRIPT, "print first"], SPACES), {"lr": 0.1}),
 }
 
 
 @pytest.fixture(params=CASES)
 def new_adapter(request, tmp_path):
-    file, config = CASES[request.param]
-    code, made = find_space(SPACES / file).trainable, []
+    """As in a worker, each is closed before the next is made."""
+    code, config = CASES[request.param]
+    code = find_space(SPACES / code).trainable if isinstance(code, str) else code
     (tmp_path / "rows.csv").write_text("y\n1\n3\n")
 
     def make():
-        context = TrialContext(WorkerContext(tmp_path), trial=0, seed=5, epochs=4)
-        made.append(adapter_for(code)(code, config, context, str(tmp_path)))
-        return made[-1]
+        earlier.close()
+        context = TrialContext(WorkerContext(tmp_path), 0, seed=5, epochs=4, metric="val_loss")
+        adapter = adapter_for(code)(code, config, context, str(tmp_path))
+        return earlier.enter_context(closing(adapter))
 
-    with ray_compat.loopback_only():
+    with ray_compat.loopback_only(), ExitStack() as earlier:
         yield make
-    for adapter in made:
-        adapter.close()
 
 
 def rows(adapter, *epochs):
@@ -50,6 +67,7 @@ def test_second_trial_with_the_same_seed_equals_the_first(new_adapter):
 def test_loaded_trial_goes_on_as_an_unbroken_one(new_adapter, tmp_path):
     (saved,) = folders(tmp_path, "saved")
     rows(first := new_adapter(), 1, 2)
+    assert first.checkpoint_epoch(2) == 2
     first.save(saved)
     unbroken = rows(first, 3, 4)
     (second := new_adapter()).load(saved, 2)
@@ -58,13 +76,13 @@ def test_loaded_trial_goes_on_as_an_unbroken_one(new_adapter, tmp_path):
 
 def test_export_holds_the_best_epoch_and_not_the_last(new_adapter, tmp_path):
     kept, best, exported, early = folders(tmp_path, "kept", "best", "exported", "early")
-    rows(adapter := new_adapter(), 1)
+    rows(adapter := new_adapter(), 1, 2)
     adapter.save(early)
     adapter.keep_best(kept)
-    rows(adapter, 2)
+    rows(adapter, 3, 4)
     adapter.write_best(kept, best)
     new_adapter().export(best, exported)
     files = [
-        {file.name: file.read_bytes() for file in each.iterdir()} for each in (exported, early)
+        {file.name: file.read_bytes() for file in each.glob("[!.]*")} for each in (exported, early)
     ]
     assert files[0] == files[1] != {}

@@ -9,7 +9,7 @@ from tuneyard.cli.main import run
 
 NAMES = """
 InputError KerasModel KerasTrainable SearchFailed SearchSpace TransformerModel TransformerTrainable
-TuneyardError load search
+Tuner TuneyardError load search
 """
 SEARCH_FLAGS = """
 address backend checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data debug
@@ -21,6 +21,8 @@ sep sheet split stop strict_resources subset_name target task test time_budget t
 trust_remote_code val val_first_sequence val_label val_second_sequence
 """
 COMMAND_FLAGS = {
+    "script": "",
+    "logs": "trial",
     "spaces": "",
     "status": "json",
     "predict": "data output columns sep encoding sheet na_values decimal date_order ragged",

@@ -28,7 +28,7 @@ def test_trials_stop_early_at_rungs_only_and_one_reaches_the_end(schedule, tmp_p
     folder = make_folder(tmp_path / "s", schedule=schedule)
     simulate(folder, workers=3)
     state = folder.read_state()
-    assert {trial.epoch for trial in state.trials.values()} - set(rungs(state.spec)) <= {9}
+    assert all(one.epoch in [*rungs(state.spec), 9] for one in state.trials.values())
     assert any(trial.ending == "stop" for trial in state.trials.values())
 
 

@@ -110,11 +110,9 @@ class Old(tune.Trainable):
     ("space", "message"),
     [
         (SearchSpace(Old, metric="loss"), "_setup to setup, _train to step"),
-        (SearchSpace(lambda config: None), "subclass of ray.tune.Trainable"),
-        (SearchSpace(Plain, {"x": tune.sample_from(lambda _: 1)}), "sample_from"),
+        (SearchSpace(dict), "subclass of ray.tune.Trainable"),
         (SearchSpace(Plain, {"x": object()}), "cannot be stored"),
         (SearchSpace(Plain, metric="loss", trails=3), "Did you mean --trials"),
-        (SearchSpace(Plain, {"x": [tune.choice([1])]}), "its own name"),
         (Plain, "is not a space"),
         (SearchSpace(Plain), "--metric"),
         (SearchSpace(model=Plain), "KerasModel"),

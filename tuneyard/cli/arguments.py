@@ -72,6 +72,8 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
             name, value = negated, False
         elif not equals and rest and not _is_flag(rest[0]):
             takes_it = name not in _SWITCHES or rest[0].lower() in _BOOLEANS
+            # A space may have a hyperparameter of that name. Its own name has been given by now.
+            takes_it |= name == "debug" and bool(words or "resume" in flags)
             value = rest.pop(0) if takes_it else True
         if name == "set":
             flags.setdefault(name, []).append(value)

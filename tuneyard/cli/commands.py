@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tuneyard.core.domains import show
+from tuneyard.core.domains import show, show_condition
 from tuneyard.core.flags import Flags, ReadFlags, checked, flag
 from tuneyard.core.s3 import Place, is_s3, place
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
@@ -68,6 +69,42 @@ def search(*words: str, model: Any = None, **flags: Any) -> None:
             "--model names the space, once. A pretrained model is --model_name_or_path."
         )
     api.search(model or at_most_one(words), **flags)
+
+
+def script(*words: str, **flags: Any) -> None:
+    """Tune any program. Each {name} in the command is a hyperparameter, given by --name.
+
+    The program reports by printing NAME=VALUE or a line of JSON, and --metric names the score.
+    {checkpoint} is a folder that survives a kill, and {seed} is the trial's seed. It takes a
+    search's flags too:
+
+      script "python train.py --lr {lr}" --lr 'loguniform(1e-4,1e-1)' --metric val_loss
+    """
+    from tuneyard import api
+
+    api.search("script", **flags | {"command": at_most_one(words)})
+
+
+class LogsFlags(Flags):
+    trial: str | None = flag(None, "The trial's number. 3r2 is its second repeat under confirm.")
+
+
+def logs(*words: str, **flags: Any) -> None:
+    """Print what a trial printed, up to 1 MB. Without DIR: the latest search."""
+    from tuneyard.store.logs import read_log
+
+    trial, folder = checked(LogsFlags, flags).trial, named_folder(words)
+    state = folder.read_state()
+    if trial not in (known := [*map(str, state.trials), *map(str, state.repeats)]):
+        problem = f'There is no trial "{trial}".' if trial else "logs needs --trial N."
+        raise InputError(f"{problem} {did_you_mean('', known)}")
+    if log := read_log(folder, str(trial)):
+        terminal = Terminal()
+        # A log may hold escape codes, which must not act on the reader's terminal.
+        for line in log.removesuffix("\n").split("\n"):
+            terminal.say(re.sub(r"\x1b\[[0-9;]*m", "", line.rstrip("\r").rpartition("\r")[2]))
+    else:
+        Terminal(stderr=True).say(f"Trial {trial} has printed nothing.")
 
 
 def spaces(*words: str, **flags: Any) -> None:
@@ -160,9 +197,10 @@ def print_spaces(only: str | None) -> None:
         terminal.say(f"{found.name}: {title}", "bold")
         params = hyperparameters.declared(found.space, family)
         usual = hyperparameters.defaults(found.space, family, params)
+        only_if = hyperparameters.conditions(found.space, family)
         for param, domain in params.items():
             default = f" (first: {show(usual[param])})" if param in usual else ""
-            terminal.say(f"  --{param} {domain}{default}")
+            terminal.say(f"  --{param} {domain}{default}{show_condition(only_if.get(param))}")
         for param, value in family.defaults.items() if family else ():
             if param not in params:
                 suited = family and param in family.suited
@@ -318,8 +356,10 @@ class Command:
 COMMANDS = {
     command.run.__name__: command
     for command in (
+        Command(script, 'script "COMMAND" [flags]'),
         Command(spaces, "spaces [SPACE]"),
         Command(status, "status [DIR] [--json]", StatusFlags),
+        Command(logs, "logs DIR --trial N", LogsFlags),
         Command(predict, "predict DIR --data FILE --output FILE", PredictFlags),
         Command(confirm, "confirm DIR [--top 3] [--seeds 5]", ConfirmFlags),
         Command(report, "report DIR"),

@@ -2,13 +2,18 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 IMPORT = "$import"
 """The key under which a class or function is stored, by its import path."""
+OBJECT = "$object"
+"""The key under which any other object in a `Tuner`'s space is stored, by a label."""
+
+PENDING = {"$pending": True}
+"""Stands in a config for a value that the space's own function is yet to compute."""
 
 
 class Choice(BaseModel):
@@ -70,7 +75,36 @@ class Normal(BaseModel):
         return f"normal({self.mean:g}, {self.sd:g})"
 
 
-Domain = Annotated[Choice | Range | Normal, Field(discriminator="kind")]
+class Computed(BaseModel):
+    """Whatever a function of the space returns, as under `tune.sample_from`."""
+
+    model_config = ConfigDict(frozen=True)
+    kind: Literal["computed"] = "computed"
+
+    def __contains__(self, value: Any) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return "computed by a function"
+
+
+Domain = Annotated[Choice | Range | Normal | Computed, Field(discriminator="kind")]
+
+Conditions = dict[str, dict[str, list[Any]]]
+"""For each conditional hyperparameter: the others that it depends on, and their values."""
+
+Complete = Callable[[dict[str, Any], int], dict[str, Any]]
+"""Computes a config's `PENDING` values, given a seed."""
+
+
+def active(config: Mapping[str, Any], only_if: Conditions) -> dict[str, Any]:
+    """The config without the settings whose condition does not hold."""
+
+    def holds(name: str) -> bool:
+        needs = only_if.get(name, {}).items()
+        return name in config and all(holds(other) and config[other] in one for other, one in needs)
+
+    return {name: value for name, value in config.items() if holds(name)}
 
 
 def is_number(value: Any) -> bool:
@@ -98,7 +132,13 @@ def show(value: Any) -> str:
         return "[" + ",".join(show(item) for item in value) + "]"
     if isinstance(value, dict) and IMPORT in value:
         return value[IMPORT].replace(":", ".").rpartition(".")[2]
-    return str(value)
+    return str(value[OBJECT] if isinstance(value, dict) and OBJECT in value else value)
+
+
+def show_condition(needs: Mapping[str, list[Any]] | None) -> str:
+    """What follows a hyperparameter's values in a listing. Empty if it has no condition."""
+    parts = [f"{name} is {' or '.join(map(show, one))}" for name, one in (needs or {}).items()]
+    return f", only if {' and '.join(parts)}" if parts else ""
 
 
 def flatten(params: Mapping[str, Any]) -> dict[str, Any]:

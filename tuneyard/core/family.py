@@ -73,7 +73,7 @@ class WorkerContext:
 
 @dataclass(frozen=True)
 class TrialContext:
-    """What a built-in Trainable needs to know besides its hyperparameters."""
+    """What a trial's code may need to know besides its hyperparameters."""
 
     worker: WorkerContext
     trial: int | str
@@ -82,6 +82,12 @@ class TrialContext:
     epochs: int
     enter: Callable[[], WorkerContext] | None = None
     """Sets up another Ray process for this search, on any node, and returns its context."""
+    metric: str = ""
+    """The one that the search ranks by."""
+    space: str = ""
+    cpus: float = 1
+    pauses: bool = False
+    """Whether the scheduler stops the trial and continues it from its checkpoint."""
 
 
 class Trainer(ABC):
@@ -176,6 +182,8 @@ class ModelFamily(Protocol):
     """Its hyperparameters, each with its default."""
     shape: Collection[str] = ()
     """The hyperparameters that the weights' shapes depend on."""
+    mutable: Collection[str] = ()
+    """The hyperparameters that PBT may change in mid-training. Without any, PBT is refused."""
     suited: Collection[str] = ()
     """The hyperparameters whose range `prepare` chooses."""
     model_base: type | None = None

@@ -97,13 +97,15 @@ class SearchFlags(Flags):
     """What decides a search's numbers. Only `trials` and `stop` may change later, upward."""
 
     schedule: str = flag(
-        "grid", "grid: every point; random: sampled points; asha: weak trials stop early."
+        "grid",
+        "grid: every point; random: sampled points; asha: weak trials stop early; "
+        "pbt: weak trials go on from strong ones.",
     )
     sampler: str = flag("grid", "How to draw points: grid, random, tpe.")
     trials: int | None = flag(None, "How many trials to run. A grid runs whole by default.", gt=0)
     stop: int = flag(100, "Most epochs per trial. Also --epochs.", gt=0)
     patience: int = flag(0, "End a trial after N epochs without a better score; 0: never.", ge=0)
-    grace_period: int = flag(1, "Epochs before ASHA first judges a trial.", gt=0)
+    grace_period: int = flag(1, "Epochs before ASHA first judges a trial, or per PBT round.", gt=0)
     reduction_factor: int = flag(3, "ASHA keeps one trial in N at each rung.", ge=2)
     metric: str = flag("", "The metric to rank by.")
     mode: Literal["min", "max"] = flag("min", "min or max. Known for the built-in metrics.")

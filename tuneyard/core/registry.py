@@ -17,6 +17,7 @@ SCHEDULERS = {
     "grid": "tuneyard.search.schedulers:ToTheEnd",
     "random": "tuneyard.search.schedulers:ToTheEnd",
     "asha": "tuneyard.search.schedulers:Asha",
+    "pbt": "tuneyard.search.pbt:Pbt",
 }
 
 

@@ -70,7 +70,8 @@ def _connect(bucket: str, endpoint: str | None, region: str | None, keys: int) -
 
     return fs.S3FileSystem(
         endpoint_override=endpoint and endpoint.rstrip("/"),
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+        # On AWS a bucket answers only in its own region, whichever one the shell names.
+        region=(region or "us-east-1") if endpoint else fs.resolve_s3_region(bucket),
         connect_timeout=5,
         request_timeout=REQUEST_SECONDS,
         allow_delayed_open=True,  # A small file then takes one request, and not three.

@@ -2,23 +2,86 @@
 
 import ast
 import importlib
+import json
 import operator
+import re
 import sys
 import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import cloudpickle
 
-from tuneyard.core.domains import IMPORT, unflatten
+from tuneyard.core.domains import IMPORT, OBJECT, unflatten
 from tuneyard.errors import InputError
 
 PICKLED = "<notebook>"
 """Stands for the import path of a class that has none, and travels by value."""
 PICKLED_MODEL, PICKLED_TRAINABLE = "model.pickle", "trainable.pickle"
+PICKLED_OBJECTS, PICKLED_SPACE = "objects.pickle", "space.pickle"
+
+
+@dataclass(frozen=True)
+class Script:
+    """A program that stands in a space for its Trainable."""
+
+    words: list[str]
+    """Its command, split into arguments, with the `{name}` placeholders still in them."""
+    folder: Path
+    """Where it runs."""
+
+    @property
+    def placeholders(self) -> list[str]:
+        found = (match[2] for word in self.words for match in _PLACEHOLDER.finditer(word))
+        return list(dict.fromkeys(filter(None, found)))
+
+    def arguments(self, values: Mapping[str, Any]) -> list[str]:
+        def text(match: re.Match[str]) -> str:
+            value = match[1] or values[match[2]]
+            return value if isinstance(value, str) else json.dumps(value)
+
+        return [_PLACEHOLDER.sub(text, word) for word in self.words]
+
+    def files(self) -> list[Path]:
+        """Those in its folder that the command names, and the Python files that they import."""
+        files = []
+        for word in self.words:
+            path = self.folder / word.rpartition("=")[2]
+            with suppress(OSError):  # A word may be too long for a file's name.
+                if path.is_file() and path.resolve().is_relative_to(self.folder):
+                    files += source_files(path) if path.suffix == ".py" else [path]
+        return files
+
+
+_PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\})\}|\{([A-Za-z_]\w*)\}")
+"""`{name}`, or `{{name}}`, which stands for the text `{name}`."""
+
+
+class Observer(Protocol):
+    """The callbacks and the stopper of a `Tuner`. The controller tells them of each trial."""
+
+    def begin(self, folder: str) -> None: ...
+
+    def on_start(self, trial: int, config: dict[str, Any]) -> None: ...
+
+    def on_result(self, trial: int, result: dict[str, Any]) -> bool:
+        """Returns whether the trial is to end."""
+
+    def on_end(self, trial: int, failed: bool) -> None: ...
+
+    def stops_all(self) -> bool: ...
+
+    def finish(self) -> None: ...
+
+
+def name_of(code: object) -> str:
+    """What a message calls a class, a function or a script."""
+    return "script" if isinstance(code, Script) else getattr(code, "__name__", "function")
+
 
 _active: tuple[Path, dict[Path, bytes]] | None = None
 
@@ -120,10 +183,10 @@ def _imported_names(source: Path, folder: Path) -> list[list[str]]:
     return [parts for parts in names if parts[0] != "tuneyard"]
 
 
-def import_path(cls: type) -> str:
-    """How another process finds the class, or `PICKLED` if it cannot."""
-    path = f"{cls.__module__}:{cls.__qualname__}"
+def import_path(cls: Any) -> str:
+    """How another process finds the class or function, or `PICKLED` if it cannot."""
     with suppress(ImportError, AttributeError):
+        path = f"{cls.__module__}:{cls.__qualname__}"
         if cls.__module__ != "__main__" and _imported(path) is cls:
             return path
     return PICKLED
@@ -141,16 +204,16 @@ def load_class(path: str, pickled: Path) -> type:
     return _imported(path)
 
 
-def live_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config as its Trainable expects it: nested again, and with real classes."""
-    return _resolve(unflatten(config))
+def live_config(config: Mapping[str, Any], objects: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """A stored config as its Trainable expects it: nested again, with real classes and objects."""
 
-
-def _resolve(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_resolve(item) for item in value]
-    if isinstance(value, dict):
+    def resolve(value: Any) -> Any:
+        if isinstance(value, list):
+            return [resolve(item) for item in value]
+        if not isinstance(value, dict):
+            return value
         if IMPORT in value:
             return _imported(value[IMPORT])
-        return {key: _resolve(item) for key, item in value.items()}
-    return value
+        return objects[value[OBJECT]] if OBJECT in value else {k: resolve(value[k]) for k in value}
+
+    return resolve(unflatten(config))

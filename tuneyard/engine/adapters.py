@@ -1,11 +1,13 @@
 """Adapters step, save and restore a trial's code, whatever form it has."""
 
+import json
 import math
 import pickle
 import random
 import shutil
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,8 +24,8 @@ from tuneyard.core.family import (
     Progress,
     Scores,
     TrialContext,
-    family_of,
 )
+from tuneyard.core.scratch import passing_folder
 from tuneyard.engine import ray_compat
 from tuneyard.search.records import Row
 
@@ -41,12 +43,13 @@ class Evaluation:
 class TrainableAdapter(Protocol):
     """One trial. Its numbers depend on its config and its seed, and never on earlier trials."""
 
-    can_save: bool
-
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None: ...
 
-    def train(self, epoch: int, progress: Progress) -> Mapping[str, Any]:
-        """Runs one epoch, and returns what the code reported. `done` ends the trial."""
+    def train(self, epoch: int, progress: Progress) -> Mapping[str, Any] | None:
+        """Runs one epoch, and returns what the code reported. None if the code ended instead."""
+
+    def checkpoint_epoch(self, epoch: int) -> int:
+        """The epoch whose state `save` would write, after `epoch` have run. 0 if there is none."""
 
     def save(self, folder: Path) -> None:
         """Writes all that `load` needs to continue exactly."""
@@ -55,9 +58,9 @@ class TrainableAdapter(Protocol):
 
     def close(self) -> None: ...
 
-    def start_from(self, weights: Path) -> None:
-        """Takes another trial's weights, and stays at epoch 0."""
-        self.load(weights, 0)
+    def start_from(self, weights: Path, epoch: int) -> None:
+        """Takes another trial's weights as those of this epoch."""
+        self.load(weights, epoch)
 
     def keep_best(self, kept: Path) -> None:
         """Remembers the current weights as the best, in memory or in the local folder `kept`."""
@@ -74,8 +77,48 @@ class TrainableAdapter(Protocol):
         return Evaluation()
 
 
-def adapter_for(code: object) -> type[TrainableAdapter]:
-    return ModelAdapter if family_of(code) else ClassAdapter
+class SelfSavingAdapter(TrainableAdapter):
+    """For code that runs its own loop, and saves when it sees fit."""
+
+    _NOTES = ".tuneyard.json"
+
+    def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None:
+        self._code, self._config, self._context, self._logdir = code, config, context, logdir
+        self._open = ExitStack()
+        self._work = Path(self._open.enter_context(passing_folder()))
+        self._latest = self._work / "latest"
+        """A copy of what the code last saved."""
+        self._latest_epoch = 0
+        self._notes: dict[str, Any] = {}
+        """What the adapter itself needs in order to go on from there."""
+
+    def _keep(self, saved: Path, epoch: int, notes: dict[str, Any]) -> None:
+        """Takes over the folder `saved`."""
+        shutil.rmtree(self._latest, ignore_errors=True)
+        saved.rename(self._latest)
+        self._latest_epoch, self._notes = epoch, notes
+
+    def checkpoint_epoch(self, epoch: int) -> int:
+        return self._latest_epoch
+
+    def save(self, folder: Path) -> None:
+        shutil.copytree(self._latest, folder, dirs_exist_ok=True)
+        (folder / self._NOTES).write_text(json.dumps(self._notes, default=lambda one: one.tolist()))
+
+    def load(self, folder: Path, epoch: int) -> None:
+        self.start_from(folder, epoch)
+        self._notes = json.loads((folder / self._NOTES).read_bytes())
+
+    def start_from(self, weights: Path, epoch: int) -> None:
+        shutil.copytree(weights, self._latest, ignore=shutil.ignore_patterns(self._NOTES))
+        self._latest_epoch = epoch
+
+    def keep_best(self, kept: Path) -> None:
+        shutil.rmtree(kept)
+        shutil.copytree(self._latest, kept)
+
+    def close(self) -> None:
+        self._open.close()
 
 
 class ClassAdapter(TrainableAdapter):
@@ -83,7 +126,7 @@ class ClassAdapter(TrainableAdapter):
 
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None:
         self._context = context
-        self.can_save = code.save_checkpoint is not Trainable.save_checkpoint
+        self._can_save = code.save_checkpoint is not Trainable.save_checkpoint
         name = f"trial_{context.trial}"
         members = {"trial_id": name, "trial_name": name} | ray_compat.own_logdir(logdir)
         wrapped = type(code)(code.__name__, (code,), members | self._members())
@@ -109,6 +152,9 @@ class ClassAdapter(TrainableAdapter):
         if not isinstance(result, Mapping):
             raise TypeError(f"step() must return a dict of metrics, not {type(result).__name__}.")
         return result
+
+    def checkpoint_epoch(self, epoch: int) -> int:
+        return epoch if self._can_save else 0
 
     def save(self, folder: Path) -> None:
         self._instance.save(str(folder))
@@ -144,7 +190,7 @@ class ModelAdapter(ClassAdapter):
         self._model.epoch_progress = progress
         return super().train(epoch, progress)
 
-    def start_from(self, weights: Path) -> None:
+    def start_from(self, weights: Path, epoch: int) -> None:
         self._model.model_trainer.load_weights(weights)
 
     def keep_best(self, kept: Path) -> None:

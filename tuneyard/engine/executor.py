@@ -16,7 +16,7 @@ from tuneyard.engine.plan import Plan
 from tuneyard.engine.preflight import try_gpus
 from tuneyard.engine.resources import TrialResources, allot
 from tuneyard.engine.worker import Heartbeat, Worker
-from tuneyard.errors import InputError, SearchFailed
+from tuneyard.errors import InputError, SearchFailed, TrialsFailed
 from tuneyard.search.controller import Controller
 from tuneyard.search.records import Key
 from tuneyard.search.selection import BestOnFreshSeeds, BestTrial
@@ -53,18 +53,24 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
     selector = BestOnFreshSeeds(plan.shortlist) if plan.shortlist else BestTrial()
     state = plan.folder.read_state()
     with closing(FolderStore(plan.folder)) as store:
-        controller = Controller(state, store, selector, watcher.warn)
+        observer = None if plan.shortlist else plan.observer
+        controller = Controller(state, store, selector, watcher.warn, plan.complete, observer)
         try:
-            controller.begin(executor.resources.notices)
+            if observer:
+                observer.begin(str(plan.folder.path))
+            controller.begin(executor.resources.notices, plan.retry_failed)
             if controller.has_work():
                 executor.run(controller, job, watcher)
+            if observer:
+                observer.finish()
             controller.finish()
-        except (SearchFailed, OSError) as error:
-            message = str(error) if isinstance(error, SearchFailed) else storage_failure(error)
+        except (SearchFailed, InputError, OSError) as error:
+            message = storage_failure(error) if isinstance(error, OSError) else str(error)
             # On a full disk even this line may not fit. The search then reads as interrupted.
             with suppress(OSError):
                 controller.fail(message)
-            raise SearchFailed(message) from None
+            kind = TrialsFailed if isinstance(error, TrialsFailed) else SearchFailed
+            raise kind(message) from None
     return state
 
 
@@ -84,6 +90,7 @@ class InProcessExecutor(Executor):
         notices = [*given.notices, *(f"--debug runs without --{name}." for name in unused)]
         output, file = str(plan.folder.path), plan.space_file
         job = Job(spec=spec, output=output, scratch=scratch, space_file=file, gpus=given.gpus)
+        job.echo = True
         if job.gpus and not plan.command.dry_run and (problem := try_gpus(job)):
             if spec.gpu and spec.strict_resources:
                 raise InputError(problem)
@@ -92,9 +99,6 @@ class InProcessExecutor(Executor):
         return job
 
     def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
-        def show(beat: Heartbeat | None = None) -> None:
-            watcher.show(controller.state, dict.fromkeys(controller.running, beat))
-
         variables = worker_variables(job)
         if os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):  # `ray.init` sets it.
             variables["PYTHONBREAKPOINT"] = ""
@@ -102,12 +106,12 @@ class InProcessExecutor(Executor):
         with environment(**variables), ray_compat.loopback_only():
             while task := controller.next_task():
                 logdir = tempfile.mkdtemp(dir=job.scratch)
-                with closing(Worker(job, task, logdir, show)) as worker:
+                with closing(Worker(job, task, logdir, lambda beat: None)) as worker:
                     while task.key in controller.running:
                         with chdir(logdir):  # As on Ray.
                             result = worker.step()
                         controller.receive(task.key, result)
-                show()
+                watcher.show(controller.state, {})
 
     def linger(self, say: Callable[[str], None]) -> None: ...
 

@@ -24,7 +24,11 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class TrialFault(TuneyardError):
-    """A Trainable broke its contract. The message says it all, so no traceback is shown."""
+    """A trial's code broke its contract. The message says it all, so no traceback is shown."""
+
+
+class TrialLost(TuneyardError):
+    """A trial's program was killed from outside. It goes on from its last checkpoint."""
 
 
 def describe(error: BaseException) -> str:

@@ -3,8 +3,10 @@
 import functools
 import math
 import os
+import pickle
 import random
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, suppress
@@ -22,7 +24,7 @@ from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, scratch_path
 from tuneyard.core.usercode import (
     PICKLED_MODEL,
-    PICKLED_TRAINABLE,
+    PICKLED_OBJECTS,
     import_space_file,
     load_class,
     source_files,
@@ -42,6 +44,10 @@ class Job(BaseModel):
     """The user's space file, or its copy in the search folder."""
     shipment: str | None = None
     """The name by which a node that lacks those files gets them."""
+    script_files: list[str] = []
+    """The files that a script needs, by their paths in its folder."""
+    echo: bool = False
+    """Whether what trials print is shown, besides being logged."""
     launched_in: Path = Field(default_factory=Path.cwd)
     gpus: float
     """On each of a trial's `nodes`."""
@@ -64,16 +70,19 @@ class Job(BaseModel):
 class WorkerSetup:
     """What a process has once it has entered the job."""
 
-    trainable: type
+    trainable: Any
+    objects: dict[str, Any]
     context: WorkerContext
     scratch: Path
     """The driver's scratch folder, or this node's copy of it."""
 
 
-def needed_files(scratch: Path, space_file: Path | None) -> dict[str, Path]:
+def needed_files(job: Job) -> dict[str, Path]:
     """What a node must have, by its path in that node's copy. Linked weights count as files."""
-    paths = [*(scratch / "data").rglob("*"), scratch / PICKLED_MODEL, scratch / PICKLED_TRAINABLE]
+    scratch, space_file = job.scratch, job.space_file
+    paths = [*(scratch / "data").rglob("*"), *scratch.glob("*.pickle")]
     files = {path.relative_to(scratch).as_posix(): path for path in paths if path.is_file()}
+    files |= {f"code/{name}": Path(str(job.spec.code.folder), name) for name in job.script_files}
     if space_file:
         for source in source_files(space_file):
             files[f"code/{source.relative_to(space_file.parent).as_posix()}"] = source
@@ -112,9 +121,14 @@ def _enter(text: str) -> WorkerSetup:
     if backend and code.family:
         code.family.use_backend(backend)
     scratch, space_file = job.scratch, job.space_file
-    if job.shipment and not _sees_drivers_files(job):
+    if job.shipment and not (_sees_drivers_files(job) and _sees_script(job)):
         scratch = unpack(job.shipment)
         space_file = space_file and scratch / "code" / space_file.name
+    if code.command and not _sees_script(job):
+        code = code.model_copy(update={"folder": str(scratch / "code")})
+        (scratch / "code").mkdir(exist_ok=True)
+    if code.folder and not code.command and code.folder not in sys.path:
+        sys.path.append(code.folder)
     if space_file:
         # What the file draws or reads as it is imported must be the same in every worker.
         random.seed(job.spec.seed)
@@ -123,7 +137,14 @@ def _enter(text: str) -> WorkerSetup:
             import_space_file(space_file)
     model = load_class(code.model, scratch / PICKLED_MODEL) if code.model else None
     context = WorkerContext(scratch / "data", model, job.threads, job.gpus, job.nodes, backend)
-    return WorkerSetup(load_class(code.trainable, scratch / PICKLED_TRAINABLE), context, scratch)
+    packed = scratch / PICKLED_OBJECTS
+    objects = pickle.loads(packed.read_bytes()) if packed.exists() else {}
+    return WorkerSetup(code.load(scratch), objects, context, scratch)
+
+
+def _sees_script(job: Job) -> bool:
+    folder = Path(job.spec.code.folder or ".") if job.spec.code.command else Path()
+    return all(os.access(folder / name, os.R_OK) for name in [".", *job.script_files])
 
 
 def _sees_drivers_files(job: Job) -> bool:

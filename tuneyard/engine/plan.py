@@ -1,28 +1,48 @@
 """A plan: a checked spec, with the folder that it is to run in."""
 
+import copy
 import math
+import pickle
 import re
 import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ray import tune
+
+from tuneyard.core.domains import Complete
 from tuneyard.core.process import command
 from tuneyard.core.s3 import place
-from tuneyard.core.usercode import source_files
+from tuneyard.core.usercode import (
+    PICKLED,
+    PICKLED_MODEL,
+    PICKLED_OBJECTS,
+    PICKLED_SPACE,
+    PICKLED_TRAINABLE,
+    Observer,
+    source_files,
+)
+from tuneyard.engine import ray_compat
 from tuneyard.errors import InputError
 from tuneyard.search.records import Shortlist
+from tuneyard.search.samplers import as_it_is, sampler_of
 from tuneyard.search.schedulers import scheduler_of
 from tuneyard.search.selection import SEEDS, TOP, shortlist
 from tuneyard.search.state import SearchState
+from tuneyard.spec import functions
 from tuneyard.spec.new import Setup, new_setup
 from tuneyard.spec.resume import resumed_setup
+from tuneyard.spec.script import script_space
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.spec.space import FoundSpace, SpaceRef, find_space
+from tuneyard.spec.space import FoundSpace, SpaceRef, TunerSpace, find_space
 from tuneyard.store.folder import RESULTS, SearchFolder, latest
 from tuneyard.store.results import search_status
+
+_TUNER_FILE = "space"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +52,18 @@ class Plan(Setup):
     """The folder's spec as it was read, when the search is resumed."""
     shortlist: Shortlist | None = None
     """Set if the run is a confirmation."""
+    retry_failed: bool = False
+    tuner_file: Path | None = None
+    """A `Tuner`'s pickled space."""
+
+    @property
+    def complete(self) -> Complete:
+        return partial(functions.complete, self.found.space) if self.found else as_it_is
+
+    @property
+    def observer(self) -> Observer | None:
+        space = self.found and self.found.space
+        return space.observer if isinstance(space, TunerSpace) else None
 
     def write(self) -> None:
         """Creates or updates the search folder. The caller holds its lock."""
@@ -41,6 +73,8 @@ class Plan(Setup):
         if (file := self.space_file) and file.parent != folder.code:
             sources = {path.relative_to(file.parent): path for path in source_files(file)}
             folder.keep_files(folder.code, sources)
+        if self.tuner_file:
+            folder.keep_files(folder.code, {Path(PICKLED_SPACE): self.tuner_file})
         if self.start_files:
             folder.keep_files(folder.start, self.start_files)
         if self.spec != self.earlier:
@@ -51,6 +85,8 @@ def plan_search(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path)
     """A new search, or with `resume` among the flags the rest of one."""
     flags = dict(flags)
     resume = flags.pop("resume", None)
+    if space == "script":
+        space, flags = script_space(flags)
     found = find_space(space, flags.get("backend")) if space is not None else None
     if resume is True and flags.get("output"):
         resume = flags["output"]
@@ -64,11 +100,54 @@ def plan_search(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path)
 
 
 def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan:
+    found, warnings = _with_resources(found)
     setup = new_setup(found, flags, scratch, lambda given: new_folder(found.name, given.output))
     for name in {"grace_period", "reduction_factor"} & {*setup.spec.typed}:
         if name not in scheduler_of(SearchState(setup.spec)).flags:
             setup.warnings.append(f"--{name} has no effect under --schedule {setup.spec.schedule}.")
-    return Plan(**vars(setup), folder=new_folder(found.name, setup.command.output))
+    setup.warnings.extend(warnings)
+    folder = new_folder(found.name, setup.command.output)
+    plan = _packed(Plan(**vars(setup), folder=folder), scratch)
+    sampler_of(SearchState(plan.spec)).propose(0, plan.complete)  # The space's functions may fail.
+    return plan
+
+
+def _with_resources(found: FoundSpace) -> tuple[FoundSpace, list[str]]:
+    """The space with the `cpu` and `gpu` of `tune.with_resources`, and any warnings."""
+    space = copy.copy(found.space)
+    asked = ray_compat.requested_resources(found.trainable, isinstance(space, TunerSpace))
+    if asked is None:
+        return found, []
+    if not isinstance(asked, tune.PlacementGroupFactory):
+        return found, ["Resources that depend on the config are not used. Set --cpu and --gpu."]
+    first, *more = asked.bundles
+    space.flags = space.flags | {"cpu": max(first.get("CPU", 0), 0.01), "gpu": first.get("GPU", 0)}
+    unused = [*(first.keys() - {"CPU", "GPU"}), *(["further bundles"] if more else [])]
+    warnings = [f"A trial reserves CPUs and GPUs only, and not {name}." for name in unused]
+    return replace(found, space=space), warnings
+
+
+def _packed(plan: Plan, scratch: Path) -> Plan:
+    """Code from a notebook or a script has no import path, so it travels by value."""
+    if (found := plan.found) is None:
+        return plan
+    space, packed = found.space, {}
+    if found.code.trainable == PICKLED:
+        packed[PICKLED_TRAINABLE] = found.trainable
+    if found.code.model == PICKLED:
+        packed[PICKLED_MODEL] = space.model
+    if isinstance(space, TunerSpace):
+        packed |= {PICKLED_OBJECTS: space.objects, _TUNER_FILE: space}
+        warnings = plan.warnings + space.warnings
+        plan = replace(plan, tuner_file=scratch / _TUNER_FILE, warnings=warnings)
+    try:
+        for name, code in packed.items():
+            (scratch / name).write_bytes(ray_compat.pickled(code))
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"{found.name} cannot be sent to the workers: {error}. Create that object inside it."
+        ) from None
+    return plan
 
 
 def new_folder(space: str, output: str | None) -> SearchFolder:
@@ -86,6 +165,7 @@ def plan_resume(
 ) -> Plan:
     folder.check_idle()
     state = folder.read_state()
+    found = found and _with_resources(found)[0]
     setup = resumed_setup(old := state.spec, folder, found, flags, scratch)
     spec = setup.spec
     if spec.stop > old.stop:
@@ -95,7 +175,7 @@ def plan_resume(
             f"All {spec.trials} trials have run. Raise --trials to try the new values."
         )
     listed = _unfinished_confirmation(state, spec)
-    return Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed)
+    return _packed(Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed), scratch)
 
 
 def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
@@ -106,7 +186,7 @@ def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
             f"--stop cannot be raised. {instead}"
         )
     if state.winner and not state.winner.checkpoints:
-        raise InputError("Without checkpoint hooks, no trial can go on. Start a new search.")
+        raise InputError("Without checkpoints, no trial can go on. Start a new search.")
     if not state.spec.checkpoint_at_end:
         raise InputError(
             f"With --checkpoint_at_end off, ended trials keep no state to go on from. {instead}"
@@ -135,6 +215,11 @@ def plan_confirm(
         raise InputError(
             f"{folder} {'has failed' if status == 'failed' else 'was interrupted'}, so its "
             f"finalists are not known yet. Finish it first:\n  {command('--resume', folder)}"
+        )
+    if spec.pbt:
+        raise InputError(
+            "A PBT winner comes from a line of trials with changing settings, so its last settings "
+            "alone cannot repeat it. Run the search again with another --seed instead."
         )
     if spec.code.pickled:
         raise InputError(

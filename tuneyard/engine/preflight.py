@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from tuneyard.core.domains import Choice, Domain, Range
+from tuneyard.core.domains import Choice, Computed, Domain, Range
 from tuneyard.core.family import Config, family_of
 from tuneyard.core.process import Signals
 from tuneyard.core.s3 import Place, S3Path, whereabouts
@@ -142,9 +142,11 @@ def _extremes(params: Mapping[str, Domain]) -> list[Config]:
     def values(domain: Domain) -> list[Any]:
         if isinstance(domain, Range):
             return [int(end) if domain.integer else end for end in (domain.low, domain.high)]
+        if isinstance(domain, Computed):
+            return []
         return domain.values if isinstance(domain, Choice) else [domain.mean]
 
-    listed = {name: values(domain) for name, domain in params.items()}
+    listed = {name: values(domain) for name, domain in params.items() if values(domain)}
     count = max(map(len, listed.values()), default=1)
     return [{name: each[at % len(each)] for name, each in listed.items()} for at in range(count)]
 
@@ -190,7 +192,10 @@ class Preflight:
         if dry_run:
             return job
         if not cluster.alone:
-            job.shipment = cluster.stack.enter_context(shipped(needed_files(scratch, space_file)))
+            if spec.code.command:
+                script = spec.code.load(scratch)
+                job.script_files = [str(path.relative_to(script.folder)) for path in script.files()]
+            job.shipment = cluster.stack.enter_context(shipped(needed_files(job)))
         if job.gpus and spec.code.family:
             job = self._check_gpus(job, gpu_backends or [spec.backend])
         return job.model_copy(

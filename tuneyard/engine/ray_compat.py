@@ -5,11 +5,13 @@ changes one of them.
 """
 
 import gc
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import cloudpickle
 import ray
 from ray._private import ray_constants, services
 from ray._private import utils as ray_utils
@@ -18,7 +20,9 @@ from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
 from ray._private.node import Node
 from ray.air._internal import usage
 from ray.experimental import internal_kv
+from ray.train._internal import session as ray_session
 from ray.tune import Trainable
+from ray.tune.registry import _ParameterRegistry
 from ray.tune.trainable.trainable import _DICT_CHECKPOINT_FILE_NAME
 
 from tuneyard.core.process import patched
@@ -40,6 +44,48 @@ def own_logdir(logdir: str) -> dict[str, Any]:
 def set_iteration(instance: Trainable, iteration: int) -> None:
     """Only `Trainable.train` counts steps, and it adds Ray's own fields to every result."""
     instance._iteration = iteration
+
+
+def tune_session(session: object) -> AbstractContextManager[None]:
+    """`tune.report`, `get_checkpoint` and `get_context` all ask one global object of Ray's."""
+    return patched(ray_session, "_session", session)
+
+
+def requested_resources(code: Any, any_class: bool) -> Any:
+    """What `tune.with_resources` gave a function or a class, which it keeps in private.
+
+    With `any_class`, a class's own `default_resource_request` counts too. It may be a function of
+    the config.
+    """
+    if not isinstance(code, type):
+        return getattr(code, "_resources", None)
+    request = code.default_resource_request  # type: ignore[attr-defined]
+    try:
+        return request({}) if any_class or request.__module__.startswith("ray.") else None
+    except KeyError:
+        return request
+
+
+def pickled(code: object) -> bytes:
+    """`tune.with_parameters` keeps its values in a registry, as references into one cluster."""
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, one: Any) -> Any:
+            if not isinstance(one, _ParameterRegistry):
+                return super().reducer_override(one)
+            stored = {name: ray.get(reference) for name, reference in one.references.items()}
+            return dict, (one.to_flush | stored,)
+
+    Pickler(file := io.BytesIO()).dump(code)
+    return file.getvalue()
+
+
+def settings_of(configured: object) -> dict[str, Any]:
+    """The arguments of one of Ray's searchers or schedulers, which it keeps in private."""
+    settings = {name.lstrip("_"): value for name, value in vars(configured).items()}
+    if brackets := settings.get("brackets"):  # ASHA keeps its grace period only as a rung.
+        settings["grace_period"] = brackets[0]._rungs[-1][0]
+    return settings
 
 
 def _skip(*arguments: Any, **options: Any) -> None:
@@ -88,6 +134,8 @@ def quick_start(dashboard: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for name in unused:
             stack.enter_context(patched(Node, name, _skip))
+        # They would move `with_parameters`' values into a cluster that ends with the search.
+        stack.enter_context(patched(ray_worker, "_post_init_hooks", []))
         stack.enter_context(patched(internal_kv, "_internal_kv_get", without_waiting))
         # It imports the dashboard's libraries to see if they are installed. Tuneyard requires them.
         stack.enter_context(patched(ray_utils, "get_dashboard_dependency_error", _skip))

@@ -257,7 +257,7 @@ def _run_tuner(
     bridge = _Bridge(controller, job, cluster, tick)
     worker = tune.with_resources(RayWorker, _placement(job))
     # Ray's dashboard lists actors by class name.
-    name = job.spec.code.trainable.rpartition(":")[2]
+    name = job.spec.code.trainable.rpartition(":")[2] or job.spec.space
     worker.__name__ = worker.__qualname__ = name if name.isidentifier() else "Trainable"
     with environment(**_TUNE_SETTINGS), _quiet(), ray_compat.without_usage_tags():
         tune.Tuner(

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from logging.handlers import BufferingHandler
@@ -18,21 +18,35 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from tuneyard.core.domains import flatten
-from tuneyard.core.family import TrialContext
+from tuneyard.core.family import TrialContext, family_of
 from tuneyard.core.manifest import FORMAT, MANIFEST
-from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, live_config
+from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, Script, live_config
 from tuneyard.engine import faults
-from tuneyard.engine.adapters import Evaluation, adapter_for, as_row, finite
-from tuneyard.engine.job import Job, enter, worker_context
+from tuneyard.engine.adapters import (
+    ClassAdapter,
+    Evaluation,
+    ModelAdapter,
+    SelfSavingAdapter,
+    TrainableAdapter,
+    as_row,
+    finite,
+)
+from tuneyard.engine.function_adapter import FunctionAdapter
+from tuneyard.engine.job import Job, enter, set_variables, worker_context
+from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import UnfitNode, did_you_mean
 from tuneyard.search.controller import TaskResult, TrialTask
 from tuneyard.search.objective import objective_of
 from tuneyard.search.records import Checkpoint, Committed, Ending, Exported, Part, Row
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.logs import logging_to
 from tuneyard.store.storage import on_disk
+
+_LOG = logging.getLogger(__name__)
 
 SHORTEST_STRETCH = 2.0
 """Seconds of training between checkpoints, at least."""
@@ -55,6 +69,12 @@ class Heartbeat(BaseModel):
     """The worker declined the trial, so that a new process takes its place."""
 
 
+def adapter_for(code: object) -> type[TrainableAdapter]:
+    if isinstance(code, type):
+        return ModelAdapter if family_of(code) else ClassAdapter
+    return ScriptAdapter if isinstance(code, Script) else FunctionAdapter
+
+
 class Worker:
     """Does one task, step by step. An exception in the user's code fails only that trial."""
 
@@ -67,6 +87,12 @@ class Worker:
         self._objective = objective_of(job.spec)
         self._epoch = task.checkpoint.epoch if task.checkpoint else 0
         self._best_epoch, self._best_score = task.best_epoch, task.best_score
+        self._saved_epoch, self._seconds = self._epoch, task.seconds
+        self._score: float | None = None
+        self._kept: tuple[int, float] | None = None
+        """The epoch and the score of the best weights that were saved."""
+        if task.checkpoint and task.best_score is not None:
+            self._kept = task.checkpoint.best or (task.best_epoch, task.best_score)
         self._stretch = SHORTEST_STRETCH
         self._open = ExitStack()
         self._started = False
@@ -74,7 +100,7 @@ class Worker:
     def step(self) -> TaskResult:
         with _logged_warnings() as logged:
             result = self._attempt()
-            result.notices = [record.getMessage() for record in logged]
+            result.notices = list(dict.fromkeys(record.getMessage() for record in logged))
         if not result.epochs or result.epochs.ending:
             self.close()
         return result
@@ -99,6 +125,8 @@ class Worker:
             self._advance(stretch)
         except DamagedCheckpoint:
             return TaskResult(damaged=task.checkpoint)
+        except faults.TrialLost as error:
+            return TaskResult(lost=str(error))
         except bdb.BdbQuit:
             raise KeyboardInterrupt from None
         except (Exception, SystemExit) as error:
@@ -112,13 +140,26 @@ class Worker:
         return TaskResult(epochs=stretch)
 
     def _load_code(self) -> None:
-        job, task, setup = self._job, self._task, enter(self._job)
+        job, task, spec = self._job, self._task, self._spec
+        set_variables(job)
         if not self._folder.exists():
             # From here, every checkpoint would seem to be missing.
             raise UnfitNode(f"It does not see {job.folder}. Mount that folder there.")
-        self._scratch, enter_elsewhere = setup.scratch, partial(worker_context, job)
-        context = TrialContext(setup.context, task.key, task.seed, job.spec.stop, enter_elsewhere)
-        adapter, config = adapter_for(setup.trainable), live_config(task.config)
+        self._open.enter_context(logging_to(self._folder, task.key, job.echo))
+        setup = enter(job)
+        self._scratch = setup.scratch
+        context = TrialContext(
+            worker=setup.context,
+            trial=task.key,
+            seed=task.seed,
+            epochs=spec.stop,
+            enter=partial(worker_context, job),
+            metric=spec.metric,
+            space=spec.space,
+            cpus=spec.cpu,
+            pauses=spec.pbt is not None,
+        )
+        adapter, config = adapter_for(setup.trainable), live_config(task.config, setup.objects)
         self._adapter = adapter(setup.trainable, config, context, self._logdir)
         self._open.callback(self._adapter.close)
 
@@ -126,27 +167,39 @@ class Worker:
         self._best = Path(tempfile.mkdtemp(dir=self._scratch))
         """Holds the best epoch's weights between checkpoints."""
         self._open.callback(shutil.rmtree, self._best, ignore_errors=True)
-        if checkpoint := self._task.checkpoint:
+        if (checkpoint := self._task.checkpoint) and self._task.inherits:
+            with self._folder.checkpoints.open(checkpoint, "last") as saved:
+                self._adapter.start_from(saved, self._epoch)
+        elif checkpoint:
             with self._folder.checkpoints.open(checkpoint, "best") as saved:
                 shutil.copytree(saved, self._best, dirs_exist_ok=True)
             with self._folder.checkpoints.open(checkpoint, "last") as saved:
                 self._adapter.load(saved, self._epoch)
         elif self._spec.restore:
             with on_disk(self._folder.start) as weights:
-                self._adapter.start_from(weights)
+                self._adapter.start_from(weights, 0)
 
     def _advance(self, stretch: Committed) -> None:
         """Trains until a rung, the trial's end or a checkpoint is due, and saves."""
+        last = None
         while not (stretch.ending or (stretch.rows and self._checkpoint_due(stretch.seconds))):
             began = time.monotonic()
-            row, done = self._train_epoch()
+            result = self._train_epoch()
             stretch.seconds += time.monotonic() - began
-            stretch.rows.append(row)
-            stretch.ending = self._judge(row, done)
-        if stretch.ending != "diverged" and self._adapter.can_save:
-            stretch.checkpoint = self._save(stretch.ending)
+            self._seconds += time.monotonic() - began
+            if result is None:
+                stretch.ending = "done"
+            else:
+                stretch.rows.append(self._row(last := result))
+                stretch.ending = self._judge(stretch.rows[-1], bool(result.get("done")))
+            self._keep_if_best()
+        if self._spec.tuner and last:
+            stretch.reported = json.loads(to_json(last, inf_nan_mode="null", fallback=_plain))
+        epoch = self._adapter.checkpoint_epoch(self._epoch)
+        if stretch.ending != "diverged" and self._kept and epoch > self._saved_epoch:
+            stretch.checkpoint = self._save(epoch, stretch.ending)
 
-    def _train_epoch(self) -> tuple[Row, bool]:
+    def _train_epoch(self) -> Mapping[str, Any] | None:
         timeout = self._spec.epoch_timeout
         beat = Heartbeat(epoch=self._epoch + 1, started_at=time.time(), timed=bool(timeout))
         self._beat(beat)
@@ -159,11 +212,13 @@ class Worker:
             # Ends the process even if it hangs in native code. The driver reads the heartbeat.
             faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
         try:
-            result = self._adapter.train(self._epoch + 1, progress)
+            return self._adapter.train(self._epoch + 1, progress)
         finally:
             if timeout:
                 faulthandler.cancel_dump_traceback_later()
                 self._beat(beat.model_copy(update={"timed": False}))
+
+    def _row(self, result: Mapping[str, Any]) -> Row:
         row, metric = as_row(result, self._epoch + 1), self._spec.metric
         if metric in (reported := flatten(result)) and metric not in row:
             raise faults.TrialFault(
@@ -174,19 +229,17 @@ class Worker:
             hint = did_you_mean(metric, set(row) - {"epoch"})
             raise faults.TrialFault(f'The trial reported no number named "{metric}". {hint}')
         self._epoch += 1
-        return row, bool(result.get("done"))
+        return row
 
     def _judge(self, row: Row, done: bool) -> Ending | None:
-        """Keeps the epoch's weights if it is the best so far, and says if the trial ends here."""
+        """Whether the trial ends with this epoch."""
         spec, score = self._spec, self._objective.score(row)
-        if score is None or row.get("loss", 0) is None:
+        self._score = None if row.get("loss", 0) is None else score
+        if self._score is None:
             return "diverged"
-        if self._objective.improves(score, self._best_score):
-            self._best_epoch, self._best_score = self._epoch, score
-            if self._adapter.can_save:
-                with faults.saving(self._scratch):
-                    self._adapter.keep_best(self._best)
-        if done:
+        if self._objective.improves(self._score, self._best_score):
+            self._best_epoch, self._best_score = self._epoch, self._score
+        if done or self._reached_a_goal(row):
             return "done"
         if spec.patience and self._epoch - self._best_epoch >= spec.patience:
             return "patience"
@@ -196,20 +249,40 @@ class Worker:
             return "time_budget"
         return None
 
+    def _reached_a_goal(self, row: Row) -> bool:
+        goals = self._spec.tuner.stop_at if self._spec.tuner else {}
+        measures = row | {"time_total_s": self._seconds}
+        for name in goals.keys() - measures.keys():
+            _LOG.warning(f'The stop condition names "{name}", which a trial did not report.')
+        return any((got := measures.get(n)) is not None and got >= goals[n] for n in goals)
+
+    def _keep_if_best(self) -> None:
+        """A function or a script may save only some epochs, so this may not be the best of all."""
+        saved_now = self._adapter.checkpoint_epoch(self._epoch) == self._epoch
+        best = self._kept[1] if self._kept else None
+        if saved_now and self._score is not None and self._objective.improves(self._score, best):
+            self._kept = self._epoch, self._score
+            with faults.saving(self._scratch):
+                self._adapter.keep_best(self._best)
+
     def _checkpoint_due(self, seconds: float) -> bool:
         every = self._spec.checkpoint_freq
         due = self._epoch % every == 0 if every else seconds >= self._stretch
         return due or self._epoch in self._task.rungs
 
-    def _save(self, ending: Ending | None) -> Checkpoint:
+    def _save(self, epoch: int, ending: Ending | None) -> Checkpoint:
         began = time.monotonic()
         writers: dict[Part, Callable[[Path], None]] = {}
         writers["best"] = partial(self._adapter.write_best, self._best)
         if not ending or (self._spec.checkpoint_at_end and not self._task.repeat):
             writers["last"] = self._adapter.save
         parts = {part: partial(_write_part, write) for part, write in writers.items()}
-        about = self._manifest(self._epoch) | {"best_epoch": self._best_epoch}
-        checkpoint = self._folder.checkpoints.write(self._task.key, self._epoch, parts, about)
+        assert self._kept
+        about = self._manifest(epoch) | {"best_epoch": self._kept[0]}
+        checkpoint = self._folder.checkpoints.write(self._task.key, epoch, parts, about)
+        self._saved_epoch = epoch
+        if isinstance(self._adapter, SelfSavingAdapter):
+            checkpoint.best = self._kept
         self._stretch = max(SHORTEST_STRETCH, TRAINING_PER_SAVE * (time.monotonic() - began))
         return checkpoint
 
@@ -235,6 +308,12 @@ class Worker:
             if task.checkpoint:
                 with self._folder.checkpoints.open(task.checkpoint, "best") as weights:
                     found = self._adapter.export(weights, best)
+            if self._kept and (saved := self._kept[0]) != task.best_epoch:
+                about["weights_epoch"] = saved
+                _LOG.warning(
+                    f"The winner saved no checkpoint at its best epoch, {task.best_epoch}. best/ "
+                    f"holds epoch {saved}, the best that it saved."
+                )
             if found.inputs is not None:
                 about["inputs"] = found.inputs
             if code.file and (code.model or found.inputs is None):
@@ -256,6 +335,10 @@ class Worker:
         return Exported(
             trial=task.trial, epoch=task.best_epoch, test=test, fit=found.fit, baselines=baselines
         )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _write_part(write: Callable[[Path], None], folder: Path) -> None:

@@ -9,6 +9,7 @@ from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 
+from tuneyard.core.domains import show_condition
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.resources import TrialResources
 from tuneyard.engine.worker import Heartbeat
@@ -27,7 +28,7 @@ from tuneyard.search.samplers import planned_trials, sampler_of
 from tuneyard.search.schedulers import rungs, scheduler_of
 from tuneyard.search.selection import begun_repeats
 from tuneyard.search.state import SearchState, Trial
-from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.store.results import trial_status
 
 
@@ -64,22 +65,34 @@ def _search_outline(spec: SearchSpec) -> list[str]:
     best = "lowest" if spec.mode == "min" else "highest"
     trials = f"{counted(planned_trials(spec), 'trial')} {sampler_of(state).description}"
     limits = [
-        f"At most {counted(spec.stop, 'epoch')} each",
+        f"At most {counted(spec.stop, 'epoch')} each" if spec.limited else "Each runs to its end",
         f"patience {spec.patience}" if spec.patience else "",
         scheduler_of(state).description,
     ]
     return [
         f"{trials}{budget}, ranked by the {best} {spec.metric}",
         "; ".join(filter(None, limits)),
-        *(f"{name}: {domain}" for name, domain in spec.params.items()),
+        *(f"{n}: {one}{show_condition(spec.only_if.get(n))}" for n, one in spec.params.items()),
+        *filter(None, [_cost_of_a_kill(spec.code)]),
     ]
+
+
+def _cost_of_a_kill(code: Code) -> str:
+    if code.kind == "function":
+        return (
+            "After a kill, a running trial goes on from the last checkpoint that it reported. If "
+            "it reports none, it starts again."
+        )
+    if code.command and not any("{checkpoint}" in word for word in code.command):
+        return "After a kill, the running trials start again, as the command has no {checkpoint}."
+    return ""
 
 
 def workload(state: SearchState) -> tuple[list[Trial], int]:
     """The trials, or in a confirmation the repeats, that have begun; and how many are planned."""
     if state.confirming and state.shortlist:
         return begun_repeats(state, state.shortlist), len(state.shortlist.repeats)
-    return list(state.trials.values()), planned_trials(state.spec)
+    return [one for one in state.trials.values() if not one.replaced_by], planned_trials(state.spec)
 
 
 def time_left(
@@ -92,9 +105,9 @@ def time_left(
     spec, (trials, planned) = state.spec, workload(state)
     unlimited = spec.time_budget is None or state.confirming
     budget = None if unlimited else max(0, (spec.time_budget or 0) - elapsed)
-    paces = [trial.seconds / trial.epoch for trial in trials if trial.epoch]
+    paces = [_pace(trial) for trial in trials if trial.seconds]
     ended = [trial for trial in trials if trial.ending and trial.times]
-    if not paces or (spec.patience and not ended):
+    if not paces or ((spec.patience or not spec.limited) and not ended):
         return budget
     pace = sum(paces) / len(paces)
     # Wall time counts saving too, but must not count start-up or a pause before a resume.
@@ -103,7 +116,7 @@ def time_left(
 
     running = []
     for trial in (trial for trial in trials if not trial.ending):
-        own = trial.seconds / trial.epoch if trial.epoch else pace
+        own = _pace(trial) if trial.seconds else pace
         done = max(trial.epoch, reached.get(trial.key, 0))
         running.append(max(usual - done * own, (_likely_end(spec, trial, ended) - done) * own, 0))
     coming = max(0, planned - len(trials))
@@ -112,10 +125,15 @@ def time_left(
     return left if budget is None else min(budget, left)
 
 
+def _pace(trial: Trial) -> float:
+    return trial.seconds / max(1, trial.epoch - trial.inherited)
+
+
 def _likely_end(spec: SearchSpec, trial: Trial, ended: list[Trial]) -> float:
     """Its next chance of ending; or later, if that is how trials that came as far have fared."""
     chances = [spec.stop]
-    chances += [] if trial.repeat else [rung for rung in rungs(spec) if rung > trial.epoch]
+    if not (trial.repeat or spec.pbt):
+        chances += [rung for rung in rungs(spec) if rung > trial.epoch]
     chances += [trial.best_epoch + spec.patience] if spec.patience else []
     further = [other for other in ended if other.epoch > trial.epoch]
     chances += [other.epoch for other in further if other.ending == "done"]
@@ -197,7 +215,8 @@ def _activity(state: SearchState, trial: Trial, beat: Heartbeat | None) -> str:
     if beat is None and not trial.epoch:
         return f"{trial.name}: starting"
     epoch = max(trial.epoch + 1, beat.epoch if beat else 0)
-    text = f"{trial.name}: epoch {epoch} of at most {state.spec.stop}"
+    text = f"{trial.name}: epoch {epoch}"
+    text += f" of at most {state.spec.stop}" if state.spec.limited else ""
     if beat and beat.batches and beat.epoch == epoch:
         text += f", batch {beat.batch}/{beat.batches}"
     return text

@@ -55,7 +55,7 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
     for rank, trial in enumerate(standings(state)[:limit], 1):
         status = trial_status(state, trial, running)
         scores = trial.best_metrics if trial.can_win else {}
-        values = [trial.config[name] for name in spec.searched]
+        values = [trial.config.get(name, "-") for name in spec.searched]
         cells = [
             Cell(str(rank), rank) if trial.can_win else Cell("-", ""),
             Cell(str(trial.number)),

@@ -2,16 +2,19 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel
 
-from tuneyard.errors import SearchFailed
+from tuneyard.core.domains import Complete
+from tuneyard.core.usercode import Observer
+from tuneyard.errors import SearchFailed, TrialsFailed
 from tuneyard.search.records import (
     Checkpoint,
     Committed,
     Ended,
+    Ending,
     Exported,
     Issued,
     Key,
@@ -22,13 +25,23 @@ from tuneyard.search.records import (
     TrialRef,
     key,
 )
-from tuneyard.search.samplers import repeat_seed, sampler_of, trial_seed
+from tuneyard.search.samplers import as_it_is, repeat_seed, sampler_of, trial_seed
 from tuneyard.search.schedulers import scheduler_of
 from tuneyard.search.selection import Selector, begun_repeats
 from tuneyard.search.state import SearchState, Trial
 
 RETRIES = 3
 """How often a trial may lose its worker without committing anything in between."""
+
+
+class Every(BaseModel):
+    """A `range` of epochs, which may be too long to list."""
+
+    start: int
+    step: int
+
+    def __contains__(self, epoch: int) -> bool:
+        return epoch >= self.start and (epoch - self.start) % self.step == 0
 
 
 class TrialTask(TrialRef):
@@ -41,7 +54,11 @@ class TrialTask(TrialRef):
     checkpoint: Checkpoint | None = None
     best_epoch: int = 0
     best_score: float | None = None
-    rungs: list[int] = []
+    inherits: bool = False
+    """Whether the checkpoint is its parent's."""
+    rungs: list[int] | Every = []
+    seconds: float = 0
+    """How long the trial has trained so far."""
     deadline: float | None = None
     """The time, in seconds since 1970, at which the search's budget runs out."""
     metrics: dict[str, float | None] = {}
@@ -54,6 +71,8 @@ class TaskResult(BaseModel):
     epochs: Committed | None = None
     exported: Exported | None = None
     damaged: Checkpoint | None = None
+    lost: str | None = None
+    """Why the trial is to go on from its last checkpoint: its process was killed from outside."""
     fatal: str | None = None
     """Why the search cannot go on, through no fault of this trial."""
     notices: list[str] = []
@@ -84,8 +103,11 @@ class Controller:
         store: Store,
         selector: Selector,
         warn: Callable[[str], None],
+        complete: Complete = as_it_is,
+        observer: Observer | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
+        self._complete, self._observer = complete, observer
         self.state, self.spec = state, state.spec
         self.running: dict[Key, TrialTask] = {}
         """The tasks that workers hold, by trial."""
@@ -96,19 +118,22 @@ class Controller:
         """The trials whose checkpoints are on disk."""
         self._proposal: Issued | None = None
         self._losses: Counter[Key] = Counter()
+        self._failures: Counter[Key] = Counter()
         self._damages: Counter[Key] = Counter()
         self._noticed: set[str] = set()
 
-    def begin(self, notices: list[str]) -> None:
+    def begin(self, notices: list[str], retry_failed: bool = False) -> None:
         state, budget, listed = self.state, self.spec.time_budget, self._selector.shortlist
-        self._record(Started(notices=notices, reopened=self._reopened(), shortlist=listed))
+        reopened = self._reopened(retry_failed)
+        self._record(Started(notices=notices, reopened=reopened, shortlist=listed))
         self._select()
         self._deadline = budget and state.last_at + budget - state.seconds
         self._kept = {trial.key: trial for trial in state.kept()}
         self._store.keep_only(self._checkpoint_names())
+        self._forks = sum(trial.parent is not None for trial in state.trials.values())
         self._sampler, self._scheduler = sampler_of(state), scheduler_of(state)
 
-    def _reopened(self) -> list[Key]:
+    def _reopened(self, retry_failed: bool) -> list[Key]:
         """The ended trials that go on: their limit was raised, or their fault may be mended."""
         state, budget = self.state, self.spec.time_budget
         if listed := self._selector.shortlist:
@@ -124,15 +149,17 @@ class Controller:
             and (budget is None or state.seconds < budget)
             and any(self._store.has(saved, "last") for saved in trial.checkpoints)
         ]
-        if state.ended and state.ended.error and not state.confirming:
+        if retry_failed or (state.ended and state.ended.error and not state.confirming):
             reopened += [trial.key for trial in state.trials.values() if trial.ending == "failed"]
         return reopened
 
     def has_work(self) -> bool:
-        return bool(self._waiting() or self._next_new() or self._to_export())
+        return bool(self._idle() or self._next_new() or self._to_export())
 
     def next_task(self) -> TrialTask | None:
         """Unfinished trials first, then new ones, then the export. None while there is none."""
+        if self._idle() and not (self.running or self._waiting() or self._next_new()):
+            self._exchange()
         if trial := self._waiting():
             self._record(Issued(**_ref(trial), config=trial.config, seed=trial.seed))
             saved_epoch = trial.checkpoints[-1].epoch if trial.checkpoints else 0
@@ -144,6 +171,9 @@ class Controller:
             trial = self._kept[new.key] = self.state.find(new.key)
         elif self.running or not (trial := self._to_export()):
             return None
+        if self._observer and not (trial.ending or trial.repeat):
+            self._observer.on_start(trial.number, trial.config)
+        rungs = [] if trial.repeat else self._scheduler.rungs
         self.running[trial.key] = TrialTask(
             **_ref(trial),
             task="export" if trial.ending else "train",
@@ -153,16 +183,35 @@ class Controller:
             checkpoint=trial.checkpoints[-1] if trial.checkpoints else None,
             best_epoch=trial.best_epoch,
             best_score=trial.best_score,
-            rungs=[] if trial.repeat else list(self._scheduler.rungs),
+            inherits=0 < trial.epoch == trial.inherited,
+            rungs=_portable(rungs),
+            seconds=trial.seconds,
             deadline=None if trial.verdict or trial.repeat else self._deadline,
             metrics=trial.best_metrics if trial.ending else {},
         )
         return self.running[trial.key]
 
+    def _idle(self) -> list[Trial]:
+        """The unfinished trials that no worker has."""
+        unfinished = (trial for trial in self._kept.values() if not trial.ending)
+        return [one for one in unfinished if one.key not in self.running and self._is_due(one)]
+
     def _waiting(self) -> Trial | None:
-        idle = [t for t in self._kept.values() if not t.ending and t.key not in self.running]
-        due = filter(self._is_due, idle)
-        return min(due, key=lambda trial: (trial.repeat or 0, trial.number), default=None)
+        ready = (trial for trial in self._idle() if not self._is_paused(trial))
+        return min(ready, key=lambda trial: (trial.repeat or 0, trial.number), default=None)
+
+    def _is_paused(self, trial: Trial) -> bool:
+        return not trial.repeat and self._scheduler.is_paused(trial)
+
+    def _exchange(self) -> None:
+        on_disk, exchanged = self._checkpoint_names(), self._scheduler.exchange(self._complete)
+        self._record(exchanged)
+        self._forks += len(exchanged.forks)
+        for fork in exchanged.forks:
+            self._kept[fork.trial] = self.state.trials[fork.trial]
+            if self._observer:
+                self._observer.on_end(fork.replaces, failed=False)
+        self._remove_unkept(on_disk)
 
     def _is_due(self, trial: Trial) -> bool:
         """Repeats run only under `confirm`, except a winner whose checkpoint must be rebuilt."""
@@ -183,12 +232,16 @@ class Controller:
     def _next_trial(self) -> Issued | None:
         number, limit = len(self.state.trials), self.spec.trials
         out_of_time = number and self._deadline and self._clock() >= self._deadline
-        if out_of_time or (limit and number >= limit):
+        if out_of_time or (limit and number - self._forks >= limit) or self._all_stopped():
             return None
-        if self._proposal is None and (config := self._sampler.propose(number)) is not None:
+        config = None if self._proposal else self._sampler.propose(number, self._complete)
+        if config is not None:
             seed = trial_seed(self.spec.seed, number)
             self._proposal = Issued(trial=number, config=config, seed=seed)
         return self._proposal
+
+    def _all_stopped(self) -> bool:
+        return bool(self._observer and self._observer.stops_all())
 
     def _to_export(self) -> Trial | None:
         return None if self.state.export and self._store.has_export() else self.state.winner
@@ -202,16 +255,28 @@ class Controller:
                 self._warn(notice)
         if result.fatal:
             raise SearchFailed(result.fatal)
+        if result.lost:
+            self.lose(key, result.lost, retry=True)
+            return False
+        if result.epochs and result.epochs.ending == "failed" and self._may_retry(trial):
+            self._warn(f"Trying {trial.name} again, which failed:\n{result.epochs.error}")
+            del self.running[key]
+            return False
         if result.epochs:
             self._commit(trial, result.epochs)
         elif result.damaged:
             self._fall_back(trial, result.damaged)
         elif result.exported:
             self._record(result.exported.model_copy(update=_ref(trial)))
-        if result.epochs and not trial.ending:
+        if result.epochs and not (trial.ending or self._is_paused(trial)):
             return True
         del self.running[key]
         return False
+
+    def _may_retry(self, trial: Trial) -> bool:
+        self._failures[trial.key] += 1
+        allowed = self.spec.tuner.max_failures if self.spec.tuner else 0
+        return allowed < 0 or self._failures[trial.key] <= allowed
 
     def lose(self, key: Key, reason: str, retry: bool) -> None:
         """A worker died. Its task goes out again, from the trial's last checkpoint."""
@@ -239,6 +304,8 @@ class Controller:
             ending = trial.verdict
         elif decision == "stop" and ending in (None, "time_budget") and len(history) > trial.judged:
             ending = "pruned"
+        if self._observer and not trial.repeat:
+            ending = self._observe(self._observer, trial, epochs, ending)
         on_disk = self._checkpoint_names() | ({saved.name} if saved else set())
         self._record(epochs.model_copy(update=_ref(trial) | {"ending": ending}))
         if saved:
@@ -247,11 +314,28 @@ class Controller:
             self._select()
 
         # Only now is it safe to delete what the record replaces.
+        self._remove_unkept(on_disk)
+        if ending and saved and not self.spec.checkpoint_at_end:
+            self._store.remove(saved.name, "last")
+
+    def _observe(
+        self, observer: Observer, trial: Trial, epochs: Committed, ending: Ending | None
+    ) -> Ending | None:
+        for row in epochs.rows:
+            last = row is epochs.rows[-1]
+            result = {**row, **(epochs.reported or {} if last else {})}
+            result |= {"training_iteration": row["epoch"], "done": last and bool(ending)}
+            result["time_total_s"] = trial.seconds + epochs.seconds
+            if observer.on_result(trial.number, result) or observer.stops_all():
+                ending = ending or "done"
+        if ending:
+            observer.on_end(trial.number, failed=ending == "failed")
+        return ending
+
+    def _remove_unkept(self, on_disk: set[str]) -> None:
         self._kept = {kept.key: kept for kept in self.state.kept(self._kept.values())}
         for name in on_disk - self._checkpoint_names():
             self._store.remove(name)
-        if ending and saved and not self.spec.checkpoint_at_end:
-            self._store.remove(saved.name, "last")
 
     def _checkpoint_names(self) -> set[str]:
         return {saved.name for trial in self._kept.values() for saved in trial.checkpoints}
@@ -276,7 +360,7 @@ class Controller:
         """Ends a search that has no work left."""
         if self.state.winner is None:
             errors = [trial for trial in self.state.trials.values() if trial.error]
-            raise SearchFailed(
+            raise TrialsFailed(
                 f"No trial gave a result. Trial {errors[0].number}:\n{errors[0].error}"
                 if errors
                 else f"Every trial diverged: its loss or {self.spec.metric} was not finite. "
@@ -295,3 +379,7 @@ class Controller:
 
 def _ref(trial: Trial) -> dict[str, Any]:
     return {"trial": trial.number, "repeat": trial.repeat}
+
+
+def _portable(rungs: Sequence[int]) -> list[int] | Every:
+    return Every(start=rungs.start, step=rungs.step) if isinstance(rungs, range) else list(rungs)

@@ -27,6 +27,8 @@ class Checkpoint(BaseModel):
     name: str
     epoch: int
     checksums: dict[Part, str]
+    best: tuple[int, float] | None = None
+    """The epoch and score of its `best` part, if the code did not save the trial's best epoch."""
 
 
 class Shortlist(BaseModel):
@@ -114,6 +116,26 @@ class Committed(_TrialRecord):
     checkpoint: Checkpoint | None = None
     ending: Ending | None = None
     error: str | None = None
+    reported: dict[str, Any] | None = None
+    """For a `Tuner`: the last epoch's result as the code gave it, text and lists included."""
+
+
+class Fork(BaseModel):
+    """A new trial that takes another's place, and goes on from its parent's checkpoint."""
+
+    trial: int
+    replaces: int
+    parent: int
+    config: dict[str, Any]
+    seed: int
+
+
+class Exchanged(_Record):
+    """Ends the round of PBT for which the trials paused at `epoch`."""
+
+    type: Literal["exchanged"] = "exchanged"
+    epoch: int
+    forks: list[Fork]
 
 
 class Rewound(_TrialRecord):
@@ -153,6 +175,6 @@ class Ended(_Record):
 
 
 Record = Annotated[
-    Started | Issued | Committed | Rewound | Confirmed | Exported | Ended,
+    Started | Issued | Committed | Exchanged | Rewound | Confirmed | Exported | Ended,
     Field(discriminator="type"),
 ]

@@ -7,7 +7,17 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from tuneyard.core.domains import Choice, Domain, Normal, Range, identity
+from tuneyard.core.domains import (
+    PENDING,
+    Choice,
+    Complete,
+    Computed,
+    Domain,
+    Normal,
+    Range,
+    active,
+    identity,
+)
 from tuneyard.core.family import Config
 from tuneyard.core.registry import SAMPLERS
 from tuneyard.search.state import SearchState
@@ -26,6 +36,11 @@ def repeat_seed(search_seed: int, number: int, repeat: int) -> int:
     return random.Random(f"repeat/{search_seed}/{number}/{repeat}").getrandbits(31)
 
 
+def as_it_is(config: Config, seed: int) -> Config:
+    """The `Complete` of a space that has no functions."""
+    return config
+
+
 class Sampler(Protocol):
     """Its proposals depend on the search's seed and its trials, and on nothing else.
 
@@ -38,7 +53,7 @@ class Sampler(Protocol):
     def __init__(self, state: SearchState) -> None:
         """`state` goes on changing as the search runs."""
 
-    def propose(self, number: int) -> Config | None:
+    def propose(self, number: int, complete: Complete = as_it_is) -> Config | None:
         """The config of the trial with this number, or None if the space is used up."""
 
 
@@ -56,13 +71,17 @@ class GridSampler(Sampler):
         self._used = {identity(trial.config) for trial in state.trials.values()}
         self._grid = grid(self._spec.params)
 
-    def propose(self, number: int) -> Config | None:
-        point, first = self._spec.default_point, []
-        if number == 0 and point is not None:
-            # What has no default is drawn, or takes the grid's first value.
-            first = [next(itertools.chain(self.candidates(0), grid(self._spec.params))) | point]
-        for config in itertools.chain(first, self.candidates(number), self._grid):
-            if identity(config) not in self._used:
+    def propose(self, number: int, complete: Complete = as_it_is) -> Config | None:
+        spec = self._spec
+        points = spec.tuner.points if spec.tuner else [spec.default_point]
+        first = []
+        if number < len(points) and (point := points[number]) is not None:
+            # What the point leaves out is drawn, or takes the grid's first value.
+            first = [next(itertools.chain(self.candidates(number), grid(spec.params))) | point]
+        seeds = random.Random(f"complete/{spec.seed}/{number}")
+        for drawn in itertools.chain(first, self.candidates(number), self._grid):
+            config = complete(active(drawn, spec.only_if), seeds.getrandbits(31))
+            if spec.tuner or identity(config) not in self._used:
                 self._used.add(identity(config))
                 return config
         return None
@@ -77,11 +96,16 @@ class RandomSampler(GridSampler):
 
     def candidates(self, number: int) -> Iterator[Config]:
         generator = random.Random(f"config/{self._spec.seed}/{number}")
+        params = self._spec.params
+        points = list(grid({name: params[name] for name in self._spec.crossed}))
         for _ in range(_DRAWS):
-            yield {name: draw(domain, generator) for name, domain in self._spec.params.items()}
+            drawn = {name: draw(domain, generator) for name, domain in params.items()}
+            yield drawn | points[number % len(points)]
 
 
 def draw(domain: Domain, generator: random.Random) -> Any:
+    if isinstance(domain, Computed):
+        return PENDING
     if isinstance(domain, Choice):
         return generator.choice(domain.values)
     if isinstance(domain, Normal):
@@ -99,7 +123,7 @@ def draw(domain: Domain, generator: random.Random) -> Any:
 
 def snap(domain: Domain, value: Any) -> Any:
     """The nearest value that the domain holds."""
-    if isinstance(domain, Choice):
+    if isinstance(domain, Choice | Computed):
         return value
     if domain.step:
         value = float(f"{round(value / domain.step) * domain.step:.12g}")
@@ -117,15 +141,24 @@ def grid(params: Mapping[str, Domain]) -> Iterator[Config]:
 
 def planned_trials(spec: SearchSpec) -> int:
     """How many trials the search runs if time allows."""
-    if not all(isinstance(domain, Choice) for domain in spec.params.values()):
+    sizes = [_size(domain, spec.sampler) for domain in spec.params.values()]
+    if spec.tuner or not (points := math.prod(sizes)):
         return spec.trials or 0
-    points = math.prod(len(_countable(domain)) for domain in spec.params.values())
+    if spec.only_if and points <= 10_000:
+        points = len({identity(active(point, spec.only_if)) for point in grid(spec.params)})
     return min(points, spec.trials or points)
 
 
+def _size(domain: Domain, sampler: str) -> int:
+    """How many values it has. 0 if they cannot be counted."""
+    if isinstance(domain, Range) and (step := domain.step or float(domain.integer)):
+        return round((domain.high - domain.low) / step) + 1
+    return 0 if isinstance(domain, Computed) and sampler != "grid" else len(_countable(domain))
+
+
 def _countable(domain: Domain) -> Sequence[Any]:
-    if isinstance(domain, Choice):
-        return domain.values
+    if isinstance(domain, Choice | Computed):
+        return domain.values if isinstance(domain, Choice) else [PENDING]
     if not isinstance(domain, Range) or not (step := domain.step or float(domain.integer)):
         return []
     multiples = range(round(domain.low / step), round(domain.high / step) + 1)

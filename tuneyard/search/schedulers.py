@@ -4,10 +4,9 @@ import pkgutil
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-import numpy as np
-
+from tuneyard.core.domains import Complete
 from tuneyard.core.registry import SCHEDULERS
-from tuneyard.search.records import Row
+from tuneyard.search.records import Exchanged, Row
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -29,6 +28,14 @@ class Scheduler(Protocol):
 
     def decide(self, trial: Trial, history: Sequence[Row]) -> Decision:
         """Called for each commit. `history` is the trial's, with the new epochs."""
+
+    def is_paused(self, trial: Trial) -> bool:
+        """A paused trial gives up its worker, and waits for `exchange`."""
+        return False
+
+    def exchange(self, complete: Complete) -> Exchanged:
+        """Called once every unfinished trial is paused. The record lets them go on."""
+        raise NotImplementedError
 
 
 def scheduler_of(state: SearchState) -> Scheduler:
@@ -67,7 +74,8 @@ class Asha(Scheduler):
             rung *= spec.reduction_factor
         self.rungs = list(self._costs)
         if early := [str(rung) for rung in self.rungs if rung < spec.stop]:
-            self.description = f"ASHA prunes after epoch {', '.join(early)}"
+            shown = early if spec.limited else [*early[:4], "..."]
+            self.description = f"ASHA prunes after epoch {', '.join(shown)}"
         for trial in state.trials.values():
             self._note(trial, trial.history)
 
@@ -77,6 +85,8 @@ class Asha(Scheduler):
         self._note(trial, history)
         if not rewards or trial.number not in rung:
             return "continue"
+        import numpy as np  # `status` has no need of it.
+
         behind = -rung[trial.number] < np.percentile(rewards, self._percentile)
         return "stop" if behind else "continue"
 

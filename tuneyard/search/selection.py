@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tuneyard.errors import SearchFailed
+from tuneyard.errors import SearchFailed, TrialsFailed
 from tuneyard.search.records import Confirmed, Finalist, Gain, Shortlist, key
 from tuneyard.search.state import SearchState, Trial
 
@@ -37,6 +37,11 @@ class BestTrial(Selector):
     """Leaves the winner to the leaderboard."""
 
     def select(self, state: SearchState) -> None:
+        if tuner := state.spec.tuner:  # As in Ray, failures stop the search only on request.
+            for trial in state.trials.values() if tuner.fail_fast else ():
+                if trial.ending == "failed" and trial.run == len(state.runs):
+                    raise TrialsFailed(f"Trial {trial.number} failed:\n{trial.error}")
+            return
         first = [state.trials.get(number) for number in range(FIRST_FAILURES)]
         if all(trial and trial.ending == "failed" for trial in first):
             error = state.trials[0].error

@@ -1,5 +1,6 @@
 """The state of a search, rebuilt from its journal."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,9 @@ from tuneyard.search.records import (
     Confirmed,
     Ended,
     Ending,
+    Exchanged,
     Exported,
+    Fork,
     Issued,
     Key,
     Record,
@@ -53,6 +56,12 @@ class Trial:
     """Whether it had finished once, before its limit was raised."""
     attempt: int = 0
     """How often it has started afresh after failing."""
+    parent: int | None = None
+    """Under PBT, the trial whose checkpoint it went on from."""
+    inherited: int = 0
+    """How many epochs of its history are its parent's. They do not count for its best score."""
+    replaced_by: int | None = None
+    reported: dict[str, Any] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -94,6 +103,8 @@ class SearchState:
         """The latest result, which names the winner while a larger confirmation is under way."""
         self.exported: Exported | None = None
         self.ended: Ended | None = None
+        self.exchanged = 0
+        """The epoch of PBT's latest round."""
         self.seconds = 0.0
         """Running time, summed over the runs that searched."""
         self.confirming_seconds = 0.0
@@ -121,6 +132,10 @@ class SearchState:
                 self._home(record.key).setdefault(record.key, new).run = len(self.runs)
             case Committed():
                 self._commit(self.find(record.key), record)
+            case Exchanged():
+                self.exchanged = record.epoch
+                for fork in record.forks:
+                    self._fork(fork, record.at)
             case Rewound():
                 self._rewind(self.find(record.key), record.epoch)
             case Confirmed():
@@ -144,7 +159,7 @@ class SearchState:
         if trial.ending == "failed" or trial.repeat:
             # A failed trial's code may have been mended, and a repeat keeps no last state.
             fresh = Trial(trial.number, trial.config, trial.seed, at, trial.repeat)
-            fresh.attempt = trial.attempt + 1
+            fresh.attempt, fresh.parent = trial.attempt + 1, trial.parent
             self._home(trial.key)[trial.key] = fresh
         else:
             trial.ending, trial.verdict, trial.extended = None, None, True
@@ -154,11 +169,26 @@ class SearchState:
         trial.times += [record.at] * len(record.rows)
         trial.seconds += record.seconds
         trial.ending, trial.error = record.ending, record.error
+        trial.reported = record.reported or trial.reported
         self._note_best(trial, record.rows)
         if record.checkpoint:
             trial.checkpoints = [*trial.checkpoints[-1:], record.checkpoint]
         if record.ending:
-            trial.checkpoints = trial.checkpoints[-1:] if trial.can_win else []
+            _keep_own_last(trial)
+
+    def _fork(self, fork: Fork, at: float) -> None:
+        parent, replaced = self.trials[fork.parent], self.trials[fork.replaces]
+        child = self.trials[fork.trial] = Trial(fork.trial, fork.config, fork.seed, at)
+        child.parent, child.checkpoints = parent.number, parent.checkpoints[-1:]
+        child.inherited = epoch = child.checkpoints[0].epoch
+        child.history, child.times = parent.history[:epoch], parent.times[:epoch]
+        replaced.ending, replaced.replaced_by = "pruned", child.number
+        _keep_own_last(replaced)
+
+    def ancestry(self, trial: Trial) -> list[Trial]:
+        """The trials whose training led up to this one, from the first to itself."""
+        inherits = trial.parent is not None and trial.inherited
+        return [*(self.ancestry(self.find(trial.parent or 0)) if inherits else []), trial]
 
     def _rewind(self, trial: Trial, epoch: int) -> None:
         trial.judged = max(trial.judged, trial.epoch)
@@ -166,7 +196,8 @@ class SearchState:
         del trial.history[epoch:], trial.times[epoch:]
         trial.checkpoints = [saved for saved in trial.checkpoints if saved.epoch <= epoch]
         trial.best_epoch, trial.best_score = 0, None
-        self._note_best(trial, trial.history)
+        trial.inherited = min(trial.inherited, epoch)
+        self._note_best(trial, trial.history[trial.inherited :])
         if self.exported and self.exported.key == trial.key:
             self.exported = None
 
@@ -183,6 +214,10 @@ class SearchState:
             (trial for trial in among if trial.can_win),
             key=lambda one: (self.objective.cost(one.best_score or 0), one.number, one.repeat or 0),
         )
+
+    def last_cost(self, trial: Trial) -> float:
+        score = self.objective.score(trial.history[-1]) if trial.history else None
+        return math.inf if score is None else self.objective.cost(score)
 
     @property
     def confirming(self) -> bool:
@@ -228,6 +263,13 @@ class SearchState:
         ended = self.ranked(trial for trial in among if trial.ending)
         kept = [trial for trial in among if not trial.ending]
         kept += [trial for trial in ended if not trial.repeat][: self.spec.keep]
+        if self.spec.tuner:  # `get_best_result` goes by the last epoch.
+            kept += sorted(ended, key=lambda trial: (self.last_cost(trial), trial.number))[:1]
         kept += {trial.number: trial for trial in reversed(ended) if trial.repeat}.values()
         kept += [self.find(self.confirmed.key)] if self.confirmed else []
         return list({trial.key: trial for trial in kept}.values())
+
+
+def _keep_own_last(ended: Trial) -> None:
+    own = [saved for saved in ended.checkpoints if saved.epoch > ended.inherited]
+    ended.checkpoints = own[-1:] if ended.can_win else []

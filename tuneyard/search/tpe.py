@@ -8,7 +8,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from tuneyard.core.domains import Choice, Domain, Normal
+from tuneyard.core.domains import PENDING, Choice, Computed, Domain, Normal, Range
 from tuneyard.core.family import Config
 from tuneyard.search.samplers import RandomSampler, snap, trial_seed
 from tuneyard.search.state import Trial
@@ -33,7 +33,8 @@ class TpeSampler(RandomSampler):
         """A fresh seeded study over the ended trials, so that no sampler state needs saving."""
         params = self._spec.params
         seen = {one.number: one for one in sorted(ended, key=self._cost)[:_BEST] + ended[-_LATEST:]}
-        distributions = {name: distribution(params[name]) for name in self._spec.searched}
+        names = [name for name in self._spec.searched if not isinstance(params[name], Computed)]
+        distributions = {name: distribution(params[name]) for name in names}
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=seed)
@@ -43,7 +44,7 @@ class TpeSampler(RandomSampler):
         return {
             name: domain.values[asked.get(name, 0)]
             if isinstance(domain, Choice)
-            else snap(domain, asked[name])
+            else snap(domain, asked.get(name, PENDING))
             for name, domain in params.items()
         }
 
@@ -55,6 +56,8 @@ class TpeSampler(RandomSampler):
         # diverged trial is given as pruned at epoch 0, which ranks it last.
         complete = trial.ending not in ("pruned", "diverged")
         cost, params = self._cost(trial), self._spec.params
+        # An inactive setting says nothing about the trial's score.
+        within = {n: one for n, one in within.items() if trial.config.get(n, PENDING) in params[n]}
         return optuna.trial.create_trial(
             state=TrialState.COMPLETE if complete else TrialState.PRUNED,
             value=cost if complete else None,
@@ -72,6 +75,7 @@ def distribution(domain: Domain) -> BaseDistribution:
         return CategoricalDistribution(range(len(domain.values)))
     if isinstance(domain, Normal):
         return FloatDistribution(domain.mean - 4 * domain.sd, domain.mean + 4 * domain.sd)
+    assert isinstance(domain, Range)
     return FloatDistribution(domain.low, domain.high, log=domain.log)
 
 

@@ -5,6 +5,8 @@ import itertools
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,10 @@ from ray.tune.search import sample
 
 from tuneyard.core.domains import (
     IMPORT,
+    OBJECT,
     Choice,
+    Computed,
+    Conditions,
     Domain,
     Normal,
     Range,
@@ -28,8 +33,17 @@ from tuneyard.errors import InputError, did_you_mean
 from tuneyard.spec.space import SearchSpace
 
 
+@dataclass(frozen=True)
+class Labelled:
+    """Stands for an object that travels beside the config."""
+
+    label: str
+
+
 def to_json(name: str, value: Any) -> Any:
     """A constant as it is stored: tuples become lists, and classes their import path."""
+    if isinstance(value, Labelled):
+        return {OBJECT: value.label}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: to_json(name, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -42,11 +56,6 @@ def to_json(name: str, value: Any) -> Any:
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(Path(value).absolute())
-    if isinstance(value, sample.Domain):
-        raise InputError(
-            f"{name} has a ray.tune domain inside a list. Give each its own name in params, and "
-            "make the list in setup()."
-        )
     path = getattr(value, "__qualname__", "<")
     if callable(value) and "<" not in path and value.__module__ != "__main__":
         return {IMPORT: f"{value.__module__}:{path}"}
@@ -58,17 +67,16 @@ def to_json(name: str, value: Any) -> Any:
 
 def from_ray(name: str, value: Any) -> Domain:
     """One entry of a space's `params`: a `ray.tune` domain, a `grid_search` or a constant."""
+    if isinstance(value, Choice | Range | Normal | Computed):
+        return value
+    if isinstance(value, sample.Function) or _holds_draws(value):
+        return Computed()
     if isinstance(value, Mapping) and set(value) == {"grid_search"}:
         value = sample.Categorical(value["grid_search"])
     if isinstance(value, sample.Categorical):
         if not value.categories:
             raise InputError(f"{name} lists no values. Give it at least one.")
         return choice(to_json(name, [each for one in value.categories for each in _grid(one)]))
-    if isinstance(value, sample.Function):
-        raise InputError(
-            f"{name} uses tune.sample_from. A function cannot be stored with the search or drawn "
-            "again on resume. Search its inputs instead, and compute the value in setup()."
-        )
     if not isinstance(value, sample.Float | sample.Integer):
         return choice(to_json(name, _grid(value)))
     sampler, step = value.get_sampler(), None
@@ -83,6 +91,14 @@ def from_ray(name: str, value: Any) -> Domain:
     if domain.high < domain.low or (log and value.lower <= 0):
         raise InputError(f"{name} has an empty range. Give the lower end first, above 0 for log.")
     return domain
+
+
+def _holds_draws(value: Any) -> bool:
+    """Whether there is a `ray.tune` domain inside a list, or inside a listed value."""
+    inner = value.categories if isinstance(value, sample.Categorical) else value
+    inner = list(inner.values()) if isinstance(inner, Mapping) else inner
+    items = inner if isinstance(inner, list | tuple) else []
+    return any(isinstance(item, sample.Domain) or _holds_draws(item) for item in items)
 
 
 def _grid(value: Any) -> list[Any]:
@@ -161,6 +177,10 @@ def _call(name: str, text: str, node: ast.Call) -> Any:
 
 def declared(space: SearchSpace, family: ModelFamily | None) -> dict[str, Domain]:
     """The space's own hyperparameters."""
+    if space.define:
+        from tuneyard.spec.functions import explore  # It imports this module.
+
+        return {name: _valid(name, one, family) for name, one in explore(space.define).items()}
     if slashed := [name for name in space.params if "/" in str(name)]:
         raise InputError(f'Rename "{slashed[0]}": a slash marks a setting inside a nested dict.')
     return {
@@ -178,6 +198,7 @@ def typed(
         usual = _examples(known[name]) if name in known else [_defaults(family)[name]]
         if value is True and not any(isinstance(example, bool) for example in usual):
             raise InputError(f"--{name} needs a value.")
+        usual = usual or [None]  # Nothing is known of a computed one's values.
         texts = all(isinstance(example, str) for example in usual)
         if texts and isinstance(value, str) and not value.endswith(("]", ")")) and "," not in value:
             domain: Domain = Choice(values=[value])  # Even one that looks like a number.
@@ -219,6 +240,8 @@ def _named_classes(
 def _examples(domain: Domain) -> list[Any]:
     if isinstance(domain, Choice):
         return domain.values
+    if isinstance(domain, Computed):
+        return []
     if isinstance(domain, Normal):
         return [domain.mean - 4 * domain.sd, domain.mean + 4 * domain.sd]
     middle = (domain.low + domain.high) / 2
@@ -276,10 +299,43 @@ def as_grid(
     """A grid cannot hold a range, so each that no flag sets takes its default."""
     grid: dict[str, Domain] = {}
     for name, domain in params.items():
-        if not isinstance(domain, Choice) and (name in flagged or name not in usual):
+        listed = isinstance(domain, Choice | Computed)
+        if not listed and (name in flagged or name not in usual):
             raise InputError(
                 f"A grid cannot cover the range of {name}. List values, as in --{name} '[1,2]', "
                 "or use --schedule random or asha."
             )
-        grid[name] = domain if isinstance(domain, Choice) else Choice(values=[usual[name]])
+        grid[name] = domain if listed else Choice(values=[usual[name]])
     return grid
+
+
+def grids(space: SearchSpace) -> list[str]:
+    """The hyperparameters that the space declares by `grid_search`."""
+    return [
+        name
+        for name, value in flatten(space.params).items()
+        if isinstance(value, Mapping) and set(value) == {"grid_search"}
+    ]
+
+
+def conditions(space: SearchSpace, family: ModelFamily | None) -> Conditions:
+    """The space's `only_if`, checked, with each condition as a list of values."""
+    params, found = declared(space, family) if space.only_if else {}, Conditions()
+    for name, needs in space.only_if.items():
+        if not isinstance(needs, Mapping):
+            raise InputError('only_if takes the form {"momentum": {"optimizer": "SGD"}}.')
+        for unknown in {name, *needs} - params.keys():
+            hint = did_you_mean(unknown, params)
+            raise InputError(f'only_if has "{unknown}", which params lacks. {hint}')
+        for other, given in needs.items():
+            domain, wanted = params[other], to_json(other, given)
+            values = wanted if isinstance(wanted, list) and wanted not in domain else [wanted]
+            values = [_normal(other, value, family) for value in values]
+            if isinstance(domain, Computed) or any(value not in domain for value in values):
+                raise InputError(f"only_if needs {other} to be {given!r}, but it is {domain}.")
+            found.setdefault(name, {})[other] = values
+    try:
+        TopologicalSorter(found).prepare()
+    except CycleError as error:
+        raise InputError(f"only_if goes round in a circle: {', '.join(error.args[1])}.") from None
+    return found

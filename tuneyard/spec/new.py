@@ -1,26 +1,32 @@
 """Makes the spec of a new search from its space, its flags and its data."""
 
-import pickle
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from tuneyard.core.domains import Choice, Domain, Range, show
+from tuneyard.core.domains import (
+    Choice,
+    Computed,
+    Conditions,
+    Domain,
+    Normal,
+    Range,
+    is_fixed,
+    show,
+)
 from tuneyard.core.family import ModelFamily, Prepared
 from tuneyard.core.flags import CommandFlags
 from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.core.s3 import local_copy, place
-from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, PICKLED_TRAINABLE, imported_modules
+from tuneyard.core.usercode import imported_modules
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import sort_flags
-from tuneyard.spec.search_spec import Code, SearchSpec
-from tuneyard.spec.space import FoundSpace
+from tuneyard.spec.search_spec import NO_LIMIT, Code, PbtSettings, SearchSpec
+from tuneyard.spec.space import FoundSpace, SearchSpace, TunerSpace
 from tuneyard.spec.tracking import tracking_uri, without_password
 
 _LIBRARIES = (
@@ -28,6 +34,7 @@ _LIBRARIES = (
     *("tensorflow", "jax", "keras", "torch", "transformers"),
 )
 SAMPLED_TRIALS = 16
+_PBT_DEFAULTS = {"sampler": "random", "trials": 8, "grace_period": 4}
 _LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae")
 _HIGHER_IS_BETTER = (
     *("mean_accuracy", "val_accuracy", "val_f1", "val_auc"),
@@ -40,6 +47,8 @@ class Setup:
     """A checked spec, with what was learnt on the way. Nothing of the search exists yet."""
 
     spec: SearchSpec
+    found: FoundSpace | None
+    """None if a resumed search can do without its space."""
     command: CommandFlags
     family: ModelFamily | None
     prepared: Prepared | None
@@ -60,6 +69,7 @@ def new_setup(
     space, trainable, family, code = found.space, found.trainable, found.family, found.code
     params = hyperparameters.declared(space, family)
     usual = hyperparameters.defaults(space, family, params)
+    only_if = hyperparameters.conditions(space, family)
     given = sort_flags(flags, trainable, params)
     preset = sort_flags(space.flags, trainable, params)
     if not {"data", "dataset_name"} & {*preset.data, *given.data}:
@@ -71,6 +81,8 @@ def new_setup(
     run = preset.run | given.run
     uri = tracking_uri(run.get("mlflow"))
     search = _schedule(preset.search, given.search, params)
+    if code.kind in ("function", "script"):
+        search.setdefault("stop", NO_LIMIT)
     wanted = search.get("backend", "auto")
     backends, gpu_backends = (find_backends(found, wanted, gpu) for gpu in (False, True))
     if backends:
@@ -87,7 +99,6 @@ def new_setup(
         usual.setdefault(name, default)
         suited = Range(low=low, high=high, log=True)
         params.setdefault(name, Choice(values=[default]) if search["sampler"] == "grid" else suited)
-    pack_classes(found, scratch)
 
     search |= _ranking(preset.search, given.search, prepared)
     run["mlflow"] = without_password(uri) if uri else "off"
@@ -98,6 +109,11 @@ def new_setup(
         space=found.name,
         code=code,
         params=params,
+        only_if=only_if,
+        has_functions=bool(space.define) or Computed() in params.values(),
+        crossed=_crossed(space, params, flagged) if search["sampler"] == "random" else [],
+        pbt=_pbt(found, params, only_if) if search["schedule"] == "pbt" else None,
+        tuner=space.settings if isinstance(space, TunerSpace) else None,
         default_point=hyperparameters.default_point(params, usual),
         typed=given.names,
         data=data | (prepared.settled if prepared else {}),
@@ -107,6 +123,7 @@ def new_setup(
     )
     return Setup(
         spec=spec,
+        found=found,
         command=command,
         family=family,
         prepared=prepared,
@@ -134,19 +151,6 @@ def prepare_data(
     return family.prepare(family.data_flags(**data), seed, scratch / "data", restore)
 
 
-def pack_classes(found: FoundSpace, scratch: Path) -> None:
-    """Classes from a notebook or a script have no import path, so they travel by value."""
-    try:
-        if found.code.trainable == PICKLED:
-            (scratch / PICKLED_TRAINABLE).write_bytes(cloudpickle.dumps(found.trainable))
-        if found.code.model == PICKLED:
-            (scratch / PICKLED_MODEL).write_bytes(cloudpickle.dumps(found.space.model))
-    except (TypeError, pickle.PicklingError) as error:
-        raise InputError(
-            f"{found.name} cannot be sent to the workers: {error}. Create that object in setup()."
-        ) from None
-
-
 def library_versions() -> dict[str, str]:
     versions = {}
     for name in _LIBRARIES:
@@ -170,7 +174,11 @@ def _schedule(
         search["schedule"] = (
             "grid" if listed and search.get("sampler", "grid") == "grid" else "random"
         )
-    if search["schedule"] == "grid":
+    if search["schedule"] == "pbt":
+        # A space's own numbers count only if they were meant for PBT.
+        meant = search if preset.get("schedule") == "pbt" else given
+        search |= {name: meant.get(name, usual) for name, usual in _PBT_DEFAULTS.items()}
+    elif search["schedule"] == "grid":
         if sampled:
             raise InputError(
                 f"--schedule grid runs every point, so it cannot use --sampler {given['sampler']}. "
@@ -185,6 +193,41 @@ def _schedule(
     elif "trials" not in given and "grid" in (given.get("schedule"), given.get("sampler")):
         search["trials"] = None  # The space's number was meant for sampling.
     return search
+
+
+def _crossed(
+    space: SearchSpace, params: Mapping[str, Domain], flagged: Collection[str]
+) -> list[str]:
+    """A random search of nothing but grids draws from them as from any lists."""
+    grids = [name for name in hyperparameters.grids(space) if name not in flagged]
+    grids = [name for name in grids if isinstance(params[name], Choice)]
+    drawn = any(not is_fixed(domain) for name, domain in params.items() if name not in grids)
+    return grids if drawn or isinstance(space, TunerSpace) else []
+
+
+def _pbt(found: FoundSpace, params: Mapping[str, Domain], only_if: Conditions) -> PbtSettings:
+    space, family = found.space, found.family
+    if isinstance(space, TunerSpace) and space.pbt:
+        return space.pbt
+    if family and not family.mutable:
+        raise InputError(f"{family.name} models cannot train under PBT. Use --schedule asha.")
+    if space.define:
+        raise InputError("PBT cannot change the settings of a define-by-run space. Use a dict.")
+    # In a user's own code, any whole number or listed value may be a size.
+    real = [name for name, one in params.items() if isinstance(one, Range | Normal)]
+    safe = family.mutable if family else [n for n in real if not getattr(params[n], "integer", 0)]
+    deciding = {other for needs in only_if.values() for other in needs}
+    for name in space.mutate or ():
+        if name not in params:
+            hint = did_you_mean(name, params)
+            raise InputError(f'mutate has "{name}", which params lacks. {hint}')
+        if name in deciding or (family and name in family.defaults and name not in safe):
+            raise InputError(f"PBT cannot change {name}: weights or other settings depend on it.")
+    names = space.mutate or [name for name in safe if name in params and name not in deciding]
+    if not (mutations := {name: params[name] for name in names if not is_fixed(params[name])}):
+        fix = f"several values of {', '.join(safe)}" if family else "a range of real numbers"
+        raise InputError(f"PBT has nothing to change. Give it {fix}, or name mutate=[...].")
+    return PbtSettings(mutations=mutations)
 
 
 def _ranking(

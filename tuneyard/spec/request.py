@@ -18,6 +18,7 @@ from tuneyard.core.flags import (
 )
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.core.s3 import is_s3
+from tuneyard.core.usercode import name_of
 from tuneyard.errors import InputError, did_you_mean
 
 PATH_FLAGS = ("data", "val", "test")
@@ -68,7 +69,7 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
         if name in homes[name]:
             raise InputError(f"--{name} is given twice, under two names. Give it once.")
         homes[name][name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    for name, value in _assignments(flags.get("set")).items():
+    for name, value in assignments(flags.get("set")).items():
         if name not in params:
             raise InputError(f'There is no hyperparameter "{name}". {did_you_mean(name, params)}')
         request.params[name] = value
@@ -79,7 +80,7 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     for name, known in {"schedule": SCHEDULERS, "sampler": SAMPLERS}.items():
         if (value := request.search.get(name)) is not None and value not in known:
             raise InputError(f'--{name} cannot be "{value}". {did_you_mean(value, known)}')
-    run, name = request.run, trainable.__name__
+    run, name = request.run, name_of(trainable)
     spans = run.get("distributed") or run.get("num_nodes", 1) > 1
     if spans and not (family and family.spans_nodes):
         raise InputError(
@@ -106,7 +107,7 @@ def _check_debug(given: Mapping[str, Any]) -> None:
         )
 
 
-def _assignments(given: Any) -> Mapping[str, Any]:
+def assignments(given: Any) -> Mapping[str, Any]:
     if isinstance(given, Mapping):
         return given
     pairs = [

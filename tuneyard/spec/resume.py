@@ -1,21 +1,23 @@
 """Makes the spec of a resumed search, and refuses whatever would make it another search."""
 
+import pickle
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from tuneyard.core.domains import Choice, Domain, choice
+from tuneyard.core.domains import Choice, Computed, Domain, choice
 from tuneyard.core.family import ModelFamily, family_of
 from tuneyard.core.flags import CommandFlags
 from tuneyard.core.manifest import FORMAT
 from tuneyard.core.s3 import Place, local_copy, place
-from tuneyard.core.usercode import load_class, source_files
+from tuneyard.core.usercode import PICKLED_SPACE, source_files
 from tuneyard.errors import InputError
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import Setup, library_versions, pack_classes, prepare_data
+from tuneyard.spec.new import Setup, library_versions, prepare_data
 from tuneyard.spec.request import PATH_FLAGS, Request, sort_flags
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.spec.space import FoundSpace, import_user_file
+from tuneyard.spec.space import FoundSpace, find_space, import_user_file
 from tuneyard.spec.tracking import resumed_uri, without_password
 
 
@@ -35,17 +37,23 @@ def resumed_setup(
     scratch: Path,
 ) -> Setup:
     warnings: list[str] = []
+    found = found or _stored_space(old, folder)
     space_file = _space_file(folder, old, found, warnings)
-    if found:
-        pack_classes(found, scratch)
-    trainable = found.trainable if found else load_class(old.code.trainable, scratch)
+    named = found
+    if not found and space_file:
+        module = import_user_file(space_file, old.chosen_backend)
+        if old.has_functions and hasattr(module, "SPACE"):
+            found = find_space(space_file, old.chosen_backend)
+    if old.has_functions and not found:
+        raise _defined_elsewhere(old, folder)
+    trainable = found.trainable if found else old.code.load(scratch)
     family = family_of(trainable)
 
     given = sort_flags(flags, trainable, old.params)
     command = CommandFlags(**given.command)
     if command.output and place(command.output) != folder.path:
         raise InputError("A resumed search stays in its folder. Leave out --output.")
-    edits = _edits(found, old) if found and not found.built_in else Request()
+    edits = _edits(named, old) if named and not named.built_in else Request()
     search, run = edits.search | given.search, edits.run | given.run
     backend = _same_backend(old, search.pop("backend", "auto"), family)
     params = edits.params | hyperparameters.typed(given.params, old.params, family)
@@ -61,7 +69,7 @@ def resumed_setup(
             "data": data,
             "backend": backend,
             "typed": list(dict.fromkeys([*old.typed, *given.names])),
-            "code": found.code if found else old.code,
+            "code": named.code if named else old.code,
         }
     )
     start = local_copy(folder.start) if old.restore else None
@@ -81,6 +89,7 @@ def resumed_setup(
             )
     return Setup(
         spec=spec,
+        found=found,
         command=command,
         family=family,
         prepared=prepared,
@@ -90,13 +99,43 @@ def resumed_setup(
     )
 
 
+def _stored_space(old: SearchSpec, folder: Folder) -> FoundSpace | None:
+    """That of a `Tuner`, so that its search can go on without its script."""
+    if old.code.command and not Path(str(old.code.folder)).is_dir():
+        raise InputError(
+            f"The script ran in {old.code.folder}, which is gone. In its new folder, give the "
+            "whole script command again, with --resume."
+        )
+    return find_space(read_tuner_space(old, folder)) if old.tuner else None
+
+
+def read_tuner_space(old: SearchSpec, folder: Folder) -> Any:
+    if old.code.folder and old.code.folder not in sys.path:
+        sys.path.append(old.code.folder)
+    try:
+        return pickle.loads((folder.code / PICKLED_SPACE).read_bytes())
+    except Exception as error:
+        raise InputError(
+            f"The code of {folder} cannot be loaded ({error!r}). It needs the Python version and "
+            f"the modules that its script had, in {old.code.folder}."
+        ) from None
+
+
+def _defined_elsewhere(old: SearchSpec, folder: Folder) -> InputError:
+    return InputError(
+        f"{old.space} was defined in a notebook or script. Define it again there, and call "
+        f"tuneyard.search(space, resume={str(folder)!r})."
+    )
+
+
 def _space_file(
     folder: Folder, old: SearchSpec, found: FoundSpace | None, warnings: list[str]
 ) -> Path | None:
     """The file that the user names; else the original while it is unchanged; else our copy."""
     code = local_copy(folder.code)
     if found:
-        same = found.code.model_dump(exclude={"file"}) == old.code.model_dump(exclude={"file"})
+        moved = {"file", "folder"}
+        same = found.code.model_dump(exclude=moved) == old.code.model_dump(exclude=moved)
         if not same or (found.file is None and found.name != old.space):
             raise InputError(
                 f'{folder} is a search of "{old.space}", not of "{found.name}". Resume it with its '
@@ -108,10 +147,7 @@ def _space_file(
             )
         return found.file
     if old.code.pickled:
-        raise InputError(
-            f"{old.space} was defined in a notebook or script. Define it again there, and call "
-            f"tuneyard.search(space, resume={str(folder)!r})."
-        )
+        raise _defined_elsewhere(old, folder)
     if old.code.file is None:
         return None
     file = Path(old.code.file)
@@ -126,7 +162,6 @@ def _space_file(
             raise InputError(
                 f"{folder.code / file.name} is missing. Name the space file before --resume."
             )
-    import_user_file(file, old.chosen_backend)
     return file
 
 
@@ -145,6 +180,8 @@ def _edits(found: FoundSpace, old: SearchSpec) -> Request:
     overridden = {*old.typed, *space.sample}
     if overridden & {"schedule", "sampler"}:
         overridden |= {"schedule", "sampler", "trials"}
+    if hyperparameters.conditions(space, found.family) != old.only_if:
+        raise InputError("The space's only_if has changed. Put it back, or start a new search.")
     if "metric" in overridden:
         overridden.add("mode")
     preset.params = {
@@ -153,7 +190,7 @@ def _edits(found: FoundSpace, old: SearchSpec) -> Request:
         # A grid or --restore may have fixed what the space leaves open.
         if name not in preset.params
         and not old.restore
-        and (old.sampler != "grid" or isinstance(domain, Choice))
+        and (old.sampler != "grid" or isinstance(domain, Choice | Computed))
     }
     for group in (preset.search, preset.run, preset.data, preset.params):
         for name in overridden:

@@ -1,15 +1,19 @@
 """The validated description of one search, as `spec.json` holds it."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from tuneyard.core.domains import Domain, is_fixed
+from tuneyard.core.domains import Conditions, Domain, is_fixed
 from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import RunFlags, SearchFlags
 from tuneyard.core.manifest import FORMAT
 from tuneyard.core.registry import family_named
-from tuneyard.core.usercode import PICKLED
+from tuneyard.core.usercode import PICKLED, PICKLED_TRAINABLE, Script, load_class
+
+NO_LIMIT = 10**9
+"""The `stop` of a search whose code ends each trial by itself."""
 
 
 class Code(BaseModel):
@@ -18,10 +22,14 @@ class Code(BaseModel):
     model_config = ConfigDict(frozen=True)
     trainable: str
     kind: str = "plain"
-    """The name of its model family, or `plain` for a user's own Trainable."""
+    """The name of its model family; else `plain` for a Trainable, `function` or `script`."""
     model: str | None = None
     file: str | None = None
     """Where the user's space file was. `code/` holds a copy, under the same name."""
+    command: list[str] | None = None
+    """A script's."""
+    folder: str | None = None
+    """Where a script runs, or where the modules are that a `Tuner`'s code imports."""
 
     @property
     def family(self) -> ModelFamily | None:
@@ -29,8 +37,36 @@ class Code(BaseModel):
 
     @property
     def pickled(self) -> bool:
-        """Whether it was defined in a notebook or a script, and so has no import path."""
-        return PICKLED in (self.trainable, self.model)
+        """Whether it was defined in a notebook, so that only that process can load it."""
+        return PICKLED in (self.trainable, self.model) and not self.folder
+
+    def load(self, scratch: Path) -> Any:
+        """The class, the function or the `Script`."""
+        if self.command:
+            return Script(self.command, Path(self.folder or "."))
+        return load_class(self.trainable, scratch / PICKLED_TRAINABLE)
+
+
+class PbtSettings(BaseModel):
+    """The defaults are those of Ray's `PopulationBasedTraining`."""
+
+    mutations: dict[str, Domain]
+    burn_in: int = 0
+    quantile: float = 0.25
+    resample: float = 0.25
+    factors: tuple[float, ...] = (1.2, 0.8)
+
+
+class TunerSettings(BaseModel):
+    """What only `tuneyard.Tuner` sets. Its searches also repeat configs, as Ray's do."""
+
+    points: list[dict[str, Any]] = []
+    """Settings to try first."""
+    stop_at: dict[str, float] = {}
+    """A trial ends once any of these metrics has reached its value."""
+    max_failures: int = 0
+    """How often a trial that raises is tried again. -1 is no limit."""
+    fail_fast: bool = False
 
 
 class SearchSpec(SearchFlags, RunFlags):
@@ -41,6 +77,13 @@ class SearchSpec(SearchFlags, RunFlags):
     space: str
     code: Code
     params: dict[str, Domain]
+    only_if: Conditions = {}
+    has_functions: bool = False
+    """Whether new trials need functions of the space, which only its code can give."""
+    crossed: list[str] = []
+    """The `grid_search` hyperparameters whose points take turns while the others are drawn."""
+    pbt: PbtSettings | None = None
+    tuner: TunerSettings | None = None
     default_point: dict[str, Any] | None = None
     typed: list[str] = []
     """The flags that the user gave. The space's own values do not count for these."""
@@ -58,4 +101,10 @@ class SearchSpec(SearchFlags, RunFlags):
     @property
     def searched(self) -> list[str]:
         """The hyperparameters that differ between trials."""
-        return [name for name, domain in self.params.items() if not is_fixed(domain)]
+        mutated = self.pbt.mutations if self.pbt else {}
+        return [name for name, one in self.params.items() if name in mutated or not is_fixed(one)]
+
+    @property
+    def limited(self) -> bool:
+        """Whether `stop` ends trials. Functions and scripts need not have such a limit."""
+        return self.stop < NO_LIMIT

@@ -7,7 +7,7 @@ import pkgutil
 import site
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -16,17 +16,28 @@ from typing import Any
 from tuneyard.core.family import ModelFamily, family_of
 from tuneyard.core.process import hidden_library
 from tuneyard.core.registry import families
-from tuneyard.core.usercode import PICKLED, import_path, import_space_file
+from tuneyard.core.usercode import (
+    PICKLED,
+    Observer,
+    Script,
+    import_path,
+    import_space_file,
+    name_of,
+)
 from tuneyard.errors import InputError, TuneyardError, did_you_mean
-from tuneyard.spec.search_spec import Code
+from tuneyard.spec.search_spec import Code, PbtSettings, TunerSettings
 
 
 class SearchSpace:
     """A Trainable or a model, its hyperparameters, and a default for any search flag.
 
     Args:
-        trainable: A `ray.tune.Trainable` class. Not needed with `model`.
-        params: Hyperparameters by name: `ray.tune` domains or constants.
+        trainable: A `ray.tune.Trainable` class, or a function of the config. Not needed with
+            `model`.
+        params: Hyperparameters by name: `ray.tune` domains or constants. Or an Optuna
+            define-by-run function.
+        only_if: Conditions, such as `{"momentum": {"optimizer": "SGD"}}`.
+        mutate: The hyperparameters that PBT may change. Default: the ranges of real numbers.
         model: A subclass of `KerasModel` or `TransformerModel`.
         default_point: The settings to try first.
         sample: Flags that hold only while no data is named.
@@ -35,20 +46,42 @@ class SearchSpace:
 
     def __init__(
         self,
-        trainable: type | None = None,
-        params: Mapping[str, Any] | None = None,
+        trainable: Any = None,
+        params: Mapping[str, Any] | Callable[[Any], Any] | None = None,
         *,
+        only_if: Mapping[str, Mapping[str, Any]] | None = None,
+        mutate: Sequence[str] | None = None,
         model: type | None = None,
         default_point: Mapping[str, Any] | None = None,
         sample: Mapping[str, Any] | None = None,
         **flags: Any,
     ) -> None:
         self.trainable = trainable
-        self.params = dict(params or {})
+        self.define = params if callable(params) else None
+        self.params = {} if callable(params) else dict(params or {})
+        self.only_if = dict(only_if or {})
+        self.mutate = mutate
         self.model = model
         self.default_point = dict(default_point or {})
         self.sample = dict(sample or {})
         self.flags = flags
+
+
+class TunerSpace(SearchSpace):
+    """What a `Tuner` was given, translated. Its search keeps it as `code/space.pickle`."""
+
+    name: str
+    folder: str
+    """Where its script is."""
+    arguments: dict[str, Any]
+    settings: TunerSettings
+    objects: dict[str, Any]
+    """The values that JSON cannot hold, by their labels."""
+    warnings: list[str]
+    pbt: PbtSettings | None = None
+    resamplers: Mapping[str, Any] = {}
+    """The functions among PBT's mutations."""
+    observer: Observer | None = None
 
 
 SpaceRef = SearchSpace | str | os.PathLike[str]
@@ -82,15 +115,20 @@ class FoundSpace:
 
     @property
     def code(self) -> Code:
-        model = self.space.model
+        model, code = self.space.model, self.trainable
+        if isinstance(code, Script):
+            return Code(trainable="", kind="script", command=code.words, folder=str(code.folder))
+        kind = self.family.name if self.family else "plain" if inspect.isclass(code) else "function"
+        if isinstance(self.space, TunerSpace):
+            return Code(trainable=PICKLED, kind=kind, folder=self.space.folder)
         return Code(
             trainable=self._path(self.trainable, "trainable"),
-            kind=self.family.name if self.family else "plain",
+            kind=kind,
             model=self._path(model, "model") if model else None,
             file=str(self.file) if self.file else None,
         )
 
-    def _path(self, cls: type, field: str) -> str:
+    def _path(self, cls: Any, field: str) -> str:
         """A class that a space file makes on the fly is reached through that file's `SPACE`."""
         path = import_path(cls)
         in_file = self.file and self.description is not None
@@ -103,10 +141,12 @@ def space_names() -> list[str]:
 
 
 def find_space(reference: SpaceRef, backend: str | None = None) -> FoundSpace:
+    if isinstance(reference, TunerSpace):
+        return FoundSpace(reference.name, reference, _checked_trainable(reference), None)
     if isinstance(reference, SearchSpace):
         trainable = _checked_trainable(reference)
         own = reference.model or trainable
-        return FoundSpace(own.__name__, reference, trainable, _own_file(own))
+        return FoundSpace(name_of(own), reference, trainable, _own_file(own))
     if not isinstance(reference, str | os.PathLike):
         raise InputError(
             f"{reference!r} is not a space. Give a name, a .py file, or "
@@ -149,7 +189,7 @@ def import_user_file(file: Path, backend: str | None) -> ModuleType:
         ) from error
 
 
-def _own_file(cls: type) -> Path | None:
+def _own_file(cls: Any) -> Path | None:
     """The class's file, if it is a user's loose module, which the search should keep a copy of."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if not file or Path(file).stem != cls.__module__:
@@ -158,7 +198,7 @@ def _own_file(cls: type) -> Path | None:
     return None if any(map(Path(file).is_relative_to, installed)) else Path(file).resolve()
 
 
-def _checked_trainable(space: SearchSpace) -> type:
+def _checked_trainable(space: SearchSpace) -> Any:
     from ray import tune
 
     trainable = space.trainable
@@ -172,10 +212,12 @@ def _checked_trainable(space: SearchSpace) -> type:
         trainable = trainable or usual
         if not (inspect.isclass(trainable) and issubclass(trainable, usual)):
             raise InputError(f"{space.model.__name__} runs in {usual.__name__}. Omit trainable=.")
+    if isinstance(trainable, Script) or _takes_config(trainable):
+        return trainable
     if not (inspect.isclass(trainable) and issubclass(trainable, tune.Trainable)):
         raise InputError(
-            f"trainable={trainable!r} must be a subclass of ray.tune.Trainable, whose step() runs "
-            "one epoch. A function cannot be stopped and continued exactly."
+            f"trainable={trainable!r} must be a subclass of ray.tune.Trainable, or a function "
+            "that takes the config alone. tune.with_parameters gives it further arguments."
         )
 
     def defines(hook: str) -> bool:
@@ -190,3 +232,11 @@ def _checked_trainable(space: SearchSpace) -> type:
     if defines("save_checkpoint") != defines("load_checkpoint"):
         raise InputError(f"{name} needs both save_checkpoint and load_checkpoint, or neither.")
     return trainable
+
+
+def _takes_config(code: Any) -> bool:
+    try:
+        inspect.signature(code).bind({})
+    except (TypeError, ValueError):
+        return False
+    return not inspect.isclass(code)

@@ -68,7 +68,7 @@ def _confirmation_json(state: SearchState) -> dict[str, Any] | None:
 def status_json(folder: SearchFolder) -> dict[str, Any]:
     running = folder.is_running()
     state = folder.read_state()
-    winner = best(state)
+    winner, pbt = best(state), state.spec.pbt
     return {
         "state": search_status(state, running),
         "space": state.spec.space,
@@ -86,6 +86,7 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
                 "config": trial.config,
                 "history": trial.history,
                 "error": trial.error,
+                **({"parent": trial.parent, "inherited": trial.inherited} if pbt else {}),
             }
             for trial in state.trials.values()
         ],

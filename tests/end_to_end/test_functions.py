@@ -1,0 +1,200 @@
+"""Training functions, as Ray users write them."""
+
+import json
+import logging
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray import tune
+from support.running import SPACES, status
+
+import tuneyard
+from tuneyard.cli.main import run
+
+
+def search(function, params=None, **flags):
+    space = tuneyard.SearchSpace(function, params, metric="loss", mlflow="off")
+    tuneyard.search(space, **{"output": "s", "debug": True} | flags)
+    return status("s")["trials"]
+
+
+def losses(trial):
+    return [row["loss"] for row in trial["history"]]
+
+
+def report_saved(metrics, text):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "state").write_text(text)
+        tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def reports_often(config):
+    for count in range(150):
+        tune.report({"loss": -count})
+
+
+def yields(config):
+    yield {"loss": 2}
+    yield 0
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda config: 0, [0]),
+        (lambda config: np.float32(0.5), [0.5]),
+        (lambda config: {"loss": 3, "note": "text"}, [3]),
+        (lambda config: tune.report({"loss": 2}) or {"loss": 1}, [2, 1]),
+        (yields, [2, 0]),
+        (reports_often, range(0, -150, -1)),
+    ],
+)
+def test_score_is_reported_returned_or_yielded(function, expected):
+    (trial,) = search(function)
+    assert (trial["state"], losses(trial)) == ("finished", list(expected))
+
+
+@pytest.mark.parametrize(
+    ("function", "said"),
+    [
+        (lambda config: None, "ended without a score"),
+        (lambda config: "good", "returned a str"),
+        (lambda config: tune.report({"los": 1}), 'Did you mean "los"'),
+        (lambda config: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_broken_function_is_explained(function, said):
+    with pytest.raises(tuneyard.SearchFailed, match=said):
+        search(function)
+
+
+def test_function_with_further_arguments_is_refused():
+    with pytest.raises(tuneyard.InputError, match="with_parameters"):
+        search(lambda config, data: 0)
+
+
+def test_asha_stops_a_function_and_never_restarts_one(tmp_path):
+    def train(config):
+        with (tmp_path / "calls").open("a") as calls:
+            try:
+                for epoch in range(1, 10):
+                    tune.report({"loss": config["x"] / epoch})
+            finally:
+                calls.write(f"{config['x']} ")
+
+    trials = search(train, {"x": tune.grid_search([2, 3, 1])}, schedule="asha")
+    assert [(one["state"], len(one["history"])) for one in trials] == [
+        ("finished", 9),
+        ("pruned", 1),
+        ("finished", 9),
+    ]
+    assert (tmp_path / "calls").read_text() == "2 3 1 "
+
+
+def test_function_that_seeds_itself_draws_what_it_draws_anywhere():
+    def train(config):
+        random.seed(42)
+        for _ in range(3):
+            tune.report({"loss": random.random()})
+
+    own = random.Random(42)
+    assert losses(search(train)[0]) == [own.random() for _ in range(3)]
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_function_that_loads_no_checkpoint_starts_again_and_doubles_no_epoch(saves, capsys):
+    interrupt = [3]
+
+    def train(config):
+        for epoch in range(1, 6):
+            if epoch in interrupt:
+                raise KeyboardInterrupt
+            metrics = {"loss": random.random() + epoch}
+            report_saved(metrics, "") if saves else tune.report(metrics)
+
+    with pytest.raises(KeyboardInterrupt):
+        search(train, checkpoint_freq=1)
+    assert "If it reports none, it starts again" in capsys.readouterr().out
+    before = losses(status("s")["trials"][0])
+    interrupt.clear()
+    after = losses(search(train, resume="s")[0])
+    assert after[:2] == before and [int(loss) for loss in after] == [1, 2, 3, 4, 5]
+    assert ("does not load tune.get_checkpoint()" in capsys.readouterr().out) == saves
+
+
+def test_export_is_the_best_epoch_that_was_saved_and_says_so(capsys):
+    def train(config):
+        for epoch, loss in enumerate([5, 2, 1, 3], 1):
+            tune.report({"loss": loss}) if epoch == 3 else report_saved({"loss": loss}, str(epoch))
+
+    search(train)
+    assert Path("s/best/state").read_text() == "2" and status("s")["best"]["epoch"] == 3
+    assert json.loads(Path("s/best/tuneyard.json").read_text())["weights_epoch"] == 2
+    assert "best/ holds epoch 2" in capsys.readouterr().out
+
+
+def test_extended_function_search_equals_one_run_at_once_and_confirms():
+    space, flags = SPACES / "walk_function.py", {"schedule": "random", "trials": 2, "debug": True}
+    tuneyard.search(space, **flags, stop=8, output="whole")
+    tuneyard.search(space, **flags, stop=5, output="s")
+    tuneyard.search(resume="s", stop=8, debug=True)
+    assert status("s")["trials"] == status("whole")["trials"]
+    assert run(["confirm", "s", "--seeds", "2", "--debug"]) == 0
+    assert len(set(status("s")["confirmation"]["finalists"][0]["scores"])) == 2
+
+
+@pytest.mark.slow
+def test_parameters_resources_context_and_logs_work_from_a_notebook(ray_cluster, capsys):
+    def train(config, data):
+        import os
+
+        context = tune.get_context()
+        print(f"{context.get_trial_name()} of {context.get_experiment_name()} \x1b]0;x\x07")
+        os.write(2, b"from native code\n")
+        logging.getLogger("mine").warning("from a logger")
+        assert Path(context.get_trial_dir()).samefile(".")
+        return data.sum() + context.get_trial_resources().required_resources["CPU"]
+
+    wrapped = tune.with_resources(tune.with_parameters(train, data=np.arange(5)), {"cpu": 2})
+    assert losses(search(wrapped, debug=False)[0]) == [12]
+    assert "1 at a time, each on 2 CPU" in capsys.readouterr().out
+    assert run(["logs", "s", "--trial", "0"]) == 0
+    said = capsys.readouterr().out
+    assert "trial_0 of train \\x1b" in said and "native code" in said and "a logger" in said
+    assert run(["logs", "s", "--trial", "7"]) == 2
+
+
+@pytest.mark.slow
+def test_keras_callback_reports_and_saves(ray_cluster):
+    def train(config):
+        import keras
+        from ray.tune.integration.keras import TuneReportCheckpointCallback
+
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        rows = np.ones((8, 1))
+        model.fit(rows, 3 * rows, epochs=3, verbose=0, callbacks=[TuneReportCheckpointCallback()])
+
+    first, second, third = losses(search(train, debug=False)[0])
+    assert first > second > third and Path("s/best/model.keras").is_file()
+
+
+def test_log_grows_across_resumes_and_stays_within_its_limit(capsys):
+    def train(config):
+        print("first line", "chatter\n" * config["lines"], "last line")
+        if interrupt:
+            raise KeyboardInterrupt
+        return 1
+
+    interrupt = True
+    with pytest.raises(KeyboardInterrupt):
+        search(train, {"lines": tune.grid_search([1, 300_000])})
+    interrupt = False
+    search(train, {"lines": tune.grid_search([1, 300_000])}, resume="s")
+    assert Path("s/logs/t0.log").read_text().count("first line") == 2
+    long = Path("s/logs/t1.log").read_text()
+    assert long.startswith("first line") and long.endswith("last line\n")
+    assert "left out" in long and len(long) <= 2**20

@@ -1,0 +1,117 @@
+"""`script`: any program as a trial."""
+
+import json
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support.running import program, status
+
+from tuneyard.cli.main import run
+from tuneyard.engine.script_adapter import metrics_in
+
+FLAGS = ["--metric", "loss", "--mlflow", "off", "--output", "s"]
+
+
+def script(body, arguments="", *flags):
+    Path("train.sh").write_text(body)
+    return run(["script", f"sh train.sh {arguments}", *flags, *FLAGS, "--debug"])
+
+
+def alive(pid):
+    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(
+    ("line", "metrics"),
+    [
+        ("epoch=3 loss=1.5e-3, val/acc=.9.", {"epoch": 3, "loss": 0.0015, "val/acc": 0.9}),
+        ('{"loss": 2, "eval": {"f1": 0.5}}', {"loss": 2, "eval/f1": 0.5}),
+        ("loss=-inf", {"loss": float("-inf")}),
+        ("version=1.2.3 size=12MB mode=info --lr=0.1 loss: 4", {}),
+        ("[1, 2]", {}),
+    ],
+)
+def test_metrics_are_read_from_pairs_or_json(line, metrics):
+    assert metrics_in(line) == metrics
+
+
+def test_values_are_arguments_and_lines_are_epochs(capsys):
+    body = 'printf "%s|" "$@" >> seen; echo acc=0.5; echo loss=9 >&2; echo loss=2; echo loss=1'
+    values = json.dumps(["a b; touch hacked", "$(touch hacked)"])
+    assert script(body, "{text} n={epochs} {{as}}", "--text", values, "--epochs", "7") == 0
+    assert Path("seen").read_text() == "a b; touch hacked|n=7|{as}|$(touch hacked)|n=7|{as}|"
+    assert not Path("hacked").exists()
+    history = [{"epoch": 1, "acc": 0.5, "loss": 2}, {"epoch": 2, "loss": 1}]
+    assert [trial["history"] for trial in status("s")["trials"]] == [history] * 2
+    assert "the running trials start again" in capsys.readouterr().out
+    assert run(["logs", "s", "--trial", "1"]) == 0 and "loss=9" in capsys.readouterr().out
+
+
+def test_resume_from_another_folder_extends_the_grid(monkeypatch, tmp_path):
+    assert script('echo loss=$1; echo $1 > "$2/model"', "{x} {checkpoint}", "--x", "[3,2]") == 0
+    monkeypatch.chdir("s")
+    assert run(["--resume", ".", "--x", "[3,2,1]", "--debug"]) == 0
+    assert status(".")["best"]["config"] == {"x": 1} and Path("best/model").read_text() == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("echo loss=1; echo no such column >&2; exit 3", "(?s)code 3.*no such column"),
+        ("echo loss: 1", "printed no loss=NUMBER.*\nloss: 1"),
+        ("kill -9 $$", "ended by signal 9"),
+    ],
+)
+def test_failure_shows_its_exit_code_and_last_lines(body, said):
+    assert script(body) == 1
+    assert re.search(said, status("s")["trials"][0]["error"])
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("sh train.sh {lr}", "give its values"),
+        ("sh train.sh | tee log", "not run by a shell"),
+        ("no-such-program", "no program"),
+        ("sh 'open", "cannot be read"),
+        ("", "needs a command"),
+    ],
+)
+def test_bad_command_is_refused(command, said, capsys):
+    assert run(["script", command, *FLAGS]) == 2
+    assert said in capsys.readouterr().err and not Path("s").exists()
+
+
+def test_pruned_trials_whole_process_group_ends():
+    body = "sleep 600 & echo $! $$ >> pids; while :; do echo loss=$1; sleep 0.02; done"
+    assert script(body, "{x}", "--x", "[1,2]", "--schedule", "asha", "--stop", "3") == 0
+    assert [trial["state"] for trial in status("s")["trials"]] == ["finished", "pruned"]
+    pids = [int(pid) for pid in Path("pids").read_text().split()]
+    assert len(pids) == 4 and not any(map(alive, pids))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("label", ["", "epoch=$n"])
+def test_killed_search_leaves_no_process_and_a_script_that_only_saves_doubles_no_epoch(label):
+    Path("hold").touch()
+    Path("train.sh").write_text(
+        f"for n in 1 2 3 4; do sleep 0.3; echo $n > $1/n; echo {label} loss=$n; "
+        "if [ $n = 2 -a -e hold ]; then sleep 600 & echo $! $$ > pids; wait; fi; done"
+    )
+    command = program(
+        "script", "sh train.sh {checkpoint}", *FLAGS, "--checkpoint_freq=1", "--debug"
+    )
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while not (Path("pids").exists() and len(status("s")["trials"][0]["history"]) == 2):
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+    pids = [int(pid) for pid in Path("pids").read_text().split()]
+    Path("hold").unlink()
+    assert run(["--resume", "s", "--debug"]) == 0
+    assert not any(map(alive, pids))
+    assert [row["loss"] for row in status("s")["trials"][0]["history"]] == [1, 2, 3, 4]

@@ -1,0 +1,284 @@
+"""`tuneyard.Tuner` in the place of Ray's."""
+
+import json
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import optuna
+import pytest
+import ray
+from ray import tune
+from ray.tune import schedulers, search
+from ray.tune.search.optuna import OptunaSearch
+from support.running import status, tuneyard_run
+
+import tuneyard
+from tuneyard.store.folder import SearchFolder
+
+EXAMPLES = Path(ray.__file__).parent / "tune" / "examples"
+RUNNING = {
+    "tune_basic_example": 10,
+    "custom_func_checkpointing": 5,
+    "optuna_define_by_run_example": 10,
+    "optuna_example": 10,
+    "pbt_function": 8,
+    "pbt_example": 8,
+    "async_hyperband_example": 20,
+    "logging_example": 5,
+    "custom_checkpointing_with_callback": 3,
+    "lightgbm_example": 4,
+}
+"""With the number of results of each one's smoke test."""
+REFUSED = {
+    "hyperband_example": "HyperBandScheduler",
+    "hyperband_function_example": "HyperBandScheduler",
+    "optuna_multiobjective_example": "several objectives",
+}
+
+
+def run_example(name, monkeypatch, tmp_path):
+    """On the tests' cluster, and with fewer epochs where the smoke test has a hundred."""
+    grids = []
+
+    class Swapped(tuneyard.Tuner):
+        def fit(self):
+            self._flags |= {"mlflow": "off"} | ({"stop": 4} if "optuna" in name else {})
+            grids.append(super().fit())
+            return grids[-1]
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(tune, "Tuner", Swapped)
+    monkeypatch.setattr(ray, "init", lambda **options: None)
+    monkeypatch.setattr(sys, "argv", [name, "--smoke-test"])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    return grids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNNING)
+def test_rays_own_example_runs(name, ray_cluster, monkeypatch, tmp_path):
+    (grid,) = run_example(name, monkeypatch, tmp_path)
+    assert (len(grid), grid.num_terminated, grid.errors) == (RUNNING[name], RUNNING[name], [])
+    assert status(grid.experiment_path)["state"] == "finished"
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_rays_other_example_is_refused_by_name(name, monkeypatch, tmp_path):
+    with pytest.raises(tuneyard.InputError, match=REFUSED[name]):
+        run_example(name, monkeypatch, tmp_path)
+
+
+def curve(config):
+    """Best at its second epoch."""
+    for step, extra in enumerate([2, -config["x"] * 3, 1]):
+        if config["x"] == config.get("fails"):
+            raise ValueError("bad x")
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "step").write_text(str(step))
+            metrics = {"loss": config["x"] + extra, "epoch": step, "tag": "t", "deep": {"n": step}}
+            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def fit(function=curve, space=None, run=None, flags=None, **tune_config):
+    return tuneyard.Tuner(
+        function,
+        param_space={"x": tune.grid_search([1, 2, 3, 4, 5])} if space is None else space,
+        tune_config=tune.TuneConfig(**{"metric": "loss", "mode": "min"} | tune_config),
+        run_config=tune.RunConfig(**{"name": "s", "storage_path": str(Path.cwd())} | (run or {})),
+        **{"mlflow": "off", "debug": True} | (flags or {}),
+    ).fit()
+
+
+def step_of(checkpoint):
+    with checkpoint.as_directory() as folder:
+        return Path(folder, "step").read_text()
+
+
+def test_results_read_as_rays_do():
+    grid = fit(space={"x": tune.grid_search([1, 2, 3, 4, 5, 6]), "fails": 6})
+    best = grid.get_best_result()
+    assert best.config == {"x": 1, "fails": 6} and step_of(best.checkpoint) == "2"
+    expected = {"loss": 2, "epoch": 2, "tag": "t", "deep": {"n": 2}, "training_iteration": 3}
+    assert expected.items() <= best.metrics.items()
+    assert list(best.metrics_dataframe["loss"]) == [3, -2, 2]
+    assert step_of(best.get_best_checkpoint("loss", "min")) == "1"
+    assert grid.get_best_result(scope="all").config["x"] == 5
+    assert grid.get_best_result("loss", "max").config["x"] == 5
+    assert list(grid.get_dataframe()["config/x"]) == [1, 2, 3, 4, 5]
+    assert list(grid.get_dataframe("loss", "min")["loss"]) == [-2, -4, -6, -8, -10]
+    assert (len(grid), grid.num_errors) == (6, 1) and "bad x" in str(grid[5].error)
+    assert grid[1].checkpoint is None
+
+
+def test_samples_repeat_the_grid_and_objects_arrive_as_they_are():
+    table = np.eye(2)
+
+    def train(config):
+        assert config["betas"] in [(0.9, 0.99), (0.5, 0.5)] and config["act"](2) == 4
+        return {"loss": config["net"]["table"].sum() + (config["limit"] == float("inf"))}
+
+    space = {"betas": tune.grid_search([(0.9, 0.99), (0.5, 0.5)]), "act": lambda x: x * x}
+    grid = fit(train, space | {"net": {"table": table}, "limit": float("inf")}, num_samples=2)
+    assert [one.config["betas"] for one in grid] == [(0.9, 0.99), (0.5, 0.5)] * 2
+    assert [one.metrics["loss"] for one in grid] == [3] * 4
+
+
+def test_metric_may_be_named_afterwards():
+    grid = fit(metric=None, mode=None)
+    assert step_of(grid.get_best_result("loss", "max").checkpoint) == "2"
+    with pytest.raises(ValueError, match="names no metric"):
+        grid.get_best_result()
+
+
+class AfterTwoTrials(tune.Stopper):
+    def __init__(self):
+        self.seen = set()
+
+    def __call__(self, trial_id, result):
+        self.seen.add(trial_id)
+        return False
+
+    def stop_all(self):
+        return len(self.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("stop", "lengths"),
+    [
+        ({"training_iteration": 2}, [2] * 5),
+        ({"loss": 6}, [3, 3, 3, 1, 1]),
+        (lambda trial_id, result: result["loss"] < -5, [3, 3, 2, 2, 2]),
+        (AfterTwoTrials(), [3, 1]),
+    ],
+)
+def test_stop_conditions_end_trials_where_ray_would(stop, lengths):
+    assert [one.metrics["training_iteration"] for one in fit(run={"stop": stop})] == lengths
+
+
+def test_callbacks_see_each_result_and_rays_loggers_write_their_files(capsys):
+    events = []
+
+    class Mine(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            events.append((trial.config["x"], result["training_iteration"]))
+
+        def on_trial_error(self, iteration, trials, trial, **info):
+            events.append("error")
+
+        def on_step_end(self, iteration, trials, **info): ...
+
+    callbacks = [Mine(), tune.logger.JsonLoggerCallback(), tune.logger.CSVLoggerCallback()]
+    fit(space={"x": tune.grid_search([1, 2]), "fails": 2}, run={"callbacks": callbacks})
+    assert events == [(1, 1), (1, 2), (1, 3), "error"]
+    lines = Path("s/callbacks/trial_0/result.json").read_text().splitlines()
+    assert [json.loads(line)["loss"] for line in lines] == [3, -2, 2]
+    assert "on_step_end will not be called" in capsys.readouterr().out
+
+
+def test_failures_are_results_unless_the_failure_config_says_otherwise():
+    def flaky(config):
+        calls.append(config["x"])
+        if len(calls) <= 4:
+            raise OSError("not yet")
+        return 1
+
+    for failures, called, errors in [
+        ({}, [1, 2, 3, 4, 5], 4),
+        ({"max_failures": 2}, [1, 1, 1, 2, 2, 3, 4, 5], 1),
+        ({"fail_fast": True}, [1], 1),
+    ]:
+        calls = []
+        grid = fit(flaky, run={"failure_config": tune.FailureConfig(**failures)})
+        assert grid.num_errors == errors and len(grid) == called[-1]
+    assert sorted(path.name for path in Path().glob("s*")) == ["s", "s-2", "s-3"]
+
+
+def test_asha_optuna_and_the_limiter_become_the_spec():
+    space = {"x": optuna.distributions.FloatDistribution(1, 2)}
+    searcher = OptunaSearch(space, "loss", "min", points_to_evaluate=[{"x": 1.5}], seed=4)
+    grid = fit(
+        space={"fails": 0},
+        search_alg=search.ConcurrencyLimiter(searcher, 3),
+        scheduler=schedulers.ASHAScheduler(max_t=8, grace_period=2, reduction_factor=2),
+        num_samples=2,
+        time_budget_s=500,
+    )
+    spec = SearchFolder.find("s").read_spec()
+    assert (spec.schedule, spec.stop, spec.grace_period, spec.reduction_factor) == ("asha", 8, 2, 2)
+    assert (spec.sampler, spec.seed, spec.concurrency, spec.time_budget) == ("tpe", 4, 3, 500)
+    assert grid[0].config == {"x": 1.5, "fails": 0} and 1 <= grid[1].config["x"] <= 2
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"scheduler": schedulers.MedianStoppingRule()}, "MedianStoppingRule"),
+        ({"scheduler": schedulers.ASHAScheduler(time_attr="time_total_s")}, "by the clock"),
+        ({"scheduler": schedulers.ASHAScheduler(brackets=2)}, "brackets=1"),
+        ({"scheduler": schedulers.ASHAScheduler(metric="gain", mode="min")}, '"gain"'),
+        ({"search_alg": search.Searcher()}, "Searcher is not supported"),
+        ({"search_alg": OptunaSearch(sampler=optuna.samplers.QMCSampler())}, "QMCSampler"),
+        ({"search_alg": OptunaSearch()}, "grid_search"),
+    ],
+)
+def test_what_cannot_be_translated_is_refused_by_name(given, said):
+    with pytest.raises(tuneyard.InputError, match=said):
+        fit(**given)
+
+
+def test_every_field_of_rays_configs_is_known_to_the_translation():
+    source = Path(sys.modules[tuneyard.Tuner.__module__].__file__).read_text()
+    # Actors are always reused, and Ray itself refuses the other two.
+    known = {"reuse_actors", "chdir_to_trial_dir", "local_dir"}
+    for config in (tune.TuneConfig, tune.RunConfig, tune.CheckpointConfig, tune.FailureConfig):
+        names = [name for name in config.__dataclass_fields__ if not name.startswith("_")]
+        assert {name for name in names if name not in source} <= known
+
+
+SCRIPT = """
+import os, sys
+import numpy as np
+from ray import tune
+from sibling import OFFSET
+from tuneyard import Tuner
+
+def train(config, data):
+    if os.path.exists(HERE + "/broken") and config["x"] > 0.5:
+        raise OSError("broken")
+    tune.report({"loss": config["x"] + data.sum() + OFFSET + 0.01 * np.random.rand()})
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+trainable = tune.with_parameters(train, data=np.ones(3))
+tuner = Tuner(
+    trainable,
+    param_space={"x": tune.uniform(0, 1)},
+    tune_config=tune.TuneConfig(metric="loss", mode="min", num_samples=6),
+    run_config=tune.RunConfig(name="s", storage_path=HERE),
+    mlflow="off",
+    dashboard=False,
+)
+assert not Tuner.can_restore(HERE + "/s")
+open(HERE + "/broken", "w").close()
+assert tuner.fit().num_errors
+os.remove(HERE + "/broken")
+assert Tuner.can_restore(HERE + "/s")
+assert Tuner.restore(HERE + "/s", trainable, debug=True).fit().num_errors
+assert not Tuner.restore(HERE + "/s", trainable, restart_errored=True, debug=True).fit().errors
+"""
+
+
+@pytest.mark.slow
+def test_script_restores_and_the_command_line_extends_and_confirms_its_search(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/sibling.py").write_text("OFFSET = 10")
+    (tmp_path / "mine/script.py").write_text(SCRIPT)
+    subprocess.run([sys.executable, "mine/script.py"], check=True)
+    tuneyard_run("--resume", "mine/s", "--trials", 8, "--debug")
+    tuneyard_run("confirm", "mine/s", "--seeds", 2, "--debug")
+    found = status("mine/s")
+    assert len(found["trials"]) == 8 and found["confirmation"]["complete"]
+    assert 13 < found["best"]["metrics"]["loss"] < 13.5

@@ -1,0 +1,223 @@
+"""Runs any program as a trial. Each line that it prints with the ranked metric is an epoch."""
+
+import io
+import json
+import os
+import pty
+import re
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any
+
+import psutil
+
+from tuneyard.core.domains import flatten
+from tuneyard.core.family import Config, Progress, TrialContext
+from tuneyard.core.usercode import Script
+from tuneyard.engine import faults
+from tuneyard.engine.adapters import SelfSavingAdapter
+
+_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
+_PAIR = re.compile(rf"(?<![\w./-])([a-z_][\w./@-]*)=(?>({_NUMBER}))(?!\w|\.\d)", re.IGNORECASE)
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LONGEST_LINE = 2**16
+_LONGEST_SAVE = 60
+_GRACE_SECONDS = 5
+"""Between SIGTERM and SIGKILL."""
+
+_WATCHDOG = 'exec 3<&0; (read _ <&3; kill -s KILL -- "-$0") &'
+"""Ends the process group `$0` when its input closes, which it does even if the worker is killed."""
+
+
+def metrics_in(line: str) -> dict[str, Any]:
+    """Those of a JSON object, or of `NAME=VALUE` pairs."""
+    with suppress(ValueError):
+        if isinstance(parsed := json.loads(line), dict):
+            return flatten(parsed)
+    return {name: float(value) for name, value in _PAIR.findall(line)}
+
+
+class ScriptAdapter(SelfSavingAdapter):
+    """The program is never made to wait, so its checkpoint is copied while it computes."""
+
+    def __init__(self, code: Script, config: Config, context: TrialContext, logdir: str) -> None:
+        super().__init__(code, config, context, logdir)
+        self._live = self._work / "checkpoint"
+        """The folder that `{checkpoint}` names."""
+        self._rows: SimpleQueue[tuple[float, dict[str, Any]] | None] = SimpleQueue()
+        self._printed = self._taken = 0
+        self._last_lines: deque[str] = deque(maxlen=20)
+        self._exited = threading.Event()
+        self._first: dict[str, Any] | None = None
+        self._row: dict[str, Any] = {}
+        self._repeats, self._printed_at = 0, time.time()
+        self._process: subprocess.Popen | None = None
+
+    def train(self, epoch: int, progress: Progress) -> Mapping[str, Any] | None:
+        process = self._process = self._process or self._start()
+        while printed := self._rows.get():
+            self._taken += 1
+            before, (self._printed_at, self._row) = self._printed_at, printed
+            if not self._is_repeat(self._row):
+                self._copy_checkpoint(epoch, before)
+                return self._row
+        self._check_exit(process.wait(), epoch)
+        if self._row:  # It may have saved only after its last line.
+            self._copy_checkpoint(epoch - 1, 0)
+        return None
+
+    def _start(self) -> subprocess.Popen:
+        if self._latest.exists():
+            shutil.copytree(self._latest, self._live)
+        self._live.mkdir(exist_ok=True)
+        self._copied, self._missed = _listing(self._live), False
+        self._resumed_after = self._notes.get("last", {}).get("epoch")
+        values = {"seed": self._context.seed, "checkpoint": str(self._live)} | self._config
+        # Most languages hold back their output in a pipe, but not on a terminal.
+        ours, theirs = pty.openpty()
+        output = self._open.enter_context(os.fdopen(ours, "rb"))
+        try:
+            process = subprocess.Popen(
+                self._code.arguments(values),
+                cwd=self._code.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=theirs,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise faults.TrialFault(f"The command could not be started: {error}") from None
+        finally:
+            os.close(theirs)
+        self._open.enter_context(process)
+        watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, str(process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        readers = [_spawn(self._read_metrics, output), _spawn(self._read_errors, process.stderr)]
+        _spawn(self._await_exit, process, watchdog, readers)
+        self._open.callback(self._stop, process)
+        return process
+
+    def _lines(self, stream: IO[bytes]) -> Iterator[str]:
+        """As a terminal would show them. All go to the trial's log."""
+        text = io.TextIOWrapper(stream, "utf-8", "replace", newline="\n")
+        with suppress(OSError, ValueError):  # A terminal ends with an error.
+            while line := text.readline(_LONGEST_LINE):
+                line = _COLOUR.sub("", line).rstrip("\r\n").rpartition("\r")[2]
+                print(line, flush=True)
+                self._last_lines.append(line[:300])
+                yield line
+
+    def _read_errors(self, stream: IO[bytes]) -> None:
+        deque(self._lines(stream), maxlen=0)
+
+    def _read_metrics(self, stream: IO[bytes]) -> None:
+        row: dict[str, Any] = {}
+        for line in self._lines(stream):
+            row |= metrics_in(line)
+            if self._context.metric in row:
+                self._printed += 1
+                self._rows.put((time.time(), row))
+                row = {}
+
+    def _await_exit(
+        self, process: subprocess.Popen, watchdog: subprocess.Popen, readers: list[threading.Thread]
+    ) -> None:
+        process.wait()
+        watchdog.communicate()  # Ends what the program has left running.
+        for reader in readers:
+            reader.join(_GRACE_SECONDS)
+        self._exited.set()
+        self._rows.put(None)
+
+    def _stop(self, process: subprocess.Popen) -> None:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not self._exited.is_set():
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+                self._exited.wait(_GRACE_SECONDS)
+
+    def _check_exit(self, code: int, epoch: int) -> None:
+        lines = "\n".join(["Its last lines:", *self._last_lines] if self._last_lines else [])
+        if code in (-signal.SIGKILL, -signal.SIGTERM):
+            raise faults.TrialLost(f"The command was ended by signal {-code}. {lines}")
+        if code:
+            how = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
+            raise faults.TrialFault(f"The command {how}. {lines}")
+        if epoch == 1:
+            metric = self._context.metric
+            raise faults.TrialFault(
+                f'The command printed no {metric}=NUMBER or {{"{metric}": NUMBER}} on its standard '
+                f"output. {lines}"
+            )
+
+    def _is_repeat(self, row: dict[str, Any]) -> bool:
+        """Whether a resumed program is printing an epoch again. It may ignore its checkpoint."""
+        if self._first is None:
+            self._first = self._notes.get("first", row)
+            began_anew = self._notes and row == self._first and self._resumed_after is None
+            self._repeats = self._latest_epoch if began_anew else 0
+        self._repeats -= 1
+        counted = self._resumed_after is not None and "epoch" in row
+        return row["epoch"] <= self._resumed_after if counted else self._repeats >= 0
+
+    def _copy_checkpoint(self, epoch: int, before: float) -> None:
+        """Takes the folder as this epoch's if it has changed, and no later epoch is printed yet.
+
+        `before` is when the previous epoch was printed.
+        """
+        if "checkpoint" not in self._code.placeholders:
+            return
+        # The program may save just after it prints.
+        self._exited.wait(self._printed_at + min(1, (self._printed_at - before) / 4) - time.time())
+        missed, self._missed, copy = self._missed, True, self._work / "new"
+        give_up_at = time.monotonic() + _LONGEST_SAVE
+        while self._printed == self._taken and time.monotonic() < give_up_at:
+            with suppress(FileNotFoundError, shutil.Error, psutil.Error):  # It is still saving.
+                files = _listing(self._live)
+                changed_at = max((at for _, _, at in files), default=0)
+                earlier_epochs = missed and changed_at < (before + self._printed_at) / 2
+                if files == self._copied or earlier_epochs:
+                    self._copied, self._missed = files, False
+                    return
+                shutil.rmtree(copy, ignore_errors=True)
+                shutil.copytree(self._live, copy)
+                self._exited.wait(0.01)
+                whole = not self._is_writing() and files == _listing(self._live)
+                if whole and self._printed == self._taken:
+                    self._keep(copy, epoch, {"first": self._first, "last": self._row})
+                    self._copied, self._missed = files, False
+                    return
+            time.sleep(0.05)
+
+    def _is_writing(self) -> bool:
+        if self._process is None or self._process.poll() is not None:
+            return False
+        leader = psutil.Process(self._process.pid)
+        opened = (file for one in (leader, *leader.children(True)) for file in one.open_files())
+        # A file that is open for appending is a log, which stays open.
+        writing = (file for file in opened if getattr(file, "mode", "r") == "w")
+        return any(Path(file.path).is_relative_to(self._live) for file in writing)
+
+
+def _listing(folder: Path) -> set[tuple[Path, int, float]]:
+    stats = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
+    return {(path, stat.st_size, stat.st_mtime) for path, stat in stats.items()}
+
+
+def _spawn(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
