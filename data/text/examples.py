@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tuneyard.core.flags import TextFlags
-from tuneyard.data.cells import are_integers, fold, plain_name
+from tuneyard.data.cells import Spelling, are_integers, label_key, listed, plain_name
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.labels import clean_labels
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import split_rule, split_table
 from tuneyard.data.text.sources import Rows, Sources, read_sources
@@ -18,6 +19,8 @@ from tuneyard.errors import InputError, did_you_mean
 
 MOST_GRADES = 20
 ROWS_PER_NUMBERED_CLASS = 5
+WITHHELD = "-1"
+"""The custom in hub data sets for a row that has no label."""
 
 
 def guess_kind(rows: Rows) -> Kind:
@@ -31,85 +34,97 @@ def guess_kind(rows: Rows) -> Kind:
         return "number"
     if len(distinct) <= MOST_GRADES:
         return "classes"
-    counts_up = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
+    counts_up = distinct[0] in (-1, 0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
     well_filled = len(values) >= ROWS_PER_NUMBERED_CLASS * len(distinct)
     return "classes" if counts_up and well_filled else "number"
 
 
-def numbers_of(rows: Rows) -> np.ndarray:
-    """NaN where the label is missing."""
-    return ColumnReader(rows.table).numbers(rows.columns.label).values
+def with_numbers(rows: Rows) -> Rows:
+    """Reads a file's labels as numbers, and leaves out the rows that have none."""
+    values = ColumnReader(rows.table).numbers(rows.columns.label).values
+    return rows.with_labels(values).without(np.isnan(values), "number as its label")
 
 
-def choose_labels(sources: Sources, listed: list[str] | None, lister: str) -> list[str]:
-    """The label names in the head's order. `lister` says where `listed` comes from."""
-    if listed is not None:
-        listed = [plain_name(label) for label in listed]
-        if "" in listed or len(set(listed)) < len(listed):
-            raise InputError(f"{lister} must name each label once; got {','.join(listed)}.")
-    seen = {plain_name(label) for label in set(sources.train.labels())}
-    if len(seen) > CLASSES:
+def find_labels(train: Rows) -> list[str]:
+    """The training rows' labels in order, each in its commonest spelling."""
+    cleaned = _cleaned(train, None)
+    if train.tags:  # Every word has a tag, and "." or "-" is a part of speech.
+        labels = {label or plain_name(text) for text, label in cleaned.items()}
+    else:
+        labels = set(cleaned.values()) - {""}
+    column = f'"{train.columns.label}" in {train.table.name}'
+    if len(labels) > CLASSES:
         raise InputError(
-            f'"{sources.train.columns.label}" in {sources.train.table.name} has {len(seen):,} '
-            f"different labels; the limit is {CLASSES:,}. Check --label."
+            f"{column} has {len(labels):,} different labels; the limit is {CLASSES:,}. "
+            "Check --label."
         )
-    _refuse_near_twins(sources.all(), listed or [])
-    labels = listed or sorted(seen, key=_natural_order)
-    known = set(labels)
-    for rows in sources.all():
-        for label, position in _first_positions(rows).items():
-            if plain_name(label) in known:
-                continue
-            where = f'{rows.where_label(position)}: the label "{plain_name(label)}"'
-            if listed:
-                raise InputError(f"{where} is not in {lister}. {did_you_mean(label, labels)}")
-            raise InputError(
-                f"{where} never occurs in {sources.train.table.name}, so it cannot be learnt. "
-                "Correct it, add training rows for it, or list all labels with --labels."
+    others = labels - {WITHHELD}
+    if WITHHELD in labels and not train.tags and len(others) > 1:
+        # Beside only 0 and 1, it is as likely to be the lowest of three grades.
+        if len(others) > 2 and others == set(map(str, range(len(others)))):
+            labels = others
+        elif not any(label.startswith("-") for label in others):
+            train.table.notes.append(
+                f"-1 in {column} is taken as a label. If it means a missing one, add "
+                "--na_values=-1."
             )
-    if len(seen) < 2:
+    return sorted(labels, key=_natural_order)
+
+
+def with_classes(rows: Rows, labels: list[str], origin: str, train: str) -> Rows:
+    """Spells a file's labels as in `labels`, and leaves out the rows that have none.
+
+    `origin` says where `labels` come from. It is empty if they were found in the file `train`.
+    """
+    written, cleaned = rows.labels(), _cleaned(rows, labels)
+    unknown = [text for text in dict.fromkeys(written) if text not in cleaned]
+    if not rows.tags:
+        cleaned |= {text: "" for text in unknown if label_key(text) == WITHHELD}
+    by_number = {str(number): label for number, label in enumerate(labels)}
+    # A file of numbers takes names that were listed, unless those are numbers too.
+    if origin and unknown and not any(cleaned.values()) and not any(map(str.isdigit, labels)):
+        cleaned |= {
+            text: by_number[key] for text in unknown if (key := label_key(text)) in by_number
+        }
+        pairs = listed([f"{number} = {label}" for number, label in by_number.items()], 8)
+        rows.table.notes.append(f"The numbers in {rows.table.name} stand for {origin}: {pairs}.")
+    for text in dict.fromkeys(written):
+        if text in cleaned and (cleaned[text] or not rows.tags):
+            continue
+        where = f'{rows.where_label(written.index(text))}: the label "{plain_name(text)}"'
+        if origin:
+            raise InputError(f"{where} is not in {origin}. {did_you_mean(text, labels)}")
         raise InputError(
-            f'"{sources.train.columns.label}" in {sources.train.table.name} is always '
-            f'"{seen.pop()}". Training needs two labels or more; check --label.'
+            f"{where} never occurs in {train}, so it cannot be learnt. "
+            "Correct it, add training rows for it, or list all labels with --labels."
         )
-    return labels
+    if rows.tags:
+        sentences = rows.cells(rows.columns.label)
+        return rows.with_labels([[cleaned[tag] for tag in tags] for tags in sentences])
+    missing = ", ".join(
+        f'"{text}"' for text, label in cleaned.items() if text.strip() and not label
+    )
+    what = f"label (--labels can make one of {missing})" if missing else "label"
+    names = np.array([cleaned[text] for text in written], object)
+    return rows.with_labels(names).without(names == "", what)
 
 
-def _first_positions(rows: Rows) -> dict[str, int]:
-    first: dict[str, int] = {}
-    for position, label in enumerate(rows.labels()):
-        first.setdefault(label, position)
-    return first
+def _cleaned(rows: Rows, known: list[str] | None) -> dict[str, str]:
+    written, table = rows.labels(), rows.table
 
+    def where(text: str) -> str:
+        return rows.where_label(written.index(text))
 
-def _refuse_near_twins(sources: list[Rows], listed: list[str]) -> None:
-    first: dict[str, tuple[str, Rows, int]] = {}
-    for rows in sources:
-        for label, at in _first_positions(rows).items():
-            key = fold(plain_name(label)).replace(" ", "")
-            other, other_rows, position = first.setdefault(key, (label, rows, at))
-            if label == other or {plain_name(label), plain_name(other)} <= set(listed):
-                continue
-            if (
-                plain_name(label) == plain_name(other) and label.strip() != other.strip()
-            ):  # 3 and 3.0
-                continue
-            raise InputError(
-                f'{rows.where_label(at)}: the label "{label}" differs from '
-                f'"{other}" ({other_rows.where_label(position)}) only by case or spaces. '
-                "Spell them alike or, if they do differ, list all labels with --labels."
-            )
+    if rows.tags:
+        notes = table.notes if known else []  # Those on missing labels do not hold for tags.
+        return clean_labels(written, rows.columns.label, notes, (), known, where)
+    na_values = Spelling.of(table.frame).na_values
+    return clean_labels(written, rows.columns.label, table.notes, na_values, known, where)
 
 
 def _natural_order(label: str) -> tuple[int, float, str]:
     """Whole numbers by value, so that 10 follows 9, and then names."""
     return (0, int(label), label) if re.fullmatch("-?[0-9]+", label) else (1, 0, label)
-
-
-def label_numbers(rows: Rows, labels: list[str]) -> np.ndarray:
-    written = rows.labels()
-    numbers = {label: labels.index(plain_name(label)) for label in set(written)}
-    return np.array([numbers[label] for label in written], np.int64)
 
 
 def typed_labels(labels: list[str]) -> np.ndarray:
@@ -138,7 +153,9 @@ class Examples:
         if not self.labels:
             return Targets(rows.table.frame[rows.columns.label].to_numpy(), np.empty(0, np.int64))
         lengths = [len(words) for words in rows.inputs()[0]] if rows.tags else []
-        return Targets(label_numbers(rows, self.labels), np.array(lengths, np.int64))
+        numbers = {label: number for number, label in enumerate(self.labels)}
+        values = [numbers[label] for label in rows.labels()]
+        return Targets(np.array(values, np.int64), np.array(lengths, np.int64))
 
     def split(self, flags: TextFlags, seed: int) -> tuple["Examples", str]:
         """Holds out the parts that have no source of their own, and says how."""
@@ -160,8 +177,16 @@ def read_examples(flags: TextFlags, tags: bool, restored: Task | None = None) ->
     split_rule(flags.split)
     sources = read_sources(flags, tags, restored)
     kind = _kind(flags, sources, restored)
-    names = _label_names(flags, sources, kind, restored)
-    return Examples(kind, names, _with_numbers(sources) if kind == "number" else sources)
+    if kind == "number":
+        return Examples(kind, [], sources.map(with_numbers))
+    labels, origin = _label_names(flags, sources, restored)
+    sources = sources.map(lambda rows: with_classes(rows, labels, origin, sources.train.table.name))
+    if len(seen := set(sources.train.labels())) < 2:
+        raise InputError(
+            f'"{sources.train.columns.label}" in {sources.train.table.name} is always '
+            f'"{seen.pop()}". Training needs two labels or more; check --label.'
+        )
+    return Examples(kind, labels, sources)
 
 
 def check_learnable(rows: Rows, targets: Targets) -> None:
@@ -191,32 +216,13 @@ def _kind(flags: TextFlags, sources: Sources, restored: Task | None) -> Kind:
 
 
 def _label_names(
-    flags: TextFlags, sources: Sources, kind: Kind, restored: Task | None
-) -> list[str]:
-    if kind == "number":
-        return []
+    flags: TextFlags, sources: Sources, restored: Task | None
+) -> tuple[list[str], str]:
+    """The labels in the head's order, and what lists them, if anything does."""
     if restored:
-        return choose_labels(sources, restored.labels, "the labels of the restored model")
-    if flags.labels:
-        return choose_labels(sources, flags.labels, "--labels")
-    return choose_labels(sources, sources.class_names or None, "the data set's labels")
-
-
-def _with_numbers(sources: Sources) -> Sources:
-    """Reads each file's labels as numbers, once and before it is split, and drops the missing."""
-
-    def numbered(rows: Rows) -> Rows:
-        values = numbers_of(rows)
-        if (gaps := np.isnan(values)).all():
-            raise InputError(f'"{rows.columns.label}" in {rows.table.name} holds no number.')
-        if gaps.any():
-            rows.table.notes.append(
-                f"{rows.table.where(int(gaps.argmax()))} has no number as its label. "
-                f"Such rows ({gaps.sum():,}) are left out."
-            )
-        frame = rows.table.frame.copy()
-        frame[rows.columns.label] = values
-        return replace(rows, table=replace(rows.table, frame=frame)).take(np.flatnonzero(~gaps))
-
-    val = {name: numbered(rows) for name, rows in sources.val.items()}
-    return Sources(numbered(sources.train), val, numbered(sources.test) if sources.test else None)
+        return restored.labels, "the labels of the restored model"
+    origin = "--labels" if flags.labels else "the data set's labels"
+    labels = [plain_name(label) for label in flags.labels or sources.class_names]
+    if "" in labels or len(set(labels)) < len(labels):
+        raise InputError(f"{origin} must name each label once; got {','.join(labels)}.")
+    return (labels, origin) if labels else (find_labels(sources.train), "")

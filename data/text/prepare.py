@@ -7,7 +7,6 @@ import numpy as np
 
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TextFlags
-from tuneyard.core.s3 import is_s3
 from tuneyard.data.cells import listed
 from tuneyard.data.text import pretrained
 from tuneyard.data.text.examples import check_learnable, fingerprint, read_examples
@@ -35,6 +34,10 @@ from tuneyard.data.text.tokenise import (
     tokenizer_identity,
 )
 from tuneyard.errors import InputError
+
+SHOWN_LABELS = 8
+# Short texts such as "Thanks!" repeat by chance.
+HARMLESS_REPEATS = 0.05
 
 
 def prepare_text(
@@ -71,15 +74,14 @@ def _prepare(
     # Only now, with the rows known to be good, is anything downloaded or slow to import.
     request = request_for(flags, tags, restore, restored)
     facts, notes = _write_tokens(request, inputs, staged, folder)
-    is_folder = (
-        is_s3(flags.model_name_or_path) or Path(flags.model_name_or_path).expanduser().is_dir()
-    )
+    revisions = request.revisions | whole.sources.revisions
+    hub_name = request.model_name if "model_name_or_path" in revisions else ""
     task = Task(
         kind=kind,
         inputs=parts.train.columns.inputs,
         label=parts.train.columns.label,
         labels=examples.labels,
-        base_model=restored.base_model if restored else "" if is_folder else request.model_name,
+        base_model=restored.base_model if restored else hub_name,
         max_length=facts.max_length,
         pad_id=facts.pad_id,
         pad_left=facts.pad_left,
@@ -96,14 +98,17 @@ def _prepare(
     # Squared error overshoots at rates that cross-entropy bears.
     low, default, high = (rate / 2 if kind == "number" else rate for rate in facts.learning_rates)
     guessed_kind = not (flags.task or flags.labels or restored or tags or staged)
+    summary = describe(task, parts, written, split, request.model_name, guessed_kind)
+    summary += [f"{getattr(flags, f)} is pinned to commit {sha}." for f, sha in revisions.items()]
     return Prepared(
         fingerprint=fingerprint(inputs, targets, examples.labels),
         rows=row_counts(parts),
         metrics=metric_names(task, list(parts.val)),
         metric=RANKED[kind],
-        summary=describe(task, parts, written, split, request.model_name, guessed_kind),
+        summary=summary,
         warnings=warn(task, whole.sources, parts, written) + notes,
         ranges={"lr": (low, default, high)},
+        settled={"revisions": revisions} if revisions else {},
     )
 
 
@@ -141,11 +146,6 @@ def _link_pretrained(model: Path, folder: Path) -> None:
             shutil.copyfile(path, folder / path.name)
     for path in weights:
         (folder / path.name).symlink_to(path.resolve())
-
-
-SHOWN_LABELS = 8
-# Short texts such as "Thanks!" repeat by chance.
-HARMLESS_REPEATS = 0.05
 
 
 def row_counts(rows: Sources) -> dict[str, int]:
@@ -204,12 +204,20 @@ def warn(task: Task, sources: Sources, rows: Sources, parts: Parts) -> list[str]
         counts = np.bincount(parts.train.targets.values, minlength=len(task.labels))
         if absent := [task.labels[number] for number in np.flatnonzero(counts == 0)]:
             warnings.append(f"No training row has these labels: {listed(absent, SHOWN_LABELS)}.")
+        for name, part in parts.val.items():
+            if lacking := sorted(set(np.flatnonzero(counts)) - set(np.unique(part.targets.values))):
+                which = f"of {name} " if len(parts.val) > 1 else ""
+                labels = listed([task.labels[number] for number in lacking], SHOWN_LABELS)
+                warnings.append(
+                    f"No validation row {which}has these labels, so trials are ranked without "
+                    f"them: {labels}."
+                )
         if task.kind == "classes" and np.median(counts) < 2:
             warnings.append(f'Most labels in "{task.label}" occur only once. Check --label.')
         if task.kind == "tags" and all(map(str.isdigit, task.labels)):
             warnings.append(
                 "The tags are numbers, so val_f1 scores single words. "
-                "For entities, use names such as B-PER, I-PER and O."
+                "For entities, name them in order: --labels O,B-PER,I-PER."
             )
     return list(dict.fromkeys(warnings + _repeats(rows)))
 

@@ -14,23 +14,31 @@ OLD_WEIGHTS = ["pytorch_model*.bin"]
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.py"]
 # The limit of a model with no position table, whose tokenizer names none either.
 FALLBACK_MAX_LENGTH = 512
+# RoBERTa and its kin, which number their positions from the pad id plus one.
+_COUNT_FROM_PAD = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
+    *("data2vec-text", "esm", "ibert", "layoutlmv3", "lilt", "longformer", "luke", "markuplm"),
+)
 
 
-def fetch_model(name: str) -> Path:
-    """The folder with the model's config, tokenizer and weights, downloaded if need be."""
-    flag = "--model_name_or_path"
-    folder = _fetch(name, flag, SMALL_FILES + SAFE_WEIGHTS)
+def fetch_model(name: str, revisions: dict[str, str]) -> Path:
+    """The folder with the model's config, tokenizer and weights, downloaded if need be.
+
+    A hub model is read at its commit in `revisions`. If that has none, the latest is put there.
+    """
+    flag = "model_name_or_path"
+    folder = _fetch(name, flag, SMALL_FILES + SAFE_WEIGHTS, revisions)
     if not (folder / "config.json").is_file():
-        raise InputError(f"{flag}: {name} has no config.json, so it is not a transformers model.")
+        raise InputError(f"--{flag}: {name} has no config.json, so it is not a transformers model.")
     if not weight_files(folder):
-        folder = _fetch(name, flag, SMALL_FILES + OLD_WEIGHTS)
+        folder = _fetch(name, flag, SMALL_FILES + OLD_WEIGHTS, revisions)
     if not weight_files(folder):
-        raise InputError(f"{flag}: {name} has no model.safetensors or pytorch_model.bin.")
+        raise InputError(f"--{flag}: {name} has no model.safetensors or pytorch_model.bin.")
     return folder
 
 
-def fetch_tokenizer(name: str) -> Path:
-    return _fetch(name, "--preprocessor", SMALL_FILES)
+def fetch_tokenizer(name: str, revisions: dict[str, str]) -> Path:
+    return _fetch(name, "preprocessor", SMALL_FILES, revisions)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -46,24 +54,36 @@ def _matching(folder: Path, patterns: list[str]) -> list[Path]:
     return [path for path in files if any(fnmatch(path.name, pattern) for pattern in patterns)]
 
 
-def _fetch(name: str, flag: str, patterns: list[str]) -> Path:
+def _fetch(name: str, flag: str, patterns: list[str], revisions: dict[str, str]) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
+        revisions.pop(flag, None)
         return path.resolve()
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(f"{flag}: {name} is not a folder. Give a model's folder or its hub name.")
+        raise InputError(f"--{flag}: {name} is not a folder. Give a model's folder or hub name.")
 
     from huggingface_hub import snapshot_download
 
+    pin = revisions.get(flag)
     try:
         with quiet_hub():
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            folder = snapshot_download(
+                name, revision=pin, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
     except Exception as error:  # The hub's client passes on its HTTP library's errors too.
+        if pin:
+            raise InputError(
+                f'--{flag}: this search uses "{name}" at commit {pin}, which is not cached and '
+                f"could not be downloaded ({first_line(error)}). Check the connection and "
+                "HF_TOKEN. If the commit is gone, start a new search."
+            ) from error
         raise InputError(
-            f'{flag}: "{name}" is not a folder and could not be downloaded from the Hugging Face '
+            f'--{flag}: "{name}" is not a folder and could not be downloaded from the Hugging Face '
             f"Hub ({first_line(error)}). Check the name and the connection; a private or gated "
             "model needs `hf auth login` or HF_TOKEN."
         ) from error
+    revisions[flag] = Path(folder).name  # The hub's cache names a snapshot by its commit.
+    return Path(folder)
 
 
 @contextmanager
@@ -159,8 +179,9 @@ def _load(auto: Any, folder: Path, name: str, trust_remote_code: bool, **options
 def length_limit(config: Any, tokenizer: Any) -> int | None:
     """The most tokens that the model takes, if it or its tokenizer says so."""
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    # RoBERTa and its kin keep two positions for padding: 514 of them hold 512 tokens.
-    if positions % 16 == 2:
+    if config.model_type in _COUNT_FROM_PAD:
+        positions -= tokenizer.pad_token_id + 1
+    elif positions % 16 == 2:  # MPNet, and models with their own code: 514 positions hold 512.
         positions -= 2
     # A tokenizer that does not know says 1e30.
     limits = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 1e9]

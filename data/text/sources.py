@@ -1,9 +1,9 @@
-"""The tables that a search's flags point to, each with its columns."""
+"""Reads the files, folder or hub data set that a search's flags name, and finds their columns."""
 
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,24 +13,31 @@ import pandas as pd
 
 from tuneyard.core.flags import TextFlags
 from tuneyard.core.s3 import local_folder
-from tuneyard.data.cells import Spelling, fold, label_gaps, label_key
+from tuneyard.data.cells import Spelling, fold
 from tuneyard.data.reading import Table, read_table
+from tuneyard.data.reading.source import locate
 from tuneyard.data.text.columns import Columns, choose_columns, lists_of, matching_columns, texts_of
 from tuneyard.data.text.conll import read_sentences, where_word
 from tuneyard.data.text.pretrained import first_line, quiet_hub
 from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError
 
+VAL_SPLITS = ("val", "dev")
+
 
 @dataclass(frozen=True)
 class Dataset:
     splits: dict[str, Table]
-    class_names: dict[str, list[str]]
+    class_names: dict[str, list[str]] = field(default_factory=dict)
     """For the columns that list their classes, those in order. The cells hold the names."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """The commit that was read, if it is on the Hugging Face Hub, by flag."""
 
 
-def read_dataset(name: str, flags: TextFlags) -> Dataset:
+def read_dataset(name: str, flags: TextFlags, tags: bool = False) -> Dataset:
     """`name` is a folder, or else a name on the hub that `flags` choose."""
+    from huggingface_hub import resolve_revision
+
     folder = Path(name).expanduser()
     is_local = folder.is_dir()
     shown = folder.resolve().name if is_local else name
@@ -41,21 +48,55 @@ def read_dataset(name: str, flags: TextFlags) -> Dataset:
     if saved and flags.subset_name:
         raise InputError(f"{shown} was saved whole and has no subsets. Leave out --subset_name.")
 
+    revisions = {}
     try:
         with quiet_datasets() as datasets, quiet_hub():
             if saved:
                 loaded = datasets.load_from_disk(str(folder))
+            elif folder.is_dir():
+                builder = datasets.load_dataset_builder(str(folder.absolute()), flags.subset_name)
+                # Unless a data set card says how to read them, CSV files are read like any other.
+                described = builder.info.features or getattr(builder.config, "column_names", None)
+                if builder.name == "csv" and not described:
+                    files = builder.config.data_files.items()
+                    return Dataset({str(s): _read_files(paths, flags, tags) for s, paths in files})
+                builder.download_and_prepare()
+                loaded = builder.as_dataset()
             else:
-                where = str(folder.absolute()) if folder.is_dir() else name
-                loaded = datasets.load_dataset(where, flags.subset_name)
+                pin = flags.revisions.get("dataset_name")
+                commit = resolve_revision(name, repo_type="dataset", revision=pin).resolved
+                loaded = datasets.load_dataset(name, flags.subset_name, revision=commit)
+                revisions = {"dataset_name": commit}
+    except InputError:
+        raise
     except Exception as error:  # Each file format and the network have errors of their own.
         reason = " ".join(str(error).split())[:400].rstrip(".")
         raise InputError(
             f'Cannot load the data set "{name}": {reason}. Check the name, --subset_name and --hub.'
         ) from error
+    for flag in ("columns", "sep", "encoding", "sheet", "ragged"):
+        if getattr(flags, flag) and not (flags.val or flags.test):
+            raise InputError(f"--{flag} has no effect on the data set {shown}. Leave it out.")
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
-    tables = {split: _table(rows, f"{shown} ({split})", flags) for split, rows in splits.items()}
-    return Dataset(tables, _class_names(splits.get("train") or next(iter(splits.values()))))
+    tables = {str(s): _table(rows, f"{shown} ({s})", flags) for s, rows in splits.items()}
+    train = splits.get("train") or next(iter(splits.values()))
+    return Dataset(tables, _class_names(train.features), revisions)
+
+
+def _read_files(paths: list[str], flags: TextFlags, tags: bool) -> Table:
+    """The files of one split, as one table."""
+    first, *others = tables = [_read_file(path, flags, tags) for path in paths]
+    if not others:
+        return first
+    for other in others:
+        if set(other.frame.columns) != set(first.frame.columns):
+            raise InputError(
+                f"{other.name} has other columns than {first.name}. Name them alike, or take it "
+                "out of the folder."
+            )
+    frame = pd.concat([table.frame for table in tables], ignore_index=True)
+    notes = [note for table in tables for note in table.notes]
+    return Table(frame, f"{first.name} and {len(others)} more", notes)
 
 
 @contextlib.contextmanager
@@ -93,27 +134,46 @@ def _download_from_modelscope(name: str) -> Path:
         ) from error
 
 
-def _class_names(rows: Any) -> dict[str, list[str]]:
-    items = {name: getattr(feature, "feature", feature) for name, feature in rows.features.items()}
+def _class_names(features: Any) -> dict[str, list[str]]:
+    items = {name: getattr(feature, "feature", feature) for name, feature in features.items()}
     return {name: list(item.names) for name, item in items.items() if hasattr(item, "names")}
+
+
+def _parquet_class_names(path: str) -> dict[str, list[str]]:
+    """Those that `datasets` stores in the Parquet files that it writes. Other files have none."""
+    import pyarrow.parquet
+
+    if (source := locate(path)).ending not in (".parquet", ".pq"):
+        return {}
+    with source.seekable() as stream:
+        schema = pyarrow.parquet.read_schema(stream)
+    if b"huggingface" not in (schema.metadata or {}):
+        return {}
+    from datasets import Features
+
+    return _class_names(Features.from_arrow_schema(schema))
 
 
 def _table(rows: Any, name: str, flags: TextFlags) -> Table:
     frame = rows.with_format("arrow")[:].to_pandas()
-    for column, names in _class_names(rows).items():
-        frame[column] = pd.Series([_named(cell, names) for cell in frame[column]], dtype=object)
+    _name_classes(frame, _class_names(rows.features))
     Spelling.mark(frame, flags)
     return Table(frame, name)
+
+
+def _name_classes(frame: pd.DataFrame, class_names: dict[str, list[str]]) -> None:
+    for column in frame.columns.intersection(list(class_names)):
+        cells = [_named(cell, class_names[column]) for cell in frame[column]]
+        frame[column] = pd.Series(cells, frame.index, object)
 
 
 def _named(cell: Any, names: list[str]) -> Any:
     if hasattr(cell, "__len__"):
         return [_named(item, names) for item in cell]
     # -1 is the custom for a label that is withheld.
-    return None if pd.isna(cell) or cell < 0 else names[int(cell)]
-
-
-VAL_SPLITS = ("val", "dev")
+    if pd.isna(cell) or cell < 0:
+        return None
+    return names[int(cell)] if cell < len(names) else str(cell)
 
 
 @dataclass(frozen=True)
@@ -127,6 +187,24 @@ class Rows:
 
     def take(self, positions: np.ndarray) -> "Rows":
         return replace(self, table=self.table.take(positions))
+
+    def without(self, gaps: np.ndarray, what: str) -> "Rows":
+        """Leaves out the rows that have no `what`, with a note."""
+        if gaps.all():
+            names = " and ".join(f'"{name}"' for name in [*self.columns.inputs, self.columns.label])
+            raise InputError(
+                f"No row of {self.table.name} has {names} filled in. Check the columns."
+            )
+        if gaps.any():
+            self.table.notes.append(
+                f"{self.table.where(int(gaps.argmax()))} has no {what}. "
+                f"Such rows ({gaps.sum():,}) are left out."
+            )
+        return self.take(np.flatnonzero(~gaps))
+
+    def with_labels(self, labels: Any) -> "Rows":
+        frame = self.table.frame.assign(**{self.columns.label: labels})
+        return replace(self, table=replace(self.table, frame=frame))
 
     def cells(self, column: str) -> list:
         """Texts, or for tags lists of them."""
@@ -156,6 +234,7 @@ class Sources:
     test: Rows | None
     class_names: list[str] = field(default_factory=list)
     """The label names in order, if the data set lists them."""
+    revisions: dict[str, str] = field(default_factory=dict)
 
     def all(self) -> list[Rows]:
         return [self.train, *self.held_out()]
@@ -163,9 +242,13 @@ class Sources:
     def held_out(self) -> list[Rows]:
         return [*self.val.values(), *([self.test] if self.test else [])]
 
+    def map(self, change: Callable[[Rows], Rows]) -> "Sources":
+        train, val = change(self.train), {name: change(rows) for name, rows in self.val.items()}
+        return replace(self, train=train, val=val, test=change(self.test) if self.test else None)
+
 
 def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources:
-    """The usable rows. What was left out is in each table's notes."""
+    """The rows that have a text. What was left out is in each table's notes."""
     dataset = _read_training(flags, tags)
     splits = dataset.splits
     if "train" not in splits and len(splits) > 1:
@@ -174,17 +257,13 @@ def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources
     columns = _training_columns(train, flags, tags, restored)
     renamed = [flags.val_first_sequence, flags.val_second_sequence, flags.val_label]
 
-    class_names = dataset.class_names.get(columns.label, [])
-    listed = flags.labels or (restored.labels if restored else class_names)
-    no_label = _no_label(Rows(train, columns, tags), listed)
-
     def held_out(table: Table, is_val: bool) -> Rows:
         # A test file has the training file's names, or else those of the validation files.
         wanted = set(map(fold, [*columns.inputs, columns.label]))
         own = not is_val and wanted <= set(map(fold, table.frame.columns))
         names = [None, None, None] if own else renamed
         found = matching_columns(table, columns, list(names), tags)
-        return _usable(Rows(table, found, tags), no_label)
+        return Rows(table, found, tags)
 
     if flags.val:
         tables = {
@@ -204,31 +283,31 @@ def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources
         train.notes.append(f"{splits['test'].name} has no labels, so it is not used.")
     if unused := [n for n in splits if n not in ("train", "test") and not n.startswith(VAL_SPLITS)]:
         train.notes.append(f"These splits are not used: {', '.join(unused)}.")
-    return Sources(
-        _usable(Rows(train, columns, tags), no_label),
-        {name: held_out(table, is_val=True) for name, table in tables.items()},
-        test,
-        class_names,
-    )
+    val = {name: held_out(table, is_val=True) for name, table in tables.items()}
+    class_names = dataset.class_names.get(columns.label, [])
+    sources = Sources(Rows(train, columns, tags), val, test, class_names, dataset.revisions)
+    return sources.map(_with_text)
 
 
 def _read_training(flags: TextFlags, tags: bool) -> Dataset:
     if flags.dataset_name and flags.data:
         raise InputError("Give --data or --dataset_name, not both.")
     if flags.dataset_name:
-        return read_dataset(local_folder(flags.dataset_name), flags)
+        return read_dataset(local_folder(flags.dataset_name), flags, tags)
     if not flags.data:
         kind = "a CoNLL or JSONL file of tagged words" if tags else "a file of labelled texts"
         raise InputError(f"Give --data, {kind}, or --dataset_name.")
     if Path(folder := local_folder(flags.data)).expanduser().is_dir():
-        return read_dataset(folder, flags)
+        return read_dataset(folder, flags, tags)
     if flags.subset_name:
         raise InputError("--subset_name needs --dataset_name.")
-    return Dataset({"train": _read_file(flags.data, flags, tags)}, {})
+    return Dataset({"train": _read_file(flags.data, flags, tags)}, _parquet_class_names(flags.data))
 
 
 def _read_file(path: str, flags: TextFlags, tags: bool, set_name: str | None = None) -> Table:
     table = read_sentences(path, flags) if tags else read_table(path, flags)
+    if flags.task != "regression":
+        _name_classes(table.frame, _parquet_class_names(path))
     # One file per language often means one file name for all.
     return replace(table, name=f"{table.name} ({set_name})") if set_name else table
 
@@ -250,36 +329,12 @@ def _has_labels(table: Table, column: str, tags: bool) -> bool:
     return len(set(labels)) > 1
 
 
-def _no_label(train: Rows, listed: list[str]) -> frozenset[str]:
-    """The keys that mean a missing label, in every file. A label that is listed never does."""
-    said = Spelling.of(train.table.frame).na_values
-    keys = set(map(label_key, set(train.labels()))).difference(said)
-    return label_gaps(keys).difference(map(label_key, listed)).union(said, [""])
-
-
-def _usable(rows: Rows, no_label: frozenset[str]) -> Rows:
-    """Without the rows that have no text or no label."""
+def _with_text(rows: Rows) -> Rows:
     if rows.tags:
         _check_sentences(rows)
-        gaps = {"words": np.array([not words for words in rows.inputs()[0]])}
-    else:
-        blank = [pd.Series(texts, dtype="str").str.strip() == "" for texts in rows.inputs()]
-        labels = pd.Series(rows.labels(), dtype="str")
-        missing = [label for label in labels.unique() if label_key(label) in no_label]
-        spelled = ", ".join(f'"{label}"' for label in missing if label.strip())
-        what = f"label (--labels can make one of {spelled})" if spelled else "label"
-        gaps = {"text": np.all(blank, axis=0), what: labels.isin(missing).to_numpy()}
-    for what, gap in gaps.items():
-        if gap.any():
-            rows.table.notes.append(
-                f"{rows.table.where(int(gap.argmax()))} has no {what}. "
-                f"Such rows ({gap.sum():,}) are left out."
-            )
-    kept = np.flatnonzero(~np.any(list(gaps.values()), axis=0))
-    if not len(kept):
-        names = " and ".join(f'"{name}"' for name in [*rows.columns.inputs, rows.columns.label])
-        raise InputError(f"No row of {rows.table.name} has {names} filled in. Check the columns.")
-    return rows.take(kept)
+        return rows.without(np.array([not words for words in rows.inputs()[0]]), "words")
+    blank = [pd.Series(texts, dtype="str").str.strip() == "" for texts in rows.inputs()]
+    return rows.without(np.all(blank, axis=0), "text")
 
 
 def _check_sentences(rows: Rows) -> None:

@@ -23,6 +23,10 @@ from tuneyard.errors import InputError
 
 # A tokenizer's output is many times the size of the arrays that are kept from it.
 CHUNK_ROWS = 4096
+# Raise it when the same inputs would give other files.
+CACHE_FORMAT = 3
+FACTS_FILE = "facts.json"
+_OF_THE_MODEL = re.compile(r"(generation_)?config\.json|.*\.index\.json")
 
 
 def encode_texts(tokenizer: Any, columns: Sequence[list[str]], max_length: int) -> Sequences:
@@ -155,12 +159,6 @@ def cached_folder(key: str, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
-# Raise it when the same inputs would give other files.
-CACHE_FORMAT = 2
-FACTS_FILE = "facts.json"
-_OF_THE_MODEL = re.compile(r"(generation_)?config\.json|.*\.index\.json")
-
-
 @dataclass(frozen=True)
 class Request:
     """Everything beside the rows that decides the tokens."""
@@ -172,6 +170,8 @@ class Request:
     tags: bool
     max_length: int | None
     trust_remote_code: bool
+    revisions: dict[str, str]
+    """The commits of those that came from the hub, by flag."""
 
 
 @dataclass(frozen=True)
@@ -190,16 +190,18 @@ def request_for(
 ) -> Request:
     """Downloads the model and the tokenizer, if need be."""
     name = str(restore.absolute()) if restore else flags.model_name_or_path
-    model = pretrained.fetch_model(local_folder(name))
+    revisions = dict(flags.revisions)
+    model = pretrained.fetch_model(local_folder(name), revisions)
     other = local_folder(flags.preprocessor)
     return Request(
         model=model,
         model_name=name,
-        tokenizer=pretrained.fetch_tokenizer(other) if other else model,
+        tokenizer=pretrained.fetch_tokenizer(other, revisions) if other else model,
         tokenizer_name=flags.preprocessor or name,
         tags=tags,
         max_length=restored.max_length if restored else flags.max_length,
         trust_remote_code=flags.trust_remote_code,
+        revisions=revisions,
     )
 
 

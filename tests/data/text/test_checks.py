@@ -33,8 +33,9 @@ def refusal(tmp_path, monkeypatch):
     [
         (ROWS, {"label": "lable"}, 'no column "lable". Did you mean "label"?'),
         (ROWS + "so so,meh\n", {"labels": "neg,pos"}, 'a.csv line 12: the label "meh" is not in'),
-        (ROWS + "fine,Pos\n", {}, 'line 12: the label "Pos" differs from "pos" (a.csv line 2)'),
-        (ROWS + 'fine,"pos "\n', {}, 'line 12: the label "pos " differs from "pos"'),
+        ("text,label\na b,0\nc d,2\n", {"labels": "neg,pos"}, 'line 3: the label "2" is not in'),
+        ("text,label\na b,0\nc d,1\n", {"labels": "1,2"}, 'line 2: the label "0" is not in'),
+        (ROWS + "fine,1\n", {"labels": "neg,pos"}, 'line 12: the label "1" is not in'),
         (ROWS, {"labels": "neg,pos,neg"}, "each label once"),
         (ROWS.replace("neg", "pos"), {}, 'is always "pos"'),
         (ROWS, {"task": "regression"}, 'line 2: "pos" in "label" is not a number'),
@@ -71,8 +72,9 @@ def test_a_test_file_may_have_the_training_names_in_another_case(refusal):
 
 
 def test_a_bad_tag_is_refused_with_the_line_of_its_word(refusal):
-    content = "a\tO\nb\tB-PER\n\nc\tO\nd\tO\ne\tB-per\n"
-    assert 'a.conll line 6: the label "B-per"' in refusal({"a.conll": content}, prepare_tokens)
+    content = "a\tO\nb\tB-PER\n\nc\tO\nd\tO\ne\tB-PRE\n"
+    message = refusal({"a.conll": content}, prepare_tokens, labels="O,B-PER")
+    assert 'a.conll line 6: the label "B-PRE"' in message
 
 
 def test_words_and_tags_must_pair_up(refusal):

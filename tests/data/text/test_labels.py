@@ -5,9 +5,9 @@ import pytest
 from tuneyard.core.flags import TextFlags
 from tuneyard.data.reading import Table
 from tuneyard.data.text.columns import Columns
-from tuneyard.data.text.examples import choose_labels, guess_kind, typed_labels
+from tuneyard.data.text.examples import find_labels, guess_kind, read_examples, typed_labels
 from tuneyard.data.text.scores import score
-from tuneyard.data.text.sources import Rows, Sources, read_sources
+from tuneyard.data.text.sources import Rows
 from tuneyard.data.text.task import Targets, Task
 from tuneyard.errors import InputError
 
@@ -27,7 +27,7 @@ def rows(values):
     ],
 )
 def test_labels_are_ordered_and_predicted_as_they_were_given(values, predicted):
-    names = choose_labels(Sources(rows(values), {}, None), None, "")
+    names = find_labels(rows(values))
     assert repr(typed_labels(names).tolist()) == repr(predicted)
 
 
@@ -38,6 +38,7 @@ def test_labels_are_ordered_and_predicted_as_they_were_given(values, predicted):
         (["1", "2.5"], "number"),
         (["1,5", "2,25"], "number"),
         (list(range(77)) * 5, "classes"),
+        (list(range(-1, 77)) * 5, "classes"),
         (list(range(0, 300, 7)) * 5, "number"),
     ],
 )
@@ -85,18 +86,83 @@ def test_correlations_agree_with_scipy():
         (["yes", "neutral", "-", "N/A", "None"], None, ["yes", "neutral", "None"]),
         (["yes", "neutral", "-", "N/A"], "yes,neutral,N/A", ["yes", "neutral", "N/A"]),
         (["+", "-", ""], None, ["+", "-"]),
+        (["0", "-1", "1", "2"], None, ["0", "1", "2"]),
+        (["3.0", "2.0", "-1.0", "1.0", "0.0"], None, ["3", "2", "1", "0"]),
+        (["0", "-1", "1"], "0,1", ["0", "1"]),
+        (["1", "-1", "0"], "no,yes", ["yes", "no"]),
     ],
 )
-def test_gaps_are_told_from_labels_as_in_tables(tmp_path, written, listed, kept):
-    pd.DataFrame({"text": "a b", "label": written}).to_csv(path := tmp_path / "a.csv")
-    train = read_sources(TextFlags(data=str(path), labels=listed), False, None).train
+def test_gaps_are_told_from_labels_as_in_tables(written, listed, kept):
+    train = read(written, labels=listed).sources.train
     assert train.labels() == kept
-    assert f"({len(written) - len(kept)}) are left out" in train.table.notes[0]
+    assert f"({len(written) - len(kept)}) are left out" in train.table.notes[-1]
+
+
+def read(written, **flags):
+    pd.DataFrame({"text": "a b", "label": written}).to_csv("a.csv", index=False)
+    return read_examples(TextFlags(data="a.csv", **flags), tags=False)
+
+
+@pytest.mark.parametrize(
+    ("written", "listed", "warned"),
+    [
+        (["-1", "0", "1"], None, True),
+        (["-1", "1", "2", "3"], None, True),
+        (["-1", "1"], None, False),
+        (["-2", "-1", "0", "1", "2"], None, False),
+        (["-1", "0", "1", "2"], "-1,0,1,2", False),
+    ],
+)
+def test_minus_one_that_may_be_a_grade_stays_a_label(written, listed, warned):
+    examples = read(written, labels=listed)
+    assert examples.labels == examples.sources.train.labels() == written
+    assert ["--na_values=-1" in note for note in examples.sources.train.table.notes] == (
+        [True] * warned
+    )
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ("refund", "refund."),
+        ("refund", "Refund"),
+        ("late parcel", "late  parcel"),
+        ("d\u00e9lai", "de\u0301lai"),
+        ("\ud658\ubd88", "\u1112\u116a\u11ab\u1107\u116e\u11af"),
+    ],
+)
+def test_two_spellings_are_one_label_with_a_note(usual, odd):
+    pd.DataFrame({"text": "a b", "label": [odd, " Other "]}).to_csv("b.csv")
+    examples = read([odd, usual, usual, "other"], val={"val": "b.csv"})
+    assert sorted(examples.labels) == sorted([usual, "other"])
+    assert examples.sources.train.labels() == [usual] * 3 + ["other"]
+    assert examples.sources.val["val"].labels() == [usual, "other"]
+    (note,) = set(examples.sources.train.table.notes)
+    assert note.startswith("a.csv line 2") and "are one label" in note
+
+
+def test_listed_labels_may_differ_only_in_case():
+    assert read(["a", "A", "a"], labels="A,a").sources.train.labels() == ["a", "A", "a"]
+
+
+def test_tags_are_cleaned_too_but_none_is_a_gap(tmp_path):
+    (tmp_path / "a.conll").write_text("go\tVB\nnow\tRB\n!\t.\n\ngo\tVB\nsee\tvb\nx\tNA\n")
+    examples = read_examples(TextFlags(data="a.conll"), tags=True)
+    assert examples.sources.train.labels() == ["VB", "RB", ".", "VB", "VB", "NA"]
+    (note,) = examples.sources.train.table.notes
+    assert note.startswith('a.conll line 6: "VB" and "vb"')
+
+
+def test_integer_tags_take_the_listed_names(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"tokens": ["in", "New", "York"], "tags": [0, 2, 1]}\n' * 2)
+    examples = read_examples(TextFlags(data="a.jsonl", labels="O,I-LOC,B-LOC"), tags=True)
+    assert examples.sources.train.labels() == ["O", "B-LOC", "I-LOC"] * 2
+    assert "0 = O, 1 = I-LOC, 2 = B-LOC" in examples.sources.train.table.notes[0]
 
 
 def test_a_column_of_identifiers_is_refused_as_labels():
     with pytest.raises(InputError, match="10,001 different labels"):
-        choose_labels(Sources(rows([f"t{n}" for n in range(10_001)]), {}, None), None, "")
+        find_labels(rows([f"t{n}" for n in range(10_001)]))
 
 
 def test_a_damaged_task_file_says_so(tmp_path):

@@ -1,14 +1,18 @@
+import base64
 import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
 
 import pandas as pd
 import pytest
 
 from tuneyard.core.flags import TextFlags
+from tuneyard.data.text.examples import read_examples
 from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+from tuneyard.data.text.pretrained import length_limit
 from tuneyard.data.text.scores import baselines
 from tuneyard.data.text.task import Parts, Task
 from tuneyard.errors import InputError
@@ -60,6 +64,13 @@ def test_held_out_texts_that_repeat_training_are_counted(prepare, reviews_csv):
     assert warning.startswith("200 of the 200 validation and test rows repeat a training text")
 
 
+def test_a_class_that_a_validation_set_lacks_is_named(prepare, reviews_csv):
+    pd.DataFrame({"text": ["a", "b"], "label": ["sad", "happy"]}).to_csv("en.csv")
+    pd.DataFrame({"text": ["c", "d"], "label": "sad"}).to_csv("de.csv")
+    [warning] = prepare(reviews_csv, val={"en": "en.csv", "de": "de.csv"})[0].warnings
+    assert warning.startswith("No validation row of de has") and warning.endswith(": happy.")
+
+
 def test_tokens_are_cached_by_content(prepare, reviews_csv, tmp_path, monkeypatch):
     first, _ = prepare(reviews_csv)
     copy = shutil.copy(reviews_csv, tmp_path / "copy.csv")
@@ -89,6 +100,56 @@ def test_long_sentences_are_windowed_with_one_mark_per_word(prepare, names_conll
 def test_max_length_must_suit_the_model(prepare, reviews_csv, length, message):
     with pytest.raises(InputError, match=message):
         prepare(reviews_csv, max_length=length)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "positions", "pad", "limit"),
+    [("roberta", 34, 3, 30), ("xlm-roberta", 40, 0, 39), ("mpnet", 34, 1, 32), ("bert", 40, 3, 40)],
+)
+def test_the_length_limit_is_the_most_that_the_model_takes(model_type, positions, pad, limit):
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"vocab_size": 9, "hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 4}
+    config = AutoConfig.for_model(
+        model_type, max_position_embeddings=positions, pad_token_id=pad, **sizes
+    )
+    assert length_limit(config, SimpleNamespace(pad_token_id=pad, model_max_length=1e30)) == limit
+    model = AutoModel.from_config(config)
+    model(torch.full((1, limit), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, limit + 1), 5))
+
+
+def write_sentencepiece(folder, texts):
+    import sentencepiece
+
+    with (folder / "sentencepiece.bpe.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts), model_writer=file, vocab_size=40, minloglevel=2
+        )
+    return "XLMRobertaTokenizer"
+
+
+def write_tiktoken(folder, texts):
+    pieces = [bytes([byte]) for byte in range(256)] + [b"go", b"od", b"good"]
+    ranks = [f"{base64.b64encode(piece).decode()} {rank}" for rank, piece in enumerate(pieces)]
+    (folder / "tokenizer.model").write_text("\n".join(ranks))
+    return "PreTrainedTokenizerFast"
+
+
+@pytest.mark.parametrize("write", [write_sentencepiece, write_tiktoken])
+def test_a_tokenizer_with_no_tokenizer_json_loads(
+    prepare, reviews_csv, tmp_path, monkeypatch, write
+):
+    from transformers import AutoTokenizer
+
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
+    name = write(tmp_path, pd.read_csv(reviews_csv)["text"])
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    _, folder = prepare(reviews_csv, preprocessor=str(tmp_path))
+    saved = AutoTokenizer.from_pretrained(folder / "tokenizer")
+    assert saved.decode(saved("good film")["input_ids"], skip_special_tokens=True) == "good film"
 
 
 def test_a_model_without_a_tokenizer_takes_one_from_preprocessor(
@@ -140,6 +201,34 @@ def test_a_datasets_folder_brings_its_splits_and_tag_names(prepare, local_datase
     assert "saved (test) has no labels, so it is not used." in prepared.warnings
 
 
+def test_each_parquet_file_brings_its_class_names(local_datasets):
+    def write(file, names, numbers):
+        rows = local_datasets.Dataset.from_dict({"text": ["a b"] * len(numbers), "label": numbers})
+        rows.cast_column("label", local_datasets.ClassLabel(names=names)).to_parquet(file)
+
+    write("a.parquet", ["spam", "ham"], [1, -1, 0])
+    write("b.parquet", ["ham", "spam"], [1, 0])
+    examples = read_examples(TextFlags(data="a.parquet", val={"val": "b.parquet"}), tags=False)
+    assert examples.labels == ["spam", "ham"]
+    assert [rows.labels() for rows in examples.sources.all()] == [["ham", "spam"], ["spam", "ham"]]
+
+
+def test_a_folder_of_csv_files_is_read_as_each_file_would_be(local_datasets, tmp_path):
+    (folder := tmp_path / "mails").mkdir()
+    files = {"train-1": "très bien|007\nNA|010\n", "train-2": "bof|tbd\nnul|010\n"}
+    for name, rows in (files | {"test": "déjà vu|007\nmal|010\n"}).items():
+        (folder / f"{name}.csv").write_text(rows, "cp850")
+    flags = {"columns": "text,label", "sep": "|", "encoding": "cp850", "na_values": "tbd"}
+    train, test = read_examples(TextFlags(data="mails", **flags), tags=False).sources.all()
+    assert (train.inputs(), train.labels()) == ([["très bien", "NA", "nul"]], ["007", "010", "010"])
+    assert test.inputs() == [["déjà vu", "mal"]]
+
+    (folder / "train-1.csv").write_text("text,label\nso good,a\n")
+    (folder / "train-2.csv").write_text("body,label\nso bad,b\n")
+    with pytest.raises(InputError, match="train-2.csv has other columns than train-1.csv"):
+        read_examples(TextFlags(data="mails"), tags=False)
+
+
 @pytest.fixture
 def repository(reviews_csv, tmp_path, local_datasets):
     """A data set with two subsets, laid out as on a hub."""
@@ -159,6 +248,8 @@ def test_the_hugging_face_loader_picks_the_subset(prepare, repository):
     assert sum(prepared.rows.values()) == 40
     with pytest.raises(InputError, match="small.*--subset_name"):
         prepare(dataset_name=str(repository), subset_name="tiny")
+    with pytest.raises(InputError, match="--sep has no effect"):
+        prepare(dataset_name=str(repository), subset_name="small", sep=";")
 
 
 def test_the_modelscope_loader_downloads_the_subset(prepare, repository, tmp_path, monkeypatch):
