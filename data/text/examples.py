@@ -77,18 +77,11 @@ def with_classes(rows: Rows, labels: list[str], origin: str, train: str) -> Rows
     `origin` says where `labels` come from. It is empty if they were found in the file `train`.
     """
     written, cleaned = rows.labels(), _cleaned(rows, labels)
-    unknown = [text for text in dict.fromkeys(written) if text not in cleaned]
-    if not rows.tags:
-        cleaned |= {text: "" for text in unknown if label_key(text) == WITHHELD}
-    by_number = {str(number): label for number, label in enumerate(labels)}
-    # A file of numbers takes names that were listed, unless those are numbers too.
-    if origin and unknown and not any(cleaned.values()) and not any(map(str.isdigit, labels)):
-        cleaned |= {
-            text: by_number[key] for text in unknown if (key := label_key(text)) in by_number
-        }
-        pairs = listed([f"{number} = {label}" for number, label in by_number.items()], 8)
-        rows.table.notes.append(f"The numbers in {rows.table.name} stand for {origin}: {pairs}.")
+    if origin and not any(cleaned.values()):
+        cleaned |= _named_numbers(rows, labels, origin)
     for text in dict.fromkeys(written):
+        if not rows.tags and label_key(text) == WITHHELD:
+            cleaned.setdefault(text, "")
         if text in cleaned and (cleaned[text] or not rows.tags):
             continue
         where = f'{rows.where_label(written.index(text))}: the label "{plain_name(text)}"'
@@ -97,6 +90,11 @@ def with_classes(rows: Rows, labels: list[str], origin: str, train: str) -> Rows
         raise InputError(
             f"{where} never occurs in {train}, so it cannot be learnt. "
             "Correct it, add training rows for it, or list all labels with --labels."
+        )
+    if padded := [text for text in cleaned if text != text.strip() and cleaned.get(text.strip())]:
+        rows.table.notes.append(
+            f'{rows.where_label(written.index(padded[0]))}: "{padded[0]}" and '
+            f'"{padded[0].strip()}" are one label.'
         )
     if rows.tags:
         sentences = rows.cells(rows.columns.label)
@@ -107,6 +105,18 @@ def with_classes(rows: Rows, labels: list[str], origin: str, train: str) -> Rows
     what = f"label (--labels can make one of {missing})" if missing else "label"
     names = np.array([cleaned[text] for text in written], object)
     return rows.with_labels(names).without(names == "", what)
+
+
+def _named_numbers(rows: Rows, labels: list[str], origin: str) -> dict[str, str]:
+    """The label that each number stands for, counted from 0, unless the labels are numbers too."""
+    if any(map(str.isdigit, labels)):
+        return {}
+    names = {str(number): label for number, label in enumerate(labels)}
+    named = {text: names[key] for text in set(rows.labels()) if (key := label_key(text)) in names}
+    if named:
+        pairs = listed([f"{number} = {label}" for number, label in names.items()], 8)
+        rows.table.notes.append(f"The numbers in {rows.table.name} stand for {origin}: {pairs}.")
+    return named
 
 
 def _cleaned(rows: Rows, known: list[str] | None) -> dict[str, str]:

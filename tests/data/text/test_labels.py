@@ -126,6 +126,7 @@ def test_minus_one_that_may_be_a_grade_stays_a_label(written, listed, warned):
     [
         ("refund", "refund."),
         ("refund", "Refund"),
+        ("refund", " refund "),
         ("late parcel", "late  parcel"),
         ("d\u00e9lai", "de\u0301lai"),
         ("\ud658\ubd88", "\u1112\u116a\u11ab\u1107\u116e\u11af"),
