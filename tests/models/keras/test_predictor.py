@@ -40,7 +40,7 @@ def test_process_without_the_backend_predicts_the_same_and_prints_nothing_else(
     code = """
 import pathlib, sys
 sys.modules[sys.argv[2]] = None
-from tuneyard.flags import ReadFlags
+from tuneyard.core.flags import ReadFlags
 from tuneyard.models.exported import open_export
 predictor = open_export(pathlib.Path(sys.argv[1]))
 [frame] = predictor.read(pathlib.Path("val.csv"), ReadFlags())
