@@ -2,6 +2,8 @@
 
 Each size is prepared in a process of its own, from a generated CSV file with 14 columns: an ID,
 8 numbers (some skewed, some with gaps), a date, 3 categories (4 to 5,000 levels) and a label.
+The last table is wide: the numbers, date and categories repeat to 2,000 columns, in 2,000 rows.
+It should take at most 5 seconds.
 """
 
 import argparse
@@ -21,7 +23,7 @@ from tuneyard.core.flags import TableFlags
 from tuneyard.data.table.prepare import prepare_table
 
 
-def generate(path: Path, rows: int) -> None:
+def generate(path: Path, rows: int, repeats: int = 1) -> None:
     random = np.random.default_rng(0)
 
     def category(prefix: str, levels: int) -> pa.Array:
@@ -30,12 +32,14 @@ def generate(path: Path, rows: int) -> None:
         )
 
     columns = {"id": np.arange(rows)}
-    for i in range(4):
+    for i in range(4 * repeats):
         columns[f"size{i}"] = random.normal(50, 10, rows).round(4)
         skewed = random.lognormal(3, 1.5, rows).round(2)
         columns[f"amount{i}"] = pa.array(skewed, mask=random.random(rows) < 0.05)
-    columns["day"] = np.datetime64("2020-01-01") + random.integers(1500, size=rows)
-    columns |= {name: category(name, n) for name, n in [("tier", 4), ("city", 50), ("shop", 5000)]}
+    for i in range(repeats):
+        columns[f"day{i}"] = np.datetime64("2020-01-01") + random.integers(1500, size=rows)
+        for name, levels in [("tier", 4), ("city", 50), ("shop", 5000)]:
+            columns[f"{name}{i}"] = category(name, levels)
     columns["label"] = np.where(columns["size0"] + random.normal(0, 10, rows) > 50, "yes", "no")
     options = pyarrow.csv.WriteOptions(quoting_style="none")
     pyarrow.csv.write_csv(pa.table(columns), path, options)
@@ -69,11 +73,11 @@ def main() -> None:
     if arguments.measure:
         print(json.dumps(measure(arguments.measure)))
         return
-    for rows in arguments.rows:
+    for rows, repeats in [*((rows, 1) for rows in arguments.rows), (2000, 167)]:
         with tempfile.TemporaryDirectory() as folder:
-            generate(path := Path(folder) / "table.csv", rows)
+            generate(path := Path(folder) / "table.csv", rows, repeats)
             result = subprocess.check_output([sys.executable, __file__, "--measure", path])
-        print(f"{rows:>10,} rows  {result.decode().strip()}")
+        print(f"{rows:>10,} rows {12 * repeats + 2:>6,} columns  {result.decode().strip()}")
 
 
 if __name__ == "__main__":

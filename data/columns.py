@@ -9,32 +9,40 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
 from tuneyard.data.cells import (
+    EAST_ASIAN_DATE,
     DateOrder,
     Decimal,
     Spelling,
     ambiguous_dates,
     ambiguous_number,
+    any_match,
     as_text,
     common_decimal,
     doubtful_centuries,
     is_missing,
+    likely_kinds,
     looks_like_number,
-    mixed_units,
     parse_dates,
     parse_numbers,
+    plain_decimals,
     plain_numbers,
     shown_decimal,
     shown_order,
     spread,
+    units,
 )
 from tuneyard.data.reading import Table
+from tuneyard.data.reading.source import Format2Note
 from tuneyard.errors import InputError
 
 Kind = Literal["number", "date", "name"]
 
 _FEW_WORDS = 20
-_CODE = "0[0-9]+"
+_CODE = "^0[0-9]+$"
 """A leading zero marks a code, such as the postcode 02134."""
+_METRES = "[0-9.,]+ ?m"
+"""Alone, 5m may be metres or millions. Beside 1h 5m it is minutes."""
+_FORMAT1_UNITS = {"", "%", "$", "€", "£", "¥", "₹", "CHF"}
 
 
 @dataclass(frozen=True)
@@ -64,21 +72,25 @@ class ColumnReader:
             return "number"
         sample = spread(cells)
         if (plain := plain_numbers(sample)) is not None and not np.isnan(plain).all():
-            return "name" if sample.str.fullmatch(_CODE).any() else "number"
+            return "name" if any_match(sample, _CODE) else "number"
         texts = self._present(sample)
         if len(texts) < 100 and len(sample) < len(cells):
             texts = spread(self._present(cells))
-        if not texts.str.contains("[0-9０-９]").any():
-            return "name"
-        no_number = parse_numbers(texts)[1]
-        if no_number.any():
-            no_number &= parse_numbers(texts, "comma")[1]
-        if _mostly_read(texts, no_number):
-            return "name" if texts.str.fullmatch(_CODE).any() else "number"
-        no_date = parse_dates(texts, "mdy")[1]
-        if no_date.any():
-            no_date &= parse_dates(texts, "dmy")[1]
-        return "date" if _mostly_read(texts, no_date) else "name"
+        likely = likely_kinds(spread(texts, 40).tolist())
+        if "number" in likely:
+            no_number = parse_numbers(texts)[1]
+            if no_number.any():
+                no_number &= parse_numbers(texts, "comma")[1]
+            if _mostly_read(texts, no_number):
+                is_name = any_match(texts, _CODE) or texts.str.fullmatch(_METRES).all()
+                return "name" if is_name else "number"
+        if "date" in likely:
+            no_date = parse_dates(texts, "mdy")[1]
+            if no_date.any():
+                no_date &= parse_dates(texts, "dmy")[1]
+            if _mostly_read(texts, no_date):
+                return "date"
+        return "name"
 
     def _present(self, cells: pd.Series) -> pd.Series:
         texts = as_text(cells)
@@ -87,6 +99,9 @@ class ColumnReader:
     def numbers(self, column: str, usual: Decimal | None = None) -> Values:
         """`usual` is the decimal mark of the training file, for when this one does not show it."""
         cells = self.table.frame[column]
+        has_flags = self.na_values or self.said.decimal
+        if not has_flags and (plain := plain_decimals(cells)) is not None:
+            return Values(plain)
         decimal = self.said.decimal or shown_decimal(cells)
         if not decimal and (position := ambiguous_number(cells)) is not None:
             guess: Decimal = "comma" if self.table.separator == ";" else "point"
@@ -104,12 +119,7 @@ class ColumnReader:
         decimal = decimal or "point"
         values, unread = parse_numbers(cells, decimal, self.na_values)
         self._refuse(column, unread, "number")
-        if mixed := mixed_units(cells, np.isfinite(values)):
-            first, other = (f'"{cells.iloc[at]}" as {values[at]:g}' for at in mixed)
-            self.table.notes.append(
-                f'{self.table.where(mixed[1])}: "{column}" mixes units. It reads {first} and '
-                f"{other}. If that is wrong, write them in one unit."
-            )
+        self._note_units(column, values)
         if (infinite := np.isinf(values)).any():
             self.table.notes.append(
                 f'{self.table.where(int(infinite.argmax()))}: "{column}" is infinite. '
@@ -117,6 +127,20 @@ class ColumnReader:
             )
             values[infinite] = np.nan
         return Values(values, decimal=decimal)
+
+    def _note_units(self, column: str, values: np.ndarray) -> None:
+        cells, notes = self.table.frame[column], self.table.notes
+        found = units(cells, values)
+        if unit := next((unit for unit in found if unit not in _FORMAT1_UNITS), None):
+            at = found[unit]
+            read = f'"{cells.iloc[at]}" in "{column}" was read as {values[at]:.10g} {unit}.'
+            notes.append(Format2Note(f"{self.table.where(at)}: {read}"))
+        if len(mixed := list(found.values())[:2]) > 1:
+            first, other = (f'"{cells.iloc[at]}" as {values[at]:g}' for at in mixed)
+            notes.append(
+                f'{self.table.where(mixed[1])}: "{column}" mixes units. It reads {first} and '
+                f"{other}. If that is wrong, write them in one unit."
+            )
 
     def dates(self, column: str, usual: DateOrder | None = None) -> Values:
         cells = self.table.frame[column]
@@ -129,7 +153,9 @@ class ColumnReader:
             )
         values, unread = parse_dates(cells, order or "mdy", self.na_values)
         self._refuse(column, unread, "date")
-        if (doubtful := doubtful_centuries(cells, values)).any():
+        if not is_datetime64_any_dtype(cells) and any_match(cells, EAST_ASIAN_DATE):
+            self.table.notes.append(Format2Note(f'"{column}" was read as dates, year first.'))
+        elif (doubtful := doubtful_centuries(cells, values)).any():
             at = int(doubtful.argmax())
             self.table.notes.append(
                 f'{self.table.where(at)}: "{cells.iloc[at]}" in "{column}" was read as a date in '

@@ -22,13 +22,13 @@ import pyarrow as pa
 from pandas.api.types import is_string_dtype
 
 from tuneyard.data.cells import bytes_as_text
+from tuneyard.data.reading.source import SHEET_ROWS
 from tuneyard.errors import InputError
 
 Frames = Iterator[pd.DataFrame]
 
 _FORMULA = r"^(?:\s*[=+\-@]|[\t\r])"
 _HARMLESS = r"\s*(?:[-+][$€£]?[0-9.,' ]*[0-9](?:[eE][-+]?[0-9]+)? ?[%$€£]?|-+|\+|-inf)\s*"
-_SHEET_ROWS = 1_048_575
 _SHEET_CELL = 32_767
 
 
@@ -209,8 +209,8 @@ def _sheet(frames: Frames, file: IO[bytes]) -> None:
     rows = 0
     try:
         for number, frame in enumerate(frames):
-            if (rows := rows + len(frame)) > _SHEET_ROWS:
-                raise InputError(f"An xlsx sheet holds {_SHEET_ROWS:,} rows. Write .csv instead.")
+            if (rows := rows + len(frame)) > SHEET_ROWS:
+                raise InputError(f"An xlsx sheet holds {SHEET_ROWS:,} rows. Write .csv instead.")
             if number == 0:
                 sheet.append([cell(str(name)) for name in frame.columns])
             for row in _rows(frame):

@@ -2,9 +2,10 @@
 
 import lzma
 import pickle
+import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,9 +18,10 @@ from tuneyard.core.flags import ReadFlags
 from tuneyard.data.cells import Spelling
 from tuneyard.data.reading.json_rows import read_json
 from tuneyard.data.reading.layout import too_long, unique_names
-from tuneyard.data.reading.lines import read_delimited
+from tuneyard.data.reading.lines import not_text, read_delimited
 from tuneyard.data.reading.sheets import read_excel
 from tuneyard.data.reading.source import CELL_CHARACTERS, CHUNK_ROWS, ROWS, Source, Table, locate
+from tuneyard.data.reading.summaries import without_summaries
 from tuneyard.errors import InputError
 
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
@@ -33,26 +35,36 @@ _DAMAGE = (
 )
 
 
-def read_table(path: str | Path, flags: ReadFlags) -> Table:
-    """All the rows of a file, or of the embedded `sample:NAME`."""
+def read_table(path: str | Path, flags: ReadFlags, wanted: Sequence[str] = ()) -> Table:
+    """All the rows of a file, or of the embedded `sample:NAME`.
+
+    The `wanted` columns settle which sheet and which header row to read.
+    """
     chunks, rows = [], 0
-    for chunk in read_chunks(path, flags):
+    for chunk in _chunks(path, flags, wanted):
         chunks.append(chunk)
         if (rows := rows + len(chunk.frame)) > ROWS:
             raise InputError(
                 f"{chunk.name} has more than the limit of {ROWS:,} rows. Use a part of it."
             )
-    return replace(
+    whole = replace(
         chunks[0],
         frame=pd.concat([chunk.frame for chunk in chunks]),
         notes=[note for chunk in chunks for note in chunk.notes],
         lines=np.concatenate([chunk.lines for chunk in chunks if chunk.lines is not None]),
     )
+    return without_summaries(whole)
 
 
-def read_chunks(path: str | Path, flags: ReadFlags) -> Iterator[Table]:
+def read_chunks(path: str | Path, flags: ReadFlags, wanted: Sequence[str] = ()) -> Iterator[Table]:
     """The rows of a file in order, a part at a time. Each note comes with one of the parts."""
-    source = locate(path)
+    for number, chunk in enumerate(_chunks(path, flags, wanted)):
+        # Sums can be checked only from the top of the file.
+        yield chunk if number else without_summaries(chunk)
+
+
+def _chunks(path: str | Path, flags: ReadFlags, wanted: Sequence[str]) -> Iterator[Table]:
+    source = replace(locate(path), wanted=tuple(wanted))
     rows = 0
     held: Table | None = None
     with refusing_damage(source):
@@ -98,6 +110,8 @@ def _reader(source: Source) -> Reader:
             f"{source.name} is a workbook that has a password or is not xlsx. "
             "Save it as plain xlsx or as CSV."
         )
+    if re.match(rb"\x80[\x02-\x05]", head):  # A pickle.
+        raise not_text(source)
     if head.startswith(b"PK\x03\x04"):
         return read_excel
     if head.startswith(b"PAR1\x15") or ending in (".parquet", ".pq"):

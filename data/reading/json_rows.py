@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -10,11 +11,10 @@ import pandas as pd
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading.layout import too_wide
-from tuneyard.data.reading.lines import find_encoding, line_blocks
+from tuneyard.data.reading.lines import find_encoding, line_blocks, text_blocks
 from tuneyard.data.reading.source import (
     CHUNK_ROWS,
     COLUMNS,
-    LINE_CHARACTERS,
     Source,
     Table,
     typed_column,
@@ -28,20 +28,20 @@ def read_json(source: Source, flags: ReadFlags) -> Iterator[Table]:
     """Either form under either ending: people call both of them JSON."""
     notes: list[str] = []
     encoding = find_encoding(source, flags.encoding, notes)
-    with source.open() as stream:
-        head = stream.read(LINE_CHARACTERS).decode(encoding, "ignore").lstrip("\ufeff")
-        if not head.strip():
-            raise InputError(f"{source.name} is empty.")
+    hint = "".join(notes)
+    blocks = text_blocks(source, encoding)
+    if not (head := next(blocks, "")).strip():
+        raise InputError(f"{source.name} is empty.")
     if _has_a_value_per_line(head.strip()):
-        return _tables(source, lambda: _lines(source, encoding), "line", flags, notes)
-    with source.open() as stream:
-        document = _parse(stream.read().decode(encoding).lstrip("\ufeff"), source, 1)
-    rows = _rows_of(document, source, notes)
-    return _tables(source, lambda: enumerate(rows, 1), "row", flags, notes)
+        tables = _tables(source, lambda: _lines(source, encoding), "line", flags, notes)
+    else:
+        rows = _rows_of(_parse(head + "".join(blocks), source, 1), source, notes)
+        tables = _tables(source, lambda: enumerate(rows, 1), "row", flags, notes)
+    return (replace(table, hint=hint) for table in tables)
 
 
 def _has_a_value_per_line(head: str) -> bool:
-    first, _, rest = head.replace("\r", "\n").partition("\n")
+    first, _, rest = head.partition("\n")
     try:
         json.loads(first)
     except ValueError:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tuneyard.data.cells import BLANK_WORDS, BLANKS, fold, looks_like_date, looks_like_number
-from tuneyard.data.reading.source import CELL_CHARACTERS, COLUMNS, rows_note
+from tuneyard.data.reading.source import CELL_CHARACTERS, COLUMNS, Format2Note, rows_note
 from tuneyard.errors import InputError
 
 HEAD_ROWS = 300
@@ -37,13 +38,24 @@ class Layout:
 
 
 def find_layout(
-    head: list[Record], given: list[str] | None, where: str, notes: list[str]
+    head: list[Record],
+    given: list[str] | None,
+    where: str,
+    notes: list[str],
+    wanted: Sequence[str] = (),
 ) -> Layout:
-    """`where` is "train.csv line" or "sales.xlsx row"; `given` is --columns."""
-    rows = [record for record in head if _filled(record)]
+    """`where` is "train.csv line" or "sales.xlsx row"; `given` is --columns.
+
+    The `wanted` columns settle which of two header rows has the names.
+    """
+    rows = [record for record in head if "".join(record.cells).strip()]
     if not rows:
         raise InputError(f"{where.rpartition(' ')[0]} is empty.")
     skipped = _count_titles(rows, headed=not given)
+    if not given and (two := _two_row_header(rows, skipped, wanted)):
+        skipped, joined = two
+        notes.append(Format2Note(f"{where} {joined.line} and the next were read as one header."))
+        rows = [*rows[:skipped], joined, *rows[skipped + 2 :]]
     if skipped:
         title = " ".join(" ".join(rows[0].cells).split())[:60]
         notes.append(
@@ -54,9 +66,7 @@ def find_layout(
         raise too_wide(f"{where} {first.line}", len(first.cells))
     body = [row for row in body if row.cells != first.cells]
     width = Counter(len(row.cells) for row in [first, *body]).most_common(1)[0][0]
-    used = sorted(
-        {at for row in [first, *body] for at in _filled(row) if at < max(len(first.cells), 1)}
-    )
+    used = [at for at in range(len(first.cells)) if _is_used(at, [first, *body])]
     after = first.line + first.span
     if not given:
         if clue := _sign_of_data(first, body):
@@ -90,11 +100,54 @@ def _filled(record: Record) -> list[int]:
     return [at for at, cell in enumerate(record.cells) if cell.strip()]
 
 
+def _is_used(at: int, rows: list[Record]) -> bool:
+    return any(row.cells[at].strip() for row in rows if at < len(row.cells))
+
+
+def _two_row_header(
+    rows: list[Record], first: int, wanted: Sequence[str]
+) -> tuple[int, Record] | None:
+    """The position and the names of a header that takes two rows, in or above row `first`."""
+    names = set(map(fold, wanted))
+    if not names <= set(map(fold, rows[first].cells)):
+        for at in range(max(first - 1, 0), min(first + 1, len(rows) - 2)):
+            upper, lower, *body = rows[at:]
+            # Without numbers below, this may be a legend whose first entry is the wanted name.
+            is_header = at < first or bool(_valued_columns(lower, body))
+            is_header = is_header and not any(map(_is_value, lower.cells))
+            if is_header and names <= set(map(fold, _joined(upper, lower).cells)):
+                return at, _joined(upper, lower)
+    if len(rows) < first + 4 or any(map(_is_value, rows[first + 1].cells)):
+        return None
+    upper, lower, *body = rows[first:]
+    valued = _valued_columns(lower, body)
+    if lower.cells == upper.cells or sum(not _is_gap(lower.cells[at]) for at in valued) < 2:
+        return None
+    # Now `lower` has words above numbers. So has the data row "Bob, absent, absent".
+    if len(set(upper.cells)) < len(upper.cells) or "" in upper.cells[1:]:
+        joined = _joined(upper, lower)
+        return (first, joined) if names <= set(map(fold, joined.cells)) else None
+    others = [cell.strip() for at, cell in enumerate(lower.cells) if at not in valued]
+    is_units = all(_is_gap(cell) or cell[0] in "([" for cell in others)
+    return (first, _joined(upper, lower._replace(cells=[]))) if is_units else None
+
+
+def _joined(upper: Record, lower: Record) -> Record:
+    """The lower names. The upper row fills their gaps, and tells apart those that repeat."""
+    counts, group, names = Counter(lower.cells), "", []
+    for above, below in zip_longest(upper.cells, lower.cells, fillvalue=""):
+        group = above.strip() or group  # A merged cell has its text in its first column only.
+        names.append(
+            above if not below.strip() else below if counts[below] == 1 else f"{group} {below}"
+        )
+    return Record(upper.line, names, lower.line + lower.span - upper.line)
+
+
 def _count_titles(rows: list[Record], headed: bool) -> int:
     """How many rows come before the table: titles, comments and lines such as "Date:, today"."""
     lower = rows[len(rows) // 2 :]
     width = Counter(len(row.cells) for row in lower).most_common(1)[0][0]
-    full = max(len(_filled(row)) for row in rows if len(row.cells) == width)
+    full = max(sum(map(bool, map(str.strip, r.cells))) for r in rows if len(r.cells) == width)
     for count, (row, following) in enumerate(zip(rows, rows[1:], strict=False)):
         filled, narrow = _filled(row), len(row.cells) < width
         apart = following.line > row.line + row.span
@@ -122,26 +175,27 @@ def _is_gap(cell: str) -> bool:
     return fold(cell) in BLANKS or fold(cell) in BLANK_WORDS
 
 
-def _column(body: list[Record], at: int) -> list[str]:
-    return [row.cells[at] for row in body[:50] if at < len(row.cells)]
+def _is_valued(body: list[Record], at: int) -> bool:
+    """Whether this column holds numbers or dates."""
+    cells = [row.cells[at] for row in body[:50] if at < len(row.cells)]
+    cells = [cell for cell in cells if not _is_gap(cell)]
+    return sum(map(_is_value, cells)) > 0.8 * len(cells)
 
 
 def _valued_columns(first: Record, body: list[Record]) -> list[int]:
-    """The positions below which there are numbers or dates."""
-    valued = []
-    for at in range(len(first.cells)):
-        cells = [cell for cell in _column(body, at) if not _is_gap(cell)]
-        if cells and sum(map(_is_value, cells)) > 0.8 * len(cells):
-            valued.append(at)
-    return valued
+    return [at for at in range(len(first.cells)) if _is_valued(body, at)]
 
 
 def _sign_of_data(first: Record, body: list[Record]) -> str | None:
     """A cell that shows the first row to be data like the rest."""
-    valued = _valued_columns(first, body) if body else range(len(first.cells))
-    above = [first.cells[at].strip() for at in valued if not _is_gap(first.cells[at])]
+    above = []
+    for at, cell in enumerate(first.cells):
+        if not _is_gap(cell) and (not body or _is_valued(body, at)):
+            if not _is_value(cell):
+                return None
+            above.append(cell.strip())
     if above:
-        return above[0] if all(map(_is_value, above)) and not _counts_up(above) else None
+        return None if _counts_up(above) else above[0]
     for at in _filled(first):
         cell = first.cells[at]
         again = sum(row.cells[at : at + 1] == [cell] for row in body)
@@ -178,9 +232,6 @@ def too_wide(where: str, count: int) -> InputError:
     return InputError(
         f"{where} has {count:,} columns; the limit is {COLUMNS:,}. Keep fewer of them."
     )
-
-
-_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
 
 
 class Body:
@@ -276,25 +327,15 @@ class Body:
     def without_footer(
         self, frame: pd.DataFrame, lines: np.ndarray
     ) -> tuple[pd.DataFrame, np.ndarray]:
-        """Drops a spreadsheet's last rows if they are its totals, or notes set apart from it."""
+        """Drops a spreadsheet's last rows if they are notes that an empty row sets apart."""
         end = len(frame)
         for at in range(len(frame) - 1, max(len(frame) - 6, 1), -1):
             filled = [cell.strip() for cell in frame.iloc[at] if cell.strip()]
-            label = filled[0].lower().rstrip(":") if filled else ""
-            if label in _TOTALS and self._is_total(frame.iloc[: at + 1]):
-                end = at
-            elif len(filled) == 1 and frame.shape[1] > 2 and " " in label:
-                end = at if lines[at] > lines[at - 1] + 1 else end
-            else:
+            if len(filled) != 1 or frame.shape[1] <= 2 or " " not in filled[0]:
                 break
-        self.count("skipped as a total or a note below the table", lines[end:])
+            end = at if lines[at] > lines[at - 1] + 1 else end
+        self.count("skipped as a note below the table", lines[end:])
         return frame.iloc[:end], lines[:end]
-
-    @staticmethod
-    def _is_total(frame: pd.DataFrame) -> bool:
-        """Whether the last row's label is its own, and not a category of other rows too."""
-        column = next(name for name, cell in frame.iloc[-1].items() if cell.strip())
-        return bool((frame[column] == frame[column].iloc[-1]).sum() == 1 and frame.shape[1] > 2)
 
     def _rows_like(self, cells: list[str], columns: list[pa.Array]) -> np.ndarray:
         rows = np.arange(len(columns[0]))

@@ -1,121 +1,111 @@
 """Text files: bytes into lines, and the lines of CSV, TSV and their like into a table."""
 
-import codecs
 import csv
 import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
+import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, find_layout
-from tuneyard.data.reading.source import CELL_CHARACTERS, LINE_CHARACTERS, Source, Table
+from tuneyard.data.reading.source import (
+    CELL_CHARACTERS,
+    LINE_CHARACTERS,
+    UNPACKED_BYTES,
+    Format2Note,
+    Source,
+    Table,
+)
 from tuneyard.errors import InputError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _BLOCK = 2**22
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19]")
+_SAMPLE = 200_000
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
+    *("cp932", "cp949", "gb18030"),
+)
+"""Unicode and the usual Windows code pages. Each further candidate makes wrong guesses likelier."""
 
 
 def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
-    """An encoding that decodes the whole file, so that no late line fails a stream halfway."""
+    """`given` is --encoding. A guess other than UTF-8 gets a note."""
+    if given:
+        try:
+            "".encode(given)
+        except LookupError:
+            raise InputError(f'--encoding "{given}" is unknown. Try utf-8 or cp1252.') from None
+        return given
     with source.open() as stream:
-        head = stream.read(4096)
-    known = given or _marked(head)
-    if not known and len(_CONTROL.findall(head)) > len(head) / 50:
-        raise InputError(
-            f"{source.name} is not a text file. Give it the ending of its format, such as "
-            ".xlsx, .parquet, .feather or, for a pickled DataFrame, .pkl."
+        head = stream.read(_SAMPLE)
+        blocks = chain([head], iter(lambda: stream.read(_SAMPLE), b""))
+        # ASCII is the same in all of them, so the first other letters are the sample.
+        sample = next(
+            (b for b in islice(blocks, UNPACKED_BYTES // _SAMPLE) if not b.isascii()), head
         )
-    try:
-        "".encode(known or "utf-8")
-    except LookupError:
-        raise InputError(f'--encoding "{given}" is unknown. Try utf-8 or cp1252.') from None
-    fault = _first_fault(source, known or "utf-8")
-    if fault is None:
-        return known or "utf-8"
-    line, block = fault
-    if not known and (guess := _legacy(source, block)):
-        notes.append(
-            f"{source.name} line {line} is not UTF-8, so the file was read as {guess}. "
-            "If its letters look wrong, set --encoding."
-        )
-        return guess
-    raise InputError(
-        f"{source.name} line {line} is not valid {known or 'UTF-8, unlike other lines'}. "
-        "Save the file as UTF-8, or name its encoding with --encoding."
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False
+    )
+    # A lone £ or ñ fits several code pages about equally well, and cp1252 is the commonest.
+    best = max(guesses, key=lambda g: g["confidence"] * (2 if g["encoding"] == "cp1252" else 1))
+    encoding = best["encoding"]
+    if encoding is None:
+        raise not_text(source)
+    if encoding in ("ascii", "utf-8", "utf-8-sig"):
+        return "utf-8"
+    word = re.search(r"\w{0,9}[^\0-\x7f\ufeff]\w{0,9}", sample.decode(encoding, "ignore"))
+    shown = f', which gives "{word[0]}"' if word else ""
+    note = f"{source.name} was read as {encoding}{shown}. If that is wrong, set --encoding."
+    notes.append(Format2Note(note) if encoding in ("cp1250", "cp1254") else note)
+    return encoding
+
+
+def not_text(source: Source) -> InputError:
+    return InputError(
+        f"{source.name} is not a text file. Give it the ending of its format, such as .xlsx, "
+        ".parquet, .feather or, for a pickled DataFrame, .pkl. If it is text, set --encoding."
     )
 
 
-def _marked(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 5 and min(even, odd) < len(head) / 100:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _first_fault(source: Source, encoding: str) -> tuple[int, bytes] | None:
-    """The first line that does not decode, and the bytes around it."""
-    decoder = codecs.getincrementaldecoder(encoding)()
+def text_blocks(source: Source, encoding: str) -> Iterator[str]:
+    """The file's text, some megabytes at a time. A block ends with a line, unless that is huge."""
     line, size = 1, 0
-    with source.open() as stream:
-        while True:
-            block = stream.read(_BLOCK)
-            source.check_size(size := size + len(block))
-            try:
-                decoder.decode(block, final=not block)
-            except UnicodeError as error:
-                return line + block.count(b"\n", 0, getattr(error, "start", 0)), block
-            if not block:
-                return None
-            line += block.count(b"\n")
-
-
-def _legacy(source: Source, block: bytes) -> str | None:
-    """The older encoding of a file that is not UTF-8; None if it is UTF-8 with some damage."""
-    text = block.decode("utf-8", "replace")
-    if len(re.findall("[^\0-\x7f\ufffd]", text)) >= text.count("\ufffd"):
-        return None
-    candidates = ["cp1252", "latin-1"]
-    # Western languages have an accent here and there. Other scripts have whole words of them.
-    if len(b"".join(re.findall(rb"[\x80-\xff]{3,}", block))) * 2 > text.count("\ufffd"):
-        from charset_normalizer import from_bytes
-
-        if best := from_bytes(block[: block.rfind(b"\n") + 1] or block).best():
-            candidates.insert(0, best.encoding)
-    return next(name for name in candidates if _first_fault(source, name) is None)
+    with io.TextIOWrapper(source.open(), encoding, errors="surrogateescape") as stream:
+        while text := stream.read(_BLOCK):
+            if len(text) > 4000 * text.count("\n") > 0:
+                # Each block costs time for each column, so a wide table gets fewer blocks.
+                text += stream.read(7 * _BLOCK)
+            text += stream.readline(LINE_CHARACTERS + 1)
+            source.check_size(size := size + len(text))
+            if not text.isascii() and (fault := re.search("[\udc80-\udcff]", text)):
+                line += text.count("\n", 0, fault.start())
+                raise InputError(
+                    f"{source.name} line {line} is not valid {encoding.upper()}. "
+                    "Save the file as UTF-8, or name its encoding with --encoding."
+                )
+            line += text.count("\n")
+            # A byte-order mark in the middle comes from joining files; Ctrl-Z from DOS.
+            yield text.replace("\n\ufeff", "\n").removeprefix("\ufeff").removesuffix("\x1a")
 
 
 def line_blocks(source: Source, encoding: str) -> Iterator[list[str]]:
     """The file's lines, some megabytes at a time, without their endings."""
-    with io.TextIOWrapper(source.open(), encoding=encoding) as stream:
-        count = 0
-        while text := stream.read(_BLOCK):
-            text += stream.readline(LINE_CHARACTERS + 1)
-            # A byte-order mark in the middle comes from joining files; Ctrl-Z from DOS.
-            text = text.replace("\n\ufeff", "\n").removeprefix("\ufeff").removesuffix("\x1a")
-            lines = text.removesuffix("\n").split("\n")
-            count += len(lines)
-            if len(lines[-1]) > LINE_CHARACTERS:
-                raise InputError(
-                    f"{source.name} line {count} is longer than the limit of "
-                    f"{LINE_CHARACTERS:,} characters. Check that the file is a table."
-                )
-            yield lines
+    count = 0
+    for text in text_blocks(source, encoding):
+        lines = text.removesuffix("\n").split("\n")
+        count += len(lines)
+        if len(lines[-1]) > LINE_CHARACTERS:
+            raise InputError(
+                f"{source.name} line {count} is longer than the limit of "
+                f"{LINE_CHARACTERS:,} characters. Check that the file is a table."
+            )
+        yield lines
 
 
 NO_SEPARATOR = "\x1f"
@@ -245,13 +235,14 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
     notes: list[str] = []
     where = f"{source.name} line"
     blocks = line_blocks(source, find_encoding(source, flags.encoding, notes))
+    hint = "".join(notes)
     lines = next(blocks, [])
     if flags.sep:
         separator = given_separator(flags.sep)
     else:
         separator = find_separator(lines[:HEAD_ROWS], len(flags.columns or ()) or None)
     head = list(islice(Splitter(separator).records(lines, 1), HEAD_ROWS))
-    layout = find_layout(head, flags.columns, where, notes)
+    layout = find_layout(head, flags.columns, where, notes, source.wanted)
     body, splitter = Body(layout, where, flags.ragged), Splitter(separator, layout.width)
     padded = all(
         cell.startswith(" ")
@@ -279,7 +270,7 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
         if following is None:
             frame, numbers = body.without_footer(frame, numbers)
             notes += body.notes()
-        yield Table(frame, source.name, notes, numbers, "line", separator)
+        yield Table(frame, source.name, notes, numbers, "line", separator, hint=hint)
         if following is None:
             return
         notes, lines, first = [], lines[used:] + following, first + used

@@ -1,8 +1,10 @@
-"""Excel workbooks."""
+"""Excel workbooks: which sheet to read, and its cells as they are shown."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -10,72 +12,137 @@ import pandas as pd
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.cells import fold
 from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, find_layout
-from tuneyard.data.reading.source import Source, Table, cell_text, typed_column
+from tuneyard.data.reading.source import Format2Note, Source, Table, cell_text, typed_column
 from tuneyard.errors import InputError, did_you_mean
+
+Rows = dict[int, list[Any]]
+"""The rows that hold anything, by number."""
+
+# openpyxl's streaming mode drops merged ranges and formulas, so they are found in the XML.
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_UNSAVED = re.compile(
+    rb'<c r="([A-Z]+\d+)"(?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>'
+)
 
 
 def read_excel(source: Source, flags: ReadFlags) -> Iterator[Table]:
-    notes: list[str] = []
-    rows = _load(source, flags.sheet, notes)
-    width = max(map(len, rows.values()), default=0)
-    rows = {number: row + (None,) * (width - len(row)) for number, row in rows.items()}
-    records = [Record(number, list(map(cell_text, row))) for number, row in rows.items()]
-    where = f"{source.name} row"
-    layout = find_layout(records[:HEAD_ROWS], flags.columns, where, notes)
-    body = Body(layout, where, flags.ragged)
-    below = [record for record in records if record.line >= layout.start]
-    _, lines = body.without_footer(*body.tidy(*body.square(below)))
-    columns = {}
-    for at, name in layout.columns.items():
-        values = [rows[line][at] for line in lines]
-        columns[name] = typed_column(values, set(map(type, values)))
-    yield Table(pd.DataFrame(columns), source.name, notes + body.notes(), lines)
-
-
-def _load(source: Source, wanted: str | None, notes: list[str]) -> dict[int, tuple[Any, ...]]:
-    """The rows that hold anything, by number."""
     import openpyxl
 
     # openpyxl warns about styles and extensions that have no bearing on the values.
     with source.seekable() as file, warnings.catch_warnings(action="ignore"):
-        source.check_size(sum(part.file_size for part in zipfile.ZipFile(file).infolist()))
+        archive = zipfile.ZipFile(file)
+        source.check_size(sum(part.file_size for part in archive.infolist()))
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         sheets = {sheet.title: sheet for sheet in book.worksheets}
         for sheet in sheets.values():
             sheet.reset_dimensions()  # Some programs write wrong ones.
-        title = _choose(source, sheets, wanted, notes)
-        return {
-            number: _trimmed(row)
-            for number, row in enumerate(sheets[title].iter_rows(values_only=True), 1)
-            if any(value is not None for value in row)
-        }
+        title = _choose(source, sheets, flags)
+        rows, coded = _rows(sheets[title])
+        xml = archive.read(sheets[title]._worksheet_path)
+
+    where, notes, hint = f"{source.name} row", [], ""
+    if (others := [other for other in sheets if other != title]) and flags.sheet is None:
+        hint = f'The sheet "{title}" was read. For another ({", ".join(others)}), set --sheet.'
+        notes.append(f"{source.name}: {hint}")
+    layout = find_layout(_records(rows)[:HEAD_ROWS], flags.columns, where, notes, source.wanted)
+    rows = {number: row for number, row in rows.items() if number >= layout.start}
+    if merged := _fill_merged(rows, xml):
+        notes.append(Format2Note(f"{where} {merged}: a merged cell counts in each of its rows."))
+    if first := min(coded & rows.keys(), default=None):
+        notes.append(Format2Note(f"{where} {first}: codes keep the zeros that their format shows."))
+    body = Body(layout, where, flags.ragged)
+    _, lines = body.without_footer(*body.tidy(*body.square(_records(rows))))
+    columns = {}
+    for at, name in layout.columns.items():
+        values = [rows[line][at] for line in lines]
+        columns[name] = typed_column(values, set(map(type, values)))
+    table = Table(pd.DataFrame(columns), source.name, notes + body.notes(), lines, hint=hint)
+    _check_formulas(table, xml, layout.columns, source.wanted)
+    yield table
 
 
-def _trimmed(row: tuple[Any, ...]) -> tuple[Any, ...]:
-    end = len(row)
-    while row[end - 1] is None:
-        end -= 1
-    return tuple(row[:end])
+def _rows(sheet: Any, limit: int | None = None) -> tuple[Rows, set[int]]:
+    """Rows of one width, and the numbers of those in which a number format makes a code."""
+    rows, coded = {}, set()
+    for number, cells in enumerate(sheet.iter_rows(max_row=limit), 1):
+        row = [cell.value for cell in cells]
+        for at, value in enumerate(row):
+            if type(value) is int and (code := _code(value, cells[at].number_format)):
+                row[at] = code
+                coded.add(number)
+        while row and row[-1] is None:
+            row.pop()
+        if row:
+            rows[number] = row
+    width = max(map(len, rows.values()), default=0)
+    return {number: row + [None] * (width - len(row)) for number, row in rows.items()}, coded
 
 
-def _choose(source: Source, sheets: dict[str, Any], wanted: str | None, notes: list[str]) -> str:
-    if wanted is not None:
+def _code(value: int, number_format: str) -> str | None:
+    """What a format such as 00000 or 000-00-0000 shows, unless that is the plain number."""
+    if not number_format.startswith("00") or value < 0:
+        return None
+    pattern = re.sub(r'[\\"]|;.*', "", number_format)
+    digits = str(value).zfill(pattern.count("0"))
+    if pattern.strip("0-/ ") or len(digits) > pattern.count("0"):
+        return None
+    shown = pattern.replace("0", "{}").format(*digits)
+    return None if shown == str(value) else shown
+
+
+def _records(rows: Rows) -> list[Record]:
+    return [Record(number, list(map(cell_text, row))) for number, row in rows.items()]
+
+
+def _fill_merged(rows: Rows, xml: bytes) -> int | None:
+    """Copies each merged cell down its rows. Returns the first row that had one."""
+    from openpyxl.utils import range_boundaries
+
+    tops = []
+    for cells in _MERGED.findall(xml):
+        column, top, _, bottom = range_boundaries(cells.decode())
+        if top in rows and column <= len(rows[top]) and rows[top][column - 1] is not None:
+            for number in filter(rows.__contains__, range(top + 1, bottom + 1)):
+                rows[number][column - 1] = rows[top][column - 1]
+                tops.append(top)
+    return min(tops, default=None)
+
+
+def _check_formulas(
+    table: Table, xml: bytes, names: dict[int, str], wanted: tuple[str, ...]
+) -> None:
+    """Programs other than spreadsheets write formulas without working them out."""
+    from openpyxl.utils import coordinate_to_tuple
+
+    first_cells: dict[str, str] = {}
+    for cell in map(bytes.decode, _UNSAVED.findall(xml)):
+        if name := names.get(coordinate_to_tuple(cell)[1] - 1):
+            first_cells.setdefault(name, cell)
+    for name, cell in first_cells.items():
+        found = f'{table.name} cell {cell}: the formulas in "{name}" have no saved values'
+        fix = "Open the workbook in a spreadsheet and save it."
+        if fold(name) in map(fold, wanted) and (table.frame[name] == "").all():
+            raise InputError(f"{found}. {fix}")
+        table.notes.append(f"{found}, so they count as missing. {fix}")
+
+
+def _choose(source: Source, sheets: dict[str, Any], flags: ReadFlags) -> str:
+    """The sheet of --sheet, else the first table that has the wanted columns, else the first."""
+    if (named := flags.sheet) is not None:
         for title in sheets:
-            if fold(title) == fold(wanted):
+            if fold(title) == fold(named):
                 return title
-        raise InputError(f'{source.name} has no sheet "{wanted}". {did_you_mean(wanted, sheets)}')
+        raise InputError(f'{source.name} has no sheet "{named}". {did_you_mean(named, sheets)}')
     visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
-    # A cover or a page of notes has no rows of several cells.
-    tables = [title for title in visible if _rows_of_cells(sheets[title]) > 1] or visible
-    title = max(tables or sheets, key=lambda title: min(_rows_of_cells(sheets[title]), 10))
-    if others := [other for other in sheets if other != title]:
-        notes.append(
-            f'{source.name}: read the sheet "{title}". '
-            f"For another ({', '.join(others)}), set --sheet."
-        )
-    return title
+    heads = {title: _records(_rows(sheets[title], 50)[0]) for title in visible or sheets}
 
+    def rank(title: str) -> tuple[bool, int]:
+        has_wanted = False
+        with suppress(InputError):
+            layout = find_layout(heads[title], flags.columns, "", [], source.wanted)
+            has_wanted = set(map(fold, source.wanted)) <= set(map(fold, layout.columns.values()))
+        # A cover or a page of notes has no rows of several cells.
+        rows = sum(sum(map(bool, record.cells)) > 1 for record in heads[title])
+        return has_wanted and bool(source.wanted), min(rows, 10)
 
-def _rows_of_cells(sheet: Any) -> int:
-    rows = sheet.iter_rows(max_row=50, values_only=True)
-    return sum(sum(value is not None for value in row) > 1 for row in rows)
+    return max(heads, key=rank)

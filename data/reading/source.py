@@ -29,6 +29,8 @@ CELL_CHARACTERS = 1_000_000
 LINE_CHARACTERS = 16_000_000
 UNPACKED_BYTES = 20 * 2**30
 CLASSES = 10_000
+SHEET_ROWS = 1_048_575
+"""What an Excel sheet holds below its header."""
 
 CHUNK_ROWS = 50_000
 """Not a limit: how many rows are worked on at a time."""
@@ -44,6 +46,8 @@ class Source:
     name: str
     """For messages."""
     sample: str | None = None
+    wanted: tuple[str, ...] = ()
+    """Columns that the caller needs. They settle which sheet and which header row to read."""
 
     @property
     def ending(self) -> str:
@@ -140,6 +144,10 @@ def content_hash(path: str | Path) -> str:
         raise InputError(f"{source.name} cannot be read: {error.strerror}.") from error
 
 
+class Format2Note(str):
+    """A note on cells that format 1 read otherwise, so that its searches of them cannot go on."""
+
+
 @dataclass(frozen=True)
 class Table:
     frame: pd.DataFrame
@@ -153,6 +161,8 @@ class Table:
     separator: str | None = None
     derived: tuple[str, ...] = ()
     """Columns that were added to an embedded sample, and that its raw file lacks."""
+    hint: str = ""
+    """The guess that may explain a missing column, with its flag: the encoding or the sheet."""
 
     def where(self, position: int) -> str:
         """Such as "train.csv line 17", for the row at this position of the frame."""
@@ -166,7 +176,7 @@ class Table:
 
     def column(self, name: str) -> str:
         """The column of this name, whatever its padding or case."""
-        return find_column(name, self.frame.columns, self.name)
+        return find_column(name, self.frame.columns, self.name, self.hint)
 
     def take(self, positions: np.ndarray) -> "Table":
         """These rows alone. They keep their line numbers, and the notes stay shared."""

@@ -13,13 +13,24 @@ import pandas as pd
 from pydantic import BaseModel
 
 from tuneyard.core.family import Scores
-from tuneyard.data.cells import Spelling, common_decimal, find_column, shown_decimal, spread
+from tuneyard.data.cells import (
+    BLANK_WORDS,
+    Spelling,
+    common_decimal,
+    distinct_names,
+    find_column,
+    listed,
+    name_key,
+    shown_decimal,
+    spread,
+)
 from tuneyard.data.table.features import SCALINGS, Category, Feature, Number
 from tuneyard.data.table.targets import Target
 from tuneyard.errors import InputError
 
 FILE = "encoder.json"
 VERSION = 1
+_FEW_CELLS = 5
 
 
 class Encoded(NamedTuple):
@@ -27,6 +38,46 @@ class Encoded(NamedTuple):
     categories: np.ndarray
     oddities: Counter[str]
     """Counts of rows, by what they have: `unseen categories in "city"`."""
+
+
+class Unusable:
+    """Counts the cells that tell a model nothing: the unreadable and the unseen."""
+
+    def __init__(self) -> None:
+        self._usable: Counter[str] = Counter()
+        self._unusable: Counter[str] = Counter()
+        self._examples: dict[str, tuple[Feature, str]] = {}
+
+    def count(self, feature: Feature, cells: pd.Series, raw: np.ndarray, said: Spelling) -> None:
+        if isinstance(feature, Category):
+            # A column with many rare levels has taught the model what to do with new ones.
+            if feature.embedded and (feature.rare_share is None or feature.rare_share > 0.25):
+                return
+            lost = raw == 0
+        else:
+            lost = np.isnan(raw)
+        self._usable[feature.name] += int((~lost).sum())
+        if lost.any():
+            codes, texts = distinct_names(cells[lost])
+            gaps = BLANK_WORDS | {""}
+            filled = np.array([name_key(t, said.na_values) not in gaps for t in texts])
+            self._unusable[feature.name] += int(filled[codes].sum())
+            if filled.any():
+                self._examples.setdefault(feature.name, (feature, texts[filled.argmax()]))
+
+    def refuse(self) -> None:
+        """Raises if they are most of a column. A few rows may all be odd by chance."""
+        for name, count in self._unusable.items():
+            if count >= _FEW_CELLS and count > self._usable[name]:
+                feature, example = self._examples[name]
+                what = f"cannot be read as a {feature.kind}"
+                if isinstance(feature, Category):
+                    what = f"are not among the training values ({listed(feature.levels, 5)})"
+                raise InputError(
+                    f'{count:,} of the {count + self._usable[name]:,} values of "{name}", such as '
+                    f'"{example}", {what}. Write them as in training or, to predict without '
+                    "them, leave these cells empty."
+                )
 
 
 class TableEncoder(BaseModel):
@@ -80,8 +131,14 @@ class TableEncoder(BaseModel):
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged. Restore it from a copy.") from error
 
-    def encode(self, frame: pd.DataFrame, scaling: str) -> Encoded:
-        """Raw rows as a model's inputs. Cells may be typed, or strings as a file spells them."""
+    def encode(
+        self, frame: pd.DataFrame, scaling: str, unusable: Unusable | None = None
+    ) -> Encoded:
+        """Raw rows as a model's inputs. Cells may be typed, or strings as a file spells them.
+
+        A column that is mostly unusable is refused. To judge a file and not each of its chunks,
+        pass one `unusable` with them all, and call its `refuse` at the end.
+        """
         positions = {str(name): at for at, name in enumerate(frame.columns)}
         names = [
             n if n in positions else self._find_column(n, list(positions)) for n in self.features
@@ -92,11 +149,14 @@ class TableEncoder(BaseModel):
         said = replace(
             said, na_values=said.na_values + self.na_values, seen_decimal=common_decimal(shown)
         )
-        raws, oddities = [], Counter[str]()
+        raws, oddities, tally = [], Counter[str](), unusable or Unusable()
         for feature, cells in pairs:
             raw, odd = feature.read(cells, said)
             raws.append(raw)
             oddities.update(odd)
+            tally.count(feature, cells, raw, said)
+        if unusable is None:
+            tally.refuse()
         return Encoded(self.numbers(raws, scaling), self.categories(raws), oddities)
 
     def _find_column(self, name: str, columns: list[str]) -> str:
@@ -106,8 +166,7 @@ class TableEncoder(BaseModel):
             return find_column(name, [c for c in columns if c not in features], "The data")
         except InputError as error:
             message = str(error).partition(" Choose from:")[0]
-            needed = ", ".join(self.features[:30]) + (", ..." if len(features) > 30 else "")
-            raise InputError(f"{message} The model needs: {needed}.") from None
+            raise InputError(f"{message} The model needs: {listed(self.features, 30)}.") from None
 
     def numbers(self, raws: Sequence[np.ndarray], scaling: str) -> np.ndarray:
         """`raws` holds each feature's raw values, as its `read` gives them."""

@@ -12,12 +12,15 @@ from pandas.api.types import is_numeric_dtype
 from pydantic import BaseModel, Field
 
 from tuneyard.data.cells import (
+    TRUTH,
     DateOrder,
     Decimal,
     Spelling,
     ambiguous_dates,
+    any_match,
     as_text,
     distinct_names,
+    fold,
     is_missing,
     listed,
     looks_like_number,
@@ -27,8 +30,10 @@ from tuneyard.data.cells import (
     shown_decimal,
     shown_order,
     spread,
+    yes_no_keys,
 )
 from tuneyard.data.columns import ColumnReader, Values
+from tuneyard.data.reading.source import Format2Note
 from tuneyard.errors import InputError
 
 Scaling = Literal["standard", "quantile"]
@@ -68,7 +73,7 @@ class Scale(BaseModel):
             mean=float(bent.mean()),
             deviation=float(bent.std()) or 1.0,
             knots=knots.tolist(),
-            normal=[NormalDist().inv_cdf(rank) for rank in ranks / (2 * len(values))],
+            normal=list(map(NormalDist().inv_cdf, (ranks / (2 * len(values))).tolist())),
         )
 
     def apply(self, values: np.ndarray, scaling: str) -> np.ndarray:
@@ -143,7 +148,16 @@ class Number(_Measured):
         gaps = bool(np.isnan(values).any())
         return cls(name=name, scale=Scale.fit(values), has_gaps=gaps, decimal=column.decimal)
 
+    def as_digits(self, cells: pd.Series) -> pd.Series:
+        """A column that was all 0 and 1 in training takes any spelling of no and yes."""
+        if self.scale.knots != [0, 1] or is_numeric_dtype(cells):
+            return cells
+        codes, texts = distinct_names(cells)
+        digits = pd.array([str(TRUTH.get(fold(text), text)) for text in texts], dtype="str")
+        return pd.Series(digits.take(codes), index=cells.index)
+
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
+        cells = self.as_digits(cells)
         shown = said.decimal or shown_decimal(cells) or said.seen_decimal
         raw, unread = parse_numbers(cells, shown or self.decimal, said.na_values)
         assumed = Counter[str]()
@@ -211,6 +225,8 @@ class Category(BaseModel):
     levels: list[str]
     """The commonest first. The empty one is the missing value."""
     embedded: bool
+    rare_share: float | None = None
+    """The share of the training rows that have code 0. Format 1 did not save it."""
 
     @classmethod
     def fit(cls, name: str, codes: np.ndarray, keys: list[str]) -> Self:
@@ -222,7 +238,8 @@ class Category(BaseModel):
         if embedded:
             # Rare levels share code 0, which thereby learns what to make of an unseen one.
             order = order[counts[order] >= (2 if len(codes) < 10_000 else 5)][:_EMBEDDED_LEVELS]
-        return cls(name=name, levels=[keys[code] for code in seen[order]], embedded=embedded)
+        levels, rare = [keys[code] for code in seen[order]], 1 - counts[order].sum() / len(codes)
+        return cls(name=name, levels=levels, embedded=embedded, rare_share=rare)
 
     @property
     def n_continuous(self) -> int:
@@ -239,6 +256,7 @@ class Category(BaseModel):
 
     def recode(self, codes: np.ndarray, keys: list[str]) -> np.ndarray:
         known = {level: code for code, level in enumerate(self.levels, 1)}
+        known = {word: known[key] for word, key in yes_no_keys(self.levels).items()} | known
         # What pandas makes of a level when it types a column: 007 is 7, and NA is missing.
         for level, code in list(known.items()):
             if level.isdecimal():
@@ -296,6 +314,7 @@ def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]
     for feature in features:
         column = reader.table.column(feature.name)
         if isinstance(feature, Number):
+            reader.table.frame[column] = feature.as_digits(reader.table.frame[column])
             raws.append(reader.numbers(column, feature.decimal).values)
         elif isinstance(feature, Date):
             raws.append(reader.dates(column, feature.order).values)
@@ -338,12 +357,21 @@ def _category(
     texts = texts[texts != ""]
     if len(texts) >= _ENOUGH_ROWS:
         distinct = texts.nunique() / len(texts)
-        if distinct > 0.5 and spread(texts).str.count(r"\s+").mean() >= 3:
+        if (
+            distinct > 0.5
+            and any_match(texts, r"\s")
+            and spread(texts).str.count(r"\s+").mean() >= 3
+        ):
             return "free text"
         if distinct > _DISTINCT:
             _note_numbers(reader, column)
             return "ID-like"
     codes, keys = name_keys(cells, reader.na_values)
+    same = yes_no_keys(keys)
+    if other := next((key for key in keys if same.get(key, key) != key), None):
+        codes = np.array([keys.index(same.get(key, key)) for key in keys])[codes]
+        note = f'"{same[other]}" and "{other}" in "{column}" were read as one value.'
+        reader.table.notes.append(Format2Note(note))
     feature = Category.fit(column, codes[train], keys)
     if not feature.embedded and len(feature.levels) == 1:
         return "constant" if feature.levels[0] else "empty"
@@ -360,6 +388,8 @@ def _category(
 
 def _note_numbers(reader: ColumnReader, column: str) -> None:
     """Says why a column that is mostly numbers was not read as numbers."""
+    if not any_match(reader.table.frame[column], r"^\W*[0-9]"):
+        return
     texts = spread(as_text(reader.table.frame[column]), 200)
     texts = texts[~is_missing(texts, reader.na_values)]
     numeric = np.array([looks_like_number(text) for text in texts], dtype=bool)

@@ -14,6 +14,8 @@ from tuneyard.data.cells import fold, listed
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.reading import Table, content_hash, read_table
+from tuneyard.data.reading.source import Format2Note
+from tuneyard.data.reading.summaries import SKIPPED
 from tuneyard.data.splits import Split, split_rule, split_table
 from tuneyard.data.table import targets as labels
 from tuneyard.data.table.encoder import RawRows, TableEncoder, write_arrays
@@ -30,8 +32,8 @@ def prepare_table(
     """Fills the empty `folder` for `TableData`. With `restore`, its encoder is used as it is."""
     split_rule(flags.split)
     restored = TableEncoder.load(restore) if restore else None
-    fingerprint = _fingerprint(flags)
-    table = read_table(flags.data or SAMPLE, flags)
+    wanted = flags.target or (restored.target.names if restored else [])
+    table = read_table(flags.data or SAMPLE, flags, wanted)
     encoder, rows, split, left_out = _learn(table, flags, seed, restored)
     notes = table.notes
     train = replace(rows, positions=split.train)
@@ -61,7 +63,7 @@ def prepare_table(
     trained = ["loss", "mean_accuracy"] if encoder.task == "classification" else ["loss"]
     validated = merge_sets(dict.fromkeys(val, dict.fromkeys(encoder.target.metrics, 0.0)))
     return Prepared(
-        fingerprint=fingerprint,
+        fingerprint=_fingerprint(flags, notes),
         rows=counts,
         metrics=[*trained, *validated],
         metric="val_loss",
@@ -111,7 +113,7 @@ def _learn(
 
 
 def _other_file(path: str, flags: TableFlags, encoder: TableEncoder, notes: list[str]) -> RawRows:
-    table = read_table(path, flags)
+    table = read_table(path, flags, encoder.target.names)
     if len(flags.val or ()) > 1:  # Their files often have one name, in different folders.
         table = replace(table, name=path)
     reader = ColumnReader(table, encoder.na_values)
@@ -212,10 +214,14 @@ def _describe_target(target: Target, inferred: bool) -> str:
     return f"Target: {', '.join(target.names)} ({what})"
 
 
-def _fingerprint(flags: TableFlags) -> str:
+def _fingerprint(flags: TableFlags, notes: list[str]) -> str:
+    """The files' hash, with "-2" if format 1 read them otherwise, which stops its searches."""
     val = {name: content_hash(path) for name, path in (flags.val or {}).items()}
     hashes = [content_hash(flags.data or SAMPLE), val, flags.test and content_hash(flags.test)]
-    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
+    differs = any(isinstance(note, Format2Note) for note in notes)
+    # Skipped rows show in the row counts, which a resume compares, unless the rows are sampled.
+    differs |= bool(flags.dataset_size) and any(SKIPPED in note for note in notes)
+    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest() + ("-2" if differs else "")
 
 
 _LEAK_ROWS = 20_000

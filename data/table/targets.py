@@ -134,10 +134,9 @@ def _is_numeric(cell: object) -> bool:
 
 def find_classes(reader: ColumnReader, name: str) -> ClassTarget:
     """The labels in order, each in its commonest spelling, or as an integer or a boolean."""
-    table = reader.table
     cleaned = _cleaned(reader, name)
     labels = sorted(set(cleaned.values()) - {""}, key=label_key)
-    _check_count(table, name, len(labels))
+    _check_count(reader, name, len(labels))
     keys = list(map(label_key, labels))
     if keys == ["false", "true"]:
         return ClassTarget(names=[name], labels=[False, True])
@@ -157,18 +156,23 @@ def _cleaned(reader: ColumnReader, column: str, known: list[str] | None = None) 
     return clean_labels(counts, column, table.notes, reader.na_values, known, where)
 
 
-def _check_count(table: Table, name: str, count: int) -> None:
-    rows = len(table.frame)
+def _check_count(reader: ColumnReader, name: str, count: int) -> None:
+    table, rows = reader.table, len(reader.table.frame)
     if count < 2:
         raise InputError(
             f'The target "{name}" has {"one value" if count else "no values"} in {table.name}, '
             "so there is nothing to learn. Name another with --target."
         )
     if count > CLASSES or count > max(20, rows / 2):
+        fix = "Use --task regression"
+        if reader.kind(name) != "number":
+            fix = (
+                f'Values such as "{table.frame[name].iloc[0]}" are not numbers either. Make them so'
+            )
         raise InputError(
             f'The target "{name}" has {count:,} different values in {rows:,} rows: too many for '
             f"classes (at most {CLASSES:,}, with two rows each on average). "
-            "Use --task regression for numbers, or name another --target."
+            f"{fix}, or name another --target."
         )
 
 

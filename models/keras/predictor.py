@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import keras
@@ -11,7 +12,7 @@ import pandas as pd
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_chunks
-from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.errors import InputError
 from tuneyard.models.keras import files
 from tuneyard.models.keras.backend import let_memory_grow
@@ -34,6 +35,9 @@ class KerasPredictor(Predictor):
         self._encoder = TableEncoder.load(folder)
         self._oddities: Counter[str] = Counter()
         self._notes: list[str] = []
+        self._unusable: Unusable | None = None
+        """The count for the whole file, while one is being read."""
+        self._hint = ""
         recipe = files.Recipe.load(folder)
         self._scaling = column_scaling(recipe.config)
         if recipe.model is None:
@@ -50,12 +54,28 @@ class KerasPredictor(Predictor):
         self._network = network
 
     def read(self, path: Path, flags: ReadFlags) -> Iterator[pd.DataFrame]:
-        for table in read_chunks(path, flags):
-            self._notes += table.notes
-            yield table.frame
+        self._unusable = Unusable()
+        try:
+            for table in read_chunks(path, flags, self._encoder.features):
+                self._notes += table.notes
+                self._hint = table.hint
+                yield table.frame
+            with self._hinting():
+                self._unusable.refuse()
+        finally:
+            self._unusable, self._hint = None, ""
+
+    @contextmanager
+    def _hinting(self) -> Iterator[None]:
+        """A wrong encoding or sheet shows as a missing column or as unseen values."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{error} {self._hint}".strip()) from None
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        encoded = self._encoder.encode(frame, self._scaling)
+        with self._hinting():
+            encoded = self._encoder.encode(frame, self._scaling, self._unusable)
         self._oddities += encoded.oddities
         parts = passes(named_inputs(encoded.numbers, encoded.categories))
         return self._encoder.decode(np.concatenate([*map(self._forward, parts)]), frame.index)

@@ -25,6 +25,14 @@ def reader(cells, separator=",", **flags):
         (["1.234.567", "1.000"], [1234567, 1000]),
         (["$1,200.50", "(3.5)", "−2", "15%", "1'000", "4-"], [1200.5, -3.5, -2, 0.15, 1000, -4]),
         (["1", "NA", "?", "#DIV/0!", "None", "", "inf"], [1, *[np.nan] * 6]),
+        (["R$ 1.234,50", "-R$ 3,00", "kr 100,-", "12,5 zł"], [1234.5, -3, 100, 12.5]),
+        (["₩1,200.5", "SEK 7", "8 MXN", "1,200円", "(Rs. 4)", "HK$9"], [1200.5, 7, 8, 1200, -4, 9]),
+        (["1:02:03", "59:30", "2 days", "1 day, 0:00:01.5"], [3723, 3570, 172800, 86401.5]),
+        (
+            ["1h 5m", "45m", "2 hrs", "1,5 h", "PT2M", "1 week"],
+            [3900, 2700, 7200, 5400, 120, 604800],
+        ),
+        (pd.to_timedelta([90, None, -1.5], unit="s"), [90, np.nan, -1.5]),
         (["1", "-1.7976931348623157e308"], [1, np.nan]),
     ],
 )
@@ -50,7 +58,20 @@ def test_a_few_words_among_numbers_are_refused_until_they_are_called_missing():
 
 
 @pytest.mark.parametrize(
-    "cells", [["1", "2", "3", "4+"] * 9, ["02134", "10001"], ["NA", "EU"], ["May", "June"]]
+    "cells",
+    [
+        ["1", "2", "3", "4+"] * 9,
+        ["02134", "10001"],
+        ["NA", "EU"],
+        ["May", "June"],
+        ["PEN001", "CUP002"],
+        ["SKU 12", "SKU 13"],
+        ["R1", "R2"],
+        ["100m", "200m"],
+        ["2D", "3D"],
+        ["3 years", "1 year"],
+        ["2年", "3年"],
+    ],
 )
 def test_codes_and_words_are_names(cells):
     assert reader(cells).kind("x") == "name"
@@ -67,6 +88,11 @@ def test_codes_and_words_are_names(cells):
         "5 March 2024 14:30",
         "Mar 5, 2024 2:30 pm",
         "05-Mar-24 14:30",
+        "2024年3月5日 14:30",
+        "２０２４年０３月０５日(火) 午後2時30分",
+        "令和6年3月5日 14時30分00秒",
+        "2024년 3월 5일 오후 2시 30분",
+        "2024. 3. 5. 14:30",
         "2024-03-05 09:30 EST",
         "Tue, 05 Mar 2024 14:30:00 GMT",
     ],
@@ -101,13 +127,16 @@ def test_the_suggested_na_values_are_safe_to_paste():
     [
         (["15%", "20"], True),
         (["$15", "€20"], True),
+        (["NOK 15", "SEK 20"], True),
+        (["2 days", "3"], True),
         (["15%", "0", "?"], False),
         (["$15", "20", "3 USD"], False),
     ],
 )
 def test_mixed_units_get_a_note(cells, noted):
     (column := reader(cells)).numbers("x")
-    assert [note[:29] for note in column.table.notes] == ['t.csv line 2: "x" mixes units'] * noted
+    notes = [note for note in column.table.notes if "was read as" not in note]
+    assert [note[:29] for note in notes] == ['t.csv line 2: "x" mixes units'] * noted
 
 
 def test_a_two_digit_year_that_lands_far_ahead_gets_a_note():

@@ -269,7 +269,7 @@ def _text(value: Any) -> str:
 
 
 _PACKAGE = Path(__file__).parents[1]
-_ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "charset-normalizer")
+_ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
 
 
 def log_winner(

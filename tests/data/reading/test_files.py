@@ -4,7 +4,6 @@ import pickle
 import shutil
 from pathlib import Path
 
-import openpyxl
 import pandas as pd
 import pytest
 
@@ -94,7 +93,11 @@ def test_totals_and_footnotes_are_skipped_with_a_note(read):
         ("a,b\n1,2\n3,4,5\n6,7\n", "t.csv", "line 3 has 3 cells, not 2.*--ragged skip"),
         ("", "t.csv", "t.csv is empty"),
         ("a,b\n", "t.csv", "t.csv has no rows"),
-        ("a,b\né,ü\n".encode() + b"\xff,1\n", "t.csv", "line 3 is not valid UTF-8.*--encoding"),
+        (
+            ("a,b\n" + "é,ü\n" * 40_000).encode() + b"\xff,1\n",
+            "t.csv",
+            "line 40002 is not valid UTF-8.*--encoding",
+        ),
         (gzip.compress(b"a,b\n1,2\n" * 99)[:-9], "t.csv.gz", "t.csv.gz cannot be read"),
         ("a,b\n1,2\n", "t.parquet", "t.parquet cannot be read"),
         (b"PK\x03\x04 cut short", "t.xlsx", "t.xlsx cannot be read"),
@@ -123,6 +126,50 @@ def test_other_scripts_in_old_encodings_are_read_with_a_note(read):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1250", "miasto Łódź Białystok Częstochowa"),
+        ("cp1252", "price £5 £12 £700"),
+        ("cp932", "駅名 東京 新宿 横浜"),
+        ("cp949", "도시 서울 부산 대구"),
+        ("gb18030", "城市 北京 上海 广州"),
+    ],
+)
+def test_a_guessed_encoding_is_printed_and_named_when_a_column_is_missing(read, encoding, names):
+    name, *cities = names.split()
+    table = read((f"{name},n\n" + "".join(f"{city},1\n" for city in cities * 9)).encode(encoding))
+    assert table.frame[name].tolist() == cities * 9 and encoding in table.notes[0]
+    with pytest.raises(InputError, match=f"no column.*{encoding}.*--encoding"):
+        table.column("town")
+
+
+def test_an_accent_far_into_a_file_settles_its_encoding(read):
+    table = read(("city,n\n" + "Bern,1\n" * 40_000 + "Genève,2\nZürich,3\n").encode("cp1252"))
+    assert table.frame["city"].tolist()[-2:] == ["Genève", "Zürich"]
+
+
+@pytest.mark.parametrize(
+    ("header", "wanted", "names"),
+    [
+        ("Who,Body,Body\nname,height,weight", [], ["name", "height", "weight"]),
+        ("name,Before,After\n,kg,kg", ["After kg"], ["name", "Before kg", "After kg"]),
+        ("name,height,weight\n,cm,kg", ["weight"], ["name", "height", "weight"]),
+        ("Q1,Q2,Q3\nname,height,weight", ["weight"], ["name", "height", "weight"]),
+        ("name,Body,\n,height,weight", ["name"], ["name", "height", "weight"]),
+    ],
+)
+def test_two_header_rows_are_one_header(tmp_path, header, wanted, names):
+    (tmp_path / "t.csv").write_text(f"{header}\nAl,170,71\nBo,181,95\nCy,165,58\n")
+    table = read_table(tmp_path / "t.csv", ReadFlags(), wanted)
+    assert list(table.frame) == names and table.where(0) == "t.csv line 3"
+
+
+def test_a_first_row_of_words_is_not_taken_for_a_second_header(read):
+    table = read("name,maths,art\nAl,absent,absent\nBo,71,95\nCy,65,58\nDi,80,62\n")
+    assert table.frame["name"].tolist() == ["Al", "Bo", "Cy", "Di"]
+
+
+@pytest.mark.parametrize(
     ("module", "limit", "message"),
     [
         (formats, "ROWS", "limit of 2 rows"),
@@ -148,21 +195,6 @@ def test_chunks_join_up_wherever_the_blocks_end(read, tmp_path, monkeypatch):
         assert max(len(chunk.frame) for chunk in chunks) == 7
         pd.testing.assert_frame_equal(pd.concat(chunk.frame for chunk in chunks), whole.frame)
         assert [line for chunk in chunks for line in chunk.lines] == whole.lines.tolist()
-
-
-def test_a_workbook_gives_its_table_not_its_cover_unless_a_sheet_is_named(tmp_path):
-    book = openpyxl.Workbook()
-    book.active.append(["Annual report"])
-    for title in ("2023", "2024"):
-        sheet = book.create_sheet(title)
-        for row in (["year", "n"], [title, 1], [title, 2]):
-            sheet.append(row)
-    book.save(path := tmp_path / "t.xlsx")
-    first = read_table(path, ReadFlags())
-    assert rows(first) == [["2023", 1], ["2023", 2]] and "--sheet" in first.notes[0]
-    assert rows(read_table(path, ReadFlags(sheet="2024")))[0] == ["2024", 1]
-    with pytest.raises(InputError, match='no sheet "2O24". Did you mean "2024"'):
-        read_table(path, ReadFlags(sheet="2O24"))
 
 
 def test_typed_numbers_beside_text_keep_their_value_among_decimal_commas(read):

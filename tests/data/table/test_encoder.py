@@ -5,7 +5,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_table
-from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.errors import InputError
 
 
@@ -116,3 +116,48 @@ def test_a_number_whose_reading_is_assumed_is_counted(whole, sales):
     encoder = whole(sales, target="won", features="spend").encoder
     oddities = encoder.encode(pd.DataFrame({"spend": ["1,234", "12"]}), "standard").oddities
     assert oddities == {'values of "spend" read as --decimal point, as in training': 1}
+
+
+SPELLINGS = [("No", "Yes"), (0, 1), (False, True), ("n", "Y"), ("FALSCH", "WAHR"), ("0.0", "1.0")]
+
+
+@pytest.mark.parametrize("trained", SPELLINGS[:4])
+def test_a_yes_no_column_encodes_the_same_in_each_spelling(prepare, save, sales, trained):
+    def spelled(words):
+        return sales.assign(won=[words[won == "Yes"] for won in sales["won"]])
+
+    val = {"val": save(spelled(("off", "on")), "val.csv")}
+    data = prepare(spelled(trained), target="revenue", val=val)[1]
+    expected = data.train.numbers("standard")
+    np.testing.assert_array_equal(data.val["val"].numbers("standard"), expected)
+    for words in SPELLINGS:
+        numbers, _, oddities = data.encoder.encode(spelled(words), "standard")
+        np.testing.assert_array_equal(numbers, expected)
+        assert not oddities
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "cause"),
+    [
+        ("size", "large", "cannot be read as a number"),
+        ("day", "week 12", "cannot be read as a date"),
+        ("region", "Europe", "are not among the training values"),
+        ("shop", "S-7", "are not among the training values"),
+    ],
+)
+def test_a_mostly_unusable_column_is_refused_by_name(whole, sales, column, cell, cause):
+    encoder, rows = whole(sales, target="won").encoder, sales[:12].astype({column: "str"})
+    rows.loc[:6, column] = cell
+    with pytest.raises(InputError, match=f'7 of the 12 values of "{column}".*"{cell}", {cause}'):
+        encoder.encode(rows, "standard")
+    encoder.encode(rows.assign(**{column: ""}), "standard")
+    in_file = Unusable()
+    for chunk in (rows, sales):
+        encoder.encode(chunk, "standard", in_file)
+    in_file.refuse()
+
+
+def test_new_values_are_welcome_in_a_column_of_mostly_rare_ones(whole, sales):
+    sales["shop"] = [f"s{n % 30 if n < 200 else n}" for n in range(400)]
+    encoded = whole(sales, target="won").encoder.encode(sales.assign(shop="new"), "standard")
+    assert encoded.oddities == {'unseen or rare categories in "shop"': 400}

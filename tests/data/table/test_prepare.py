@@ -1,3 +1,5 @@
+import hashlib
+import json
 import os
 from pathlib import Path
 
@@ -6,6 +8,7 @@ import pandas as pd
 import pytest
 
 from tuneyard.data.metrics import merge_sets
+from tuneyard.data.reading import content_hash
 from tuneyard.data.reading.source import SAMPLES
 from tuneyard.data.table.baselines import baselines
 from tuneyard.errors import InputError
@@ -184,3 +187,17 @@ def test_a_column_of_bytes_is_left_out(prepare, sales, tmp_path):
     assert (
         "Left out: shape (ID-like)" in prepare(str(tmp_path / "t.parquet"), target="won")[0].summary
     )
+
+
+def test_a_target_of_many_words_is_not_sent_to_regression(prepare, sales):
+    with pytest.raises(InputError, match='"0 crates" are not numbers either'):
+        prepare(sales.assign(won=[f"{n} crates" for n in range(400)]), target="won")
+
+
+@pytest.mark.parametrize(("unit", "differs"), [("$", False), ("₪", True), (" days", True)])
+def test_the_fingerprint_tells_when_format_1_read_the_file_otherwise(
+    prepare, save, sales, unit, differs
+):
+    path = save(sales.assign(size=sales["size"].astype("str") + unit))
+    released = hashlib.sha256(json.dumps([content_hash(path), {}, None]).encode()).hexdigest()
+    assert (prepare(path, target="won")[0].fingerprint != released) == differs

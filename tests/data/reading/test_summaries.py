@@ -1,0 +1,84 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from tuneyard.core.flags import ReadFlags
+from tuneyard.data.reading import Table, read_chunks
+from tuneyard.data.reading.summaries import without_summaries
+
+NUMBERS = ["kg", "crates"]
+
+
+@pytest.fixture
+def harvest():
+    random = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "farm": np.repeat(["Nord", "Ost", "Süd", "West"], [14, 1, 3, 12]),
+            "fruit": random.choice(["Apfel", "Birne"], 30),
+            "kg": random.uniform(10, 900, 30).round(2),
+            "crates": random.integers(1, 400, 30),
+        }
+    )
+
+
+def summary(rows, how="sum", **labels):
+    return pd.DataFrame([labels | rows[NUMBERS].agg(how).round(2).to_dict()])
+
+
+def grouped(rows, how="sum", **labels):
+    groups = [group for _, group in rows.groupby("farm")]
+    return [part for group in groups for part in (group, summary(group, how, **labels))]
+
+
+LAYOUTS = {
+    "total": lambda rows: [rows, summary(rows, farm="合計")],
+    "total in a full row": lambda rows: [rows, summary(rows, farm="Alle", fruit="Alle")],
+    "total of one column": lambda rows: [rows, summary(rows)[["kg"]]],
+    "total on top": lambda rows: [summary(rows, farm="Celkem"), rows],
+    "average": lambda rows: [rows, summary(rows, "mean", farm="Moyenne")],
+    "footer": lambda rows: [rows, *(summary(rows, h, farm=h) for h in ("sum", "mean", "max"))],
+    "subtotals": lambda rows: [*grouped(rows, farm="Итого"), summary(rows, farm="Всего")],
+    "group averages": lambda rows: grouped(rows, "mean", farm="Ø"),
+    "two levels": lambda rows: [
+        *grouped(rows[:15]),
+        summary(rows[:15]),
+        *grouped(rows[15:]),
+        summary(rows[15:]),
+        summary(rows),
+    ],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_summary_rows_are_skipped_with_a_note(harvest, layout):
+    frame = pd.concat(LAYOUTS[layout](harvest), ignore_index=True)[harvest.columns]
+    table = without_summaries(Table(frame, "t"))
+    pd.testing.assert_frame_equal(table.frame, harvest, check_dtype=False)
+    assert "skipped as a total or an average" in table.notes[0]
+
+
+def test_a_total_gets_no_prediction(harvest, tmp_path):
+    frame = pd.concat([harvest, summary(harvest, farm="Summe")])
+    frame.to_csv(tmp_path / "t.csv", index=False, sep=";", decimal=",")
+    [chunk] = read_chunks(tmp_path / "t.csv", ReadFlags())
+    assert len(chunk.frame) == 30 and chunk.notes[0].startswith("t.csv line 32: skipped")
+
+
+def test_a_total_that_does_not_add_up_is_kept_and_named(harvest):
+    table = without_summaries(Table(pd.concat([harvest, summary(harvest[5:])]), "t"))
+    assert len(table.frame) == 31 and table.notes[0].startswith("t row 31: kept")
+
+
+def test_a_company_called_total_is_a_row(harvest):
+    harvest.loc[29, "farm"] = "Total"
+    assert len(without_summaries(Table(harvest, "t")).frame) == 30
+
+
+def test_no_row_of_a_random_table_is_taken_for_a_summary():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        shape = random.choice([5, 12, 40, 300]), random.integers(1, 5)
+        values = random.lognormal(random.integers(4), 1, shape).round(random.integers(3))
+        values[random.random(shape) < random.choice([0, 0.05, 0.3])] = np.nan
+        assert len(without_summaries(Table(pd.DataFrame(values), "t")).frame) == len(values)
