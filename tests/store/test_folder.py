@@ -1,3 +1,4 @@
+import fcntl
 import json
 
 import pytest
@@ -22,6 +23,18 @@ def test_second_holder_is_refused(tmp_path):
         with pytest.raises(InputError, match="Another process"), folder.lock():
             pass
     assert status_json(folder)["state"] == "interrupted"
+
+
+def test_lock_is_shared_with_the_first_release_which_took_an_flock(tmp_path):
+    folder = make_folder(tmp_path / "search")
+    with (folder.path / ".tuneyard.lock").open("a") as theirs:
+        with folder.lock(), pytest.raises(BlockingIOError):
+            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        print(json.dumps({"pid": 7, "dashboard": None}), file=theirs, flush=True)
+        with pytest.raises(InputError, match="Another process"), folder.lock():
+            pass
+        assert folder.holder().pid == 7
 
 
 def test_newer_format_is_refused(tmp_path):

@@ -94,7 +94,7 @@ class SearchFolder:
         return SearchState(self.read_spec(), self.journal_reader().read())
 
     def journal_reader(self) -> JournalReader:
-        return JournalReader(self._journal)
+        return JournalReader(self._journal, self.read_spec)
 
     def journal_writer(self) -> JournalWriter:
         if isinstance(self._journal, S3Path):
