@@ -1,12 +1,14 @@
 """The search folder on S3, without Ray."""
 
 import os
+import signal
 import socket
 import threading
 import time
 from contextlib import closing
 
 import pytest
+from support.s3 import relay
 from support.simulation import checkpoint_names, make_folder, outcome, simulate
 
 from tuneyard.core import s3 as transfer
@@ -46,23 +48,85 @@ def test_interrupted_search_on_s3_ends_as_on_a_disk_and_can_be_copied_to_one(fol
     assert latest().path == folder.path
 
 
-def test_object_that_is_replaced_while_it_is_read_comes_back_whole(bucket, monkeypatch):
-    file, newer = place(bucket) / "spec.json", [b"a longer one"]
-    file.write_bytes(b"short")
-    real = file.fs
+def replace_while_read(monkeypatch, file, contents):
+    """Each read of the file is overtaken, after its first block, by the next of the contents."""
+    copy = transfer.shutil.copyfileobj
 
-    class Overtaken:
-        def __getattr__(self, name):
-            return getattr(real, name)
+    def overtaken(source, target, size):
+        if contents:
+            target.write(source.read(4))
+            file.write_bytes(contents.pop(0))
+        copy(source, target, size)
 
-        def open_input_file(self, key):
-            opened = real.open_input_file(key)
-            if newer:
-                file.write_bytes(newer.pop())
-            return opened
+    monkeypatch.setattr(transfer.shutil, "copyfileobj", overtaken)
 
-    monkeypatch.setattr(S3Path, "fs", Overtaken())
-    assert file.read_bytes() == b"a longer one"
+
+@pytest.mark.parametrize("newer", [b"same size", b"a much longer one", b"ab"])
+@pytest.mark.parametrize("read", [S3Path.read_bytes, lambda file: local_copy(file).read_bytes()])
+def test_object_that_is_replaced_while_it_is_read_comes_back_whole(
+    bucket, monkeypatch, newer, read
+):
+    file = place(bucket) / "rows.csv"
+    file.write_bytes(b"the first")
+    replace_while_read(monkeypatch, file, [newer])
+    assert read(file) == newer
+
+
+def test_object_that_keeps_changing_is_refused(bucket, monkeypatch):
+    file = place(bucket) / "rows.csv"
+    file.write_bytes(b"the first")
+    replace_while_read(monkeypatch, file, [b"version %d" % number for number in range(9)])
+    with pytest.raises(InputError, match="rows.csv keeps changing"):
+        local_copy(file)
+
+
+@pytest.fixture
+def large(tmp_path):
+    """A file that is uploaded in three parts."""
+    (tmp_path / "large").write_bytes(os.urandom(21 * 2**20))
+    return tmp_path / "large"
+
+
+@pytest.mark.parametrize("refused", ["?uploads", "partNumber=2"])
+def test_upload_that_fails_leaves_the_old_object(bucket, s3_endpoint, monkeypatch, large, refused):
+    file = place(bucket) / "rows.csv"
+    file.write_bytes(b"old")
+    with relay(s3_endpoint, lambda path: 403 if refused in path else None) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        with pytest.raises(S3Error):
+            transfer.upload_file(large, file)
+        assert file.read_bytes() == b"old"
+
+
+def test_upload_that_is_interrupted_still_arrives_whole(bucket, s3_endpoint, monkeypatch, large):
+    def interrupt(path):
+        if "?uploads" in path:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    file, earlier = place(bucket) / "rows.csv", set(threading.enumerate())
+    with relay(s3_endpoint, interrupt) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        with pytest.raises(KeyboardInterrupt):
+            transfer.upload_file(large, file)
+        for thread in set(threading.enumerate()) - earlier:
+            if thread.name.startswith("ThreadPoolExecutor"):
+                thread.join()
+        assert file.read_bytes() == large.read_bytes()
+
+
+def test_empty_file_is_uploaded(bucket, tmp_path):
+    (tmp_path / "empty").touch()
+    transfer.upload_file(tmp_path / "empty", place(bucket) / "empty")
+    assert (place(bucket) / "empty").read_bytes() == b""
+
+
+def test_cut_or_missing_segment_is_named(folder):
+    simulate(folder, reports=2)
+    for number, content, said in [(3, b'{"li', "cut short"), (2, None, "missing")]:
+        segment = folder.path / f"journal/00000{number}.jsonl"
+        segment.write_bytes(content) if content else segment.remove()
+        with pytest.raises(InputError, match=f"{segment} is {said}"):
+            folder.read_state()
 
 
 def test_checkpoint_comes_back_as_written_and_a_changed_one_is_damaged(folder):

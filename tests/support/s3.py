@@ -4,8 +4,10 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 import uuid
+from contextlib import contextmanager
 
 import pytest
 
@@ -49,3 +51,24 @@ def bucket(s3_endpoint, monkeypatch):
     name = f"bucket-{uuid.uuid4().hex[:8]}"
     S3FileSystem(endpoint_override=s3_endpoint, allow_bucket_creation=True).create_dir(name)
     return f"s3://{name}"
+
+
+@contextmanager
+def relay(endpoint, refuse):
+    """The address of a proxy for a server on loopback. `refuse(path)` gives a status, or None."""
+    from werkzeug import Response
+    from werkzeug.middleware.http_proxy import ProxyMiddleware
+    from werkzeug.serving import make_server
+
+    def answer(environ, start_response):
+        if status := refuse(environ["REQUEST_URI"]):
+            return Response(status=status)(environ, start_response)
+        bucket = environ["PATH_INFO"].split("/")[1]
+        return ProxyMiddleware(None, {bucket: {"target": endpoint}})(environ, start_response)
+
+    proxy = make_server("127.0.0.1", 0, answer, threaded=True)
+    threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{proxy.server_port}"
+    finally:
+        proxy.shutdown()

@@ -1,6 +1,7 @@
 """Files and folders on S3, or on a server that speaks its protocol."""
 
 import functools
+import io
 import os
 import re
 import shutil
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from tuneyard.core.scratch import lasting_scratch
 from tuneyard.errors import InputError
@@ -20,6 +21,8 @@ REQUEST_SECONDS = 10
 
 _SCHEME = "s3://"
 _BLOCK = 16 * 2**20
+_ONE_REQUEST = 5 * 2**20
+_READS = 3
 _ENDPOINT = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
 _REGION = ("AWS_REGION", "AWS_DEFAULT_REGION")
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -56,14 +59,21 @@ def avoid_instance_metadata() -> None:
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 
 
-def filesystem(bucket: str) -> Any:
+def filesystem(bucket: str, delay_open: bool = True) -> Any:
+    """With `delay_open` a small upload takes one request, and not three.
+
+    It is unsafe for a large one: if the server refuses to begin it, an empty object is published.
+    """
     where = whereabouts()
+    endpoint, region = where.get("AWS_ENDPOINT_URL"), where.get("AWS_DEFAULT_REGION")
     keys = hash(tuple(map(os.environ.get, _KEYS + _OTHER_CREDENTIALS)))
-    return _connect(bucket, where.get("AWS_ENDPOINT_URL"), where.get("AWS_DEFAULT_REGION"), keys)
+    return _connect(bucket, endpoint, region, delay_open, keys)
 
 
-@functools.lru_cache(maxsize=8)
-def _connect(bucket: str, endpoint: str | None, region: str | None, keys: int) -> Any:
+@functools.lru_cache(maxsize=16)
+def _connect(
+    bucket: str, endpoint: str | None, region: str | None, delay_open: bool, keys: int
+) -> Any:
     """The SDK finds the credentials itself. `keys` is only a part of the cache's key."""
     avoid_instance_metadata()
     from pyarrow import fs
@@ -74,7 +84,7 @@ def _connect(bucket: str, endpoint: str | None, region: str | None, keys: int) -
         region=(region or "us-east-1") if endpoint else fs.resolve_s3_region(bucket),
         connect_timeout=5,
         request_timeout=REQUEST_SECONDS,
-        allow_delayed_open=True,  # A small file then takes one request, and not three.
+        allow_delayed_open=delay_open,
     )
 
 
@@ -168,18 +178,47 @@ class S3Path:
     def iterdir(self) -> list["S3Path"]:
         return [S3Path(info.path) for info in self.listing()]
 
+    def version(self) -> frozenset[tuple[str, bytes]]:
+        """The object's ETag, size and time, which change when it is replaced."""
+        with reaching(self), self.fs.open_input_file(self.key) as stream:
+            return frozenset(stream.metadata().items())
+
+    def read_into(self, file: BinaryIO) -> None:
+        """pyarrow reads by byte ranges, so an object replaced meanwhile has to be read again."""
+        for _ in range(_READS):
+            file.seek(0)
+            file.truncate()
+            with reaching(self), self.fs.open_input_file(self.key) as stream:
+                version = frozenset(stream.metadata().items())
+                try:
+                    shutil.copyfileobj(stream, file, _BLOCK)
+                except OSError:  # A range may lie past the end of a new, shorter object.
+                    if self.version() == version:
+                        raise
+            if self.version() == version:
+                return
+        raise S3Error(f"{self} keeps changing while it is read. Try again once it is written.")
+
     def read_bytes(self) -> bytes:
-        """pyarrow asks for the size and then for that many bytes, of what may be a new object."""
-        while True:
-            with reaching(self), self.fs.open_input_file(self.key) as file:
-                content = file.read()
-            if len(content) == self.info().size:
-                return content
+        self.read_into(content := io.BytesIO())
+        return content.getvalue()
 
     def write_bytes(self, content: bytes) -> None:
-        """Returns once the server has it. An object appears whole, or not at all."""
-        with reaching(self), self.fs.open_output_stream(self.key, compression=None) as stream:
-            stream.write(content)
+        """Returns once the server has it. The object appears whole, or not at all.
+
+        pyarrow cannot abort an upload: closing a stream publishes what was written to it. So all is
+        written in one call, in a thread that no signal interrupts. If a part then fails to arrive,
+        pyarrow raises and publishes nothing.
+        """
+        fs = filesystem(self.bucket, delay_open=len(content) < _ONE_REQUEST)
+
+        def write() -> None:
+            # Left to itself, pyarrow would pack a file whose name ends in .gz once more.
+            with reaching(self), fs.open_output_stream(self.key, compression=None) as stream:
+                stream.write(content)
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(write).result()
 
     def remove(self) -> None:
         """A file, or a folder with all that is in it."""
@@ -218,8 +257,6 @@ def place(given: str | os.PathLike[str] | S3Path) -> Place:
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_copies: dict[tuple[S3Path, bytes | None], Path] = {}
-
 
 def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Maps in threads, since a request spends most of its time waiting."""
@@ -231,13 +268,10 @@ def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> li
 
 
 def upload_file(source: Path, target: S3Path) -> None:
-    with (
-        source.open("rb") as file,
-        reaching(target),
-        # Left to itself, pyarrow would pack a file whose name ends in .gz once more.
-        target.fs.open_output_stream(target.key, compression=None) as stream,
-    ):
-        shutil.copyfileobj(file, stream, _BLOCK)
+    import pyarrow
+
+    with pyarrow.memory_map(str(source)) as file:
+        target.write_bytes(file.read_buffer())
 
 
 def upload(source: Path, target: S3Path, seal: str) -> None:
@@ -263,12 +297,8 @@ def upload(source: Path, target: S3Path, seal: str) -> None:
 
 def _download_file(source: S3Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        target.open("wb") as file,
-        reaching(source),
-        source.fs.open_input_file(source.key) as stream,
-    ):
-        shutil.copyfileobj(stream, file, _BLOCK)
+    with target.open("wb") as file:
+        source.read_into(file)
 
 
 def download(source: S3Path, target: Path) -> None:
@@ -292,17 +322,20 @@ def local_copy(source: Place) -> Path:
     """
     if isinstance(source, Path):
         return source
-    if not source.is_file():
-        copy = Path(tempfile.mkdtemp(dir=lasting_scratch())) / source.name
-        download(source, copy)
-        return copy
-    with reaching(source), source.fs.open_input_file(source.key) as stream:
-        version = source, stream.metadata().get("ETag")
-    if version not in _copies or version[1] is None:
-        copy = Path(tempfile.mkdtemp(dir=lasting_scratch())) / source.name
-        _download_file(source, copy)
-        _copies[version] = copy
-    return _copies[version]
+    if source.is_file():
+        return _copy_of_file(source, source.version())
+    download(source, copy := _new_copy(source))
+    return copy
+
+
+@functools.cache
+def _copy_of_file(source: S3Path, version: object) -> Path:
+    _download_file(source, copy := _new_copy(source))
+    return copy
+
+
+def _new_copy(source: S3Path) -> Path:
+    return Path(tempfile.mkdtemp(dir=lasting_scratch())) / source.name
 
 
 def local_folder(value: Any) -> Any:
