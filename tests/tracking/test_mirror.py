@@ -3,6 +3,7 @@ import socket
 
 import pytest
 from support.running import WALK, assert_mirrored, mlflow_runs, status
+from support.s3 import relay
 from support.simulation import make_folder, simulate
 
 import tuneyard
@@ -32,15 +33,13 @@ def test_two_searches_start_at_once_on_one_fresh_store(tmp_path):
 
 
 @pytest.mark.parametrize("server", ["dead", "silent"])
-def test_bad_server_does_not_fail_a_search_and_sync_fills_the_gaps(
-    server, ray_cluster, tmp_path, capsys
-):
+def test_bad_server_does_not_fail_a_search_and_sync_fills_the_gaps(server, tmp_path, capsys):
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         if server == "silent":
             listener.listen()
         bad = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        tuneyard.search(WALK, trials=3, mlflow=bad, output="s")
+        tuneyard.search(WALK, trials=3, mlflow=bad, debug=True, output="s")
     assert status("s")["state"] == "finished"
     assert "sync s" in capsys.readouterr().out
     if server == "silent":
@@ -55,3 +54,15 @@ def test_bad_server_does_not_fail_a_search_and_sync_fills_the_gaps(
     assert "best/position" in [
         file.path for file in client.list_artifacts(parent.info.run_id, "best")
     ]
+
+
+def test_busy_server_is_asked_again(tmp_path):
+    statuses, asked = [429, 503, 403], []
+
+    def refuse(path):
+        asked.append(path)
+        return statuses.pop(0)
+
+    with relay(None, refuse) as address:
+        problem = MirrorProcess(make_folder(tmp_path / "s"), address).finish(None)
+    assert len(asked) == 3 and len(set(asked)) == 1 and "403" in problem

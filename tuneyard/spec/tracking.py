@@ -7,7 +7,15 @@ from pathlib import Path
 from tuneyard.errors import InputError
 
 SQLITE = "sqlite:///"
-_SCHEMES = ("sqlite", "http", "https", "postgresql", "mysql", "mssql", "databricks")
+_DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
+_SCHEMES = ("sqlite", "http", "https", "databricks", *_DATABASE_SERVERS)
+_DRIVER_PACKAGES = {
+    "psycopg": "'psycopg[binary]'",
+    "psycopg2": "psycopg2-binary",
+    "mysqldb": "mysqlclient",
+    "mysqlconnector": "mysql-connector-python",
+}
+"""The packages whose name is not that of their SQLAlchemy driver."""
 
 
 def tracking_uri(given: str | None) -> str | None:
@@ -25,7 +33,29 @@ def tracking_uri(given: str | None) -> str | None:
         if not file.parent.is_dir():
             raise InputError(f"{source}: the folder {file.parent} does not exist. Create it.")
         return f"{SQLITE}{file}"
+    if uri.startswith(_DATABASE_SERVERS):
+        _check_driver(uri, source)
     return uri
+
+
+def _check_driver(uri: str, source: str) -> None:
+    import sqlalchemy
+
+    try:
+        dialect = sqlalchemy.make_url(uri).get_dialect()
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise InputError(
+            f"{source} is not a database address with a known driver. Write it as "
+            "postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or mysql+pymysql://... to name one."
+        ) from None
+    try:
+        dialect.import_dbapi()
+    except ImportError as error:
+        package = _DRIVER_PACKAGES.get(dialect.driver, dialect.driver)
+        raise InputError(
+            f"{source}: the driver for {dialect.name} cannot be imported ({error}). Install it "
+            f"with `pip install {package}`, or pass --mlflow off."
+        ) from None
 
 
 def resumed_uri(given: str | None, stored: str | None) -> str | None:
@@ -41,6 +71,13 @@ def sqlite_file(uri: str) -> Path | None:
     return (
         Path(uri.removeprefix(SQLITE)).expanduser().absolute() if uri.startswith(SQLITE) else None
     )
+
+
+def artifact_folder(uri: str) -> Path | None:
+    """Where a database's new experiments keep their models. None if a tracking server decides."""
+    if file := sqlite_file(uri):
+        return file.parent / "mlartifacts"
+    return Path.cwd() / "mlartifacts" if uri.startswith(_DATABASE_SERVERS) else None
 
 
 def without_password(uri: str) -> str:

@@ -32,28 +32,28 @@ from tuneyard.core.process import patched
 from tuneyard.core.registry import family_named
 from tuneyard.search.records import Confirmed, Key, key
 from tuneyard.search.state import SearchState, Trial
-from tuneyard.spec.tracking import SQLITE, sqlite_file
+from tuneyard.spec.tracking import SQLITE, artifact_folder, sqlite_file
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status
 from tuneyard.store.storage import on_disk
 
 
-def connect(uri: str) -> mlflow.MlflowClient:
-    if (file := sqlite_file(uri)) and not file.exists():
-        _create_store(file)
+def connect(uri: str, artifacts: Path | None = None) -> mlflow.MlflowClient:
+    """Creates the database's tables if need be. `artifacts` defaults to `artifact_folder`."""
+    if artifacts := artifacts or artifact_folder(uri):
+        if not (file := sqlite_file(uri)):
+            SqlAlchemyStore(uri, artifacts.as_uri())
+        elif not file.exists():
+            _create_sqlite(file, artifacts)
     mlflow.set_tracking_uri(uri)
     return mlflow.MlflowClient(uri)
 
 
-def _artifacts(file: Path) -> str:
-    return (file.parent / "mlartifacts").as_uri()
-
-
-def _create_store(file: Path) -> None:
+def _create_sqlite(file: Path, artifacts: Path) -> None:
     """Built aside and moved in whole: a kill or a second search would leave it half migrated."""
     with tempfile.TemporaryDirectory(prefix=f"{file.name}.", dir=file.parent) as folder:
         staged = Path(folder) / "new.db"
-        SqlAlchemyStore(f"{SQLITE}{staged}", _artifacts(file)).engine.dispose()
+        SqlAlchemyStore(f"{SQLITE}{staged}", artifacts.as_uri()).engine.dispose()
         try:
             file.hardlink_to(staged)
         except OSError:
@@ -61,17 +61,22 @@ def _create_store(file: Path) -> None:
                 staged.rename(file)  # This file system has no hard links.
 
 
-def experiment_id(client: mlflow.MlflowClient, uri: str) -> str:
+def _experiment_id(client: mlflow.MlflowClient, artifacts: Path | None) -> str:
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "tuneyard"
     if client.get_experiment_by_name(name) is None:
-        file = sqlite_file(uri)
         # Another search may be creating it too.
         with suppress(MlflowException):
             tags = {"mlflow.experimentKind": "custom_model_development"}
-            client.create_experiment(name, _artifacts(file) if file else None, tags)
+            client.create_experiment(name, artifacts and artifacts.as_uri(), tags)
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         raise MlflowException(f'The experiment "{name}" could not be created.')
+    # The first release left it the default location, inside the mirror's temporary folder.
+    if artifacts and re.search(r"/tmp\w{8}/mlruns/\d+$", experiment.artifact_location):
+        raise MlflowException(
+            f'The experiment "{name}" keeps its models in a temporary folder, where they get '
+            "lost. Rename it in MLflow, or set MLFLOW_EXPERIMENT_NAME to a new name."
+        )
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)
     return experiment.experiment_id
@@ -114,12 +119,12 @@ class Mirror:
     A later mirror finds these runs by their tags, and continues them.
     """
 
-    def __init__(self, folder: SearchFolder, uri: str) -> None:
+    def __init__(self, folder: SearchFolder, uri: str, artifacts: Path | None) -> None:
         self._folder = folder
         self._journal = folder.journal_reader()
         self._state = SearchState(folder.read_spec())
-        self._client = connect(uri)
-        self._experiment = experiment_id(self._client, uri)
+        self._client = connect(uri, artifacts)
+        self._experiment = _experiment_id(self._client, artifacts)
         self._runs = dict(sorted(self._existing_runs(), key=lambda found: _attempt(found[1])))
 
     def _existing_runs(self) -> Iterator[tuple[Key | None, _Run]]:

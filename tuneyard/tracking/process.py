@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from tuneyard.core.process import short_lived
 from tuneyard.core.s3 import place
-from tuneyard.spec.tracking import sqlite_file, without_password
+from tuneyard.spec.tracking import artifact_folder, sqlite_file, without_password
 from tuneyard.store.folder import SearchFolder
 
 PRIVATE = {
@@ -20,7 +20,13 @@ PRIVATE = {
     "DO_NOT_TRACK": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_BRIEF_RETRIES = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0.4",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+"""Under a second of pauses in all. MLflow's defaults would retry a dead server for minutes."""
 _PAUSE = 3.0
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[2]); from tuneyard.tracking.process import main; main()"
@@ -33,7 +39,7 @@ class MirrorProcess:
         self._process = subprocess.Popen(
             # -P keeps the user's own modules from shadowing MLflow's imports.
             [sys.executable, "-P", "-c", _PROGRAM, str(folder.path), Path(__file__).parents[2]],
-            env=_IMPATIENT | os.environ | PRIVATE | {"MLFLOW_TRACKING_URI": uri},
+            env=_BRIEF_RETRIES | os.environ | PRIVATE | {"MLFLOW_TRACKING_URI": uri},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -81,6 +87,7 @@ def main() -> None:
     from tuneyard.tracking.mirror import Mirror  # The search's process needs no MLflow.
 
     folder, uri = SearchFolder(place(sys.argv[1])), os.environ["MLFLOW_TRACKING_URI"]
+    artifacts = artifact_folder(uri)  # Before leaving the user's working folder.
     lock = Path(tempfile.gettempdir()) / f"tuneyard-mirror-{folder.read_spec().id}.lock"
     # MLflow leaves an empty mlruns/ in the working folder.
     with FileLock(lock), tempfile.TemporaryDirectory() as elsewhere, chdir(elsewhere):
@@ -88,7 +95,7 @@ def main() -> None:
         while True:
             last = bool(select.select([sys.stdin], [], [], pause)[0])
             try:
-                mirror = mirror or Mirror(folder, uri)
+                mirror = mirror or Mirror(folder, uri, artifacts)
                 mirror.update(running=not last)
                 pause = _PAUSE
             except Exception as error:
