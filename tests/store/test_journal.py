@@ -85,12 +85,14 @@ def resumed(tmp_path_factory):
 def copy_of(folder, path, numbered=True):
     """Unless `numbered`, the journal is as the first release wrote it."""
     shutil.copytree(folder.path, path)
-    for file in () if numbered else list(path.glob("journal/*")):
-        if file.suffix == ".run":
-            file.unlink()
-        else:
-            file.write_bytes(re.sub(rb'"line":\d+,', b"", file.read_bytes()))
-    return SearchFolder(path)
+    copy = SearchFolder(path)
+    if not numbered:
+        copy.write_spec(folder.read_spec().model_copy(update={"format": 1}))
+        for mark in list(path.glob("journal/*.run")):
+            mark.unlink()
+        for segment in path.glob("journal/*"):
+            segment.write_bytes(re.sub(rb'"line":\d+,', b"", segment.read_bytes()))
+    return copy
 
 
 def spoil(segment, rng):

@@ -1,5 +1,6 @@
 """An S3 server on loopback: moto's, or the one that TUNEYARD_TEST_S3 names."""
 
+import io
 import os
 import socket
 import subprocess
@@ -56,11 +57,13 @@ def bucket(s3_endpoint, monkeypatch):
 @contextmanager
 def relay(endpoint, refuse):
     """The address of a proxy for a server on loopback. `refuse(path)` gives a status, or None."""
-    from werkzeug import Response
+    from werkzeug import Request, Response
     from werkzeug.middleware.http_proxy import ProxyMiddleware
     from werkzeug.serving import make_server
 
     def answer(environ, start_response):
+        body = Request(environ).get_data()  # The middleware would drop a chunked one.
+        environ |= {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
         if status := refuse(environ["REQUEST_URI"]):
             return Response(status=status)(environ, start_response)
         bucket = environ["PATH_INFO"].split("/")[1]

@@ -17,7 +17,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from tuneyard.core.s3 import Place, S3Path, side_by_side
 from tuneyard.errors import InputError
-from tuneyard.search.records import Committed, Ended, Issued, Record, Started
+from tuneyard.search.records import (
+    Committed,
+    Ended,
+    Exported,
+    Issued,
+    Record,
+    Rewound,
+    Started,
+    TrialRef,
+)
 from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
@@ -135,12 +144,12 @@ class JournalReader:
         self._run_began = 0
         """The segment in which the latest run began."""
         self._state: SearchState | None = None
-        """Kept only for a journal that begins with unnumbered lines, to check them against."""
+        """Kept only for format 1, to check its unnumbered lines against."""
 
     def read(self) -> list[Record]:
         """The records that are new since the last call. Raises if lines have been lost."""
         numbers, marked = (self._following(), []) if self._number else self._all()
-        records = []
+        records: list[Record] = []
         for number, content in self._fetch(numbers).items():
             if number in marked and b"\n" not in content:
                 raise self._lost(number, "is cut short", keep=number - 1)
@@ -181,8 +190,9 @@ class JournalReader:
             raise self._damaged() from None
         if isinstance(record, Started):
             self._run_began = self._number
-        if (stated := _line_number(line)) is None and not self._count:
-            self._state = SearchState(self._read_spec())
+        stated = _line_number(line)
+        if not (stated or self._count) and (spec := self._read_spec()).format == 1:
+            self._state = SearchState(spec)
         if stated not in (None, self._count + 1):
             raise self._gap_before(0 if self._offset else self._number)
         if self._state:
@@ -215,7 +225,7 @@ class JournalReader:
 
 
 def _can_follow(state: SearchState, record: Record) -> bool:
-    """Whether a run could have written this next. It is the only check on unnumbered lines."""
+    """Whether the first release could have written this next. It is the only check on unnumbered lines."""
     unfinished = (trial for trial in state.trials.values() if not trial.ending)
     try:
         match record:
@@ -233,7 +243,9 @@ def _can_follow(state: SearchState, record: Record) -> bool:
                 return first["epoch"] == state.find(record.key).epoch + 1
             case Ended():
                 return bool(record.error) or not any(unfinished)
+            case Rewound() | Exported():
+                return record.epoch <= state.find(record.key).epoch
             case _:
-                return getattr(record, "epoch", 0) <= state.find(record.key).epoch
+                return isinstance(record, TrialRef) and bool(state.find(record.key))
     except KeyError:  # It names a trial that was never issued.
         return False
