@@ -225,7 +225,7 @@ class JournalReader:
 
 
 def _can_follow(state: SearchState, record: Record) -> bool:
-    """Whether the first release could have written this next. It is the only check on unnumbered lines."""
+    """Whether the first release could have written this record next."""
     unfinished = (trial for trial in state.trials.values() if not trial.ending)
     try:
         match record:
