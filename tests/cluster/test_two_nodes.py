@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -115,3 +116,21 @@ def test_keras_search_runs_from_private_data_into_s3_and_announces_the_cpu(
     Path("out.csv.gz").write_bytes(place(f"{bucket}/out.csv.gz").read_bytes())
     frame = pd.read_csv("out.csv.gz")
     assert (frame["prediction"] - frame["rent"]).abs().mean() == pytest.approx(tested["mae"], 1e-4)
+
+
+def test_script_travels_to_the_nodes_gets_its_gpus_and_logs_to_s3(two_nodes, bucket, capsys):
+    (home := two_nodes.private / "mine").mkdir()
+    (home / "sibling.py").write_text("import os; GPUS = os.environ['CUDA_VISIBLE_DEVICES']")
+    (home / "train.py").write_text(
+        "import os, sys, sibling; open(sys.argv[2] + '/model', 'w').write(sys.argv[1])\n"
+        "print('on', sibling.GPUS, 'in', os.getcwd()); print(f'loss={sys.argv[1]}')"
+    )
+    flags = ["--x", "[2,1]", "--metric", "loss", "--gpu", 2, "--mlflow", "off"]
+    flags += ["--address", two_nodes.address, "--output", f"{bucket}/s"]
+    env = two_nodes.env | {"AWS_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL"]}
+    command = f"{Path(sys.executable).resolve()} train.py {{x}} {{checkpoint}}"
+    tuneyard_run("script", command, *flags, env=env, cwd=home)
+    assert place(f"{bucket}/s/best/model").read_bytes() == b"1"
+    assert run(["logs", f"{bucket}/s", "--trial", "0"]) == 0
+    _, gpus, _, folder, _ = capsys.readouterr().out.split()
+    assert sorted(gpus.split(",")) == ["0", "1"] and "shipment" in folder

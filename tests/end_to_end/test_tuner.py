@@ -46,11 +46,11 @@ def run_example(name, monkeypatch, tmp_path):
 
     class Swapped(tuneyard.Tuner):
         def fit(self):
-            self._flags |= {"mlflow": "off"} | ({"stop": 4} if "optuna" in name else {})
+            self._flags |= {"mlflow": "off", "output": tmp_path / "s"}
+            self._flags |= {"stop": 4} if "optuna" in name else {}
             grids.append(super().fit())
             return grids[-1]
 
-    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(tune, "Tuner", Swapped)
     monkeypatch.setattr(ray, "init", lambda **options: None)
     monkeypatch.setattr(sys, "argv", [name, "--smoke-test"])

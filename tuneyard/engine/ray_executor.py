@@ -13,6 +13,7 @@ from typing import Any
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
+from ray.tune.tuner import Tuner  # A script may have put ours in the place of `tune.Tuner`.
 
 from tuneyard.core.process import Interrupted, Signals, environment
 from tuneyard.engine import ray_compat
@@ -260,7 +261,7 @@ def _run_tuner(
     name = job.spec.code.trainable.rpartition(":")[2] or job.spec.space
     worker.__name__ = worker.__qualname__ = name if name.isidentifier() else "Trainable"
     with environment(**_TUNE_SETTINGS), _quiet(), ray_compat.without_usage_tags():
-        tune.Tuner(
+        Tuner(
             worker,
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(bridge),

@@ -312,8 +312,8 @@ class _Translation:
     def _run_config(self, config: tune.RunConfig) -> None:
         _refuse_filesystem(config.storage_filesystem)
         space, stop = self.space, config.stop
-        home = str(config.storage_path or "~/ray_results")
-        if config.name or place(home) != place("~/ray_results"):
+        usual, home = tune.RunConfig(), str(config.storage_path)
+        if config.name or config.storage_path != usual.storage_path:
             name = config.name or f"{space.name}_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}"
             self._flags["output"] = f"{home.rstrip('/')}/{name}"
         if isinstance(stop, Mapping):
@@ -331,7 +331,6 @@ class _Translation:
                 self._warn(f"{type(callback).__name__}: {', '.join(unused)} will not be called.")
         space.settings.max_failures = config.failure_config.max_failures
         space.settings.fail_fast = bool(config.failure_config.fail_fast)
-        usual = tune.RunConfig()
         for name in ("progress_reporter", "sync_config", "verbose", "log_to_file"):
             if getattr(config, name) != getattr(usual, name):
                 self._warn(f"RunConfig's {name} has no effect. {_INSTEAD[name]}")

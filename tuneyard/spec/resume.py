@@ -76,9 +76,9 @@ def resumed_setup(
     prepared = prepare_data(family, data, spec.seed, scratch, start)
     if prepared and (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
         raise InputError(
-            f"The data has changed since {folder} began, so old and new trials could not be "
-            "compared. Name the original with --data, or start a new search; --restore "
-            "carries the weights over."
+            f"The data has changed since {folder} began, or this version of Tuneyard reads it more "
+            "correctly, so old and new trials could not be compared. Name the original with "
+            "--data, or start a new search; --restore carries the weights over."
         )
     if prepared:
         spec = spec.model_copy(update={"data": data | prepared.settled})
