@@ -1,4 +1,4 @@
-"""Imported by plain_trainable.py. A search keeps a copy of both files."""
+"""The data of the examples. A search keeps a copy of it, beside that of its space file."""
 
 import numpy as np
 from sklearn.datasets import load_digits
