@@ -20,6 +20,7 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--checkpoint", required=True, help="A folder to save in and resume from.")
 args = parser.parse_args()
 
+Path(args.checkpoint).mkdir(parents=True, exist_ok=True)
 torch.manual_seed(args.seed)
 model = Classifier(args.lr, args.width)
 if Path(args.checkpoint, "model.pt").exists():

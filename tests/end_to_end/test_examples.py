@@ -1,9 +1,11 @@
 """The PyTorch examples learn, and go on from their checkpoints."""
 
+import json
 import runpy
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.running import ROOT, status
@@ -17,6 +19,12 @@ EXAMPLES = ROOT / "examples"
 FLAGS = ["--mlflow", "off", "--debug"]
 LEARNT = 0.9
 """Guessing gets one digit in ten right."""
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """On so small a model, torch's other threads only spin."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 def accuracy(folder):
@@ -54,6 +62,8 @@ def test_script_learns_and_goes_on_from_its_checkpoint():
     assert run(["script", command, *flags]) == 0
     assert accuracy("s") > LEARNT
 
-    program[-1] = "5"
-    again = subprocess.run([*program, "--checkpoint", "s/best"], capture_output=True, check=True)
-    assert [line[:11] for line in again.stdout.splitlines()] == [b'{"epoch": 5']
+    about = json.loads(Path("s/best/tuneyard.json").read_text())
+    next_epoch = about.get("weights_epoch", about["epoch"]) + 1
+    again = [*program, "--epochs", str(next_epoch), "--checkpoint", "s/best"]
+    (line,) = subprocess.run(again, capture_output=True, check=True).stdout.splitlines()
+    assert json.loads(line)["epoch"] == next_epoch and json.loads(line)["val_accuracy"] > LEARNT
