@@ -1,6 +1,8 @@
 """What the Launch form offers for a space, and the quick checks of each setting."""
 
 import functools
+import inspect
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 from ray import tune
 
 from tuneyard.app.settings import MORE, ON, SPACE, Problems, Settings, own_problems, reporting
-from tuneyard.core.domains import Choice, Domain
+from tuneyard.core.domains import Choice, Conditions, Domain
 from tuneyard.core.family import Config, ModelFamily, family_of
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
 from tuneyard.core.registry import families
@@ -18,9 +20,10 @@ from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
 from tuneyard.search.state import SearchState
 from tuneyard.spec import hyperparameters
+from tuneyard.spec.new import _pbt, _schedule
 from tuneyard.spec.request import sort_flags
-from tuneyard.spec.search_spec import Code, SearchSpec
-from tuneyard.spec.space import SearchSpace, find_space, space_names
+from tuneyard.spec.search_spec import NO_LIMIT, Code, PbtSettings, SearchSpec
+from tuneyard.spec.space import FoundSpace, SearchSpace, find_space, space_names
 
 _FLAGS = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
 _LAUNCH_SETTINGS = {SPACE, ON, MORE, *SageMakerFlags.model_fields}
@@ -39,6 +42,7 @@ class SpaceOptions:
     params: dict[str, Domain]
     """Those that the space declares."""
     usual: Config
+    only_if: Conditions
 
     @property
     def family(self) -> ModelFamily | None:
@@ -84,16 +88,30 @@ class SpaceOptions:
 
     def sketch(self, settings: Settings) -> SearchState:
         """An empty search with the valid search flags, to ask its scheduler and sampler about."""
-        valid: dict[str, Any] = {}
-        for name, value in [*self.preset(settings).items(), *settings.items()]:
-            if name in fields(SearchFlags):
-                with suppress(InputError):
-                    valid |= sort_flags({name: value}, self.trainable, ()).search
-        valid["sampler"] = (
-            "grid" if valid.get("schedule") == "grid" else valid.get("sampler", "random")
-        )
+        preset, given = map(self._search_flags, (self.preset(settings), settings))
+        if given.get("schedule") == "grid":
+            given.pop("sampler", None)  # Check reports the conflict.
+        flags = _schedule(preset, given, self.params)
+        if not inspect.isclass(self.trainable):
+            flags.setdefault("stop", NO_LIMIT)
+        with suppress(InputError):  # `problems` reports it.
+            flags["pbt"] = self._pbt(settings) if flags["schedule"] == "pbt" else None
         code = Code(trainable="")
-        return SearchState(SearchSpec(id="", space="", code=code, params=self.params, **valid))
+        return SearchState(SearchSpec(id="", space="", code=code, params=self.params, **flags))
+
+    def _search_flags(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        valid: dict[str, Any] = {}
+        for name in flags.keys() & fields(SearchFlags):
+            with suppress(InputError):
+                valid |= sort_flags({name: flags[name]}, self.trainable, ()).search
+        return valid
+
+    def _pbt(self, settings: Settings) -> PbtSettings:
+        params = dict(self.params)
+        for name in settings.keys() & self.hyperparameters():
+            with suppress(InputError):  # Its own box reports it.
+                params |= hyperparameters.typed({name: settings[name]}, self.params, self.family)
+        return _pbt(FoundSpace("", self.space, self.trainable, None), params, self.only_if)
 
     def problems(self, settings: Settings) -> Problems:
         """Reads no data, runs no user's code and contacts nothing."""
@@ -105,6 +123,9 @@ class SpaceOptions:
                 given = sort_flags({name: settings[name]}, self.trainable, self.params)
                 flagged |= hyperparameters.typed(given.params, self.params, self.family)
         schedule = settings.get("schedule", self.preset(settings).get("schedule"))
+        if schedule == "pbt" and not (self.own_file or MORE in settings):
+            with reporting("schedule", problems):
+                self._pbt(settings)
         sampler = settings.get("sampler", "grid" if schedule == "grid" else None)
         for name, domain in flagged.items() if sampler == "grid" else ():
             with reporting(name, problems):
@@ -123,10 +144,11 @@ def _any_value(domain: Domain) -> Any:
 def space_options(space: str) -> SpaceOptions:
     if space not in space_names():
         return SpaceOptions(
-            "A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {}
+            "A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {}, {}
         )
     found = find_space(space)
     params = hyperparameters.declared(found.space, found.family)
     usual = hyperparameters.defaults(found.space, found.family, params)
     title = (found.description or "").partition("\n")[0]
-    return SpaceOptions(title, found.space, found.trainable, params, usual)
+    only_if = hyperparameters.conditions(found.space, found.family)
+    return SpaceOptions(title, found.space, found.trainable, params, usual, only_if)

@@ -14,7 +14,10 @@ from tuneyard.report.commands import domain_text
 from tuneyard.report.page import charts
 from tuneyard.report.plotting import Chart
 from tuneyard.report.review import Review
+from tuneyard.report.terminal import readable
+from tuneyard.search.records import Key
 from tuneyard.store.folder import SearchFolder, searches
+from tuneyard.store.logs import read_log
 from tuneyard.store.results import search_status
 
 
@@ -127,6 +130,11 @@ class Search:
         return self.on_sagemaker and not (self.review and self.review.state.confirming)
 
 
+def trial_log(search: Search, trial: Key) -> str:
+    with using_secrets(search.pulse.folder):
+        return readable(read_log(search.folder, trial))
+
+
 def known() -> list[SearchFolder]:
     """Those started from this working folder, the latest first. Those with no folder yet lead."""
     found = searches()
@@ -152,9 +160,10 @@ def extend(search: Search) -> list[str]:
 def limits(review: Review) -> dict[str, tuple[int, int]]:
     """The limits that are worth raising, each as it is and as the form proposes it."""
     spec, state, found = review.spec, review.state, {}
-    if spec.trials and not advice.used_up(state):
-        found["trials"] = (spec.trials, advice.more_trials(state)["trials"])
-    if spec.checkpoint_at_end and not (spec.code.family and spec.code.family.decays):
+    if spec.trials and (more := advice.more_trials(state)) and not advice.used_up(state):
+        found["trials"] = (spec.trials, more["trials"])
+    saved = spec.checkpoint_at_end and not (state.winner and not state.winner.checkpoints)
+    if spec.limited and saved and not (spec.code.family and spec.code.family.decays):
         found["stop"] = (spec.stop, spec.stop if "trials" in found else 2 * spec.stop)
     if spec.time_budget and (found or advice.cut_by_budget(state)):
         proposed = advice.more_time(state).get("time_budget", spec.time_budget)
@@ -165,7 +174,7 @@ def limits(review: Review) -> dict[str, tuple[int, int]]:
 def listed_values(review: Review) -> dict[str, str]:
     """A grid or a used-up space grows by more values. These are the present ones, as typed."""
     spec = review.spec
-    grows = spec.sampler == "grid" or advice.used_up(review.state)
+    grows = not spec.has_functions and (spec.sampler == "grid" or advice.used_up(review.state))
     return {
         name: text[1:-1]
         for name, domain in spec.params.items()

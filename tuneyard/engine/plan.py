@@ -193,11 +193,15 @@ def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
         )
 
 
+def extends(spec: SearchSpec, old: SearchSpec) -> bool:
+    """Whether it allows work that the old one did not."""
+    limits = ("trials", "stop", "params", "time_budget")
+    return any(getattr(spec, name) != getattr(old, name) for name in limits)
+
+
 def _unfinished_confirmation(state: SearchState, spec: SearchSpec) -> Shortlist | None:
     """A plain resume finishes it. An extension sets it aside, as the finalists may change."""
-    limits = ("trials", "stop", "params", "time_budget")
-    extended = any(getattr(spec, name) != getattr(state.spec, name) for name in limits)
-    finished = state.ended and not state.ended.error
+    finished, extended = state.ended and not state.ended.error, extends(spec, state.spec)
     return state.shortlist if state.confirming and not (finished or extended) else None
 
 

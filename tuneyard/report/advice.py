@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.core.domains import Choice, Domain, Range, is_number, show
-from tuneyard.report.commands import launcher, new_search, pasteable, resumed
+from tuneyard.report.commands import (
+    can_confirm,
+    is_space_file,
+    launcher,
+    new_search,
+    pasteable,
+    resumed,
+)
 from tuneyard.report.plotting import Scale
-from tuneyard.report.review import Review
+from tuneyard.report.review import Review, population, trial_limit
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.search.samplers import RandomSampler, planned_trials, sampler_of
-from tuneyard.search.state import SearchState
+from tuneyard.search.state import SearchState, Trial
 
 _NEAR = 0.1
 """The share of a range that counts as its edge."""
@@ -31,24 +38,38 @@ class Advice:
 def advise(review: Review) -> list[Advice]:
     if review.status == "running":
         return []
+    rules = [_used_up, _at_an_edge, _still_improving, _out_of_time, _in_doubt]
     if review.status != "finished":
-        return [_go_on(review)]
-    rules = (_used_up, _at_an_edge, _still_improving, _out_of_time, _in_doubt)
-    return [advice for rule in rules if (advice := rule(review))]
+        rules = [_go_on]
+    elif review.spec.metric == "epoch":  # A Tuner that names no metric has no real winner.
+        rules = [_out_of_time]
+    return [advice for rule in (*rules, _read_the_log) if (advice := rule(review))]
 
 
 def _go_on(review: Review) -> Advice:
-    file = review.spec.code.file
+    spec, path, line = review.spec, review.folder.path, resumed(review)
     if review.status == "interrupted":
         what = "confirmation" if review.state.confirming else "search"
-        return Advice(f"The {what} is unfinished", "Committed work is kept.", resumed(review))
-    # Named, so that the mended file is used and not the search's copy.
-    mended = file and not review.spec.code.pickled and file.endswith(f"/{review.spec.space}.py")
-    named = (*launcher(review), file, "--resume", review.folder.path)
-    line = pasteable(*named) if mended else resumed(review)
-    return Advice(
-        "Mend the fault, then go on", "Failed trials start afresh; the others are kept.", line
-    )
+        return Advice(f"The {what} is unfinished", "Committed work is kept.", line)
+    text = "Failed trials start afresh; the others are kept."
+    if spec.tuner:
+        text += f" This runs the stored code. For mended code, call Tuner.restore on {path}."
+    elif is_space_file(spec, review.folder) and not spec.code.pickled:
+        # Named, so that the mended file is used and not the search's copy.
+        line = pasteable(*launcher(review), spec.code.file, "--resume", path)
+    return Advice("Mend the fault, then go on", text, line)
+
+
+def first_failure(state: SearchState) -> Trial | None:
+    trials = (*state.trials.values(), *state.repeats.values())
+    return next((trial for trial in trials if trial.ending == "failed"), None)
+
+
+def _read_the_log(review: Review) -> Advice | None:
+    if (failed := first_failure(review.state)) is None:
+        return None
+    line = pasteable("logs", review.folder.path, "--trial", failed.key)
+    return Advice(f"See why {failed.name} failed", "This shows what it printed.", line)
 
 
 def more_time(state: SearchState) -> dict[str, Any]:
@@ -60,9 +81,14 @@ def more_time(state: SearchState) -> dict[str, Any]:
 
 
 def more_trials(state: SearchState) -> dict[str, Any]:
-    """The flag that doubles the trials so far. A whole grid has no such limit."""
-    limit = state.spec.trials
-    return {"trials": max(limit, 2 * len(state.trials))} if limit else {}
+    """The flag that doubles the trials so far.
+
+    A whole grid has no such limit, and under PBT a trial that starts late would join no round.
+    """
+    spec = state.spec
+    if spec.pbt or not (spec.trials and trial_limit(spec)):
+        return {}
+    return {"trials": max(spec.trials, 2 * len(state.trials))}
 
 
 def budget_spent(state: SearchState) -> bool:
@@ -71,12 +97,16 @@ def budget_spent(state: SearchState) -> bool:
 
 def used_up(state: SearchState) -> str | None:
     """A sentence that says so, if a higher `--trials` would find no new setting to try."""
-    count, limit = len(state.trials), state.spec.trials
-    if not (limit and count):
+    spec, count = state.spec, len(state.trials)
+    if spec.tuner or spec.pbt or not (spec.trials and count):  # A Tuner repeats settings.
         return None
-    # TPE is slow to import, so the search's own sampler is asked only if it seems to have run out.
-    ended_short = count < limit and not budget_spent(state)
-    if (sampler_of if ended_short else RandomSampler)(state).propose(count) is not None:
+    ended_short = count < spec.trials and not budget_spent(state)
+    if spec.has_functions:  # The sampler needs them, and they are not at hand.
+        is_used_up = ended_short and bool(state.ended and not state.ended.error)
+    else:
+        # TPE is slow to import, so it is asked only if it seems to have run out.
+        is_used_up = (sampler_of if ended_short else RandomSampler)(state).propose(count) is None
+    if not is_used_up:
         return None
     return (
         f"The space is used up after {counted(count, 'trial')}: every setting has been tried, so "
@@ -89,7 +119,7 @@ def cut_by_budget(state: SearchState) -> bool:
     """Whether a larger time budget alone would train anything."""
     if any(trial.ending in (None, "time_budget") for trial in state.trials.values()):
         return budget_spent(state)
-    unstarted = len(state.trials) < planned_trials(state.spec) and not used_up(state)
+    unstarted = len(population(state)) < planned_trials(state.spec) and not used_up(state)
     return budget_spent(state) and unstarted
 
 
@@ -111,9 +141,13 @@ def _at_an_edge(review: Review) -> Advice | None:
         )
     text = f"Its {'; its '.join(places)}. Something better may lie beyond. "
     wider = {edge.name: edge.wider for edge in found}
-    if all(isinstance(domain, Choice) for domain in wider.values()):
+    line = None
+    if all(isinstance(domain, Choice) for domain in wider.values()) and not spec.has_functions:
         line = resumed(review, wider, **more_trials(review.state), **more_time(review.state))
         text += "This adds to the same search."
+    elif spec.tuner or spec.has_functions:  # No flag can widen what a function asks for.
+        wanted = "; ".join(f"{name} {domain}" for name, domain in wider.items())
+        text += f"Try {wanted} in your code, and start a new search."
     else:
         line = new_search(review, "wider", wider)
         text += "A range cannot change within a search, so this starts a new one."
@@ -145,19 +179,22 @@ def _still_improving(review: Review) -> Advice | None:
 
 
 def _out_of_time(review: Review) -> Advice | None:
-    spec, trials = review.spec, review.state.trials.values()
+    spec, trials = review.spec, population(review.state)
     if not (spec.time_budget and cut_by_budget(review.state)):
         return None
-    ended = sum(trial.ending not in (None, "time_budget") for trial in trials)
-    planned = counted(planned_trials(spec), "trial")
-    text = f"{duration(spec.time_budget)} was enough for {ended:,} of {planned}."
+    ended, planned = (
+        sum(one.ending not in (None, "time_budget") for one in trials),
+        trial_limit(spec),
+    )
+    done = f"{ended:,} of {counted(planned, 'trial')}" if planned else counted(ended, "trial")
+    text = f"{duration(spec.time_budget)} was enough for {done}."
     line = resumed(review, **more_time(review.state))
     return Advice("The time budget ended the search", text, line)
 
 
 def _in_doubt(review: Review) -> Advice | None:
     confirmation, path = review.confirmation, review.folder.path
-    if len(review.ranked) < 2 or review.spec.code.pickled:
+    if len(review.ranked) < 2 or not can_confirm(review.spec, review.folder):
         return None
     if confirmation is None:
         text = "Retrain the best settings on fresh seeds, to see whether the lead is real or luck."
@@ -192,14 +229,18 @@ class Edge:
 
 def edges(review: Review) -> list[Edge]:
     """The hyperparameters whose best value may lie outside the searched domain."""
-    best, ranked, found = review.best_trial, review.ranked, []
-    if best is None or len(ranked) < _LEAST_TRIALS:
+    best, found = review.best_trial, []
+    if best is None or review.spec.pbt:  # A copy owes its score to its ancestors' settings too.
         return []
-    leaders = ranked[: min(50, max(5, len(ranked) // 5), len(ranked) // 3)]
     for name in review.spec.searched:
         domain = review.spec.params[name]
-        if not (isinstance(domain, Range) or _has_edges(domain)):
+        ranked = [trial for trial in review.ranked if name in trial.config]
+        if name not in best.config or len(ranked) < _LEAST_TRIALS:
             continue
+        inside = all(trial.config[name] in domain for trial in ranked)
+        if not (inside and (isinstance(domain, Range) or _has_edges(domain))):
+            continue
+        leaders = ranked[: min(50, max(5, len(ranked) // 5), len(ranked) // 3)]
         scale = Scale(domain, [])
         places = [scale.place(trial.config[name]) for trial in ranked]
         own = scale.place(best.config[name])

@@ -3,18 +3,21 @@
 import json
 import keyword
 import pkgutil
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tuneyard.search_spaces
-from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, is_number
+from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, is_number
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
 from tuneyard.report.review import Review
+from tuneyard.search.schedulers import rungs
 from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.store.folder import SearchFolder
 
 Params = Mapping[str, Domain]
 
@@ -28,9 +31,38 @@ def pasteable(*words: object) -> str:
     return shlex.join([*start, *map(str, words)])
 
 
+def needs_python(spec: SearchSpec, folder: SearchFolder) -> bool:
+    """Whether only a process that has the `SearchSpace` object can take the search further."""
+    if spec.tuner or spec.code.command or _is_built_in(spec):
+        return False
+    return spec.code.pickled or (spec.has_functions and not _defines_space(spec, folder))
+
+
+def can_confirm(spec: SearchSpec, folder: SearchFolder) -> bool:
+    return not (spec.pbt or needs_python(spec, folder))
+
+
+def is_space_file(spec: SearchSpec, folder: SearchFolder) -> bool:
+    """Whether `code.file` was named as the space. It may only be where the trainable is."""
+    return Path(spec.code.file or "").stem == spec.space and _defines_space(spec, folder)
+
+
+def _defines_space(spec: SearchSpec, folder: SearchFolder) -> bool:
+    if spec.code.file is None:
+        return False
+    file = Path(spec.code.file)
+    source = folder.code / file.name if isinstance(folder.code, Path) else file
+    return not source.is_file() or bool(re.search(rb"\bSPACE\b", source.read_bytes()))
+
+
+def _is_built_in(spec: SearchSpec) -> bool:
+    names = (module.name for module in pkgutil.iter_modules(tuneyard.search_spaces.__path__))
+    return not (spec.code.file or spec.code.pickled) and spec.space in names
+
+
 def resumed(review: Review, params: Params | None = None, **flags: Any) -> str:
-    if review.spec.code.pickled:
-        return _python_call({"resume": str(review.folder.path), **flags}, params or {})
+    if needs_python(review.spec, review.folder):
+        return python_call({"resume": str(review.folder.path), **flags}, params or {})
     more = _words(review.spec, flags, params or {})
     return pasteable(*launcher(review, extending=bool(more)), "--resume", review.folder.path, *more)
 
@@ -41,22 +73,37 @@ def launcher(review: Review, extending: bool = False) -> list[str]:
     return ["sagemaker"] if in_a_job else []
 
 
-def new_search(review: Review, suffix: str, params: Params | None = None, **changes: Any) -> str:
-    """A new search like this one, but for these flags and hyperparameters."""
+def new_search(
+    review: Review, suffix: str, params: Params | None = None, **changes: Any
+) -> str | None:
+    """A new search like this one, but for these flags and hyperparameters.
+
+    None for a `Tuner`'s, which only its script can start.
+    """
     spec = review.spec
+    if spec.tuner:
+        return None
     flags = _flags(review) | changes
     if spec.address or "://" in str(review.folder.path):  # Every node has to reach the new folder.
         flags["output"] = f"{review.folder.path}-{suffix}"
+    if script := spec.code.command:
+        words = _words(spec, flags, spec.params | dict(params or {}))
+        line = pasteable("script", shlex.join(script), *words)
+        return f"cd {shlex.quote(str(spec.code.folder))} && {line}"
     typed = {name: spec.params[name] for name in spec.typed if name in spec.params}
     params = typed | dict(params or {})
     space = _space(review)
-    return pasteable(space, *_words(spec, flags, params)) if space else _python_call(flags, params)
+    return pasteable(space, *_words(spec, flags, params)) if space else python_call(flags, params)
 
 
 def caveats(review: Review) -> list[str]:
     """Why `new_search` may not give the very same numbers."""
     spec, timeline, said = review.spec, review.timeline, []
-    if not _space(review):
+    if spec.tuner:
+        said.append(f"Run the code that made the Tuner again, from {spec.code.folder}.")
+    elif spec.code.command:
+        said.append("The same search, in a new folder. It runs the program as it is then.")
+    elif not _space(review):
         said.append("In Python, where space is the SearchSpace that you gave.")
     if spec.time_budget and review.state.seconds >= spec.time_budget:
         said.append("The time budget ended this search, so another run may end at another trial.")
@@ -80,20 +127,16 @@ def caveats(review: Review) -> list[str]:
 
 def _adaptive(spec: SearchSpec) -> bool:
     """Whether results steer the search, so that the order in which trials end matters."""
-    from tuneyard.search.schedulers import rungs  # It imports NumPy, which `status` does without.
-
-    return bool(rungs(spec)) or spec.sampler not in ("grid", "random")
+    prunes = bool(rungs(spec)) and not spec.pbt  # PBT's trials wait for each other.
+    return prunes or spec.sampler not in ("grid", "random")
 
 
 def _space(review: Review) -> str | None:
     """Its name on the command line. None if it was given to `tuneyard.search` as an object."""
     spec = review.spec
-    if spec.code.file is None:
-        built_in = (module.name for module in pkgutil.iter_modules(tuneyard.search_spaces.__path__))
-        return spec.space if spec.space in built_in else None
-    file = Path(spec.code.file)
-    if file.stem != spec.space:
-        return None
+    if not is_space_file(spec, review.folder):
+        return spec.space if _is_built_in(spec) else None
+    file = Path(str(spec.code.file))
     # The original may read files that lie beside it, but only the copy is sure to be as it was.
     copy = review.folder.code
     if not isinstance(copy, Path):
@@ -134,14 +177,14 @@ def _flag_names(spec: SearchSpec) -> set[str]:
 
 def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Params) -> list[str]:
     words = [word for item in flags.items() for word in _flag_words(*item)]
-    taken = {"epochs", "help", "model", "set", *_flag_names(spec)}
+    taken = {"command", "epochs", "help", "model", "set", *_flag_names(spec)}
     for name, domain in params.items():
         text, usable = domain_text(domain), name.isidentifier() and name not in taken
         words += _joined(name, text) if usable else ["--set", f"{name}={text}"]
     return words
 
 
-def _python_call(flags: Mapping[str, Any], params: Params) -> str:
+def python_call(flags: Mapping[str, Any], params: Params) -> str:
     settings = {name: domain_text(domain) for name, domain in params.items()}
     arguments = {**flags, **({"set": settings} if settings else {})}
     given = "".join(f", {name}={value!r}" for name, value in arguments.items())
@@ -168,6 +211,7 @@ def _joined(name: str, text: str) -> list[str]:
 def domain_text(domain: Domain) -> str:
     if isinstance(domain, Choice):
         return _choice_text(domain.values)
+    assert isinstance(domain, Normal | Range)  # No flag gives a computed one.
     if isinstance(domain, Normal):
         function, ends = "randn", [domain.mean, domain.sd]
     elif domain.integer:

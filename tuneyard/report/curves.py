@@ -1,6 +1,7 @@
 """Charts of a search's course: learning curves, best score by time, time spent, finalists."""
 
 import math
+import statistics
 from collections import defaultdict
 from typing import Any
 
@@ -26,7 +27,7 @@ from tuneyard.report.plotting import (
 )
 from tuneyard.report.review import Confirmation, Review
 from tuneyard.report.terminal import counted, duration, number
-from tuneyard.report.verdict import epochs_saved
+from tuneyard.report.verdict import epochs_run, epochs_saved, pruned_trials
 from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
@@ -37,14 +38,14 @@ _POINTS = 40_000
 Curve = list[tuple[int, float]]
 
 
-def curve(spec: SearchSpec, trial: Trial, most: int) -> Curve:
+def curve(spec: SearchSpec, trial: Trial, most: int, start: int = 1) -> Curve:
     """About `most` of a trial's scores by epoch. The first, the best and the last are kept."""
-    step = math.ceil(trial.epoch / most)
+    step = math.ceil((trial.epoch - start + 1) / most)
     return [
         (epoch, score)
-        for epoch, row in enumerate(trial.history, 1)
+        for epoch, row in enumerate(trial.history[start - 1 :], start)
         if (score := row.get(spec.metric)) is not None
-        and (epoch % step == 0 or epoch in (1, trial.best_epoch, trial.epoch))
+        and (epoch % step == 0 or epoch in (start, trial.best_epoch, trial.epoch))
     ]
 
 
@@ -53,17 +54,22 @@ def learning_curves(review: Review) -> Chart:
     trials = [trial for trial in review.state.trials.values() if trial.best_score is not None]
     if not trials:
         return Chart(title, "No trial has a score yet.")
-    crowded = sum(trial.epoch for trial in trials) > _POINTS
+    crowded = epochs_run(review.state) > _POINTS
     most = max(12, _POINTS // len(trials)) if crowded else _POINTS
-    curves = {t.number: curve(spec, t, 2000 if t is winner else most) for t in trials}
+    # A copy's curve branches off its parent's. Only the winner's is drawn from the start.
+    curves = {
+        t.number: curve(spec, t, 2000) if t is winner else curve(spec, t, most, t.inherited or 1)
+        for t in trials
+    }
+    cut = "replaced" if spec.pbt else "pruned"
     others = [trial for trial in trials if trial is not winner]
     pruned = [trial for trial in others if trial.ending == "pruned"]
     broken = [trial for trial in others if not trial.can_win]
     rest = [trial for trial in others if trial.can_win and trial.ending != "pruned"]
     groups = [
-        ("pruned", pruned, MUTED, "x-thin"),
+        (cut, pruned, MUTED, "x-thin"),
         ("diverged or failed", broken, ALARM, "x-thin"),
-        ("not pruned" if pruned else "other trials", rest, ACCENT, "circle"),
+        (f"not {cut}" if pruned else "other trials", rest, ACCENT, "circle"),
     ]
     traces = [
         trace
@@ -87,11 +93,12 @@ def learning_curves(review: Review) -> Chart:
         own = sorted((score for _, score in curves[winner.number]), key=objective.cost)
         shown.append(score_limit(objective, own) if len(own) > 8 else own[-1])
     beyond = sum(objective.cost(best) > max(map(objective.cost, shown)) for best in bests)
-    note = "A cross marks where a trial was pruned. " if pruned else ""
+    note = f"A cross marks where a trial was {cut}. " if pruned else ""
     if beyond:
         note += f"{counted(beyond, 'trial')} never came within this range; double-click to see all."
     note = note or "Drag to zoom; double-click to see all."
-    layout = {"xaxis": _epoch_axis(trials, bool(pruned)), "yaxis": score_axis(spec, shown)}
+    epochs = _epoch_axis(trials, bool(pruned) and not spec.pbt)
+    layout = {"xaxis": epochs, "yaxis": score_axis(spec, shown)}
     return Chart(title, note.strip(), figure(traces, 340, **layout))
 
 
@@ -147,7 +154,7 @@ def _bundle(
 def _winner_curve(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
     line = {
         "mode": "lines",
-        "name": f"trial {trial.number}",
+        "name": f"trial {trial.number}" + (" and its ancestors" if trial.inherited else ""),
         "x": [epoch for epoch, _ in points],
         "y": [significant(score) for _, score in points],
         "line": {"color": LEADER, "width": 2.2},
@@ -178,7 +185,7 @@ def best_over_time(review: Review) -> Chart:
     for at, _, score in sorted(
         (at, review.objective.cost(score), score)
         for trial in review.ranked
-        for at, row in zip(trial.times, trial.history, strict=True)
+        for at, row in [*zip(trial.times, trial.history, strict=True)][trial.inherited :]
         if (score := review.objective.score(row)) is not None
     ):
         if review.objective.improves(score, best):
@@ -250,9 +257,10 @@ def time_spent(review: Review) -> Chart:
         training[trial.ending] += trial.seconds
     pruned, broken = training["pruned"], training["diverged"] + training["failed"]
     total, exporting = sum(training.values()), timeline.exporting
+    cut = "replaced" if state.spec.pbt else "pruned"
     parts = [
-        ("training, not pruned" if pruned else "training", total - pruned - broken, ACCENT),
-        ("training, pruned", pruned, ACCENT),
+        (f"training, not {cut}" if pruned else "training", total - pruned - broken, ACCENT),
+        (f"training, {cut}", pruned, ACCENT),
         ("training, diverged or failed", broken, ALARM),
         ("starting up, saving", timeline.occupied - total, MUTED),
         ("export, test, baselines" if state.spec.code.family else "export", exporting, MUTED),
@@ -270,16 +278,20 @@ def time_spent(review: Review) -> Chart:
 
 def _pruning(state: SearchState) -> str:
     trials = list(state.trials.values())
-    ran, saved = sum(trial.epoch for trial in trials), epochs_saved(state)
-    pruned = [trial for trial in trials if trial.ending == "pruned"]
+    ran, saved, pruned = epochs_run(state), epochs_saved(state), pruned_trials(state)
+    start = f"{counted(ran, 'epoch')} ran"
+    if state.spec.pbt:
+        return f"{start}. Those that a copy inherited count once."
     if not pruned:
-        return f"{counted(ran, 'epoch')} ran, and no trial was pruned."
-    start = f"{counted(ran, 'epoch')} ran. Pruning {counted(len(pruned), 'trial')} saved"
+        return f"{start}, and no trial was pruned."
+    start += f". Pruning {counted(len(pruned), 'trial')} saved"
     whole = [trial.epoch for trial in trials if trial.ending in ("stop", "patience", "done")]
-    if all(length == state.spec.stop for length in whole):
+    if state.spec.limited and all(length == state.spec.stop for length in whole):
         return f"{start} {counted(saved, 'epoch')}, {saved / (ran + saved):.0%} of the work."
-    usual = sum(whole) / len(whole)
+    usual = statistics.mean(whole or [max(trial.epoch for trial in trials)])
     likely = round(sum(max(0, usual - trial.epoch) for trial in pruned))
+    if not state.spec.limited:
+        return f"{start} about {counted(likely, 'epoch')}, if they had run as long as the others."
     return (
         f"{start} up to {counted(saved, 'epoch')}, or about {likely:,} if they had ended as early "
         "as the others."

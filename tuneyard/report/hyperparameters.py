@@ -1,8 +1,9 @@
-"""How the hyperparameters bear on the score: parallel coordinates, and importance."""
+"""How the hyperparameters bear on the score: parallel coordinates, importance, PBT's schedule."""
 
 import bisect
 import importlib
 import math
+import statistics
 from typing import Any
 
 from tuneyard.core.domains import identity, show
@@ -13,20 +14,27 @@ from tuneyard.report.plotting import (
     MUTED,
     SOFT,
     Chart,
-    Scale,
     Trace,
+    axis,
     bars,
     escape,
     figure,
     hover,
+    scales_of,
     score_limit,
 )
-from tuneyard.report.review import Review
+from tuneyard.report.review import Review, lineage
 from tuneyard.report.terminal import number
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _LEAST_TRIALS, _TRIALS_PER_SETTING, _ROUGH_BELOW = 10, 3, 40
+
+_LEAST_WITH_IT = 5
+"""Trials that must have had a conditional setting before its importance is judged."""
+_ABSENT = -0.14
+"""Where a line passes under the axis of a setting that its trial lacks."""
+_MOST_PANELS = 6
 
 Ticks = list[tuple[float, str]]
 
@@ -40,18 +48,18 @@ def parallel_coordinates(review: Review) -> Chart:
     spec, ranked, title = review.spec, review.ranked, "Settings and scores"
     if not spec.searched:
         return Chart(title, "Every hyperparameter is fixed, so there is nothing to compare.")
-    if len(ranked) < 2 or review.best_trial is None:
+    scales = scales_of(spec, ranked)
+    if len(ranked) < 2 or review.best_trial is None or not scales:
         return Chart(title, "It takes two trials with a score to compare settings.")
-    scales = {
-        name: Scale(spec.params[name], [trial.config[name] for trial in ranked])
-        for name in spec.searched
-    }
     scores = [trial.best_score or 0 for trial in ranked]
     best, worst = scores[0], score_limit(review.objective, scores)
 
     def places(trial: Trial) -> list[float]:
         merit = ((trial.best_score or 0) - worst) / (best - worst) if best != worst else 1
-        settings = [scale.place(trial.config[name]) for name, scale in scales.items()]
+        settings = [
+            scale.place(trial.config[name]) if name in trial.config else _ABSENT
+            for name, scale in scales.items()
+        ]
         return [round(place, 3) for place in (*settings, max(0, merit))]
 
     others = [trial for trial in ranked if trial is not review.best_trial]
@@ -81,11 +89,16 @@ def parallel_coordinates(review: Review) -> Chart:
             )
 
     axes = [[(r.place(value), show(value)) for value in r.ticks()] for r in scales.values()]
+    for name, ticks in zip(scales, axes, strict=True):
+        if any(name not in trial.config for trial in ranked):
+            ticks.append((_ABSENT, "absent"))
     cut = ("≥ " if spec.mode == "min" else "≤ ") if worst != scores[-1] else ""
     marks = [(0.0, cut + number(worst)), (0.5, number((best + worst) / 2))] if best != worst else []
     names = [*(escape(name, 22) for name in scales), f"<b>{escape(spec.metric, 22)}</b>"]
     layout = _frame(names, [*axes, [*marks, (1.0, number(best))]])
     note = "Parallel coordinates: one line for each trial, with the best score at the top right."
+    if spec.pbt:
+        note += " A copy owes its score to its ancestors' settings too."
     return Chart(title, note, figure(traces, 380, **layout), wide=True)
 
 
@@ -114,6 +127,7 @@ def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
         for place, text in marks
     ]
     rule = {"type": "line", "y0": 0, "y1": 1, "line": {"color": SOFT, "width": 1}}
+    lowest = min(0, *(place for marks in ticks for place, _ in marks))
     widest = max(min(len(text), room) for _, text in ticks[0])
     return {
         "xaxis": {
@@ -124,7 +138,7 @@ def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
             "showgrid": False,
             "fixedrange": True,
         },
-        "yaxis": {"visible": False, "range": [-0.04, 1.04], "fixedrange": True},
+        "yaxis": {"visible": False, "range": [lowest - 0.04, 1.04], "fixedrange": True},
         "margin": {"l": max(48, 14 + 7 * widest), "r": 84, "t": 8, "b": 8},
         "legend": {
             "orientation": "h",
@@ -138,9 +152,48 @@ def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
     }
 
 
+def settings_over_time(review: Review) -> Chart:
+    """Under PBT: one panel for each setting that it may change, along the winner's ancestry."""
+    spec, line, title = review.spec, lineage(review.state), "The winner's ancestry"
+    if not (spec.pbt and line):
+        return Chart(title, "No trial has a score yet.")
+    scales = scales_of(spec, [trial for trial, _ in line])
+    names = [name for name in spec.pbt.mutations if name in scales][:_MOST_PANELS]
+    traces: list[Trace] = []
+    layout: dict[str, Any] = {}
+    for at, name in enumerate(names):
+        scale, suffix = scales[name], str(at + 1) if at else ""
+        steps = [(t, epoch) for t, own in line for epoch in (own[0] - 1, own[-1])]
+        traces.append(
+            {
+                "mode": "lines",
+                "x": [epoch for _, epoch in steps],
+                "y": [scale.place(trial.config[name]) for trial, _ in steps],
+                "yaxis": f"y{suffix}",
+                "line": {"color": LEADER, "width": 2.2},
+                "hovertext": [hover(spec, trial) for trial, _ in steps],
+                "hoverinfo": "text",
+                "showlegend": False,
+            }
+        )
+        layout[f"yaxis{suffix}"] = {
+            "title": axis(name)["title"],
+            "domain": [(len(names) - at - 1) / len(names), (len(names) - at - 0.14) / len(names)],
+            "range": [-0.06, 1.06],
+            "tickvals": [scale.place(value) for value in scale.ticks()],
+            "ticktext": [escape(show(value), 16) for value in scale.ticks()],
+            "fixedrange": True,
+        }
+    whole = {"dtick": 1} if line[-1][1][-1] <= 12 else {}
+    layout["xaxis"] = axis("epoch", anchor=traces[-1]["yaxis"] if traces else "y", **whole)
+    note = "The settings that trained the winner's weights, epoch by epoch, up to its best."
+    drawn = figure(traces, 60 + 140 * len(names), **layout) if traces else None
+    return Chart(title, note, drawn, wide=True)
+
+
 def preload(state: SearchState) -> None:
     """Imports scikit-learn for fANOVA, which takes a second, if there are trials enough for it."""
-    if len(state.trials) >= _LEAST_TRIALS:
+    if len(state.trials) >= _LEAST_TRIALS and not state.spec.pbt:
         importlib.import_module("optuna.importance")
 
 
@@ -155,8 +208,9 @@ def importance(review: Review) -> Chart:
     # Settings that make training diverge matter most of all, so those trials rank last.
     ended += [trial for trial in review.state.trials.values() if trial.ending == "diverged"]
     costs += [math.inf] * (len(ended) - scored)
-    varied = [name for name in spec.searched if len({identity(t.config[name]) for t in ended}) > 1]
     needed = max(_LEAST_TRIALS, _TRIALS_PER_SETTING * len(spec.searched))
+    if spec.pbt:
+        return _left_out("under PBT, a trial's score is not due to its own settings alone")
     if len(spec.searched) < 2:
         return _left_out("it compares two or more hyperparameters")
     if scored < needed:
@@ -164,49 +218,77 @@ def importance(review: Review) -> Chart:
             f"with {len(spec.searched)} hyperparameters it needs {needed} scored trials, and "
             f"there {'is' if scored == 1 else 'are'} {scored}"
         )
-    if len(varied) < 2:
+    if len(_varied(spec.searched, ended)) < 2:
         return _left_out("the trials differ in one setting only")
     if costs[0] == costs[-1]:
         return _left_out("every trial has the same score")
     # Trials that tie share a rank, or their order would count.
     ranks = [(bisect.bisect_left(costs, c) + bisect.bisect_right(costs, c)) / 2 for c in costs]
-    shares = _shares(spec, ended, ranks, varied)
-    rough = " With so few, it is only a hint." if scored < _ROUGH_BELOW else ""
+    shares = _shares(spec, list(zip(ended, ranks, strict=True)))
+    if len(shares) < 2:
+        return _left_out("too few trials had each of the conditional settings")
+    had = {name: sum(name in trial.config for trial in ended) for name in shares}
+    among = {name: f", from {count:,} trials" for name, count in had.items() if count < len(ended)}
+    note = f"Each setting's share in explaining how the {len(ended):,} trials rank (fANOVA)."
+    note += " A conditional one is judged among the trials that had it." if among else ""
+    note += " With so few, it is only a hint." if scored < _ROUGH_BELOW else ""
+    texts = [f"{share:.0%}{among.get(name, '')}" for name, share in shares.items()]
     return Chart(
-        "Importance",
-        f"Each setting's share in explaining how the {len(ended):,} trials rank (fANOVA).{rough}",
-        bars(
-            [escape(name, 28) for name in shares],
-            list(shares.values()),
-            [f"{share:.0%}" for share in shares.values()],
-        ),
+        "Importance", note, bars([escape(name, 28) for name in shares], [*shares.values()], texts)
     )
+
+
+def _varied(names: list[str], trials: list[Trial]) -> list[str]:
+    return [n for n in names if len({identity(t.config[n]) for t in trials if n in t.config}) > 1]
 
 
 def _left_out(reason: str) -> Chart:
     return Chart("Importance", f"Importance is left out: {reason}.")
 
 
-def _shares(
-    spec: SearchSpec, trials: list[Trial], ranks: list[float], names: list[str]
-) -> dict[str, float]:
-    """They add up to 1, and the largest comes first."""
+def _shares(spec: SearchSpec, ranked: list[tuple[Trial, float]]) -> dict[str, float]:
+    """They add up to 1, and the largest comes first.
+
+    Each setting is judged among the trials that had it, and weighed by how much their ranks vary.
+    """
+    by_trials: dict[tuple[int, ...], list[str]] = {}
+    for name in _varied(spec.searched, [trial for trial, _ in ranked]):
+        having = tuple(at for at, (trial, _) in enumerate(ranked) if name in trial.config)
+        by_trials.setdefault(having, []).append(name)
+    weights: dict[str, float] = {}
+    for having, names in by_trials.items():
+        trials, ranks = [ranked[at][0] for at in having], [ranked[at][1] for at in having]
+        if len(trials) >= _LEAST_WITH_IT and (spread := len(ranks) * statistics.pvariance(ranks)):
+            explained = _fanova(spec, trials, ranks)
+            weights |= {name: spread * explained[name] for name in names}
+    total = sum(weights.values()) or 1
+    return {name: weights[name] / total for name in sorted(weights, key=lambda n: -weights[n])}
+
+
+def _fanova(spec: SearchSpec, trials: list[Trial], ranks: list[float]) -> dict[str, float]:
+    """The part of the ranks' variance that is due to each setting that all these trials had."""
     import optuna
+    from optuna.distributions import CategoricalDistribution, FloatDistribution
 
-    from tuneyard.search.tpe import coordinate, distribution
-
-    within = {name: distribution(spec.params[name]) for name in names}
+    common = [name for name in spec.searched if all(name in trial.config for trial in trials)]
+    scales, names = scales_of(spec, trials), _varied(common, trials)
+    within = {
+        name: CategoricalDistribution([*map(scale.place, scale.listed)])
+        if scale.listed
+        else FloatDistribution(0, 1)
+        for name, scale in scales.items()
+        if name in names
+    }
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
     study.add_trials(
         optuna.trial.create_trial(
             value=rank,
-            params={n: coordinate(spec.params[n], within[n], trial.config[n]) for n in names},
+            params={name: scales[name].place(trial.config[name]) for name in names},
             distributions=within,
         )
         for rank, trial in zip(ranks, trials, strict=True)
     )
     # Its time grows with the leaves, which by default grow with the trials.
     evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=16, max_depth=5, seed=0)
-    shares = optuna.importance.get_param_importances(study, evaluator=evaluator, params=names)
-    return {name: float(share) for name, share in shares.items()}
+    return {name: float(share) for name, share in evaluator.evaluate(study, names).items()}

@@ -1,6 +1,7 @@
 """Writes `report.html`, from the search folder alone."""
 
 import re
+import shlex
 import time
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from tuneyard.report import tables
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import caveats, new_search
 from tuneyard.report.curves import best_over_time, finalist_intervals, learning_curves, time_spent
-from tuneyard.report.hyperparameters import importance, parallel_coordinates
+from tuneyard.report.hyperparameters import importance, parallel_coordinates, settings_over_time
 from tuneyard.report.plotting import Chart, offline_page, render
 from tuneyard.report.predictions import prediction_charts
 from tuneyard.report.review import Review
-from tuneyard.report.verdict import facts, pinned_revisions, verdict
+from tuneyard.report.verdict import conditions, facts, pinned_revisions, verdict
 from tuneyard.search.samplers import sampler_of
 from tuneyard.search.schedulers import scheduler_of
 from tuneyard.search.state import SearchState, Trial
@@ -47,6 +48,8 @@ def report_page(review: Review) -> str:
         charts=drawn,
         finalists=review.confirmation and tables.finalists(state, review.confirmation),
         leaderboard=tables.leaderboard(state, review.running),
+        conditions=conditions(review.spec),
+        ancestry=tables.ancestry(state),
         baselines=tables.beside_baselines(state),
         sets=tables.by_validation_set(state),
         advice=advise(review),
@@ -62,12 +65,13 @@ def report_page(review: Review) -> str:
 
 
 def charts(review: Review) -> dict[str, Chart]:
-    """By name, in the order of the page. `finalists`, `fit` and `mistakes` may be absent."""
+    """By name, in the order of the page. Those that do not apply are absent."""
     confirmation = review.confirmation
     return {
         **({"finalists": finalist_intervals(review, confirmation)} if confirmation else {}),
         "curves": learning_curves(review),
         "progress": best_over_time(review),
+        **({"ancestry": settings_over_time(review)} if review.spec.pbt else {}),
         "parallel": parallel_coordinates(review),
         "importance": importance(review),
         "time": time_spent(review),
@@ -84,7 +88,8 @@ def describe_method(state: SearchState) -> str:
 
 def _about(review: Review) -> list[str]:
     spec = review.spec
-    about = [f"space {spec.space}"]
+    kind = "Tuner of" if spec.tuner else "space"
+    about = [shlex.join(spec.code.command) if spec.code.command else f"{kind} {spec.space}"]
     if source := spec.data.get("dataset_name") or spec.data.get("data"):
         rows = f", {spec.rows['train_rows']:,} training rows" if spec.rows else ""
         about.append(f"{Path(source).name}{rows}")

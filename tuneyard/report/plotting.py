@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.domains import Choice, Domain, Range, is_number, show
+from tuneyard.core.domains import Choice, Computed, Domain, Range, choice, is_number, show
 from tuneyard.report.terminal import number
 from tuneyard.search.objective import Objective
 from tuneyard.search.state import Trial
@@ -176,40 +176,54 @@ class Scale:
     """Maps one hyperparameter's values to positions from 0 to 1."""
 
     def __init__(self, domain: Domain, values: Sequence[Any]) -> None:
-        """`values` are those that trials had. They give a normal distribution its ends."""
-        self._domain = domain
-        self._log = isinstance(domain, Range) and domain.log
-        if isinstance(domain, Choice):
-            numbers = all(map(is_number, domain.values))
-            self._listed = sorted(domain.values) if numbers else domain.values
-            self._ends = (0.0, len(self._listed) - 1.0)
-        elif isinstance(domain, Range):
-            self._ends = (domain.low, domain.high)
-        else:
-            self._ends = (min(values), max(values))
+        """`values` are those that trials had. PBT or a function may take them beyond the domain."""
+        own = domain.values if isinstance(domain, Choice) else []
+        strays = [value for value in values if value not in own]
+        known = [*own, *strays, *([domain.low, domain.high] if isinstance(domain, Range) else [])]
+        numbers = all(map(is_number, known))
+        self.listed: list[Any] = []
+        """The values in their order, if they are categories and not a span of numbers."""
+        self.log = False
+        if not numbers or (own and not strays):
+            self.listed = sorted(own) if numbers else choice([*own, *strays]).values
+            self._ends = (0.0, len(self.listed) - 1.0)
+            return
+        low, high = self._ends = (min(known), max(known))
+        spans_decades = isinstance(domain, Choice | Computed) and high >= 100 * low
+        self.log = low > 0 and (domain.log if isinstance(domain, Range) else spans_decades)
+        whole = all(isinstance(value, int) for value in values)
+        self._whole = domain.integer if isinstance(domain, Range) else whole
 
     def place(self, value: Any) -> float:
-        if isinstance(self._domain, Choice):
-            value = self._listed.index(value)
-        low, high, at = (math.log(each) if self._log else each for each in (*self._ends, value))
+        if self.listed:
+            value = self.listed.index(value)
+        low, high, at = (math.log(each) if self.log else each for each in (*self._ends, value))
         return (at - low) / (high - low) if high > low else 0.5
 
     def ticks(self) -> list[Any]:
-        if isinstance(self._domain, Choice):
-            return self._listed[:: math.ceil(len(self._listed) / 16)]
+        if self.listed:
+            return self.listed[:: math.ceil(len(self.listed) / 16)]
         low, high = self._ends
-        inner = log_ticks(low, high, 5)["tickvals"] if self._log else _round_numbers(low, high)
+        inner = log_ticks(low, high, 5)["tickvals"] if self.log else _round_numbers(low, high)
         values = [low, *(value for value in inner if 0.08 < self.place(value) < 0.92), high]
-        whole = isinstance(self._domain, Range) and self._domain.integer
-        return list(dict.fromkeys(map(round, values) if whole else values))
+        return list(dict.fromkeys(map(round, values) if self._whole else values))
+
+
+def scales_of(spec: SearchSpec, trials: Sequence[Trial]) -> dict[str, Scale]:
+    """For each searched hyperparameter that any of these trials had."""
+    had = {name: [t.config[name] for t in trials if name in t.config] for name in spec.searched}
+    return {name: Scale(spec.params[name], values) for name, values in had.items() if values}
 
 
 def hover(spec: SearchSpec, trial: Trial) -> str:
     """A trial's score and settings, as plotly text."""
-    fate = f" ({trial.ending})" if trial.ending in ("pruned", "diverged", "failed") else ""
+    ending = "replaced" if trial.replaced_by else trial.ending
+    fate = f" ({ending})" if trial.ending in ("pruned", "diverged", "failed") else ""
     lines = [f"<b>Trial {trial.number}</b>{fate}"]
+    lines += [f"a copy of trial {trial.parent}"] if trial.inherited else []
     lines += [f"{escape(spec.metric, 40)} <b>{number(trial.best_score)}</b>"]
-    lines += [escape(f"{name} {show(trial.config[name])}", 60) for name in spec.searched[:12]]
+    names = [name for name in spec.searched if name in trial.config]
+    lines += [escape(f"{name} {show(trial.config[name])}", 60) for name in names[:12]]
     return "<br>".join(lines)
 
 

@@ -13,8 +13,8 @@ from tuneyard.core.domains import show_condition
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.resources import TrialResources
 from tuneyard.engine.worker import Heartbeat
-from tuneyard.report.review import read_confirmation
-from tuneyard.report.summary import finalists_table, leaderboard, outline
+from tuneyard.report.review import population, read_confirmation, shown_status, trial_limit
+from tuneyard.report.summary import epoch_limit, finalists_table, leaderboard, outline
 from tuneyard.report.terminal import (
     Terminal,
     counted,
@@ -24,12 +24,11 @@ from tuneyard.report.terminal import (
     settings,
 )
 from tuneyard.search.records import Key
-from tuneyard.search.samplers import planned_trials, sampler_of
+from tuneyard.search.samplers import sampler_of
 from tuneyard.search.schedulers import rungs, scheduler_of
 from tuneyard.search.selection import begun_repeats
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import Code, SearchSpec
-from tuneyard.store.results import trial_status
 
 
 def print_plan(terminal: Terminal, plan: Plan, resources: TrialResources, scratch: Path) -> None:
@@ -63,9 +62,10 @@ def _search_outline(spec: SearchSpec) -> list[str]:
     state = SearchState(spec)
     budget = f", within {duration(spec.time_budget)}" if spec.time_budget else ""
     best = "lowest" if spec.mode == "min" else "highest"
-    trials = f"{counted(planned_trials(spec), 'trial')} {sampler_of(state).description}"
+    count = counted(planned, "trial") if (planned := trial_limit(spec)) else "Any number of trials"
+    trials = f"{count} {sampler_of(state).description}"
     limits = [
-        f"At most {counted(spec.stop, 'epoch')} each" if spec.limited else "Each runs to its end",
+        epoch_limit(spec),
         f"patience {spec.patience}" if spec.patience else "",
         scheduler_of(state).description,
     ]
@@ -88,11 +88,11 @@ def _cost_of_a_kill(code: Code) -> str:
     return ""
 
 
-def workload(state: SearchState) -> tuple[list[Trial], int]:
+def workload(state: SearchState) -> tuple[list[Trial], int | None]:
     """The trials, or in a confirmation the repeats, that have begun; and how many are planned."""
     if state.confirming and state.shortlist:
         return begun_repeats(state, state.shortlist), len(state.shortlist.repeats)
-    return [one for one in state.trials.values() if not one.replaced_by], planned_trials(state.spec)
+    return population(state), trial_limit(state.spec)
 
 
 def time_left(
@@ -107,7 +107,7 @@ def time_left(
     budget = None if unlimited else max(0, (spec.time_budget or 0) - elapsed)
     paces = [_pace(trial) for trial in trials if trial.seconds]
     ended = [trial for trial in trials if trial.ending and trial.times]
-    if not paces or ((spec.patience or not spec.limited) and not ended):
+    if planned is None or not paces or ((spec.patience or not spec.limited) and not ended):
         return budget
     pace = sum(paces) / len(paces)
     # Wall time counts saving too, but must not count start-up or a pause before a resume.
@@ -131,13 +131,14 @@ def _pace(trial: Trial) -> float:
 
 def _likely_end(spec: SearchSpec, trial: Trial, ended: list[Trial]) -> float:
     """Its next chance of ending; or later, if that is how trials that came as far have fared."""
-    chances = [spec.stop]
+    chances = [spec.stop] if spec.limited else []
     if not (trial.repeat or spec.pbt):
         chances += [rung for rung in rungs(spec) if rung > trial.epoch]
     chances += [trial.best_epoch + spec.patience] if spec.patience else []
     further = [other for other in ended if other.epoch > trial.epoch]
     chances += [other.epoch for other in further if other.ending == "done"]
-    return max(min(chances), sum(other.epoch for other in further) / max(1, len(further)))
+    fared = sum(other.epoch for other in further) / max(1, len(further))
+    return max(min(chances, default=0), fared)
 
 
 _QUIET = 30
@@ -172,7 +173,7 @@ class Progress:
             picture = Group("", self._table(state), "", *shown, plain(overall, "bold"))
             self._live.update(picture, refresh=True)
             return
-        trials, _ = workload(state)
+        trials = workload(state)[0] if state.confirming else list(state.trials.values())
         if self._told is None:
             self._told = {t.key: (t.ending, t.epoch) for t in trials if t.run < len(state.runs)}
         news = [
@@ -198,7 +199,7 @@ class Progress:
         trials, planned = workload(state)
         ended = sum(trial.ending is not None for trial in trials)
         noun = "repeats" if state.confirming else "trials"
-        text = f"{ended}/{planned} {noun}, {duration(elapsed)}"
+        text = f"{ended}{f'/{planned}' if planned else ''} {noun}, {duration(elapsed)}"
         self._concurrency = max(self._concurrency, len(working))  # A cluster may have grown.
         reached = {key: _epochs_done(beat) for key, beat in working.items() if beat}
         left = time_left(state, elapsed, self._concurrency, reached)
@@ -224,7 +225,9 @@ def _activity(state: SearchState, trial: Trial, beat: Heartbeat | None) -> str:
 
 def _outcome(state: SearchState, trial: Trial) -> str:
     spec = state.spec
-    text = f"{trial.name} {trial_status(state, trial, True)} at epoch {trial.epoch}"
+    text = f"{trial.name} {shown_status(state, trial, True)} at epoch {trial.epoch}"
+    if trial.replaced_by:
+        text += f" by a copy of trial {state.trials[trial.replaced_by].parent}"
     if trial.can_win:
         text += f", best {spec.metric} {number(trial.best_score)}"
-    return f"{text} ({settings(trial.config, spec.searched)})" if spec.searched else text
+    return f"{text} ({own})" if (own := settings(trial.config, spec.searched)) else text

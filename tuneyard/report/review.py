@@ -18,11 +18,41 @@ from tuneyard.search.records import (
     Shortlist,
     Started,
 )
+from tuneyard.search.samplers import planned_trials
+from tuneyard.search.schedulers import scheduler_of
 from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState, Trial
-from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.results import search_status
+from tuneyard.store.results import search_status, trial_status
+
+
+def shown_status(state: SearchState, trial: Trial, running: bool) -> str:
+    """The journal counts a trial that PBT replaced as pruned."""
+    return "replaced" if trial.replaced_by else trial_status(state, trial, running)
+
+
+def population(state: SearchState) -> list[Trial]:
+    """The trials that count towards `trials`. Under PBT, a copy takes another's place."""
+    return [trial for trial in state.trials.values() if not trial.replaced_by]
+
+
+def trial_limit(spec: SearchSpec) -> int | None:
+    """How many trials are planned. None for a `Tuner` that goes on until it is stopped."""
+    return planned if (planned := planned_trials(spec)) < NO_LIMIT else None
+
+
+def lineage(state: SearchState) -> list[tuple[Trial, range]]:
+    """The trials that trained the winner's weights, each with the epochs that it added."""
+    if (winner := state.winner) is None:
+        return []
+    line = state.ancestry(winner)
+    ends = [*(child.inherited for child in line[1:]), winner.best_epoch]
+    return [
+        (trial, range(trial.inherited + 1, end + 1))
+        for trial, end in zip(line, ends, strict=True)
+        if end > trial.inherited
+    ]
 
 
 @dataclass(frozen=True)
@@ -80,10 +110,10 @@ class Confirmation:
         score = f"a mean {self.metric} of {number(leader.mean)} over {seeds}"
         level = f"at the {LEVEL:.0%} level"
         if tied := [rival.trial for rival in self.tied]:
-            rivalry = f"is tied with {_listed(tied)} {level}"
+            rivalry = f"is tied with {trials_named(tied)} {level}"
             return f"Trial {leader.trial} leads with {score}, but {rivalry}."
         if behind := [rival.trial for rival in self.finalists[1:] if rival.lost == leader.lost]:
-            rivalry = f"is really ahead of {_listed(behind)} {level}"
+            rivalry = f"is really ahead of {trials_named(behind)} {level}"
             return f"Trial {leader.trial} {rivalry}, with {score}."
         return f"Trial {leader.trial} has {score}, and no rival to compare it with."
 
@@ -148,7 +178,7 @@ def _outdated(state: SearchState, listed: Shortlist) -> str | None:
     if any(map(state.cut_short, selection.begun_repeats(state, listed))):
         change = f"--stop has since been raised to {state.spec.stop}"
     elif new:
-        numbers = _listed(new)
+        numbers = trials_named(new)
         change = f"The search has since been extended, and its finalists now include {numbers}"
     else:
         return None
@@ -159,7 +189,7 @@ def _outdated(state: SearchState, listed: Shortlist) -> str | None:
     return f"{change}. Trial {winner.number} {fate} until you confirm again."
 
 
-def _listed(numbers: Iterable[int]) -> str:
+def trials_named(numbers: Iterable[int]) -> str:
     *others, last = map(str, numbers)
     return f"trials {', '.join(others)} and {last}" if others else f"trial {last}"
 
@@ -222,7 +252,7 @@ class Review:
     def timeline(self) -> Timeline:
         timeline, state = Timeline({}), SearchState(self.spec)
         since: dict[int, float] = {}
-        finished = False
+        finished, scheduler = False, scheduler_of(state)
         for record in self.records:
             before = state.seconds
             state.apply(record)
@@ -238,7 +268,7 @@ class Review:
                     timeline.extended |= finished
                 case Committed(repeat=None):
                     timeline.occupied += max(0, record.at - since.pop(record.trial, record.at))
-                    if not record.ending:
+                    if not (record.ending or scheduler.is_paused(state.trials[record.trial])):
                         since[record.trial] = record.at
                 case Exported():
                     timeline.exporting += state.seconds - before

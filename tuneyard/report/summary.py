@@ -1,7 +1,7 @@
 """What the terminal prints about a search's results, at its end and for `status`."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -11,17 +11,24 @@ from rich.table import Table
 from tuneyard.core.process import command, program
 from tuneyard.core.s3 import S3Path
 from tuneyard.report import advice, tables
+from tuneyard.report.commands import can_confirm, needs_python, python_call
 from tuneyard.report.review import Confirmation, read_confirmation
 from tuneyard.report.terminal import Terminal, counted, duration, number, plain, settings
-from tuneyard.report.verdict import baselines_that_win, pinned_revisions, trial_counts
+from tuneyard.report.verdict import ancestry, baselines_that_win, pinned_revisions, trial_counts
 from tuneyard.search.records import Shortlist
 from tuneyard.search.selection import SEEDS, TOP, begun_repeats, default_trial
 from tuneyard.search.state import SearchState
+from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.tracking import sqlite_file
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status
 
-_STYLES = {"winner": "bold", "running": "cyan", "pruned": "dim", "diverged": "red", "failed": "red"}
+_STYLES = {
+    "winner": "bold",
+    "running": "cyan",
+    **dict.fromkeys(["pruned", "replaced"], "dim"),
+    **dict.fromkeys(["diverged", "failed"], "red"),
+}
 _warnings_only = ContextVar("warnings_only", default=False)
 
 
@@ -55,7 +62,7 @@ def print_summary(
     if status == "finished" and (used_up := advice.used_up(state)):
         terminal.say(f"\n{used_up}", "yellow")
     terminal.say("\nNext:", "bold")
-    for purpose, line in _next_steps(state, folder, status):
+    for purpose, line in [*_log_step(state, folder), *_next_steps(state, folder, status)]:
         terminal.say(f"  # {purpose}", "dim")
         terminal.say(f"  {line}")
 
@@ -85,6 +92,8 @@ def _print_results(
             "bold green",
         )
         terminal.say("  " + settings(winner.config, list(winner.config)))
+        for sentence in ancestry(state):
+            terminal.say(sentence)
     for table in filter(None, [tables.beside_baselines(state), tables.by_validation_set(state)]):
         terminal.say("")
         terminal.draw(_drawn(table))
@@ -136,8 +145,8 @@ def _print_errors(terminal: Terminal, state: SearchState) -> None:
 
 def _confirm_steps(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
     confirmation = read_confirmation(state)
-    if state.spec.code.pickled:
-        return []  # Another process cannot load it.
+    if not can_confirm(state.spec, folder) or state.spec.metric == "epoch":
+        return []
     if confirmation is None:
         return [("was it luck? retrain the finalists on fresh seeds", command("confirm", folder))]
     if confirmation.outdated or not confirmation.complete:
@@ -156,17 +165,28 @@ def _report_step(folder: SearchFolder) -> tuple[str, str]:
     return "see it in pictures: open this in a browser", report
 
 
+def _log_step(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
+    if (failed := advice.first_failure(state)) is None:
+        return []
+    return [(f"see what {failed.name} printed", command("logs", folder, "--trial", failed.key))]
+
+
+def _resume_line(spec: SearchSpec, folder: SearchFolder, flags: Mapping[str, float]) -> str:
+    if needs_python(spec, folder):
+        return python_call({"resume": str(folder), **flags}, {})
+    more = [word for name, value in flags.items() for word in (f"--{name}", f"{value:.12g}")]
+    return command(*["sagemaker"] * folder.on_sagemaker(), "--resume", folder, *more)
+
+
 def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[tuple[str, str]]:
     spec, steps = state.spec, []
     in_a_job = folder.on_sagemaker()
-    resume = ["sagemaker", "--resume", folder] if in_a_job else ["--resume", folder]
     here = " (on this machine, not on SageMaker)" if in_a_job else ""
     if status != "finished":
         if listed := state.runs[-1].shortlist if state.runs else None:
             return [(f"go on{here}", confirm_command(folder, listed))]
-        return [
-            ("follow its job, or go on in a new one" if in_a_job else "go on", command(*resume))
-        ]
+        purpose = "follow its job, or go on in a new one" if in_a_job else "go on"
+        return [(purpose, _resume_line(spec, folder, {}))]
     if folder.report.is_file():
         steps.append(_report_step(folder))
     steps += [(purpose + here, line) for purpose, line in _confirm_steps(state, folder)]
@@ -178,10 +198,8 @@ def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[t
         )
     limits = {} if advice.used_up(state) else advice.more_trials(state)
     if limits or advice.cut_by_budget(state):
-        flags = limits | advice.more_time(state)
-        more = [word for name, value in flags.items() for word in (f"--{name}", f"{value:.12g}")]
         purpose = "search further, in a new job" if in_a_job else "search further"
-        steps.append((purpose, command(*resume, *more)))
+        steps.append((purpose, _resume_line(spec, folder, limits | advice.more_time(state))))
     steps.append(("every trial's history", command("status", folder, "--json")))
     if spec.mlflow and sqlite_file(spec.mlflow):
         serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]
@@ -195,6 +213,10 @@ def confirm_command(folder: SearchFolder, listed: Shortlist) -> str:
     return command("confirm", folder, *top, *seeds)
 
 
+def epoch_limit(spec: SearchSpec) -> str:
+    return f"At most {counted(spec.stop, 'epoch')} each" if spec.limited else "Each runs to its end"
+
+
 def outline(state: SearchState, listed: Shortlist) -> list[str]:
     """The plan of a confirmation."""
     spec, default = state.spec, default_trial(state)
@@ -205,7 +227,7 @@ def outline(state: SearchState, listed: Shortlist) -> list[str]:
     lines = [
         f"{counted(len(listed.trials), 'finalist')} on {listed.seeds} fresh seeds each, ranked by "
         f"the {best} mean {spec.metric}" + (f"; {done} repeats are done already" if done else ""),
-        f"At most {counted(spec.stop, 'epoch')} each"
+        epoch_limit(spec)
         + (f"; patience {spec.patience}" if spec.patience else "")
         + ("; none is pruned" if pruned else ""),
     ]

@@ -1,15 +1,16 @@
 """A search's tables as rows of plain cells. The terminal, the report and the app draw them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tuneyard.core.domains import is_number, show
-from tuneyard.report.review import Confirmation
+from tuneyard.report.review import Confirmation, lineage, shown_status
 from tuneyard.report.terminal import number
 from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.store.results import standings, trial_status
+from tuneyard.store.results import standings
 
 _LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
@@ -41,6 +42,15 @@ def _score(value: float | None, best: bool = False) -> Cell:
     return Cell(number(value), "" if value is None else value, best)
 
 
+def _settings(config: Mapping[str, object], names: Iterable[str]) -> list[Cell]:
+    """A dash stands for a setting that the trial lacks."""
+    return [_setting(config[name]) if name in config else Cell("-", "") for name in names]
+
+
+def _setting(value: Any) -> Cell:
+    return Cell(show(value), value if is_number(value) else None)
+
+
 def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> Table:
     """With a `limit`, it is for a terminal: the first trials, and only the essential columns."""
     spec, best = state.spec, state.trials[state.winner.number] if state.winner else None
@@ -53,23 +63,45 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
     digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
     rows = []
     for rank, trial in enumerate(standings(state)[:limit], 1):
-        status = trial_status(state, trial, running)
-        scores = trial.best_metrics if trial.can_win else {}
-        values = [trial.config.get(name, "-") for name in spec.searched]
+        status = shown_status(state, trial, running)
+        scores = trial.best_metrics | {spec.metric: trial.best_score} if trial.can_win else {}
+        parent = [_setting(trial.parent) if trial.inherited else Cell("-", "")] if spec.pbt else []
         cells = [
             Cell(str(rank), rank) if trial.can_win else Cell("-", ""),
             Cell(str(trial.number)),
             Cell(status),
             *(_score(scores.get(name)) for name in metrics),
-            *(Cell(show(value), value if is_number(value) else None) for value in values),
+            *_settings(trial.config, spec.searched),
+            *parent,
             Cell(f"{trial.best_epoch} of {trial.epoch}", trial.best_epoch)
             if trial.can_win
             else Cell(f"- of {trial.epoch}", ""),
             Cell(f"{trial.seconds:,.{digits}f}", round(trial.seconds, 3)),
         ]
         rows.append(Row(cells[shown], "winner" if trial is best else status))
-    headings = ["rank", "trial", "state", *metrics, *spec.searched, "best epoch", "seconds"]
+    headings = ["rank", "trial", "state", *metrics, *spec.searched]
+    headings += [*(["copy of"] if spec.pbt else []), "best epoch", "seconds"]
     return Table(headings[shown], rows, words=(0, 1) if limit else (2,))
+
+
+def ancestry(state: SearchState) -> Table | None:
+    """Under PBT: each trial that trained the winner's weights, with its score as it handed over."""
+    spec, line = state.spec, lineage(state)
+    if not (spec.pbt and line):
+        return None
+    rows = [
+        Row(
+            [
+                Cell(str(trial.number)),
+                Cell(f"{epochs[0]} to {epochs[-1]}" if epochs[1:] else str(epochs[0])),
+                _score(line[-1][0].history[epochs[-1] - 1].get(spec.metric)),
+                *_settings(trial.config, spec.pbt.mutations),
+            ],
+            "winner" if trial is state.winner else "",
+        )
+        for trial, epochs in line
+    ]
+    return Table(["trial", "epochs", spec.metric, *spec.pbt.mutations], rows, words=(0, 1))
 
 
 def validation_sets(spec: SearchSpec) -> list[str]:
@@ -150,7 +182,7 @@ def finalists(state: SearchState, confirmation: Confirmation) -> Table:
             Cell(" to ".join(map(number, finalist.interval or ())) or "-"),
             Cell(f"{len(finalist.scores)}{lost}"),
             _score(state.trials[finalist.trial].best_score),
-            *(Cell(show(finalist.config[name])) for name in spec.searched),
+            *_settings(finalist.config, spec.searched),
         ]
         rows.append(Row(cells, "winner" if finalist is leader else ""))
     scores = [f"mean {spec.metric}", f"{LEVEL:.0%} interval", "seeds", "in the search"]

@@ -17,6 +17,12 @@ def plain(text: object, style: str = "") -> Text:
     return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text)), style)
 
 
+def readable(log: str) -> str:
+    """A program's output without its colour codes, and each progress bar as it last stood."""
+    lines = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", log).removesuffix("\n").split("\n")
+    return "\n".join(plain(line.rstrip("\r").rpartition("\r")[2]).plain for line in lines)
+
+
 class Terminal:
     def __init__(self, stderr: bool = False) -> None:
         self.console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from tuneyard.report.review import Review
+from tuneyard.core.domains import show_condition
+from tuneyard.report.review import Review, lineage, shown_status, trials_named
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.search.selection import default_trial
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.store.results import trial_status
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ def _what_to_try(spec: SearchSpec, unbeaten: list[tuple[str, str]]) -> str:
     if all(split == "test" for split, _ in unbeaten):
         return (
             "The winner was picked on the validation rows, so its lead there may be luck. Try "
-            "confirm, or a new search with more validation rows (--val)."
+            f"{'another --seed' if spec.pbt else 'confirm'}, or a new search with more validation "
+            "rows (--val)."
         )
     if ("val", "trivial") in unbeaten:
         return (
@@ -130,6 +131,8 @@ def _margins(review: Review, winner: Trial) -> list[str]:
         said = [f"Trial {second.number} has the same score."]
     else:
         said = [f"The runner-up, trial {second.number}, has {number(second.best_score)}."]
+    if review.spec.pbt:
+        return [*said, *ancestry(review.state)]
     if default is winner:
         said.append("No setting beat the default point.")
     elif default and default.can_win:
@@ -142,15 +145,42 @@ def _margins(review: Review, winner: Trial) -> list[str]:
     return said
 
 
+def ancestry(state: SearchState) -> list[str]:
+    """A sentence on the trials that the winner went on from, if it is a copy."""
+    if not (ancestors := [trial.number for trial, _ in lineage(state)[:-1]]):
+        return []
+    return [
+        f"The winner went on from {trials_named(ancestors)}, so its last settings alone may not "
+        "repeat its score."
+    ]
+
+
+def epochs_run(state: SearchState) -> int:
+    return sum(trial.epoch - trial.inherited for trial in state.trials.values())
+
+
+def pruned_trials(state: SearchState) -> list[Trial]:
+    """Without those that PBT replaced, which saves nothing."""
+    return [t for t in state.trials.values() if t.ending == "pruned" and not t.replaced_by]
+
+
 def epochs_saved(state: SearchState) -> int:
     """What the pruned trials had left to `stop`. With patience, they might have ended sooner."""
-    pruned = (trial for trial in state.trials.values() if trial.ending == "pruned")
+    pruned = pruned_trials(state) if state.spec.limited else []
     return sum(max(0, state.spec.stop - trial.epoch) for trial in pruned)
 
 
 def trial_counts(state: SearchState, running: bool) -> str:
-    counts = Counter(trial_status(state, trial, running) for trial in state.trials.values())
+    counts = Counter(shown_status(state, trial, running) for trial in state.trials.values())
     return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
+
+
+def conditions(spec: SearchSpec) -> list[str]:
+    """A sentence for each hyperparameter that only some trials have."""
+    return [
+        f"{name} is set{show_condition(needs).removeprefix(',')}."
+        for name, needs in spec.only_if.items()
+    ]
 
 
 def pinned_revisions(spec: SearchSpec) -> list[str]:
@@ -171,9 +201,10 @@ def facts(review: Review) -> list[Fact]:
         found.append(Fact(f"test {spec.metric.removeprefix('val_')}", number(tested[0]), rows))
     trials = state.trials.values()
     found.append(Fact("trials", f"{len(trials):,}", trial_counts(state, review.running)))
-    ran = sum(trial.epoch for trial in trials)
+    ran = epochs_run(state)
     pruning = f"instead of up to {ran + epochs_saved(state):,}" if epochs_saved(state) else ""
-    found.append(Fact("epochs", f"{ran:,}", pruning or f"at most {spec.stop:,} a trial"))
+    limit = f"at most {spec.stop:,} a trial" if spec.limited else "no limit"
+    found.append(Fact("epochs", f"{ran:,}", pruning or limit))
     confirming = state.confirming_seconds
     more = f"and {duration(confirming)} to confirm" if confirming else ""
     return [*found, Fact("time", duration(state.seconds), more)]

@@ -9,6 +9,7 @@ from tuneyard.app.views.widgets import literal, note, notice, shell
 from tuneyard.core.process import command
 from tuneyard.errors import TuneyardError
 from tuneyard.report.advice import used_up
+from tuneyard.report.commands import can_confirm
 from tuneyard.report.page import report_page
 from tuneyard.report.review import Review
 from tuneyard.search.selection import SEEDS, TOP
@@ -46,7 +47,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
     if unfinished or status == "finished":
         with st.popover("Extend", disabled=search.busy, key="extend", on_change="rerun"):
             _extend(search, review, tracking)
-    if status == "finished":
+    if status == "finished" and can_confirm(review.spec, search.folder):
         with st.popover("Confirm", disabled=search.busy, key="confirm", on_change="rerun"):
             _confirm(search, review, tracking)
     if dashboard := search.pulse.dashboard:

@@ -10,8 +10,8 @@ from tuneyard.app import settings
 from tuneyard.app.offer import SpaceOptions
 from tuneyard.app.settings import MORE, ON
 from tuneyard.app.views.widgets import Form, note, say
-from tuneyard.core.domains import Domain
-from tuneyard.core.flags import TextFlags
+from tuneyard.core.domains import Domain, show_condition
+from tuneyard.core.flags import SearchFlags, TextFlags
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.launch.sagemaker.settings import OFFERED, SageMakerFlags
 from tuneyard.report.page import describe_method
@@ -24,7 +24,9 @@ _TITLES = {
     "warmup": "Warm-up",
     "scaling": "Number scaling",
 }
+_OWN = "The space's own"
 _HERE, _RAY, _SAGEMAKER = "This machine", "Ray cluster", "SageMaker"
+_EPOCHS = SearchFlags.model_fields["stop"].default
 _HIDDEN = {"label_visibility": "collapsed"}
 
 
@@ -32,7 +34,9 @@ def hyperparameters(form: Form, offer: SpaceOptions) -> None:
     _epochs(form, offer)
     for name, (domain, default) in offer.hyperparameters().items():
         usual = "A range that suits the model" if name in offer.suited else _described(domain)
-        _hyperparameter(form, name, domain, default, usual)
+        _hyperparameter(
+            form, name, domain, default, usual + show_condition(offer.only_if.get(name))
+        )
         if name == "batch_size" and offer.takes("per_device_eval_batch_size"):
             _eval_batch_size(form)
 
@@ -97,14 +101,15 @@ def _epochs(form: Form, offer: SpaceOptions) -> None:
         mode = form.view("epochs", "Epochs", ["Default", "Fixed", "Range"], linked)
     with cells:
         if mode == "Default" and not preset:
-            note("The space's own")
+            note(_OWN)
         elif mode == "Default":
-            note(f"{usual.grace_period} to {usual.stop}" if pruned else usual.stop)
+            span = f"{usual.grace_period} to {usual.stop}" if pruned else usual.stop
+            note(span if usual.limited else "No limit")
         if mode == "Range":
             least = _box(form, "grace_period", "Epochs: from", least or str(usual.grace_period))
         if mode != "Default":
             label = "Epochs: to" if mode == "Range" else "Epochs"
-            most = _box(form, "stop", label, most or str(usual.stop))
+            most = _box(form, "stop", label, most or str(usual.stop if usual.limited else _EPOCHS))
     if mode == "Range":
         form.set("grace_period", least)
     if mode != "Default":
@@ -133,15 +138,16 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
     preset = offer.preset(form.settings)
 
     def usual(name: str, otherwise: object) -> object:
-        return preset.get(name, otherwise) if preset else "The space's own"
+        return preset.get(name, otherwise) if preset else _OWN
 
     with form.row(3):
         chosen = form.choose("schedule", "Schedule", list(SCHEDULERS), usual("schedule", "Auto"))
         schedule = chosen or preset.get("schedule")
-        grid = schedule == "grid"
-        sampler = "grid" if grid else usual("sampler", "random")
-        form.choose("sampler", "Sampler", list(SAMPLERS), sampler)
-        form.text("trials", "Trials", "The whole grid" if grid else usual("trials", "Auto"))
+        agreed = offer.sketch(form.settings).spec
+        known = schedule == "grid" or not offer.own_file
+        sampler, trials = agreed.sampler, agreed.trials or "The whole grid"
+        form.choose("sampler", "Sampler", list(SAMPLERS), sampler if known else _OWN)
+        form.text("trials", "Trials", trials if known else _OWN)
     explanation = st.container()
     with form.row(5 if offer.backends else 4):
         form.text("time_budget", "Time budget (s)", usual("time_budget", "None"))
@@ -153,7 +159,7 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
     if schedule not in SCHEDULERS:
         return
     sketch = offer.sketch(form.settings)
-    if not offer.own_file:
+    if not offer.own_file and (sketch.spec.pbt or schedule != "pbt"):
         with explanation:
             note(describe_method(sketch))
     if "grace_period" in form.settings and not scheduler_of(sketch).rungs:
@@ -191,7 +197,7 @@ def _sagemaker(form: Form) -> None:
         form.text("bucket", "S3 bucket", "Holds the search")
     with form.row(2):
         form.text("job_name", "Job name", "Made from the model's name")
-        form.text("region", "Region", "That of your AWS settings")
+        form.text("region", "Region", "The bucket's")
     with form.row(2):
         usual = SageMakerFlags.model_fields["instance_type"].default
         form.choose("instance_type", "Instance type", list(OFFERED), usual, free=True)

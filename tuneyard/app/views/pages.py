@@ -14,8 +14,8 @@ from tuneyard.app.views import search as search_page
 from tuneyard.app.views.widgets import literal, note, notice, pill, say, span
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.errors import InputError, TuneyardError
+from tuneyard.report.review import population, trial_limit
 from tuneyard.report.terminal import number
-from tuneyard.search.samplers import planned_trials
 from tuneyard.store.folder import SearchFolder
 
 _STYLE = Path(__file__).with_name("style.css")
@@ -127,10 +127,11 @@ def _facts(search: Search) -> tuple[str, str, str, str]:
         return "", "", "", changed
     state, spec = search.review.state, search.review.spec
     source = Path(spec.data.get("dataset_name") or spec.data.get("data") or "").name
-    ended = sum(trial.ending is not None for trial in state.trials.values())
+    ended = sum(trial.ending is not None for trial in population(state))
+    trials = f"{ended:,} / {planned:,}" if (planned := trial_limit(spec)) else f"{ended:,}"
     best = f"{spec.metric} {number(state.winner.best_score)}" if state.winner else ""
     data = " · ".join(filter(None, [spec.space, source]))
-    return data, f"{ended:,} / {planned_trials(spec):,}", best, changed
+    return data, trials, best, changed
 
 
 def _ago(moment: float | None) -> str:

@@ -13,19 +13,19 @@ from tuneyard.app.views import actions, trying
 from tuneyard.app.views.widgets import note, notice, pill, say, shell, span, table
 from tuneyard.core.domains import is_number, show
 from tuneyard.report import tables
-from tuneyard.report.advice import advise
+from tuneyard.report.advice import advise, first_failure
 from tuneyard.report.plotting import CONFIG, Chart
-from tuneyard.report.review import Review
+from tuneyard.report.review import Review, population, trial_limit
 from tuneyard.report.terminal import counted
-from tuneyard.report.verdict import facts, pinned_revisions, verdict
-from tuneyard.search.samplers import planned_trials
+from tuneyard.report.verdict import conditions, facts, pinned_revisions, verdict
 
 _TABS = ("Leaderboard", "Plots", "Try the winner", "Log")
-_WIDE = ("parallel", "finalists")
+_WHOLE_SEARCH = "The search"
 _ROW_STYLES = {
     "winner": "background-color: #fdf1ea",
     "running": "color: #3567b1",
     "pruned": "color: #7b8594",
+    "replaced": "color: #7b8594",
     "failed": "color: #b3261e",
     "diverged": "color: #b3261e",
 }
@@ -54,7 +54,7 @@ def page(search: Search, tracking: MlflowUi) -> None:
                 trying.panel(search, review)
         with log:
             if log.open:
-                _log(search)
+                _logs(search, review)
         pause = 10 if drawn.open else pause
     elif search.launch:
         _log(search)
@@ -100,12 +100,12 @@ def _summary(search: Search, review: Review) -> None:
         done, planned = confirmation.done, confirmation.planned
         st.progress(done / planned, f"{done:,} of {counted(planned, 'repeat')}")
     elif status == "running":
-        done = sum(trial.ending is not None for trial in state.trials.values())
-        planned = max(1, done, planned_trials(review.spec))
-        spent = state.seconds / review.spec.time_budget if review.spec.time_budget else 0
-        st.progress(
-            min(1.0, max(done / planned, spent)), f"{done:,} of {counted(planned, 'trial')}"
-        )
+        done = sum(trial.ending is not None for trial in population(state))
+        share = state.seconds / review.spec.time_budget if review.spec.time_budget else 0
+        text = counted(done, "trial")
+        if planned := trial_limit(review.spec):
+            share, text = max(share, done / planned), f"{done:,} of {counted(planned, 'trial')}"
+        st.progress(min(1.0, share), text)
     if search.launch and search.pulse.alive and status != "finished":
         # An epoch may take minutes, and only the log tells how far it has come.
         latest = search.launch.output().strip().rpartition("\n")[2]
@@ -119,6 +119,24 @@ def _summary(search: Search, review: Review) -> None:
     settings = state.winner.config.items() if state.winner else ()
     chips = "".join(span(f"{name} {show(value)}", "ty-chip") for name, value in settings)
     st.html(f'<div class="ty-chips">{chips}</div><div class="ty-facts">{cards}</div>')
+
+
+def _logs(search: Search, review: Review) -> None:
+    trials = [*review.state.trials.values(), *review.state.repeats.values()]
+    keys = {trial.name.capitalize(): trial.key for trial in trials}
+    sources = [_WHOLE_SEARCH, *keys]
+    # A search from a terminal has no log of its own here.
+    first = None if search.launch else first_failure(review.state) or next(iter(trials), None)
+    name = f"log-{search.pulse.folder}"
+    st.session_state.setdefault(name, first.name.capitalize() if first else _WHOLE_SEARCH)
+    chosen = st.selectbox("Output of", sources, key=name, width=240)
+    if chosen == _WHOLE_SEARCH:
+        _log(search)
+    elif printed := searches.trial_log(search, keys[chosen]):
+        with st.container(height=480, border=False, autoscroll=search.busy):
+            st.code(printed, language=None)
+    else:
+        note(f"{chosen} has printed nothing.")
 
 
 def _log(search: Search) -> None:
@@ -137,17 +155,20 @@ def _tables(search: Search, review: Review) -> None:
         say("The search's trials", "ty-heading")
     if (board := tables.leaderboard(review.state, review.running)).rows:
         _leaderboard(board)
+        if said := conditions(review.spec):
+            note(" ".join(said))
     else:
         note("No trial has started yet.")
     if failed := [trial for trial in review.state.trials.values() if trial.ending == "failed"]:
         with st.expander(f"{counted(len(failed), 'trial')} failed. The error of the first"):
             st.code(failed[0].error or "", language=None, wrap_lines=True)
     left, right = st.columns(2, gap="large")
-    baselines = tables.beside_baselines(review.state)
+    baselines, ancestry = tables.beside_baselines(review.state), tables.ancestry(review.state)
     with left:
+        _small_table("The winner's ancestry", ancestry)
         _small_table("The winner and the baselines", baselines)
         _small_table("Scores per validation set", tables.by_validation_set(review.state))
-    with right if baselines else left:
+    with right if baselines or ancestry else left:
         # For an interrupted search, the advice is the Resume button.
         for step in advise(review) if search.status in ("finished", "failed") else ():
             say(step.title, "ty-heading")
@@ -198,7 +219,7 @@ def _plots(search: Search) -> None:
     free: list = []
     # Those that are left out come last, where they leave no hole.
     for name, chart in sorted(charts.items(), key=lambda named: named[1].figure is None):
-        free = [st.container()] if name in _WIDE else free or [*st.columns(2, gap="large")]
+        free = [st.container()] if chart.wide else free or [*st.columns(2, gap="large")]
         with free.pop(0):
             _plot(name, chart)
 

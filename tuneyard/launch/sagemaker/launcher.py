@@ -11,7 +11,7 @@ from tuneyard.core.flags import CommandFlags, checked
 from tuneyard.core.process import catching_signals, command
 from tuneyard.core.s3 import place
 from tuneyard.core.scratch import scratch_folder
-from tuneyard.engine.plan import Plan, plan_new, plan_resume
+from tuneyard.engine.plan import Plan, extends, plan_new, plan_resume
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.sagemaker import settings
 from tuneyard.launch.sagemaker.aws import Account, AwsError
@@ -25,13 +25,22 @@ from tuneyard.spec.space import FoundSpace, SpaceRef, find_space
 from tuneyard.spec.tracking import resumed_uri, without_password
 from tuneyard.store.folder import SearchFolder, latest
 
-_EXTENDING = {"trials", "stop", "params", "time_budget"}
+_NO_SCRIPTS = (
+    "A job cannot run a script search: the program's files and libraries are not sent. Call the "
+    "program from a function in a space file, or use a Ray cluster that has it (--address)."
+)
+_NO_TUNERS = (
+    "A job cannot go on with a Tuner's search: its code is pickled for this Python, and needs the "
+    "modules beside its script. Leave out `sagemaker`, or put the function in a space file."
+)
 
 
 def launch(space: SpaceRef | None, flags: Mapping[str, Any], job: SageMakerFlags) -> SearchFolder:
     """Returns the search's folder once it is finished, or under `dry_run` the one it would have."""
     flags = dict(flags)
     resume = flags.pop("resume", None)
+    if space == "script":
+        raise InputError(_NO_SCRIPTS)
     with catching_signals(), scratch_folder() as scratch, in_region(job.region):
         found = find_space(space) if space is not None else None
         if not resume:
@@ -105,9 +114,12 @@ def _begin(found: FoundSpace, flags: dict, job: SageMakerFlags, scratch: Path) -
 def _resume(
     folder: SearchFolder, found: FoundSpace | None, flags: dict, job: SageMakerFlags, scratch: Path
 ) -> None:
+    spec = folder.read_spec()
+    if spec.tuner or spec.code.command:
+        raise InputError(_NO_TUNERS if spec.tuner else _NO_SCRIPTS)
     earlier, repo = latest_job(folder), _command_flags(flags).push
     if repo:
-        publisher(folder.read_spec().code.family).check_push(repo)
+        publisher(spec.code.family).check_push(repo)
     if earlier and (status := Account(earlier.region).status(earlier.name)) and not status.over:
         if status.state == "InProgress":
             Terminal().say(f"{folder} has a job already, which goes on with its own settings.")
@@ -115,8 +127,7 @@ def _resume(
             return
         JobMonitor(folder, earlier).wait()
     plan, state = _plan_rest(folder, found, flags, earlier, scratch), folder.read_state()
-    extended = plan.spec.model_dump(include=_EXTENDING) != state.spec.model_dump(include=_EXTENDING)
-    if not extended and is_finished(state, earlier):
+    if not extends(plan.spec, state.spec) and is_finished(state, earlier):
         _conclude(folder, repo)
         return
     job = _inherited(job, earlier) if earlier else job
