@@ -15,7 +15,7 @@ from tuneyard.report.commands import (
     resumed,
 )
 from tuneyard.report.plotting import Scale
-from tuneyard.report.review import Review, population, trial_limit
+from tuneyard.report.review import Review, has_metric, population, trial_limit
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.search.samplers import RandomSampler, planned_trials, sampler_of
 from tuneyard.search.state import SearchState, Trial
@@ -41,7 +41,7 @@ def advise(review: Review) -> list[Advice]:
     rules = [_used_up, _at_an_edge, _still_improving, _out_of_time, _in_doubt]
     if review.status != "finished":
         rules = [_go_on]
-    elif review.spec.metric == "epoch":  # A Tuner that names no metric has no real winner.
+    elif not has_metric(review.spec):
         rules = [_out_of_time]
     return [advice for rule in (*rules, _read_the_log) if (advice := rule(review))]
 

@@ -198,8 +198,9 @@ class Progress:
         elapsed = spent + time.time() - state.last_at
         trials, planned = workload(state)
         ended = sum(trial.ending is not None for trial in trials)
-        noun = "repeats" if state.confirming else "trials"
-        text = f"{ended}{f'/{planned}' if planned else ''} {noun}, {duration(elapsed)}"
+        noun = "repeat" if state.confirming else "trial"
+        text = f"{ended}/{planned} {noun}s" if planned else counted(ended, noun)
+        text += f", {duration(elapsed)}"
         self._concurrency = max(self._concurrency, len(working))  # A cluster may have grown.
         reached = {key: _epochs_done(beat) for key, beat in working.items() if beat}
         left = time_left(state, elapsed, self._concurrency, reached)

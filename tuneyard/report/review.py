@@ -42,6 +42,11 @@ def trial_limit(spec: SearchSpec) -> int | None:
     return planned if (planned := planned_trials(spec)) < NO_LIMIT else None
 
 
+def has_metric(spec: SearchSpec) -> bool:
+    """A `Tuner` may name none. Its trials are then ranked by their length, and none really wins."""
+    return spec.metric != "epoch"
+
+
 def lineage(state: SearchState) -> list[tuple[Trial, range]]:
     """The trials that trained the winner's weights, each with the epochs that it added."""
     if (winner := state.winner) is None:

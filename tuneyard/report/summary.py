@@ -12,7 +12,7 @@ from tuneyard.core.process import command, program
 from tuneyard.core.s3 import S3Path
 from tuneyard.report import advice, tables
 from tuneyard.report.commands import can_confirm, needs_python, python_call
-from tuneyard.report.review import Confirmation, read_confirmation
+from tuneyard.report.review import Confirmation, has_metric, read_confirmation
 from tuneyard.report.terminal import Terminal, counted, duration, number, plain, settings
 from tuneyard.report.verdict import ancestry, baselines_that_win, pinned_revisions, trial_counts
 from tuneyard.search.records import Shortlist
@@ -145,7 +145,7 @@ def _print_errors(terminal: Terminal, state: SearchState) -> None:
 
 def _confirm_steps(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
     confirmation = read_confirmation(state)
-    if not can_confirm(state.spec, folder) or state.spec.metric == "epoch":
+    if not (can_confirm(state.spec, folder) and has_metric(state.spec)):
         return []
     if confirmation is None:
         return [("was it luck? retrain the finalists on fresh seeds", command("confirm", folder))]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.core.domains import is_number, show
-from tuneyard.report.review import Confirmation, lineage, shown_status
+from tuneyard.report.review import Confirmation, has_metric, lineage, shown_status
 from tuneyard.report.terminal import number
 from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState
@@ -58,7 +58,7 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
     held_out = [name for name in reported if name.startswith("val_")] or list(reported)
     skipped = {spec.metric, *_means_over_targets(spec, held_out)}
     others = [name for name in held_out if name not in skipped and "/" not in name]
-    room = 0 if limit else 2 if len(spec.searched) < 6 else 1
+    room = 0 if limit and has_metric(spec) else 2 if len(spec.searched) < 6 else 1
     metrics, shown = [spec.metric, *others[:room]], slice(1, -1) if limit else slice(None)
     digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
     rows = []
