@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from support.journals import review_of
 from support.running import ROOT
 from support.simulation import make_folder, simulate
 
@@ -16,6 +17,7 @@ from tuneyard.core.s3 import place
 from tuneyard.report.review import Review
 from tuneyard.search.records import Shortlist, Started
 from tuneyard.spec.hyperparameters import from_flag
+from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
 from tuneyard.store.folder import SearchFolder
 
 
@@ -83,3 +85,11 @@ def test_a_jobs_search_is_extended_in_a_job_but_its_confirmation_is_stopped_and_
     assert searches.extend(search("sagemaker", confirming)) == in_a_job
     assert not search("confirm", searched, alive=True).in_a_job
     assert search("sagemaker", confirming, alive=True).in_a_job
+
+
+def test_limits_that_are_absent_or_of_no_use_are_not_offered():
+    ran = [({"x": 0.5, "width": [1]}, [1], "done")]
+    assert searches.limits(review_of(ran, stop=NO_LIMIT, trials=1)) == {"trials": (1, 2)}
+    assert searches.limits(review_of(ran, stop=NO_LIMIT, trials=NO_LIMIT)) == {}
+    pbt = PbtSettings(mutations={})
+    assert searches.limits(review_of(ran, schedule="pbt", pbt=pbt)) == {"stop": (9, 18)}

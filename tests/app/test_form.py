@@ -4,6 +4,7 @@ import pytest
 from streamlit.testing.v1 import AppTest
 from support.journals import review_of
 
+from tuneyard import search_spaces
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.report.page import report_page
 from tuneyard.search.samplers import RandomSampler
@@ -68,3 +69,23 @@ def test_each_space_has_the_boxes_of_its_family(space, boxes):
     optional |= {"Distributed", "Hub token"}
     assert {box.label.partition(":")[0] for box in drawn} & optional == boxes
     assert "revisions" not in page.code[0].value
+
+
+def test_pbt_is_offered_with_its_own_defaults_and_what_it_would_change():
+    page = opened(schedule="pbt", lr="0.1")
+    assert "every 4 epochs" in said(page) and "another batch_size, dropout, w" in said(page)
+    assert [box.placeholder for box in page.text_input if box.label == "Trials"] == ["8"]
+    assert "cannot train under PBT" in said(opened(space="text", schedule="pbt"))
+
+
+def test_a_function_space_lists_its_conditions_and_has_no_epoch_limit(tmp_path, monkeypatch):
+    (tmp_path / "optimizers.py").write_text(
+        "from ray import tune\nimport tuneyard\n"
+        "params = {'kind': tune.choice(['sgd', 'adam']), 'momentum': tune.uniform(0, 1)}\n"
+        "params['width'] = tune.sample_from(lambda: 4)\n"
+        "SPACE = tuneyard.SearchSpace(len, params, only_if={'momentum': {'kind': 'sgd'}}, seed=1)"
+    )
+    monkeypatch.setattr(search_spaces, "__path__", [*search_spaces.__path__, str(tmp_path)])
+    shown = said(opened(space="optimizers"))
+    assert "0 to 1, only if kind is sgd" in shown and "computed by a function" in shown
+    assert "No limit" in shown

@@ -19,8 +19,9 @@ import pytest
 from playwright.sync_api import expect
 from support.app import box, mode, pick, press, serving, settle, state, visit, write
 from support.browser import browser
-from support.running import ROOT, WALK, status, tuneyard_run
+from support.running import ROOT, SPACES, WALK, status, tuneyard_run
 
+from tuneyard.cli.main import run
 from tuneyard.store.folder import SearchFolder
 
 pytestmark = pytest.mark.slow
@@ -185,6 +186,21 @@ def test_a_strangers_search_is_shown_as_text_and_its_code_is_not_run(app, home, 
     expect(page.locator(".js-plotly-plot").first).to_contain_text("val_loss")
     assert_only_text(page)
     assert not (folder / "sprung").exists()
+
+
+def test_a_pbt_search_shows_its_ancestry_and_each_trials_log_as_text(app, home, page):
+    flags = ["--schedule", "pbt", "--trials", 3, "--output", home / "evolved", "--debug"]
+    assert run([str(word) for word in (SPACES / "walk_function.py", *flags)]) == 0
+    (home / "evolved/logs/t3.log").write_text(f"1%\r100%\n\x1b[31m{MARKUP}\x1b[0m\n```\n")
+    visit(page, app.link("searches", search="evolved"))
+    expect(page.get_by_text("The winner's ancestry")).to_be_visible()
+    expect(page.get_by_role("button", name="Extend")).to_be_visible()
+    expect(page.get_by_role("button", name="Confirm")).to_have_count(0)
+    page.get_by_role("tab", name="Log").click()
+    expect(page.get_by_text("Trial 0 has printed nothing.")).to_be_visible()
+    pick(page, "Output of", "Trial 3")
+    expect(page.get_by_test_id("stCode")).to_have_text(f"100% {MARKUP} ```")
+    assert_only_text(page)
 
 
 def test_another_site_can_neither_frame_the_app_nor_pass_for_it(app):

@@ -50,7 +50,7 @@ def test_a_conditional_setting_is_judged_among_the_trials_that_had_it():
     review = conditional(lambda one: one.get("y", 0.5 + 0.01 * one["x"]))
     drawn = charts(review)["importance"].figure
     shares = dict(zip(drawn["layout"]["yaxis"]["ticktext"], drawn["data"][0]["x"], strict=True))
-    assert shares["y"] > 0.6 and shares["z"] < 0.02 and sum(shares.values()) == pytest.approx(1)
+    assert shares["y"] > 0.8 and shares["z"] < 0.02 and sum(shares.values()) == pytest.approx(1)
     assert drawn["data"][0]["text"][0].endswith("from 30 trials")
 
 
@@ -120,7 +120,7 @@ def evolved(tmp_path):
     pbt = PbtSettings(mutations={"x": UNIT}, quantile=0.5)
     fields = {"params": {"x": UNIT}, "trials": 4, "grace_period": 2, "stop": 8}
     folder = make_folder(tmp_path / "s", schedule="pbt", pbt=pbt, **fields)
-    assert simulate(folder, lambda task, epoch: task.config["x"] / epoch) == 4 * 8
+    assert simulate(folder, lambda task, epoch: task.config["x"] / epoch - task.trial) == 4 * 8
     return Review.read(folder)
 
 
@@ -146,7 +146,9 @@ def test_the_report_follows_the_winners_ancestry(evolved):
     assert rows[-1].cells[1].text == f"{state.winner.inherited + 1} to 8"
     (steps,) = charts(evolved)["ancestry"].figure["data"]
     assert steps["x"][::2] == [trial.inherited for trial in line]
-    assert steps["y"][::2] == [trial.config["x"] for trial in line]
+    values = [trial.config["x"] for trial in line]
+    places = [(value - min(values)) / (max(values) - min(values)) for value in values]
+    assert steps["y"][::2] == pytest.approx(places)
     assert f"went on from trials {line[0].number}" in verdict(evolved).remarks[-1]
     assert [step.title for step in advise(evolved)] == ["The winner was still improving"]
 
@@ -161,6 +163,7 @@ def paste(line, **names):
         words = words[3:]
     words = words[len(shlex.split(command())) :]
     assert run(words + ([] if words[0] in ("logs", "status") else ["--debug"])) == 0, line
+    return None
 
 
 def printed_steps(capsys, folder="s"):

@@ -29,7 +29,7 @@ def journal(spec, trials, ended=True, **exported):
     return [*records, Ended(at=now + 2)] if ended else records
 
 
-def review_of(trials, ended=True, exported=None, **fields):
+def review_of(trials, /, ended=True, exported=None, **fields):
     spec = make_spec(**fields)
     records = journal(spec, trials, ended, **exported or {})
     return Review(SearchFolder(Path("made up").absolute()), spec, records)

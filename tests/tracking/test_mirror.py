@@ -9,6 +9,7 @@ from support.simulation import make_folder, simulate
 import tuneyard
 from tuneyard.cli.main import run
 from tuneyard.core.domains import Choice, Range
+from tuneyard.spec.search_spec import PbtSettings
 from tuneyard.tracking.process import MirrorProcess
 
 pytestmark = pytest.mark.slow
@@ -66,3 +67,23 @@ def test_busy_server_is_asked_again(tmp_path):
     with relay(None, refuse) as address:
         problem = MirrorProcess(make_folder(tmp_path / "s"), address).finish(None)
     assert len(asked) == 3 and len(set(asked)) == 1 and "403" in problem
+
+
+def test_each_epoch_of_a_resumed_pbt_search_is_logged_once(tmp_path, no_flushing):
+    uri, pbt = f"sqlite:///{tmp_path}/mlflow.db", PbtSettings(mutations={"x": Range(low=0, high=1)})
+    folder = make_folder(tmp_path / "s", schedule="pbt", pbt=pbt, trials=4, grace_period=2, stop=6)
+    simulate(folder, reports=5)  # The first copy exists, and has not trained.
+    assert MirrorProcess(folder, uri).finish(None) is None
+    simulate(folder)
+    (folder.best / "tuneyard.json").write_text('{"kind": "function"}')
+    assert MirrorProcess(folder, uri).finish(None) is None
+
+    _, runs, client = mlflow_runs(uri, folder.path)
+    trials = folder.read_state().trials.values()
+    assert [trial.inherited for trial in trials] == [0, 0, 0, 0, 2, 4]
+    for logged, trial in zip(runs, trials, strict=True):
+        steps = [point.step for point in client.get_metric_history(logged.info.run_id, "val_loss")]
+        assert sorted(steps) == list(range(trial.inherited + 1, trial.epoch + 1))
+        assert logged.info.status == "FINISHED"
+        for name in ("parent", "replaced_by"):
+            assert logged.data.tags.get(f"tuneyard.{name}", "None") == str(getattr(trial, name))

@@ -6,7 +6,7 @@ import math
 import statistics
 from typing import Any
 
-from tuneyard.core.domains import identity, show
+from tuneyard.core.domains import Computed, identity, show
 from tuneyard.report.plotting import (
     ACCENT,
     INK,
@@ -14,6 +14,7 @@ from tuneyard.report.plotting import (
     MUTED,
     SOFT,
     Chart,
+    Scale,
     Trace,
     axis,
     bars,
@@ -157,12 +158,15 @@ def settings_over_time(review: Review) -> Chart:
     spec, line, title = review.spec, lineage(review.state), "The winner's ancestry"
     if not (spec.pbt and line):
         return Chart(title, "No trial has a score yet.")
-    scales = scales_of(spec, [trial for trial, _ in line])
-    names = [name for name in spec.pbt.mutations if name in scales][:_MOST_PANELS]
+    configs = [trial.config for trial, _ in line]
+    names = [name for name in spec.pbt.mutations if all(name in one for one in configs)]
+    names = names[:_MOST_PANELS]
     traces: list[Trace] = []
     layout: dict[str, Any] = {}
     for at, name in enumerate(names):
-        scale, suffix = scales[name], str(at + 1) if at else ""
+        # On the scale of its whole domain, a perturbation would hardly show.
+        scale = Scale(Computed(), [config[name] for config in configs])
+        suffix = str(at + 1) if at else ""
         steps = [(t, epoch) for t, own in line for epoch in (own[0] - 1, own[-1])]
         traces.append(
             {
@@ -249,24 +253,28 @@ def _left_out(reason: str) -> Chart:
 def _shares(spec: SearchSpec, ranked: list[tuple[Trial, float]]) -> dict[str, float]:
     """They add up to 1, and the largest comes first.
 
-    Each setting is judged among the trials that had it, and weighed by how much their ranks vary.
+    Each setting is judged among the trials that had it, the rarest first. It gets its part of
+    their ranks' variance, less what rarer settings have explained already.
     """
-    by_trials: dict[tuple[int, ...], list[str]] = {}
+    by_trials: dict[frozenset[int], list[str]] = {}
     for name in _varied(spec.searched, [trial for trial, _ in ranked]):
-        having = tuple(at for at, (trial, _) in enumerate(ranked) if name in trial.config)
+        having = frozenset(at for at, (trial, _) in enumerate(ranked) if name in trial.config)
         by_trials.setdefault(having, []).append(name)
     weights: dict[str, float] = {}
-    for having, names in by_trials.items():
-        trials, ranks = [ranked[at][0] for at in having], [ranked[at][1] for at in having]
-        if len(trials) >= _LEAST_WITH_IT and (spread := len(ranks) * statistics.pvariance(ranks)):
-            explained = _fanova(spec, trials, ranks)
-            weights |= {name: spread * explained[name] for name in names}
+    for having in sorted(by_trials, key=len):
+        trials, ranks = map(list, zip(*(ranked[at] for at in sorted(having)), strict=True))
+        if len(trials) < _LEAST_WITH_IT or len(set(ranks)) == 1:
+            continue
+        rarer = [name for some, names in by_trials.items() if some < having for name in names]
+        left = len(ranks) * statistics.pvariance(ranks) - sum(weights.get(n, 0) for n in rarer)
+        parts = _fanova(spec, trials, ranks)
+        weights |= {name: max(0, left) * parts[name] for name in by_trials[having]}
     total = sum(weights.values()) or 1
     return {name: weights[name] / total for name in sorted(weights, key=lambda n: -weights[n])}
 
 
 def _fanova(spec: SearchSpec, trials: list[Trial], ranks: list[float]) -> dict[str, float]:
-    """The part of the ranks' variance that is due to each setting that all these trials had."""
+    """The shares, which add up to 1, of the settings that all these trials had."""
     import optuna
     from optuna.distributions import CategoricalDistribution, FloatDistribution
 
@@ -291,4 +299,5 @@ def _fanova(spec: SearchSpec, trials: list[Trial], ranks: list[float]) -> dict[s
     )
     # Its time grows with the leaves, which by default grow with the trials.
     evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=16, max_depth=5, seed=0)
-    return {name: float(share) for name, share in evaluator.evaluate(study, names).items()}
+    shares = optuna.importance.get_param_importances(study, evaluator=evaluator, params=names)
+    return {name: float(share) for name, share in shares.items()}

@@ -83,7 +83,8 @@ def describe_method(state: SearchState) -> str:
     """The sampler and the scheduler, in their own words."""
     scheduler = scheduler_of(state)
     unnamed = "weak ones may be pruned" if scheduler.rungs else "none is pruned"
-    return f"Trials {sampler_of(state).description}; {scheduler.description or unnamed}."
+    schedule = (scheduler.description or unnamed).replace(", ...", " and so on")
+    return f"Trials {sampler_of(state).description}; {schedule}."
 
 
 def _about(review: Review) -> list[str]:

@@ -170,6 +170,9 @@ class Mirror:
         tags = {"mlflow.parentRunId": parent.id, "tuneyard.trial": str(trial.number)}
         if trial.repeat:
             tags["tuneyard.repeat"] = str(trial.repeat)
+        if trial.inherited:
+            tags["tuneyard.parent"] = str(trial.parent)
+            tags["tuneyard.inherited"] = str(trial.inherited)
         if trial.attempt:
             tags["tuneyard.attempt"] = str(trial.attempt)
         if (stale := self._runs.get(trial.key)) and _attempt(stale) < trial.attempt:
@@ -181,7 +184,8 @@ class Mirror:
             return
         self._set_params(run, trial.config)
         batch: list[Metric] = []
-        for index in range(run.epoch, trial.epoch):
+        # The epochs that a copy inherited are in its ancestors' runs.
+        for index in range(max(run.epoch, trial.inherited), trial.epoch):
             # An epoch's points share a batch with its `epoch`, which marks how far MLflow is.
             points = _points(trial.history[index], trial.times[index], index + 1)
             if batch and len(batch) + len(points) > _BATCH:
@@ -192,12 +196,14 @@ class Mirror:
             self._client.log_batch(run.id, metrics=batch)
             run.epoch = trial.epoch
         tags = {"tuneyard.error": (trial.error or "")[-4000:]} if trial.error else {}
+        if trial.replaced_by:
+            tags["tuneyard.replaced_by"] = str(trial.replaced_by)
         if trial.ending and trial.best_epoch:
             tags["tuneyard.best_epoch"] = str(trial.best_epoch)
             if run.tags.get("tuneyard.best_epoch") != str(trial.best_epoch):
                 best = {f"best_{self._state.spec.metric}": trial.best_score}
                 self._client.log_batch(run.id, _points(best, trial.times[-1], trial.best_epoch))
-        self._set_status(run, status, tags, trial.times[-1] if trial.times else trial.started_at)
+        self._set_status(run, status, tags, max([trial.started_at, *trial.times[-1:]]))
 
     def _update_confirmation(self, run: _Run, confirmed: Confirmed) -> None:
         tags = {"tuneyard.confirmed_at": f"{confirmed.at:.3f}"}

@@ -102,6 +102,15 @@ def test_two_hosts_are_interrupted_and_go_on_with_no_committed_epoch_lost(
     assert not any(secret in everything for secret in [token, *KEYS.values()])
 
 
+def test_a_function_under_pbt_gives_in_a_job_what_it_gives_here(sagemaker, launch):
+    sagemaker.runs, output = True, f"s3://{sagemaker.bucket}/evolved"
+    space, flags = SPACES / "walk_function.py", {"schedule": "pbt", "trials": 2, "stop": 6}
+    said = launch(space, **flags, instance_type="ml.m5.large", output=output, expect=0)
+    assert "2 finished, 1 replaced" in said and "confirm" not in said
+    tuneyard.search(space, **flags, output="here", debug=True)
+    assert numbers(output) == numbers("here")
+
+
 def test_failure_reason_reaches_sagemaker_and_the_user(sagemaker, launch):
     sagemaker.runs = True
     said = launch(WALK, fault="raise", trials=1, instance_type="ml.m5.large", expect=1)

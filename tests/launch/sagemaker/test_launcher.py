@@ -20,6 +20,7 @@ from tuneyard.core.s3 import local_copy, place
 from tuneyard.errors import SearchFailed
 from tuneyard.launch.sagemaker import host, jobs
 from tuneyard.search.records import Ended, Started
+from tuneyard.spec.search_spec import Code, TunerSettings
 from tuneyard.store.folder import SearchFolder
 
 pytestmark = pytest.mark.slow
@@ -231,3 +232,13 @@ def test_local_data_and_model_reach_the_job_and_the_hub_token_does_not(
     assert b"hf_stays_here" not in sent
 
     assert "Winner" in launch("--resume", output, expect=0) and len(sagemaker.jobs) == 2
+
+
+def test_a_script_or_a_tuners_search_is_refused_with_the_reason(sagemaker, launch, bucket):
+    assert "files and libraries are not sent" in launch("script", expect=2)
+    script = Code(trainable="", kind="script", command=["train"], folder="/")
+    make_folder(place(f"{bucket}/script"), code=script)
+    assert "files and libraries are not sent" in launch("--resume", f"{bucket}/script", expect=2)
+    make_folder(place(f"{bucket}/tuner"), tuner=TunerSettings())
+    assert "pickled for this Python" in launch("--resume", f"{bucket}/tuner", expect=2)
+    assert not sagemaker.jobs
