@@ -276,11 +276,11 @@ def _shares(spec: SearchSpec, ranked: list[tuple[Trial, float]]) -> dict[str, fl
 def _fanova(spec: SearchSpec, trials: list[Trial], ranks: list[float]) -> dict[str, float]:
     """The shares, which add up to 1, of the settings that all these trials had."""
     import optuna
-    from optuna.distributions import CategoricalDistribution, FloatDistribution
+    from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
     common = [name for name in spec.searched if all(name in trial.config for trial in trials)]
     scales, names = scales_of(spec, trials), _varied(common, trials)
-    within = {
+    within: dict[str, BaseDistribution] = {
         name: CategoricalDistribution([*map(scale.place, scale.listed)])
         if scale.listed
         else FloatDistribution(0, 1)

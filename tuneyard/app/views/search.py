@@ -103,8 +103,8 @@ def _summary(search: Search, review: Review) -> None:
         done = sum(trial.ending is not None for trial in population(state))
         share = state.seconds / review.spec.time_budget if review.spec.time_budget else 0
         text = counted(done, "trial")
-        if planned := trial_limit(review.spec):
-            share, text = max(share, done / planned), f"{done:,} of {counted(planned, 'trial')}"
+        if limit := trial_limit(review.spec):
+            share, text = max(share, done / limit), f"{done:,} of {counted(limit, 'trial')}"
         st.progress(min(1.0, share), text)
     if search.launch and search.pulse.alive and status != "finished":
         # An epoch may take minutes, and only the log tells how far it has come.
