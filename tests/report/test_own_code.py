@@ -1,5 +1,6 @@
 """What is said and drawn about functions, scripts, Tuners, conditional settings and PBT."""
 
+import importlib
 import os
 import random
 import re
@@ -245,3 +246,17 @@ def test_a_space_with_functions_that_has_no_file_goes_on_in_python(tmp_path, mon
         ("The winner sits at a range's edge", None),
     ]
     assert len(paste(new_search(read(), "again"), space=space).dataframe()) == 6
+
+
+def test_a_failed_function_goes_on_with_its_mended_code(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("fragile.py").write_text("def train(config):\n    return 1 / 0")
+    import fragile
+
+    with pytest.raises(tuneyard.SearchFailed):
+        tuneyard.search(tuneyard.SearchSpace(fragile.train, metric="loss"), output="s", **QUIET)
+    go_on, see_why = advise(read())
+    paste(see_why.command)
+    Path("fragile.py").write_text("def train(config):\n    return 0.25")
+    mended = tuneyard.SearchSpace(importlib.reload(fragile).train, metric="loss")
+    assert paste(go_on.command, space=mended).best.metrics == {"loss": 0.25}

@@ -12,6 +12,7 @@ from tuneyard.report.commands import (
     launcher,
     new_search,
     pasteable,
+    python_call,
     resumed,
 )
 from tuneyard.report.plotting import Scale
@@ -57,6 +58,8 @@ def _go_on(review: Review) -> Advice:
     elif is_space_file(spec, review.folder) and not spec.code.pickled:
         # Named, so that the mended file is used and not the search's copy.
         line = pasteable(*launcher(review), spec.code.file, "--resume", path)
+    elif spec.code.file:
+        line = python_call({"resume": str(path)}, {})
     return Advice("Mend the fault, then go on", text, line)
 
 
