@@ -1,11 +1,14 @@
 """Executors decide where trials run. The one that `--debug` uses is here, and Ray's beside it."""
 
 import os
+import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import chdir, closing, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
+
+from threadpoolctl import threadpool_limits
 
 from tuneyard.core.process import environment
 from tuneyard.engine import ray_compat
@@ -103,7 +106,7 @@ class InProcessExecutor(Executor):
         if os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):  # `ray.init` sets it.
             variables["PYTHONBREAKPOINT"] = ""
         # Without a cluster, a Trainable would look for this machine's outside address.
-        with environment(**variables), ray_compat.loopback_only():
+        with environment(**variables), ray_compat.loopback_only(), _threads(job.threads):
             while task := controller.next_task():
                 logdir = tempfile.mkdtemp(dir=job.scratch)
                 with closing(Worker(job, task, logdir, lambda beat: None)) as worker:
@@ -116,3 +119,14 @@ class InProcessExecutor(Executor):
     def linger(self, say: Callable[[str], None]) -> None: ...
 
     def close(self) -> None: ...
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """For the libraries that were loaded too early to read `OMP_NUM_THREADS`."""
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        stack.enter_context(threadpool_limits(count))
+        yield

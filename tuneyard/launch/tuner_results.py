@@ -117,7 +117,11 @@ class ResultGrid(Sequence[tune.Result]):
 
     def __init__(self, folder: SearchFolder, objects: Mapping[str, Any]) -> None:
         self._folder, self._objects, self._state = folder, objects, folder.read_state()
-        self._trials = [one for one in self._state.trials.values() if one.replaced_by is None]
+        trials = self._state.trials
+        # A copy that was made just as the code ended has trained nothing, and replaces nobody.
+        idle = {n for n, t in trials.items() if t.ending == "done" and t.epoch == t.inherited}
+        members = (one for n, one in trials.items() if n not in idle)
+        self._trials = [one for one in members if one.replaced_by in (None, *idle)]
         self._kept = {trial.key for trial in self._state.kept()}
         self.experiment_path = str(folder.path)
 
