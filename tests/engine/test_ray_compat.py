@@ -1,12 +1,16 @@
 """Fails when Ray changes an undocumented part that Tuneyard relies on."""
 
 import json
+import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
 
-pytestmark = pytest.mark.slow
+from tuneyard.engine import ray_compat
 
 # In a process of its own, which has no other cluster and has imported nothing yet.
 PROBE = """
@@ -25,6 +29,7 @@ with local_ray(Path.cwd(), include_dashboard=True):
     seen["found"] = [ray.cluster_resources().get(name, 0) for name in ("CPU", "GPU")]
     seen["node"] = ray.util.get_node_ip_address()
     seen["head"] = ray_compat.started_the_head()
+    seen["head id"] = ray_compat.head_node_id() == ray.get_runtime_context().get_node_id()
     ray_compat.kv_put("key", "value", namespace="test")
     seen["stored"] = [ray_compat.kv_get("key", namespace="test").decode()]
     ray_compat.kv_delete("key", namespace="test")
@@ -66,31 +71,77 @@ def seen(tmp_path_factory):
     return json.loads((folder / "seen.json").read_text())
 
 
+@pytest.mark.slow
 def test_resources_are_counted_as_ray_counts_them(seen):
     assert seen["detected"] == seen["found"]
 
 
+@pytest.mark.slow
 def test_cluster_is_ours_and_on_loopback(seen):
-    assert (seen["head"], seen["node"]) == (True, "127.0.0.1")
+    assert (seen["head"], seen["head id"], seen["node"]) == (True, True, "127.0.0.1")
 
 
+@pytest.mark.slow
 def test_second_node_joins_on_loopback(seen):
     assert seen["nodes"] == ["127.0.0.1", "127.0.0.1"]
 
 
+@pytest.mark.slow
 def test_key_value_store(seen):
     assert seen["stored"] == ["value", None]
 
 
+@pytest.mark.slow
 def test_start_does_not_wait_for_the_dashboard(seen):
     assert (seen["address at once"], seen["page"], seen["address when dead"]) == (None, 200, "")
 
 
+@pytest.mark.slow
 def test_start_leaves_out_what_is_not_needed(seen):
     assert seen["imported"] == []
     assert any("raylet" in command for command in seen["commands"])
     assert not any("log_monitor" in command for command in seen["commands"])
 
 
+@pytest.mark.slow
 def test_no_process_is_left(seen):
     assert seen["left"] == 0
+
+
+def test_trainable_takes_its_folder_and_its_step_count_and_pickles_a_dict(tmp_path):
+    class Saving(tune.Trainable):
+        def save_checkpoint(self, checkpoint_dir):
+            return {"at": self.iteration}
+
+    with ray_compat.loopback_only():
+        instance = type("Placed", (Saving,), ray_compat.own_logdir(str(tmp_path)))()
+    ray_compat.set_iteration(instance, 7)
+    instance.save(str(tmp_path))
+    assert instance.logdir == str(tmp_path)
+    assert pickle.loads((tmp_path / ray_compat.DICT_CHECKPOINT).read_bytes()) == {"at": 7}
+
+
+def test_tunes_functions_ask_the_session():
+    reports = []
+    session = SimpleNamespace(loaded_checkpoint="saved", trial_id="t", world_rank=None)
+    session.report = lambda metrics, checkpoint: reports.append(metrics)
+    with ray_compat.tune_session(session):
+        tune.report({"a": 1})
+        assert (tune.get_checkpoint(), tune.get_context().get_trial_id()) == ("saved", "t")
+    assert reports == [{"a": 1}]
+
+
+@pytest.mark.parametrize("code", [lambda config: 0, tune.Trainable])
+def test_resources_are_found_on_functions_and_classes(code):
+    asked = ray_compat.requested_resources(tune.with_resources(code, {"cpu": 3}), any_class=False)
+    assert asked.bundles == [{"CPU": 3}]
+
+
+def test_parameters_are_pickled_by_value():
+    pickled = ray_compat.pickled(tune.with_parameters(lambda config, data: data, data=[4]))
+    assert pickle.loads(pickled)({}) == [4] and b"_ParameterRegistry" not in pickled
+
+
+def test_schedulers_arguments_are_read_back():
+    read = ray_compat.settings_of(ASHAScheduler(max_t=50, grace_period=3, reduction_factor=2))
+    assert (read["max_t"], read["grace_period"], read["reduction_factor"]) == (50, 3, 2)

@@ -1,6 +1,7 @@
 """Tuneyard's own process: how it was started, its imports, environment and signals."""
 
 import gc
+import glob
 import os
 import re
 import shlex
@@ -147,7 +148,9 @@ def hidden_library(traceback: str) -> str:
     """A line on the user's file that has the name of a library in this traceback, if any has."""
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
     own = [Path(entry).absolute() for entry in sys.path if not entry.startswith(tuple(libraries))]
-    for file in (file for folder in own for file in folder.glob("*.py")):
+    # Unlike `Path.glob`, this passes over a folder that it may not list.
+    files = (folder / name for folder in own for name in glob.glob("*.py", root_dir=folder))  # noqa: PTH207
+    for file in files:
         # An error in the user's own datasets.py, say, is not about its name.
         imported = re.search(rf"(module|from|named) '{re.escape(file.stem)}[.']", traceback)
         if imported and PathFinder.find_spec(file.stem, libraries):
