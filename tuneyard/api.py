@@ -21,8 +21,9 @@ from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.plan import Plan, plan_confirm, plan_search
 from tuneyard.engine.ray_executor import RayExecutor
 from tuneyard.errors import SearchFailed, TuneyardError
+from tuneyard.report.commands import is_space_file
 from tuneyard.report.progress import Progress, print_plan
-from tuneyard.report.summary import confirm_command, print_summary
+from tuneyard.report.summary import confirm_command, print_summary, resume_line
 from tuneyard.report.terminal import Terminal
 from tuneyard.search.state import SearchState
 from tuneyard.spec.space import SpaceRef
@@ -136,7 +137,10 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[MirrorProcess | None]:
     """Writes and locks the folder, and mirrors it for as long as the search runs."""
     folder, mirror, interrupted = plan.folder, None, False
     listed = plan.shortlist
-    resume = confirm_command(folder, listed) if listed else command("--resume", folder)
+
+    def resume() -> str:
+        return confirm_command(folder, listed) if listed else resume_line(plan.spec, folder, {})
+
     try:
         with folder.lock(terminal.say):
             try:
@@ -149,16 +153,17 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[MirrorProcess | None]:
     except Interrupted as interrupt:
         interrupted = True
         if _begun(folder):
-            terminal.say(f"\nInterrupted. Committed work is kept. To go on:\n  {resume}")
+            terminal.say(f"\nInterrupted. Committed work is kept. To go on:\n  {resume()}")
             interrupt.explained = True
         raise
     except SearchFailed as error:
         if not _begun(folder):
             raise
-        if plan.spec.code.file:  # Named, so that a mended file is used.
-            resume = command(plan.spec.code.file, "--resume", folder)
+        # A space file is named, so that it is used as it has been mended.
+        named = is_space_file(plan.spec, folder)
+        line = command(plan.spec.code.file, "--resume", folder) if named else resume()
         raise type(error)(
-            f"{error}\n\nAfter mending the code or the machine, go on with:\n  {resume}"
+            f"{error}\n\nAfter mending the code or the machine, go on with:\n  {line}"
         ) from None
     finally:
         wait = 3 if interrupted or mirror is None else mirror.grace

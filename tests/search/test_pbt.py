@@ -72,6 +72,16 @@ def test_copy_goes_on_from_its_parents_weights(space, capsys):
     assert run(["confirm", "s"]) == 2 and "PBT" in capsys.readouterr().err
 
 
+def test_higher_stop_continues_the_whole_population_as_one_run_would():
+    flags = {"schedule": "pbt", "trials": 5, "debug": True}
+    tuneyard.search(WALK, **flags, stop=14, output="whole")
+    tuneyard.search(WALK, **flags, stop=8, output="s")
+    with pytest.raises(tuneyard.InputError, match="keeps its size"):
+        tuneyard.search(resume="s", trials=6)
+    tuneyard.search(resume="s", stop=14, debug=True)
+    assert status("s")["trials"] == status("whole")["trials"]
+
+
 def test_function_without_checkpoints_is_told_what_pbt_needs():
     def train(config):
         while True:

@@ -92,14 +92,17 @@ def test_winner_outlives_its_search_and_loads_elsewhere_with_the_backend_that_it
 
 
 @pytest.mark.slow
-def test_experiment_whose_models_would_be_lost_is_refused(postgres, tmp_path, monkeypatch):
+def test_experiment_whose_models_would_be_lost_gets_a_lasting_place(
+    postgres, tmp_path, monkeypatch
+):
     from tuneyard.tracking.mirror import Mirror, connect
 
     monkeypatch.setattr("mlflow.set_tracking_uri", lambda uri: None)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "earlier")
     connect(postgres).create_experiment("earlier", "/tmp/tmpk3_x9w1q/mlruns/1")
-    with pytest.raises(Exception, match="temporary folder.*MLFLOW_EXPERIMENT_NAME"):
-        Mirror(make_folder(tmp_path / "s"), postgres, artifact_folder(postgres))
+    Mirror(make_folder(tmp_path / "s"), postgres, artifact_folder(postgres))
+    place = connect(postgres).get_experiment_by_name("earlier").artifact_location
+    assert place == (tmp_path / "mlartifacts").as_uri()
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
 from tuneyard.search.state import SearchState
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import _pbt, _schedule
+from tuneyard.spec.new import pbt_settings, settle_schedule
 from tuneyard.spec.request import sort_flags
 from tuneyard.spec.search_spec import NO_LIMIT, Code, PbtSettings, SearchSpec
 from tuneyard.spec.space import FoundSpace, SearchSpace, find_space, space_names
@@ -91,11 +91,11 @@ class SpaceOptions:
         preset, given = map(self._search_flags, (self.preset(settings), settings))
         if given.get("schedule") == "grid":
             given.pop("sampler", None)  # Check reports the conflict.
-        flags = _schedule(preset, given, self.params)
+        flags = settle_schedule(preset, given, self.params)
         if not inspect.isclass(self.trainable):
             flags.setdefault("stop", NO_LIMIT)
         with suppress(InputError):  # `problems` reports it.
-            flags["pbt"] = self._pbt(settings) if flags["schedule"] == "pbt" else None
+            flags["pbt"] = self.pbt_settings(settings) if flags["schedule"] == "pbt" else None
         code = Code(trainable="")
         return SearchState(SearchSpec(id="", space="", code=code, params=self.params, **flags))
 
@@ -106,12 +106,12 @@ class SpaceOptions:
                 valid |= sort_flags({name: flags[name]}, self.trainable, ()).search
         return valid
 
-    def _pbt(self, settings: Settings) -> PbtSettings:
+    def pbt_settings(self, settings: Settings) -> PbtSettings:
         params = dict(self.params)
         for name in settings.keys() & self.hyperparameters():
             with suppress(InputError):  # Its own box reports it.
                 params |= hyperparameters.typed({name: settings[name]}, self.params, self.family)
-        return _pbt(FoundSpace("", self.space, self.trainable, None), params, self.only_if)
+        return pbt_settings(FoundSpace("", self.space, self.trainable, None), params, self.only_if)
 
     def problems(self, settings: Settings) -> Problems:
         """Reads no data, runs no user's code and contacts nothing."""
@@ -125,7 +125,7 @@ class SpaceOptions:
         schedule = settings.get("schedule", self.preset(settings).get("schedule"))
         if schedule == "pbt" and not (self.own_file or MORE in settings):
             with reporting("schedule", problems):
-                self._pbt(settings)
+                self.pbt_settings(settings)
         sampler = settings.get("sampler", "grid" if schedule == "grid" else None)
         for name, domain in flagged.items() if sampler == "grid" else ():
             with reporting(name, problems):

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from tuneyard.core.s3 import Place, is_s3, place
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
 from tuneyard.launch.design.options import DesignFlags
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
-from tuneyard.report.terminal import Terminal
+from tuneyard.report.terminal import Terminal, readable
 from tuneyard.search.selection import SEEDS, TOP
 from tuneyard.spec.space import find_space, space_names
 from tuneyard.store.folder import SearchFolder, latest
@@ -99,10 +98,7 @@ def logs(*words: str, **flags: Any) -> None:
         problem = f'There is no trial "{trial}".' if trial else "logs needs --trial N."
         raise InputError(f"{problem} {did_you_mean('', known)}")
     if log := read_log(folder, str(trial)):
-        terminal = Terminal()
-        # A log may hold escape codes, which must not act on the reader's terminal.
-        for line in log.removesuffix("\n").split("\n"):
-            terminal.say(re.sub(r"\x1b\[[0-9;]*m", "", line.rstrip("\r").rpartition("\r")[2]))
+        Terminal().say(readable(log))
     else:
         Terminal(stderr=True).say(f"Trial {trial} has printed nothing.")
 
@@ -342,7 +338,7 @@ def sagemaker(*words: str, model: Any = None, **flags: Any) -> None:
         )
     from tuneyard.launch.sagemaker.launcher import launch
 
-    launch(model or at_most_one(words), search_flags, job)
+    launch("script" if words[:1] == ("script",) else model or at_most_one(words), search_flags, job)
 
 
 @dataclass(frozen=True)

@@ -171,7 +171,7 @@ def _log_step(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]
     return [(f"see what {failed.name} printed", command("logs", folder, "--trial", failed.key))]
 
 
-def _resume_line(spec: SearchSpec, folder: SearchFolder, flags: Mapping[str, float]) -> str:
+def resume_line(spec: SearchSpec, folder: SearchFolder, flags: Mapping[str, float]) -> str:
     if needs_python(spec, folder):
         return python_call({"resume": str(folder), **flags}, {})
     more = [word for name, value in flags.items() for word in (f"--{name}", f"{value:.12g}")]
@@ -186,7 +186,7 @@ def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[t
         if listed := state.runs[-1].shortlist if state.runs else None:
             return [(f"go on{here}", confirm_command(folder, listed))]
         purpose = "follow its job, or go on in a new one" if in_a_job else "go on"
-        return [(purpose, _resume_line(spec, folder, {}))]
+        return [(purpose, resume_line(spec, folder, {}))]
     if folder.report.is_file():
         steps.append(_report_step(folder))
     steps += [(purpose + here, line) for purpose, line in _confirm_steps(state, folder)]
@@ -199,7 +199,7 @@ def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[t
     limits = {} if advice.used_up(state) else advice.more_trials(state)
     if limits or advice.cut_by_budget(state):
         purpose = "search further, in a new job" if in_a_job else "search further"
-        steps.append((purpose, _resume_line(spec, folder, limits | advice.more_time(state))))
+        steps.append((purpose, resume_line(spec, folder, limits | advice.more_time(state))))
     steps.append(("every trial's history", command("status", folder, "--json")))
     if spec.mlflow and sqlite_file(spec.mlflow):
         serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]

@@ -256,13 +256,15 @@ class SearchState:
     def kept(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
         """Those whose checkpoints stay on disk.
 
-        They are the unfinished, the `keep` best trials, each setting's best repeat, and whatever
-        a confirmation chose.
+        They are the unfinished, the `keep` best trials, PBT's population, each setting's best
+        repeat, and whatever a confirmation chose.
         """
         among = [*self.trials.values(), *self.repeats.values()] if trials is None else list(trials)
         ended = self.ranked(trial for trial in among if trial.ending)
         kept = [trial for trial in among if not trial.ending]
         kept += [trial for trial in ended if not trial.repeat][: self.spec.keep]
+        if self.spec.pbt:  # The whole population goes on when a limit is raised.
+            kept += [trial for trial in ended if trial.ending in ("stop", "time_budget")]
         if self.spec.tuner:  # `get_best_result` goes by the last epoch.
             kept += sorted(ended, key=lambda trial: (self.last_cost(trial), trial.number))[:1]
         kept += {trial.number: trial for trial in reversed(ended) if trial.repeat}.values()

@@ -80,7 +80,7 @@ def new_setup(
     check(command := CommandFlags(**preset.command | given.command))
     run = preset.run | given.run
     uri = tracking_uri(run.get("mlflow"))
-    search = _schedule(preset.search, given.search, params)
+    search = settle_schedule(preset.search, given.search, params)
     if code.kind in ("function", "script"):
         search.setdefault("stop", NO_LIMIT)
     wanted = search.get("backend", "auto")
@@ -112,7 +112,7 @@ def new_setup(
         only_if=only_if,
         has_functions=bool(space.define) or Computed() in params.values(),
         crossed=_crossed(space, params, flagged) if search["sampler"] == "random" else [],
-        pbt=_pbt(found, params, only_if) if search["schedule"] == "pbt" else None,
+        pbt=pbt_settings(found, params, only_if) if search["schedule"] == "pbt" else None,
         tuner=space.settings if isinstance(space, TunerSpace) else None,
         default_point=hyperparameters.default_point(params, usual),
         typed=given.names,
@@ -161,7 +161,7 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def _schedule(
+def settle_schedule(
     preset: dict[str, Any], given: dict[str, Any], params: Mapping[str, Domain]
 ) -> dict[str, Any]:
     """The search flags, with the schedule, the sampler and the number of trials in agreement."""
@@ -205,7 +205,9 @@ def _crossed(
     return grids if drawn or isinstance(space, TunerSpace) else []
 
 
-def _pbt(found: FoundSpace, params: Mapping[str, Domain], only_if: Conditions) -> PbtSettings:
+def pbt_settings(
+    found: FoundSpace, params: Mapping[str, Domain], only_if: Conditions
+) -> PbtSettings:
     space, family = found.space, found.family
     if isinstance(space, TunerSpace) and space.pbt:
         return space.pbt

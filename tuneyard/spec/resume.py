@@ -219,6 +219,8 @@ def _extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, in
     limits = {}
     for name, value in search.items():
         had = getattr(old, name)
+        if name == "trials" and old.pbt and value != had:
+            raise _conflict(name, value, had, "PBT's population keeps its size. Raise --stop.")
         if name in ("trials", "stop") and had is not None:
             if value < had:
                 raise _conflict(name, value, had, "A search can only be extended.")

@@ -20,6 +20,7 @@ from typing import Any
 
 import mlflow
 import mlflow.pyfunc
+import sqlalchemy
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
@@ -73,10 +74,11 @@ def _experiment_id(client: mlflow.MlflowClient, artifacts: Path | None) -> str:
         raise MlflowException(f'The experiment "{name}" could not be created.')
     # The first release left it the default location, inside the mirror's temporary folder.
     if artifacts and re.search(r"/tmp\w{8}/mlruns/\d+$", experiment.artifact_location):
-        raise MlflowException(
-            f'The experiment "{name}" keeps its models in a temporary folder, where they get '
-            "lost. Rename it in MLflow, or set MLFLOW_EXPERIMENT_NAME to a new name."
-        )
+        # MLflow has no call to change it.
+        moved = {"place": artifacts.as_uri(), "name": name}
+        with sqlalchemy.create_engine(client.tracking_uri).begin() as database:
+            update = "UPDATE experiments SET artifact_location = :place WHERE name = :name"
+            database.execute(sqlalchemy.text(update), moved)
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)
     return experiment.experiment_id
