@@ -119,6 +119,7 @@ class Capturer:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
+        host_draws = torch.get_rng_state()
         try:
             # This restores the current stream, which torch.cuda.graph does not after a failure.
             with torch.cuda.stream(self._stream):
@@ -134,6 +135,8 @@ class Capturer:
         except Exception:
             self._recover()
             raise
+        if not torch.equal(host_draws, torch.get_rng_state()):  # As LayerDrop does.
+            raise RuntimeError("it draws random numbers on the host, which a replay would repeat")
         return graph.replay
 
     def _recover(self) -> None:

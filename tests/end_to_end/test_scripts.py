@@ -115,3 +115,9 @@ def test_killed_search_leaves_no_process_and_a_script_that_only_saves_doubles_no
     assert run(["--resume", "s", "--debug"]) == 0
     assert not any(map(alive, pids))
     assert [row["loss"] for row in status("s")["trials"][0]["history"]] == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_checkpoint_saved_before_a_long_evaluation_is_that_epochs():
+    body = "for n in 3 1 2; do sleep 0.2; echo $n > $1/n; sleep 1; echo loss=$n; done"
+    assert script(body, "{checkpoint}") == 0 and Path("s/best/n").read_text() == "1\n"

@@ -14,6 +14,7 @@ import ray
 from ray import tune
 from ray.tune import schedulers, search
 from ray.tune.search.optuna import OptunaSearch
+from ray.tune.search.variant_generator import generate_variants
 from support.running import status, tuneyard_run
 
 import tuneyard
@@ -105,7 +106,10 @@ def test_results_read_as_rays_do():
     expected = {"loss": 2, "epoch": 2, "tag": "t", "deep": {"n": 2}, "training_iteration": 3}
     assert expected.items() <= best.metrics.items()
     assert list(best.metrics_dataframe["loss"]) == [3, -2, 2]
+    assert list(best.metrics_dataframe["epoch"]) == [0, 1, 2]
     assert step_of(best.get_best_checkpoint("loss", "min")) == "1"
+    with pytest.warns(UserWarning, match="No checkpoint was kept"):
+        best.get_best_checkpoint("loss", "max")
     assert grid.get_best_result(scope="all").config["x"] == 5
     assert grid.get_best_result("loss", "max").config["x"] == 5
     assert list(grid.get_dataframe()["config/x"]) == [1, 2, 3, 4, 5]
@@ -127,11 +131,60 @@ def test_samples_repeat_the_grid_and_objects_arrive_as_they_are():
     assert [one.metrics["loss"] for one in grid] == [3] * 4
 
 
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [
+        ([tune.grid_search([1, 2, 3]), tune.grid_search([4, 5])], 6),
+        (tune.grid_search([1, 2, 2]), 3),
+        ((tune.grid_search([1, 2]), 9), 2),
+    ],
+)
+def test_grid_has_rays_points(value, count):
+    ours = [result.config["x"] for result in fit(lambda config: 0, {"x": value})]
+    rays = [spec["x"] for _, spec in generate_variants({"x": value})]
+    assert sorted(map(json.dumps, ours)) == sorted(map(json.dumps, rays)) and len(ours) == count
+
+
+def test_range_inside_another_value_is_drawn_or_refused():
+    (result,) = fit(lambda config: config["betas"][0], {"betas": (tune.uniform(2, 3), 0.9)})
+    assert 2 < result.metrics["loss"] < 3
+    for value in ({1: tune.uniform(0, 1)}, tune.grid_search([{"a": tune.uniform(0, 1)}, {}])):
+        with pytest.raises(tuneyard.InputError, match="must be text|a grid and a range"):
+            fit(space={"x": value})
+
+
+def test_each_trial_gets_its_own_copy_of_what_it_is_given():
+    def train(config, model):
+        model["steps"] += 1
+        config["seen"].add(len(config["seen"]))
+        return model["steps"] + len(config["seen"])
+
+    grid = fit(tune.with_parameters(train, model={"steps": 0}), {"seen": set()}, num_samples=3)
+    assert [result.metrics["loss"] for result in grid] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("retries", "losses"), [(0, [0, 1, 2]), (1, [0, 1, 2, 3, 4])])
+def test_failed_trial_keeps_its_results_and_a_retry_starts_from_its_checkpoint(retries, losses):
+    def train(config):
+        saved = tune.get_checkpoint()
+        for step in range(int(step_of(saved)) + 1 if saved else 0, 5):
+            if step == 3 and not saved:
+                raise OSError("lost the connection")
+            Path("step").write_text(str(step))
+            tune.report({"loss": step}, checkpoint=tune.Checkpoint.from_directory(Path.cwd()))
+
+    run = {"failure_config": tune.FailureConfig(max_failures=retries)}
+    (result,) = fit(train, {}, run, flags={"checkpoint_freq": 2})
+    assert list(result.metrics_dataframe["loss"]) == losses and bool(result.error) != retries
+
+
 def test_metric_may_be_named_afterwards():
     grid = fit(metric=None, mode=None)
     assert step_of(grid.get_best_result("loss", "max").checkpoint) == "2"
     with pytest.raises(ValueError, match="names no metric"):
         grid.get_best_result()
+    returned = fit(lambda config: config["x"], metric=None, mode=None)
+    assert returned.get_best_result("_metric", "max").config == {"x": 5}
 
 
 class AfterTwoTrials(tune.Stopper):
@@ -151,6 +204,7 @@ class AfterTwoTrials(tune.Stopper):
     [
         ({"training_iteration": 2}, [2] * 5),
         ({"loss": 6}, [3, 3, 3, 1, 1]),
+        ({"epoch": 1}, [2] * 5),
         (lambda trial_id, result: result["loss"] < -5, [3, 3, 2, 2, 2]),
         (AfterTwoTrials(), [3, 1]),
     ],
@@ -179,21 +233,23 @@ def test_callbacks_see_each_result_and_rays_loggers_write_their_files(capsys):
     assert "on_step_end will not be called" in capsys.readouterr().out
 
 
-def test_failures_are_results_unless_the_failure_config_says_otherwise():
+def test_failures_are_results_unless_the_failure_config_says_otherwise(tmp_path):
     def flaky(config):
-        calls.append(config["x"])
-        if len(calls) <= 4:
+        with calls.open("a") as file:
+            file.write(str(config["x"]))
+        if len(calls.read_text()) <= 4:
             raise OSError("not yet")
         return 1
 
+    calls = tmp_path / "calls"
     for failures, called, errors in [
-        ({}, [1, 2, 3, 4, 5], 4),
-        ({"max_failures": 2}, [1, 1, 1, 2, 2, 3, 4, 5], 1),
-        ({"fail_fast": True}, [1], 1),
+        ({}, "12345", 4),
+        ({"max_failures": 2}, "11122345", 1),
+        ({"fail_fast": True}, "1", 1),
     ]:
-        calls = []
+        calls.write_text("")
         grid = fit(flaky, run={"failure_config": tune.FailureConfig(**failures)})
-        assert grid.num_errors == errors and len(grid) == called[-1]
+        assert (grid.num_errors, calls.read_text()) == (errors, called)
     assert sorted(path.name for path in Path().glob("s*")) == ["s", "s-2", "s-3"]
 
 

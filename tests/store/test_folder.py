@@ -53,6 +53,7 @@ def test_new_search_never_goes_over_other_files(tmp_path):
 
 def test_sweep_spares_what_the_user_put_among_the_checkpoints(tmp_path):
     folder = make_folder(tmp_path / "search")
+    simulate(folder, reports=0)
     for name in ("mine", "t99-e1"):
         (folder.checkpoints.folder / name).mkdir(parents=True)
     simulate(folder)

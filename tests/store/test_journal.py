@@ -87,7 +87,6 @@ def copy_of(folder, path, numbered=True):
     shutil.copytree(folder.path, path)
     copy = SearchFolder(path)
     if not numbered:
-        copy.write_spec(folder.read_spec().model_copy(update={"format": 1}))
         for mark in list(path.glob("journal/*.run")):
             mark.unlink()
         for segment in path.glob("journal/*"):
@@ -190,3 +189,10 @@ def test_whole_unnumbered_journal_is_never_refused(tmp_path):
     records = folder.journal_reader().read()
     assert {"rewound", "confirmed"} <= {record.type for record in records}
     assert copy_of(folder, tmp_path / "copy", numbered=False).journal_reader().read() == records
+
+
+def test_search_that_has_checkpoints_and_no_journal_is_refused(resumed, tmp_path):
+    copy = copy_of(resumed, tmp_path / "copy")
+    shutil.rmtree(copy.path / "journal")
+    with pytest.raises(InputError, match="journal is missing. Copy the search folder again"):
+        copy.read_state()

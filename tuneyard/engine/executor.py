@@ -93,7 +93,7 @@ class InProcessExecutor(Executor):
         notices = [*given.notices, *(f"--debug runs without --{name}." for name in unused)]
         output, file = str(plan.folder.path), plan.space_file
         job = Job(spec=spec, output=output, scratch=scratch, space_file=file, gpus=given.gpus)
-        job.echo = True
+        job.debug = True
         if job.gpus and not plan.command.dry_run and (problem := try_gpus(job)):
             if spec.gpu and spec.strict_resources:
                 raise InputError(problem)

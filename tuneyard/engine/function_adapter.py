@@ -84,7 +84,9 @@ class FunctionAdapter(SelfSavingAdapter):
                 f"{name_of(self._code)} returned a {type(value).__name__}. Return a score, a dict "
                 "of metrics, or nothing."
             )
-        return {**(value if isinstance(value, Mapping) else {self._context.metric: value}), **more}
+        # A `Tuner` with no metric ranks by "epoch". Ray then calls a bare score "_metric".
+        name = "_metric" if self._context.metric == "epoch" else self._context.metric
+        return {**(value if isinstance(value, Mapping) else {name: value}), **more}
 
     def _stop(self) -> None:
         _stopped.add(self._thread)

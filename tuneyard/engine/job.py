@@ -23,12 +23,14 @@ from tuneyard.core.family import WorkerContext
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, scratch_path
 from tuneyard.core.usercode import (
+    PICKLED,
     PICKLED_MODEL,
     PICKLED_OBJECTS,
     import_space_file,
     load_class,
     source_files,
 )
+from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import live_nodes, pinned_to, run_on
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -46,8 +48,8 @@ class Job(BaseModel):
     """The name by which a node that lacks those files gets them."""
     script_files: list[str] = []
     """The files that a script needs, by their paths in its folder."""
-    echo: bool = False
-    """Whether what trials print is shown, besides being logged."""
+    debug: bool = False
+    """Whether trials run in the driver's process, where what they print shows."""
     launched_in: Path = Field(default_factory=Path.cwd)
     gpus: float
     """On each of a trial's `nodes`."""
@@ -71,7 +73,6 @@ class WorkerSetup:
     """What a process has once it has entered the job."""
 
     trainable: Any
-    objects: dict[str, Any]
     context: WorkerContext
     scratch: Path
     """The driver's scratch folder, or this node's copy of it."""
@@ -137,9 +138,20 @@ def _enter(text: str) -> WorkerSetup:
             import_space_file(space_file)
     model = load_class(code.model, scratch / PICKLED_MODEL) if code.model else None
     context = WorkerContext(scratch / "data", model, job.threads, job.gpus, job.nodes, backend)
-    packed = scratch / PICKLED_OBJECTS
+    return WorkerSetup(code.load(scratch), context, scratch)
+
+
+def trial_code(job: Job) -> tuple[Any, dict[str, Any]]:
+    """The trainable, and the objects in a `Tuner`'s space. A trial may change what it is given."""
+    setup, code = enter(job), job.spec.code
+    packed = setup.scratch / PICKLED_OBJECTS
     objects = pickle.loads(packed.read_bytes()) if packed.exists() else {}
-    return WorkerSetup(code.load(scratch), objects, context, scratch)
+    if job.spec.tuner or (code.kind, code.trainable) == ("function", PICKLED):
+        return code.load(setup.scratch), objects
+    # On a cluster, `tune.with_parameters` makes its own copies.
+    if code.kind == "function" and setup.trainable.__module__.startswith("ray.") and job.debug:
+        return pickle.loads(ray_compat.pickled(setup.trainable)), objects
+    return setup.trainable, objects
 
 
 def _sees_script(job: Job) -> bool:

@@ -121,7 +121,7 @@ def _with_resources(found: FoundSpace) -> tuple[FoundSpace, list[str]]:
     if not isinstance(asked, tune.PlacementGroupFactory):
         return found, ["Resources that depend on the config are not used. Set --cpu and --gpu."]
     first, *more = asked.bundles
-    space.flags = space.flags | {"cpu": max(first.get("CPU", 0), 0.01), "gpu": first.get("GPU", 0)}
+    space.flags = space.flags | {"cpu": first.get("CPU") or 1, "gpu": first.get("GPU", 0)}
     unused = [*(first.keys() - {"CPU", "GPU"}), *(["further bundles"] if more else [])]
     warnings = [f"A trial reserves CPUs and GPUs only, and not {name}." for name in unused]
     return replace(found, space=space), warnings

@@ -79,11 +79,10 @@ class ScriptAdapter(SelfSavingAdapter):
             shutil.copytree(self._latest, self._live)
         self._live.mkdir(exist_ok=True)
         self._copied, self._missed = _listing(self._live), False
-        self._resumed_after = self._notes.get("last", {}).get("epoch")
         values = {"seed": self._context.seed, "checkpoint": str(self._live)} | self._config
         # Most languages hold back their output in a pipe, but not on a terminal.
         ours, theirs = pty.openpty()
-        output = self._open.enter_context(os.fdopen(ours, "rb"))
+        output = os.fdopen(ours, "rb")
         try:
             process = subprocess.Popen(
                 self._code.arguments(values),
@@ -94,10 +93,10 @@ class ScriptAdapter(SelfSavingAdapter):
                 start_new_session=True,
             )
         except OSError as error:
+            output.close()
             raise faults.TrialFault(f"The command could not be started: {error}") from None
         finally:
             os.close(theirs)
-        self._open.enter_context(process)
         watchdog = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHDOG, str(process.pid)],
             stdin=subprocess.PIPE,
@@ -113,8 +112,9 @@ class ScriptAdapter(SelfSavingAdapter):
     def _lines(self, stream: IO[bytes]) -> Iterator[str]:
         """As a terminal would show them. All go to the trial's log."""
         text = io.TextIOWrapper(stream, "utf-8", "replace", newline="\n")
-        with suppress(OSError, ValueError):  # A terminal ends with an error.
-            while line := text.readline(_LONGEST_LINE):
+        with text, suppress(OSError):  # A terminal ends with an error.
+            # A daemon that the program has started may hold the stream open.
+            while (line := text.readline(_LONGEST_LINE)) and not self._exited.is_set():
                 line = _COLOUR.sub("", line).rstrip("\r\n").rpartition("\r")[2]
                 print(line, flush=True)
                 self._last_lines.append(line[:300])
@@ -138,7 +138,7 @@ class ScriptAdapter(SelfSavingAdapter):
         process.wait()
         watchdog.communicate()  # Ends what the program has left running.
         for reader in readers:
-            reader.join(_GRACE_SECONDS)
+            reader.join(_GRACE_SECONDS / 2)
         self._exited.set()
         self._rows.put(None)
 
@@ -166,12 +166,14 @@ class ScriptAdapter(SelfSavingAdapter):
     def _is_repeat(self, row: dict[str, Any]) -> bool:
         """Whether a resumed program is printing an epoch again. It may ignore its checkpoint."""
         if self._first is None:
-            self._first = self._notes.get("first", row)
-            began_anew = self._notes and row == self._first and self._resumed_after is None
-            self._repeats = self._latest_epoch if began_anew else 0
+            self._first = first = self._notes.get("first", row)
+            counters = [name for name in ("epoch", "step", "fold") if name in first] or first
+            began_anew = self._notes and all(row.get(name) == first[name] for name in counters)
+            # With several lines to an epoch, equal counters may also mean that it has gone on.
+            moved = any(self._notes.get("last", {}).get(name) != first[name] for name in counters)
+            self._repeats = self._latest_epoch if began_anew and (moved or row == first) else 0
         self._repeats -= 1
-        counted = self._resumed_after is not None and "epoch" in row
-        return row["epoch"] <= self._resumed_after if counted else self._repeats >= 0
+        return self._repeats >= 0
 
     def _copy_checkpoint(self, epoch: int, before: float) -> None:
         """Takes the folder as this epoch's if it has changed, and no later epoch is printed yet.
@@ -180,8 +182,10 @@ class ScriptAdapter(SelfSavingAdapter):
         """
         if "checkpoint" not in self._code.placeholders:
             return
-        # The program may save just after it prints.
-        self._exited.wait(self._printed_at + min(1, (self._printed_at - before) / 4) - time.time())
+        if not self._saved_well_before_printing():
+            # It may save just after it prints.
+            delay = min(1, (self._printed_at - before) / 4)
+            self._exited.wait(self._printed_at + delay - time.time())
         missed, self._missed, copy = self._missed, True, self._work / "new"
         give_up_at = time.monotonic() + _LONGEST_SAVE
         while self._printed == self._taken and time.monotonic() < give_up_at:
@@ -201,6 +205,12 @@ class ScriptAdapter(SelfSavingAdapter):
                     self._copied, self._missed = files, False
                     return
             time.sleep(0.05)
+
+    def _saved_well_before_printing(self) -> bool:
+        with suppress(FileNotFoundError):
+            new = _listing(self._live) - self._copied
+            return bool(new) and all(at < self._printed_at - 0.02 for _, _, at in new)
+        return False
 
     def _is_writing(self) -> bool:
         if self._process is None or self._process.poll() is not None:

@@ -35,12 +35,12 @@ from tuneyard.engine.adapters import (
     finite,
 )
 from tuneyard.engine.function_adapter import FunctionAdapter
-from tuneyard.engine.job import Job, enter, set_variables, worker_context
+from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import UnfitNode, did_you_mean
 from tuneyard.search.controller import TaskResult, TrialTask
 from tuneyard.search.objective import objective_of
-from tuneyard.search.records import Checkpoint, Committed, Ending, Exported, Part, Row
+from tuneyard.search.records import OWN_EPOCH, Checkpoint, Committed, Ending, Exported, Part, Row
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.logs import logging_to
@@ -145,7 +145,7 @@ class Worker:
         if not self._folder.exists():
             # From here, every checkpoint would seem to be missing.
             raise UnfitNode(f"It does not see {job.folder}. Mount that folder there.")
-        self._open.enter_context(logging_to(self._folder, task.key, job.echo))
+        self._open.enter_context(logging_to(self._folder, task.key, echo=job.debug))
         setup = enter(job)
         self._scratch = setup.scratch
         context = TrialContext(
@@ -159,8 +159,9 @@ class Worker:
             cpus=spec.cpu,
             pauses=spec.pbt is not None,
         )
-        adapter, config = adapter_for(setup.trainable), live_config(task.config, setup.objects)
-        self._adapter = adapter(setup.trainable, config, context, self._logdir)
+        code, objects = trial_code(job)
+        config = live_config(task.config, objects)
+        self._adapter = adapter_for(code)(code, config, context, self._logdir)
         self._open.callback(self._adapter.close)
 
     def _restore(self) -> None:
@@ -181,23 +182,29 @@ class Worker:
 
     def _advance(self, stretch: Committed) -> None:
         """Trains until a rung, the trial's end or a checkpoint is due, and saves."""
-        last = None
         while not (stretch.ending or (stretch.rows and self._checkpoint_due(stretch.seconds))):
             began = time.monotonic()
-            result = self._train_epoch()
+            try:
+                result = self._train_epoch()
+            except Exception:
+                # What a function saved before it failed is sound, and a retry goes on from there.
+                retried = self._spec.tuner and self._spec.tuner.max_failures
+                if retried and isinstance(self._adapter, SelfSavingAdapter):
+                    stretch.checkpoint = self._save(None)
+                raise
             stretch.seconds += time.monotonic() - began
             self._seconds += time.monotonic() - began
             if result is None:
                 stretch.ending = "done"
             else:
-                stretch.rows.append(self._row(last := result))
+                stretch.rows.append(self._row(result))
+                if self._spec.tuner:
+                    text = to_json(result, inf_nan_mode="null", fallback=_plain)
+                    stretch.reported = json.loads(text)
                 stretch.ending = self._judge(stretch.rows[-1], bool(result.get("done")))
             self._keep_if_best()
-        if self._spec.tuner and last:
-            stretch.reported = json.loads(to_json(last, inf_nan_mode="null", fallback=_plain))
-        epoch = self._adapter.checkpoint_epoch(self._epoch)
-        if stretch.ending != "diverged" and self._kept and epoch > self._saved_epoch:
-            stretch.checkpoint = self._save(epoch, stretch.ending)
+        if stretch.ending != "diverged":
+            stretch.checkpoint = self._save(stretch.ending)
 
     def _train_epoch(self) -> Mapping[str, Any] | None:
         timeout = self._spec.epoch_timeout
@@ -228,13 +235,15 @@ class Worker:
         if metric not in row:
             hint = did_you_mean(metric, set(row) - {"epoch"})
             raise faults.TrialFault(f'The trial reported no number named "{metric}". {hint}')
+        if self._spec.tuner and "epoch" in result:
+            row |= finite({OWN_EPOCH: result["epoch"]})
         self._epoch += 1
         return row
 
     def _judge(self, row: Row, done: bool) -> Ending | None:
         """Whether the trial ends with this epoch."""
         spec, score = self._spec, self._objective.score(row)
-        self._score = None if row.get("loss", 0) is None else score
+        self._score = None if row.get("loss", 0) is None and not spec.tuner else score
         if self._score is None:
             return "diverged"
         if self._objective.improves(self._score, self._best_score):
@@ -270,14 +279,16 @@ class Worker:
         due = self._epoch % every == 0 if every else seconds >= self._stretch
         return due or self._epoch in self._task.rungs
 
-    def _save(self, epoch: int, ending: Ending | None) -> Checkpoint:
-        began = time.monotonic()
+    def _save(self, ending: Ending | None) -> Checkpoint | None:
+        """None if the code has saved nothing new."""
+        epoch, began = self._adapter.checkpoint_epoch(self._epoch), time.monotonic()
+        if not self._kept or epoch <= self._saved_epoch:
+            return None
         writers: dict[Part, Callable[[Path], None]] = {}
         writers["best"] = partial(self._adapter.write_best, self._best)
         if not ending or (self._spec.checkpoint_at_end and not self._task.repeat):
             writers["last"] = self._adapter.save
         parts = {part: partial(_write_part, write) for part, write in writers.items()}
-        assert self._kept
         about = self._manifest(epoch) | {"best_epoch": self._kept[0]}
         checkpoint = self._folder.checkpoints.write(self._task.key, epoch, parts, about)
         self._saved_epoch = epoch
@@ -308,6 +319,11 @@ class Worker:
             if task.checkpoint:
                 with self._folder.checkpoints.open(task.checkpoint, "best") as weights:
                     found = self._adapter.export(weights, best)
+            elif any("{checkpoint}" in word for word in code.command or ()):
+                _LOG.warning(
+                    "best/ has no weights: the winner saved none in {checkpoint}, or had gone on "
+                    "to later epochs before they could be copied."
+                )
             if self._kept and (saved := self._kept[0]) != task.best_epoch:
                 about["weights_epoch"] = saved
                 _LOG.warning(

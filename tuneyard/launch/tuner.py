@@ -16,7 +16,7 @@ from ray.tune.search import sample
 from ray.tune.search.optuna import OptunaSearch
 
 from tuneyard.api import carry_out
-from tuneyard.core.domains import Choice, flatten, unflatten
+from tuneyard.core.domains import flatten, unflatten
 from tuneyard.core.s3 import place
 from tuneyard.core.usercode import name_of
 from tuneyard.engine.plan import Plan, plan_search
@@ -24,6 +24,7 @@ from tuneyard.engine.ray_compat import settings_of
 from tuneyard.errors import InputError, TrialsFailed
 from tuneyard.launch.tuner_results import Callbacks, ResultGrid
 from tuneyard.report.terminal import Terminal
+from tuneyard.search.records import OWN_EPOCH
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.resume import read_tuner_space
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings, TunerSettings
@@ -147,7 +148,7 @@ class _Translation:
         script = getattr(sys.modules["__main__"], "__file__", None)
         space.folder = str(Path(script).resolve().parent if script else Path.cwd())
         space.settings = TunerSettings()
-        space.params = self._storable(param_space or {}, "")
+        space.params = self._storable(dict(param_space or {}), "")
         self._flags, self._warn = space.flags, space.warnings.append
         tune_config, run_config = tune_config or tune.TuneConfig(), run_config or tune.RunConfig()
         self._flags |= {"metric": tune_config.metric, "mode": tune_config.mode}
@@ -167,6 +168,14 @@ class _Translation:
             return {key: self._storable(item, f"{path}{key} ") for key, item in value.items()}
         if type(value) is list:
             return [self._storable(item, f"{path}{at} ") for at, item in enumerate(value)]
+        searched = hyperparameters.holds_draws(value) or len(hyperparameters.points(value)) > 1
+        if searched and not isinstance(value, sample.Domain):
+            plain = dict(value) if isinstance(value, Mapping) else list(value)
+            if type(plain) is type(value):
+                raise InputError(f'The keys of {path or "param_space "}must be text with no "/".')
+            kinds = f"{type(plain).__name__}, and not as a {type(value).__name__}"
+            self.space.warnings.append(f"{path or 'param_space '}arrives as a {kinds}.")
+            return self._storable(plain, path)
         value = value.item() if getattr(value, "shape", None) == () else value
         finite = not isinstance(value, float) or math.isfinite(value)
         if value is None or (type(value) in (str, int, float, bool) and finite):
@@ -290,11 +299,9 @@ class _Translation:
 
     def _tune_config(self, config: tune.TuneConfig) -> None:
         flags, space, budget = self._flags, self.space, config.time_budget_s
-        params = flatten(space.params)
-        grids = [hyperparameters.from_ray(n, params[n]) for n in hyperparameters.grids(space)]
-        if grids and flags["sampler"] == "tpe":
+        points = math.prod(len(hyperparameters.points(one)) for one in space.params.values())
+        if points > 1 and flags["sampler"] == "tpe":
             raise InputError("OptunaSearch takes no tune.grid_search. Use tune.choice.")
-        points = math.prod(len(grid.values) for grid in grids if isinstance(grid, Choice))
         flags["trials"] = NO_LIMIT if config.num_samples == -1 else config.num_samples * points
         flags["concurrency"] = config.max_concurrent_trials or flags.get("concurrency")
         is_delta = isinstance(budget, datetime.timedelta)
@@ -319,6 +326,7 @@ class _Translation:
         if isinstance(stop, Mapping):
             goals, stop = dict(stop), None
             goals.pop("done", None)  # Always ends a trial.
+            goals = {OWN_EPOCH if name == "epoch" else name: goal for name, goal in goals.items()}
             limit = goals.pop("training_iteration", NO_LIMIT)
             self._flags["stop"], space.settings.stop_at = min(self._flags["stop"], limit), goals
         elif stop:

@@ -16,7 +16,7 @@ from tuneyard.core.s3 import is_s3, local_copy
 from tuneyard.core.scratch import lasting_scratch
 from tuneyard.core.usercode import Observer, live_config
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
-from tuneyard.search.records import Part
+from tuneyard.search.records import OWN_EPOCH, Part
 from tuneyard.search.state import Trial
 from tuneyard.spec.space import TunerSpace
 from tuneyard.store.folder import SearchFolder
@@ -93,7 +93,7 @@ class Callbacks(Observer):
 
     def on_result(self, trial: int, result: dict[str, Any]) -> bool:
         view = self._trials[trial]
-        view.last_result = _with_nans(result) | {"trial_id": view.trial_id, "config": view.config}
+        view.last_result = _as_reported(result) | {"trial_id": view.trial_id, "config": view.config}
         self._call("on_trial_result", trial=view, result=dict(view.last_result))
         return bool(self._stopper and self._stopper(view.trial_id, view.last_result))
 
@@ -110,6 +110,20 @@ class Callbacks(Observer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("_space", "_callbacks", "_stopper")}
+
+
+class Result(tune.Result):
+    def get_best_checkpoint(self, metric: str, mode: str) -> tune.Checkpoint | None:
+        """Ray's picks among the checkpoints that were kept, which here are two at most."""
+        found = super().get_best_checkpoint(metric, mode)
+        best = getattr(self.metrics_dataframe[metric], mode)()
+        if all(metrics.get(metric) != best for _, metrics in self.best_checkpoints):
+            warnings.warn(
+                f'No checkpoint was kept of the epoch with the best "{metric}". A trial keeps its '
+                "last one, and its best by the metric in TuneConfig.",
+                stacklevel=2,
+            )
+        return found
 
 
 class ResultGrid(Sequence[tune.Result]):
@@ -204,7 +218,7 @@ class ResultGrid(Sequence[tune.Result]):
         """Each epoch as one of Ray's results. The time is spread evenly over them."""
         config = live_config(trial.config, self._objects)
         return [
-            _with_nans(row | trial.reported if epoch == trial.epoch else row)
+            _as_reported(row | trial.reported if epoch == trial.epoch else row)
             | {"training_iteration": epoch, "time_total_s": trial.seconds * epoch / trial.epoch}
             | {"done": epoch == trial.epoch and bool(trial.ending)}
             | {"trial_id": f"trial_{trial.number}", "config": config}
@@ -221,7 +235,7 @@ class ResultGrid(Sequence[tune.Result]):
                     path = local_copy(self._folder.checkpoints.folder / saved.name / part)
                     parts[part] = tune.Checkpoint(str(path)), rows[epoch - 1]
         kept = list(parts.values())
-        return tune.Result(
+        return Result(
             metrics=rows[-1] if rows else {"config": live_config(trial.config, self._objects)},
             checkpoint=kept[-1][0] if kept else None,
             error=TuneyardError(trial.error) if trial.error else None,
@@ -240,6 +254,9 @@ _SCOPES = {
 }
 
 
-def _with_nans(result: Mapping[str, Any]) -> dict[str, Any]:
-    """The journal holds None for a number that is not finite."""
-    return {name: math.nan if value is None else value for name, value in result.items()}
+def _as_reported(result: Mapping[str, Any]) -> dict[str, Any]:
+    """The journal holds None for a number that is not finite, and its own count as `epoch`."""
+    given = {name: math.nan if value is None else value for name, value in result.items()}
+    if OWN_EPOCH in given:
+        given["epoch"] = given.pop(OWN_EPOCH)
+    return given

@@ -260,6 +260,9 @@ class Controller:
             return False
         if result.epochs and result.epochs.ending == "failed" and self._may_retry(trial):
             self._warn(f"Trying {trial.name} again, which failed:\n{result.epochs.error}")
+            if result.epochs.checkpoint:
+                result.epochs.ending = result.epochs.error = None
+                self._commit(trial, result.epochs)
             del self.running[key]
             return False
         if result.epochs:

@@ -8,6 +8,9 @@ from pydantic import BaseModel, Field
 Row = dict[str, int | float | None]
 """One epoch's metrics and its `epoch`. A non-finite number is None."""
 
+OWN_EPOCH = "reported_epoch"
+"""The name in a row of the `epoch` that a `Tuner`'s code reported itself."""
+
 Ending = Literal["stop", "done", "patience", "time_budget", "pruned", "diverged", "failed"]
 Part = Literal["last", "best"]
 

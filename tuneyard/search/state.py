@@ -169,7 +169,7 @@ class SearchState:
         trial.times += [record.at] * len(record.rows)
         trial.seconds += record.seconds
         trial.ending, trial.error = record.ending, record.error
-        trial.reported = record.reported or trial.reported
+        trial.reported = (record.reported or {}) if record.rows else trial.reported
         self._note_best(trial, record.rows)
         if record.checkpoint:
             trial.checkpoints = [*trial.checkpoints[-1:], record.checkpoint]
@@ -195,7 +195,7 @@ class SearchState:
         trial.verdict, trial.ending = trial.ending or trial.verdict, None
         del trial.history[epoch:], trial.times[epoch:]
         trial.checkpoints = [saved for saved in trial.checkpoints if saved.epoch <= epoch]
-        trial.best_epoch, trial.best_score = 0, None
+        trial.best_epoch, trial.best_score, trial.reported = 0, None, {}
         trial.inherited = min(trial.inherited, epoch)
         self._note_best(trial, trial.history[trial.inherited :])
         if self.exported and self.exported.key == trial.key:

@@ -30,7 +30,7 @@ from tuneyard.core.domains import (
 )
 from tuneyard.core.family import Config, ModelFamily
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.spec.space import SearchSpace
+from tuneyard.spec.space import SearchSpace, TunerSpace
 
 
 @dataclass(frozen=True)
@@ -69,16 +69,21 @@ def from_ray(name: str, value: Any) -> Domain:
     """One entry of a space's `params`: a `ray.tune` domain, a `grid_search` or a constant."""
     if isinstance(value, Choice | Range | Normal | Computed):
         return value
-    if isinstance(value, sample.Function) or _holds_draws(value):
+    if holds_draws(value) and len(points(value)) > 1:
+        raise InputError(
+            f"{name} has a grid and a range in one value. Give each its own name, with only_if "
+            "if need be, or use tune.choice in the place of tune.grid_search."
+        )
+    if isinstance(value, sample.Function) or holds_draws(value):
         return Computed()
     if isinstance(value, Mapping) and set(value) == {"grid_search"}:
         value = sample.Categorical(value["grid_search"])
     if isinstance(value, sample.Categorical):
         if not value.categories:
             raise InputError(f"{name} lists no values. Give it at least one.")
-        return choice(to_json(name, [each for one in value.categories for each in _grid(one)]))
+        return choice(to_json(name, [each for one in value.categories for each in points(one)]))
     if not isinstance(value, sample.Float | sample.Integer):
-        return choice(to_json(name, _grid(value)))
+        return choice(to_json(name, points(value)))
     sampler, step = value.get_sampler(), None
     if isinstance(sampler, sample.Quantized):
         sampler, step = sampler.sampler, sampler.q
@@ -93,22 +98,22 @@ def from_ray(name: str, value: Any) -> Domain:
     return domain
 
 
-def _holds_draws(value: Any) -> bool:
+def holds_draws(value: Any) -> bool:
     """Whether there is a `ray.tune` domain inside a list, or inside a listed value."""
     inner = value.categories if isinstance(value, sample.Categorical) else value
     inner = list(inner.values()) if isinstance(inner, Mapping) else inner
     items = inner if isinstance(inner, list | tuple) else []
-    return any(isinstance(item, sample.Domain) or _holds_draws(item) for item in items)
+    return any(isinstance(item, sample.Domain) or holds_draws(item) for item in items)
 
 
-def _grid(value: Any) -> list[Any]:
+def points(value: Any) -> list[Any]:
     """The value once for each point of the grids inside it."""
     if isinstance(value, Mapping) and set(value) == {"grid_search"}:
-        return [each for one in value["grid_search"] for each in _grid(one)]
+        return [each for one in value["grid_search"] for each in points(one)]
     if isinstance(value, Mapping):
-        return [dict(zip(value, point, strict=True)) for point in _grid(list(value.values()))]
+        return [dict(zip(value, point, strict=True)) for point in points(list(value.values()))]
     if isinstance(value, list | tuple):
-        return [list(point) for point in itertools.product(*map(_grid, value))]
+        return [list(point) for point in itertools.product(*map(points, value))]
     return [value]
 
 
@@ -183,10 +188,11 @@ def declared(space: SearchSpace, family: ModelFamily | None) -> dict[str, Domain
         return {name: _valid(name, one, family) for name, one in explore(space.define).items()}
     if slashed := [name for name in space.params if "/" in str(name)]:
         raise InputError(f'Rename "{slashed[0]}": a slash marks a setting inside a nested dict.')
-    return {
-        name: _valid(name, from_ray(name, value), family)
-        for name, value in flatten(space.params).items()
-    }
+    given = flatten(space.params)
+    params = {name: _valid(name, from_ray(name, value), family) for name, value in given.items()}
+    for name in grids(space) if isinstance(space, TunerSpace) else ():
+        params[name] = Choice(values=to_json(name, points(given[name])))  # With any repeats.
+    return params
 
 
 def typed(
@@ -310,12 +316,8 @@ def as_grid(
 
 
 def grids(space: SearchSpace) -> list[str]:
-    """The hyperparameters that the space declares by `grid_search`."""
-    return [
-        name
-        for name, value in flatten(space.params).items()
-        if isinstance(value, Mapping) and set(value) == {"grid_search"}
-    ]
+    """The hyperparameters that are a `grid_search`, or have one inside."""
+    return [name for name, value in flatten(space.params).items() if len(points(value)) > 1]
 
 
 def conditions(space: SearchSpace, family: ModelFamily | None) -> Conditions:

@@ -144,7 +144,7 @@ class JournalReader:
         self._run_began = 0
         """The segment in which the latest run began."""
         self._state: SearchState | None = None
-        """Kept only for format 1, to check its unnumbered lines against."""
+        """Kept only for a journal that began in format 1, to check its unnumbered lines against."""
 
     def read(self) -> list[Record]:
         """The records that are new since the last call. Raises if lines have been lost."""
@@ -160,9 +160,19 @@ class JournalReader:
 
     def _all(self) -> tuple[list[int], list[int]]:
         numbers, marked = _listed(self._folder)
+        # The journal is looked for again last, as a search that is starting makes it first.
+        if not numbers and self._has_trained() and not self._folder.is_dir():
+            raise InputError(
+                f"{self._folder} is missing. Copy the search folder again. Or delete its "
+                "checkpoints/, and --resume to train everything again."
+            )
         if missing := set(range(1, max([0, *numbers, *marked]) + 1)).difference(numbers):
             raise self._lost(min(missing), "is missing", keep=min(missing) - 1)
         return numbers, marked
+
+    def _has_trained(self) -> bool:
+        saved = self._folder.parent / "checkpoints"
+        return saved.is_dir() and any(re.match(r"t\d", one.name) for one in saved.iterdir())
 
     def _following(self) -> list[int]:
         """Asks for the next number only, since listing a long journal on S3 is slow."""
@@ -191,8 +201,8 @@ class JournalReader:
         if isinstance(record, Started):
             self._run_began = self._number
         stated = _line_number(line)
-        if not (stated or self._count) and (spec := self._read_spec()).format == 1:
-            self._state = SearchState(spec)
+        if not (stated or self._count):
+            self._state = SearchState(self._read_spec())
         if stated not in (None, self._count + 1):
             raise self._gap_before(0 if self._offset else self._number)
         if self._state:
