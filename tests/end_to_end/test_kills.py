@@ -92,7 +92,9 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
     flags = SCHEDULES[schedule] | {"concurrency": 1, "checkpoint_freq": EVERY, "stop": 18}
     flags |= shop_files | {"target": "rent"} if code in ("jax", "tensorflow") else {}
     start = [*CODES[code], *as_flags(flags)]
-    tuneyard_run(*start, "--log", tmp_path / "whole.log", "--mlflow=off", "--output", "whole")
+    tuneyard_run(
+        *start, "--log", tmp_path / "whole.log", "--mlflow=off", "--debug", "--output", "whole"
+    )
 
     chance, uri = random.Random(f"{code}/{schedule}"), f"sqlite:///{tmp_path}/mlflow.db"
     arguments = [*start, "--log", tmp_path / "s.log", "--output", "s", "--mlflow", uri]

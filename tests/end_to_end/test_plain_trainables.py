@@ -1,8 +1,9 @@
-"""Users' own Trainables, on a real Ray cluster."""
+"""Users' own Trainables."""
 
 import json
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,12 @@ from support.running import ROOT, SPACES, WALK, assert_mirrored, numbers, status
 import tuneyard
 from tuneyard.store.folder import SearchFolder
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+pytestmark = pytest.mark.slow
+on_ray = pytest.mark.usefixtures("ray_cluster")
+debug = partial(tuneyard.search, debug=True)
 
 
+@on_ray
 def test_each_fault_ends_its_own_trial_only(tmp_path, capsys):
     faults = ["none", "raise", "nan", "done", "hang", "die_once"]
     uri, log = f"sqlite:///{tmp_path}/mlflow.db", tmp_path / "log"
@@ -40,6 +44,7 @@ def test_each_fault_ends_its_own_trial_only(tmp_path, capsys):
     assert_mirrored(uri, "s")
 
 
+@on_ray
 def test_worker_is_reused_until_it_has_leaked_too_much(capsys):
     tuneyard.search(WALK, fault="leak", schedule="random", trials=4, concurrency=1, output="s")
     assert [trial["history"][2]["leaked"] for trial in status("s")["trials"]] == [1, 2, 3, 1]
@@ -50,14 +55,12 @@ def test_three_failures_stop_the_search_and_a_mended_file_resumes_it(tmp_path):
     space = shutil.copytree(SPACES, tmp_path / "my code") / "walk.py"
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     with pytest.raises(tuneyard.SearchFailed) as failure:
-        tuneyard.search(
-            space, fault="raise", schedule="random", concurrency=1, output="s", mlflow=uri
-        )
+        debug(space, fault="raise", schedule="random", output="s", mlflow=uri)
     assert str(failure.value).count("ValueError: the walk fell over") == 1
     assert (status("s")["state"], len(status("s")["trials"])) == ("failed", 3)
 
     space.write_text(space.read_text().replace('fault == "raise"', 'fault == "never"'))
-    tuneyard.search(space, resume="s")
+    debug(space, resume="s")
     assert [trial["state"] for trial in status("s")["trials"]] == ["finished"] * 8
     assert_mirrored(uri, "s")
 
@@ -66,14 +69,14 @@ def test_bug_that_shows_only_on_resume_costs_no_checkpoint_and_no_winner(tmp_pat
     space = shutil.copytree(SPACES, tmp_path / "mine") / "walk.py"
     sound = space.read_text()
     space.write_text(sound.replace('checkpoint["speed"]', 'checkpoint["sped"]'))
-    tuneyard.search(space, schedule="random", trials=4, stop=2, output="s")
+    debug(space, schedule="random", trials=4, stop=2, output="s")
     before = numbers("s")[1:], sorted(Path("s/checkpoints").iterdir())
     with pytest.raises(tuneyard.SearchFailed, match="could not go on(.|\n)*KeyError: 'sped'"):
-        tuneyard.search(resume="s", stop=4)
+        debug(resume="s", stop=4)
     assert (numbers("s")[2:], sorted(Path("s/checkpoints").iterdir())) == (before[0][1:], before[1])
 
     space.write_text(sound)
-    assert tuneyard.search(space, resume="s").best.epoch == 4
+    assert debug(space, resume="s").best.epoch == 4
 
 
 AWKWARD_SPACE = """
@@ -96,6 +99,7 @@ SPACE = SearchSpace(
 """
 
 
+@on_ray
 def test_space_file_may_do_what_a_ray_script_does(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)  # As in a clone, with its own models/.
     (tmp_path / "models").mkdir()
@@ -109,14 +113,15 @@ def test_space_file_may_do_what_a_ray_script_does(tmp_path, monkeypatch):
 
 def test_extended_search_equals_one_run_at_once_even_when_moved_from_its_code(tmp_path):
     space = shutil.copytree(SPACES, tmp_path / "mine") / "walk.py"
-    tuneyard.search(space, sampler="tpe", trials=24, concurrency=1, output="whole")
-    tuneyard.search(space, sampler="tpe", trials=12, concurrency=1, output="half")
+    debug(space, sampler="tpe", trials=24, output="whole")
+    debug(space, sampler="tpe", trials=12, output="half")
     shutil.rmtree(space.parent)
     Path("half").rename("moved away")
-    tuneyard.search(resume="moved away", trials=24)
+    debug(resume="moved away", trials=24)
     assert numbers("moved away") == numbers("whole")
 
 
+@on_ray
 def test_higher_stop_and_higher_concurrency_leave_each_trials_numbers_alone():
     flags = {"schedule": "random", "trials": 4, "keep": 4}
     tuneyard.search(WALK, **flags, stop=12, concurrency=1, output="whole")
@@ -126,20 +131,21 @@ def test_higher_stop_and_higher_concurrency_leave_each_trials_numbers_alone():
 
 
 def test_full_disk_stops_the_search_and_a_damaged_checkpoint_falls_back(tmp_path, capsys):
-    flags = {"trials": 2, "concurrency": 1, "checkpoint_freq": 1}
-    tuneyard.search(WALK, **flags, output="whole")
+    flags = {"trials": 2, "checkpoint_freq": 1}
+    debug(WALK, **flags, output="whole")
     (tmp_path / "log.full").touch()
     with pytest.raises(tuneyard.SearchFailed, match="disk is full(.|\n)*--resume s"):
-        tuneyard.search(WALK, **flags, log=str(tmp_path / "log"), output="s")
+        debug(WALK, **flags, log=str(tmp_path / "log"), output="s")
     assert [trial["state"] for trial in status("s")["trials"]] == ["pending"]
 
     (tmp_path / "log.full").unlink()
     Path("s/checkpoints/t0-e2/last/position").write_text("0.0")
-    tuneyard.search(resume="s/checkpoints/t0-e2")
+    debug(resume="s/checkpoints/t0-e2")
     assert "t0-e2 is damaged or missing. Trial 0 falls back to epoch 1" in capsys.readouterr().out
     assert numbers("s") == numbers("whole")
 
 
+@on_ray
 def test_time_budget_ends_a_search_normally_and_a_larger_one_continues_it():
     tuneyard.search(WALK, stop=10**9, pause=0.01, schedule="random", time_budget=4, output="s")
     before = status("s")
@@ -152,13 +158,14 @@ def test_time_budget_ends_a_search_normally_and_a_larger_one_continues_it():
 
 
 def test_restore_starts_a_new_search_from_the_winners_weights():
-    first = tuneyard.search(WALK, lr=0.2, output="a")
+    first = debug(WALK, lr=0.2, output="a")
     assert json.loads(Path("a/best/position").read_text()) ** 2 == first.best.metrics["val_loss"]
-    second = tuneyard.search(WALK, restore="a", trials=1, stop=1, checkpoint_at_end=False)
+    second = debug(WALK, restore="a", trials=1, stop=1, checkpoint_at_end=False)
     assert second.best.metrics["val_loss"] < 0.1  # From scratch, the first epoch ends near 1.
     assert not list(second.folder.glob("checkpoints/*/last"))
 
 
+@on_ray
 def test_class_from_a_notebook_runs_and_resumes_without_checkpoint_hooks():
     class Counter(tune.Trainable):
         def step(self):
@@ -179,7 +186,7 @@ def test_class_from_a_notebook_runs_and_resumes_without_checkpoint_hooks():
 
 
 def test_plain_trainable_example_learns():
-    results = tuneyard.search(ROOT / "examples/plain_trainable.py", mlflow="off")
+    results = debug(ROOT / "examples/plain_trainable.py", mlflow="off")
     assert results.best.metrics["val_accuracy"] > 0.93
     assert (results.folder / "best/weights.npy").exists()
     with pytest.raises(tuneyard.InputError, match="plain Trainable"):

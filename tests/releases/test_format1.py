@@ -30,10 +30,9 @@ def test_folder_opens(name, state):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["table", "plain"])
-def test_folder_resumes_from_its_checkpoints(name, ray_cluster, capsys):
+def test_folder_resumes_from_its_checkpoints(name):
     before = status(copy(name))["trials"]
-    tuneyard.search(resume=name, stop=8)
-    said = capsys.readouterr().out
+    said = tuneyard_run("--resume", name, "--stop", 8, "--debug").stdout
     assert "damaged" not in said and ("Backend: tensorflow" in said) == (name == "table")
     for old, new in zip(before, status(name)["trials"], strict=True):
         assert (new["state"], len(new["history"])) == ("finished", 8)
@@ -67,7 +66,7 @@ def test_half_done_search_predicts_as_it_did_and_ends_as_it_would_have(half_done
     pd.testing.assert_frame_equal(predicted, expected, rtol=1e-4)
 
     assert status(half_done)["state"] == "interrupted"
-    assert "damaged" not in tuneyard_run("--resume", half_done).stdout
+    assert "damaged" not in tuneyard_run("--resume", half_done, "--debug").stdout
     losses = json.loads((FOLDERS / "resumed-losses.json").read_text())[half_done.name]
     for trial, unbroken in zip(status(half_done)["trials"], losses, strict=True):
         assert [row["val_loss"] for row in trial["history"]] == pytest.approx(unbroken, rel=1e-3)

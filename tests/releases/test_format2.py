@@ -1,7 +1,4 @@
-"""A JAX search as format 2 wrote it: exported, then killed while it was being extended.
-
-It must open in every later release, so never rewrite it.
-"""
+"""Searches that format 2 wrote. They must open in every later release, so never rewrite them."""
 
 import json
 import os
@@ -12,12 +9,15 @@ import pandas as pd
 import pytest
 from support.running import status, tuneyard_run
 
+import tuneyard
+
 FOLDERS = Path(__file__).with_name("format2")
 EXPECTED = json.loads((FOLDERS / "expected.json").read_text())
 
 
 @pytest.fixture
 def folder():
+    """A JAX search that was exported, and then killed while it was being extended."""
     return shutil.copytree(FOLDERS / "table", Path("table"))
 
 
@@ -48,3 +48,8 @@ def test_it_predicts_as_it_did_and_resumes_where_tensorflow_is_not_installed(fol
     for old, new, unbroken in zip(before, after["trials"], EXPECTED["val_loss"], strict=True):
         assert new["history"][: len(old["history"])] == old["history"]
         assert [row["val_loss"] for row in new["history"]] == pytest.approx(unbroken, rel=1e-3)
+
+
+def test_function_under_pbt_that_was_killed_after_an_exchange_ends_as_it_would_have():
+    tuneyard.search(resume=shutil.copytree(FOLDERS / "pbt", Path("s")), debug=True)
+    assert status("s")["trials"] == json.loads((FOLDERS / "pbt-trials.json").read_text())
