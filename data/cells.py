@@ -20,6 +20,8 @@ from tuneyard.errors import InputError, did_you_mean
 
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["dmy", "mdy"]
+Clock = Literal["hours", "minutes"]
+"""What the 13 of 13:00 counts."""
 
 BLANKS = frozenset(
     {"", "?", "-", "--", "---", "–", "—", ".", "n/a", "n.a.", "nan", "null", "<na>", "\\n"}
@@ -111,9 +113,18 @@ _UNIT = (
 )
 _BEFORE = rf"(?:{_UNIT}|(?:{_CODES})\.?[{_SPACES}])[{_SPACES}]*"
 _AFTER = rf"[{_SPACES}]*(?:{_UNIT}|[{_SPACES}](?:{_CODES})\.?)"
-_SAME_UNIT = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£"}
+_LETTERS = rf"(?i:{_CODES}|USD|EUR|GBP|CHF|RM|Rs|Rp|kr)"
+_CENTS = rf"(?:0|[1-9][0-9.,'’{_SPACES}]*)[.,][0-9]{{2}}"
+_PRICE = rf"{_LETTERS} ?{_CENTS}|{_CENTS} ?{_LETTERS}"
+"""With two decimals, a currency needs no space and may be in any case."""
+_SAME_UNIT = {"USD": "$", "EUR": "€", "GBP": "£"}
 _AMOUNT = r"[0-9]+(?:\.[0-9]+|,[0-9]{1,2})?"
 _TIME_UNIT = "(?i:weeks?|days?|hours?|hrs?|minutes?|mins?|seconds?|secs?)|ms|[wdhms]"
+SURE_AMOUNT = (
+    rf"{_SIGN}|[円元원]|[0-9][.,'’{_SPACES}][0-9]|[0-9][^0-9]+[0-9]+[^0-9]"
+    "|[0-9] ?(?i:week|day|hour|hr|min|sec|ms)"
+)
+"""What codes such as RM101, 20s and 16:10 lack: a sign, decimals, several parts or a word."""
 _CLOCK = r"[0-9]+:[0-5][0-9](?::[0-5][0-9])?(?:[.,][0-9]+)?"
 _DURATION = (
     rf"-?(?:(?:{_AMOUNT} ?(?:{_TIME_UNIT}),? ?)+(?:\+?{_CLOCK})?|{_CLOCK})"
@@ -127,6 +138,7 @@ _PLAIN_GAPS = pa.array(["", "NA", "?"])
 _MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
 _LOOSE = re.compile(
     rf"[-+−–(]?(?:{_BEFORE})?[-+−(]?[.,]?[0-9][-+–0-9.,'’eE{_SPACES}]*(?:{_AFTER})?[-)]?"
+    rf"|[-+−–(]?(?:{_PRICE})[-)]?"
 )
 _PROVES_POINT = r"^ ?-?[0-9]*\.(?:[0-9]{1,2}|[0-9]{4,})$|^ ?-?0\."
 _NOT_PLAIN = "[^-+0-9.,eE ]"
@@ -156,7 +168,10 @@ def likely_kinds(texts: list[str]) -> set[str]:
 
 
 def parse_numbers(
-    cells: pd.Series, decimal: Decimal = "point", na_values: tuple[str, ...] = ()
+    cells: pd.Series,
+    decimal: Decimal = "point",
+    na_values: tuple[str, ...] = (),
+    clock: Clock | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The float64 values, NaN where there is none, and a mask of the cells that are no numbers."""
     if is_numeric_dtype(cells):
@@ -167,7 +182,7 @@ def parse_numbers(
     else:
         texts = as_text(cells)
         missing = is_missing(texts, na_values)
-        values = _parse(texts.mask(missing), decimal)
+        values = _parse(texts.mask(missing), decimal, clock)
         unread = np.isnan(values) & ~missing.to_numpy()
     sentinels = [float(word) for word in na_values if re.fullmatch(_PLAIN, word)]
     values[np.isin(values, sentinels)] = np.nan
@@ -203,14 +218,17 @@ def _plain(cells: pd.Series, dtype: pa.DataType) -> np.ndarray | None:
     return values
 
 
-def _parse(texts: pd.Series, decimal: Decimal) -> np.ndarray:
+def _parse(texts: pd.Series, decimal: Decimal, clock: Clock | None = None) -> np.ndarray:
     if decimal == "point" and (plain := plain_numbers(texts)) is not None:
         return plain
     mark, group = _MARKS[decimal]
     if texts.str.contains("[０-９]").any():
         texts = texts.str.normalize("NFKC")
-    seconds, percent = _durations(texts), texts.str.contains("%", regex=False).to_numpy()
+    seconds, percent = _durations(texts, clock), texts.str.contains("%", regex=False).to_numpy()
     if any_match(texts, _NOT_PLAIN):
+        if any_match(texts, _PRICE):
+            texts = texts.str.replace(rf"^([-+−–(]?){_LETTERS} ?([0-9])", r"\1\2", regex=True)
+            texts = texts.str.replace(rf"([0-9]) ?{_LETTERS}([-)]?)$", r"\1\2", regex=True)
         texts = texts.str.replace(rf"^([-+−–(]?){_BEFORE}", r"\1", regex=True)
         texts = texts.str.replace(rf"{_AFTER}([-)]?)$", r"\1", regex=True)
         texts = texts.str.replace("^[−–]", "-", regex=True)
@@ -230,17 +248,30 @@ def _parse(texts: pd.Series, decimal: Decimal) -> np.ndarray:
     return np.where(np.isnan(values), seconds, np.where(percent, values / 100, values))
 
 
-def _durations(texts: pd.Series) -> np.ndarray:
-    """Seconds, or NaN. 12:30 is minutes and seconds, so that it fits beside 1:02:30."""
-    seconds = np.full(len(texts), np.nan)
-    if (found := are_durations(texts)).any():
+def _durations(texts: pd.Series, clock: Clock | None) -> np.ndarray:
+    """Seconds, or NaN. A `clock` is that of a training column of durations."""
+    seconds, found = np.full(len(texts), np.nan), are_durations(texts)
+    if found.any() and not clock and not any_match(texts[found], "[:hH]|[0-9] ?(?i:s|min)"):
+        # Except beside hours or seconds, 5m may be months, metres or millions.
+        found = found & ~texts.str.contains("[0-9] ?m(?:$|[^s])").to_numpy()
+    if found.any():
         texts = texts[found].str.replace("([0-9]),([0-9])", r"\1.\2", regex=True)
+        if (clock or shown_clock(texts)) == "hours":
+            texts = texts.str.replace("^(-?[0-9]+:[0-9]+)$", r"\1:00", regex=True)
         texts = texts.str.replace(r"^(-?)([0-9]+:[0-9.]+)$", r"\g<1>0:\2", regex=True)
         texts = texts.str.replace("(?i)(hr|min|sec)s", r"\1", regex=True)
         texts = texts.str.replace("(?i)w(?:eeks?)?", "W", regex=True)
         texts = texts.str.replace("([0-9] ?)d($|[^a])", r"\1D\2", regex=True)
         seconds[found] = pd.to_timedelta(texts, errors="coerce").dt.total_seconds()
     return seconds
+
+
+def shown_clock(cells: pd.Series) -> Clock | None:
+    """13:00 is hours and minutes, except beside 24:00 or 1:23.4. None if there is no duration."""
+    if not (found := are_durations(cells)).any():
+        return None
+    minutes = "^-?(?:0*(?:2[4-9]|[3-9][0-9]|[1-9][0-9]{2,}):[0-9]+|[0-9]+:[0-9]+[.,][0-9]+)$"
+    return "minutes" if any_match(as_text(cells[found]), minutes) else "hours"
 
 
 def are_durations(cells: pd.Series) -> np.ndarray:
@@ -287,7 +318,7 @@ def units(cells: pd.Series, values: np.ndarray) -> dict[str, int]:
     """
     if is_numeric_dtype(cells) or not any_match(cells, _NOT_PLAIN):
         return {}
-    number = rf"[0-9０-９][eE]|[-+−–－()0-9０-９.,．，'’{_SPACES}]"
+    number = rf"[0-9０-９][eE][-+]?[0-9０-９]|[-+−–－()0-9０-９.,．，'’{_SPACES}]"
     marks = as_text(cells).str.replace(number, "", regex=True).replace(_SAME_UNIT)
     marks = marks.mask(are_durations(cells), "seconds")
     firsts = marks[np.isfinite(values) & ((values != 0) | (marks != ""))].drop_duplicates()
@@ -422,9 +453,12 @@ def doubtful_centuries(cells: pd.Series, seconds: np.ndarray) -> np.ndarray:
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
 _WHOLE = re.compile(r"(-?[0-9]+)\.0+")
-_YES = "1 true yes y t on wahr ja vrai oui verdadero sí si sim да 是 はい 예"
-_NO = "0 false no n f off falsch nein nee faux non falso não нет 否 いいえ 아니요"
-TRUTH = dict.fromkeys(_YES.split(), 1) | dict.fromkeys(_NO.split(), 0)
+_PAIRS = (
+    "1/0 true/false yes/no y/n t/f y/no yes/n t/false true/f on/off wahr/falsch ja/nein ja/nee "
+    "vrai/faux oui/non verdadero/falso sí/no si/no sim/não да/нет 是/否 はい/いいえ 예/아니요"
+)
+_YES_NO = [pair.split("/") for pair in _PAIRS.split()]
+TRUTH = {word: truth for yes, no in _YES_NO for word, truth in [(yes, 1), (no, 0)]}
 """The spellings of yes and no."""
 
 
@@ -473,14 +507,16 @@ def name_key(text: str, na_values: tuple[str, ...] = ()) -> str:
 def yes_no_keys(keys: Iterable[str]) -> dict[str, str]:
     """For each spelling of yes and no, the first of `keys` that means the same.
 
-    It is empty unless all the keys are such spellings, or gaps.
+    It is empty unless all the keys are such spellings, or gaps. If two mean the same, each key
+    must have its own opposite beside it: in 0, 1, T the T may stand for anything.
     """
     keys = [key for key in keys if key and key not in BLANK_WORDS]
-    letters = {key for key in keys if len(key) == 1 and key in "yntf"}
-    # In t, f, n the n may stand for anything.
-    if not TRUTH.keys() >= set(keys) or (len(letters) == 3 or letters == {"n", "f"}):
+    if not TRUTH.keys() >= set(keys):
         return {}
     first = {TRUTH[key]: key for key in reversed(keys)}
+    paired = {word for pair in _YES_NO if set(pair) <= set(keys) for word in pair}
+    if len(first) < len(keys) and paired != set(keys):
+        return {}
     return {word: first[truth] for word, truth in TRUTH.items() if truth in first}
 
 

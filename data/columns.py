@@ -1,5 +1,6 @@
 """Decides whether a column of a file holds numbers, dates or names, and reads it so."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -10,6 +11,8 @@ from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_
 
 from tuneyard.data.cells import (
     EAST_ASIAN_DATE,
+    SURE_AMOUNT,
+    Clock,
     DateOrder,
     Decimal,
     Spelling,
@@ -26,6 +29,7 @@ from tuneyard.data.cells import (
     parse_numbers,
     plain_decimals,
     plain_numbers,
+    shown_clock,
     shown_decimal,
     shown_order,
     spread,
@@ -40,9 +44,7 @@ Kind = Literal["number", "date", "name"]
 _FEW_WORDS = 20
 _CODE = "^0[0-9]+$"
 """A leading zero marks a code, such as the postcode 02134."""
-_METRES = "[0-9.,]+ ?m"
-"""Alone, 5m may be metres or millions. Beside 1h 5m it is minutes."""
-_FORMAT1_UNITS = {"", "%", "$", "€", "£", "¥", "₹", "CHF"}
+_FORMAT1_UNIT = re.compile("(?:[%$€£¥₹]|USD|EUR|GBP|CHF)*")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Values:
     values: np.ndarray
     decimal: Decimal = "point"
     date_order: DateOrder | None = None
+    clock: Clock | None = None
 
 
 class ColumnReader:
@@ -78,11 +81,12 @@ class ColumnReader:
             texts = spread(self._present(cells))
         likely = likely_kinds(spread(texts, 40).tolist())
         if "number" in likely:
-            no_number = parse_numbers(texts)[1]
+            values, no_number = parse_numbers(texts)
             if no_number.any():
-                no_number &= parse_numbers(texts, "comma")[1]
+                values = np.fmax(values, parse_numbers(texts, "comma")[0])
+                no_number &= np.isnan(values)
             if _mostly_read(texts, no_number):
-                is_name = any_match(texts, _CODE) or texts.str.fullmatch(_METRES).all()
+                is_name = any_match(texts, _CODE) or _may_be_codes(texts, values)
                 return "name" if is_name else "number"
         if "date" in likely:
             no_date = parse_dates(texts, "mdy")[1]
@@ -96,8 +100,10 @@ class ColumnReader:
         texts = as_text(cells)
         return texts[~is_missing(texts, self.na_values)]
 
-    def numbers(self, column: str, usual: Decimal | None = None) -> Values:
-        """`usual` is the decimal mark of the training file, for when this one does not show it."""
+    def numbers(
+        self, column: str, usual: Decimal | None = None, clock: Clock | None = None
+    ) -> Values:
+        """`clock` and the `usual` decimal mark are the training file's. This one's mark wins."""
         cells = self.table.frame[column]
         has_flags = self.na_values or self.said.decimal
         if not has_flags and (plain := plain_decimals(cells)) is not None:
@@ -117,7 +123,7 @@ class ColumnReader:
                 )
         decimal = decimal or usual or (self._decimal if self.table.separator != "," else None)
         decimal = decimal or "point"
-        values, unread = parse_numbers(cells, decimal, self.na_values)
+        values, unread = parse_numbers(cells, decimal, self.na_values, clock)
         self._refuse(column, unread, "number")
         self._note_units(column, values)
         if (infinite := np.isinf(values)).any():
@@ -126,12 +132,12 @@ class ColumnReader:
                 f"Such values ({infinite.sum():,}) count as missing."
             )
             values[infinite] = np.nan
-        return Values(values, decimal=decimal)
+        return Values(values, decimal=decimal, clock=clock or shown_clock(cells))
 
     def _note_units(self, column: str, values: np.ndarray) -> None:
         cells, notes = self.table.frame[column], self.table.notes
         found = units(cells, values)
-        if unit := next((unit for unit in found if unit not in _FORMAT1_UNITS), None):
+        if unit := next((unit for unit in found if not _FORMAT1_UNIT.fullmatch(unit)), None):
             at = found[unit]
             read = f'"{cells.iloc[at]}" in "{column}" was read as {values[at]:.10g} {unit}.'
             notes.append(Format2Note(f"{self.table.where(at)}: {read}"))
@@ -191,6 +197,13 @@ class ColumnReader:
             f"{found} or, if it means a missing value, add --na_values '{quoted}'. "
             "A feature can also be left out with --drop."
         )
+
+
+def _may_be_codes(texts: pd.Series, values: np.ndarray) -> bool:
+    """Tells a few names such as RM101, or 1 day beside 1 month, from amounts and durations."""
+    if texts.nunique() > _FEW_WORDS or all(map(_FORMAT1_UNIT.fullmatch, units(texts, values))):
+        return False
+    return bool(np.isnan(values).any()) or not any_match(texts, SURE_AMOUNT)
 
 
 def _mostly_read(texts: pd.Series, unread: np.ndarray) -> bool:

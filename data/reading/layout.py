@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tuneyard.data.cells import BLANK_WORDS, BLANKS, fold, looks_like_date, looks_like_number
-from tuneyard.data.reading.source import CELL_CHARACTERS, COLUMNS, Format2Note, rows_note
+from tuneyard.data.reading.source import CELL_CHARACTERS, COLUMNS, rows_note
 from tuneyard.errors import InputError
 
+JOINED = "read as one header"
 HEAD_ROWS = 300
 
 
@@ -54,7 +55,7 @@ def find_layout(
     skipped = _count_titles(rows, headed=not given)
     if not given and (two := _two_row_header(rows, skipped, wanted)):
         skipped, joined = two
-        notes.append(Format2Note(f"{where} {joined.line} and the next were read as one header."))
+        notes.append(f"{where} {joined.line} and the next were {JOINED}.")
         rows = [*rows[:skipped], joined, *rows[skipped + 2 :]]
     if skipped:
         title = " ".join(" ".join(rows[0].cells).split())[:60]

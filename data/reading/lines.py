@@ -15,6 +15,7 @@ import pyarrow.csv
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, find_layout
 from tuneyard.data.reading.source import (
+    ACCENTS,
     CELL_CHARACTERS,
     LINE_CHARACTERS,
     UNPACKED_BYTES,
@@ -62,7 +63,7 @@ def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
     word = re.search(r"\w{0,9}[^\0-\x7f\ufeff]\w{0,9}", sample.decode(encoding, "ignore"))
     shown = f', which gives "{word[0]}"' if word else ""
     note = f"{source.name} was read as {encoding}{shown}. If that is wrong, set --encoding."
-    notes.append(Format2Note(note) if encoding in ("cp1250", "cp1254") else note)
+    notes.append(Format2Note(note).about([ACCENTS]) if encoding in ("cp1250", "cp1254") else note)
     return encoding
 
 

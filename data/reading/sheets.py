@@ -17,6 +17,8 @@ from tuneyard.errors import InputError, did_you_mean
 
 Rows = dict[int, list[Any]]
 """The rows that hold anything, by number."""
+Cells = list[tuple[int, int]]
+"""The row number and the column position of each."""
 
 # openpyxl's streaming mode drops merged ranges and formulas, so they are found in the XML.
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
@@ -46,10 +48,13 @@ def read_excel(source: Source, flags: ReadFlags) -> Iterator[Table]:
         notes.append(f"{source.name}: {hint}")
     layout = find_layout(_records(rows)[:HEAD_ROWS], flags.columns, where, notes, source.wanted)
     rows = {number: row for number, row in rows.items() if number >= layout.start}
-    if merged := _fill_merged(rows, xml):
-        notes.append(Format2Note(f"{where} {merged}: a merged cell counts in each of its rows."))
-    if first := min(coded & rows.keys(), default=None):
-        notes.append(Format2Note(f"{where} {first}: codes keep the zeros that their format shows."))
+    for cells, event in [
+        (_fill_merged(rows, xml), "a merged cell counts in each of its rows"),
+        ([c for c in coded if c[0] in rows], "codes keep the zeros that their format shows"),
+    ]:
+        if cells:
+            names = (layout.columns[at] for _, at in cells if at in layout.columns)
+            notes.append(Format2Note(f"{where} {min(cells)[0]}: {event}.").about(names))
     body = Body(layout, where, flags.ragged)
     _, lines = body.without_footer(*body.tidy(*body.square(_records(rows))))
     columns = {}
@@ -61,15 +66,15 @@ def read_excel(source: Source, flags: ReadFlags) -> Iterator[Table]:
     yield table
 
 
-def _rows(sheet: Any, limit: int | None = None) -> tuple[Rows, set[int]]:
-    """Rows of one width, and the numbers of those in which a number format makes a code."""
-    rows, coded = {}, set()
+def _rows(sheet: Any, limit: int | None = None) -> tuple[Rows, Cells]:
+    """Rows of one width, and the cells of which a number format makes a code."""
+    rows, coded = {}, []
     for number, cells in enumerate(sheet.iter_rows(max_row=limit), 1):
         row = [cell.value for cell in cells]
         for at, value in enumerate(row):
             if type(value) is int and (code := _code(value, cells[at].number_format)):
                 row[at] = code
-                coded.add(number)
+                coded.append((number, at))
         while row and row[-1] is None:
             row.pop()
         if row:
@@ -84,7 +89,8 @@ def _code(value: int, number_format: str) -> str | None:
         return None
     pattern = re.sub(r'[\\"]|;.*', "", number_format)
     digits = str(value).zfill(pattern.count("0"))
-    if pattern.strip("0-/ ") or len(digits) > pattern.count("0"):
+    # Quantities and months are often padded as 000 or 00.
+    if pattern in ("00", "000") or pattern.strip("0-/ ") or len(digits) > pattern.count("0"):
         return None
     shown = pattern.replace("0", "{}").format(*digits)
     return None if shown == str(value) else shown
@@ -94,8 +100,8 @@ def _records(rows: Rows) -> list[Record]:
     return [Record(number, list(map(cell_text, row))) for number, row in rows.items()]
 
 
-def _fill_merged(rows: Rows, xml: bytes) -> int | None:
-    """Copies each merged cell down its rows. Returns the first row that had one."""
+def _fill_merged(rows: Rows, xml: bytes) -> Cells:
+    """Copies each merged cell down its rows. Returns the cells that were copied."""
     from openpyxl.utils import range_boundaries
 
     tops = []
@@ -104,8 +110,8 @@ def _fill_merged(rows: Rows, xml: bytes) -> int | None:
         if top in rows and column <= len(rows[top]) and rows[top][column - 1] is not None:
             for number in filter(rows.__contains__, range(top + 1, bottom + 1)):
                 rows[number][column - 1] = rows[top][column - 1]
-                tops.append(top)
-    return min(tops, default=None)
+                tops.append((top, column - 1))
+    return tops
 
 
 def _check_formulas(

@@ -9,10 +9,10 @@ import json
 import lzma
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -144,8 +144,19 @@ def content_hash(path: str | Path) -> str:
         raise InputError(f"{source.name} cannot be read: {error.strerror}.") from error
 
 
+ACCENTS = "\0accents"
+"""Stands for a class target with accents, whose labels another encoding may sort otherwise."""
+
+
 class Format2Note(str):
     """A note on cells that format 1 read otherwise, so that its searches of them cannot go on."""
+
+    columns: frozenset[str] | None = None
+    """Their columns, if the note was made before the columns to learn from were chosen."""
+
+    def about(self, columns: Iterable[str]) -> Self:
+        self.columns = frozenset(columns)
+        return self
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Finds totals, subtotals and averages by their arithmetic, in any language.
 
-One row can equal a sum by chance. So rows count as summaries only if they account for the whole
-table: every other row must lie above one of them, or every other row below one.
+One row can equal a sum by chance. So rows count as summaries only if long sums prove one of them,
+or if they account for the whole table: every other row lies above one, or every other below one.
 """
 
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,8 +29,11 @@ _FEW = 10
 """Among fewer rows, chance explains a match in one column."""
 _LONG = 20_000
 """A longer table is searched only if a quick look at its ends finds something."""
-_FOOTER = 5
+_FOOTER = 6
 """The most rows that follow a table: its total, average, median and so on."""
+_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
+"""Format 1 skipped the last rows if they had these labels."""
+_LIKELY, _PROVED = 1, 2
 
 
 def without_summaries(table: Table) -> Table:
@@ -43,17 +47,62 @@ def without_summaries(table: Table) -> Table:
     values, content = _as_arrays(frame)
     if not len(values):
         return table
-    found = _Scan(values, content).summaries()
-    if not found.any():
-        found = _Scan(values[:, ::-1], content[:, ::-1]).summaries()[::-1]
-    if found.any():
-        table.note(np.flatnonzero(found), SKIPPED)
-        return table.take(np.flatnonzero(~found))
+    order, found = max(_scans(values, content), key=lambda scan: scan[1].sum())
+    skipped, doubted = np.sort(order[found]), _rest_of_footer(values[:, order], found)
+    table.note(np.sort(order[doubted]), "kept. If it is a part of the footer, delete it")
     last, largest = np.abs(values[:, -1]), np.fmax.reduce(np.abs(values[:, :-1]), axis=1)
-    if len(frame) > _FEW and (last > 3 * largest).sum() > np.isfinite(last).sum() / 2:
-        doubt = "kept, as it is not the sum of the others. If it is a total, delete it"
-        table.note(np.array([len(frame) - 1]), doubt)
-    return table
+    is_large = (last > 3 * largest).sum() > np.isfinite(last).sum() / 2
+    if is_large and len(frame) > _FEW and not found.any():
+        skipped = np.array([len(frame) - 1])
+        if not _is_called_total(frame.iloc[-1]):
+            table.note(
+                skipped, "kept, as it is not the sum of the others. If it is a total, delete it"
+            )
+            return table
+    if not len(skipped):
+        return table
+    is_plain = skipped[0] == len(frame) - 1 and _is_called_total(frame.iloc[-1])
+    table.note(skipped, "skipped as a total" if is_plain else SKIPPED)
+    return table.take(np.delete(np.arange(len(frame)), skipped))
+
+
+def _scans(values: np.ndarray, content: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each order of the rows that may put summaries below their rows, and a mask of them in it."""
+    for rows in (np.arange(values.shape[1]), np.arange(values.shape[1])[::-1]):
+        # A grand total may stand at the other end than its subtotals.
+        leads = (np.nan_to_num(np.abs(values)).argmax(axis=1) == rows[0]).any()
+        for order in [rows, np.roll(rows, -1)] if leads else [rows]:
+            arrays = values.take(order, axis=1), content.take(order, axis=1)
+            found = _Scan(*arrays).summaries()
+            if order is rows or found[-1]:
+                yield order, found
+
+
+def _rest_of_footer(values: np.ndarray, found: np.ndarray) -> list[int]:
+    """The rows that follow the summaries, and other statistics just above them."""
+    total = len(found)
+    footer = [row for row in range(max(total - _FOOTER, 1), total) if found[row]]
+    if not footer:
+        return []
+    rest = list(range(footer[-1] + 1, total))
+    for row in range(footer[0] - 1, max(total - _FOOTER, _FEW) - 1, -1):
+        if not _is_statistic(values[:, row], values[:, :row]):
+            break
+        rest.append(row)
+    return rest
+
+
+def _is_statistic(cells: np.ndarray, data: np.ndarray) -> bool:
+    """Whether each filled cell is its column's count, minimum, maximum, median or deviation."""
+    with warnings.catch_warnings(action="ignore"):  # A column may be empty.
+        known = [np.isfinite(data).sum(axis=1), *np.nanquantile(data, [0, 0.5, 1], axis=1)]
+        is_deviation = np.isclose(cells, np.nanstd(data, axis=1, ddof=1), rtol=0.01)
+    is_known = np.isclose(cells, known, rtol=1e-4).any(axis=0) | is_deviation
+    return bool((is_known | np.isnan(cells)).all())
+
+
+def _is_called_total(row: pd.Series) -> bool:
+    return next(filter(None, as_text(row)), "").lower().rstrip(":") in _TOTALS
 
 
 def _as_arrays(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -94,25 +143,34 @@ def _equal_sums(cells: np.ndarray, sums: np.ndarray) -> np.ndarray:
 class _Scan:
     """Looks for summaries below their rows, one group of rows at a time."""
 
-    def __init__(self, values: np.ndarray, content: np.ndarray) -> None:
+    def __init__(self, values: np.ndarray, content: np.ndarray, copies: bool = True) -> None:
         """Both are [columns, rows]. `content` is 0 for an empty cell, and for text 1, or 2 with
-        digits. A row stands out if it has less in some column than all the rows above it."""
-        self.values, self.content = values, content
+        digits. A row stands out if it has less in some column than all the rows above it.
+        With `copies`, a row that repeats the one above may be the subtotal of a group of one."""
+        self.values, self.content, self.copies = values, content, copies
+        self.proved = False
         self.found = np.zeros(values.shape[1], dtype=bool)
 
     def summaries(self) -> np.ndarray:
         """A mask of the rows."""
+        sizes = self._groups()
+        if self.copies and max(sizes, default=0) == 1:  # Paired rows, such as before and after.
+            return _Scan(self.values, self.content, copies=False).summaries()
+        total = len(self.found)
+        self._past_other_statistics()
+        rest = range(np.flatnonzero(self.found).max(initial=-1) + 1, total)
+        if len(rest) <= _FOOTER and all(self._stands_out(0, row) for row in rest):
+            self.found[rest] = True
+        return self.found & (self.proved or self.found[-1])
+
+    def _groups(self) -> list[int]:
+        """Finds each group's summaries, up to a group with none. Returns the groups' sizes."""
         total, start = len(self.found), 0
         starts: list[int] = []
+        sizes = []
         sums = np.zeros((len(self.values), 0))  # From each of `starts` to here.
-        while start < total:
-            row = next((r for r in self._candidates(start) if self._summarises(start, r)), None)
-            if row is None:
-                footer = range(start, total)
-                if len(footer) > _FOOTER or not all(self._stands_out(0, r) for r in footer):
-                    return np.zeros(total, dtype=bool)
-                self.found[start:] = True
-                break
+        while row := next((r for r in self._candidates(start) if self._summarises(start, r)), 0):
+            sizes.append(row - start)
             starts.append(start)
             group = np.nansum(self.values[:, start:row], axis=1, keepdims=True)
             sums = np.hstack([sums + group, group])
@@ -125,7 +183,23 @@ class _Scan:
                     break
                 self.found[row] = True
             start = row
-        return self.found
+        return sizes
+
+    def _past_other_statistics(self) -> None:
+        """Finds a summary in the footer that leaves out rows above it, such as a count, too."""
+        total = len(self.found)
+        for end in range(total - 2, max(total - _FOOTER, _FEW) - 1, -1):
+            data = self.values[:, :end][:, ~self.found[:end]]
+            sums, counts = np.nansum(data, axis=1), np.isfinite(data).sum(axis=1).clip(1)
+            slack = (np.fmax.reduce(data, axis=1) - np.fmin.reduce(data, axis=1)) / 400
+            for row in np.flatnonzero(~self.found[end:]) + end:
+                cells = self.values[:, row]
+                near = _equal_sums(cells, sums) | (np.abs(cells - sums / counts) <= slack)
+                if near.any() and self._evidence(0, end, row) == _PROVED:
+                    # A sum whose range falls short leaves out ordinary rows.
+                    others = self.values[:, end:row][:, ~self.found[end:row]].T
+                    if all(_is_statistic(other, data) for other in others):
+                        self.found[end : row + 1] = self.proved = True
 
     def _candidates(self, start: int) -> Iterator[int]:
         """The rows that are sums, stand out or end the table. Near ones cost little to find."""
@@ -136,6 +210,7 @@ class _Scan:
             summed = _equal_sums(cells[:, 1:], np.nancumsum(cells[:, :-1], axis=1))
             summed &= cells[:, 1:] != 0
             likely = 2 * summed.sum(axis=0) > (np.abs(cells[:, 1:]) > 0).sum(axis=0)
+            likely |= summed.sum(axis=0) >= 2
             likely |= (content[:, 1:] < np.minimum.accumulate(content, axis=1)[:, :-1]).any(axis=0)
             rows = np.arange(start + 1, end)
             yield from rows[(likely | (rows >= total - _FOOTER)) & (rows >= done)].tolist()
@@ -147,27 +222,41 @@ class _Scan:
 
     def _summarises(self, start: int, row: int) -> bool:
         """Whether `row` holds the sums or means of the data rows from `start` up to it."""
-        stands_out, is_data = self._stands_out(start, row), ~self.found[start:row]
-        filled = matches = proofs = 0
-        for cell, column in zip(self.values[:, row], self.values[:, start:row], strict=True):
+        evidence = self._evidence(start, row, row)
+        self.proved |= evidence == _PROVED
+        return evidence >= _LIKELY
+
+    def _evidence(self, start: int, end: int, row: int) -> int:
+        """How surely `row` summarises the data rows from `start` to `end`; 0 if it does not."""
+        stands_out, is_data = self._stands_out(start, row), ~self.found[start:end]
+        filled = matches = proofs = long_sums = fine_means = large = 0
+        for cell, column in zip(self.values[:, row], self.values[:, start:end], strict=True):
             terms = column[is_data & ~np.isnan(column)]
             if np.isnan(cell) or not len(terms):
                 continue
             filled += 1
-            is_new = cell not in terms
+            is_new, is_long = cell not in terms, np.count_nonzero(terms) >= _FEW
             if _equal_sums(cell, terms.sum()):
                 matches += 1
-                is_long = np.count_nonzero(terms) >= _FEW
+                # In a series that doubles, each value is about the sum of those before.
+                is_new &= not (is_long and _equal_sums(cell, 2 * terms.max()))
                 proofs += is_new * (2 if is_long else len(terms) > 2 or stands_out)
+                long_sums += is_new and is_long
+                large += abs(cell) > 3 * np.abs(terms).max()
             elif (unit := _rounding(cell, terms.mean())) is not None:
                 matches += 1
                 # A coarse mean, such as 3 among ratings, is also an ordinary value.
-                proofs += is_new and (stands_out or unit < terms.std() / 100)
+                is_fine = is_new and unit < terms.std() / 100
+                proofs += is_fine or (is_new and stands_out)
+                fine_means += is_fine and is_long
+        by_means = fine_means >= 2 and matches > filled / 2 and row >= len(self.found) - _FOOTER
+        if long_sums >= 2 or long_sums == large == filled == 1 or by_means:
+            return _PROVED
         if not stands_out:
             return matches > filled / 2 and proofs >= 2
         if len(self.found) <= _FEW:
             return matches >= filled / 2 and proofs >= 2
-        is_copy = is_data.sum() == 1 and matches == filled > 0  # The subtotal of a single row.
+        is_copy = self.copies and is_data.sum() == 1 and matches == filled > 0
         return is_copy or (matches >= filled / 2 and proofs >= 1)
 
 

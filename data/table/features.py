@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from tuneyard.data.cells import (
     TRUTH,
+    Clock,
     DateOrder,
     Decimal,
     Spelling,
@@ -22,6 +23,7 @@ from tuneyard.data.cells import (
     distinct_names,
     fold,
     is_missing,
+    likely_kinds,
     listed,
     looks_like_number,
     name_keys,
@@ -141,12 +143,15 @@ class _Measured(BaseModel):
 class Number(_Measured):
     kind: Literal["number"] = "number"
     decimal: Decimal
+    clock: Clock | None = None
 
     @classmethod
     def fit(cls, name: str, column: Values, train: np.ndarray) -> Self:
         values = column.values[train]
-        gaps = bool(np.isnan(values).any())
-        return cls(name=name, scale=Scale.fit(values), has_gaps=gaps, decimal=column.decimal)
+        scale, gaps = Scale.fit(values), bool(np.isnan(values).any())
+        return cls(
+            name=name, scale=scale, has_gaps=gaps, decimal=column.decimal, clock=column.clock
+        )
 
     def as_digits(self, cells: pd.Series) -> pd.Series:
         """A column that was all 0 and 1 in training takes any spelling of no and yes."""
@@ -159,7 +164,7 @@ class Number(_Measured):
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
         cells = self.as_digits(cells)
         shown = said.decimal or shown_decimal(cells) or said.seen_decimal
-        raw, unread = parse_numbers(cells, shown or self.decimal, said.na_values)
+        raw, unread = parse_numbers(cells, shown or self.decimal, said.na_values, self.clock)
         assumed = Counter[str]()
         if not shown and not is_numeric_dtype(cells):
             mark = "," if self.decimal == "point" else "."
@@ -315,7 +320,7 @@ def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]
         column = reader.table.column(feature.name)
         if isinstance(feature, Number):
             reader.table.frame[column] = feature.as_digits(reader.table.frame[column])
-            raws.append(reader.numbers(column, feature.decimal).values)
+            raws.append(reader.numbers(column, feature.decimal, feature.clock).values)
         elif isinstance(feature, Date):
             raws.append(reader.dates(column, feature.order).values)
         else:
@@ -326,12 +331,14 @@ def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]
 def _measured(
     reader: ColumnReader, column: str, kind: str, train: np.ndarray, named: bool
 ) -> tuple[Feature, np.ndarray] | str:
+    noted = len(reader.table.notes)
     read = reader.numbers(column) if kind == "number" else reader.dates(column)
     values = read.values[train]
     gaps = np.isnan(values)
     if gaps.all():
         return "empty"
     if not gaps.any() and values.min() == values.max():
+        del reader.table.notes[noted:]  # How it was read makes no difference.
         return "constant"
     if kind == "date":
         return Date.fit(column, read, train), read.values
@@ -388,7 +395,10 @@ def _category(
 
 def _note_numbers(reader: ColumnReader, column: str) -> None:
     """Says why a column that is mostly numbers was not read as numbers."""
-    if not any_match(reader.table.frame[column], r"^\W*[0-9]"):
+    if not any_match(reader.table.frame[column], "[0-9]"):
+        return
+    first = as_text(reader.table.frame[column][:20]).tolist()
+    if not any_match(reader.table.frame[column], r"^\W*[0-9]") and not likely_kinds(first):
         return
     texts = spread(as_text(reader.table.frame[column]), 200)
     texts = texts[~is_missing(texts, reader.na_values)]
@@ -399,6 +409,11 @@ def _note_numbers(reader: ColumnReader, column: str) -> None:
             f'{reader.table.where(position)}: "{column}" has words such as "{texts[position]}" '
             "among its numbers, so it was read as names. If they mean a missing value, list them "
             "in --na_values."
+        )
+    elif len(texts) and any_match(texts[:1], r"[\pL:]") and not parse_numbers(texts[:1])[1][0]:
+        reader.table.notes.append(
+            f'"{column}" was read as names, as values such as "{texts.iloc[0]}" may be codes. If '
+            "they are amounts, write them as plain numbers."
         )
 
 

@@ -14,7 +14,8 @@ from tuneyard.data.cells import fold, listed
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.reading import Table, content_hash, read_table
-from tuneyard.data.reading.source import Format2Note
+from tuneyard.data.reading.layout import JOINED
+from tuneyard.data.reading.source import ACCENTS, Format2Note
 from tuneyard.data.reading.summaries import SKIPPED
 from tuneyard.data.splits import Split, split_rule, split_table
 from tuneyard.data.table import targets as labels
@@ -24,6 +25,7 @@ from tuneyard.data.table.targets import ClassTarget, NumberTargets, Target
 from tuneyard.errors import InputError, did_you_mean
 
 SAMPLE = "sample:weather"
+_DROPPED, _UNWANTED = "--drop", "not in --features"
 
 
 def prepare_table(
@@ -63,7 +65,7 @@ def prepare_table(
     trained = ["loss", "mean_accuracy"] if encoder.task == "classification" else ["loss"]
     validated = merge_sets(dict.fromkeys(val, dict.fromkeys(encoder.target.metrics, 0.0)))
     return Prepared(
-        fingerprint=_fingerprint(flags, notes),
+        fingerprint=_fingerprint(flags, notes, encoder.target, left_out),
         rows=counts,
         metrics=[*trained, *validated],
         metric="val_loss",
@@ -175,9 +177,9 @@ def _candidates(
         role = "the target" if both[0] in targets else "the group of --split"
         raise InputError(f'"{both[0]}" is {role}, so it cannot be in --features. Take it out.')
     unwanted = set(table.frame) - set(wanted) if wanted else set()
-    reasons = dict.fromkeys(unwanted, "not in --features")
+    reasons = dict.fromkeys(unwanted, _UNWANTED)
     reasons |= {column: "derived" for column in table.derived if column not in wanted}
-    reasons |= dict.fromkeys(dropped, "--drop") | dict.fromkeys(group, "groups the split")
+    reasons |= dict.fromkeys(dropped, _DROPPED) | dict.fromkeys(group, "groups the split")
     others = [column for column in table.frame if column not in targets]
     return [c for c in others if c not in reasons], {c: reasons[c] for c in others if c in reasons}
 
@@ -214,13 +216,19 @@ def _describe_target(target: Target, inferred: bool) -> str:
     return f"Target: {', '.join(target.names)} ({what})"
 
 
-def _fingerprint(flags: TableFlags, notes: list[str]) -> str:
+def _fingerprint(
+    flags: TableFlags, notes: list[str], target: Target, left_out: dict[str, str]
+) -> str:
     """The files' hash, with "-2" if format 1 read them otherwise, which stops its searches."""
     val = {name: content_hash(path) for name, path in (flags.val or {}).items()}
     hashes = [content_hash(flags.data or SAMPLE), val, flags.test and content_hash(flags.test)]
-    differs = any(isinstance(note, Format2Note) for note in notes)
+    unused = {name for name, reason in left_out.items() if reason in (_DROPPED, _UNWANTED)}
+    if not isinstance(target, ClassTarget) or str(target.labels).isascii():
+        unused.add(ACCENTS)
+    changes = [note for note in notes if isinstance(note, Format2Note)]
+    differs = any(note.columns is None or note.columns - unused for note in changes)
     # Skipped rows show in the row counts, which a resume compares, unless the rows are sampled.
-    differs |= bool(flags.dataset_size) and any(SKIPPED in note for note in notes)
+    differs |= bool(flags.dataset_size) and any(SKIPPED in n or JOINED in n for n in notes)
     return hashlib.sha256(json.dumps(hashes).encode()).hexdigest() + ("-2" if differs else "")
 
 

@@ -1,5 +1,6 @@
 """The target columns: how they are read, scored and turned back into predictions."""
 
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -107,7 +108,10 @@ def infer_task(reader: ColumnReader, names: list[str]) -> str:
         )
     if kind == "name":
         return "classification"
-    values = reader.numbers(names[0]).values
+    # Notes on how the numbers were read would be false of classes.
+    values = (
+        ColumnReader(replace(reader.table, notes=[]), reader.na_values).numbers(names[0]).values
+    )
     values = values[~np.isnan(values)]
     distinct = np.unique(values)
     few = len(distinct) <= min(_FEW_CLASSES, len(values) / 2)

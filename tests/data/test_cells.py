@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.cells import Spelling, parse_dates
+from tuneyard.data.cells import Spelling, parse_dates, yes_no_keys
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
@@ -32,6 +32,9 @@ def reader(cells, separator=",", **flags):
             ["1h 5m", "45m", "2 hrs", "1,5 h", "PT2M", "1 week"],
             [3900, 2700, 7200, 5400, 120, 604800],
         ),
+        (["NZD7.25", "-NZD3", "1,200.50czk", "4.10 usd"], [7.25, -3, 1200.5, 4.1]),
+        (["23:15", "0:30", "7:00:01"], [83700, 1800, 25201]),
+        (["1:05.5", "2:00"], [65.5, 120]),
         (pd.to_timedelta([90, None, -1.5], unit="s"), [90, np.nan, -1.5]),
         (["1", "-1.7976931348623157e308"], [1, np.nan]),
     ],
@@ -71,6 +74,13 @@ def test_a_few_words_among_numbers_are_refused_until_they_are_called_missing():
         ["2D", "3D"],
         ["3 years", "1 year"],
         ["2年", "3年"],
+        ["RM12", "RM14"],
+        ["TRY 1", "TRY 2"],
+        ["1960s", "1970s"],
+        ["4:30", "16:10"],
+        ["2w", "9m", "18m"],
+        [f"{n}{unit}" for n in range(1, 15) for unit in "dwmm"],
+        ["3 days", "1 week"] * 20 + ["1 year"],
     ],
 )
 def test_codes_and_words_are_names(cells):
@@ -143,3 +153,20 @@ def test_a_two_digit_year_that_lands_far_ahead_gets_a_note():
     (column := reader(["3/25/24", "3/25/2065", "3/25/65"])).dates("x")
     [note] = column.table.notes
     assert note.startswith('t.csv line 3: "3/25/65" in "x" was read as a date in 2065')
+
+
+@pytest.mark.parametrize(
+    "cells", [["R7.25", "R9.00"], ["1 200 kr", "50 kr"], [f"RM{n}" for n in range(30)], ["2 days"]]
+)
+def test_decimals_groups_many_values_or_a_word_make_an_amount(cells):
+    assert reader(cells).kind("x") == "number"
+
+
+@pytest.mark.parametrize("keys", ["on true", "0 1 f", "no si sim", "y n t", "n f"])
+def test_spellings_that_may_be_different_levels_are_not_merged(keys):
+    assert not yes_no_keys(keys.split())
+
+
+@pytest.mark.parametrize("keys", ["yes no y", "yes no 1 0", "yes no oui non"])
+def test_spellings_that_come_in_pairs_are_merged(keys):
+    assert set(yes_no_keys(keys.split()).values()) == {"yes", "no"}

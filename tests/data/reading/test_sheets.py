@@ -87,3 +87,11 @@ def test_times_and_durations_are_seconds(book, read):
     book.active["C2"], book.active["C3"] = datetime.time(1, 2, 3), datetime.timedelta(hours=26)
     book.active.delete_rows(4, 3)
     assert ColumnReader(read()).numbers("hours").values.tolist() == [3723, 93600]
+
+
+@pytest.mark.parametrize("number_format", ["00", "000"])
+def test_a_padded_quantity_is_a_number(book, read, number_format):
+    book.active["B2"] = 7
+    for cell in book.active["B"]:
+        cell.number_format = number_format
+    assert read().frame["badge"].tolist()[:2] == [7, 919]

@@ -26,6 +26,10 @@ def summary(rows, how="sum", **labels):
     return pd.DataFrame([labels | rows[NUMBERS].agg(how).round(2).to_dict()])
 
 
+def full(rows, how):
+    return summary(rows, how, farm=how, fruit="all")
+
+
 def grouped(rows, how="sum", **labels):
     groups = [group for _, group in rows.groupby("farm")]
     return [part for group in groups for part in (group, summary(group, how, **labels))]
@@ -40,6 +44,10 @@ LAYOUTS = {
     "footer": lambda rows: [rows, *(summary(rows, h, farm=h) for h in ("sum", "mean", "max"))],
     "subtotals": lambda rows: [*grouped(rows, farm="Итого"), summary(rows, farm="Всего")],
     "group averages": lambda rows: grouped(rows, "mean", farm="Ø"),
+    "count, then total": lambda rows: [rows, *(full(rows, how) for how in ("count", "sum"))],
+    "range, then mean": lambda rows: [rows, *(full(rows, how) for how in ("min", "max", "mean"))],
+    "total in the middle": lambda rows: [rows[:18], full(rows[:18], "sum"), rows[18:]],
+    "grand total on top": lambda rows: [summary(rows), *grouped(rows)],
     "two levels": lambda rows: [
         *grouped(rows[:15]),
         summary(rows[:15]),
@@ -82,3 +90,34 @@ def test_no_row_of_a_random_table_is_taken_for_a_summary():
         values = random.lognormal(random.integers(4), 1, shape).round(random.integers(3))
         values[random.random(shape) < random.choice([0, 0.05, 0.3])] = np.nan
         assert len(without_summaries(Table(pd.DataFrame(values), "t")).frame) == len(values)
+
+
+@pytest.mark.parametrize("columns", [NUMBERS, ["kg"]])
+def test_an_unexplained_row_after_a_total_is_named(harvest, columns):
+    frame = pd.concat([harvest, full(harvest, "sum"), full(harvest, "max")])[["farm", *columns]]
+    table = without_summaries(Table(frame, "t"))
+    assert table.frame["farm"].tolist() == [*harvest["farm"], "max"]
+    assert [note[:14] for note in table.notes] == ["t row 32: kept", "t row 31: skip"]
+
+
+def test_two_long_sums_outweigh_ratios(harvest):
+    frame = pd.concat([harvest, full(harvest, "sum")], ignore_index=True)
+    frame = frame.assign(load=frame.kg / frame.crates, share=frame.crates / frame.kg, year=2021)
+    assert len(without_summaries(Table(frame, "t")).frame) == 30
+
+
+def test_rows_that_a_stale_total_misses_are_kept(harvest):
+    frame = pd.concat([harvest, summary(harvest[:-3], farm="Total", fruit="all")])
+    assert without_summaries(Table(frame, "t")).frame["kg"].tolist() == harvest["kg"].tolist()
+
+
+@pytest.mark.parametrize("visits", [["day 1", "later"], ["", "follow-up"]])
+def test_paired_rows_are_no_subtotals(harvest, visits):
+    pairs = harvest.loc[harvest.index.repeat(2)].assign(visit=visits * 30)
+    for frame in (pairs, pd.concat([pairs, summary(pairs)])):
+        assert len(without_summaries(Table(frame, "t")).frame) == 60
+
+
+def test_a_series_that_doubles_has_no_total():
+    frame = pd.DataFrame({"cells": 3 * 2 ** np.arange(30), "mass": 0.7 * 2 ** np.arange(30)})
+    assert len(without_summaries(Table(frame, "t")).frame) == 30

@@ -5,6 +5,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_table
+from tuneyard.data.cells import Spelling
 from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.errors import InputError
 
@@ -161,3 +162,15 @@ def test_new_values_are_welcome_in_a_column_of_mostly_rare_ones(whole, sales):
     sales["shop"] = [f"s{n % 30 if n < 200 else n}" for n in range(400)]
     encoded = whole(sales, target="won").encoder.encode(sales.assign(shop="new"), "standard")
     assert encoded.oddities == {'unseen or rare categories in "shop"': 400}
+
+
+@pytest.mark.parametrize(
+    ("trained", "short", "full"),
+    [("{}:10:00", "13:20", "13:20:00"), ("{}:10", "13:20", "13:20:00"), ("1{}:10", "13:20", "800")],
+)
+def test_a_clock_is_read_as_in_training(whole, sales, trained, short, full):
+    sales["size"] = [trained.format(n % 24) for n in range(400)]
+    encoder = whole(sales, target="won", features="size").encoder
+    cells = pd.Series([short, full], dtype="str")
+    seconds = encoder.inputs[0].read(cells, Spelling())[0]
+    assert seconds[0] == seconds[1]

@@ -201,3 +201,25 @@ def test_the_fingerprint_tells_when_format_1_read_the_file_otherwise(
     path = save(sales.assign(size=sales["size"].astype("str") + unit))
     released = hashlib.sha256(json.dumps([content_hash(path), {}, None]).encode()).hexdigest()
     assert (prepare(path, target="won")[0].fingerprint != released) == differs
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        ("won", ["15 min", "45 min"]),
+        ("won", ["08:30", "17:00"]),
+        ("size", ["14 days", "14 days"]),
+        ("size", ["12EUR", "$7.50 USD"]),
+    ],
+)
+def test_the_fingerprint_stays_if_the_arrays_do(prepare, sales, column, cells):
+    prepared = prepare(sales.assign(**{column: cells * 200}), target="won")[0]
+    assert "-" not in prepared.fingerprint and "seconds" not in str(prepared.summary)
+
+
+def test_a_merged_cell_changes_the_fingerprint_only_if_it_is_used(prepare, sales, tmp_path):
+    with pd.ExcelWriter(path := str(tmp_path / "t.xlsx"), engine="openpyxl") as writer:
+        sales[:60].to_excel(writer, index=False)
+        writer.book.active.merge_cells("D2:D4")
+    assert prepare(path, target="won")[0].fingerprint.endswith("-2")
+    assert "-" not in prepare(path, target="won", drop="region")[0].fingerprint
