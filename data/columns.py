@@ -10,6 +10,7 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
 from tuneyard.data.cells import (
+    BLANK_WORDS,
     EAST_ASIAN_DATE,
     SURE_AMOUNT,
     Clock,
@@ -25,6 +26,7 @@ from tuneyard.data.cells import (
     is_missing,
     likely_kinds,
     looks_like_number,
+    name_key,
     parse_dates,
     parse_numbers,
     plain_decimals,
@@ -42,6 +44,7 @@ from tuneyard.errors import InputError
 Kind = Literal["number", "date", "name"]
 
 _FEW_WORDS = 20
+_GAPS = BLANK_WORDS | {""}
 _CODE = "^0[0-9]+$"
 """A leading zero marks a code, such as the postcode 02134."""
 _FORMAT1_UNIT = re.compile("(?:[%$€£¥₹]|USD|EUR|GBP|CHF)*")
@@ -76,6 +79,11 @@ class ColumnReader:
         sample = spread(cells)
         if (plain := plain_numbers(sample)) is not None and not np.isnan(plain).all():
             return "name" if any_match(sample, _CODE) else "number"
+        few = as_text(spread(sample, 40)).tolist()
+        if all(name_key(text, self.na_values) not in _GAPS for text in few) and not likely_kinds(
+            few
+        ):
+            return "name"
         texts = self._present(sample)
         if len(texts) < 100 and len(sample) < len(cells):
             texts = spread(self._present(cells))

@@ -192,7 +192,7 @@ class _Scan:
             data = self.values[:, :end][:, ~self.found[:end]]
             sums, counts = np.nansum(data, axis=1), np.isfinite(data).sum(axis=1).clip(1)
             slack = (np.fmax.reduce(data, axis=1) - np.fmin.reduce(data, axis=1)) / 400
-            for row in np.flatnonzero(~self.found[end:]) + end:
+            for row in (np.flatnonzero(~self.found[end:]) + end).tolist():
                 cells = self.values[:, row]
                 near = _equal_sums(cells, sums) | (np.abs(cells - sums / counts) <= slack)
                 if near.any() and self._evidence(0, end, row) == _PROVED:
@@ -235,7 +235,7 @@ class _Scan:
             if np.isnan(cell) or not len(terms):
                 continue
             filled += 1
-            is_new, is_long = cell not in terms, np.count_nonzero(terms) >= _FEW
+            is_new, is_long = cell not in terms, int(np.count_nonzero(terms)) >= _FEW
             if _equal_sums(cell, terms.sum()):
                 matches += 1
                 # In a series that doubles, each value is about the sum of those before.

@@ -360,18 +360,18 @@ def _category(
     reader: ColumnReader, column: str, train: np.ndarray
 ) -> tuple[Feature, np.ndarray] | str:
     cells = reader.table.frame[column]
-    texts = as_text(cells).iloc[train]
-    texts = texts[texts != ""]
-    if len(texts) >= _ENOUGH_ROWS:
-        distinct = texts.nunique() / len(texts)
+    written, spellings = distinct_names(cells)
+    filled = train[np.array(list(map(bool, spellings)))[written[train]]]
+    if len(filled) >= _ENOUGH_ROWS:
+        distinct = len(np.unique(written[filled])) / len(filled)
         if (
             distinct > 0.5
-            and any_match(texts, r"\s")
-            and spread(texts).str.count(r"\s+").mean() >= 3
+            and any_match(cells, r"\s")
+            and as_text(spread(cells.iloc[filled])).str.count(r"\s+").mean() >= 3
         ):
             return "free text"
         if distinct > _DISTINCT:
-            _note_numbers(reader, column)
+            _note_numbers(reader, column, spellings)
             return "ID-like"
     codes, keys = name_keys(cells, reader.na_values)
     same = yes_no_keys(keys)
@@ -384,8 +384,8 @@ def _category(
         return "constant" if feature.levels[0] else "empty"
     if not feature.levels:
         return "ID-like"
-    _note_numbers(reader, column)
-    if (merged := len(distinct_names(cells)[1]) - len(keys)) > 0:
+    _note_numbers(reader, column, spellings)
+    if (merged := len(spellings) - len(keys)) > 0:
         reader.table.notes.append(
             f'"{column}" has values that differ only in case or spacing, or in how they say '
             f'"missing". They were merged: {merged + len(keys):,} spellings, {len(keys):,} values.'
@@ -393,12 +393,9 @@ def _category(
     return feature, feature.recode(codes, keys)
 
 
-def _note_numbers(reader: ColumnReader, column: str) -> None:
+def _note_numbers(reader: ColumnReader, column: str, spellings: list[str]) -> None:
     """Says why a column that is mostly numbers was not read as numbers."""
-    if not any_match(reader.table.frame[column], "[0-9]"):
-        return
-    first = as_text(reader.table.frame[column][:20]).tolist()
-    if not any_match(reader.table.frame[column], r"^\W*[0-9]") and not likely_kinds(first):
+    if not likely_kinds(spellings[:20]):
         return
     texts = spread(as_text(reader.table.frame[column]), 200)
     texts = texts[~is_missing(texts, reader.na_values)]

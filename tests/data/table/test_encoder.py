@@ -4,8 +4,8 @@ import pytest
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.reading import read_table
 from tuneyard.data.cells import Spelling
+from tuneyard.data.reading import read_table
 from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.errors import InputError
 
