@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from tuneyard.core.flags import TableFlags
+from tuneyard.core.process import short_lived
 from tuneyard.data.table.prepare import prepare_table
 
 
@@ -53,7 +54,7 @@ def peak_bytes() -> int:
 
 
 def measure(path: Path) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, short_lived():  # As in the command line.
         idle, start = peak_bytes(), time.perf_counter()
         prepare_table(TableFlags(data=str(path), target=["label"]), 0, Path(folder))
         return {

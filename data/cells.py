@@ -6,7 +6,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal
 
 import numpy as np
@@ -148,7 +148,7 @@ def any_match(cells: pd.Series, pattern: str) -> bool:
     """A fast `cells.str.contains(pattern).any()`."""
     texts = _arrow(cells)
     parts = texts[:20], texts  # If there is a match, one is usually near the top.
-    return any(pc.any(pc.match_substring_regex(part, pattern)).as_py() for part in parts)
+    return any(pc.match_substring_regex(part, pattern).true_count for part in parts)
 
 
 def looks_like_number(text: str) -> bool:
@@ -195,12 +195,9 @@ def plain_numbers(cells: pd.Series) -> np.ndarray | None:
     return _plain(cells, pa.float64())
 
 
-def plain_decimals(cells: pd.Series) -> np.ndarray | None:
-    """The values if they are plain and finite, and prove a decimal point: nothing is in doubt."""
-    values = plain_numbers(cells)
-    if values is None or (np.abs(values) > _LARGEST).any() or not any_match(cells, _PROVES_POINT):
-        return None
-    return values
+def are_plain_decimals(cells: pd.Series, values: np.ndarray) -> bool:
+    """Whether `plain_numbers` are finite and prove a decimal point, so that nothing is in doubt."""
+    return not (np.abs(values) > _LARGEST).any() and any_match(cells, _PROVES_POINT)
 
 
 def _plain(cells: pd.Series, dtype: pa.DataType) -> np.ndarray | None:
@@ -210,7 +207,7 @@ def _plain(cells: pd.Series, dtype: pa.DataType) -> np.ndarray | None:
     try:
         # A cast goes on to the end after a failure, so a few cells are tried first.
         for part in (texts[:20], texts):
-            if pc.any(gaps := pc.is_in(part, _PLAIN_GAPS)).as_py():
+            if (gaps := pc.is_in(part, _PLAIN_GAPS)).true_count:
                 part = pc.if_else(gaps, pa.scalar(None, part.type), part)
             values = _cast(part, dtype)
     except pa.ArrowInvalid:
@@ -549,5 +546,6 @@ def name_keys(cells: pd.Series, na_values: tuple[str, ...] = ()) -> tuple[np.nda
     """A code for each cell, and the keys that they stand for, in order of appearance."""
     codes, texts = distinct_names(cells)
     keys: dict[str, int] = {}
-    merged = [keys.setdefault(name_key(text, na_values), len(keys)) for text in texts]
+    key_of = partial(name_key, na_values=na_values) if na_values else name_key
+    merged = [keys.setdefault(key, len(keys)) for key in map(key_of, texts)]
     return np.array(merged, dtype=np.intp)[codes], list(keys)

@@ -20,6 +20,7 @@ from tuneyard.data.cells import (
     ambiguous_dates,
     ambiguous_number,
     any_match,
+    are_plain_decimals,
     as_text,
     common_decimal,
     doubtful_centuries,
@@ -29,7 +30,6 @@ from tuneyard.data.cells import (
     name_key,
     parse_dates,
     parse_numbers,
-    plain_decimals,
     plain_numbers,
     shown_clock,
     shown_decimal,
@@ -67,6 +67,8 @@ class ColumnReader:
         self.table = table
         self.said = Spelling.of(table.frame)
         self.na_values = tuple(dict.fromkeys(self.said.na_values + na_values))
+        self._parsed: tuple[str, np.ndarray] | None = None
+        """The column that `kind` last read whole, which `numbers` need not read again."""
 
     def kind(self, column: str) -> Kind:
         cells = self.table.frame[column]
@@ -78,7 +80,9 @@ class ColumnReader:
             return "number"
         sample = spread(cells)
         if (plain := plain_numbers(sample)) is not None and not np.isnan(plain).all():
-            return "name" if any_match(sample, _CODE) else "number"
+            self._parsed = (column, plain) if len(sample) == len(cells) else None
+            is_code = (plain == plain.round()).any() and any_match(sample, _CODE)
+            return "name" if is_code else "number"
         few = as_text(spread(sample, 40)).tolist()
         if all(name_key(text, self.na_values) not in _GAPS for text in few) and not likely_kinds(
             few
@@ -114,7 +118,9 @@ class ColumnReader:
         """`clock` and the `usual` decimal mark are the training file's. This one's mark wins."""
         cells = self.table.frame[column]
         has_flags = self.na_values or self.said.decimal
-        if not has_flags and (plain := plain_decimals(cells)) is not None:
+        plain = self._parsed[1] if self._parsed and self._parsed[0] == column else None
+        plain = plain_numbers(cells) if plain is None and not has_flags else plain
+        if not has_flags and plain is not None and are_plain_decimals(cells, plain):
             return Values(plain)
         decimal = self.said.decimal or shown_decimal(cells)
         if not decimal and (position := ambiguous_number(cells)) is not None:

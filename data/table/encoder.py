@@ -251,7 +251,7 @@ def write_arrays(
     """Writes what `TableData` reads."""
     parts = {"train": train} | {f"val{at}": rows for at, rows in enumerate(val.values())}
     for part, rows in (parts | ({"test": test} if test else {})).items():
-        step = max(1000, _CHUNK_CELLS // (encoder.n_numbers + 1))
+        step = max(2000, _CHUNK_CELLS // (encoder.n_numbers + 1))
         for scaling in SCALINGS:
             encode = partial(encoder.numbers, scaling=scaling)
             _write_in_chunks(folder / f"{part}-{scaling}.npy", rows, encode, step)

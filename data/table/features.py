@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import NormalDist
 from typing import Annotated, Literal, Self
 
@@ -61,12 +62,14 @@ class Scale(BaseModel):
         values = np.sort(values[~np.isnan(values)])
         median = float(values[len(values) // 2])
         distances = np.abs(values - median)
-        typical = float(np.median(distances[distances > 0])) if distances.any() else 1.0
+        apart = np.sort(distances[distances > 0])  # `np.median` takes several times as long.
+        middle = len(apart) // 2
+        typical = float((apart[middle] + apart[-1 - middle]) / 2) if len(apart) else 1.0
         centred = (values - median) / (distances.max() or 1)
         z = (centred - centred.mean()) / (centred.std() or 1)
         bend = typical if abs((z * z * z).mean()) > 2 or np.abs(z).max() > _CLIP else None
         bent = _bent(values, median, bend)
-        knots = np.unique(values[np.linspace(0, len(values) - 1, _KNOTS).round().astype(np.intp)])
+        knots = np.unique(values[_quantile_positions(len(values))])
         # Equal values share the middle of their ranks.
         ranks = values.searchsorted(knots, "left") + values.searchsorted(knots, "right")
         return cls(
@@ -93,6 +96,11 @@ class Scale(BaseModel):
         low, high = self.knots[0], self.knots[-1]
         margin = (high - low) / 2
         return int(((values < low - margin) | (values > high + margin)).sum())
+
+
+@lru_cache
+def _quantile_positions(count: int) -> np.ndarray:
+    return np.linspace(0, count - 1, _KNOTS).round().astype(np.intp)
 
 
 def _bent(values: np.ndarray, median: float, bend: float | None) -> np.ndarray:

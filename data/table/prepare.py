@@ -257,7 +257,7 @@ def _leaks(encoder: TableEncoder, train: RawRows) -> list[str]:
     for feature, column in zip(encoder.inputs, train.columns, strict=True):
         values, is_category = column[rows], isinstance(feature, Category)
         groups = values if is_category else _bins(values)
-        if len(np.unique(groups)) > len(rows) / 5:
+        if np.count_nonzero(np.bincount(groups)) > len(rows) / 5:
             continue
         for name, target in zip(encoder.target.names, targets.T, strict=True):
             if is_class:
