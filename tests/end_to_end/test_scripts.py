@@ -121,3 +121,16 @@ def test_killed_search_leaves_no_process_and_a_script_that_only_saves_doubles_no
 def test_checkpoint_saved_before_a_long_evaluation_is_that_epochs():
     body = "for n in 3 1 2; do sleep 0.2; echo $n > $1/n; sleep 1; echo loss=$n; done"
     assert script(body, "{checkpoint}") == 0 and Path("s/best/n").read_text() == "1\n"
+
+
+@pytest.mark.slow
+def test_on_ray_a_pruned_script_ends_while_another_still_runs(ray_cluster):
+    Path("train.sh").write_text(
+        "if [ $1 = 2 ]; then until grep -qs committed s/journal/*; do sleep 0.1; done\n"
+        "echo $$ > pid; echo loss=2; sleep 600; fi\n"
+        "echo loss=1; until [ -s pid ]; do sleep 0.1; done\n"
+        "for n in $(seq 300); do kill -0 $(cat pid) || { echo loss=0; exit; }; sleep 0.1; done"
+    )
+    assert run(["script", "sh train.sh {x}", "--x", "[1,2]", "--schedule", "asha", *FLAGS]) == 0
+    first, second = status("s")["trials"]
+    assert second["state"] == "pruned" and [row["loss"] for row in first["history"]] == [1, 0]

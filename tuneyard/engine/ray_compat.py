@@ -46,6 +46,11 @@ def set_iteration(instance: Trainable, iteration: int) -> None:
     instance._iteration = iteration
 
 
+def clean_up_soon(trial: Any) -> None:
+    """Tune keeps a stopped trial's actor for reuse, and calls no `cleanup` until it has a use."""
+    trial.temporary_state.ray_actor.cleanup.remote()
+
+
 def tune_session(session: object) -> AbstractContextManager[None]:
     """`tune.report`, `get_checkpoint` and `get_context` all ask one global object of Ray's."""
     return patched(ray_session, "_session", session)

@@ -227,7 +227,10 @@ class _Scheduler(FIFOScheduler):
         self._bridge = bridge
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        return self.CONTINUE if self._bridge.receive(trial.trial_id, result) else self.STOP
+        if self._bridge.receive(trial.trial_id, result):
+            return self.CONTINUE
+        ray_compat.clean_up_soon(trial)  # A pruned script would go on running.
+        return self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         self._bridge.lose(trial.trial_id, trial.get_pickled_error() or trial.get_error())
