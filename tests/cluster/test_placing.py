@@ -11,7 +11,7 @@ import tuneyard
 from tuneyard.core.scratch import scratch_folder, scratch_path
 from tuneyard.engine import ray_executor as tuner
 from tuneyard.engine.cluster import is_idle_monitor, joined
-from tuneyard.engine.job import needed_files
+from tuneyard.engine.job import Job, needed_files
 from tuneyard.engine.resources import Node, allot, trials_at_once
 from tuneyard.engine.worker import Heartbeat
 from tuneyard.errors import InputError
@@ -101,7 +101,8 @@ def test_nodes_are_sent_linked_weights_notebook_classes_and_sibling_modules(tmp_
     for name in ("weights", "model.pickle", "auth_token"):
         (tmp_path / name).write_text(name)
     (tmp_path / "data/pretrained/model.safetensors").symlink_to(tmp_path / "weights")
-    assert sorted(needed_files(tmp_path, WALK)) == [
+    job = Job(spec=make_spec(), output="s", scratch=tmp_path, space_file=WALK, gpus=0)
+    assert sorted(needed_files(job)) == [
         *("code/drift.py", "code/walk.py", "data/pretrained/model.safetensors", "model.pickle")
     ]
 

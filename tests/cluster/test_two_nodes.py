@@ -93,7 +93,7 @@ def test_output_that_the_nodes_do_not_share_is_refused(two_nodes, refusal):
 def test_gpus_that_the_framework_cannot_use_are_refused(refusal, shop_files):
     flags = ["--data", shop_files["data"], "--target", "rent", "--mlflow", "off", "--output", "s"]
     said = refusal("a", *flags, "--gpu", 1)
-    assert "make install GPU=keras" in said and "--gpu 0" in said
+    assert "make install GPU=1" in said and "--gpu 0" in said
     assert not Path("s").exists()
 
 

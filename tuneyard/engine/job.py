@@ -156,7 +156,12 @@ def trial_code(job: Job) -> tuple[Any, dict[str, Any]]:
 
 def _sees_script(job: Job) -> bool:
     folder = Path(job.spec.code.folder or ".") if job.spec.code.command else Path()
-    return all(os.access(folder / name, os.R_OK) for name in [".", *job.script_files])
+    try:
+        for name in job.script_files:
+            (folder / name).open("rb").close()
+    except OSError:
+        return False
+    return os.access(folder, os.R_OK)
 
 
 def _sees_drivers_files(job: Job) -> bool:
