@@ -1,5 +1,7 @@
 """The Launch page, drawn without a browser."""
 
+import sys
+
 import pytest
 from streamlit.testing.v1 import AppTest
 from support.journals import review_of
@@ -18,6 +20,12 @@ class Patient(ToTheEnd):
 
 class Dice(RandomSampler):
     description = "thrown with dice"
+
+
+@pytest.fixture(autouse=True)
+def main_module(monkeypatch):
+    """Streamlit leaves its page as `__main__`, which a later test's spawned process would run."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
 
 
 def launch_page():

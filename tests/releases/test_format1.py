@@ -92,5 +92,9 @@ def test_seeded_search_gives_the_history_that_it_gave(name, where, ray_cluster):
     tuneyard.search(FOLDERS / "plain/code/walk.py", **RECORDED[name], **where, output="s")
     if name == "confirm":
         assert run(["confirm", "s", "--top", "2", "--seeds", "3", *as_flags(where)]) == 0
-    recorded = json.loads((FOLDERS / f"histories/{name}.json").read_text())
-    assert {key: status("s")[key] for key in recorded} == recorded
+    # TPE's draws differ in their last digits between processors, in format 1's code too.
+    recorded, found = (
+        json.loads(text, parse_float=lambda number: f"{float(number):.10g}")
+        for text in ((FOLDERS / f"histories/{name}.json").read_text(), json.dumps(status("s")))
+    )
+    assert {key: found[key] for key in recorded} == recorded

@@ -73,5 +73,6 @@ def assert_mirrored(uri, folder):
         assert len(run.data.params) == len(trial["config"])
         points = client.get_metric_history(run.info.run_id, found["metric"])
         logged = sorted((p.step, None if np.isnan(p.value) else p.value) for p in points)
-        assert logged == [(row["epoch"], row[found["metric"]]) for row in trial["history"]]
+        own = trial["history"][trial.get("inherited", 0) :]
+        assert logged == [(row["epoch"], row[found["metric"]]) for row in own]
     return parent
