@@ -1,5 +1,7 @@
 import logging
 import os
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,9 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 # Many images set it, and then each of the tests' hundreds of processes compiles Tuneyard afresh.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+SITE = Path(__file__).parent / "support" / "site"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SITE)]))
+runpy.run_path(str(SITE / "sitecustomize.py"))
 
 
 def pytest_runtest_setup(item):

@@ -97,7 +97,9 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
     )
 
     chance, uri = random.Random(f"{code}/{schedule}"), f"sqlite:///{tmp_path}/mlflow.db"
-    arguments = [*start, "--log", tmp_path / "s.log", "--output", "s", "--mlflow", uri]
+    # The mirror does not know what a trial runs, so it need not be killed with each kind of code.
+    mirror = uri if code == "class" else "off"
+    arguments = [*start, "--log", tmp_path / "s.log", "--output", "s", "--mlflow", mirror]
     early = kills // 6 or int(kills > 1)
     moments = [0] * early + sorted(chance.sample(range(1, commits("whole") - 2), kills - early))
     signals = [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT] * kills
@@ -108,7 +110,7 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
             arguments, moment, chance.uniform(0, 0.15) if moment else chance.uniform(1, 5), number
         )
         arguments = ["--resume", "s"]
-    tuneyard_run("--resume", "s")
+    tuneyard_run("--resume", "s", "--mlflow", uri)
 
     assert numbers("s") == numbers("whole")
     assert sorted(os.listdir("s/checkpoints")) == sorted(os.listdir("whole/checkpoints"))  # noqa: PTH208

@@ -34,7 +34,7 @@ def test_jax_keeps_the_runners_contract_without_tensorflow():
     done = subprocess.run(
         [sys.executable, "-c", program, *options, *CONTRACT],
         cwd=ROOT,
-        env=os.environ | {"KERAS_BACKEND": "jax"},
+        env=os.environ | {"KERAS_BACKEND": "jax", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
         capture_output=True,
         text=True,
     )

@@ -5,6 +5,7 @@ HIDDEN_FROM_NODES names. The installed libraries stay in sight, even inside such
 """
 
 import errno
+import gc
 import os
 import sys
 
@@ -20,3 +21,4 @@ def _hide(event, arguments):
 
 
 sys.addaudithook(_hide)
+gc.set_threshold(100_000)  # As in ../site, whose place this file takes.
