@@ -20,8 +20,8 @@ from workloads import TRAIN_ROWS, write_table
 
 from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import TableFlags
-from tuneyard.data.table.encoder import TableData
 from tuneyard.data.table.prepare import prepare_table
+from tuneyard.data.table.rows import TableData
 from tuneyard.errors import TuneyardError
 from tuneyard.models.keras import backend
 from tuneyard.models.keras.family import SETTINGS
@@ -62,7 +62,7 @@ def compare(trainer, data, layers, batch_size, n_epochs):
         loss = trainer.train_epoch(epoch)["val_loss"]
         times.append((time.perf_counter() - began, seconds(model.fit, x, y, batch_size, verbose=0)))
         outputs = model.predict_on_batch(np.array(val.numbers("standard")))
-        losses.append((loss, data.encoder.scores(val, outputs)["loss"]))
+        losses.append((loss, data.encoder.target.scores(val.targets, outputs)["loss"]))
     ours, fit = np.median(times[1:], axis=0) * 1000
     our_loss, fit_loss = np.min(losses, axis=0)
     print(f"{layers} at {batch_size}: {ours:.1f} ms, fit {fit:.1f} ms, {fit / ours:.1f}x")
@@ -134,7 +134,7 @@ def measure(parts, name, gpus):
     with tempfile.TemporaryDirectory() as folder:
         prepared = prepare(Path(folder))
         for part in parts:
-            part(KerasTrainer(WorkerContext(prepared, gpus=gpus)), TableData(prepared))
+            part(KerasTrainer(WorkerContext(prepared, gpus=gpus)), TableData.read(prepared))
 
 
 def main():

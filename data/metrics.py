@@ -15,32 +15,58 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return (shifted - np.log(np.exp(shifted).sum(axis=0))).T
 
 
-def class_scores(truth: np.ndarray, probabilities: np.ndarray) -> Scores:
-    """Accuracy, macro F1 over the classes that are present or predicted, and AUC for two."""
+def class_scores(
+    truth: np.ndarray, probabilities: np.ndarray, predicted: np.ndarray | None = None
+) -> Scores:
+    """F1 is the mean over the classes present or predicted. Of two, the second is positive.
+
+    `predicted` defaults to each row's likeliest class.
+    """
     truth, probabilities = np.asarray(truth, dtype=np.intp), np.asarray(probabilities)
     n_classes = probabilities.shape[1]
     if not np.isfinite(probabilities).all():
         return dict.fromkeys(class_metrics(n_classes), float("nan"))
-    predicted = probabilities.argmax(axis=1)
+    predicted = probabilities.argmax(axis=1) if predicted is None else predicted
     right = predicted == truth
     hits = np.bincount(truth[right], minlength=n_classes)
-    uses = np.bincount(truth, minlength=n_classes) + np.bincount(predicted, minlength=n_classes)
+    counts = np.bincount(truth, minlength=n_classes)
+    uses = counts + np.bincount(predicted, minlength=n_classes)
     scores = {
         "accuracy": float(right.mean()),
         "f1": float((2 * hits[uses > 0] / uses[uses > 0]).mean()),
     }
     if n_classes == 2:
-        scores["auc"] = _auc(truth == 1, probabilities[:, 1])
-    return scores
+        scores |= _ranking_scores(truth == 1, probabilities[:, 1])
+    return scores | {"balanced_accuracy": float((hits[counts > 0] / counts[counts > 0]).mean())}
 
 
-def _auc(positive: np.ndarray, score: np.ndarray) -> float:
-    """The chance that a positive row outscores a negative one; a tie counts half."""
+def _ranking_scores(positive: np.ndarray, score: np.ndarray) -> Scores:
+    """AUC is the chance that a positive row outscores a negative one; a tie counts half."""
     positives, negatives = np.sort(score[positive]), np.sort(score[~positive])
     if not len(positives) or not len(negatives):
-        return float("nan")
-    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-    return float(below.sum() / (2 * len(positives) * len(negatives)))
+        return dict.fromkeys(["auc", "average_precision"], float("nan"))
+    below, up_to = (negatives.searchsorted(positives, side) for side in ("left", "right"))
+    found = len(positives) - positives.searchsorted(positives)
+    return {
+        "auc": float((below + up_to).sum() / (2 * len(positives) * len(negatives))),
+        "average_precision": float((found / (found + len(negatives) - below)).mean()),
+    }
+
+
+def best_threshold(positive: np.ndarray, score: np.ndarray, metric: str) -> float:
+    """The cut with the best accuracy or balanced accuracy, if that is `metric`, and else F1."""
+    values, codes = np.unique(score, return_inverse=True)
+    if len(values) < 2 or np.ptp(positive.astype(int)) == 0:
+        return 0.5
+    # Counts of the rows at or below each value, which a cut just above it calls negative.
+    missed, cleared = (np.bincount(codes, rows).cumsum() for rows in (positive, ~positive))
+    found, alarms = missed[-1] - missed, cleared[-1] - cleared
+    merit = {
+        "accuracy": found + cleared,
+        "balanced_accuracy": found / missed[-1] + cleared / cleared[-1],
+    }.get(metric, sum(hits / (2 * hits + missed + alarms) for hits in (found, cleared)))
+    at = int(np.argmax(merit[:-1]))
+    return float(values[at : at + 2].mean())
 
 
 def number_scores(truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]) -> Scores:
@@ -76,7 +102,8 @@ def merge_sets(sets: Mapping[str, Scores]) -> Scores:
 
 def class_metrics(n_classes: int) -> list[str]:
     """The names that `class_scores` gives."""
-    return ["accuracy", "f1", "auc"] if n_classes == 2 else ["accuracy", "f1"]
+    ranking = ["auc", "average_precision"] if n_classes == 2 else []
+    return ["accuracy", "f1", *ranking, "balanced_accuracy"]
 
 
 def number_metrics(names: Sequence[str]) -> list[str]:
@@ -90,7 +117,11 @@ _LONGEST_NAME = 200
 
 
 def confusion(
-    truth: np.ndarray, logits: np.ndarray, labels: Sequence[object], unit: str = "rows"
+    truth: np.ndarray,
+    logits: np.ndarray,
+    labels: Sequence[object],
+    unit: str = "rows",
+    predicted: np.ndarray | None = None,
 ) -> Fit | None:
     """Counts by true and by predicted class.
 
@@ -99,7 +130,7 @@ def confusion(
     """
     if not np.isfinite(logits).all():
         return None
-    predicted = logits.reshape(len(truth), -1).argmax(axis=1)
+    predicted = logits.reshape(len(truth), -1).argmax(axis=1) if predicted is None else predicted
     wrong = predicted != truth
     mistakes = Counter(zip(truth[wrong].tolist(), predicted[wrong].tolist(), strict=True))
     kept = list(range(len(labels)))
@@ -143,6 +174,15 @@ def residuals(truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]) ->
             for at, name in enumerate(names[:MOST_TARGETS])
         ],
     }
+
+
+def calibration(positive: np.ndarray, score: np.ndarray) -> list[list[float]]:
+    """For each tenth of the probabilities' range: their mean, the share of positives, the rows."""
+    bins = np.minimum(score * 10, 9).astype(int)
+    return [
+        [*_rounded(np.array([score[rows].mean(), positive[rows].mean()]), 4), int(rows.sum())]
+        for rows in (bins == each for each in np.unique(bins))
+    ]
 
 
 def _name(label: object) -> str:

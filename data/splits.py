@@ -1,5 +1,6 @@
-"""Which rows of --data train, validate and test."""
+"""Which rows of --data train, validate and test: in one split, or in folds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,7 +33,12 @@ def split_rule(text: str) -> tuple[str, str | None]:
 
 
 def split_table(
-    table: Table, flags: SourceFlags, seed: int, classes: np.ndarray | None = None
+    table: Table,
+    flags: SourceFlags,
+    seed: int,
+    classes: np.ndarray | None = None,
+    val_size: float | None = None,
+    test_size: float | None = None,
 ) -> Split:
     """Applies --dataset_size and --split: 80/10/10, with --test 90/10, with --val not at all.
 
@@ -43,27 +49,67 @@ def split_table(
     total = len(table.frame)
     rows = sample_rows(total, flags.dataset_size, seed)
     sampled = f"{len(rows):,} of {total:,} rows, " if len(rows) < total else ""
-    if flags.val:
+    if test_size is None:
+        test_size = 0 if flags.val or flags.test else _HELD_OUT
+    wanted = {1: 0 if flags.val else val_size or _HELD_OUT, 2: test_size}
+    held = {part: share for part, share in wanted.items() if share}
+    if not (shares := list(held.values())):
         return Split(rows, rows[:0], rows[:0], f"{sampled}not split, as --val is given")
-    held_out = 1 if flags.test else 2
-    if len(rows) < held_out + 2:
+    if len(rows) < (fewest := len(shares) + 2):
         raise InputError(
-            f"{len(rows)} rows of {table.name} are too few to split. Use {held_out + 2} or more."
+            f"{len(rows)} rows of {table.name} are too few to split. Use {fewest} or more."
         )
+    if len(rows) * (1 - sum(shares)) < 2:
+        raise InputError("--val_size and --test_size leave no rows to train on. Lower them.")
     if kind == "random":
-        parts = random_parts(len(rows), held_out, seed, None if classes is None else classes[rows])
+        parts = random_parts(len(rows), shares, seed, None if classes is None else classes[rows])
         how = "at random" if classes is None else "at random, stratified by class"
     else:
-        keys = (_groups(table, column) if kind == "group" else _times(table, column))[rows]
-        if (distinct := len(np.unique(keys))) <= held_out:
-            raise InputError(
-                f'--split {flags.split} needs {held_out + 1} different values of "{column}", and '
-                f"{table.name} has {distinct}. Name another column, or use --split random."
-            )
-        parts = group_parts(keys, held_out, seed) if kind == "group" else time_parts(keys, held_out)
+        keys = _keys(table, flags, rows, len(shares) + 1)
+        parts = group_parts(keys, shares, seed) if kind == "group" else time_parts(keys, shares)
         how = f'by group of "{column}"' if kind == "group" else f'by time in "{column}"'
+    parts = np.array([0, *held])[parts]
     train, val, test = (rows[parts == part] for part in range(3))
-    return Split(train, val, test, f"{sampled}{'90/10' if flags.test else '80/10/10'} {how}")
+    ratio = "/".join(f"{100 * share:g}" for share in [1 - sum(shares), *shares])
+    return Split(train, val, test, f"{sampled}{ratio} {how}")
+
+
+def fold_splits(
+    table: Table, flags: SourceFlags, seed: int, classes: np.ndarray | None, split: Split, k: int
+) -> list[Split]:
+    """Divides the training and validation rows into `k` folds. The test rows stay as they are.
+
+    By time there are `k` + 1 periods, and each but the first validates a model of those before it.
+    """
+    kind, rows = split_rule(flags.split)[0], np.union1d(split.train, split.val)
+    if kind == "random" and len(rows) < 2 * k:
+        raise InputError(f"{len(rows)} rows are too few for {k} folds. Lower --cv.")
+    keys = rows if kind == "random" else _keys(table, flags, rows, k + (kind == "time"))
+    _, first, units = np.unique(keys, return_index=True, return_inverse=True)
+    if kind == "time":
+        periods = time_parts(keys, [1 / (k + 1)] * k)
+        pairs = [(periods < period, periods == period) for period in range(1, k + 1)]
+    else:
+        # Rows or groups are dealt out in the order of their class, which stratifies the folds.
+        order = _generator(seed, 3).permutation(len(first))
+        if classes is not None:
+            order = order[np.argsort(classes[rows][first][order], kind="stable")]
+        folds = (np.argsort(order) % k)[units]
+        pairs = [(folds != fold, folds == fold) for fold in range(k)]
+    return [Split(rows[train], rows[val], split.test, split.description) for train, val in pairs]
+
+
+def _keys(table: Table, flags: SourceFlags, rows: np.ndarray, parts: int) -> np.ndarray:
+    """The group or the time of each of these rows, which are to be divided into `parts`."""
+    kind, name = split_rule(flags.split)
+    column = table.column(name or "")
+    keys = (_groups(table, column) if kind == "group" else _times(table, column))[rows]
+    if (distinct := len(np.unique(keys))) < parts:
+        raise InputError(
+            f'--split {flags.split} needs {parts} different values of "{column}", and '
+            f"{table.name} has {distinct}. Name another column, or use --split random."
+        )
+    return keys
 
 
 def sample_rows(total: int, size: int | None, seed: int) -> np.ndarray:
@@ -74,44 +120,45 @@ def sample_rows(total: int, size: int | None, seed: int) -> np.ndarray:
 
 
 def random_parts(
-    total: int, held_out: int, seed: int, classes: np.ndarray | None = None
+    total: int, shares: Sequence[float], seed: int, classes: np.ndarray | None = None
 ) -> np.ndarray:
-    """Each row's part: 0 trains, 1 validates and, if `held_out` is 2, 2 tests.
+    """Each row's part: 0 trains, and 1 and 2 are held out, in these one or two shares.
 
     scikit-learn's stratified split refuses rare classes. Here each class trains on its first row,
     and the rest are held out at even steps through the rows, which are ordered by class.
     """
     generator = _generator(seed, 1)
     order = generator.permutation(total)
-    size = max(1, round(total * _HELD_OUT))
+    sizes = [max(1, round(total * share)) for share in shares]
     if classes is not None:
         order = order[np.argsort(classes[order], kind="stable")]
         spare = order[1:][classes[order][1:] == classes[order][:-1]]
-        if len(spare) < held_out:
+        if len(spare) < len(shares):
             raise InputError("Nearly every row is a class of its own. Check the label column.")
-        order, size = spare, min(size, len(spare) // held_out)
-    count = size * held_out
+        order = spare
+        sizes = [max(1, min(size, size * len(spare) // sum(sizes))) for size in sizes]
+    count = sum(sizes)
     steps = ((np.arange(count) + generator.random()) * len(order) / count).astype(np.intp)
     parts = np.zeros(total, dtype=np.int8)
-    parts[order[steps]] = 1 + np.arange(count) % held_out
+    parts[order[steps]] = 1 + np.diff(np.arange(count + 1) * sum(sizes[1:]) // count)
     return parts
 
 
-def group_parts(groups: np.ndarray, held_out: int, seed: int) -> np.ndarray:
+def group_parts(groups: np.ndarray, shares: Sequence[float], seed: int) -> np.ndarray:
     """Each row's part, so that no group is in two of them."""
     distinct, codes = np.unique(groups, return_inverse=True)
-    return time_parts(_generator(seed, 2).permutation(len(distinct))[codes], held_out)
+    return time_parts(_generator(seed, 2).permutation(len(distinct))[codes], shares)
 
 
-def time_parts(times: np.ndarray, held_out: int) -> np.ndarray:
+def time_parts(times: np.ndarray, shares: Sequence[float]) -> np.ndarray:
     """Each row's part, the latest last, so that no moment is in two of them."""
     _, codes, counts = np.unique(times, return_inverse=True, return_counts=True)
     parts = np.zeros(len(counts), dtype=np.int8)
     end = len(counts)
-    for part in range(held_out, 0, -1):
+    for part in range(len(shares), 0, -1):
         # Each earlier part keeps at least one value.
         sizes = np.cumsum(counts[part:end][::-1])
-        taken = int(np.abs(sizes - len(times) * _HELD_OUT).argmin()) + 1
+        taken = int(np.abs(sizes - len(times) * shares[part - 1]).argmin()) + 1
         parts[end - taken : end] = part
         end -= taken
     return parts[codes]

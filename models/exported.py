@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from tuneyard.core.family import Predictor
@@ -57,11 +58,18 @@ class ExportedModel:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
 
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """The rows, in order, with `prediction` and, for classes, `confidence` added."""
+    def predict(
+        self, frame: pd.DataFrame | np.ndarray, probabilities: bool = False
+    ) -> pd.DataFrame:
+        """The rows, in order, with `prediction` and, for classes, `confidence` added.
+
+        A model that was trained on an array takes one too.
+        """
+        if isinstance(frame, np.ndarray) and self._predictor.array:
+            frame = pd.DataFrame({self._predictor.array: list(frame)})
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"predict takes a pandas DataFrame, not a {type(frame).__name__}.")
-        predicted = _with_predictions(self._predictor, frame)
+        predicted = _with_predictions(self._predictor, frame, probabilities)
         for oddity in self._predictor.warnings():
             warnings.warn(oddity, stacklevel=2)
         return predicted
@@ -72,12 +80,14 @@ def load(folder: str | os.PathLike[str]) -> ExportedModel:
     return ExportedModel(open_export(place(folder)))
 
 
-def predict_file(predictor: Predictor, data: Place, output: Place, flags: ReadFlags) -> int:
+def predict_file(
+    predictor: Predictor, data: Place, output: Place, flags: ReadFlags, probabilities: bool = False
+) -> int:
     """Streams a file through the model. Returns the number of rows."""
 
     def chunks() -> Iterator[pd.DataFrame]:
         for frame in predictor.read(local_copy(data), flags):
-            yield _with_predictions(predictor, frame)
+            yield _with_predictions(predictor, frame, probabilities)
 
     if isinstance(output, Path):
         return write_table(chunks(), output)
@@ -88,8 +98,12 @@ def predict_file(predictor: Predictor, data: Place, output: Place, flags: ReadFl
     return rows
 
 
-def _with_predictions(predictor: Predictor, frame: pd.DataFrame) -> pd.DataFrame:
-    predictions = predictor.predict(frame.reset_index(drop=True)).set_axis(frame.index)
+def _with_predictions(
+    predictor: Predictor, frame: pd.DataFrame, probabilities: bool
+) -> pd.DataFrame:
+    predict = predictor.predict_probabilities if probabilities else predictor.predict
+    predictions = predict(frame.reset_index(drop=True)).set_axis(frame.index)
+    frame = frame.drop(columns=predictor.array or [], errors="ignore")
     # An input column that has an output's name is kept, as `input_prediction`, say.
     renamed = {}
     for name in frame.columns.intersection(predictions.columns):

@@ -20,6 +20,10 @@ class Settings:
         self.defaults: Config = {name: default for name, (default, _) in settings.items()}
         self._rules = {name: rule for name, (_, rule) in settings.items()}
 
+    def __or__(self, other: "Settings") -> "Settings":
+        rules, defaults = self._rules | other._rules, self.defaults | other.defaults
+        return Settings(**{name: (defaults[name], rules[name]) for name in rules})
+
     def check(self, name: str, value: Any) -> Any:
         if name not in self._rules:
             hint = did_you_mean(name, self._rules)
@@ -52,6 +56,12 @@ def number(wanted: str, holds: Callable[[float], bool], kind: type = float) -> R
 POSITIVE = number("a number above 0", lambda value: value > 0)
 NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
 COUNT = number("a positive whole number", is_count, int)
+
+
+def switch(name: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise InputError(f"{name} must be true or false; got {value!r}.")
 
 
 def one_of(*valid: str) -> Rule:

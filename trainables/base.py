@@ -14,17 +14,14 @@ from tuneyard.core.family import (
     TrialContext,
     WorkerContext,
 )
-from tuneyard.core.process import importing
+from tuneyard.core.process import UNUSED_BY_KERAS, importing
 from tuneyard.errors import InputError
-
-_OPTIONAL = ("matplotlib", "scipy.signal", "sklearn")
-"""Keras spends a quarter of its import on these, for features that only a user's model may want."""
 
 
 @functools.lru_cache(maxsize=1)
 def shared_trainer(family: ModelFamily, worker: WorkerContext) -> Trainer:
     """One trainer serves every trial of a worker. Its framework is imported here, not before."""
-    with importing(without=() if worker.model else _OPTIONAL):
+    with importing(without=() if worker.model else UNUSED_BY_KERAS):
         trainer = family.trainer_class()
     return trainer(worker)
 

@@ -1,4 +1,4 @@
-"""Picks a file's reader and applies the limits. Parquet, Feather and pickles are read here."""
+"""Picks a file's reader and applies the limits. Parquet, Feather, npz and pickles are here."""
 
 import lzma
 import pickle
@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.lib.npyio import NpzFile
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.cells import Spelling
@@ -53,14 +54,14 @@ def read_table(path: str | Path, flags: ReadFlags, wanted: Sequence[str] = ()) -
         notes=[note for chunk in chunks for note in chunk.notes],
         lines=np.concatenate([chunk.lines for chunk in chunks if chunk.lines is not None]),
     )
-    return without_summaries(whole)
+    return whole if whole.arrays else without_summaries(whole)
 
 
 def read_chunks(path: str | Path, flags: ReadFlags, wanted: Sequence[str] = ()) -> Iterator[Table]:
     """The rows of a file in order, a part at a time. Each note comes with one of the parts."""
     for number, chunk in enumerate(_chunks(path, flags, wanted)):
         # Sums can be checked only from the top of the file.
-        yield chunk if number else without_summaries(chunk)
+        yield chunk if number or chunk.arrays else without_summaries(chunk)
 
 
 def _chunks(path: str | Path, flags: ReadFlags, wanted: Sequence[str]) -> Iterator[Table]:
@@ -103,6 +104,8 @@ def _reader(source: Source) -> Reader:
     ending = source.ending
     if ending in (".p", ".pkl", ".pickle"):
         return read_pickle
+    if ending == ".npz":
+        return read_npz
     with source.open() as stream:
         head = stream.read(64)
     if head.startswith(b"\xd0\xcf\x11\xe0") or ending in (".ods", ".xlsb", ".numbers"):
@@ -187,6 +190,25 @@ def read_pickle(source: Source, flags: ReadFlags) -> Iterator[Table]:
     if not isinstance(frame, pd.DataFrame):
         raise InputError(f"{source.name} holds a {type(frame).__name__}, not a pandas DataFrame.")
     yield Table(_with_named_index(frame), source.name)
+
+
+def read_npz(source: Source, flags: ReadFlags) -> Iterator[Table]:
+    """Each array is a column, with a row for each step along its first axis."""
+    with source.seekable() as stream, NpzFile(stream) as file:
+        source.check_size(sum(member.file_size for member in zipfile.ZipFile(stream).infolist()))
+        arrays = {name: np.atleast_1d(file[name]) for name in file}
+    if len({len(array) for array in arrays.values()}) > 1:
+        lengths = ", ".join(f"{name} {len(array):,}" for name, array in arrays.items())
+        raise InputError(
+            f"The arrays of {source.name} differ in length: {lengths}. Save each of --data, --val "
+            "and --test as np.savez(file, x=..., y=...)."
+        )
+    wide = tuple(name for name, array in arrays.items() if array.size > len(array))
+    for name in wide:
+        if arrays[name].dtype.kind not in "biuf":
+            raise InputError(f'"{name}" in {source.name} must hold numbers. Encode it first.')
+    columns = {name: list(x) if name in wide else x.ravel() for name, x in arrays.items()}
+    yield Table(pd.DataFrame(columns), source.name, arrays=wide)
 
 
 def _with_named_index(frame: pd.DataFrame) -> pd.DataFrame:

@@ -172,6 +172,8 @@ class Table:
     separator: str | None = None
     derived: tuple[str, ...] = ()
     """Columns that were added to an embedded sample, and that its raw file lacks."""
+    arrays: tuple[str, ...] = ()
+    """The columns of an npz file that hold an array in each row."""
     hint: str = ""
     """The guess that may explain a missing column, with its flag: the encoding or the sheet."""
 

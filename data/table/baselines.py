@@ -1,51 +1,61 @@
 """What a model has to beat: a constant guess, and untuned gradient boosting."""
 
-from collections.abc import Callable
-from pathlib import Path
+import importlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
-from tuneyard.core.family import Scores
-from tuneyard.data.metrics import merge_sets
-from tuneyard.data.table.encoder import Rows, TableData
-
-Model = Callable[[Rows], np.ndarray]
+from tuneyard.core.family import Baselines, Scores
+from tuneyard.data.table.folds import Folds, Model
+from tuneyard.data.table.rows import Rows, TableData
 
 _MOST_CODES = 254
 """scikit-learn's limit. Codes go by frequency, so it is the rarest levels that share one."""
 _NEVER = 1e-12
 
 
-def baselines(folder: Path) -> dict[str, dict[str, Scores]]:
-    """Each baseline's `val` scores and, if there are test rows, `test` scores."""
-    data = TableData(folder)
-    models = {"trivial": _trivial(data), "gradient boosting": _boosting(data)}
-    return {name: _scores(data, model) for name, model in models.items()}
+def start_baselines(folds: Folds) -> Future[Baselines]:
+    """In a thread, since the other workers are idle while the winner is exported."""
+    _thread_pools()
+    return ThreadPoolExecutor(1).submit(baselines, folds)
 
 
-def _scores(data: TableData, model: Model) -> dict[str, Scores]:
-    def score(rows: Rows) -> Scores:
-        return data.encoder.scores(rows, model(rows))
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """Listing them can deadlock with an import in another thread, so it is done once, before."""
+    importlib.import_module("sklearn.ensemble")
+    return ThreadpoolController()
 
-    scores = {"val": merge_sets({name: score(rows) for name, rows in data.val.items()})}
-    return scores if data.test is None else scores | {"test": score(data.test)}
+
+def baselines(folds: Folds) -> Baselines:
+    """Each is trained and scored as a trial is. Boosting makes nothing of images or sequences."""
+    kinds = {"trivial": trivial}
+    kinds |= {} if folds.splits[0].encoder.array else {"gradient boosting": _boosting}
+    return {name: _scores(folds, [*map(fit, folds.splits)]) for name, fit in kinds.items()}
 
 
-def _trivial(data: TableData) -> Model:
+def _scores(folds: Folds, models: list[Model]) -> dict[str, Scores]:
+    outputs = folds.val_outputs(models)
+    test = folds.test_scores(folds.test_outputs(models), outputs)
+    return {"val": folds.val_scores(outputs)} | ({"test": test} if test else {})
+
+
+def trivial(data: TableData) -> Model:
     """The training mean, or the share of each class."""
-    targets = data.train.targets
+    targets, weights = data.train.targets, data.weights()
     if data.encoder.task == "regression":
-        output = targets.mean(axis=0, dtype=np.float64)
+        output = np.average(targets.astype(np.float64), axis=0, weights=weights)
     else:
-        output = np.log(np.bincount(targets, minlength=data.encoder.n_outputs).clip(_NEVER))
+        output = np.log(np.bincount(targets, weights, data.encoder.n_outputs).clip(_NEVER))
     return lambda rows: np.tile(output, (len(rows), 1))
 
 
 def _boosting(data: TableData) -> Model:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-    from threadpoolctl import threadpool_limits
 
-    encoder, targets = data.encoder, data.train.targets
+    encoder, targets, weights = data.encoder, data.train.targets, data.weights()
     is_code = [False] * encoder.n_numbers + [True] * len(encoder.cardinalities)
     settings = {"random_state": 0, "categorical_features": is_code}
     # On a small table, threads that wait for a busy core cost far more than they save.
@@ -55,21 +65,23 @@ def _boosting(data: TableData) -> Model:
         codes = np.minimum(rows.categories, _MOST_CODES)
         return np.hstack([rows.numbers("standard"), codes], dtype=np.float32, casting="unsafe")
 
-    with threadpool_limits(threads, "openmp"):
+    with _thread_pools().limit(limits=threads, user_api="openmp"):
         if encoder.task == "regression":
             train = inputs(data.train)
-            models = [HistGradientBoostingRegressor(**settings).fit(train, y) for y in targets.T]
+            models = [
+                HistGradientBoostingRegressor(**settings).fit(train, y, weights) for y in targets.T
+            ]
         else:
             counts = np.bincount(targets)
             if np.count_nonzero(counts) < 2:
-                return _trivial(data)
+                return trivial(data)
             # Its early stopping needs a stratified split, which a class of one row breaks.
             can_stop = 1 not in counts and np.count_nonzero(counts) < len(targets) / 10
             model = HistGradientBoostingClassifier(**settings, early_stopping=can_stop and "auto")
-            model.fit(inputs(data.train), targets)
+            model.fit(inputs(data.train), targets, weights)
 
     def predict(rows: Rows) -> np.ndarray:
-        with threadpool_limits(threads, "openmp"):
+        with _thread_pools().limit(limits=threads, user_api="openmp"):
             if encoder.task == "regression":
                 return np.column_stack([each.predict(inputs(rows)) for each in models])
             probabilities = np.zeros((len(rows), encoder.n_outputs))

@@ -1,18 +1,16 @@
-"""The encoder, which turns raw rows into a model's inputs, and the encoded rows on disk."""
+"""The encoder, which turns raw rows into a model's inputs."""
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from tuneyard.core.family import Scores
 from tuneyard.data.cells import (
     BLANK_WORDS,
     Spelling,
@@ -24,20 +22,13 @@ from tuneyard.data.cells import (
     shown_decimal,
     spread,
 )
-from tuneyard.data.table.features import SCALINGS, Category, Feature, Number
+from tuneyard.data.table.features import NATIVE, Array, Category, Feature, Number
 from tuneyard.data.table.targets import Target
 from tuneyard.errors import InputError
 
 FILE = "encoder.json"
 VERSION = 1
 _FEW_CELLS = 5
-
-
-class Encoded(NamedTuple):
-    numbers: np.ndarray
-    categories: np.ndarray
-    oddities: Counter[str]
-    """Counts of rows, by what they have: `unseen categories in "city"`."""
 
 
 class Unusable:
@@ -95,6 +86,10 @@ class TableEncoder(BaseModel):
         return [feature.name for feature in self.inputs]
 
     @property
+    def array(self) -> Array | None:
+        return self.inputs[0] if isinstance(self.inputs[0], Array) else None
+
+    @property
     def n_continuous(self) -> int:
         return sum(feature.n_continuous for feature in self.inputs)
 
@@ -111,6 +106,22 @@ class TableEncoder(BaseModel):
     @property
     def n_outputs(self) -> int:
         return self.target.n_outputs
+
+    def owners(self, matrix: str) -> np.ndarray:
+        """The position of the feature behind each column of "categories", or of a scaling."""
+        features = list(enumerate(self.inputs))
+        if matrix == "categories":
+            return np.array([at for at, f in features if isinstance(f, Category) and f.embedded])
+        if matrix == NATIVE:
+            return np.array([at for at, f in features for _ in range(f.n_continuous // 2 + 1)])
+        continuous = [at for at, f in features for _ in range(f.n_continuous)]
+        return np.array(continuous + [at for at, f in features for _ in range(f.n_binary)])
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        if self.task != "classification":
+            return self
+        target = self.target.model_copy(update={"threshold": threshold})
+        return self.model_copy(update={"target": target})
 
     def save(self, folder: Path) -> None:
         (Path(folder) / FILE).write_text(self.model_dump_json(), encoding="utf-8")
@@ -131,10 +142,12 @@ class TableEncoder(BaseModel):
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged. Restore it from a copy.") from error
 
-    def encode(
-        self, frame: pd.DataFrame, scaling: str, unusable: Unusable | None = None
-    ) -> Encoded:
-        """Raw rows as a model's inputs. Cells may be typed, or strings as a file spells them.
+    def read(
+        self, frame: pd.DataFrame, unusable: Unusable | None = None
+    ) -> tuple[list[np.ndarray], Counter[str]]:
+        """Each feature's raw values, and counts of the odd rows: `unseen categories in "city"`.
+
+        Cells may be typed, or strings as a file spells them.
 
         A column that is mostly unusable is refused. To judge a file and not each of its chunks,
         pass one `unusable` with them all, and call its `refuse` at the end.
@@ -157,7 +170,7 @@ class TableEncoder(BaseModel):
             tally.count(feature, cells, raw, said)
         if unusable is None:
             tally.refuse()
-        return Encoded(self.numbers(raws, scaling), self.categories(raws), oddities)
+        return raws, oddities
 
     def _find_column(self, name: str, columns: list[str]) -> str:
         """The column whose name differs from this feature's only in case or spacing."""
@@ -170,9 +183,14 @@ class TableEncoder(BaseModel):
 
     def numbers(self, raws: Sequence[np.ndarray], scaling: str) -> np.ndarray:
         """`raws` holds each feature's raw values, as its `read` gives them."""
-        pairs = list(zip(self.inputs, raws, strict=True))
-        columns = [column for feature, raw in pairs for column in feature.continuous(raw, scaling)]
-        columns += [column for feature, raw in pairs for column in feature.binary(raw)]
+        pairs = [(f, raw) for f, raw in zip(self.inputs, raws, strict=True) if f.kind != "array"]
+        if not pairs:
+            return raws[0]
+        if scaling == NATIVE:
+            columns = [column for feature, raw in pairs for column in feature.native(raw)]
+        else:
+            columns = [column for f, raw in pairs for column in f.continuous(raw, scaling)]
+            columns += [column for feature, raw in pairs for column in feature.binary(raw)]
         return _side_by_side(columns, len(raws[0]), np.float32)
 
     def categories(self, raws: Sequence[np.ndarray]) -> np.ndarray:
@@ -180,97 +198,13 @@ class TableEncoder(BaseModel):
         codes = [raw for f, raw in pairs if isinstance(f, Category) and f.embedded]
         return _side_by_side(codes, len(raws[0]), np.int32)
 
-    def scores(self, rows: "Rows", outputs: np.ndarray) -> Scores:
-        """`loss` and the metrics in original units, from standardised values or from logits."""
-        return self.target.scores(np.asarray(rows.targets), self._matrix(outputs))
-
     def decode(self, outputs: np.ndarray, index: pd.Index | None = None) -> pd.DataFrame:
         """The prediction columns, in original units and labels."""
-        return self.target.decode(self._matrix(outputs), index)
+        return self.target.decode(self.matrix(outputs), index)
 
-    def _matrix(self, outputs: np.ndarray) -> np.ndarray:
+    def matrix(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(outputs, dtype=np.float64).reshape(-1, self.n_outputs)
 
 
 def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:
     return np.ascontiguousarray(np.array(columns, dtype=dtype).reshape(len(columns), n_rows).T)
-
-
-_SETS = "sets.json"
-_CHUNK_CELLS = 1_000_000
-
-
-@dataclass(frozen=True)
-class RawRows:
-    """Some rows of a file that has been read but not yet scaled."""
-
-    columns: Sequence[np.ndarray]
-    """Each feature's raw values, for all the rows of the file."""
-    targets: np.ndarray
-    positions: np.ndarray
-
-
-class Rows:
-    """The training rows, one validation set or the test rows, mapped from disk."""
-
-    def __init__(self, folder: Path, part: str) -> None:
-        def mapped(name: str) -> np.ndarray:
-            return np.asarray(np.load(folder / f"{part}-{name}.npy", mmap_mode="r"))
-
-        self._numbers: dict[str, np.ndarray] = {scaling: mapped(scaling) for scaling in SCALINGS}
-        self.categories = mapped("categories")
-        """int32 [n, len(encoder.cardinalities)]."""
-        self.targets = mapped("targets")
-        """Standardised float32 [n, targets], or int32 [n] class indices."""
-
-    def numbers(self, scaling: str) -> np.ndarray:
-        """float32 [n, encoder.n_numbers], scaled the "standard" or the "quantile" way."""
-        return self._numbers[scaling]
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-
-class TableData:
-    def __init__(self, folder: Path) -> None:
-        folder = Path(folder)
-        sets = json.loads((folder / _SETS).read_bytes())
-        self.encoder = TableEncoder.load(folder)
-        self.train = Rows(folder, "train")
-        self.val = {name: Rows(folder, f"val{at}") for at, name in enumerate(sets["val"])}
-        self.test = Rows(folder, "test") if sets["test"] else None
-
-
-def write_arrays(
-    folder: Path,
-    encoder: TableEncoder,
-    train: RawRows,
-    val: Mapping[str, RawRows],
-    test: RawRows | None,
-) -> None:
-    """Writes what `TableData` reads."""
-    parts = {"train": train} | {f"val{at}": rows for at, rows in enumerate(val.values())}
-    for part, rows in (parts | ({"test": test} if test else {})).items():
-        step = max(2000, _CHUNK_CELLS // (encoder.n_numbers + 1))
-        for scaling in SCALINGS:
-            encode = partial(encoder.numbers, scaling=scaling)
-            _write_in_chunks(folder / f"{part}-{scaling}.npy", rows, encode, step)
-        _write_in_chunks(folder / f"{part}-categories.npy", rows, encoder.categories, step)
-        np.save(folder / f"{part}-targets.npy", rows.targets[rows.positions])
-    encoder.save(folder)
-    (folder / _SETS).write_text(json.dumps({"val": list(val), "test": test is not None}))
-
-
-def _write_in_chunks(
-    path: Path, rows: RawRows, encode: Callable[[list[np.ndarray]], np.ndarray], step: int
-) -> None:
-    """Keeps one chunk in memory at a time. The pages of a memory map would all count."""
-    with path.open("wb") as file:
-        for start in range(0, len(rows.positions), step):
-            positions = rows.positions[start : start + step]
-            chunk = encode([column[positions] for column in rows.columns])
-            if start == 0:
-                shape = (len(rows.positions), chunk.shape[1])
-                header = {"descr": chunk.dtype.str, "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(file, header)
-            file.write(chunk.tobytes())

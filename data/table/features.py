@@ -1,5 +1,6 @@
 """The input columns: which role each gets, and how its cells become inputs."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -41,6 +42,8 @@ from tuneyard.errors import InputError
 
 Scaling = Literal["standard", "quantile"]
 SCALINGS: tuple[Scaling, ...] = ("standard", "quantile")
+NATIVE = "native"
+"""In the place of a scaling, for trees: numbers keep their gaps, and a category is one code."""
 
 _KNOTS = 256
 _CLIP = 8.0
@@ -138,6 +141,9 @@ class _Measured(BaseModel):
     def binary(self, raw: np.ndarray) -> list[np.ndarray]:
         return [np.isnan(raw)] if self.has_gaps else []
 
+    def native(self, raw: np.ndarray) -> list[np.ndarray]:
+        return [raw - self.scale.median]  # Near zero, float32 keeps more digits.
+
     def _oddities(self, raw: np.ndarray, unread: np.ndarray, kind: str) -> Counter[str]:
         gaps = 0 if self.has_gaps else int((np.isnan(raw) & ~unread).sum())
         counts = {
@@ -229,6 +235,9 @@ class Date(_Measured):
         waves = [np.nan_to_num(wave(angle)) for angle in angles for wave in (np.sin, np.cos)]
         return super().continuous(raw, scaling) + waves
 
+    def native(self, raw: np.ndarray) -> list[np.ndarray]:
+        return super().native(raw) + [raw % _PERIODS[cycle] for cycle in self.cycles]
+
 
 class Category(BaseModel):
     """Its raw values are codes: 1 for the first level and so on, and 0 for any other."""
@@ -284,8 +293,41 @@ class Category(BaseModel):
     def binary(self, raw: np.ndarray) -> list[np.ndarray]:
         return [raw == code for code in range(1, self.n_binary + 1)]
 
+    def native(self, raw: np.ndarray) -> list[np.ndarray]:
+        return [raw]
 
-Feature = Annotated[Number | Date | Category, Field(discriminator="kind")]
+
+class Array(BaseModel):
+    """An image or a sequence in each row. It is a model's only input, flat and unscaled."""
+
+    kind: Literal["array"] = "array"
+    name: str
+    shape: tuple[int, ...]
+
+    @property
+    def n_continuous(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def n_binary(self) -> int:
+        return 0
+
+    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
+        if other := {np.shape(cell) for cell in cells} - {self.shape}:
+            raise InputError(
+                f'The rows of "{self.name}" have the shape {other.pop()}, and the model takes '
+                f"{self.shape}. Give arrays like those that it was trained on."
+            )
+        raw = np.array(cells.tolist(), dtype=np.float32).reshape(len(cells), self.n_continuous)
+        if (bad := ~np.isfinite(raw).all(axis=1)).any():
+            raise InputError(
+                f"{self.name}[{cells.index[bad.argmax()]}] holds NaN or infinity. Fill it in, or "
+                "remove the row."
+            )
+        return raw, Counter()
+
+
+Feature = Annotated[Number | Date | Category | Array, Field(discriminator="kind")]
 
 
 _ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|index|key|no|nr|row|uuid|unnamed.*)$)|[a-z]I[dD]$")
@@ -306,6 +348,12 @@ class Roles:
 
 def fit_roles(reader: ColumnReader, columns: list[str], train: np.ndarray, named: bool) -> Roles:
     """Fits on the rows at `train`. Numbers `named` by --features are never taken for IDs."""
+    if arrays := [column for column in columns if column in reader.table.arrays]:
+        if len(arrays) > 1:
+            raise InputError(f"A model takes one array. Name {' or '.join(arrays)} in --features.")
+        array = Array(name=arrays[0], shape=reader.table.frame[arrays[0]].iloc[0].shape)
+        others = {column: "beside an array" for column in columns if column != array.name}
+        return Roles([array], read_raws(reader, [array]), others)
     roles = Roles()
     for column in columns:
         kind = reader.kind(column)
@@ -331,6 +379,8 @@ def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]
             raws.append(reader.numbers(column, feature.decimal, feature.clock).values)
         elif isinstance(feature, Date):
             raws.append(reader.dates(column, feature.order).values)
+        elif isinstance(feature, Array):
+            raws.append(feature.read(reader.table.frame[column], reader.said)[0])
         else:
             raws.append(feature.recode(*name_keys(reader.table.frame[column], reader.na_values)))
     return raws
@@ -424,11 +474,13 @@ def _note_numbers(reader: ColumnReader, column: str, spellings: list[str]) -> No
 
 def describe(features: list[Feature], left_out: dict[str, str]) -> list[str]:
     """A line for each role, with its columns."""
-    roles: dict[str, list[str]] = {"Numbers": [], "Dates": [], "Categories": []}
+    roles: dict[str, list[str]] = {"Numbers": [], "Dates": [], "Categories": [], "Array": []}
     for feature in features:
         if isinstance(feature, Category):
             embedded = ", embedded" if feature.embedded else ""
             roles["Categories"].append(f"{feature.name} ({len(feature.levels):,}{embedded})")
+        elif isinstance(feature, Array):
+            roles["Array"].append(f"{feature.name} {feature.shape}")
         else:
             gaps = " (some missing)" if feature.has_gaps else ""
             roles["Dates" if isinstance(feature, Date) else "Numbers"].append(feature.name + gaps)

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,113 +18,208 @@ from tuneyard.data.reading import Table, content_hash, read_table
 from tuneyard.data.reading.layout import JOINED
 from tuneyard.data.reading.source import ACCENTS, Format2Note
 from tuneyard.data.reading.summaries import SKIPPED
-from tuneyard.data.splits import Split, split_rule, split_table
+from tuneyard.data.splits import Split, fold_splits, split_rule, split_table
 from tuneyard.data.table import targets as labels
-from tuneyard.data.table.encoder import RawRows, TableEncoder, write_arrays
-from tuneyard.data.table.features import Category, Roles, describe, fit_roles, read_raws
+from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.table.features import NATIVE, SCALINGS, Roles, describe, fit_roles, read_raws
+from tuneyard.data.table.folds import fold_folder
+from tuneyard.data.table.rows import RawRows, RawSplit, write_split
 from tuneyard.data.table.targets import ClassTarget, NumberTargets, Target
+from tuneyard.data.table.warnings import table_warnings
 from tuneyard.errors import InputError, did_you_mean
 
 SAMPLE = "sample:weather"
+SMALL, FOLDS = 50_000, 5
+"""`auto` gives a table of up to so many rows so many folds."""
 _DROPPED, _UNWANTED = "--drop", "not in --features"
 
 
 def prepare_table(
-    flags: TableFlags, seed: int, folder: Path, restore: Path | None = None
+    flags: TableFlags, seed: int, folder: Path, restore: Path | None = None, auto: bool = False
 ) -> Prepared:
-    """Fills the empty `folder` for `TableData`. With `restore`, its encoder is used as it is."""
+    """Fills the empty `folder` for `Folds`. With `restore`, its encoder is used as it is.
+
+    `auto` adds the inputs that trees take, and gives a small table folds.
+    """
     split_rule(flags.split)
+    _refuse_combinations(flags, restore)
     restored = TableEncoder.load(restore) if restore else None
     wanted = flags.target or (restored.target.names if restored else [])
     table = read_table(flags.data or SAMPLE, flags, wanted)
-    encoder, rows, split, left_out = _learn(table, flags, seed, restored)
-    notes = table.notes
-    train = replace(rows, positions=split.train)
-    val = {
-        name: _other_file(path, flags, encoder, notes) for name, path in (flags.val or {}).items()
+    if auto and table.arrays:
+        raise InputError(f"auto takes tables. Give the arrays of {table.name} to a KerasModel.")
+    reader, values, target, splits = _split(table, flags, seed, restored, auto)
+    columns, left_out = _candidates(table, flags, _target_names(table, flags, restored))
+    weights, notes = _read_weights(reader, flags), table.notes
+    about = flags.model_dump(include={"class_weight", "sample_weight"}) | {
+        "folds": len(splits),
+        "by_time": split_rule(flags.split)[0] == "time",
+        "finds_threshold": flags.threshold == "best",
     }
-    val = val or {"val": replace(rows, positions=split.val)}
-    test = replace(rows, positions=split.test) if len(split.test) else None
-    if flags.test:
-        test = _other_file(flags.test, flags, encoder, notes)
-    write_arrays(folder, encoder, train, val, test)
+    for at, split in enumerate(splits):
+        roles = _roles(reader, columns, split, flags, restored, left_out)
+        encoder = TableEncoder(inputs=roles.features, target=target, na_values=reader.na_values)
+        threshold = None if flags.threshold == "best" else flags.threshold
+        encoder = (restored or encoder).with_threshold(threshold)
+        rows = _raw_rows(roles.raws, values, target, weights, split.train)
+        if weights is not None and not weights[split.train].any():
+            raise InputError(f'Every training row has 0 in "{flags.sample_weight}". Check it.')
+        val = {
+            name: _other_file(path, flags, encoder, rows, notes)
+            for name, path in (flags.val or {}).items()
+        }
+        test = replace(rows, positions=split.test) if len(split.test) else None
+        test = _other_file(flags.test, flags, encoder, rows, notes) if flags.test else test
+        raw = RawSplit(encoder, rows, val or {"val": replace(rows, positions=split.val)}, test)
+        write_split(fold_folder(folder, at), raw, [*SCALINGS, *[NATIVE] * auto], about)
 
-    held = {f'"{name}" validation' if len(val) > 1 else "validation": val[name] for name in val}
-    counts = {
-        "train_rows": len(train.positions),
-        "val_rows": sum(len(part.positions) for part in val.values()),
-        "test_rows": len(test.positions) if test else 0,
-    }
+    left_out |= roles.left_out
+    counts, division = _division(raw, splits, chosen=not flags.cv)
     summary = [
-        "{}: {:,} training, {:,} validation and {:,} test rows ({})".format(
-            table.name, *counts.values(), split.description
-        ),
+        f"{table.name}: {division}",
         _describe_target(encoder.target, inferred=not flags.task and not restored),
         *describe(encoder.inputs, left_out),
         *dict.fromkeys(notes),
     ]
     trained = ["loss", "mean_accuracy"] if encoder.task == "classification" else ["loss"]
-    validated = merge_sets(dict.fromkeys(val, dict.fromkeys(encoder.target.metrics, 0.0)))
+    validated = merge_sets(dict.fromkeys(raw.val, dict.fromkeys(encoder.target.metrics, 0.0)))
     return Prepared(
         fingerprint=_fingerprint(flags, notes, encoder.target, left_out),
         rows=counts,
-        metrics=[*trained, *validated],
-        metric="val_loss",
+        metrics=[*trained, *validated, *["threshold"] * about["finds_threshold"]],
+        # The plain loss would prefer the epochs that have learnt least from the weights.
+        metric="val_balanced_accuracy" if flags.class_weight else "val_loss",
         summary=summary,
-        warnings=_warnings(encoder, train, held | ({"test": test} if test else {})),
+        warnings=table_warnings(raw),
+        settled={"cv": len(splits)} if auto else {},
     )
 
 
-def _learn(
-    table: Table, flags: TableFlags, seed: int, restored: TableEncoder | None
-) -> tuple[TableEncoder, RawRows, Split, dict[str, str]]:
-    """Reads the targets, splits the rows that have them, and fits on the training rows."""
+def _refuse_combinations(flags: TableFlags, restore: Path | None) -> None:
+    folds = (flags.cv or 1) > 1
+    clashes = {
+        "--cv validates on every row in turn, so it takes no --val.": folds and flags.val,
+        "--cv validates on every row in turn, so it takes no --val_size.": folds and flags.val_size,
+        "--cv would validate on rows that the weights of --restore have seen.": folds and restore,
+        "--val and --val_size both give the validation rows.": flags.val and flags.val_size,
+        "--test and --test_size both give the test rows.": flags.test and flags.test_size,
+    }
+    for clash in filter(clashes.get, clashes):
+        raise InputError(f"{clash} Leave out one of them.")
+    if isinstance(flags.threshold, float) and not 0 < flags.threshold < 1:
+        raise InputError(f"--threshold {flags.threshold:g} must be above 0 and below 1, or best.")
+
+
+def _split(
+    table: Table, flags: TableFlags, seed: int, restored: TableEncoder | None, auto: bool
+) -> tuple[ColumnReader, np.ndarray, Target, list[Split]]:
+    """Reads the targets, and splits the rows that have them."""
     na_values = restored.na_values if restored else ()
     reader = ColumnReader(table, na_values)
     if restored:
         _refuse_conflicts(table, flags, restored)
-    names = _target_names(table, flags.target or (restored.target.names if restored else None))
-    columns, left_out = _candidates(table, flags, names)
+    names = _target_names(table, flags, restored)
+    _candidates(table, flags, names)  # A mistyped column is refused before any is read.
     task = restored.task if restored else flags.task or labels.infer_task(reader, names)
     target: Target | None = restored.target if restored else None
     if task == "classification" and len(names) > 1:
         raise InputError("Several targets must be numbers. Name one --target to classify.")
     if task == "classification" and not target:
         target = labels.find_classes(reader, names[0])
+    n_classes = len(target.labels) if isinstance(target, ClassTarget) else 0
+    if (flags.threshold and n_classes != 2) or (flags.class_weight and not n_classes):
+        needs = "--threshold needs two" if flags.threshold else "--class_weight needs"
+        holds = f"has {n_classes}" if n_classes else "is a number"
+        raise InputError(f'{needs} classes, and "{names[0]}" {holds}. Leave the flag out.')
     values = _read_targets(reader, target, names)
     if len(kept := labels.labelled_rows(table, values)) < len(values):
         reader, values = ColumnReader(table.take(kept), na_values), values[kept]
-    split = split_table(reader.table, flags, seed, values if values.ndim == 1 else None)
-    target = target or _fit_numbers(names, values[split.train])
+    classes = values if n_classes else None
+    split = split_table(reader.table, flags, seed, classes, flags.val_size, flags.test_size)
+    splits, untested = [split], np.union1d(split.train, split.val)
+    counts = np.bincount(values[untested], minlength=n_classes) if n_classes else None
+    if flags.cv and flags.cv > 1:
+        if isinstance(target, ClassTarget) and counts is not None and counts.min() < flags.cv:
+            raise InputError(
+                f'The class "{target.labels[counts.argmin()]}" has {counts.min()} rows outside the '
+                f"test rows, too few for {flags.cv} folds. Lower --cv, or merge it with another."
+            )
+        splits = fold_splits(reader.table, flags, seed, classes, split, flags.cv)
+    elif auto and not (flags.cv or flags.val or flags.val_size) and len(untested) <= SMALL:
+        with suppress(InputError):  # Too few rows, groups or moments.
+            if counts is None or counts.min() >= FOLDS:
+                splits = fold_splits(reader.table, flags, seed, classes, split, FOLDS)
+    # All folds share the target's scale, which is the unit of their loss.
+    return reader, values, target or _fit_numbers(names, values[splits[-1].train]), splits
+
+
+def _roles(
+    reader: ColumnReader,
+    columns: list[str],
+    split: Split,
+    flags: TableFlags,
+    restored: TableEncoder | None,
+    left_out: dict[str, str],
+) -> Roles:
     if restored:
-        roles = Roles(restored.inputs, read_raws(reader, restored.inputs))
-        used = {table.column(name) for name in restored.features}
-        roles.left_out = {c: "not in the restored model" for c in columns if c not in used}
-    else:
-        roles = fit_roles(reader, columns, split.train, named=bool(flags.features))
-    left_out |= roles.left_out
+        used = {reader.table.column(name) for name in restored.features}
+        unused = {c: "not in the restored model" for c in columns if c not in used}
+        return Roles(restored.inputs, read_raws(reader, restored.inputs), unused)
+    roles = fit_roles(reader, columns, split.train, named=bool(flags.features))
     if not roles.features:
-        reasons = "".join(f" {line}." for line in describe([], left_out))
+        reasons = "".join(f" {line}." for line in describe([], left_out | roles.left_out))
         raise InputError(
-            f"{table.name} has no column to learn from.{reasons} "
+            f"{reader.table.name} has no column to learn from.{reasons} "
             "Name some with --features; for free text, use the text space."
         )
-    encoder = restored or TableEncoder(
-        inputs=roles.features, target=target, na_values=reader.na_values
-    )
-    return encoder, _raw_rows(roles.raws, values, target, np.arange(len(values))), split, left_out
+    return roles
 
 
-def _other_file(path: str, flags: TableFlags, encoder: TableEncoder, notes: list[str]) -> RawRows:
+def _division(last: RawSplit, splits: list[Split], chosen: bool) -> tuple[dict[str, int], str]:
+    """The rows that train, validate and test: as counts, and in words."""
+    train, val = len(last.train.positions), sum(len(rows.positions) for rows in last.val.values())
+    test, how = len(last.test.positions) if last.test else 0, splits[0].description
+    words = f"{train:,} training, {val:,} validation and {test:,} test rows ({how})"
+    if len(splits) > 1:
+        train, val = train + val, sum(len(split.val) for split in splits)
+        how = re.sub(r"[\d.]+(/[\d.]+)+ ", "", how, count=1)
+        words = f"{train:,} rows in {len(splits)} folds, and {test:,} test rows ({how})"
+        words += ". Folds were chosen as the table is small; --cv 1 uses one split" * chosen
+    return {"train_rows": train, "val_rows": val, "test_rows": test}, words
+
+
+def _other_file(
+    path: str, flags: TableFlags, encoder: TableEncoder, train: RawRows, notes: list[str]
+) -> RawRows:
     table = read_table(path, flags, encoder.target.names)
     if len(flags.val or ()) > 1:  # Their files often have one name, in different folders.
         table = replace(table, name=path)
     reader = ColumnReader(table, encoder.na_values)
     values = _read_targets(reader, encoder.target, encoder.target.names)
     kept = labels.labelled_rows(table, values)
-    rows = _raw_rows(read_raws(reader, encoder.inputs), values, encoder.target, kept)
+    # Only a refit trains on these rows, so they need not have weights.
+    weights = None if train.weights is None else np.full(len(values), train.weights.mean())
+    if fold(flags.sample_weight or "") in map(fold, table.frame) and path != flags.test:
+        weights = _read_weights(reader, flags)
+    rows = _raw_rows(read_raws(reader, encoder.inputs), values, encoder.target, weights, kept)
     notes += table.notes
     return rows
+
+
+def _read_weights(reader: ColumnReader, flags: TableFlags) -> np.ndarray | None:
+    if not flags.sample_weight:
+        return None
+    column = reader.table.column(flags.sample_weight)
+    if reader.kind(column) != "number":
+        raise InputError(f'--sample_weight needs numbers, and "{column}" has others. Check it.')
+    weights = reader.numbers(column).values
+    if (bad := ~(weights >= 0)).any():
+        problem = "negative" if weights[bad.argmax()] < 0 else "missing"
+        raise InputError(
+            f'{reader.table.where(int(bad.argmax()))}: the weight in "{column}" is {problem}. '
+            "Give every row a weight of 0 or more."
+        )
+    return weights
 
 
 def _read_targets(reader: ColumnReader, target: Target | None, names: list[str]) -> np.ndarray:
@@ -133,10 +229,14 @@ def _read_targets(reader: ColumnReader, target: Target | None, names: list[str])
 
 
 def _raw_rows(
-    columns: list[np.ndarray], values: np.ndarray, target: Target, positions: np.ndarray
+    columns: list[np.ndarray],
+    values: np.ndarray,
+    target: Target,
+    weights: np.ndarray | None,
+    positions: np.ndarray,
 ) -> RawRows:
     standardised = target.standardise(values) if isinstance(target, NumberTargets) else values
-    return RawRows(columns, standardised, positions)
+    return RawRows(columns, standardised, weights, positions)
 
 
 def _fit_numbers(names: list[str], values: np.ndarray) -> NumberTargets:
@@ -149,13 +249,20 @@ def _fit_numbers(names: list[str], values: np.ndarray) -> NumberTargets:
     return NumberTargets.fit(names, values)
 
 
-def _target_names(table: Table, given: list[str] | None) -> list[str]:
-    if not given:
+def _target_names(table: Table, flags: TableFlags, restored: TableEncoder | None) -> list[str]:
+    usual = ["y"] if table.arrays and "y" in table.frame else None
+    if not (given := flags.target or (restored.target.names if restored else usual)):
         raise InputError(
             f"Name the column of {table.name} to predict with --target. "
             f"{did_you_mean('', table.frame.columns)}"
         )
-    return list(dict.fromkeys(_resolve(table, given)))
+    names = list(dict.fromkeys(_resolve(table, given)))
+    if wide := set(names) & set(table.arrays):
+        raise InputError(
+            f'The target "{wide.pop()}" has several values in each row. Save one-hot labels as '
+            "y.argmax(axis=1), and several numbers as an array each, named in --target."
+        )
+    return names
 
 
 def _resolve(table: Table, names: list[str] | None) -> list[str]:
@@ -180,6 +287,8 @@ def _candidates(
     reasons = dict.fromkeys(unwanted, _UNWANTED)
     reasons |= {column: "derived" for column in table.derived if column not in wanted}
     reasons |= dict.fromkeys(dropped, _DROPPED) | dict.fromkeys(group, "groups the split")
+    if flags.sample_weight:
+        reasons[table.column(flags.sample_weight)] = "weighs the rows"
     others = [column for column in table.frame if column not in targets]
     return [c for c in others if c not in reasons], {c: reasons[c] for c in others if c in reasons}
 
@@ -230,122 +339,3 @@ def _fingerprint(
     # Skipped rows show in the row counts, which a resume compares, unless the rows are sampled.
     differs |= bool(flags.dataset_size) and any(SKIPPED in n or JOINED in n for n in notes)
     return hashlib.sha256(json.dumps(hashes).encode()).hexdigest() + ("-2" if differs else "")
-
-
-_LEAK_ROWS = 20_000
-"""About how many rows are checked for a feature that leaks the target."""
-_BINS = 256
-
-
-def _warnings(encoder: TableEncoder, train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
-    """`held` has the validation and test rows, keyed by what messages call them."""
-    return [
-        *_leaks(encoder, train),
-        *_duplicates(train, held),
-        *_unseen_categories(encoder, held),
-        *_rare_classes(encoder, train, held),
-    ]
-
-
-def _leaks(encoder: TableEncoder, train: RawRows) -> list[str]:
-    rows = train.positions[:: max(1, len(train.positions) // _LEAK_ROWS)]
-    if len(rows) < 30:
-        return []
-    targets = train.targets[rows].reshape(len(rows), -1)
-    is_class = isinstance(encoder.target, ClassTarget)
-    warnings = []
-    for feature, column in zip(encoder.inputs, train.columns, strict=True):
-        values, is_category = column[rows], isinstance(feature, Category)
-        groups = values if is_category else _bins(values)
-        if np.count_nonzero(np.bincount(groups)) > len(rows) / 5:
-            continue
-        for name, target in zip(encoder.target.names, targets.T, strict=True):
-            if is_class:
-                leaks = _explained_classes(groups, target) > 0.97
-            else:
-                leaks = _explained_variance(groups, target) > 0.995
-                leaks = leaks or (not is_category and _correlation(values, target) > 0.998)
-            if leaks:
-                warnings.append(
-                    f'"{feature.name}" alone all but gives "{name}" away. If it is not known when '
-                    "you predict, add it to --drop."
-                )
-    return warnings
-
-
-def _bins(values: np.ndarray) -> np.ndarray:
-    """Bins of about equal size. A common value, such as 0 or NaN, has one to itself."""
-    steps = np.sort(values)[:: max(12, len(values) // _BINS)]
-    edges, repeats = np.unique(steps, return_counts=True)
-    return edges.searchsorted(values, "right") + edges[repeats > 1].searchsorted(values)
-
-
-def _explained_classes(groups: np.ndarray, classes: np.ndarray) -> float:
-    """The share of the majority guess's errors that knowing the group removes."""
-    width = int(classes.max()) + 1
-    pairs, counts = np.unique(groups.astype(np.int64) * width + classes, return_counts=True)
-    right = np.zeros(groups.max() + 1, dtype=np.int64)
-    np.maximum.at(right, pairs // width, counts)
-    errors = len(classes) - np.bincount(classes).max()
-    return float(1 - (len(classes) - right.sum()) / errors) if errors >= 10 else 0.0
-
-
-def _explained_variance(groups: np.ndarray, target: np.ndarray) -> float:
-    means = np.bincount(groups, target) / np.bincount(groups).clip(1)
-    return float(1 - np.var(target - means[groups]) / np.var(target)) if np.ptp(target) else 0.0
-
-
-def _correlation(values: np.ndarray, target: np.ndarray) -> float:
-    known = ~np.isnan(values)
-    if known.mean() < 0.5:
-        return 0.0
-    with np.errstate(all="ignore"):
-        return abs(float(np.corrcoef(values[known], target[known])[0, 1]))
-
-
-def _duplicates(train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
-    known = np.sort(_row_hashes(train))
-    warnings = []
-    for what, rows in held.items():
-        hashes = _row_hashes(rows)
-        found = known[known.searchsorted(hashes).clip(max=len(known) - 1)]
-        if count := int((found == hashes).sum()):
-            warnings.append(
-                f"{count:,} of the {len(hashes):,} {what} rows repeat a training row, which "
-                "flatters their score. If they are copies, remove them or use --split group:COL."
-            )
-    return warnings
-
-
-def _row_hashes(rows: RawRows) -> np.ndarray:
-    hashes = np.zeros(len(rows.positions), dtype=np.uint64)
-    for column in [*rows.columns, *rows.targets.reshape(len(rows.targets), -1).T]:
-        values = column[rows.positions].astype(np.float64)
-        hashes ^= np.where(np.isnan(values), np.inf, values).view(np.uint64)
-        hashes ^= hashes >> np.uint64(32)
-        hashes *= np.uint64(0x9E3779B97F4A7C15)
-        hashes ^= hashes >> np.uint64(29)
-    return hashes
-
-
-def _unseen_categories(encoder: TableEncoder, held: Mapping[str, RawRows]) -> list[str]:
-    return [
-        f'Most {what} rows have a "{feature.name}" that is rare or absent in the training rows.'
-        for what, rows in held.items()
-        for feature, column in zip(encoder.inputs, rows.columns, strict=True)
-        if isinstance(feature, Category) and (column[rows.positions] == 0).mean() > 0.5
-    ]
-
-
-def _rare_classes(encoder: TableEncoder, train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
-    if not isinstance(encoder.target, ClassTarget):
-        return []
-    warnings = [
-        f"The {what} rows all have one class, so their scores say little."
-        for what, rows in held.items()
-        if np.ptp(rows.targets[rows.positions]) == 0
-    ]
-    counts = np.bincount(train.targets[train.positions], minlength=encoder.n_outputs)
-    if rare := [f"{encoder.target.labels[i]} ({counts[i]})" for i in np.flatnonzero(counts < 5)]:
-        warnings.append(f"Some classes have too few training rows to learn: {listed(rare, 10)}.")
-    return warnings

@@ -1,5 +1,6 @@
 """The target columns: how they are read, scored and turned back into predictions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal, Self
 
@@ -51,17 +52,23 @@ class NumberTargets(BaseModel):
     def scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
         if not np.isfinite(outputs).all():
             return dict.fromkeys(self.metrics, float("nan"))
-        loss = float(np.square(outputs - targets).mean())
-        return {"loss": loss} | number_scores(
-            self._units(targets), self._units(outputs), self.names
+        return {"loss": self.loss(targets, outputs)} | number_scores(
+            self.natural(targets), self.natural(outputs), self.names
         )
+
+    def loss(self, targets: np.ndarray, outputs: np.ndarray) -> float:
+        return float(np.square(outputs - targets).mean())
+
+    def blend(self, outputs: Sequence[np.ndarray], weights: Sequence[float] | None) -> np.ndarray:
+        return np.average(outputs, axis=0, weights=weights) if outputs[1:] else outputs[0]
 
     def decode(self, outputs: np.ndarray, index: pd.Index | None) -> pd.DataFrame:
         several = len(self.names) > 1
         columns = [f"prediction_{name}" if several else "prediction" for name in self.names]
-        return pd.DataFrame(self._units(outputs), index=index, columns=columns)
+        return pd.DataFrame(self.natural(outputs), index=index, columns=columns)
 
-    def _units(self, standardised: np.ndarray) -> np.ndarray:
+    def natural(self, standardised: np.ndarray) -> np.ndarray:
+        """In the targets' own units."""
         return standardised * np.array(self.deviations) + np.array(self.means)
 
 
@@ -69,6 +76,8 @@ class ClassTarget(BaseModel):
     task: Literal["classification"] = "classification"
     names: list[str]
     labels: list[str] | list[bool] | list[int]
+    threshold: float | None = None
+    """For two classes: the probability above which the second is predicted."""
 
     @property
     def n_outputs(self) -> int:
@@ -81,14 +90,31 @@ class ClassTarget(BaseModel):
     def scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
         if not np.isfinite(outputs).all():
             return dict.fromkeys(self.metrics, float("nan"))
-        logs = log_softmax(outputs)
-        loss = float(-logs[np.arange(len(targets)), targets].mean())
-        return {"loss": loss} | class_scores(targets, np.exp(logs))
+        scores = class_scores(targets, self.natural(outputs), self.decide(outputs))
+        return {"loss": self.loss(targets, outputs)} | scores
+
+    def loss(self, targets: np.ndarray, outputs: np.ndarray) -> float:
+        return float(-log_softmax(outputs)[np.arange(len(targets)), targets].mean())
+
+    def blend(self, outputs: Sequence[np.ndarray], weights: Sequence[float] | None) -> np.ndarray:
+        """The logits of the mean probabilities."""
+        mean = np.average([self.natural(each) for each in outputs], axis=0, weights=weights)
+        return np.log(mean.clip(1e-300)) if outputs[1:] else outputs[0]
 
     def decode(self, outputs: np.ndarray, index: pd.Index | None) -> pd.DataFrame:
-        labels = pd.Series(self.labels).array.take(outputs.argmax(axis=1))
-        confidence = np.exp(log_softmax(outputs).max(axis=1))
+        classes = self.decide(outputs)
+        labels = pd.Series(self.labels).array.take(classes)
+        confidence = self.natural(outputs)[np.arange(len(classes)), classes]
         return pd.DataFrame({"prediction": labels, "confidence": confidence}, index=index)
+
+    def natural(self, logits: np.ndarray) -> np.ndarray:
+        """Probabilities."""
+        return np.exp(log_softmax(logits))
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        if self.threshold is None:
+            return logits.argmax(axis=1)
+        return (self.natural(logits)[:, 1] > self.threshold).astype(np.intp)
 
 
 Target = Annotated[NumberTargets | ClassTarget, Field(discriminator="task")]

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ from filelock import FileLock
 
 from tuneyard.core.flags import TextFlags
 from tuneyard.core.s3 import local_folder
+from tuneyard.core.scratch import cache_folder
 from tuneyard.data.text import pretrained
 from tuneyard.data.text.task import TOKENIZER_FOLDER, Sequences, Task, tokens_file
 from tuneyard.errors import InputError
@@ -135,8 +135,7 @@ def cached_folder(key: str, fill: Callable[[Path], None]) -> Path:
 
     It gets its name only when it is whole, so a kill leaves nothing that looks finished.
     """
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    folder = root / "tuneyard" / "tokens" / key
+    folder = cache_folder() / "tokens" / key
     if folder.is_dir():
         return folder
     partial = folder.with_suffix(".partial")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import Choice, Domain
-from tuneyard.core.family import Baselines, ModelFamily, Predictor, Prepared, Trainer
+from tuneyard.core.family import Metric, ModelFamily, Predictor, Prepared, Trainer, WorkerContext
 from tuneyard.core.flags import TableFlags
 from tuneyard.errors import InputError
 from tuneyard.models import devices
@@ -66,8 +66,9 @@ class KerasFamily(ModelFamily):
     data_flags = TableFlags
     defaults = SETTINGS.defaults
     shape = ("layers", "scaling")
-    mutable = ("lr", "batch_size", "dropout", "weight_decay")
-    model_base = KerasModel
+    mutable: Collection[str] = ("lr", "batch_size", "dropout", "weight_decay")
+    model_base: type | None = KerasModel
+    blends = True
     backends = ("tensorflow", "jax")
 
     def prepare(self, flags: TableFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
@@ -85,22 +86,26 @@ class KerasFamily(ModelFamily):
         from tuneyard.models.keras.files import backend_to_predict
 
         backend.prefer(backend_to_predict(export))
-        from tuneyard.models.keras.predictor import KerasPredictor
+        from tuneyard.models.table.predictor import TablePredictor
 
-        return KerasPredictor
+        return TablePredictor
 
     def inputs(self, export: Path) -> list[str]:
-        from tuneyard.data.table.encoder import TableEncoder
+        from tuneyard.models.table.predictor import input_columns
 
-        return list(TableEncoder.load(export).features)
+        return input_columns(export)
 
     def check(self, name: str, value: Any) -> Any:
         return SETTINGS.check(name, value)
 
-    def baselines(self, data: Path) -> Baselines:
-        from tuneyard.data.table.baselines import baselines
+    def check_metrics(self, data: Path, metrics: Mapping[str, Metric]) -> list[str]:
+        from tuneyard.data.table.baselines import trivial
+        from tuneyard.data.table.folds import Folds
 
-        return baselines(data)
+        folds = Folds(WorkerContext(data, metrics=tuple(metrics.items())))
+        if taken := metrics.keys() & set(folds.target.metrics):
+            raise InputError(f'"{taken.pop()}" is a built-in metric. Give yours another name.')
+        return list(folds.val_scores(folds.val_outputs([*map(trivial, folds.splits)])))
 
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         return (backend or self.backends[0], "keras")
@@ -119,12 +124,12 @@ class KerasFamily(ModelFamily):
 
     def too_small(self, data: Path, params: Mapping[str, Domain]) -> str | None:
         """Judges the largest point of the space. Without `layers`, the model is the user's own."""
-        from tuneyard.data.table.encoder import TableData
+        from tuneyard.data.table.rows import TableData
 
         layers = params.get("layers")
         if not isinstance(layers, Choice):
             return None
-        table = TableData(data)
+        table = TableData.read(data)
         n_inputs = table.encoder.n_numbers + len(table.encoder.cardinalities)
         weights = max(
             sum((a + 1) * b for a, b in pairwise([n_inputs, *widths, table.encoder.n_outputs]))

@@ -69,8 +69,8 @@ class Recipe:
 
 def backend_to_predict(folder: Path) -> str | None:
     """A user's model is only known to run on the backend that trained it. The MLP runs on any."""
-    file = folder / _RECIPE
-    saved = json.loads(file.read_bytes()) if file.is_file() else {}
+    file = next(folder.rglob(_RECIPE), None)
+    saved = json.loads(file.read_bytes()) if file else {}
     return _backend(saved) if saved.get("model") else None
 
 

@@ -15,6 +15,7 @@ class KerasModel:
 
     Attributes:
         n_inputs: The width of the float matrix that the network takes.
+        input_shape: The shape of one row: that of an image or a sequence, or `(n_inputs,)`.
         n_outputs: The width of the matrix that it returns: one value per target, or one logit
             per class.
         task: "regression" or "classification".
@@ -22,6 +23,7 @@ class KerasModel:
 
     def __init__(self, *, n_inputs: int, n_outputs: int, task: str) -> None:
         self.n_inputs = n_inputs
+        self.input_shape: tuple[int, ...] = (n_inputs,)
         self.n_outputs = n_outputs
         self.task = task
 

@@ -22,7 +22,7 @@ from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.patches import no_default_optimizer
 
 Inputs = dict[str, Any]
-"""Arrays or tensors by input name: `numbers`, `categories` or both."""
+"""Arrays or tensors by input name: `numbers`, `categories` or both; in training, also `weights`."""
 
 _ROWS_PER_PASS = 4096
 _FREQUENCIES = 8
@@ -43,7 +43,8 @@ class Network:
 
     def matrix(self, inputs: Inputs) -> Any:
         """What the body takes."""
-        return inputs["numbers"] if self.front is None else self.front(inputs)
+        features = {name: x for name, x in inputs.items() if name != "weights"}
+        return inputs["numbers"] if self.front is None else self.front(features)
 
     @property
     def front_weights(self) -> list[keras.Variable]:
@@ -114,11 +115,17 @@ def own_network(
 ) -> Network:
     """The network of a user's `KerasModel`, with its weights made and its shapes checked."""
     keras.utils.set_random_seed(seed % 2**32)
+    array = encoder.array if model.build is not KerasModel.build else None
+    if array and config["scaling"] != "standard":
+        raise InputError("Arrays reach your model as they are. Leave out scaling.")
     front, n_inputs = _front(encoder, config)
     builder = model(n_inputs=n_inputs, n_outputs=encoder.n_outputs, task=encoder.task)
+    if array:
+        inputs, builder.input_shape = table_inputs(encoder), array.shape
+        front = keras.Model(inputs, keras.layers.Reshape(array.shape)(inputs["numbers"]))
     with no_default_optimizer():
         body = builder.build(dict(config))
-    _check_body(body, builder)
+    _check_body(body, builder, array.shape if array else (n_inputs,))
     return Network(front, body)
 
 
@@ -127,17 +134,17 @@ def _front(encoder: TableEncoder, config: Config) -> tuple[keras.Model | None, i
     return front, encoder.n_numbers if front is None else front.output.shape[1]
 
 
-def _check_body(body: Any, builder: KerasModel) -> None:
+def _check_body(body: Any, builder: KerasModel, shape: tuple[int, ...]) -> None:
     build = f"{type(builder).__name__}.build"
     if not isinstance(body, keras.Model):
         raise InputError(f"{build} must return a keras.Model; it returned {type(body).__name__}.")
     declared = [tuple(x.shape[1:]) for x in getattr(body, "inputs", None) or []]
-    if declared and declared != [(builder.n_inputs,)]:
+    if declared and (declared[1:] or not _admits(declared[0], shape)):
         raise InputError(
             f"The model from {build} takes rows of shape {', '.join(map(str, declared))}, and the "
-            f"data has {builder.n_inputs} columns. Start it with keras.Input((self.n_inputs,))."
+            f"data's have {shape}. Start it with keras.Input(self.input_shape)."
         )
-    outputs = body(keras.ops.zeros((2, builder.n_inputs)), training=False)
+    outputs = body(keras.ops.zeros((2, *shape)), training=False)
     if not hasattr(outputs, "shape"):
         raise InputError(
             f"The model from {build} must return one matrix; it returned a "
@@ -159,6 +166,11 @@ def _check_body(body: Any, builder: KerasModel) -> None:
         )
     if not body.trainable_weights:
         raise InputError(f"The model from {build} has no trainable weights.")
+
+
+def _admits(declared: tuple[int | None, ...], shape: tuple[int, ...]) -> bool:
+    sizes = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(size in (None, given) for size, given in sizes)
 
 
 def mlp(

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tuneyard.core.process import importing
 from tuneyard.errors import InputError, UnfitNode
 from tuneyard.models import devices as cards
-from tuneyard.models.keras.network import Inputs, private_randomness, table_inputs
+from tuneyard.models.keras.network import Inputs, private_randomness
 from tuneyard.models.keras.trainer import Step
 
 _INSTALL = (
@@ -107,7 +107,7 @@ def _check_traces(step: Step) -> None:
     if step.has_train_step:
         raise InputError(f"This model's own train_step needs TensorFlow. {_USE_TENSORFLOW}")
     encoder = step.encoder
-    inputs = {name: np.zeros((2, x.shape[1]), x.dtype) for name, x in table_inputs(encoder).items()}
+    inputs = {name: np.zeros((2, x.shape[1]), x.dtype) for name, x in step.inputs.items()}
     classes = encoder.task == "classification"
     targets = np.zeros(2, "int32") if classes else np.zeros((2, encoder.n_outputs), "float32")
     state = [variable.value for variable in step.variables]

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tuneyard.errors import InputError, UnfitNode
 from tuneyard.models import devices as cards
 from tuneyard.models.keras import patches
-from tuneyard.models.keras.network import Inputs, table_inputs
+from tuneyard.models.keras.network import Inputs
 from tuneyard.models.keras.trainer import Step
 
 # Its warnings are about retracing, which a search does on purpose.
@@ -102,7 +102,7 @@ class TensorFlowEpoch:
 
     def __init__(self, step: Step, strategy: tf.distribute.Strategy | None, xla: bool) -> None:
         self.step, self._strategy = step, strategy
-        shapes = table_inputs(step.encoder)
+        shapes = step.inputs
         inputs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in shapes.items()}
         targets = tf.TensorSpec([None, step.encoder.n_outputs])
         if step.encoder.task == "classification":
@@ -113,6 +113,7 @@ class TensorFlowEpoch:
             learn = _traced(learn, inputs, targets, tf.TensorSpec([None]))
         batches = tf.TensorSpec([None, None], tf.int32)
         self._run = _traced(partial(_epoch, step, learn, xla), inputs, targets, batches, xla=xla)
+        inputs = {name: spec for name, spec in inputs.items() if name != "weights"}
         self._forward = _traced(lambda rows: tf.cast(step.network(rows), tf.float32), inputs)
         self.variables = _state(step, strategy or tf.distribute.get_strategy(), self._run)
 
@@ -165,7 +166,7 @@ def _learn(step: Step, inputs: Inputs, targets: tf.Tensor, shares: tf.Tensor) ->
             # scores and the embeddings' gradients; in inference mode, it changes no state.
             matrix = network.matrix(inputs)
             outputs = tf.cast(network.body(matrix, training=False), tf.float32)
-            loss = step.plain_loss(targets, outputs, shares)
+            loss = step.plain_loss(inputs, targets, outputs, shares)
         else:
             loss, outputs = step.loss(inputs, targets, shares)
         scaled = optimizer.scale_loss(loss)
@@ -176,7 +177,8 @@ def _learn(step: Step, inputs: Inputs, targets: tf.Tensor, shares: tf.Tensor) ->
         ]
         optimizer.apply_gradients(zip(dense, weights, strict=True))
     if step.has_train_step:
-        network.body.train_step((matrix, targets))
+        row_weights = [inputs["weights"][:, 0]] if step.weighted else []
+        network.body.train_step((matrix, targets, *row_weights))
     return loss, outputs
 
 

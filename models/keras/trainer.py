@@ -4,16 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
 from keras import ops
 
-from tuneyard.core.family import Config, Fit, Progress, Scores, Trainer, WorkerContext
-from tuneyard.data.metrics import confusion, merge_sets, residuals
-from tuneyard.data.table.encoder import Rows, TableData, TableEncoder
+from tuneyard.core.family import Config, Progress, Scores, WorkerContext
+from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.table.folds import Model
+from tuneyard.data.table.rows import Rows, TableData
+from tuneyard.errors import InputError
 from tuneyard.models.keras import files
-from tuneyard.models.keras.backend import CompiledEpoch, runner_class
+from tuneyard.models.keras.backend import CompiledEpoch, let_memory_grow, runner_class
 from tuneyard.models.keras.family import SETTINGS
 from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.network import (
@@ -26,7 +29,10 @@ from tuneyard.models.keras.network import (
     named_inputs,
     own_network,
     passes,
+    private_randomness,
+    table_inputs,
 )
+from tuneyard.models.table.trainer import Learner, TableTrainer
 
 MAX_PROGRAMS = 12
 MAX_WEIGHTS = 4_000_000
@@ -42,6 +48,8 @@ class Step(ABC):
     takes_padding = False
     """Whether rows with a share of 0 leave no trace. Batch normalisation would count them."""
     has_train_step = False
+    weighted = False
+    """Whether its inputs include each row's weight in the loss."""
 
     @abstractmethod
     def loss(self, inputs: Inputs, targets: Any, shares: Any) -> tuple[Any, Any]:
@@ -56,12 +64,17 @@ class Step(ABC):
         state = self.network.front_weights + self.network.body.variables
         return state + [variable for each in self.optimizers for variable in each.variables]
 
-    def plain_loss(self, targets: Any, outputs: Any, shares: Any) -> Any:
+    @property
+    def inputs(self) -> dict[str, keras.KerasTensor]:
+        weights = {"weights": keras.KerasTensor((None, 1))} if self.weighted else {}
+        return table_inputs(self.encoder) | weights
+
+    def plain_loss(self, inputs: Inputs, targets: Any, outputs: Any, shares: Any) -> Any:
         if self.encoder.task == "classification":
             by_row = ops.sparse_categorical_crossentropy(targets, outputs, from_logits=True)
         else:
             by_row = ops.mean(ops.square(outputs - targets), axis=1)
-        return ops.sum(by_row * shares)
+        return ops.sum(by_row * (shares * inputs["weights"][:, 0] if self.weighted else shares))
 
     def totals(self, loss: Any, outputs: Any, targets: Any, real: Any) -> tuple[Any, Any]:
         """A batch's part in the epoch's summed loss, and in its count of right classes."""
@@ -93,7 +106,7 @@ class BuiltInStep(Step):
 
     def loss(self, inputs: Inputs, targets: Any, shares: Any) -> tuple[Any, Any]:
         outputs = self.network(inputs, training=True)
-        return self.plain_loss(targets, outputs, shares), outputs
+        return self.plain_loss(inputs, targets, outputs, shares), outputs
 
 
 class OwnStep(Step):
@@ -122,7 +135,10 @@ class OwnStep(Step):
     def loss(self, inputs: Inputs, targets: Any, shares: Any) -> tuple[Any, Any]:
         body, matrix = self.network.body, self.network.matrix(inputs)
         outputs = body(matrix, training=True)
-        return body.compute_loss(x=matrix, y=targets, y_pred=outputs, sample_weight=None), outputs
+        weights = inputs["weights"][:, 0] if self.weighted else None
+        return body.compute_loss(
+            x=matrix, y=targets, y_pred=outputs, sample_weight=weights
+        ), outputs
 
 
 def _optimizer(config: Config) -> keras.Optimizer:
@@ -147,21 +163,30 @@ def shuffled_batches(n_rows: int, size: int, seed: int, epoch: int) -> np.ndarra
     return np.pad(order, (0, -n_rows % size), mode="edge").reshape(-1, size)
 
 
-class KerasTrainer(Trainer):
+class KerasTrainer(TableTrainer):
+    def __init__(self, worker: WorkerContext, devices: Sequence[Any] = ()) -> None:
+        """`devices` are those that share each batch, if not the worker's GPUs."""
+        super().__init__(worker)
+        self._devices = devices
+
+    def new_learner(self, kind: str, data: TableData) -> Learner:
+        return KerasLearner(self.worker, data, self._devices)
+
+
+class KerasLearner(Learner):
     """The built-in MLP, or the worker's `KerasModel`."""
 
     _epoch: CompiledEpoch
 
-    def __init__(self, worker: WorkerContext, devices: Sequence[Any] = ()) -> None:
-        """`devices` are those that share each batch, if not the worker's GPUs."""
-        super().__init__(worker)
+    def __init__(self, worker: WorkerContext, data: TableData, devices: Sequence[Any] = ()) -> None:
+        super().__init__(worker, data)
         self._runner = runner_class(worker.backend)(worker.gpus, worker.threads, devices)
-        self._data = TableData(worker.data)
-        self._encoder = self._data.encoder
+        self._encoder, weights = data.encoder, data.weights()
+        self._weights = {} if weights is None else {"weights": weights[:, None]}
         self._model = None if worker.model is KerasModel else worker.model
-        self._targets = self._runner.resident(self._data.train.targets)
+        self._targets = self._runner.resident(self.data.train.targets)
         self._inputs: dict[str, Inputs] = {}
-        self._scored: dict[tuple[int, str], list[Inputs]] = {}
+        self._scored: WeakKeyDictionary[Rows, dict[str, list[Inputs]]] = WeakKeyDictionary()
         self._epochs: dict[Hashable, CompiledEpoch] = {}
         self._programs: set[Hashable] = set()
 
@@ -169,19 +194,25 @@ class KerasTrainer(Trainer):
         self._config, self._seed = SETTINGS.complete(config), seed
         self._scaling = column_scaling(self._config)
         if self._scaling not in self._inputs:
-            self._inputs[self._scaling] = self._resident(self._arrays(self._data.train))
+            self._inputs[self._scaling] = self._resident(
+                self._arrays(self.data.train) | self._weights
+            )
         vars(self).pop("_epoch", None)
         self._epoch = self._built_in_epoch() if self._model is None else self._own_epoch()
 
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
-        n_rows = len(self._data.train.targets)
+        n_rows = len(self.data.train.targets)
         batches = shuffled_batches(n_rows, self._config["batch_size"], self._seed, epoch)
         loss, hits = self._epoch.train(self._inputs[self._scaling], self._targets, batches)
         scores = {"loss": loss / n_rows}
         if self._encoder.task == "classification":
             scores["mean_accuracy"] = hits / n_rows
-        by_set = {name: self._score(rows) for name, rows in self._data.val.items()}
-        return scores | merge_sets(by_set)
+        return scores
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        if self._scaling not in (parts := self._scored.setdefault(rows, {})):
+            parts[self._scaling] = [self._resident(part) for part in passes(self._arrays(rows))]
+        return np.concatenate([self._epoch.forward(part) for part in parts[self._scaling]])
 
     def save(self, folder: Path) -> None:
         self.write_weights(self.snapshot(), folder)
@@ -201,18 +232,6 @@ class KerasTrainer(Trainer):
     def load_weights(self, folder: Path) -> None:
         files.read_into(self._epoch.step.network.weights, folder / files.WEIGHTS)
 
-    def test(self) -> Scores | None:
-        return None if self._data.test is None else self._score(self._data.test)
-
-    def val_fit(self) -> Fit | None:
-        sets, target = self._data.val.values(), self._encoder.target
-        truth = np.concatenate([rows.targets for rows in sets])
-        outputs = np.concatenate([self._outputs(rows) for rows in sets])
-        if target.task == "classification":
-            return confusion(truth, outputs, target.labels)
-        truth, outputs = (self._encoder.decode(each).to_numpy() for each in (truth, outputs))
-        return residuals(truth, outputs, target.names)
-
     def export(self, folder: Path) -> None:
         self.write_weights(self.snapshot(), folder)
         name = None if self._model is None else self._model.__name__
@@ -226,7 +245,8 @@ class KerasTrainer(Trainer):
         config = self._config
         with self._runner.scope():
             step = BuiltInStep(self._encoder, config, self._seed)
-        xla = self._runner.uses_xla(step, len(self._data.train.targets) // config["batch_size"])
+        step.weighted = bool(self._weights)
+        xla = self._runner.uses_xla(step, len(self.data.train.targets) // config["batch_size"])
         key = (
             tuple(config["layers"]),
             config["scaling"] == "embedding",
@@ -262,6 +282,7 @@ class KerasTrainer(Trainer):
         self._runner.free()
         with self._runner.scope():
             step = OwnStep(self._model, self._encoder, self._config, self._seed)
+        step.weighted = bool(self._weights)
         return self._runner.compile(step, xla=False)
 
     def _other_state(self) -> list:
@@ -273,13 +294,32 @@ class KerasTrainer(Trainer):
     def _resident(self, inputs: Inputs) -> Inputs:
         return {name: self._runner.resident(x) for name, x in inputs.items()}
 
-    def _outputs(self, rows: Rows) -> np.ndarray:
-        if (key := (id(rows), self._scaling)) not in self._scored:
-            self._scored[key] = [self._resident(part) for part in passes(self._arrays(rows))]
-        return np.concatenate([self._epoch.forward(part) for part in self._scored[key]])
-
     def _arrays(self, rows: Rows) -> Inputs:
         return named_inputs(rows.numbers(self._scaling), rows.categories)
 
-    def _score(self, rows: Rows) -> Scores:
-        return self._encoder.scores(rows, self._outputs(rows))
+
+def open_network(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+    """The built-in MLP opens from model.keras; a user's model is built again by their class."""
+    let_memory_grow()
+    recipe = files.Recipe.load(folder)
+    if recipe.model is None:
+        network = keras.saving.load_model(folder / files.MODEL, compile=False)
+    elif model is None:
+        raise InputError(
+            f"The model in {folder} was built by the class {recipe.model}, and needs it to "
+            "predict. Pass that class as `model`."
+        )
+    else:
+        with private_randomness():
+            network = own_network(model, encoder, recipe.config, recipe.seed)
+        files.read_into(network.weights, folder / files.WEIGHTS)
+
+    def forward(inputs: Inputs) -> np.ndarray:
+        outputs = network({name: ops.convert_to_tensor(x) for name, x in inputs.items()})
+        return ops.convert_to_numpy(ops.cast(outputs, "float32"))
+
+    def predict(rows: Rows) -> np.ndarray:
+        inputs = named_inputs(rows.numbers(column_scaling(recipe.config)), rows.categories)
+        return np.concatenate([*map(forward, passes(inputs))])
+
+    return predict

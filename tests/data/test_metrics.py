@@ -19,6 +19,8 @@ def test_class_scores_equal_scikit_learns(n_classes):
     }
     if n_classes == 2:
         expected["auc"] = metrics.roc_auc_score(truth, probabilities[:, 1])
+        expected["average_precision"] = metrics.average_precision_score(truth, probabilities[:, 1])
+    expected["balanced_accuracy"] = metrics.balanced_accuracy_score(truth, probabilities.argmax(1))
     assert class_scores(truth, probabilities) == pytest.approx(expected)
 
 
@@ -38,7 +40,16 @@ def test_number_scores_equal_scikit_learns_for_each_target_and_their_mean():
 def test_nan_outputs_give_nan_scores_under_the_usual_names():
     classes = class_scores(np.array([0, 1]), np.array([[np.nan, 0.5], [0.1, 0.9]]))
     numbers = number_scores(np.array([1.0, 2.0]), np.array([np.nan, 2.0]), ["y"])
-    assert [*classes, *numbers] == ["accuracy", "f1", "auc", "rmse", "mae", "r2"]
+    assert [*classes, *numbers] == [
+        "accuracy",
+        "f1",
+        "auc",
+        "average_precision",
+        "balanced_accuracy",
+        "rmse",
+        "mae",
+        "r2",
+    ]
     assert np.isnan([*classes.values(), *numbers.values()]).all()
 
 

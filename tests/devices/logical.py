@@ -119,8 +119,8 @@ def jax_program(data, devices, config):
 
     trainer = _trainer(data, devices, None)
     trainer.start(config, 0, 1)
-    epoch, batches = trainer._epoch, shuffled_batches(600, config["batch_size"], 0, 1)
-    rows = trainer._inputs["standard"], trainer._targets
+    epoch, batches = trainer.learners[0]._epoch, shuffled_batches(600, config["batch_size"], 0, 1)
+    rows = trainer.learners[0]._inputs["standard"], trainer.learners[0]._targets
     return epoch._run.lower(epoch._state(), *rows, batches).compile().as_text()
 
 
@@ -146,13 +146,13 @@ def trial(data, devices, config, epochs, model=None, load=None, save=None, expor
         trainer.save(save)
     if export:
         trainer.export(export)
-    return Outcome(history, trainer.snapshot(), dict(_rows))
+    return Outcome(history, trainer.learners[0].snapshot(), dict(_rows))
 
 
 def predict(folder, frame):
-    from tuneyard.models.keras.predictor import KerasPredictor
+    from tuneyard.models.table.predictor import TablePredictor
 
-    return KerasPredictor(folder).predict(frame)["prediction"]
+    return TablePredictor(folder).predict(frame)["prediction"]
 
 
 def dropout_masks(data):

@@ -14,7 +14,15 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.running import SPACES, as_flags, assert_mirrored, numbers, program, tuneyard_run
+from support.running import (
+    SPACES,
+    as_flags,
+    assert_mirrored,
+    numbers,
+    program,
+    status,
+    tuneyard_run,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -36,14 +44,15 @@ CODES = {
     "script": ["script", SCRIPT, "--pause=0.2", "--metric=val_loss", "--dashboard=false"],
     "jax": [SPACES / "counted_keras.py", "--pause=0.03", "--backend=jax"],
     "tensorflow": [SPACES / "counted_keras.py", "--pause=0.03", "--backend=tensorflow"],
+    "auto": [SPACES / "counted_auto.py", "--pause=0.03", "--drop=band"],
 }
 
 if os.environ.get("TUNEYARD_KILLS") == "long":
     CASES = [(code, name, 12) for code in ("class", "function") for name in SCHEDULES]
     CASES += [(code, name, 6) for code in ("jax", "tensorflow") for name in SCHEDULES]
-    CASES += [("script", "grid", 6)]
+    CASES += [("script", "grid", 6), ("auto", "asha", 6), ("auto", "tpe", 6)]
 else:
-    CASES = [("class", "tpe", 4), ("jax", "asha", 1), ("tensorflow", "grid", 1)]
+    CASES = [("class", "tpe", 4), ("auto", "asha", 2), ("tensorflow", "grid", 1)]
     CASES += [("function", "asha", 2), ("script", "grid", 2), ("class", "pbt", 2)]
 
 
@@ -90,7 +99,7 @@ def kill(arguments, after_commits, delay, number):
 @pytest.mark.parametrize(("code", "schedule", "kills"), CASES)
 def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files, tmp_path):
     flags = SCHEDULES[schedule] | {"concurrency": 1, "checkpoint_freq": EVERY, "stop": 18}
-    flags |= shop_files | {"target": "rent"} if code in ("jax", "tensorflow") else {}
+    flags |= shop_files | {"target": "rent"} if code in ("jax", "tensorflow", "auto") else {}
     start = [*CODES[code], *as_flags(flags)]
     tuneyard_run(
         *start, "--log", tmp_path / "whole.log", "--mlflow=off", "--debug", "--output", "whole"
@@ -113,6 +122,7 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
     tuneyard_run("--resume", "s", "--mlflow", uri)
 
     assert numbers("s") == numbers("whole")
+    assert bool(status("s")["ensemble"]) == (code == "auto")
     assert sorted(os.listdir("s/checkpoints")) == sorted(os.listdir("whole/checkpoints"))  # noqa: PTH208
     whole, broken = (Counter(Path(f"{n}.log").read_text().splitlines()) for n in ("whole", "s"))
     assert set(broken) == set(whole)

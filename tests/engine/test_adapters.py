@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 from support.running import SPACES
 
-from tuneyard.core.family import TrialContext, WorkerContext
+from tuneyard.core.family import SavedTrial, TrialContext, WorkerContext
 from tuneyard.core.usercode import Script
 from tuneyard.engine import ray_compat
 from tuneyard.engine.adapters import as_row
@@ -81,7 +81,7 @@ def test_export_holds_the_best_epoch_and_not_the_last(new_adapter, tmp_path):
     adapter.keep_best(kept)
     rows(adapter, 3, 4)
     adapter.write_best(kept, best)
-    new_adapter().export(best, exported)
+    new_adapter().export([SavedTrial(0, {}, 0, 1, best)], exported, None)
     files = [
         {file.name: file.read_bytes() for file in each.glob("[!.]*")} for each in (exported, early)
     ]

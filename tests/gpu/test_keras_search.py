@@ -18,7 +18,7 @@ from tuneyard import KerasTrainable, SearchSpace
 class Reporting(KerasTrainable):
     def step(self):
         scores = super().step()
-        devices = self.model_trainer._epoch.variables[0].value.devices()
+        devices = self.model_trainer.learners[0]._epoch.variables[0].value.devices()
         cards = [device.memory_stats() for device in devices if device.platform == "gpu"]
         return scores | {"cards": len(cards), "limit": sum(card["bytes_limit"] for card in cards)}
 

@@ -53,3 +53,16 @@ def test_it_predicts_as_it_did_and_resumes_where_tensorflow_is_not_installed(fol
 def test_function_under_pbt_that_was_killed_after_an_exchange_ends_as_it_would_have():
     tuneyard.search(resume=shutil.copytree(FOLDERS / "pbt", Path("s")), debug=True)
     assert status("s")["trials"] == json.loads((FOLDERS / "pbt-trials.json").read_text())
+
+
+@pytest.mark.slow
+def test_ensemble_of_trees_and_a_network_on_folds_predicts_as_it_did_and_goes_on():
+    folder = shutil.copytree(FOLDERS / "auto", Path("s"))
+    tuneyard_run("predict", folder, "--data", "sample:weather", "--output", "out.csv")
+    predicted = pd.read_csv("out.csv")["prediction"][::2000]
+    assert list(predicted) == pytest.approx(EXPECTED["auto"], rel=1e-4)
+    before = status(folder)
+    said = tuneyard_run("--resume", folder, "--trials", 3, "--debug").stdout
+    after = status(folder)
+    assert "damaged" not in said and after["trials"][:2] == before["trials"]
+    assert after["state"] == "finished" and after["ensemble"]

@@ -41,12 +41,13 @@ def numbers(folder):
     for entry in [found["best"], *found["trials"]]:
         del entry["config"]["log"]
     best = local_copy(place(folder) / "best")
-    if (best / "weights.npz").exists():
-        with np.load(best / "weights.npz") as arrays:
-            weights = [array.tobytes() for array in arrays.values()]
-    else:
-        weights = [(best / "position").read_bytes()]
-    return found["state"], found["trials"], found["best"], weights
+    files = sorted([*best.rglob("position"), *best.rglob("trees.txt")])
+    weights = [file.read_bytes() for file in files]
+    for file in sorted(best.rglob("weights.npz")):
+        with np.load(file) as arrays:
+            weights += [array.tobytes() for array in arrays.values()]
+    assert weights
+    return found["state"], found["trials"], found["best"], found["ensemble"], weights
 
 
 def mlflow_runs(uri, folder):

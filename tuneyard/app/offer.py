@@ -74,7 +74,11 @@ class SpaceOptions:
         """Each one's domain and default. The learning rate and the batch size come first."""
         others = self.family.defaults if self.family else {}
         domains = {name: Choice(values=[value]) for name, value in others.items()} | self.params
-        names = [name for name in ("lr", "batch_size", *domains) if name in domains]
+        names = [
+            name
+            for name in (*(self.params if self.only_if else ()), "lr", "batch_size", *domains)
+            if name in domains
+        ]
         return {
             name: (domains[name], self.usual.get(name, _any_value(domains[name])))
             for name in names

@@ -39,6 +39,7 @@ def named_folder(words: tuple[str, ...]) -> SearchFolder:
 class PredictFlags(ReadFlags):
     data: str | None = flag(None, "The rows to predict.")
     output: str | None = flag(None, "The file to write. Its ending sets the format.")
+    probabilities: bool = flag(False, "Add a column probability_<class> for each class.")
 
 
 class StatusFlags(Flags):
@@ -141,7 +142,7 @@ def predict(*words: str, **flags: Any) -> None:
     from tuneyard.models.exported import open_export, predict_file
 
     predictor = open_export(place(folder))
-    rows = predict_file(predictor, data, output, given)
+    rows = predict_file(predictor, data, output, given, given.probabilities)
     terminal = Terminal()
     for warning in predictor.warnings():
         terminal.warn(warning)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
@@ -23,6 +23,9 @@ Fit = dict[str, Any]
 
 Baselines = dict[str, dict[str, Scores]]
 """Scores by baseline, and then by `val` or `test`."""
+
+Metric = Callable[[Any, Any], float]
+"""A user's own score, from the true and the predicted values."""
 
 Progress = Callable[[int, int], None]
 """Called inside a long epoch with the batches done and the batches in all."""
@@ -69,6 +72,12 @@ class WorkerContext:
     """How many nodes one trial spans."""
     backend: str | None = None
     """The search's `--backend`, if its model has a choice."""
+    metric: str = "val_loss"
+    mode: str = "min"
+    metrics: tuple[tuple[str, Metric], ...] = ()
+    """The user's own, each with its name."""
+    ensemble: int = 1
+    refit: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,37 @@ class TrialContext:
     cpus: float = 1
     pauses: bool = False
     """Whether the scheduler stops the trial and continues it from its checkpoint."""
+
+
+@dataclass(frozen=True)
+class SavedTrial:
+    """An ended trial, with the weights of its best epoch."""
+
+    number: int
+    config: Config
+    seed: int
+    epoch: int
+    weights: Path
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    weights: dict[int, float]
+    """By trial."""
+    val: Scores
+    test: Scores | None
+
+
+@dataclass
+class Evaluation:
+    """What a model family knows about the model that it has exported."""
+
+    inputs: list[str] | None = None
+    test: Scores | None = None
+    """The winner's, also where an ensemble was exported."""
+    fit: Fit | None = None
+    baselines: Baselines = field(default_factory=dict)
+    ensemble: Ensemble | None = None
 
 
 class Trainer(ABC):
@@ -143,9 +183,23 @@ class Trainer(ABC):
         """How the predictions meet the rows of all validation sets. None if they have diverged."""
         return None
 
+    def finish(
+        self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
+    ) -> Evaluation:
+        """Exports the search's model. The first trial is the winner, and has been started.
+
+        Any others may join it in an ensemble. `deadline` is when the time budget runs out.
+        """
+        self.load_weights(trials[0].weights)
+        self.export(folder)
+        return Evaluation(test=self.test(), fit=self.val_fit())
+
 
 class Predictor(ABC):
     """An exported model that takes raw rows."""
+
+    array: str | None = None
+    """The input column, if each of its cells is an image or a sequence."""
 
     def __init__(self, folder: Path, model: type | None = None) -> None:
         """`model` is the user's `KerasModel` or `TransformerModel` subclass, if there was one."""
@@ -159,6 +213,12 @@ class Predictor(ABC):
     @abstractmethod
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """The prediction columns alone, on the frame's index, in original units and labels."""
+
+    def predict_probabilities(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Those of `predict`, and `probability_<class>` for each class."""
+        raise InputError(
+            "Only a model of a table's classes gives probabilities. Do not ask for them."
+        )
 
     def warnings(self) -> list[str]:
         """What was odd about the rows predicted since the last call, with counts."""
@@ -194,6 +254,8 @@ class ModelFamily(Protocol):
     """Whether the learning rate reaches zero at the last epoch, so that `stop` cannot be raised."""
     spans_nodes: bool = False
     """Whether one trial can train on several nodes."""
+    blends: bool = False
+    """Whether its trainer's `finish` does `--ensemble` and `--refit`."""
 
     def __hash__(self) -> int:
         return hash(self.trainable)
@@ -217,8 +279,16 @@ class ModelFamily(Protocol):
         """A hyperparameter's value in its normal form. Raises `InputError` if it is invalid."""
         return value
 
+    def check_metrics(self, data: Path, metrics: Mapping[str, Metric]) -> list[str]:
+        """Tries the user's metrics on what `prepare` wrote. Returns the names that they add."""
+        raise InputError(f"{self.name} models take no metrics= of your own. Leave it out.")
+
+    def unused_flags(self, params: Mapping[str, Domain]) -> Collection[str]:
+        """The flags that have no effect on any trial with these hyperparameters."""
+        return ()
+
     def baselines(self, data: Path) -> Baselines:
-        """Simple models to set beside the winner. `data` is what `prepare` wrote."""
+        """Simple models to set beside the winner, unless the trainer's `finish` has some."""
         return {}
 
     def libraries(self, backend: str | None) -> tuple[str, ...]:

@@ -66,6 +66,16 @@ class TableFlags(SourceFlags):
     target: Names | None = flag(None, "The column to predict, or several: A,B.")
     features: Names | None = flag(None, "The columns to learn from. Default: all the others.")
     drop: Names | None = flag(None, "Columns to leave out.")
+    val_size: float | None = flag(None, "The share that validates. Default: 0.1.", gt=0, lt=1)
+    test_size: float | None = flag(None, "The share that tests. Default: 0.1.", ge=0, lt=1)
+    cv: int | None = flag(None, "Score each trial on K folds. 1: on one split.", ge=1, le=20)
+    class_weight: Literal["balanced"] | None = flag(
+        None, "balanced: every class weighs the same in training."
+    )
+    sample_weight: str | None = flag(None, "The column with each row's weight in training.")
+    threshold: float | Literal["best"] | None = flag(
+        None, "For two classes: the probability above which the second is predicted, or best."
+    )
 
 
 class TextFlags(SourceFlags):
@@ -114,6 +124,8 @@ class SearchFlags(Flags):
     backend: Literal["auto", "tensorflow", "jax"] = flag(
         "auto", "What runs a Keras model: auto, tensorflow or jax."
     )
+    ensemble: int = flag(1, "Export a blend of at most N trials, if it beats the best one.", gt=0)
+    refit: bool = flag(False, "Train what is exported again, on training and validation rows.")
 
 
 class RunFlags(Flags):

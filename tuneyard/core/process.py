@@ -29,6 +29,10 @@ def short_lived() -> Iterator[None]:
         gc.freeze()  # Or Python searches them all again as it exits.
 
 
+UNUSED_BY_KERAS = ("matplotlib", "scipy.signal", "sklearn")
+"""Keras spends a quarter of its import on these, for features that only a user's model may want."""
+
+
 @contextmanager
 def importing(without: Iterable[str] = ()) -> Iterator[None]:
     """Around a framework's import, which takes the modules in `without` to be absent.

@@ -5,6 +5,7 @@ import pkgutil
 from tuneyard.core.family import ModelFamily
 
 FAMILIES = {
+    "auto": "tuneyard.models.table.auto:AutoFamily",
     "keras": "tuneyard.models.keras.family:KerasFamily",
     "transformer": "tuneyard.models.transformer.family:TransformerFamily",
 }

@@ -17,6 +17,11 @@ from pathlib import Path
 _PREFIX = "tuneyard-scratch-"
 
 
+def cache_folder() -> Path:
+    """For what outlasts a command, and can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "tuneyard"
+
+
 def scratch_path(name: str) -> Path:
     return Path(tempfile.gettempdir()) / f"{_PREFIX}{name}"
 

@@ -23,6 +23,7 @@ PICKLED = "<notebook>"
 """Stands for the import path of a class that has none, and travels by value."""
 PICKLED_MODEL, PICKLED_TRAINABLE = "model.pickle", "trainable.pickle"
 PICKLED_OBJECTS, PICKLED_SPACE = "objects.pickle", "space.pickle"
+PICKLED_METRICS = "metrics.pickle"
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,7 @@ def _imported(path: str) -> Any:
     return operator.attrgetter(name)(importlib.import_module(module))
 
 
-def load_class(path: str, pickled: Path) -> type:
+def load_class(path: str, pickled: Path) -> Any:
     if path == PICKLED:
         return cloudpickle.loads(pickled.read_bytes())
     return _imported(path)

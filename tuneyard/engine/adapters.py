@@ -6,9 +6,8 @@ import pickle
 import random
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,27 +16,16 @@ from ray.tune import Trainable
 
 from tuneyard.core.domains import flatten
 from tuneyard.core.family import (
-    Baselines,
     Config,
+    Evaluation,
     FamilyTrainable,
-    Fit,
     Progress,
-    Scores,
+    SavedTrial,
     TrialContext,
 )
 from tuneyard.core.scratch import passing_folder
 from tuneyard.engine import ray_compat
 from tuneyard.search.records import Row
-
-
-@dataclass
-class Evaluation:
-    """What a model family knows about the model that it has exported."""
-
-    inputs: list[str] | None = None
-    test: Scores | None = None
-    fit: Fit | None = None
-    baselines: Baselines = field(default_factory=dict)
 
 
 class TrainableAdapter(Protocol):
@@ -71,9 +59,11 @@ class TrainableAdapter(Protocol):
     def write_best(self, kept: Path, folder: Path) -> None:
         shutil.copytree(kept, folder, dirs_exist_ok=True)
 
-    def export(self, weights: Path, folder: Path) -> Evaluation:
-        """Turns what `write_best` wrote into `best/`."""
-        shutil.copytree(weights, folder, dirs_exist_ok=True)
+    def export(
+        self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
+    ) -> Evaluation:
+        """Turns what `write_best` wrote into `best/`, as `Trainer.finish` describes."""
+        shutil.copytree(trials[0].weights, folder, dirs_exist_ok=True)
         return Evaluation()
 
 
@@ -202,12 +192,14 @@ class ModelAdapter(ClassAdapter):
         else:
             self._model.model_trainer.write_weights(self._snapshot, folder)
 
-    def export(self, weights: Path, folder: Path) -> Evaluation:
-        family, trainer = self._model.model_family, self._model.model_trainer
-        trainer.load_weights(weights)
-        trainer.export(folder)
-        baselines = family.baselines(self._context.worker.data)
-        return Evaluation(family.inputs(folder), trainer.test(), trainer.val_fit(), baselines)
+    def export(
+        self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
+    ) -> Evaluation:
+        family = self._model.model_family
+        found = self._model.model_trainer.finish(trials, folder, deadline)
+        found.inputs = family.inputs(folder)
+        found.baselines = found.baselines or family.baselines(self._context.worker.data)
+        return found
 
 
 def seed_globals(trial_seed: int, epoch: int) -> list[str]:

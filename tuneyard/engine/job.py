@@ -24,6 +24,7 @@ from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, scratch_path
 from tuneyard.core.usercode import (
     PICKLED,
+    PICKLED_METRICS,
     PICKLED_MODEL,
     PICKLED_OBJECTS,
     import_space_file,
@@ -137,7 +138,12 @@ def _enter(text: str) -> WorkerSetup:
         with chdir(job.launched_in if os.access(job.launched_in, os.X_OK) else "."):
             import_space_file(space_file)
     model = load_class(code.model, scratch / PICKLED_MODEL) if code.model else None
-    context = WorkerContext(scratch / "data", model, job.threads, job.gpus, job.nodes, backend)
+    metrics = load_class(code.metrics, scratch / PICKLED_METRICS) if code.metrics else {}
+    context = WorkerContext(
+        *(scratch / "data", model, job.threads, job.gpus, job.nodes, backend),
+        metrics=tuple(metrics.items()),
+        **job.spec.model_dump(include={"metric", "mode", "ensemble", "refit"}),
+    )
     return WorkerSetup(code.load(scratch), context, scratch)
 
 

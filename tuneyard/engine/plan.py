@@ -19,6 +19,7 @@ from tuneyard.core.process import command
 from tuneyard.core.s3 import place
 from tuneyard.core.usercode import (
     PICKLED,
+    PICKLED_METRICS,
     PICKLED_MODEL,
     PICKLED_OBJECTS,
     PICKLED_SPACE,
@@ -136,6 +137,8 @@ def _packed(plan: Plan, scratch: Path) -> Plan:
         packed[PICKLED_TRAINABLE] = found.trainable
     if found.code.model == PICKLED:
         packed[PICKLED_MODEL] = space.model
+    if found.code.metrics == PICKLED:
+        packed[PICKLED_METRICS] = space.metrics
     if isinstance(space, TunerSpace):
         packed |= {PICKLED_OBJECTS: space.objects, _TUNER_FILE: space}
         warnings = plan.warnings + space.warnings

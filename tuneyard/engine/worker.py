@@ -21,13 +21,12 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from tuneyard.core.domains import flatten
-from tuneyard.core.family import TrialContext, family_of
+from tuneyard.core.family import Evaluation, SavedTrial, TrialContext, family_of
 from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, Script, live_config
 from tuneyard.engine import faults
 from tuneyard.engine.adapters import (
     ClassAdapter,
-    Evaluation,
     ModelAdapter,
     SelfSavingAdapter,
     TrainableAdapter,
@@ -38,9 +37,19 @@ from tuneyard.engine.function_adapter import FunctionAdapter
 from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import UnfitNode, did_you_mean
-from tuneyard.search.controller import TaskResult, TrialTask
+from tuneyard.search.controller import Rival, TaskResult, TrialTask
 from tuneyard.search.objective import objective_of
-from tuneyard.search.records import OWN_EPOCH, Checkpoint, Committed, Ending, Exported, Part, Row
+from tuneyard.search.records import (
+    OWN_EPOCH,
+    Blend,
+    Checkpoint,
+    Committed,
+    Ending,
+    Exported,
+    Member,
+    Part,
+    Row,
+)
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.logs import logging_to
@@ -123,8 +132,9 @@ class Worker:
                 self._restore()
                 self._started = True
             self._advance(stretch)
-        except DamagedCheckpoint:
-            return TaskResult(damaged=task.checkpoint)
+        except DamagedCheckpoint as error:
+            rivals = {rival.checkpoint.name: rival.checkpoint for rival in task.rivals}
+            return TaskResult(damaged=rivals.get(str(error), task.checkpoint))
         except faults.TrialLost as error:
             return TaskResult(lost=str(error))
         except bdb.BdbQuit:
@@ -160,7 +170,7 @@ class Worker:
             pauses=spec.pbt is not None,
         )
         code, objects = trial_code(job)
-        config = live_config(task.config, objects)
+        config, self._objects = live_config(task.config, objects), objects
         self._adapter = adapter_for(code)(code, config, context, self._logdir)
         self._open.callback(self._adapter.close)
 
@@ -317,8 +327,10 @@ class Worker:
         about = self._manifest(task.best_epoch)
         with self._folder.new_best() as best:
             if task.checkpoint:
-                with self._folder.checkpoints.open(task.checkpoint, "best") as weights:
-                    found = self._adapter.export(weights, best)
+                with ExitStack() as opened:
+                    trials = [self._saved(task, opened)]
+                    trials += [self._saved(rival, opened) for rival in task.rivals]
+                    found = self._adapter.export(trials, best, task.deadline)
             elif any("{checkpoint}" in word for word in code.command or ()):
                 _LOG.warning(
                     "best/ has no weights: the winner saved none in {checkpoint}, or had gone on "
@@ -342,6 +354,12 @@ class Worker:
             test = None if found.test is None else finite(found.test)
             about |= {"model": code.model, "metric": self._spec.metric}
             about |= {"metrics": task.metrics, "test": test}
+            blend = None
+            if ensemble := found.ensemble:
+                members = [Member(trial=n, weight=w) for n, w in ensemble.weights.items()]
+                tested = None if ensemble.test is None else finite(ensemble.test)
+                blend = Blend(members=members, metrics=finite(ensemble.val), test=tested)
+                about["ensemble"] = blend.model_dump()
             (best / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
         baselines = {
             name: {split: finite(scores) for split, scores in splits.items()}
@@ -349,8 +367,20 @@ class Worker:
         }
         # `fit` holds validation rows, so it stays out of best/, which gets published.
         return Exported(
-            trial=task.trial, epoch=task.best_epoch, test=test, fit=found.fit, baselines=baselines
+            trial=task.trial,
+            epoch=task.best_epoch,
+            test=test,
+            fit=found.fit,
+            baselines=baselines,
+            rivals=[(rival.trial, rival.best_epoch) for rival in task.rivals] or None,
+            ensemble=blend,
         )
+
+    def _saved(self, one: TrialTask | Rival, opened: ExitStack) -> SavedTrial:
+        assert one.checkpoint
+        weights = opened.enter_context(self._folder.checkpoints.open(one.checkpoint, "best"))
+        config = live_config(one.config, self._objects)
+        return SavedTrial(one.trial, config, one.seed, one.best_epoch, weights)
 
 
 def _plain(value: Any) -> Any:

@@ -95,7 +95,7 @@ def more_trials(state: SearchState) -> dict[str, Any]:
 
 
 def budget_spent(state: SearchState) -> bool:
-    return state.seconds >= (state.spec.time_budget or math.inf)
+    return not state.has_time
 
 
 def used_up(state: SearchState) -> str | None:

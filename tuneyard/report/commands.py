@@ -105,7 +105,7 @@ def caveats(review: Review) -> list[str]:
         said.append("The same search, in a new folder. It runs the program as it is then.")
     elif not _space(review):
         said.append("In Python, where space is the SearchSpace that you gave.")
-    if spec.time_budget and review.state.seconds >= spec.time_budget:
+    if not review.state.has_time:
         said.append("The time budget ended this search, so another run may end at another trial.")
     if timeline.most_at_once > 1 and _adaptive(spec):
         said.append(

@@ -1,4 +1,4 @@
-"""Where the winner goes wrong: a confusion matrix, or residuals."""
+"""The exported model's mistakes or residuals, its calibration, and the columns that matter."""
 
 import math
 
@@ -20,6 +20,7 @@ from tuneyard.report.review import Review
 from tuneyard.report.tables import validation_sets
 from tuneyard.report.terminal import counted
 
+_MOST_COLUMNS = 12
 _SHADES = [[0, "#ffffff"], [1e-6, "#f1f5fb"], [0.15, "#cddcf1"], [1, ACCENT]]
 
 
@@ -30,11 +31,14 @@ def prediction_charts(review: Review) -> dict[str, Chart]:
         return {}
     fit = export.fit if export and export.fit else {}
     pooled = ", all sets together" if validation_sets(review.spec) else ""
+    more = {"calibration": _calibration(fit)} if fit.get("calibration") else {}
+    more |= {"columns": _columns(fit)} if fit.get("importance") else {}
     if fit.get("kind") == "residuals":
-        return {"fit": _residuals(fit, pooled)}
+        return {"fit": _residuals(fit, pooled)} | more
     if fit.get("kind") == "confusion":
         listed = len(fit["labels"]) > 6 and fit["mistakes"]
-        return {"fit": _confusion(fit, pooled)} | ({"mistakes": _mistakes(fit)} if listed else {})
+        more |= {"mistakes": _mistakes(fit)} if listed else {}
+        return {"fit": _confusion(fit, pooled)} | more
     why = (
         "This folder holds no summary of them." if export else "They are drawn when a search ends."
     )
@@ -102,6 +106,35 @@ def _mistakes(fit: Fit) -> Chart:
     drawn = bars(names, counts, [f"{count:,}" for count in counts])
     drawn["layout"]["height"] = 16 + 42 * len(names)
     return Chart("Commonest mistakes", f"True → predicted, in validation {fit['unit']}.", drawn)
+
+
+def _calibration(fit: Fit) -> Chart:
+    predicted, observed, rows = zip(*fit["calibration"], strict=True)
+    ideal: Trace = {"mode": "lines", "x": [0, 1], "y": [0, 1], "hoverinfo": "skip"}
+    ideal["line"] = {"color": SOFT, "dash": "dash"}
+    found: Trace = {"mode": "lines+markers", "x": predicted, "y": observed, "customdata": rows}
+    found["marker"] = {"color": ACCENT, "size": [5 + 13 * (n / max(rows)) ** 0.5 for n in rows]}
+    found["hovertemplate"] = "%{customdata:,} rows: %{x:.0%} said, %{y:.0%} true<extra></extra>"
+    ends = {"range": [-0.04, 1.04], "tickformat": ".0%"}
+    axes = {"xaxis": axis("predicted probability", **ends), "yaxis": axis("share of rows", **ends)}
+    note = (
+        f"How often a validation row is “{fit['labels'][1]}”, by the probability that it was "
+        "given. On the dashed line, probabilities can be taken at their word."
+    )
+    return Chart("Calibration", note, figure([ideal, found], 320, showlegend=False, **axes))
+
+
+def _columns(fit: Fit) -> Chart:
+    shown = fit["importance"][:_MOST_COLUMNS]
+    rises = [max(0, rise) for _, rise in shown]
+    drawn = bars([escape(name, 30) for name, _ in shown], rises, [f"{rise:.2g}" for rise in rises])
+    note = (
+        "How much the best trial's loss rises on validation rows when one column is shuffled. "
+        "Columns that say the same thing hide each other."
+    )
+    if len(shown) < len(fit["importance"]):
+        note += f" The first {len(shown)} of {len(fit['importance'])}."
+    return Chart("Which columns matter", note, drawn)
 
 
 def _residuals(fit: Fit, pooled: str) -> Chart:

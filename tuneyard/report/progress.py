@@ -46,7 +46,8 @@ def print_plan(terminal: Terminal, plan: Plan, resources: TrialResources, scratc
     spread = f"{resources.nodes} nodes with {size} each" if resources.nodes > 1 else size
     where = " in this process" if plan.command.debug else ""
     terminal.say(f"  {resources.concurrency} at a time{where}, each on {spread}")
-    if spec.chosen_backend:
+    family = spec.code.family
+    if spec.chosen_backend and family and "backend" not in family.unused_flags(spec.params):
         terminal.say(f"  Backend: {spec.backend}")
     terminal.say(f"  MLflow: {spec.mlflow}")
     warnings = [*(prepared.warnings if prepared else []), *plan.warnings]
@@ -72,9 +73,20 @@ def _search_outline(spec: SearchSpec) -> list[str]:
     return [
         f"{trials}{budget}, ranked by the {best} {spec.metric}",
         "; ".join(filter(None, limits)),
-        *(f"{n}: {one}{show_condition(spec.only_if.get(n))}" for n, one in spec.params.items()),
+        *(f"{n}: {one}{show_condition(spec.only_if.get(n))}" for n, one in spec.in_use.items()),
+        *_closing(spec),
         *filter(None, [_cost_of_a_kill(spec.code)]),
     ]
+
+
+def _closing(spec: SearchSpec) -> list[str]:
+    listed = len(spec.portfolio)
+    lines = {
+        f"The first {listed} have known good settings, and are not pruned": listed > 1,
+        f"Up to {spec.ensemble} are blended, if that beats the best one": spec.ensemble > 1,
+        "What is exported is trained again, on the validation rows too": spec.refit,
+    }
+    return [line for line, holds in lines.items() if holds]
 
 
 def _cost_of_a_kill(code: Code) -> str:

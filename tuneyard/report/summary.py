@@ -14,7 +14,13 @@ from tuneyard.report import advice, tables
 from tuneyard.report.commands import can_confirm, needs_python, python_call
 from tuneyard.report.review import Confirmation, has_metric, read_confirmation
 from tuneyard.report.terminal import Terminal, counted, duration, number, plain, settings
-from tuneyard.report.verdict import ancestry, baselines_that_win, pinned_revisions, trial_counts
+from tuneyard.report.verdict import (
+    ancestry,
+    baselines_that_win,
+    exported_model,
+    pinned_revisions,
+    trial_counts,
+)
 from tuneyard.search.records import Shortlist
 from tuneyard.search.selection import SEEDS, TOP, begun_repeats, default_trial
 from tuneyard.search.state import SearchState
@@ -92,7 +98,7 @@ def _print_results(
             "bold green",
         )
         terminal.say("  " + settings(winner.config, list(winner.config)))
-        for sentence in ancestry(state):
+        for sentence in [*ancestry(state), *exported_model(state)]:
             terminal.say(sentence)
     for table in filter(None, [tables.beside_baselines(state), tables.by_validation_set(state)]):
         terminal.say("")

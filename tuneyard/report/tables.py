@@ -6,13 +6,11 @@ from typing import Any
 
 from tuneyard.core.domains import is_number, show
 from tuneyard.report.review import Confirmation, has_metric, lineage, shown_status
-from tuneyard.report.terminal import number
+from tuneyard.report.terminal import number, settings
 from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState
-from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.search_spec import SearchSpec, known_mode
 from tuneyard.store.results import standings
-
-_LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,9 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
     room = 0 if limit and has_metric(spec) else 2 if len(spec.searched) < 6 else 1
     metrics, shown = [spec.metric, *others[:room]], slice(1, -1) if limit else slice(None)
     digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
+    # Each family's settings have columns that are empty for the others, too many for a terminal.
+    folded = bool(limit and spec.only_if and len(spec.searched) > 8)
+    named = [n for n in spec.searched if not (folded and n in spec.only_if)]
     rows = []
     for rank, trial in enumerate(standings(state)[:limit], 1):
         status = shown_status(state, trial, running)
@@ -71,7 +72,8 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
             Cell(str(trial.number)),
             Cell(status),
             *(_score(scores.get(name)) for name in metrics),
-            *_settings(trial.config, spec.searched),
+            *_settings(trial.config, named),
+            *[Cell(_conditional(spec, trial.config))] * folded,
             *parent,
             Cell(f"{trial.best_epoch} of {trial.epoch}", trial.best_epoch)
             if trial.can_win
@@ -79,9 +81,16 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
             Cell(f"{trial.seconds:,.{digits}f}", round(trial.seconds, 3)),
         ]
         rows.append(Row(cells[shown], "winner" if trial is best else status))
-    headings = ["rank", "trial", "state", *metrics, *spec.searched]
+    headings = ["rank", "trial", "state", *metrics, *named, *["settings"] * folded]
     headings += [*(["copy of"] if spec.pbt else []), "best epoch", "seconds"]
-    return Table(headings[shown], rows, words=(0, 1) if limit else (2,))
+    words = (0, 1, *[2 + len(metrics) + len(named)] * folded) if limit else (2,)
+    return Table(headings[shown], rows, words)
+
+
+def _conditional(spec: SearchSpec, config: Mapping[str, Any]) -> str:
+    """The first few of the searched settings that only some trials have."""
+    names = [name for name in spec.searched if name in spec.only_if and name in config]
+    return settings(config, names[:2]) + ", ..." * (len(names) > 2)
 
 
 def ancestry(state: SearchState) -> Table | None:
@@ -123,6 +132,8 @@ def beside_baselines(state: SearchState) -> Table | None:
     if not (winner and export and export.baselines):
         return None
     models = {"winner": {"val": winner.best_metrics, "test": export.test or {}}} | export.baselines
+    if blend := export.ensemble:
+        models = {"ensemble": {"val": blend.metrics, "test": blend.test or {}}} | models
     by_set = tuple(f"/{name}" for name in validation_sets(state.spec))
     names = [name for name in models["winner"]["val"] if name.startswith("val_")]
     names = [name for name in names if not name.endswith(by_set)]
@@ -134,13 +145,15 @@ def beside_baselines(state: SearchState) -> Table | None:
             short = name.removeprefix("val_")
             key = name if split == "val" else short
             scores = [model.get(split, {}).get(key) for model in models.values()]
-            cells = [Cell("" if at else title), Cell(short), *_marked(short, scores)]
+            cells = [Cell("" if at else title), Cell(short), *_marked(state.spec, name, scores)]
             rows.append(Row(cells))
     return Table(["", "", *models], rows, words=(0, 1))
 
 
-def _marked(metric: str, scores: list[float | None]) -> list[Cell]:
-    pick = min if metric.partition("/")[0] in _LOWER_IS_BETTER else max
+def _marked(spec: SearchSpec, metric: str, scores: list[float | None]) -> list[Cell]:
+    if not (mode := spec.mode if metric == spec.metric else known_mode(metric)):
+        return [_score(score) for score in scores]
+    pick = min if mode == "min" else max
     best = pick((score for score in scores if score is not None), default=None)
     return [_score(score, score == best) for score in scores]
 

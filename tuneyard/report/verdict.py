@@ -30,7 +30,7 @@ def verdict(review: Review) -> Verdict:
     if (winner := state.winner) is None:
         return Verdict(_no_winner(review), [])
     said = confirmation.verdict() if confirmation else []
-    beaten = baselines_that_win(state)
+    beaten = [*exported_model(state), *baselines_that_win(state)]
     if confirmation and confirmation.complete and not confirmation.outdated:
         return Verdict(said[0], said[1:] + beaten)
     score = f"{review.spec.metric} {number(winner.best_score)}"
@@ -39,8 +39,34 @@ def verdict(review: Review) -> Verdict:
         sentence = f"The search {stage[review.status]}; trial {winner.number} leads with {score}."
     else:
         won = f"Trial {winner.number} wins with" if len(state.trials) > 1 else "The one trial has"
+        if blend := state.ensemble:
+            won = f"An ensemble of {len(blend.members)} trials wins with"
+            score = f"{review.spec.metric} {number(blend.metrics[review.spec.metric])}"
         sentence = f"{won} {score}{_against_baselines(state)}."
     return Verdict(sentence, [*beaten, *_margins(review, winner), *said])
+
+
+def exported_model(state: SearchState) -> list[str]:
+    """Sentences on how `best/` differs from the winning trial as it was scored."""
+    spec, winner, blend, said = state.spec, state.winner, state.ensemble, []
+    if not (winner and state.export):
+        return []
+    if blend:
+        members = ", ".join(f"{one.trial} ({one.weight:.0%})" for one in blend.members)
+        said.append(
+            f"best/ is an ensemble of trials {members}, with {spec.metric} "
+            f"{number(blend.metrics[spec.metric])}. {winner.name.capitalize()} alone has "
+            f"{number(winner.best_score)}."
+        )
+    elif spec.ensemble > 1:
+        said.append(f"No ensemble beat {winner.name}, so best/ holds it alone.")
+    if spec.refit:
+        said.append(
+            "It was trained again with the validation rows; only its test scores show that."
+        )
+    if threshold := (blend.metrics if blend else winner.best_metrics).get("threshold"):
+        said += [f"Its threshold is {number(threshold)}."] if spec.data.get("threshold") else []
+    return said
 
 
 def _no_winner(review: Review) -> str:
@@ -55,12 +81,14 @@ def _no_winner(review: Review) -> str:
 
 
 def _on_ranked_metric(state: SearchState, split: str) -> tuple[float, dict[str, float]] | None:
-    """The winner's score on the `val` or `test` rows, and each baseline's, the strongest first."""
+    """The exported score on the `val` or `test` rows, and each baseline's, the strongest first."""
     metric, winner, export = state.spec.metric, state.winner, state.export
     if not (winner and export) or (split == "test" and not metric.startswith("val_")):
         return None
     name = metric if split == "val" else metric.removeprefix("val_")
     ours = winner.best_score if split == "val" else (export.test or {}).get(name)
+    if blend := export.ensemble:
+        ours = (blend.metrics if split == "val" else blend.test or {}).get(name)
     theirs = [
         (baseline, score)
         for baseline, splits in export.baselines.items()
@@ -116,6 +144,8 @@ def _what_to_try(spec: SearchSpec, unbeaten: list[tuple[str, str]]) -> str:
         spec.code.family and "model_name_or_path" in spec.code.family.data_flags.model_fields
     )
     model = "another pretrained model (--model_name_or_path)" if pretrained else "wider ranges"
+    if spec.code.family and spec.code.family.data_kind == "table" and "family" not in spec.params:
+        model += ", or the space auto, which searches boosted trees too"
     return (
         f"Try a new search with more epochs (--stop), more training rows or {model}. If the "
         "baseline stays ahead, a model of its kind suits this data better."
@@ -194,8 +224,10 @@ def pinned_revisions(spec: SearchSpec) -> list[str]:
 def facts(review: Review) -> list[Fact]:
     state, spec, found = review.state, review.spec, []
     if winner := state.winner:
-        source = f"{winner.name}, epoch {winner.best_epoch}"
-        found.append(Fact(spec.metric, number(winner.best_score), source))
+        score, source = winner.best_score, f"{winner.name}, epoch {winner.best_epoch}"
+        if blend := state.ensemble:
+            score, source = blend.metrics[spec.metric], "the ensemble"
+        found.append(Fact(spec.metric, number(score), source))
     if tested := _on_ranked_metric(state, "test"):
         rows = f"{counted(spec.rows.get('test_rows') or 0, 'row')}, not used to choose"
         found.append(Fact(f"test {spec.metric.removeprefix('val_')}", number(tested[0]), rows))

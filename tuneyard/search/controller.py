@@ -44,6 +44,16 @@ class Every(BaseModel):
         return epoch >= self.start and (epoch - self.start) % self.step == 0
 
 
+class Rival(BaseModel):
+    """A trial that may join the winner in an ensemble."""
+
+    trial: int
+    config: dict[str, Any]
+    seed: int
+    best_epoch: int
+    checkpoint: Checkpoint
+
+
 class TrialTask(TrialRef):
     """One piece of work for a worker: to train a trial from where it stands, or to export it."""
 
@@ -63,6 +73,7 @@ class TrialTask(TrialRef):
     """The time, in seconds since 1970, at which the search's budget runs out."""
     metrics: dict[str, float | None] = {}
     """For an export: the scores of the best epoch."""
+    rivals: list[Rival] = []
 
 
 class TaskResult(BaseModel):
@@ -127,15 +138,20 @@ class Controller:
         reopened = self._reopened(retry_failed)
         self._record(Started(notices=notices, reopened=reopened, shortlist=listed))
         self._select()
-        self._deadline = budget and state.last_at + budget - state.seconds
+        self._end = budget and state.last_at + budget - state.seconds
         self._kept = {trial.key: trial for trial in state.kept()}
         self._store.keep_only(self._checkpoint_names())
         self._forks = sum(trial.parent is not None for trial in state.trials.values())
         self._sampler, self._scheduler = sampler_of(state), scheduler_of(state)
 
+    @property
+    def _deadline(self) -> float | None:
+        """When training ends, so that the export can end with the budget."""
+        return self._end and self._end - self.state.closing_seconds
+
     def _reopened(self, retry_failed: bool) -> list[Key]:
         """The ended trials that go on: their limit was raised, or their fault may be mended."""
-        state, budget = self.state, self.spec.time_budget
+        state = self.state
         if listed := self._selector.shortlist:
             # A failure may be the machine's, and must not count against a setting for ever.
             begun = begun_repeats(state, listed)
@@ -146,7 +162,7 @@ class Controller:
             if trial.ending in ("stop", "time_budget")
             and not trial.repeat
             and trial.epoch < self.spec.stop
-            and (budget is None or state.seconds < budget)
+            and state.has_time
             and any(self._store.has(saved, "last") for saved in trial.checkpoints)
         ]
         if retry_failed or (state.ended and state.ended.error and not state.confirming):
@@ -186,10 +202,16 @@ class Controller:
             inherits=0 < trial.epoch == trial.inherited,
             rungs=_portable(rungs),
             seconds=trial.seconds,
-            deadline=None if trial.verdict or trial.repeat else self._deadline,
+            deadline=self._deadline_of(trial),
             metrics=trial.best_metrics if trial.ending else {},
+            rivals=[*map(_rival, self.state.rivals)] if trial.ending else [],
         )
         return self.running[trial.key]
+
+    def _deadline_of(self, trial: Trial) -> float | None:
+        if self._selector.shortlist or trial.repeat or (trial.verdict and not trial.ending):
+            return None
+        return self._end if trial.ending else self._deadline
 
     def _idle(self) -> list[Trial]:
         """The unfinished trials that no worker has."""
@@ -268,7 +290,8 @@ class Controller:
         if result.epochs:
             self._commit(trial, result.epochs)
         elif result.damaged:
-            self._fall_back(trial, result.damaged)
+            holders = (one for one in self.state.rivals if result.damaged in one.checkpoints)
+            self._fall_back(next(holders, trial) if trial.ending else trial, result.damaged)
         elif result.exported:
             self._record(result.exported.model_copy(update=_ref(trial)))
         if result.epochs and not (trial.ending or self._is_paused(trial)):
@@ -307,6 +330,10 @@ class Controller:
             ending = trial.verdict
         elif decision == "stop" and ending in (None, "time_budget") and len(history) > trial.judged:
             ending = "pruned"
+        elif not ending and saved and self.state.closing_seconds:
+            # The time that is kept back grows as the leader trains, after tasks have gone out.
+            deadline = self._deadline_of(trial)
+            ending = "time_budget" if deadline and self._clock() >= deadline else None
         if self._observer and not trial.repeat:
             ending = self._observe(self._observer, trial, epochs, ending)
         on_disk = self._checkpoint_names() | ({saved.name} if saved else set())
@@ -382,6 +409,16 @@ class Controller:
 
 def _ref(trial: Trial) -> dict[str, Any]:
     return {"trial": trial.number, "repeat": trial.repeat}
+
+
+def _rival(trial: Trial) -> Rival:
+    return Rival(
+        trial=trial.number,
+        config=trial.config,
+        seed=trial.seed,
+        best_epoch=trial.best_epoch,
+        checkpoint=trial.checkpoints[-1],
+    )
 
 
 def _portable(rungs: Sequence[int]) -> list[int] | Every:

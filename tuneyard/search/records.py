@@ -158,8 +158,21 @@ class Confirmed(_TrialRecord):
     gain: Gain | None = None
 
 
+class Member(BaseModel):
+    trial: int
+    weight: float
+
+
+class Blend(BaseModel):
+    """An ensemble, with its scores on the validation and the test rows."""
+
+    members: list[Member]
+    metrics: dict[str, float | None]
+    test: dict[str, float | None] | None = None
+
+
 class Exported(_TrialRecord):
-    """`best/` holds this trial at this epoch."""
+    """`best/` holds this trial at this epoch, or an ensemble that beats it."""
 
     type: Literal["exported"] = "exported"
     epoch: int
@@ -167,7 +180,10 @@ class Exported(_TrialRecord):
     baselines: dict[str, dict[str, dict[str, float | None]]] = {}
     """Scores by baseline, then by `val` or `test`, then by metric."""
     fit: dict[str, Any] | None = None
-    """How the winner's predictions meet the validation rows, for the report."""
+    """How the model's predictions meet the validation rows, for the report."""
+    rivals: list[tuple[int, int]] | None = None
+    """The other trials that could have joined an ensemble, each with its best epoch."""
+    ensemble: Blend | None = None
 
 
 class Ended(_Record):

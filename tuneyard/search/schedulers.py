@@ -66,6 +66,7 @@ class Asha(Scheduler):
     def __init__(self, state: SearchState) -> None:
         spec, self._objective = state.spec, state.objective
         self._percentile = (1 - 1 / spec.reduction_factor) * 100
+        self._spared = len(spec.portfolio)
         self._costs: dict[int, dict[int, float]] = {}
         """By rung, and then by trial."""
         rung = spec.grace_period
@@ -83,7 +84,7 @@ class Asha(Scheduler):
         rung = self._costs.get(len(history), {})
         rewards = [] if trial.number in rung else [-cost for cost in rung.values()]
         self._note(trial, history)
-        if not rewards or trial.number not in rung:
+        if not rewards or trial.number not in rung or trial.number < self._spared:
             return "continue"
         import numpy as np  # `status` has no need of it.
 

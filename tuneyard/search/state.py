@@ -7,6 +7,7 @@ from typing import Any
 
 from tuneyard.search.objective import objective_of
 from tuneyard.search.records import (
+    Blend,
     Checkpoint,
     Committed,
     Confirmed,
@@ -26,6 +27,9 @@ from tuneyard.search.records import (
     trial_name,
 )
 from tuneyard.spec.search_spec import SearchSpec
+
+_CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5
+"""Shares of a time budget: to choose and write an ensemble, and the most for all of the export."""
 
 
 @dataclass
@@ -250,19 +254,61 @@ class SearchState:
             winner
             and exported
             and ((exported.key, exported.epoch) == (winner.key, winner.best_epoch))
+            and (exported.rivals or []) == [(one.number, one.best_epoch) for one in self.rivals]
         )
         return exported if current else None
+
+    @property
+    def ensemble(self) -> Blend | None:
+        return export.ensemble if (export := self.export) else None
+
+    @property
+    def rivals(self) -> list[Trial]:
+        """The trials that may join the winner in an ensemble."""
+        pool, winner = self._pool(self.trials.values()), self.winner
+        return [trial for trial in pool if winner and trial.number != winner.number]
+
+    def _pool(self, trials: Iterable[Trial]) -> list[Trial]:
+        """The best, and the portfolio's, which differ from each other most."""
+        if self.spec.ensemble == 1:
+            return []
+        ended = self.ranked(
+            one for one in trials if one.ending and one.checkpoints and not one.repeat
+        )
+        size, listed = 2 * self.spec.ensemble, len(self.spec.portfolio)
+        return ended[:size] + [trial for trial in ended[size:] if trial.number < listed]
+
+    @property
+    def closing_seconds(self) -> float:
+        """The part of the time budget that is kept back for an ensemble and for a refit."""
+        spec = self.spec
+        if not spec.time_budget or (spec.ensemble == 1 and not spec.refit):
+            return 0
+        # A row takes about as long to predict as to learn. A refit is one fold's work, and some.
+        work = (spec.rows.get("test_rows") or 0) / (spec.rows.get("train_rows") or 1)
+        work += spec.refit * 1.25 / (spec.data.get("cv") or 1)
+        members = self.ranked()[: spec.ensemble]
+        trained = sum(one.seconds * one.best_epoch / one.epoch for one in members)
+        # The baselines are fitted meanwhile, in about the time of an untuned trial.
+        needed = max(work * trained, self.trials[0].seconds if self.trials else 0)
+        return min(_CHOOSING * spec.time_budget + needed, _MOST_KEPT_BACK * spec.time_budget)
+
+    @property
+    def has_time(self) -> bool:
+        budget = self.spec.time_budget
+        return budget is None or self.seconds + self.closing_seconds < budget
 
     def kept(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
         """Those whose checkpoints stay on disk.
 
-        They are the unfinished, the `keep` best trials, PBT's population, each setting's best
-        repeat, and whatever a confirmation chose.
+        They are the unfinished, the `keep` best trials, those that may join an ensemble, PBT's
+        population, each setting's best repeat, and whatever a confirmation chose.
         """
         among = [*self.trials.values(), *self.repeats.values()] if trials is None else list(trials)
         ended = self.ranked(trial for trial in among if trial.ending)
         kept = [trial for trial in among if not trial.ending]
         kept += [trial for trial in ended if not trial.repeat][: self.spec.keep]
+        kept += self._pool(ended)
         if self.spec.pbt:  # The whole population goes on when a limit is raised.
             kept += [trial for trial in ended if trial.ending in ("stop", "time_budget")]
         if self.spec.tuner:  # `get_best_result` goes by the last epoch.

@@ -44,7 +44,7 @@ class TpeSampler(RandomSampler):
         return {
             name: domain.values[asked.get(name, 0)]
             if isinstance(domain, Choice)
-            else snap(domain, asked.get(name, PENDING))
+            else (snap(domain, asked[name]) if name in asked else PENDING)
             for name, domain in params.items()
         }
 

@@ -4,6 +4,7 @@ import ast
 import itertools
 import math
 import os
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -25,6 +26,7 @@ from tuneyard.core.domains import (
     Range,
     choice,
     flatten,
+    identity,
     is_fixed,
     is_number,
 )
@@ -276,9 +278,28 @@ def _defaults(family: ModelFamily | None) -> Config:
 def defaults(
     space: SearchSpace, family: ModelFamily | None, params: Mapping[str, Domain]
 ) -> Config:
-    """The space's default for each hyperparameter that has one."""
+    """The space's default for each hyperparameter that has one: that of its first point with it."""
+    points = [space.default_point, *space.further_points]
+    return dict(ChainMap(*(_checked_point(point, family, params) for point in points)))
+
+
+def portfolio(
+    space: SearchSpace, family: ModelFamily | None, params: Mapping[str, Domain]
+) -> list[Config]:
+    """The points that the space lists, less those that the flags rule out."""
+    deciding = {other for needs in space.only_if.values() for other in needs}
+    given = [space.default_point, *space.further_points] if space.further_points else []
+    checked = [_checked_point(point, family, params) for point in given]
+    allowed = [one for one in checked if all(one[n] in params[n] for n in one.keys() & deciding)]
+    points = filter(None, (default_point(params, point) for point in allowed))
+    return list({identity(point): point for point in points}.values())
+
+
+def _checked_point(
+    given: Mapping[str, Any], family: ModelFamily | None, params: Mapping[str, Domain]
+) -> Config:
     point = {}
-    for name, value in flatten(space.default_point).items():
+    for name, value in flatten(given).items():
         if name not in params:
             hint = did_you_mean(name, params)
             raise InputError(f'default_point has "{name}", which params lacks. {hint}')

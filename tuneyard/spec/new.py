@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from tuneyard.core.domains import (
     Range,
     is_fixed,
     show,
+    show_condition,
 )
 from tuneyard.core.family import ModelFamily, Prepared
 from tuneyard.core.flags import CommandFlags
@@ -24,22 +25,17 @@ from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import imported_modules
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.request import sort_flags
-from tuneyard.spec.search_spec import NO_LIMIT, Code, PbtSettings, SearchSpec
+from tuneyard.spec.request import Request, sort_flags
+from tuneyard.spec.search_spec import NO_LIMIT, Code, PbtSettings, SearchSpec, known_mode
 from tuneyard.spec.space import FoundSpace, SearchSpace, TunerSpace
 from tuneyard.spec.tracking import tracking_uri, without_password
 
 _LIBRARIES = (
     *("tuneyard", "ray", "optuna", "numpy", "pandas", "scikit-learn"),
-    *("tensorflow", "jax", "keras", "torch", "transformers"),
+    *("tensorflow", "jax", "keras", "lightgbm", "torch", "transformers"),
 )
 SAMPLED_TRIALS = 16
 _PBT_DEFAULTS = {"sampler": "random", "trials": 8, "grace_period": 4}
-_LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae")
-_HIGHER_IS_BETTER = (
-    *("mean_accuracy", "val_accuracy", "val_f1", "val_auc"),
-    *("val_r2", "val_pearson", "val_spearman"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +96,13 @@ def new_setup(
         suited = Range(low=low, high=high, log=True)
         params.setdefault(name, Choice(values=[default]) if search["sampler"] == "grid" else suited)
 
+    if space.metrics:
+        if not (family and prepared):
+            raise InputError("Your own code reports its own metrics. Leave out metrics=.")
+        own = family.check_metrics(scratch / "data", space.metrics)
+        prepared = replace(prepared, metrics=[*dict.fromkeys(prepared.metrics + own)])
     search |= _ranking(preset.search, given.search, prepared)
+    portfolio = hyperparameters.portfolio(space, family, params)
     run["mlflow"] = without_password(uri) if uri else "off"
     spec = SearchSpec(
         **search,
@@ -114,13 +116,15 @@ def new_setup(
         crossed=_crossed(space, params, flagged) if search["sampler"] == "random" else [],
         pbt=pbt_settings(found, params, only_if) if search["schedule"] == "pbt" else None,
         tuner=space.settings if isinstance(space, TunerSpace) else None,
-        default_point=hyperparameters.default_point(params, usual),
+        default_point=portfolio[0] if portfolio else hyperparameters.default_point(params, usual),
+        portfolio=portfolio,
         typed=given.names,
         data=data | (prepared.settled if prepared else {}),
         fingerprint=prepared.fingerprint if prepared else None,
         rows=prepared.rows if prepared else {},
         versions=library_versions(),
     )
+    _refuse_unused(spec, family, given)
     return Setup(
         spec=spec,
         found=found,
@@ -133,6 +137,21 @@ def new_setup(
         gpu_backends=gpu_backends,
         warnings=start.warnings(spec) if start else [],
     )
+
+
+def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request) -> None:
+    for name in given.params.keys() - spec.in_use.keys():
+        needs = show_condition(spec.only_if[name]).removeprefix(",")
+        raise InputError(f"--{name} counts{needs}, which holds in no trial. Leave it out.")
+    for name in filter(
+        (given.search | given.run).get, family.unused_flags(spec.params) if family else ()
+    ):
+        raise InputError(f"--{name} has no effect on the models that are searched. Leave it out.")
+    if spec.refit and (spec.pbt or spec.restore):
+        other = "--schedule pbt" if spec.pbt else "--restore"
+        raise InputError(f"--refit trains afresh, which would undo {other}. Leave out one of them.")
+    if (spec.refit or spec.ensemble > 1) and not spec.metric.startswith("val_"):
+        raise InputError("--ensemble and --refit go by validation rows. Rank by a val_ metric.")
 
 
 def find_backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
@@ -240,11 +259,9 @@ def _ranking(
         raise InputError("Name the metric to rank by: --metric, or metric= in the SearchSpace.")
     if prepared and metric not in prepared.metrics:
         raise InputError(f'There is no metric "{metric}". {did_you_mean(metric, prepared.metrics)}')
-    stem = metric.partition("/")[0]
-    known = "min" if stem in _LOWER_IS_BETTER else "max" if stem in _HIGHER_IS_BETTER else None
     # The space's mode belongs to the space's metric.
     inherited = preset.get("mode") if preset.get("metric", metric) == metric else None
-    if not (mode := given.get("mode") or inherited or known):
+    if not (mode := given.get("mode") or inherited or known_mode(metric)):
         raise InputError(f'Is a lower or a higher "{metric}" better? Add --mode min or --mode max.')
     return {"metric": metric, "mode": mode}
 

@@ -1,6 +1,8 @@
 """Sorts the flags that a user gave by what they set."""
 
+import hashlib
 import os
+import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +20,15 @@ from tuneyard.core.flags import (
 )
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.core.s3 import is_s3
+from tuneyard.core.scratch import cache_folder
 from tuneyard.core.usercode import name_of
 from tuneyard.errors import InputError, did_you_mean
 
 PATH_FLAGS = ("data", "val", "test")
-NEWER_FLAGS = ("backend", "debug")
+NEWER_FLAGS = (
+    *("backend", "debug", "ensemble", "refit", "cv", "val_size", "test_size"),
+    *("class_weight", "sample_weight", "threshold"),
+)
 """A hyperparameter of such a name keeps it, as its space may be older than the flag."""
 _NOT_WITH_DEBUG = ("address", "distributed", "epoch_timeout", "keep_alive", "dashboard")
 _NAME_OR_PATH_FLAGS = ("model_name_or_path", "preprocessor", "dataset_name")
@@ -92,6 +98,13 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
         raise InputError(
             f"--backend chooses what runs a Keras model, and {name} trains none. Leave it out."
         )
+    blending = [
+        flag
+        for flag, off in (("ensemble", 1), ("refit", False))
+        if request.search.get(flag, off) != off
+    ]
+    if blending and not (family and family.blends):
+        raise InputError(f"--{blending[0]} is for models of tables, and {name} trains none.")
     if request.command.get("debug"):
         _check_debug(run | request.command)
     return request
@@ -121,6 +134,9 @@ def assignments(given: Any) -> Mapping[str, Any]:
 
 def _locate_files(data: dict[str, Any]) -> None:
     """Makes paths absolute, so that the search resumes from any working folder."""
+    for name in PATH_FLAGS:
+        if _holds_arrays(data.get(name)):
+            data[name] = _saved(data[name])
     for name in ("data", "test"):
         if isinstance(data.get(name), str):
             data[name] = locate(data[name])
@@ -133,6 +149,27 @@ def _locate_files(data: dict[str, Any]) -> None:
     for name in _NAME_OR_PATH_FLAGS:
         if isinstance(data.get(name), str) and Path(data[name]).expanduser().exists():
             data[name] = locate(data[name])
+
+
+def _holds_arrays(given: Any) -> bool:
+    parts = given.values() if isinstance(given, Mapping) else given
+    return isinstance(given, Mapping | tuple) and any(hasattr(part, "shape") for part in parts)
+
+
+def _saved(arrays: Mapping[str, Any] | tuple[Any, ...]) -> str:
+    """Arrays from Python become an npz file named for its content, where a resume finds them."""
+    import numpy as np
+
+    if not isinstance(arrays, Mapping) and len(arrays) != 2:
+        raise InputError("Give arrays as a pair (x, y), or as a dict by name.")
+    named = arrays if isinstance(arrays, Mapping) else dict(zip("xy", arrays, strict=True))
+    (folder := cache_folder() / "arrays").mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        plain: dict[str, Any] = {name: np.asarray(array) for name, array in named.items()}
+        np.savez(file, **{n: x.astype(str) if x.dtype == object else x for n, x in plain.items()})
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return str(Path(file.name).replace(folder / f"{digest[:16]}.npz"))
 
 
 def locate(path: str) -> str:

@@ -15,6 +15,18 @@ from tuneyard.core.usercode import PICKLED, PICKLED_TRAINABLE, Script, load_clas
 NO_LIMIT = 10**9
 """The `stop` of a search whose code ends each trial by itself."""
 
+_LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae")
+_HIGHER_IS_BETTER = (
+    *("mean_accuracy", "val_accuracy", "val_f1", "val_auc"),
+    *("val_average_precision", "val_balanced_accuracy"),
+    *("val_r2", "val_pearson", "val_spearman"),
+)
+
+
+def known_mode(metric: str) -> str | None:
+    stem = metric.partition("/")[0]
+    return "min" if stem in _LOWER_IS_BETTER else "max" if stem in _HIGHER_IS_BETTER else None
+
 
 class Code(BaseModel):
     """The classes that a search trains."""
@@ -24,6 +36,8 @@ class Code(BaseModel):
     kind: str = "plain"
     """The name of its model family; else `plain` for a Trainable, `function` or `script`."""
     model: str | None = None
+    metrics: str | None = None
+    """The import path of the space's own metrics, as a dict."""
     file: str | None = None
     """Where the user's space file was. `code/` holds a copy, under the same name."""
     command: list[str] | None = None
@@ -38,7 +52,7 @@ class Code(BaseModel):
     @property
     def pickled(self) -> bool:
         """Whether it was defined in a notebook, so that only that process can load it."""
-        return PICKLED in (self.trainable, self.model) and not self.folder
+        return PICKLED in (self.trainable, self.model, self.metrics) and not self.folder
 
     def load(self, scratch: Path) -> Any:
         """The class, the function or the `Script`."""
@@ -85,6 +99,8 @@ class SearchSpec(SearchFlags, RunFlags):
     pbt: PbtSettings | None = None
     tuner: TunerSettings | None = None
     default_point: dict[str, Any] | None = None
+    portfolio: list[dict[str, Any]] = []
+    """Known good settings, if the space lists several. They run first, and are never pruned."""
     typed: list[str] = []
     """The flags that the user gave. The space's own values do not count for these."""
     data: dict[str, Any] = {}
@@ -102,7 +118,17 @@ class SearchSpec(SearchFlags, RunFlags):
     def searched(self) -> list[str]:
         """The hyperparameters that differ between trials."""
         mutated = self.pbt.mutations if self.pbt else {}
-        return [name for name, one in self.params.items() if name in mutated or not is_fixed(one)]
+        return [name for name, one in self.in_use.items() if name in mutated or not is_fixed(one)]
+
+    @property
+    def in_use(self) -> dict[str, Domain]:
+        """The hyperparameters, less those whose condition can never hold."""
+
+        def possible(name: str) -> bool:
+            needs = self.only_if.get(name, {}).items()
+            return all(possible(n) and any(v in self.params[n] for v in one) for n, one in needs)
+
+        return {name: domain for name, domain in self.params.items() if possible(name)}
 
     @property
     def limited(self) -> bool:

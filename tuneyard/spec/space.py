@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tuneyard.core.family import ModelFamily, family_of
+from tuneyard.core.family import Metric, ModelFamily, family_of
 from tuneyard.core.process import hidden_library
 from tuneyard.core.registry import families
 from tuneyard.core.usercode import (
@@ -39,7 +39,8 @@ class SearchSpace:
         only_if: Conditions, such as `{"momentum": {"optimizer": "SGD"}}`.
         mutate: The hyperparameters that PBT may change. Default: the ranges of real numbers.
         model: A subclass of `KerasModel` or `TransformerModel`.
-        default_point: The settings to try first.
+        default_point: The settings to try first, or a list of such points.
+        metrics: Scores of your own by name, each `fn(truth, predicted)`. For models of tables.
         sample: Flags that hold only while no data is named.
         **flags: Defaults for search flags, such as `metric`, `schedule` or `stop`.
     """
@@ -52,7 +53,8 @@ class SearchSpace:
         only_if: Mapping[str, Mapping[str, Any]] | None = None,
         mutate: Sequence[str] | None = None,
         model: type | None = None,
-        default_point: Mapping[str, Any] | None = None,
+        default_point: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        metrics: Mapping[str, Metric] | None = None,
         sample: Mapping[str, Any] | None = None,
         **flags: Any,
     ) -> None:
@@ -62,7 +64,9 @@ class SearchSpace:
         self.only_if = dict(only_if or {})
         self.mutate = mutate
         self.model = model
-        self.default_point = dict(default_point or {})
+        listed = default_point if isinstance(default_point, Sequence) else [default_point or {}]
+        self.default_point, *self.further_points = [dict(point) for point in listed or [{}]]
+        self.metrics = dict(metrics or {})
         self.sample = dict(sample or {})
         self.flags = flags
 
@@ -125,6 +129,7 @@ class FoundSpace:
             trainable=self._path(self.trainable, "trainable"),
             kind=kind,
             model=self._path(model, "model") if model else None,
+            metrics=self._path(self.space.metrics, "metrics") if self.space.metrics else None,
             file=str(self.file) if self.file else None,
         )
 

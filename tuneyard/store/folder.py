@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import Place, S3Path, place
+from tuneyard.core.scratch import cache_folder
 from tuneyard.errors import InputError
 from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
@@ -174,8 +175,7 @@ def _check_room(path: Place) -> None:
 
 def _index() -> Path:
     """The list of the searches that were started from the working folder."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "tuneyard" / "searches" / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:24]
+    return cache_folder() / "searches" / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:24]
 
 
 def remember(folder: SearchFolder) -> None:

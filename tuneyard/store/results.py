@@ -76,6 +76,7 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
         "mode": state.spec.mode,
         "data": {"train_rows": None, "val_rows": None, "test_rows": None} | state.spec.rows,
         "best": asdict(winner) if winner else None,
+        "ensemble": blend.model_dump() if (blend := state.ensemble) else None,
         "baselines": state.exported.baselines if state.exported else {},
         "confirmation": _confirmation_json(state),
         "error": state.ended.error if state.ended else None,

@@ -92,6 +92,7 @@ def legal_name(name: str) -> str:
 
 
 _BATCH = 1000
+_MODEL_TAGS = ("tuneyard.winner", "tuneyard.ensemble")
 _RUN_STATUS = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -228,9 +229,14 @@ class Mirror:
         tags = {"tuneyard.folder": str(self._folder.path)}
         if (export := state.export) and (winner := state.winner):
             tags["tuneyard.winner"] = f"{winner.name}, epoch {export.epoch}"
-            if run.tags.get("tuneyard.winner") != tags["tuneyard.winner"]:
-                tested = {f"test_{name}": value for name, value in (export.test or {}).items()}
-                scores = winner.best_metrics | tested
+            scores, test = winner.best_metrics, export.test
+            if blend := export.ensemble:
+                scores, test = blend.metrics, blend.test
+            if spec.ensemble > 1:
+                members = blend.members if blend else []
+                tags["tuneyard.ensemble"] = json.dumps([one.model_dump() for one in members])
+            if any(run.tags.get(name) != tags.get(name) for name in _MODEL_TAGS):
+                scores = scores | {f"test_{name}": value for name, value in (test or {}).items()}
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
                 with on_disk(self._folder.best) as best:
                     if uri := log_winner(self._client, run.id, best, spec.chosen_backend):

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from tuneyard.core.flags import TableFlags
-from tuneyard.data.table.encoder import TableData
 from tuneyard.data.table.prepare import prepare_table
+from tuneyard.data.table.rows import TableData
 
 
 @pytest.fixture
@@ -44,6 +44,6 @@ def prepare(tmp_path, save):
         (folder := tmp_path / f"prepared{next(numbers)}").mkdir()
         path = data if isinstance(data, str) else save(data)
         prepared = prepare_table(TableFlags(data=path, **flags), 0, folder, restore)
-        return prepared, TableData(folder), folder
+        return prepared, TableData.read(folder), folder
 
     return prepare

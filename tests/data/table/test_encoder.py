@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,13 @@ from tuneyard.data.cells import Spelling
 from tuneyard.data.reading import read_table
 from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.errors import InputError
+
+Encoded = namedtuple("Encoded", "numbers categories oddities")
+
+
+def encode(encoder, frame, scaling, unusable=None):
+    raws, oddities = encoder.read(frame, unusable)
+    return Encoded(encoder.numbers(raws, scaling), encoder.categories(raws), oddities)
 
 
 @pytest.fixture
@@ -27,7 +36,7 @@ def test_strings_and_typed_frames_encode_as_in_training(whole, save, sales, scal
         pd.read_csv(save(sales)),  # The region NA is now NaN, and the shop 007 is 7.
         read_table(german, ReadFlags()).frame,
     ):
-        numbers, categories, oddities = data.encoder.encode(frame, scaling)
+        numbers, categories, oddities = encode(data.encoder, frame, scaling)
         np.testing.assert_array_equal(numbers, data.train.numbers(scaling), strict=True)
         np.testing.assert_array_equal(categories, data.train.categories, strict=True)
         assert not oddities
@@ -37,21 +46,21 @@ def test_a_two_way_cell_follows_the_flag_then_its_file_then_training(prepare, sa
     german = save(sales, "de.csv", sep=";", decimal=",", date_format="%d/%m/%Y")
     encoder = prepare(german, target="won", features="size,spend,day")[1].encoder
 
-    def encode(size, spend, day, **flags):
+    def numbers(size, spend, day, **flags):
         row = pd.DataFrame({"size": [size], "spend": [spend], "day": [day]})
         frame = read_table(save(row, "row.csv"), ReadFlags(**flags)).frame
-        return encoder.encode(frame, "standard").numbers.tolist()
+        return encode(encoder, frame, "standard").numbers.tolist()
 
-    expected = encode("50", "1234", "2023-02-01")
-    assert encode("50", "1.234", "01/02/2023") == expected
-    assert encode("50.0", "1,234", "2023-02-01") == expected
-    assert encode("50", "1,234", "02/01/2023", decimal="point", date_order="mdy") == expected
+    expected = numbers("50", "1234", "2023-02-01")
+    assert numbers("50", "1.234", "01/02/2023") == expected
+    assert numbers("50.0", "1,234", "2023-02-01") == expected
+    assert numbers("50", "1,234", "02/01/2023", decimal="point", date_order="mdy") == expected
 
 
 def test_odd_cells_are_counted_and_still_encode(whole, sales):
     encoder = whole(sales, target="won").encoder
     odd = sales[:3].assign(region=["Mars", "Moon", " eu"], size=["1e300", "lots", ""])
-    encoded = encoder.encode(odd, "standard")
+    encoded = encode(encoder, odd, "standard")
     assert np.isfinite(encoded.numbers).all()
     assert encoded.oddities == {
         'unseen categories in "region"': 2,
@@ -59,9 +68,9 @@ def test_odd_cells_are_counted_and_still_encode(whole, sales):
         'cells of "size" that are not numbers, taken as missing': 1,
         'missing values of "size", which had none in training': 1,
     }
-    assert encoder.encode(sales[:0], "standard").numbers.shape == (0, encoder.n_numbers)
+    assert encode(encoder, sales[:0], "standard").numbers.shape == (0, encoder.n_numbers)
     with pytest.raises(InputError, match='no column "size". Did you mean "sise"'):
-        encoder.encode(sales.rename(columns={"size": "sise"}), "standard")
+        encode(encoder, sales.rename(columns={"size": "sise"}), "standard")
 
 
 @pytest.mark.parametrize("labels", [["007", "b"], [2, 10], [False, True]])
@@ -77,17 +86,22 @@ def test_labels_keep_their_names_and_types(whole, sales, labels):
 def test_scores_and_predictions_are_in_original_units(whole, sales):
     data = whole(sales, target="revenue,size")
     outputs = np.random.default_rng(0).normal(size=(400, 2))
-    scores, decoded = data.encoder.scores(data.train, outputs), data.encoder.decode(outputs)
+    scores, decoded = (
+        data.encoder.target.scores(data.train.targets, outputs),
+        data.encoder.decode(outputs),
+    )
     rmse = root_mean_squared_error(sales["revenue"], decoded["prediction_revenue"])
     assert scores["rmse/revenue"] == pytest.approx(rmse)
-    assert data.encoder.scores(data.train, outputs * 0)["loss"] == pytest.approx(1)
-    assert np.isnan(list(data.encoder.scores(data.train, outputs * np.nan).values())).all()
+    assert data.encoder.target.scores(data.train.targets, outputs * 0)["loss"] == pytest.approx(1)
+    assert np.isnan(
+        list(data.encoder.target.scores(data.train.targets, outputs * np.nan).values())
+    ).all()
 
 
 def test_the_class_loss_is_cross_entropy(whole, sales):
     data = whole(sales, target="region")
     probabilities = np.random.default_rng(0).dirichlet([1, 1, 1], size=400)
-    loss = data.encoder.scores(data.train, np.log(probabilities) + 900)["loss"]
+    loss = data.encoder.target.scores(data.train.targets, np.log(probabilities) + 900)["loss"]
     assert loss == pytest.approx(log_loss(data.train.targets, probabilities))
 
 
@@ -100,7 +114,7 @@ def test_an_encoder_of_the_first_format_still_loads(tmp_path):
         "target": {"task": "regression", "names": ["y"], "means": [10], "deviations": [5]}}"""
     )
     encoder = TableEncoder.load(tmp_path)
-    encoded = encoder.encode(pd.DataFrame({"x": [7, -1], "c": ["A", "z"]}), "standard")
+    encoded = encode(encoder, pd.DataFrame({"x": [7, -1], "c": ["A", "z"]}), "standard")
     assert encoded.numbers.tolist() == [[2, 0], [0, 1]]
     assert encoded.categories.tolist() == [[2], [0]]
     assert encoder.decode(np.array([[2.0]]))["prediction"].tolist() == [20]
@@ -115,7 +129,7 @@ def test_an_encoder_that_cannot_be_used_says_why(tmp_path, text, message):
 
 def test_a_number_whose_reading_is_assumed_is_counted(whole, sales):
     encoder = whole(sales, target="won", features="spend").encoder
-    oddities = encoder.encode(pd.DataFrame({"spend": ["1,234", "12"]}), "standard").oddities
+    oddities = encode(encoder, pd.DataFrame({"spend": ["1,234", "12"]}), "standard").oddities
     assert oddities == {'values of "spend" read as --decimal point, as in training': 1}
 
 
@@ -132,7 +146,7 @@ def test_a_yes_no_column_encodes_the_same_in_each_spelling(prepare, save, sales,
     expected = data.train.numbers("standard")
     np.testing.assert_array_equal(data.val["val"].numbers("standard"), expected)
     for words in SPELLINGS:
-        numbers, _, oddities = data.encoder.encode(spelled(words), "standard")
+        numbers, _, oddities = encode(data.encoder, spelled(words), "standard")
         np.testing.assert_array_equal(numbers, expected)
         assert not oddities
 
@@ -150,17 +164,17 @@ def test_a_mostly_unusable_column_is_refused_by_name(whole, sales, column, cell,
     encoder, rows = whole(sales, target="won").encoder, sales[:12].astype({column: "str"})
     rows.loc[:6, column] = cell
     with pytest.raises(InputError, match=f'7 of the 12 values of "{column}".*"{cell}", {cause}'):
-        encoder.encode(rows, "standard")
-    encoder.encode(rows.assign(**{column: ""}), "standard")
+        encode(encoder, rows, "standard")
+    encode(encoder, rows.assign(**{column: ""}), "standard")
     in_file = Unusable()
     for chunk in (rows, sales):
-        encoder.encode(chunk, "standard", in_file)
+        encode(encoder, chunk, "standard", in_file)
     in_file.refuse()
 
 
 def test_new_values_are_welcome_in_a_column_of_mostly_rare_ones(whole, sales):
     sales["shop"] = [f"s{n % 30 if n < 200 else n}" for n in range(400)]
-    encoded = whole(sales, target="won").encoder.encode(sales.assign(shop="new"), "standard")
+    encoded = encode(whole(sales, target="won").encoder, sales.assign(shop="new"), "standard")
     assert encoded.oddities == {'unseen or rare categories in "shop"': 400}
 
 

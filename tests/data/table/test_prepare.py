@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tuneyard.core.family import WorkerContext
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.reading import content_hash
 from tuneyard.data.reading.source import SAMPLES
 from tuneyard.data.table.baselines import baselines
+from tuneyard.data.table.folds import Folds
 from tuneyard.errors import InputError
 
 
@@ -61,7 +63,10 @@ def test_an_outlier_does_not_flatten_the_other_values(prepare, save, sales, scal
 def test_the_metrics_are_those_that_scoring_gives(prepare, save, sales):
     val = {"en": save(sales[:50], "en.csv"), "de": save(sales[50:80], "de.csv")}
     prepared, data, _ = prepare(sales, target="revenue,size", val=val)
-    scores = {name: data.encoder.scores(rows, rows.targets) for name, rows in data.val.items()}
+    scores = {
+        name: data.encoder.target.scores(rows.targets, rows.targets)
+        for name, rows in data.val.items()
+    }
     assert prepared.metrics == ["loss", *merge_sets(scores)]
     assert "val_rmse/size/de" in prepared.metrics
     assert prepared.rows == {"train_rows": 400, "val_rows": 80, "test_rows": 0}
@@ -139,12 +144,15 @@ def test_restore_keeps_the_saved_encoder_and_refuses_conflicts(prepare, sales):
 def test_a_model_of_the_sample_takes_the_raw_weather_file(prepare):
     data = prepare("sample:weather", target="temp", dataset_size=500)[1]
     raw = pd.read_csv(SAMPLES / "weather.csv.gz", nrows=5)
-    assert data.encoder.encode(raw, "standard").numbers.shape == (5, data.encoder.n_numbers)
+    assert data.encoder.numbers(data.encoder.read(raw)[0], "standard").shape == (
+        5,
+        data.encoder.n_numbers,
+    )
 
 
 @pytest.mark.parametrize(("target", "metric"), [("won", "accuracy"), ("revenue", "r2")])
 def test_boosting_beats_the_trivial_baseline(prepare, sales, target, metric):
-    trivial, boosting = baselines(prepare(sales, target=target)[2]).values()
+    trivial, boosting = baselines(Folds(WorkerContext(prepare(sales, target=target)[2]))).values()
     assert trivial["test"][metric] < 0.6 < boosting["test"][metric]
     assert boosting["val"]["val_loss"] < trivial["val"]["val_loss"]
 
@@ -152,7 +160,10 @@ def test_boosting_beats_the_trivial_baseline(prepare, sales, target, metric):
 def test_baselines_need_no_test_rows_and_bear_a_class_of_one_row(prepare, save, sales):
     sales.loc[0, "won"] = "Maybe"
     prepared, _, folder = prepare(sales[:60], target="won", val={"val": save(sales, "val.csv")})
-    assert [list(scores) for scores in baselines(folder).values()] == [["val"], ["val"]]
+    assert [list(scores) for scores in baselines(Folds(WorkerContext(folder))).values()] == [
+        ["val"],
+        ["val"],
+    ]
     assert any("Maybe (1)" in line for line in prepared.warnings)
 
 

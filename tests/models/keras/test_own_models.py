@@ -53,7 +53,7 @@ def with_train_step(self, config):
 def test_own_model_learns_repeats_resumes_and_predicts(
     request, new_trainer, sizes, history, val_frame, tmp_path, build
 ):
-    from tuneyard.models.keras.predictor import KerasPredictor
+    from tuneyard.models.table.predictor import TablePredictor
 
     if build is with_train_step:
         request.getfixturevalue("tf")
@@ -61,12 +61,12 @@ def test_own_model_learns_repeats_resumes_and_predicts(
     used = new_trainer(sizes, model)
     history(used, {"lr": 0.001}, seed=7, epochs=1)
     used.start(config, 1, 3)
-    embedding = used.snapshot()[0]
+    embedding = used.learners[0].snapshot()[0]
     unbroken = [used.train_epoch(1), used.train_epoch(2)]
     used.save(tmp_path / "checkpoint")
     unbroken.append(used.train_epoch(3))
     assert unbroken[-1]["loss"] < unbroken[0]["loss"]
-    assert len(embedding) >= 80 and not np.allclose(used.snapshot()[0], embedding)
+    assert len(embedding) >= 80 and not np.allclose(used.learners[0].snapshot()[0], embedding)
 
     new = new_trainer(sizes, model)
     assert history(new, config, seed=1, epochs=1) == unbroken[:1]
@@ -74,10 +74,10 @@ def test_own_model_learns_repeats_resumes_and_predicts(
     assert new.train_epoch(3) == unbroken[2]
 
     new.export(tmp_path / "best")
-    predicted = KerasPredictor(tmp_path / "best", model).predict(val_frame)
+    predicted = TablePredictor(tmp_path / "best", model).predict(val_frame)
     assert (predicted["prediction"] == val_frame["size"]).mean() == unbroken[2]["val_accuracy"]
     with pytest.raises(InputError, match="built by the class Mine"):
-        KerasPredictor(tmp_path / "best")
+        TablePredictor(tmp_path / "best")
 
 
 def test_subclass_that_keeps_build_trains_like_the_built_in(new_trainer, sizes, history):
@@ -116,7 +116,7 @@ def test_regularisers_and_added_losses_count_in_the_loss(keras, new_trainer, amo
 
 
 def test_batch_statistics_never_see_padding(keras, new_trainer, amounts, history):
-    from tuneyard.data.table.encoder import TableData
+    from tuneyard.data.table.rows import TableData
     from tuneyard.models.keras.trainer import shuffled_batches
 
     def build(self, config):
@@ -125,9 +125,11 @@ def test_batch_statistics_never_see_padding(keras, new_trainer, amounts, history
 
     trainer = new_trainer(amounts, model_of(build))
     history(trainer, {"batch_size": 400}, epochs=1)
-    numbers = TableData(amounts).train.numbers("standard")
+    numbers = TableData.read(amounts).train.numbers("standard")
     last = shuffled_batches(len(numbers), 400, 0, 1)[-1, : len(numbers) % 400]
-    np.testing.assert_allclose(trainer.snapshot()[2], numbers[last].mean(axis=0), atol=1e-6)
+    np.testing.assert_allclose(
+        trainer.learners[0].snapshot()[2], numbers[last].mean(axis=0), atol=1e-6
+    )
 
 
 def test_jax_names_the_backend_for_a_model_that_needs_tensorflow(keras, new_trainer, amounts):

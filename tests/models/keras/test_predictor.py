@@ -12,12 +12,12 @@ pytestmark = pytest.mark.slow
 def test_predictions_reproduce_the_epochs_score(
     new_trainer, amounts, history, val_frame, tmp_path, scaling
 ):
-    from tuneyard.models.keras.predictor import KerasPredictor
+    from tuneyard.models.table.predictor import TablePredictor
 
     trainer = new_trainer(amounts)
     scores = history(trainer, {"layers": [8], "dropout": 0.1, "scaling": scaling})[-1]
     trainer.export(tmp_path)
-    error = KerasPredictor(tmp_path).predict(val_frame)["prediction"] - val_frame["amount"]
+    error = TablePredictor(tmp_path).predict(val_frame)["prediction"] - val_frame["amount"]
     assert np.sqrt((error**2).mean()) == pytest.approx(scores["val_rmse"], rel=1e-5)
 
 
@@ -54,9 +54,9 @@ print((predictor.predict(frame)["prediction"] == frame["size"]).mean())
 
 
 def test_odd_rows_are_counted_once(exported, val_frame):
-    from tuneyard.models.keras.predictor import KerasPredictor
+    from tuneyard.models.table.predictor import TablePredictor
 
-    predictor = KerasPredictor(exported[0])
+    predictor = TablePredictor(exported[0])
     for _ in range(2):
         predictor.predict(val_frame.head(3).assign(shop="elsewhere"))
     [warning] = predictor.warnings()
@@ -65,9 +65,9 @@ def test_odd_rows_are_counted_once(exported, val_frame):
 
 
 def test_long_and_empty_frames_keep_their_rows(exported, val_frame):
-    from tuneyard.models.keras.predictor import KerasPredictor
+    from tuneyard.models.table.predictor import TablePredictor
 
-    predictor = KerasPredictor(exported[0])
+    predictor = TablePredictor(exported[0])
     long = predictor.predict(val_frame.loc[np.tile(val_frame.index, 40)])
     once = predictor.predict(val_frame)
     np.testing.assert_allclose(long["confidence"], np.tile(once["confidence"], 40), rtol=1e-5)

@@ -35,7 +35,7 @@ CHANGES = [
     [("amounts", XLA, True), ("amounts", 5000, False), ("sizes", XLA, True), ("sizes", 99, False)],
 )
 def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, table, batch_size, xla):
-    from tuneyard.data.table.encoder import TableData
+    from tuneyard.data.table.rows import TableData
     from tuneyard.models.keras.network import built_in_network, named_inputs
     from tuneyard.models.keras.trainer import shuffled_batches
 
@@ -48,7 +48,7 @@ def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, tabl
             super().update_step(gradient, variable, learning_rate)
 
     folder = request.getfixturevalue(table)
-    data, trainer = TableData(folder), new_trainer(folder)
+    data, trainer = TableData.read(folder), new_trainer(folder)
     config = SETTINGS.complete({"layers": [8, 8], "batch_size": batch_size, "weight_decay": 0.1})
     trainer.start(config, 3, 1)
     network = built_in_network(data.encoder, config, 3)
@@ -61,7 +61,10 @@ def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, tabl
     order = shuffled_batches(n_rows, batch_size, 3, 1).ravel()[:n_rows]
     assert n_rows % batch_size and sorted(order) == list(range(n_rows))
     on_xla = xla or keras.backend.backend() == "jax"
-    assert trainer._runner.uses_xla(trainer._epoch.step, n_rows // batch_size) == on_xla
+    assert (
+        trainer.learners[0]._runner.uses_xla(trainer.learners[0]._epoch.step, n_rows // batch_size)
+        == on_xla
+    )
 
     means = Counter()
     for start in range(0, len(order), batch_size):
@@ -74,7 +77,7 @@ def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, tabl
     assert scores["loss"] == pytest.approx(means["loss"], rel=1e-5)
     assert scores.get("mean_accuracy") == pytest.approx(means.get("accuracy"))
     assert {type(score) for score in scores.values()} == {float}
-    for ours, theirs in zip(trainer.snapshot(), network.weights, strict=True):
+    for ours, theirs in zip(trainer.learners[0].snapshot(), network.weights, strict=True):
         np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-5)
 
 
@@ -98,18 +101,20 @@ def test_reused_trainer_equals_new_trainer(new_trainer, used_trainer, sizes, his
 def test_one_trace_serves_other_seeds_rates_and_batch_sizes(new_trainer, amounts, history):
     trainer = new_trainer(amounts)
     history(trainer, BASE | {"batch_size": XLA})
-    first = trainer._epoch
+    first = trainer.learners[0]._epoch
     other = BASE | {"batch_size": XLA - 1, "lr": 0.01, "dropout": 0.4, "weight_decay": 0.3}
     assert history(trainer, other, seed=5) == history(new_trainer(amounts), other, seed=5)
-    assert trainer._epoch is first
+    assert trainer.learners[0]._epoch is first
 
 
 def test_full_cache_frees_its_epochs(new_trainer, amounts, history, monkeypatch):
     monkeypatch.setattr("tuneyard.models.keras.trainer.MAX_PROGRAMS", 1)
     trainer = new_trainer(amounts)
     history(trainer, {"layers": [3], "batch_size": XLA})
-    run = trainer._epoch._run
-    kept = [weakref.ref(each) for each in (getattr(run, "graph", run), trainer._epoch.step)]
+    run = trainer.learners[0]._epoch._run
+    kept = [
+        weakref.ref(each) for each in (getattr(run, "graph", run), trainer.learners[0]._epoch.step)
+    ]
     del run
     trainer.start({"layers": []}, 0, 1)
     gc.collect()
@@ -123,7 +128,7 @@ def test_tensorflow_frees_its_xla_executables(tf, new_trainer, amounts, history)
     history(trainer, {"layers": [], "batch_size": XLA}, epochs=1)
     assert _drop_xla_executables()
     trainer.train_epoch(2)
-    trainer._runner.free()
+    trainer.learners[0]._runner.free()
     assert not _drop_xla_executables()
 
 
@@ -140,12 +145,12 @@ def test_loading_weights_keeps_the_fresh_optimizer(used_trainer, history, tmp_pa
     history(used_trainer, BASE)
     used_trainer.save(tmp_path / "checkpoint")
     used_trainer.export(tmp_path / "export")
-    trained = used_trainer.snapshot()
+    trained = used_trainer.learners[0].snapshot()
     for folder in ("checkpoint", "export"):
         used_trainer.start(BASE, 9, 1)
         used_trainer.load_weights(tmp_path / folder)
-        np.testing.assert_equal(used_trainer.snapshot(), trained)
-        assert used_trainer._epoch.step.optimizers[0].iterations.numpy() == 0
+        np.testing.assert_equal(used_trainer.learners[0].snapshot(), trained)
+        assert used_trainer.learners[0]._epoch.step.optimizers[0].iterations.numpy() == 0
 
 
 def test_snapshot_is_not_changed_by_later_epochs(used_trainer, history):
@@ -185,13 +190,15 @@ def test_optimizer_class_trains_like_its_name(keras, used_trainer, history):
 
 
 def test_prepared_rows_are_shared_with_their_file_not_copied(keras, amounts, tmp_path):
-    from tuneyard.data.table.encoder import TableData
+    from tuneyard.data.table.rows import TableData
     from tuneyard.engine.cluster import this_machine
     from tuneyard.models.keras.backend import runner_class
 
     if this_machine().gpus:
         pytest.skip("Rows are copied to the GPU.")
     shutil.copytree(amounts, tmp_path / "data")
-    tensor = runner_class()(0, 1).resident(TableData(tmp_path / "data").train.numbers("standard"))
+    tensor = runner_class()(0, 1).resident(
+        TableData.read(tmp_path / "data").train.numbers("standard")
+    )
     np.load(tmp_path / "data" / "train-standard.npy", mmap_mode="r+")[0, 0] = 42
     assert np.asarray(tensor)[0, 0] == 42

@@ -20,7 +20,7 @@ from tuneyard.spec.space import space_names
 from tuneyard.store.folder import SearchFolder
 
 _OWN = ".py"
-_TITLES = {"table": "Table", "text": "Text", "tokens": "Word tags"}
+_TITLES = {"auto": "Table", "table": "Table, network only", "text": "Text", "tokens": "Word tags"}
 
 
 @dataclass
@@ -76,7 +76,7 @@ def _form(form: Form) -> SpaceOptions:
 def _space(form: Form) -> str:
     names = [*_TITLES, *(name for name in space_names() if name not in _TITLES)]
     titles = {name: f"Space {name}" for name in names} | _TITLES | {_OWN: "Your own"}
-    linked = form.given(SPACE) or "table"
+    linked = form.given(SPACE) or "auto"
     initial = linked if linked in names else _OWN
     space = form.view(SPACE, "Task", [*names, _OWN], initial, format_func=titles.get)
     if space != _OWN:

@@ -29,7 +29,16 @@ _FORMAT_CHOICES = {
     "date_order": ("dmy", "mdy"),
     "ragged": ("pad", "skip"),
 }
-_FURTHER = ("val", "test", "split", "dataset_size", *fields(ReadFlags))
+_FURTHER = (
+    "val",
+    "test",
+    "split",
+    "dataset_size",
+    "cv",
+    "val_size",
+    "test_size",
+    *fields(ReadFlags),
+)
 _SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
 
 
@@ -77,6 +86,11 @@ def _further(form: Form, offer: SpaceOptions, view: str) -> None:
     with form.row(2):
         form.text("split", "Split", offer.preset(form.settings).get("split", "random"))
         form.text("dataset_size", "Rows to use", "All")
+    if offer.takes("cv"):
+        with form.row(3):
+            form.text("cv", "Folds", "Auto")
+            form.text("val_size", "Validation share", 0.1)
+            form.text("test_size", "Test share", 0.1)
     for name in {"val", "test"} & form.settings.keys():
         with reporting(name, form.problems):
             given = sort_flags({name: form.settings[name]}, offer.trainable, ()).data[name]
@@ -154,6 +168,11 @@ def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Tabl
         elif offer.takes("second_sequence") and not offer.tags:
             column("second_sequence", "Second text column, for pairs", "None")
             _task(form, preset)
+    if offer.takes("sample_weight"):
+        with form.row(3):
+            column("sample_weight", "Column of weights", "None")
+            form.choose("class_weight", "Class weights", ["balanced"], "Equal")
+            form.text("threshold", "Threshold, for two classes", "0.5, or best")
     for name, picked in chosen.items():
         with reporting(name, form.problems):
             for one in picked if rows else ():

@@ -23,6 +23,7 @@ _TITLES = {
     "weight_decay": "Weight decay",
     "warmup": "Warm-up",
     "scaling": "Number scaling",
+    "eta": "Trees' learning rate",
 }
 _OWN = "The space's own"
 _HERE, _RAY, _SAGEMAKER = "This machine", "Ray cluster", "SageMaker"
@@ -222,6 +223,10 @@ def result(form: Form, offer: SpaceOptions) -> None:
     on_s3 = form.settings.get(ON) == "sagemaker"
     usual = "s3://<bucket>/tuneyard/<name>" if on_s3 else "results/<space>-<time>"
     form.text("output", "Search folder", usual)
+    if offer.family and offer.family.blends:
+        with form.row(2):
+            form.text("ensemble", "Most trials to blend", offer.space.flags.get("ensemble", 1))
+            form.switch("refit", "Train the result again, on the validation rows too")
     if offer.own_file or offer.takes("model_name_or_path"):
         with form.row(2):
             form.text("push", "Push the winner to the Hub", "owner/name; it will be private")

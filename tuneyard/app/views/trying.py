@@ -70,6 +70,9 @@ def _attempt(predict: Callable[[], Answer]) -> Answer | str:
 
 
 def _typed_row(review: Review, inputs: list[str], tabular: bool) -> dict[str, str]:
+    if str(review.spec.data.get("data")).endswith(".npz"):
+        note("The model takes arrays. Give it an npz file.")
+        return {}
     if len(inputs) > _MOST_BOXES:
         note(f"The model takes {len(inputs):,} columns, which are too many to type.")
         return {}

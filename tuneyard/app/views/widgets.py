@@ -141,7 +141,7 @@ class Form:
     def given(self, name: str) -> str:
         """What the link said."""
         given = st.session_state["given"]
-        applies = self.scope in ("", given.get(SPACE) or "table")
+        applies = self.scope in ("", given.get(SPACE) or "auto")
         return given.get(name, "").strip() if applies else ""
 
     def draw(self, widget: Any, name: str, initial: Any, *args: Any, **options: Any) -> Any:

@@ -1,0 +1,142 @@
+"""The encoded rows of one split on disk, as the workers map them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from tuneyard.data.table.encoder import TableEncoder
+
+_SETS = "sets.json"
+_CHUNK_CELLS = 1_000_000
+
+
+class Rows:
+    """The training rows, one validation set or the test rows. Each array is loaded on first use."""
+
+    def __init__(self, load: Callable[[str], np.ndarray]) -> None:
+        self.array = cache(load)
+
+    @classmethod
+    def encoded(cls, encoder: TableEncoder, raws: Sequence[np.ndarray]) -> Self:
+        """New rows, which have no targets."""
+        return cls(
+            lambda n: encoder.categories(raws) if n == "categories" else encoder.numbers(raws, n)
+        )
+
+    def numbers(self, scaling: str) -> np.ndarray:
+        """float32, with a column for each of `encoder.owners(scaling)`."""
+        return self.array(scaling)
+
+    @property
+    def categories(self) -> np.ndarray:
+        """int32 [n, len(encoder.cardinalities)]."""
+        return self.array("categories")
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Standardised float32 [n, targets], or int32 [n] class indices."""
+        return self.array("targets")
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+
+@dataclass(frozen=True)
+class TableData:
+    encoder: TableEncoder
+    train: Rows
+    val: dict[str, Rows]
+    test: Rows | None
+    about: dict[str, Any]
+    """What `write_split` was told: the number of folds, the weighting and the threshold's rule."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        about, encoder = json.loads((folder / _SETS).read_bytes()), TableEncoder.load(folder)
+
+        def mapped(part: str, name: str) -> np.ndarray:
+            name = "standard" if encoder.array and name == "quantile" else name
+            return np.asarray(np.load(folder / f"{part}-{name}.npy", mmap_mode="r"))
+
+        val = {name: Rows(partial(mapped, f"val{at}")) for at, name in enumerate(about["val"])}
+        test = Rows(partial(mapped, "test")) if about["test"] else None
+        return cls(encoder, Rows(partial(mapped, "train")), val, test, about)
+
+    def joined(self) -> Self:
+        """The validation rows train too."""
+        parts = [self.train, *self.val.values()]
+        train = Rows(lambda name: np.concatenate([part.array(name) for part in parts]))
+        return replace(self, train=train, val={})
+
+    def weights(self) -> np.ndarray | None:
+        """Those of the training rows, with a mean of 1. None if they all weigh the same."""
+        if not (self.about["sample_weight"] or self.about["class_weight"]):
+            return None
+        weights, classes = np.ones(len(self.train)), self.train.targets
+        if self.about["sample_weight"]:
+            weights *= self.train.array("weights")
+        if self.about["class_weight"]:
+            weights /= np.bincount(classes, weights).clip(1e-300)[classes]
+        return (weights / weights.mean()).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class RawRows:
+    """Some rows of a file that has been read but not yet scaled."""
+
+    columns: Sequence[np.ndarray]
+    """Each feature's raw values, for all the rows of the file."""
+    targets: np.ndarray
+    weights: np.ndarray | None
+    positions: np.ndarray
+
+
+@dataclass(frozen=True)
+class RawSplit:
+    encoder: TableEncoder
+    train: RawRows
+    val: Mapping[str, RawRows]
+    test: RawRows | None
+
+
+def write_split(
+    folder: Path, split: RawSplit, scalings: Sequence[str], about: Mapping[str, Any]
+) -> None:
+    """Writes what `TableData` reads."""
+    encoder, test = split.encoder, split.test
+    parts = {"train": split.train} | {
+        f"val{at}": rows for at, rows in enumerate(split.val.values())
+    }
+    step = max(1 if encoder.array else 2000, _CHUNK_CELLS // (encoder.n_numbers + 1))
+    folder.mkdir(exist_ok=True)
+    for part, rows in (parts | ({"test": test} if test else {})).items():
+        for scaling in scalings[:1] if encoder.array else scalings:
+            encode = partial(encoder.numbers, scaling=scaling)
+            _write_in_chunks(folder / f"{part}-{scaling}.npy", rows, encode, step)
+        _write_in_chunks(folder / f"{part}-categories.npy", rows, encoder.categories, step)
+        np.save(folder / f"{part}-targets.npy", rows.targets[rows.positions])
+        if rows.weights is not None:
+            np.save(folder / f"{part}-weights.npy", rows.weights[rows.positions])
+    encoder.save(folder)
+    sets = {"val": list(split.val), "test": test is not None, **about}
+    (folder / _SETS).write_text(json.dumps(sets))
+
+
+def _write_in_chunks(
+    path: Path, rows: RawRows, encode: Callable[[list[np.ndarray]], np.ndarray], step: int
+) -> None:
+    """Keeps one chunk in memory at a time. The pages of a memory map would all count."""
+    with path.open("wb") as file:
+        for start in range(0, len(rows.positions), step):
+            positions = rows.positions[start : start + step]
+            chunk = encode([column[positions] for column in rows.columns])
+            if start == 0:
+                shape = (len(rows.positions), chunk.shape[1])
+                header = {"descr": chunk.dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(chunk.tobytes())

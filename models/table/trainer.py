@@ -1,0 +1,205 @@
+"""Trains a trial on each fold of a table, and turns the best trials into the exported model."""
+
+import json
+import logging
+import pkgutil
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tuneyard.core.family import (
+    Config,
+    Ensemble,
+    Evaluation,
+    Fit,
+    Progress,
+    SavedTrial,
+    Scores,
+    Trainer,
+    WorkerContext,
+)
+from tuneyard.core.process import UNUSED_BY_KERAS, importing
+from tuneyard.data.table.baselines import start_baselines
+from tuneyard.data.table.folds import Folds, Model, fold_folder
+from tuneyard.data.table.rows import Rows, TableData
+from tuneyard.models.table.ensemble import MEMBERS, greedy_weights
+
+_LOG = logging.getLogger(__name__)
+_VAL_OUTPUTS = "val.npy"
+_LEARNERS = {
+    "lightgbm": "tuneyard.models.trees.learner:TreeLearner",
+    "mlp": "tuneyard.models.keras.trainer:KerasLearner",
+}
+
+
+class Learner(Trainer):
+    """One kind of model on one split. Its `train_epoch` gives the training scores alone."""
+
+    def __init__(self, worker: WorkerContext, data: TableData) -> None:
+        super().__init__(worker)
+        self.data = data
+
+    @abstractmethod
+    def outputs(self, rows: Rows) -> np.ndarray:
+        """Logits or standardised numbers, for the split's rows or others encoded like them."""
+
+
+class TableTrainer(Trainer):
+    """A trial has a learner for each fold, and all of them take each epoch together."""
+
+    learners: list[Learner]
+
+    def __init__(self, worker: WorkerContext) -> None:
+        super().__init__(worker)
+        self._folds = Folds(worker)
+        self._by_kind: dict[str, list[Learner]] = {}
+        self._val: np.ndarray | None = None
+        """The current weights' validation outputs, once they are known."""
+
+    @abstractmethod
+    def new_learner(self, kind: str, data: TableData) -> Learner: ...
+
+    def kind(self, config: Config) -> str:
+        """Trials of one kind share their learners, and so what those have compiled or binned."""
+        return ""
+
+    def start(self, config: Config, seed: int, epochs: int) -> None:
+        if (kind := self.kind(config)) not in self._by_kind:
+            self._by_kind[kind] = [self.new_learner(kind, one) for one in self._folds.splits]
+        self.learners, self._val = self._by_kind[kind], None
+        for fold, learner in enumerate(self.learners):
+            learner.start(config, seed + fold, epochs)
+
+    def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
+        trained, self._val = [learner.train_epoch(epoch) for learner in self.learners], None
+        means = {name: sum(one[name] for one in trained) / len(trained) for name in trained[0]}
+        return means | self._folds.val_scores(self._val_outputs())
+
+    def snapshot(self) -> tuple[list[Any], np.ndarray | None]:
+        return [learner.snapshot() for learner in self.learners], self._val
+
+    def write_weights(self, snapshot: tuple[list[Any], np.ndarray | None], folder: Path) -> None:
+        for (learner, own), weights in zip(self._in(folder), snapshot[0], strict=True):
+            own.mkdir(parents=True, exist_ok=True)
+            learner.write_weights(weights, own)
+        if self.worker.ensemble > 1 and snapshot[1] is not None:
+            np.save(folder / _VAL_OUTPUTS, snapshot[1])
+
+    def load_weights(self, folder: Path) -> None:
+        self._val = None
+        for learner, own in self._in(folder):
+            learner.load_weights(own)
+
+    def save(self, folder: Path) -> None:
+        for learner, own in self._in(folder):
+            own.mkdir(parents=True, exist_ok=True)
+            learner.save(own)
+
+    def load(self, folder: Path) -> None:
+        self._val = None
+        for learner, own in self._in(folder):
+            learner.load(own)
+
+    def test(self) -> Scores | None:
+        return self._folds.test_scores(self._folds.test_outputs(self._models), self._val_outputs())
+
+    def val_fit(self) -> Fit | None:
+        return self._folds.fit(self._val_outputs())
+
+    def export(self, folder: Path) -> None:
+        self._export(folder, self._folds.threshold(self._val_outputs()))
+
+    def finish(
+        self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
+    ) -> Evaluation:
+        folds, worker, winner = self._folds, self.worker, trials[0]
+        self.load_weights(winner.weights)
+        simple = start_baselines(folds)
+        importance = folds.importance(self._models[-1])
+        if worker.ensemble > 1:
+            outputs = [np.load(trial.weights / _VAL_OUTPUTS) for trial in trials]
+        else:
+            outputs = [self._val_outputs()]
+        weights = greedy_weights(folds, outputs, worker)
+        val = folds.target.blend([outputs[at] for at in weights], list(weights.values()))
+
+        # The test rows are predicted only now that the members are chosen.
+        tests = {}
+        homes = _members(folder, {f"trial{trials[at].number}": w for at, w in weights.items()})
+        for rank, (at, home) in enumerate(zip(weights, homes, strict=True)):
+            late = rank > 0 and deadline is not None and time.time() >= deadline
+            if worker.refit and not late:
+                self._refit(trials[at])
+            elif rank or at:  # Else it is the winner, which is loaded.
+                self._open(trials[at])
+            if worker.refit and late:
+                _LOG.warning(f"No time was left to refit trial {trials[at].number}.")
+            self._export(home, folds.threshold(val))
+            tests[at] = folds.test_outputs(self._models)
+
+        found = Evaluation(test=folds.test_scores(tests[0], outputs[0]), baselines=simple.result())
+        found.fit = (fit := folds.fit(val)) and fit | {"importance": importance}
+        if len(weights) > 1:
+            tested = [rows for at in weights if (rows := tests[at]) is not None]
+            test = folds.target.blend(tested, list(weights.values())) if tested else None
+            members = {trials[at].number: weight for at, weight in weights.items()}
+            found.ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
+        return found
+
+    def _refit(self, trial: SavedTrial) -> None:
+        """One learner takes the place of the folds', and trains for the trial's best epochs."""
+        learner = self.new_learner(self.kind(trial.config), self._folds.splits[-1].joined())
+        learner.start(trial.config, trial.seed, trial.epoch)
+        losses = [learner.train_epoch(epoch)["loss"] for epoch in range(1, trial.epoch + 1)]
+        self.learners = [learner]
+        if not np.isfinite(losses[-1]):
+            _LOG.warning(f"The refit of trial {trial.number} diverged, so it stays as it was.")
+            self._open(trial)
+
+    def _open(self, trial: SavedTrial) -> None:
+        self.start(trial.config, trial.seed, trial.epoch)
+        self.load_weights(trial.weights)
+
+    def _export(self, folder: Path, threshold: float | None) -> None:
+        final = self.learners[self._folds.final]
+        homes = _members(folder, {f"fold{fold}": 1 / len(final) for fold in range(len(final))})
+        for learner, home in zip(final, homes, strict=True):
+            learner.export(home)
+            learner.data.encoder.with_threshold(threshold).save(home)
+
+    @property
+    def _models(self) -> list[Model]:
+        return [learner.outputs for learner in self.learners]
+
+    def _val_outputs(self) -> np.ndarray:
+        if self._val is None:
+            self._val = self._folds.val_outputs(self._models)
+        return self._val
+
+    def _in(self, folder: Path) -> Iterator[tuple[Learner, Path]]:
+        return ((learner, fold_folder(folder, at)) for at, learner in enumerate(self.learners))
+
+
+class AutoTrainer(TableTrainer):
+    """A library is imported by the first trial that needs it."""
+
+    def kind(self, config: Config) -> str:
+        return config.get("family", "lightgbm")
+
+    def new_learner(self, kind: str, data: TableData) -> Learner:
+        with importing(without=UNUSED_BY_KERAS):
+            return pkgutil.resolve_name(_LEARNERS[kind])(self.worker, data)
+
+
+def _members(folder: Path, weights: Mapping[str, float]) -> list[Path]:
+    """Makes a folder for each model of a blend. A model that is alone takes `folder` itself."""
+    homes = [folder / name for name in weights] if len(weights) > 1 else [folder]
+    for home in homes:
+        home.mkdir(parents=True, exist_ok=True)
+    if len(weights) > 1:
+        (folder / MEMBERS).write_text(json.dumps(weights, indent=2) + "\n")
+    return homes

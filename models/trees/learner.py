@@ -1,0 +1,187 @@
+"""Boosts trees on one split of a table, a few rounds at a time."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tuneyard.core.family import Config, Progress, Scores, WorkerContext
+from tuneyard.core.process import importing
+from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.table.features import NATIVE, Category
+from tuneyard.data.table.folds import Model
+from tuneyard.data.table.rows import Rows, TableData
+from tuneyard.models.table.trainer import Learner
+from tuneyard.models.trees.settings import TREE_SETTINGS, TREES
+
+with importing(without=["matplotlib", "sklearn"]):  # For its plots and estimators.
+    import lightgbm
+
+_STATE = "scores.npz"
+_COMMON = {
+    "deterministic": True,
+    "force_col_wise": True,  # Else LightGBM would time both ways at each step, and pick one.
+    "bagging_freq": 1,
+    "metric": "None",
+    "verbosity": -1,
+    # With these two, the same bins serve any seed and any `min_data_in_leaf`.
+    "data_random_seed": 0,
+    "feature_pre_filter": False,
+}
+_NEVER = 1e-15
+
+
+def rounds_per_step(eta: float) -> int:
+    """A step goes about as far at any learning rate, so that ASHA does not favour the high ones."""
+    return max(1, round(1 / eta))
+
+
+@dataclass(frozen=True)
+class Forest:
+    """For each target, or for the classes together: the model of each step, as LightGBM's text."""
+
+    steps: Sequence[Sequence[str]]
+
+    @classmethod
+    def read(cls, folder: Path, encoder: TableEncoder) -> "Forest":
+        return cls([[file.read_text()] for file in _files(folder, encoder)])
+
+    def write(self, folder: Path, encoder: TableEncoder) -> None:
+        for file, steps in zip(_files(folder, encoder), self.steps, strict=True):
+            file.write_text(_joined(steps))
+
+    @cached_property
+    def boosters(self) -> list[lightgbm.Booster]:
+        return [lightgbm.Booster(model_str=_joined(steps)) for steps in self.steps]
+
+
+def _files(folder: Path, encoder: TableEncoder) -> list[Path]:
+    first = folder / TREES
+    return [first, *(first.with_stem(f"trees-{at}") for at in range(1, len(encoder.target.names)))]
+
+
+def _joined(steps: Sequence[str]) -> str:
+    """One model with the trees of all. LightGBM's own merge would predict every training row."""
+    if len(steps) == 1:
+        return steps[0]
+    bodies = (step[: step.index("end of trees\n")] for step in steps)
+    (head, *trees), *later = (re.split(r"\nTree=\d+\n", body) for body in bodies)
+    trees += [tree for _, *more in later for tree in more]
+    # Without the trees' sizes, LightGBM reads them one after another.
+    head = re.sub(r"tree_sizes=.*\n", "", head)
+    numbered = (f"\nTree={number}\n{tree}" for number, tree in enumerate(trees))
+    return "".join([head, *numbered, "end of trees\n\npandas_categorical:null\n"])
+
+
+def _outputs(boosters: Sequence[lightgbm.Booster], rows: Rows, threads: int) -> np.ndarray:
+    inputs = rows.numbers(NATIVE)
+    raw = (booster.predict(inputs, raw_score=True, num_threads=threads) for booster in boosters)
+    return np.column_stack([np.asarray(each) for each in raw])
+
+
+def _logits(raw: np.ndarray, encoder: TableEncoder) -> np.ndarray:
+    """For two classes, LightGBM gives only the second's."""
+    return raw if raw.shape[1] == encoder.n_outputs else np.column_stack([np.zeros(len(raw)), raw])
+
+
+def open_trees(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+    boosters = Forest.read(folder, encoder).boosters
+    return lambda rows: _logits(_outputs(boosters, rows, threads=0), encoder)
+
+
+class TreeLearner(Learner):
+    """Each step is a new booster with a seed of its own, which starts from the scores so far.
+
+    LightGBM does not save its random state, so a booster that went on could not resume exactly.
+    """
+
+    def __init__(self, worker: WorkerContext, data: TableData) -> None:
+        super().__init__(worker, data)
+        self._binned: dict[int, list[lightgbm.Dataset]] = {}
+        self._classes = data.encoder.n_outputs if data.encoder.task == "classification" else 0
+
+    def start(self, config: Config, seed: int, epochs: int) -> None:
+        complete = TREE_SETTINGS.complete(config)
+        self._params = {name: complete[name] for name in TREE_SETTINGS.defaults} | _COMMON
+        self._params |= {"num_threads": self.worker.threads}
+        self._params |= {"objective": "binary" if self._classes else "regression"}
+        if self._classes > 2:
+            self._params |= {"objective": "multiclass", "num_class": self._classes}
+        self._seed, self._forest = seed, Forest([[] for _ in self.data.encoder.target.names])
+        self._raw: dict[Rows, np.ndarray] = {}
+        """The raw scores so far of the training rows and of each validation set."""
+
+    def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
+        train, seed = self.data.train, random.Random(f"{self._seed}/{epoch}").getrandbits(30)
+        boosters, scores = [], []
+        for at, dataset in enumerate(self._datasets()):
+            before = self._raw.get(train)
+            own = before if before is None or self._classes > 2 else before[:, at]
+            dataset.set_field("init_score", own)
+            boosters.append(booster := lightgbm.Booster(self._params | {"seed": seed}, dataset))
+            for _ in range(rounds_per_step(self._params["eta"])):
+                booster.update()
+            scores.append(self._training_scores(booster))
+        self._raw[train] = np.column_stack(scores)
+        for rows in self.data.val.values():
+            self._raw[rows] = self._raw.get(rows, 0) + _outputs(boosters, rows, self.worker.threads)
+        pairs = zip(self._forest.steps, boosters, strict=True)
+        self._forest = Forest([[*steps, booster.model_to_string()] for steps, booster in pairs])
+
+        outputs = self.outputs(train)
+        found = {"loss": self.data.encoder.target.loss(train.targets, outputs)}
+        if self._classes:
+            found["mean_accuracy"] = float((outputs.argmax(axis=1) == train.targets).mean())
+        return found
+
+    def _training_scores(self, booster: lightgbm.Booster) -> np.ndarray:
+        """LightGBM has them, and shows them only to a metric, for classes as probabilities."""
+        scores = booster.eval_train(lambda predicted, _: ("", predicted.copy(), False))[-1][2]
+        if not self._classes:
+            return scores
+        logs = np.log(scores.clip(_NEVER))
+        return logs if self._classes > 2 else logs - np.log((1 - scores).clip(_NEVER))
+
+    def _datasets(self) -> list[lightgbm.Dataset]:
+        """The training rows in bins, for each target. They are kept for the next trial."""
+        if (bins := self._params["max_bin"]) not in self._binned:
+            encoder, train = self.data.encoder, self.data.train
+            features = enumerate(encoder.inputs[at] for at in encoder.owners(NATIVE))
+            given = {
+                "weight": self.data.weights(),
+                "categorical_feature": [at for at, one in features if isinstance(one, Category)],
+                "params": _COMMON | {"max_bin": bins},
+            }
+            self._binned[bins] = [
+                lightgbm.Dataset(train.numbers(NATIVE), targets.copy(), **given).construct()
+                for targets in train.targets.reshape(len(train), -1).T
+            ]
+        return self._binned[bins]
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        if (raw := self._raw.get(rows)) is None:
+            raw = _outputs(self._forest.boosters, rows, self.worker.threads)
+        return _logits(raw, self.data.encoder)
+
+    def snapshot(self) -> Forest:
+        return self._forest
+
+    def write_weights(self, snapshot: Forest, folder: Path) -> None:
+        snapshot.write(folder, self.data.encoder)
+
+    def load_weights(self, folder: Path) -> None:
+        self._forest, self._raw = Forest.read(folder, self.data.encoder), {}
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        np.savez(folder / _STATE, *self._raw.values())
+
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        with np.load(folder / _STATE) as saved:
+            scored = [self.data.train, *self.data.val.values()]
+            self._raw = dict(zip(scored, saved.values(), strict=True))

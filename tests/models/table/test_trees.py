@@ -1,0 +1,87 @@
+"""Boosted trees, and the choice of an ensemble."""
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+
+from tuneyard.core.family import WorkerContext
+from tuneyard.core.flags import TableFlags
+from tuneyard.data.table.features import NATIVE
+from tuneyard.data.table.folds import Folds
+from tuneyard.data.table.prepare import prepare_table
+from tuneyard.models.table.ensemble import greedy_weights
+from tuneyard.models.table.predictor import TablePredictor
+from tuneyard.models.table.trainer import AutoTrainer
+
+TARGETS = ["rent", "rent,age", "band", "town"]
+
+
+@pytest.fixture
+def worker(shop_files, tmp_path):
+    def worker(target, data=shop_files["data"], ensemble=1, **flags):
+        flags = TableFlags(
+            data=str(data), val={"v": str(shop_files["val"])}, target=target, **flags
+        )
+        prepare_table(flags, 0, tmp_path, auto=True)
+        return WorkerContext(tmp_path, ensemble=ensemble)
+
+    return worker
+
+
+def trained(worker, epochs=3, **config):
+    trainer = AutoTrainer(worker)
+    trainer.start({"eta": 0.25, **config}, 0, epochs)
+    return trainer, [trainer.train_epoch(epoch + 1) for epoch in range(epochs)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_steps_make_the_model_that_lightgbm_trains_in_one_go(worker, target, tmp_path):
+    trainer, _ = trained(worker(target), num_leaves=4)
+    trainer.export(tmp_path / "best")
+    data = trainer.learners[0].data
+    params = {"eta": 0.25, "num_leaves": 4, "verbosity": -1, "num_threads": 1}
+    params |= {"band": {"objective": "binary"}}.get(target, {})
+    params |= {"objective": "multiclass", "num_class": 3} if target == "town" else {}
+    names = [data.encoder.inputs[at].name for at in data.encoder.owners(NATIVE)]
+    rows = lightgbm.Dataset(
+        data.train.numbers(NATIVE),
+        data.train.targets.reshape(len(data.train), -1)[:, 0].copy(),
+        categorical_feature=[at for at, name in enumerate(names) if name in ("town", "band")],
+    )
+    whole, val = lightgbm.train(params, rows, 12), data.val["v"].numbers(NATIVE)
+    ours = lightgbm.Booster(model_file=tmp_path / "best/trees.txt")
+    np.testing.assert_allclose(ours.predict(val), whole.predict(val), atol=1e-5)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_loaded_and_continued_equals_never_stopping(worker, target, tmp_path):
+    context, config = worker(target), {"eta": 0.25, "bagging_fraction": 0.5, "extra_trees": True}
+    trained(context, 2, **config)[0].save(tmp_path / "saved")
+    resumed, _ = trained(context, 0, **config)
+    resumed.load(tmp_path / "saved")
+    assert resumed.train_epoch(3) == trained(context, 3, **config)[1][-1]
+
+
+def test_gaps_and_categories_are_learnt_as_they_are(tmp_path):
+    random = np.random.default_rng(0)
+    shop, size = random.integers(40, size=4000), random.normal(size=4000)
+    gap = random.random(4000) < 0.3
+    rows = pd.DataFrame({"shop": [f"s{one}" for one in shop], "size": np.where(gap, np.nan, size)})
+    rows.assign(y=shop % 2 + 2 * gap).to_csv("rows.csv", index=False)
+    flags = TableFlags(data="rows.csv", target="y", task="regression", cv=1)
+    prepare_table(flags, 0, tmp_path, auto=True)
+    # Four trees of four leaves could not part twenty shops from twenty by their order.
+    trainer, _ = trained(WorkerContext(tmp_path), 4, eta=1, num_leaves=4)
+    trainer.export(tmp_path / "best")
+    predicted = TablePredictor(tmp_path / "best").predict(rows)["prediction"]
+    assert np.abs(predicted - shop % 2 - 2 * gap).mean() < 0.05
+
+
+def test_ensemble_takes_the_models_whose_errors_cancel_and_no_more_than_allowed(worker):
+    context = worker("rent", ensemble=2)
+    folds = Folds(context)
+    noise, other = np.random.default_rng(0).normal(size=(2, *folds.truth.shape))
+    outputs = [folds.truth + error for error in (noise, 1.1 * noise, 2 * other, -2 * noise)]
+    assert greedy_weights(folds, outputs, context) == pytest.approx({0: 2 / 3, 3: 1 / 3})
+    assert greedy_weights(folds, outputs[:2], context) == {0: 1}
