@@ -33,10 +33,10 @@ def baselines(folds: Folds) -> Baselines:
     """Each is trained and scored as a trial is. Boosting makes nothing of images or sequences."""
     kinds = {"trivial": trivial}
     kinds |= {} if folds.splits[0].encoder.array else {"gradient boosting": _boosting}
-    return {name: _scores(folds, [*map(fit, folds.splits)]) for name, fit in kinds.items()}
+    return {name: scores(folds, [*map(fit, folds.splits)]) for name, fit in kinds.items()}
 
 
-def _scores(folds: Folds, models: list[Model]) -> dict[str, Scores]:
+def scores(folds: Folds, models: list[Model]) -> dict[str, Scores]:
     outputs = folds.val_outputs(models)
     test = folds.test_scores(folds.test_outputs(models), outputs)
     return {"val": folds.val_scores(outputs)} | ({"test": test} if test else {})

@@ -36,7 +36,9 @@ class Folds:
         self._finds_threshold = first.about["finds_threshold"]
         self._metric = worker.metric.partition("/")[0].removeprefix("val_")
         self._own = dict(worker.metrics)
-        self.truth = np.concatenate([r.targets for one in self.splits for r in one.val.values()])
+        parts = [rows for one in self.splits for rows in one.val.values()]
+        self._val = Rows(lambda name: np.concatenate([rows.array(name) for rows in parts]))
+        self.truth = self._val.targets
         ends = np.cumsum([len(rows) for rows in first.val.values()])
         self._sets = dict(zip(first.val, map(slice, [0, *ends], [*ends[:-1], None]), strict=True))
 
@@ -60,9 +62,7 @@ class Folds:
     def val_scores(self, outputs: np.ndarray) -> Scores:
         threshold = self.threshold(outputs)
         sets = self._sets.items()
-        scores = merge_sets(
-            {n: self._scores(self.truth[s], outputs[s], threshold) for n, s in sets}
-        )
+        scores = merge_sets({n: self._scores(self._val, outputs, threshold, s) for n, s in sets})
         return scores | ({"threshold": threshold or 0.5} if self._finds_threshold else {})
 
     def val_score(self, outputs: np.ndarray, metric: str) -> float:
@@ -74,18 +74,19 @@ class Folds:
     def test_scores(self, outputs: np.ndarray | None, val_outputs: np.ndarray) -> Scores | None:
         if outputs is None or (rows := self.splits[0].test) is None:
             return None
-        return self._scores(rows.targets, outputs, self.threshold(val_outputs))
+        return self._scores(rows, outputs, self.threshold(val_outputs), slice(None))
 
-    def _scores(self, truth: np.ndarray, outputs: np.ndarray, threshold: float | None) -> Scores:
-        scores = self._encoder.with_threshold(threshold).target.scores(truth, outputs)
-        return scores | {n: self._call(n, one, truth, outputs) for n, one in self._own.items()}
+    def _scores(self, rows: Rows, outputs: np.ndarray, cut: float | None, part: slice) -> Scores:
+        scores = self._encoder.with_threshold(cut).target.scores(rows.targets[part], outputs[part])
+        for name, metric in self._own.items():
+            scores[name] = self._call(name, metric, rows.array("values")[part], outputs[part])
+        return scores
 
     def _call(self, name: str, metric: Metric, truth: np.ndarray, outputs: np.ndarray) -> float:
         if not np.isfinite(outputs).all():
             return float("nan")
         predicted = self.target.natural(outputs)
         if not isinstance(self.target, ClassTarget):
-            truth = self.target.natural(truth)
             truth, predicted = (x[:, 0] if x.shape[1] == 1 else x for x in (truth, predicted))
         try:
             return float(metric(truth.copy(), predicted))

@@ -46,8 +46,6 @@ def prepare_table(
     restored = TableEncoder.load(restore) if restore else None
     wanted = flags.target or (restored.target.names if restored else [])
     table = read_table(flags.data or SAMPLE, flags, wanted)
-    if auto and table.arrays:
-        raise InputError(f"auto takes tables. Give the arrays of {table.name} to a KerasModel.")
     reader, values, target, splits = _split(table, flags, seed, restored, auto)
     columns, left_out = _candidates(table, flags, _target_names(table, flags, restored))
     weights, notes = _read_weights(reader, flags), table.notes
@@ -60,7 +58,8 @@ def prepare_table(
         roles = _roles(reader, columns, split, flags, restored, left_out)
         encoder = TableEncoder(inputs=roles.features, target=target, na_values=reader.na_values)
         threshold = None if flags.threshold == "best" else flags.threshold
-        encoder = (restored or encoder).with_threshold(threshold)
+        encoder = restored or encoder
+        encoder = encoder.with_threshold(threshold) if flags.threshold else encoder
         rows = _raw_rows(roles.raws, values, target, weights, split.train)
         if weights is not None and not weights[split.train].any():
             raise InputError(f'Every training row has 0 in "{flags.sample_weight}". Check it.')
@@ -92,6 +91,7 @@ def prepare_table(
         summary=summary,
         warnings=table_warnings(raw),
         settled={"cv": len(splits)} if auto else {},
+        needs_own_model=encoder.array is not None,
     )
 
 
@@ -236,7 +236,7 @@ def _raw_rows(
     positions: np.ndarray,
 ) -> RawRows:
     standardised = target.standardise(values) if isinstance(target, NumberTargets) else values
-    return RawRows(columns, standardised, weights, positions)
+    return RawRows(columns, values, standardised, weights, positions)
 
 
 def _fit_numbers(names: list[str], values: np.ndarray) -> NumberTargets:

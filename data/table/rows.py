@@ -91,6 +91,8 @@ class RawRows:
 
     columns: Sequence[np.ndarray]
     """Each feature's raw values, for all the rows of the file."""
+    values: np.ndarray
+    """The targets as they were read. Standardising them and back would make 0 into 1e-8."""
     targets: np.ndarray
     weights: np.ndarray | None
     positions: np.ndarray
@@ -119,9 +121,9 @@ def write_split(
             encode = partial(encoder.numbers, scaling=scaling)
             _write_in_chunks(folder / f"{part}-{scaling}.npy", rows, encode, step)
         _write_in_chunks(folder / f"{part}-categories.npy", rows, encoder.categories, step)
-        np.save(folder / f"{part}-targets.npy", rows.targets[rows.positions])
-        if rows.weights is not None:
-            np.save(folder / f"{part}-weights.npy", rows.weights[rows.positions])
+        for name in ("values", "targets", "weights"):
+            if (array := getattr(rows, name)) is not None:
+                np.save(folder / f"{part}-{name}.npy", array[rows.positions])
     encoder.save(folder)
     sets = {"val": list(split.val), "test": test is not None, **about}
     (folder / _SETS).write_text(json.dumps(sets))

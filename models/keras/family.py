@@ -73,7 +73,13 @@ class KerasFamily(ModelFamily):
 
     def prepare(self, flags: TableFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
         from tuneyard.data.table.prepare import prepare_table
+        from tuneyard.models.table.ensemble import MEMBERS
 
+        if restore and (restore / MEMBERS).exists():
+            raise InputError(
+                "--restore takes one network, and this export blends several. Name a folder in "
+                "the search's checkpoints/."
+            )
         return prepare_table(flags, seed, folder, restore)
 
     def trainer_class(self) -> type[Trainer]:
@@ -99,13 +105,13 @@ class KerasFamily(ModelFamily):
         return SETTINGS.check(name, value)
 
     def check_metrics(self, data: Path, metrics: Mapping[str, Metric]) -> list[str]:
-        from tuneyard.data.table.baselines import trivial
+        from tuneyard.data.table.baselines import scores, trivial
         from tuneyard.data.table.folds import Folds
 
         folds = Folds(WorkerContext(data, metrics=tuple(metrics.items())))
         if taken := metrics.keys() & set(folds.target.metrics):
             raise InputError(f'"{taken.pop()}" is a built-in metric. Give yours another name.')
-        return list(folds.val_scores(folds.val_outputs([*map(trivial, folds.splits)])))
+        return list(scores(folds, [*map(trivial, folds.splits)])["val"])
 
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         return (backend or self.backends[0], "keras")

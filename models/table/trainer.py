@@ -1,7 +1,6 @@
 """Trains a trial on each fold of a table, and turns the best trials into the exported model."""
 
 import json
-import logging
 import pkgutil
 import time
 from abc import abstractmethod
@@ -28,7 +27,6 @@ from tuneyard.data.table.folds import Folds, Model, fold_folder
 from tuneyard.data.table.rows import Rows, TableData
 from tuneyard.models.table.ensemble import MEMBERS, greedy_weights
 
-_LOG = logging.getLogger(__name__)
 _VAL_OUTPUTS = "val.npy"
 _LEARNERS = {
     "lightgbm": "tuneyard.models.trees.learner:TreeLearner",
@@ -128,20 +126,19 @@ class TableTrainer(Trainer):
         val = folds.target.blend([outputs[at] for at in weights], list(weights.values()))
 
         # The test rows are predicted only now that the members are chosen.
-        tests = {}
+        tests, refitted = {}, []
         homes = _members(folder, {f"trial{trials[at].number}": w for at, w in weights.items()})
         for rank, (at, home) in enumerate(zip(weights, homes, strict=True)):
             late = rank > 0 and deadline is not None and time.time() >= deadline
             if worker.refit and not late:
-                self._refit(trials[at])
+                refitted += [trials[at].number] * self._refit(trials[at])
             elif rank or at:  # Else it is the winner, which is loaded.
                 self._open(trials[at])
-            if worker.refit and late:
-                _LOG.warning(f"No time was left to refit trial {trials[at].number}.")
             self._export(home, folds.threshold(val))
             tests[at] = folds.test_outputs(self._models)
 
         found = Evaluation(test=folds.test_scores(tests[0], outputs[0]), baselines=simple.result())
+        found.refitted = refitted
         found.fit = (fit := folds.fit(val)) and fit | {"importance": importance}
         if len(weights) > 1:
             tested = [rows for at in weights if (rows := tests[at]) is not None]
@@ -150,15 +147,18 @@ class TableTrainer(Trainer):
             found.ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
         return found
 
-    def _refit(self, trial: SavedTrial) -> None:
-        """One learner takes the place of the folds', and trains for the trial's best epochs."""
+    def _refit(self, trial: SavedTrial) -> bool:
+        """One learner takes the place of the folds', and trains for the trial's best epochs.
+
+        Returns False if it diverged, and the trial is then as it was.
+        """
         learner = self.new_learner(self.kind(trial.config), self._folds.splits[-1].joined())
         learner.start(trial.config, trial.seed, trial.epoch)
         losses = [learner.train_epoch(epoch)["loss"] for epoch in range(1, trial.epoch + 1)]
         self.learners = [learner]
-        if not np.isfinite(losses[-1]):
-            _LOG.warning(f"The refit of trial {trial.number} diverged, so it stays as it was.")
+        if not (finite := bool(np.isfinite(losses[-1]))):
             self._open(trial)
+        return finite
 
     def _open(self, trial: SavedTrial) -> None:
         self.start(trial.config, trial.seed, trial.epoch)

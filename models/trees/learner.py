@@ -106,8 +106,8 @@ class TreeLearner(Learner):
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         complete = TREE_SETTINGS.complete(config)
-        self._params = {name: complete[name] for name in TREE_SETTINGS.defaults} | _COMMON
-        self._params |= {"num_threads": self.worker.threads}
+        self._params: Config = {name: complete[name] for name in TREE_SETTINGS.defaults}
+        self._params |= _COMMON | {"num_threads": self.worker.threads}
         self._params |= {"objective": "binary" if self._classes else "regression"}
         if self._classes > 2:
             self._params |= {"objective": "multiclass", "num_class": self._classes}

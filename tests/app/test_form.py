@@ -80,7 +80,7 @@ def test_each_space_has_the_boxes_of_its_family(space, boxes):
 
 
 def test_pbt_is_offered_with_its_own_defaults_and_what_it_would_change():
-    page = opened(schedule="pbt", lr="0.1")
+    page = opened(space="table", schedule="pbt", lr="0.1")
     assert "every 4 epochs" in said(page) and "another batch_size, dropout, w" in said(page)
     assert [box.placeholder for box in page.text_input if box.label == "Trials"] == ["8"]
     assert "cannot train under PBT" in said(opened(space="text", schedule="pbt"))

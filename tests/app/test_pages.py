@@ -89,14 +89,15 @@ def test_a_search_goes_from_the_form_to_a_prediction(app, home, page):
     expect(page.get_by_role("alert").first).to_contain_text('--trials cannot be "many"')
     write(page, "Trials", 2)
     expect(page.get_by_role("alert")).to_have_count(0)
-    assert "table --target raining --drop precip --stop 2 --layers '[128,128]'" in command_on(page)
+    assert "auto --target raining --drop precip --stop 2 --layers '[128,128]'" in command_on(page)
 
     press(page, "Start search")
     expect(state(page)).to_have_text("finished")
-    (folder,) = (home / "results").glob("table-*")
+    (folder,) = (home / "results").glob("auto-*")
     found = status(folder)
     assert [len(trial["history"]) for trial in found["trials"]] == [2, 2]
-    expect(page.get_by_text(f"Trial {found['best']['trial']} wins with")).to_be_visible()
+    won = "An ensemble of 2 trials" if found["ensemble"] else f"Trial {found['best']['trial']}"
+    expect(page.get_by_text(f"{won} wins with")).to_be_visible()
     expect(page.get_by_test_id("stDataFrame").locator("tbody tr")).to_have_count(2)
 
     page.get_by_role("tab", name="Try the winner").click()

@@ -29,4 +29,4 @@ def test_a_job_is_started_followed_and_stopped_with_typed_keys(sagemaker, tmp_pa
         assert sagemaker.jobs[0].describe()["TrainingJobStatus"] == "Stopped"
     homes = (tmp_path, Path(os.environ["XDG_CACHE_HOME"]) / "tuneyard/launches")
     written = b"".join(f.read_bytes() for home in homes for f in home.rglob("*") if f.is_file())
-    assert b"sagemaker table" in written and b"sesame" not in written + str(request).encode()
+    assert b"sagemaker auto" in written and b"sesame" not in written + str(request).encode()

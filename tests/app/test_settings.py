@@ -7,7 +7,7 @@ import pytest
 from tuneyard.app import settings
 from tuneyard.app.offer import space_options
 from tuneyard.cli.arguments import call
-from tuneyard.core.domains import Choice, Range
+from tuneyard.core.domains import Choice, Range, is_number
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.space import space_names
 
@@ -64,7 +64,7 @@ def test_every_mode_starts_from_valid_values_and_survives_the_address(space):
     offered = space_options(space)
     for name, (domain, default) in offered.hyperparameters().items():
         suggested = settings.suggest(domain, default)
-        for mode in ["Fixed", "Choices"] + ["Range"] * isinstance(default, int | float):
+        for mode in ["Fixed", "Choices"] + ["Range"] * is_number(default):
             boxes = settings.Boxes(**vars(suggested) | {"mode": mode})
             flag = settings.as_flag(boxes, whole=isinstance(default, int))
             assert problems(space=space, schedule="random", **{name: flag}) == {}

@@ -40,7 +40,7 @@ def test_tensorflow_refuses_a_gpu_that_it_cannot_use(bands, monkeypatch):
     problem = KerasFamily().gpu_problem(2)
     assert "1 of the 2 GPUs" in problem and "pip install '.[cuda]'" in problem
     with pytest.raises(TuneyardError, match="make install GPU=keras"):
-        KerasTrainer(WorkerContext(bands, gpus=2))
+        KerasTrainer(WorkerContext(bands, gpus=2)).start({}, seed=0, epochs=1)
 
 
 @pytest.fixture

@@ -40,6 +40,11 @@ def keras_backend(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
 
 
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
 @pytest.fixture
 def bands(shop_files):
     return {
@@ -176,6 +181,32 @@ def test_own_metric_ranks_the_trials_and_one_that_raises_is_refused(bands):
         search(lambda truth, predicted: predicted[:, 2].mean())
 
 
+def test_own_metric_gets_the_targets_exactly_as_they_were_read(shop_files):
+    def whole(truth, predicted):
+        return np.mean(truth == truth.round())
+
+    space = tuneyard.SearchSpace(trainable=AutoTrainable, metrics={"whole": whole})
+    results = tuneyard.search(space, **shop_files, **QUIET, target="rent", stop=1)
+    assert results.best.metrics["val_whole"] == results.best.test["whole"] == 1
+
+
+def test_restoring_weights_that_have_seen_the_validation_rows_is_warned_of(bands, capsys):
+    flags = bands | NETWORK | QUIET | {"stop": 1, "task": "classification"}
+    tuneyard.search("a", **flags, cv=2, output="s")
+    with pytest.raises(tuneyard.InputError, match="blends several"):
+        tuneyard.search("a", **flags, restore="s")
+    tuneyard.search("a", **flags, restore=next(Path("s/checkpoints").iterdir()))
+    assert "differ in --cv" in capsys.readouterr().err
+
+
+def test_confirmed_winner_joins_the_ensemble_that_predicts(bands):
+    tuneyard.search("auto", **bands, **TREES, **QUIET, cv=2, output="s")
+    assert run(["confirm", "s", "--top", "2", "--seeds", "2", "--debug"]) == 0
+    found = status("s")
+    rows = tuneyard.load("s").predict(pd.read_csv(bands["test"]), probabilities=True)
+    assert log_loss(rows) == pytest.approx((found["ensemble"] or found["best"])["test"]["loss"])
+
+
 @pytest.mark.parametrize(
     ("space", "flags", "message"),
     [
@@ -183,6 +214,8 @@ def test_own_metric_ranks_the_trials_and_one_that_raises_is_refused(bands):
         ("auto", {"family": "lightgbm", "backend": "jax"}, "--backend has no effect"),
         ("auto", {"family": "catboost"}, "lightgbm"),
         ("auto", {"metric": "loss"}, "Rank by a val_ metric"),
+        ("table", {"data": (np.eye(20), np.arange(20) % 2)}, "Arrays need a KerasModel"),
+        ("auto", {"data": (np.eye(20), np.arange(20) % 2)}, "Arrays need a KerasModel"),
         ("text", {"ensemble": 3}, "--ensemble is for models of tables"),
     ],
 )
@@ -193,7 +226,6 @@ def test_setting_that_would_be_ignored_is_refused(space, flags, message):
 
 def test_convolutional_example_trains_on_arrays_and_predicts_from_an_npz_file(monkeypatch):
     brief = {"filters": 16, "lr": 0.01, "stop": 4, "output": "s", "backend": "tensorflow", **QUIET}
-    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     monkeypatch.setattr(tuneyard, "search", partial(tuneyard.search, **brief))
     script = runpy.run_path(str(ROOT / "examples/convolutional.py"), run_name="__main__")
     assert status("s")["best"]["test"]["accuracy"] > 0.85
@@ -218,4 +250,4 @@ def test_convolutional_example_trains_on_arrays_and_predicts_from_an_npz_file(mo
 def test_bad_arrays_are_refused(arrays, message):
     np.savez("bad.npz", **arrays)
     with pytest.raises(tuneyard.InputError, match=message):
-        tuneyard.search("table", data="bad.npz")
+        tuneyard.search(ROOT / "examples/convolutional.py", data="bad.npz")

@@ -55,6 +55,8 @@ class Prepared:
     """
     settled: dict[str, Any] = field(default_factory=dict)
     """Fields of the data flags that the spec is to keep, so that a resume reads the same."""
+    needs_own_model: bool = False
+    """Whether the rows are arrays, which no built-in model takes."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ class Evaluation:
     fit: Fit | None = None
     baselines: Baselines = field(default_factory=dict)
     ensemble: Ensemble | None = None
+    refitted: list[int] = field(default_factory=list)
 
 
 class Trainer(ABC):

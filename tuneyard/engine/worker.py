@@ -319,6 +319,7 @@ class Worker:
             "config": task.config,
             "seed": spec.seed,
             "fingerprint": spec.fingerprint,
+            **({"held_out": spec.held_out} if spec.held_out else {}),
         }
 
     def _export(self) -> Exported:
@@ -374,6 +375,7 @@ class Worker:
             baselines=baselines,
             rivals=[(rival.trial, rival.best_epoch) for rival in task.rivals] or None,
             ensemble=blend,
+            refitted=found.refitted or None,
         )
 
     def _saved(self, one: TrialTask | Rival, opened: ExitStack) -> SavedTrial:

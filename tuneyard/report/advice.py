@@ -2,10 +2,12 @@
 
 import math
 import statistics
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.core.domains import Choice, Domain, Range, is_number, show
+from tuneyard.errors import InputError
 from tuneyard.report.commands import (
     can_confirm,
     is_space_file,
@@ -260,8 +262,19 @@ def edges(review: Review) -> list[Edge]:
             for trial, place in zip(ranked, places, strict=True)
         )
         if at_edge and leaning and not matched and (wider := widened(domain, upper)):
-            found.append(Edge(name, upper, wider))
+            with suppress(InputError):  # The model may allow nothing further out.
+                if (family := review.spec.code.family) and name in family.defaults:
+                    family.check(name, _end(wider, upper))
+                found.append(Edge(name, upper, wider))
     return found
+
+
+def _end(domain: Domain, upper: bool) -> float:
+    if isinstance(domain, Range):
+        end = domain.high if upper else domain.low
+        return int(end) if domain.integer else end
+    assert isinstance(domain, Choice)
+    return domain.values[-upper]
 
 
 def _has_edges(domain: Domain) -> bool:

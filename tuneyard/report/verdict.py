@@ -60,10 +60,11 @@ def exported_model(state: SearchState) -> list[str]:
         )
     elif spec.ensemble > 1:
         said.append(f"No ensemble beat {winner.name}, so best/ holds it alone.")
-    if spec.refit:
-        said.append(
-            "It was trained again with the validation rows; only its test scores show that."
-        )
+    if refitted := state.export.refitted or []:
+        said.append("It was refitted with the validation rows; only its test scores show that.")
+    held = [one.trial for one in blend.members] if blend else [winner.number]
+    if spec.refit and (left := ", ".join(str(one) for one in held if one not in refitted)):
+        said.append(f"Not refitted, for lack of time or as the refit diverged: trial {left}.")
     if threshold := (blend.metrics if blend else winner.best_metrics).get("threshold"):
         said += [f"Its threshold is {number(threshold)}."] if spec.data.get("threshold") else []
     return said

@@ -184,6 +184,8 @@ class Exported(_TrialRecord):
     rivals: list[tuple[int, int]] | None = None
     """The other trials that could have joined an ensemble, each with its best epoch."""
     ensemble: Blend | None = None
+    refitted: list[int] | None = None
+    """The trials in `best/` that were trained again, with the validation rows."""
 
 
 class Ended(_Record):

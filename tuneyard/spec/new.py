@@ -96,6 +96,11 @@ def new_setup(
         suited = Range(low=low, high=high, log=True)
         params.setdefault(name, Choice(values=[default]) if search["sampler"] == "grid" else suited)
 
+    if prepared and prepared.needs_own_model and not space.model:
+        raise InputError(
+            "Arrays need a KerasModel of your own, as in examples/convolutional.py. If they are a "
+            "table, save it as CSV or Parquet."
+        )
     if space.metrics:
         if not (family and prepared):
             raise InputError("Your own code reports its own metrics. Leave out metrics=.")
@@ -279,6 +284,12 @@ class Start:
 
     def warnings(self, spec: SearchSpec) -> list[str]:
         same_rows = spec.fingerprint and self.manifest["fingerprint"] == spec.fingerprint
+        if same_rows and (theirs := self.manifest.get("held_out", {})) != spec.held_out:
+            flags = ", ".join(f"--{name}" for name in theirs | spec.held_out)
+            return [
+                f"The two searches differ in {flags}. The restored weights may have been trained "
+                "on this one's validation or test rows, which would flatter its scores."
+            ]
         if not same_rows or self.manifest["seed"] == spec.seed or "val" in spec.data:
             return []
         return [

@@ -121,6 +121,14 @@ class SearchSpec(SearchFlags, RunFlags):
         return [name for name, one in self.in_use.items() if name in mutated or not is_fixed(one)]
 
     @property
+    def held_out(self) -> dict[str, Any]:
+        """The flags, besides the seed, that decide which rows the weights never see."""
+        given = {name: self.data.get(name) for name in ("val_size", "test_size")}
+        given |= {"cv": self.data["cv"]} if self.data.get("cv", 1) not in (None, 1) else {}
+        given |= {"refit": self.refit or None}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
     def in_use(self) -> dict[str, Domain]:
         """The hyperparameters, less those whose condition can never hold."""
 

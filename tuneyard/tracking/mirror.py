@@ -233,8 +233,7 @@ class Mirror:
             if blend := export.ensemble:
                 scores, test = blend.metrics, blend.test
             if spec.ensemble > 1:
-                members = blend.members if blend else []
-                tags["tuneyard.ensemble"] = json.dumps([one.model_dump() for one in members])
+                tags["tuneyard.ensemble"] = _text(blend and blend.model_dump(exclude={"test"}))
             if any(run.tags.get(name) != tags.get(name) for name in _MODEL_TAGS):
                 scores = scores | {f"test_{name}": value for name, value in (test or {}).items()}
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))

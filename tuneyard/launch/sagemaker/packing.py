@@ -78,7 +78,7 @@ def needed_libraries(
     stacks = [one.libraries(name) for one in families() for name in one.backends or [None]]
     optional = {name for stack in stacks for name in stack}
     used = {*trains, *imported & optional}
-    for framework, *on_top in filter(None, stacks):
+    for framework, *on_top in (stack[:2] for stack in stacks if stack):
         # A space that imports keras, say, needs one of the frameworks that keras runs on.
         options = {stack[0] for stack in stacks if set(on_top) & set(stack)}
         if used & set(on_top) and not used & options:
