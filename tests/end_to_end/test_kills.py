@@ -100,6 +100,8 @@ def kill(arguments, after_commits, delay, number):
 def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files, tmp_path):
     flags = SCHEDULES[schedule] | {"concurrency": 1, "checkpoint_freq": EVERY, "stop": 18}
     flags |= shop_files | {"target": "rent"} if code in ("jax", "tensorflow", "auto") else {}
+    if code == "auto":
+        del flags["val"]  # It has folds.
     start = [*CODES[code], *as_flags(flags)]
     tuneyard_run(
         *start, "--log", tmp_path / "whole.log", "--mlflow=off", "--debug", "--output", "whole"

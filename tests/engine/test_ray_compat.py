@@ -24,8 +24,8 @@ from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import local_ray, private_settings
 
 seen = {"detected": ray_compat.detected_resources()}
-with local_ray(Path.cwd(), include_dashboard=True):
-    seen["address at once"] = ray_compat.dashboard_address()
+with local_ray(Path.cwd(), include_dashboard=True) as context:
+    seen["address at once"] = context.dashboard_url or None
     seen["found"] = [ray.cluster_resources().get(name, 0) for name in ("CPU", "GPU")]
     seen["node"] = ray.util.get_node_ip_address()
     seen["head"] = ray_compat.started_the_head()
