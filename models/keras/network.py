@@ -142,8 +142,8 @@ def _check_body(body: Any, builder: KerasModel, shape: tuple[int, ...]) -> None:
     if declared and (declared[1:] or not _admits(declared[0], shape)):
         raise InputError(
             f"The model from {build} takes rows of shape {', '.join(map(str, declared))}, and the "
-            f"data's have {shape}. Start it with keras.Input(self.input_shape), which for a table is "
-            "(self.n_inputs,)."
+            f"data's have {shape}. Start it with keras.Input(self.input_shape), which for a table "
+            "is (self.n_inputs,)."
         )
     outputs = body(keras.ops.zeros((2, *shape)), training=False)
     if not hasattr(outputs, "shape"):

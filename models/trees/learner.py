@@ -120,7 +120,7 @@ class TreeLearner(Learner):
         boosters, scores = [], []
         for at, dataset in enumerate(self._datasets()):
             before = self._raw.get(train)
-            own = before if before is None or self._classes > 2 else before[:, at]
+            own = before if before is None or self._classes > 2 else before[:, at].copy()
             dataset.set_field("init_score", own)
             boosters.append(booster := lightgbm.Booster(self._params | {"seed": seed}, dataset))
             for _ in range(rounds_per_step(self._params["eta"])):

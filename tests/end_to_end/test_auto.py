@@ -196,7 +196,7 @@ def test_restoring_weights_that_have_seen_the_validation_rows_is_warned_of(bands
     with pytest.raises(tuneyard.InputError, match="blends several"):
         tuneyard.search("a", **flags, restore="s")
     tuneyard.search("a", **flags, restore=next(Path("s/checkpoints").iterdir()))
-    assert "differ in --cv" in capsys.readouterr().err
+    assert "differ in --cv" in capsys.readouterr().out
 
 
 def test_confirmed_winner_joins_the_ensemble_that_predicts(bands):
