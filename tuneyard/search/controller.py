@@ -253,7 +253,8 @@ class Controller:
 
     def _next_trial(self) -> Issued | None:
         number, limit = len(self.state.trials), self.spec.trials
-        out_of_time = number and self._deadline and self._clock() >= self._deadline
+        latest = self._deadline and self._deadline - self.state.trial_seconds
+        out_of_time = number and latest and self._clock() >= latest
         if out_of_time or (limit and number - self._forks >= limit) or self._all_stopped():
             return None
         config = None if self._proposal else self._sampler.propose(number, self._complete)

@@ -73,7 +73,7 @@ class GridSampler(Sampler):
 
     def propose(self, number: int, complete: Complete = as_it_is) -> Config | None:
         spec = self._spec
-        points: Sequence[Config | None] = [*spec.portfolio] or [spec.default_point]
+        points: Sequence[Config | None] = [spec.default_point, *spec.portfolio[1:]]
         points = spec.tuner.points if spec.tuner else points
         first = []
         if number < len(points) and (point := points[number]) is not None:

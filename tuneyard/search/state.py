@@ -30,6 +30,8 @@ from tuneyard.spec.search_spec import SearchSpec
 
 _CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5
 """Shares of a time budget: to choose and write an ensemble, and the most for all of the export."""
+_LATEST_START = 0.15
+"""The most that a new trial needs to have left, as a share. Compiling cannot be cut short."""
 
 
 @dataclass
@@ -294,9 +296,17 @@ class SearchState:
         return min(_CHOOSING * spec.time_budget + needed, _MOST_KEPT_BACK * spec.time_budget)
 
     @property
+    def trial_seconds(self) -> float:
+        """Where time is kept back, no trial starts with less than this left for training."""
+        if not self.closing_seconds:
+            return 0
+        longest = max((trial.seconds for trial in self.trials.values()), default=0)
+        return min(longest, _LATEST_START * (self.spec.time_budget or 0))
+
+    @property
     def has_time(self) -> bool:
         budget = self.spec.time_budget
-        return budget is None or self.seconds + self.closing_seconds < budget
+        return budget is None or self.seconds + self.closing_seconds + self.trial_seconds < budget
 
     def kept(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
         """Those whose checkpoints stay on disk.
