@@ -1,11 +1,22 @@
 import random
+from contextlib import closing
 
 import pytest
-from support.simulation import begun, bowl, checkpoint_names, make_folder, outcome, simulate
+from support.simulation import (
+    begun,
+    bowl,
+    checkpoint_names,
+    make_folder,
+    outcome,
+    simulate,
+    stretch,
+)
 
 from tuneyard.core.domains import Choice
 from tuneyard.errors import SearchFailed
-from tuneyard.search.controller import RETRIES, TaskResult
+from tuneyard.search.controller import RETRIES, Controller, TaskResult
+from tuneyard.search.selection import BestTrial
+from tuneyard.store.folder import FolderStore
 
 GRID = {"x": Choice(values=[0.1, 0.3, 0.9]), "width": Choice(values=[[1], [2]])}
 SCHEDULES = {
@@ -164,3 +175,25 @@ def test_notice_from_several_workers_is_shown_once(tmp_path):
         for notices in (["no bf16"], ["no bf16", "eager"]):
             controller.receive(controller.next_task().key, TaskResult(notices=notices))
         assert shown == ["no bf16", "eager"]
+
+
+def test_export_has_more_of_the_budget_left_for_an_ensemble_and_more_still_for_a_refit(tmp_path):
+    def left_at_export(name, **fields):
+        rows, now = {"train_rows": 800, "test_rows": 100}, 1000
+        folder = make_folder(tmp_path / name, time_budget=200, trials=99, rows=rows, **fields)
+        with closing(FolderStore(folder)) as store:
+            state = folder.read_state()
+            controller = Controller(state, store, BestTrial(), print, clock=lambda: now)
+            controller.begin([])
+            while (task := controller.next_task()).task == "train":
+                while task.trial in controller.running:
+                    result = stretch(folder, task, state.trials[task.trial].epoch, bowl)
+                    now += len(result.epochs.rows)
+                    result.epochs.seconds = len(result.epochs.rows)
+                    controller.receive(task.trial, result)
+        return task.deadline - now
+
+    assert left_at_export("plain") <= 0
+    assert (
+        10 < left_at_export("blend", ensemble=3) < left_at_export("refit", ensemble=3, refit=True)
+    )
