@@ -45,6 +45,13 @@ def test_each_fault_ends_its_own_trial_only(tmp_path, capsys):
 
 
 @on_ray
+def test_framework_that_a_later_trial_imports_is_no_leak():
+    tuneyard.search(
+        WALK, fault="late_import", schedule="random", trials=3, concurrency=1, output="s"
+    )
+    assert [trial["history"][2]["leaked"] for trial in status("s")["trials"]] == [1, 2, 3]
+
+
 def test_worker_is_reused_until_it_has_leaked_too_much(capsys):
     tuneyard.search(WALK, fault="leak", schedule="random", trials=4, concurrency=1, output="s")
     assert [trial["history"][2]["leaked"] for trial in status("s")["trials"]] == [1, 2, 3, 1]

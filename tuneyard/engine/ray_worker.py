@@ -1,6 +1,7 @@
 """The Trainable that Ray runs: an actor in which one `Worker` after another does its task."""
 
 import os
+import sys
 import time
 from typing import Any
 
@@ -21,6 +22,8 @@ _LEAK = 400 * 2**20
 
 XLA keeps a few megabytes for every architecture that it compiles, and users' code leaks too.
 """
+_FRAMEWORK = 300
+"""A trial that imports this many modules has loaded a framework, and counts as a first trial."""
 
 
 class Heartbeats:
@@ -43,7 +46,7 @@ class Heartbeats:
 class RayWorker(tune.Trainable):
     """One Ray step is one stretch of epochs. The user's code first runs inside `step`."""
 
-    _first_memory = 0
+    _first_memory = _first_modules = 0
     _tainted = False
 
     def setup(self, config: dict[str, Any]) -> None:
@@ -63,7 +66,8 @@ class RayWorker(tune.Trainable):
         self.cleanup()
         self.setup(new_config)
         memory = psutil.Process().memory_info().rss
-        self._first_memory = self._first_memory or memory
+        if len(sys.modules) >= self._first_modules + _FRAMEWORK:
+            self._first_memory, self._first_modules = memory, len(sys.modules)
         if self._tainted or memory >= self._first_memory + max(_LEAK, self._first_memory // 2):
             self._post(Heartbeat(retired=True))
             os._exit(0)  # After a plain refusal, Ray would drop the trial and tell nobody.

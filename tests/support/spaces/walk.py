@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
+from types import ModuleType
 
 from ray import tune
 
@@ -38,6 +40,11 @@ class Walk(tune.Trainable):
             raise ValueError("the walk fell over")
         if fault == "leak":
             LEAKED.append(b"x" * 250 * 2**20)
+            return {"leaked": len(LEAKED)}
+        if fault == "late_import":
+            if len(LEAKED) == 1:
+                sys.modules.update({f"late{n}": ModuleType(f"late{n}") for n in range(500)})
+            LEAKED.append(b"x" * 500 * 2**20 if len(LEAKED) == 1 else b"")
             return {"leaked": len(LEAKED)}
         if fault == "hang":
             time.sleep(600)
