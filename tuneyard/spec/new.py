@@ -77,6 +77,8 @@ def new_setup(
     run = preset.run | given.run
     uri = tracking_uri(run.get("mlflow"))
     search = settle_schedule(preset.search, given.search, params)
+    if search["schedule"] == "pbt" and family and not family.mutable:
+        raise InputError(f"{family.name} models cannot train under PBT. Use --schedule asha.")
     if code.kind in ("function", "script"):
         search.setdefault("stop", NO_LIMIT)
     wanted = search.get("backend", "auto")
@@ -235,8 +237,6 @@ def pbt_settings(
     space, family = found.space, found.family
     if isinstance(space, TunerSpace) and space.pbt:
         return space.pbt
-    if family and not family.mutable:
-        raise InputError(f"{family.name} models cannot train under PBT. Use --schedule asha.")
     if space.define:
         raise InputError("PBT cannot change the settings of a define-by-run space. Use a dict.")
     # In a user's own code, any whole number or listed value may be a size.
