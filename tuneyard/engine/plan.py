@@ -182,7 +182,7 @@ def plan_resume(
 
 
 def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
-    instead = f"Start a new search from its weights: --restore {folder}"
+    instead = f"Start a new search; --restore {folder} carries a network's weights over."
     if (family := state.spec.code.family) and family.decays:
         raise InputError(
             f"The learning rate of this search decays to zero at epoch {state.spec.stop}, so "

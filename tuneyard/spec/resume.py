@@ -78,7 +78,7 @@ def resumed_setup(
         raise InputError(
             f"The data has changed since {folder} began, or this version of Tuneyard reads it more "
             "correctly, so old and new trials could not be compared. Name the original with "
-            "--data, or start a new search; --restore carries the weights over."
+            "--data, or start a new search; --restore carries a network's weights over."
         )
     if prepared:
         spec = spec.model_copy(update={"data": data | prepared.settled})
