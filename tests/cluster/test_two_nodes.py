@@ -118,6 +118,18 @@ def test_keras_search_runs_from_private_data_into_s3_and_announces_the_cpu(
     assert (frame["prediction"] - frame["rent"]).abs().mean() == pytest.approx(tested["mae"], 1e-4)
 
 
+def test_ensemble_of_trees_is_chosen_from_checkpoints_on_s3(two_nodes, bucket, shop_files):
+    data, test = (shutil.copy(shop_files[part], two_nodes.private) for part in ("data", "test"))
+    flags = ["--data", data, "--test", test, "--target", "rent", "--mlflow", "off", "--cv", 2]
+    flags += ["--family", "lightgbm", "--trials", 3, "--stop", 3, "--refit"]
+    flags += ["--address", two_nodes.address, "--output", f"{bucket}/s"]
+    env = two_nodes.env | {"AWS_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL"]}
+    tuneyard_run("auto", *flags, env=env)
+    assert run(["predict", f"{bucket}/s", "--data", test, "--output", "out.csv"]) == 0
+    frame, tested = pd.read_csv("out.csv"), status(f"{bucket}/s")["ensemble"]["test"]
+    assert (frame["prediction"] - frame["rent"]).abs().mean() == pytest.approx(tested["mae"], 1e-4)
+
+
 def test_script_travels_to_the_nodes_gets_its_gpus_and_logs_to_s3(two_nodes, bucket, capsys):
     (home := two_nodes.private / "mine").mkdir()
     (home / "sibling.py").write_text("import os; GPUS = os.environ['CUDA_VISIBLE_DEVICES']")
