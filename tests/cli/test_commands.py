@@ -89,6 +89,7 @@ def test_users_text_is_printed_as_text():
     assert plain("[red]a\x1b[2J").plain == "[red]a\\x1b[2J"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "argv",
     [["--help"], ["status", "s"], ["a", "--gpus", "2"], ["spaces"], [str(WALK), "--dry_run"]],

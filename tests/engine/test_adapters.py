@@ -31,7 +31,9 @@ CASES = {
 }
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.slow] * ("script" in name)) for name in CASES]
+)
 def new_adapter(request, tmp_path):
     """As in a worker, each is closed before the next is made."""
     code, config = CASES[request.param]

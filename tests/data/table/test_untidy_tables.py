@@ -56,7 +56,9 @@ def rewritten(clean, draw):
     return rows, "the day or the month first" if date == "%d/%m/%Y" else None
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(20)]
+)
 def test_an_untidy_table_prepares_like_the_clean_one(prepare, tmp_path, seed):
     draw = random.Random(seed)
     clean = clean_table(draw)

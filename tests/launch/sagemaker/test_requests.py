@@ -165,6 +165,7 @@ REFUSALS = [
 ]
 
 
+@pytest.mark.slow
 def test_bad_settings_are_refused_before_anything_is_uploaded(sagemaker, launch, bucket):
     unfit = [
         ({"role": make_role("ec2.amazonaws.com")}, "trust policy"),
@@ -175,6 +176,7 @@ def test_bad_settings_are_refused_before_anything_is_uploaded(sagemaker, launch,
     assert not place(bucket).listing(recursive=True) and not sagemaker.jobs
 
 
+@pytest.mark.slow
 def test_missing_boto3_or_credentials_are_explained(sagemaker, launch, monkeypatch, tmp_path):
     for name in KEYS:
         monkeypatch.delenv(name)
@@ -184,6 +186,7 @@ def test_missing_boto3_or_credentials_are_explained(sagemaker, launch, monkeypat
     assert "pip install boto3" in launch(WALK, expect=2)
 
 
+@pytest.mark.slow
 def test_moto_takes_the_request_and_its_empty_job_is_no_success(sagemaker, launch, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL_SAGEMAKER")
     name = f"job-{sagemaker.bucket}"
