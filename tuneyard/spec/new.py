@@ -77,8 +77,6 @@ def new_setup(
     run = preset.run | given.run
     uri = tracking_uri(run.get("mlflow"))
     search = settle_schedule(preset.search, given.search, params)
-    if search["schedule"] == "pbt" and family and not family.mutable:
-        raise InputError(f"{family.name} models cannot train under PBT. Use --schedule asha.")
     if code.kind in ("function", "script"):
         search.setdefault("stop", NO_LIMIT)
     wanted = search.get("backend", "auto")
@@ -90,6 +88,7 @@ def new_setup(
         params |= shape_settings(start, family, flagged)
     if search["sampler"] == "grid":
         params = hyperparameters.as_grid(params, usual, flagged)
+    pbt = pbt_settings(found, params, only_if) if search["schedule"] == "pbt" else None
 
     data, seed = preset.data | given.data, search.get("seed", 0)
     prepared = prepare_data(family, data, seed, scratch, start.weights if start else None)
@@ -121,7 +120,7 @@ def new_setup(
         only_if=only_if,
         has_functions=bool(space.define) or Computed() in params.values(),
         crossed=_crossed(space, params, flagged) if search["sampler"] == "random" else [],
-        pbt=pbt_settings(found, params, only_if) if search["schedule"] == "pbt" else None,
+        pbt=pbt,
         tuner=space.settings if isinstance(space, TunerSpace) else None,
         default_point=portfolio[0] if portfolio else hyperparameters.default_point(params, usual),
         portfolio=portfolio,
@@ -237,6 +236,8 @@ def pbt_settings(
     space, family = found.space, found.family
     if isinstance(space, TunerSpace) and space.pbt:
         return space.pbt
+    if family and not family.mutable:
+        raise InputError(f"{family.name} models cannot train under PBT. Use --schedule asha.")
     if space.define:
         raise InputError("PBT cannot change the settings of a define-by-run space. Use a dict.")
     # In a user's own code, any whole number or listed value may be a size.
