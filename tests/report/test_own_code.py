@@ -24,7 +24,7 @@ from tuneyard.report.commands import caveats, new_search
 from tuneyard.report.page import charts, report_page
 from tuneyard.report.progress import time_left
 from tuneyard.report.review import Review
-from tuneyard.report.verdict import facts, verdict
+from tuneyard.report.verdict import conditions, facts, verdict
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
 from tuneyard.store.folder import SearchFolder, latest
 
@@ -59,6 +59,14 @@ def test_having_a_setting_is_not_counted_as_its_importance():
     drawn = charts(conditional(lambda one: ("y" in one) + 0.1 * one["x"]))["importance"].figure
     shares = dict(zip(drawn["layout"]["yaxis"]["ticktext"], drawn["data"][0]["x"], strict=True))
     assert shares["kind"] > 0.6 and shares["y"] + shares["z"] < 0.05
+
+
+def test_each_condition_is_said_once_and_only_if_it_can_hold():
+    only_if = {name: {"kind": [kind]} for name, kind in zip("xyzw", "aabc", strict=True)}
+    params = {"kind": Choice(values=["a", "b"])} | dict.fromkeys(only_if, Range(low=0, high=1))
+    spec = conditional(lambda one: 0, count=1).spec
+    said = conditions(spec.model_copy(update={"params": params, "only_if": only_if}))
+    assert said == ["x, y are set only if kind is a.", "z is set only if kind is b."]
 
 
 def test_an_inactive_setting_shows_as_absent(tmp_path):

@@ -63,7 +63,7 @@ def _confusion(fit: Fit, pooled: str) -> Chart:
         yaxis=axis("true", **rows_axis(down)),
     )
     total = sum(map(sum, fit["counts"]))
-    note = f"The winner gets {fit['wrong']:,} of {total:,} validation {fit['unit']} wrong{pooled}. "
+    note = f"The model gets {fit['wrong']:,} of {total:,} validation {fit['unit']} wrong{pooled}. "
     if others:
         note += f"These are the {size - 1} most confused of {fit['classes']:,} classes. "
     return Chart("Confusion matrix", f"{note}Shades are shares of the true class.", drawn, wide)
@@ -168,8 +168,4 @@ def _residuals(fit: Fit, pooled: str) -> Chart:
     if fit["all_targets"] > len(targets):
         note += f" The first {len(targets)} of {fit['all_targets']} targets."
     height = 320 if rows == 1 else 220 * rows
-    return Chart(
-        "The winner's residuals",
-        note,
-        figure(traces, height, showlegend=False, grid=grid, **layout),
-    )
+    return Chart("Residuals", note, figure(traces, height, showlegend=False, grid=grid, **layout))

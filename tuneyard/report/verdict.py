@@ -207,10 +207,13 @@ def trial_counts(state: SearchState, running: bool) -> str:
 
 
 def conditions(spec: SearchSpec) -> list[str]:
-    """A sentence for each hyperparameter that only some trials have."""
+    """A sentence for each condition under which some hyperparameters are set."""
+    groups: dict[str, list[str]] = {}
+    for name in filter(spec.only_if.get, spec.in_use):
+        groups.setdefault(show_condition(spec.only_if[name]).removeprefix(","), []).append(name)
     return [
-        f"{name} is set{show_condition(needs).removeprefix(',')}."
-        for name, needs in spec.only_if.items()
+        f"{', '.join(names)} {'are' if names[1:] else 'is'} set{condition}."
+        for condition, names in groups.items()
     ]
 
 
