@@ -12,6 +12,8 @@ from tuneyard.report.page import report_page
 from tuneyard.search.samplers import RandomSampler
 from tuneyard.search.schedulers import ToTheEnd
 
+pytestmark = pytest.mark.slow
+
 
 class Patient(ToTheEnd):
     rungs = (5,)

@@ -75,6 +75,7 @@ def test_a_launch_is_detached_and_has_its_secret_in_its_environment_only(folder,
         os.kill(launch.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_search_that_is_refused_after_its_tab_has_closed_is_listed_with_the_reason(folder):
     launch = processes.start(folder, ["tabel"], {})
     while launch.is_alive():

@@ -25,6 +25,7 @@ def test_intervals_are_students_and_for_one_pair_welchs():
     ("means", "spreads"),
     [([0, 0], [1, 1]), ([0] * 4, [1] * 4), ([0] * 4, [1, 1, 3, 3]), ([0, 0, 50, 50], [1] * 4)],
 )
+@pytest.mark.slow
 def test_equal_settings_are_all_tied_at_about_the_stated_rate(means, spreads):
     chance, right, runs = random.Random(0), 0, 1000
     for _ in range(runs):
@@ -54,6 +55,7 @@ def test_scores_that_never_vary_too_few_scores_and_huge_ones():
 
 
 @pytest.mark.usefixtures("no_flushing")
+@pytest.mark.slow
 def test_confirmed_winner_is_truly_better_than_the_leaderboards(tmp_path):
     outcomes = list(confirmed_searches(tmp_path / "s", "bowl", searches=120, trials=8))
     gains = [outcome.before - outcome.after for outcome in outcomes]

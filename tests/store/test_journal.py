@@ -24,6 +24,7 @@ def finished(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_journal_cut_at_any_byte_reads_as_an_earlier_state(finished, tmp_path):
     whole = (finished.path / "journal/000001.jsonl").read_bytes()
     records, final = finished.journal_reader().read(), finished.read_state()
@@ -39,6 +40,7 @@ def test_journal_cut_at_any_byte_reads_as_an_earlier_state(finished, tmp_path):
 
 @settings(derandomize=True, max_examples=25, deadline=None, database=None)
 @given(share=st.floats(0, 1))
+@pytest.mark.slow
 def test_search_resumed_from_a_cut_journal_ends_the_same(finished, tmp_path_factory, share):
     copy = make_folder(tmp_path_factory.mktemp("copy"), trials=4)
     shutil.copytree(finished.path, copy.path, dirs_exist_ok=True)
@@ -107,6 +109,7 @@ def spoil(segment, rng):
 
 
 @pytest.mark.parametrize("numbered", [True, False])
+@pytest.mark.slow
 def test_cut_or_thinned_journal_resumes_to_the_unbroken_result_or_is_refused(
     resumed, numbered, tmp_path
 ):

@@ -128,6 +128,7 @@ def write_binary(table, draw, folder):
         for seed in range(n)
     ],
 )
+@pytest.mark.slow
 def test_a_table_in_any_form_reads_back_equal_to_the_clean_one(tmp_path, write, seed):
     draw = random.Random(seed)
     clean = clean_table(draw)

@@ -97,6 +97,7 @@ def test_tags_need_data(refusal):
     assert "Give --data" in refusal({}, prepare_tokens)
 
 
+@pytest.mark.slow
 def test_a_mistyped_column_is_answered_without_loading_torch(tmp_path):
     script = """
 import sys

@@ -27,6 +27,7 @@ def contents(packed):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
+@pytest.mark.slow
 def test_installed_tuneyard_packs_the_files_that_the_clone_does(tmp_path):
     packed = zip_package(tmp_path)
     files = contents(packed)

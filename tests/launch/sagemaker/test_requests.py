@@ -98,6 +98,7 @@ def test_what_would_be_billed_and_idle_is_warned_of(flags, warning, capsys):
     | st.text("aZ9._-/", min_size=30, max_size=130)
     | st.sampled_from(["meta-llama/Llama-3.2-1B", "a" * 39 + "_b", "/models/模型/", "---"])
 )
+@pytest.mark.slow
 def test_job_name_made_from_anything_is_valid_and_unique(model_id):
     first, second = unique_name(model_id), unique_name(model_id)
     assert is_valid_name(first) and first != second
