@@ -47,6 +47,7 @@ SPACE = SearchSpace(
         trees(0.05, 256, 1, 0.5, 0.7, 5, 255, False),
         trees(0.15, 16, 10, 1.0, 0.7, 10, 1023, True),
         mlp([128, 128], "embedding", 0.1, 1e-2, 3e-3),
+        trees(0.1, 256, 1, 1.0, 1.0, 0.01, 255, True),  # Like a forest, it blends well.
     ],
     schedule="asha",
     sampler="tpe",
