@@ -1,4 +1,4 @@
-"""The best model for any table: boosted trees and networks compete, and the best are blended."""
+"""The best model for any table: trees and networks compete, and the best are blended."""
 
 from ray import tune
 
@@ -15,6 +15,7 @@ TREES = {
     "max_bin": tune.choice([255, 1023]),
     "extra_trees": tune.choice([False, True]),
 }
+FOREST = {"max_features": tune.quniform(0.3, 1, 0.1), "max_leaf_nodes": tune.lograndint(64, 1025)}
 MLP = {
     "layers": [128, 128],  # One shape, so that each worker compiles it once.
     "scaling": "embedding",
@@ -24,6 +25,7 @@ MLP = {
     "batch_size": 128,
     "optimizer": "AdamW",
 }
+FAMILIES = {"lightgbm": TREES, "forest": FOREST, "mlp": MLP}
 
 
 def trees(*values: float) -> dict[str, object]:
@@ -36,8 +38,8 @@ def mlp(*values: object) -> dict[str, object]:
 
 SPACE = SearchSpace(
     trainable=AutoTrainable,
-    params={"family": tune.choice(["lightgbm", "mlp"]), **TREES, **MLP},
-    only_if={name: {"family": "lightgbm" if name in TREES else "mlp"} for name in TREES | MLP},
+    params={"family": tune.choice(list(FAMILIES)), **TREES, **FOREST, **MLP},
+    only_if={name: {"family": family} for family, names in FAMILIES.items() for name in names},
     default_point=[
         trees(0.1, 31, 20, 1.0, 1.0, 0.01, 255, False),
         trees(0.1, 8, 5, 0.5, 1.0, 1, 1023, False),
@@ -47,7 +49,8 @@ SPACE = SearchSpace(
         trees(0.05, 256, 1, 0.5, 0.7, 5, 255, False),
         trees(0.15, 16, 10, 1.0, 0.7, 10, 1023, True),
         mlp([128, 128], "embedding", 0.1, 1e-2, 3e-3),
-        trees(0.1, 256, 1, 1.0, 1.0, 0.01, 255, True),  # Like a forest, it blends well.
+        trees(0.1, 256, 1, 1.0, 1.0, 0.01, 255, True),
+        {"family": "forest", "max_features": 0.7, "max_leaf_nodes": 1024},
     ],
     schedule="asha",
     sampler="tpe",

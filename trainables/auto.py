@@ -5,6 +5,6 @@ from tuneyard.trainables.base import ModelTrainable
 
 
 class AutoTrainable(ModelTrainable):
-    """Trains LightGBM or the built-in MLP, as the trial's `family` says."""
+    """Trains LightGBM, a forest or the built-in MLP, as the trial's `family` says."""
 
     model_family = AutoFamily()

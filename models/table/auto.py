@@ -10,9 +10,10 @@ from tuneyard.core.flags import TableFlags
 from tuneyard.errors import InputError
 from tuneyard.models.keras.family import SETTINGS, KerasFamily
 from tuneyard.models.settings import Settings, one_of
-from tuneyard.models.trees.settings import TREE_SETTINGS
+from tuneyard.models.trees.settings import FOREST_SETTINGS, TREE_SETTINGS
 
-_SETTINGS = Settings(family=("lightgbm", one_of("lightgbm", "mlp"))) | TREE_SETTINGS | SETTINGS
+_FAMILY = Settings(family=("lightgbm", one_of("lightgbm", "forest", "mlp")))
+_SETTINGS = _FAMILY | TREE_SETTINGS | FOREST_SETTINGS | SETTINGS
 
 
 class AutoFamily(KerasFamily):

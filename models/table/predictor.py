@@ -17,7 +17,7 @@ from tuneyard.data.table.rows import Rows
 from tuneyard.data.table.targets import ClassTarget
 from tuneyard.errors import InputError
 from tuneyard.models.table.ensemble import members
-from tuneyard.models.trees.settings import TREES
+from tuneyard.models.trees.settings import FOREST, TREES
 
 
 def input_columns(export: Path) -> list[str]:
@@ -97,6 +97,10 @@ def _opener(folder: Path) -> Callable[[Path, TableEncoder, type | None], Model]:
         from tuneyard.models.trees.learner import open_trees
 
         return open_trees
+    if (folder / FOREST).exists():
+        from tuneyard.models.trees.forest import open_forest
+
+        return open_forest
     from tuneyard.models.keras.trainer import open_network
 
     return open_network

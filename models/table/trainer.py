@@ -30,6 +30,7 @@ from tuneyard.models.table.ensemble import MEMBERS, greedy_weights
 _VAL_OUTPUTS = "val.npy"
 _LEARNERS = {
     "lightgbm": "tuneyard.models.trees.learner:TreeLearner",
+    "forest": "tuneyard.models.trees.forest:ForestLearner",
     "mlp": "tuneyard.models.keras.trainer:KerasLearner",
 }
 
@@ -44,6 +45,12 @@ class Learner(Trainer):
     @abstractmethod
     def outputs(self, rows: Rows) -> np.ndarray:
         """Logits or standardised numbers, for the split's rows or others encoded like them."""
+
+    def training_scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
+        found = {"loss": self.data.encoder.target.loss(targets, outputs)}
+        if self.data.encoder.task == "classification":
+            found["mean_accuracy"] = float((outputs.argmax(axis=1) == targets).mean())
+        return found
 
 
 class TableTrainer(Trainer):

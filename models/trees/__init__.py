@@ -1,1 +1,1 @@
-"""Boosted trees, on LightGBM."""
+"""Boosted trees on LightGBM, and forests on scikit-learn."""

@@ -41,13 +41,13 @@ def rounds_per_step(eta: float) -> int:
 
 
 @dataclass(frozen=True)
-class Forest:
+class Boosted:
     """For each target, or for the classes together: the model of each step, as LightGBM's text."""
 
     steps: Sequence[Sequence[str]]
 
     @classmethod
-    def read(cls, folder: Path, encoder: TableEncoder) -> "Forest":
+    def read(cls, folder: Path, encoder: TableEncoder) -> "Boosted":
         return cls([[file.read_text()] for file in _files(folder, encoder)])
 
     def write(self, folder: Path, encoder: TableEncoder) -> None:
@@ -89,7 +89,7 @@ def _logits(raw: np.ndarray, encoder: TableEncoder) -> np.ndarray:
 
 
 def open_trees(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
-    boosters = Forest.read(folder, encoder).boosters
+    boosters = Boosted.read(folder, encoder).boosters
     return lambda rows: _logits(_outputs(boosters, rows, threads=0), encoder)
 
 
@@ -111,7 +111,7 @@ class TreeLearner(Learner):
         self._params |= {"objective": "binary" if self._classes else "regression"}
         if self._classes > 2:
             self._params |= {"objective": "multiclass", "num_class": self._classes}
-        self._seed, self._forest = seed, Forest([[] for _ in self.data.encoder.target.names])
+        self._seed, self._boosted = seed, Boosted([[] for _ in self.data.encoder.target.names])
         self._raw: dict[Rows, np.ndarray] = {}
         """The raw scores so far of the training rows and of each validation set."""
 
@@ -125,20 +125,15 @@ class TreeLearner(Learner):
             boosters.append(booster := lightgbm.Booster(self._params | {"seed": seed}, dataset))
             for _ in range(rounds_per_step(self._params["eta"])):
                 booster.update()
-            scores.append(self._training_scores(booster))
+            scores.append(self._training_outputs(booster))
         self._raw[train] = np.column_stack(scores)
         for rows in self.data.val.values():
             self._raw[rows] = self._raw.get(rows, 0) + _outputs(boosters, rows, self.worker.threads)
-        pairs = zip(self._forest.steps, boosters, strict=True)
-        self._forest = Forest([[*steps, booster.model_to_string()] for steps, booster in pairs])
+        pairs = zip(self._boosted.steps, boosters, strict=True)
+        self._boosted = Boosted([[*steps, booster.model_to_string()] for steps, booster in pairs])
+        return self.training_scores(train.targets, self.outputs(train))
 
-        outputs = self.outputs(train)
-        found = {"loss": self.data.encoder.target.loss(train.targets, outputs)}
-        if self._classes:
-            found["mean_accuracy"] = float((outputs.argmax(axis=1) == train.targets).mean())
-        return found
-
-    def _training_scores(self, booster: lightgbm.Booster) -> np.ndarray:
+    def _training_outputs(self, booster: lightgbm.Booster) -> np.ndarray:
         """LightGBM has them, and shows them only to a metric, for classes as probabilities."""
         scores = booster.eval_train(lambda predicted, _: ("", predicted.copy(), False))[-1][2]
         if not self._classes:
@@ -164,17 +159,17 @@ class TreeLearner(Learner):
 
     def outputs(self, rows: Rows) -> np.ndarray:
         if (raw := self._raw.get(rows)) is None:
-            raw = _outputs(self._forest.boosters, rows, self.worker.threads)
+            raw = _outputs(self._boosted.boosters, rows, self.worker.threads)
         return _logits(raw, self.data.encoder)
 
-    def snapshot(self) -> Forest:
-        return self._forest
+    def snapshot(self) -> Boosted:
+        return self._boosted
 
-    def write_weights(self, snapshot: Forest, folder: Path) -> None:
+    def write_weights(self, snapshot: Boosted, folder: Path) -> None:
         snapshot.write(folder, self.data.encoder)
 
     def load_weights(self, folder: Path) -> None:
-        self._forest, self._raw = Forest.read(folder, self.data.encoder), {}
+        self._boosted, self._raw = Boosted.read(folder, self.data.encoder), {}
 
     def save(self, folder: Path) -> None:
         super().save(folder)

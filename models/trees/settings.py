@@ -1,9 +1,10 @@
-"""The hyperparameters of boosted trees, under LightGBM's names."""
+"""The hyperparameters of boosted trees and of forests, under their libraries' names."""
 
 from tuneyard.models.settings import COUNT, NOT_NEGATIVE, Settings, is_count, number, switch
 
 TREES = "trees.txt"
 """LightGBM's text format. Further targets are in trees-1.txt and so on."""
+FOREST = "forest.npz"
 
 _SHARE = number("a number above 0, and at most 1", lambda value: 0 < value <= 1)
 _SEVERAL = number("a whole number from 2 to 65,536", lambda n: is_count(n) and 1 < n <= 2**16, int)
@@ -18,3 +19,4 @@ TREE_SETTINGS = Settings(
     max_bin=(255, _SEVERAL),
     extra_trees=(False, switch),
 )
+FOREST_SETTINGS = Settings(max_features=(0.7, _SHARE), max_leaf_nodes=(1024, _SEVERAL))

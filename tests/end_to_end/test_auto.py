@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 
 QUIET = {"mlflow": "off", "debug": True}
 TREES = {"family": "lightgbm", "stop": 3, "trials": 2}
+FOREST = {"family": "forest", "trials": 1}
 NETWORK = {"layers": [8], "lr": 0.02, "batch_size": 64, "optimizer": "Adam", "stop": 8}
 NETWORK |= {"backend": "tensorflow"}  # That of the other tests in this process.
 SERVE = """
@@ -129,7 +130,7 @@ def test_damaged_member_is_trained_again(bands):
     assert status("s")["ensemble"] == before["ensemble"]
 
 
-@pytest.mark.parametrize(("space", "model"), [("auto", TREES), ("a", NETWORK)])
+@pytest.mark.parametrize(("space", "model"), [("auto", TREES), ("auto", FOREST), ("a", NETWORK)])
 def test_refit_learns_from_the_validation_rows(space, model, shop_files):
     rows = pd.read_csv(shop_files["val"])
     rows.assign(rent=rows["rent"] + 3000).to_csv("dearer.csv", index=False)
@@ -144,7 +145,7 @@ def test_refit_learns_from_the_validation_rows(space, model, shop_files):
     )
 
 
-@pytest.mark.parametrize(("space", "model"), [("auto", TREES), ("a", NETWORK)])
+@pytest.mark.parametrize(("space", "model"), [("auto", TREES), ("auto", FOREST), ("a", NETWORK)])
 def test_rows_without_weight_teach_nothing(space, model, shop_files):
     rows = pd.read_csv(shop_files["data"]).assign(weight=1)
     lies = rows.assign(band=np.where(rows["band"] == "dear", "cheap", "dear"), weight=0)

@@ -43,7 +43,7 @@ def numbers(folder):
     best = local_copy(place(folder) / "best")
     files = sorted([*best.rglob("position"), *best.rglob("trees.txt")])
     weights = [file.read_bytes() for file in files]
-    for file in sorted(best.rglob("weights.npz")):
+    for file in sorted([*best.rglob("weights.npz"), *best.rglob("forest.npz")]):
         with np.load(file) as arrays:
             weights += [array.tobytes() for array in arrays.values()]
     assert weights

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.slow
 KERAS = {"layers": [8, 8], "dropout": 0.2, "weight_decay": 0.01, "batch_size": 64}
 TEXT = {"lr": 1e-3, "batch_size": 16}
 TREES = {"family": "lightgbm", "eta": 0.3, "bagging_fraction": 0.7, "feature_fraction": 0.7}
-OTHER = {"lr": 0.02, "batch_size": 32, "weight_decay": 0.1, "num_leaves": 4}
-CASES = ["regression", "classification", "trees", "classes", "number", "decoder", "tags"]
+OTHER = {"lr": 0.02, "batch_size": 32, "weight_decay": 0.1, "num_leaves": 4, "max_leaf_nodes": 4}
+CASES = ["regression", "classification", "trees", "forest", "classes", "number", "decoder", "tags"]
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,7 @@ def cases(tmp_path_factory, shop_files, reviews_csv, names_conll, tiny_model, ti
         "regression": ("a", shop_files | {"target": "rent"}, KERAS),
         "classification": ("b", shop_files | {"target": "band"}, KERAS | {"scaling": "embedding"}),
         "trees": ("auto", {"data": shop_files["data"], "target": "town", "cv": 2}, TREES),
+        "forest": ("auto", shop_files | {"target": "rent"}, {"family": "forest"}),
         "classes": ("text", reviews | {"label": "label"}, TEXT),
         "number": ("text", reviews | {"label": "year", "second_sequence": "reply"}, TEXT),
         "decoder": ("text", reviews | {"label": "label", "model_name_or_path": tiny_decoder}, TEXT),
@@ -56,8 +57,8 @@ def result(case, name):
     saved = folder / f"{name}-4"
     if trees := sorted(saved.rglob("trees.txt")):
         arrays = {at: np.fromfile(file, np.uint8) for at, file in enumerate(trees)}
-    elif (saved / "weights.npz").exists():
-        with np.load(saved / "weights.npz") as file:
+    elif archives := [*saved.glob("weights.npz"), *saved.glob("forest.npz")]:
+        with np.load(archives[0]) as file:
             arrays = dict(file)
     else:
         arrays = safetensors.numpy.load_file(saved / "model.safetensors")

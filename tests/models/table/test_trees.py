@@ -1,12 +1,14 @@
-"""Boosted trees, and the choice of an ensemble."""
+"""Boosted trees, forests, and the choice of an ensemble."""
 
 import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.ensemble import ExtraTreesRegressor
 
 from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import TableFlags
+from tuneyard.data.table.encoder import Unusable
 from tuneyard.data.table.features import NATIVE
 from tuneyard.data.table.folds import Folds
 from tuneyard.data.table.prepare import prepare_table
@@ -54,9 +56,37 @@ def test_steps_make_the_model_that_lightgbm_trains_in_one_go(worker, target, tmp
     np.testing.assert_allclose(ours.predict(val), whole.predict(val), atol=1e-5)
 
 
+@pytest.mark.parametrize("target", ["y", "y,z", "band"])
+def test_exported_forest_predicts_rows_with_gaps_as_scikit_learn_does(
+    target, tmp_path, monkeypatch
+):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.normal(size=(300, 4)), columns=list("abyz"))
+    rows = rows.assign(a=rows["a"].mask(rows["y"] > 1), band=np.where(rows["y"] > 0, "hi", "lo"))
+    rows.to_csv("rows.csv", index=False)
+    prepare_table(TableFlags(data="rows.csv", target=target, cv=1), 0, tmp_path, auto=True)
+    grown, fit = [], ExtraTreesRegressor.fit
+    monkeypatch.setattr(ExtraTreesRegressor, "fit", lambda *a: grown.append(fit(*a)) or a[0])
+    trainer, scores = trained(WorkerContext(tmp_path), 5, family="forest", max_leaf_nodes=16)
+    assert [bool(one["done"]) for one in scores] == [False] * 4 + [True]
+    trainer.export(tmp_path / "best")
+
+    encoder, rows = trainer.learners[0].data.encoder, rows.assign(b=rows["b"].mask(rows["z"] > 0))
+    inputs = encoder.numbers(encoder.read(rows, Unusable())[0], NATIVE)
+    mean = np.mean([one.predict(inputs) for one in grown], axis=0).reshape(len(rows), -1)
+    predictor = TablePredictor(tmp_path / "best")
+    if target == "band":
+        ours = predictor.predict_probabilities(rows).filter(like="probability")
+        np.testing.assert_allclose(ours, (100 * mean + 0.5) / 101, atol=1e-6)
+    else:
+        np.testing.assert_allclose(predictor.predict(rows), encoder.target.natural(mean), atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["lightgbm", "forest"])
 @pytest.mark.parametrize("target", TARGETS)
-def test_loaded_and_continued_equals_never_stopping(worker, target, tmp_path):
+def test_loaded_and_continued_equals_never_stopping(worker, target, family, tmp_path):
     context, config = worker(target), {"eta": 0.25, "bagging_fraction": 0.5, "extra_trees": True}
+    config |= {"family": family, "max_leaf_nodes": 8}
     trained(context, 2, **config)[0].save(tmp_path / "saved")
     resumed, _ = trained(context, 0, **config)
     resumed.load(tmp_path / "saved")

@@ -24,6 +24,8 @@ _TITLES = {
     "warmup": "Warm-up",
     "scaling": "Number scaling",
     "eta": "Trees' learning rate",
+    "max_features": "Forest's share of columns",
+    "max_leaf_nodes": "Forest's leaves per tree",
 }
 _OWN = "The space's own"
 _HERE, _RAY, _SAGEMAKER = "This machine", "Ray cluster", "SageMaker"

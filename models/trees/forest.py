@@ -1,0 +1,120 @@
+"""Grows a forest of extremely randomised trees (Geurts et al. 2006) on one split of a table.
+
+LightGBM's `extra_trees` is no substitute: it draws a threshold from a column's whole range, not
+from the node's, so deep nodes seldom split.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tuneyard.core.family import Config, Progress, Scores
+from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.table.features import NATIVE
+from tuneyard.data.table.folds import Model
+from tuneyard.data.table.rows import Rows
+from tuneyard.models.table.trainer import Learner
+from tuneyard.models.trees.settings import FOREST, FOREST_SETTINGS
+
+_EPOCHS, _TREES_PER_EPOCH = 5, 20
+_MOST_ROWS = 20_000
+"""Of a larger table, each epoch takes a sample."""
+
+
+def _nodes(tree: Any) -> np.ndarray:
+    """scikit-learn's tree as a record for each node. A pickle would open in its version alone."""
+    columns = {
+        "feature": tree.feature.astype(np.int32),  # Negative in a leaf.
+        "threshold": tree.threshold.astype(np.float32),
+        "gaps_left": tree.missing_go_to_left.astype(bool),
+        "left": tree.children_left.astype(np.int32),  # Its right sibling follows it.
+        "value": tree.value[:, :, 0].astype(np.float32),
+    }
+    fields = [(name, column.dtype, column.shape[1:]) for name, column in columns.items()]
+    return np.asarray(np.rec.fromarrays(list(columns.values()), fields))
+
+
+def _summed(trees: Sequence[np.ndarray], inputs: np.ndarray, before: Any = 0.0) -> np.ndarray:
+    """`before`, plus the value of the leaf that each row reaches in each tree."""
+    for tree in trees:
+        at, moving = np.zeros(len(inputs), np.intp), np.arange(len(inputs))
+        while len(moving := moving[tree["feature"][at[moving]] >= 0]):
+            node = at[moving]
+            cell = inputs[moving, tree["feature"][node]]
+            left = (cell <= tree["threshold"][node]) | (np.isnan(cell) & tree["gaps_left"][node])
+            at[moving] = tree["left"][node] + ~left
+        before = before + tree["value"][at].astype(float)
+    return before
+
+
+def _outputs(summed: np.ndarray, trees: int, encoder: TableEncoder) -> np.ndarray:
+    if encoder.task != "classification":
+        return summed / trees
+    # One more vote, shared by all classes, keeps the loss finite.
+    return np.log((summed + 1 / encoder.n_outputs) / (trees + 1))
+
+
+def _read(folder: Path) -> list[np.ndarray]:
+    with np.load(folder / FOREST) as file:
+        return list(file.values())
+
+
+def open_forest(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+    trees = _read(folder)
+    return lambda rows: _outputs(_summed(trees, rows.numbers(NATIVE)), len(trees), encoder)
+
+
+class ForestLearner(Learner):
+    def start(self, config: Config, seed: int, epochs: int) -> None:
+        complete = FOREST_SETTINGS.complete(config)
+        self._params = {name: complete[name] for name in FOREST_SETTINGS.defaults}
+        self._seed = seed
+        self._trees: list[np.ndarray] = []
+        self._sums: dict[Rows, np.ndarray] = {}
+        """Of each validation set, so that an epoch predicts with its new trees alone."""
+
+    def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
+        from sklearn.ensemble import ExtraTreesRegressor
+
+        train, encoder, weights = self.data.train, self.data.encoder, self.data.weights()
+        random = np.random.default_rng([self._seed, epoch])
+        usable = np.arange(len(train)) if weights is None else np.flatnonzero(weights)
+        chosen = np.sort(random.permutation(usable)[:_MOST_ROWS])
+        inputs, targets = train.numbers(NATIVE)[chosen], train.targets[chosen]
+        classes = encoder.task == "classification"
+        # The squared error of one-hot classes is their Gini impurity.
+        wanted = targets[:, None] == np.arange(encoder.n_outputs) if classes else targets
+        grown = ExtraTreesRegressor(
+            _TREES_PER_EPOCH,
+            random_state=int(random.integers(2**31)),
+            n_jobs=self.worker.threads,
+            **self._params,
+        ).fit(
+            inputs,
+            wanted if wanted.shape[1] > 1 else wanted[:, 0],
+            None if weights is None else weights[chosen],
+        )
+        new = [_nodes(tree.tree_) for tree in grown]
+        self._trees = [*self._trees, *new]
+        for rows in self.data.val.values():
+            unsummed = new if rows in self._sums else self._trees
+            self._sums[rows] = _summed(unsummed, rows.numbers(NATIVE), self._sums.get(rows, 0.0))
+
+        outputs = _outputs(_summed(new, inputs), len(new), encoder)
+        return self.training_scores(targets, outputs) | {"done": epoch >= _EPOCHS}
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        if (summed := self._sums.get(rows)) is None:
+            summed = _summed(self._trees, rows.numbers(NATIVE))
+        return _outputs(summed, len(self._trees), self.data.encoder)
+
+    def snapshot(self) -> list[np.ndarray]:
+        return self._trees
+
+    def write_weights(self, snapshot: list[np.ndarray], folder: Path) -> None:
+        np.savez(folder / FOREST, *snapshot)
+
+    def load_weights(self, folder: Path) -> None:
+        self._trees, self._sums = _read(folder), {}
