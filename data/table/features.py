@@ -72,14 +72,16 @@ class Scale(BaseModel):
         z = (centred - centred.mean()) / (centred.std() or 1)
         bend = typical if abs((z * z * z).mean()) > 2 or np.abs(z).max() > _CLIP else None
         bent = _bent(values, median, bend)
+        # Dividing by a power of two is exact, and keeps the sums from overflowing.
+        unit = 2.0 ** np.frexp(np.abs(bent).max())[1]
         knots = np.unique(values[_quantile_positions(len(values))])
         # Equal values share the middle of their ranks.
         ranks = values.searchsorted(knots, "left") + values.searchsorted(knots, "right")
         return cls(
             median=median,
             bend=bend,
-            mean=float(bent.mean()),
-            deviation=float(bent.std()) or 1.0,
+            mean=float((bent / unit).mean() * unit),
+            deviation=float((bent / unit).std() * unit) or 1.0,
             knots=knots.tolist(),
             normal=list(map(NormalDist().inv_cdf, (ranks / (2 * len(values))).tolist())),
         )

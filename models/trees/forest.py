@@ -23,14 +23,16 @@ _MOST_ROWS = 20_000
 """Of a larger table, each epoch takes a sample."""
 
 
-def _nodes(tree: Any) -> np.ndarray:
+def _nodes(tree: Any, learnt: np.ndarray | slice, n_outputs: int) -> np.ndarray:
     """scikit-learn's tree as a record for each node. A pickle would open in its version alone."""
+    value = np.zeros((tree.node_count, n_outputs), np.float32)
+    value[:, learnt] = tree.value.reshape(tree.node_count, -1)
     columns = {
         "feature": tree.feature.astype(np.int32),  # Negative in a leaf.
-        "threshold": tree.threshold.astype(np.float32),
+        "threshold": tree.threshold,
         "gaps_left": tree.missing_go_to_left.astype(bool),
         "left": tree.children_left.astype(np.int32),  # Its right sibling follows it.
-        "value": tree.value[:, :, 0].astype(np.float32),
+        "value": value,
     }
     fields = [(name, column.dtype, column.shape[1:]) for name, column in columns.items()]
     return np.asarray(np.rec.fromarrays(list(columns.values()), fields))
@@ -49,11 +51,11 @@ def _summed(trees: Sequence[np.ndarray], inputs: np.ndarray, before: Any = 0.0) 
     return before
 
 
-def _outputs(summed: np.ndarray, trees: int, encoder: TableEncoder) -> np.ndarray:
+def _outputs(summed: np.ndarray, trees: Sequence[np.ndarray], encoder: TableEncoder) -> np.ndarray:
     if encoder.task != "classification":
-        return summed / trees
-    # One more vote, shared by all classes, keeps the loss finite.
-    return np.log((summed + 1 / encoder.n_outputs) / (trees + 1))
+        return summed / len(trees)
+    # A root, which holds the classes' shares, votes too, so that no probability is 0.
+    return np.log((summed + trees[0]["value"][0].clip(1e-9)) / (len(trees) + 1))
 
 
 def _read(folder: Path) -> list[np.ndarray]:
@@ -63,7 +65,7 @@ def _read(folder: Path) -> list[np.ndarray]:
 
 def open_forest(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
     trees = _read(folder)
-    return lambda rows: _outputs(_summed(trees, rows.numbers(NATIVE)), len(trees), encoder)
+    return lambda rows: _outputs(_summed(trees, rows.numbers(NATIVE)), trees, encoder)
 
 
 class ForestLearner(Learner):
@@ -76,7 +78,7 @@ class ForestLearner(Learner):
         """Of each validation set, so that an epoch predicts with its new trees alone."""
 
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
-        from sklearn.ensemble import ExtraTreesRegressor
+        from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
 
         train, encoder, weights = self.data.train, self.data.encoder, self.data.weights()
         random = np.random.default_rng([self._seed, epoch])
@@ -84,31 +86,30 @@ class ForestLearner(Learner):
         chosen = np.sort(random.permutation(usable)[:_MOST_ROWS])
         inputs, targets = train.numbers(NATIVE)[chosen], train.targets[chosen]
         classes = encoder.task == "classification"
-        # The squared error of one-hot classes is their Gini impurity.
-        wanted = targets[:, None] == np.arange(encoder.n_outputs) if classes else targets
-        grown = ExtraTreesRegressor(
+        grown = (ExtraTreesClassifier if classes else ExtraTreesRegressor)(
             _TREES_PER_EPOCH,
             random_state=int(random.integers(2**31)),
             n_jobs=self.worker.threads,
             **self._params,
         ).fit(
-            inputs,
-            wanted if wanted.shape[1] > 1 else wanted[:, 0],
+            np.nan_to_num(inputs, nan=np.nan),  # It takes gaps, but no infinity.
+            targets[:, 0] if targets.shape[1:] == (1,) else targets,
             None if weights is None else weights[chosen],
         )
-        new = [_nodes(tree.tree_) for tree in grown]
+        learnt = grown.classes_ if classes else slice(None)
+        new = [_nodes(tree.tree_, learnt, encoder.n_outputs) for tree in grown]
         self._trees = [*self._trees, *new]
         for rows in self.data.val.values():
             unsummed = new if rows in self._sums else self._trees
             self._sums[rows] = _summed(unsummed, rows.numbers(NATIVE), self._sums.get(rows, 0.0))
 
-        outputs = _outputs(_summed(new, inputs), len(new), encoder)
+        outputs = _outputs(_summed(new, inputs), new, encoder)
         return self.training_scores(targets, outputs) | {"done": epoch >= _EPOCHS}
 
     def outputs(self, rows: Rows) -> np.ndarray:
         if (summed := self._sums.get(rows)) is None:
             summed = _summed(self._trees, rows.numbers(NATIVE))
-        return _outputs(summed, len(self._trees), self.data.encoder)
+        return _outputs(summed, self._trees, self.data.encoder)
 
     def snapshot(self) -> list[np.ndarray]:
         return self._trees

@@ -4,7 +4,7 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
 
 from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import TableFlags
@@ -65,19 +65,22 @@ def test_exported_forest_predicts_rows_with_gaps_as_scikit_learn_does(
     rows = rows.assign(a=rows["a"].mask(rows["y"] > 1), band=np.where(rows["y"] > 0, "hi", "lo"))
     rows.to_csv("rows.csv", index=False)
     prepare_table(TableFlags(data="rows.csv", target=target, cv=1), 0, tmp_path, auto=True)
-    grown, fit = [], ExtraTreesRegressor.fit
-    monkeypatch.setattr(ExtraTreesRegressor, "fit", lambda *a: grown.append(fit(*a)) or a[0])
+    kind = ExtraTreesClassifier if target == "band" else ExtraTreesRegressor
+    grown, fit = [], kind.fit
+    monkeypatch.setattr(kind, "fit", lambda *a: grown.append(fit(*a)) or a[0])
     trainer, scores = trained(WorkerContext(tmp_path), 5, family="forest", max_leaf_nodes=16)
     assert [bool(one["done"]) for one in scores] == [False] * 4 + [True]
     trainer.export(tmp_path / "best")
 
     encoder, rows = trainer.learners[0].data.encoder, rows.assign(b=rows["b"].mask(rows["z"] > 0))
     inputs = encoder.numbers(encoder.read(rows, Unusable())[0], NATIVE)
-    mean = np.mean([one.predict(inputs) for one in grown], axis=0).reshape(len(rows), -1)
+    predict = getattr(kind, "predict_proba", kind.predict)
+    mean = np.mean([predict(one, inputs) for one in grown], axis=0).reshape(len(rows), -1)
     predictor = TablePredictor(tmp_path / "best")
     if target == "band":
         ours = predictor.predict_probabilities(rows).filter(like="probability")
-        np.testing.assert_allclose(ours, (100 * mean + 0.5) / 101, atol=1e-6)
+        shares = np.bincount(trainer.learners[0].data.train.targets)
+        np.testing.assert_allclose(ours, (100 * mean + shares / shares.sum()) / 101, atol=1e-6)
     else:
         np.testing.assert_allclose(predictor.predict(rows), encoder.target.natural(mean), atol=1e-5)
 
@@ -91,6 +94,15 @@ def test_loaded_and_continued_equals_never_stopping(worker, target, family, tmp_
     resumed, _ = trained(context, 0, **config)
     resumed.load(tmp_path / "saved")
     assert resumed.train_epoch(3) == trained(context, 3, **config)[1][-1]
+
+
+def test_forest_trains_on_numbers_too_large_for_float32(tmp_path):
+    size = np.random.default_rng(0).normal(size=200)
+    pd.DataFrame({"size": np.where(size > 1, 1e300, size), "y": size}).to_csv(
+        "rows.csv", index=False
+    )
+    prepare_table(TableFlags(data="rows.csv", target="y", cv=1), 0, tmp_path, auto=True)
+    assert trained(WorkerContext(tmp_path), 1, family="forest")[1][0]["val_r2"] > 0.8
 
 
 def test_gaps_and_categories_are_learnt_as_they_are(tmp_path):
