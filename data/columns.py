@@ -1,6 +1,7 @@
 """Decides whether a column of a file holds numbers, dates or names, and reads it so."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -11,30 +12,35 @@ from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_
 
 from tuneyard.data.cells import (
     BLANK_WORDS,
-    EAST_ASIAN_DATE,
-    SURE_AMOUNT,
-    Clock,
     DateOrder,
     Decimal,
     Spelling,
-    ambiguous_dates,
-    ambiguous_number,
     any_match,
-    are_plain_decimals,
     as_text,
-    common_decimal,
-    doubtful_centuries,
     is_missing,
-    likely_kinds,
-    looks_like_number,
-    name_key,
+    spread,
+)
+from tuneyard.data.dates import (
+    EAST_ASIAN_DATE,
+    ambiguous_dates,
+    doubtful_centuries,
+    looks_like_date,
     parse_dates,
+    shown_order,
+)
+from tuneyard.data.names import name_key
+from tuneyard.data.numbers import (
+    DURATION,
+    SURE_AMOUNT,
+    Clock,
+    ambiguous_number,
+    are_plain_decimals,
+    common_decimal,
+    looks_like_number,
     parse_numbers,
     plain_numbers,
     shown_clock,
     shown_decimal,
-    shown_order,
-    spread,
     units,
 )
 from tuneyard.data.reading import Table
@@ -228,3 +234,14 @@ def _mostly_read(texts: pd.Series, unread: np.ndarray) -> bool:
         return False
     read = texts[~unread]
     return bool(read.nunique() > min(10, len(read) / 2))
+
+
+def likely_kinds(texts: list[str]) -> set[str]:
+    """Whether any of a few cells may be a "number" or a "date". Parsing costs far more."""
+    kinds = set()
+    for text in {unicodedata.normalize("NFKC", text) for text in texts}:
+        if looks_like_date(text) or re.search(EAST_ASIAN_DATE, text):
+            kinds.add("date")
+        elif looks_like_number(text) or re.fullmatch(DURATION, text):
+            kinds.add("number")
+    return kinds

@@ -4,7 +4,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tuneyard.data.cells import BLANK_WORDS, BLANKS, label_gaps, label_key, plain_name
+from tuneyard.data.cells import BLANK_WORDS, BLANKS
+from tuneyard.data.names import label_gaps, label_key, plain_name
 
 
 def clean_labels(

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuneyard.core.flags import SourceFlags
-from tuneyard.data.cells import as_text, looks_like_number, name_keys
+from tuneyard.data.cells import as_text
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.names import name_keys
+from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
 

@@ -11,7 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tuneyard.data.cells import BLANK_WORDS, BLANKS, fold, looks_like_date, looks_like_number
+from tuneyard.data.cells import BLANK_WORDS, BLANKS
+from tuneyard.data.dates import looks_like_date
+from tuneyard.data.names import fold
+from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading.source import CELL_CHARACTERS, COLUMNS, rows_note
 from tuneyard.errors import InputError
 

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.cells import fold
+from tuneyard.data.names import fold
 from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, find_layout
 from tuneyard.data.reading.source import Format2Note, Source, Table, cell_text, typed_column
 from tuneyard.errors import InputError, did_you_mean

@@ -19,7 +19,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tuneyard.core.s3 import S3Path, local_copy, place
-from tuneyard.data.cells import find_column
+from tuneyard.data.names import find_column
 from tuneyard.errors import InputError, did_you_mean
 
 ROWS = 50_000_000

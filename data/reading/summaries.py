@@ -11,14 +11,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from tuneyard.data.cells import (
-    as_text,
-    looks_like_date,
-    looks_like_number,
-    parse_numbers,
-    shown_decimal,
-    spread,
-)
+from tuneyard.data.cells import as_text, spread
+from tuneyard.data.dates import looks_like_date
+from tuneyard.data.numbers import looks_like_number, parse_numbers, shown_decimal
 from tuneyard.data.reading.source import SHEET_ROWS, Table
 
 SKIPPED = "skipped as a total or an average of other rows"

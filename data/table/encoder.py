@@ -11,17 +11,9 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from tuneyard.data.cells import (
-    BLANK_WORDS,
-    Spelling,
-    common_decimal,
-    distinct_names,
-    find_column,
-    listed,
-    name_key,
-    shown_decimal,
-    spread,
-)
+from tuneyard.data.cells import BLANK_WORDS, Spelling, spread
+from tuneyard.data.names import distinct_names, find_column, listed, name_key
+from tuneyard.data.numbers import common_decimal, shown_decimal
 from tuneyard.data.table.features import NATIVE, Array, Category, Feature, Number
 from tuneyard.data.table.targets import Target
 from tuneyard.errors import InputError

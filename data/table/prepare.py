@@ -11,9 +11,9 @@ import numpy as np
 
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TableFlags
-from tuneyard.data.cells import fold, listed
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.metrics import merge_sets
+from tuneyard.data.names import fold, listed
 from tuneyard.data.reading import Table, content_hash, read_table
 from tuneyard.data.reading.layout import JOINED
 from tuneyard.data.reading.source import ACCENTS, Format2Note
@@ -21,8 +21,9 @@ from tuneyard.data.reading.summaries import SKIPPED
 from tuneyard.data.splits import Split, fold_splits, split_rule, split_table
 from tuneyard.data.table import targets as labels
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.features import NATIVE, SCALINGS, Roles, describe, fit_roles, read_raws
+from tuneyard.data.table.features import NATIVE, SCALINGS
 from tuneyard.data.table.folds import fold_folder
+from tuneyard.data.table.roles import Roles, describe, fit_roles, read_raws
 from tuneyard.data.table.rows import RawRows, RawSplit, write_split
 from tuneyard.data.table.targets import ClassTarget, NumberTargets, Target
 from tuneyard.data.table.warnings import table_warnings

@@ -9,7 +9,6 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from tuneyard.core.family import Scores
-from tuneyard.data.cells import are_integers, distinct_names, label_key, looks_like_number
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.labels import clean_labels
 from tuneyard.data.metrics import (
@@ -19,6 +18,8 @@ from tuneyard.data.metrics import (
     number_metrics,
     number_scores,
 )
+from tuneyard.data.names import are_integers, distinct_names, label_key
+from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.errors import InputError, did_you_mean

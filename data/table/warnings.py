@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tuneyard.data.cells import listed
+from tuneyard.data.names import listed
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.data.table.features import Category
 from tuneyard.data.table.rows import RawRows, RawSplit

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tuneyard.data.cells import as_text, bytes_as_text, fold, spread
+from tuneyard.data.cells import as_text, bytes_as_text, spread
+from tuneyard.data.names import fold
 from tuneyard.data.reading import Table
 from tuneyard.data.text.conll import TAG_NAMES, WORD_NAMES
 from tuneyard.errors import InputError

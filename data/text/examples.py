@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tuneyard.core.flags import TextFlags
-from tuneyard.data.cells import Spelling, are_integers, label_key, listed, plain_name
+from tuneyard.data.cells import Spelling
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.labels import clean_labels
+from tuneyard.data.names import are_integers, label_key, listed, plain_name
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import split_rule, split_table
 from tuneyard.data.text.sources import Rows, Sources, read_sources

@@ -7,7 +7,7 @@ import numpy as np
 
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TextFlags
-from tuneyard.data.cells import listed
+from tuneyard.data.names import listed
 from tuneyard.data.text import pretrained
 from tuneyard.data.text.examples import check_learnable, fingerprint, read_examples
 from tuneyard.data.text.scores import RANKED, metric_names

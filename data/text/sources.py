@@ -13,7 +13,8 @@ import pandas as pd
 
 from tuneyard.core.flags import TextFlags
 from tuneyard.core.s3 import local_folder
-from tuneyard.data.cells import Spelling, fold
+from tuneyard.data.cells import Spelling
+from tuneyard.data.names import fold
 from tuneyard.data.reading import Table, read_table
 from tuneyard.data.reading.source import locate
 from tuneyard.data.text.columns import Columns, choose_columns, lists_of, matching_columns, texts_of

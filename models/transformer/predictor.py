@@ -9,8 +9,8 @@ import torch
 
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.cells import find_column
 from tuneyard.data.metrics import log_softmax
+from tuneyard.data.names import find_column
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.text.columns import guess_words, lists_of, texts_of
 from tuneyard.data.text.conll import read_sentences

@@ -5,8 +5,10 @@ import pandas as pd
 import pytest
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.cells import Spelling, parse_dates, yes_no_keys
+from tuneyard.data.cells import Spelling
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.dates import parse_dates
+from tuneyard.data.names import yes_no_keys
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
 

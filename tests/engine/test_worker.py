@@ -10,8 +10,8 @@ from support.simulation import make_folder, make_spec
 from tuneyard.engine.job import Job
 from tuneyard.engine.ray_worker import RayWorker
 from tuneyard.engine.worker import Worker
-from tuneyard.search.controller import TaskResult, TrialTask
 from tuneyard.search.records import Checkpoint
+from tuneyard.search.tasks import TaskResult, TrialTask
 from tuneyard.spec.search_spec import Code
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]

@@ -15,8 +15,8 @@ from tuneyard.core.process import hidden_library
 from tuneyard.core.s3 import S3Error
 from tuneyard.engine.job import Job
 from tuneyard.errors import TuneyardError, UnfitNode
-from tuneyard.search.controller import TrialTask
 from tuneyard.search.records import trial_name
+from tuneyard.search.tasks import TrialTask
 from tuneyard.store.checkpoints import UnwritableCheckpoint
 
 _NOT_THE_USERS = (str(Path(__file__).parents[1]) + "/", str(Path(ray.__file__).parent) + "/")

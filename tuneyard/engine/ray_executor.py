@@ -26,9 +26,10 @@ from tuneyard.engine.preflight import Preflight
 from tuneyard.engine.ray_worker import Heartbeats, RayWorker
 from tuneyard.engine.resources import Node, TrialResources
 from tuneyard.engine.worker import Heartbeat
-from tuneyard.search.controller import Controller, TaskResult
+from tuneyard.search.controller import Controller
 from tuneyard.search.records import Key
 from tuneyard.search.state import SearchState
+from tuneyard.search.tasks import TaskResult
 
 _REFRESH = 0.5
 _PATIENCE = 60

@@ -12,8 +12,8 @@ from ray import tune
 from tuneyard.engine import ray_compat
 from tuneyard.engine.job import Job
 from tuneyard.engine.worker import Heartbeat, Worker
-from tuneyard.search.controller import TrialTask
 from tuneyard.search.records import Key
+from tuneyard.search.tasks import TrialTask
 
 _NAMESPACE = "tuneyard"
 

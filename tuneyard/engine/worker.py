@@ -37,7 +37,6 @@ from tuneyard.engine.function_adapter import FunctionAdapter
 from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import UnfitNode, did_you_mean
-from tuneyard.search.controller import Rival, TaskResult, TrialTask
 from tuneyard.search.objective import objective_of
 from tuneyard.search.records import (
     OWN_EPOCH,
@@ -50,6 +49,7 @@ from tuneyard.search.records import (
     Part,
     Row,
 )
+from tuneyard.search.tasks import Rival, TaskResult, TrialTask
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.logs import logging_to

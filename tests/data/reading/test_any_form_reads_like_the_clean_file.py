@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.cells import name_keys
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.names import name_keys
 from tuneyard.data.reading import read_table
 
 CITIES = ["Zürich", "São Paulo", "NA", "None", "Rome, Italy", 'the "big" one', "a;b|c"]

@@ -13,16 +13,9 @@ import pandas as pd
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.s3 import S3Path, is_s3
-from tuneyard.data.cells import (
-    Decimal,
-    as_text,
-    common_decimal,
-    fold,
-    is_missing,
-    name_key,
-    parse_numbers,
-    shown_decimal,
-)
+from tuneyard.data.cells import Decimal, as_text, is_missing
+from tuneyard.data.names import fold, name_key
+from tuneyard.data.numbers import common_decimal, parse_numbers, shown_decimal
 from tuneyard.data.reading import Table, read_table
 from tuneyard.errors import InputError
 from tuneyard.launch.design.options import FLAG_NAMES, HYPERPARAMETERS

@@ -1,0 +1,133 @@
+"""Dates as people write them, and the order of day and month that a column proves."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pandas.api.types import is_datetime64_any_dtype
+
+from tuneyard.data.cells import DateOrder, any_match, as_text, cast_plain, is_missing
+
+_MONTH = r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)\.?"
+_YEAR_LAST = r"^([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?([0-9]{4}|[0-9]{2})($|[ T,].*)"
+_DATE = "|".join(
+    [
+        r"^[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}(?:$|[ T,])",
+        r"^(?:19|20)[0-9]{2}-(?:0[1-9]|1[0-2])$",
+        r"^[0-9]{4} ?[年년] ?[0-9]{1,2} ?[月월] ?[0-9]",
+        r"^[0-9]{8}T[0-9]{4}",
+        r"^[0-9]{1,2}[-/.] ?[0-9]{1,2}[-/.] ?(?:[0-9]{4}|[0-9]{2})(?:$|[ T,])",
+        rf"^(?:[A-Za-z]+,? )?[0-9]{{1,2}}[a-z.]{{0,2}}[-/ ]?{_MONTH},?[-/ ]?[0-9]{{2}}",
+        rf"^(?:[A-Za-z]+,? )?{_MONTH}[- ](?:[0-9]{{1,2}}[a-z]{{0,2}},?[- ])?[0-9]{{4}}",
+    ]
+)
+_ZONES = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+"""Those of RFC 2822. Other abbreviations each stand for several zones."""
+_ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925, "大正": 1911, "民國": 1911, "民国": 1911}
+"""The year before each era's first, in Japan and Taiwan."""
+EAST_ASIAN_DATE = r"[0-9０-９元] ?[年년]|^[0-9]{4}\. [0-9]"
+_EPOCH = pd.Timestamp(0, tz="UTC").as_unit("us")
+_DOUBTFUL_FROM = pd.Timestamp("2040").timestamp()
+
+
+def looks_like_date(text: str) -> bool:
+    return bool(re.match(_DATE, text.strip()))
+
+
+def parse_dates(
+    cells: pd.Series, order: DateOrder = "mdy", na_values: tuple[str, ...] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Seconds since 1970 in UTC, NaN where there is no date, and a mask of the unreadable."""
+    if is_datetime64_any_dtype(cells):
+        return _seconds(pd.to_datetime(cells, utc=True)), np.zeros(len(cells), dtype=bool)
+    if not na_values and (plain := cast_plain(cells, pa.timestamp("us"))) is not None:
+        elapsed = (plain - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+        return elapsed, np.zeros(len(cells), dtype=bool)
+    codes, distinct = pd.factorize(as_text(cells))
+    texts = pd.Series(distinct, dtype="str")
+    missing = is_missing(texts, na_values)
+    if any_match(texts, EAST_ASIAN_DATE):
+        texts = _from_east_asian(texts)
+    texts = _year_first(texts.where(texts.str.contains(_DATE) & ~missing), order)
+    seconds = _seconds(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
+    # The rest goes cell by cell. 2024-13-01 is left out, or it would be read as 13 January.
+    rest = np.isnan(seconds) & texts.str.contains("[A-Za-z,]").to_numpy()
+    if rest.any():
+        zoned = texts[rest]
+        for zone, offset in _ZONES.items():
+            zoned = zoned.str.replace(rf" {zone}$", f" {offset:+03}00", regex=True)
+        with warnings.catch_warnings(action="ignore"):
+            slow = pd.to_datetime(zoned, format="mixed", utc=True, errors="coerce")
+        seconds[rest] = _seconds(slow)
+    return seconds[codes], (np.isnan(seconds) & ~missing.to_numpy())[codes]
+
+
+def _from_east_asian(texts: pd.Series) -> pd.Series:
+    """2024年3月5日(火) 午後2時30分 becomes 2024-3-5 2:30 PM, and likewise in Chinese and Korean."""
+    texts = texts.str.normalize("NFKC").str.replace("元年", "1年")
+    texts = texts.str.replace(
+        f"^({'|'.join(_ERAS)}) ?([0-9]+)", lambda era: str(_ERAS[era[1]] + int(era[2])), regex=True
+    )
+    for pattern, plain in {
+        r"\(.\)|.曜日|.요일|星期.|[周週].": " ",
+        "^([0-9]{4}) ?[年년] ?([0-9]+) ?[月월]$": r"\1-\2-1",
+        r"^([0-9]{4}) ?[年년.] ?([0-9]+) ?[月월.] ?([0-9]+) ?[日일号號.]? *": r"\1-\2-\3 ",
+        "([0-9]+)[時时点點시] ?([0-9]+)[分분] ?([0-9]+)[秒초]": r"\1:\2:\3",
+        "([0-9]+)[時时点點시] ?([0-9]+)[分분]?": r"\1:\2",
+        "([0-9]+)[時时点點시]": r"\1:00",
+        "(?:午前|上午|오전) ?(.+)": r"\1 AM",
+        "(?:午後|下午|오후) ?(.+)": r"\1 PM",
+    }.items():
+        texts = texts.str.replace(pattern, plain, regex=True)
+    return texts.str.strip()
+
+
+def _year_first(texts: pd.Series, order: DateOrder) -> pd.Series:
+    year_last = texts.str.fullmatch(_YEAR_LAST)
+    if not year_last.any():
+        return texts
+    turned = texts.str.replace(
+        _YEAR_LAST, r"\3-\2-\1\4" if order == "dmy" else r"\3-\1-\2\4", regex=True
+    )
+    turned = turned.str.replace(r"^([0-6][0-9]-)", r"20\1", regex=True)
+    return texts.mask(year_last, turned.str.replace(r"^([7-9][0-9]-)", r"19\1", regex=True))
+
+
+def _seconds(times: pd.Series) -> np.ndarray:
+    elapsed = times.dt.as_unit("us") - _EPOCH
+    return elapsed.dt.total_seconds().to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+
+
+def _has_year_last(cells: pd.Series) -> bool:
+    return not is_datetime64_any_dtype(cells) and any_match(cells, r"^\W*[0-9]{1,2}[-/.]")
+
+
+def shown_order(cells: pd.Series) -> DateOrder | None:
+    """The order that these cells prove: 13/01/2024 does, and so does 01.02.2024 by its points."""
+    if not _has_year_last(cells):
+        return None
+    texts = as_text(cells)
+    texts = texts[texts.str.fullmatch(_YEAR_LAST)]
+    over_12 = "(?:1[3-9]|2[0-9]|3[01])[-/.]"
+    day_first = texts.str.match(over_12).sum()
+    month_first = texts.str.match(f"[0-9]{{1,2}}[-/.] ?{over_12}").sum()
+    if day_first != month_first:
+        return "dmy" if day_first > month_first else "mdy"
+    return "dmy" if texts.str.match(r"[0-9]+\.").any() else None
+
+
+def ambiguous_dates(cells: pd.Series) -> np.ndarray:
+    """A mask of the cells such as 01/02/2024, whose value depends on the order."""
+    if not _has_year_last(cells):
+        return np.zeros(len(cells), dtype=bool)
+    return np.abs(parse_dates(cells, "dmy")[0] - parse_dates(cells, "mdy")[0]) > 0
+
+
+def doubtful_centuries(cells: pd.Series, seconds: np.ndarray) -> np.ndarray:
+    """A mask of the dates such as 3/25/65, read as 2065, that may well be birthdays."""
+    late = seconds >= _DOUBTFUL_FROM
+    if is_datetime64_any_dtype(cells) or not late.any():
+        return np.zeros(len(cells), dtype=bool)
+    return late & ~as_text(cells).str.contains("[0-9]{4}").to_numpy()

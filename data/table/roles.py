@@ -1,0 +1,171 @@
+"""Which role each input column gets, and why some are left out."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tuneyard.data.cells import any_match, as_text, is_missing, spread
+from tuneyard.data.columns import ColumnReader, likely_kinds
+from tuneyard.data.names import distinct_names, listed, name_keys, yes_no_keys
+from tuneyard.data.numbers import looks_like_number, parse_numbers
+from tuneyard.data.reading.source import Format2Note
+from tuneyard.data.table.features import Array, Category, Date, Feature, Number
+from tuneyard.errors import InputError
+
+_ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|index|key|no|nr|row|uuid|unnamed.*)$)|[a-z]I[dD]$")
+_ENOUGH_ROWS = 20
+"""In fewer rows, any column's values may all differ by chance."""
+_DISTINCT = 0.9
+"""The share of an identifier's values that differ: some may be missing or repeated."""
+
+
+@dataclass
+class Roles:
+    features: list[Feature] = field(default_factory=list)
+    raws: list[np.ndarray] = field(default_factory=list)
+    """Each feature's raw values, for all the rows."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The reason, by column."""
+
+
+def fit_roles(reader: ColumnReader, columns: list[str], train: np.ndarray, named: bool) -> Roles:
+    """Fits on the rows at `train`. Numbers `named` by --features are never taken for IDs."""
+    if arrays := [column for column in columns if column in reader.table.arrays]:
+        if len(arrays) > 1:
+            raise InputError(f"A model takes one array. Name {' or '.join(arrays)} in --features.")
+        array = Array(name=arrays[0], shape=reader.table.frame[arrays[0]].iloc[0].shape)
+        others = {column: "beside an array" for column in columns if column != array.name}
+        return Roles([array], read_raws(reader, [array]), others)
+    roles = Roles()
+    for column in columns:
+        kind = reader.kind(column)
+        if kind == "name":
+            fitted = _category(reader, column, train)
+        else:
+            fitted = _measured(reader, column, kind, train, named)
+        if isinstance(fitted, str):
+            roles.left_out[column] = fitted
+        else:
+            roles.features.append(fitted[0])
+            roles.raws.append(fitted[1])
+    return roles
+
+
+def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]:
+    """The raw values of a validation or test file. Unreadable cells are refused, as in training."""
+    raws = []
+    for feature in features:
+        column = reader.table.column(feature.name)
+        if isinstance(feature, Number):
+            reader.table.frame[column] = feature.as_digits(reader.table.frame[column])
+            raws.append(reader.numbers(column, feature.decimal, feature.clock).values)
+        elif isinstance(feature, Date):
+            raws.append(reader.dates(column, feature.order).values)
+        elif isinstance(feature, Array):
+            raws.append(feature.read(reader.table.frame[column], reader.said)[0])
+        else:
+            raws.append(feature.recode(*name_keys(reader.table.frame[column], reader.na_values)))
+    return raws
+
+
+def _measured(
+    reader: ColumnReader, column: str, kind: str, train: np.ndarray, named: bool
+) -> tuple[Feature, np.ndarray] | str:
+    noted = len(reader.table.notes)
+    read = reader.numbers(column) if kind == "number" else reader.dates(column)
+    values = read.values[train]
+    gaps = np.isnan(values)
+    if gaps.all():
+        return "empty"
+    if not gaps.any() and values.min() == values.max():
+        del reader.table.notes[noted:]  # How it was read makes no difference.
+        return "constant"
+    if kind == "date":
+        return Date.fit(column, read, train), read.values
+    if not named and _is_identifier(column, values[~gaps], len(read.values)):
+        return "ID-like"
+    return Number.fit(column, read, train), read.values
+
+
+def _is_identifier(name: str, values: np.ndarray, total: int) -> bool:
+    """Whole numbers that nearly all differ, under a name such as user_id or numbering the rows."""
+    if len(values) < _ENOUGH_ROWS or (values != values.round()).any():
+        return False
+    numbered = (np.diff(values) > 0).all() and np.ptp(values) < total and values[0] < 10
+    differ = len(np.unique(values)) > _DISTINCT * len(values)
+    return bool(numbered or (_ID_NAME.search(name) and differ))
+
+
+def _category(
+    reader: ColumnReader, column: str, train: np.ndarray
+) -> tuple[Feature, np.ndarray] | str:
+    cells = reader.table.frame[column]
+    written, spellings = distinct_names(cells)
+    filled = train[np.array(list(map(bool, spellings)))[written[train]]]
+    if len(filled) >= _ENOUGH_ROWS:
+        distinct = len(np.unique(written[filled])) / len(filled)
+        if (
+            distinct > 0.5
+            and any_match(cells, r"\s")
+            and as_text(spread(cells.iloc[filled])).str.count(r"\s+").mean() >= 3
+        ):
+            return "free text"
+        if distinct > _DISTINCT:
+            _note_numbers(reader, column, spellings)
+            return "ID-like"
+    codes, keys = name_keys(cells, reader.na_values)
+    same = yes_no_keys(keys)
+    if other := next((key for key in keys if same.get(key, key) != key), None):
+        codes = np.array([keys.index(same.get(key, key)) for key in keys])[codes]
+        note = f'"{same[other]}" and "{other}" in "{column}" were read as one value.'
+        reader.table.notes.append(Format2Note(note))
+    feature = Category.fit(column, codes[train], keys)
+    if not feature.embedded and len(feature.levels) == 1:
+        return "constant" if feature.levels[0] else "empty"
+    if not feature.levels:
+        return "ID-like"
+    _note_numbers(reader, column, spellings)
+    if (merged := len(spellings) - len(keys)) > 0:
+        reader.table.notes.append(
+            f'"{column}" has values that differ only in case or spacing, or in how they say '
+            f'"missing". They were merged: {merged + len(keys):,} spellings, {len(keys):,} values.'
+        )
+    return feature, feature.recode(codes, keys)
+
+
+def _note_numbers(reader: ColumnReader, column: str, spellings: list[str]) -> None:
+    """Says why a column that is mostly numbers was not read as numbers."""
+    if not likely_kinds(spellings[:20]):
+        return
+    texts = spread(as_text(reader.table.frame[column]), 200)
+    texts = texts[~is_missing(texts, reader.na_values)]
+    numeric = np.array([looks_like_number(text) for text in texts], dtype=bool)
+    if len(texts) and 0.5 < numeric.mean() < 1:
+        position = int(texts.index[numeric.argmin()])
+        reader.table.notes.append(
+            f'{reader.table.where(position)}: "{column}" has words such as "{texts[position]}" '
+            "among its numbers, so it was read as names. If they mean a missing value, list them "
+            "in --na_values."
+        )
+    elif len(texts) and any_match(texts[:1], r"[\pL:]") and not parse_numbers(texts[:1])[1][0]:
+        reader.table.notes.append(
+            f'"{column}" was read as names, as values such as "{texts.iloc[0]}" may be codes. If '
+            "they are amounts, write them as plain numbers."
+        )
+
+
+def describe(features: list[Feature], left_out: dict[str, str]) -> list[str]:
+    """A line for each role, with its columns."""
+    roles: dict[str, list[str]] = {"Numbers": [], "Dates": [], "Categories": [], "Array": []}
+    for feature in features:
+        if isinstance(feature, Category):
+            embedded = ", embedded" if feature.embedded else ""
+            roles["Categories"].append(f"{feature.name} ({len(feature.levels):,}{embedded})")
+        elif isinstance(feature, Array):
+            roles["Array"].append(f"{feature.name} {feature.shape}")
+        else:
+            gaps = " (some missing)" if feature.has_gaps else ""
+            roles["Dates" if isinstance(feature, Date) else "Numbers"].append(feature.name + gaps)
+    roles["Left out"] = [f"{column} ({reason})" for column, reason in left_out.items()]
+    return [f"{role}: {listed(columns)}" for role, columns in roles.items() if columns]
