@@ -53,8 +53,19 @@ def _ranking_scores(positive: np.ndarray, score: np.ndarray) -> Scores:
     }
 
 
+def label_scores(truth: np.ndarray, predicted: np.ndarray) -> Scores:
+    """For a column of booleans per label. The macro mean is over those present or predicted."""
+    hits, uses = (truth & predicted).sum(axis=0), truth.sum(axis=0) + predicted.sum(axis=0)
+    used = uses > 0
+    return {
+        "micro_f1": float(2 * hits.sum() / max(uses.sum(), 1)),
+        "macro_f1": float((2 * hits[used] / uses[used]).sum() / max(used.sum(), 1)),
+        "accuracy": float((truth == predicted).all(axis=1).mean()),
+    }
+
+
 def best_threshold(positive: np.ndarray, score: np.ndarray, metric: str) -> float:
-    """The cut with the best accuracy or balanced accuracy, if that is `metric`, and else F1."""
+    """The cut with the best `metric`. For one that no cut changes, the best mean F1."""
     values, codes = np.unique(score, return_inverse=True)
     if len(values) < 2 or np.ptp(positive.astype(int)) == 0:
         return 0.5
@@ -63,6 +74,7 @@ def best_threshold(positive: np.ndarray, score: np.ndarray, metric: str) -> floa
     found, alarms = missed[-1] - missed, cleared[-1] - cleared
     merit = {
         "accuracy": found + cleared,
+        "micro_f1": found / (2 * found + missed + alarms),
         "balanced_accuracy": found / missed[-1] + cleared / cleared[-1],
     }.get(metric, sum(hits / (2 * hits + missed + alarms) for hits in (found, cleared)))
     at = int(np.argmax(merit[:-1]))

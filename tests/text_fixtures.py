@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import json
 import random
 import string
 from pathlib import Path
@@ -111,6 +112,20 @@ def reviews_csv(tmp_path_factory) -> Path:
             reply = " ".join(draw.choices(FILLER, k=3))
             year = round(2000 + 10 * (row % 2) + draw.random(), 2)
             writer.writerow([" ".join(words), reply, ["sad", "happy"][row % 2], year])
+    return path
+
+
+@pytest.fixture(scope="session")
+def topics_jsonl(tmp_path_factory) -> Path:
+    """240 texts, each with a label for every kind of word that it holds: none to three."""
+    draw, kinds = random.Random(0), {"praise": GOOD, "person": PEOPLE, "place": PLACES}
+    path = tmp_path_factory.mktemp("text") / "topics.jsonl"
+    with path.open("w") as file:
+        for _ in range(240):
+            labels = draw.sample(list(kinds), draw.randint(0, 3))
+            words = draw.choices(FILLER, k=4) + [draw.choice(kinds[label]) for label in labels]
+            draw.shuffle(words)
+            print(json.dumps({"text": " ".join(words), "labels": labels}), file=file)
     return path
 
 

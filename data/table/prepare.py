@@ -107,8 +107,6 @@ def _refuse_combinations(flags: TableFlags, restore: Path | None) -> None:
     }
     for clash in filter(clashes.get, clashes):
         raise InputError(f"{clash} Leave out one of them.")
-    if isinstance(flags.threshold, float) and not 0 < flags.threshold < 1:
-        raise InputError(f"--threshold {flags.threshold:g} must be above 0 and below 1, or best.")
 
 
 def _split(

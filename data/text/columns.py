@@ -120,7 +120,8 @@ def texts_of(cells: pd.Series, where: Callable[[int], str]) -> list[str]:
             if isinstance(cell, list | tuple | np.ndarray):
                 raise InputError(
                     f'{where(row)}: "{cells.name}" holds a list, where one value is expected. '
-                    "For a tag on each word, use the tokens space."
+                    "For several labels, give --task multilabel. For a tag on each word, use "
+                    "the tokens space."
                 )
         cells = pd.Series([bytes_as_text(cell) for cell in cells], dtype=object)
     return cells.astype("str").fillna("").tolist()
@@ -128,14 +129,17 @@ def texts_of(cells: pd.Series, where: Callable[[int], str]) -> list[str]:
 
 def lists_of(cells: pd.Series) -> list[list[str]]:
     """Each cell's words or tags. A cell is a list, the text of one, or words between spaces."""
-    return [[str(item) for item in _items(cell)] for cell in cells]
+
+    def words(cell: Any) -> list[str]:
+        return [] if pd.isna(cell) else str(cell).split()
+
+    return [words(cell) if (items := parsed_list(cell)) is None else items for cell in cells]
 
 
-def _items(cell: Any) -> Iterable[Any]:
+def parsed_list(cell: Any) -> list[str] | None:
+    """None unless the cell is a list, or the text of one."""
     if isinstance(cell, list | tuple | np.ndarray):
-        return ["" if item is None else item for item in cell]
-    if pd.isna(cell):
-        return []
+        return ["" if item is None else str(item) for item in cell]
     text = str(cell).strip()
     if text.startswith("[") and text.endswith("]"):
         # `datasets` saves ['a' 'b'] to CSV, which Python would read as ['ab'].
@@ -144,7 +148,7 @@ def _items(cell: Any) -> Iterable[Any]:
         for parse in (json.loads, ast.literal_eval):
             try:
                 if isinstance(items := parse(text), list):
-                    return _items(items)
+                    return parsed_list(items)
             except (ValueError, SyntaxError):
                 continue
-    return text.split()
+    return None

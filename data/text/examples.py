@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tuneyard.data.labels import clean_labels
 from tuneyard.data.names import are_integers, label_key, listed, plain_name
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import split_rule, split_table
+from tuneyard.data.text import multilabel
 from tuneyard.data.text.sources import Rows, Sources, read_sources
 from tuneyard.data.text.task import Kind, Targets, Task, val_stem
 from tuneyard.errors import InputError, did_you_mean
@@ -161,8 +163,10 @@ class Examples:
         return {"train": sources.train} | val | ({"test": sources.test} if sources.test else {})
 
     def targets(self, rows: Rows) -> Targets:
-        if not self.labels:
-            return Targets(rows.table.frame[rows.columns.label].to_numpy(), np.empty(0, np.int64))
+        if self.kind in ("number", "multilabel"):
+            cells = rows.table.frame[rows.columns.label]
+            answers = multilabel.as_matrix(cells, self.labels) if self.labels else cells.to_numpy()
+            return Targets(answers, np.empty(0, np.int64))
         lengths = [len(words) for words in rows.inputs()[0]] if rows.tags else []
         numbers = {label: number for number, label in enumerate(self.labels)}
         values = [numbers[label] for label in rows.labels()]
@@ -191,6 +195,12 @@ def read_examples(flags: TextFlags, tags: bool, restored: Task | None = None) ->
     if kind == "number":
         return Examples(kind, [], sources.map(with_numbers))
     labels, origin = _label_names(flags, sources, restored)
+    train = sources.train
+    if kind == "multilabel":
+        return _with_several_labels(sources, labels, origin)
+    labels = labels or find_labels(train)
+    if kind == "classes" and not (origin or flags.task or flags.one_label):
+        multilabel.refuse_joined(labels, f'"{train.columns.label}" of {train.table.name}')
     sources = sources.map(lambda rows: with_classes(rows, labels, origin, sources.train.table.name))
     if len(seen := set(sources.train.labels())) < 2:
         raise InputError(
@@ -200,8 +210,21 @@ def read_examples(flags: TextFlags, tags: bool, restored: Task | None = None) ->
     return Examples(kind, labels, sources)
 
 
+def _with_several_labels(sources: Sources, labels: list[str], origin: str) -> Examples:
+    def lists(rows: Rows) -> list[list[str]]:
+        return multilabel.label_lists(rows.table, rows.columns.label, labels, origin)
+
+    labels = labels or sorted({*chain(*lists(sources.train))}, key=_natural_order)
+    if not 2 <= len(labels) <= CLASSES:
+        raise InputError(
+            f'"{sources.train.columns.label}" in {sources.train.table.name} has {len(labels):,} '
+            f"different labels; multilabel takes 2 to {CLASSES:,}. Check --label."
+        )
+    return Examples("multilabel", labels, sources.map(lambda rows: rows.with_labels(lists(rows))))
+
+
 def check_learnable(rows: Rows, targets: Targets) -> None:
-    if np.ptp(targets.values) == 0:
+    if not np.ptp(targets.values, axis=0).any():
         raise InputError(
             f'"{rows.columns.label}" is the same in all {len(rows):,} training rows of '
             f"{rows.table.name}, so there is nothing to learn. Check --label and --dataset_size."
@@ -217,23 +240,28 @@ def _kind(flags: TextFlags, sources: Sources, restored: Task | None) -> Kind:
     if flags.task == "regression" and (sources.train.tags or flags.labels):
         reason = "tags are classes" if sources.train.tags else "--labels lists classes"
         raise InputError(f"--task regression predicts a number, but {reason}. Leave it out.")
+    if flags.task == "multilabel" and sources.train.tags:
+        raise InputError("A word has one tag. For --task multilabel, use the text space.")
     if restored:
         return restored.kind
     if sources.train.tags:
         return "tags"
-    if flags.task:
+    if flags.task in ("classification", "regression"):
         return "number" if flags.task == "regression" else "classes"
+    cells = sources.train.table.frame[sources.train.columns.label]
+    if flags.task or (not flags.one_label and multilabel.holds_lists(cells)):
+        return "multilabel"
     return "classes" if flags.labels or sources.class_names else guess_kind(sources.train)
 
 
 def _label_names(
     flags: TextFlags, sources: Sources, restored: Task | None
 ) -> tuple[list[str], str]:
-    """The labels in the head's order, and what lists them, if anything does."""
+    """The labels in the head's order, and what lists them. Both are empty if nothing does."""
     if restored:
         return restored.labels, "the labels of the restored model"
     origin = "--labels" if flags.labels else "the data set's labels"
     labels = [plain_name(label) for label in flags.labels or sources.class_names]
     if "" in labels or len(set(labels)) < len(labels):
         raise InputError(f"{origin} must name each label once; got {','.join(labels)}.")
-    return (labels, origin) if labels else (find_labels(sources.train), "")
+    return labels, origin if labels else ""

@@ -1,15 +1,19 @@
 """Checks a text search's data and model, and writes out all that its workers need."""
 
+import json
 import shutil
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tuneyard.core.family import Prepared
-from tuneyard.core.flags import TextFlags
+from tuneyard.core.flags import TextFlags, checked
 from tuneyard.data.names import listed
 from tuneyard.data.text import pretrained
-from tuneyard.data.text.examples import check_learnable, fingerprint, read_examples
+from tuneyard.data.text.examples import Examples, check_learnable, fingerprint, read_examples
+from tuneyard.data.text.pretrained import RATE_FACTORS
 from tuneyard.data.text.scores import RANKED, metric_names
 from tuneyard.data.text.sources import Rows, Sources
 from tuneyard.data.text.staged import Staged, read_staged
@@ -21,6 +25,8 @@ from tuneyard.data.text.task import (
     Parts,
     Task,
     Training,
+    base_folder,
+    inputs_file,
     restored_task,
     targets_file,
     tokens_file,
@@ -36,6 +42,7 @@ from tuneyard.data.text.tokenise import (
 from tuneyard.errors import InputError
 
 SHOWN_LABELS = 8
+_MODEL = "model_name_or_path"
 # Short texts such as "Thanks!" repeat by chance.
 HARMLESS_REPEATS = 0.05
 
@@ -71,45 +78,105 @@ def _prepare(
             f"The model of --restore takes {wanted}. Check --first_sequence and --second_sequence."
         )
 
-    # Only now, with the rows known to be good, is anything downloaded or slow to import.
-    request = request_for(flags, tags, restore, restored)
-    facts, notes = _write_tokens(request, inputs, staged, folder)
-    revisions = request.revisions | whole.sources.revisions
-    hub_name = request.model_name if "model_name_or_path" in revisions else ""
-    task = Task(
-        kind=kind,
-        inputs=parts.train.columns.inputs,
-        label=parts.train.columns.label,
-        labels=examples.labels,
-        base_model=restored.base_model if restored else hub_name,
-        max_length=facts.max_length,
-        pad_id=facts.pad_id,
-        pad_left=facts.pad_left,
-        vocabulary=facts.vocabulary,
-        trust_remote_code=flags.trust_remote_code,
+    check_weighting(flags, examples)
+    # A restored model keeps its threshold, but that of several labels suits only its own weights.
+    threshold = flags.threshold or (
+        "best" if kind == "multilabel" else restored and restored.threshold
     )
-    task.write(folder)
-    Training(list(parts.val), flags.per_device_eval_batch_size, flags.precision).write(folder)
-    _link_pretrained(request.model, folder / PRETRAINED_FOLDER)
-    for stem in stems:
-        targets[stem].write(targets_file(folder, stem))
 
-    written = Parts.read(folder)
-    # Squared error overshoots at rates that cross-entropy bears.
-    low, default, high = (rate / 2 if kind == "number" else rate for rate in facts.learning_rates)
+    # Only now, with the rows known to be good, is anything downloaded or slow to import.
+    bases = [dict(zip(flags.choices, one, strict=True)) for one in product(*flags.choices.values())]
+    revisions = flags.revisions | whole.sources.revisions
+    lines, notes = [], []
+    for number, base in enumerate(bases):
+        (into := base_folder(folder, number)).mkdir(exist_ok=True)
+        request = _request(flags, base, revisions, tags, restore, restored)
+        facts, said = _write_tokens(request, inputs, staged, into)
+        hub_name = request.model_name if _MODEL in request.revisions else ""
+        task = Task(
+            kind=kind,
+            inputs=parts.train.columns.inputs,
+            label=parts.train.columns.label,
+            labels=examples.labels,
+            base_model=restored.base_model if restored else hub_name,
+            max_length=facts.max_length,
+            pad_id=facts.pad_id,
+            pad_left=facts.pad_left,
+            vocabulary=facts.vocabulary,
+            trust_remote_code=flags.trust_remote_code,
+            threshold=0.5 if threshold == "best" else threshold or None,
+        )
+        # Squared error overshoots at rates that cross-entropy bears.
+        low, lr, high = (rate / 2 if kind == "number" else rate for rate in facts.learning_rates)
+        training = Training(
+            val_sets=list(parts.val),
+            eval_batch_size=flags.per_device_eval_batch_size,
+            precision=flags.precision,
+            balanced=bool(flags.class_weight),
+            finds_threshold=threshold == "best",
+            lr=lr,
+            bases=bases,
+        )
+        task.write(into)
+        training.write(into)
+        _link_pretrained(request.model, into / PRETRAINED_FOLDER)
+        for stem in stems:
+            targets[stem].write(targets_file(into, stem))
+            inputs_file(into, stem).write_text(json.dumps(inputs[stem]))
+        written = Parts.read(into)
+        lines.append(_describe_tokens(task, written, request.model_name))
+        notes += warn(task, whole.sources, parts, written) + said
+
     guessed_kind = not (flags.task or flags.labels or restored or tags or staged)
-    summary = describe(task, parts, written, split, request.model_name, guessed_kind)
-    summary += [f"{getattr(flags, f)} is pinned to commit {sha}." for f, sha in revisions.items()]
+    summary = describe(task, parts, written, split, guessed_kind) + lines
+    summary += [
+        f"{_pinned(flags, key)} is pinned to commit {sha}." for key, sha in revisions.items()
+    ]
+    # The plain accuracy would prefer the epochs that have learnt least from the weights.
+    balanced = flags.class_weight and kind == "classes"
+    several_models = _MODEL in flags.choices
     return Prepared(
         fingerprint=fingerprint(inputs, targets, examples.labels),
         rows=row_counts(parts),
-        metrics=metric_names(task, list(parts.val)),
-        metric=RANKED[kind],
+        metrics=metric_names(task, training),
+        metric="val_balanced_accuracy" if balanced else RANKED[kind],
         summary=summary,
-        warnings=warn(task, whole.sources, parts, written) + notes,
-        ranges={"lr": (low, default, high)},
+        warnings=list(dict.fromkeys(notes)),
+        ranges={"lr_factor": RATE_FACTORS} if several_models else {"lr": (low, lr, high)},
         settled={"revisions": revisions} if revisions else {},
     )
+
+
+def check_weighting(flags: TextFlags, examples: Examples) -> None:
+    kind, classes = examples.kind, len(examples.labels)
+    cuts = kind == "multilabel" or (kind == "classes" and classes == 2)
+    if (flags.threshold and not cuts) or (flags.class_weight and not classes):
+        needs = "--threshold needs two" if flags.threshold else "--class_weight needs"
+        holds = f"has {classes} {kind}" if classes else "is a number"
+        column = examples.sources.train.columns.label
+        raise InputError(f'{needs} classes, and "{column}" {holds}. Leave the flag out.')
+
+
+def _request(
+    flags: TextFlags,
+    base: dict[str, Any],
+    revisions: dict[str, str],
+    tags: bool,
+    restore: Path | None,
+    restored: Task | None,
+) -> Request:
+    """Downloads one base, and adds its commits to `revisions`."""
+    keys = {"preprocessor": "preprocessor", _MODEL: base.get(_MODEL, _MODEL)}
+    pins = {flag: revisions[key] for flag, key in keys.items() if key in revisions}
+    checked(TextFlags, base)
+    own = flags.model_copy(update=base | {"revisions": pins})
+    request = request_for(own, tags, restore, restored)
+    revisions |= {keys[flag]: commit for flag, commit in request.revisions.items()}
+    return request
+
+
+def _pinned(flags: TextFlags, key: str) -> str:
+    return getattr(flags, key) if key in TextFlags.model_fields else key
 
 
 def _write_tokens(
@@ -156,9 +223,7 @@ def row_counts(rows: Sources) -> dict[str, int]:
     }
 
 
-def describe(
-    task: Task, rows: Sources, parts: Parts, split: str, model: str, guessed_kind: bool
-) -> list[str]:
+def describe(task: Task, rows: Sources, parts: Parts, split: str, guessed_kind: bool) -> list[str]:
     train, val, test = row_counts(rows).values()
     lines = [
         f"{rows.train.table.name}: {train:,} training, {val:,} validation and {test:,} test "
@@ -170,14 +235,16 @@ def describe(
     inputs = " and ".join(f'"{name}"' for name in task.inputs)
     guessed = " (guessed; --first_sequence and --label choose others)" * rows.train.columns.guessed
     lines.append(f'Predicts "{task.label}" from {inputs}{guessed}.')
-    lines.append(_describe_labels(task, parts.train, guessed_kind))
+    return [*lines, _describe_labels(task, parts.train, guessed_kind)]
+
+
+def _describe_tokens(task: Task, parts: Parts, model: str) -> str:
     lengths, too_long = parts.train.sequences.lengths, _too_long(parts)
     fate = "split into windows" if task.kind == "tags" else "truncated"
-    lines.append(
+    return (
         f"{model}: {lengths.mean():.0f} tokens per row on average, {lengths.max()} at most. "
         f"Rows {fate} at {task.max_length} tokens: {too_long:,}."
     )
-    return lines
 
 
 def _describe_labels(task: Task, train: Part, guessed_kind: bool) -> str:
@@ -186,6 +253,9 @@ def _describe_labels(task: Task, train: Part, guessed_kind: bool) -> str:
         other = " (--task classification would make them classes)"
         hint = other if guessed_kind and not (values % 1).any() else ""
         return f"Numbers from {values.min():g} to {values.max():g}{hint}."
+    if task.kind == "multilabel":
+        each = f"{train.targets.values.sum(axis=1).mean():.1f} to a row on average"
+        return f"{len(task.labels)} labels, {each}: {listed(task.labels, SHOWN_LABELS)}."
     numeric = guessed_kind and len(task.labels) > 2 and all(map(str.isdigit, task.labels))
     hint = " (--task regression would make them numbers)" if numeric else ""
     return f"{len(task.labels)} {task.kind}: {listed(task.labels, SHOWN_LABELS)}{hint}."
@@ -201,11 +271,11 @@ def warn(task: Task, sources: Sources, rows: Sources, parts: Parts) -> list[str]
             "truncated. The model never sees their ends."
         )
     if task.labels:
-        counts = np.bincount(parts.train.targets.values, minlength=len(task.labels))
+        counts = _label_counts(task, parts.train)
         if absent := [task.labels[number] for number in np.flatnonzero(counts == 0)]:
             warnings.append(f"No training row has these labels: {listed(absent, SHOWN_LABELS)}.")
         for name, part in parts.val.items():
-            if lacking := sorted(set(np.flatnonzero(counts)) - set(np.unique(part.targets.values))):
+            if lacking := [*np.flatnonzero((counts > 0) & (_label_counts(task, part) == 0))]:
                 which = f"of {name} " if len(parts.val) > 1 else ""
                 labels = listed([task.labels[number] for number in lacking], SHOWN_LABELS)
                 warnings.append(
@@ -219,7 +289,14 @@ def warn(task: Task, sources: Sources, rows: Sources, parts: Parts) -> list[str]
                 "The tags are numbers, so val_f1 scores single words. "
                 "For entities, name them in order: --labels O,B-PER,I-PER."
             )
-    return list(dict.fromkeys(warnings + _repeats(rows)))
+    return warnings + _repeats(rows)
+
+
+def _label_counts(task: Task, part: Part) -> np.ndarray:
+    values = part.targets.values
+    return (
+        values.sum(axis=0) if values.ndim > 1 else np.bincount(values, minlength=len(task.labels))
+    )
 
 
 def _repeats(rows: Sources) -> list[str]:

@@ -14,6 +14,8 @@ OLD_WEIGHTS = ["pytorch_model*.bin"]
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.py"]
 # The limit of a model with no position table, whose tokenizer names none either.
 FALLBACK_MAX_LENGTH = 512
+RATE_FACTORS = (0.25, 1.0, 2.5)
+"""The searched learning rates, as multiples of the one that suits a model."""
 # RoBERTa and its kin, which number their positions from the pad id plus one.
 _COUNT_FROM_PAD = (
     *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
@@ -196,4 +198,5 @@ def learning_rates(config: Any) -> tuple[float, float, float]:
     text = config.get_text_config()
     size = getattr(text, "hidden_size", 768) * getattr(text, "num_hidden_layers", 12)
     default = float(f"{min(1e-3 * (256 / size) ** 0.9, 2e-3):.1g}")
-    return float(f"{default / 4:.2g}"), default, float(f"{default * 2.5:.2g}")
+    low, _, high = (float(f"{default * factor:.2g}") for factor in RATE_FACTORS)
+    return low, default, high

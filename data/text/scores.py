@@ -1,19 +1,91 @@
-"""Scores a model's logits, and the baseline that reads nothing."""
+"""Scores a model's logits, and turns them into probabilities and decisions."""
 
 import math
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from tuneyard.core.family import Scores
+from tuneyard.core.family import Fit, Scores
 from tuneyard.data import metrics
-from tuneyard.data.metrics import log_softmax, merge_sets
-from tuneyard.data.text.task import Kind, Part, Parts, Targets, Task
+from tuneyard.data.metrics import log_softmax
+from tuneyard.data.text.task import Kind, Part, Parts, Targets, Task, Training
 
-RANKED = {"classes": "val_accuracy", "number": "val_pearson", "tags": "val_f1"}
+RANKED = {
+    "classes": "val_accuracy",
+    "number": "val_pearson",
+    "tags": "val_f1",
+    "multilabel": "val_micro_f1",
+}
 _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
+BySet = Mapping[str, np.ndarray]
+"""The logits of each validation set."""
+
+
+def probabilities(task: Task, logits: np.ndarray) -> np.ndarray:
+    logits = logits.astype(np.float64)
+    return np.exp(-np.logaddexp(0, -logits) if task.kind == "multilabel" else log_softmax(logits))
+
+
+def decide(task: Task, logits: np.ndarray) -> np.ndarray:
+    """Each row's class, or for several labels a boolean for each."""
+    if task.threshold is None:
+        return logits.argmax(axis=1)
+    above = probabilities(task, logits) > task.threshold
+    return above if task.kind == "multilabel" else above[:, 1].astype(np.intp)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores trials and baselines alike on one prepared folder."""
+
+    task: Task
+    training: Training
+    parts: Parts
+    metric: str
+    """The ranked one, which a threshold is chosen for."""
+
+    @classmethod
+    def read(cls, folder: Path, metric: str) -> "Scorer":
+        return cls(Task.read(folder), Training.read(folder), Parts.read(folder), metric)
+
+    def _pooled(self, logits: BySet) -> tuple[np.ndarray, np.ndarray]:
+        truth = [part.targets.values for part in self.parts.val.values()]
+        return np.concatenate(truth), np.concatenate([*logits.values()])
+
+    def tuned(self, logits: BySet) -> Task:
+        """The task with the threshold that goes with these logits."""
+        truth, pooled = self._pooled(logits)
+        if not (self.training.finds_threshold and np.isfinite(pooled).all()):
+            return self.task
+        given = probabilities(self.task, pooled)
+        if self.task.kind == "multilabel":
+            given, metric = given.ravel(), "micro_f1"
+        else:
+            given, metric = given[:, 1], self.metric.partition("/")[0].removeprefix("val_")
+        cut = metrics.best_threshold(truth.ravel() == 1, given, metric)
+        return replace(self.task, threshold=cut)
+
+    def val(self, logits: BySet) -> Scores:
+        task = self.tuned(logits)
+        sets = {name: self.score(task, part, logits[name]) for name, part in self.parts.val.items()}
+        found = {"threshold": task.threshold or 0.5} if self.training.finds_threshold else {}
+        return metrics.merge_sets(sets) | found
+
+    def score(self, task: Task, part: Part, logits: np.ndarray) -> Scores:
+        return score(task, part.targets, logits, target_scale(task, self.parts.train.targets))
+
+    def fit(self, logits: BySet) -> Fit | None:
+        task, (truth, pooled) = self.tuned(logits), self._pooled(logits)
+        if task.kind == "multilabel":
+            return None
+        if task.kind == "number":
+            return metrics.residuals(truth, pooled, [task.label])
+        unit = "words" if task.kind == "tags" else "rows"
+        return metrics.confusion(truth, pooled, task.labels, unit, decide(task, pooled))
 
 
 def score(task: Task, targets: Targets, logits: np.ndarray, scale: float) -> Scores:
@@ -29,11 +101,14 @@ def score(task: Task, targets: Targets, logits: np.ndarray, scale: float) -> Sco
             "pearson": _correlation(truth, predicted),
             "spearman": _correlation(_ranks(truth), _ranks(predicted)),
         }
+    predicted = decide(task, logits)
+    if task.kind == "multilabel":
+        loss = {"loss": float(np.logaddexp(0, np.where(truth, -logits, logits)).mean())}
+        return loss | metrics.label_scores(truth == 1, predicted)
     logs = log_softmax(logits)
     loss = {"loss": float(-logs[np.arange(len(truth)), truth].mean())}
     if task.kind == "classes":
-        return loss | metrics.class_scores(truth, np.exp(logs))
-    predicted = logits.argmax(axis=1)
+        return loss | metrics.class_scores(truth, np.exp(logs), predicted)
     accuracy = float((predicted == truth).mean())
     return loss | {"accuracy": accuracy, "f1": _entity_f1(task.labels, targets, predicted)}
 
@@ -42,10 +117,16 @@ def target_scale(task: Task, train: Targets) -> float:
     return float(train.values.std()) if task.kind == "number" else 1.0
 
 
-def metric_names(task: Task, val_sets: list[str]) -> list[str]:
+def metric_names(task: Task, training: Training) -> list[str]:
     """Every name that an epoch reports."""
-    by_set = dict.fromkeys(val_sets, dict.fromkeys(score_names(task.kind, len(task.labels)), 0.0))
-    return ["loss", *(["mean_accuracy"] if task.labels else []), *metrics.merge_sets(by_set)]
+    one = dict.fromkeys(score_names(task.kind, len(task.labels)), 0.0)
+    return [
+        "loss",
+        *["mean_accuracy"] * (task.kind in ("classes", "tags")),
+        *metrics.merge_sets(dict.fromkeys(training.val_sets, one)),
+        *["threshold"] * training.finds_threshold,
+        *["parameters", "rows_per_second"] * (len(training.bases) > 1),
+    ]
 
 
 def score_names(kind: Kind, classes: int) -> list[str]:
@@ -54,6 +135,8 @@ def score_names(kind: Kind, classes: int) -> list[str]:
         return ["loss", *metrics.number_metrics(["one target"]), "pearson", "spearman"]
     if kind == "tags":
         return ["loss", "accuracy", "f1"]
+    if kind == "multilabel":
+        return ["loss", "micro_f1", "macro_f1", "accuracy"]
     return ["loss", *metrics.class_metrics(classes)]
 
 
@@ -100,21 +183,3 @@ def _as_entities(labels: list[str]) -> list[str]:
         return f"S-{tag}"
 
     return [entity(tag) for tag in labels]
-
-
-def baselines(folder: Path) -> dict[str, dict[str, Scores]]:
-    """The scores of always answering with the training rows' mean, or their label shares."""
-    task, parts = Task.read(folder), Parts.read(folder)
-    known = parts.train.targets.values
-    if task.kind == "number":
-        answer = np.array([known.mean()])
-    else:
-        # Half a row for a label that training lacks keeps the loss finite.
-        answer = np.log(np.bincount(known, minlength=len(task.labels)).clip(0.5))
-
-    def scores(part: Part) -> Scores:
-        logits = np.tile(answer, (len(part.targets.values), 1))
-        return score(task, part.targets, logits, target_scale(task, parts.train.targets))
-
-    trivial = {"val": merge_sets({name: scores(part) for name, part in parts.val.items()})}
-    return {"trivial": trivial | ({"test": scores(parts.test)} if parts.test else {})}

@@ -19,6 +19,7 @@ from tuneyard.data.reading import Table, read_table
 from tuneyard.data.reading.source import locate
 from tuneyard.data.text.columns import Columns, choose_columns, lists_of, matching_columns, texts_of
 from tuneyard.data.text.conll import read_sentences, where_word
+from tuneyard.data.text.multilabel import gathered, holds_lists, switch_columns
 from tuneyard.data.text.pretrained import first_line, quiet_hub
 from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError
@@ -255,12 +256,13 @@ def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources
     if "train" not in splits and len(splits) > 1:
         raise InputError(f'The data set has no "train" split. It has: {", ".join(splits)}.')
     train = splits["train"] if "train" in splits else splits.pop(next(iter(splits)))
-    columns = _training_columns(train, flags, tags, restored)
+    train, columns = _training_columns(train, flags, tags, restored)
     renamed = [flags.val_first_sequence, flags.val_second_sequence, flags.val_label]
 
     def held_out(table: Table, is_val: bool) -> Rows:
         # A test file has the training file's names, or else those of the validation files.
         wanted = set(map(fold, [*columns.inputs, columns.label]))
+        table = gathered(table, flags.val_label or columns.label)
         own = not is_val and wanted <= set(map(fold, table.frame.columns))
         names = [None, None, None] if own else renamed
         found = matching_columns(table, columns, list(names), tags)
@@ -313,18 +315,40 @@ def _read_file(path: str, flags: TextFlags, tags: bool, set_name: str | None = N
     return replace(table, name=f"{table.name} ({set_name})") if set_name else table
 
 
-def _training_columns(table: Table, flags: TextFlags, tags: bool, restored: Task | None) -> Columns:
+def _training_columns(
+    table: Table, flags: TextFlags, tags: bool, restored: Task | None
+) -> tuple[Table, Columns]:
+    """Several 0/1 columns of labels become one, so the table is given too."""
     first, second, label = flags.first_sequence, flags.second_sequence, flags.label
-    if restored and not first and not second and set(restored.inputs) <= set(table.frame.columns):
+    names = set(table.frame.columns)
+    if restored and not first and not second and set(restored.inputs) <= names:
         first, second = restored.inputs[0], next(iter(restored.inputs[1:]), None)
-    if restored and not label and restored.label in table.frame.columns:
+    if restored and not label and _has_column(table, restored.label):
         label = restored.label
-    return choose_columns(table, first, second, label, tags)
+    try:
+        table = gathered(table, label)
+        return table, choose_columns(table, first, second, label, tags)
+    except InputError as error:
+        if label or tags or len(switches := switch_columns(table)) < 2:
+            raise
+        if flags.task != "multilabel":
+            raise InputError(f"{error} If each 0/1 column is a label: --task multilabel.") from None
+    table = gathered(table, label := ",".join(sorted(switches)))
+    return table, replace(choose_columns(table, first, second, label, tags), guessed=True)
+
+
+def _has_column(table: Table, label: str) -> bool:
+    names = set(table.frame.columns)
+    return label in names or names.issuperset(label.split(","))
 
 
 def _has_labels(table: Table, column: str, tags: bool) -> bool:
-    if column not in table.frame.columns:
+    if not _has_column(table, column):
         return False
+    if (cells := table.frame.get(column)) is None:  # Several 0/1 columns.
+        return bool(set(switch_columns(table)) & set(column.split(",")))
+    if not tags and holds_lists(cells):
+        return cells.map(str).nunique() > 1
     labels = Rows(table, Columns([], column), tags).labels()
     # Scores that are withheld are all -1 or all 0.
     return len(set(labels)) > 1

@@ -34,8 +34,9 @@ from tuneyard.errors import InputError
 KIND = "staged"
 TEST = "test"
 OWN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "labels")
+OF_TRAINING = ("class_weight", "threshold")
 SETTLED_FLAGS = (
-    *(name for name in SourceFlags.model_fields if name != "data"),
+    *(name for name in SourceFlags.model_fields if name not in ("data", *OF_TRAINING)),
     *("dataset_name", "subset_name", "hub", "first_sequence", "second_sequence", "label", "labels"),
     *("val_first_sequence", "val_second_sequence", "val_label"),
 )
@@ -191,7 +192,9 @@ class Pool:
 
 
 def read_pool(flags: TextFlags, seed: int) -> Pool:
-    whole = read_examples(flags, tags=False)
+    whole = read_examples(flags.model_copy(update={"one_label": True}), tags=False)
+    if whole.kind == "multilabel":
+        raise InputError("A design takes one label for each text. For several, run the text space.")
     train, val, test = whole.sources.train, dict(whole.sources.val), whole.sources.test
     if taken := [name for name in train.columns.inputs if name in OWN_COLUMNS]:
         raise InputError(f'The text column of {train.table.name} is "{taken[0]}". Rename it.')

@@ -4,16 +4,17 @@ import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from tuneyard.core.flags import TextFlags
 from tuneyard.errors import InputError
 
-Kind = Literal["classes", "number", "tags"]
+Kind = Literal["classes", "number", "tags", "multilabel"]
 
 TASK_FILE = "text_task.json"
+ADAPTERS_FILE = "adapters.safetensors"
 TRAINING_FILE = "training.json"
 PRETRAINED_FOLDER = "pretrained"
 TOKENIZER_FOLDER = "tokenizer"
@@ -34,9 +35,13 @@ class Task:
     pad_left: bool
     vocabulary: int
     trust_remote_code: bool
+    threshold: float | None = None
+    """The probability above which a label, or the second of two classes, is predicted."""
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"format": 1, **asdict(self)}, indent=2, ensure_ascii=False)
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        fields = {"format": 1 if self.threshold is None else 2} | fields
+        text = json.dumps(fields, indent=2, ensure_ascii=False)
         (folder / TASK_FILE).write_text(text, encoding="utf-8")
 
     @classmethod
@@ -48,7 +53,7 @@ class Task:
             )
         try:
             fields = json.loads((folder / TASK_FILE).read_text(encoding="utf-8"))
-            if fields.pop("format") != 1:
+            if fields.pop("format") not in (1, 2):
                 raise InputError(f"{folder} was written by a newer Tuneyard. Upgrade to read it.")
             return cls(**fields)
         except (ValueError, KeyError, TypeError) as error:
@@ -62,6 +67,13 @@ class Training:
     val_sets: list[str]
     eval_batch_size: int
     precision: str
+    balanced: bool
+    """Whether every class weighs the same."""
+    finds_threshold: bool
+    lr: float
+    """The rate that suits this pretrained model."""
+    bases: list[dict[str, Any]]
+    """Each searched pairing of a pretrained model and a length limit. See `base_folder`."""
 
     def write(self, folder: Path) -> None:
         (folder / TRAINING_FILE).write_text(json.dumps(asdict(self)))
@@ -115,7 +127,7 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Targets:
-    """The right answers: one per row, or for tags one per word."""
+    """The right answers: one per row, or for tags one per word. Several labels are a row of 0/1."""
 
     values: np.ndarray
     sentence_lengths: np.ndarray
@@ -136,6 +148,11 @@ class Part:
 
     sequences: Sequences
     targets: Targets
+    inputs_file: Path
+
+    def inputs(self) -> list[list[Any]]:
+        """Each input column's texts, or for tags its lists of words."""
+        return json.loads(self.inputs_file.read_bytes())
 
 
 @dataclass(frozen=True)
@@ -147,9 +164,8 @@ class Parts:
     @classmethod
     def read(cls, folder: Path) -> "Parts":
         def part(stem: str) -> Part:
-            return Part(
-                Sequences.read(tokens_file(folder, stem)), Targets.read(targets_file(folder, stem))
-            )
+            tokens = Sequences.read(tokens_file(folder, stem))
+            return Part(tokens, Targets.read(targets_file(folder, stem)), inputs_file(folder, stem))
 
         names = Training.read(folder).val_sets
         return cls(
@@ -157,6 +173,11 @@ class Parts:
             {name: part(val_stem(number)) for number, name in enumerate(names)},
             part("test") if targets_file(folder, "test").exists() else None,
         )
+
+
+def base_folder(folder: Path, number: int) -> Path:
+    """Where all is prepared for one of `Training.bases`."""
+    return folder / f"base-{number}" if number else folder
 
 
 def val_stem(number: int) -> str:
@@ -172,12 +193,23 @@ def targets_file(folder: Path, stem: str) -> Path:
     return folder / f"{stem}.targets.npz"
 
 
+def inputs_file(folder: Path, stem: str) -> Path:
+    return folder / f"{stem}.inputs.json"
+
+
 def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
     """The task of the saved model, unless a flag asks for something else."""
     task = Task.read(folder)
     if tags != (task.kind == "tags"):
         space = "tokens" if task.kind == "tags" else "text"
         raise InputError(f"--restore: {folder} is a model of the {space} space. Use that space.")
+    if (folder / ADAPTERS_FILE).exists():
+        raise InputError(
+            "--restore: a LoRA checkpoint lacks the pretrained weights. Name the search's best/."
+        )
+    for flag in flags.choices:
+        raise InputError(f"The model of --restore settles {flag}, so it cannot be searched.")
+    asked_as = {"number": "regression", "multilabel": "multilabel"}.get(task.kind, "classification")
     default_model = TextFlags.model_fields["model_name_or_path"].default
     model = None if flags.model_name_or_path == default_model else flags.model_name_or_path
     fixed = {
@@ -185,7 +217,7 @@ def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
         "preprocessor": (flags.preprocessor, None),
         "labels": (flags.labels, task.labels),
         "max_length": (flags.max_length, task.max_length),
-        "task": (flags.task, "regression" if task.kind == "number" else "classification"),
+        "task": (flags.task, asked_as),
     }
     for flag, (asked, saved) in fixed.items():
         if asked is not None and asked != saved:

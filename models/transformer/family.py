@@ -5,18 +5,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from tuneyard.core.domains import Domain
-from tuneyard.core.family import Baselines, ModelFamily, Predictor, Prepared, Trainer
+from tuneyard.core.domains import Domain, is_number
+from tuneyard.core.family import ModelFamily, Predictor, Prepared, Trainer
 from tuneyard.core.flags import TextFlags
 from tuneyard.models import devices
-from tuneyard.models.settings import COUNT, NOT_NEGATIVE, POSITIVE, Settings, number
+from tuneyard.models.settings import COUNT, NOT_NEGATIVE, POSITIVE, Settings, is_count, number
 from tuneyard.models.transformer.model import TransformerModel
+
+_RANK = number("a rank, or 0 for none", lambda value: value == 0 or is_count(value), int)
+
+
+def _lora(name: str, value: Any) -> Any:
+    """A user's model may have a setting of this name, such as a switch, and read it by itself."""
+    return _RANK(name, value) if is_number(value) else value
+
 
 SETTINGS = Settings(
     lr=(1e-4, POSITIVE),
     batch_size=(32, COUNT),
     warmup=(0.1, number("a fraction of all steps, from 0 to 1", lambda value: 0 <= value <= 1)),
     weight_decay=(0.01, NOT_NEGATIVE),
+    lora=(0, _lora),
+    lr_factor=(1.0, POSITIVE),
 )
 
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
@@ -30,6 +40,9 @@ class TransformerFamily(ModelFamily):
     data_flags = TextFlags
     defaults = SETTINGS.defaults
     suited = ("lr",)
+    listable = ("model_name_or_path", "max_length")
+    left_to_models = ("lora", "lr_factor")
+    format1_flags = {"one_label": True}
     model_base = TransformerModel
     decays = True
     spans_nodes = True
@@ -58,13 +71,8 @@ class TransformerFamily(ModelFamily):
     def check(self, name: str, value: Any) -> Any:
         return SETTINGS.check(name, value)
 
-    def baselines(self, data: Path) -> Baselines:
-        from tuneyard.data.text.scores import baselines
-
-        return baselines(data)
-
     def libraries(self, backend: str | None) -> tuple[str, ...]:
-        return ("torch", "transformers")
+        return ("torch", "transformers", "peft")
 
     def gpu_problem(self, gpus: float) -> str | None:
         from tuneyard.models.transformer.hardware import gpu_problem

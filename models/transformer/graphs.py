@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tuneyard.data.text.pretrained import first_line
 from tuneyard.models.transformer.batches import FILLER, Batch, Rows
 from tuneyard.models.transformer.hardware import is_out_of_memory
+from tuneyard.models.transformer.lora import unwrapped
 
 NARROWEST = 16
 WARM_UP_RUNS = 3
@@ -35,7 +36,7 @@ def say_eager(reason: str) -> None:
 @torch.no_grad()
 def obstacle(network: nn.Module, rows: Rows) -> str | None:
     """Why replays would give other results than the network itself, even if capturing worked."""
-    if not type(network).__module__.startswith("transformers."):
+    if not type(unwrapped(network)).__module__.startswith("transformers."):
         return "the model brings its own code, whose Python a replay would skip"
     shortest = rows.lengths.argmin(0, keepdims=True)
     width = min(int(rows.lengths.min()) + NARROWEST, int(rows.lengths.max()))

@@ -96,6 +96,9 @@ def model_card(best: Path, repo: str, about: dict[str, Any]) -> str:
         facts.append(f"It predicts `{task.label}` from {_quoted(task.inputs)}.")
         if task.labels:
             facts.append(f"Labels: {_quoted(task.labels)}.")
+        if task.threshold:
+            which = "A label" if task.kind == "multilabel" else f"`{task.labels[1]}`"
+            facts.append(f"{which} is predicted above a probability of {task.threshold:.4g}.")
         if not (best / "code").is_dir():
             usage = (
                 "from transformers import pipeline\n\n"
@@ -119,7 +122,8 @@ def _example(task: Task) -> str:
     if task.kind == "tags":
         return '"Your text", aggregation_strategy="first"'
     pair = '{"text": "One text", "text_pair": "Another"}'
-    return (pair if len(task.inputs) == 2 else '"Your text"') + ", truncation=True"
+    every = ", top_k=None" if task.threshold else ""
+    return (pair if len(task.inputs) == 2 else '"Your text"') + f", truncation=True{every}"
 
 
 def _quoted(names: list[str]) -> str:

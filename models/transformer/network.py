@@ -22,16 +22,23 @@ from transformers import (
 from tuneyard.core.domains import IMPORT
 from tuneyard.core.family import Config
 from tuneyard.data.text.pretrained import quiet_transformers
-from tuneyard.data.text.task import PRETRAINED_FOLDER, TASK_FILE, TOKENIZER_FOLDER, Task
+from tuneyard.data.text.task import (
+    ADAPTERS_FILE,
+    PRETRAINED_FOLDER,
+    TASK_FILE,
+    TOKENIZER_FOLDER,
+    Task,
+)
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.models.settings import saved_config
-from tuneyard.models.transformer import hardware
+from tuneyard.models.transformer import hardware, lora
 from tuneyard.models.transformer.model import TransformerModel
 
 WEIGHTS_FILE = "model.safetensors"
 SETTINGS_FILE = "hyperparameters.json"
 # A new head has far to go, and at the rate that suits the pretrained layers it takes epochs.
 CLASS_HEAD_UNIT = 5.0
+_PROBLEMS = {"number": "regression", "multilabel": "multi_label_classification"}
 
 
 def build(
@@ -49,6 +56,8 @@ def build(
             f"{type(builder).__name__}.build must return a transformers model, such as "
             f"self.pretrained(); got {type(network).__name__}."
         )
+    if lora.is_adapted(network) and not hasattr(network, "merge_and_unload"):
+        raise InputError("This peft method cannot be merged into an export. Use LoRA or its like.")
     return network
 
 
@@ -64,7 +73,7 @@ def _pretrained(folder: Path, task: Task, device: torch.device, /, **changes: An
     old_labels = [config.id2label[number] for number in sorted(config.id2label)]
     config.id2label = dict(enumerate(task.labels or [task.label]))
     config.label2id = {label: number for number, label in config.id2label.items()}
-    config.problem_type = "regression" if task.kind == "number" else "single_label_classification"
+    config.problem_type = _PROBLEMS.get(task.kind, "single_label_classification")
     config.get_text_config().pad_token_id = task.pad_id
     if hasattr(config, "use_cache"):
         config.use_cache = False
@@ -150,21 +159,26 @@ def fit_head_to_numbers(
 
 @dataclass(frozen=True)
 class Weights:
-    """Written as a standard transformers folder, with the task and the trial's settings."""
+    """Written as a standard transformers folder, with the task and the trial's settings.
+
+    Of a model with adapters, only the weights that train are held, in a file of another name.
+    """
 
     tensors: dict[str, Tensor]
     model_config: Any
     settings: Config
+    file: str
 
     @classmethod
     def of(cls, network: nn.Module, settings: Config, copied: bool) -> "Weights":
         config = copy.deepcopy(network.config)
-        config.architectures = [type(network).__name__]
+        config.architectures = [type(lora.unwrapped(network)).__name__]
+        adapters = lora.is_adapted(network)
         tensors = {
             name: tensor.detach().to("cpu", copy=copied).contiguous()
-            for name, tensor in _own_tensors(network).items()
+            for name, tensor in _own_tensors(network, adapters).items()
         }
-        return cls(tensors, config, settings)
+        return cls(tensors, config, settings, ADAPTERS_FILE if adapters else WEIGHTS_FILE)
 
     def write(self, folder: Path, prepared: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -173,17 +187,22 @@ class Weights:
             shutil.copyfile(source, folder / source.name)
         self.model_config.save_pretrained(folder)
         (folder / SETTINGS_FILE).write_text(json.dumps(self.settings, default=_plain))
-        save_file(self.tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        save_file(self.tensors, folder / self.file, metadata={"format": "pt"})
         # safetensors makes its file private to the owner, whatever the umask.
-        shutil.copymode(folder / SETTINGS_FILE, folder / WEIGHTS_FILE)
+        shutil.copymode(folder / SETTINGS_FILE, folder / self.file)
 
 
 def load_weights(network: nn.Module, folder: Path) -> None:
+    adapters = (folder / ADAPTERS_FILE).exists()
     try:
-        saved = load_file(folder / WEIGHTS_FILE)
+        saved = load_file(file := folder / (ADAPTERS_FILE if adapters else WEIGHTS_FILE))
     except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {folder / WEIGHTS_FILE}: {error}.") from error
-    wanted = _own_tensors(network)
+        raise InputError(f"Cannot read {file}: {error}.") from error
+    wanted = _own_tensors(network, adapters)
+    if lora.is_adapted(network) and wanted.keys().isdisjoint(saved):  # A merged model, to restore.
+        names = {lora.plain_name(name): name for name in wanted}
+        saved = {names.get(name, name): tensor for name, tensor in saved.items()}
+        wanted = {name: tensor for name, tensor in wanted.items() if name in saved}
     for name in sorted(saved.keys() | wanted.keys()):
         there, here = (
             tuple(tensors[name].shape) if name in tensors else "absent"
@@ -207,9 +226,11 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _own_tensors(network: nn.Module) -> dict[str, Tensor]:
+def _own_tensors(network: nn.Module, without_frozen: bool) -> dict[str, Tensor]:
     """The state with tied tensors once, under their first name, as transformers saves it."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in network.state_dict(keep_vars=True).items():
-        first.setdefault(id(tensor), (name, tensor))
+        frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if not (frozen and without_frozen):
+            first.setdefault(id(tensor), (name, tensor))
     return dict(first.values())

@@ -127,6 +127,9 @@ class ParallelTrainer(TransformerTrainer):
         self._in_step = self._in_epoch = False
         self._untrained: tuple[Config, int, int] | None = None
         """What `start` was given, until the first epoch."""
+
+    def _use(self, folder: Path) -> None:
+        super()._use(folder)
         sequences = self._parts.train.sequences
         self._answers = np.ones(len(sequences), np.int64)
         if self._task.kind == "tags":
@@ -144,7 +147,7 @@ class ParallelTrainer(TransformerTrainer):
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._parallel = None
         super().start(config, seed, epochs)
-        self._untrained = (self._config, seed, epochs)
+        self._untrained = (config, seed, epochs)
 
     def _why_eager(self) -> str:
         return "the trial spans several devices"

@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers.masking_utils import AttentionMaskInterface, eager_mask, sdpa_mask
 
 from tuneyard.core.process import patched
+from tuneyard.models.transformer.lora import unwrapped
 
 SMALLEST_MASK_POOL = 2**20
 
@@ -23,7 +24,7 @@ def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> None:
     names, and the change is kept only if the probe batch still gives the same logits.
     """
     try:
-        merge = network.base_model.encoder.layer[-1].attention.output
+        merge = unwrapped(network).base_model.encoder.layer[-1].attention.output
     except (AttributeError, IndexError, TypeError):
         return
     with torch.no_grad():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,31 +10,31 @@ import torch
 
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.metrics import log_softmax
 from tuneyard.data.names import find_column
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.text.columns import guess_words, lists_of, texts_of
 from tuneyard.data.text.conll import read_sentences
 from tuneyard.data.text.examples import typed_labels
 from tuneyard.data.text.pretrained import load_tokenizer, quiet_transformers
-from tuneyard.data.text.task import Sequences, Task
+from tuneyard.data.text.scores import decide, probabilities
+from tuneyard.data.text.task import Task
 from tuneyard.data.text.tokenise import encode_texts, encode_words
 from tuneyard.errors import InputError
-from tuneyard.models.transformer import network
+from tuneyard.models.transformer import lora, network
 from tuneyard.models.transformer.batches import Rows, logits_of
 
 BATCH_SIZE = 64
 
 
 class TransformerPredictor(Predictor):
-    def __init__(self, folder: Path, model: type | None = None) -> None:
+    def __init__(self, folder: Path, model: type | None = None, where: str = "") -> None:
         super().__init__(folder, model)
         self._task = task = Task.read(folder)
         self._tags = task.kind == "tags"
         self._tokenizer = load_tokenizer(folder, str(folder), self._tags, task.trust_remote_code)
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = torch.device(where or ("cuda" if torch.cuda.is_available() else "cpu"))
         settings = network.read_settings(folder) if model else {}
-        self._network = network.build(model, settings, folder, task, device).to(device)
+        self._network = lora.merged(network.build(model, settings, folder, task, device)).to(device)
         network.load_weights(self._network, folder)
         self._notes: list[str] = []
         self._truncated = self._empty = 0
@@ -45,9 +46,16 @@ class TransformerPredictor(Predictor):
             yield table.frame
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return self._answers(frame, every=False)
+
+    def predict_probabilities(self, frame: pd.DataFrame) -> pd.DataFrame:
+        if self._task.kind in ("number", "tags"):
+            return super().predict_probabilities(frame)
+        return self._answers(frame, every=True)
+
+    def _answers(self, frame: pd.DataFrame, every: bool) -> pd.DataFrame:
         columns = [frame[name] for name in self._columns(frame, "The input")]
-        with quiet_transformers():
-            answers = self._tag(columns[0]) if self._tags else self._judge(columns)
+        answers = self._tag(columns[0]) if self._tags else self._judge(columns, every)
         return pd.DataFrame(answers).set_axis(frame.index)
 
     def _columns(self, frame: pd.DataFrame, owner: str) -> list[str]:
@@ -57,22 +65,32 @@ class TransformerPredictor(Predictor):
             return words
         return [find_column(name, names, owner) for name in self._task.inputs]
 
-    def _logits(self, sequences: Sequences) -> np.ndarray:
-        rows = Rows(sequences, self._task, self._network.device)
-        return logits_of(self._network, rows, BATCH_SIZE)
+    def logits(self, columns: list[list[Any]]) -> np.ndarray:
+        """For each input column's texts, or for tags its lists of words."""
+        with quiet_transformers():
+            if self._tags:
+                sequences = encode_words(self._tokenizer, columns[0], self._task.max_length)
+            else:
+                sequences = encode_texts(self._tokenizer, columns, self._task.max_length)
+                self._truncated += sequences.too_long
+            rows = Rows(sequences, self._task, self._network.device)
+            return logits_of(self._network, rows, BATCH_SIZE)
 
-    def _judge(self, columns: list[pd.Series]) -> dict[str, np.ndarray]:
+    def _judge(self, columns: list[pd.Series], every: bool) -> dict[str, Any]:
         texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
-        sequences = encode_texts(self._tokenizer, texts, self._task.max_length)
-        self._truncated += sequences.too_long
         self._empty += sum(not "".join(row).strip() for row in zip(*texts, strict=True))
-        logits = self._logits(sequences).astype(np.float64)
-        if self._task.kind == "number":
+        task, logits = self._task, self.logits(texts).astype(np.float64)
+        if task.kind == "number":
             return {"prediction": logits[:, 0]}
-        return {
-            "prediction": typed_labels(self._task.labels)[logits.argmax(axis=1)],
-            "confidence": np.exp(log_softmax(logits).max(axis=1)),
-        }
+        labels, chosen = typed_labels(task.labels), decide(task, logits)
+        shares = probabilities(task, logits)
+        if task.kind == "multilabel":
+            found = {"prediction": pd.Series([labels[x].tolist() for x in chosen], dtype=object)}
+        else:
+            confidence = shares[np.arange(len(chosen)), chosen]
+            found = {"prediction": labels[chosen], "confidence": confidence}
+        each = {f"probability_{label}": shares[:, at] for at, label in enumerate(task.labels)}
+        return found | each if every else found
 
     def _tag(self, cells: pd.Series) -> dict[str, pd.Series]:
         sentences = lists_of(cells)
@@ -82,8 +100,7 @@ class TransformerPredictor(Predictor):
                 f'"{cells.name}" holds tags, not words. For CoNLL, name the columns as in '
                 "training: --columns tags,tokens."
             )
-        sequences = encode_words(self._tokenizer, sentences, self._task.max_length)
-        logits = self._logits(sequences)
+        logits = self.logits([sentences])
         tags = iter(typed_labels(self._task.labels)[logits.argmax(axis=1)].tolist())
         rows = [[next(tags) for _ in words] for words in sentences]
         return {"prediction": pd.Series(rows, dtype=object)}

@@ -4,69 +4,89 @@ import gc
 import json
 import logging
 import math
+import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from torch.nn import functional
 
-from tuneyard.core.family import Config, Fit, Progress, Scores, Trainer, WorkerContext
-from tuneyard.data.metrics import confusion, merge_sets, residuals
-from tuneyard.data.text import scores
+from tuneyard.core.family import (
+    Config,
+    Evaluation,
+    Fit,
+    Progress,
+    SavedTrial,
+    Scores,
+    Trainer,
+    WorkerContext,
+)
 from tuneyard.data.text.pretrained import first_line
-from tuneyard.data.text.task import PRETRAINED_FOLDER, Part, Parts, Task, Training
-from tuneyard.errors import InputError
-from tuneyard.models.transformer import graphs, hardware, network, patches
+from tuneyard.data.text.scores import BySet, Scorer, metric_names, target_scale
+from tuneyard.data.text.task import PRETRAINED_FOLDER, Part, Task, Training, base_folder
+from tuneyard.errors import InputError, TuneyardError
+from tuneyard.models.settings import COUNT
+from tuneyard.models.transformer import graphs, hardware, lora, network, patches
 from tuneyard.models.transformer.batches import FILLER, Batch, Rows, logits_of, training_order
 from tuneyard.models.transformer.family import SETTINGS
+from tuneyard.models.transformer.loss import Loss
 from tuneyard.models.transformer.network import Weights
 from tuneyard.models.transformer.optimizer import Optimizer, rate_factor
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 STATE_FILE = "trainer.json"
-NO_CLASS = -100  # The target that cross_entropy ignores.
+CHECKED_ROWS = 8
 
 
 class TransformerTrainer(Trainer):
     def __init__(self, worker: WorkerContext, device_index: int = 0) -> None:
         super().__init__(worker)
         torch.set_num_threads(worker.threads)
-        self._task = Task.read(worker.data)
-        self._training = Training.read(worker.data)
-        self._parts = Parts.read(worker.data)
         self._device = hardware.pick_device(worker.gpus, device_index)
         self._on_gpu = hardware.is_gpu(self._device)
-        self._best_dtype = hardware.pick_dtype(self._training.precision, self._device)
-        train, test = self._parts.train, self._parts.test
-        self._scale = scores.target_scale(self._task, train.targets)
-        self._train = self._resident(train)
-        self._val = {name: self._resident(part) for name, part in self._parts.val.items()}
-        self._test = self._resident(test) if test else None
-        # The extra last target is that of FILLER.
-        targets = torch.tensor(np.append(train.targets.values, NO_CLASS))
-        self._targets = (targets if self._task.labels else targets.float()).to(self._device)
+        self._best_dtype = hardware.pick_dtype(Training.read(worker.data).precision, self._device)
         self._totals = torch.zeros(2, dtype=torch.float64, device=self._device)
         """The epoch's summed loss and its right answers."""
-        self._graphs: graphs.Graphs | None = None
+        self._config: Config = {}
+        self._use(worker.data)
         if self._on_gpu:
             patches.skip_padding_checks()
+
+    def _use(self, folder: Path) -> None:
+        """Takes the rows as one pretrained model reads them. They stay until another is wanted."""
+        self._folder, self._scorer = folder, (scorer := Scorer.read(folder, self.worker.metric))
+        self._task, self._training, self._parts = scorer.task, scorer.training, scorer.parts
+        self._train, self._loss = self._resident(self._parts.train), Loss(scorer, self._device)
+        self._val = {name: self._resident(part) for name, part in self._parts.val.items()}
+        self._test = self._resident(self._parts.test) if self._parts.test else None
+        self._graphs: graphs.Graphs | None = None
 
     def _resident(self, part: Part) -> Rows:
         return Rows(part.sequences, self._task, self._device)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
-        self._config, self._seed, self._epochs = SETTINGS.complete(config), seed, epochs
-        if not (self._graphs and self._graphs.reusable):
+        bases = self._training.bases
+        wanted = {name: config.get(name, first) for name, first in bases[0].items()}
+        base = base_folder(self.worker.data, bases.index(wanted))
+        if base != self._folder:
+            self._use(base)
+        relative = not (self.worker.model and "lr" in config)
+        config = SETTINGS.complete({"lr": self._training.lr} | config)
+        self._lr = config["lr"] * (config["lr_factor"] if relative else 1)
+        if not (self._graphs and self._graphs.reusable and config["lora"] == self._config["lora"]):
             self._graphs = None
             for large in ("network", "_optimizer", "_units"):  # Two trials need not fit together.
                 vars(self).pop(large, None)
             if self._on_gpu:
                 gc.collect()  # A model with a cycle in it would keep its share of the card.
+        self._config, self._seed, self._epochs = config, seed, epochs
         self._seed_torch(epoch=0)
-        folder, targets = self.worker.data / PRETRAINED_FOLDER, self._parts.train.targets
-        built = network.build(self.worker.model, self._config, folder, self._task, self._device)
+        folder, targets = base / PRETRAINED_FOLDER, self._parts.train.targets
+        built = network.build(self.worker.model, config, folder, self._task, self._device)
+        if adapts := config["lora"] and not self.worker.model:
+            built = lora.adapt(built, COUNT("lora", config["lora"]))
         if self._graphs:  # They hold the addresses of the last trial's weights.
             self.network.load_state_dict(built.state_dict())
         else:
@@ -75,6 +95,7 @@ class TransformerTrainer(Trainer):
             self._units = network.fit_head_to_numbers(self.network, targets.values, folder)
         else:
             self._units = network.class_head_units(self.network)
+        self._units |= lora.adapter_units(self.network) if adapts else {}
         self._memory = hardware.MemoryLimit()
         self._new_optimizer()
 
@@ -138,7 +159,7 @@ class TransformerTrainer(Trainer):
         with nullcontext() if self._on_gpu else patches.fast_cpu(noise):
             for done, rows in enumerate(order):
                 factor = rate_factor((epoch - 1) * len(order) + done, steps, self._config["warmup"])
-                optimizer.rate.fill_(self._config["lr"] * factor)
+                optimizer.rate.fill_(self._lr * factor)
                 if replay:
                     replay(rows)
                 else:
@@ -149,15 +170,21 @@ class TransformerTrainer(Trainer):
                 if progress:
                     progress(done + 1, len(order))
         optimizer.zero_grad()
+        names = metric_names(self._task, self._training)
         if optimizer.diverged:
-            return dict.fromkeys(scores.metric_names(self._task, self._training.val_sets), math.nan)
+            return dict.fromkeys(names, math.nan)
         totals = self._epoch_totals(self._totals)
         loss, accuracy = (totals / len(self._parts.train.targets.values)).tolist()
-        training = {"loss": loss} | ({"mean_accuracy": accuracy} if self._task.labels else {})
-        by_set = {
-            name: self._score(part, self._val[name]) for name, part in self._parts.val.items()
+        began, logits = time.perf_counter(), self._val_logits()
+        scored = sum(len(one.lengths) for one in self._val.values())
+        found = {
+            "loss": loss,
+            "mean_accuracy": accuracy,
+            "parameters": sum(weight.numel() for weight in self.network.parameters()),
+            "rows_per_second": round(scored / (time.perf_counter() - began)),
+            **self._scorer.val(logits),
         }
-        return training | merge_sets(by_set)
+        return {name: found[name] for name in names}
 
     def _dropout_source(self, random: np.random.Generator) -> np.random.Generator:
         return random
@@ -197,15 +224,10 @@ class TransformerTrainer(Trainer):
         """Adds the gradient of the rows' summed loss, times `weight`, and adds to `totals`."""
         with self._autocast():
             logits = batch.outputs(module)
-        targets = self._targets[batch.positions]
-        if self._task.labels:
-            loss = functional.cross_entropy(logits, targets, reduction="sum")
-            totals[1].add_((logits.argmax(1) == targets).sum())
-        else:
-            errors = (logits[:, 0] - targets).masked_fill(batch.positions == FILLER, 0)
-            loss = (errors / self._scale).square().sum()
+        loss, right = self._loss(logits, batch.positions)
         (loss * weight).backward()
         totals[0].add_(loss.detach())
+        totals[1].add_(right)
 
     def _autocast(self) -> AbstractContextManager:
         if self._dtype == torch.float32:
@@ -213,16 +235,15 @@ class TransformerTrainer(Trainer):
         # A graph that used a cached copy of a weight would never see that weight change.
         return torch.autocast(self._device.type, self._dtype, cache_enabled=not self._graphs)
 
-    def _score(self, part: Part, rows: Rows) -> Scores:
+    def _val_logits(self) -> BySet:
         with self._autocast():
-            logits = self._logits(rows)
-        return scores.score(self._task, part.targets, logits, self._scale)
+            return {name: self._logits(rows) for name, rows in self._val.items()}
 
     def _logits(self, rows: Rows) -> np.ndarray:
         return logits_of(self.network, rows, self._training.eval_batch_size, graphs=self._graphs)
 
     def save(self, folder: Path) -> None:
-        self.export(folder)
+        self.write_weights(Weights.of(self.network, self._config, copied=False), folder)
         save_file(self._optimizer.state(), folder / OPTIMIZER_FILE)
         (folder / STATE_FILE).write_text(json.dumps({"token_limit": self._memory.tokens}))
 
@@ -235,24 +256,58 @@ class TransformerTrainer(Trainer):
         return Weights.of(self.network, self._config, copied=True)
 
     def write_weights(self, snapshot: Weights, folder: Path) -> None:
-        snapshot.write(folder, self.worker.data)
+        snapshot.write(folder, self._folder)
 
     def load_weights(self, folder: Path) -> None:
         network.load_weights(self.network, folder)
         self._new_optimizer()
 
+    def _tuned_task(self) -> Task:
+        finds = self._training.finds_threshold
+        return self._scorer.tuned(self._val_logits()) if finds else self._task
+
     def test(self) -> Scores | None:
-        part, rows = self._parts.test, self._test
-        return self._score(part, rows) if part and rows else None
+        if not (self._parts.test and self._test):
+            return None
+        with self._autocast():
+            logits = self._logits(self._test)
+        return self._scorer.score(self._tuned_task(), self._parts.test, logits)
 
     def val_fit(self) -> Fit | None:
-        sets, task = self._parts.val.values(), self._task
-        truth = np.concatenate([part.targets.values for part in sets])
-        with self._autocast():
-            logits = np.concatenate([self._logits(rows) for rows in self._val.values()])
-        if task.kind == "number":
-            return residuals(truth, logits, [task.label])
-        return confusion(truth, logits, task.labels, "words" if task.kind == "tags" else "rows")
+        return self._scorer.fit(self._val_logits())
 
     def export(self, folder: Path) -> None:
-        self.write_weights(Weights.of(self.network, self._config, copied=False), folder)
+        plain = lora.merged(self.network)
+        self.write_weights(Weights.of(plain, self._config, copied=False), folder)
+        self._tuned_task().write(folder)
+
+    def finish(
+        self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
+    ) -> Evaluation:
+        from tuneyard.models.transformer.baselines import baselines
+
+        found = super().finish(trials, folder, deadline)
+        self._check_export(folder)
+        found.baselines = baselines(
+            self._scorer, self._folder, self._device, self._autocast, deadline
+        )
+        return found
+
+    @torch.no_grad()
+    def _check_export(self, folder: Path) -> None:
+        """Loads it as a user would, and compares its answers to a few texts with the trial's."""
+        from tuneyard.models.transformer.predictor import TransformerPredictor
+
+        name, part = next(iter(self._parts.val.items()))
+        columns = [column[:CHECKED_ROWS] for column in part.inputs()]
+        loaded = TransformerPredictor(folder, self.worker.model, "cpu").logits(columns)
+        batch = self._val[name].batch(np.arange(len(columns[0])))
+        kept = batch.positions != FILLER
+        ours = batch.outputs(self.network.eval())[kept].cpu().numpy()
+        theirs = loaded[batch.positions[kept].cpu().numpy()]
+        unit = target_scale(self._task, self._parts.train.targets)
+        if not np.allclose(theirs, ours, rtol=1e-4, atol=0.02 * unit):
+            raise TuneyardError(
+                "The exported model answers differently from the trial, whose checkpoint is kept. "
+                "A model of your own must keep all that it learns in parameters or buffers."
+            )

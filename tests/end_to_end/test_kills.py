@@ -45,14 +45,21 @@ CODES = {
     "jax": [SPACES / "counted_keras.py", "--pause=0.03", "--backend=jax"],
     "tensorflow": [SPACES / "counted_keras.py", "--pause=0.03", "--backend=tensorflow"],
     "auto": [SPACES / "counted_auto.py", "--pause=0.03", "--drop=band"],
+    "text": [SPACES / "counted_text.py"],
 }
 
 if os.environ.get("TUNEYARD_KILLS") == "long":
     CASES = [(code, name, 12) for code in ("class", "function") for name in SCHEDULES]
     CASES += [(code, name, 6) for code in ("jax", "tensorflow") for name in SCHEDULES]
     CASES += [("script", "grid", 6), ("auto", "asha", 6), ("auto", "tpe", 6)]
+    CASES += [("text", "grid", 6), ("text", "asha", 6)]
 else:
-    CASES = [("class", "tpe", 4), ("auto", "asha", 2), ("tensorflow", "grid", 1)]
+    CASES = [
+        ("class", "tpe", 4),
+        ("auto", "asha", 2),
+        ("tensorflow", "grid", 1),
+        ("text", "grid", 1),
+    ]
     CASES += [("function", "asha", 2), ("script", "grid", 2), ("class", "pbt", 2)]
 
 
@@ -97,11 +104,15 @@ def kill(arguments, after_commits, delay, number):
 
 
 @pytest.mark.parametrize(("code", "schedule", "kills"), CASES)
-def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files, tmp_path):
+def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files, tmp_path, request):
     flags = SCHEDULES[schedule] | {"concurrency": 1, "checkpoint_freq": EVERY, "stop": 18}
     flags |= shop_files | {"target": "rent"} if code in ("jax", "tensorflow", "auto") else {}
     if code == "auto":
         del flags["val"]  # It has folds.
+    if code == "text":
+        fixtures = map(request.getfixturevalue, ["topics_jsonl", "tiny_model", "tiny_decoder"])
+        data, *models = map(str, fixtures)
+        flags |= {"data": data, "model_name_or_path": ",".join(models), "lr": 0.001, "stop": 6}
     start = [*CODES[code], *as_flags(flags)]
     tuneyard_run(
         *start, "--log", tmp_path / "whole.log", "--mlflow=off", "--debug", "--output", "whole"

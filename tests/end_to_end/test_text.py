@@ -85,6 +85,29 @@ def test_tokens_gives_every_word_a_tag(names_conll, tiny_model):
     assert list(predicted["prediction"].map(len)) == list(predicted.iloc[:, 0].map(len))
 
 
+def test_listed_models_take_turns_and_a_resume_adds_one(
+    topics_jsonl, tiny_model, tiny_decoder, tiny_kin, capsys
+):
+    models = [str(tiny_model), str(tiny_decoder)]
+    flags = ["--data", str(topics_jsonl), "--stop=1", "--mlflow=off", "--debug", "--output=s"]
+    assert run(["text", *flags, f"--model_name_or_path=[{models[0]}, absent/model/]"]) == 2
+    assert "absent/model/ is not a folder" in capsys.readouterr().err
+
+    assert run(["text", *flags, "--trials=2", f"--model_name_or_path={','.join(models)}"]) == 0
+    said = capsys.readouterr().out
+    assert "rows_per_second" in said and "TF-IDF baseline beats the winner" in said
+    models.append(tiny_kin("distilbert"))
+    tuneyard.search(resume="s", model_name_or_path=models, trials=3, debug=True)
+    trials = status("s")["trials"]
+    assert [trial["config"]["model_name_or_path"] for trial in trials] == models
+    assert len({trial["history"][0]["parameters"] for trial in trials}) == 3
+
+    again = ["text", *flags[:-1], "--dry_run"]
+    assert run([*again, "--restore=s"]) == 0
+    assert run([*again, "--set", "max_length=[8, 16]", f"--model_name_or_path={tiny_model}"]) == 0
+    assert "truncated at 8 tokens" in " ".join(capsys.readouterr().out.split())
+
+
 def test_push_is_checked_before_the_search(reviews_csv, tiny_model, monkeypatch, tmp_path):
     with pytest.raises(tuneyard.InputError, match="not a repository name"):
         tuneyard.search(

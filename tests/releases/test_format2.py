@@ -66,3 +66,16 @@ def test_ensemble_of_trees_and_a_network_on_folds_predicts_as_it_did_and_goes_on
     after = status(folder)
     assert "damaged" not in said and after["trials"][:2] == before["trials"]
     assert after["state"] == "finished" and after["ensemble"]
+
+
+@pytest.mark.slow
+def test_lora_on_several_labels_predicts_as_it_did_and_is_exported_again_from_its_adapters():
+    spec = shutil.copytree(FOLDERS / "text", Path("s")) / "spec.json"
+    spec.write_text(spec.read_text().replace("/home/user", str(FOLDERS.parent)))
+    rows = pd.read_json(FOLDERS / "topics.jsonl", lines=True)[:6]
+    expected = pd.read_json(FOLDERS / "text-predictions.jsonl", lines=True)
+    as_written = tuneyard.load("s").predict(rows, probabilities=True)
+    shutil.rmtree("s/best")
+    tuneyard.search(resume="s", debug=True)
+    for predicted in (as_written, tuneyard.load("s").predict(rows, probabilities=True)):
+        pd.testing.assert_frame_equal(predicted[expected.columns], expected, rtol=1e-4)

@@ -40,8 +40,10 @@ def numbers(folder):
     found = status(folder)
     for entry in [found["best"], *found["trials"]]:
         del entry["config"]["log"]
+        for row in [entry.get("metrics") or {}, *entry.get("history", ())]:
+            row.pop("rows_per_second", None)  # A measure of time.
     best = local_copy(place(folder) / "best")
-    files = sorted([*best.rglob("position"), *best.rglob("trees.txt")])
+    files = sorted([*best.rglob("position"), *best.rglob("trees.txt"), *best.glob("*.safetensors")])
     weights = [file.read_bytes() for file in files]
     for file in sorted([*best.rglob("weights.npz"), *best.rglob("forest.npz")]):
         with np.load(file) as arrays:

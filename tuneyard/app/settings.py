@@ -191,8 +191,10 @@ def suggest(domain: Domain, default: Any) -> Boxes:
     if isinstance(domain, Range):
         low, high = domain.low, domain.high
         values = [low, high] if default in (low, high) else [low, default, high]
+    elif low == high and isinstance(low, int):
+        low, high = max(1, low // 4), high * 2 or 16
     elif low == high:
-        low, high = (max(1, low // 4), high * 2) if isinstance(low, int) else (low / 4, high * 4)
+        low, high = low / 4, high * 4
     return Boxes(
         value=show(default),
         choices=", ".join(map(show, values)),

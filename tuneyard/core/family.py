@@ -51,7 +51,7 @@ class Prepared:
     ranges: dict[str, tuple[float, float, float]] = field(default_factory=dict)
     """Log ranges that suit this data or model, as (low, default, high), by hyperparameter.
 
-    Each is searched unless the space or a flag sets that hyperparameter.
+    They are searched unless the space or a flag sets what the family's `suited` names.
     """
     settled: dict[str, Any] = field(default_factory=dict)
     """Fields of the data flags that the spec is to keep, so that a resume reads the same."""
@@ -220,7 +220,7 @@ class Predictor(ABC):
     def predict_probabilities(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Those of `predict`, and `probability_<class>` for each class."""
         raise InputError(
-            "Only a model of a table's classes gives probabilities. Do not ask for them."
+            "Only a model of a row's class or labels gives probabilities. Do not ask for them."
         )
 
     def warnings(self) -> list[str]:
@@ -249,6 +249,12 @@ class ModelFamily(Protocol):
     """The hyperparameters that PBT may change in mid-training. Without any, PBT is refused."""
     suited: Collection[str] = ()
     """The hyperparameters whose range `prepare` chooses."""
+    listable: Collection[str] = ()
+    """The data flags that are hyperparameters if listed. `prepare` gets them as `choices`."""
+    left_to_models: Collection[str] = ()
+    """The hyperparameters that mean to a user's own model whatever it makes of them."""
+    format1_flags: Config = {}
+    """Data flags under which a search of format 1 goes on as it began."""
     model_base: type | None = None
     """What users subclass for `SearchSpace(model=...)`."""
     backends: tuple[str, ...] = ()

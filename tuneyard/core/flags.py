@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
 from tuneyard.errors import InputError, did_you_mean
@@ -47,17 +47,31 @@ class ReadFlags(Flags):
     )
 
 
+_TASK_HELP = "classification, regression, or for text multilabel. Default: from the space or data."
+
+
 class SourceFlags(ReadFlags):
-    """Where rows come from and how they are split."""
+    """Where rows come from, how they are split, and how their classes count."""
 
     data: str | None = flag(None, "The training file. Default: the embedded sample.")
     val: dict[str, str] | None = flag(None, "A validation file, or several: en=a.csv,de=b.csv.")
     test: str | None = flag(None, "A test file, scored for the winner only.")
-    task: Literal["classification", "regression"] | None = flag(
-        None, "classification or regression. Default: from the space, else from the target."
-    )
+    task: Literal["classification", "regression"] | None = flag(None, _TASK_HELP)
     split: str = flag("random", "random, group:COL or time:COL.")
     dataset_size: int | None = flag(None, "Use N rows of --data, sampled by seed.", gt=0)
+    class_weight: Literal["balanced"] | None = flag(
+        None, "balanced: every class weighs the same in training."
+    )
+    threshold: float | Literal["best"] | None = flag(
+        None, "best, or the probability above which the second class or a label is predicted."
+    )
+
+    @field_validator("threshold")
+    @classmethod
+    def _is_a_probability(cls, value: Any) -> Any:
+        if isinstance(value, float) and not 0 < value < 1:
+            raise InputError(f"--threshold {value:g} must be above 0 and below 1, or best.")
+        return value
 
 
 class TableFlags(SourceFlags):
@@ -69,20 +83,16 @@ class TableFlags(SourceFlags):
     val_size: float | None = flag(None, "The share that validates. Default: 0.1.", gt=0, lt=1)
     test_size: float | None = flag(None, "The share that tests. Default: 0.1.", ge=0, lt=1)
     cv: int | None = flag(None, "Score each trial on K folds. 1: on one split.", ge=1, le=20)
-    class_weight: Literal["balanced"] | None = flag(
-        None, "balanced: every class weighs the same in training."
-    )
     sample_weight: str | None = flag(None, "The column with each row's weight in training.")
-    threshold: float | Literal["best"] | None = flag(
-        None, "For two classes: the probability above which the second is predicted, or best."
-    )
 
 
 class TextFlags(SourceFlags):
     """The data flags of the text spaces."""
 
+    task: Literal["classification", "regression", "multilabel"] | None = flag(None, _TASK_HELP)  # type: ignore[assignment]
     model_name_or_path: str = flag(
-        "sentence-transformers/all-MiniLM-L6-v2", "A pretrained model: a hub name or a folder."
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "A pretrained model: a hub name or a folder. A list is searched.",
     )
     preprocessor: str | None = flag(None, "A tokenizer, if not the model's own.")
     trust_remote_code: bool = flag(False, "Run code that comes with the pretrained model.")
@@ -91,16 +101,25 @@ class TextFlags(SourceFlags):
     hub: Literal["huggingface", "modelscope"] = flag("huggingface", "huggingface or modelscope.")
     first_sequence: str | None = flag(None, "The text column.")
     second_sequence: str | None = flag(None, "The second text column of a pair.")
-    label: str | None = flag(None, "The label column.")
+    label: str | None = flag(None, "The label column, or several 0/1 columns: A,B.")
     labels: Names | None = flag(None, "The label names, in order.")
     val_first_sequence: str | None = flag(None, "--first_sequence in the validation files.")
     val_second_sequence: str | None = flag(None, "--second_sequence in the validation files.")
     val_label: str | None = flag(None, "--label in the validation files.")
-    max_length: int | None = flag(None, "Most tokens per row. Default: the model's limit.", gt=0)
+    max_length: int | None = flag(
+        None, "Most tokens per row, or a list. Default: the model's limit.", gt=0
+    )
     per_device_eval_batch_size: int = flag(64, "Rows per batch when scoring.", gt=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto, fp32, bf16 or fp16.")
     revisions: dict[str, str] = {}
-    """The commit that each hub model and data set was first read at, by the flag that names it."""
+    """The commit that each hub model and data set was first read at, by the flag that names it.
+
+    Models that are searched go by their own names.
+    """
+    choices: dict[str, list[Any]] = {}
+    """The values of the flags that are searched."""
+    one_label: bool = False
+    """Whether a cell that lists labels is one class all the same, as it was in format 1."""
 
 
 class SearchFlags(Flags):

@@ -265,7 +265,8 @@ def edges(review: Review) -> list[Edge]:
             with suppress(InputError):  # The model may allow nothing further out.
                 if (family := review.spec.code.family) and name in family.defaults:
                     family.check(name, _end(wider, upper))
-                found.append(Edge(name, upper, wider))
+                if not (family and upper and name in family.listable):  # Only `prepare` knows.
+                    found.append(Edge(name, upper, wider))
     return found
 
 

@@ -57,7 +57,9 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
     skipped = {spec.metric, *_means_over_targets(spec, held_out)}
     others = [name for name in held_out if name not in skipped and "/" not in name]
     room = 0 if limit and has_metric(spec) else 2 if len(spec.searched) < 6 else 1
-    metrics, shown = [spec.metric, *others[:room]], slice(1, -1) if limit else slice(None)
+    costs = [name for name in ("parameters", "rows_per_second") if name in reported]
+    metrics = [spec.metric, *others[:room], *(costs if spec.code.family else ())]
+    shown = slice(1, -1) if limit else slice(None)
     digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
     # Each family's settings have columns that are empty for the others, too many for a terminal.
     folded = bool(limit and spec.only_if and len(spec.searched) > 8)

@@ -66,7 +66,7 @@ def exported_model(state: SearchState) -> list[str]:
     if spec.refit and (left := ", ".join(str(one) for one in held if one not in refitted)):
         said.append(f"Not refitted, for lack of time or as the refit diverged: trial {left}.")
     if threshold := (blend.metrics if blend else winner.best_metrics).get("threshold"):
-        said += [f"Its threshold is {number(threshold)}."] if spec.data.get("threshold") else []
+        said += [f"Its threshold is {number(threshold)}."] if spec.code.family else []
     return said
 
 

@@ -203,7 +203,7 @@ def typed(
     """Those given as flags, read in the light of the values that each has otherwise."""
     domains = {}
     for name, value in values.items():
-        usual = _examples(known[name]) if name in known else [_defaults(family)[name]]
+        usual = _examples(known[name]) if name in known else [_defaults(family).get(name)]
         if value is True and not any(isinstance(example, bool) for example in usual):
             raise InputError(f"--{name} needs a value.")
         usual = usual or [None]  # Nothing is known of a computed one's values.

@@ -32,7 +32,7 @@ from tuneyard.spec.tracking import tracking_uri, without_password
 
 _LIBRARIES = (
     *("tuneyard", "ray", "optuna", "numpy", "pandas", "scikit-learn"),
-    *("tensorflow", "jax", "keras", "lightgbm", "torch", "transformers"),
+    *("tensorflow", "jax", "keras", "lightgbm", "torch", "transformers", "peft"),
 )
 SAMPLED_TRIALS = 16
 _PBT_DEFAULTS = {"sampler": "random", "trials": 8, "grace_period": 4}
@@ -70,7 +70,11 @@ def new_setup(
     preset = sort_flags(space.flags, trainable, params)
     if not {"data", "dataset_name"} & {*preset.data, *given.data}:
         preset = sort_flags(space.flags | space.sample, trainable, params)
-    flagged = hyperparameters.typed(preset.params | given.params, params, family)
+    typed = {name: one for name, one in preset.params.items() if name not in given.data}
+    flagged = hyperparameters.typed(typed | given.params, params, family)
+    owned = family.left_to_models if family and space.model else ()
+    for name in (flagged.keys() & owned) - params.keys():
+        raise InputError(f"--{name} has no effect on a model of your own. Leave it out.")
     params |= flagged
 
     check(command := CommandFlags(**preset.command | given.command))
@@ -85,17 +89,22 @@ def new_setup(
         search["backend"] = backends[0]
     start = find_start(search["restore"], code) if search.get("restore") else None
     if start and family:
-        params |= shape_settings(start, family, flagged)
+        params |= shape_settings(start, family, flagged, owned)
     if search["sampler"] == "grid":
         params = hyperparameters.as_grid(params, usual, flagged)
     pbt = pbt_settings(found, params, only_if) if search["schedule"] == "pbt" else None
 
     data, seed = preset.data | given.data, search.get("seed", 0)
+    listed = [name for name in family.listable if name in params] if family else []
+    data |= choices(listed, params)
     prepared = prepare_data(family, data, seed, scratch, start.weights if start else None)
+    chosen = family and params.keys() & family.suited
     for name, (low, default, high) in (prepared.ranges if prepared else {}).items():
         usual.setdefault(name, default)
         suited = Range(low=low, high=high, log=True)
-        params.setdefault(name, Choice(values=[default]) if search["sampler"] == "grid" else suited)
+        if not chosen:
+            is_grid = search["sampler"] == "grid"
+            params.setdefault(name, Choice(values=[default]) if is_grid else suited)
 
     if prepared and prepared.needs_own_model and not space.model:
         raise InputError(
@@ -119,7 +128,7 @@ def new_setup(
         params=params,
         only_if=only_if,
         has_functions=bool(space.define) or Computed() in params.values(),
-        crossed=_crossed(space, params, flagged) if search["sampler"] == "random" else [],
+        crossed=_crossed(space, params, flagged, listed) if search["sampler"] == "random" else [],
         pbt=pbt,
         tuner=space.settings if isinstance(space, TunerSpace) else None,
         default_point=portfolio[0] if portfolio else hyperparameters.default_point(params, usual),
@@ -165,6 +174,16 @@ def find_backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
     if found.family is None:
         return []
     return found.family.rank_backends(wanted, found.space.model, imported_modules(found.file), gpu)
+
+
+def choices(names: Collection[str], params: Mapping[str, Domain]) -> dict[str, Any]:
+    """The data flag that holds the values of these hyperparameters, if there are any."""
+    values = {}
+    for name in names:
+        if not isinstance(domain := params[name], Choice):
+            raise InputError(f"Data is prepared for each {name}, so list its values: tune.choice.")
+        values[name] = domain.values
+    return {"choices": values} if values else {}
 
 
 def prepare_data(
@@ -221,10 +240,10 @@ def settle_schedule(
 
 
 def _crossed(
-    space: SearchSpace, params: Mapping[str, Domain], flagged: Collection[str]
+    space: SearchSpace, params: Mapping[str, Domain], flagged: Collection[str], listed: list[str]
 ) -> list[str]:
-    """A random search of nothing but grids draws from them as from any lists."""
-    grids = [name for name in hyperparameters.grids(space) if name not in flagged]
+    """`listed` take turns as grids do. If there is nothing else, all are drawn as any lists are."""
+    grids = listed + [n for n in hyperparameters.grids(space) if n not in (*flagged, *listed)]
     grids = [name for name in grids if isinstance(params[name], Choice)]
     drawn = any(not is_fixed(domain) for name, domain in params.items() if name not in grids)
     return grids if drawn or isinstance(space, TunerSpace) else []
@@ -323,7 +342,7 @@ def find_start(given: str, code: Code) -> Start:
 
 
 def shape_settings(
-    start: Start, family: ModelFamily, flagged: Mapping[str, Domain]
+    start: Start, family: ModelFamily, flagged: Mapping[str, Domain], owned: Collection[str]
 ) -> dict[str, Domain]:
     """The settings that the weights were made for. Those of a user's model may be among them."""
     config = start.manifest["config"]
@@ -336,6 +355,7 @@ def shape_settings(
                 f"--{name} {flagged[name]} conflicts with --restore, whose weights have "
                 f"{name} {show(value)}. Leave out --{name}."
             )
-    for name in config.keys() - family.defaults.keys() - flagged.keys():
+    built_in = {*family.defaults, *family.listable} - set(owned)
+    for name in config.keys() - built_in - flagged.keys():
         fixed[name] = Choice(values=[config[name]])
     return fixed

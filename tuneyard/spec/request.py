@@ -64,6 +64,8 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     homes |= {name: given for model, given in groups for name in fields(model)}
     homes |= {"epochs": request.search}
     homes |= {name: request.params for name in NEWER_FLAGS if name in params}
+    listable = family.listable if family else ()
+    homes |= {n: request.params for n in listable if n in params or _lists(flags.get(n))}
 
     for typed, value in flags.items():
         if value is None or typed == "set":
@@ -76,10 +78,13 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
             raise InputError(f"--{name} is given twice, under two names. Give it once.")
         homes[name][name] = os.fspath(value) if isinstance(value, os.PathLike) else value
     for name, value in assignments(flags.get("set")).items():
-        if name not in params:
+        if name not in (*params, *listable):
             raise InputError(f'There is no hyperparameter "{name}". {did_you_mean(name, params)}')
         request.params[name] = value
 
+    for name in request.params.keys() & listable:
+        assert family
+        request.params[name] = _each_checked(family.data_flags, name, request.params[name])
     _locate_files(request.data)
     for model, given in groups:
         given.update(checked(model, given).model_dump(include=set(given)))
@@ -108,6 +113,25 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     if request.command.get("debug"):
         _check_debug(run | request.command)
     return request
+
+
+def _lists(value: Any) -> bool:
+    if isinstance(value, str):
+        return ("," in value or value.startswith("[")) and not Path(value).expanduser().exists()
+    return isinstance(value, list | tuple)
+
+
+def _each_checked(flags: Any, name: str, given: Any) -> list[Any]:
+    """Hub names and paths are no Python literals, and are typed without quotes."""
+    if isinstance(given, str):
+        parts = given.strip("[]").split(",") if _lists(given) else [given]
+        given = [part.strip(" '\"") for part in parts]
+    values = []
+    for value in given if _lists(given) else [given]:
+        one = {name: os.fspath(value) if isinstance(value, os.PathLike) else value}
+        _locate_files(one)
+        values.append(getattr(checked(flags, one), name))
+    return values
 
 
 def _check_debug(given: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from tuneyard.core.s3 import Place, local_copy, place
 from tuneyard.core.usercode import PICKLED_SPACE, source_files
 from tuneyard.errors import InputError
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import Setup, library_versions, prepare_data
+from tuneyard.spec.new import Setup, choices, library_versions, prepare_data
 from tuneyard.spec.request import PATH_FLAGS, Request, sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import FoundSpace, find_space, import_user_file
@@ -59,12 +59,15 @@ def resumed_setup(
     params = edits.params | hyperparameters.typed(given.params, old.params, family)
     uri = resumed_uri(given.run.get("mlflow"), old.mlflow)
     data = _same_data_flags(old, edits.data | given.data, family) if family else {}
+    params = _extended_params(old, params, family)
+    data |= choices(data.get("choices", ()), params)
+    data |= family.format1_flags if family and old.format == 1 else {}
     spec = old.model_copy(
         update={
             **run,
             "format": FORMAT,
             **_extended_limits(old, search),
-            "params": _extended_params(old, params, family),
+            "params": params,
             "mlflow": without_password(uri) if uri else "off",
             "data": data,
             "backend": backend,

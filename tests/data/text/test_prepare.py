@@ -13,7 +13,7 @@ from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.examples import read_examples
 from tuneyard.data.text.prepare import prepare_text, prepare_tokens
 from tuneyard.data.text.pretrained import length_limit
-from tuneyard.data.text.scores import baselines
+from tuneyard.data.text.scores import Scorer
 from tuneyard.data.text.task import Parts, Task
 from tuneyard.errors import InputError
 
@@ -30,13 +30,34 @@ def prepare(tiny_model, tmp_path_factory):
     return run
 
 
+def trivial_scores(folder):
+    from tuneyard.data.text.baselines import scores, trivial
+
+    scorer = Scorer.read(folder, "val_loss")
+    return scores(scorer, trivial(scorer))
+
+
 def test_the_sample_is_split_and_has_a_trivial_baseline(prepare):
     prepared, folder = prepare("sample:sentiment")
     assert prepared.rows == {"train_rows": 2400, "val_rows": 300, "test_rows": 300}
     assert 'Predicts "label" from "text" (guessed' in "\n".join(prepared.summary)
-    trivial = baselines(folder)["trivial"]
+    trivial = trivial_scores(folder)
     assert trivial["val"]["val_accuracy"] == pytest.approx(0.5, abs=0.01)
     assert trivial["test"]["loss"] == pytest.approx(0.693, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ({"label": "year", "class_weight": "balanced"}, 'needs classes, and "year" is a number'),
+        ({"labels": "sad,happy,calm", "threshold": "best"}, "needs two classes.*has 3 classes"),
+        ({"choices": {"max_length": [8, 99]}}, "--max_length 99 is more than"),
+        ({"choices": {"max_length": [0]}}, '--max_length cannot be "0"'),
+    ],
+)
+def test_flags_that_do_not_fit_are_refused(prepare, reviews_csv, flags, said):
+    with pytest.raises(InputError, match=said):
+        prepare(reviews_csv, **flags)
 
 
 def test_truncated_and_unusable_rows_are_counted(prepare, tmp_path):
@@ -56,7 +77,7 @@ def test_validation_sets_may_name_their_columns_differently(prepare, reviews_csv
     prepared, folder = prepare(reviews_csv, val=sets, val_first_sequence="t", val_label="y")
     assert prepared.rows == {"train_rows": 200, "val_rows": 60, "test_rows": 0}
     assert {"val_accuracy", "val_accuracy/en", "val_accuracy/de"} <= set(prepared.metrics)
-    assert list(baselines(folder)["trivial"]) == ["val"]
+    assert list(trivial_scores(folder)) == ["val"]
 
 
 def test_held_out_texts_that_repeat_training_are_counted(prepare, reviews_csv):

@@ -6,14 +6,15 @@ from tuneyard.data.text.prepare import prepare_text, prepare_tokens
 
 
 @pytest.fixture
-def make_trainer(tiny_model, reviews_csv, names_conll, tmp_path_factory):
-    """A trainer for "classes", "pairs", "number" or "tags", with what was prepared for it."""
+def make_trainer(tiny_model, reviews_csv, names_conll, topics_jsonl, tmp_path_factory):
+    """A trainer for "classes", "pairs", "number", "multilabel" or "tags", and its preparation."""
     from tuneyard.models.transformer.trainer import TransformerTrainer
 
     def make(kind="classes", model=None, restore=None, gpus=0, **flags):
         columns = {
             "pairs": {"first_sequence": "text", "second_sequence": "reply"},
             "number": {"label": "year"},
+            "multilabel": {"data": str(topics_jsonl)},
         }
         base = {"data": str(names_conll if kind == "tags" else reviews_csv), "precision": "fp32"}
         base |= {} if restore else {"model_name_or_path": str(tiny_model)}

@@ -106,6 +106,7 @@ def test_widths_are_few_and_add_at_most_half():
         ("bert", "classes", "right"),
         ("bert", "pairs", "right"),
         ("bert", "number", "right"),
+        ("bert", "multilabel", "right"),
         ("bert", "tags", "right"),
         ("roberta", "classes", "right"),
         ("distilbert", "tags", "right"),
@@ -120,10 +121,30 @@ def test_graphs_train_as_the_cpu_does(card, make_trainer, tiny_kin, caplog, mode
     expected, tested = train(cpu), cpu.test()
     trainer = card.trainer(kind, **flags)
     assert_same(train(trainer), expected)
-    # 96 and 12 tagged sentences, or 160 and 20 texts.
-    assert card.replays == (6 + 2 if kind == "tags" else 9 + 3) > card.captures > 2
+    # 96 and 12 tagged sentences, 192 and 24 texts with several labels, or 160 and 20 texts.
+    replays = {"tags": 6 + 2, "multilabel": 11 + 4}.get(kind, 9 + 3)
+    assert card.replays == replays > card.captures > 2
     assert trainer.test() == pytest.approx(tested, rel=1e-3)
     assert caplog.messages == []
+
+
+def test_graphs_serve_weighted_trials_of_other_models_and_ranks(
+    card, make_trainer, tiny_kin, caplog
+):
+    models = [tiny_kin("bert", "right"), tiny_kin("gpt2", "right")]
+    flags = {"choices": {"model_name_or_path": models}, "class_weight": "balanced"}
+    configs = [
+        CONFIG | {"model_name_or_path": models[at], "lora": rank, "lr": 5e-4}
+        for at, rank in [(0, 2), (0, 2), (0, 4), (1, 4)]
+    ]
+    cpu, _ = make_trainer(per_device_eval_batch_size=7, **flags)
+    expected, trainer = [train(cpu, config=config) for config in configs], card.trainer(**flags)
+    for config, theirs in zip(configs, expected, strict=True):
+        ours = train(trainer, config=config)
+        for (scores,), _ in (ours, theirs):
+            del scores["rows_per_second"]
+        assert_same(ours, theirs)
+    assert card.replays == 4 * (9 + 3) and caplog.messages == []
 
 
 @pytest.mark.parametrize("kind", ["classes", "number"])

@@ -1,3 +1,5 @@
+import json
+
 import pandas as pd
 import pytest
 
@@ -47,6 +49,35 @@ def test_pipeline_agrees_with_predict_alone_and_in_a_batch(exported, request, ki
         assert list(ours) == pytest.approx(list(answers["score"]), rel=1e-6, abs=1e-5)
         if kind != "number":
             assert list(together["prediction"]) == list(answers["label"])
+
+
+def test_several_labels_score_alike_in_the_trial_predict_and_pipeline(exported, topics_jsonl):
+    from sklearn.metrics import f1_score
+    from transformers import pipeline
+
+    predictor, trainer = exported("multilabel", epochs=2, test=str(topics_jsonl))
+    rows, labels = pd.read_json(topics_jsonl, lines=True), ["person", "place", "praise"]
+    cut = json.loads((predictor.folder / "text_task.json").read_text())["threshold"]
+    answers = pipeline("text-classification", model=str(predictor.folder))([*rows.text], top_k=None)
+    theirs = [sorted(one["label"] for one in row if one["score"] > cut) for row in answers]
+    assert list(predictor.predict(rows)["prediction"]) == theirs and cut != 0.5
+    truth, given = ([[x in row for x in labels] for row in each] for each in (rows.labels, theirs))
+    for mean in ("micro", "macro"):
+        assert (
+            1 > trainer.test()[f"{mean}_f1"] == pytest.approx(f1_score(truth, given, average=mean))
+        )
+
+
+@pytest.mark.parametrize("threshold", [0.6, "best"])
+def test_the_threshold_goes_with_the_model(exported, reviews_csv, threshold):
+    slow = {"lr": 5e-4}
+    predictor, trainer = exported(config=slow, threshold=threshold, test=str(reviews_csv))
+    rows = pd.read_csv(reviews_csv)
+    given = predictor.predict_probabilities(rows)
+    cut = json.loads((predictor.folder / "text_task.json").read_text())["threshold"]
+    assert (given["prediction"] == "sad").equals(given["probability_sad"] > cut)
+    assert not (given["prediction"] == "sad").equals(given["probability_sad"] > 0.5)
+    assert (given["prediction"] == rows["label"]).mean() == trainer.test()["accuracy"]
 
 
 def test_pipeline_agrees_on_tags(exported):

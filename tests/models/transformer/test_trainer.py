@@ -2,6 +2,7 @@ import math
 import shutil
 from operator import attrgetter
 
+import pandas as pd
 import pytest
 
 from tuneyard.errors import InputError, TuneyardError
@@ -27,10 +28,10 @@ class NoDropout(TransformerModel):
         return self.pretrained(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
 
 
-@pytest.mark.parametrize("kind", ["classes", "pairs", "number", "tags"])
+@pytest.mark.parametrize("kind", ["classes", "pairs", "number", "multilabel", "tags"])
 def test_each_kind_learns_and_reports_the_promised_metrics(make_trainer, kind, capfd):
     trainer, prepared = make_trainer(kind)
-    last = train(trainer, 6)[-1]
+    last = train(trainer, 12 if kind == "multilabel" else 6)[-1]
     assert list(last) == prepared.metrics
     assert last[prepared.metric] > 0.9
     assert trainer.test()[prepared.metric.removeprefix("val_")] > 0.9
@@ -209,6 +210,21 @@ def test_a_diverged_trial_scores_nan(make_trainer):
     trainer, prepared = make_trainer()
     scores = train(trainer, 2, {"lr": 1e30})[-1]
     assert list(scores) == prepared.metrics and all(map(math.isnan, scores.values()))
+
+
+@pytest.mark.parametrize("kind", ["classes", "multilabel"])
+def test_class_weights_raise_the_probability_of_a_rare_class(make_trainer, kind, tmp_path):
+    from tuneyard.models.transformer.predictor import TransformerPredictor
+
+    rare, usual = ("rare", "usual") if kind == "classes" else (["rare"], ["usual"])
+    rows = pd.DataFrame({"text": "so", "label": [rare, *[usual] * 9] * 20})
+    rows.to_parquet(data := tmp_path / "rows.parquet")
+    for weight, share in {None: 0.1, "balanced": 0.5}.items():
+        trainer, _ = make_trainer(data=str(data), class_weight=weight)
+        train(trainer, 8, {"lr": 5e-3, "batch_size": 80})
+        trainer.export(tmp_path / "best")
+        given = TransformerPredictor(tmp_path / "best").predict_probabilities(rows[:1])
+        assert given["probability_rare"][0] == pytest.approx(share, abs=0.1)
 
 
 def test_progress_counts_the_batches(make_trainer):

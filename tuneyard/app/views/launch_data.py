@@ -167,21 +167,24 @@ def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Tabl
             column("drop", "Columns to leave out", "None", many=True)
         elif offer.takes("second_sequence") and not offer.tags:
             column("second_sequence", "Second text column, for pairs", "None")
-            _task(form, preset)
-    if offer.takes("sample_weight"):
-        with form.row(3):
+            _task(form, preset, "multilabel")
+    with form.row(3):
+        if offer.takes("sample_weight"):
             column("sample_weight", "Column of weights", "None")
-            form.choose("class_weight", "Class weights", ["balanced"], "Equal")
+        form.choose("class_weight", "Class weights", ["balanced"], "Equal")
+        if not offer.tags:
             form.text("threshold", "Threshold, for two classes", "0.5, or best")
     for name, picked in chosen.items():
         with reporting(name, form.problems):
             for one in picked if rows else ():
                 assert rows
-                rows.column(one)
+                several = name == "label" and one not in names
+                for part in one.split(",") if several else [one]:
+                    rows.column(part.strip())
 
 
-def _task(form: Form, preset: dict[str, Any]) -> None:
-    tasks = ["classification", "regression"]
+def _task(form: Form, preset: dict[str, Any], *more: str) -> None:
+    tasks = ["classification", "regression", *more]
     form.choose("task", "Kind of target", tasks, preset.get("task", "Auto"))
 
 

@@ -22,6 +22,8 @@ _TITLES = {
     "batch_size": "Train batch size",
     "weight_decay": "Weight decay",
     "warmup": "Warm-up",
+    "lora": "LoRA rank",
+    "lr_factor": "Learning rate's factor",
     "scaling": "Number scaling",
     "eta": "Trees' learning rate",
     "max_features": "Forest's share of columns",

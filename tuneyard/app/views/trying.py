@@ -48,7 +48,7 @@ def panel(search: Search, review: Review) -> None:
             if asked:
                 answers["typed"] = row, _attempt(lambda: _MODEL.typed(*model, row))
             if "typed" in answers:
-                _show_typed(*answers["typed"])
+                _show_typed(family.data_kind == "tags", *answers["typed"])
     with right, st.form("upload"):
         file = st.file_uploader("Or a file of rows, in any format that a search reads")
         if st.form_submit_button("Predict the file"):
@@ -107,12 +107,12 @@ def _answered(answer: Answer | str) -> Answer | None:
     return answer
 
 
-def _show_typed(row: dict[str, str], given: Answer | str) -> None:
+def _show_typed(tagged: bool, row: dict[str, str], given: Answer | str) -> None:
     if not (answer := _answered(given)):
         return
     predicted = answer.frame.astype(object).iloc[0].to_dict()
-    if isinstance(tags := predicted.get("prediction"), list):
-        words = lists_of(pd.Series(list(row.values())))[0]
+    if tagged:
+        words, tags = lists_of(pd.Series(list(row.values())))[0], predicted["prediction"]
         table(["word", "tag"], zip(words, tags, strict=True), "ty-prediction")
         return
     cards = "".join(
@@ -123,6 +123,8 @@ def _show_typed(row: dict[str, str], given: Answer | str) -> None:
 
 
 def _spelled(name: str, value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "No label"
     if not isinstance(value, float):
         return str(value)
     return f"{value:.1%}" if name.startswith("confidence") else number(value)

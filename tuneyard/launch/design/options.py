@@ -36,7 +36,7 @@ class DesignFlags(Flags):
     seed: int = flag(324, "Seeds the choice of rows, the split and training.", ge=0, lt=2**32)
 
 
-HYPERPARAMETERS = tuple(name for name in SETTINGS.defaults if name != "batch_size")
+HYPERPARAMETERS = ("lr", "warmup", "weight_decay")
 _SET_BY_COLUMN = {
     "data": "dataset_name",
     "dataset_name": "dataset_name",

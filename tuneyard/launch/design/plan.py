@@ -17,6 +17,7 @@ from tuneyard.data.text import pretrained
 from tuneyard.data.text.scores import RANKED, score_names
 from tuneyard.data.text.sources import Rows
 from tuneyard.data.text.staged import (
+    OF_TRAINING,
     TEST,
     Pool,
     manifest_text,
@@ -305,4 +306,6 @@ def _identity(
         "gpu": options.running.get("gpu"),
         "instance_type": options.job and options.job.instance_type,
     }
+    # Only if given, so that the rows of a design without them keep their folders.
+    facts |= {n: options.training[n] for n in OF_TRAINING if n in options.training}
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()

@@ -201,8 +201,13 @@ def check_public(data: Mapping[str, Any]) -> None:
     from huggingface_hub import HfApi, get_token
     from huggingface_hub.errors import RepositoryNotFoundError
 
-    for flag, kind in _ON_THE_HUB.items():
-        name = data.get(flag)
+    named = [(flag, data.get(flag)) for flag in _ON_THE_HUB]
+    for name in data.get("choices", {}).get("model_name_or_path", ()):
+        if Path(name).is_dir():
+            raise InputError(f"Listed models are not uploaded. Copy {name} to S3, and list that.")
+        named.append(("model_name_or_path", name))
+    for flag, name in named:
+        kind = _ON_THE_HUB[flag]
         elsewhere = kind == "dataset" and data.get("hub") == "modelscope"
         if not name or "://" in name or Path(name).is_absolute() or elsewhere or not get_token():
             continue

@@ -1,0 +1,126 @@
+"""What fine-tuning has to beat: a constant guess, and linear models or a table of words."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import make_union
+from sklearn.preprocessing import normalize
+
+from tuneyard.core.family import Scores
+from tuneyard.data.text.scores import Scorer
+from tuneyard.data.text.task import Part
+
+Model = Callable[[Part], np.ndarray]
+"""Gives the logits of a part's rows, or for tags of its words."""
+Embed = Callable[[list[str]], Any]
+"""Gives each text a row of features, dense or sparse."""
+
+MOST_ROWS = 10_000
+"""The linear models learn from a sample of this many rows."""
+_MOST_CHARACTERS = 2000
+_MOST_WEIGHTS = 20_000_000
+_NEVER = 1e-9
+
+
+def scores(scorer: Scorer, model: Model) -> dict[str, Scores]:
+    parts = scorer.parts
+    val = {name: model(part) for name, part in parts.val.items()}
+    found = {"val": scorer.val(val)}
+    if parts.test:
+        found["test"] = scorer.score(scorer.tuned(val), parts.test, model(parts.test))
+    return found
+
+
+def trivial(scorer: Scorer) -> Model:
+    """The training rows' mean, or their label shares."""
+    known, task = scorer.parts.train.targets.values, scorer.task
+    # Half a row for a label that training lacks keeps the loss finite.
+    if task.kind == "multilabel":
+        answer = np.log(known.sum(axis=0).clip(0.5) / (1 - known).sum(axis=0).clip(0.5))
+    elif task.labels:
+        answer = np.log(np.bincount(known, minlength=len(task.labels)).clip(0.5))
+    else:
+        answer = np.array([known.mean()])
+    return lambda part: np.tile(answer, (len(part.targets.values), 1))
+
+
+def most_frequent_tag(scorer: Scorer) -> Model:
+    """Each word's tags in training. Those of all words break a tie, and serve for a new word."""
+    train, labels = scorer.parts.train, len(scorer.task.labels)
+    shares = np.bincount(train.targets.values, minlength=labels) / len(train.targets.values)
+    seen: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for word, tag in zip(chain(*train.inputs()[0]), train.targets.values.tolist(), strict=True):
+        seen[word][tag] += 1
+
+    def counts(word: str) -> list[int]:
+        return [seen[word][tag] for tag in range(labels)]
+
+    return lambda part: np.log([*map(counts, chain(*part.inputs()[0]))] + shares.clip(_NEVER))
+
+
+def tf_idf(scorer: Scorer) -> Model:
+    """On words, pairs of words, and runs of characters, which serve scripts without spaces."""
+    most = min(100_000, _MOST_WEIGHTS // (2 * len(scorer.task.labels) or 1))
+    options = {"sublinear_tf": True, "max_features": most}
+    words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|\S", **options)
+    runs = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), **options)
+
+    def cut(texts: list[str]) -> list[str]:
+        return [text[:_MOST_CHARACTERS] for text in texts]
+
+    both = make_union(words, runs).fit(cut([*chain(*_sample(scorer)[0])]))
+    return linear(scorer, lambda texts: both.transform(cut(texts)))
+
+
+def _sample(scorer: Scorer) -> tuple[list[list[str]], np.ndarray]:
+    train = scorer.parts.train
+    rows = np.random.default_rng(0).permutation(len(train.targets.values))[:MOST_ROWS]
+    return [[column[row] for row in rows] for column in train.inputs()], train.targets.values[rows]
+
+
+def _features(embed: Embed, columns: list[list[str]]) -> Any:
+    """A pair has both texts' features, how they differ and agree, and their cosine."""
+    first, *others = (normalize(embed(texts)) for texts in columns)
+    if not others:
+        return first
+    second, is_sparse = others[0], sparse.issparse(first)
+    product = first.multiply(second) if is_sparse else first * second
+    blocks = [first, second, abs(first - second), product, product.sum(axis=1).reshape(-1, 1)]
+    return sparse.hstack(blocks, format="csr") if is_sparse else np.hstack(blocks)
+
+
+def linear(scorer: Scorer, embed: Embed) -> Model:
+    columns, targets = _sample(scorer)
+    task, features = scorer.task, _features(embed, columns)
+    if not np.ptp(targets, axis=0).any():
+        return trivial(scorer)
+    weight = "balanced" if scorer.training.balanced else None
+    if task.kind == "number":
+        model = Ridge(alpha=10)
+    elif task.kind == "classes" and not sparse.issparse(features):
+        model = LogisticRegression(C=10, class_weight=weight)
+    else:
+        dual = {"solver": "liblinear", "dual": True, "tol": 0.1, "random_state": 0}
+        model = OneVsRestClassifier(LogisticRegression(C=30, class_weight=weight, **dual))
+    # On rare labels and on stopping early, which a user can do nothing about.
+    with warnings.catch_warnings(action="ignore"):
+        model.fit(features, targets)
+
+    def logits(part: Part) -> np.ndarray:
+        rows = _features(embed, part.inputs())
+        if task.kind == "number":
+            return model.predict(rows)[:, None]
+        shares = np.zeros((rows.shape[0], len(task.labels)))
+        shares[:, model.classes_] = model.predict_proba(rows)
+        shares = shares.clip(_NEVER, 1 - _NEVER)
+        return np.log(shares / (1 - shares) if task.kind == "multilabel" else shares)
+
+    return logits

@@ -1,0 +1,105 @@
+"""A search's last step: the export, its check, and the baselines."""
+
+import pandas as pd
+import pytest
+
+from tuneyard.core.family import SavedTrial
+from tuneyard.errors import InputError, TuneyardError
+from tuneyard.models.transformer.model import TransformerModel
+
+pytestmark = pytest.mark.slow
+
+CONFIG = {"lr": 3e-3, "batch_size": 16}
+
+
+def finish(trainer, folder, config=CONFIG):
+    """Trains an epoch, and exports it from its checkpoint."""
+    trainer.start(config, 0, 1)
+    trainer.train_epoch(1)
+    trainer.save(folder / "last")
+    trainer.start(config, 0, 1)
+    return trainer.finish([SavedTrial(0, config, 0, 1, folder / "last")], folder / "best", None)
+
+
+@pytest.mark.parametrize("kind", ["classes", "pairs", "number", "multilabel", "tags"])
+def test_baselines_learn_and_have_the_trials_scores(make_trainer, kind, tmp_path, caplog):
+    trainer, prepared = make_trainer(kind)
+    found, metric = finish(trainer, tmp_path), prepared.metric.removeprefix("val_")
+    names = ["most frequent tag"] if kind == "tags" else ["TF-IDF", "frozen model"]
+    assert list(found.baselines) == ["trivial", *names] and caplog.messages == []
+    trivial, words, *frozen = (scores["test"] for scores in found.baselines.values())
+    assert words[metric] > 0.9 > trivial[metric] and words.keys() == found.test.keys()
+    assert all(scores["loss"] < trivial["loss"] for scores in frozen)
+
+
+class Forgetful(TransformerModel):
+    def build(self, config):
+        model = self.pretrained()
+        offset = (
+            model.classifier.bias.detach().clone().normal_()
+        )  # Saved nowhere, and new at each load.
+        model.classifier.register_forward_hook(lambda _, __, logits: logits + offset)
+        return model
+
+
+def test_an_export_that_answers_differently_is_an_error(make_trainer, tmp_path):
+    with pytest.raises(TuneyardError, match="answers differently"):
+        finish(make_trainer(model=Forgetful)[0], tmp_path)
+
+
+class OwnLora(TransformerModel):
+    def build(self, config):
+        from peft import LoraConfig, get_peft_model
+
+        adapters = LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["query", "value"])
+        return get_peft_model(self.pretrained(), adapters)
+
+
+@pytest.mark.parametrize(
+    ("kind", "base", "model"),
+    [("classes", "distilbert", None), ("number", "bert", None), ("pairs", "roberta", OwnLora)],
+)
+def test_lora_saves_what_trains_and_exports_a_plain_model(
+    make_trainer, tiny_kin, kind, base, model, tmp_path
+):
+    from safetensors.torch import load_file
+    from transformers import AutoModelForSequenceClassification
+
+    trainer, _ = make_trainer(kind, model, model_name_or_path=tiny_kin(base))
+    config = CONFIG | ({} if model else {"lora": 2})
+    tested = finish(trainer, tmp_path, config).test
+    saved = load_file(tmp_path / "last" / "adapters.safetensors")
+    assert all("lora_" in name or "classifier" in name for name in saved)
+    assert all(tensor.any() for tensor in saved.values())
+    assert not (tmp_path / "last" / "model.safetensors").exists()
+    _, loading = AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "best", output_loading_info=True
+    )
+    assert not any(loading.values())
+
+    for again, builder in [(CONFIG, None), (config, model)]:
+        restored, _ = make_trainer(kind, builder, restore=tmp_path / "best")
+        restored.start(again, 1, 1)
+        restored.load_weights(tmp_path / "best")
+        assert restored.test() == pytest.approx(tested, rel=1e-3)
+    with pytest.raises(InputError, match="LoRA checkpoint.*best/"):
+        make_trainer(kind, restore=tmp_path / "last")
+
+
+def test_each_searched_model_is_exported_with_its_own_tokenizer_and_limit(
+    make_trainer, tiny_model, tiny_decoder, tmp_path
+):
+    from tuneyard.models.transformer.predictor import TransformerPredictor
+
+    models = {"Bert": str(tiny_model), "GPT2": str(tiny_decoder)}
+    choices = {"model_name_or_path": [*models.values()], "max_length": [8, 16]}
+    trainer, prepared = make_trainer(choices=choices)
+    assert list(prepared.ranges) == ["lr_factor"]
+    for (name, path), limit in zip(models.items(), (16, 8), strict=True):
+        base = {"model_name_or_path": path, "max_length": limit}
+        tested = finish(trainer, tmp_path / name, base).test
+        assert tested == finish(make_trainer(**base)[0], tmp_path / f"{name}-alone", {}).test
+        assert name in (tmp_path / name / "best" / "tokenizer_config.json").read_text()
+        predictor = TransformerPredictor(tmp_path / name / "best")
+        predictor.predict(pd.DataFrame({"text": ["so " * 20]}))
+        assert predictor.warnings() == [f"Rows that were truncated to {limit} tokens: 1."]
