@@ -4,8 +4,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from tuneyard.core.flags import SourceFlags
 from tuneyard.data.cells import BLANK_WORDS, BLANKS
 from tuneyard.data.names import label_gaps, label_key, plain_name
+from tuneyard.errors import InputError
 
 
 def clean_labels(
@@ -52,6 +54,15 @@ def clean_labels(
             note = f'"{label}" and "{text}" in "{column}" are one label: they differ only {how}.'
             notes.append(f"{where(text)}: {note}" if where else note)
     return cleaned
+
+
+def check_class_flags(flags: SourceFlags, column: str, holds: str, takes_threshold: bool) -> None:
+    """`holds` counts the column's classes, as in "has 3". It is empty for a number."""
+    if (flags.threshold and not takes_threshold) or (flags.class_weight and not holds):
+        needs = "--threshold needs two" if flags.threshold else "--class_weight needs"
+        raise InputError(
+            f'{needs} classes, and "{column}" {holds or "is a number"}. Leave the flag out.'
+        )
 
 
 def _found_labels(

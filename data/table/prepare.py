@@ -12,6 +12,7 @@ import numpy as np
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TableFlags
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.labels import check_class_flags
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.names import fold, listed
 from tuneyard.data.reading import Table, content_hash, read_table
@@ -126,10 +127,7 @@ def _split(
     if task == "classification" and not target:
         target = labels.find_classes(reader, names[0])
     n_classes = len(target.labels) if isinstance(target, ClassTarget) else 0
-    if (flags.threshold and n_classes != 2) or (flags.class_weight and not n_classes):
-        needs = "--threshold needs two" if flags.threshold else "--class_weight needs"
-        holds = f"has {n_classes}" if n_classes else "is a number"
-        raise InputError(f'{needs} classes, and "{names[0]}" {holds}. Leave the flag out.')
+    check_class_flags(flags, names[0], f"has {n_classes}" if n_classes else "", n_classes == 2)
     values = _read_targets(reader, target, names)
     if len(kept := labels.labelled_rows(table, values)) < len(values):
         reader, values = ColumnReader(table.take(kept), na_values), values[kept]

@@ -10,9 +10,10 @@ import numpy as np
 
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TextFlags, checked
+from tuneyard.data.labels import check_class_flags
 from tuneyard.data.names import listed
 from tuneyard.data.text import pretrained
-from tuneyard.data.text.examples import Examples, check_learnable, fingerprint, read_examples
+from tuneyard.data.text.examples import check_learnable, fingerprint, read_examples
 from tuneyard.data.text.pretrained import RATE_FACTORS
 from tuneyard.data.text.scores import RANKED, metric_names
 from tuneyard.data.text.sources import Rows, Sources
@@ -78,7 +79,11 @@ def _prepare(
             f"The model of --restore takes {wanted}. Check --first_sequence and --second_sequence."
         )
 
-    check_weighting(flags, examples)
+    count = len(examples.labels)
+    cuts = kind == "multilabel" or (kind == "classes" and count == 2)
+    check_class_flags(
+        flags, parts.train.columns.label, f"has {count} {kind}" if count else "", cuts
+    )
     # A restored model keeps its threshold, but that of several labels suits only its own weights.
     threshold = flags.threshold or (
         "best" if kind == "multilabel" else restored and restored.threshold
@@ -134,7 +139,6 @@ def _prepare(
     ]
     # The plain accuracy would prefer the epochs that have learnt least from the weights.
     balanced = flags.class_weight and kind == "classes"
-    several_models = _MODEL in flags.choices
     return Prepared(
         fingerprint=fingerprint(inputs, targets, examples.labels),
         rows=row_counts(parts),
@@ -142,19 +146,9 @@ def _prepare(
         metric="val_balanced_accuracy" if balanced else RANKED[kind],
         summary=summary,
         warnings=list(dict.fromkeys(notes)),
-        ranges={"lr_factor": RATE_FACTORS} if several_models else {"lr": (low, lr, high)},
+        ranges={"lr_factor": RATE_FACTORS} if _MODEL in flags.choices else {"lr": (low, lr, high)},
         settled={"revisions": revisions} if revisions else {},
     )
-
-
-def check_weighting(flags: TextFlags, examples: Examples) -> None:
-    kind, classes = examples.kind, len(examples.labels)
-    cuts = kind == "multilabel" or (kind == "classes" and classes == 2)
-    if (flags.threshold and not cuts) or (flags.class_weight and not classes):
-        needs = "--threshold needs two" if flags.threshold else "--class_weight needs"
-        holds = f"has {classes} {kind}" if classes else "is a number"
-        column = examples.sources.train.columns.label
-        raise InputError(f'{needs} classes, and "{column}" {holds}. Leave the flag out.')
 
 
 def _request(

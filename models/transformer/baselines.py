@@ -14,7 +14,7 @@ from tuneyard.core.family import Baselines
 from tuneyard.data.text import baselines as simple
 from tuneyard.data.text.pretrained import first_line, load_tokenizer
 from tuneyard.data.text.scores import Scorer
-from tuneyard.data.text.task import PRETRAINED_FOLDER, TOKENIZER_FOLDER, Task, Training
+from tuneyard.data.text.task import PRETRAINED_FOLDER, TOKENIZER_FOLDER
 from tuneyard.data.text.tokenise import encode_texts
 from tuneyard.errors import TuneyardError
 from tuneyard.models.transformer import hardware, network
@@ -29,7 +29,7 @@ def baselines(
     def frozen(scorer: Scorer) -> simple.Model:
         if deadline and time.time() > deadline:
             raise TuneyardError("the time budget has run out")
-        return simple.linear(scorer, _embedder(prepared, device, autocast))
+        return simple.linear(scorer, _embedder(scorer, prepared, device, autocast))
 
     kinds = {"TF-IDF": simple.tf_idf, "frozen model": frozen}
     if scorer.task.kind == "tags":
@@ -45,9 +45,11 @@ def baselines(
     return found
 
 
-def _embedder(prepared: Path, device: torch.device, autocast: Autocast) -> simple.Embed:
+def _embedder(
+    scorer: Scorer, prepared: Path, device: torch.device, autocast: Autocast
+) -> simple.Embed:
     """Gives each text the mean of its tokens in the last layer."""
-    task, size = Task.read(prepared), Training.read(prepared).eval_batch_size
+    task, size = scorer.task, scorer.training.eval_batch_size
     tokenizer = load_tokenizer(prepared / TOKENIZER_FOLDER, "", False, task.trust_remote_code)
     body = network.build(None, {}, prepared / PRETRAINED_FOLDER, task, device).base_model
     body = (body.get_encoder() if body.config.is_encoder_decoder else body).to(device).eval()
