@@ -1,5 +1,6 @@
 """The Launch page: the form on the left, and on the right its command and what came of it."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -112,8 +113,10 @@ def _outcome(
     if problems:
         first = next(iter(problems.values()))
         notice(f"{counted(len(problems), 'setting')} to mend. {first}", "error")
+    waits = None
     if attempt and (attempt.arguments == arguments or _is_start(attempt)):
         problems |= _follow(attempt, form, arguments, show_search)
+        waits = attempt.process if attempt.output is None else None
     form.complain({name: problem for name, problem in problems.items() if name in form.slots})
 
     if not (problems or attempt):
@@ -127,6 +130,8 @@ def _outcome(
     if form.secrets:
         note(f"With {' and '.join(form.secrets)} set in the environment.")
     note("To share these settings, copy this page's address.")
+    if waits:
+        _wait(waits)
 
 
 def _unused(form: Form) -> list[str]:
@@ -163,7 +168,9 @@ def _follow(
         del st.session_state["attempt"]
         show_search(SearchFolder(place(process.folder)))
     if process.is_alive():
-        _wait(process)
+        notice("Reading the data and checking the plan…", "info")
+        if isinstance(process, processes.Launch) and st.button("Cancel"):
+            processes.stop(SearchFolder(place(process.folder)))
         return {}
     if (output := attempt.output) is None:
         output = attempt.output = process.output()
@@ -182,14 +189,16 @@ def _follow(
     return {name: error} if name else {}
 
 
-def _has_begun(launch: processes.Launch) -> bool:
-    return pulse(SearchFolder(place(launch.folder))).changed_at is not None
+def _has_begun(process: processes.ShortCommand | processes.Launch) -> bool:
+    if not isinstance(process, processes.Launch):
+        return False
+    return pulse(SearchFolder(place(process.folder))).changed_at is not None
 
 
-@st.fragment(run_every=0.5)
 def _wait(process: processes.ShortCommand | processes.Launch) -> None:
-    if not process.is_alive() or (isinstance(process, processes.Launch) and _has_begun(process)):
-        st.rerun()
-    notice("Reading the data and checking the plan…", "info")
-    if isinstance(process, processes.Launch) and st.button("Cancel"):
-        processes.stop(SearchFolder(place(process.folder)))
+    """Not a timed fragment: a tick that arrives after `st.switch_page` blanks the new page."""
+    tick = st.empty()
+    while process.is_alive() and not _has_begun(process):
+        time.sleep(0.2)
+        tick.empty()  # Streamlit heeds a click only when something is drawn.
+    st.rerun()
