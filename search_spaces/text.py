@@ -10,10 +10,10 @@ SPACE = SearchSpace(
     params={
         # lr is searched too, over a range that suits the model's size.
         "batch_size": tune.choice([16, 32]),
-        "warmup": tune.quniform(0, 0.2, 0.05),
+        "warmup": 0.1,  # If it were searched, ASHA would keep the short ones, which end no better.
         "weight_decay": tune.choice([0, 0.01, 0.1]),
     },
-    default_point={"batch_size": 32, "warmup": 0.1, "weight_decay": 0.01},
+    default_point={"batch_size": 32, "weight_decay": 0.01},
     schedule="asha",
     trials=16,
     stop=6,

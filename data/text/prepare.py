@@ -43,6 +43,7 @@ from tuneyard.data.text.tokenise import (
 from tuneyard.errors import InputError
 
 SHOWN_LABELS = 8
+LABEL_SMOOTHING = 0.1
 _MODEL = "model_name_or_path"
 # Short texts such as "Thanks!" repeat by chance.
 HARMLESS_REPEATS = 0.05
@@ -84,6 +85,7 @@ def _prepare(
     check_class_flags(
         flags, parts.train.columns.label, f"has {count} {kind}" if count else "", cuts
     )
+    smoothing = _smoothing(flags, kind)
     # A restored model keeps its threshold, but that of several labels suits only its own weights.
     threshold = flags.threshold or (
         "best" if kind == "multilabel" else restored and restored.threshold
@@ -119,6 +121,8 @@ def _prepare(
             precision=flags.precision,
             balanced=bool(flags.class_weight),
             finds_threshold=threshold == "best",
+            label_smoothing=smoothing,
+            resets_pooler=kind == "classes" and not flags.keep_pooler,
             lr=lr,
             bases=bases,
         )
@@ -149,6 +153,16 @@ def _prepare(
         ranges={"lr_factor": RATE_FACTORS} if _MODEL in flags.choices else {"lr": (low, lr, high)},
         settled={"revisions": revisions} if revisions else {},
     )
+
+
+def _smoothing(flags: TextFlags, kind: str) -> float:
+    # Weights would multiply the rare classes' share of every row's target.
+    suits = kind == "classes" and not flags.class_weight
+    if flags.label_smoothing and not suits:
+        raise InputError(
+            "--label_smoothing needs one class for each text, and no --class_weight. Leave it out."
+        )
+    return LABEL_SMOOTHING * suits if flags.label_smoothing is None else flags.label_smoothing
 
 
 def _request(

@@ -70,6 +70,8 @@ class Training:
     balanced: bool
     """Whether every class weighs the same."""
     finds_threshold: bool
+    label_smoothing: float
+    resets_pooler: bool
     lr: float
     """The rate that suits this pretrained model."""
     bases: list[dict[str, Any]]

@@ -17,7 +17,7 @@ class Loss:
     def __init__(self, scorer: Scorer, device: torch.device) -> None:
         task, targets = scorer.task, scorer.parts.train.targets
         values, self._kind, self._scale = targets.values, task.kind, target_scale(task, targets)
-        self._weights = None
+        self._weights, self._smoothing = None, scorer.training.label_smoothing
         if scorer.training.balanced and task.kind == "multilabel":
             self._weights = (1 - values).sum(axis=0).clip(1) / values.sum(axis=0).clip(1)
         elif scorer.training.balanced:
@@ -40,5 +40,7 @@ class Loss:
                 logits, targets.float(), pos_weight=self._weights, reduction="none"
             )
             return each.mean(dim=1).masked_fill(unwanted, 0).sum(), 0
-        loss = functional.cross_entropy(logits, targets, self._weights, reduction="sum")
+        loss = functional.cross_entropy(
+            logits, targets, self._weights, reduction="sum", label_smoothing=self._smoothing
+        )
         return loss, (logits.argmax(1) == targets).sum()

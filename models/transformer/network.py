@@ -38,18 +38,25 @@ WEIGHTS_FILE = "model.safetensors"
 SETTINGS_FILE = "hyperparameters.json"
 # A new head has far to go, and at the rate that suits the pretrained layers it takes epochs.
 CLASS_HEAD_UNIT = 5.0
+POOLER_GAIN = 0.7  # Small enough that the tanh after it is nearly linear.
 _PROBLEMS = {"number": "regression", "multilabel": "multi_label_classification"}
 
 
 def build(
-    model: type | None, config: Config, folder: Path, task: Task, device: torch.device
+    model: type | None,
+    config: Config,
+    folder: Path,
+    task: Task,
+    device: torch.device,
+    reset_pooler: bool = False,
 ) -> nn.Module:
     """The user's model, or the plain one, on the pretrained files in `folder`.
 
     It is set up for `device`, but not moved there.
     """
     with quiet_transformers():
-        builder = (model or TransformerModel)(partial(_pretrained, folder, task, device))
+        load = partial(_pretrained, folder, task, device, reset_pooler)
+        builder = (model or TransformerModel)(load)
         network = builder.build(config)
     if not hasattr(network, "save_pretrained"):
         raise InputError(
@@ -61,7 +68,9 @@ def build(
     return network
 
 
-def _pretrained(folder: Path, task: Task, device: torch.device, /, **changes: Any) -> nn.Module:
+def _pretrained(
+    folder: Path, task: Task, device: torch.device, reset_pooler: bool, /, **changes: Any
+) -> nn.Module:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=task.trust_remote_code)
     for name, value in changes.items():
         if not hasattr(config, name):
@@ -101,7 +110,17 @@ def _pretrained(folder: Path, task: Task, device: torch.device, /, **changes: An
         nn.init.normal_(layer.weight, std=0.02)
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
+        if reset_pooler:
+            _pass_through(getattr(network.base_model, "pooler", None))
     return network
+
+
+def _pass_through(pooler: nn.Module | None) -> None:
+    """BERT's pooler was trained for another task, or not at all, and hides what the body knows."""
+    dense = getattr(pooler, "dense", pooler)  # ALBERT's is the bare layer.
+    if isinstance(dense, nn.Linear):
+        nn.init.eye_(dense.weight).data *= POOLER_GAIN
+        nn.init.zeros_(dense.bias)
 
 
 def _check_body_loaded(network: nn.Module, loading: dict[str, Any], changes: Config) -> None:

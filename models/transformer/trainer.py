@@ -84,7 +84,8 @@ class TransformerTrainer(Trainer):
         self._config, self._seed, self._epochs = config, seed, epochs
         self._seed_torch(epoch=0)
         folder, targets = base / PRETRAINED_FOLDER, self._parts.train.targets
-        built = network.build(self.worker.model, config, folder, self._task, self._device)
+        resets = self._training.resets_pooler
+        built = network.build(self.worker.model, config, folder, self._task, self._device, resets)
         if adapts := config["lora"] and not self.worker.model:
             built = lora.adapt(built, COUNT("lora", config["lora"]))
         if self._graphs:  # They hold the addresses of the last trial's weights.

@@ -109,6 +109,9 @@ class TextFlags(SourceFlags):
     max_length: int | None = flag(
         None, "Most tokens per row, or a list. Default: the model's limit.", gt=0
     )
+    label_smoothing: float | None = flag(
+        None, "The share of a target spread over all classes. Default: 0.1.", ge=0, lt=1
+    )
     per_device_eval_batch_size: int = flag(64, "Rows per batch when scoring.", gt=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto, fp32, bf16 or fp16.")
     revisions: dict[str, str] = {}
@@ -120,6 +123,8 @@ class TextFlags(SourceFlags):
     """The values of the flags that are searched."""
     one_label: bool = False
     """Whether a cell that lists labels is one class all the same, as it was in format 1."""
+    keep_pooler: bool = False
+    """Whether a new head for classes reads the pretrained pooler, as it did in format 1."""
 
 
 class SearchFlags(Flags):

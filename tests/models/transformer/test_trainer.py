@@ -97,7 +97,8 @@ def test_an_epoch_equals_a_plain_torch_loop(make_trainer):
         bad_words = torch.tensor([8, 9, 10])
         labels = torch.isin(inputs["input_ids"], bad_words).any(1).long()
         optimizer.zero_grad()
-        plain(**inputs, labels=labels).loss.backward()
+        logits = plain(**inputs).logits
+        torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         optimizer.step()
         schedule.step()
@@ -265,7 +266,29 @@ def test_a_pretrained_head_is_kept_only_for_the_same_labels(make_trainer, tmp_pa
     other, _ = make_trainer(model_name_or_path=str(tmp_path), labels=labels)
     other.start(CONFIG, 1, 1)
     assert other.network.classifier.weight.equal(trainer.network.classifier.weight) == kept
+    assert other.network.bert.pooler.dense.bias.any() == kept
     assert list(other.network.config.label2id) == labels.split(",")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "reset"),
+    [("classes", {}, True), ("classes", {"keep_pooler": True}, False), ("number", {}, False)],
+)
+def test_a_new_head_for_classes_reads_the_first_token_unmixed(make_trainer, kind, flags, reset):
+    trainer, _ = make_trainer(kind, **flags)
+    trainer.start(CONFIG, 0, 1)
+    weight = trainer.network.bert.pooler.dense.weight
+    assert weight.equal(weight.diag().diag()) == reset
+
+
+def test_label_smoothing_bounds_the_confidence_and_is_refused_where_it_cannot_apply(make_trainer):
+    losses = [
+        train(make_trainer(label_smoothing=share)[0], 6)[-1]["val_loss"] for share in (0, 0.4)
+    ]
+    assert losses[0] < 0.1 and losses[1] == pytest.approx(-math.log(0.8), abs=0.03)
+    for kind, flags in [("number", {}), ("tags", {}), ("classes", {"class_weight": "balanced"})]:
+        with pytest.raises(InputError, match="--label_smoothing needs"):
+            make_trainer(kind, label_smoothing=0.1, **flags)
 
 
 def test_a_mistyped_config_change_is_named(make_trainer):
