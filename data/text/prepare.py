@@ -44,6 +44,8 @@ from tuneyard.errors import InputError
 
 SHOWN_LABELS = 8
 LABEL_SMOOTHING = 0.1
+_GENTLE = ("number", "tags")
+"""The kinds that do best at half the usual learning rates."""
 _MODEL = "model_name_or_path"
 # Short texts such as "Thanks!" repeat by chance.
 HARMLESS_REPEATS = 0.05
@@ -114,7 +116,7 @@ def _prepare(
             threshold=0.5 if threshold == "best" else threshold or None,
         )
         # Squared error overshoots at rates that cross-entropy bears.
-        low, lr, high = (rate / 2 if kind == "number" else rate for rate in facts.learning_rates)
+        low, lr, high = (rate / (2 if kind in _GENTLE else 1) for rate in facts.learning_rates)
         training = Training(
             val_sets=list(parts.val),
             eval_batch_size=flags.per_device_eval_batch_size,
@@ -122,7 +124,8 @@ def _prepare(
             balanced=bool(flags.class_weight),
             finds_threshold=threshold == "best",
             label_smoothing=smoothing,
-            resets_pooler=kind == "classes" and not flags.keep_pooler,
+            resets_pooler=kind == "classes" and not flags.plain_recipe,
+            dropout=kind != "number" or flags.plain_recipe,
             lr=lr,
             bases=bases,
         )
@@ -162,7 +165,10 @@ def _smoothing(flags: TextFlags, kind: str) -> float:
         raise InputError(
             "--label_smoothing needs one class for each text, and no --class_weight. Leave it out."
         )
-    return LABEL_SMOOTHING * suits if flags.label_smoothing is None else flags.label_smoothing
+    if flags.label_smoothing is not None:
+        return flags.label_smoothing
+    # Smoothed probabilities might never reach a threshold that the user has fixed.
+    return LABEL_SMOOTHING if suits and not isinstance(flags.threshold, float) else 0
 
 
 def _request(

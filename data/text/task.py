@@ -72,6 +72,8 @@ class Training:
     finds_threshold: bool
     label_smoothing: float
     resets_pooler: bool
+    dropout: bool
+    """Off for a number: outputs learnt under dropout shift when it is taken away."""
     lr: float
     """The rate that suits this pretrained model."""
     bases: list[dict[str, Any]]

@@ -42,7 +42,7 @@ class TransformerFamily(ModelFamily):
     suited = ("lr",)
     listable = ("model_name_or_path", "max_length")
     left_to_models = ("lora", "lr_factor")
-    format1_flags = {"one_label": True, "keep_pooler": True, "label_smoothing": 0}
+    format1_flags = {"one_label": True, "plain_recipe": True, "label_smoothing": 0}
     model_base = TransformerModel
     decays = True
     spans_nodes = True

@@ -153,7 +153,7 @@ class TransformerTrainer(Trainer):
         random = self._seed_torch(epoch)
         order = training_order(self._train.lengths, self._config["batch_size"], random)
         steps, optimizer = self._epochs * len(order), self._optimizer
-        self.network.train()
+        self.network.train(self._training.dropout or self.worker.model is not None)
         replay = self._graphs.replayer(self._step, self._train, order) if self._graphs else None
         self._totals.zero_()
         noise = self._dropout_source(random)

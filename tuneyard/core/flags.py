@@ -123,8 +123,8 @@ class TextFlags(SourceFlags):
     """The values of the flags that are searched."""
     one_label: bool = False
     """Whether a cell that lists labels is one class all the same, as it was in format 1."""
-    keep_pooler: bool = False
-    """Whether a new head for classes reads the pretrained pooler, as it did in format 1."""
+    plain_recipe: bool = False
+    """Whether classes keep the pretrained pooler and numbers keep dropout, as in format 1."""
 
 
 class SearchFlags(Flags):

@@ -272,7 +272,7 @@ def test_a_pretrained_head_is_kept_only_for_the_same_labels(make_trainer, tmp_pa
 
 @pytest.mark.parametrize(
     ("kind", "flags", "reset"),
-    [("classes", {}, True), ("classes", {"keep_pooler": True}, False), ("number", {}, False)],
+    [("classes", {}, True), ("classes", {"plain_recipe": True}, False), ("number", {}, False)],
 )
 def test_a_new_head_for_classes_reads_the_first_token_unmixed(make_trainer, kind, flags, reset):
     trainer, _ = make_trainer(kind, **flags)
@@ -289,6 +289,23 @@ def test_label_smoothing_bounds_the_confidence_and_is_refused_where_it_cannot_ap
     for kind, flags in [("number", {}), ("tags", {}), ("classes", {"class_weight": "balanced"})]:
         with pytest.raises(InputError, match="--label_smoothing needs"):
             make_trainer(kind, label_smoothing=0.1, **flags)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "dropout"),
+    [("number", {}, False), ("number", {"plain_recipe": True}, True), ("classes", {}, True)],
+)
+def test_a_number_is_learnt_without_dropout(make_trainer, kind, flags, dropout):
+    usual = train(make_trainer(kind, **flags)[0], 1)
+    assert (usual != train(make_trainer(kind, model=NoDropout, **flags)[0], 1)) == dropout
+
+
+def test_labels_are_not_smoothed_by_default_under_a_fixed_threshold(make_trainer):
+    fixed, unsmoothed, usual = (
+        train(make_trainer(**flags)[0], 1)[0]["loss"]
+        for flags in ({"threshold": 0.97}, {"label_smoothing": 0}, {})
+    )
+    assert fixed == unsmoothed != usual
 
 
 def test_a_mistyped_config_change_is_named(make_trainer):
