@@ -13,7 +13,7 @@ SPACE = SearchSpace(
         "warmup": 0.1,  # If it were searched, ASHA would keep the short ones, which end no better.
         "weight_decay": tune.choice([0, 0.01, 0.1]),
     },
-    default_point={"batch_size": 32, "weight_decay": 0.01},
+    default_point={"batch_size": 32, "warmup": 0.1, "weight_decay": 0.01},
     schedule="asha",
     trials=16,
     stop=6,

@@ -34,7 +34,7 @@ from tuneyard.errors import InputError
 KIND = "staged"
 TEST = "test"
 OWN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "labels")
-OF_TRAINING = ("class_weight", "threshold")
+OF_TRAINING = ("class_weight", "threshold", "label_smoothing")
 SETTLED_FLAGS = (
     *(name for name in SourceFlags.model_fields if name not in ("data", *OF_TRAINING)),
     *("dataset_name", "subset_name", "hub", "first_sequence", "second_sequence", "label", "labels"),

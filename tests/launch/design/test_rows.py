@@ -52,7 +52,8 @@ def test_whatever_changes_a_measurement_makes_another_search(plan, tiny_decoder)
     names = folders(plan(*rows))
     for flag in ({"seed": "1"}, {"cpu": "2"}, {"max_length": "16"}, {"metric": "val_f1"}):
         names += folders(plan(**flag))
-    assert len(set(names)) == len(rows) + 4
+    names += folders(plan(label_smoothing="0.2"))
+    assert len(set(names)) == len(rows) + 5
 
 
 def test_a_cell_comes_before_a_flag_and_the_batch_is_per_device(plan):

@@ -261,7 +261,7 @@ def test_restore_continues_from_the_snapshot(make_trainer, kind, tmp_path):
 )
 def test_a_pretrained_head_is_kept_only_for_the_same_labels(make_trainer, tmp_path, labels, kept):
     trainer, _ = make_trainer()
-    trainer.start(CONFIG, 0, 1)
+    train(trainer, 1)
     trainer.export(tmp_path)
     other, _ = make_trainer(model_name_or_path=str(tmp_path), labels=labels)
     other.start(CONFIG, 1, 1)
@@ -282,10 +282,10 @@ def test_a_new_head_for_classes_reads_the_first_token_unmixed(make_trainer, kind
 
 
 def test_label_smoothing_bounds_the_confidence_and_is_refused_where_it_cannot_apply(make_trainer):
-    losses = [
-        train(make_trainer(label_smoothing=share)[0], 6)[-1]["val_loss"] for share in (0, 0.4)
-    ]
-    assert losses[0] < 0.1 and losses[1] == pytest.approx(-math.log(0.8), abs=0.03)
+    plain, smoothed = (train(make_trainer(label_smoothing=share)[0], 6)[-1] for share in (0, 0.4))
+    floor = -0.8 * math.log(0.8) - 0.2 * math.log(0.2)  # The entropy of a smoothed target.
+    assert floor <= smoothed["loss"] < floor + 0.03
+    assert plain["val_loss"] < 0.1 < smoothed["val_loss"] < floor
     for kind, flags in [("number", {}), ("tags", {}), ("classes", {"class_weight": "balanced"})]:
         with pytest.raises(InputError, match="--label_smoothing needs"):
             make_trainer(kind, label_smoothing=0.1, **flags)
