@@ -44,8 +44,6 @@ from tuneyard.errors import InputError
 
 SHOWN_LABELS = 8
 LABEL_SMOOTHING = 0.1
-_GENTLE = ("number", "tags")
-"""The kinds that do best at half the usual learning rates."""
 _MODEL = "model_name_or_path"
 # Short texts such as "Thanks!" repeat by chance.
 HARMLESS_REPEATS = 0.05
@@ -115,8 +113,9 @@ def _prepare(
             trust_remote_code=flags.trust_remote_code,
             threshold=0.5 if threshold == "best" else threshold or None,
         )
-        # Squared error overshoots at rates that cross-entropy bears.
-        low, lr, high = (rate / (2 if kind in _GENTLE else 1) for rate in facts.learning_rates)
+        # Numbers and tags overshoot at rates that classes bear.
+        factor = 0.5 if kind in ("number", "tags") else 1
+        low, lr, high = (rate * factor for rate in facts.learning_rates)
         training = Training(
             val_sets=list(parts.val),
             eval_batch_size=flags.per_device_eval_batch_size,
