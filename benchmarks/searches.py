@@ -66,7 +66,7 @@ def timed(*command, rows=None, limit=float("inf"), watch=None):
 def _for_peer(folder):
     """No usage reports, and Ray on 127.0.0.1, as under Tuneyard."""
     return private_settings(folder) | {
-        "PYTHONPATH": str(PEERS),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(PEERS), os.environ.get("PYTHONPATH")])),
         "MLFLOW_MODEL_CATALOG_URI": "",
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "HF_HUB_DISABLE_TELEMETRY": "1",
