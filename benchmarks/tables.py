@@ -2,6 +2,7 @@
 
 python benchmarks/tables.py [TABLE ...] [--budgets 60 240] [--seeds 0 1 2] [--only NAME ...]
 
+A NAME is auto, flaml, or a sampler for `auto` to use.
 With --develop, a fifth of the training rows stands in for the test rows. Choose defaults so.
 """
 
@@ -14,10 +15,13 @@ from searches import PEERS, TUNE_MAIN, printed, timed, versions
 from sklearn.model_selection import train_test_split
 from workloads import public
 
+from tuneyard.core.registry import SAMPLERS
+
 ADULT = (
     "age workclass fnlwgt education education_num marital_status occupation relationship race sex "
     "capital_gain capital_loss hours_per_week native_country income"
 )
+TOOLS = ["auto", "flaml", *SAMPLERS]
 TABLES = {
     "adult": ("income", "accuracy"),
     "wine": ("quality", "rmse"),
@@ -61,6 +65,7 @@ def run(tool, table, budget, seed, develop):
         return done.seconds, printed("score", done), done.output.split()[-1]
     task = "regression" if metric == "rmse" else "classification"
     flags = ["--data", "train.csv", "--test", "test.csv", "--target", target, "--task", task]
+    flags += [] if tool == "auto" else ["--sampler", tool]
     done = timed(TUNE_MAIN, "auto", *flags, "--time_budget", budget, "--seed", seed, rows=write)
     export, trials = done.state.export, len(done.state.trials)
     boosting = export.baselines["gradient boosting"]["test"][metric]
@@ -73,7 +78,7 @@ def main():
     parser.add_argument("tables", nargs="*", default=TABLES, help=", ".join(TABLES))
     parser.add_argument("--budgets", nargs="+", type=int, default=[60, 240])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--only", nargs="+", default=["auto", "flaml"], choices=["auto", "flaml"])
+    parser.add_argument("--only", nargs="+", default=["auto", "flaml"], choices=TOOLS)
     parser.add_argument("--develop", action="store_true")
     given = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):

@@ -1,6 +1,7 @@
 """What the Trainables of all model families share."""
 
 import functools
+import timeit
 from pathlib import Path
 
 from ray import tune
@@ -16,6 +17,8 @@ from tuneyard.core.family import (
 )
 from tuneyard.core.process import UNUSED_BY_KERAS, importing
 from tuneyard.errors import InputError
+
+_TIMINGS = 7
 
 
 @functools.lru_cache(maxsize=1)
@@ -43,7 +46,14 @@ class ModelTrainable(tune.Trainable):
         return shared_trainer(self.model_family, context.worker)
 
     def step(self) -> Scores:
-        return self.model_trainer.train_epoch(self.iteration + 1, self.epoch_progress)
+        trainer = self.model_trainer
+        scores = trainer.train_epoch(self.iteration + 1, self.epoch_progress)
+        if trainer.worker.costs:
+            size, predict = trainer.size_and_call()
+            # The quickest is the one that other processes disturbed least.
+            seconds = min(timeit.repeat(predict, number=1, repeat=_TIMINGS))
+            scores |= {"parameters": size, "predict_ms": round(1000 * seconds, 3)}
+        return scores
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         self.model_trainer.save(Path(checkpoint_dir))

@@ -28,6 +28,9 @@ class Rows:
             lambda n: encoder.categories(raws) if n == "categories" else encoder.numbers(raws, n)
         )
 
+    def first(self) -> "Rows":
+        return Rows(lambda name: self.array(name)[:1])
+
     def numbers(self, scaling: str) -> np.ndarray:
         """float32, with a column for each of `encoder.owners(scaling)`."""
         return self.array(scaling)

@@ -1,7 +1,8 @@
 """Trains Keras models on a prepared table, in terms that hold for either backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -214,6 +215,11 @@ class KerasLearner(Learner):
             parts[self._scaling] = [self._resident(part) for part in passes(self._arrays(rows))]
         return np.concatenate([self._epoch.forward(part) for part in parts[self._scaling]])
 
+    def size_and_call(self) -> tuple[int, Callable[[], object]]:
+        """Not compiled, as the export is not."""
+        network = self._epoch.step.network
+        return network.n_weights, partial(_eagerly, network, self._arrays(self.data.train.first()))
+
     def save(self, folder: Path) -> None:
         self.write_weights(self.snapshot(), folder)
         files.write_arrays(folder / files.STATE, [v.numpy() for v in self._other_state()])
@@ -314,12 +320,13 @@ def open_network(folder: Path, encoder: TableEncoder, model: type | None) -> Mod
             network = own_network(model, encoder, recipe.config, recipe.seed)
         files.read_into(network.weights, folder / files.WEIGHTS)
 
-    def forward(inputs: Inputs) -> np.ndarray:
-        outputs = network({name: ops.convert_to_tensor(x) for name, x in inputs.items()})
-        return ops.convert_to_numpy(ops.cast(outputs, "float32"))
-
     def predict(rows: Rows) -> np.ndarray:
         inputs = named_inputs(rows.numbers(column_scaling(recipe.config)), rows.categories)
-        return np.concatenate([*map(forward, passes(inputs))])
+        return np.concatenate([_eagerly(network, part) for part in passes(inputs)])
 
     return predict
+
+
+def _eagerly(network: Any, inputs: Inputs) -> np.ndarray:
+    outputs = network({name: ops.convert_to_tensor(x) for name, x in inputs.items()})
+    return ops.convert_to_numpy(ops.cast(outputs, "float32"))

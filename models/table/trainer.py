@@ -4,7 +4,7 @@ import json
 import pkgutil
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +111,12 @@ class TableTrainer(Trainer):
 
     def test(self) -> Scores | None:
         return self._folds.test_scores(self._folds.test_outputs(self._models), self._val_outputs())
+
+    def size_and_call(self) -> tuple[int, Callable[[], object]]:
+        sizes, calls = zip(
+            *(one.size_and_call() for one in self.learners[self._folds.final]), strict=True
+        )
+        return sum(sizes), lambda: [call() for call in calls]
 
     def val_fit(self) -> Fit | None:
         return self._folds.fit(self._val_outputs())

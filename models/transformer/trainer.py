@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -103,8 +103,7 @@ class TransformerTrainer(Trainer):
     def _adopt(self, built: torch.nn.Module) -> None:
         """Makes it the trial's network, and finds out how fast a path it can take."""
         self.network: torch.nn.Module = built.to(self._device)
-        lengths = self._train.lengths
-        probe = self._train.batch(np.argsort(lengths)[[len(lengths) // 2]])
+        probe = self._median_row()
         if self._task.kind != "tags":
             patches.skip_unread_tokens(self.network, probe.inputs)
         self._dtype = self._best_dtype
@@ -181,11 +180,22 @@ class TransformerTrainer(Trainer):
         found = {
             "loss": loss,
             "mean_accuracy": accuracy,
-            "parameters": sum(weight.numel() for weight in self.network.parameters()),
+            "parameters": self._size(),
             "rows_per_second": round(scored / (time.perf_counter() - began)),
             **self._scorer.val(logits),
         }
         return {name: found[name] for name in names}
+
+    def _size(self) -> int:
+        return sum(weight.numel() for weight in self.network.parameters())
+
+    def size_and_call(self) -> tuple[int, Callable[[], object]]:
+        row = self._median_row()
+        return self._size(), torch.no_grad()(lambda: row.outputs(self.network.eval()).cpu())
+
+    def _median_row(self) -> Batch:
+        lengths = self._train.lengths
+        return self._train.batch(np.argsort(lengths)[[len(lengths) // 2]])
 
     def _dropout_source(self, random: np.random.Generator) -> np.random.Generator:
         return random

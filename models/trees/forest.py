@@ -4,7 +4,8 @@ LightGBM's `extra_trees` is no substitute: it draws a threshold from a column's 
 from the node's, so deep nodes seldom split.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +111,10 @@ class ForestLearner(Learner):
         if (summed := self._sums.get(rows)) is None:
             summed = _summed(self._trees, rows.numbers(NATIVE))
         return _outputs(summed, self._trees, self.data.encoder)
+
+    def size_and_call(self) -> tuple[int, Callable[[], object]]:
+        leaves = sum(int((tree["feature"] < 0).sum()) for tree in self._trees)
+        return leaves, partial(self.outputs, self.data.train.first())
 
     def snapshot(self) -> list[np.ndarray]:
         return self._trees

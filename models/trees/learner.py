@@ -2,9 +2,9 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -161,6 +161,11 @@ class TreeLearner(Learner):
         if (raw := self._raw.get(rows)) is None:
             raw = _outputs(self._boosted.boosters, rows, self.worker.threads)
         return _logits(raw, self.data.encoder)
+
+    def size_and_call(self) -> tuple[int, Callable[[], object]]:
+        texts = (text for steps in self._boosted.steps for text in steps)
+        leaves = sum(int(n) for text in texts for n in re.findall(r"\nnum_leaves=(\d+)", text))
+        return leaves, partial(self.outputs, self.data.train.first())
 
     def snapshot(self) -> Boosted:
         return self._boosted

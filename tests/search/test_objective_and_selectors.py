@@ -4,7 +4,7 @@ import pytest
 from support.simulation import bowl, make_folder, make_spec, simulate
 
 from tuneyard.errors import SearchFailed
-from tuneyard.search.objective import objective_of
+from tuneyard.search.objective import Objective
 from tuneyard.search.selection import BestOnFreshSeeds, BestTrial, shortlist
 
 OBJECTIVES = {"min": (0.1, 0.2), "max": (0.2, 0.1)}
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_flushing")
 
 @pytest.mark.parametrize("mode", OBJECTIVES)
 def test_objective_orders_rows_and_a_tie_is_no_improvement(mode):
-    objective = objective_of(make_spec(mode=mode))
+    objective = Objective(make_spec(mode=mode))
     better, worse = (objective.score({"epoch": 1, "val_loss": x}) for x in OBJECTIVES[mode])
     assert objective.cost(better) < objective.cost(worse)
     assert objective.improves(better, worse) and objective.improves(worse, None)

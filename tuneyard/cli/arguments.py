@@ -75,7 +75,9 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
             # A space may have a hyperparameter of that name. Its own name has been given by now.
             takes_it |= name == "debug" and bool(words or "resume" in flags)
             value = rest.pop(0) if takes_it else True
-        if name == "set":
+        if name == "constraint" and name in flags:
+            flags[name] = f"{flags[name]},{value}"
+        elif name == "set":
             flags.setdefault(name, []).append(value)
         elif flags.setdefault(name, value) != value:
             raise InputError(f"--{name} is given twice. Give it once; a list is '[1,2]'.")
@@ -122,7 +124,7 @@ def _rows(flags: type[BaseModel], without: type[BaseModel] | None = None) -> lis
     rows = []
     for name, field in fields(flags).items():
         if without is None or name not in without.model_fields:
-            shown = field.default not in (None, "") and field.default is not False
+            shown = field.default not in (None, "", []) and field.default is not False
             default = (
                 f" Default: {field.default}." if shown and name not in _SET_BY_THE_SPACE else ""
             )

@@ -80,6 +80,8 @@ class WorkerContext:
     """The user's own, each with its name."""
     ensemble: int = 1
     refit: bool = False
+    costs: bool = False
+    """Whether each epoch also reports the model's size and prediction time."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,10 @@ class Trainer(ABC):
     def export(self, folder: Path) -> None:
         """Writes the current weights as a model that its `Predictor` can use alone."""
         self.write_weights(self.snapshot(), folder)
+
+    def size_and_call(self) -> tuple[int, Callable[[], object]]:
+        """The current model's number of parameters, and a call that predicts one encoded row."""
+        raise InputError("This kind of model measures neither its size nor its prediction time.")
 
     def test(self) -> Scores | None:
         """Scores the test rows, if there are any. The names have no `val_` prefix."""

@@ -1,9 +1,10 @@
 """Every flag, with its type and help. The command line and `tuneyard.search` both read these."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic.fields import FieldInfo
@@ -17,7 +18,42 @@ def _split_commas(value: Any) -> Any:
     return [str(part) for part in value] if isinstance(value, list | tuple) else value
 
 
+def _join_commas(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 Names = Annotated[list[str], BeforeValidator(_split_commas)]
+Joined = Annotated[str, BeforeValidator(_join_commas)]
+
+COSTS = ("parameters", "predict_ms")
+"""What built-in models measure of themselves, if an objective or a limit names one of them."""
+
+
+class Limit(NamedTuple):
+    """One `--constraint`."""
+
+    metric: str
+    relation: str
+    bound: float
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(.+?)\s*([<>]=)\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d{1,2})?)", text)
+        if not match:
+            raise InputError(
+                f'--constraint cannot be "{text}". Write NAME<=X or NAME>=X, in quotes so that '
+                "the shell leaves it alone: --constraint 'predict_ms<=5'."
+            )
+        return cls(match[1], match[2], float(match[3]))
+
+    def __str__(self) -> str:
+        return f"{self.metric}{self.relation}{self.bound:.12g}"
+
+    def excess(self, value: float | None) -> float:
+        if value is None:
+            return math.inf
+        beyond = value - self.bound if self.relation == "<=" else self.bound - value
+        return max(0, beyond) / (abs(self.bound) or 1)
 
 
 def flag(default: Any, help: str, **limits: Any) -> Any:
@@ -135,14 +171,18 @@ class SearchFlags(Flags):
         "grid: every point; random: sampled points; asha: weak trials stop early; "
         "pbt: weak trials go on from strong ones.",
     )
-    sampler: str = flag("grid", "How to draw points: grid, random, tpe.")
+    sampler: str = flag("grid", "How to draw points: grid, random, tpe, bayes.")
     trials: int | None = flag(None, "How many trials to run. A grid runs whole by default.", gt=0)
     stop: int = flag(100, "Most epochs per trial. Also --epochs.", gt=0)
     patience: int = flag(0, "End a trial after N epochs without a better score; 0: never.", ge=0)
     grace_period: int = flag(1, "Epochs before ASHA first judges a trial, or per PBT round.", gt=0)
     reduction_factor: int = flag(3, "ASHA keeps one trial in N at each rung.", ge=2)
-    metric: str = flag("", "The metric to rank by.")
-    mode: Literal["min", "max"] = flag("min", "min or max. Known for the built-in metrics.")
+    metric: Joined = flag("", "The metric to rank by, or several for a Pareto front: A,B.")
+    mode: Joined = flag("min", "min or max, for each metric. Known for the built-in ones.")
+    constraint: Names = flag(
+        [], f"Limits on metrics: 'NAME<=X,NAME>=Y'. Built-in models have {' and '.join(COSTS)}."
+    )
+    warm_start: Names = flag([], "Earlier searches for the sampler to learn from: DIR,DIR.")
     seed: int = flag(0, "Seeds the split, the sampler and every trial.", ge=0, lt=2**32)
     restore: str | None = flag(None, "Start every trial from this checkpoint's weights.")
     backend: Literal["auto", "tensorflow", "jax"] = flag(
@@ -150,6 +190,19 @@ class SearchFlags(Flags):
     )
     ensemble: int = flag(1, "Export a blend of at most N trials, if it beats the best one.", gt=0)
     refit: bool = flag(False, "Train what is exported again, on training and validation rows.")
+
+    @field_validator("mode")
+    @classmethod
+    def _are_modes(cls, value: str) -> str:
+        for mode in (modes := _split_commas(value)):
+            if mode not in ("min", "max"):
+                raise InputError(f'--mode cannot be "{mode}". {did_you_mean(mode, ["min", "max"])}')
+        return ",".join(modes)
+
+    @field_validator("constraint")
+    @classmethod
+    def _are_limits(cls, value: list[str]) -> list[str]:
+        return [str(Limit.parse(text)) for text in value]
 
 
 class RunFlags(Flags):
@@ -162,6 +215,8 @@ class RunFlags(Flags):
     num_nodes: int | None = flag(None, "Nodes per distributed trial. Default: all that fit.", gt=0)
     concurrency: int | None = flag(None, "Trials at once. Default: all that fit.", gt=0)
     time_budget: float | None = flag(None, "Finish after S running seconds in all.", gt=0)
+    target_score: float | None = flag(None, "Finish once a trial's score is as good as X.")
+    plateau: int = flag(0, "Finish after N trials in a row bring no gain; 0: never.", ge=0)
     epoch_timeout: float | None = flag(None, "Fail a trial whose epoch exceeds S seconds.", gt=0)
     checkpoint_freq: int | None = flag(None, "Save every N epochs. Default: by time.", gt=0)
     checkpoint_at_end: bool = flag(True, "Kept trials retain their last state, to be continued.")

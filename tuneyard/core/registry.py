@@ -13,6 +13,7 @@ SAMPLERS = {
     "grid": "tuneyard.search.samplers:GridSampler",
     "random": "tuneyard.search.samplers:RandomSampler",
     "tpe": "tuneyard.search.tpe:TpeSampler",
+    "bayes": "tuneyard.search.bayes:BayesSampler",
 }
 SCHEDULERS = {
     "grid": "tuneyard.search.schedulers:ToTheEnd",

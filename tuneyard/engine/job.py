@@ -20,6 +20,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field
 
 from tuneyard.core.family import WorkerContext
+from tuneyard.core.flags import COSTS
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, scratch_path
 from tuneyard.core.usercode import (
@@ -33,6 +34,7 @@ from tuneyard.core.usercode import (
 )
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import live_nodes, pinned_to, run_on
+from tuneyard.search.objective import Objective
 from tuneyard.spec.search_spec import SearchSpec
 
 
@@ -142,6 +144,7 @@ def _enter(text: str) -> WorkerSetup:
     context = WorkerContext(
         *(scratch / "data", model, job.threads, job.gpus, job.nodes, backend),
         metrics=tuple(metrics.items()),
+        costs=bool({*COSTS} & {*Objective(job.spec).metrics}),
         **job.spec.model_dump(include={"metric", "mode", "ensemble", "refit"}),
     )
     return WorkerSetup(code.load(scratch), context, scratch)

@@ -107,10 +107,21 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
         if name not in scheduler_of(SearchState(setup.spec)).flags:
             setup.warnings.append(f"--{name} has no effect under --schedule {setup.spec.schedule}.")
     setup.warnings.extend(warnings)
+    if setup.spec.warm_start:
+        setup = replace(setup, spec=_with_lessons(setup.spec))
     folder = new_folder(found.name, setup.command.output)
     plan = _packed(Plan(**vars(setup), folder=folder), scratch)
     sampler_of(SearchState(plan.spec)).propose(0, plan.complete)  # The space's functions may fail.
     return plan
+
+
+def _with_lessons(spec: SearchSpec) -> SearchSpec:
+    from tuneyard.search.bayes import MOST_LESSONS, lesson_from
+
+    if len(spec.warm_start) > MOST_LESSONS:
+        raise InputError(f"--warm_start takes at most {MOST_LESSONS} searches. Name the closest.")
+    earlier = {path: SearchFolder.find(path).read_state() for path in spec.warm_start}
+    return spec.model_copy(update={"lessons": [lesson_from(*one, spec) for one in earlier.items()]})
 
 
 def _with_resources(found: FoundSpace) -> tuple[FoundSpace, list[str]]:
@@ -198,7 +209,7 @@ def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
 
 def extends(spec: SearchSpec, old: SearchSpec) -> bool:
     """Whether it allows work that the old one did not."""
-    limits = ("trials", "stop", "params", "time_budget")
+    limits = ("trials", "stop", "params", "time_budget", "target_score", "plateau")
     return any(getattr(spec, name) != getattr(old, name) for name in limits)
 
 

@@ -4,6 +4,7 @@ import bdb
 import faulthandler
 import json
 import logging
+import math
 import reprlib
 import shutil
 import sys
@@ -37,7 +38,7 @@ from tuneyard.engine.function_adapter import FunctionAdapter
 from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import UnfitNode, did_you_mean
-from tuneyard.search.objective import objective_of
+from tuneyard.search.objective import Objective, Standing
 from tuneyard.search.records import (
     OWN_EPOCH,
     Blend,
@@ -56,6 +57,7 @@ from tuneyard.store.logs import logging_to
 from tuneyard.store.storage import on_disk
 
 _LOG = logging.getLogger(__name__)
+_UNSCORED = math.inf, math.inf
 
 SHORTEST_STRETCH = 2.0
 """Seconds of training between checkpoints, at least."""
@@ -93,18 +95,24 @@ class Worker:
         self._job, self._spec, self._task = job, job.spec, task
         self._logdir, self._beat = logdir, beat
         self._folder = SearchFolder(job.folder)
-        self._objective = objective_of(job.spec)
+        self._objective = Objective(job.spec)
         self._epoch = task.checkpoint.epoch if task.checkpoint else 0
-        self._best_epoch, self._best_score = task.best_epoch, task.best_score
+        self._best_epoch = task.best_epoch
+        self._best_standing = self._standing_at(task.best_epoch, task.best_score)
         self._saved_epoch, self._seconds = self._epoch, task.seconds
         self._score: float | None = None
         self._kept: tuple[int, float] | None = None
         """The epoch and the score of the best weights that were saved."""
         if task.checkpoint and task.best_score is not None:
             self._kept = task.checkpoint.best or (task.best_epoch, task.best_score)
+        self._standing, self._kept_standing = _UNSCORED, self._standing_at(*self._kept or (0, None))
         self._stretch = SHORTEST_STRETCH
         self._open = ExitStack()
         self._started = False
+
+    def _standing_at(self, epoch: int, score: float | None) -> Standing:
+        excess = self._task.excess.get(epoch, 0)
+        return _UNSCORED if score is None else (excess, self._objective.cost(score))
 
     def step(self) -> TaskResult:
         with _logged_warnings() as logged:
@@ -236,14 +244,15 @@ class Worker:
                 self._beat(beat.model_copy(update={"timed": False}))
 
     def _row(self, result: Mapping[str, Any]) -> Row:
-        row, metric = as_row(result, self._epoch + 1), self._spec.metric
-        if metric in (reported := flatten(result)) and metric not in row:
-            raise faults.TrialFault(
-                f'Epoch {row["epoch"]} reported {reprlib.repr(reported[metric])} for "{metric}", '
-                "which is not a number. Report a score for every epoch."
-            )
-        if metric not in row:
+        row = as_row(result, self._epoch + 1)
+        for metric in (name for name in self._objective.metrics if name not in row):
+            if metric in (reported := flatten(result)):
+                raise faults.TrialFault(
+                    f"Epoch {row['epoch']} reported {reprlib.repr(reported[metric])} for "
+                    f'"{metric}", which is not a number. Report a score for every epoch.'
+                )
             hint = did_you_mean(metric, set(row) - {"epoch"})
+            hint += " For several objectives, give --mode for each." * ("," in metric)
             raise faults.TrialFault(f'The trial reported no number named "{metric}". {hint}')
         if self._spec.tuner and "epoch" in result:
             row |= finite({OWN_EPOCH: result["epoch"]})
@@ -256,13 +265,15 @@ class Worker:
         self._score = None if row.get("loss", 0) is None and not spec.tuner else score
         if self._score is None:
             return "diverged"
-        if self._objective.improves(self._score, self._best_score):
-            self._best_epoch, self._best_score = self._epoch, self._score
+        self._standing = self._objective.standing(row)
+        if self._standing < self._best_standing:
+            self._best_epoch, self._best_standing = self._epoch, self._standing
         if done or self._reached_a_goal(row):
             return "done"
         if spec.patience and self._epoch - self._best_epoch >= spec.patience:
             return "patience"
-        if self._epoch >= self._task.stop:
+        on_target = self._objective.meets_target(self._standing) and not self._task.repeat
+        if on_target or self._epoch >= self._task.stop:
             return "stop"
         if self._task.deadline and time.time() >= self._task.deadline:
             return "time_budget"
@@ -278,9 +289,8 @@ class Worker:
     def _keep_if_best(self) -> None:
         """A function or a script may save only some epochs, so this may not be the best of all."""
         saved_now = self._adapter.checkpoint_epoch(self._epoch) == self._epoch
-        best = self._kept[1] if self._kept else None
-        if saved_now and self._score is not None and self._objective.improves(self._score, best):
-            self._kept = self._epoch, self._score
+        if saved_now and self._score is not None and self._standing < self._kept_standing:
+            self._kept, self._kept_standing = (self._epoch, self._score), self._standing
             with faults.saving(self._scratch):
                 self._adapter.keep_best(self._best)
 

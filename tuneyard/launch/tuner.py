@@ -191,13 +191,13 @@ class _Translation:
         return hyperparameters.Labelled(label)
 
     def _own_metric(self, settings: Mapping[str, Any], name: str) -> None:
+        """Where `OptunaSearch` lists several objectives, the others may name only the first."""
         for flag in ("metric", "mode"):
             given, had = settings.get(flag), self._flags[flag]
-            if isinstance(given, list):
-                raise InputError(f"{name} has several objectives, and Tuneyard ranks by one.")
-            if given and had and given not in (had, "_metric"):
-                raise InputError(f'{name} has the {flag} "{given}", not "{had}". Use only one.')
-            self._flags[flag] = had or given
+            first, theirs = (one[0] if isinstance(one, list) else one for one in (given, had))
+            if first and theirs and first not in (theirs, "_metric"):
+                raise InputError(f'{name} has the {flag} "{first}", not "{theirs}". Use only one.')
+            self._flags[flag] = given if isinstance(given, list) else had or given
 
     def _searcher(self, searcher: Any) -> None:
         if type(searcher) is search.ConcurrencyLimiter:
@@ -227,14 +227,14 @@ class _Translation:
     def _optuna(self, settings: Mapping[str, Any]) -> None:
         self._own_metric(settings, "OptunaSearch")
         sampler = type(settings["sampler"]).__name__
-        if sampler not in ("NoneType", "TPESampler", "RandomSampler"):
+        if sampler not in _SAMPLERS:
             raise InputError(f"OptunaSearch with {sampler} is not supported. Use its default, TPE.")
         if settings["sampler"]:
             self._warn(f"The arguments of {sampler} are not used. Tuneyard's seed= seeds it.")
         for name in ("storage", "evaluated_rewards"):
             if settings[name]:
                 raise InputError(f"OptunaSearch({name}=...) is not supported. Leave it out.")
-        self._flags |= {"sampler": "random" if sampler == "RandomSampler" else "tpe"}
+        self._flags |= {"sampler": _SAMPLERS[sampler]}
         self._flags["seed"] = settings["seed"]
         if given := settings["space"]:
             constants = flatten(self.space.arguments["param_space"] or {})
@@ -300,7 +300,7 @@ class _Translation:
     def _tune_config(self, config: tune.TuneConfig) -> None:
         flags, space, budget = self._flags, self.space, config.time_budget_s
         points = math.prod(len(hyperparameters.points(one)) for one in space.params.values())
-        if points > 1 and flags["sampler"] == "tpe":
+        if points > 1 and flags["sampler"] != "random":
             raise InputError("OptunaSearch takes no tune.grid_search. Use tune.choice.")
         flags["trials"] = NO_LIMIT if config.num_samples == -1 else config.num_samples * points
         flags["concurrency"] = config.max_concurrent_trials or flags.get("concurrency")
@@ -355,6 +355,12 @@ class _Translation:
             self._warn("Checkpoints are ranked by the search's metric and mode, as trials are.")
 
 
+_SAMPLERS = {
+    "NoneType": "tpe",
+    "TPESampler": "tpe",
+    "GPSampler": "bayes",
+    "RandomSampler": "random",
+}
 _INSTEAD = {
     "progress_reporter": "Tuneyard shows its own leaderboard.",
     "verbose": "Tuneyard shows its own leaderboard.",

@@ -210,7 +210,7 @@ class ResultGrid(Sequence[tune.Result]):
         spec = self._state.spec
         if spec.metric == "epoch" and not (metric and mode):
             raise ValueError("TuneConfig names no metric, so pass a metric and a mode here.")
-        if (mode := mode or spec.mode) not in ("min", "max"):
+        if (mode := mode or spec.objectives.get(metric or "", spec.mode)) not in ("min", "max"):
             raise ValueError(f'mode cannot be "{mode}". Choose from: min, max.')
         return metric or spec.metric, 1 if mode == "min" else -1
 

@@ -105,11 +105,11 @@ def used_up(state: SearchState) -> str | None:
     spec, count = state.spec, len(state.trials)
     if spec.tuner or spec.pbt or not (spec.trials and count):  # A Tuner repeats settings.
         return None
-    ended_short = count < spec.trials and not budget_spent(state)
+    ended_short = count < spec.trials and not (budget_spent(state) or state.goal_met)
     if spec.has_functions:  # The sampler needs them, and they are not at hand.
         is_used_up = ended_short and bool(state.ended and not state.ended.error)
     else:
-        # TPE is slow to import, so it is asked only if it seems to have run out.
+        # A sampler that learns is slow, so it is asked only if it seems to have run out.
         is_used_up = (sampler_of if ended_short else RandomSampler)(state).propose(count) is None
     if not is_used_up:
         return None
@@ -161,7 +161,7 @@ def _at_an_edge(review: Review) -> Advice | None:
 
 def _still_improving(review: Review) -> Advice | None:
     spec, winner, best = review.spec, review.state.winner, review.best_trial
-    if not (winner and best and winner.ending == "stop"):
+    if not (winner and best and winner.ending == "stop") or review.state.goal_met:
         return None
     if winner.best_epoch < spec.stop - spec.stop // 10:
         return None

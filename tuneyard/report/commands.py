@@ -161,8 +161,10 @@ def _flags(review: Review) -> dict[str, Any]:
     names |= {"mode"} if "metric" in names else set()
     names &= _flag_names(spec)  # `spec.data` also holds what is no flag, such as `revisions`.
     own = (*SearchFlags.model_fields, *RunFlags.model_fields)
-    values = spec.data | {name: getattr(spec, name) for name in own}
-    flags = {name: value for name, value in values.items() if name in names and value is not None}
+    values = spec.data | {name: spec.flag(name) for name in own}
+    flags = {
+        name: value for name, value in values.items() if name in names and value not in (None, [])
+    }
     if spec.restore and (review.folder.start / MANIFEST).is_file():
         flags["restore"] = str(review.folder.start)
     if _adaptive(spec) and review.timeline.most_at_once == 1 and len(review.state.trials) > 1:

@@ -187,6 +187,7 @@ def best_over_time(review: Review) -> Chart:
         for trial in review.ranked
         for at, row in [*zip(trial.times, trial.history, strict=True)][trial.inherited :]
         if (score := review.objective.score(row)) is not None
+        and review.objective.excess(row) <= review.ranked[0].excess
     ):
         if review.objective.improves(score, best):
             steps[clock[at] / unit] = best = score
@@ -248,6 +249,48 @@ def _baselines(
             }
         )
     return lines, far
+
+
+def pareto_front(review: Review) -> Chart:
+    """The first metric against the next objective, or else against the first limit."""
+    spec, across = review.spec, review.objective.metrics[1]
+    title = "The Pareto front" if spec.further_objectives else f"The score against {across}"
+    if not (shown := [one for one in review.ranked if one.best_metrics.get(across) is not None]):
+        return Chart(title, "No trial has a score yet.")
+    front = [trial for trial in review.state.front() if trial in shown]
+    groups = [
+        ("other trials", [t for t in shown if not (t.excess or t in front)], MUTED, "circle"),
+        ("outside the limits", [trial for trial in shown if trial.excess], MUTED, "x"),
+        ("the front", front * bool(spec.further_objectives), ACCENT, "circle"),
+        ("the winner", [trial for trial in shown if trial is review.best_trial], LEADER, "star"),
+    ]
+    traces = [
+        {
+            "mode": "markers",
+            "name": name,
+            "x": [significant(trial.best_metrics[across]) for trial in trials],
+            "y": [significant(trial.best_score) for trial in trials],
+            "marker": {"color": colour, "symbol": symbol, "size": 13 if symbol == "star" else 8},
+            "hovertext": [hover(spec, trial) for trial in trials],
+            "hoverinfo": "text",
+        }
+        for name, trials, colour, symbol in groups
+        if trials
+    ]
+    bounds = [limit.bound for limit in review.objective.limits if limit.metric == across]
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": SOFT, "width": 1}}
+    values = [trial.best_metrics[across] or 0 for trial in shown] + bounds
+    low, high = min(values), max(values)
+    scores = [trial.best_score or 0 for trial in shown]
+    held = [min(scores, key=review.objective.cost), score_limit(review.objective, scores)]
+    layout = {
+        "xaxis": axis(across, **(log_ticks(low, high) if high > 20 * low > 0 else {})),
+        "yaxis": score_axis(spec, held + [trial.best_score or 0 for trial in front + shown[:1]]),
+        "shapes": [line | {"x0": bound, "x1": bound} for bound in bounds],
+    }
+    note = "Each trial at its best epoch." + " The line is the limit." * bool(bounds)
+    note += " No trial beats one of the front in every objective." * bool(spec.further_objectives)
+    return Chart(title, note, figure(traces, 340, **layout))
 
 
 def time_spent(review: Review) -> Chart:

@@ -11,12 +11,18 @@ from tuneyard.core.s3 import Place
 from tuneyard.report import tables
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import caveats, new_search
-from tuneyard.report.curves import best_over_time, finalist_intervals, learning_curves, time_spent
+from tuneyard.report.curves import (
+    best_over_time,
+    finalist_intervals,
+    learning_curves,
+    pareto_front,
+    time_spent,
+)
 from tuneyard.report.hyperparameters import importance, parallel_coordinates, settings_over_time
 from tuneyard.report.plotting import Chart, offline_page, render
 from tuneyard.report.predictions import prediction_charts
 from tuneyard.report.review import Review
-from tuneyard.report.verdict import conditions, facts, pinned_revisions, verdict
+from tuneyard.report.verdict import conditions, facts, pinned_revisions, ranking, verdict
 from tuneyard.search.samplers import sampler_of
 from tuneyard.search.schedulers import scheduler_of
 from tuneyard.search.state import SearchState, Trial
@@ -48,6 +54,8 @@ def report_page(review: Review) -> str:
         charts=drawn,
         finalists=review.confirmation and tables.finalists(state, review.confirmation),
         leaderboard=tables.leaderboard(state, review.running),
+        pareto=tables.pareto(state),
+        ranking=ranking(review.spec),
         conditions=conditions(review.spec),
         ancestry=tables.ancestry(state),
         baselines=tables.beside_baselines(state),
@@ -69,6 +77,7 @@ def charts(review: Review) -> dict[str, Chart]:
     confirmation = review.confirmation
     return {
         **({"finalists": finalist_intervals(review, confirmation)} if confirmation else {}),
+        **({"pareto": pareto_front(review)} if len(review.objective.metrics) > 1 else {}),
         "curves": learning_curves(review),
         "progress": best_over_time(review),
         **({"ancestry": settings_over_time(review)} if review.spec.pbt else {}),

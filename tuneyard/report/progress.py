@@ -23,6 +23,7 @@ from tuneyard.report.terminal import (
     plain,
     settings,
 )
+from tuneyard.report.verdict import ranking
 from tuneyard.search.records import Key
 from tuneyard.search.samplers import sampler_of
 from tuneyard.search.schedulers import rungs, scheduler_of
@@ -62,7 +63,6 @@ def print_plan(terminal: Terminal, plan: Plan, resources: TrialResources, scratc
 def _search_outline(spec: SearchSpec) -> list[str]:
     state = SearchState(spec)
     budget = f", within {duration(spec.time_budget)}" if spec.time_budget else ""
-    best = "lowest" if spec.mode == "min" else "highest"
     count = counted(planned, "trial") if (planned := trial_limit(spec)) else "Any number of trials"
     trials = f"{count} {sampler_of(state).description}"
     limits = [
@@ -71,7 +71,7 @@ def _search_outline(spec: SearchSpec) -> list[str]:
         scheduler_of(state).description,
     ]
     return [
-        f"{trials}{budget}, ranked by the {best} {spec.metric}",
+        f"{trials}{budget}, ranked by {ranking(spec)}",
         "; ".join(filter(None, limits)),
         *(f"{n}: {one}{show_condition(spec.only_if.get(n))}" for n, one in spec.in_use.items()),
         *_closing(spec),
@@ -81,7 +81,11 @@ def _search_outline(spec: SearchSpec) -> list[str]:
 
 def _closing(spec: SearchSpec) -> list[str]:
     listed = len(spec.portfolio)
+    learnt, target = sum(len(lesson.configs) for lesson in spec.lessons), spec.target_score
     lines = {
+        f"The sampler learns from {counted(learnt, 'trial')} of earlier searches": learnt > 0,
+        f"It ends once {spec.metric} reaches {target or 0:g}": target is not None,
+        f"It ends after {counted(spec.plateau, 'trial')} in a row with no gain": spec.plateau > 0,
         f"The first {listed} have known good settings, and are not pruned": listed > 1,
         f"Up to {spec.ensemble} are blended, if that beats the best one": spec.ensemble > 1,
         "What is exported is trained again, on the validation rows too": spec.refit,

@@ -18,6 +18,8 @@ from tuneyard.report.verdict import (
     ancestry,
     baselines_that_win,
     exported_model,
+    goal,
+    outside_limits,
     pinned_revisions,
     trial_counts,
 )
@@ -57,7 +59,7 @@ def print_summary(
 ) -> None:
     if not _warnings_only.get():
         _print_results(terminal, state, folder, running, rows)
-    if beaten := baselines_that_win(state):
+    if beaten := [*outside_limits(state), *baselines_that_win(state)]:
         terminal.say("\n".join(["", *beaten]), "yellow")
     for notice in state.runs[-1].notices if state.runs else []:
         terminal.say("")
@@ -84,10 +86,13 @@ def _print_results(
     trials = trial_counts(state, running) or "none yet"
     budget = " The time budget is spent." if advice.budget_spent(state) else ""
     terminal.say(f"\n{folder}: {headline}. Trials: {trials}.{budget}", "bold")
-    for line in [*pinned_revisions(state.spec), ""]:
+    for line in [*goal(state), *pinned_revisions(state.spec), ""]:
         terminal.say(line)
     if state.trials:
         terminal.draw(leaderboard(state, running, rows))
+    if front := tables.pareto(state):
+        terminal.say("\nThe Pareto front\n", "bold")
+        terminal.draw(_drawn(front))
     _print_errors(terminal, state)
     if confirmation := read_confirmation(state):
         _print_confirmation(terminal, state, confirmation)
@@ -203,7 +208,8 @@ def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[t
             ("predict", command("predict", folder, "--data", data, "--output", "predictions.csv"))
         )
     limits = {} if advice.used_up(state) else advice.more_trials(state)
-    if limits or advice.cut_by_budget(state):
+    limits |= {"plateau": 2 * spec.plateau} if state.goal_met == "plateau" else {}
+    if (limits or advice.cut_by_budget(state)) and state.goal_met != "target_score":
         purpose = "search further, in a new job" if in_a_job else "search further"
         steps.append((purpose, resume_line(spec, folder, limits | advice.more_time(state))))
     steps.append(("every trial's history", command("status", folder, "--json")))

@@ -54,11 +54,12 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
     spec, best = state.spec, state.trials[state.winner.number] if state.winner else None
     reported = best.best_metrics if best else {}
     held_out = [name for name in reported if name.startswith("val_")] or list(reported)
-    skipped = {spec.metric, *_means_over_targets(spec, held_out)}
+    ranked = state.objective.metrics
+    skipped = {*ranked, *_means_over_targets(spec, held_out)}
     others = [name for name in held_out if name not in skipped and "/" not in name]
     room = 0 if limit and has_metric(spec) else 2 if len(spec.searched) < 6 else 1
     costs = [name for name in ("parameters", "rows_per_second") if name in reported]
-    metrics = [spec.metric, *others[:room], *(costs if spec.code.family else ())]
+    metrics = [*dict.fromkeys([*ranked, *others[:room], *(costs if spec.code.family else ())])]
     shown = slice(1, -1) if limit else slice(None)
     digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
     # Each family's settings have columns that are empty for the others, too many for a terminal.
@@ -72,7 +73,7 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
         cells = [
             Cell(str(rank), rank) if trial.can_win else Cell("-", ""),
             Cell(str(trial.number)),
-            Cell(status),
+            Cell(status + ", outside" * bool(trial.excess and trial.can_win)),
             *(_score(scores.get(name)) for name in metrics),
             *_settings(trial.config, named),
             *[Cell(_conditional(spec, trial.config))] * folded,
@@ -93,6 +94,26 @@ def _conditional(spec: SearchSpec, config: Mapping[str, Any]) -> str:
     """The first few of the searched settings that only some trials have."""
     names = [name for name in spec.searched if name in spec.only_if and name in config]
     return settings(config, names[:2]) + ", ..." * (len(names) > 2)
+
+
+def pareto(state: SearchState) -> Table | None:
+    """The front, with the checkpoint of each trial that keeps one."""
+    if not (state.spec.further_objectives and (front := state.front())):
+        return None
+    metrics, winner = state.objective.metrics, state.winner
+    kept = {one.key: one.checkpoints[-1].name for one in state.kept() if one.checkpoints}
+    rows = [
+        Row(
+            [
+                Cell(str(trial.number)),
+                *(_score(trial.best_metrics.get(name)) for name in metrics),
+                Cell(kept.get(trial.key, "not kept")),
+            ],
+            "winner" if winner and trial.number == winner.number else "",
+        )
+        for trial in front
+    ]
+    return Table(["trial", *metrics, "in checkpoints/"], rows, words=(0, len(metrics) + 1))
 
 
 def ancestry(state: SearchState) -> Table | None:

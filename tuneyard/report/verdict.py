@@ -30,7 +30,12 @@ def verdict(review: Review) -> Verdict:
     if (winner := state.winner) is None:
         return Verdict(_no_winner(review), [])
     said = confirmation.verdict() if confirmation else []
-    beaten = [*exported_model(state), *baselines_that_win(state)]
+    beaten = [
+        *outside_limits(state),
+        *goal(state),
+        *exported_model(state),
+        *baselines_that_win(state),
+    ]
     if confirmation and confirmation.complete and not confirmation.outdated:
         return Verdict(said[0], said[1:] + beaten)
     score = f"{review.spec.metric} {number(winner.best_score)}"
@@ -44,6 +49,38 @@ def verdict(review: Review) -> Verdict:
             score = f"{review.spec.metric} {number(blend.metrics[review.spec.metric])}"
         sentence = f"{won} {score}{_against_baselines(state)}."
     return Verdict(sentence, [*beaten, *_margins(review, winner), *said])
+
+
+def ranking(spec: SearchSpec) -> str:
+    """Follows "ranked by"."""
+    first, *further = (
+        f"the {'lowest' if mode == 'min' else 'highest'} {name}"
+        for name, mode in spec.objectives.items()
+    )
+    traded = f", traded against {' and '.join(further)}" if further else ""
+    return first + traded + (f", within {' and '.join(spec.constraint)}" if spec.constraint else "")
+
+
+def goal(state: SearchState) -> list[str]:
+    """A sentence on the flag that ended the search, if one did."""
+    spec, gain = state.spec, "joined the front" if state.spec.further_objectives else "did better"
+    if state.goal_met == "target_score":
+        return [f"--target_score ended the search: {spec.metric} reached {spec.target_score:g}."]
+    if state.goal_met == "plateau":
+        return [f"--plateau ended the search: of {spec.plateau} trials in a row, none {gain}."]
+    return []
+
+
+def outside_limits(state: SearchState) -> list[str]:
+    if not ((winner := state.winner) and winner.excess):
+        return []
+    values = {limit: winner.best_metrics.get(limit.metric) for limit in state.objective.limits}
+    broken = {limit: value for limit, value in values.items() if limit.excess(value)}
+    has = " and ".join(f"{limit.metric} {number(value)}" for limit, value in broken.items())
+    if winner.repeat:
+        return [f"On its fresh seed, the winner is outside the limits, with {has}."]
+    limits = " and ".join(state.spec.constraint)
+    return [f"No trial is within {limits}. The nearest is {winner.name}, with {has}."]
 
 
 def exported_model(state: SearchState) -> list[str]:
@@ -154,7 +191,7 @@ def _what_to_try(spec: SearchSpec, unbeaten: list[tuple[str, str]]) -> str:
 
 
 def _margins(review: Review, winner: Trial) -> list[str]:
-    rivals = [trial for trial in review.ranked if trial.number != winner.number]
+    rivals = [one for one in review.ranked if one.number != winner.number and not one.excess]
     if winner.repeat or not rivals or winner is not review.ranked[0]:
         return []
     second, default = rivals[0], default_trial(review.state)
@@ -166,7 +203,7 @@ def _margins(review: Review, winner: Trial) -> list[str]:
         return [*said, *ancestry(review.state)]
     if default is winner:
         said.append("No setting beat the default point.")
-    elif default and default.can_win:
+    elif default and default.can_win and not default.excess:
         cut = (
             f" before it was pruned at epoch {default.epoch}" if default.ending == "pruned" else ""
         )

@@ -104,6 +104,7 @@ class Controller:
             and not trial.repeat
             and trial.epoch < self.spec.stop
             and state.has_time
+            and state.goal_met != "target_score"
             and any(self._store.has(saved, "last") for saved in trial.checkpoints)
         ]
         if retry_failed or (state.ended and state.ended.error and not state.confirming):
@@ -140,6 +141,7 @@ class Controller:
             checkpoint=trial.checkpoints[-1] if trial.checkpoints else None,
             best_epoch=trial.best_epoch,
             best_score=trial.best_score,
+            excess=self._excess(trial),
             inherits=0 < trial.epoch == trial.inherited,
             rungs=_portable(rungs),
             seconds=trial.seconds,
@@ -148,6 +150,10 @@ class Controller:
             rivals=[*map(_rival, self.state.rivals)] if trial.ending else [],
         )
         return self.running[trial.key]
+
+    def _excess(self, trial: Trial) -> dict[int, float]:
+        epochs = [trial.best_epoch, *(saved.best[0] for saved in trial.checkpoints if saved.best)]
+        return {at: self.state.objective.excess(trial.history[at - 1]) for at in epochs if at}
 
     def _deadline_of(self, trial: Trial) -> float | None:
         if self._selector.shortlist or trial.repeat or (trial.verdict and not trial.ending):
@@ -196,7 +202,8 @@ class Controller:
         number, limit = len(self.state.trials), self.spec.trials
         latest = self._deadline and self._deadline - self.state.trial_seconds
         out_of_time = number and latest and self._clock() >= latest
-        if out_of_time or (limit and number - self._forks >= limit) or self._all_stopped():
+        enough = (limit and number - self._forks >= limit) or self.state.goal_met
+        if out_of_time or enough or self._all_stopped():
             return None
         config = None if self._proposal else self._sampler.propose(number, self._complete)
         if config is not None:
@@ -272,6 +279,8 @@ class Controller:
             ending = trial.verdict
         elif decision == "stop" and ending in (None, "time_budget") and len(history) > trial.judged:
             ending = "pruned"
+        elif not ending and self._outrun(trial):
+            ending = "stop"
         elif not ending and saved and self.state.closing_seconds:
             # The time that is kept back grows as the leader trains, after tasks have gone out.
             deadline = self._deadline_of(trial)
@@ -289,6 +298,12 @@ class Controller:
         self._remove_unkept(on_disk)
         if ending and saved and not self.spec.checkpoint_at_end:
             self._store.remove(saved.name, "last")
+
+    def _outrun(self, trial: Trial) -> bool:
+        """Whether another trial has met the target. One that is being rebuilt goes on."""
+        if self.spec.target_score is None or trial.repeat or trial.verdict:
+            return False
+        return self.state.goal_met == "target_score"
 
     def _observe(
         self, observer: Observer, trial: Trial, epochs: Committed, ending: Ending | None

@@ -1,34 +1,58 @@
-"""What "better" means."""
+"""What "better" means: by one metric or several, and within limits."""
 
-from dataclasses import dataclass
-from typing import Protocol
+import math
+import operator
+import sys
+from collections.abc import Sequence
 
+from tuneyard.core.flags import Limit
 from tuneyard.search.records import Row
 from tuneyard.spec.search_spec import SearchSpec
 
+Standing = tuple[float, float]
+"""How far an epoch is outside the limits, and then its cost. Lower is better."""
 
-class Objective(Protocol):
+
+class Objective:
+    """Ranks by the limits, and then by the first metric. The others shape the Pareto front."""
+
+    def __init__(self, spec: SearchSpec) -> None:
+        self._metric, self._target = spec.metric, spec.target_score
+        self._signs = {name: 1 if mode == "min" else -1 for name, mode in spec.objectives.items()}
+        self.limits = [*map(Limit.parse, spec.constraint)]
+        self.metrics = [*dict.fromkeys([*self._signs, *(limit.metric for limit in self.limits)])]
+        """All that it reads."""
+
     def score(self, row: Row) -> float | None:
         """The number that an epoch is ranked by. None if it is missing or not finite."""
+        return row.get(self._metric)
 
     def cost(self, score: float) -> float:
         """The score, signed so that lower is better."""
+        return self._signs[self._metric] * score
 
     def improves(self, score: float, best: float | None) -> bool:
         return best is None or self.cost(score) < self.cost(best)
 
+    def costs(self, row: Row) -> tuple[float, ...]:
+        """One for each objective."""
+        return tuple(
+            math.inf if (value := row.get(name)) is None else sign * value
+            for name, sign in self._signs.items()
+        )
 
-@dataclass(frozen=True)
-class OneMetric(Objective):
-    metric: str
-    mode: str
+    def excess(self, row: Row) -> float:
+        """0 within the limits. Each one that is broken adds by how much, as a share of it."""
+        total = sum(limit.excess(row.get(limit.metric)) for limit in self.limits)
+        return min(total, sys.float_info.max)  # JSON has no infinity.
 
-    def score(self, row: Row) -> float | None:
-        return row.get(self.metric)
+    def standing(self, row: Row) -> Standing:
+        score = self.score(row)
+        return (math.inf, math.inf) if score is None else (self.excess(row), self.cost(score))
 
-    def cost(self, score: float) -> float:
-        return score if self.mode == "min" else -score
+    def meets_target(self, standing: Standing) -> bool:
+        return self._target is not None and standing <= (0, self.cost(self._target))
 
 
-def objective_of(spec: SearchSpec) -> Objective:
-    return OneMetric(spec.metric, spec.mode)
+def no_worse(costs: Sequence[float], than: Sequence[float]) -> bool:
+    return all(map(operator.le, costs, than))

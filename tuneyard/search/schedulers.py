@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from tuneyard.core.domains import Complete
 from tuneyard.core.registry import SCHEDULERS
+from tuneyard.search.objective import no_worse
 from tuneyard.search.records import Exchanged, Row
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import SearchSpec
@@ -59,6 +60,8 @@ class Asha(Scheduler):
     """Stops a trial at a rung unless its best score so far is among the best to have come there.
 
     The cut-off is that of Ray's `ASHAScheduler`. A higher `stop` adds rungs and moves none.
+    With several objectives, its rivals are the trials that are no worse in the further ones.
+    Outside the limits, it is judged by how far outside it is.
     """
 
     flags = ("grace_period", "reduction_factor")
@@ -67,8 +70,8 @@ class Asha(Scheduler):
         spec, self._objective = state.spec, state.objective
         self._percentile = (1 - 1 / spec.reduction_factor) * 100
         self._spared = len(spec.portfolio)
-        self._costs: dict[int, dict[int, float]] = {}
-        """By rung, and then by trial."""
+        self._costs: dict[int, dict[int, tuple[float, ...]]] = {}
+        """By rung, and then by trial: its excess over the limits, and each objective's cost."""
         rung = spec.grace_period
         while rung <= spec.stop:
             self._costs[rung] = {}
@@ -82,18 +85,26 @@ class Asha(Scheduler):
 
     def decide(self, trial: Trial, history: Sequence[Row]) -> Decision:
         rung = self._costs.get(len(history), {})
-        rewards = [] if trial.number in rung else [-cost for cost in rung.values()]
+        others = [] if trial.number in rung else list(rung.values())
         self._note(trial, history)
-        if not rewards or trial.number not in rung or trial.number < self._spared:
+        if trial.number not in rung or trial.number < self._spared:
+            return "continue"
+        excess, own, *further = rung[trial.number]
+        if excess:
+            own, rivals = excess, [other[0] for other in others]
+        else:
+            rivals = [one[1] for one in others if not one[0] and no_worse(one[2:], further)]
+        if not rivals:
             return "continue"
         import numpy as np  # `status` has no need of it.
 
-        behind = -rung[trial.number] < np.percentile(rewards, self._percentile)
+        behind = -own < np.percentile([-cost for cost in rivals], self._percentile)
         return "stop" if behind else "continue"
 
     def _note(self, trial: Trial, history: Sequence[Row]) -> None:
+        objective = self._objective
         for rung, costs in self._costs.items():
-            if rung <= len(history) and trial.number not in costs:
-                scores = [self._objective.score(row) for row in history[:rung]]
-                if None not in scores:
-                    costs[trial.number] = min(self._objective.cost(one or 0) for one in scores)
+            new = rung <= len(history) and trial.number not in costs
+            if new and None not in map(objective.score, history[:rung]):
+                best = min(history[:rung], key=objective.standing)
+                costs[trial.number] = objective.excess(best), *objective.costs(best)

@@ -78,11 +78,12 @@ def default_trial(state: SearchState) -> Trial | None:
 
 
 def shortlist(state: SearchState, top: int, seeds: int) -> Shortlist:
-    trials = [trial.number for trial in state.ranked()[:top]]
-    default = default_trial(state)
-    if default and default.ending != "failed" and default.number not in trials:
-        trials.append(default.number)
-    return Shortlist(top=top, seeds=seeds, trials=trials)
+    """A trial that is further outside the limits than the best could win on its mean."""
+    trials, default = state.ranked()[:top], default_trial(state)
+    if default and default.ending != "failed" and default not in trials:
+        trials.append(default)
+    inside = [trial.number for trial in trials if trial.excess <= trials[0].excess]
+    return Shortlist(top=top, seeds=seeds, trials=inside)
 
 
 def begun_repeats(state: SearchState, listed: Shortlist) -> list[Trial]:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from tuneyard.search.objective import objective_of
+from tuneyard.search.objective import Objective, Standing, no_worse
 from tuneyard.search.records import (
     Blend,
     Checkpoint,
@@ -32,6 +32,8 @@ _CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5
 """Shares of a time budget: to choose and write an ensemble, and the most for all of the export."""
 _LATEST_START = 0.15
 """The most that a new trial needs to have left, as a share. Compiling cannot be cut short."""
+FRONT_KEPT = 20
+"""The most trials of the Pareto front that keep their checkpoints."""
 
 
 @dataclass
@@ -48,6 +50,8 @@ class Trial:
     seconds: float = 0
     best_epoch: int = 0
     best_score: float | None = None
+    excess: float = 0
+    """How far its best epoch is outside the limits. An epoch within them beats any other."""
     checkpoints: list[Checkpoint] = field(default_factory=list)
     """The newest last: two while the trial runs, then one."""
     ending: Ending | None = None
@@ -96,7 +100,7 @@ class SearchState:
 
     def __init__(self, spec: SearchSpec, records: Iterable[Record] = ()) -> None:
         self.spec = spec
-        self.objective = objective_of(spec)
+        self.objective = Objective(spec)
         self.trials: dict[int, Trial] = {}
         self.repeats: dict[Key, Trial] = {}
         """Held apart from the trials, so that no leaderboard, rung or sampler sees them."""
@@ -109,6 +113,7 @@ class SearchState:
         """The latest result, which names the winner while a larger confirmation is under way."""
         self.exported: Exported | None = None
         self.ended: Ended | None = None
+        self._front_kept: list[int] = []
         self.exchanged = 0
         """The epoch of PBT's latest round."""
         self.seconds = 0.0
@@ -181,6 +186,21 @@ class SearchState:
             trial.checkpoints = [*trial.checkpoints[-1:], record.checkpoint]
         if record.ending:
             _keep_own_last(trial)
+        if record.ending and self.spec.further_objectives and not trial.repeat:
+            rivals = map(self.find, {*self._front_kept, trial.number})
+            self._front_kept = [one.number for one in self._thinned(self.front(rivals))]
+
+    def _thinned(self, front: list[Trial]) -> list[Trial]:
+        """Without its most crowded trial, if it has too many. The two ends stay."""
+        if len(front) > FRONT_KEPT:
+            costs = [self.objective.costs(trial.best_metrics) for trial in front]
+            spans = [max(column) - min(column) or 1 for column in zip(*costs, strict=True)]
+            gaps = [
+                sum(abs(a - b) / span for a, b, span in zip(before, after, spans, strict=True))
+                for before, after in zip(costs, costs[2:], strict=False)
+            ]
+            del front[1 + gaps.index(min(gaps))]
+        return front
 
     def _fork(self, fork: Fork, at: float) -> None:
         parent, replaced = self.trials[fork.parent], self.trials[fork.replaces]
@@ -210,16 +230,47 @@ class SearchState:
     def _note_best(self, trial: Trial, rows: list[Row]) -> None:
         for row in rows:
             score = self.objective.score(row)
-            if score is not None and self.objective.improves(score, trial.best_score):
+            if score is not None and self.objective.standing(row) < self.standing(trial):
                 trial.best_epoch, trial.best_score = int(row["epoch"] or 0), score
+                trial.excess = self.objective.excess(row)
+
+    def standing(self, trial: Trial) -> Standing:
+        if trial.best_score is None:
+            return math.inf, math.inf
+        return trial.excess, self.objective.cost(trial.best_score)
 
     def ranked(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
         """Those that can win, best first, each by its best epoch. A tie goes to the earlier."""
         among = self.trials.values() if trials is None else trials
         return sorted(
             (trial for trial in among if trial.can_win),
-            key=lambda one: (self.objective.cost(one.best_score or 0), one.number, one.repeat or 0),
+            key=lambda one: (self.standing(one), one.number, one.repeat or 0),
         )
+
+    def front(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
+        """Those within the limits that no other matches in every objective, best first."""
+        inside = (trial for trial in self.ranked(trials) if not trial.excess)
+        scored = [(self.objective.costs(trial.best_metrics), trial) for trial in inside]
+        front: dict[tuple[float, ...], Trial] = {}
+        for costs, trial in sorted(scored, key=lambda pair: pair[0]):
+            if not any(no_worse(other, costs) for other in front):
+                front[costs] = trial
+        return list(front.values())
+
+    @property
+    def goal_met(self) -> Literal["target_score", "plateau"] | None:
+        """The flag by which the search needs no more trials."""
+        spec = self.spec
+        if spec.target_score is None and not spec.plateau:
+            return None
+        if not (leaders := self.front() or self.ranked()[:1]):
+            return None
+        if self.objective.meets_target(self.standing(leaders[0])):
+            return "target_score"
+        latest = max(trial.number for trial in leaders)
+        later = [one for one in self.trials.values() if one.number > latest]
+        tried = sum(trial.ending not in (None, "failed") for trial in later)
+        return "plateau" if 0 < spec.plateau <= tried else None
 
     def last_cost(self, trial: Trial) -> float:
         score = self.objective.score(trial.history[-1]) if trial.history else None
@@ -311,14 +362,14 @@ class SearchState:
     def kept(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
         """Those whose checkpoints stay on disk.
 
-        They are the unfinished, the `keep` best trials, those that may join an ensemble, PBT's
-        population, each setting's best repeat, and whatever a confirmation chose.
+        They are the unfinished, the `keep` best trials, the Pareto front, those that may join an
+        ensemble, PBT's population, each setting's best repeat, and whatever a confirmation chose.
         """
         among = [*self.trials.values(), *self.repeats.values()] if trials is None else list(trials)
         ended = self.ranked(trial for trial in among if trial.ending)
         kept = [trial for trial in among if not trial.ending]
         kept += [trial for trial in ended if not trial.repeat][: self.spec.keep]
-        kept += self._pool(ended)
+        kept += self._pool(ended) + [self.trials[number] for number in self._front_kept]
         if self.spec.pbt:  # The whole population goes on when a limit is raised.
             kept += [trial for trial in ended if trial.ending in ("stop", "time_budget")]
         if self.spec.tuner:  # `get_best_result` goes by the last epoch.

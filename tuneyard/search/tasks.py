@@ -37,6 +37,8 @@ class TrialTask(TrialRef):
     checkpoint: Checkpoint | None = None
     best_epoch: int = 0
     best_score: float | None = None
+    excess: dict[int, float] = {}
+    """How far outside the limits its best epoch is, and its best saved one, by epoch."""
     inherits: bool = False
     """Whether the checkpoint is its parent's."""
     rungs: list[int] | Every = []

@@ -1,6 +1,5 @@
 """Optuna's TPE as a sampler."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tuneyard.core.domains import PENDING, Choice, Computed, Domain, Normal, Range
 from tuneyard.core.family import Config
-from tuneyard.search.samplers import RandomSampler, snap, trial_seed
+from tuneyard.search.samplers import RandomSampler, ranks, snap, trial_seed
 from tuneyard.search.state import Trial
 
 STARTUP_TRIALS = 8
@@ -32,14 +31,20 @@ class TpeSampler(RandomSampler):
     def _suggest(self, ended: list[Trial], seed: int) -> Config:
         """A fresh seeded study over the ended trials, so that no sampler state needs saving."""
         params = self._spec.params
-        seen = {one.number: one for one in sorted(ended, key=self._cost)[:_BEST] + ended[-_LATEST:]}
+        costs = dict(
+            zip((one.number for one in ended), ranks(self._state, ended, seed), strict=True)
+        )
+        best = sorted(ended, key=lambda one: costs[one.number])
+        seen = {one.number: one for one in best[:_BEST] + ended[-_LATEST:]}
         names = [name for name in self._spec.searched if not isinstance(params[name], Computed)]
         distributions = {name: distribution(params[name]) for name in names}
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=seed)
         study = optuna.create_study(sampler=sampler)
-        study.add_trials(self._frozen(seen[number], distributions) for number in sorted(seen))
+        study.add_trials(
+            self._frozen(seen[n], float(costs[n]), distributions) for n in sorted(seen)
+        )
         asked = study.ask(distributions).params
         return {
             name: domain.values[asked.get(name, 0)]
@@ -48,14 +53,13 @@ class TpeSampler(RandomSampler):
             for name, domain in params.items()
         }
 
-    def _cost(self, trial: Trial) -> float:
-        return self._state.objective.cost(trial.best_score or 0) if trial.can_win else math.inf
-
-    def _frozen(self, trial: Trial, within: dict[str, BaseDistribution]) -> FrozenTrial:
+    def _frozen(
+        self, trial: Trial, cost: float, within: dict[str, BaseDistribution]
+    ) -> FrozenTrial:
         # TPE ranks pruned trials after complete ones, by how far they came and then by score. A
         # diverged trial is given as pruned at epoch 0, which ranks it last.
         complete = trial.ending not in ("pruned", "diverged")
-        cost, params = self._cost(trial), self._spec.params
+        params = self._spec.params
         # An inactive setting says nothing about the trial's score.
         within = {n: one for n, one in within.items() if trial.config.get(n, PENDING) in params[n]}
         return optuna.trial.create_trial(

@@ -19,7 +19,7 @@ from tuneyard.core.domains import (
     show_condition,
 )
 from tuneyard.core.family import ModelFamily, Prepared
-from tuneyard.core.flags import CommandFlags
+from tuneyard.core.flags import COSTS, CommandFlags, Limit
 from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import imported_modules
@@ -117,6 +117,13 @@ def new_setup(
         own = family.check_metrics(scratch / "data", space.metrics)
         prepared = replace(prepared, metrics=[*dict.fromkeys(prepared.metrics + own)])
     search |= _ranking(preset.search, given.search, prepared)
+    if search["further_objectives"] or search.get("constraint"):
+        if given.search.get("ensemble", 1) > 1:
+            raise InputError(
+                "An ensemble is larger and slower than the trials that were measured, so "
+                "--ensemble cannot go with several objectives or --constraint. Leave it out."
+            )
+        search["ensemble"] = 1
     portfolio = hyperparameters.portfolio(space, family, params)
     run["mlflow"] = without_password(uri) if uri else "off"
     spec = SearchSpec(
@@ -162,11 +169,24 @@ def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request)
         (given.search | given.run).get, family.unused_flags(spec.params) if family else ()
     ):
         raise InputError(f"--{name} has no effect on the models that are searched. Leave it out.")
+    refuse_under_pbt(spec)
+    if spec.warm_start and spec.sampler != "bayes":
+        raise InputError(f"--sampler {spec.sampler} cannot use --warm_start. Use --sampler bayes.")
     if spec.refit and (spec.pbt or spec.restore):
         other = "--schedule pbt" if spec.pbt else "--restore"
         raise InputError(f"--refit trains afresh, which would undo {other}. Leave out one of them.")
     if (spec.refit or spec.ensemble > 1) and not spec.metric.startswith("val_"):
         raise InputError("--ensemble and --refit go by validation rows. Rank by a val_ metric.")
+
+
+def refuse_under_pbt(spec: SearchSpec) -> None:
+    names = [f"--{n}" for n in ("constraint", "warm_start", "plateau") if getattr(spec, n)]
+    names += ["several objectives"] * bool(spec.further_objectives)
+    if spec.pbt and names:
+        raise InputError(
+            f"PBT ranks one population by one metric, so it cannot use {names[0]}. Leave that "
+            "out, or use --schedule asha."
+        )
 
 
 def find_backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
@@ -209,6 +229,8 @@ def settle_schedule(
     preset: dict[str, Any], given: dict[str, Any], params: Mapping[str, Domain]
 ) -> dict[str, Any]:
     """The search flags, with the schedule, the sampler and the number of trials in agreement."""
+    if (preset | given).get("warm_start") and given.get("schedule") not in ("grid", "pbt"):
+        given = {"sampler": "bayes"} | given
     search = preset | given
     listed = all(isinstance(domain, Choice) for domain in params.values())
     sampled = given.get("sampler", "grid") != "grid"
@@ -278,17 +300,32 @@ def pbt_settings(
 
 def _ranking(
     preset: dict[str, Any], given: dict[str, Any], prepared: Prepared | None
-) -> dict[str, str]:
-    metric = given.get("metric") or preset.get("metric") or (prepared and prepared.metric)
-    if not metric:
+) -> dict[str, Any]:
+    typed = given.get("metric") or preset.get("metric") or (prepared and prepared.metric)
+    if not typed:
         raise InputError("Name the metric to rank by: --metric, or metric= in the SearchSpace.")
-    if prepared and metric not in prepared.metrics:
-        raise InputError(f'There is no metric "{metric}". {did_you_mean(metric, prepared.metrics)}')
     # The space's mode belongs to the space's metric.
-    inherited = preset.get("mode") if preset.get("metric", metric) == metric else None
-    if not (mode := given.get("mode") or inherited or known_mode(metric)):
-        raise InputError(f'Is a lower or a higher "{metric}" better? Add --mode min or --mode max.')
-    return {"metric": metric, "mode": mode}
+    inherited = preset.get("mode") if preset.get("metric", typed) == typed else None
+    mode = given.get("mode") or inherited
+    # A metric's own name may hold a comma.
+    whole = typed in prepared.metrics if prepared else (mode or known_mode(typed)) in ("min", "max")
+    metrics = [typed] if whole else [name.strip() for name in typed.split(",")]
+    limited = [Limit.parse(text).metric for text in (preset | given).get("constraint", ())]
+    for name in metrics + limited:
+        if prepared and name not in (known := [*prepared.metrics, *COSTS]):
+            raise InputError(f'There is no metric "{name}". {did_you_mean(name, known)}')
+    modes = mode.split(",") if mode else [*map(known_mode, metrics)]
+    if len(modes) != len(metrics) or len(set(metrics)) < len(metrics):
+        raise InputError(
+            "Name each metric once, and give each one mode, as in --metric A,B --mode max,min."
+        )
+    if None in modes:
+        fix = "min or --mode max" if len(modes) == 1 else "with one for each metric, as in max,min"
+        raise InputError(
+            f'Is a lower or a higher "{metrics[modes.index(None)]}" better? Add --mode {fix}.'
+        )
+    further = dict(zip(metrics[1:], modes[1:], strict=True))
+    return {"metric": metrics[0], "mode": modes[0], "further_objectives": further}
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ PATH_FLAGS = ("data", "val", "test")
 NEWER_FLAGS = (
     *("backend", "debug", "ensemble", "refit", "cv", "val_size", "test_size"),
     *("class_weight", "sample_weight", "threshold"),
+    *("constraint", "warm_start", "target_score", "plateau"),
 )
 """A hyperparameter of such a name keeps it, as its space may be older than the flag."""
 _NOT_WITH_DEBUG = ("address", "distributed", "epoch_timeout", "keep_alive", "dashboard")
@@ -88,6 +89,8 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     _locate_files(request.data)
     for model, given in groups:
         given.update(checked(model, given).model_dump(include=set(given)))
+    if earlier := request.search.get("warm_start"):
+        request.search["warm_start"] = [*dict.fromkeys(map(locate, earlier))]
     for name, known in {"schedule": SCHEDULERS, "sampler": SAMPLERS}.items():
         if (value := request.search.get(name)) is not None and value not in known:
             raise InputError(f'--{name} cannot be "{value}". {did_you_mean(value, known)}')

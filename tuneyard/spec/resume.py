@@ -14,7 +14,7 @@ from tuneyard.core.s3 import Place, local_copy, place
 from tuneyard.core.usercode import PICKLED_SPACE, source_files
 from tuneyard.errors import InputError
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import Setup, choices, library_versions, prepare_data
+from tuneyard.spec.new import Setup, choices, library_versions, prepare_data, refuse_under_pbt
 from tuneyard.spec.request import PATH_FLAGS, Request, sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import FoundSpace, find_space, import_user_file
@@ -75,6 +75,7 @@ def resumed_setup(
             "code": named.code if named else old.code,
         }
     )
+    refuse_under_pbt(spec)
     start = local_copy(folder.start) if old.restore else None
     prepared = prepare_data(family, data, spec.seed, scratch, start)
     if prepared and (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
@@ -187,6 +188,11 @@ def _edits(found: FoundSpace, old: SearchSpec) -> Request:
         raise InputError("The space's only_if has changed. Put it back, or start a new search.")
     if "metric" in overridden:
         overridden.add("mode")
+    if old.further_objectives or old.constraint:
+        overridden.add("ensemble")
+    if old.warm_start:  # Its paths may be relative, and the search has what it needs of them.
+        preset.search.pop("warm_start", None)
+        overridden |= {"schedule", "sampler"}
     preset.params = {
         name: domain
         for name, domain in hyperparameters.declared(space, found.family).items()
@@ -221,7 +227,7 @@ def _same_backend(old: SearchSpec, given: str, family: ModelFamily | None) -> st
 def _extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, int]:
     limits = {}
     for name, value in search.items():
-        had = getattr(old, name)
+        had = old.flag(name)
         if name == "trials" and old.pbt and value != had:
             raise _conflict(name, value, had, "PBT's population keeps its size. Raise --stop.")
         if name in ("trials", "stop") and had is not None:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from tuneyard.core.domains import Conditions, Domain, is_fixed
 from tuneyard.core.family import ModelFamily
-from tuneyard.core.flags import RunFlags, SearchFlags
+from tuneyard.core.flags import COSTS, RunFlags, SearchFlags
 from tuneyard.core.manifest import FORMAT
 from tuneyard.core.registry import family_named
 from tuneyard.core.usercode import PICKLED, PICKLED_TRAINABLE, Script, load_class
@@ -15,11 +15,11 @@ from tuneyard.core.usercode import PICKLED, PICKLED_TRAINABLE, Script, load_clas
 NO_LIMIT = 10**9
 """The `stop` of a search whose code ends each trial by itself."""
 
-_LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae")
+_LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae", *COSTS)
 _HIGHER_IS_BETTER = (
     *("mean_accuracy", "val_accuracy", "val_f1", "val_auc"),
     *("val_average_precision", "val_balanced_accuracy", "val_micro_f1", "val_macro_f1"),
-    *("val_r2", "val_pearson", "val_spearman"),
+    *("val_r2", "val_pearson", "val_spearman", "rows_per_second"),
 )
 
 
@@ -83,6 +83,14 @@ class TunerSettings(BaseModel):
     fail_fast: bool = False
 
 
+class Lesson(BaseModel):
+    """What `--warm_start` keeps of one earlier search."""
+
+    configs: list[dict[str, Any]]
+    costs: list[float]
+    """The normal scores of their ranks in that search. Lower is better."""
+
+
 class SearchSpec(SearchFlags, RunFlags):
     """Every flag, settled, with the hyperparameters and the identity of the data."""
 
@@ -91,6 +99,9 @@ class SearchSpec(SearchFlags, RunFlags):
     space: str
     code: Code
     params: dict[str, Domain]
+    further_objectives: dict[str, str] = {}
+    """Their modes, by metric. `metric` and `mode` hold the first objective alone."""
+    lessons: list[Lesson] = []
     only_if: Conditions = {}
     has_functions: bool = False
     """Whether new trials need functions of the space, which only its code can give."""
@@ -108,6 +119,16 @@ class SearchSpec(SearchFlags, RunFlags):
     fingerprint: str | None = None
     rows: dict[str, int] = {}
     versions: dict[str, str] = {}
+
+    @property
+    def objectives(self) -> dict[str, str]:
+        """Each metric's mode."""
+        return {self.metric: self.mode} | self.further_objectives
+
+    def flag(self, name: str) -> Any:
+        """A search flag or a run flag, as it would be typed."""
+        joined = {"metric": ",".join(self.objectives), "mode": ",".join(self.objectives.values())}
+        return joined.get(name, getattr(self, name))
 
     @property
     def chosen_backend(self) -> str | None:

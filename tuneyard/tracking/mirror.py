@@ -224,9 +224,12 @@ class Mirror:
 
     def _update_search(self, run: _Run, status: str) -> None:
         state, spec = self._state, self._state.spec
-        fixed = spec.model_dump(include={"space", "schedule", "sampler", "metric", "mode", "seed"})
-        self._set_params(run, fixed | spec.rows)
+        names = ["space", "schedule", "sampler", "metric", "mode", "seed"]
+        names += [name for name in ("constraint", "warm_start") if spec.flag(name)]
+        self._set_params(run, {name: spec.flag(name) for name in names} | spec.rows)
         tags = {"tuneyard.folder": str(self._folder.path)}
+        if spec.further_objectives:
+            tags["tuneyard.pareto"] = json.dumps([trial.number for trial in state.front()])
         if (export := state.export) and (winner := state.winner):
             tags["tuneyard.winner"] = f"{winner.name}, epoch {export.epoch}"
             scores, test = winner.best_metrics, export.test

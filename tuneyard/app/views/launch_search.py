@@ -161,6 +161,13 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
         form.text("seed", "Seed", usual("seed", 0))
         if offer.backends:
             form.choose("backend", "Backend", offer.backends, usual("backend", "Auto"))
+    several = "With several metrics in Rank by, as in val_accuracy,predict_ms, one for each."
+    with form.row(4):
+        form.text("mode", "Better is", usual("mode", "min or max; Auto"), help=several)
+        form.text("constraint", "Limits", usual("constraint", "Such as predict_ms<=5"))
+        form.text("target_score", "End at this score", usual("target_score", "None"))
+        form.text("plateau", "End after trials with no gain", usual("plateau", "Never"))
+    form.text("warm_start", "Learn from earlier searches", "Their folders: DIR,DIR")
     if schedule not in SCHEDULERS:
         return
     sketch = offer.sketch(form.settings)

@@ -153,6 +153,9 @@ def _tables(search: Search, review: Review) -> None:
         finalists = tables.finalists(review.state, review.confirmation)
         _small_table("Finalists, on fresh seeds", finalists)
         say("The search's trials", "ty-heading")
+    if front := tables.pareto(review.state):
+        _small_table("The Pareto front", front)
+        say("All trials", "ty-heading")
     if (board := tables.leaderboard(review.state, review.running)).rows:
         _leaderboard(board)
         if said := conditions(review.spec):

@@ -193,7 +193,7 @@ def rehearse(
     flags = {**flags, "output": str(scratch / "search")}
     params = hyperparameters.declared(found.space, found.family)
     given = sort_flags(found.space.flags | flags, found.trainable, params)
-    if "s3://" in str([given.data, given.search.get("restore")]).lower():
+    if "s3://" in str([given.data, *map(given.search.get, ("restore", "warm_start"))]).lower():
         terminal.warn("A dry run reads nothing from S3, so the data and the plan are not checked.")
         backends = find_backends(found, given.search.get("backend", "auto"), gpu=False)
         backend = backends[0] if backends else None
