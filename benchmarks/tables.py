@@ -52,7 +52,7 @@ def split(table, seed, develop):
     return train_test_split(parts[0], test_size=0.2, random_state=seed) if develop else parts
 
 
-def run(tool, table, budget, seed, develop):
+def run(tool, table, budget, seed, develop, cv):
     """The whole command's seconds, the test score, and a remark."""
     target, metric = TABLES[table]
 
@@ -66,10 +66,12 @@ def run(tool, table, budget, seed, develop):
     task = "regression" if metric == "rmse" else "classification"
     flags = ["--data", "train.csv", "--test", "test.csv", "--target", target, "--task", task]
     flags += [] if tool == "auto" else ["--sampler", tool]
+    flags += ["--cv", cv] if cv else []
     done = timed(TUNE_MAIN, "auto", *flags, "--time_budget", budget, "--seed", seed, rows=write)
     export, trials = done.state.export, len(done.state.trials)
     boosting = export.baselines["gradient boosting"]["test"][metric]
     remark = f"{trials} trials; the best {export.test[metric]:.5g}; boosting {boosting:.5g}"
+    remark += f"; val_loss {done.state.winner.best_score:.5g}"
     return done.seconds, (export.ensemble or export).test[metric], remark
 
 
@@ -80,6 +82,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", default=["auto", "flaml"], choices=TOOLS)
     parser.add_argument("--develop", action="store_true")
+    parser.add_argument("--cv", type=int, help="auto's folds; 1 leaves time for more trials")
     given = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
@@ -88,7 +91,7 @@ def main():
         for seed in given.seeds:
             for table in given.tables:
                 for tool in given.only:
-                    seconds, score, remark = run(tool, table, budget, seed, given.develop)
+                    seconds, score, remark = run(tool, table, budget, seed, given.develop, given.cv)
                     row = f"{table:9} {budget:4} s  seed {seed}  {tool:6} {seconds:5.0f} s"
                     print(f"{row}  {TABLES[table][1]} {score:<8.5g} {remark}", flush=True)
 

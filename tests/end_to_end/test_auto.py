@@ -252,3 +252,20 @@ def test_bad_arrays_are_refused(arrays, message):
     np.savez("bad.npz", **arrays)
     with pytest.raises(tuneyard.InputError, match=message):
         tuneyard.search(ROOT / "examples/convolutional.py", data="bad.npz")
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_every_kind_of_model_reports_its_size_and_time_and_a_limit_picks_the_winner(
+    shop_files, backend
+):
+    flags = shop_files | QUIET | {"target": "rent", "stop": 3, "trials": 3, "backend": backend}
+    flags |= {"constraint": "parameters<=1000", "metric": "val_rmse,predict_ms"}
+    space = ROOT / "tests" / "support" / "spaces" / "counted_auto.py"
+    tuneyard_run(space, *as_flags(flags), "--output", "s")
+    found = status("s")
+    trees, network, forest = (trial["history"] for trial in found["trials"])
+    assert trees[0]["parameters"] < trees[1]["parameters"] and forest[0]["parameters"] > 1000
+    assert network[0]["parameters"] == network[-1]["parameters"] > 16
+    assert all(row["predict_ms"] > 0 for row in trees + network + forest)
+    assert found["best"]["metrics"]["parameters"] <= 1000 and not found["ensemble"]
+    assert found["best"]["trial"] in found["pareto"] and 2 not in found["pareto"]

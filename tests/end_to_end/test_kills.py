@@ -5,6 +5,7 @@ TUNEYARD_KILLS=long runs the long mode, which docs/resume.md describes.
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import psutil
 import pytest
 from support.running import (
     SPACES,
+    WALK,
     as_flags,
     assert_mirrored,
     numbers,
@@ -24,12 +26,15 @@ from support.running import (
     tuneyard_run,
 )
 
+import tuneyard
+
 pytestmark = pytest.mark.slow
 
 SCHEDULES = {
     "grid": {"schedule": "grid", "lr": "[0.003,0.01,0.03]"},
     "asha": {"trials": 12},
     "tpe": {"sampler": "tpe", "trials": 16},
+    "bayes": {"sampler": "bayes", "trials": 14},
     "pbt": {"schedule": "pbt", "trials": 4},
 }
 EVERY = 2
@@ -55,12 +60,12 @@ if os.environ.get("TUNEYARD_KILLS") == "long":
     CASES += [("text", "grid", 6), ("text", "asha", 6)]
 else:
     CASES = [
-        ("class", "tpe", 4),
+        ("class", "bayes", 4),
         ("auto", "asha", 2),
         ("tensorflow", "grid", 1),
         ("text", "grid", 1),
     ]
-    CASES += [("function", "asha", 2), ("script", "grid", 2), ("class", "pbt", 2)]
+    CASES += [("function", "tpe", 2), ("script", "grid", 2), ("class", "pbt", 2)]
 
 
 def commits(folder):
@@ -113,6 +118,9 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
         fixtures = map(request.getfixturevalue, ["topics_jsonl", "tiny_model", "tiny_decoder"])
         data, *models = map(str, fixtures)
         flags |= {"data": data, "model_name_or_path": ",".join(models), "lr": 0.001, "stop": 6}
+    if (code, schedule) == ("class", "bayes"):
+        tuneyard.search(WALK, debug=True, output="earlier")
+        flags |= {"warm_start": "earlier", "metric": "val_loss,speed", "mode": "min,min"}
     start = [*CODES[code], *as_flags(flags)]
     tuneyard_run(
         *start, "--log", tmp_path / "whole.log", "--mlflow=off", "--debug", "--output", "whole"
@@ -132,9 +140,11 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
             arguments, moment, chance.uniform(0, 0.15) if moment else chance.uniform(1, 5), number
         )
         arguments = ["--resume", "s"]
+        shutil.rmtree("earlier", ignore_errors=True)
     tuneyard_run("--resume", "s", "--mlflow", uri)
 
     assert numbers("s") == numbers("whole")
+    assert status("s")["pareto"] == status("whole")["pareto"]
     assert bool(status("s")["ensemble"]) == (code == "auto")
     assert sorted(os.listdir("s/checkpoints")) == sorted(os.listdir("whole/checkpoints"))  # noqa: PTH208
     whole, broken = (Counter(Path(f"{n}.log").read_text().splitlines()) for n in ("whole", "s"))

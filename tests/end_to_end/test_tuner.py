@@ -26,6 +26,7 @@ RUNNING = {
     "custom_func_checkpointing": 5,
     "optuna_define_by_run_example": 10,
     "optuna_example": 10,
+    "optuna_multiobjective_example": 10,
     "pbt_function": 8,
     "pbt_example": 8,
     "async_hyperband_example": 20,
@@ -37,7 +38,6 @@ RUNNING = {
 REFUSED = {
     "hyperband_example": "HyperBandScheduler",
     "hyperband_function_example": "HyperBandScheduler",
-    "optuna_multiobjective_example": "several objectives",
 }
 
 

@@ -23,7 +23,7 @@ def proposals(cost=lambda config: 0.0, renewed=False, **fields):
     return [trial.config for trial in state.trials.values()]
 
 
-@pytest.mark.parametrize("sampler", ["random", "tpe"])
+@pytest.mark.parametrize("sampler", ["random", "tpe", "bayes"])
 def test_no_setting_is_run_twice_and_a_small_space_is_used_up(sampler):
     params = {"a": Choice(values=[1, 2, 3]), "b": Range(low=1, high=6, integer=True)}
     configs = proposals(sampler=sampler, params=params, trials=50)
@@ -63,7 +63,7 @@ def test_seed_decides_the_draws():
     assert proposals(seed=1) == proposals(seed=1) != proposals(seed=2)
 
 
-@pytest.mark.parametrize("sampler", ["random", "tpe"])
+@pytest.mark.parametrize("sampler", ["random", "tpe", "bayes"])
 def test_draws_stay_inside_their_domains(sampler):
     params = {
         "log": Range(low=1e-5, high=1e-1, log=True),

@@ -31,6 +31,7 @@ class Walk(tune.Trainable):
         self.speed = 0.5 * self.speed - config["lr"] * self.position + drift()
         self.position += self.speed
         result = {"val_loss": self.position**2, "seen": {"iteration": self.iteration}, "note": "x"}
+        result["speed"] = abs(self.speed)
         if self.iteration == 2:
             result |= self.misbehave(config["fault"])
         return result
