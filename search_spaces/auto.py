@@ -53,7 +53,7 @@ SPACE = SearchSpace(
         {"family": "forest", "max_features": 0.7, "max_leaf_nodes": 1024},
     ],
     schedule="asha",
-    sampler="tpe",
+    sampler="bayes",
     trials=200,
     time_budget=300,
     stop=150,

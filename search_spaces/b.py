@@ -15,6 +15,7 @@ SPACE = SearchSpace(
     },
     default_point={"layers": [512, 512], "batch_size": 256, "lr": 3e-4},
     schedule="asha",
+    sampler="bayes",
     trials=16,
     stop=500,
     grace_period=3,

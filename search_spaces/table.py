@@ -1,4 +1,4 @@
-"""Any table: a Keras MLP's shape, regularisation and number encoding, under ASHA with TPE."""
+"""Any table: a Keras MLP's shape, regularisation and number encoding, under ASHA."""
 
 from ray import tune
 
@@ -28,7 +28,7 @@ SPACE = SearchSpace(
         "batch_size": 128,
     },
     schedule="asha",
-    sampler="tpe",
+    sampler="bayes",
     trials=100,
     time_budget=300,
     stop=200,

@@ -15,6 +15,7 @@ SPACE = SearchSpace(
     },
     default_point={"batch_size": 16, "warmup": 0.1, "weight_decay": 0.01},
     schedule="asha",
+    sampler="bayes",
     trials=16,
     stop=9,
     grace_period=3,  # Entity F1 says little before then.

@@ -1,7 +1,14 @@
 """`search` and `confirm`: a search from its first step to its last."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -124,6 +131,14 @@ def push_winner(folder: SearchFolder, repo: str, terminal: Terminal) -> None:
         ) from None
 
 
+def _event_files(plan: Plan, terminal: Terminal) -> AbstractContextManager[None]:
+    if not plan.spec.tensorboard:
+        return nullcontext()
+    from tuneyard.tracking.tensorboard import following
+
+    return following(plan.folder, terminal.warn)
+
+
 def _begun(folder: SearchFolder) -> bool:
     """When S3 is out of reach, that must not hide the error or the command that resumes."""
     try:
@@ -149,7 +164,8 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[MirrorProcess | None]:
                 raise SearchFailed(storage_failure(error)) from None
             remember(folder)
             mirror = MirrorProcess(folder, plan.tracking_uri) if plan.tracking_uri else None
-            yield mirror
+            with _event_files(plan, terminal):
+                yield mirror
     except Interrupted as interrupt:
         interrupted = True
         if _begun(folder):

@@ -97,9 +97,14 @@ class KerasFamily(ModelFamily):
         return TablePredictor
 
     def inputs(self, export: Path) -> list[str]:
-        from tuneyard.models.table.predictor import input_columns
+        from tuneyard.models.table.predictor import input_features
 
-        return input_columns(export)
+        return list(input_features(export))
+
+    def example(self, export: Path) -> Any:
+        from tuneyard.models.table.predictor import example
+
+        return example(export)
 
     def check(self, name: str, value: Any) -> Any:
         return SETTINGS.check(name, value)

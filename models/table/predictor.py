@@ -12,6 +12,7 @@ from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.table.encoder import TableEncoder, Unusable
+from tuneyard.data.table.features import Category, Date, Feature, Number
 from tuneyard.data.table.folds import Model
 from tuneyard.data.table.rows import Rows
 from tuneyard.data.table.targets import ClassTarget
@@ -20,10 +21,26 @@ from tuneyard.models.table.ensemble import members
 from tuneyard.models.trees.settings import FOREST, TREES
 
 
-def input_columns(export: Path) -> list[str]:
+def input_features(export: Path) -> dict[str, Feature]:
     """A fold may have left out a column that is constant in it."""
     encoders = (TableEncoder.load(folder) for folder, _ in members(export))
-    return list(dict.fromkeys(name for encoder in encoders for name in encoder.features))
+    return {feature.name: feature for encoder in encoders for feature in encoder.inputs}
+
+
+def example(export: Path) -> tuple[pd.DataFrame, pd.DataFrame] | None:
+    """Each column's median or commonest value. None for arrays."""
+    row: dict[str, object] = {}
+    for name, feature in input_features(export).items():
+        if isinstance(feature, Category):
+            row[name] = next(filter(None, feature.levels), "")
+        elif isinstance(feature, Date):
+            row[name] = pd.Timestamp(round(feature.scale.median), unit="s").isoformat()
+        elif isinstance(feature, Number):
+            row[name] = feature.scale.median
+        else:
+            return None
+    encoder, rows = TableEncoder.load(next(iter(members(export)))[0]), pd.DataFrame([row])
+    return rows, encoder.decode(np.zeros((1, encoder.n_outputs)), rows.index)
 
 
 class TablePredictor(Predictor):

@@ -68,6 +68,20 @@ class TransformerFamily(ModelFamily):
 
         return Task.read(export).inputs
 
+    def example(self, export: Path) -> Any:
+        import pandas as pd
+
+        from tuneyard.data.text.examples import typed_labels
+        from tuneyard.data.text.task import Task
+
+        task = Task.read(export)
+        answer: dict[str, Any] = {"prediction": 0.0}
+        if task.kind != "number":
+            labels = typed_labels(task.labels)[:1].tolist()
+            one = {"prediction": labels[0], "confidence": 1.0}
+            answer = one if task.kind == "classes" else {"prediction": labels}
+        return pd.DataFrame([dict.fromkeys(task.inputs, "Some text")]), pd.DataFrame([answer])
+
     def check(self, name: str, value: Any) -> Any:
         return SETTINGS.check(name, value)
 

@@ -17,8 +17,9 @@ import pandas as pd
 import psutil
 import pytest
 from playwright.sync_api import expect
-from support.app import box, mode, pick, press, serving, settle, state, visit, write
+from support.app import box, mode, pick, press, serving, settle, state, take, upload, visit, write
 from support.browser import browser
+from support.journals import review_of, stored
 from support.running import ROOT, SPACES, WALK, status, tuneyard_run
 
 from tuneyard.cli.main import run
@@ -80,8 +81,8 @@ def assert_only_text(page):
 
 def test_a_search_goes_from_the_form_to_a_prediction(app, home, page):
     visit(page, app.link(more="--debug --dataset_size 300"))
-    pick(page, "Columns to predict", "raining")
-    pick(page, "Columns to leave out", "precip")
+    take(page, "Columns to predict", "raining")
+    take(page, "Columns to leave out", "precip")
     mode(page, "Epochs", "Fixed")
     write(page, "Epochs", 2)
     mode(page, "Layers", "Fixed")
@@ -106,9 +107,9 @@ def test_a_search_goes_from_the_form_to_a_prediction(app, home, page):
     answer = page.locator(".ty-prediction .ty-figure")
     expect(answer).to_have_text([re.compile("^(yes|no)$"), re.compile("%$")])
     rows = pd.read_csv(ROOT / "data/samples/weather.csv.gz", nrows=3).to_csv(index=False)
-    upload = {"name": "new.csv", "mimeType": "text/csv", "buffer": rows.encode()}
+    file = {"name": "new.csv", "mimeType": "text/csv", "buffer": rows.encode()}
     with page.expect_response(re.compile("upload_file")):
-        page.locator("input[type=file]").set_input_files(upload)
+        page.locator("input[type=file]").set_input_files(file)
     settle(page)
     press(page, "Predict the file")
     with page.expect_download() as download:
@@ -204,6 +205,96 @@ def test_a_pbt_search_shows_its_ancestry_and_each_trials_log_as_text(app, home, 
     assert_only_text(page)
 
 
+WINES = b"alphabet,sulphates,pH,quality\n" + b"".join(
+    b"%d,0.%d,3.%d,%d\n" % (n % 3, n % 7, n % 9, n % 4) for n in range(60)
+)
+
+
+def test_uploads_are_searched_and_kept_apart_whatever_their_names(app, home, page):
+    visit(page, app.link(more="--debug --family lightgbm", trials=1, stop=1, output="uploaded"))
+    mode(page, "Data", "File")
+    page.get_by_text("Validation, test and file format").click()
+    names = ["../../wines.csv", "../../wines.csv", "a=b,c.csv"]
+    contents = [WINES, WINES + b"1,0.1,3.1,2\n", WINES + b"2,0.1,3.1,2\n"]
+    labels = ["Training file", "Validation file", "Test file"]
+    for label, name, content in zip(labels, names, contents, strict=True):
+        file = (home / upload(page, label, name, content)).resolve()
+        assert file.parents[1] == home / "uploads" and file.read_bytes() == content
+    expect(page.locator(".ty-preview th").nth(2)).to_have_text("pH")
+    write(page, "Columns to predict", "pH")
+    press(page, "Start search")
+    expect(state(page)).to_have_text("finished")
+    assert status(home / "uploaded")["data"]["test_rows"] == 61
+    assert run(["--resume", str(home / "uploaded"), "--debug"]) == 0
+
+
+def test_a_typed_name_is_taken_exactly_with_enter_or_without(app, home, page):
+    (home / "wines.csv").write_bytes(WINES)
+    visit(page, app.link(data="wines.csv"))
+    write(page, "Columns to predict", "pH")
+    box(page, "Columns to leave out").fill("alphabet")
+    page.get_by_role("heading", name="Data").click()
+    expect(page.get_by_test_id("stCode").last).to_contain_text("--drop alphabet")
+    take(page, "Columns to leave out", "sulphates")
+    assert "--target pH --drop alphabet,sulphates" in command_on(page)
+    # The lists that are left take no typing, so none can be dropped.
+    assert not any(one.is_editable() for one in page.get_by_role("combobox").all())
+
+
+def test_a_bad_value_in_extend_or_confirm_is_named_by_its_box_and_starts_nothing(app, home, page):
+    flags = ["--schedule=grid", "--lr=[0.1,0.2]", "--stop=3", "--debug", f"--output={home}/grid"]
+    assert run([str(WALK), *flags]) == 0
+    visit(page, app.link("searches", search="grid"))
+    press(page, "Extend")
+    for label, typed, message in [
+        ("Most epochs (now 3)", "2", "can only be extended"),
+        ("Most epochs (now 3)", "many", '--stop cannot be "many"'),
+        ("Values of lr", "0.3", "list the old values and the new"),
+        ("Values of lr", "0.1,0.2,fast", "takes numbers"),
+    ]:
+        good = box(page, label).input_value()
+        write(page, label, typed)
+        press(page, "Extend the search")
+        expect(page.get_by_role("alert")).to_contain_text([message, "Mend the value above"])
+        write(page, label, good)
+    page.keyboard.press("Escape")
+    press(page, "Confirm")
+    write(page, "Seeds for each", 1)
+    expect(page.get_by_role("alert")).to_contain_text("at least 2")
+    assert len(SearchFolder(home / "grid").read_state().runs) == 1
+
+
+def test_searches_are_filtered_sorted_compared_and_removed(app, home, page):
+    for name, score, padding in [("kiwi-a", 3, 0), ("kiwi-b", 1, 0), ("kiwi-c", 2, 3_000_000)]:
+        trials = [({"x": score / 10, "width": [1]}, [{"val_loss": score, "size": 1}])]
+        made = review_of(trials, further_objectives={"size": "min"}, stop=score)
+        (stored(made, home / "results" / name).path / "notes").write_bytes(b"x" * padding)
+    visit(page, app.link("searches"))
+    write(page, "Filter", "kiwi finished")
+    rows = page.locator(".st-key-searches").get_by_role("button")
+    mode(page, "Sort by", "Best")
+    expect(rows).to_have_text(["kiwi-b", "kiwi-c", "kiwi-a"])
+    mode(page, "Sort by", "Size")
+    expect(rows.first).to_have_text("kiwi-c")
+    expect(page.get_by_text("3.0 MB")).to_be_visible()
+    for name in ("kiwi-a", "kiwi-c"):
+        page.locator("label", has=page.get_by_role("checkbox", name=f"Tick {name}")).click()
+        settle(page)
+    press(page, "Compare")
+    expect(page.get_by_text("kiwi-c has the best val_loss, 2.000")).to_be_visible()
+    expect(page.locator(".js-plotly-plot .legendtext")).to_have_text(["kiwi-a", "kiwi-c"])
+    expect(page.locator(".ty-table tr", has_text="stop")).to_have_text("stop32")
+
+    visit(page, app.link("searches", search="results/kiwi-c"))
+    expect(page.get_by_text("The Pareto front")).to_be_visible()
+    press(page, "Remove")
+    expect(page.get_by_text("This frees 3.0 MB")).to_be_visible()
+    assert (home / "results/kiwi-c").exists()
+    press(page, "Remove the search")
+    expect(page.get_by_role("button", name="kiwi-a")).to_be_visible()
+    assert sorted(path.name for path in home.glob("results/kiwi*")) == ["kiwi-a", "kiwi-b"]
+
+
 def test_another_site_can_neither_frame_the_app_nor_pass_for_it(app):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     assert direct.open(app.address).headers["X-Frame-Options"] == "DENY"
@@ -247,7 +338,7 @@ def test_a_search_is_stopped_and_resumed_and_outlives_both_servers(page, tmp_pat
         tuneyard_run("sync", folder.path)  # An interrupted search does not wait for its mirror.
         wait_until(lambda: mlflow_link(page).startswith(f"{app.mlflow}/#/experiments/1/runs/"))
         press(page, "Extend")
-        page.get_by_role("spinbutton", name="Trials in all").fill("3")
+        box(page, "Trials in all").fill("3")
         press(page, "Extend the search")
         expect(state(page)).to_have_text(re.compile("starting|running"))
         os.killpg(app.process.pid, signal.SIGINT)  # Ctrl-C in its terminal.

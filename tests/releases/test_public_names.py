@@ -20,7 +20,7 @@ preprocessor push ragged reduction_factor restore resume sampler schedule second
 sep sheet split stop strict_resources subset_name target task test time_budget trials
 trust_remote_code val val_first_sequence val_label val_second_sequence
 class_weight cv ensemble label_smoothing refit sample_weight test_size threshold val_size
-constraint plateau target_score warm_start
+constraint plateau target_score warm_start register tensorboard
 """
 COMMAND_FLAGS = {
     "script": "",
@@ -31,6 +31,8 @@ COMMAND_FLAGS = {
     "probabilities",
     "confirm": "top seeds cpu gpu concurrency address mlflow dashboard debug data val test",
     "report": "",
+    "compare": "json output",
+    "remove": "yes",
     "sync": "mlflow",
     "ui": "port mlflow_port mlflow",
     "design": "output stage_only dry_run seed",

@@ -49,7 +49,9 @@ def test_a_config_comes_back_from_its_point_and_inactive_settings_leave_no_trace
     def differ(first, second):
         return not np.allclose(*cube.features(cube.points([tree | first, tree | second])))
 
-    assert all(differ({}, {name: value}) for name, value in [("rate", 0), ("bell", 0), ("size", 16)])
+    assert all(
+        differ({}, {name: value}) for name, value in [("rate", 0), ("bell", 0), ("size", 16)]
+    )
     assert not differ({"depth": 9}, {"depth": 9, "rate": 0})
     assert not differ({"kind": "net"}, {"kind": "net", "depth": 1, "rate": 0})
 
@@ -111,7 +113,9 @@ def test_a_warm_start_begins_at_the_earlier_best_and_a_misleading_one_is_outgrow
 
 def test_a_warm_start_takes_what_overlaps():
     params = {"x": Range(low=0.5, high=2), "new": Choice(values=["a", "b", "c"])}
-    lesson = lesson_from("earlier", searched(trials=130, sampler="random"), make_spec(params=params))
+    lesson = lesson_from(
+        "earlier", searched(trials=130, sampler="random"), make_spec(params=params)
+    )
     assert len(lesson.configs) == 100 and {name for one in lesson.configs for name in one} == {"x"}
     state = searched(lambda config: config["x"], 4, params=params, lessons=[lesson])
     assert state.trials[0].config["x"] == 0.5

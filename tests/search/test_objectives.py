@@ -53,7 +53,9 @@ def settings(folder, numbers):
     return [tuple(status(folder)["trials"][number]["config"].values()) for number in numbers]
 
 
-def test_front_is_listed_drawn_and_kept_and_its_best_on_the_first_metric_is_exported(search, capsys):
+def test_front_is_listed_drawn_and_kept_and_its_best_on_the_first_metric_is_exported(
+    search, capsys
+):
     best = search(metric="gain,size", mode=["max", "min"]).best
     front = status("s")["pareto"]
     assert settings("s", front) == [(5, 0), (3, 0), (2, 0), (1, 0)] and best.trial == front[0]

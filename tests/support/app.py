@@ -65,12 +65,25 @@ def write(page, label, text):
 
 
 def pick(page, label, option):
-    field = page.get_by_role("combobox", name=label)
-    field.click()
-    field.fill(option)
+    page.get_by_role("combobox", name=label).click()
     page.get_by_role("option", name=option).first.click()
-    field.blur()
     settle(page)
+
+
+def take(page, label, option):
+    """From the list beside a text box."""
+    row = page.get_by_test_id("stHorizontalBlock").filter(has=box(page, label)).last
+    row.get_by_role("button", name="List").click()
+    page.get_by_role("menuitem", name=option, exact=True).click()
+    settle(page)
+
+
+def upload(page, label, name, content):
+    file = {"name": name, "mimeType": "text/csv", "buffer": content}
+    page.get_by_label(f"Upload the {label.lower()}").locator("input").set_input_files(file)
+    expect(box(page, label)).to_have_value(re.compile("^uploads/"))
+    settle(page)
+    return box(page, label).input_value()
 
 
 def mode(page, group, name):

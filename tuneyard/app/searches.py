@@ -2,23 +2,33 @@
 
 import functools
 import math
+import pkgutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tuneyard.app.processes import Launch, error_in, launch_of, launches, using_secrets
 from tuneyard.core.domains import Choice
+from tuneyard.core.flags import RunFlags, SearchFlags, checked
 from tuneyard.core.s3 import S3Path, place
-from tuneyard.errors import TuneyardError
+from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report import advice
 from tuneyard.report.commands import domain_text
 from tuneyard.report.page import charts
 from tuneyard.report.plotting import Chart
-from tuneyard.report.review import Review
+from tuneyard.report.review import Review, population, trial_limit
 from tuneyard.report.terminal import readable
+from tuneyard.report.verdict import exported_score
 from tuneyard.search.records import Key
+from tuneyard.spec import hyperparameters
+from tuneyard.spec.request import sort_flags
+from tuneyard.spec.resume import extended_limits, extended_params
 from tuneyard.store.folder import SearchFolder, searches
 from tuneyard.store.logs import read_log
+from tuneyard.store.removal import sizes
 from tuneyard.store.results import search_status
+
+_LISTED = 4096
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,13 @@ def _review(taken: Pulse) -> Review:
 @functools.lru_cache(maxsize=2)
 def plots(taken: Pulse) -> dict[str, Chart]:
     return charts(_review(taken))
+
+
+@functools.lru_cache(maxsize=_LISTED)
+def bytes_in(taken: Pulse) -> int:
+    with suppress(OSError), using_secrets(taken.folder):
+        return sizes(SearchFolder(place(taken.folder))).total()
+    return 0
 
 
 @dataclass(frozen=True)
@@ -130,6 +147,33 @@ class Search:
         return self.on_sagemaker and not (self.review and self.review.state.confirming)
 
 
+@dataclass(frozen=True)
+class Entry:
+    """A search's line in the list. It is small enough to be remembered for every search."""
+
+    status: str
+    data: str = ""
+    trials: str = ""
+    metric: str = ""
+    score: float | None = None
+    cost: float = math.inf
+
+
+@functools.lru_cache(maxsize=_LISTED)
+def entry(taken: Pulse) -> Entry:
+    search = Search.read(SearchFolder(place(taken.folder)))
+    if search.review is None:
+        return Entry(search.status)
+    state, spec = search.review.state, search.review.spec
+    source = Path(spec.data.get("dataset_name") or spec.data.get("data") or "").name
+    ended = sum(trial.ending is not None for trial in population(state))
+    trials = f"{ended:,} / {planned:,}" if (planned := trial_limit(spec)) else f"{ended:,}"
+    found = Entry(search.status, " · ".join(filter(None, [spec.space, source])), trials)
+    if (score := exported_score(state)) is None:
+        return found
+    return replace(found, metric=spec.metric, score=score, cost=state.objective.cost(score))
+
+
 def trial_log(search: Search, trial: Key) -> str:
     with using_secrets(search.pulse.folder):
         return readable(read_log(search.folder, trial))
@@ -157,9 +201,9 @@ def extend(search: Search) -> list[str]:
     return ["sagemaker"] * search.on_sagemaker + ["--resume", search.word]
 
 
-def limits(review: Review) -> dict[str, tuple[int, int]]:
+def limits(review: Review) -> dict[str, tuple[float, float]]:
     """The limits that are worth raising, each as it is and as the form proposes it."""
-    spec, state, found = review.spec, review.state, {}
+    spec, state, found = review.spec, review.state, dict[str, tuple[float, float]]()
     if spec.trials and (more := advice.more_trials(state)) and not advice.used_up(state):
         found["trials"] = (spec.trials, more["trials"])
     saved = spec.checkpoint_at_end and not (state.winner and not state.winner.checkpoints)
@@ -168,7 +212,30 @@ def limits(review: Review) -> dict[str, tuple[int, int]]:
     if spec.time_budget and (found or advice.cut_by_budget(state)):
         proposed = advice.more_time(state).get("time_budget", spec.time_budget)
         found["time_budget"] = (math.ceil(spec.time_budget), math.ceil(proposed))
+    if state.goal_met == "plateau":
+        found["plateau"] = (spec.plateau, 2 * spec.plateau)
+    elif state.goal_met and spec.target_score is not None:
+        found["target_score"] = (spec.target_score, spec.target_score)
     return found
+
+
+def check_limit(review: Review, name: str, typed: str) -> None:
+    """Raises what `--resume` would, and also if the search would end at once."""
+    spec, flags = review.spec, SearchFlags if name in SearchFlags.model_fields else RunFlags
+    value = getattr(checked(flags, {name: typed}), name)
+    if flags is SearchFlags:
+        extended_limits(spec, {name: value})
+    elif name == "time_budget" and value < (spec.time_budget or 0):
+        raise InputError(
+            f"The seconds count from the start, so give at least {spec.time_budget:g}."
+        )
+
+
+def check_values(review: Review, name: str, typed: str) -> None:
+    spec, family = review.spec, review.spec.code.family
+    trainable = pkgutil.resolve_name(family.trainable) if family else None
+    given = sort_flags({"set": f"{name}=[{typed}]"}, trainable, spec.params).params
+    extended_params(spec, hyperparameters.typed(given, spec.params, family), family)
 
 
 def listed_values(review: Review) -> dict[str, str]:
@@ -183,7 +250,7 @@ def listed_values(review: Review) -> dict[str, str]:
     }
 
 
-def extension(review: Review, raised: dict[str, int], grown: dict[str, str]) -> list[str]:
+def extension(review: Review, raised: dict[str, str], grown: dict[str, str]) -> list[str]:
     """The flags for these limits and lists. New values get the trials and time that they need."""
     needed = advice.more_trials(review.state) | advice.more_time(review.state) if grown else {}
     offered = limits(review)

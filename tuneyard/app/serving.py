@@ -13,6 +13,7 @@ from streamlit import net_util
 from streamlit.web import bootstrap
 
 from tuneyard.app.mlflow_ui import HOST, MlflowUi, listen
+from tuneyard.app.sources import UPLOAD_MB
 from tuneyard.report.plotting import ACCENT
 from tuneyard.report.terminal import Terminal
 from tuneyard.spec.tracking import tracking_uri
@@ -33,6 +34,7 @@ _OPTIONS = {
     "server.enableXsrfProtection": True,
     "server.fileWatcherType": "none",
     "server.headless": True,
+    "server.maxUploadSize": UPLOAD_MB,
     "theme.base": "light",  # The report's plots are drawn for it.
     "theme.baseFontSize": 15,
     "theme.font": "sans-serif",

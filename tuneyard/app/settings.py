@@ -26,7 +26,7 @@ Problems = dict[str, str]
 SPACE, ON, MORE = "space", "on", "more"
 """The settings that are not flags: the space, `sagemaker` to run there, and flags as typed."""
 
-SWITCHES = ("distributed", "spot", "trust_remote_code")
+SWITCHES = ("distributed", "spot", "trust_remote_code", "refit", "tensorboard")
 _NOT_MORE = {
     "output": "has a box of its own",
     "resume": "is on the Searches page",

@@ -1,6 +1,8 @@
 """What the form offers as data and models: local files, their first rows, and names on the Hub."""
 
+import hashlib
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +17,7 @@ from tuneyard.data.reading import Table, read_chunks
 from tuneyard.data.reading.source import PACKED_ENDINGS, locate
 from tuneyard.data.text.conll import read_sentences
 from tuneyard.data.text.sources import read_dataset
+from tuneyard.store import storage
 
 _PICKLES = (".p", ".pkl", ".pickle")
 _ENDINGS = (
@@ -24,6 +27,8 @@ _ENDINGS = (
 _NOT_DATA = ("results", "mlartifacts", "node_modules", "__pycache__", "build", "venv")
 _SHOWN_ROWS = 5
 _HUB_SECONDS = 3.0
+UPLOAD_MB = 200
+"""Streamlit holds an upload in memory."""
 
 
 def _nearby() -> Iterator[tuple[Path, list[str]]]:
@@ -47,6 +52,16 @@ def local_files() -> list[str]:
         if _ending(name) in _ENDINGS and "config.json" not in files
     )
     return list(islice(found, 200))
+
+
+def keep_upload(name: str, content: bytes) -> str:
+    """Its path. The folder is named for the content, so no upload replaces another's."""
+    plain = re.sub(r"[^\w.-]", "_", re.split(r"[/\\]", name)[-1])[-60:].lstrip(".-") or "data"
+    file = Path("uploads", hashlib.sha256(content).hexdigest()[:16], plain)
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        storage.write_file(file, content)
+    return str(file)
 
 
 def local_models() -> list[str]:

@@ -15,7 +15,7 @@ from tuneyard.core.s3 import Place, is_s3, place
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
 from tuneyard.launch.design.options import DesignFlags
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
-from tuneyard.report.terminal import Terminal, readable
+from tuneyard.report.terminal import Terminal, readable, size
 from tuneyard.search.selection import SEEDS, TOP
 from tuneyard.spec.space import find_space, space_names
 from tuneyard.store.folder import SearchFolder, latest
@@ -261,6 +261,72 @@ def report(*words: str, **flags: Any) -> None:
     Terminal().say(f"Wrote {shown}")
 
 
+class CompareFlags(Flags):
+    as_json: bool = flag(False, "Print the comparison as JSON.", alias="json")
+    output: str | None = flag(
+        None, "The page with the plot. Default: comparison.html, or none with --json."
+    )
+
+
+def compare(*words: str, **flags: Any) -> None:
+    """Set searches side by side: winners, scores, baselines, time, and what differed."""
+    from tuneyard.report.comparison import Comparison
+    from tuneyard.report.review import Review
+    from tuneyard.report.summary import drawn
+    from tuneyard.store.storage import write_file
+
+    given = checked(CompareFlags, flags)
+    folders = {folder.path: folder for folder in map(SearchFolder.find, words)}
+    if len(folders) < 2:
+        raise InputError("compare needs two different searches or more: compare DIR DIR.")
+    comparison, terminal = Comparison([*map(Review.read, folders.values())]), Terminal()
+    if page := given.output or ("" if given.as_json else "comparison.html"):
+        if not page.lower().endswith(".html"):
+            raise InputError(f"--output {page} would be a web page. Give a name ending in .html.")
+        try:
+            write_file(place(page), comparison.page())
+        except OSError as error:
+            reason = error.strerror or error
+            raise InputError(
+                f"{page} cannot be written: {reason}. Name another --output."
+            ) from None
+    if given.as_json:
+        print(json.dumps(comparison.as_json(), allow_nan=False))
+        return
+    for title, table in comparison.tables().items():
+        terminal.say(f"\n{title}\n", "bold")
+        terminal.draw(drawn(table))
+    terminal.say(f"\n{comparison.verdict}", "bold yellow" if comparison.obstacles else "bold")
+    terminal.say(f"For best score against time, open {page}")
+
+
+class RemoveFlags(Flags):
+    yes: bool = flag(False, "Do not ask.")
+
+
+def remove(*words: str, **flags: Any) -> None:
+    """Delete a search's folder, after showing what that frees and asking."""
+    from tuneyard.report.summary import what_stays
+    from tuneyard.store import removal
+
+    given, named, terminal = checked(RemoveFlags, flags), at_most_one(words), Terminal()
+    if not named:
+        raise InputError("remove needs the search's folder: remove DIR.")
+    sizes = removal.sizes(folder := removal.removable(named))
+    terminal.say(f"Removing {folder} frees {size(sizes.total())}:", "bold")
+    for name, count in sizes.most_common():
+        if not name.startswith(".tuneyard."):
+            terminal.say(f"  {size(count):>9}  {name}")
+    terminal.say(what_stays(folder.read_spec(), folder))
+    try:
+        agreed = given.yes or input("Remove it? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        raise InputError("There was no answer, so nothing was removed. Add --yes.") from None
+    if agreed:
+        removal.remove_search(folder)
+    terminal.say("Removed." if agreed else "Nothing was removed.")
+
+
 class UiFlags(Flags):
     port: int | None = flag(
         None, "The app's port. Default: the first free one from 8501.", ge=0, lt=2**16
@@ -360,6 +426,8 @@ COMMANDS = {
         Command(predict, "predict DIR --data FILE --output FILE", PredictFlags),
         Command(confirm, "confirm DIR [--top 3] [--seeds 5]", ConfirmFlags),
         Command(report, "report DIR"),
+        Command(compare, "compare DIR DIR... [--json]", CompareFlags),
+        Command(remove, "remove DIR [--yes]", RemoveFlags),
         Command(sync, "sync DIR", SyncFlags),
         Command(ui, "ui", UiFlags),
         Command(design, "design FILE", DesignFlags),

@@ -290,6 +290,10 @@ class ModelFamily(Protocol):
     def inputs(self, export: Path) -> list[str]:
         """The columns that an exported model predicts from."""
 
+    def example(self, export: Path) -> tuple[pd.DataFrame, pd.DataFrame] | None:
+        """A made-up row for an exported model, and an answer, to show their types."""
+        return None
+
     def check(self, name: str, value: Any) -> Any:
         """A hyperparameter's value in its normal form. Raises `InputError` if it is invalid."""
         return value

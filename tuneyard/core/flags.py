@@ -61,7 +61,9 @@ def flag(default: Any, help: str, **limits: Any) -> Any:
 
 
 class Flags(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_by_name=True
+    )
 
 
 class ReadFlags(Flags):
@@ -224,6 +226,18 @@ class RunFlags(Flags):
     address: str | None = flag(None, "An existing Ray cluster. Default: a private local one.")
     mlflow: str | None = flag(None, "A tracking URI, or off. Default: sqlite:///mlflow.db.")
     dashboard: bool = flag(True, "Serve Ray's dashboard.")
+    tensorboard: bool = flag(False, "Write TensorBoard's event files into the search folder.")
+    # Every pydantic class already has a `register`.
+    register_as: str | None = flag(
+        None, "Put the winner in MLflow's registry under this name.", alias="register"
+    )
+
+    @field_validator("register_as")
+    @classmethod
+    def _is_a_model_name(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"\w[\w .-]{0,199}", value):
+            raise InputError(f'--register cannot be "{value}". Use letters, digits, . _ and -.')
+        return value
 
 
 class CommandFlags(Flags):

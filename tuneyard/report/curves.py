@@ -173,24 +173,32 @@ def _winner_curve(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
     return [trace | {"legendgroup": "winner"} for trace in (line, peak)]
 
 
+def time_unit(seconds: float) -> tuple[int, str]:
+    units = [(7200, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds")]
+    return next((size, name) for least, size, name in units if seconds >= least)
+
+
+def best_so_far(review: Review) -> dict[float, float]:
+    """Each new best score, by the search's running seconds."""
+    steps, best, objective = dict[float, float](), None, review.objective
+    for at, _, score in sorted(
+        (at, objective.cost(score), score)
+        for trial in review.ranked
+        for at, row in [*zip(trial.times, trial.history, strict=True)][trial.inherited :]
+        if (score := objective.score(row)) is not None
+        and objective.excess(row) <= review.ranked[0].excess
+    ):
+        if objective.improves(score, best):
+            steps[review.timeline.clock[at]] = best = score
+    return steps
+
+
 def best_over_time(review: Review) -> Chart:
     spec, state, title = review.spec, review.state, "Best score against time"
     if not review.ranked:
         return Chart(title, "No trial has a score yet.")
-    units = [(7200, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds")]
-    unit, unit_name = next((size, name) for least, size, name in units if state.seconds >= least)
-    clock = review.timeline.clock
-    steps: dict[float, float] = {}
-    best = None
-    for at, _, score in sorted(
-        (at, review.objective.cost(score), score)
-        for trial in review.ranked
-        for at, row in [*zip(trial.times, trial.history, strict=True)][trial.inherited :]
-        if (score := review.objective.score(row)) is not None
-        and review.objective.excess(row) <= review.ranked[0].excess
-    ):
-        if review.objective.improves(score, best):
-            steps[clock[at] / unit] = best = score
+    (unit, unit_name), clock = time_unit(state.seconds), review.timeline.clock
+    steps = {at / unit: score for at, score in best_so_far(review).items()}
     end = state.seconds / unit
     bests = [trial.best_score or 0 for trial in review.ranked]
     dots = {

@@ -88,6 +88,7 @@ def _closing(spec: SearchSpec) -> list[str]:
         f"It ends after {counted(spec.plateau, 'trial')} in a row with no gain": spec.plateau > 0,
         f"The first {listed} have known good settings, and are not pruned": listed > 1,
         f"Up to {spec.ensemble} are blended, if that beats the best one": spec.ensemble > 1,
+        f'The winner is registered in MLflow as "{spec.register_as}"': bool(spec.register_as),
         "What is exported is trained again, on the validation rows too": spec.refit,
     }
     return [line for line, holds in lines.items() if holds]

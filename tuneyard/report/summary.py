@@ -92,7 +92,7 @@ def _print_results(
         terminal.draw(leaderboard(state, running, rows))
     if front := tables.pareto(state):
         terminal.say("\nThe Pareto front\n", "bold")
-        terminal.draw(_drawn(front))
+        terminal.draw(drawn(front))
     _print_errors(terminal, state)
     if confirmation := read_confirmation(state):
         _print_confirmation(terminal, state, confirmation)
@@ -107,10 +107,10 @@ def _print_results(
             terminal.say(sentence)
     for table in filter(None, [tables.beside_baselines(state), tables.by_validation_set(state)]):
         terminal.say("")
-        terminal.draw(_drawn(table))
+        terminal.draw(drawn(table))
 
 
-def _drawn(content: tables.Table) -> Table:
+def drawn(content: tables.Table) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for at, heading in enumerate(content.headings):
         table.add_column(
@@ -123,14 +123,14 @@ def _drawn(content: tables.Table) -> Table:
 
 
 def leaderboard(state: SearchState, running: bool, limit: int) -> Table:
-    table = _drawn(tables.leaderboard(state, running, limit))
+    table = drawn(tables.leaderboard(state, running, limit))
     if len(state.trials) > limit:
         table.caption, table.caption_justify = f"and {len(state.trials) - limit} more", "left"
     return table
 
 
 def finalists_table(state: SearchState, confirmation: Confirmation) -> Table:
-    return _drawn(tables.finalists(state, confirmation))
+    return drawn(tables.finalists(state, confirmation))
 
 
 def _print_confirmation(terminal: Terminal, state: SearchState, confirmation: Confirmation) -> None:
@@ -212,6 +212,9 @@ def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[t
     if (limits or advice.cut_by_budget(state)) and state.goal_met != "target_score":
         purpose = "search further, in a new job" if in_a_job else "search further"
         steps.append((purpose, resume_line(spec, folder, limits | advice.more_time(state))))
+    if spec.tensorboard:
+        logs = f"{folder}/{folder.tensorboard.name}"
+        steps.append(("see its curves", shlex.join(["tensorboard", "--logdir", logs])))
     steps.append(("every trial's history", command("status", folder, "--json")))
     if spec.mlflow and sqlite_file(spec.mlflow):
         serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]
@@ -223,6 +226,16 @@ def confirm_command(folder: SearchFolder, listed: Shortlist) -> str:
     top = [] if listed.top == TOP else ["--top", listed.top]
     seeds = [] if listed.seeds == SEEDS else ["--seeds", listed.seeds]
     return command("confirm", folder, *top, *seeds)
+
+
+def what_stays(spec: SearchSpec, folder: SearchFolder) -> str:
+    """Of a search that is removed."""
+    if spec.mlflow in (None, "off"):
+        return "It has nothing in MLflow, so its winner goes with it."
+    if (file := sqlite_file(str(spec.mlflow))) and file.is_relative_to(str(folder.path)):
+        return "Its MLflow store is inside the folder, and goes with it."
+    registered = f', and so does the registered model "{spec.register_as}"' * bool(spec.register_as)
+    return f"Its runs and its logged winner stay in MLflow at {spec.mlflow}{registered}."
 
 
 def epoch_limit(spec: SearchSpec) -> str:

@@ -65,5 +65,11 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def size(count: float) -> str:
+    """Of files, in decimal units."""
+    unit = max(0, min(len(str(round(count))) - 1, 12) // 3)
+    return f"{count / 1000**unit:.{min(unit, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+
+
 def settings(config: Mapping[str, object], names: list[str]) -> str:
     return ", ".join(f"{name} {show(config[name])}" for name in names if name in config)

@@ -118,7 +118,7 @@ def _no_winner(review: Review) -> str:
     }.get(review.status, "The search ended with no winner.")
 
 
-def _on_ranked_metric(state: SearchState, split: str) -> tuple[float, dict[str, float]] | None:
+def on_ranked_metric(state: SearchState, split: str) -> tuple[float, dict[str, float]] | None:
     """The exported score on the `val` or `test` rows, and each baseline's, the strongest first."""
     metric, winner, export = state.spec.metric, state.winner, state.export
     if not (winner and export) or (split == "test" and not metric.startswith("val_")):
@@ -136,9 +136,16 @@ def _on_ranked_metric(state: SearchState, split: str) -> tuple[float, dict[str, 
     return None if ours is None else (ours, dict(theirs))
 
 
+def exported_score(state: SearchState) -> float | None:
+    """That of `best/` on the validation rows, or else of the best trial so far."""
+    if blend := state.ensemble:
+        return blend.metrics.get(state.spec.metric)
+    return state.winner.best_score if state.winner else None
+
+
 def _against_baselines(state: SearchState) -> str:
     """The clause that compares the winner with the strongest baseline, on validation rows."""
-    ours, baselines = _on_ranked_metric(state, "val") or (0, {})
+    ours, baselines = on_ranked_metric(state, "val") or (0, {})
     if not baselines:
         return ""
     name, theirs = next(iter(baselines.items()))
@@ -151,7 +158,7 @@ def baselines_that_win(state: SearchState) -> list[str]:
     """A sentence for each baseline that the winner does not beat, and then what to try."""
     said, unbeaten = [], []
     for split, rows in {"val": "validation", "test": "test"}.items():
-        ours, baselines = _on_ranked_metric(state, split) or (0, {})
+        ours, baselines = on_ranked_metric(state, split) or (0, {})
         for name, theirs in baselines.items():
             if state.objective.improves(theirs, ours) or (split == "val" and theirs == ours):
                 unbeaten.append((split, name))
@@ -269,7 +276,7 @@ def facts(review: Review) -> list[Fact]:
         if blend := state.ensemble:
             score, source = blend.metrics[spec.metric], "the ensemble"
         found.append(Fact(spec.metric, number(score), source))
-    if tested := _on_ranked_metric(state, "test"):
+    if tested := on_ranked_metric(state, "test"):
         rows = f"{counted(spec.rows.get('test_rows') or 0, 'row')}, not used to choose"
         found.append(Fact(f"test {spec.metric.removeprefix('val_')}", number(tested[0]), rows))
     trials = state.trials.values()

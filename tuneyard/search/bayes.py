@@ -1,5 +1,6 @@
 """A Gaussian process as a sampler, and what it learns from earlier searches."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -27,6 +28,8 @@ MOST_LESSONS = 8
 _MOST_POINTS = 100
 """A process sees no more trials than these, so a suggestion costs no more as they pile up."""
 _FITTING_STEPS = 8
+_CERTAIN = 1e-4
+"""The least noise that leaves the covariance matrix safe to invert."""
 _OPTIMISM, _BOLDNESS = 1, 3
 """In deviations, how much better than average an unexplored region is taken to be, and the factor
 on its uncertainty. A poor guess is pruned after a few epochs, but a near copy of the best trial
@@ -55,11 +58,11 @@ class BayesSampler(RandomSampler):
 
     def candidates(self, number: int) -> Iterator[Config]:
         seed = trial_seed(self._spec.seed, number)
-        for point in self._points(number, seed) if self._cube.axes else ():
-            config = self._cube.config(point)
+        chosen = map(self._cube.config, self._points(number, seed) if self._cube.axes else ())
+        for config in itertools.chain(chosen, super().candidates(number)):
+            # A `Tuner`'s other samplers repeat configs, as Ray's do.
             if identity(active(config, self._spec.only_if)) not in self._used:
                 yield config
-        yield from super().candidates(number)
 
     def _points(self, number: int, seed: int) -> Iterator[np.ndarray]:
         spec, generator = self._spec, np.random.default_rng(seed)
@@ -86,19 +89,21 @@ class BayesSampler(RandomSampler):
         features, costs = cube.features(points), np.array(known.costs) + _OPTIMISM
         prior = self._prior(features, costs)
         process = _fitted(features, residuals := costs - prior(features))
+        signal, noise = process.kernel_.k1, np.full(len(costs), process.kernel_.k2.noise_level)
         if running:
-            # They are taken to score as expected, which leaves nothing to learn beside them.
+            # They are taken to score just as expected, which leaves nothing to learn beside them.
             pending = cube.features(cube.points(one.config for one in running[-_MOST_POINTS:]))
             residuals = np.append(residuals, process.predict(pending))
             features = np.vstack([features, pending])
-            process = GaussianProcessRegressor(process.kernel_, optimizer=None)
-            process.fit(features, residuals)
+            noise = np.append(noise, np.full(len(pending), _CERTAIN))
+        process = GaussianProcessRegressor(signal, alpha=noise, optimizer=None)
+        process.fit(features, residuals)
         best = (process.predict(features) + prior(features)).min()
 
         def ordered(points: np.ndarray) -> np.ndarray:
             features = cube.features(points)
             mean, spread = process.predict(features, return_std=True)
-            spread = _BOLDNESS * np.sqrt((spread**2 - process.kernel_.k2.noise_level).clip(1e-9))
+            spread = _BOLDNESS * spread.clip(1e-9)
             z = (best - mean - prior(features)) / spread
             improvement = spread * (z * special.ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
             return points[np.argsort(-improvement, kind="stable")]

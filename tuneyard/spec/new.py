@@ -125,6 +125,7 @@ def new_setup(
             )
         search["ensemble"] = 1
     portfolio = hyperparameters.portfolio(space, family, params)
+    takes_turns = search["sampler"] in ("random", "bayes")  # The latter until it has results.
     run["mlflow"] = without_password(uri) if uri else "off"
     spec = SearchSpec(
         **search,
@@ -135,7 +136,7 @@ def new_setup(
         params=params,
         only_if=only_if,
         has_functions=bool(space.define) or Computed() in params.values(),
-        crossed=_crossed(space, params, flagged, listed) if search["sampler"] == "random" else [],
+        crossed=_crossed(space, params, flagged, listed) if takes_turns else [],
         pbt=pbt,
         tuner=space.settings if isinstance(space, TunerSpace) else None,
         default_point=portfolio[0] if portfolio else hyperparameters.default_point(params, usual),
@@ -169,7 +170,7 @@ def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request)
         (given.search | given.run).get, family.unused_flags(spec.params) if family else ()
     ):
         raise InputError(f"--{name} has no effect on the models that are searched. Leave it out.")
-    refuse_under_pbt(spec)
+    refuse_conflicts(spec)
     if spec.warm_start and spec.sampler != "bayes":
         raise InputError(f"--sampler {spec.sampler} cannot use --warm_start. Use --sampler bayes.")
     if spec.refit and (spec.pbt or spec.restore):
@@ -179,7 +180,10 @@ def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request)
         raise InputError("--ensemble and --refit go by validation rows. Rank by a val_ metric.")
 
 
-def refuse_under_pbt(spec: SearchSpec) -> None:
+def refuse_conflicts(spec: SearchSpec) -> None:
+    """Among the flags that a resume may set too."""
+    if spec.register_as and spec.mlflow == "off":
+        raise InputError("--register needs MLflow, which is off. Name a store with --mlflow.")
     names = [f"--{n}" for n in ("constraint", "warm_start", "plateau") if getattr(spec, n)]
     names += ["several objectives"] * bool(spec.further_objectives)
     if spec.pbt and names:

@@ -28,7 +28,7 @@ PATH_FLAGS = ("data", "val", "test")
 NEWER_FLAGS = (
     *("backend", "debug", "ensemble", "refit", "cv", "val_size", "test_size"),
     *("class_weight", "sample_weight", "threshold"),
-    *("constraint", "warm_start", "target_score", "plateau"),
+    *("constraint", "warm_start", "target_score", "plateau", "tensorboard", "register"),
 )
 """A hyperparameter of such a name keeps it, as its space may be older than the flag."""
 _NOT_WITH_DEBUG = ("address", "distributed", "epoch_timeout", "keep_alive", "dashboard")
@@ -88,7 +88,9 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
         request.params[name] = _each_checked(family.data_flags, name, request.params[name])
     _locate_files(request.data)
     for model, given in groups:
-        given.update(checked(model, given).model_dump(include=set(given)))
+        valid = checked(model, given).model_dump(exclude_unset=True)
+        given.clear()
+        given.update(valid)
     if earlier := request.search.get("warm_start"):
         request.search["warm_start"] = [*dict.fromkeys(map(locate, earlier))]
     for name, known in {"schedule": SCHEDULERS, "sampler": SAMPLERS}.items():
@@ -113,6 +115,8 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     ]
     if blending and not (family and family.blends):
         raise InputError(f"--{blending[0]} is for models of tables, and {name} trains none.")
+    if run.get("register_as") and not family:
+        raise InputError(f"--register needs a model that predicts, and {name} is your own code.")
     if request.command.get("debug"):
         _check_debug(run | request.command)
     return request

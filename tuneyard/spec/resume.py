@@ -14,7 +14,7 @@ from tuneyard.core.s3 import Place, local_copy, place
 from tuneyard.core.usercode import PICKLED_SPACE, source_files
 from tuneyard.errors import InputError
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import Setup, choices, library_versions, prepare_data, refuse_under_pbt
+from tuneyard.spec.new import Setup, choices, library_versions, prepare_data, refuse_conflicts
 from tuneyard.spec.request import PATH_FLAGS, Request, sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import FoundSpace, find_space, import_user_file
@@ -59,14 +59,14 @@ def resumed_setup(
     params = edits.params | hyperparameters.typed(given.params, old.params, family)
     uri = resumed_uri(given.run.get("mlflow"), old.mlflow)
     data = _same_data_flags(old, edits.data | given.data, family) if family else {}
-    params = _extended_params(old, params, family)
+    params = extended_params(old, params, family)
     data |= choices(data.get("choices", ()), params)
     data |= family.format1_flags if family and old.format == 1 else {}
     spec = old.model_copy(
         update={
             **run,
             "format": FORMAT,
-            **_extended_limits(old, search),
+            **extended_limits(old, search),
             "params": params,
             "mlflow": without_password(uri) if uri else "off",
             "data": data,
@@ -75,7 +75,7 @@ def resumed_setup(
             "code": named.code if named else old.code,
         }
     )
-    refuse_under_pbt(spec)
+    refuse_conflicts(spec)
     start = local_copy(folder.start) if old.restore else None
     prepared = prepare_data(family, data, spec.seed, scratch, start)
     if prepared and (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
@@ -224,7 +224,7 @@ def _same_backend(old: SearchSpec, given: str, family: ModelFamily | None) -> st
     return family.rank_backends(had, None, (), False)[0]  # It refuses one that is not installed.
 
 
-def _extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, int]:
+def extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, int]:
     limits = {}
     for name, value in search.items():
         had = old.flag(name)
@@ -241,7 +241,7 @@ def _extended_limits(old: SearchSpec, search: Mapping[str, Any]) -> dict[str, in
     return limits
 
 
-def _extended_params(
+def extended_params(
     old: SearchSpec, given: Mapping[str, Domain], family: ModelFamily | None
 ) -> dict[str, Domain]:
     params = dict(old.params)

@@ -20,7 +20,7 @@ from tuneyard.store.journal import DiskWriter, JournalReader, JournalWriter, S3W
 from tuneyard.store.lock import DiskLock, Held, Holder, Lease
 
 RESULTS = Path("results")
-_SPEC = "spec.json"
+SPEC = "spec.json"
 
 
 class SearchFolder:
@@ -28,6 +28,7 @@ class SearchFolder:
         self.path = path
         self.best = path / "best"
         self.report = path / "report.html"
+        self.tensorboard = path / "tensorboard"
         self.code = path / "code"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
@@ -43,9 +44,9 @@ class SearchFolder:
             raise InputError(f"{where} does not exist. Name a search folder.")
         candidates: list[Place] = [path, *path.parents[:3]]
         for candidate in candidates:
-            if (candidate / _SPEC).is_file():
+            if (candidate / SPEC).is_file():
                 return cls(candidate)
-        raise InputError(f"{where} is not a search folder: it holds no {_SPEC}.")
+        raise InputError(f"{where} is not a search folder: it holds no {SPEC}.")
 
     def __str__(self) -> str:
         """The path as the user would type it from here."""
@@ -54,7 +55,7 @@ class SearchFolder:
         return str(self.path)
 
     def exists(self) -> bool:
-        return (self.path / _SPEC).exists()
+        return (self.path / SPEC).exists()
 
     def on_sagemaker(self) -> bool:
         """Whether it has run as a SageMaker job. Then `--resume` starts another job."""
@@ -75,7 +76,7 @@ class SearchFolder:
 
     def read_spec(self) -> SearchSpec:
         try:
-            stored = json.loads((self.path / _SPEC).read_bytes())
+            stored = json.loads((self.path / SPEC).read_bytes())
             if stored["format"] > FORMAT:
                 raise InputError(
                     f"{self} has format {stored['format']}, from a newer Tuneyard; this one reads "
@@ -84,12 +85,12 @@ class SearchFolder:
             return SearchSpec.model_validate(stored)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
-                f"{self}/{_SPEC} is damaged, or from a newer Tuneyard. Restore it from a copy, "
+                f"{self}/{SPEC} is damaged, or from a newer Tuneyard. Restore it from a copy, "
                 f"or upgrade.\n{error}"
             ) from None
 
     def write_spec(self, spec: SearchSpec) -> None:
-        storage.write_file(self.path / _SPEC, spec.model_dump_json(indent=2) + "\n")
+        storage.write_file(self.path / SPEC, spec.model_dump_json(indent=2) + "\n")
 
     def read_state(self) -> SearchState:
         return SearchState(self.read_spec(), self.journal_reader().read())
@@ -103,7 +104,7 @@ class SearchFolder:
         return DiskWriter(self._journal)
 
     def changed_at(self) -> float:
-        return max(map(storage.changed_at, [self.path / _SPEC, *segments(self._journal)[-1:]]))
+        return max(map(storage.changed_at, [self.path / SPEC, *segments(self._journal)[-1:]]))
 
     def keep_files(self, target: Place, files: Mapping[Path, Path]) -> None:
         """Copies files, given by their new relative path, into a folder of this search."""

@@ -31,10 +31,10 @@ def make_folder(target: Place) -> None:
 
 
 def remove(target: Place) -> None:
-    """Removes a file or a whole folder, if it exists."""
+    """Removes a file or a whole folder, if it exists. It follows no link."""
     if isinstance(target, S3Path):
         target.remove()
-    elif target.is_dir():
+    elif target.is_dir() and not target.is_symlink():
         shutil.rmtree(target, ignore_errors=True)
     else:
         target.unlink(missing_ok=True)
@@ -58,12 +58,13 @@ def staging(target: Place) -> Iterator[Path]:
         remove(staged)
 
 
-def write_file(target: Place, text: str) -> None:
+def write_file(target: Place, content: str | bytes) -> None:
+    content = content.encode() if isinstance(content, str) else content
     if isinstance(target, S3Path):
-        target.write_bytes(text.encode())
+        target.write_bytes(content)
         return
     with staging(target) as staged:
-        staged.write_text(text, encoding="utf-8")
+        staged.write_bytes(content)
         flush(staged)
         staged.replace(target)
     flush(target.parent)

@@ -1,42 +1,33 @@
 """Copies a search's runs and its winner into MLflow. Doing it twice changes nothing.
 
-MLflow's two undocumented parts that Tuneyard uses are both here: `SqlAlchemyStore`, to choose a
-new database's artifact folder, and the patch in `log_winner`.
+It uses the undocumented `SqlAlchemyStore`, to choose a new database's artifact folder.
 """
 
 import json
 import math
 import os
 import re
-import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import mlflow
-import mlflow.pyfunc
 import sqlalchemy
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
-from mlflow.models import ModelSignature
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-from mlflow.types.schema import AnyType, ColSpec, Schema
-from mlflow.utils import environment
 
-from tuneyard.core.manifest import MANIFEST
-from tuneyard.core.process import patched
-from tuneyard.core.registry import family_named
 from tuneyard.search.records import Confirmed, Key, key
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.tracking import SQLITE, artifact_folder, sqlite_file
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status
 from tuneyard.store.storage import on_disk
+from tuneyard.tracking.model import log_winner, register
 
 
 def connect(uri: str, artifacts: Path | None = None) -> mlflow.MlflowClient:
@@ -245,6 +236,8 @@ class Mirror:
                         tags["tuneyard.model"] = uri
                 run.status = ""  # Logging a model ends the run, whatever its true state.
         self._set_status(run, status, tags, state.last_at)
+        if spec.register_as and status == "finished" and run.tags.get("tuneyard.model"):
+            register(self._client, spec.register_as, run.tags["tuneyard.model"])
 
     def _run(self, trial: Key | None, name: str, at: float, tags: dict[str, str]) -> _Run:
         if trial not in self._runs:
@@ -287,36 +280,3 @@ def _points(values: Mapping[str, float | None], at: float, step: int) -> list[Me
 
 def _text(value: Any) -> str:
     return (value if isinstance(value, str) else json.dumps(value))[:6000]
-
-
-_PACKAGE = Path(__file__).parents[1]
-_ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
-
-
-def log_winner(
-    client: mlflow.MlflowClient, run_id: str, best: Path, backend: str | None
-) -> str | None:
-    """Returns the model's URI. A plain Trainable cannot predict, so only its files are logged."""
-    manifest = json.loads((best / MANIFEST).read_bytes())
-    if (family := family_named(manifest["kind"])) is None:
-        client.log_artifacts(run_id, str(best), "best")
-        return None
-    needed = _ALWAYS_NEEDED + family.libraries(backend)
-    if "space_file" in manifest:
-        needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
-    # Any type, or MLflow would refuse whole numbers in a column that had decimals in training.
-    inputs = Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]])
-    # MLflow would scan every installed package to check the pins, which were just read from them.
-    unchecked = patched(environment, "warn_dependency_requirement_mismatches", lambda pins: None)
-    with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), unchecked:
-        # Tuneyard is on no package index, so the model carries the code that it imports.
-        code = Path(folder) / "tuneyard"
-        shutil.copytree(_PACKAGE, code, ignore=shutil.ignore_patterns("__pycache__", "*.gz"))
-        return mlflow.pyfunc.log_model(
-            name="model",
-            python_model=str(Path(__file__).with_name("served.py")),
-            artifacts={"best": str(best)},
-            code_paths=[str(code)],
-            signature=ModelSignature(inputs=inputs),
-            pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
-        ).model_uri

@@ -1,4 +1,7 @@
-"""The buttons of one search: stop, resume, extend, confirm, and the links out."""
+"""The buttons of one search: stop, resume, extend, confirm, remove, and the links out."""
+
+from collections.abc import Callable
+from functools import partial
 
 import streamlit as st
 
@@ -7,18 +10,24 @@ from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search
 from tuneyard.app.views.widgets import literal, note, notice, shell
 from tuneyard.core.process import command
-from tuneyard.errors import TuneyardError
+from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.advice import used_up
 from tuneyard.report.commands import can_confirm
 from tuneyard.report.page import report_page
 from tuneyard.report.review import Review
+from tuneyard.report.summary import what_stays
+from tuneyard.report.terminal import size
 from tuneyard.search.selection import SEEDS, TOP
+from tuneyard.store import removal
 
 _LIMITS = {
     "trials": "Trials in all",
     "stop": "Most epochs",
     "time_budget": "Seconds in all",
+    "target_score": "End at this score",
+    "plateau": "End after trials with no gain",
 }
+_MEND = "Mend the value above first."
 _TOKEN = "It asks for a token, which is in `~/.ray/auth_token` for a search on this machine."
 
 
@@ -56,6 +65,9 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
         st.link_button("MLflow run ↗", link)
     name = f"{search.folder.path.name}.html"
     st.download_button("Report", lambda: report_page(review), name, "text/html", on_click="ignore")
+    with st.popover("Remove", disabled=search.busy, key="remove", on_change="rerun") as asking:
+        if asking.open:
+            _remove(search, review)
 
 
 def _run(search: Search, arguments: list[str], tracking: MlflowUi) -> None:
@@ -85,8 +97,9 @@ def _stop(search: Search) -> None:
         memory["error"] = str(error)
 
 
-def _forget(launch: processes.Launch) -> None:
-    launch.forget()
+def _forget(launch: processes.Launch | None) -> None:
+    if launch:
+        launch.forget()
     st.query_params.clear()
 
 
@@ -111,39 +124,77 @@ def outcome(search: Search) -> None:
 def _extend(search: Search, review: Review, tracking: MlflowUi) -> None:
     if sentence := used_up(review.state):
         note(sentence)
-    raised, grown = {}, {}
+    raised, grown, wrong = {}, {}, list[str]()
     for name, (now, proposed) in searches.limits(review).items():
-        if (value := st.number_input(f"{_LIMITS[name]} (now {now:,})", now, value=proposed)) != now:
-            raised[name] = value
+        label, check = f"{_LIMITS[name]} (now {now:,})", partial(searches.check_limit, review, name)
+        if (typed := _checked_box(label, proposed, check, wrong)) != str(now):
+            raised[name] = typed
     for name, listed in searches.listed_values(review).items():
-        if (typed := st.text_input(f"Values of {literal(name)}", listed).strip()) != listed:
+        label, check = f"Values of {literal(name)}", partial(searches.check_values, review, name)
+        if (typed := _checked_box(label, listed, check, wrong)) != listed:
             grown[name] = typed
     if (family := review.spec.code.family) and family.decays:
         note("The learning rate has decayed to zero, so more epochs need a new search.")
     more = searches.extension(review, raised, grown)
-    _submit("Extend the search", search, [*searches.extend(search), *more], tracking, bool(more))
+    refusal = _MEND if wrong else "" if more else "Raise a limit or add a value first."
+    _submit("Extend the search", search, [*searches.extend(search), *more], tracking, refusal)
 
 
 def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
     note("Retrains the best settings and the default on fresh seeds, and says which really wins.")
     if search.on_sagemaker:
         note("This runs on this machine, not on SageMaker.")
-    last = review.confirmation
-    top = st.number_input("Best trials", 1, value=last.top if last else TOP)
-    seeds = st.number_input("Seeds for each", 2, value=last.seeds if last else SEEDS)
-    arguments = ["confirm", search.word, "--top", str(top), "--seeds", str(seeds)]
-    _submit("Retrain the finalists", search, arguments, tracking, True)
+    last, wrong = review.confirmation, list[str]()
+    top = _checked_box("Best trials", last.top if last else TOP, partial(_whole, 1), wrong)
+    seeds = _checked_box("Seeds for each", last.seeds if last else SEEDS, partial(_whole, 2), wrong)
+    arguments = ["confirm", search.word, "--top", top, "--seeds", seeds]
+    _submit("Retrain the finalists", search, arguments, tracking, _MEND if wrong else "")
+
+
+def _whole(least: int, typed: str) -> None:
+    if not (typed.isdecimal() and int(typed) >= least):
+        raise InputError(f"Give a whole number, at least {least}.")
+
+
+def _checked_box(
+    label: str, initial: object, check: Callable[[str], None], wrong: list[str]
+) -> str:
+    """Not `st.number_input`, which keeps its last good value when it is given a bad one."""
+    typed = st.text_input(label, str(initial)).strip()
+    try:
+        check(typed)
+    except InputError as error:
+        notice(error, "error")
+        wrong.append(label)
+    return typed
+
+
+def _remove(search: Search, review: Review) -> None:
+    note(f"This frees {size(searches.bytes_in(search.pulse))}, and cannot be undone.")
+    note(what_stays(review.spec, search.folder))
+    st.button("Remove the search", type="primary", on_click=_delete, args=[search])
+
+
+def _delete(search: Search) -> None:
+    st.session_state["remove"] = False
+    try:
+        with processes.using_secrets(search.pulse.folder):
+            removal.remove_search(removal.removable(search.pulse.folder))
+    except (TuneyardError, OSError) as error:
+        _memory(search)["error"] = str(error)
+    else:
+        _forget(search.launch)
 
 
 def _submit(
-    label: str, search: Search, arguments: list[str], tracking: MlflowUi, ready: bool
+    label: str, search: Search, arguments: list[str], tracking: MlflowUi, refusal: str
 ) -> None:
     # Disabled or with a callback, it would miss a number typed just before the click.
     if st.button(label, type="primary"):
-        if ready:
+        if not refusal:
             st.session_state["ordered"] = (search, arguments, tracking)
             st.rerun()
-        notice("Raise a limit or add a value first.", "error")
+        notice(refusal, "error")
     shell(command(*arguments))
 
 

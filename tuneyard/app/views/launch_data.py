@@ -14,7 +14,7 @@ from tuneyard.data.reading.source import locate
 from tuneyard.spec.request import sort_flags
 
 _SAMPLE, _FILE, _HUB = "Embedded sample", "File", "Hub data set"
-_PATH = "Choose a file, or type a path or s3://…"
+_PATH = "A path or s3://…, or upload it below"
 _FILE_FORMAT = (
     {"sep": "Separator", "encoding": "Encoding", "sheet": "Sheet", "columns": "Column names"},
     {
@@ -47,7 +47,7 @@ def data(form: Form, offer: SpaceOptions) -> None:
     views = [_SAMPLE] * ("data" in offer.space.sample) + [_FILE] + [_HUB] * hub
     linked = _HUB if hub and form.given("dataset_name") else _FILE if form.given("data") else None
     view = form.view("source", "Data", views, linked or views[0])
-    if view == _FILE and not form.choose("data", "Training file", _files(), _PATH, free=True):
+    if view == _FILE and not _file(form, "data", "Training file", _PATH):
         form.missing["data"] = "Name the training file."
     elif view == _HUB:
         _hub_data(form)
@@ -67,6 +67,10 @@ def _files() -> list[str]:
     return sources.local_files()
 
 
+def _file(form: Form, name: str, label: str, default: str) -> str:
+    return form.suggest(name, label, _files(), default, upload=sources.keep_upload)
+
+
 def _hub_data(form: Form) -> None:
     name, finder = st.columns([3, 1], vertical_alignment="top")
     with name:
@@ -81,8 +85,8 @@ def _hub_data(form: Form) -> None:
 
 def _further(form: Form, offer: SpaceOptions, view: str) -> None:
     with form.row(2):
-        form.choose("val", "Validation file", _files(), "Split from the training file", free=True)
-        form.choose("test", "Test file", _files(), "Split from the training file", free=True)
+        _file(form, "val", "Validation file", "Split from the training file")
+        _file(form, "test", "Test file", "Split from the training file")
     with form.row(2):
         form.text("split", "Split", offer.preset(form.settings).get("split", "random"))
         form.text("dataset_size", "Rows to use", "All")
@@ -146,14 +150,12 @@ def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Tabl
 
     def column(name: str, label: str, otherwise: str, many: bool = False) -> None:
         default = ", ".join(usual) if isinstance(usual := preset.get(name), list) else usual
-        if many:
-            chosen[name] = form.several(name, label, names, default or otherwise)
-        elif one := form.choose(name, label, names, default or otherwise, free=True):
-            chosen[name] = [one]
+        typed = form.suggest(name, label, names, default or otherwise, many)
+        chosen[name] = [] if not typed else [*map(str.strip, typed.split(","))] if many else [typed]
 
     with form.row(2):
         if offer.takes("target"):
-            column("target", "Columns to predict", "Choose one or more", many=True)
+            column("target", "Columns to predict", "One, or several: A,B", many=True)
             if not chosen["target"] and "target" not in preset:
                 form.missing["target"] = "Choose the column to predict."
         if offer.takes("label"):
@@ -194,7 +196,7 @@ def model(form: Form) -> None:
     with name:
         choices = [usual["model_name_or_path"], *_SMALL_MODELS, *_models()]
         label = "Pretrained model: a Hub name or a folder"
-        form.choose("model_name_or_path", label, choices, choices[0], free=True)
+        form.suggest("model_name_or_path", label, choices, choices[0])
     with finder:
         hub_search(form, "model_name_or_path", "models")
     with form.row(3):

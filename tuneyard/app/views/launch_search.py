@@ -212,7 +212,7 @@ def _sagemaker(form: Form) -> None:
         form.text("region", "Region", "The bucket's")
     with form.row(2):
         usual = SageMakerFlags.model_fields["instance_type"].default
-        form.choose("instance_type", "Instance type", list(OFFERED), usual, free=True)
+        form.suggest("instance_type", "Instance type", list(OFFERED), usual)
         form.text("instance_count", "Instances", 1)
     form.switch("spot", "Spot instances")
     keys = {
@@ -242,5 +242,9 @@ def result(form: Form, offer: SpaceOptions) -> None:
         with form.row(2):
             form.text("push", "Push the winner to the Hub", "owner/name; it will be private")
             form.secret("HF_TOKEN", "Hub token")
+    with form.row(2):
+        if offer.family or offer.own_file:
+            form.text("register", "Register the winner in MLflow as", "Not registered")
+        form.switch("tensorboard", "Write TensorBoard's files")
     about = "Any other flag of the command line, as you would type it there."
     form.text(MORE, "More flags", "--keep 5 --reduction_factor 2", help=about)

@@ -1,21 +1,34 @@
-"""The app's navigation, and its Searches page: the list, or the search that the address names."""
+"""The app's navigation, and its Searches page: the list, or the searches that the address names."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import streamlit as st
 from streamlit.navigation.page import Page
 
 from tuneyard.app import processes
 from tuneyard.app.mlflow_ui import MlflowUi
-from tuneyard.app.searches import Search, known, pulse
+from tuneyard.app.searches import Pulse, Search, bytes_in, entry, known, pulse
 from tuneyard.app.views import actions, launch
 from tuneyard.app.views import search as search_page
-from tuneyard.app.views.widgets import literal, note, notice, pill, say, span
+from tuneyard.app.views.widgets import (
+    literal,
+    note,
+    notice,
+    pill,
+    plot,
+    say,
+    shell,
+    span,
+    titled_table,
+)
+from tuneyard.core.process import command
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.report.review import population, trial_limit
-from tuneyard.report.terminal import number
+from tuneyard.report.comparison import Comparison
+from tuneyard.report.terminal import number, size
 from tuneyard.store.folder import SearchFolder
 
 _STYLE = Path(__file__).with_name("style.css")
@@ -26,8 +39,14 @@ _ICON = (
 )
 _PARAMETER = "search"
 _PAGE = 20
-_WIDTHS = (30, 11, 22, 8, 18, 11)
-_HEADINGS = ("Search", "State", "Data", "Trials", "Best", "Changed")
+_WIDTHS = (30, 10, 19, 8, 16, 8, 9)
+_HEADINGS = ("Search", "State", "Data", "Trials", "Best", "Size", "Changed")
+_ORDERS: dict[str, Callable[[Pulse], Any]] = {
+    "Latest": lambda taken: 0,  # As they come.
+    "Name": lambda taken: taken.folder.casefold(),
+    "Size": lambda taken: -bytes_in(taken),
+    "Best": lambda taken: (not entry(taken).metric, entry(taken).metric, entry(taken).cost),
+}
 
 
 def draw(tracking: MlflowUi) -> None:
@@ -55,8 +74,10 @@ def draw(tracking: MlflowUi) -> None:
 
 def _searches_page(tracking: MlflowUi, form: Page) -> None:
     actions.run_ordered()
-    if named := st.query_params.get(_PARAMETER):
-        if folder := _opened(named):
+    if len(names := [*dict.fromkeys(filter(None, st.query_params.get_all(_PARAMETER)))]) > 1:
+        _comparison(names)
+    elif names:
+        if folder := _opened(names[0]):
             search_page.page(Search.read(folder), tracking)
     elif folders := known():
         _listing(folders)
@@ -68,8 +89,13 @@ def _searches_page(tracking: MlflowUi, form: Page) -> None:
         _elsewhere()
 
 
-def _open(name: str) -> None:
-    st.query_params[_PARAMETER] = st.session_state["opened"] = name
+def _open(*names: str) -> None:
+    st.query_params[_PARAMETER] = names
+    _allow(*names)
+
+
+def _allow(*names: str) -> None:
+    st.session_state.setdefault("opened", set()).update(names)
 
 
 def _opened(named: str) -> SearchFolder | None:
@@ -83,55 +109,81 @@ def _opened(named: str) -> SearchFolder | None:
         raise InputError(f"{named}: {error}") from None
     if processes.launch_of(folder):
         return folder
-    if is_s3(named) and st.session_state.get("opened") != named:
+    if is_s3(named) and named not in st.session_state.get("opened", ()):
         say(f"This link names a search on S3: {named}")
-        st.button("Open it", type="primary", on_click=_open, args=[named])
+        st.button("Open it", key=f"allow-{named}", type="primary", on_click=_allow, args=[named])
         return None
     return SearchFolder.find(named)
 
 
+def _comparison(names: list[str]) -> None:
+    folders = [folder for name in names if (folder := _opened(name))]
+    reviews = [review for folder in folders if (review := Search.read(folder).review)]
+    if len(reviews) < len(names):
+        note("Each of the searches must be open and readable to be compared.")
+        return
+    comparison = Comparison(reviews)
+    if comparison.obstacles:
+        notice(comparison.verdict, "warning")
+    else:
+        say(comparison.verdict, "ty-verdict")
+    plot("comparison", comparison.chart())
+    for title, content in comparison.tables().items():
+        titled_table(title, content)
+    shell(command("compare", *folders))
+
+
 def _listing(folders: list[SearchFolder]) -> None:
-    title, finder = st.columns([3, 1], vertical_alignment="center")
-    title.subheader("Searches", anchor=False)
-    words = finder.text_input("Filter", placeholder="Filter by name", label_visibility="collapsed")
-    matching = [folder for folder in folders if words.casefold() in str(folder).casefold()]
+    ticked: list[str] = st.session_state.setdefault("ticked", [])
+    ticked[:] = [name for name in ticked if name in map(str, folders)]
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.subheader("Searches", anchor=False)
+        hint = "Filter by name, state or data"
+        words = st.text_input("Filter", placeholder=hint, width=240, label_visibility="collapsed")
+        order = st.segmented_control(
+            "Sort by", list(_ORDERS), default="Latest", required=True, label_visibility="collapsed"
+        )
+        about = "Tick two searches or more."
+        st.button("Compare", on_click=_open, args=ticked, disabled=len(ticked) < 2, help=about)
+    pulses = {str(folder): pulse(folder) for folder in folders}
+    matching = [name for name, taken in pulses.items() if _matches(words, name, taken)]
+    matching.sort(key=lambda name: _ORDERS[order or "Latest"](pulses[name]))
     most = st.session_state.setdefault("listed", _PAGE)
-    shown = [Search.read(folder) for folder in matching[:most]]
     with st.container(key="searches", gap=None):
         for cell, heading in zip(st.columns(_WIDTHS), _HEADINGS, strict=True):
             with cell:
                 note(heading)
-        for search in shown:
-            _row(search)
+        for name in matching[:most]:
+            _row(name, pulses[name], ticked)
     if len(matching) > most:
         label = f"Show more of {len(matching):,}"
         st.button(label, on_click=st.session_state.update, args=[{"listed": most + _PAGE}])
     elif not matching:
-        note("No search has that in its name.")
-    _keep_fresh([search for search in shown if search.busy], [f.path for f in folders], time.time())
+        note("No search has those words in its name, state or data.")
+    busy = [taken for taken in pulses.values() if taken.running or taken.alive]
+    _keep_fresh(busy, [folder.path for folder in folders], time.time())
 
 
-def _row(search: Search) -> None:
+def _matches(words: str, name: str, taken: Pulse) -> bool:
+    def text() -> str:
+        return f"{name} {entry(taken).status} {entry(taken).data}".casefold()
+
+    return all(word in text() for word in words.casefold().split())
+
+
+def _row(where: str, taken: Pulse, ticked: list[str]) -> None:
     name, state, *cells = st.columns(_WIDTHS, vertical_alignment="center")
-    where = str(search.folder)
-    label = literal(where.removeprefix("results/"))
-    name.button(label, key=f"open-{where}", type="tertiary", on_click=_open, args=[where])
-    state.html(pill(search.status))
-    for cell, text in zip(cells, _facts(search), strict=True):
+    label, found = literal(where.removeprefix("results/")), entry(taken)
+    with name.container(horizontal=True, vertical_alignment="center", wrap=False, gap="xsmall"):
+        toggle = ticked.remove if where in ticked else ticked.append
+        box = {"key": f"tick-{where}", "on_change": toggle, "args": [where]}
+        st.checkbox(f"Tick {label}", where in ticked, label_visibility="collapsed", **box)
+        st.button(label, key=f"open-{where}", type="tertiary", on_click=_open, args=[where])
+    state.html(pill(found.status))
+    best = f"{found.metric} {number(found.score)}" if found.metric else ""
+    facts = found.data, found.trials, best, size(bytes_in(taken)), _ago(taken.changed_at)
+    for cell, text in zip(cells, facts, strict=True):
         cell.html(span(text, "ty-cell"))
-
-
-def _facts(search: Search) -> tuple[str, str, str, str]:
-    changed = _ago(search.pulse.changed_at or (search.launch.at if search.launch else None))
-    if search.review is None:
-        return "", "", "", changed
-    state, spec = search.review.state, search.review.spec
-    source = Path(spec.data.get("dataset_name") or spec.data.get("data") or "").name
-    ended = sum(trial.ending is not None for trial in population(state))
-    trials = f"{ended:,} / {planned:,}" if (planned := trial_limit(spec)) else f"{ended:,}"
-    best = f"{spec.metric} {number(state.winner.best_score)}" if state.winner else ""
-    data = " · ".join(filter(None, [spec.space, source]))
-    return data, trials, best, changed
 
 
 def _ago(moment: float | None) -> str:
@@ -146,10 +198,10 @@ def _ago(moment: float | None) -> str:
 
 
 @st.fragment(run_every=4)
-def _keep_fresh(busy: list[Search], paths: list[object], drawn_at: float) -> None:
+def _keep_fresh(busy: list[Pulse], paths: list[object], drawn_at: float) -> None:
     if (age := time.time() - drawn_at) < 2:
         return
-    moved = any(pulse(search.folder) != search.pulse for search in busy)
+    moved = any(pulse(SearchFolder(place(taken.folder))) != taken for taken in busy)
     if moved or age > 60 or paths != [folder.path for folder in known()]:
         st.rerun()
 

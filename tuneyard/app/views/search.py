@@ -10,11 +10,10 @@ from tuneyard.app import searches
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search, pulse
 from tuneyard.app.views import actions, trying
-from tuneyard.app.views.widgets import note, notice, pill, say, shell, span, table
+from tuneyard.app.views.widgets import note, notice, pill, plot, say, shell, span, titled_table
 from tuneyard.core.domains import is_number, show
 from tuneyard.report import tables
 from tuneyard.report.advice import advise, first_failure
-from tuneyard.report.plotting import CONFIG, Chart
 from tuneyard.report.review import Review, population, trial_limit
 from tuneyard.report.terminal import counted
 from tuneyard.report.verdict import conditions, facts, pinned_revisions, verdict
@@ -129,7 +128,7 @@ def _logs(search: Search, review: Review) -> None:
     first = None if search.launch else first_failure(review.state) or next(iter(trials), None)
     name = f"log-{search.pulse.folder}"
     st.session_state.setdefault(name, first.name.capitalize() if first else _WHOLE_SEARCH)
-    chosen = st.selectbox("Output of", sources, key=name, width=240)
+    chosen = st.selectbox("Output of", sources, key=name, width=240, filter_mode=None)
     if chosen == _WHOLE_SEARCH:
         _log(search)
     elif printed := searches.trial_log(search, keys[chosen]):
@@ -151,10 +150,10 @@ def _log(search: Search) -> None:
 def _tables(search: Search, review: Review) -> None:
     if review.confirmation:
         finalists = tables.finalists(review.state, review.confirmation)
-        _small_table("Finalists, on fresh seeds", finalists)
+        titled_table("Finalists, on fresh seeds", finalists)
         say("The search's trials", "ty-heading")
     if front := tables.pareto(review.state):
-        _small_table("The Pareto front", front)
+        titled_table("The Pareto front", front)
         say("All trials", "ty-heading")
     if (board := tables.leaderboard(review.state, review.running)).rows:
         _leaderboard(board)
@@ -168,9 +167,9 @@ def _tables(search: Search, review: Review) -> None:
     left, right = st.columns(2, gap="large")
     baselines, ancestry = tables.beside_baselines(review.state), tables.ancestry(review.state)
     with left:
-        _small_table("The winner's ancestry", ancestry)
-        _small_table("The winner and the baselines", baselines)
-        _small_table("Scores per validation set", tables.by_validation_set(review.state))
+        titled_table("The winner's ancestry", ancestry)
+        titled_table("The winner and the baselines", baselines)
+        titled_table("Scores per validation set", tables.by_validation_set(review.state))
     with right if baselines or ancestry else left:
         # For an interrupted search, the advice is the Resume button.
         for step in advise(review) if search.status in ("finished", "failed") else ():
@@ -178,19 +177,6 @@ def _tables(search: Search, review: Review) -> None:
             note(step.text)
             if step.command:
                 shell(step.command)
-
-
-def _small_table(title: str, content: tables.Table | None) -> None:
-    if content:
-        say(title, "ty-heading")
-        cells = [[cell.text for cell in row.cells] for row in content.rows]
-        bold = {
-            (r, c)
-            for r, row in enumerate(content.rows)
-            for c, cell in enumerate(row.cells)
-            if cell.best
-        }
-        table(content.headings, cells, bold=bold)
 
 
 def _leaderboard(board: tables.Table) -> None:
@@ -224,13 +210,4 @@ def _plots(search: Search) -> None:
     for name, chart in sorted(charts.items(), key=lambda named: named[1].figure is None):
         free = [st.container()] if chart.wide else free or [*st.columns(2, gap="large")]
         with free.pop(0):
-            _plot(name, chart)
-
-
-def _plot(name: str, chart: Chart) -> None:
-    say(chart.title, "ty-heading")
-    note(chart.note)
-    if chart.figure:
-        # The same revision keeps the user's zoom when new results arrive.
-        figure = chart.figure | {"layout": chart.figure["layout"] | {"uirevision": name}}
-        st.plotly_chart(figure, theme=None, config=CONFIG, key=f"plot-{name}")
+            plot(name, chart)

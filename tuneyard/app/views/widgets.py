@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from html import escape
 from typing import Any, Literal
@@ -14,6 +14,8 @@ from tuneyard.app.settings import SPACE, Problems, holds_secret
 from tuneyard.core.flags import CommandFlags, Flags, RunFlags, SearchFlags, fields
 from tuneyard.core.registry import families
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
+from tuneyard.report.plotting import CONFIG, Chart
+from tuneyard.report.tables import Table
 
 Tone = Literal["error", "warning", "success", "info"]
 
@@ -77,6 +79,23 @@ def table(
     st.html(f'<div class="ty-table {style}"><table>{body}</table></div>')
 
 
+def titled_table(title: str, content: Table | None) -> None:
+    if content:
+        say(title, "ty-heading")
+        rows = [row.cells for row in content.rows]
+        bold = {(r, c) for r, row in enumerate(rows) for c, cell in enumerate(row) if cell.best}
+        table(content.headings, [[cell.text for cell in row] for row in rows], bold=bold)
+
+
+def plot(name: str, chart: Chart) -> None:
+    say(chart.title, "ty-heading")
+    note(chart.note)
+    if chart.figure:
+        # The same revision keeps the user's zoom when new results arrive.
+        figure = chart.figure | {"layout": chart.figure["layout"] | {"uirevision": name}}
+        st.plotly_chart(figure, theme=None, config=CONFIG, key=f"plot-{name}")
+
+
 def outline(output: str) -> None:
     """The program's plan, with its indents kept when a narrow column wraps its lines."""
     lines = []
@@ -133,10 +152,10 @@ class Form:
         """Draws the box of the flag `name`, and records its value as text."""
         with next(self._cells, nullcontext()):
             value = self.draw(widget, name, initial, label, **{"help": _HELP.get(name)} | options)
-            text = (
-                ",".join(value) if isinstance(value, list) else "true" if value is True else value
-            )
-            return self.set(name, text)
+            return self.set(name, "true" if value is True else value)
+
+    def _key(self, name: str) -> str:
+        return f"{st.session_state['edition']}-{self.scope}-{name}"
 
     def given(self, name: str) -> str:
         """What the link said."""
@@ -146,12 +165,10 @@ class Form:
 
     def draw(self, widget: Any, name: str, initial: Any, *args: Any, **options: Any) -> Any:
         """Streamlit forgets a widget that is hidden for a moment. This remembers it."""
-        key = f"{st.session_state['edition']}-{self.scope}-{name}"
-        typed = st.session_state["typed"]
+        key, typed = self._key(name), st.session_state["typed"]
         st.session_state.setdefault(key, typed.get(key, initial))
-        if "choices" in options:  # What was typed or linked is a choice too, right or wrong.
-            held = st.session_state[key]
-            held = held if isinstance(held, list) else [held] if held else []
+        if "choices" in options:  # What was linked is a choice too, right or wrong.
+            held = filter(None, [st.session_state[key]])
             options["options"] = list(dict.fromkeys([*options.pop("choices"), *held]))
         typed[key] = widget(*args, key=key, **options)
         return typed[key]
@@ -182,18 +199,54 @@ class Form:
         more["placeholder"] = str(default)
         return self._box(st.text_input, name, self.given(name), label, **more)
 
-    def choose(
-        self, name: str, label: str, choices: Sequence[str], default: object, free: bool = False
-    ) -> str:
-        """`free`: whether anything else may be typed."""
-        more = {"choices": choices, "placeholder": str(default), "accept_new_options": free}
+    def choose(self, name: str, label: str, choices: Sequence[str], default: object) -> str:
+        """From a closed list. It takes no typing, which it would drop unless Enter followed."""
+        more = {"choices": choices, "placeholder": str(default), "filter_mode": None}
         return self._box(st.selectbox, name, self.given(name) or None, label, index=None, **more)
 
-    def several(self, name: str, label: str, choices: Sequence[str], default: object) -> list[str]:
-        given = list(dict.fromkeys(filter(None, map(str.strip, self.given(name).split(",")))))
-        more = {"choices": choices, "placeholder": str(default), "accept_new_options": True}
-        chosen = self._box(st.multiselect, name, given, label, **more)
-        return chosen.split(",") if chosen else []
+    def suggest(
+        self,
+        name: str,
+        label: str,
+        choices: Sequence[str],
+        default: object,
+        many: bool = False,
+        upload: Callable[[str, bytes], str] | None = None,
+    ) -> str:
+        """A text box with a list beside it, and with `upload` a way to fill it with a file's path.
+
+        Streamlit's own such box drops what is typed unless Enter follows, and on Enter takes the
+        closest choice even if another is exact. With `many`, a choice is added to the others.
+        """
+        key = self._key(name)
+
+        def take() -> None:
+            held = st.session_state[key].split(",") if many else []
+            names = [*map(str.strip, held), st.session_state[f"{key}-list"]]
+            st.session_state[key] = ",".join(dict.fromkeys(filter(None, names)))
+
+        def keep() -> None:
+            if upload and (file := st.session_state[f"{key}-upload"]):
+                try:
+                    st.session_state[key] = upload(file.name, file.getvalue())
+                except OSError as error:
+                    st.session_state[f"{key}-lost"] = f"The upload could not be saved: {error}"
+
+        with next(self._cells, nullcontext()):
+            with st.container(
+                horizontal=True, vertical_alignment="bottom", wrap=False, gap="xsmall"
+            ):
+                more = {"placeholder": str(default), "help": _HELP.get(name)}
+                value = self.draw(st.text_input, name, self.given(name), label, **more)
+                if choices:
+                    listing = {"key": f"{key}-list", "on_click": take, "format_func": literal}
+                    st.menu_button("List", choices, **listing)
+            if upload:
+                title, hidden = f"Upload the {label.lower()}", {"label_visibility": "collapsed"}
+                st.file_uploader(title, key=f"{key}-upload", on_change=keep, **hidden)
+            if lost := st.session_state.pop(f"{key}-lost", None):
+                self.problems[name] = lost
+            return self.set(name, value)
 
     def replace(self, name: str, scope: str, value: str) -> None:
         """For a callback, which runs before the boxes are drawn."""

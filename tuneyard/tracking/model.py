@@ -1,0 +1,64 @@
+"""Logs a search's winner as an MLflow model, and registers it."""
+
+import json
+import shutil
+import tempfile
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+
+import mlflow
+import mlflow.models.utils
+import mlflow.pyfunc
+from mlflow.models import ModelSignature, infer_signature
+from mlflow.types.schema import AnyType, ColSpec, Schema
+from mlflow.utils import environment
+
+from tuneyard.core.manifest import MANIFEST
+from tuneyard.core.process import patched
+from tuneyard.core.registry import family_named
+
+_PACKAGE = Path(__file__).parents[1]
+_ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
+_SLOW_CHECKS = [
+    # It scans every installed package to check the pins, which were just read from them.
+    (environment, "warn_dependency_requirement_mismatches"),
+    # It loads the model, and so its framework, to try the example.
+    (mlflow.models.utils, "_validate_serving_input"),
+]
+
+
+def log_winner(
+    client: mlflow.MlflowClient, run_id: str, best: Path, backend: str | None
+) -> str | None:
+    """Returns the model's URI. A plain Trainable cannot predict, so only its files are logged."""
+    manifest = json.loads((best / MANIFEST).read_bytes())
+    if (family := family_named(manifest["kind"])) is None:
+        client.log_artifacts(run_id, str(best), "best")
+        return None
+    needed = _ALWAYS_NEEDED + family.libraries(backend)
+    if "space_file" in manifest:
+        needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
+    example = family.example(best)
+    untyped = ModelSignature(Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]]))
+    with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), ExitStack() as skipped:
+        for module, check in _SLOW_CHECKS:
+            skipped.enter_context(patched(module, check, lambda *given, **named: None))
+        # Tuneyard is on no package index, so the model carries the code that it imports.
+        code = Path(folder) / "tuneyard"
+        shutil.copytree(_PACKAGE, code, ignore=shutil.ignore_patterns("__pycache__", "*.gz"))
+        return mlflow.pyfunc.log_model(
+            name="model",
+            loader_module="tuneyard.tracking.served",
+            data_path=str(best),
+            code_paths=[str(code)],
+            signature=infer_signature(*example) if example else untyped,
+            input_example=example[0] if example else None,
+            pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
+        ).model_uri
+
+
+def register(client: mlflow.MlflowClient, name: str, uri: str) -> None:
+    """Unless the logged model is a version of that name already."""
+    if all(version.source != uri for version in client.search_model_versions(f"name = '{name}'")):
+        mlflow.register_model(uri, name)

@@ -1,0 +1,99 @@
+"""Writes TensorBoard's event files from the journal, one for each trial."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tensorboardX import summary
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
+
+from tuneyard.core.domains import show
+from tuneyard.core.process import command
+from tuneyard.search.records import Key, Rewound
+from tuneyard.search.state import SearchState, Trial
+from tuneyard.store import storage
+from tuneyard.store.folder import SearchFolder
+
+_PAUSE = 3.0
+_FILE = "events.out.tfevents.0.tuneyard"
+
+
+class EventFiles:
+    """A run begins by writing each file anew, so no epoch is in it twice."""
+
+    def __init__(self, folder: SearchFolder) -> None:
+        self._folder, self._journal = folder, folder.journal_reader()
+        self._state = SearchState(folder.read_spec())
+        self._written: dict[Key, tuple[int, int]] = {}
+        """By trial: its attempt, and how many of its epochs are in the file."""
+
+    def update(self) -> None:
+        state = self._state
+        for record in self._journal.read():
+            state.apply(record)
+            if isinstance(record, Rewound):
+                self._written.pop(record.key, None)
+        for trial in [*state.trials.values(), *state.repeats.values()]:
+            attempt, epochs = self._written.pop(trial.key, (-1, 0))
+            if (attempt, epochs) != (trial.attempt, trial.epoch):
+                self._write(trial, epochs if attempt == trial.attempt else None)
+            self._written[trial.key] = trial.attempt, trial.epoch
+
+    def _write(self, trial: Trial, after: int | None) -> None:
+        """On a disk it appends, since TensorBoard goes on reading the file that it has open."""
+        file = self._folder.tensorboard / trial.name.replace(" ", "_") / _FILE
+        storage.make_folder(file.parent)
+        after = after if isinstance(file, Path) else None
+        with storage.staging(file) as staged:
+            writer = RecordWriter(str(staged))
+            for event in _events(trial, after):
+                writer.write(event.SerializeToString())
+            writer.close()
+            if isinstance(file, Path) and after is not None:
+                with file.open("ab") as events:
+                    events.write(staged.read_bytes())
+            else:
+                file.write_bytes(staged.read_bytes())
+
+
+def _events(trial: Trial, after: int | None) -> Iterator[Event]:
+    if after is None:
+        yield Event(wall_time=trial.started_at, file_version="brain.Event:2")
+        settings = {
+            name: value if isinstance(value, str | int | float) else show(value)
+            for name, value in trial.config.items()
+        }
+        # Without the other two summaries, TensorBoard takes its columns from all of the trials.
+        yield Event(wall_time=trial.started_at, summary=summary.hparams(settings, {})[1])
+    for at in range(after or 0, trial.epoch):
+        event = Event(wall_time=trial.times[at], step=at + 1)
+        for name, value in trial.history[at].items():
+            if name != "epoch" and value is not None:
+                event.summary.value.add(tag=name, simple_value=value)
+        yield event
+
+
+@contextmanager
+def following(folder: SearchFolder, warn: Callable[[str], None]) -> Iterator[None]:
+    """Keeps the files up to date while the caller holds the folder. No fault ends the search."""
+    files, done = EventFiles(folder), threading.Event()
+
+    def follow() -> None:
+        while not done.wait(_PAUSE):
+            with suppress(OSError):
+                files.update()
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        try:
+            files.update()
+        except OSError as error:
+            again = command("--resume", folder)
+            warn(f"TensorBoard's files could not be written ({error}). To try again: {again}")
