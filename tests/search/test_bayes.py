@@ -97,8 +97,9 @@ def test_it_repeats_no_point_under_a_tuner_either():
 
 
 def test_a_space_of_functions_alone_is_drawn_at_random():
-    state = searched(lambda config: 1, 8, params={"x": Computed()}, tuner={})
-    assert len(state.trials) == 8
+    state = searched(trials=8)
+    state.spec = make_spec(sampler="bayes", params={"x": Computed()})
+    assert sampler_of(state).propose(8, lambda config, seed: {"x": "computed"}) == {"x": "computed"}
 
 
 def test_a_warm_start_begins_at_the_earlier_best_and_a_misleading_one_is_outgrown():
