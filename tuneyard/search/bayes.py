@@ -34,6 +34,8 @@ _OPTIMISM, _BOLDNESS = 1, 3
 """In deviations, how much better than average an unexplored region is taken to be, and the factor
 on its uncertainty. A poor guess is pruned after a few epochs, but a near copy of the best trial
 runs to the end, so exploring is cheap."""
+_WARM_BOLDNESS = 8
+"""The earlier searches already keep it from the worst regions, and would hold it at their best."""
 _TRUST = 3
 """How many results it takes to move an earlier search's weight halfway from an equal share."""
 
@@ -99,11 +101,12 @@ class BayesSampler(RandomSampler):
         process = GaussianProcessRegressor(signal, alpha=noise, optimizer=None)
         process.fit(features, residuals)
         best = (process.predict(features) + prior(features)).min()
+        boldness = _WARM_BOLDNESS if self._spec.lessons else _BOLDNESS
 
         def ordered(points: np.ndarray) -> np.ndarray:
             features = cube.features(points)
             mean, spread = process.predict(features, return_std=True)
-            spread = _BOLDNESS * spread.clip(1e-9)
+            spread = boldness * spread.clip(1e-9)
             z = (best - mean - prior(features)) / spread
             improvement = spread * (z * special.ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
             return points[np.argsort(-improvement, kind="stable")]
