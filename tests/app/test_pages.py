@@ -238,7 +238,10 @@ def test_a_typed_name_is_taken_exactly_with_enter_or_without(app, home, page):
     take(page, "Columns to leave out", "sulphates")
     assert "--target pH --drop alphabet,sulphates" in command_on(page)
     # The lists that are left take no typing, so none can be dropped.
-    assert not any(one.is_editable() for one in page.get_by_role("combobox").all())
+    for closed in page.get_by_role("combobox").filter(visible=True).all():
+        closed.press_sequentially("ra")
+        expect(closed).to_have_value("")
+        closed.press("Escape")
 
 
 def test_a_bad_value_in_extend_or_confirm_is_named_by_its_box_and_starts_nothing(app, home, page):
@@ -338,7 +341,7 @@ def test_a_search_is_stopped_and_resumed_and_outlives_both_servers(page, tmp_pat
         tuneyard_run("sync", folder.path)  # An interrupted search does not wait for its mirror.
         wait_until(lambda: mlflow_link(page).startswith(f"{app.mlflow}/#/experiments/1/runs/"))
         press(page, "Extend")
-        box(page, "Trials in all").fill("3")
+        box(page, "Trials in all (now 2)").fill("3")
         press(page, "Extend the search")
         expect(state(page)).to_have_text(re.compile("starting|running"))
         os.killpg(app.process.pid, signal.SIGINT)  # Ctrl-C in its terminal.

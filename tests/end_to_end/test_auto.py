@@ -259,7 +259,12 @@ def test_every_kind_of_model_reports_its_size_and_time_and_a_limit_picks_the_win
     shop_files, backend
 ):
     flags = shop_files | QUIET | {"target": "rent", "stop": 3, "trials": 3, "backend": backend}
-    flags |= {"constraint": "parameters<=1000", "metric": "val_rmse,predict_ms"}
+    flags |= {
+        "log": "log",
+        "cv": 1,
+        "constraint": "parameters<=1000",
+        "metric": "val_rmse,predict_ms",
+    }
     space = ROOT / "tests" / "support" / "spaces" / "counted_auto.py"
     tuneyard_run(space, *as_flags(flags), "--output", "s")
     found = status("s")

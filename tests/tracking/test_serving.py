@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
-from support.running import SPACES, as_flags, tuneyard_run
+from support.running import as_flags, tuneyard_run
 
 from tuneyard.cli.main import run
 
@@ -56,7 +56,7 @@ def test_a_winner_is_registered_once_and_served_on_csv_as_predict_answers(shop_f
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     flags = {"data": shop_files["data"], "target": "band", "drop": "rent", "family": "lightgbm"}
     flags |= {"trials": 2, "stop": 2, "mlflow": uri, "register": "shop band", "output": "s"}
-    tuneyard_run(SPACES / "counted_auto.py", *as_flags(flags), "--debug")
+    tuneyard_run("auto", *as_flags(flags), "--debug")
     tuneyard_run("--resume", "s", "--debug")
     (version,) = mlflow.MlflowClient(uri).search_model_versions("name = 'shop band'")
     assert int(version.version) == 1
