@@ -160,7 +160,8 @@ def log_ticks(low: float, high: float, most: int = 7) -> dict[str, Any]:
         if len(values) <= most:
             break
     values = values[:: math.ceil(len(values) / most)] if len(values) > 1 else [low, high]
-    return {"type": "log", "tickvals": values, "ticktext": [f"{value:.3g}" for value in values]}
+    texts = [f"{value:.3g}" if value < 1000 else number(round(value)) for value in values]
+    return {"type": "log", "tickvals": values, "ticktext": texts}
 
 
 def _round_numbers(low: float, high: float) -> list[float]:

@@ -51,7 +51,8 @@ class Terminal:
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
+    least = 100 if value % 1 == 0 else 1e4  # A count needs no decimals.
+    return f"{value:,.0f}" if least <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
 
 
 def counted(count: int, noun: str) -> str:
