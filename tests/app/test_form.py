@@ -81,6 +81,12 @@ def test_each_space_has_the_boxes_of_its_family(space, boxes):
     assert "revisions" not in page.code[0].value
 
 
+def test_a_script_is_launched_with_a_warning_that_it_will_run():
+    page = opened(space="script", script="sh a.sh {lr}", more="--lr [1,2]", metric="loss")
+    assert "script 'sh a.sh {lr}'" in page.code[0].value and "--lr '[1,2]'" in page.code[0].value
+    assert "run the code in sh a.sh {lr}" in said(page) and "to mend" not in said(page)
+
+
 def test_pbt_is_offered_with_its_own_defaults_and_what_it_would_change():
     page = opened(space="table", schedule="pbt", lr="0.1")
     assert "every 4 epochs" in said(page) and "another batch_size, dropout, w" in said(page)

@@ -52,7 +52,7 @@ def test_compare_sets_winners_baselines_and_differences_side_by_side(capsys):
         ({"seed": 1}, ["split"]),
         ({"data": DATA | {"split": "group:day"}}, ["split"]),
         ({"data": DATA | {"cv": 5}, "metric": "val_mae"}, ["split", "metric"]),
-        ({"data": DATA | {"data": "/moved.csv", "drop": ["x"], "cv": 1}}, []),
+        ({"data": DATA | {"data": "/moved.csv", "drop": ["x"], "cv": 1, "val_size": 0.1}}, []),
     ],
 )
 def test_compare_says_when_scores_cannot_be_compared(capsys, fields, differ):
@@ -61,6 +61,13 @@ def test_compare_says_when_scores_cannot_be_compared(capsys, fields, differ):
     found = compared(capsys, "first", "second")
     assert (found["differ_in"], found["comparable"]) == (differ, not differ)
     assert ("cannot be compared" in found["verdict"]) == bool(differ)
+
+
+def test_compare_tells_a_regression_from_a_classification(capsys):
+    made("classes", [4])
+    trials = [({"x": 0.5, "width": [1]}, [{"val_loss": 1, "val_rmse": 1}])]
+    stored(review_of(trials, fingerprint="abc", data=DATA), Path("numbers"))
+    assert compared(capsys, "classes", "numbers")["differ_in"] == ["task"]
 
 
 def test_compare_needs_two_searches_but_no_scores(capsys):
@@ -106,6 +113,8 @@ def test_remove_refuses_a_running_search_and_what_is_no_search():
     assert sorted(Path().rglob("*")) == before
     with folder.lock():
         assert run(["remove", "results/s", "--yes"]) == 2
+    simulate(make_folder(folder.path / "inner"))
+    assert run(["remove", "results/s", "--yes"]) == 2
     assert folder.read_state().winner
 
 

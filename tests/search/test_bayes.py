@@ -94,6 +94,13 @@ def test_it_repeats_no_point_under_a_tuner_either():
     params = {"x": Range(low=0, high=1, step=0.1), "lr": Choice(values=[1e-4, 1e-3, 1e-2])}
     trials = list(searched(trials=15, params=params, tuner={}).trials.values())
     assert len({identity(trial.config) for trial in trials[5:]}) == 10
+    assert len(searched(trials=80, params=params, tuner={}).trials) == 80
+
+
+def test_listed_models_each_have_a_turn_before_it_steers():
+    params = PLANE | {"model": Choice(values=list("abcdefgh"))}
+    trials = searched(trials=8, params=params, crossed=["model"]).trials.values()
+    assert [trial.config["model"] for trial in trials] == list("abcdefgh")
 
 
 def test_a_space_of_functions_alone_is_drawn_at_random():

@@ -18,7 +18,7 @@ from tuneyard.report.commands import new_search
 from tuneyard.report.review import Review
 from tuneyard.search.records import Checkpoint, Committed, Issued
 from tuneyard.search.schedulers import scheduler_of
-from tuneyard.search.selection import shortlist
+from tuneyard.search.selection import shortlist, tally
 from tuneyard.search.state import FRONT_KEPT, SearchState
 from tuneyard.store.folder import SearchFolder
 
@@ -155,10 +155,36 @@ def test_a_function_that_saves_for_itself_exports_its_best_checkpoint_within_the
     assert Path("s/best/size").read_text() == "2"
 
 
-def ended(state, number, **row):
-    state.apply(Issued(trial=number, config={}, seed=0))
+def ended(state, number, repeat=None, **row):
+    state.apply(Issued(trial=number, repeat=repeat, config={}, seed=0))
     saved = Checkpoint(name=str(number), epoch=1, checksums={})
-    state.apply(Committed(trial=number, rows=[{"epoch": 1} | row], checkpoint=saved, ending="stop"))
+    state.apply(
+        Committed(
+            trial=number, repeat=repeat, rows=[{"epoch": 1} | row], checkpoint=saved, ending="stop"
+        )
+    )
+
+
+def test_a_tie_on_the_first_metric_goes_to_the_trial_on_the_front():
+    state = SearchState(make_spec(further_objectives={"size": "min"}))
+    for number, size in enumerate([9, 3]):
+        ended(state, number, val_loss=1, size=size)
+    assert state.front() == [state.winner] and state.winner.number == 1
+
+
+def test_a_repeat_outside_the_limits_is_lost():
+    state = SearchState(make_spec(constraint=["size<=5"]))
+    for number, (loss, size) in enumerate([(2, 5), (1, 6)]):
+        ended(state, number, val_loss=loss, size=5)
+        ended(state, number, repeat=1, val_loss=loss, size=size)
+    finalists = tally(state, shortlist(state, top=2, seeds=1))
+    assert [(one.trial, one.lost) for one in finalists] == [(0, 0), (1, 1)]
+
+
+def test_a_warm_start_ranks_the_earlier_trials_within_the_new_limits(search):
+    search(metric="gain,size", mode="max,min", stop=1, output="earlier")
+    search(warm_start="earlier", constraint="size<=2", trials=2)
+    assert SearchFolder.find("s").read_spec().lessons[0].configs[0] == {"width": 2, "waste": 0}
 
 
 def test_a_long_front_keeps_a_bounded_number_of_checkpoints_and_both_its_ends():

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,7 +79,9 @@ def test_a_winner_is_registered_once_and_served_on_csv_as_predict_answers(shop_f
     arguments = ["-m", (name := "models:/shop band/1"), "--env-manager", "local", "-t", "csv"]
     batch = subprocess.Popen([*MODELS, "predict", *arguments, "-i", "new.csv", "-o", "o"], env=env)
     with batch, served(name, env) as post:
-        answers = [post(CSV, "text/csv")]
+        answers = [post(CSV, "text/csv"), post(CSV.replace(",", ";"), "text/csv")]
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            post("town\neast\n", "text/csv")
         for key in ("dataframe_records", "instances"):
             answers.append(post(json.dumps({key: records}), "application/json"))
         assert len(post(model.get_serving_input(about.parent), "application/json")) == 1

@@ -9,7 +9,16 @@ from typing import Any
 
 from ray import tune
 
-from tuneyard.app.settings import MORE, ON, SPACE, Problems, Settings, own_problems, reporting
+from tuneyard.app.settings import (
+    MORE,
+    ON,
+    SCRIPT,
+    SPACE,
+    Problems,
+    Settings,
+    own_problems,
+    reporting,
+)
 from tuneyard.core.domains import Choice, Conditions, Domain
 from tuneyard.core.family import Config, ModelFamily, family_of
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
@@ -26,7 +35,7 @@ from tuneyard.spec.search_spec import NO_LIMIT, Code, PbtSettings, SearchSpec
 from tuneyard.spec.space import FoundSpace, SearchSpace, find_space, space_names
 
 _FLAGS = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
-_LAUNCH_SETTINGS = {SPACE, ON, MORE, *SageMakerFlags.model_fields}
+_LAUNCH_SETTINGS = {SPACE, ON, MORE, SCRIPT, *SageMakerFlags.model_fields}
 _FAMILY_FLAGS = {"backend", "distributed", "num_nodes"}
 
 
@@ -146,6 +155,9 @@ def _any_value(domain: Domain) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def space_options(space: str) -> SpaceOptions:
+    if space == SCRIPT:
+        about = "Any program that prints its score. Give each {name}'s values under More flags."
+        return SpaceOptions(about, SearchSpace(stop=NO_LIMIT), _Unread, {}, {}, {})
     if space not in space_names():
         return SpaceOptions(
             "A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {}, {}

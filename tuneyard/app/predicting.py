@@ -48,13 +48,16 @@ class ModelProcess:
         reply = self._ask((folder, exported_at), {"row": dict(row)})
         return Answer(pd.DataFrame([reply["row"]]), 1, reply["warnings"])
 
-    def uploaded(self, folder: str, exported_at: float, name: str, content: bytes) -> Answer:
+    def uploaded(
+        self, folder: str, exported_at: float, name: str, content: bytes, probabilities: bool
+    ) -> Answer:
         with passing_folder() as inputs, passing_folder() as outputs:
             # The name is kept for its ending and for messages.
             data = Path(inputs) / (Path(name).name.strip(".") or "upload")
             data.write_bytes(content)
             output = Path(outputs) / "predictions.csv"
-            reply = self._ask((folder, exported_at), {"data": str(data), "output": str(output)})
+            question = {"data": str(data), "output": str(output), "probabilities": probabilities}
+            reply = self._ask((folder, exported_at), question)
             first = next(read_chunks(output, ReadFlags(sep=",", encoding="utf-8"))).frame
             shown = first.head(SHOWN_ROWS)
             return Answer(shown, reply["rows"], reply["warnings"], output.read_bytes())
@@ -107,4 +110,4 @@ def _predict(predictor: Predictor, question: dict[str, Any]) -> dict[str, Any]:
         predicted = predictor.predict(pd.DataFrame([question["row"]], dtype="str"))
         return {"row": json.loads(predicted.iloc[0].to_json(double_precision=15))}
     data, output = Path(question["data"]), Path(question["output"])
-    return {"rows": predict_file(predictor, data, output, ReadFlags())}
+    return {"rows": predict_file(predictor, data, output, ReadFlags(), question["probabilities"])}

@@ -20,6 +20,7 @@ from tuneyard.report.review import Review, population, trial_limit
 from tuneyard.report.terminal import readable
 from tuneyard.report.verdict import exported_score
 from tuneyard.search.records import Key
+from tuneyard.search.state import SearchState
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import sort_flags
 from tuneyard.spec.resume import extended_limits, extended_params
@@ -225,6 +226,10 @@ def check_limit(review: Review, name: str, typed: str) -> None:
     value = getattr(checked(flags, {name: typed}), name)
     if flags is SearchFlags:
         extended_limits(spec, {name: value})
+    elif name == review.state.goal_met:
+        further = SearchState(spec.model_copy(update={name: value}), review.records)
+        if further.goal_met == name:
+            raise InputError("This is met already, so the search would end at once. Ask for more.")
     elif name == "time_budget" and value < (spec.time_budget or 0):
         raise InputError(
             f"The seconds count from the start, so give at least {spec.time_budget:g}."

@@ -25,6 +25,8 @@ Problems = dict[str, str]
 
 SPACE, ON, MORE = "space", "on", "more"
 """The settings that are not flags: the space, `sagemaker` to run there, and flags as typed."""
+SCRIPT = "script"
+"""In the place of a space, and the setting that then holds the program's command."""
 
 SWITCHES = ("distributed", "spot", "trust_remote_code", "refit", "tensorboard")
 _NOT_MORE = {
@@ -44,10 +46,11 @@ def arguments(settings: Settings) -> list[str]:
     """What follows the program's name."""
     words = ["sagemaker"] if settings.get(ON) == "sagemaker" else []
     words.append(settings.get(SPACE, "SPACE.py"))
+    words += [settings[SCRIPT]] if SCRIPT in settings else []
     for name, value in settings.items():
         if name in SWITCHES:
             words.append(f"--{name}")
-        elif name not in (SPACE, ON, MORE):
+        elif name not in (SPACE, ON, MORE, SCRIPT):
             # By itself, a value that starts with a dash would be taken for a flag.
             words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
     try:
@@ -93,7 +96,10 @@ def own_problems(settings: Settings) -> Problems:
     with reporting(MORE, problems):
         _more(settings)
     space = settings.get(SPACE, "")
-    if space not in space_names() and (not space.endswith(".py") or space.startswith("-")):
+    if space == SCRIPT:
+        if settings.get(SCRIPT, "-").startswith("-"):
+            problems[SCRIPT] = "Give the command that trains once."
+    elif space not in space_names() and (not space.endswith(".py") or space.startswith("-")):
         problems[SPACE] = "Name the .py file that defines SPACE."
     if settings.get(ON) == "sagemaker":
         if "output" in settings and not is_s3(settings["output"]):
@@ -125,6 +131,7 @@ def code_it_runs(settings: Settings) -> list[str]:
     files = [word for word in words if word.endswith(".py") or is_pickle(word)]
     remote = any(word.lstrip("-").replace("-", "_") == "trust_remote_code" for word in words)
     named = [file for file in files if SPACE in settings or file != "SPACE.py"]
+    named = [settings[SCRIPT]] if SCRIPT in settings else named
     return named + (["the pretrained model"] if remote else [])
 
 

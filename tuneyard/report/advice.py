@@ -135,7 +135,7 @@ def _used_up(review: Review) -> Advice | None:
 
 def _at_an_edge(review: Review) -> Advice | None:
     spec, best = review.spec, review.best_trial
-    if not (best and (found := edges(review))):
+    if review.state.goal_met or not (best and (found := edges(review))):
         return None
     places = []
     for edge in found:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import identity, show
-from tuneyard.core.flags import ReadFlags, SearchFlags
+from tuneyard.core.flags import SearchFlags
 from tuneyard.report.curves import best_so_far, time_unit
 from tuneyard.report.plotting import (
     Chart,
@@ -29,8 +29,8 @@ from tuneyard.store.results import best
 
 _SET_UP = (*SearchFlags.model_fields, "time_budget", "target_score", "plateau")
 _SET_UP += ("cpu", "gpu", "concurrency")
-_ANSWERS = ("target", "label", "val_label")
-_SPLIT = ("split", "dataset_size", "val_size", "test_size", "cv", *ReadFlags.model_fields)
+_SPLIT = {"split": "random", "dataset_size": None, "val_size": 0.1, "test_size": 0.1, "cv": 1}
+"""With their defaults."""
 
 
 def _set_up(spec: SearchSpec) -> dict[str, str]:
@@ -39,16 +39,20 @@ def _set_up(spec: SearchSpec) -> dict[str, str]:
     return shown | {f"{name} searched": str(domain) for name, domain in spec.in_use.items()}
 
 
-def _grounds(spec: SearchSpec) -> dict[str, Any]:
-    """What two searches must share for their scores to compare."""
-    data, given = spec.data, bool(spec.data.get("val"))
+def _grounds(review: Review) -> dict[str, Any]:
+    """What two searches must share for their scores to compare. None is not known."""
+    spec, data = review.spec, review.spec.data
+    given = bool(data.get("val"))
     by_time = str(data.get("split")).startswith("time:")
     drawn = data and (data.get("dataset_size") or not (given or by_time))
-    split = {name: data.get(name) for name in _SPLIT} | {"seed": spec.seed if drawn else None}
-    split |= {"split": data.get("split") or "random", "cv": data.get("cv") or 1}
+    split = {
+        name: usual if data.get(name) is None else data[name] for name, usual in _SPLIT.items()
+    }
+    winner = review.state.winner
     return {
-        "data": [spec.fingerprint, *map(data.get, _ANSWERS)],
-        "split": split,
+        "data": [spec.fingerprint, data.get("target")],
+        "task": "val_rmse" in winner.best_metrics if winner and data else None,
+        "split": split | {"seed": spec.seed if drawn else None},
         "metric": [spec.metric, spec.mode],
     }
 
@@ -64,9 +68,10 @@ class Comparison:
 
     @cached_property
     def obstacles(self) -> list[str]:
-        """Which of the data, the split and the metric differ."""
-        grounds = [_grounds(review.spec) for review in self.reviews]
-        return [name for name in grounds[0] if len({identity(one[name]) for one in grounds}) > 1]
+        """Which of the data, the task, the split and the metric differ."""
+        grounds = [*map(_grounds, self.reviews)]
+        known = {n: {identity(one[n]) for one in grounds if one[n] is not None} for n in grounds[0]}
+        return [name for name, values in known.items() if len(values) > 1]
 
     @cached_property
     def differences(self) -> dict[str, list[str | None]]:
@@ -90,6 +95,9 @@ class Comparison:
         leaders = [name for name, score in scores.items() if score == top]
         has = "has" if len(leaders) == 1 else "share"
         said = f"{' and '.join(leaders)} {has} the best {first.spec.metric}, {number(top)}."
+        for name, review in zip(self.names, self.reviews, strict=True):
+            if (winner := review.state.winner) and winner.excess:
+                said += f" The winner of {name} is outside its limits."
         if not first.spec.fingerprint:
             said += " Your own code reads the data, so make sure that all used the same rows."
         return said

@@ -76,6 +76,8 @@ class Confirmation:
     """The trial that topped the leaderboard when it began."""
     outdated: str | None
     """A sentence on why it must be run again, if the search has been extended since."""
+    losses: str = "diverged or failed"
+    """The ways in which a repeat may have been lost."""
 
     @property
     def done(self) -> int:
@@ -105,7 +107,7 @@ class Confirmation:
         if not self.complete:
             said = [f"The confirmation has run {self.done} of its {self.planned} repeats."]
         elif (leader := self.leader) is None:
-            said = ["Every repeat diverged or failed, so the winner's score was luck."]
+            said = [f"Every repeat {self.losses}, so the winner's score was luck."]
         else:
             said = [self._standing(leader), *self._gain(leader), *self._remarks(leader)]
         return [*said, self.outdated] if self.outdated else said
@@ -150,8 +152,8 @@ class Confirmation:
         for finalist in (finalist for finalist in self.finalists if finalist.lost):
             fate = ", which ranks it behind the leader" if finalist.lost > leader.lost else ""
             said.append(
-                f"{finalist.lost} of trial {finalist.trial}'s {self.seeds} repeats diverged or "
-                f"failed{fate}."
+                f"{finalist.lost} of trial {finalist.trial}'s {self.seeds} repeats "
+                f"{self.losses}{fate}."
             )
         if all(len(set(finalist.scores)) == 1 and not finalist.lost for finalist in self.finalists):
             said.append(
@@ -174,6 +176,9 @@ def read_confirmation(state: SearchState) -> Confirmation | None:
         complete=state.concluded is not None,
         first=listed.trials[0],
         outdated=_outdated(state, listed),
+        losses="diverged, failed or broke a limit"
+        if state.spec.constraint
+        else Confirmation.losses,
     )
 
 

@@ -230,12 +230,17 @@ def confirm_command(folder: SearchFolder, listed: Shortlist) -> str:
 
 def what_stays(spec: SearchSpec, folder: SearchFolder) -> str:
     """Of a search that is removed."""
+    if folder.on_sagemaker():
+        stop = command("sagemaker", "stop", folder)
+        return (
+            f"What was copied to MLflow stays. If its job still waits to start, first run: {stop}"
+        )
     if spec.mlflow in (None, "off"):
-        return "It has nothing in MLflow, so its winner goes with it."
+        return "It ran with MLflow off, so its winner goes with it, unless you copied it by sync."
     if (file := sqlite_file(str(spec.mlflow))) and file.is_relative_to(str(folder.path)):
         return "Its MLflow store is inside the folder, and goes with it."
-    registered = f', and so does the registered model "{spec.register_as}"' * bool(spec.register_as)
-    return f"Its runs and its logged winner stay in MLflow at {spec.mlflow}{registered}."
+    registered = f', as does the registered model "{spec.register_as}"' * bool(spec.register_as)
+    return f"The runs and any model that it logged stay in MLflow at {spec.mlflow}{registered}."
 
 
 def epoch_limit(spec: SearchSpec) -> str:

@@ -64,9 +64,10 @@ def ranking(spec: SearchSpec) -> str:
 def goal(state: SearchState) -> list[str]:
     """A sentence on the flag that ended the search, if one did."""
     spec, gain = state.spec, "joined the front" if state.spec.further_objectives else "did better"
-    if state.goal_met == "target_score":
+    met = state.goal_met if state.ended else None
+    if met == "target_score":
         return [f"--target_score ended the search: {spec.metric} reached {spec.target_score:g}."]
-    if state.goal_met == "plateau":
+    if met == "plateau":
         return [f"--plateau ended the search: of {spec.plateau} trials in a row, none {gain}."]
     return []
 

@@ -17,7 +17,8 @@ from tuneyard.core.domains import active, identity
 from tuneyard.core.family import Config
 from tuneyard.errors import InputError
 from tuneyard.search.cube import Cube
-from tuneyard.search.samplers import RandomSampler, ranks, trial_seed
+from tuneyard.search.objective import Objective
+from tuneyard.search.samplers import RandomSampler, grid, places, ranks, trial_seed
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import Lesson, SearchSpec
 
@@ -59,12 +60,15 @@ class BayesSampler(RandomSampler):
         self._cube = Cube(self._spec)
 
     def candidates(self, number: int) -> Iterator[Config]:
-        seed = trial_seed(self._spec.seed, number)
-        chosen = map(self._cube.config, self._points(number, seed) if self._cube.axes else ())
+        spec, seed = self._spec, trial_seed(self._spec.seed, number)
+        turns = list(grid({name: spec.params[name] for name in spec.crossed}))
+        steers = self._cube.axes and not (spec.crossed and number < len(turns))
+        chosen = map(self._cube.config, self._points(number, seed) if steers else ())
         for config in itertools.chain(chosen, super().candidates(number)):
-            # A `Tuner`'s other samplers repeat configs, as Ray's do.
-            if identity(active(config, self._spec.only_if)) not in self._used:
+            if identity(active(config, spec.only_if)) not in self._used:
                 yield config
+        if spec.tuner:  # It runs all its trials, as Ray does, also once the space is used up.
+            yield from super().candidates(number)
 
     def _points(self, number: int, seed: int) -> Iterator[np.ndarray]:
         spec, generator = self._spec, np.random.default_rng(seed)
@@ -80,7 +84,9 @@ class BayesSampler(RandomSampler):
         if len(seen) >= (1 if spec.lessons else STARTUP_TRIALS):
             # More threads would only take the workers' cores.
             with _THREADS.limit(limits=1):
-                found = self._suggest(_lesson(self._state, seen, seed), running, generator)
+                found = self._suggest(
+                    _lesson(seen, ranks(self._state, seen, seed)), running, generator
+                )
             yield from found
 
     def _suggest(
@@ -166,9 +172,9 @@ def _fitted(features: np.ndarray, costs: np.ndarray) -> GaussianProcessRegressor
         return GaussianProcessRegressor(kernel, optimizer=likeliest).fit(features, costs)
 
 
-def _lesson(state: SearchState, trials: Sequence[Trial], seed: int) -> Lesson:
+def _lesson(trials: Sequence[Trial], ranked: Sequence[float]) -> Lesson:
     """Best first. Of too many, half are the best, and the others are spread over the rest."""
-    costs = special.ndtri(ranks(state, trials, seed))
+    costs = special.ndtri(ranked)
     order, half = np.argsort(costs, kind="stable"), _MOST_POINTS // 2
     if len(order) > _MOST_POINTS:
         order = order[[*range(half), *np.linspace(half, len(order) - 1, half).astype(int)]]
@@ -176,7 +182,10 @@ def _lesson(state: SearchState, trials: Sequence[Trial], seed: int) -> Lesson:
 
 
 def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
-    """What a new search with this spec can use of an earlier one."""
+    """What a new search with this spec can use of an earlier one.
+
+    Its trials are ranked by the new first metric and limits, if it reported those.
+    """
     ended = [trial for trial in earlier.trials.values() if trial.ending and not trial.inherited]
     names = list(Cube(spec).axes)
     shared = [name for name in earlier.spec.searched if name in names]
@@ -195,6 +204,10 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
         problem = f"all its values of {', '.join(shared)} lie outside this search's"
     if problem:
         raise InputError(f"--warm_start cannot learn from {folder}: {problem}. Leave it out.")
-    lesson = _lesson(earlier, ended, spec.seed)
+    objective = Objective(spec)
+    if not earlier.ranked(ended)[0].best_metrics.keys() >= set(objective.metrics):
+        objective = earlier.objective
+    standings = [min(map(objective.standing, t.history * t.can_win or [{}])) for t in ended]
+    lesson = _lesson(ended, places(standings))
     lesson.configs = [{name: one[name] for name in names if name in one} for one in lesson.configs]
     return lesson

@@ -116,15 +116,15 @@ def ranks(state: SearchState, trials: Sequence[Trial], seed: int) -> list[float]
     weighted = []
     for costs in zip(*rows, strict=True):
         weight = generator.expovariate(1)
-        weighted.append([weight * place for place in _places(costs)])
+        weighted.append([weight * place for place in places(costs)])
     standings = {
         trial.number: (trial.excess, max(own) + 0.05 * sum(own))
         for trial, own in zip(scored, zip(*weighted, strict=True), strict=True)
     }
-    return _places([standings.get(trial.number, (math.inf, 0)) for trial in trials])
+    return places([standings.get(trial.number, (math.inf, 0)) for trial in trials])
 
 
-def _places(values: Sequence[Any]) -> list[float]:
+def places(values: Sequence[Any]) -> list[float]:
     """Equal values share the middle of their places."""
     order = sorted(values)
     return [(bisect_left(order, v) + bisect_right(order, v)) / (2 * len(order)) for v in values]

@@ -94,14 +94,15 @@ def begun_repeats(state: SearchState, listed: Shortlist) -> list[Trial]:
 def tally(state: SearchState, listed: Shortlist) -> list[Finalist]:
     """The finalists by their ended repeats, best first, without intervals.
 
-    A lost repeat has no score to average. It counts against its setting by ranking it behind
-    those that lost fewer. Equal means keep the leaderboard's order.
+    A lost repeat has no score to average, or none within the limits. It counts against its setting
+    by ranking it behind those that lost fewer. Equal means keep the leaderboard's order.
     """
     ended = [repeat for repeat in begun_repeats(state, listed) if repeat.ending]
     default, finalists = default_trial(state), []
     for trial in (state.trials[number] for number in listed.trials):
         own = [repeat for repeat in ended if repeat.number == trial.number]
-        scores = [repeat.best_score or 0.0 for repeat in own if repeat.can_win]
+        inside = [repeat for repeat in own if trial.excess or not repeat.excess]
+        scores = [repeat.best_score or 0.0 for repeat in inside if repeat.can_win]
         finalists.append(
             Finalist(
                 trial=trial.number,

@@ -240,11 +240,20 @@ class SearchState:
         return trial.excess, self.objective.cost(trial.best_score)
 
     def ranked(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
-        """Those that can win, best first, each by its best epoch. A tie goes to the earlier."""
+        """Those that can win, best first, each by its best epoch.
+
+        A tie goes by any further objectives, and then to the earlier.
+        """
         among = self.trials.values() if trials is None else trials
+        several = self.spec.further_objectives
         return sorted(
             (trial for trial in among if trial.can_win),
-            key=lambda one: (self.standing(one), one.number, one.repeat or 0),
+            key=lambda one: (
+                self.standing(one),
+                self.objective.costs(one.best_metrics) if several else (),
+                one.number,
+                one.repeat or 0,
+            ),
         )
 
     def front(self, trials: Iterable[Trial] | None = None) -> list[Trial]:

@@ -125,7 +125,7 @@ def new_setup(
             )
         search["ensemble"] = 1
     portfolio = hyperparameters.portfolio(space, family, params)
-    takes_turns = search["sampler"] in ("random", "bayes")  # The latter until it has results.
+    takes_turns = search["sampler"] in ("random", "bayes")  # The latter for one round.
     run["mlflow"] = without_password(uri) if uri else "off"
     spec = SearchSpec(
         **search,
@@ -170,7 +170,7 @@ def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request)
         (given.search | given.run).get, family.unused_flags(spec.params) if family else ()
     ):
         raise InputError(f"--{name} has no effect on the models that are searched. Leave it out.")
-    refuse_conflicts(spec)
+    refuse_conflicts(spec, given)
     if spec.warm_start and spec.sampler != "bayes":
         raise InputError(f"--sampler {spec.sampler} cannot use --warm_start. Use --sampler bayes.")
     if spec.refit and (spec.pbt or spec.restore):
@@ -180,9 +180,9 @@ def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request)
         raise InputError("--ensemble and --refit go by validation rows. Rank by a val_ metric.")
 
 
-def refuse_conflicts(spec: SearchSpec) -> None:
+def refuse_conflicts(spec: SearchSpec, given: Request) -> None:
     """Among the flags that a resume may set too."""
-    if spec.register_as and spec.mlflow == "off":
+    if "register_as" in given.run and spec.mlflow == "off":
         raise InputError("--register needs MLflow, which is off. Name a store with --mlflow.")
     names = [f"--{n}" for n in ("constraint", "warm_start", "plateau") if getattr(spec, n)]
     names += ["several objectives"] * bool(spec.further_objectives)

@@ -75,7 +75,7 @@ def resumed_setup(
             "code": named.code if named else old.code,
         }
     )
-    refuse_conflicts(spec)
+    refuse_conflicts(spec, given)
     start = local_copy(folder.start) if old.restore else None
     prepared = prepare_data(family, data, spec.seed, scratch, start)
     if prepared and (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):

@@ -11,17 +11,24 @@ from tuneyard.store import storage
 from tuneyard.store.folder import SPEC, SearchFolder
 
 
-def sizes(folder: SearchFolder) -> Counter[str]:
-    """The bytes in each of its files and folders. A link counts as itself."""
-    root, found = folder.path, Counter[str]()
-    if isinstance(root, S3Path):
-        for info in root.listing(recursive=True):
-            found[info.path.removeprefix(f"{root.key}/").partition("/")[0]] += info.size or 0
-        return found
+def _contents(folder: SearchFolder) -> dict[Path, int]:
+    """The bytes of all that is inside, by relative path. A link counts as itself."""
+    if isinstance(root := folder.path, S3Path):
+        listed = root.listing(recursive=True)
+        return {Path(info.path).relative_to(root.key): info.size or 0 for info in listed}
+    found = {}
     for parent, folders, files in os.walk(root):
         for path in (Path(parent, name) for name in folders + files):
             with suppress(FileNotFoundError):  # A running search replaces its checkpoints.
-                found[path.relative_to(root).parts[0]] += path.lstat().st_size
+                found[path.relative_to(root)] = path.lstat().st_size
+    return found
+
+
+def sizes(folder: SearchFolder) -> Counter[str]:
+    """The bytes in each of its files and folders."""
+    found = Counter[str]()
+    for path, size in _contents(folder).items():
+        found[path.parts[0]] += size
     return found
 
 
@@ -41,16 +48,24 @@ def removable(named: str) -> SearchFolder:
         ) from None
     if folder.is_running():
         raise folder.busy()
+    contents = _contents(folder)
+    for inner in (path.parent for path in contents if path.name == SPEC and path.parts[1:]):
+        if inner / "journal" in contents:
+            raise InputError(
+                f"{named} holds another search, in {inner}. Remove or move that first."
+            )
     return folder
 
 
 def remove_search(folder: SearchFolder) -> None:
     """The spec goes last, so that a removal that was cut short can be repeated."""
-    with folder.lock():
-        for entry in folder.path.iterdir():
-            if entry.name != SPEC and not entry.name.startswith(".tuneyard."):
-                storage.remove(entry)
-                if entry.exists():
-                    raise InputError(f"{entry} cannot be deleted. Allow writing there, and retry.")
-        storage.remove(folder.path / SPEC)
+    try:
+        with folder.lock():
+            for entry in sorted(folder.path.iterdir(), key=lambda entry: entry.name == SPEC):
+                if not entry.name.startswith(".tuneyard."):
+                    storage.remove(entry)
+                    if entry.exists():
+                        raise PermissionError
+    except PermissionError:
+        raise InputError(f"{folder} cannot be deleted. Allow writing there, and retry.") from None
     storage.remove(folder.path)

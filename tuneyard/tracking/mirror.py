@@ -83,7 +83,8 @@ def legal_name(name: str) -> str:
 
 
 _BATCH = 1000
-_MODEL_TAGS = ("tuneyard.winner", "tuneyard.ensemble")
+_MODEL_TAGS = ("tuneyard.winner", "tuneyard.ensemble", "tuneyard.signature")
+"""The model is logged again when one of them changes. The first release had no typed signature."""
 _RUN_STATUS = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -223,6 +224,7 @@ class Mirror:
             tags["tuneyard.pareto"] = json.dumps([trial.number for trial in state.front()])
         if (export := state.export) and (winner := state.winner):
             tags["tuneyard.winner"] = f"{winner.name}, epoch {export.epoch}"
+            tags["tuneyard.signature"] = "typed"
             scores, test = winner.best_metrics, export.test
             if blend := export.ensemble:
                 scores, test = blend.metrics, blend.test

@@ -82,7 +82,7 @@ def following(folder: SearchFolder, warn: Callable[[str], None]) -> Iterator[Non
 
     def follow() -> None:
         while not done.wait(_PAUSE):
-            with suppress(OSError):
+            with suppress(Exception):
                 files.update()
 
     thread = threading.Thread(target=follow, daemon=True)
@@ -94,6 +94,6 @@ def following(folder: SearchFolder, warn: Callable[[str], None]) -> Iterator[Non
         thread.join()
         try:
             files.update()
-        except OSError as error:
+        except Exception as error:
             again = command("--resume", folder)
             warn(f"TensorBoard's files could not be written ({error}). To try again: {again}")

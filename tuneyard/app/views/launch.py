@@ -10,7 +10,7 @@ from tuneyard.app import processes, settings
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.offer import SpaceOptions, space_options
 from tuneyard.app.searches import pulse
-from tuneyard.app.settings import SPACE
+from tuneyard.app.settings import SCRIPT, SPACE
 from tuneyard.app.views import launch_data, launch_search
 from tuneyard.app.views.widgets import Form, fill, note, notice, outline, shell
 from tuneyard.core.process import command
@@ -75,8 +75,10 @@ def _form(form: Form) -> SpaceOptions:
 
 
 def _space(form: Form) -> str:
-    names = [*_TITLES, *(name for name in space_names() if name not in _TITLES)]
-    titles = {name: f"Space {name}" for name in names} | _TITLES | {_OWN: "Your own"}
+    names = [*_TITLES, *(name for name in space_names() if name not in _TITLES), SCRIPT]
+    titles = (
+        {name: f"Space {name}" for name in names} | _TITLES | {SCRIPT: "A script", _OWN: "Your own"}
+    )
     linked = form.given(SPACE) or "auto"
     initial = linked if linked in names else _OWN
     space = form.view(SPACE, "Task", [*names, _OWN], initial, format_func=titles.get)
@@ -86,6 +88,8 @@ def _space(form: Form) -> str:
         file = "" if linked in names else linked
         typed = form.draw(st.text_input, SPACE, file, "Space file", placeholder="my_space.py")
         form.set(SPACE, typed)
+    if space == SCRIPT:
+        form.text(SCRIPT, "Command", "python train.py --lr {lr}")
     return space
 
 

@@ -51,11 +51,12 @@ def panel(search: Search, review: Review) -> None:
                 _show_typed(family.data_kind == "tags", *answers["typed"])
     with right, st.form("upload"):
         file = st.file_uploader("Or a file of rows, in any format that a search reads")
+        every = st.checkbox("With each class's probability")
         if st.form_submit_button("Predict the file"):
             answers["file"] = "Choose a file first."
             if file:
                 answers["file"] = _attempt(
-                    lambda: _MODEL.uploaded(*model, file.name, file.getvalue())
+                    lambda: _MODEL.uploaded(*model, file.name, file.getvalue(), every)
                 )
     if "file" in answers:
         _show_file(answers["file"])
