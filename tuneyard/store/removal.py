@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from tuneyard.core.s3 import S3Path, is_s3, place
+from tuneyard.core.s3 import Place, S3Path, is_s3, place
 from tuneyard.errors import InputError
 from tuneyard.store import storage
 from tuneyard.store.folder import SPEC, SearchFolder
@@ -61,7 +61,8 @@ def remove_search(folder: SearchFolder) -> None:
     """The spec goes last, so that a removal that was cut short can be repeated."""
     try:
         with folder.lock():
-            for entry in sorted(folder.path.iterdir(), key=lambda entry: entry.name == SPEC):
+            entries: list[Place] = [*folder.path.iterdir()]
+            for entry in sorted(entries, key=lambda entry: entry.name == SPEC):
                 if not entry.name.startswith(".tuneyard."):
                     storage.remove(entry)
                     if entry.exists():
