@@ -4,7 +4,6 @@ import bdb
 import faulthandler
 import json
 import logging
-import math
 import reprlib
 import shutil
 import sys
@@ -38,7 +37,7 @@ from tuneyard.engine.function_adapter import FunctionAdapter
 from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import UnfitNode, did_you_mean
-from tuneyard.search.objective import Objective, Standing
+from tuneyard.search.objective import UNSCORED, Objective, Standing
 from tuneyard.search.records import (
     OWN_EPOCH,
     Blend,
@@ -57,7 +56,6 @@ from tuneyard.store.logs import logging_to
 from tuneyard.store.storage import on_disk
 
 _LOG = logging.getLogger(__name__)
-_UNSCORED = math.inf, math.inf
 
 SHORTEST_STRETCH = 2.0
 """Seconds of training between checkpoints, at least."""
@@ -105,14 +103,14 @@ class Worker:
         """The epoch and the score of the best weights that were saved."""
         if task.checkpoint and task.best_score is not None:
             self._kept = task.checkpoint.best or (task.best_epoch, task.best_score)
-        self._standing, self._kept_standing = _UNSCORED, self._standing_at(*self._kept or (0, None))
+        self._standing, self._kept_standing = UNSCORED, self._standing_at(*self._kept or (0, None))
         self._stretch = SHORTEST_STRETCH
         self._open = ExitStack()
         self._started = False
 
     def _standing_at(self, epoch: int, score: float | None) -> Standing:
         excess = self._task.excess.get(epoch, 0)
-        return _UNSCORED if score is None else (excess, self._objective.cost(score))
+        return UNSCORED if score is None else (excess, self._objective.cost(score))
 
     def step(self) -> TaskResult:
         with _logged_warnings() as logged:

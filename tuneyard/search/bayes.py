@@ -187,7 +187,7 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
     Its trials are ranked by the new first metric and limits, if it reported those.
     """
     ended = [trial for trial in earlier.trials.values() if trial.ending and not trial.inherited]
-    names = list(Cube(spec).axes)
+    scored, names = earlier.ranked(ended), list(Cube(spec).axes)
     shared = [name for name in earlier.spec.searched if name in names]
     kinds = {
         one.code.family.data_kind == "table" for one in (spec, earlier.spec) if one.code.family
@@ -195,7 +195,7 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
     problem = None
     if len(kinds) > 1:
         problem = "one of the two searches trains models of tables, and the other of text"
-    elif len(earlier.ranked(ended)) < 2:
+    elif len(scored) < 2:
         problem = "fewer than two of its trials have ended with a score"
     elif not shared:
         theirs, ours = (", ".join(one) or "nothing" for one in (earlier.spec.searched, names))
@@ -205,7 +205,7 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
     if problem:
         raise InputError(f"--warm_start cannot learn from {folder}: {problem}. Leave it out.")
     objective = Objective(spec)
-    if not earlier.ranked(ended)[0].best_metrics.keys() >= set(objective.metrics):
+    if not scored[0].best_metrics.keys() >= set(objective.metrics):
         objective = earlier.objective
     standings = [min(map(objective.standing, t.history * t.can_win or [{}])) for t in ended]
     lesson = _lesson(ended, places(standings))

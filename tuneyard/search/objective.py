@@ -11,6 +11,7 @@ from tuneyard.spec.search_spec import SearchSpec
 
 Standing = tuple[float, float]
 """How far an epoch is outside the limits, and then its cost. Lower is better."""
+UNSCORED: Standing = math.inf, math.inf
 
 
 class Objective:
@@ -48,7 +49,7 @@ class Objective:
 
     def standing(self, row: Row) -> Standing:
         score = self.score(row)
-        return (math.inf, math.inf) if score is None else (self.excess(row), self.cost(score))
+        return UNSCORED if score is None else (self.excess(row), self.cost(score))
 
     def meets_target(self, standing: Standing) -> bool:
         return self._target is not None and standing <= (0, self.cost(self._target))

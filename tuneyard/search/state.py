@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tuneyard.search.objective import Objective, Standing, no_worse
+from tuneyard.search.objective import UNSCORED, Objective, Standing, no_worse
 from tuneyard.search.records import (
     Blend,
     Checkpoint,
@@ -236,7 +236,7 @@ class SearchState:
 
     def standing(self, trial: Trial) -> Standing:
         if trial.best_score is None:
-            return math.inf, math.inf
+            return UNSCORED
         return trial.excess, self.objective.cost(trial.best_score)
 
     def ranked(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
