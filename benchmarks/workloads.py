@@ -10,6 +10,8 @@ import pandas as pd
 from tuneyard.core.flags import TextFlags
 
 TRAIN_ROWS, VAL_ROWS, FEATURES = 20_000, 2_500, 12
+TABULATED = Path(__file__).resolve().parents[1] / "build/tabulated"
+"""Holds a finished grid search of each real space that samplers are scored on."""
 
 
 def write_table(folder, train_rows=TRAIN_ROWS):

@@ -1,42 +1,38 @@
 """A Gaussian process as a sampler, and what it learns from earlier searches."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import optimize, special
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
+from scipy.stats import qmc
 from threadpoolctl import ThreadpoolController
 
-from tuneyard.core.domains import active, identity
+from tuneyard.core.domains import Choice, active, identity
 from tuneyard.core.family import Config
 from tuneyard.errors import InputError
 from tuneyard.search.cube import Cube
-from tuneyard.search.objective import Objective
-from tuneyard.search.samplers import RandomSampler, grid, places, ranks, trial_seed
+from tuneyard.search.gaussian_process import GaussianProcess
+from tuneyard.search.objective import Objective, Standing
+from tuneyard.search.samplers import RandomSampler, grid, trial_seed
+from tuneyard.search.standings import places, standings
 from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import Lesson, SearchSpec
 
 STARTUP_TRIALS = 5
-"""Results that it waits for, unless it has a warm start. Until then, it draws at random."""
+"""Results that it waits for, unless it has a warm start. Until then, it spreads trials evenly."""
 MOST_LESSONS = 8
 
+_CENTRAL_TRIALS, _CENTRAL_SHARE = 12, 0.75
+"""So many of those first trials keep to this share of each range, around its middle, since people
+set a range around what they expect to work."""
 _MOST_POINTS = 100
-"""A process sees no more trials than these, so a suggestion costs no more as they pile up."""
-_FITTING_STEPS = 8
-_CERTAIN = 1e-4
-"""The least noise that leaves the covariance matrix safe to invert."""
-_OPTIMISM, _BOLDNESS = 1, 3
-"""In deviations, how much better than average an unexplored region is taken to be, and the factor
-on its uncertainty. A poor guess is pruned after a few epochs, but a near copy of the best trial
-runs to the end, so exploring is cheap."""
-_WARM_BOLDNESS = 8
-"""The earlier searches already keep it from the worst regions, and would hold it at their best."""
+"""A process is fitted to at most this many trials, so a suggestion's cost stays bounded."""
+_WORTHWHILE = 0.15
+"""The least gain that it seeks, in deviations of the costs. A near copy of the best trial gains
+next to nothing, and is never pruned."""
 _TRUST = 3
 """How many results it takes to move an earlier search's weight halfway from an equal share."""
 
@@ -47,11 +43,7 @@ _THREADS = ThreadpoolController()
 
 
 class BayesSampler(RandomSampler):
-    """Fits the normal scores of the trials' ranks, and maximises the expected improvement.
-
-    Each trial counts with its best score so far, whichever rung it has reached. Ranks need no
-    scale, and have a last place for the trials that diverged.
-    """
+    """Fits a Gaussian process to the trials, and maximises the expected improvement."""
 
     description = "chosen by a Gaussian process"
 
@@ -72,50 +64,42 @@ class BayesSampler(RandomSampler):
 
     def _points(self, number: int, seed: int) -> Iterator[np.ndarray]:
         spec, generator = self._spec, np.random.default_rng(seed)
-        seen: list[Trial] = []
-        running: list[Trial] = []
-        for trial in self._state.trials.values():
-            (seen if trial.ending or trial.epoch > spec.grace_period else running).append(trial)
+        seen = [trial for trial in self._state.trials.values() if trial.ending or trial.can_win]
         turn = max(0, number - sum(point is not None for point in self._listed))
         if spec.lessons and (turn < len(spec.lessons) or not seen):
             place, which = divmod(turn, len(spec.lessons))
             best = self._cube.points(spec.lessons[which].configs[place : place + 1])
             yield from _filled(best, generator)
-        if len(seen) >= (1 if spec.lessons else STARTUP_TRIALS):
-            # More threads would only take the workers' cores.
-            with _THREADS.limit(limits=1):
-                found = self._suggest(
-                    _lesson(seen, ranks(self._state, seen, seed)), running, generator
-                )
-            yield from found
+        if len(seen) < (1 if spec.lessons else STARTUP_TRIALS):
+            yield self._spread(turn)
+            return
+        # More threads would only take the workers' cores.
+        with _THREADS.limit(limits=1):
+            known = _lesson(seen, standings(self._state.objective, seen, seed))
+            found = self._suggest(known, generator)
+        yield from found
 
-    def _suggest(
-        self, known: Lesson, running: list[Trial], generator: np.random.Generator
-    ) -> np.ndarray:
+    def _spread(self, turn: int) -> np.ndarray:
+        """A point of the search's Sobol sequence."""
+        axes, params = self._cube.axes, self._spec.params
+        point = qmc.Sobol(len(axes), rng=self._spec.seed).random_base2(turn.bit_length())[turn]
+        central = [turn < _CENTRAL_TRIALS and not isinstance(params[name], Choice) for name in axes]
+        return np.where(central, 0.5 + _CENTRAL_SHARE * (point - 0.5), point)
+
+    def _suggest(self, known: Lesson, generator: np.random.Generator) -> np.ndarray:
         """Points, the most promising first."""
         cube, points = self._cube, self._cube.points(known.configs)
-        features, costs = cube.features(points), np.array(known.costs) + _OPTIMISM
+        features, costs = cube.features(points), np.array(known.costs)
         prior = self._prior(features, costs)
-        process = _fitted(features, residuals := costs - prior(features))
-        signal, noise = process.kernel_.k1, np.full(len(costs), process.kernel_.k2.noise_level)
-        if running:
-            # They are taken to score just as expected, which leaves nothing to learn beside them.
-            pending = cube.features(cube.points(one.config for one in running[-_MOST_POINTS:]))
-            residuals = np.append(residuals, process.predict(pending))
-            features = np.vstack([features, pending])
-            noise = np.append(noise, np.full(len(pending), _CERTAIN))
-        process = GaussianProcessRegressor(signal, alpha=noise, optimizer=None)
-        process.fit(features, residuals)
-        best = (process.predict(features) + prior(features)).min()
-        boldness = _WARM_BOLDNESS if self._spec.lessons else _BOLDNESS
+        process = GaussianProcess(features, costs - prior(features))
+        if running := [one.config for one in self._state.trials.values() if not one.ending]:
+            process.expect(cube.features(cube.points(running[-_MOST_POINTS:])))
+        goal = (process.predict(process.features)[0] + prior(process.features)).min() - _WORTHWHILE
 
         def ordered(points: np.ndarray) -> np.ndarray:
             features = cube.features(points)
-            mean, spread = process.predict(features, return_std=True)
-            spread = boldness * spread.clip(1e-9)
-            z = (best - mean - prior(features)) / spread
-            improvement = spread * (z * special.ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
-            return points[np.argsort(-improvement, kind="stable")]
+            gains = process.improvement(features, goal - prior(features))
+            return points[np.argsort(-gains, kind="stable")]
 
         def near(centres: np.ndarray, count: int, reach: float) -> np.ndarray:
             chosen = _filled(generator.choice(centres, count), generator)
@@ -124,16 +108,16 @@ class BayesSampler(RandomSampler):
 
         leaders = [points[:5], *(cube.points(one.configs[:2]) for one in self._spec.lessons)]
         anywhere = generator.random((200, len(cube.axes)))
-        found = ordered(np.vstack([anywhere, near(np.vstack(leaders), 300, 0.15)]))
-        for reach in (0.2, 0.08):
-            found = ordered(np.vstack([found[:8], near(found[:8], 150, reach)]))
+        found = ordered(np.vstack([anywhere, near(np.vstack(leaders), 200, 0.15)]))
+        for reach in (0.15, 0.04):
+            found = ordered(np.vstack([found[:8], near(found[:8], 120, reach)]))
         return found
 
     @cached_property
-    def _earlier(self) -> list[GaussianProcessRegressor]:
+    def _earlier(self) -> list[GaussianProcess]:
         cube = self._cube
         return [
-            _fitted(cube.features(cube.points(lesson.configs)), np.array(lesson.costs))
+            GaussianProcess(cube.features(cube.points(lesson.configs)), np.array(lesson.costs))
             for lesson in self._spec.lessons
         ]
 
@@ -143,7 +127,7 @@ class BayesSampler(RandomSampler):
             return lambda features: np.zeros(len(features))
 
         def opinions(features: np.ndarray) -> np.ndarray:
-            return np.transpose([process.predict(features) for process in earlier])
+            return np.transpose([process.predict(features)[0] for process in earlier])
 
         centre = (known := opinions(features)).mean(axis=0)
         pull = np.sqrt(_TRUST) * np.eye(len(earlier))
@@ -155,26 +139,17 @@ def _filled(points: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     return np.where(np.isnan(points), generator.random(points.shape), points)
 
 
-def _fitted(features: np.ndarray, costs: np.ndarray) -> GaussianProcessRegressor:
-    """Each feature has its own length scale, drawn towards a usual one by a log-normal prior."""
+def _lesson(trials: Sequence[Trial], standings: Sequence[Standing]) -> Lesson:
+    """The trials, best first, with costs that need no scale.
 
-    def likeliest(loss: Callable[..., Any], usual: np.ndarray, bounds: Any) -> tuple[Any, float]:
-        def with_prior(logs: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = loss(logs)
-            return value + ((logs - usual) ** 2).sum() / 2, gradient + logs - usual
-
-        limits = {"maxfun": _FITTING_STEPS, "maxiter": _FITTING_STEPS}
-        found = optimize.minimize(with_prior, usual, jac=True, bounds=bounds, options=limits)
-        return found.x, found.fun
-
-    kernel = ConstantKernel() * Matern(np.full(features.shape[1], 0.8), nu=2.5) + WhiteKernel(0.1)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return GaussianProcessRegressor(kernel, optimizer=likeliest).fit(features, costs)
-
-
-def _lesson(trials: Sequence[Trial], ranked: Sequence[float]) -> Lesson:
-    """Best first. Of too many, half are the best, and the others are spread over the rest."""
-    costs = special.ndtri(ranked)
+    Those are the normal scores of their ranks, so a diverged trial or a huge loss is merely last.
+    The better half is spaced as its scores are, which shows the shape of an optimum.
+    Of too many trials, half are the best, and the others are spread over the rest.
+    """
+    costs, (excesses, scores) = special.ndtri(places(standings)), np.transpose(standings)
+    if (good := (costs <= 0) & (excesses == 0)).any():
+        ends = [np.quantile(values[good], [0, 1]) for values in (scores, costs)]
+        costs[good] = np.interp(scores[good], *ends)
     order, half = np.argsort(costs, kind="stable"), _MOST_POINTS // 2
     if len(order) > _MOST_POINTS:
         order = order[[*range(half), *np.linspace(half, len(order) - 1, half).astype(int)]]
@@ -184,7 +159,7 @@ def _lesson(trials: Sequence[Trial], ranked: Sequence[float]) -> Lesson:
 def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
     """What a new search with this spec can use of an earlier one.
 
-    Its trials are ranked by the new first metric and limits, if it reported those.
+    Its trials are ranked by the new metrics and limits, if it reported those.
     """
     ended = [trial for trial in earlier.trials.values() if trial.ending and not trial.inherited]
     scored, names = earlier.ranked(ended), list(Cube(spec).axes)
@@ -207,7 +182,13 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
     objective = Objective(spec)
     if not scored[0].best_metrics.keys() >= set(objective.metrics):
         objective = earlier.objective
-    standings = [min(map(objective.standing, t.history * t.can_win or [{}])) for t in ended]
-    lesson = _lesson(ended, places(standings))
+    lesson = _lesson(ended, standings(objective, [_rescored(one, objective) for one in ended], 0))
     lesson.configs = [{name: one[name] for name in names if name in one} for one in lesson.configs]
     return lesson
+
+
+def _rescored(trial: Trial, objective: Objective) -> Trial:
+    """The trial with its best epoch by another objective."""
+    row = min(trial.history or [{}], key=objective.standing)
+    epoch, score = int(row.get("epoch") or 0), objective.score(row)
+    return replace(trial, best_epoch=epoch, best_score=score, excess=objective.excess(row))

@@ -4,7 +4,6 @@ import itertools
 import math
 import pkgutil
 import random
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -21,7 +20,7 @@ from tuneyard.core.domains import (
 )
 from tuneyard.core.family import Config
 from tuneyard.core.registry import SAMPLERS
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
 
 _DRAWS = 64
@@ -110,32 +109,6 @@ class RandomSampler(GridSampler):
         for _ in range(_DRAWS):
             drawn = {name: draw(domain, generator) for name, domain in params.items()}
             yield drawn | points[number % len(points)]
-
-
-def ranks(state: SearchState, trials: Sequence[Trial], seed: int) -> list[float]:
-    """What a sampler learns from: each trial's place among these, between 0, the best, and 1.
-
-    The seed weighs several objectives, as in ParEGO (Knowles 2006), so that each suggestion aims at
-    another part of the front. Behind come the trials outside the limits, then those with no score.
-    """
-    scored = [trial for trial in trials if trial.can_win]
-    rows = (state.objective.costs(trial.history[trial.best_epoch - 1]) for trial in scored)
-    generator = random.Random(f"weights/{seed}")
-    weighted = []
-    for costs in zip(*rows, strict=True):
-        weight = generator.expovariate(1)
-        weighted.append([weight * place for place in places(costs)])
-    standings = {
-        trial.number: (trial.excess, max(own) + 0.05 * sum(own))
-        for trial, own in zip(scored, zip(*weighted, strict=True), strict=True)
-    }
-    return places([standings.get(trial.number, (math.inf, 0)) for trial in trials])
-
-
-def places(values: Sequence[Any]) -> list[float]:
-    """Equal values share the middle of their places."""
-    order = sorted(values)
-    return [(bisect_left(order, v) + bisect_right(order, v)) / (2 * len(order)) for v in values]
 
 
 def draw(domain: Domain, generator: random.Random) -> Any:

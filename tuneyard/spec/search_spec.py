@@ -88,7 +88,7 @@ class Lesson(BaseModel):
 
     configs: list[dict[str, Any]]
     costs: list[float]
-    """The normal scores of their ranks in that search. Lower is better."""
+    """How they did in that search, on a scale with a deviation near 1. Lower is better."""
 
 
 class SearchSpec(SearchFlags, RunFlags):
