@@ -22,7 +22,7 @@ from tuneyard.search.state import SearchState, Trial
 from tuneyard.spec.search_spec import Lesson, SearchSpec
 
 STARTUP_TRIALS = 5
-"""Results that it waits for, unless it has a warm start. Until then, it spreads trials evenly."""
+"""Results that it waits for, and one more for each earlier search. Until then, it spreads out."""
 MOST_LESSONS = 8
 
 _CENTRAL_TRIALS, _CENTRAL_SHARE = 12, 0.75
@@ -35,6 +35,8 @@ _WORTHWHILE = 0.15
 next to nothing, and is never pruned."""
 _TRUST = 3
 """How many results it takes to move an earlier search's weight halfway from an equal share."""
+_FADING = 8
+"""After so many results, all earlier searches count half. Or they would hold it at their best."""
 
 Surface = Callable[[np.ndarray], np.ndarray]
 """Gives a number for each row of features."""
@@ -66,11 +68,9 @@ class BayesSampler(RandomSampler):
         spec, generator = self._spec, np.random.default_rng(seed)
         seen = [trial for trial in self._state.trials.values() if trial.ending or trial.can_win]
         turn = max(0, number - sum(point is not None for point in self._listed))
-        if spec.lessons and (turn < len(spec.lessons) or not seen):
-            place, which = divmod(turn, len(spec.lessons))
-            best = self._cube.points(spec.lessons[which].configs[place : place + 1])
-            yield from _filled(best, generator)
-        if len(seen) < (1 if spec.lessons else STARTUP_TRIALS):
+        if turn < len(spec.lessons):
+            yield from _filled(self._cube.points(spec.lessons[turn].configs[:1]), generator)
+        if len(seen) < STARTUP_TRIALS + len(spec.lessons):
             yield self._spread(turn)
             return
         # More threads would only take the workers' cores.
@@ -132,6 +132,7 @@ class BayesSampler(RandomSampler):
         centre = (known := opinions(features)).mean(axis=0)
         pull = np.sqrt(_TRUST) * np.eye(len(earlier))
         weights, _ = optimize.nnls(np.vstack([known - centre, pull]), [*costs, *pull.mean(axis=1)])
+        weights *= _FADING / (_FADING + len(costs))
         return lambda features: (opinions(features) - centre) @ weights
 
 
