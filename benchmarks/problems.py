@@ -212,7 +212,7 @@ def tabulated(learner, rows):
         seconds = np.linspace(0, trial.seconds, trial.epoch + 1)[1:]
         curves[identity(trial.config)] = np.where(losses < math.inf, losses, np.nan), seconds
     scores = [state.standing(trial)[1] for trial in state.ranked()]
-    rung = {"lightgbm": 5, "mlp": 4, "bert": 3 if rows == "wnut17" else 2}[learner]
+    rung = {"lightgbm": 10, "mlp": 8, "bert": 3 if rows == "wnut17" else 2}[learner]
     return Problem(
         spec.params,
         lambda one: curves[identity(one)],

@@ -4,8 +4,8 @@ python benchmarks/samplers.py [--held-out] [--seeds 10] [--trials 100] [--only N
 python benchmarks/samplers.py --rungs      what ASHA loses and saves, by its first rung
 python benchmarks/samplers.py --latency    the time of one suggestion
 
-Run tabulated.py first. Each sampler's searches are kept in build/samplers, so --only runs
-some of them again and reports all.
+Run tabulated.py first. Searches are kept in build/samplers until they are run again, and the
+report covers all that are kept.
 """
 
 import argparse
@@ -211,7 +211,8 @@ def main():
     for name in given.only:
         families = [one for one in FAMILIES if name not in WARM or one not in TRAITS]
         found = run(name, cases(given.held_out, given.seeds, families), given.trials)
-        (folder / name).write_bytes(pickle.dumps(found))
+        earlier = pickle.loads(file.read_bytes()) if (file := folder / name).exists() else {}
+        file.write_bytes(pickle.dumps(earlier | found))
     kept = [name for name in NAMES if (folder / name).exists()]
     regrets = scored({name: pickle.loads((folder / name).read_bytes()) for name in kept})
     report(regrets)

@@ -32,7 +32,7 @@ SPACE = SearchSpace(
     trials=100,
     time_budget=300,
     stop=200,
-    grace_period=4,
+    grace_period=8,
     patience=20,
     sample={
         "data": "sample:weather",

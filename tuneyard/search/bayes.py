@@ -149,8 +149,8 @@ def _lesson(trials: Sequence[Trial], standings: Sequence[Standing]) -> Lesson:
     """
     costs, (excesses, scores) = special.ndtri(places(standings)), np.transpose(standings)
     if (good := (costs <= 0) & (excesses == 0)).any():
-        ends = [np.quantile(values[good], [0, 1]) for values in (scores, costs)]
-        costs[good] = np.interp(scores[good], *ends)
+        given, wanted = (np.quantile(values[good], [0, 1]) for values in (scores, costs))
+        costs[good] = np.interp(scores[good], given, wanted)
     order, half = np.argsort(costs, kind="stable"), _MOST_POINTS // 2
     if len(order) > _MOST_POINTS:
         order = order[[*range(half), *np.linspace(half, len(order) - 1, half).astype(int)]]
