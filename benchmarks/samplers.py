@@ -47,10 +47,11 @@ class Case(NamedTuple):
 
 
 def cases(held_out, seeds, families=FAMILIES, asha=(True, False), workers=(1, 8)):
-    named = [(family, name) for family in families for name in FAMILIES[family][1 + held_out]]
+    named = [(family, name) for family in FAMILIES for name in FAMILIES[family][1 + held_out]]
     return [
         Case(*one, *setting, 1000 * at + seed)
         for at, one in enumerate(named)
+        if one[0] in families
         for *setting, seed in itertools.product(asha, workers, range(seeds))
     ]
 

@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 import pytest
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from support.simulation import make_spec
 
 from tuneyard.core.domains import Choice, Computed, Normal, Range, identity
 from tuneyard.errors import InputError
 from tuneyard.search.bayes import lesson_from
 from tuneyard.search.cube import Cube
+from tuneyard.search.gaussian_process import GaussianProcess
 from tuneyard.search.records import Committed, Issued
 from tuneyard.search.samplers import sampler_of
 from tuneyard.search.state import SearchState
@@ -74,6 +76,39 @@ def test_it_ends_nearer_the_optimum_than_random_search(mode):
         return sum(abs(state.winner.best_score) for state in states)
 
     assert best("bayes") < 0.3 * best("random")
+
+
+@pytest.mark.parametrize("trials", [16, 30])
+def test_it_halves_the_regret_of_random_search_on_an_optimum_inside_the_ranges(trials):
+    centre = {"a": 0.35, "b": 0.6, "c": 0.45, "d": 0.7, "e": 0.3}
+    params = dict.fromkeys(centre, Range(low=0, high=1))
+
+    def bowl(config):
+        return sum((config[name] - at) ** 2 for name, at in centre.items())
+
+    def regret(sampler):
+        states = (searched(bowl, trials, sampler=sampler, params=params, seed=n) for n in range(5))
+        return np.median([state.winner.best_score for state in states])
+
+    assert regret("bayes") < regret("random") / 2
+
+
+def test_the_process_predicts_fresh_points_as_well_as_scikit_learns_and_knows_its_error():
+    points = np.random.default_rng(0).random((240, 3))
+    costs = np.sin(7 * points[:, 0]) + 3 * points[:, 0] * points[:, 1] - 0.75
+    mean, deviation = GaussianProcess(points[:40], costs[:40]).predict(points[40:])
+    kernel = 1 * kernels.Matern([1, 1, 1], (0.01, 1e9), nu=2.5)
+    theirs = GaussianProcessRegressor(kernel, alpha=1e-4).fit(points[:40], costs[:40])
+    errors = abs(mean - costs[40:])
+    assert errors.mean() < 2 * abs(theirs.predict(points[40:]) - costs[40:]).mean()
+    assert (errors < 2 * deviation).mean() > 0.9 and deviation.mean() < 0.1
+
+
+def test_a_huge_loss_among_diverged_trials_leaves_the_good_ones_in_order():
+    losses = iter([0.3, 0.1, 1e9, 0.2, 0.9, *[None] * 5])
+    earlier = searched(lambda config: next(losses), 10, sampler="random")
+    costs = lesson_from("earlier", earlier, earlier.spec).costs
+    assert np.diff(costs[:6]).min() > 0.1
 
 
 def test_it_keeps_away_from_where_trials_diverge():

@@ -32,11 +32,12 @@ _MOST_POINTS = 100
 """A process is fitted to at most this many trials, so a suggestion's cost stays bounded."""
 _WORTHWHILE = 0.15
 """The least gain that it seeks, in deviations of the costs. A near copy of the best trial gains
-next to nothing, and is never pruned."""
+next to nothing, yet costs the most epochs, since ASHA lets it run to the end."""
 _TRUST = 3
 """How many results it takes to move an earlier search's weight halfway from an equal share."""
 _FADING = 8
-"""After so many results, all earlier searches count half. Or they would hold it at their best."""
+"""The results after which the earlier searches count half. At full weight, they would keep the
+search at their own best settings."""
 
 Surface = Callable[[np.ndarray], np.ndarray]
 """Gives a number for each row of features."""
@@ -71,7 +72,7 @@ class BayesSampler(RandomSampler):
         if turn < len(spec.lessons):
             yield from _filled(self._cube.points(spec.lessons[turn].configs[:1]), generator)
         if len(seen) < STARTUP_TRIALS + len(spec.lessons):
-            yield self._spread(turn)
+            yield self._spread(number)
             return
         # More threads would only take the workers' cores.
         with _THREADS.limit(limits=1):
@@ -79,11 +80,11 @@ class BayesSampler(RandomSampler):
             found = self._suggest(known, generator)
         yield from found
 
-    def _spread(self, turn: int) -> np.ndarray:
+    def _spread(self, number: int) -> np.ndarray:
         """A point of the search's Sobol sequence."""
         axes, params = self._cube.axes, self._spec.params
-        point = qmc.Sobol(len(axes), rng=self._spec.seed).random_base2(turn.bit_length())[turn]
-        central = [turn < _CENTRAL_TRIALS and not isinstance(params[name], Choice) for name in axes]
+        point = qmc.Sobol(len(axes), rng=self._spec.seed).random_base2(number.bit_length())[number]
+        central = [number < _CENTRAL_TRIALS and not isinstance(params[one], Choice) for one in axes]
         return np.where(central, 0.5 + _CENTRAL_SHARE * (point - 0.5), point)
 
     def _suggest(self, known: Lesson, generator: np.random.Generator) -> np.ndarray:
@@ -140,15 +141,16 @@ def _filled(points: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     return np.where(np.isnan(points), generator.random(points.shape), points)
 
 
-def _lesson(trials: Sequence[Trial], standings: Sequence[Standing]) -> Lesson:
+def _lesson(trials: Sequence[Trial], standing: Sequence[Standing]) -> Lesson:
     """The trials, best first, with costs that need no scale.
 
     Those are the normal scores of their ranks, so a diverged trial or a huge loss is merely last.
     The better half is spaced as its scores are, which shows the shape of an optimum.
     Of too many trials, half are the best, and the others are spread over the rest.
     """
-    costs, (excesses, scores) = special.ndtri(places(standings)), np.transpose(standings)
-    if (good := (costs <= 0) & (excesses == 0)).any():
+    costs, (excesses, scores) = special.ndtri(places(standing)), np.transpose(standing)
+    if (within := excesses == 0).any():
+        good = within & (scores <= np.median(scores[within]))
         given, wanted = (np.quantile(values[good], [0, 1]) for values in (scores, costs))
         costs[good] = np.interp(scores[good], given, wanted)
     order, half = np.argsort(costs, kind="stable"), _MOST_POINTS // 2

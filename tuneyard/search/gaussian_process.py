@@ -86,7 +86,7 @@ def _parabolas(features: np.ndarray) -> np.ndarray:
 
 
 def _matern(squared_distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel, and its derivative by the logarithm of a length scale, per squared gap."""
+    """The kernel, and -2 times its derivative by the squared distance."""
     decay = np.exp(-(reach := np.sqrt(5 * squared_distances)))
     return (1 + reach + reach**2 / 3) * decay, 5 / 3 * (1 + reach) * decay
 

@@ -3,11 +3,14 @@
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 
 from tuneyard.search.objective import UNSCORED, Objective, Standing
+from tuneyard.search.records import Row
 from tuneyard.search.state import Trial
 
 _UNFINISHED = None, "pruned", "time_budget"
@@ -35,34 +38,34 @@ def forecasts(objective: Objective, trials: Sequence[Trial]) -> dict[int, np.nda
     """By number, the costs that each trial with a score is expected to end with.
 
     An early score is worse than a final one whatever the settings. So a trial that was pruned or
-    is still running gets the median gain that the next longer trials made after its epoch.
+    is still running gets the median gain that the next longer trials made after its epoch. No
+    forecast beats the best cost that has been seen.
     """
-    final: dict[int, np.ndarray] = {}
-    gains: dict[int, np.ndarray] = {}
-    longer: list[Trial] = []
-
-    @np.errstate(invalid="ignore")  # A further objective that was not reported is infinite.
-    def gain(epoch: int) -> np.ndarray:
-        made = [
-            final[peer.number] - objective.costs(min(peer.history[:epoch], key=objective.standing))
-            for peer in longer[-_PEERS:]
-        ]
-        return np.nan_to_num(np.median(made or [0], axis=0), posinf=0, neginf=0)
-
     scored = (trial for trial in trials if trial.can_win)
-    for trial in sorted(scored, key=lambda one: (one.ending in _UNFINISHED, -one.epoch)):
-        final[trial.number] = np.array(objective.costs(trial.history[trial.best_epoch - 1]), float)
-        if trial.ending in _UNFINISHED:
-            if trial.epoch not in gains:
-                gains[trial.epoch] = gain(trial.epoch)
-            final[trial.number] += gains[trial.epoch]
-        longer.append(trial)
+    order = sorted(scored, key=lambda one: (one.ending in _UNFINISHED, -one.epoch))
+    seen = np.array([objective.costs(one.history[one.best_epoch - 1]) for one in order], float)
+    final = dict(zip((trial.number for trial in order), seen, strict=True))
+    best_rows: dict[int, list[Row]] = {}
+
+    def cost_at(peer: Trial, epoch: int) -> tuple[float, ...]:
+        if peer.number not in best_rows:  # It is asked for the latest epoch first.
+            better = partial(min, key=objective.standing)
+            best_rows[peer.number] = [*accumulate(peer.history[:epoch], better)]
+        return objective.costs(best_rows[peer.number][epoch - 1])
+
+    unfinished = (trial for trial in order if trial.ending in _UNFINISHED)
+    for epoch, group in groupby(unfinished, lambda trial: trial.epoch):
+        peers = [peer for peer in order if peer.epoch > epoch][-_PEERS:]
+        with np.errstate(invalid="ignore"):  # An objective that was not reported is infinite.
+            gains = [final[peer.number] - cost_at(peer, epoch) for peer in peers]
+            gain = np.nan_to_num(np.median(gains or [0], axis=0), posinf=0, neginf=0)
+        floor = seen.min(axis=0)
+        final |= {one.number: np.maximum(final[one.number] + gain, floor) for one in group}
     return final
 
 
 def places(values: Sequence[Any]) -> np.ndarray:
     """Each value's place among them, from 0 to 1. Equal values share the middle of theirs."""
     order = sorted(values)
-    return np.array([bisect_left(order, v) + bisect_right(order, v) for v in values]) / (
-        2 * len(order)
-    )
+    middles = [(bisect_left(order, one) + bisect_right(order, one)) / 2 for one in values]
+    return np.divide(middles, len(order))

@@ -13,9 +13,11 @@ from tuneyard.search.samplers import RandomSampler, snap, trial_seed
 from tuneyard.search.standings import places, standings
 from tuneyard.search.state import Trial
 
-STARTUP_TRIALS, _PER_RUNNING = 8, 2
-"""Results that TPE waits for, and how many more for each running trial. Until then, settings are
-drawn at random. With few results, it would send every worker to the one best trial."""
+STARTUP_TRIALS = 8
+"""Results that TPE waits for. Until then, settings are drawn at random."""
+_MOST_STARTUP_TRIALS = 24
+"""It waits for two more for each running trial, up to this many. With few results, it would send
+every worker to the one best trial."""
 
 _BEST, _LATEST = 25, 125
 """TPE sees the best and the latest trials only, so a suggestion costs no more as they pile up."""
@@ -28,7 +30,7 @@ class TpeSampler(RandomSampler):
         trials = self._state.trials.values()
         seen = [one for one in trials if one.can_win or one.ending not in (None, "failed")]
         running = [one for one in trials if not one.ending]
-        if len(seen) >= STARTUP_TRIALS + _PER_RUNNING * len(running):
+        if len(seen) >= min(STARTUP_TRIALS + 2 * len(running), _MOST_STARTUP_TRIALS):
             yield self._suggest(seen, running, trial_seed(self._spec.seed, number))
         yield from super().candidates(number)
 
