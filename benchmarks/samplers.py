@@ -153,7 +153,7 @@ def plot(regrets, file):
 
 
 def rungs(held_out, seeds):
-    """`bayes` with one worker, after so many trials and after so many epochs."""
+    """The regret of `bayes` with one worker: at its end, and at shares of an unpruned search."""
     for family, periods, trials in [
         ("plain", (1, 3, 9), 40),
         ("misleading", (1, 3, 9), 40),
@@ -172,7 +172,8 @@ def rungs(held_out, seeds):
                 marks = [regret(reports[spent <= share]) for share in (np.inf, 0.25, 0.5)]
                 for column, value in zip(shares.values(), [spent[-1], *marks], strict=True):
                     column.append(value)
-            rows[period or "no ASHA"] = pd.DataFrame(shares).mean()
+            rows[period or "no ASHA"] = (table := pd.DataFrame(shares)).mean()
+            rows[period or "no ASHA"]["margin"] = margin(table["regret"])
         print(f"\n{family}, {trials} trials\n{pd.DataFrame(rows).T.round(3).to_string()}")
 
 
