@@ -1,7 +1,4 @@
-"""Regression by a Gaussian process, which knows how sure it is.
-
-scikit-learn's is several times slower to fit, and a suggestion holds up a worker.
-"""
+"""Regression by a Gaussian process, which knows how sure it is."""
 
 import numpy as np
 from scipy import linalg, optimize, special
