@@ -1,0 +1,313 @@
+"""Scripts about one trial: kinds of trainable, what it sees, reports, saves and writes."""
+
+import os
+import sys
+from math import nan
+from pathlib import Path
+
+import numpy as np
+from ray import tune
+
+from differential.harness import environment, script
+from differential.trainables import (
+    Counter,
+    add_up,
+    curves,
+    follow_curve,
+    follow_curve_and_save,
+    grid,
+    report_and_save,
+)
+from differential.views import attempt, checkpoint_view, frame_view, grid_view, result_view
+
+
+@script(quick=True, epochs=[3, 2], kept=[[1, 2, 3], [1, 2]], winner={"curve": [2, 4.5]})
+def function_with_checkpoints(api):
+    return grid_view(api.fit(follow_curve_and_save, curves([1, 5, 3], [2, 4.5])))
+
+
+@script(epochs=[3, 3], scores=[3, 6])
+def generator(api):
+    def train(config):
+        for epoch in (1, 2, 3):
+            yield {"score": epoch * config["x"]}
+
+    return grid_view(api.fit(train, {"x": grid(1, 2)}))
+
+
+@script(epochs=[1, 2], scores=[0, -1])
+def returned_dict(api):
+    def train(config):
+        if config["x"]:
+            tune.report({"score": 7, "early": True})
+        return {"score": -config["x"]}
+
+    return grid_view(api.fit(train, {"x": grid(0, 1)}))
+
+
+@script(scores=[4, 0.25, 1], winner={"x": 0.5})
+def bare_number_with_mode_only(api):
+    results = api.fit(
+        lambda config: config["x"] ** 2, {"x": grid(2, 0.5, -1)}, metric=None, mode="min"
+    )
+    return grid_view(results, metric="_metric")
+
+
+@script(epochs=[5, 5], kept=[[2, 4, 5], [2, 4, 5]])
+def class_with_dict_checkpoints(api):
+    keep = tune.CheckpointConfig(checkpoint_frequency=2, checkpoint_at_end=True)
+    stop = {"training_iteration": 5}
+    return grid_view(api.fit(Counter, {"rate": grid(1, 2)}, stop=stop, checkpoint_config=keep))
+
+
+@script(epochs=[3, 4], kept=[[2], [2]])
+def class_that_decides_when_to_save_and_stop(api):
+    class Model(tune.Trainable):
+        def step(self):
+            epoch = self.iteration + 1
+            done = epoch == self.config["epochs"]
+            return {"score": epoch, "done": done, "should_checkpoint": epoch == 2}
+
+        def save_checkpoint(self, checkpoint_dir):
+            Path(checkpoint_dir, "weights").mkdir()
+            Path(checkpoint_dir, "weights", "layer.txt").write_text(str(self.iteration))
+
+    keep = tune.CheckpointConfig(checkpoint_at_end=False)
+    space = {"epochs": grid(3, 4)}
+    return grid_view(api.fit(Model, space, reuse_actors=False, checkpoint_config=keep))
+
+
+@script(scores=[45, 90], class_scores=[46])
+def with_parameters(api):
+    def train(config, data):
+        tune.report({"score": int(data.sum()) * config["x"]})
+
+    class Model(tune.Trainable):
+        def setup(self, config, data):
+            self.data = data
+
+        def step(self):
+            return {"score": int(self.data.sum()) + 1, "done": True}
+
+    function = api.fit(tune.with_parameters(train, data=np.arange(10)), {"x": grid(1, 2)})
+    of_class = grid_view(api.fit(tune.with_parameters(Model, data=np.arange(10))))
+    return grid_view(function) | {"class": of_class, "class_scores": of_class["scores"]}
+
+
+def report_resources(config):
+    bundles = tune.get_context().get_trial_resources().bundles
+    tune.report({"score": sum(bundle["CPU"] for bundle in bundles), "bundles": bundles})
+
+
+@script(cpus=[[2.0], [1.5], [0.5, 2.0]])
+def with_resources(api):
+    def fit(resources, space=None):
+        return grid_view(api.fit(tune.with_resources(report_resources, resources), space))
+
+    seen = [
+        fit({"cpu": 2}),
+        fit(tune.PlacementGroupFactory([{"CPU": 1}, {"CPU": 0.5}])),
+        fit(lambda config: {"cpu": config["cpus"]}, {"cpus": grid(0.5, 2)}),
+    ]
+    return {"cpus": [view["scores"] for view in seen], "searches": seen}
+
+
+def count_trials_in_process(config):
+    sys.trials_run = getattr(sys, "trials_run", 0) + 1
+    tune.report({"score": sys.trials_run})
+
+
+@script(scores=[1, 2, 3])
+def reused_actors_keep_module_state(api):
+    return grid_view(api.fit(count_trials_in_process, num_samples=3, reuse_actors=True))
+
+
+@script(scores=[1, 1])
+def fresh_actors_forget_module_state(api):
+    return grid_view(api.fit(count_trials_in_process, num_samples=2, reuse_actors=False))
+
+
+def report_surroundings(config):
+    here = Path.cwd().resolve()
+    origin = Path(os.environ["TUNE_ORIG_WORKING_DIR"]).resolve()
+    yield {
+        "score": int(here != origin),
+        "named for the trial": here.name == Path(tune.get_context().get_trial_dir()).name,
+        "devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+    }
+
+
+@script(scores=[1])
+def trial_starts_in_its_own_folder(api):
+    return grid_view(api.fit(report_surroundings))
+
+
+@script(scores=[0])
+def variables_turn_off_chdir_and_loggers(api):
+    with environment(RAY_CHDIR_TO_TRIAL_DIR="0", TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1"):
+        return grid_view(api.fit(report_surroundings))
+
+
+@script(notes=["x is 1", "x is 2"])
+def files_written_by_a_trial(api):
+    def train(config):
+        Path("notes.txt").write_text(f"x is {config['x']}")
+        plots = Path(tune.get_context().get_trial_dir(), "plots")
+        plots.mkdir()
+        (plots / "loss.svg").write_text(f"<svg id='{config['x']}'/>")
+        report_and_save({"score": config["x"]}, "weights")
+
+    sync = tune.SyncConfig(sync_artifacts=True)
+    results = api.fit(train, {"x": grid(1, 2)}, sync_config=sync, reuse_actors=False)
+    return grid_view(results) | {"notes": [Path(r.path, "notes.txt").read_text() for r in results]}
+
+
+@script(printed=[{"stdout": ["out"], "stderr": ["err"]}, {"all.log": ["err", "out"]}])
+def log_to_file(api):
+    def train(config):
+        print("said out", flush=True)
+        print("said err", file=sys.stderr, flush=True)
+        report_and_save({"score": 1}, "weights")
+
+    def said(file):
+        lines = file.read_text().splitlines()
+        return sorted(line.removeprefix("said ") for line in lines if line.startswith("said "))
+
+    def printed(setting, *names):
+        sync = tune.SyncConfig(sync_artifacts=True)
+        [result] = api.fit(train, log_to_file=setting, sync_config=sync)
+        return {name: said(Path(result.path, name)) for name in names}
+
+    return {"printed": [printed(True, "stdout", "stderr"), printed("all.log", "all.log")]}
+
+
+@script(kept=[[3, 4], [1]])
+def latest_checkpoints_are_kept(api):
+    keep = tune.CheckpointConfig(num_to_keep=2)
+    space = curves([9, 1, 2, 3], [4])
+    return grid_view(api.fit(follow_curve_and_save, space, checkpoint_config=keep))
+
+
+@script(kept=[[4, 2], [3, 4]], best=[{"state.txt": "2"}, {"state.txt": "4"}])
+def best_checkpoints_are_kept(api):
+    keep = tune.CheckpointConfig(
+        num_to_keep=2, checkpoint_score_attribute="score", checkpoint_score_order="min"
+    )
+    space = curves([5, 1, 4, 2, 6], [4, 3, 2, 1])
+    results = api.fit(follow_curve_and_save, space, mode="min", checkpoint_config=keep)
+    best = [checkpoint_view(result.get_best_checkpoint("score", "min")) for result in results]
+    return grid_view(results) | {"best": best}
+
+
+@script(epochs=[5], kept=[[2, 4]])
+def some_reports_have_no_checkpoint(api):
+    def train(config):
+        for epoch in range(1, 6):
+            if epoch % 2:
+                tune.report({"score": epoch})
+            else:
+                report_and_save({"score": epoch}, epoch)
+
+    return grid_view(api.fit(train))
+
+
+@script(winner={"curve": [nan, 2, 4]})
+def nan_scores_and_scopes(api):
+    space = curves([1, 9, nan], [nan, 2, 4], [3, 8, 3], [5, 5, 3.5], [nan, nan])
+    results = api.fit(follow_curve, space)
+
+    def best(**options):
+        return attempt(lambda: results.get_best_result(**options).config)
+
+    winners = {
+        (scope, mode, skip): best(scope=scope, mode=mode, filter_nan_and_inf=skip)
+        for scope in ("last", "all", "avg", "last-5-avg", "last-10-avg")
+        for mode in ("min", "max")
+        for skip in (True, False)
+    }
+    return grid_view(results) | {"winners": winners}
+
+
+@script(winner={"raises": ["ValueError"]}, chosen={"x": 1})
+def no_metric_or_mode(api):
+    results = api.fit(add_up, {"x": grid(2, 1, 3)}, metric=None, mode=None)
+    return grid_view(results) | {
+        "chosen": results.get_best_result("score", "min").config,
+        "unknown metric": attempt(lambda: results.get_best_result("loss", "min").config),
+    }
+
+
+def skip_the_metric_once(config):
+    tune.report({"score": config["x"]})
+    tune.report({"other": 5})
+    if config["x"] == 1:
+        tune.report({"score": 3})
+
+
+@script(fit={"raises": ["TuneError"]})
+def report_without_the_metric_is_an_error(api):
+    return {"fit": attempt(lambda: grid_view(api.fit(skip_the_metric_once, {"x": 1})))}
+
+
+@script(epochs=[3, 2], scores=[3, None])
+def report_without_the_metric_is_allowed(api):
+    with environment(TUNE_DISABLE_STRICT_METRIC_CHECKING="1"):
+        return grid_view(api.fit(skip_the_metric_once, {"x": grid(1, 4)}))
+
+
+@script(epochs=[None, 1], num_terminated=2)
+def function_that_reports_nothing(api):
+    def train(config):
+        if config["x"]:
+            tune.report({"score": 1})
+
+    return grid_view(api.fit(train, {"x": grid(0, 1)}))
+
+
+@script(epochs=[2, 2], winner={"x": 2})
+def texts_lists_and_nested_results(api):
+    def train(config):
+        for epoch in (1, 2):
+            val = {"score": epoch * config["x"], "by class": {"cat": 0.5}}
+            odd = {"missing": None, "flag": True, "numpy": np.float32(0.5), "shape": (2, 3)}
+            tune.report({"val": val, "phase": f"epoch {epoch}", "sizes": [1, 2.0], **odd})
+
+    results = api.fit(train, {"x": grid(1, 2)}, metric="val/score")
+    return grid_view(results, "val/score") | {"frame": frame_view(results[0].metrics_dataframe)}
+
+
+@script(last=[3, 4], best=[5, 4])
+def dataframes_and_result_from_path(api):
+    space = curves([1, 5, 3], [2, 4]) | {"model": {"depth": 2}}
+    results = api.fit(follow_curve_and_save, space)
+    last = frame_view(results.get_dataframe())
+    best = frame_view(results.get_dataframe(filter_metric="score", filter_mode="max"))
+    return {
+        "last": last["score"],
+        "best": best["score"],
+        "frames": [last, best],
+        "from path": [result_view(tune.Result.from_path(result.path)) for result in results],
+    }
+
+
+@script(epochs=[2], scores=[6])
+def ray_train_inside_a_trial(api):
+    storage = str(api.folder / "train")
+
+    def train(config):
+        import ray.train
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+        from ray.tune.integration.ray_train import TuneReportCallback
+
+        def worker(config):
+            for epoch in (1, 2):
+                ray.train.report({"score": epoch * config["x"]})
+
+        DataParallelTrainer(
+            worker,
+            train_loop_config=config,
+            scaling_config=ray.train.ScalingConfig(num_workers=1),
+            run_config=ray.train.RunConfig(storage_path=storage, callbacks=[TuneReportCallback()]),
+        ).fit()
+
+    return grid_view(api.fit(train, {"x": 3}, reuse_actors=False))
