@@ -47,7 +47,7 @@ print("seconds", time.perf_counter() - began)
 
 
 def loss(task: TrialTask, epoch: int) -> float | None:
-    config, noise = task.config, random.Random(f"{task.seed}/{epoch}").gauss(0, 0.004)
+    config, noise = task.trial.config, random.Random(f"{task.trial.seed}/{epoch}").gauss(0, 0.004)
     if config["lr"] > 0.3:
         return None if epoch > 2 else 1e6 * config["lr"]
     floor = 0.2 + 0.05 * (math.log10(config["lr"]) + 2.5) ** 2 + (config["dropout"] - 0.15) ** 2

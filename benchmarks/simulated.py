@@ -64,7 +64,7 @@ class Tuneyard:
         self._controller.begin([])
 
     def ask(self):
-        return self._controller.next_task().config
+        return self._controller.next_task().trial.config
 
     def tell(self, number, scores, done, ended):
         rows = [

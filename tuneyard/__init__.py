@@ -12,7 +12,8 @@ if sys.platform == "win32":
 _HOMES = {
     "search": "api",
     "load": "models.exported",
-    "Tuner": "launch.tuner",
+    "Tuner": "launch.tuner.entry",
+    "run": "launch.tuner.entry",
     "SearchSpace": "spec.space",
     "KerasModel": "models.keras.model",
     "KerasTrainable": "trainables.keras",

@@ -23,6 +23,7 @@ from tuneyard.core.process import (
 )
 from tuneyard.core.s3 import local_copy
 from tuneyard.core.scratch import scratch_folder
+from tuneyard.core.usercode import import_from_copy
 from tuneyard.engine.executor import Executor, InProcessExecutor, run_search
 from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.plan import Plan, plan_confirm, plan_search
@@ -64,7 +65,8 @@ def carry_out(planner: Callable[[Path], Plan]) -> Results:
     """`planner` is given the scratch folder."""
     check_no_library_is_hidden()
     terminal = Terminal()
-    with catching_signals() as signals, scratch_folder() as scratch:
+    with catching_signals() as signals, scratch_folder() as scratch, ExitStack() as afterwards:
+        afterwards.callback(import_from_copy, scratch, None)
         plan = planner(scratch)
         folder, given = plan.folder, plan.command
         if given.push:

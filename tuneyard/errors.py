@@ -3,6 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+FROM_OPTUNA = """\
+An Optuna objective(trial) runs here in two parts: one suggests the settings, and one trains.
+  def suggest(trial):
+      trial.suggest_float("lr", 1e-5, 1e-1, log=True)
+  def train(config):
+      return fit(config["lr"])  # For trial.report, call ray.tune.report({"loss": ...}).
+  tuneyard.search(tuneyard.SearchSpace(train, suggest, metric="loss", sampler="tpe", trials=50))"""
+
 
 class TuneyardError(Exception):
     """Something that Tuneyard can explain. The message names the cause and the fix."""
@@ -17,11 +25,17 @@ class SearchFailed(TuneyardError):
 
 
 class TrialsFailed(SearchFailed):
-    """The search ended because its trials failed. A `Tuner` still returns their results."""
+    """The search ended because its trials failed."""
 
 
 class UnfitNode(TuneyardError):
     """No trial could run on this machine, so the search stops and no trial is blamed."""
+
+
+class CodeChanged(TuneyardError):
+    """A script has been edited, and its scores could not be compared with the earlier ones."""
+
+    SIGN = "has changed since the search began"
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

@@ -153,7 +153,9 @@ def asha_with_its_own_metric_counts_epochs_from_zero(api):
         time_attr="epoch", metric="score", mode="min", max_t=6, grace_period=1, reduction_factor=3
     )
     space = curves([5] * 9, [0, 6] + [0] * 7, [4] * 9, [3] * 6, [1, 1, 9])
-    return grid_view(api.fit(train, space, scheduler=asha, metric=None, mode=None))
+    results = api.fit(train, space, scheduler=asha, metric=None, mode=None)
+    # Unless it is named again, Ray raises here, and Tuneyard goes by the scheduler's metric.
+    return grid_view(results) | {"winner": results.get_best_result("score", "min").config}
 
 
 @script(epochs=[4, 1, 2, 5, 1])

@@ -90,7 +90,9 @@ def with_parameters(api):
             return {"score": int(self.data.sum()) + 1, "done": True}
 
     function = api.fit(tune.with_parameters(train, data=np.arange(10)), {"x": grid(1, 2)})
-    of_class = grid_view(api.fit(tune.with_parameters(Model, data=np.arange(10))))
+    unsaved = tune.CheckpointConfig(checkpoint_at_end=False)  # Or Ray fails a class without hooks.
+    model = tune.with_parameters(Model, data=np.arange(10))
+    of_class = grid_view(api.fit(model, checkpoint_config=unsaved))
     return grid_view(function) | {"class": of_class, "class_scores": of_class["scores"]}
 
 
@@ -145,7 +147,8 @@ def trial_starts_in_its_own_folder(api):
 @script(scores=[0])
 def variables_turn_off_chdir_and_loggers(api):
     with environment(RAY_CHDIR_TO_TRIAL_DIR="0", TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1"):
-        return grid_view(api.fit(report_surroundings))
+        # Ray reads the history from its loggers' files. Tuneyard still has it, from its journal.
+        return grid_view(api.fit(report_surroundings), history=False)
 
 
 @script(notes=["x is 1", "x is 2"])

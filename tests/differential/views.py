@@ -9,7 +9,8 @@ from ray.tune import Callback, TuneError
 from differential.trainables import MESSAGE
 
 CLOCKS = {"date", "timestamp", "time_this_iter_s", "time_total_s", "time_since_restore"}
-VARYING = CLOCKS | {"hostname", "node_ip", "pid", "trial_id", "logdir"}
+# The tag is a label for printing, which Ray builds from hashes of its own and drops at a retry.
+VARYING = CLOCKS | {"hostname", "node_ip", "pid", "trial_id", "logdir", "experiment_tag"}
 LOGS = {"params.json", "params.pkl", "progress.csv", "result.json", "error.txt", "error.pkl"}
 EVENTS = "events.out.tfevents"
 ERROR_CLASSES = [TuneError] + [

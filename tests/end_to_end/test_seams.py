@@ -33,8 +33,8 @@ class OddOnesOut(Scheduler):
     rungs = [2]
     description = "odd trials stop after epoch 2"
 
-    def decide(self, trial, history):
-        return "stop" if trial.number % 2 and len(history) == 2 else "continue"
+    def decide(self, trial):
+        return "stop" if trial.number % 2 and trial.epoch == 2 else "continue"
 """
 
 

@@ -9,7 +9,7 @@ from tuneyard.cli.main import run
 
 NAMES = """
 InputError KerasModel KerasTrainable SearchFailed SearchSpace TransformerModel TransformerTrainable
-Tuner TuneyardError load search
+Tuner TuneyardError load run search
 """
 SEARCH_FLAGS = """
 address backend checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data debug
@@ -20,7 +20,7 @@ preprocessor push ragged reduction_factor restore resume sampler schedule second
 sep sheet split stop strict_resources subset_name target task test time_budget trials
 trust_remote_code val val_first_sequence val_label val_second_sequence
 class_weight cv ensemble label_smoothing refit sample_weight test_size threshold val_size
-constraint plateau target_score warm_start register tensorboard
+constraint plateau target_score warm_start register tensorboard rank
 """
 COMMAND_FLAGS = {
     "script": "",

@@ -118,7 +118,7 @@ def advised(folder, word):
 
 
 def faster_is_better(task, epoch):
-    return 1 / epoch - task.config["lr"]
+    return 1 / epoch - task.trial.config["lr"]
 
 
 def test_advice_on_a_grid_extends_the_same_search(plan):
@@ -146,7 +146,7 @@ def test_a_confirmation_that_picks_another_trial_changes_the_report(plan):
     assert arguments(advised(folder, "Confirm")) == ["confirm", str(folder.path)]
 
     def alike_but_for_the_last(task, epoch):
-        return (task.trial == 2) + 0.01 * random.Random(str(task.key)).random()
+        return (task.trial.number == 2) + 0.01 * random.Random(str(task.key)).random()
 
     simulate_confirm(folder, alike_but_for_the_last, seeds=4)
     review = Review.read(folder)

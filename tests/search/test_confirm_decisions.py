@@ -30,8 +30,10 @@ VALUES = [0.9, 0.1, 0.3, 0.5, 0.7]
 
 def lucky(task, epoch):
     """The loss is x, but in the search x = 0.3, which is trial 2, has the luck to win."""
-    luck = -0.25 if task.config["x"] == 0.3 and not task.repeat else 0
-    return task.config["x"] + luck + 0.01 * random.Random(task.seed).random() + 1 / epoch
+    luck = -0.25 if task.trial.config["x"] == 0.3 and not task.trial.repeat else 0
+    return (
+        task.trial.config["x"] + luck + 0.01 * random.Random(task.trial.seed).random() + 1 / epoch
+    )
 
 
 def searched(path, score=lucky, **fields):
@@ -135,7 +137,7 @@ def test_repeats_are_not_pruned_and_change_no_later_rung_or_suggestion(tmp_path)
     plain, confirmed = (make_folder(tmp_path / name, sampler="tpe", trials=10) for name in "ab")
     for folder in (plain, confirmed):
         simulate(folder)
-    assert simulate_confirm(confirmed, lambda task, epoch: task.trial - 5.0) == 3 * 5 * 9
+    assert simulate_confirm(confirmed, lambda task, epoch: task.trial.number - 5.0) == 3 * 5 * 9
     for folder in (plain, confirmed):
         change(folder, trials=16)
         simulate(folder)
@@ -242,7 +244,7 @@ def test_killed_confirmation_goes_on_in_a_folder_on_s3(bucket):
     folder = make_folder(place(f"{bucket}/s"), trials=2, stop=1)
 
     def turned(task, epoch):
-        return -task.trial if task.repeat else task.trial
+        return -task.trial.number if task.trial.repeat else task.trial
 
     with folder.lock():
         simulate(folder, turned)

@@ -88,7 +88,7 @@ def test_asha_prunes_at_rungs_and_never_the_best(tmp_path):
 def test_trials_rank_by_their_best_epoch_and_a_diverged_one_never_wins(tmp_path):
     def score(task, epoch):
         curves = {0.1: [0.5, 0.2, 0.9], 0.3: [0.4, 0.3, 0.25], 0.9: [0.01, None]}
-        return curves[task.config["x"]][epoch - 1]
+        return curves[task.trial.config["x"]][epoch - 1]
 
     folder = make_folder(tmp_path / "s", **SCHEDULES["grid"], stop=3)
     simulate(folder, score)
@@ -130,7 +130,7 @@ def test_damaged_checkpoint_falls_back_and_says_so(tmp_path, damaged, said):
 
 def test_winner_with_a_damaged_checkpoint_is_run_again_past_rungs_that_have_since_risen(tmp_path):
     def late_bloomer(task, epoch):
-        return (5 if epoch < 9 else 0) if task.trial == 0 else bowl(task, epoch)
+        return (5 if epoch < 9 else 0) if task.trial.number == 0 else bowl(task, epoch)
 
     folder = make_folder(tmp_path / "s")
     simulate(folder, late_bloomer)
@@ -187,11 +187,11 @@ def test_export_has_more_of_the_budget_left_for_an_ensemble_and_more_still_for_a
             controller = Controller(state, store, BestTrial(), print, clock=lambda: now)
             controller.begin([])
             while (task := controller.next_task()).task == "train":
-                while task.trial in controller.running:
-                    result = stretch(folder, task, state.trials[task.trial].epoch, bowl)
+                while task.trial.number in controller.running:
+                    result = stretch(folder, task, state.trials[task.trial.number].epoch, bowl)
                     now += len(result.epochs.rows)
                     result.epochs.seconds = len(result.epochs.rows)
-                    controller.receive(task.trial, result)
+                    controller.receive(task.trial.number, result)
         return task.deadline - now
 
     assert left_at_export("plain") <= 0

@@ -35,7 +35,7 @@ def test_weak_trials_give_way_to_perturbed_copies_of_strong_ones(tmp_path):
 
     def score(task, epoch):
         most.append(len(checkpoint_names(folder)))
-        return abs(task.config["x"] - 0.3)
+        return abs(task.trial.config["x"] - 0.3)
 
     simulate(folder, score)
     state = folder.read_state()

@@ -9,7 +9,8 @@ from support.simulation import make_folder, make_spec, outcome, simulate
 
 from tuneyard.core.registry import SCHEDULERS
 from tuneyard.search.schedulers import Asha, rungs
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 
@@ -47,8 +48,8 @@ def test_asha_decides_as_rays_does_also_on_ties(factor):
         stub, history, decision = SimpleNamespace(trial_id=number), [], "continue"
         rays.on_trial_add(None, stub)
         while decision == "continue" and len(history) < 9:
-            history.append({"val_loss": chance.randrange(12) / 10})
-            decision = ours.decide(Trial(number, {}, 0, 0), history)
+            history.append({"epoch": len(history) + 1, "val_loss": chance.randrange(12) / 10})
+            decision = ours.decide(Trial(number, {}, 0, 0, history=history))
             result = {"epoch": len(history), "cost": min(row["val_loss"] for row in history)}
             assert decision == rays.on_trial_result(None, stub, result).lower()
         stops += decision == "stop"

@@ -176,9 +176,9 @@ def test_numbering_counts_the_first_releases_lines(resumed, tmp_path):
 
 def test_whole_unnumbered_journal_is_never_refused(tmp_path):
     def score(task, epoch):
-        if task.trial == 2 and epoch == 2:
+        if task.trial.number == 2 and epoch == 2:
             raise ValueError("it fails")
-        return None if task.trial == 4 else task.config["x"] + 1 / epoch
+        return None if task.trial.number == 4 else task.trial.config["x"] + 1 / epoch
 
     folder = make_folder(tmp_path / "s", trials=8)
     for reports in (7, 0, 9):

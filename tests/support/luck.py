@@ -38,7 +38,7 @@ class Outcome:
 
 def noisy(truth):
     def score(task, epoch):
-        return truth(task.config["x"]) + random.Random(task.seed).gauss(0, NOISE)
+        return truth(task.trial.config["x"]) + random.Random(task.trial.seed).gauss(0, NOISE)
 
     return score
 

@@ -32,11 +32,11 @@ def make_folder(path, **fields):
 
 
 def bowl(task, epoch):
-    noise = random.Random(f"{task.seed}/{epoch}").random()
-    return (task.config["x"] - 0.3) ** 2 + 1 / epoch + 0.05 * noise
+    noise = random.Random(f"{task.trial.seed}/{epoch}").random()
+    return (task.trial.config["x"] - 0.3) ** 2 + 1 / epoch + 0.05 * noise
 
 
-def stretch(folder, task, epoch, score):
+def stretch(folder, task, epoch, score, stop):
     """What a worker reports next: at most two epochs, and never past a rung."""
     for part in ("best", "last") if task.task == "train" else ("best",):
         if task.checkpoint and (task.task == "export" or epoch == task.checkpoint.epoch):
@@ -49,16 +49,20 @@ def stretch(folder, task, epoch, score):
         with folder.new_best() as best:
             (best / MANIFEST).write_text("{}")
             (best / "weights").write_text(str(task.key))
-        return TaskResult(exported=Exported(trial=task.trial, epoch=task.best_epoch))
-    commit = Committed(trial=task.trial, rows=[])
-    while not commit.rows or not (epoch % 2 == 0 or epoch in task.rungs or commit.ending):
+        return TaskResult(exported=Exported(trial=task.trial.number, epoch=task.trial.best_epoch))
+    commit = Committed(trial=task.trial.number, rows=[])
+    trial, rungs, at_rung = task.trial, task.rungs.model_copy(), False
+    for earlier in range(1, epoch + 1):
+        rungs.take(earlier)
+    while not commit.rows or not (epoch % 2 == 0 or at_rung or commit.ending):
         epoch += 1
+        at_rung = rungs.take(epoch)
         try:
             commit.rows.append({"epoch": epoch, "val_loss": score(task, epoch)})
         except ValueError as error:
             commit.ending, commit.error = "failed", str(error)
             return TaskResult(epochs=commit)
-        commit.ending = "stop" if epoch >= task.stop else None
+        commit.ending = "stop" if epoch >= (trial.judged if trial.verdict else stop) else None
         if commit.rows[-1]["val_loss"] is None:
             commit.ending = "diverged"
             return TaskResult(epochs=commit)
@@ -90,7 +94,9 @@ def simulate(folder, score=bowl, reports=None, workers=1, warnings=None, selecto
                 controller.finish()
                 return ran
             for key, task in list(controller.running.items()):
-                report = stretch(folder, task, controller.state.find(key).epoch, score)
+                report = stretch(
+                    folder, task, controller.state.find(key).epoch, score, controller.spec.stop
+                )
                 if reports == 0:
                     return ran  # Killed with a checkpoint on disk that the journal does not name.
                 reports = None if reports is None else reports - 1

@@ -177,7 +177,7 @@ def entry(taken: Pulse) -> Entry:
 
 def trial_log(search: Search, trial: Key) -> str:
     with using_secrets(search.pulse.folder):
-        return readable(read_log(search.folder, trial))
+        return readable(read_log(search.folder.log(trial)))
 
 
 def known() -> list[SearchFolder]:

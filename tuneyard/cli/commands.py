@@ -79,9 +79,11 @@ def search(*words: str, model: Any = None, **flags: Any) -> None:
 def script(*words: str, **flags: Any) -> None:
     """Tune any program. Each {name} in the command is a hyperparameter, given by --name.
 
-    The program reports by printing NAME=VALUE or a line of JSON, and --metric names the score.
-    {checkpoint} is a folder that survives a kill, and {seed} is the trial's seed. It takes a
-    search's flags too:
+    The program reports by printing NAME=VALUE, NAME: VALUE or a dict, and --metric names the score.
+    {--name} is the option with its value: the bare switch for true, and nothing for false or None.
+    {checkpoint} is a folder that survives a kill, and {trial_dir} one that is kept with the search.
+    {trial} is the trial's number, {seed} its seed, and {config} a JSON file of its settings.
+    It takes a search's flags too:
 
       script "python train.py --lr {lr}" --lr 'loguniform(1e-4,1e-1)' --metric val_loss
     """
@@ -103,7 +105,7 @@ def logs(*words: str, **flags: Any) -> None:
     if trial not in (known := [*map(str, state.trials), *map(str, state.repeats)]):
         problem = f'There is no trial "{trial}".' if trial else "logs needs --trial N."
         raise InputError(f"{problem} {did_you_mean('', known)}")
-    if log := read_log(folder, str(trial)):
+    if log := read_log(folder.log(str(trial))):
         Terminal().say(readable(log))
     else:
         Terminal(stderr=True).say(f"Trial {trial} has printed nothing.")

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 IMPORT = "$import"
 """The key under which a class or function is stored, by its import path."""
 OBJECT = "$object"
-"""The key under which any other object in a `Tuner`'s space is stored, by a label."""
+"""The key under which any other object in a stored space is stored, by a label."""
 
 PENDING = {"$pending": True}
 """Stands in a config for a value that the space's own function is yet to compute."""
@@ -95,6 +95,15 @@ Conditions = dict[str, dict[str, list[Any]]]
 
 Complete = Callable[[dict[str, Any], int], dict[str, Any]]
 """Computes a config's `PENDING` values, given a seed."""
+
+
+class NotedConfig(dict[str, Any]):
+    """A config, with what the space's function has noted of it besides."""
+
+    attributes: dict[str, Any] | None = None
+
+    def note(self, attributes: Mapping[str, Any]) -> None:
+        self.attributes = json.loads(json.dumps(attributes, default=str)) or None
 
 
 def active(config: Mapping[str, Any], only_if: Conditions) -> dict[str, Any]:

@@ -100,7 +100,12 @@ class TrialContext:
     metric: str = ""
     """The one that the search ranks by."""
     space: str = ""
-    cpus: float = 1
+    trial_id: str = ""
+    trial_name: str = ""
+    bundles: Sequence[Mapping[str, float]] = ({"CPU": 1},)
+    """What Ray has reserved for the trial."""
+    is_retry: bool = False
+    """Whether it is being tried again after a failure."""
     pauses: bool = False
     """Whether the scheduler stops the trial and continues it from its checkpoint."""
 

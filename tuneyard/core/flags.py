@@ -181,6 +181,7 @@ class SearchFlags(Flags):
     reduction_factor: int = flag(3, "ASHA keeps one trial in N at each rung.", ge=2)
     metric: Joined = flag("", "The metric to rank by, or several for a Pareto front: A,B.")
     mode: Joined = flag("min", "min or max, for each metric. Known for the built-in ones.")
+    rank: Literal["best", "last"] = flag("best", "Which epoch's score is a trial's: best or last.")
     constraint: Names = flag(
         [], f"Limits on metrics: 'NAME<=X,NAME>=Y'. Built-in models have {' and '.join(COSTS)}."
     )

@@ -2,17 +2,18 @@
 
 import ast
 import importlib
-import json
+import importlib.util
 import operator
-import re
+import site
 import sys
 import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Protocol
+from types import CodeType, ModuleType
+from typing import Any
 
 import cloudpickle
 
@@ -26,62 +27,51 @@ PICKLED_OBJECTS, PICKLED_SPACE = "objects.pickle", "space.pickle"
 PICKLED_METRICS = "metrics.pickle"
 
 
-@dataclass(frozen=True)
-class Script:
-    """A program that stands in a space for its Trainable."""
-
-    words: list[str]
-    """Its command, split into arguments, with the `{name}` placeholders still in them."""
-    folder: Path
-    """Where it runs."""
-
-    @property
-    def placeholders(self) -> list[str]:
-        found = (match[2] for word in self.words for match in _PLACEHOLDER.finditer(word))
-        return list(dict.fromkeys(filter(None, found)))
-
-    def arguments(self, values: Mapping[str, Any]) -> list[str]:
-        def text(match: re.Match[str]) -> str:
-            value = match[1] or values[match[2]]
-            return value if isinstance(value, str) else json.dumps(value)
-
-        return [_PLACEHOLDER.sub(text, word) for word in self.words]
-
-    def files(self) -> list[Path]:
-        """Those in its folder that the command names, and the Python files that they import."""
-        files = []
-        for word in self.words:
-            path = self.folder / word.rpartition("=")[2]
-            with suppress(OSError):  # A word may be too long for a file's name.
-                if path.is_file() and path.resolve().is_relative_to(self.folder):
-                    files += source_files(path) if path.suffix == ".py" else [path]
-        return files
-
-
-_PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\})\}|\{([A-Za-z_]\w*)\}")
-"""`{name}`, or `{{name}}`, which stands for the text `{name}`."""
-
-
-class Observer(Protocol):
-    """The callbacks and the stopper of a `Tuner`. The controller tells them of each trial."""
-
-    def begin(self, folder: str) -> None: ...
-
-    def on_start(self, trial: int, config: dict[str, Any]) -> None: ...
-
-    def on_result(self, trial: int, result: dict[str, Any]) -> bool:
-        """Returns whether the trial is to end."""
-
-    def on_end(self, trial: int, failed: bool) -> None: ...
-
-    def stops_all(self) -> bool: ...
-
-    def finish(self) -> None: ...
-
-
 def name_of(code: object) -> str:
     """What a message calls a class, a function or a script."""
-    return "script" if isinstance(code, Script) else getattr(code, "__name__", "function")
+    return getattr(code, "__name__", "script" if hasattr(code, "placeholders") else "function")
+
+
+def is_installed(path: Path) -> bool:
+    """Whether it belongs to a library."""
+    return any(map(path.is_relative_to, [*site.getsitepackages(), site.getusersitepackages()]))
+
+
+class _CopiedModules(MetaPathFinder):
+    """Imports a folder's modules from a copy, so that a later edit does not reach the search.
+
+    Each one's `__file__` stays the original, beside which it may read other files.
+    """
+
+    folder = Path()
+    copy: Path | None = None
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        stem = name.replace(".", "/")
+        for relative in (f"{stem}/__init__.py", f"{stem}.py"):
+            if self.copy and (self.copy / relative).is_file():
+                loader = _CopyLoader(name, str(self.folder / relative))
+                loader.source = (self.copy / relative).read_bytes()
+                return importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+        return None
+
+
+class _CopyLoader(SourceFileLoader):
+    source: bytes
+
+    def get_code(self, name: str) -> CodeType:
+        return self.source_to_code(self.source, self.path)
+
+
+_copied = _CopiedModules()
+
+
+def import_from_copy(folder: Path, copy: Path | None) -> None:
+    """Holds for this process until it is called again. With no copy, imports are as usual."""
+    _copied.folder, _copied.copy = folder, copy
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _copied]
+    if copy:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _copied)
 
 
 _active: tuple[Path, dict[Path, bytes]] | None = None
@@ -95,7 +85,9 @@ def import_space_file(file: Path) -> ModuleType:
     """
     global _active
     folder = file.parent
-    sources = {source: source.read_bytes() for source in source_files(file)}
+    read = _copied.copy if _copied.copy and _copied.folder == folder else folder
+    files = source_files(read / file.name)
+    sources = {folder / source.relative_to(read): source.read_bytes() for source in files}
     if _active != (folder, sources):
         if _active:
             _forget(*_active)
@@ -143,9 +135,12 @@ def _file_of(module: ModuleType) -> Path:
     return Path(getattr(module, "__file__", None) or "").resolve()
 
 
-def source_files(file: Path) -> list[Path]:
-    """The file and every file beside it that it imports, at any depth, also inside functions."""
-    folder, found, unread = file.parent, {file}, [file]
+def source_files(file: Path, folder: Path | None = None) -> list[Path]:
+    """The file and every file that it imports from a folder, at any depth, also inside functions.
+
+    The folder is the file's own, unless the file is a module of a package.
+    """
+    folder, found, unread = folder or file.parent, {file}, [file]
     while unread:
         source = unread.pop()
         for parts in _imported_names(source, folder):

@@ -1,7 +1,6 @@
 """Adapters step, save and restore a trial's code, whatever form it has."""
 
 import json
-import math
 import pickle
 import random
 import shutil
@@ -12,9 +11,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from ray.tune import Trainable
+from ray.tune import PlacementGroupFactory, Trainable
 
-from tuneyard.core.domains import flatten
 from tuneyard.core.family import (
     Config,
     Evaluation,
@@ -24,17 +22,25 @@ from tuneyard.core.family import (
     TrialContext,
 )
 from tuneyard.core.scratch import passing_folder
-from tuneyard.engine import ray_compat
-from tuneyard.search.records import Row
+from tuneyard.engine import faults, ray_compat
 
 
 class TrainableAdapter(Protocol):
     """One trial. Its numbers depend on its config and its seed, and never on earlier trials."""
 
+    notes: Mapping[str, Any] = {}
+    """What the adapter itself needs to go on from what `save` writes. It is set before `load`."""
+    returned: Mapping[str, Any] | None = None
+    """What the code returned as it ended."""
+
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None: ...
 
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any] | None:
         """Runs one epoch, and returns what the code reported. None if the code ended instead."""
+
+    def no_score(self) -> faults.TrialFault:
+        """The fault of code that has ended before its first epoch."""
+        raise NotImplementedError
 
     def checkpoint_epoch(self, epoch: int) -> int:
         """The epoch whose state `save` would write, after `epoch` have run. 0 if there is none."""
@@ -59,18 +65,12 @@ class TrainableAdapter(Protocol):
     def write_best(self, kept: Path, folder: Path) -> None:
         shutil.copytree(kept, folder, dirs_exist_ok=True)
 
-    def export(
-        self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
-    ) -> Evaluation:
-        """Turns what `write_best` wrote into `best/`, as `Trainer.finish` describes."""
-        shutil.copytree(trials[0].weights, folder, dirs_exist_ok=True)
-        return Evaluation()
-
 
 class SelfSavingAdapter(TrainableAdapter):
     """For code that runs its own loop, and saves when it sees fit."""
 
-    _NOTES = ".tuneyard.json"
+    FORMAT2_NOTES = ".tuneyard.json"
+    """In a checkpoint of format 2, the notes are among the code's own files."""
 
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None:
         self._code, self._config, self._context, self._logdir = code, config, context, logdir
@@ -79,28 +79,25 @@ class SelfSavingAdapter(TrainableAdapter):
         self._latest = self._work / "latest"
         """A copy of what the code last saved."""
         self._latest_epoch = 0
-        self._notes: dict[str, Any] = {}
-        """What the adapter itself needs in order to go on from there."""
 
     def _keep(self, saved: Path, epoch: int, notes: dict[str, Any]) -> None:
         """Takes over the folder `saved`."""
         shutil.rmtree(self._latest, ignore_errors=True)
         saved.rename(self._latest)
-        self._latest_epoch, self._notes = epoch, notes
+        self._latest_epoch, self.notes = epoch, notes
 
     def checkpoint_epoch(self, epoch: int) -> int:
         return self._latest_epoch
 
     def save(self, folder: Path) -> None:
         shutil.copytree(self._latest, folder, dirs_exist_ok=True)
-        (folder / self._NOTES).write_text(json.dumps(self._notes, default=lambda one: one.tolist()))
 
     def load(self, folder: Path, epoch: int) -> None:
         self.start_from(folder, epoch)
-        self._notes = json.loads((folder / self._NOTES).read_bytes())
+        self.notes = self.notes or json.loads((folder / self.FORMAT2_NOTES).read_bytes())
 
     def start_from(self, weights: Path, epoch: int) -> None:
-        shutil.copytree(weights, self._latest, ignore=shutil.ignore_patterns(self._NOTES))
+        shutil.copytree(weights, self._latest, ignore=shutil.ignore_patterns(self.FORMAT2_NOTES))
         self._latest_epoch = epoch
 
     def keep_best(self, kept: Path) -> None:
@@ -117,8 +114,9 @@ class ClassAdapter(TrainableAdapter):
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None:
         self._context = context
         self._can_save = code.save_checkpoint is not Trainable.save_checkpoint
-        name = f"trial_{context.trial}"
-        members = {"trial_id": name, "trial_name": name} | ray_compat.own_logdir(logdir)
+        members = {"trial_id": context.trial_id, "trial_name": context.trial_name}
+        members |= {"trial_resources": PlacementGroupFactory(context.bundles)}
+        members |= ray_compat.own_logdir(logdir)
         wrapped = type(code)(code.__name__, (code,), members | self._members())
         seeded = self._seed(0)
         self._instance = wrapped(dict(config))
@@ -195,6 +193,7 @@ class ModelAdapter(ClassAdapter):
     def export(
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
     ) -> Evaluation:
+        """Turns what `write_best` wrote into `best/`, as `Trainer.finish` describes."""
         family = self._model.model_family
         found = self._model.model_trainer.finish(trials, folder, deadline)
         found.inputs = family.inputs(folder)
@@ -212,24 +211,3 @@ def seed_globals(trial_seed: int, epoch: int) -> list[str]:
     if "keras" in sys.modules:
         sys.modules["keras"].utils.set_random_seed(seed)
     return [name for name in ("torch", "keras") if name in sys.modules]
-
-
-def as_row(result: Mapping[str, Any], epoch: int) -> Row:
-    metrics = finite(flatten(result))
-    for control in ("epoch", "done", "should_checkpoint"):
-        metrics.pop(control, None)
-    return {"epoch": epoch, **metrics}
-
-
-def finite(values: Mapping[str, Any]) -> dict[str, float | None]:
-    """The entries that are single numbers, of any framework. A non-finite one becomes None."""
-    numbers = {}
-    for name, value in values.items():
-        numeric = (
-            hasattr(value, "__float__")
-            and getattr(getattr(value, "dtype", 0), "kind", "f") in "biufV"
-        )
-        if numeric and math.prod(getattr(value, "shape", ())) == 1:
-            number = float(value.item() if hasattr(value, "item") else value)
-            numbers[str(name)] = number if math.isfinite(number) else None
-    return numbers

@@ -10,7 +10,7 @@ import site
 import socket
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -341,6 +341,18 @@ class Cluster:
             f"{need}. Live nodes: {len(nodes)}, the largest with {largest.cpus:g} CPU and "
             f"{largest.gpus:g} GPU. Waiting for {awaited}."
         )
+
+    def check_room(self, needed: Mapping[str, float]) -> None:
+        """Refuses a trial that needs more than there is, which Ray would leave waiting for ever."""
+        here = {"CPU": self.nodes[0].cpus, "GPU": self.nodes[0].gpus}
+        total = here | {"memory": psutil.virtual_memory().total}
+        total = total if self.local else ray.cluster_resources()
+        for name, amount in needed.items():
+            if amount > (had := total.get(name, 0)) and not self.autoscales:
+                raise InputError(
+                    f"The code asks for {amount:g} of the resource {name} for a trial, and the "
+                    f"{'machine' if self.local else 'cluster'} has {had:g}. Ask for less."
+                )
 
     def has_room(self) -> bool:
         return trials_that_fit(self._spec, self.resources, self.nodes) > 0

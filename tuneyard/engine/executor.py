@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from pathlib import Path
@@ -17,10 +16,12 @@ from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.job import Job, worker_variables
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.preflight import try_gpus
+from tuneyard.engine.program import script_sources
 from tuneyard.engine.resources import TrialResources, allot
 from tuneyard.engine.worker import Heartbeat, Worker
 from tuneyard.errors import InputError, SearchFailed, TrialsFailed
 from tuneyard.search.controller import Controller
+from tuneyard.search.observer import Observer
 from tuneyard.search.records import Key
 from tuneyard.search.selection import BestOnFreshSeeds, BestTrial
 from tuneyard.search.state import SearchState
@@ -58,16 +59,19 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
     """One run of a search, to its end. The caller holds the folder's lock."""
     selector = BestOnFreshSeeds(plan.shortlist) if plan.shortlist else BestTrial()
     state = plan.folder.read_state()
+    if script := plan.spec.code.script:
+        sources = script_sources(script).items()
+        job.script_sources = {str(n): os.path.relpath(one, script.folder) for n, one in sources}
     with closing(FolderStore(plan.folder)) as store:
-        observer = None if plan.shortlist else plan.observer
+        observer = Observer() if plan.shortlist else plan.observer
         controller = Controller(state, store, selector, watcher.warn, plan.complete, observer)
         try:
-            if observer:
-                observer.begin(str(plan.folder.path))
-            controller.begin(executor.resources.notices, plan.retry_failed)
-            if controller.has_work():
-                executor.run(controller, job, watcher)
-            if observer:
+            observer.begin(state, str(plan.folder.path))
+            controller.begin([*executor.resources.notices, *plan.notices], plan.retry)
+            try:
+                if controller.has_work():
+                    executor.run(controller, job, watcher)
+            finally:
                 observer.finish()
             controller.finish()
         except (SearchFailed, InputError, OSError) as error:
@@ -94,6 +98,8 @@ class InProcessExecutor(Executor):
         spec = asked.model_copy(update=here | {"epoch_timeout": None})
         given = allot(spec, [this_machine()], local=True)
         notices = [*given.notices, *(f"--debug runs without --{name}." for name in unused)]
+        if not spec.policy.reuses_workers:
+            notices.append("--debug runs every trial in this process, so they share its modules.")
         output, file = str(plan.folder.path), plan.space_file
         job = Job(spec=spec, output=output, scratch=scratch, space_file=file, gpus=given.gpus)
         job.debug = True
@@ -105,18 +111,21 @@ class InProcessExecutor(Executor):
         return job
 
     def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
-        variables = worker_variables(job)
+        variables = worker_variables(job) | {"TUNE_ORIG_WORKING_DIR": str(Path.cwd())}
         if os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):  # `ray.init` sets it.
             variables["PYTHONBREAKPOINT"] = ""
         # Without a cluster, a Trainable would look for this machine's outside address.
         with environment(**variables), ray_compat.loopback_only(), _threads(job.threads):
             while task := controller.next_task():
-                logdir = tempfile.mkdtemp(dir=job.scratch)
-                with closing(Worker(job, task, logdir, lambda beat: None)) as worker:
+                worker = Worker(job, task, lambda beat: None)
+                try:
                     while task.key in controller.running:
-                        with chdir(logdir):  # As on Ray.
+                        with chdir("."):  # The driver keeps its own working folder.
                             result = worker.step()
                         controller.receive(task.key, result)
+                finally:
+                    with chdir("."):
+                        worker.close()
                 watcher.show(controller.state, {})
 
     def start(self) -> None: ...

@@ -4,6 +4,7 @@ import bdb
 import errno
 import re
 import shutil
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,12 +15,12 @@ import ray
 from tuneyard.core.process import hidden_library
 from tuneyard.core.s3 import S3Error
 from tuneyard.engine.job import Job
-from tuneyard.errors import TuneyardError, UnfitNode
-from tuneyard.search.records import trial_name
+from tuneyard.errors import FROM_OPTUNA, TuneyardError, UnfitNode
 from tuneyard.search.tasks import TrialTask
 from tuneyard.store.checkpoints import UnwritableCheckpoint
 
 _NOT_THE_USERS = (str(Path(__file__).parents[1]) + "/", str(Path(ray.__file__).parent) + "/")
+_OPTUNA_METHOD = re.compile(r"suggest_\w+|should_prune|set_user_attr|report|number")
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -31,6 +32,21 @@ class TrialLost(TuneyardError):
     """A trial's program was killed from outside. It goes on from its last checkpoint."""
 
 
+class SearchFault(TuneyardError):
+    """A trial's code broke a rule that stops the whole search. The trial stays as it is."""
+
+
+def is_pruning(error: BaseException) -> bool:
+    optuna = sys.modules.get("optuna")
+    return bool(optuna and isinstance(error, optuna.TrialPruned))
+
+
+def _port_from_optuna(error: BaseException) -> str:
+    """Advice for an `objective(trial)`, which has been given a dict for its trial."""
+    method = isinstance(error, AttributeError) and isinstance(error.obj, dict) and error.name
+    return f"\n\n{FROM_OPTUNA}" if _OPTUNA_METHOD.fullmatch(method or "") else ""
+
+
 def describe(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
     frames = error.__traceback__
@@ -38,6 +54,7 @@ def describe(error: BaseException) -> str:
         frames = frames.tb_next
     lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
     text = str(error) if isinstance(error, TuneyardError) else "".join(lines).rstrip()
+    text += _port_from_optuna(error)
     # A file name in another encoding would otherwise not go into JSON.
     return (text + hidden_library(text)).encode(errors="backslashreplace").decode()
 
@@ -56,7 +73,7 @@ def describe_death(error: BaseException | None, out_of_memory: bool) -> str:
     if "Traceback" in str(error):
         return f"Its worker could not start.\n{error}{hidden_library(str(error))}"
     return (
-        "Its worker kept dying with no Python error: by os._exit, a crash in native code, a signal "
+        "Its worker died with no Python error: by os._exit, a crash in native code, a signal "
         "from outside or, for a trial on several devices, a failed connection between them."
     )
 
@@ -94,7 +111,7 @@ def not_the_trials_fault(error: BaseException, task: TrialTask, job: Job) -> str
             f"before --resume, or put the missing file in code/.\n{describe(error)}"
         )
     if task.checkpoint:
-        name = trial_name(task.trial, task.repeat).capitalize()
+        name = task.trial.name.capitalize()
         return f"{name} could not go on from its checkpoint.\n{describe(error)}"
     return None
 

@@ -7,26 +7,34 @@ import random
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 from ray import tune
+from ray.util.queue import Queue
 
 from tuneyard.core.family import Config, Progress, TrialContext
 from tuneyard.core.usercode import name_of
 from tuneyard.engine import faults, ray_compat
-from tuneyard.engine.adapters import SelfSavingAdapter, finite, seed_globals
+from tuneyard.engine.adapters import SelfSavingAdapter, seed_globals
+from tuneyard.engine.results import finite
 
 _GRACE_SECONDS = 10
 """For a stopped function's `finally` blocks."""
+_POLL_SECONDS = 0.05
 
 _stopped: WeakSet[threading.Thread] = WeakSet()
 """A function that catches being stopped must not report into the next trial."""
+
+
+def still_running() -> bool:
+    """Whether a stopped function is still at work here, as one in a trainer's `fit` is."""
+    return any(thread.is_alive() for thread in _stopped)
 
 
 class FunctionAdapter(SelfSavingAdapter):
@@ -36,32 +44,59 @@ class FunctionAdapter(SelfSavingAdapter):
 
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None:
         super().__init__(code, config, context, logdir)
-        self.trial_id = self.trial_name = f"trial_{context.trial}"
+        self.trial_id, self.trial_name = context.trial_id, context.trial_name
         self.trial_dir, self.experiment_name = logdir, context.space
-        bundle = {"CPU": context.cpus, "GPU": context.worker.gpus}
-        self.trial_resources = tune.PlacementGroupFactory([bundle])
+        self.trial_resources = tune.PlacementGroupFactory(context.bundles)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._reports: SimpleQueue[Mapping[str, Any] | BaseException | None] = SimpleQueue()
         self._go_on: SimpleQueue[None] = SimpleQueue()
-        self._reported = self._asked_for_checkpoint = False
+        self._trainer_reports: Queue | None = None
+        self._reported = self._asked_for_checkpoint = self._waits = False
         self._repeats = 0
 
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any] | None:
         self._epoch = epoch
-        if self._thread.ident:
+        if self._waits:
+            self._waits = False
             self._go_on.put(None)
-        else:
+        elif not self._thread.ident:
             self._open.enter_context(ray_compat.tune_session(self))
             self._open.callback(self._stop)
             self._thread.start()
-        if isinstance(report := self._reports.get(), BaseException):
+        if isinstance(report := self._next_report(), BaseException):
             raise report
-        if report is None and epoch == 1:
-            raise faults.TrialFault(
-                f"{name_of(self._code)} ended without a score. Return it, or call "
-                f'tune.report({{"{self._context.metric}": ...}}).'
-            )
         return report
+
+    def _next_report(self) -> Mapping[str, Any] | BaseException | None:
+        """The function's own, or one from a Ray Train trainer that it runs."""
+        while True:
+            has_ended = not self._thread.is_alive()  # Then the trainer's last is in its queue.
+            if self._trainer_reports is not None:
+                with suppress(Empty):
+                    return self._trainer_reports.get_nowait()
+            with suppress(Empty):
+                report = self._reports.get(timeout=_POLL_SECONDS)
+                if self._trainer_reports is not None and not (
+                    has_ended or isinstance(report, Mapping)
+                ):
+                    self._thread.join()
+                    self._reports.put(report)
+                    continue
+                self._waits = isinstance(report, Mapping)
+                return report
+
+    def _get_or_create_inter_actor_queue(self) -> Queue:
+        """Ray Train's `TuneReportCallback` asks its session for this."""
+        if self._trainer_reports is None:
+            self._trainer_reports = Queue(1, actor_options={"num_cpus": 0})
+            self._open.callback(self._trainer_reports.shutdown, force=True)
+        return self._trainer_reports
+
+    def no_score(self) -> faults.TrialFault:
+        return faults.TrialFault(
+            f"{name_of(self._code)} ended without a score. Return it, or call "
+            f'tune.report({{"{self._context.metric}": ...}}).'
+        )
 
     def _run(self) -> None:
         try:
@@ -72,26 +107,28 @@ class FunctionAdapter(SelfSavingAdapter):
             returned = self._code(self._config)
             if inspect.isgenerator(returned):
                 for yielded in returned:
-                    self.report(self._as_result(yielded))
-                returned = None
-            self._reports.put(None if returned is None else self._as_result(returned, done=True))
+                    if yielded is not None:
+                        self.report(self._as_result(yielded))
+            elif returned is not None and not (isinstance(returned, Mapping) and not returned):
+                self.returned = self._as_result(returned)
+            self._reports.put(None)
         except BaseException as error:
             self._reports.put(None if isinstance(error, SystemExit) and not error.code else error)
 
-    def _as_result(self, value: Any, **more: Any) -> dict[str, Any]:
+    def _as_result(self, value: Any) -> Mapping[str, Any]:
         if not (isinstance(value, Mapping) or finite({"score": value})):
             raise faults.TrialFault(
                 f"{name_of(self._code)} returned a {type(value).__name__}. Return a score, a dict "
                 "of metrics, or nothing."
             )
-        # A `Tuner` with no metric ranks by "epoch". Ray then calls a bare score "_metric".
+        # A search with no metric ranks by "epoch". Ray then calls a bare score "_metric".
         name = "_metric" if self._context.metric == "epoch" else self._context.metric
-        return {**(value if isinstance(value, Mapping) else {name: value}), **more}
+        return value if isinstance(value, Mapping) else {name: value}
 
     def _stop(self) -> None:
         _stopped.add(self._thread)
         self._go_on.put(None)
-        self._thread.join(_GRACE_SECONDS)
+        self._thread.join(_GRACE_SECONDS if self._trainer_reports is None else 0)
 
     def report(self, metrics: Mapping[str, Any], checkpoint: tune.Checkpoint | None = None) -> None:
         _exit_if_stopped()
@@ -117,23 +154,23 @@ class FunctionAdapter(SelfSavingAdapter):
         if self._context.pauses or not self._latest_epoch:
             raise faults.TrialFault(f"{problem}, so it cannot start from other weights.")
         logging.getLogger(__name__).warning(f"{problem}, so a resumed trial starts again.")
-        self._repeats = self._latest_epoch
+        self._repeats = 0 if self._context.is_retry else self._latest_epoch  # Ray counts on.
 
     @property
     def loaded_checkpoint(self) -> tune.Checkpoint | None:
         self._asked_for_checkpoint = True
         if not self._latest.exists():
             return None
-        if self._reported or not self._notes:
+        if self._reported or not self.notes:
             return tune.Checkpoint(str(self._latest))
-        _set_random_state(self._notes)
-        return _Resumed(str(self._latest), self._notes)
+        _set_random_state(self.notes)
+        return _Resumed(str(self._latest), self.notes)
 
 
 class _Resumed(tune.Checkpoint):
     """Sets the generators again once it is read, as building a model before that draws on them."""
 
-    def __init__(self, path: str, random_state: dict[str, Any]) -> None:
+    def __init__(self, path: str, random_state: Mapping[str, Any]) -> None:
         super().__init__(path)
         self._restore = partial(_set_random_state, random_state)
 
@@ -168,7 +205,7 @@ def _random_state() -> dict[str, Any]:
     return state
 
 
-def _set_random_state(state: dict[str, Any]) -> None:
+def _set_random_state(state: Mapping[str, Any]) -> None:
     """`state` has been through JSON."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))

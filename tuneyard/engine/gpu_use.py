@@ -4,7 +4,8 @@ import re
 import sys
 from pathlib import Path
 
-from tuneyard.core.usercode import Script, imported_modules, source_files
+from tuneyard.core.script import Script
+from tuneyard.core.usercode import imported_modules, source_files
 from tuneyard.spec.search_spec import SearchSpec
 
 _CPU_LIBRARIES = {
@@ -36,7 +37,10 @@ def may_use_gpu(spec: SearchSpec, space_file: Path | None) -> bool:
     if not words:
         return space_file is None or _file_may(space_file)  # A notebook has no file to read.
     folder = Path(spec.code.folder or ".")
-    sources = [file for file in Script(words, folder).files() if file.suffix.lower() in _SOURCES]
+    script = Script(words, folder)
+    sources = [
+        file for file in filter(script.is_inside, script.files()) if file.suffix.lower() in _SOURCES
+    ]
     arguments = words[1:] if _INTERPRETER.fullmatch(Path(words[0]).name) else words
     program = next((word for word in arguments if not word.startswith("-")), "")
     unread = folder / program not in sources

@@ -11,7 +11,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +20,24 @@ import ray
 from filelock import FileLock
 from pydantic import BaseModel, Field
 
+from tuneyard.core.domains import Normal, Range
 from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import COSTS
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, scratch_path
+from tuneyard.core.script import Script
 from tuneyard.core.usercode import (
     PICKLED,
     PICKLED_METRICS,
     PICKLED_MODEL,
     PICKLED_OBJECTS,
+    import_from_copy,
     import_space_file,
     load_class,
-    source_files,
 )
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import live_nodes, pinned_to, run_on
+from tuneyard.engine.program import check_script
 from tuneyard.search.objective import Objective
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -45,19 +48,24 @@ class Job(BaseModel):
     spec: SearchSpec
     output: str
     scratch: Path
-    """Holds the prepared data in `data/`, and any classes that travel by value."""
+    """Holds the prepared data in `data/`, the user's files in `code/`, and any pickled code."""
     space_file: Path | None
     """The user's space file, or its copy in the search folder."""
     shipment: str | None = None
     """The name by which a node that lacks those files gets them."""
     script_files: list[str] = []
     """The files that a script needs, by their paths in its folder."""
+    script_sources: dict[str, str] = {}
+    """The paths of those that must not change, by the names of their copies in `code/`."""
     debug: bool = False
     """Whether trials run in the driver's process, where what they print shows."""
     launched_in: Path = Field(default_factory=Path.cwd)
     gpus: float
     """On each of a trial's `nodes`."""
     nodes: int = 1
+    bundles: list[dict[str, float]] | None = None
+    """What the code asks of Ray, if that is more than `--cpu` and `--gpu` can say."""
+    strategy: str | None = None
     home: str | None = None
     """The user's real home folder, where Ray was started with another."""
     variables: dict[str, str] = {}
@@ -69,7 +77,12 @@ class Job(BaseModel):
 
     @property
     def threads(self) -> int:
-        return math.ceil(self.spec.cpu)
+        return math.ceil(self.all_bundles[0].get("CPU") or 1)
+
+    @property
+    def all_bundles(self) -> list[dict[str, float]]:
+        """Usually one on each node. The worker takes the first, and its code fills the others."""
+        return self.bundles or [{"CPU": self.spec.cpu, "GPU": self.gpus}] * self.nodes
 
 
 @dataclass(frozen=True)
@@ -84,14 +97,11 @@ class WorkerSetup:
 
 def needed_files(job: Job) -> dict[str, Path]:
     """What a node must have, by its path in that node's copy. Linked weights count as files."""
-    scratch, space_file = job.scratch, job.space_file
-    paths = [*(scratch / "data").rglob("*"), *scratch.glob("*.pickle")]
-    files = {path.relative_to(scratch).as_posix(): path for path in paths if path.is_file()}
-    files |= {f"code/{name}": Path(str(job.spec.code.folder), name) for name in job.script_files}
-    if space_file:
-        for source in source_files(space_file):
-            files[f"code/{source.relative_to(space_file.parent).as_posix()}"] = source
-    return files
+    scratch = job.scratch
+    paths = [*(scratch / "data").rglob("*"), *(scratch / "code").rglob("*")]
+    paths += scratch.glob("*.pickle")
+    named = {f"code/{name}": Path(str(job.spec.code.folder), name) for name in job.script_files}
+    return named | {path.relative_to(scratch).as_posix(): path for path in paths if path.is_file()}
 
 
 def set_variables(job: Job) -> None:
@@ -104,7 +114,8 @@ def set_variables(job: Job) -> None:
 
 def worker_variables(job: Job) -> dict[str, str]:
     # Ray leaves every GPU visible to an actor that reserved none.
-    hidden = {} if job.gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    hides = job.spec.policy.hides_gpus and not any(one.get("GPU") for one in job.all_bundles)
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if hides else {}
     return hidden | {"OMP_NUM_THREADS": str(job.threads)}
 
 
@@ -132,8 +143,13 @@ def _enter(text: str) -> WorkerSetup:
     if code.command and not _sees_script(job):
         code = code.model_copy(update={"folder": str(scratch / "code")})
         (scratch / "code").mkdir(exist_ok=True)
-    if code.folder and not code.command and code.folder not in sys.path:
-        sys.path.append(code.folder)
+    if code.stored and code.folder not in sys.path:
+        sys.path.append(str(code.folder))
+    if space_file or code.stored:
+        home = space_file.parent if space_file else Path(str(code.folder))
+        import_from_copy(home, scratch / "code")
+    if code.stored and not os.access(str(code.folder), os.R_OK):
+        sys.path.append(str(scratch / "code"))  # For its packages that have no __init__.py.
     if space_file:
         # What the file draws or reads as it is imported must be the same in every worker.
         random.seed(job.spec.seed)
@@ -153,16 +169,24 @@ def _enter(text: str) -> WorkerSetup:
 
 
 def trial_code(job: Job) -> tuple[Any, dict[str, Any]]:
-    """The trainable, and the objects in a `Tuner`'s space. A trial may change what it is given."""
-    setup, code = enter(job), job.spec.code
+    """The trainable, and the objects in a stored space. A trial may change what it is given."""
+    setup, spec = enter(job), job.spec
     packed = setup.scratch / PICKLED_OBJECTS
     objects = pickle.loads(packed.read_bytes()) if packed.exists() else {}
-    if job.spec.tuner or (code.kind, code.trainable) == ("function", PICKLED):
-        return code.load(setup.scratch), objects
+    if isinstance(code := setup.trainable, Script):
+        if not code.folder.is_relative_to(setup.scratch):  # Or it runs from the copy.
+            check_script(code, setup.scratch / "code", job.script_sources)
+        drawn = (name for name, one in spec.params.items() if isinstance(one, Range | Normal))
+        return replace(code, spellings=spec.spellings, drawn=frozenset(drawn)), objects
+    is_function = spec.code.kind == "function"
+    if spec.code.trainable == PICKLED and (is_function or spec.code.stored):
+        # A new process has not used its copy yet.
+        is_new = not (spec.policy.reuses_workers or job.debug)
+        return code if is_new else spec.code.load(setup.scratch), objects
     # On a cluster, `tune.with_parameters` makes its own copies.
-    if code.kind == "function" and setup.trainable.__module__.startswith("ray.") and job.debug:
-        return pickle.loads(ray_compat.pickled(setup.trainable)), objects
-    return setup.trainable, objects
+    if is_function and code.__module__.startswith("ray.") and job.debug:
+        return pickle.loads(ray_compat.pickled(code)), objects
+    return code, objects
 
 
 def _sees_script(job: Job) -> bool:

@@ -7,16 +7,18 @@ import re
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from ray import tune
 
 from tuneyard.core.domains import Complete
+from tuneyard.core.family import Config
 from tuneyard.core.process import command
-from tuneyard.core.s3 import place
+from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import (
     PICKLED,
     PICKLED_METRICS,
@@ -24,11 +26,20 @@ from tuneyard.core.usercode import (
     PICKLED_OBJECTS,
     PICKLED_SPACE,
     PICKLED_TRAINABLE,
-    Observer,
+    live_config,
     source_files,
 )
 from tuneyard.engine import ray_compat
-from tuneyard.errors import InputError
+from tuneyard.engine.program import (
+    BY_VALUE,
+    changed_files,
+    copy_sources,
+    imported_sources,
+    script_sources,
+)
+from tuneyard.errors import CodeChanged, InputError
+from tuneyard.search.controller import Retry
+from tuneyard.search.observer import Observer
 from tuneyard.search.records import Shortlist
 from tuneyard.search.samplers import as_it_is, sampler_of
 from tuneyard.search.schedulers import scheduler_of
@@ -37,13 +48,12 @@ from tuneyard.search.state import SearchState
 from tuneyard.spec import functions
 from tuneyard.spec.new import Setup, new_setup
 from tuneyard.spec.resume import resumed_setup
-from tuneyard.spec.script import script_space
+from tuneyard.spec.script import script_space, spellings
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.spec.space import FoundSpace, SpaceRef, TunerSpace, find_space
+from tuneyard.spec.space import FoundSpace, SpaceRef, StoredSpace, find_space
 from tuneyard.store.folder import RESULTS, SearchFolder, latest
 from tuneyard.store.results import search_status
-
-_TUNER_FILE = "space"
+from tuneyard.store.trial_files import listing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,29 +63,45 @@ class Plan(Setup):
     """The folder's spec as it was read, when the search is resumed."""
     shortlist: Shortlist | None = None
     """Set if the run is a confirmation."""
-    retry_failed: bool = False
-    tuner_file: Path | None = None
-    """A `Tuner`'s pickled space."""
+    retry: Retry | None = None
+    code: Path | None = None
+    """The folder that is to become the search's `code/`, unless it has it already."""
+    notices: list[str] = field(default_factory=list)
+    """What the journal is to say of this run."""
 
     @property
     def complete(self) -> Complete:
         return partial(functions.complete, self.found.space) if self.found else as_it_is
 
     @property
-    def observer(self) -> Observer | None:
-        space = self.found and self.found.space
-        return space.observer if isinstance(space, TunerSpace) else None
+    def observer(self) -> Observer:
+        return (self.found and self.found.space.observer) or Observer()
+
+    def placement(self, config: Config | None) -> tune.PlacementGroupFactory | None:
+        """What the code asks of Ray for a trial, if `--cpu` and `--gpu` do not say it all.
+
+        With no config: what it asks for every trial.
+        """
+        spec, objects = self.spec, self.found.space.objects if self.found else {}
+        asked = usual = _usual_resources(self.trainable, spec.code.stored)
+        if config is not None:
+            live = live_config(config, objects)
+            asked = ray_compat.requested_resources(self.trainable, live, spec.code.stored)
+        if not asked or spec.code.family:
+            return None
+        first, *more = asked.bundles
+        if asked == usual and not (more or first.keys() - {"CPU", "GPU"}):
+            return None
+        first |= {name.upper(): spec.flag(name) for name in ("cpu", "gpu") if name in spec.typed}
+        return tune.PlacementGroupFactory([first, *more], asked.strategy)
 
     def write(self) -> None:
         """Creates or updates the search folder. The caller holds its lock."""
         folder = self.folder
         if (folder.read_spec() if folder.exists() else None) != self.earlier:
             raise folder.busy()
-        if (file := self.space_file) and file.parent != folder.code:
-            sources = {path.relative_to(file.parent): path for path in source_files(file)}
-            folder.keep_files(folder.code, sources)
-        if self.tuner_file:
-            folder.keep_files(folder.code, {Path(PICKLED_SPACE): self.tuner_file})
+        if self.code and (files := listing(self.code)):
+            folder.keep_files(folder.code, {Path(name): self.code / name for name in files})
         if self.start_files:
             folder.keep_files(folder.start, self.start_files)
         if self.spec != self.earlier:
@@ -84,7 +110,10 @@ class Plan(Setup):
 
 def plan_search(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Plan:
     """A new search, or with `resume` among the flags the rest of one."""
-    flags = dict(flags)
+    return _with_spellings(_plan(space, dict(flags), scratch), flags)
+
+
+def _plan(space: SpaceRef | None, flags: dict[str, Any], scratch: Path) -> Plan:
     resume = flags.pop("resume", None)
     if space == "script":
         space, flags = script_space(flags)
@@ -101,16 +130,15 @@ def plan_search(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path)
 
 
 def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan:
-    found, warnings = _with_resources(found)
+    found = _with_resources(found)
     setup = new_setup(found, flags, scratch, lambda given: new_folder(found.name, given.output))
     for name in {"grace_period", "reduction_factor"} & {*setup.spec.typed}:
         if name not in scheduler_of(SearchState(setup.spec)).flags:
             setup.warnings.append(f"--{name} has no effect under --schedule {setup.spec.schedule}.")
-    setup.warnings.extend(warnings)
     if setup.spec.warm_start:
         setup = replace(setup, spec=_with_lessons(setup.spec))
     folder = new_folder(found.name, setup.command.output)
-    plan = _packed(Plan(**vars(setup), folder=folder), scratch)
+    plan = _packed(Plan(**vars(setup), folder=folder), scratch, is_named=True)
     sampler_of(SearchState(plan.spec)).propose(0, plan.complete)  # The space's functions may fail.
     return plan
 
@@ -124,44 +152,78 @@ def _with_lessons(spec: SearchSpec) -> SearchSpec:
     return spec.model_copy(update={"lessons": [lesson_from(*one, spec) for one in earlier.items()]})
 
 
-def _with_resources(found: FoundSpace) -> tuple[FoundSpace, list[str]]:
-    """The space with the `cpu` and `gpu` of `tune.with_resources`, and any warnings."""
-    space = copy.copy(found.space)
-    asked = ray_compat.requested_resources(found.trainable, isinstance(space, TunerSpace))
-    if asked is None:
-        return found, []
-    if not isinstance(asked, tune.PlacementGroupFactory):
-        return found, ["Resources that depend on the config are not used. Set --cpu and --gpu."]
-    first, *more = asked.bundles
-    space.flags = space.flags | {"cpu": first.get("CPU") or 1, "gpu": first.get("GPU", 0)}
-    unused = [*(first.keys() - {"CPU", "GPU"}), *(["further bundles"] if more else [])]
-    warnings = [f"A trial reserves CPUs and GPUs only, and not {name}." for name in unused]
-    return replace(found, space=space), warnings
-
-
-def _packed(plan: Plan, scratch: Path) -> Plan:
-    """Code from a notebook or a script has no import path, so it travels by value."""
-    if (found := plan.found) is None:
-        return plan
-    space, packed = found.space, {}
-    if found.code.trainable == PICKLED:
-        packed[PICKLED_TRAINABLE] = found.trainable
-    if found.code.model == PICKLED:
-        packed[PICKLED_MODEL] = space.model
-    if found.code.metrics == PICKLED:
-        packed[PICKLED_METRICS] = space.metrics
-    if isinstance(space, TunerSpace):
-        packed |= {PICKLED_OBJECTS: space.objects, _TUNER_FILE: space}
-        warnings = plan.warnings + space.warnings
-        plan = replace(plan, tuner_file=scratch / _TUNER_FILE, warnings=warnings)
+def _usual_resources(trainable: Any, any_class: bool) -> tune.PlacementGroupFactory | None:
+    """None if the code asks for none, or cannot say without a config."""
     try:
-        for name, code in packed.items():
-            (scratch / name).write_bytes(ray_compat.pickled(code))
+        return ray_compat.requested_resources(trainable, {}, any_class)
+    except (KeyError, TypeError):
+        return None
+
+
+def _with_resources(found: FoundSpace) -> FoundSpace:
+    """The space with the `cpu` and `gpu` of `tune.with_resources`."""
+    space = copy.copy(found.space)
+    if not (asked := _usual_resources(found.trainable, isinstance(space, StoredSpace))):
+        return found
+    first = asked.bundles[0]
+    space.flags = space.flags | {"cpu": first.get("CPU") or 1, "gpu": first.get("GPU", 0)}
+    return replace(found, space=space)
+
+
+def _packed(plan: Plan, scratch: Path, is_named: bool) -> Plan:
+    """Copies the user's program into the scratch folder, from where the workers take it.
+
+    Code from a notebook or a script has no import path, so it travels by value. Unless a space
+    `is_named`, the search's own copy of the program is used.
+    """
+    spec, space, by_value = plan.spec, plan.found and plan.found.space, list[CodeType]()
+    code, packed = spec.code, {}
+    if space and code.trainable == PICKLED:
+        packed[PICKLED_TRAINABLE] = plan.trainable
+    if space and code.model == PICKLED:
+        packed[PICKLED_MODEL] = space.model
+    if space and code.metrics == PICKLED:
+        packed[PICKLED_METRICS] = space.metrics
+    sources, is_own = _sources(plan, is_named)
+    try:
+        for name, one in packed.items():
+            (scratch / name).write_bytes(ray_compat.pickled(one, None if is_own else by_value))
+        copy_sources(sources, by_value, scratch / "code")
+        if isinstance(space, StoredSpace):
+            (scratch / PICKLED_OBJECTS).write_bytes(ray_compat.pickled(space.objects))
+            (scratch / "code" / PICKLED_SPACE).write_bytes(ray_compat.pickled(space))
+            plan = replace(plan, warnings=plan.warnings + space.warnings)
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(
-            f"{found.name} cannot be sent to the workers: {error}. Create that object inside it."
+            f"{spec.space} cannot be sent to the workers: {error}. Create that object inside it."
         ) from None
-    return plan
+    return replace(plan, code=None if is_own else scratch / "code")
+
+
+def _sources(plan: Plan, is_named: bool) -> tuple[dict[Path, Path], bool]:
+    """The program's files by their paths in `code/`, and whether they are the search's own."""
+    code = plan.spec.code
+    if file := plan.space_file:
+        sources = {path.relative_to(file.parent): path for path in source_files(file)}
+        return sources, file.parent == plan.folder.code
+    if code.stored and not is_named:
+        own = local_copy(plan.folder.code)
+        return {path.relative_to(own): path for path in own.rglob("*.py")}, True
+    if code.stored:
+        return imported_sources(Path(str(code.folder))), False
+    return script_sources(code.script) if code.script else {}, False
+
+
+def _with_spellings(plan: Plan, flags: Mapping[str, Any]) -> Plan:
+    """A script gets each value as it was first typed."""
+    spec = plan.spec
+    if not spec.code.command:
+        return plan
+    typed = spellings(flags, spec.params)
+    merged = {
+        name: typed.get(name, {}) | spec.spellings.get(name, {}) for name in typed | spec.spellings
+    }
+    return replace(plan, spec=spec.model_copy(update={"spellings": merged}))
 
 
 def new_folder(space: str, output: str | None) -> SearchFolder:
@@ -179,7 +241,7 @@ def plan_resume(
 ) -> Plan:
     folder.check_idle()
     state = folder.read_state()
-    found = found and _with_resources(found)[0]
+    found = found and _with_resources(found)
     setup = resumed_setup(old := state.spec, folder, found, flags, scratch)
     spec = setup.spec
     if spec.stop > old.stop:
@@ -189,7 +251,36 @@ def plan_resume(
             f"All {spec.trials} trials have run. Raise --trials to try the new values."
         )
     listed = _unfinished_confirmation(state, spec)
-    return _packed(Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed), scratch)
+    plan = Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed)
+    plan = _packed(plan, scratch, is_named=found is not None)
+    changed = _mended_files(plan, state)
+    # A search that had finished is resumed either to extend it, or for the sake of its failures.
+    ended = state.ended and not state.confirming and (state.ended.error or not extends(spec, old))
+    mixed = f"{', '.join(changed)} changed when {len(state.trials)} trials had begun."
+    notices = [f"{mixed} The scores until then are of the earlier code."] * bool(
+        changed and state.ranked()
+    )
+    plan = replace(plan, notices=notices, warnings=plan.warnings + notices)
+    return replace(plan, retry="go on" if changed or ended else None)
+
+
+def _mended_files(plan: Plan, state: SearchState) -> list[str]:
+    """Those that have changed. Unless there was a failure to mend, the change is refused."""
+    if plan.code is None:
+        return []
+    space_file = plan.space_file.name if plan.space_file else None
+    changed = changed_files(plan.code, local_copy(plan.folder.code), space_file)
+    error = state.ended and state.ended.error
+    stopped = error and CodeChanged.SIGN not in error
+    failed = any(trial.ending == "failed" for trial in state.trials.values())
+    if changed and state.ranked() and not (stopped or failed):
+        name = "The trainable" if changed[0] == BY_VALUE else changed[0]
+        raise InputError(
+            f"{name} {CodeChanged.SIGN}, so new scores could not be compared with the old. Put it "
+            f"back as it is in {plan.folder}/code/{changed[0]}, or start a new search. If the edit "
+            "changes no score, delete that copy and resume again."
+        )
+    return changed
 
 
 def _check_continuable(state: SearchState, folder: SearchFolder) -> None:

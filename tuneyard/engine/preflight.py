@@ -182,9 +182,9 @@ class Preflight:
         if dry_run:
             return job
         if not cluster.alone:
-            if spec.code.command:
-                script = spec.code.load(scratch)
-                job.script_files = [str(path.relative_to(script.folder)) for path in script.files()]
+            if script := spec.code.script:
+                inside = filter(script.is_inside, script.files())
+                job.script_files = [str(path.relative_to(script.folder)) for path in inside]
             job.shipment = cluster.stack.enter_context(shipped(needed_files(job)))
         if job.gpus and spec.code.family:
             job = self._check_gpus(job, gpu_backends or [spec.backend])

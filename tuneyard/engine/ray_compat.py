@@ -6,10 +6,12 @@ changes one of them.
 
 import gc
 import io
+import itertools
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -22,9 +24,14 @@ from ray._private.node import Node
 from ray.air._internal import usage
 from ray.experimental import internal_kv
 from ray.train._internal import session as ray_session
-from ray.tune import Trainable
+from ray.tune import PlacementGroupFactory, Trainable
+from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
 from ray.tune.registry import _ParameterRegistry
+from ray.tune.search import variant_generator
+from ray.tune.trainable.metadata import _TrainingRunMetadata
 from ray.tune.trainable.trainable import _DICT_CHECKPOINT_FILE_NAME
+from ray.tune.tune import _build_resume_config_from_legacy_config
+from ray.tune.utils import flatten_dict
 
 from tuneyard.core.process import patched
 
@@ -57,26 +64,32 @@ def tune_session(session: object) -> AbstractContextManager[None]:
     return patched(ray_session, "_session", session)
 
 
-def requested_resources(code: Any, any_class: bool) -> Any:
-    """What `tune.with_resources` gave a function or a class, which it keeps in private.
+def requested_resources(code: Any, config: dict[str, Any], any_class: bool) -> Any:
+    """The `PlacementGroupFactory` that `tune.with_resources` gave code, which keeps it in private.
 
-    With `any_class`, a class's own `default_resource_request` counts too. It may be a function of
-    the config.
+    With `any_class`, a class's own `default_resource_request` counts too. None if there is none.
     """
-    if not isinstance(code, type):
-        return getattr(code, "_resources", None)
-    request = code.default_resource_request  # type: ignore[attr-defined]
-    try:
-        return request({}) if any_class or request.__module__.startswith("ray.") else None
-    except KeyError:
-        return request
+    asked = getattr(code, "_resources", None)
+    if isinstance(code, type):
+        asked = code.default_resource_request  # type: ignore[attr-defined]
+        asked = asked if any_class or asked.__module__.startswith("ray.") else None
+    if callable(asked) and not isinstance(asked, PlacementGroupFactory):
+        asked = asked(config)
+    return resource_dict_to_pg_factory(asked) if isinstance(asked, dict) else asked
 
 
-def pickled(code: object) -> bytes:
-    """`tune.with_parameters` keeps its values in a registry, as references into one cluster."""
+def pickled(code: object, by_value: list[CodeType] | None = None) -> bytes:
+    """`tune.with_parameters` keeps its values in a registry, as references into one cluster.
+
+    `by_value` gains the code of each function that is in the pickle itself.
+    """
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, one: Any) -> Any:
+            if isinstance(one, CodeType) and by_value is not None:
+                by_value.append(one)
+            if type(one).__name__ == "LazyRandomState":
+                _ = one.rng  # An Optuna sampler with no seed must draw alike in a later run.
             if not isinstance(one, _ParameterRegistry):
                 return super().reducer_override(one)
             stored = {name: ray.get(reference) for name, reference in one.references.items()}
@@ -92,6 +105,49 @@ def settings_of(configured: object) -> dict[str, Any]:
     if brackets := settings.get("brackets"):  # ASHA keeps its grace period only as a rung.
         settings["grace_period"] = brackets[0]._rungs[-1][0]
     return settings
+
+
+def set_points(searcher: Any, points: list[dict[str, Any]]) -> None:
+    """A searcher takes its `points_to_evaluate` only as it is made."""
+    searcher._points_to_evaluate = points
+
+
+def variants(
+    space: dict[str, Any], points: list[dict[str, Any]], **options: Any
+) -> Iterator[dict[str, Any]]:
+    """The configs of a `BasicVariantGenerator`, without end. It gives them only inside trials."""
+    spec = {"config": space}
+    given = (variant_generator._get_preset_variants(spec, point, **options) for point in points)
+    drawn = (variant_generator.generate_variants(spec, **options) for _ in itertools.count())
+    for sample in itertools.chain(given, drawn):
+        yield from [variant["config"] for _, variant in sample]  # Ray draws a whole grid at once.
+
+
+def count_variants(space: dict[str, Any], points: list[dict[str, Any]], samples: int) -> int:
+    return variant_generator._count_variants({"config": space, "num_samples": samples}, points)
+
+
+resume_config = _build_resume_config_from_legacy_config
+"""Reads the `resume` of `tune.run`."""
+
+
+def metric_analysis(results: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    """Each metric's last, best and mean values, as a `Trial` sums them up."""
+    summary = _TrainingRunMetadata()
+    for result in results:
+        for name, value in flatten_dict(result | {"config": {}}).items():
+            if isinstance(value, int | float):
+                summary.update_metric(name, value, result["training_iteration"])
+    return summary.metric_analysis
+
+
+def fill_analysis(analysis: Any, filesystem: Any, path: str, frames: dict[str, Any]) -> None:
+    """An `ExperimentAnalysis` reads these from a snapshot of Ray's, which a search has none of."""
+    analysis._fs, analysis._experiment_fs_path, analysis._trial_dataframes = (
+        filesystem,
+        path,
+        frames,
+    )
 
 
 def _skip(*arguments: Any, **options: Any) -> None:
@@ -174,7 +230,7 @@ def dashboard_address() -> str | None:
 
 
 def without_usage_tags() -> AbstractContextManager[None]:
-    """Around `Tuner.fit`. To count its callbacks for a usage report, Tune would import MLflow."""
+    """Around a run of Tune. To count its callbacks for a usage report, Tune would import MLflow."""
     return patched(usage, "tag_callbacks", _skip)
 
 

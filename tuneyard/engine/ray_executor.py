@@ -14,7 +14,7 @@ from typing import Any
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
-from ray.tune.tuner import Tuner  # A script may have put ours in the place of `tune.Tuner`.
+from ray.tune.tuner import Tuner  # A script may have replaced the name in `ray.tune`.
 
 from tuneyard.core.family import Config
 from tuneyard.core.process import Interrupted, Signals, environment
@@ -27,7 +27,7 @@ from tuneyard.engine.plan import Plan
 from tuneyard.engine.preflight import Preflight
 from tuneyard.engine.ray_worker import Heartbeats, RayWorker
 from tuneyard.engine.resources import Node, TrialResources, trials_that_fit
-from tuneyard.engine.worker import Heartbeat
+from tuneyard.engine.worker import Heartbeat, Worker
 from tuneyard.search.controller import Controller
 from tuneyard.search.records import Key
 from tuneyard.search.state import SearchState
@@ -70,11 +70,15 @@ class RayExecutor(Executor):
 
     def prepare(self, plan: Plan, scratch: Path) -> Job:
         self._folder, self._cluster = plan.folder, Cluster(plan.spec, scratch, self._stack)
+        self._plan = plan
         self._signals.install()
         checks, dry_run = Preflight(self._cluster, self._signals, self._warn), plan.command.dry_run
-        return checks.run(
+        job = checks.run(
             plan.spec, plan.folder, scratch, plan.space_file, dry_run, plan.gpu_backends
         )
+        if asked := plan.placement(None):
+            self._cluster.check_room(asked.required_resources)
+        return job
 
     def start(self) -> None:
         self._cluster.start(self._signals, self._warn)
@@ -108,7 +112,7 @@ class RayExecutor(Executor):
                 watcher.warn(f"No trial is training. {cluster.explain_wait()}")
 
         with signals.held(), suppress(_Unwind):
-            _run_tuner(controller, job, cluster, tick)
+            _tune(_Bridge(controller, self._plan, job, cluster, signals, tick), job)
         signals.check()
         if controller.running or controller.has_work():
             raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.
@@ -138,10 +142,16 @@ class _Bridge:
     """What Ray's searcher, scheduler and callback share."""
 
     def __init__(
-        self, controller: Controller, job: Job, cluster: Cluster, tick: Callable[[], None]
+        self,
+        controller: Controller,
+        plan: Plan,
+        job: Job,
+        cluster: Cluster,
+        signals: Signals,
+        tick: Callable[[], None],
     ) -> None:
         self._controller, self._cluster, self._tick = controller, cluster, tick
-        self._job = job
+        self._plan, self._job, self._signals = plan, job, signals
         self._heartbeats = Heartbeats(job.spec.id)
         self._keys: dict[str, Key] = {}
         self._nodes_at_issue: dict[Key, list[Node]] = {}
@@ -149,7 +159,7 @@ class _Bridge:
         self._memory_kills = memory_kills()
 
     def __getstate__(self) -> dict[str, Any]:
-        """The Tuner pickles its parts for a restore that never happens here."""
+        """Tune pickles its parts for a restore that never happens here."""
         return {}
 
     @contextmanager
@@ -168,7 +178,12 @@ class _Bridge:
         if waiting > 1 or len(self._controller.running) - waiting >= self._cluster.concurrency:
             return None
         with self._guard():
-            if task := self._controller.next_task(self._uses_gpu if waiting else None):
+            while task := self._controller.next_task(self._uses_gpu if waiting else None):
+                if task.task == "export" and not self._job.spec.code.family:
+                    # It only copies files, which is not worth a worker's start.
+                    copied = Worker(self._job, task, lambda beat: None).step()
+                    self._controller.receive(task.key, copied)
+                    continue
                 self._keys[ray_id] = task.key
                 self._nodes_at_issue[task.key] = self._cluster.nodes
                 name = f"trial_{task.key}" if task.task == "train" else "export"
@@ -177,8 +192,12 @@ class _Bridge:
         return None if self._controller.running and not self._error else Searcher.FINISHED
 
     def _job_for(self, task: TrialTask) -> Job:
-        """Without a GPU, if none of the task's models uses one."""
-        on_gpu = any(map(self._uses_gpu, [task.config, *(one.config for one in task.rivals)]))
+        """With what the code asks for; or without a GPU, if none of the task's models uses one."""
+        if asked := self._plan.placement(task.trial.config):
+            self._cluster.check_room(asked.required_resources)
+            given = {"bundles": asked.bundles, "strategy": asked.strategy}
+            return self._job.model_copy(update=given | {"gpus": asked.bundles[0].get("GPU", 0)})
+        on_gpu = any(map(self._uses_gpu, [task.trial.config, *(r.config for r in task.rivals)]))
         return self._job if on_gpu else self._job.model_copy(update={"gpus": 0})
 
     def _uses_gpu(self, config: Config) -> bool:
@@ -189,7 +208,7 @@ class _Bridge:
         if not (given := self._cluster.resources).some_on_cpu:
             return 0
         on_cards = replace(given, some_on_cpu=False)
-        issued = sum(self._uses_gpu(task.config) for task in self._controller.running.values())
+        issued = sum(self._uses_gpu(one.trial.config) for one in self._controller.running.values())
         return max(0, issued - trials_that_fit(self._job.spec, on_cards, self._cluster.nodes))
 
     def receive(self, ray_id: str, result: dict[str, Any]) -> bool:
@@ -203,7 +222,8 @@ class _Bridge:
         return False
 
     def lose(self, ray_id: str, ray_error: BaseException | None) -> None:
-        if ray_id not in self._keys or self._error:
+        # A signal to the whole process group ends the workers too, through no fault of theirs.
+        if ray_id not in self._keys or self._error or self._signals.received:
             return
         key, timeout = self._keys.pop(ray_id), self._controller.spec.epoch_timeout
         last = self._heartbeats.read(key)
@@ -215,11 +235,10 @@ class _Bridge:
                 reason = f"Epoch {last.epoch} ran longer than --epoch_timeout {timeout:g} seconds."
                 self._controller.lose(key, reason, retry=False)
             else:
-                if not self._cluster.local and set(self._nodes_at_issue[key]) - set(live_nodes()):
-                    self._controller.forgive(key)
+                gone = not self._cluster.local and set(self._nodes_at_issue[key]) - {*live_nodes()}
                 before, self._memory_kills = self._memory_kills, memory_kills()
                 reason = describe_death(ray_error, self._memory_kills > before)
-                self._controller.lose(key, reason, retry=True)
+                self._controller.lose(key, reason, retry=True, with_node=bool(gone))
 
     def tick(self) -> None:
         if self._error:
@@ -278,11 +297,8 @@ class _Ticker(tune.Callback):
         result.pop("config", None)
 
 
-def _run_tuner(
-    controller: Controller, job: Job, cluster: Cluster, tick: Callable[[], None]
-) -> None:
+def _tune(bridge: _Bridge, job: Job) -> None:
     """Returns when the controller has no work left. `tick` is called several times a second."""
-    bridge = _Bridge(controller, job, cluster, tick)
     worker = tune.with_resources(RayWorker, _placement)
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2] or job.spec.space
@@ -295,7 +311,7 @@ def _run_tuner(
                 scheduler=_Scheduler(bridge),
                 num_samples=-1,
                 max_concurrent_trials=_NO_LIMIT,
-                reuse_actors=True,
+                reuse_actors=job.spec.policy.reuses_workers,
                 trial_name_creator=lambda trial: trial.config["name"],
                 trial_dirname_creator=lambda trial: f"{trial.config['name']}_{trial.trial_id}",
             ),
@@ -311,10 +327,9 @@ def _run_tuner(
 
 
 def _placement(config: dict[str, Any]) -> tune.PlacementGroupFactory:
-    """One bundle on each node. The worker takes the first, and its Trainable fills the others."""
     job = Job.model_validate_json(config["job"])
-    bundles = [{"CPU": job.spec.cpu, "GPU": job.gpus} for _ in range(job.nodes)]
-    return tune.PlacementGroupFactory(bundles, "STRICT_SPREAD" if job.nodes > 1 else "PACK")
+    strategy = job.strategy or ("STRICT_SPREAD" if job.nodes > 1 else "PACK")
+    return tune.PlacementGroupFactory(job.all_bundles, strategy)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import ray
 from ray import tune
 
 from tuneyard.engine import ray_compat
+from tuneyard.engine.function_adapter import still_running
 from tuneyard.engine.job import Job
 from tuneyard.engine.worker import Heartbeat, Worker
 from tuneyard.search.records import Key
@@ -50,9 +51,10 @@ class RayWorker(tune.Trainable):
     _tainted = False
 
     def setup(self, config: dict[str, Any]) -> None:
+        self.config: dict[str, Any] = {}  # Ray would send it back with every result.
         self._job = Job.model_validate_json(config["job"])
         self._task = TrialTask.model_validate_json(config["task"])
-        self._worker = Worker(self._job, self._task, self.logdir, self._post)
+        self._worker = Worker(self._job, self._task, self._post)
         self._posted_at = -1.0
 
     def _post(self, beat: Heartbeat) -> None:
@@ -68,7 +70,8 @@ class RayWorker(tune.Trainable):
         memory = psutil.Process().memory_info().rss
         if len(sys.modules) >= self._first_modules + _FRAMEWORK:
             self._first_memory, self._first_modules = memory, len(sys.modules)
-        if self._tainted or memory >= self._first_memory + max(_LEAK, self._first_memory // 2):
+        leaked = memory >= self._first_memory + max(_LEAK, self._first_memory // 2)
+        if self._tainted or leaked or still_running():
             self._post(Heartbeat(retired=True))
             os._exit(0)  # After a plain refusal, Ray would drop the trial and tell nobody.
         return True

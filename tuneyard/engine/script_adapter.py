@@ -1,10 +1,8 @@
 """Runs any program as a trial. Each line that it prints with the ranked metric is an epoch."""
 
-import io
 import json
 import os
 import pty
-import re
 import shutil
 import signal
 import subprocess
@@ -19,30 +17,19 @@ from typing import IO, Any
 
 import psutil
 
-from tuneyard.core.domains import flatten
+from tuneyard.core.domains import unflatten
 from tuneyard.core.family import Config, Progress, TrialContext
-from tuneyard.core.usercode import Script
+from tuneyard.core.script import Script
 from tuneyard.engine import faults
 from tuneyard.engine.adapters import SelfSavingAdapter
+from tuneyard.engine.printed import EpochReader, shown_lines
 
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
-_PAIR = re.compile(rf"(?<![\w./-])([a-z_][\w./@-]*)=(?>({_NUMBER}))(?!\w|\.\d)", re.IGNORECASE)
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_LONGEST_LINE = 2**16
 _LONGEST_SAVE = 60
 _GRACE_SECONDS = 5
 """Between SIGTERM and SIGKILL."""
 
 _WATCHDOG = 'exec 3<&0; (read _ <&3; kill -s KILL -- "-$0") &'
 """Ends the process group `$0` when its input closes, which it does even if the worker is killed."""
-
-
-def metrics_in(line: str) -> dict[str, Any]:
-    """Those of a JSON object, or of `NAME=VALUE` pairs."""
-    with suppress(ValueError):
-        if isinstance(parsed := json.loads(line), dict):
-            return flatten(parsed)
-    return {name: float(value) for name, value in _PAIR.findall(line)}
 
 
 class ScriptAdapter(SelfSavingAdapter):
@@ -52,7 +39,7 @@ class ScriptAdapter(SelfSavingAdapter):
         super().__init__(code, config, context, logdir)
         self._live = self._work / "checkpoint"
         """The folder that `{checkpoint}` names."""
-        self._rows: SimpleQueue[tuple[float, dict[str, Any]] | None] = SimpleQueue()
+        self._rows: SimpleQueue[tuple[float, dict[str, Any]] | Exception | None] = SimpleQueue()
         self._printed = self._taken = 0
         self._last_lines: deque[str] = deque(maxlen=20)
         self._exited = threading.Event()
@@ -64,12 +51,14 @@ class ScriptAdapter(SelfSavingAdapter):
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any] | None:
         process = self._process = self._process or self._start()
         while printed := self._rows.get():
+            if isinstance(printed, Exception):
+                raise printed
             self._taken += 1
             before, (self._printed_at, self._row) = self._printed_at, printed
             if not self._is_repeat(self._row):
                 self._copy_checkpoint(epoch, before)
                 return self._row
-        self._check_exit(process.wait(), epoch)
+        self._check_exit(process.wait())
         if self._row:  # It may have saved only after its last line.
             self._copy_checkpoint(epoch - 1, 0)
         return None
@@ -79,13 +68,12 @@ class ScriptAdapter(SelfSavingAdapter):
             shutil.copytree(self._latest, self._live)
         self._live.mkdir(exist_ok=True)
         self._copied, self._missed = _listing(self._live), False
-        values = {"seed": self._context.seed, "checkpoint": str(self._live)} | self._config
         # Most languages hold back their output in a pipe, but not on a terminal.
         ours, theirs = pty.openpty()
         output = os.fdopen(ours, "rb")
         try:
             process = subprocess.Popen(
-                self._code.arguments(values),
+                self._code.arguments(self._values()),
                 cwd=self._code.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=theirs,
@@ -109,28 +97,36 @@ class ScriptAdapter(SelfSavingAdapter):
         self._open.callback(self._stop, process)
         return process
 
+    def _values(self) -> dict[str, Any]:
+        """What each placeholder stands for."""
+        settings, file = self._code.settings(self._config), self._work / "config.json"
+        nested = unflatten({name.replace(".", "/"): one for name, one in settings.items()})
+        if "config" in self._code.placeholders:
+            file.write_text(json.dumps(nested, indent=2))
+        own = {"checkpoint": str(self._live), "config": str(file), "trial_dir": self._logdir}
+        return own | {"seed": self._context.seed, "trial": self._context.trial} | settings
+
     def _lines(self, stream: IO[bytes]) -> Iterator[str]:
-        """As a terminal would show them. All go to the trial's log."""
-        text = io.TextIOWrapper(stream, "utf-8", "replace", newline="\n")
-        with text, suppress(OSError):  # A terminal ends with an error.
-            # A daemon that the program has started may hold the stream open.
-            while (line := text.readline(_LONGEST_LINE)) and not self._exited.is_set():
-                line = _COLOUR.sub("", line).rstrip("\r\n").rpartition("\r")[2]
-                print(line, flush=True)
-                self._last_lines.append(line[:300])
-                yield line
+        """All go to the trial's log."""
+        for line in shown_lines(stream):
+            if self._exited.is_set():  # A daemon that the program has started holds the stream.
+                return
+            print(line, flush=True)
+            self._last_lines.append(line[:300])
+            yield line
 
     def _read_errors(self, stream: IO[bytes]) -> None:
         deque(self._lines(stream), maxlen=0)
 
     def _read_metrics(self, stream: IO[bytes]) -> None:
-        row: dict[str, Any] = {}
+        reader = EpochReader(self._context.metric)
         for line in self._lines(stream):
-            row |= metrics_in(line)
-            if self._context.metric in row:
-                self._printed += 1
-                self._rows.put((time.time(), row))
-                row = {}
+            try:
+                if row := reader.read(line):
+                    self._printed += 1
+                    self._rows.put((time.time(), row))
+            except faults.TrialFault as fault:
+                self._rows.put(fault)
 
     def _await_exit(
         self, process: subprocess.Popen, watchdog: subprocess.Popen, readers: list[threading.Thread]
@@ -149,28 +145,31 @@ class ScriptAdapter(SelfSavingAdapter):
                     os.killpg(process.pid, number)
                 self._exited.wait(_GRACE_SECONDS)
 
-    def _check_exit(self, code: int, epoch: int) -> None:
-        lines = "\n".join(["Its last lines:", *self._last_lines] if self._last_lines else [])
+    def _check_exit(self, code: int) -> None:
         if code in (-signal.SIGKILL, -signal.SIGTERM):
-            raise faults.TrialLost(f"The command was ended by signal {-code}. {lines}")
+            raise faults.TrialLost(f"The command was ended by signal {-code}. {self._tail()}")
         if code:
             how = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
-            raise faults.TrialFault(f"The command {how}. {lines}")
-        if epoch == 1:
-            metric = self._context.metric
-            raise faults.TrialFault(
-                f'The command printed no {metric}=NUMBER or {{"{metric}": NUMBER}} on its standard '
-                f"output. {lines}"
-            )
+            raise faults.TrialFault(f"The command {how}. {self._tail()}")
+
+    def no_score(self) -> faults.TrialFault:
+        metric = self._context.metric
+        return faults.TrialFault(
+            f'The command printed no {metric}=NUMBER, {metric}: NUMBER or {{"{metric}": NUMBER}} '
+            f"on its standard output. {self._tail()}"
+        )
+
+    def _tail(self) -> str:
+        return "\n".join(["Its last lines:", *self._last_lines] if self._last_lines else [])
 
     def _is_repeat(self, row: dict[str, Any]) -> bool:
         """Whether a resumed program is printing an epoch again. It may ignore its checkpoint."""
         if self._first is None:
-            self._first = first = self._notes.get("first", row)
+            self._first = first = self.notes.get("first", row)
             counters = [name for name in ("epoch", "step", "fold") if name in first] or first
-            began_anew = self._notes and all(row.get(name) == first[name] for name in counters)
+            began_anew = self.notes and all(row.get(name) == first[name] for name in counters)
             # With several lines to an epoch, equal counters may also mean that it has gone on.
-            moved = any(self._notes.get("last", {}).get(name) != first[name] for name in counters)
+            moved = any(self.notes.get("last", {}).get(name) != first[name] for name in counters)
             self._repeats = self._latest_epoch if began_anew and (moved or row == first) else 0
         self._repeats -= 1
         return self._repeats >= 0

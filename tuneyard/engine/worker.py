@@ -1,67 +1,49 @@
-"""The worker: trains a trial in stretches of epochs, saves its checkpoints, exports the winner."""
+"""The worker: trains a trial in stretches of epochs, and saves its checkpoints."""
 
 import bdb
 import faulthandler
 import json
 import logging
-import reprlib
+import os
 import shutil
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import to_json
 
-from tuneyard.core.domains import flatten
-from tuneyard.core.family import Evaluation, SavedTrial, TrialContext, family_of
-from tuneyard.core.manifest import FORMAT, MANIFEST
-from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, Script, live_config
+from tuneyard.core.family import TrialContext, family_of
+from tuneyard.core.scratch import passing_folder
+from tuneyard.core.script import Script
+from tuneyard.core.usercode import live_config
 from tuneyard.engine import faults
-from tuneyard.engine.adapters import (
-    ClassAdapter,
-    ModelAdapter,
-    SelfSavingAdapter,
-    TrainableAdapter,
-    as_row,
-    finite,
-)
+from tuneyard.engine.adapters import ClassAdapter, ModelAdapter, SelfSavingAdapter, TrainableAdapter
+from tuneyard.engine.export import export, manifest
 from tuneyard.engine.function_adapter import FunctionAdapter
 from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
+from tuneyard.engine.results import ResultReader
 from tuneyard.engine.script_adapter import ScriptAdapter
-from tuneyard.errors import UnfitNode, did_you_mean
-from tuneyard.search.objective import UNSCORED, Objective, Standing
-from tuneyard.search.records import (
-    OWN_EPOCH,
-    Blend,
-    Checkpoint,
-    Committed,
-    Ending,
-    Exported,
-    Member,
-    Part,
-    Row,
-)
-from tuneyard.search.tasks import Rival, TaskResult, TrialTask
+from tuneyard.errors import CodeChanged, UnfitNode
+from tuneyard.search.objective import Objective
+from tuneyard.search.records import Checkpoint, Committed, Ending, Exported, Part, Row
+from tuneyard.search.tasks import TaskResult, TrialTask
+from tuneyard.search.trial import ending_of, needs_last
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.logs import logging_to
+from tuneyard.store.logs import copying_output, logging_to
 from tuneyard.store.storage import on_disk
-
-_LOG = logging.getLogger(__name__)
-
-SHORTEST_STRETCH = 2.0
-"""Seconds of training between checkpoints, at least."""
+from tuneyard.store.trial_files import TrialFiles
 
 TRAINING_PER_SAVE = 20
 """A stretch lasts at least this many times as long as a save, so saving costs under 5%."""
+
+_NOTES = "notes.json"
 
 
 class Heartbeat(BaseModel):
@@ -87,62 +69,68 @@ def adapter_for(code: object) -> type[TrainableAdapter]:
 class Worker:
     """Does one task, step by step. An exception in the user's code fails only that trial."""
 
-    def __init__(
-        self, job: Job, task: TrialTask, logdir: str, beat: Callable[[Heartbeat], None]
-    ) -> None:
-        self._job, self._spec, self._task = job, job.spec, task
-        self._logdir, self._beat = logdir, beat
+    def __init__(self, job: Job, task: TrialTask, beat: Callable[[Heartbeat], None]) -> None:
+        self._job, self._spec, self._task, self._beat = job, job.spec, task, beat
+        self._trial, self._policy = task.trial, job.spec.policy
         self._folder = SearchFolder(job.folder)
-        self._objective = Objective(job.spec)
-        self._epoch = task.checkpoint.epoch if task.checkpoint else 0
-        self._best_epoch = task.best_epoch
-        self._best_standing = self._standing_at(task.best_epoch, task.best_score)
-        self._saved_epoch, self._seconds = self._epoch, task.seconds
-        self._score: float | None = None
-        self._kept: tuple[int, float] | None = None
-        """The epoch and the score of the best weights that were saved."""
-        if task.checkpoint and task.best_score is not None:
-            self._kept = task.checkpoint.best or (task.best_epoch, task.best_score)
-        self._standing, self._kept_standing = UNSCORED, self._standing_at(*self._kept or (0, None))
-        self._stretch = SHORTEST_STRETCH
+        self._objective, self._reader = Objective(job.spec), ResultReader(job.spec, task.trial)
+        self._rungs = task.rungs.model_copy()
+        for row in task.trial.history:
+            self._rungs.take(job.spec.time_of(row))
+        self._saved_epoch = self._noted_epoch = task.trial.epoch
+        self._kept: Row = {}
+        """The epoch whose weights are held as the best."""
+        self._stretch = self._policy.shortest_stretch
         self._open = ExitStack()
         self._started = False
-
-    def _standing_at(self, epoch: int, score: float | None) -> Standing:
-        excess = self._task.excess.get(epoch, 0)
-        return UNSCORED if score is None else (excess, self._objective.cost(score))
+        self._cwd: Path | None = None
 
     def step(self) -> TaskResult:
+        """It may leave the process in another working folder."""
         with _logged_warnings() as logged:
+            self._return_to_trial()
             result = self._attempt()
+            with suppress(FileNotFoundError):
+                self._cwd = self._cwd and Path.cwd()
             result.notices = list(dict.fromkeys(record.getMessage() for record in logged))
         if not result.epochs or result.epochs.ending:
             self.close()
         return result
 
+    def _return_to_trial(self) -> None:
+        if self._cwd:
+            with suppress(FileNotFoundError):
+                os.chdir(self._cwd)
+
     def close(self) -> None:
+        self._return_to_trial()
         try:
             self._open.close()
         except Exception:
             # The trial's results are complete, and the next trial is not to blame.
             traceback.print_exc()
+        self._cwd = None
         vars(self).pop("_adapter", None)  # Its model must not take memory from the next trial.
 
     def _attempt(self) -> TaskResult:
-        task, stretch = self._task, Committed(trial=self._task.trial, rows=[])
+        task, stretch = self._task, Committed(trial=self._trial.number, rows=[])
         try:
+            if task.task == "export":
+                return TaskResult(exported=self._export())
             if not self._started:
-                self._load_code()
-                if task.task == "export":
-                    return TaskResult(exported=self._export())
-                self._restore()
+                self._start()
                 self._started = True
             self._advance(stretch)
+            self._files.send()
         except DamagedCheckpoint as error:
             rivals = {rival.checkpoint.name: rival.checkpoint for rival in task.rivals}
             return TaskResult(damaged=rivals.get(str(error), task.checkpoint))
         except faults.TrialLost as error:
             return TaskResult(lost=str(error))
+        except CodeChanged as error:
+            return TaskResult(halt=str(error))
+        except faults.SearchFault as error:
+            return TaskResult(fatal=str(error))
         except bdb.BdbQuit:
             raise KeyboardInterrupt from None
         except (Exception, SystemExit) as error:
@@ -155,76 +143,154 @@ class Worker:
                 return TaskResult(fatal=why)
         return TaskResult(epochs=stretch)
 
-    def _load_code(self) -> None:
-        job, task, spec = self._job, self._task, self._spec
-        set_variables(job)
+    def _export(self) -> Exported:
+        """A user's own code has no part in it, and is not loaded."""
+        if not self._spec.code.family:
+            return export(self._job, self._task, None)
+        self._set_up()
+        self._load_code(self._work)
+        assert isinstance(self._adapter, ModelAdapter)
+        return export(self._job, self._task, self._adapter)
+
+    def _set_up(self) -> None:
+        set_variables(self._job)
         if not self._folder.exists():
             # From here, every checkpoint would seem to be missing.
-            raise UnfitNode(f"It does not see {job.folder}. Mount that folder there.")
-        self._open.enter_context(logging_to(self._folder, task.key, echo=job.debug))
-        setup = enter(job)
-        self._scratch = setup.scratch
+            raise UnfitNode(f"It does not see {self._job.folder}. Mount that folder there.")
+        self._open.enter_context(logging_to(self._folder.log(self._trial.key), self._job.debug))
+        self._work = Path(self._open.enter_context(passing_folder()))
+
+    def _start(self) -> None:
+        self._set_up()
+        self._open_files()
+        self._load_code(self._files.path)
+        self._restore()
+
+    def _open_files(self) -> None:
+        """The trial finds its folder as it was at its checkpoint, or as a failure left it."""
+        trial, checkpoint = self._trial, self._task.checkpoint
+        self._files = TrialFiles(self._folder.path / trial.folder, self._work)
+        if self._spec.code.family:
+            self._open.callback(self._files.remove_if_empty)
+        self._open.callback(self._files.send)
+        if not (checkpoint or trial.failures):
+            self._files.clear()
+        elif checkpoint and "files" in checkpoint.checksums and not trial.failures:
+            with self._folder.checkpoints.open(checkpoint, "files") as saved:
+                self._files.roll_back(saved)
+        if names := self._policy.output_files:
+            self._open.enter_context(copying_output(*(self._files.path / one for one in names)))
+
+    def _load_code(self, folder: Path) -> None:
+        job, trial, spec = self._job, self._trial, self._spec
         context = TrialContext(
-            worker=setup.context,
-            trial=task.key,
-            seed=task.seed,
+            worker=enter(job).context,
+            trial=trial.key,
+            seed=trial.seed,
             epochs=spec.stop,
             enter=partial(worker_context, job),
             metric=spec.metric,
-            space=spec.space,
-            cpus=spec.cpu,
+            space=self._policy.experiment or spec.space,
+            trial_id=trial.named.id,
+            trial_name=trial.named.name,
+            bundles=job.all_bundles,
             pauses=spec.pbt is not None,
+            is_retry=trial.failures > 0,
         )
         code, objects = trial_code(job)
-        config, self._objects = live_config(task.config, objects), objects
-        self._adapter = adapter_for(code)(code, config, context, self._logdir)
+        # Ray sets the first variable, and reads the second.
+        origin = os.environ.get("TUNE_ORIG_WORKING_DIR") or Path.cwd()
+        enters = self._policy.enters_folder and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
+        self._cwd = folder if enters else Path(origin)
+        os.chdir(self._cwd)
+        self._open.callback(os.chdir, origin)
+        config = live_config(trial.config, objects)
+        self._adapter = adapter_for(code)(code, config, context, str(folder))
         self._open.callback(self._adapter.close)
 
     def _restore(self) -> None:
-        self._best = Path(tempfile.mkdtemp(dir=self._scratch))
+        trial, opened = self._trial, self._folder.checkpoints.open
+        self._best = self._work / "best"
         """Holds the best epoch's weights between checkpoints."""
-        self._open.callback(shutil.rmtree, self._best, ignore_errors=True)
-        if (checkpoint := self._task.checkpoint) and self._task.inherits:
-            with self._folder.checkpoints.open(checkpoint, "last") as saved:
-                self._adapter.start_from(saved, self._epoch)
-        elif checkpoint:
-            with self._folder.checkpoints.open(checkpoint, "best") as saved:
-                shutil.copytree(saved, self._best, dirs_exist_ok=True)
-            with self._folder.checkpoints.open(checkpoint, "last") as saved:
-                self._adapter.load(saved, self._epoch)
-        elif self._spec.restore:
-            with on_disk(self._folder.start) as weights:
-                self._adapter.start_from(weights, 0)
+        self._best.mkdir()
+        if not (checkpoint := self._task.checkpoint):
+            if self._spec.restore:
+                with on_disk(self._folder.start) as weights:
+                    self._adapter.start_from(weights, 0)
+        elif trial.epoch == trial.inherited:
+            with opened(checkpoint, "last") as saved:
+                self._adapter.start_from(saved, trial.epoch)
+        else:
+            if "best" in checkpoint.checksums:
+                self._kept = trial.history[(checkpoint.best or [trial.best_epoch])[0] - 1]
+                with opened(checkpoint, "best") as saved:
+                    shutil.copytree(saved, self._best, dirs_exist_ok=True)
+            if "notes" in checkpoint.checksums:
+                with opened(checkpoint, "notes") as saved:
+                    self._adapter.notes = json.loads((saved / _NOTES).read_bytes())
+            with opened(checkpoint, "last") as saved:
+                self._adapter.load(saved, trial.epoch)
 
     def _advance(self, stretch: Committed) -> None:
         """Trains until a rung, the trial's end or a checkpoint is due, and saves."""
-        while not (stretch.ending or (stretch.rows and self._checkpoint_due(stretch.seconds))):
-            began = time.monotonic()
-            try:
-                result = self._train_epoch()
-            except Exception:
-                # What a function saved before it failed is sound, and a retry goes on from there.
-                retried = self._spec.tuner and self._spec.tuner.max_failures
-                if retried and isinstance(self._adapter, SelfSavingAdapter):
-                    stretch.checkpoint = self._save(None)
-                raise
-            stretch.seconds += time.monotonic() - began
-            self._seconds += time.monotonic() - began
-            if result is None:
-                stretch.ending = "done"
-            else:
-                stretch.rows.append(self._row(result))
-                if self._spec.tuner:
-                    text = to_json(result, inf_nan_mode="null", fallback=_plain)
-                    stretch.reported = json.loads(text)
-                stretch.ending = self._judge(stretch.rows[-1], bool(result.get("done")))
-            self._keep_if_best()
+        at_rung = retained = False
+        try:
+            while not (stretch.ending or at_rung or retained or self._is_due(stretch)):
+                count, (told, asked) = len(stretch.rows), self._run_epoch(stretch)
+                late = time.time() >= (self._task.deadline or float("inf"))
+                stretch.ending = ending_of(
+                    self._trial, self._spec, self._objective, told, out_of_time=late
+                )
+                if len(stretch.rows) > count:
+                    at_rung = self._rungs.take(self._spec.time_of(stretch.rows[-1]))
+                retained = self._note_checkpoint(asked or (at_rung and bool(self._spec.pbt)))
+        except (Exception, SystemExit):
+            if isinstance(self._adapter, SelfSavingAdapter):
+                stretch.checkpoint = self._save(None, retained)  # What it had saved is sound.
+            raise
         if stretch.ending != "diverged":
-            stretch.checkpoint = self._save(stretch.ending)
+            stretch.checkpoint = self._save(stretch.ending, retained)
 
-    def _train_epoch(self) -> Mapping[str, Any] | None:
-        timeout = self._spec.epoch_timeout
-        beat = Heartbeat(epoch=self._epoch + 1, started_at=time.time(), timed=bool(timeout))
+    def _is_due(self, stretch: Committed) -> bool:
+        every = self._spec.checkpoint_freq
+        due = self._trial.epoch % every == 0 if every else stretch.seconds >= self._stretch
+        return due and bool(stretch.rows)
+
+    def _run_epoch(self, stretch: Committed) -> tuple[Ending | None, bool]:
+        """Returns how the code has ended the trial, if it has, and whether it asks to be saved."""
+        trial, began = self._trial, time.monotonic()
+        try:
+            result = self._train()
+        except Exception as error:
+            if faults.is_pruning(error):
+                return "pruned", False
+            raise
+        step = Committed(trial=trial.number, rows=[], seconds=time.monotonic() - began)
+        if ended := result is None:
+            result, stretch.returned = self._adapter.returned, {}
+        if result is not None:
+            row, report = self._reader.read(result, step.seconds)
+            step.reports = {trial.epoch + 1: report} if report else {}
+            if ended and trial.epoch:
+                stretch.returned = {name: one for name, one in row.items() if name != "epoch"}
+            else:
+                self._reader.check(result, row)
+                step.rows.append(row)
+        elif not trial.epoch and self._policy.required is None:
+            raise self._adapter.no_score()
+        step.returned = stretch.returned
+        trial.add(self._objective, step)
+        stretch.rows += step.rows
+        stretch.seconds += step.seconds
+        stretch.reports = (stretch.reports or {}) | (step.reports or {}) or None
+        result = result or {}
+        return "done" if ended or result.get("done") else None, bool(
+            result.get("should_checkpoint")
+        )
+
+    def _train(self) -> Mapping[str, Any] | None:
+        timeout, epoch = self._spec.epoch_timeout, self._trial.epoch + 1
+        beat = Heartbeat(epoch=epoch, started_at=time.time(), timed=bool(timeout))
         self._beat(beat)
 
         def progress(batch: int, batches: int) -> None:
@@ -235,166 +301,67 @@ class Worker:
             # Ends the process even if it hangs in native code. The driver reads the heartbeat.
             faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
         try:
-            return self._adapter.train(self._epoch + 1, progress)
+            return self._adapter.train(epoch, progress)
         finally:
             if timeout:
                 faulthandler.cancel_dump_traceback_later()
                 self._beat(beat.model_copy(update={"timed": False}))
 
-    def _row(self, result: Mapping[str, Any]) -> Row:
-        row = as_row(result, self._epoch + 1)
-        for metric in (name for name in self._objective.metrics if name not in row):
-            if metric in (reported := flatten(result)):
-                raise faults.TrialFault(
-                    f"Epoch {row['epoch']} reported {reprlib.repr(reported[metric])} for "
-                    f'"{metric}", which is not a number. Report a score for every epoch.'
-                )
-            hint = did_you_mean(metric, set(row) - {"epoch"})
-            hint += " For several objectives, give --mode for each." * ("," in metric)
-            raise faults.TrialFault(f'The trial reported no number named "{metric}". {hint}')
-        if self._spec.tuner and "epoch" in result:
-            row |= finite({OWN_EPOCH: result["epoch"]})
-        self._epoch += 1
-        return row
+    def _note_checkpoint(self, asked: bool) -> bool:
+        """Takes in a new state of the code's. Returns whether that is to be kept for the user.
 
-    def _judge(self, row: Row, done: bool) -> Ending | None:
-        """Whether the trial ends with this epoch."""
-        spec, score = self._spec, self._objective.score(row)
-        self._score = None if row.get("loss", 0) is None and not spec.tuner else score
-        if self._score is None:
-            return "diverged"
-        self._standing = self._objective.standing(row)
-        if self._standing < self._best_standing:
-            self._best_epoch, self._best_standing = self._epoch, self._standing
-        if done or self._reached_a_goal(row):
-            return "done"
-        if spec.patience and self._epoch - self._best_epoch >= spec.patience:
-            return "patience"
-        on_target = self._objective.meets_target(self._standing) and not self._task.repeat
-        if on_target or self._epoch >= self._task.stop:
-            return "stop"
-        if self._task.deadline and time.time() >= self._task.deadline:
-            return "time_budget"
-        return None
-
-    def _reached_a_goal(self, row: Row) -> bool:
-        goals = self._spec.tuner.stop_at if self._spec.tuner else {}
-        measures = row | {"time_total_s": self._seconds}
-        for name in goals.keys() - measures.keys():
-            _LOG.warning(f'The stop condition names "{name}", which a trial did not report.')
-        return any((got := measures.get(n)) is not None and got >= goals[n] for n in goals)
-
-    def _keep_if_best(self) -> None:
-        """A function or a script may save only some epochs, so this may not be the best of all."""
-        saved_now = self._adapter.checkpoint_epoch(self._epoch) == self._epoch
-        if saved_now and self._score is not None and self._standing < self._kept_standing:
-            self._kept, self._kept_standing = (self._epoch, self._score), self._standing
-            with faults.saving(self._scratch):
+        A function or a script may save only some epochs, so the best one may not be among them.
+        """
+        epoch, retention = self._trial.epoch, self._policy.retention
+        if not self._noted_epoch < epoch == self._adapter.checkpoint_epoch(epoch):
+            return False
+        self._noted_epoch, row = epoch, self._trial.history[-1]
+        by_itself = isinstance(self._adapter, SelfSavingAdapter)
+        # Under --rank last, a user's code needs no second copy of its last state.
+        wanted = self._spec.rank == "best" or isinstance(self._adapter, ModelAdapter)
+        scored = self._objective.score(row) is not None
+        with faults.saving(self._work):
+            if wanted and scored and self._objective.displaces(row, self._kept):
+                self._kept = row
                 self._adapter.keep_best(self._best)
+            if by_itself:
+                self._files.take_snapshot()
+        if retention is None:
+            return False
+        return by_itself or asked or bool(retention.every and epoch % retention.every == 0)
 
-    def _checkpoint_due(self, seconds: float) -> bool:
-        every = self._spec.checkpoint_freq
-        due = self._epoch % every == 0 if every else seconds >= self._stretch
-        return due or self._epoch in self._task.rungs
-
-    def _save(self, ending: Ending | None) -> Checkpoint | None:
+    def _save(self, ending: Ending | None, retained: bool) -> Checkpoint | None:
         """None if the code has saved nothing new."""
-        epoch, began = self._adapter.checkpoint_epoch(self._epoch), time.monotonic()
-        if not self._kept or epoch <= self._saved_epoch:
+        trial, adapter, began = self._trial, self._adapter, time.monotonic()
+        if (epoch := self._noted_epoch) <= self._saved_epoch:
             return None
         writers: dict[Part, Callable[[Path], None]] = {}
-        writers["best"] = partial(self._adapter.write_best, self._best)
-        if not ending or (self._spec.checkpoint_at_end and not self._task.repeat):
-            writers["last"] = self._adapter.save
+        if self._kept:
+            writers["best"] = partial(adapter.write_best, self._best)
+        if not (ending and self._kept) or needs_last(trial, self._spec):
+            writers["last"] = adapter.save
+            if adapter.notes:
+                writers["notes"] = partial(_write_notes, adapter.notes)
+            if not isinstance(adapter, SelfSavingAdapter):
+                self._files.take_snapshot()
+            if self._files.has_snapshot:
+                writers["files"] = self._files.write_snapshot
         parts = {part: partial(_write_part, write) for part, write in writers.items()}
-        about = self._manifest(epoch) | {"best_epoch": self._kept[0]}
-        checkpoint = self._folder.checkpoints.write(self._task.key, epoch, parts, about)
-        self._saved_epoch = epoch
-        if isinstance(self._adapter, SelfSavingAdapter):
-            checkpoint.best = self._kept
-        self._stretch = max(SHORTEST_STRETCH, TRAINING_PER_SAVE * (time.monotonic() - began))
+        about = manifest(self._spec, trial, epoch) | {"best_epoch": self._kept.get("epoch")}
+        checkpoint = self._folder.checkpoints.write(trial.key, epoch, parts, about)
+        checkpoint.retained = retained if self._policy.retention else None
+        if self._kept and isinstance(adapter, SelfSavingAdapter):
+            checkpoint.best = (
+                int(self._kept["epoch"] or 0),
+                self._objective.score(self._kept) or 0.0,
+            )
+        self._saved_epoch, spent = epoch, time.monotonic() - began
+        self._stretch = max(self._policy.shortest_stretch, TRAINING_PER_SAVE * spent)
         return checkpoint
 
-    def _manifest(self, epoch: int) -> dict[str, Any]:
-        """What a checkpoint or an export says about itself."""
-        spec, task = self._spec, self._task
-        return {
-            "format": FORMAT,
-            "kind": spec.code.kind,
-            "trial": task.trial,
-            **({"repeat": task.repeat} if task.repeat else {}),
-            "epoch": epoch,
-            "config": task.config,
-            "seed": spec.seed,
-            "fingerprint": spec.fingerprint,
-            **({"held_out": spec.held_out} if spec.held_out else {}),
-        }
 
-    def _export(self) -> Exported:
-        """Writes `best/`, and scores the test rows, which no other trial ever sees."""
-        task, code, found = self._task, self._spec.code, Evaluation()
-        about = self._manifest(task.best_epoch)
-        with self._folder.new_best() as best:
-            if task.checkpoint:
-                with ExitStack() as opened:
-                    trials = [self._saved(task, opened)]
-                    trials += [self._saved(rival, opened) for rival in task.rivals]
-                    found = self._adapter.export(trials, best, task.deadline)
-            elif any("{checkpoint}" in word for word in code.command or ()):
-                _LOG.warning(
-                    "best/ has no weights: the winner saved none in {checkpoint}, or had gone on "
-                    "to later epochs before they could be copied."
-                )
-            if self._kept and (saved := self._kept[0]) != task.best_epoch:
-                about["weights_epoch"] = saved
-                _LOG.warning(
-                    f"The winner saved no checkpoint at its best epoch, {task.best_epoch}. best/ "
-                    f"holds epoch {saved}, the best that it saved."
-                )
-            if found.inputs is not None:
-                about["inputs"] = found.inputs
-            if code.file and (code.model or found.inputs is None):
-                with on_disk(self._folder.code) as sources:
-                    shutil.copytree(sources, best / "code", dirs_exist_ok=True)
-                about["space_file"] = Path(code.file).name
-            if code.model == PICKLED:
-                (best / "code").mkdir(exist_ok=True)
-                shutil.copyfile(self._scratch / PICKLED_MODEL, best / "code" / PICKLED_MODEL)
-            test = None if found.test is None else finite(found.test)
-            about |= {"model": code.model, "metric": self._spec.metric}
-            about |= {"metrics": task.metrics, "test": test}
-            blend = None
-            if ensemble := found.ensemble:
-                members = [Member(trial=n, weight=w) for n, w in ensemble.weights.items()]
-                tested = None if ensemble.test is None else finite(ensemble.test)
-                blend = Blend(members=members, metrics=finite(ensemble.val), test=tested)
-                about["ensemble"] = blend.model_dump()
-            (best / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-        baselines = {
-            name: {split: finite(scores) for split, scores in splits.items()}
-            for name, splits in found.baselines.items()
-        }
-        # `fit` holds validation rows, so it stays out of best/, which gets published.
-        return Exported(
-            trial=task.trial,
-            epoch=task.best_epoch,
-            test=test,
-            fit=found.fit,
-            baselines=baselines,
-            rivals=[(rival.trial, rival.best_epoch) for rival in task.rivals] or None,
-            ensemble=blend,
-            refitted=found.refitted or None,
-        )
-
-    def _saved(self, one: TrialTask | Rival, opened: ExitStack) -> SavedTrial:
-        assert one.checkpoint
-        weights = opened.enter_context(self._folder.checkpoints.open(one.checkpoint, "best"))
-        config = live_config(one.config, self._objects)
-        return SavedTrial(one.trial, config, one.seed, one.best_epoch, weights)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _write_notes(notes: Mapping[str, Any], folder: Path) -> None:
+    (folder / _NOTES).write_text(json.dumps(notes, default=lambda one: one.tolist()))
 
 
 def _write_part(write: Callable[[Path], None], folder: Path) -> None:

@@ -21,7 +21,8 @@ from tuneyard.report.plotting import Scale
 from tuneyard.report.review import Review, has_metric, population, trial_limit
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.search.samplers import RandomSampler, planned_trials, sampler_of
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 
 _NEAR = 0.1
 """The share of a range that counts as its edge."""
@@ -54,8 +55,8 @@ def _go_on(review: Review) -> Advice:
     if review.status == "interrupted":
         what = "confirmation" if review.state.confirming else "search"
         return Advice(f"The {what} is unfinished", "Committed work is kept.", line)
-    text = "Failed trials start afresh; the others are kept."
-    if spec.tuner:
+    text = "Failed trials go on from their checkpoints, and the others are kept."
+    if spec.code.stored:
         text += f" This runs the stored code. For mended code, call Tuner.restore on {path}."
     elif is_space_file(spec, review.folder) and not spec.code.pickled:
         # Named, so that the mended file is used and not the search's copy.
@@ -103,7 +104,7 @@ def budget_spent(state: SearchState) -> bool:
 def used_up(state: SearchState) -> str | None:
     """A sentence that says so, if a higher `--trials` would find no new setting to try."""
     spec, count = state.spec, len(state.trials)
-    if spec.tuner or spec.pbt or not (spec.trials and count):  # A Tuner repeats settings.
+    if spec.policy.repeats_configs or spec.pbt or not (spec.trials and count):
         return None
     ended_short = count < spec.trials and not (budget_spent(state) or state.goal_met)
     if spec.has_functions:  # The sampler needs them, and they are not at hand.
@@ -150,7 +151,7 @@ def _at_an_edge(review: Review) -> Advice | None:
     if all(isinstance(domain, Choice) for domain in wider.values()) and not spec.has_functions:
         line = resumed(review, wider, **more_trials(review.state), **more_time(review.state))
         text += "This adds to the same search."
-    elif spec.tuner or spec.has_functions:  # No flag can widen what a function asks for.
+    elif spec.code.stored or spec.has_functions:  # No flag can widen what a function asks for.
         wanted = "; ".join(f"{name} {domain}" for name, domain in wider.items())
         text += f"Try {wanted} in your code, and start a new search."
     else:

@@ -33,7 +33,7 @@ def pasteable(*words: object) -> str:
 
 def needs_python(spec: SearchSpec, folder: SearchFolder) -> bool:
     """Whether only a process that has the `SearchSpace` object can take the search further."""
-    if spec.tuner or spec.code.command or _is_built_in(spec):
+    if spec.code.stored or spec.code.command or _is_built_in(spec):
         return False
     return spec.code.pickled or (spec.has_functions and not _defines_space(spec, folder))
 
@@ -81,7 +81,7 @@ def new_search(
     None for a `Tuner`'s, which only its script can start.
     """
     spec = review.spec
-    if spec.tuner:
+    if spec.code.stored:
         return None
     flags = _flags(review) | changes
     if spec.address or "://" in str(review.folder.path):  # Every node has to reach the new folder.
@@ -99,7 +99,7 @@ def new_search(
 def caveats(review: Review) -> list[str]:
     """Why `new_search` may not give the very same numbers."""
     spec, timeline, said = review.spec, review.timeline, []
-    if spec.tuner:
+    if spec.code.stored:
         said.append(f"Run the code that made the Tuner again, from {spec.code.folder}.")
     elif spec.code.command:
         said.append("The same search, in a new folder. It runs the program as it is then.")

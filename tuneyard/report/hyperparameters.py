@@ -26,7 +26,8 @@ from tuneyard.report.plotting import (
 )
 from tuneyard.report.review import Review, lineage
 from tuneyard.report.terminal import number
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _LEAST_TRIALS, _TRIALS_PER_SETTING, _ROUGH_BELOW = 10, 3, 40

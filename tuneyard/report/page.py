@@ -25,7 +25,8 @@ from tuneyard.report.review import Review
 from tuneyard.report.verdict import conditions, facts, pinned_revisions, ranking, verdict
 from tuneyard.search.samplers import sampler_of
 from tuneyard.search.schedulers import scheduler_of
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
@@ -98,7 +99,7 @@ def describe_method(state: SearchState) -> str:
 
 def _about(review: Review) -> list[str]:
     spec = review.spec
-    kind = "Tuner of" if spec.tuner else "space"
+    kind = "Tuner of" if spec.code.stored else "space"
     about = [shlex.join(spec.code.command) if spec.code.command else f"{kind} {spec.space}"]
     if source := spec.data.get("dataset_name") or spec.data.get("data"):
         rows = f", {spec.rows['train_rows']:,} training rows" if spec.rows else ""

@@ -16,7 +16,7 @@ from typing import Any
 from tuneyard.core.domains import Choice, Computed, Domain, Range, choice, is_number, show
 from tuneyard.report.terminal import number
 from tuneyard.search.objective import Objective
-from tuneyard.search.state import Trial
+from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 Figure = dict[str, Any]

@@ -28,8 +28,9 @@ from tuneyard.search.records import Key
 from tuneyard.search.samplers import sampler_of
 from tuneyard.search.schedulers import rungs, scheduler_of
 from tuneyard.search.selection import begun_repeats
-from tuneyard.search.state import SearchState, Trial
-from tuneyard.spec.search_spec import Code, SearchSpec
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
+from tuneyard.spec.search_spec import NO_LIMIT, Code, SearchSpec
 
 
 def print_plan(terminal: Terminal, plan: Plan, resources: TrialResources, scratch: Path) -> None:
@@ -76,7 +77,7 @@ def _search_outline(spec: SearchSpec) -> list[str]:
         "; ".join(filter(None, limits)),
         *(f"{n}: {one}{show_condition(spec.only_if.get(n))}" for n, one in spec.in_use.items()),
         *_closing(spec),
-        *filter(None, [_cost_of_a_kill(spec.code)]),
+        *filter(None, [_retention(spec), _cost_of_a_kill(spec.code)]),
     ]
 
 
@@ -95,13 +96,27 @@ def _closing(spec: SearchSpec) -> list[str]:
     return [line for line, holds in lines.items() if holds]
 
 
+def _retention(spec: SearchSpec) -> str:
+    if not (retention := spec.policy.retention):
+        return ""
+    which = f"{retention.count} best checkpoints by {retention.metric}, and the latest"
+    which = which if retention.metric else f"{retention.count} latest checkpoints"
+    which = (
+        which.replace("1 best checkpoints", "best checkpoint") if retention.count == 1 else which
+    )
+    which = which if retention.count else "checkpoints"
+    if spec.keep < NO_LIMIT:
+        return f"Only the {counted(spec.keep, 'best trial')} keep their {which}."
+    return f"Every trial keeps its {which}, as in Ray. With keep=3, only the 3 best would keep any."
+
+
 def _cost_of_a_kill(code: Code) -> str:
     if code.kind == "function":
         return (
             "After a kill, a running trial goes on from the last checkpoint that it reported. If "
             "it reports none, it starts again."
         )
-    if code.command and not any("{checkpoint}" in word for word in code.command):
+    if code.script and "checkpoint" not in code.script.placeholders:
         return "After a kill, the running trials start again, as the command has no {checkpoint}."
     return ""
 

@@ -21,7 +21,8 @@ from tuneyard.search.records import (
 from tuneyard.search.samplers import planned_trials
 from tuneyard.search.schedulers import scheduler_of
 from tuneyard.search.selection import LEVEL
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status

@@ -7,7 +7,8 @@ from tuneyard.core.domains import show_condition
 from tuneyard.report.review import Review, lineage, shown_status, trials_named
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.search.selection import default_trial
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 
@@ -57,6 +58,7 @@ def ranking(spec: SearchSpec) -> str:
         f"the {'lowest' if mode == 'min' else 'highest'} {name}"
         for name, mode in spec.objectives.items()
     )
+    first += " at the last epoch" if spec.rank == "last" else ""
     traded = f", traded against {' and '.join(further)}" if further else ""
     return first + traded + (f", within {' and '.join(spec.constraint)}" if spec.constraint else "")
 

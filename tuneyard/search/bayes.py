@@ -18,7 +18,8 @@ from tuneyard.search.gaussian_process import GaussianProcess
 from tuneyard.search.objective import Objective, Standing
 from tuneyard.search.samplers import RandomSampler, grid, trial_seed
 from tuneyard.search.standings import places, standings
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import Lesson, SearchSpec
 
 STARTUP_TRIALS = 5
@@ -62,7 +63,7 @@ class BayesSampler(RandomSampler):
         for config in itertools.chain(chosen, super().candidates(number)):
             if identity(active(config, spec.only_if)) not in self._used:
                 yield config
-        if spec.tuner:  # It runs all its trials, as Ray does, also once the space is used up.
+        if spec.policy.repeats_configs:
             yield from super().candidates(number)
 
     def _points(self, number: int, seed: int) -> Iterator[np.ndarray]:
@@ -192,6 +193,6 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
 
 def _rescored(trial: Trial, objective: Objective) -> Trial:
     """The trial with its best epoch by another objective."""
-    row = min(trial.history or [{}], key=objective.standing)
-    epoch, score = int(row.get("epoch") or 0), objective.score(row)
-    return replace(trial, best_epoch=epoch, best_score=score, excess=objective.excess(row))
+    rescored = replace(trial)
+    rescored.rescore(objective)
+    return rescored

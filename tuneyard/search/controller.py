@@ -2,12 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import filterfalse
+from typing import Any, Literal, Protocol
 
 from tuneyard.core.domains import Complete
-from tuneyard.core.usercode import Observer
 from tuneyard.errors import SearchFailed, TrialsFailed
+from tuneyard.search.observer import Observer
 from tuneyard.search.records import (
     Checkpoint,
     Committed,
@@ -24,11 +27,15 @@ from tuneyard.search.records import (
 from tuneyard.search.samplers import Avoid, as_it_is, repeat_seed, sampler_of, trial_seed
 from tuneyard.search.schedulers import scheduler_of
 from tuneyard.search.selection import Selector, begun_repeats
-from tuneyard.search.state import SearchState, Trial
-from tuneyard.search.tasks import Every, Rival, TaskResult, TrialTask
+from tuneyard.search.state import SearchState
+from tuneyard.search.tasks import Rival, Rungs, TaskResult, TrialTask
+from tuneyard.search.trial import Trial, ending_of, needs_last
 
 RETRIES = 3
 """How often a trial may lose its worker without committing anything in between."""
+
+Retry = Literal["go on", "restart"]
+"""What a resume does with failed trials."""
 
 
 class Store(Protocol):
@@ -59,7 +66,7 @@ class Controller:
         observer: Observer | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._complete, self._observer = complete, observer
+        self._complete, self._observer = complete, observer or Observer()
         self.state, self.spec = state, state.spec
         self.running: dict[Key, TrialTask] = {}
         """The tasks that workers hold, by trial."""
@@ -70,18 +77,21 @@ class Controller:
         """The trials whose checkpoints are on disk."""
         self._proposal: Issued | None = None
         self._losses: Counter[Key] = Counter()
-        self._failures: Counter[Key] = Counter()
+        self._halt: str | None = None
         self._damages: Counter[Key] = Counter()
         self._noticed: set[str] = set()
 
-    def begin(self, notices: list[str], retry_failed: bool = False) -> None:
+    def begin(self, notices: list[str], retry: Retry | None = None) -> None:
         state, budget, listed = self.state, self.spec.time_budget, self._selector.shortlist
-        reopened = self._reopened(retry_failed)
-        self._record(Started(notices=notices, reopened=reopened, shortlist=listed))
+        reopened, retried = self._reopened(retry)
+        self._record(
+            Started(notices=notices, reopened=reopened, retried=retried or None, shortlist=listed)
+        )
         self._select()
         self._end = budget and state.last_at + budget - state.seconds
         self._kept = {trial.key: trial for trial in state.kept()}
-        self._store.keep_only(self._checkpoint_names())
+        whole, retained = _checkpoints(self._kept.values())
+        self._store.keep_only(whole.keys() | retained)
         self._forks = sum(trial.parent is not None for trial in state.trials.values())
         self._sampler, self._scheduler = sampler_of(state), scheduler_of(state)
 
@@ -90,70 +100,68 @@ class Controller:
         """When training ends, so that the export can end with the budget."""
         return self._end and self._end - self.state.closing_seconds
 
-    def _reopened(self, retry_failed: bool) -> list[Key]:
-        """The ended trials that go on: their limit was raised, or their fault may be mended."""
+    def _reopened(self, retry: Retry | None) -> tuple[list[Key], list[Key]]:
+        """The ended trials that go on, as `Started.reopened` and `Started.retried`."""
         state = self.state
         if listed := self._selector.shortlist:
             # A failure may be the machine's, and must not count against a setting for ever.
             begun = begun_repeats(state, listed)
-            return [one.key for one in begun if state.cut_short(one) or one.ending == "failed"]
-        reopened = [
+            return [one.key for one in begun if state.cut_short(one) or one.ending == "failed"], []
+        extended = [
             trial.key
             for trial in state.kept()
             if trial.ending in ("stop", "time_budget")
             and not trial.repeat
-            and trial.epoch < self.spec.stop
+            and trial.history
+            and self.spec.policy.epochs(trial.history[-1]) < self.spec.stop
             and state.has_time
             and state.goal_met != "target_score"
-            and any(self._store.has(saved, "last") for saved in trial.checkpoints)
+            and self._can_go_on(trial)
         ]
-        if retry_failed or (state.ended and state.ended.error and not state.confirming):
-            reopened += [trial.key for trial in state.trials.values() if trial.ending == "failed"]
-        return reopened
+        failed = [trial for trial in state.trials.values() if retry and trial.ending == "failed"]
+        retried = [trial.key for trial in failed if retry == "go on" and self._can_go_on(trial)]
+        return extended + [trial.key for trial in failed if trial.key not in retried], retried
+
+    def _can_go_on(self, trial: Trial) -> bool:
+        has_state = any(self._store.has(saved, "last") for saved in trial.checkpoints)
+        return has_state and self.spec.policy.loads_checkpoints
 
     def has_work(self) -> bool:
-        return bool(self._idle() or self._next_new() or self._to_export())
+        return not self._halt and bool(self._idle() or self._next_new() or self._to_export())
 
     def next_task(self, avoid: Avoid | None = None) -> TrialTask | None:
         """Unfinished trials first, then new ones, then the export. None while there is none."""
-        if self._idle() and not (self.running or self._waiting() or self._next_new()):
-            self._exchange()
-        if trial := self._waiting():
-            self._record(Issued(**_ref(trial), config=trial.config, seed=trial.seed))
-            saved_epoch = trial.checkpoints[-1].epoch if trial.checkpoints else 0
-            if saved_epoch < trial.epoch:
-                self._record(Rewound(**_ref(trial), epoch=saved_epoch))
-        elif new := self._next_new(avoid):
+        if self._halt:
+            return None
+        self._exchange()
+        trial = self._waiting()
+        new = None if trial and not self._is_resting(trial) else self._next_new(avoid)
+        if new:
             self._proposal = None
-            self._record(new)
+            self._issue(Trial(new.trial, new.config, new.seed, 0, new.repeat), new.attributes)
             trial = self._kept[new.key] = self.state.find(new.key)
+        elif trial:
+            self._issue(trial)
+            loads = trial.checkpoints and self.spec.policy.loads_checkpoints
+            if (saved_epoch := trial.checkpoints[-1].epoch if loads else 0) < trial.epoch:
+                with self._tidying(trial):
+                    self._record(Rewound(**_ref(trial), epoch=saved_epoch))
         elif self.running or not (trial := self._to_export()):
             return None
-        if self._observer and not (trial.ending or trial.repeat):
-            self._observer.on_start(trial.number, trial.config)
-        rungs = [] if trial.repeat else self._scheduler.rungs
+        latest = {at: one for at, one in trial.reports.items() if at == trial.epoch}
         self.running[trial.key] = TrialTask(
-            **_ref(trial),
             task="export" if trial.ending else "train",
-            config=trial.config,
-            seed=trial.seed,
-            stop=trial.judged if trial.verdict else self.spec.stop,
-            checkpoint=trial.checkpoints[-1] if trial.checkpoints else None,
-            best_epoch=trial.best_epoch,
-            best_score=trial.best_score,
-            excess=self._excess(trial),
-            inherits=0 < trial.epoch == trial.inherited,
-            rungs=_portable(rungs),
-            seconds=trial.seconds,
+            trial=replace(trial, history=[*trial.history], reports=latest, times=[], retained=[]),
+            rungs=Rungs() if trial.repeat else self._scheduler.rungs_of(trial),
             deadline=self._deadline_of(trial),
-            metrics=trial.best_metrics if trial.ending else {},
-            rivals=[*map(_rival, self.state.rivals)] if trial.ending else [],
+            rivals=[*map(Rival.of, self.state.rivals)] if trial.ending else [],
         )
         return self.running[trial.key]
 
-    def _excess(self, trial: Trial) -> dict[int, float]:
-        epochs = [trial.best_epoch, *(saved.best[0] for saved in trial.checkpoints if saved.best)]
-        return {at: self.state.objective.excess(trial.history[at - 1]) for at in epochs if at}
+    def _issue(self, trial: Trial, attributes: dict[str, Any] | None = None) -> None:
+        names = None if trial.run or trial.names or trial.repeat else self._observer.name(trial)
+        given: dict[str, Any] = {"names": names, "attributes": attributes}
+        self._record(Issued(**_ref(trial), config=trial.config, seed=trial.seed, **given))
 
     def _deadline_of(self, trial: Trial) -> float | None:
         if self._selector.shortlist or trial.repeat or (trial.verdict and not trial.ending):
@@ -166,21 +174,29 @@ class Controller:
         return [one for one in unfinished if one.key not in self.running and self._is_due(one)]
 
     def _waiting(self) -> Trial | None:
-        ready = (trial for trial in self._idle() if not self._is_paused(trial))
-        return min(ready, key=lambda trial: (trial.repeat or 0, trial.number), default=None)
+        def turn(trial: Trial) -> tuple[float, ...]:
+            return trial.repeat or 0, self._is_resting(trial) * trial.exchanged, trial.number
+
+        return min(filterfalse(self._is_paused, self._idle()), key=turn, default=None)
 
     def _is_paused(self, trial: Trial) -> bool:
         return not trial.repeat and self._scheduler.is_paused(trial)
 
+    def _is_resting(self, trial: Trial) -> bool:
+        """Whether it has just ended a round of its own. It then lets the others have their turn."""
+        return 0 < trial.exchanged == self.state.time(trial)
+
     def _exchange(self) -> None:
-        on_disk, exchanged = self._checkpoint_names(), self._scheduler.exchange(self._complete)
-        self._record(exchanged)
-        self._forks += len(exchanged.forks)
-        for fork in exchanged.forks:
-            self._kept[fork.trial] = self.state.trials[fork.trial]
-            if self._observer:
-                self._observer.on_end(fork.replaces, failed=False)
-        self._remove_unkept(on_disk)
+        """Has the scheduler compare the paused trials, if the time has come."""
+        while any(map(self._is_paused, self._idle())):
+            waits = self._scheduler.synchronous
+            if waits and (self.running or self._waiting() or self._next_new()):
+                return
+            exchanged = self._scheduler.exchange(self._complete)
+            with self._tidying():
+                self._record(exchanged)
+                self._forks += len(exchanged.forks)
+                self._kept |= {one.trial: self.state.trials[one.trial] for one in exchanged.forks}
 
     def _is_due(self, trial: Trial) -> bool:
         """Repeats run only under `confirm`, except a winner whose checkpoint must be rebuilt."""
@@ -203,16 +219,23 @@ class Controller:
         latest = self._deadline and self._deadline - self.state.trial_seconds
         out_of_time = number and latest and self._clock() >= latest
         enough = (limit and number - self._forks >= limit) or self.state.goal_met
-        if out_of_time or enough or self._all_stopped():
+        most = self.spec.policy.most_unfinished
+        crowded = most and sum(not trial.ending for trial in self._kept.values()) >= most
+        if out_of_time or enough or crowded or self._observer.stops_all():
             return None
-        config = None if self._proposal else self._sampler.propose(number, self._complete, avoid)
-        if config is not None:
-            seed = trial_seed(self.spec.seed, number)
-            self._proposal = Issued(trial=number, config=config, seed=seed)
+        if not (self._proposal and self._proposal.trial == number):
+            self._proposal = self._propose(number, avoid)
         return self._proposal
 
-    def _all_stopped(self) -> bool:
-        return bool(self._observer and self._observer.stops_all())
+    def _propose(self, number: int, avoid: Avoid | None) -> Issued | None:
+        config = self._observer.propose(number)
+        if config is None:
+            config = self._sampler.propose(number, self._complete, avoid)
+        if config is None:
+            return None
+        noted = getattr(config, "attributes", None)
+        seed = trial_seed(self.spec.seed, number)
+        return Issued(trial=number, config=config, seed=seed, attributes=noted)
 
     def _to_export(self) -> Trial | None:
         return None if self.state.export and self._store.has_export() else self.state.winner
@@ -229,13 +252,7 @@ class Controller:
         if result.lost:
             self.lose(key, result.lost, retry=True)
             return False
-        if result.epochs and result.epochs.ending == "failed" and self._may_retry(trial):
-            self._warn(f"Trying {trial.name} again, which failed:\n{result.epochs.error}")
-            if result.epochs.checkpoint:
-                result.epochs.ending = result.epochs.error = None
-                self._commit(trial, result.epochs)
-            del self.running[key]
-            return False
+        task, self._halt = self.running.pop(key), self._halt or result.halt
         if result.epochs:
             self._commit(trial, result.epochs)
         elif result.damaged:
@@ -243,21 +260,25 @@ class Controller:
             self._fall_back(next(holders, trial) if trial.ending else trial, result.damaged)
         elif result.exported:
             self._record(result.exported.model_copy(update=_ref(trial)))
-        if result.epochs and not (trial.ending or self._is_paused(trial)):
-            return True
-        del self.running[key]
-        return False
+        if not result.epochs or result.epochs.error or not self._keeps_worker(trial):
+            return False
+        self.running[key] = task
+        return True
 
-    def _may_retry(self, trial: Trial) -> bool:
-        self._failures[trial.key] += 1
-        allowed = self.spec.tuner.max_failures if self.spec.tuner else 0
-        return allowed < 0 or self._failures[trial.key] <= allowed
+    def _keeps_worker(self, trial: Trial) -> bool:
+        if trial.ending or not self._is_paused(trial):
+            return not trial.ending
+        if self._scheduler.synchronous:
+            return False
+        self._exchange()
+        return self._idle() == [trial] and not self._next_new()
 
-    def lose(self, key: Key, reason: str, retry: bool) -> None:
+    def lose(self, key: Key, reason: str, retry: bool, with_node: bool = False) -> None:
         """A worker died. Its task goes out again, from the trial's last checkpoint."""
         task, trial = self.running.pop(key), self.state.find(key)
-        self._losses[key] += 1
-        if retry and self._losses[key] <= RETRIES:
+        self._losses[key] = 1 if with_node else self._losses[key] + 1
+        blamed = self.spec.policy.lost_worker_fails and task.task == "train" and not with_node
+        if retry and not blamed and self._losses[key] <= RETRIES:
             name = trial.name.capitalize()
             self._warn(f"{name} lost its worker and continues from its last checkpoint.")
         elif task.task == "export":
@@ -265,39 +286,40 @@ class Controller:
         else:
             self._commit(trial, Committed(**_ref(trial), rows=[], ending="failed", error=reason))
 
-    def forgive(self, key: Key) -> None:
-        """Resets the count of the trial's lost workers, after a whole node was lost."""
-        del self._losses[key]
-
     def _commit(self, trial: Trial, epochs: Committed) -> None:
-        ending, history, saved = epochs.ending, trial.history + epochs.rows, epochs.checkpoint
-        if ending == "failed" and trial.extended:
-            # It may be the winner, which a failure would throw away.
-            raise SearchFailed(f"Trial {trial.number} failed past its old limit.\n{epochs.error}")
-        decision = "continue" if trial.repeat else self._scheduler.decide(trial, history)
-        if ending == "stop" and trial.verdict:
-            ending = trial.verdict
-        elif decision == "stop" and ending in (None, "time_budget") and len(history) > trial.judged:
-            ending = "pruned"
-        elif not ending and self._outrun(trial):
-            ending = "stop"
-        elif not ending and saved and self.state.closing_seconds:
-            # The time that is kept back grows as the leader trains, after tasks have gone out.
-            deadline = self._deadline_of(trial)
-            ending = "time_budget" if deadline and self._clock() >= deadline else None
-        if self._observer and not trial.repeat:
-            ending = self._observe(self._observer, trial, epochs, ending)
-        on_disk = self._checkpoint_names() | ({saved.name} if saved else set())
-        self._record(epochs.model_copy(update=_ref(trial) | {"ending": ending}))
+        failed, saved = epochs.ending == "failed", epochs.checkpoint
+        retried = not 0 <= self.spec.policy.max_failures <= trial.failures
+        ending = self._ending(trial.after(self.state.objective, epochs), epochs)
+        if failed and (retried or trial.extended):
+            ending = None
+        with self._tidying(trial, saved):
+            self._record(epochs.model_copy(update=_ref(trial) | {"ending": ending}))
+            if ending:
+                self._select()
         if saved:
             del self._losses[trial.key]
-        if ending:
-            self._select()
-
-        # Only now is it safe to delete what the record replaces.
-        self._remove_unkept(on_disk)
-        if ending and saved and not self.spec.checkpoint_at_end:
+        if failed and retried:
+            self._warn(f"Trying {trial.name} again, which failed:\n{epochs.error}")
+        elif failed and trial.extended:
+            # It may be the winner, which a failure would throw away.
+            raise SearchFailed(f"Trial {trial.number} failed past its old limit.\n{epochs.error}")
+        elif ending and saved and not (failed or needs_last(trial, self.spec, saved)):
             self._store.remove(saved.name, "last")
+
+    def _ending(self, trial: Trial, epochs: Committed) -> Ending | None:
+        # The time that is kept back grows as the leader trains, after tasks have gone out.
+        deadline = epochs.checkpoint and self.state.closing_seconds and self._deadline_of(trial)
+        late = bool(deadline and self._clock() >= deadline)
+        return ending_of(
+            trial,
+            self.spec,
+            self.state.objective,
+            told=epochs.ending if epochs.ending in ("done", "pruned", "failed") else None,
+            pruned=not trial.repeat and self._scheduler.decide(trial) == "stop",
+            outrun=self._outrun(trial),
+            out_of_time=late or epochs.ending == "time_budget",
+            stopped=not trial.repeat and self._observer.stops(trial),
+        )
 
     def _outrun(self, trial: Trial) -> bool:
         """Whether another trial has met the target. One that is being rebuilt goes on."""
@@ -305,27 +327,26 @@ class Controller:
             return False
         return self.state.goal_met == "target_score"
 
-    def _observe(
-        self, observer: Observer, trial: Trial, epochs: Committed, ending: Ending | None
-    ) -> Ending | None:
-        for row in epochs.rows:
-            last = row is epochs.rows[-1]
-            result = {**row, **(epochs.reported or {} if last else {})}
-            result |= {"training_iteration": row["epoch"], "done": last and bool(ending)}
-            result["time_total_s"] = trial.seconds + epochs.seconds
-            if observer.on_result(trial.number, result) or observer.stops_all():
-                ending = ending or "done"
-        if ending:
-            observer.on_end(trial.number, failed=ending == "failed")
-        return ending
+    @contextmanager
+    def _tidying(self, trial: Trial | None = None, new: Checkpoint | None = None) -> Iterator[None]:
+        """Around a record. Only once that stands is it safe to delete what it replaces.
 
-    def _remove_unkept(self, on_disk: set[str]) -> None:
-        self._kept = {kept.key: kept for kept in self.state.kept(self._kept.values())}
-        for name in on_disk - self._checkpoint_names():
+        Unless `trial` ends, no other trial's checkpoints are affected.
+        """
+        whole, retained = _checkpoints([trial] if trial else self._kept.values())
+        whole |= {new.name: new} if new else {}
+        yield
+        if trial is None or trial.ending:
+            others = _checkpoints(self._kept.values())
+            whole, retained = whole | others[0], retained | others[1]
+            self._kept = {kept.key: kept for kept in self.state.kept(self._kept.values())}
+        sharing = self._kept.values() if self.spec.pbt or not trial or trial.ending else [trial]
+        still_whole, still_retained = _checkpoints(sharing)
+        for name in (whole.keys() | retained) - still_whole.keys() - still_retained:
             self._store.remove(name)
-
-    def _checkpoint_names(self) -> set[str]:
-        return {saved.name for trial in self._kept.values() for saved in trial.checkpoints}
+        for name in still_retained & (whole.keys() - still_whole.keys()):
+            for part in whole[name].checksums.keys() - {"last"}:
+                self._store.remove(name, part)
 
     def _fall_back(self, trial: Trial, damaged: Checkpoint) -> None:
         self._damages[trial.key] += 1
@@ -345,15 +366,22 @@ class Controller:
 
     def finish(self) -> None:
         """Ends a search that has no work left."""
+        if self._halt:
+            raise SearchFailed(self._halt)
         if self.state.winner is None:
-            errors = [trial for trial in self.state.trials.values() if trial.error]
-            raise TrialsFailed(
-                f"No trial gave a result. Trial {errors[0].number}:\n{errors[0].error}"
-                if errors
-                else f"Every trial diverged: its loss or {self.spec.metric} was not finite. "
-                "Try a new search with a lower learning rate."
-            )
+            raise TrialsFailed(self._why_no_winner())
         self._record(Ended())
+
+    def _why_no_winner(self) -> str:
+        trials = self.state.trials.values()
+        if failed := next((trial for trial in trials if trial.error), None):
+            return f"No trial gave a result. Trial {failed.number}:\n{failed.error}"
+        if any(trial.ending != "diverged" for trial in trials):
+            return f"No trial ended with a finite {self.spec.metric}."
+        return (
+            f"Every trial diverged: its loss or {self.spec.metric} was not finite. Try a new "
+            "search with a lower learning rate."
+        )
 
     def fail(self, error: str) -> None:
         self._record(Ended(error=error))
@@ -362,21 +390,17 @@ class Controller:
         record.at = self._clock()
         self._store.append(record)
         self.state.apply(record)
+        self._observer.see(record)
 
 
 def _ref(trial: Trial) -> dict[str, Any]:
     return {"trial": trial.number, "repeat": trial.repeat}
 
 
-def _rival(trial: Trial) -> Rival:
-    return Rival(
-        trial=trial.number,
-        config=trial.config,
-        seed=trial.seed,
-        best_epoch=trial.best_epoch,
-        checkpoint=trial.checkpoints[-1],
-    )
-
-
-def _portable(rungs: Sequence[int]) -> list[int] | Every:
-    return Every(start=rungs.start, step=rungs.step) if isinstance(rungs, range) else list(rungs)
+def _checkpoints(trials: Iterable[Trial]) -> tuple[dict[str, Checkpoint], set[str]]:
+    """Those to go on from, by name; and the names of those that are retained for the user."""
+    whole, retained = dict[str, Checkpoint](), set[str]()
+    for trial in trials:
+        whole |= {saved.name: saved for saved in trial.checkpoints}
+        retained |= {saved.name for saved in trial.retained}
+    return whole, retained

@@ -18,7 +18,7 @@ class Objective:
     """Ranks by the limits, and then by the first metric. The others shape the Pareto front."""
 
     def __init__(self, spec: SearchSpec) -> None:
-        self._metric, self._target = spec.metric, spec.target_score
+        self.metric, self._target, self._rank = spec.metric, spec.target_score, spec.rank
         self._signs = {name: 1 if mode == "min" else -1 for name, mode in spec.objectives.items()}
         self.limits = [*map(Limit.parse, spec.constraint)]
         self.metrics = [*dict.fromkeys([*self._signs, *(limit.metric for limit in self.limits)])]
@@ -26,11 +26,11 @@ class Objective:
 
     def score(self, row: Row) -> float | None:
         """The number that an epoch is ranked by. None if it is missing or not finite."""
-        return row.get(self._metric)
+        return row.get(self.metric)
 
     def cost(self, score: float) -> float:
         """The score, signed so that lower is better."""
-        return self._signs[self._metric] * score
+        return self._signs[self.metric] * score
 
     def improves(self, score: float, best: float | None) -> bool:
         return best is None or self.cost(score) < self.cost(best)
@@ -50,6 +50,16 @@ class Objective:
     def standing(self, row: Row) -> Standing:
         score = self.score(row)
         return UNSCORED if score is None else (self.excess(row), self.cost(score))
+
+    def displaces(self, row: Row, held: Row) -> bool:
+        """Whether a trial that was ranked by the epoch `held` is now ranked by this later one."""
+        if self._rank == "last":
+            return self.metric in row
+        return self.standing(row) < self.standing(held)
+
+    def ranked(self, held: Row, row: Row) -> Row:
+        """The one of two epochs, the earlier first, that their trial is ranked by."""
+        return row if self.displaces(row, held) else held
 
     def meets_target(self, standing: Standing) -> bool:
         return self._target is not None and standing <= (0, self.cost(self._target))

@@ -3,16 +3,26 @@
 import time
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 Row = dict[str, int | float | None]
 """One epoch's metrics and its `epoch`. A non-finite number is None."""
 
+Report = dict[str, Any]
+"""What a row cannot hold of a result: its texts, or under some policies all of it.
+
+A number that is not finite is the text "NaN", "Infinity" or "-Infinity".
+"""
+PICKLE = "$pickle"
+"""The key under which a report holds any other value that JSON cannot, pickled and in base64."""
+
 OWN_EPOCH = "reported_epoch"
-"""The name in a row of the `epoch` that a `Tuner`'s code reported itself."""
+"""Where results are kept whole: the name in a row of the `epoch` that the code reported itself."""
 
 Ending = Literal["stop", "done", "patience", "time_budget", "pruned", "diverged", "failed"]
-Part = Literal["last", "best"]
+Part = Literal["last", "best", "files", "notes"]
+"""A checkpoint holds the code's last state and its best weights, a copy of the trial's folder, and
+what its adapter needs to go on. Any of them may be missing."""
 
 Key = int | str
 """A trial's number, or "3r2" for the second repeat of trial 3."""
@@ -32,6 +42,17 @@ class Checkpoint(BaseModel):
     checksums: dict[Part, str]
     best: tuple[int, float] | None = None
     """The epoch and score of its `best` part, if the code did not save the trial's best epoch."""
+    retained: bool | None = None
+    """Whether the policy keeps it for the user. None if it was written under no such policy."""
+
+
+class Names(BaseModel):
+    """What a trial is called: by its own code, and among the search's files."""
+
+    id: str
+    name: str
+    folder: str
+    """Its path in the search folder."""
 
 
 class Shortlist(BaseModel):
@@ -96,7 +117,9 @@ class Started(_Record):
     notices: list[str] = []
     """Ways in which this run differs from what was asked, such as absent GPUs."""
     reopened: list[Key] = []
-    """Ended trials that go on: their limit was raised, or their fault may have been mended."""
+    """Ended trials that go on because their limit was raised, and failed ones that start afresh."""
+    retried: list[Key] | None = None
+    """Failed trials that go on from their checkpoints."""
     shortlist: Shortlist | None = None
     """Set if this run is a confirmation."""
 
@@ -107,6 +130,8 @@ class Issued(_TrialRecord):
     type: Literal["issued"] = "issued"
     config: dict[str, Any]
     seed: int
+    names: Names | None = None
+    attributes: dict[str, Any] | None = None
 
 
 class Committed(_TrialRecord):
@@ -119,8 +144,19 @@ class Committed(_TrialRecord):
     checkpoint: Checkpoint | None = None
     ending: Ending | None = None
     error: str | None = None
-    reported: dict[str, Any] | None = None
-    """For a `Tuner`: the last epoch's result as the code gave it, text and lists included."""
+    """Without an ending, the trial is tried again."""
+    reports: dict[int, Report] | None = None
+    """By epoch. That of what the code returned comes after the last."""
+    returned: Row | None = None
+    """Set if the code ended by itself: the numbers that it returned, if any."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format2(cls, fields: Any) -> Any:
+        """Its field `reported` held the last epoch's report alone."""
+        if isinstance(fields, dict) and fields.get("reported") and fields["rows"]:
+            return fields | {"reports": {fields["rows"][-1]["epoch"]: fields["reported"]}}
+        return fields
 
 
 class Fork(BaseModel):
@@ -134,11 +170,13 @@ class Fork(BaseModel):
 
 
 class Exchanged(_Record):
-    """Ends the round of PBT for which the trials paused at `epoch`."""
+    """Ends the round of PBT for which the trials paused when the clock read `epoch`."""
 
     type: Literal["exchanged"] = "exchanged"
-    epoch: int
+    epoch: int | float
     forks: list[Fork]
+    trial: int | None = None
+    """Set if the round is this trial's alone, as under asynchronous PBT."""
 
 
 class Rewound(_TrialRecord):

@@ -76,7 +76,10 @@ class GridSampler(Sampler):
         self._used = {identity(trial.config) for trial in state.trials.values()}
         self._grid = grid(self._spec.params)
         listed: Sequence[Config | None] = [state.spec.default_point, *state.spec.portfolio[1:]]
-        self._listed = state.spec.tuner.points if state.spec.tuner else listed
+        policy = state.spec.policy
+        self._listed = policy.points if policy.repeats_configs else listed
+        if policy.searcher:
+            self.description = f"chosen by {policy.searcher}"
 
     def propose(
         self, number: int, complete: Complete = as_it_is, avoid: Avoid | None = None
@@ -89,7 +92,7 @@ class GridSampler(Sampler):
         preferred = itertools.filterfalse(avoid, self.candidates(number)) if avoid else ()
         for drawn in itertools.chain(first, preferred, self.candidates(number), self._grid):
             config = complete(active(drawn, spec.only_if), seeds.getrandbits(31))
-            if spec.tuner or identity(config) not in self._used:
+            if spec.policy.repeats_configs or identity(config) not in self._used:
                 self._used.add(identity(config))
                 return config
         return None
@@ -150,7 +153,7 @@ def grid(params: Mapping[str, Domain]) -> Iterator[Config]:
 def planned_trials(spec: SearchSpec) -> int:
     """How many trials the search runs if time allows."""
     sizes = [_size(domain, spec.sampler) for domain in spec.params.values()]
-    if spec.tuner or not (points := math.prod(sizes)):
+    if spec.policy.repeats_configs or not (points := math.prod(sizes)):
         return spec.trials or 0
     if spec.only_if and points <= 10_000:
         points = len({identity(active(point, spec.only_if)) for point in grid(spec.params)})

@@ -1,15 +1,20 @@
 """Schedulers decide whether a trial goes on."""
 
+import math
 import pkgutil
+from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 from typing import Literal, Protocol
 
 from tuneyard.core.domains import Complete
 from tuneyard.core.registry import SCHEDULERS
 from tuneyard.search.objective import no_worse
-from tuneyard.search.records import Exchanged, Row
-from tuneyard.search.state import SearchState, Trial
-from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.search.records import Exchanged
+from tuneyard.search.state import SearchState
+from tuneyard.search.tasks import Rungs
+from tuneyard.search.trial import Trial
+from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 
 Decision = Literal["continue", "stop"]
 
@@ -18,7 +23,9 @@ class Scheduler(Protocol):
     """Its decisions depend on the search's seed and its trials, and never on the clock."""
 
     rungs: Sequence[int] = ()
-    """The epochs after which a worker saves, and waits for `decide`."""
+    """The times at which a worker saves, and waits for `decide`. The usual clock counts epochs."""
+    synchronous: bool = True
+    """Whether a paused trial waits for all the others."""
     description: str = ""
     """Its part of the plan."""
     flags: tuple[str, ...] = ()
@@ -27,15 +34,19 @@ class Scheduler(Protocol):
     def __init__(self, state: SearchState) -> None:
         """`state` holds the trials of earlier runs, and goes on changing as the search runs."""
 
-    def decide(self, trial: Trial, history: Sequence[Row]) -> Decision:
-        """Called for each commit. `history` is the trial's, with the new epochs."""
+    def decide(self, trial: Trial) -> Decision:
+        """Called for each commit, with a copy of the trial that has the new epochs."""
+        return "continue"
+
+    def rungs_of(self, trial: Trial) -> Rungs:
+        return Rungs(times=list(self.rungs))
 
     def is_paused(self, trial: Trial) -> bool:
         """A paused trial gives up its worker, and waits for `exchange`."""
         return False
 
     def exchange(self, complete: Complete) -> Exchanged:
-        """Called once every unfinished trial is paused. The record lets them go on."""
+        """Called once every unfinished trial is paused, or any if it is not synchronous."""
         raise NotImplementedError
 
 
@@ -52,44 +63,47 @@ class ToTheEnd(Scheduler):
 
     def __init__(self, state: SearchState) -> None: ...
 
-    def decide(self, trial: Trial, history: Sequence[Row]) -> Decision:
-        return "continue"
-
 
 class Asha(Scheduler):
-    """Stops a trial at a rung unless its best score so far is among the best to have come there.
+    """Stops a trial at a rung unless its score so far is among the best to have come there.
 
     The cut-off is that of Ray's `ASHAScheduler`. A higher `stop` adds rungs and moves none.
     With several objectives, its rivals are the trials that are no worse in the further ones.
     Outside the limits, it is judged by how far outside it is.
+
+    A clock that counts steps may pass several rungs in one epoch. As in Ray, each epoch is then
+    judged at the highest rung that the trial has passed and not yet been judged at.
     """
 
     flags = ("grace_period", "reduction_factor")
 
     def __init__(self, state: SearchState) -> None:
-        spec, self._objective = state.spec, state.objective
+        spec, self._state = state.spec, state
         self._percentile = (1 - 1 / spec.reduction_factor) * 100
-        self._spared = len(spec.portfolio)
-        self._costs: dict[int, dict[int, tuple[float, ...]]] = {}
+        self._costs: dict[int, dict[int, tuple[float, ...] | None]] = {}
         """By rung, and then by trial: its excess over the limits, and each objective's cost."""
-        rung = spec.grace_period
-        while rung <= spec.stop:
+        self._seen: Counter[int] = Counter()
+        """How many of each trial's epochs have been judged."""
+        self._unfinished: set[int] = set()
+        clock, rung = spec.policy.clock, spec.grace_period
+        limit = spec.stop if clock == "epoch" else spec.policy.stop_at[clock]
+        while rung <= limit:
             self._costs[rung] = {}
             rung *= spec.reduction_factor
         self.rungs = list(self._costs)
-        if early := [str(rung) for rung in self.rungs if rung < spec.stop]:
-            shown = early if spec.limited else [*early[:4], "..."]
-            self.description = f"ASHA prunes after epoch {', '.join(shown)}"
+        if early := [str(rung) for rung in self.rungs if rung < limit]:
+            shown = early if limit < NO_LIMIT else [*early[:4], "..."]
+            self.description = f"ASHA prunes after {clock} {', '.join(shown)}"
         for trial in state.trials.values():
-            self._note(trial, trial.history)
+            self._note(trial)
 
-    def decide(self, trial: Trial, history: Sequence[Row]) -> Decision:
-        rung = self._costs.get(len(history), {})
-        others = [] if trial.number in rung else list(rung.values())
-        self._note(trial, history)
-        if trial.number not in rung or trial.number < self._spared:
+    def decide(self, trial: Trial) -> Decision:
+        self._note_ends()
+        rung = self._note(trial)
+        if not (costs := rung.get(trial.number)) or trial.number < len(self._state.spec.portfolio):
             return "continue"
-        excess, own, *further = rung[trial.number]
+        others = [one for number, one in rung.items() if one and number != trial.number]
+        excess, own, *further = costs
         if excess:
             own, rivals = excess, [other[0] for other in others]
         else:
@@ -98,13 +112,44 @@ class Asha(Scheduler):
             return "continue"
         import numpy as np  # `status` has no need of it.
 
-        behind = -own < np.percentile([-cost for cost in rivals], self._percentile)
+        with np.errstate(invalid="ignore"):  # A cost may be infinite.
+            behind = -own < np.percentile([-cost for cost in rivals], self._percentile)
         return "stop" if behind else "continue"
 
-    def _note(self, trial: Trial, history: Sequence[Row]) -> None:
-        objective = self._objective
-        for rung, costs in self._costs.items():
-            new = rung <= len(history) and trial.number not in costs
-            if new and None not in map(objective.score, history[:rung]):
-                best = min(history[:rung], key=objective.standing)
-                costs[trial.number] = objective.excess(best), *objective.costs(best)
+    def _note(self, trial: Trial) -> dict[int, tuple[float, ...] | None]:
+        """Enters the trial's new epochs. Returns the rung that the last of them has entered."""
+        rung: dict[int, tuple[float, ...] | None] = {}
+        while self._seen[trial.number] < trial.epoch:
+            self._seen[trial.number] += 1
+            self._unfinished.add(trial.number)
+            rung = self._enter(trial, self._seen[trial.number])
+        return rung
+
+    def _note_ends(self) -> None:
+        """Ray enters the last epoch once more, of a trial that it prunes or that returns."""
+        for trial in filter(None, map(self._state.trials.get, [*self._unfinished])):
+            if trial.ending:
+                self._unfinished.remove(trial.number)
+                if trial.ending == "pruned" or trial.returned is not None:
+                    self._enter(trial, trial.epoch)
+
+    def _enter(self, trial: Trial, epoch: int) -> dict[int, tuple[float, ...] | None]:
+        time = self._state.spec.time_of(trial.history[epoch - 1]) or 0
+        for rung, costs in reversed(self._costs.items()):
+            if rung <= time and trial.number not in costs:
+                costs[trial.number] = self._costs_at(trial, epoch)
+                return costs
+        return {}
+
+    def _costs_at(self, trial: Trial, epoch: int) -> tuple[float, ...] | None:
+        """None for a NaN, which is neither pruned nor a rival."""
+        objective, rows = self._state.objective, trial.history[:epoch]
+        if objective.score(rows[-1]) is None:
+            infinite = _INFINITE.get(str(trial.result(epoch)[objective.metric]))
+            further = objective.costs(rows[-1])[1:]
+            return (0, objective.cost(infinite), *further) if infinite else None
+        ranked = reduce(objective.ranked, rows)
+        return objective.excess(ranked), *objective.costs(ranked)
+
+
+_INFINITE = {"Infinity": math.inf, "-Infinity": -math.inf}

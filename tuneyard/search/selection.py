@@ -9,7 +9,8 @@ from typing import Protocol
 
 from tuneyard.errors import SearchFailed, TrialsFailed
 from tuneyard.search.records import Confirmed, Finalist, Gain, Shortlist, key
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 
 TOP, SEEDS = 3, 5
 
@@ -37,13 +38,12 @@ class BestTrial(Selector):
     """Leaves the winner to the leaderboard."""
 
     def select(self, state: SearchState) -> None:
-        if tuner := state.spec.tuner:  # As in Ray, failures stop the search only on request.
-            for trial in state.trials.values() if tuner.fail_fast else ():
-                if trial.ending == "failed" and trial.run == len(state.runs):
-                    raise TrialsFailed(f"Trial {trial.number} failed:\n{trial.error}")
-            return
+        gives_up = state.spec.policy.gives_up
+        for trial in state.trials.values() if gives_up == "any" else ():
+            if trial.ending == "failed" and trial.run == len(state.runs):
+                raise TrialsFailed(f"Trial {trial.number} failed:\n{trial.error}")
         first = [state.trials.get(number) for number in range(FIRST_FAILURES)]
-        if all(trial and trial.ending == "failed" for trial in first):
+        if gives_up == "first" and all(trial and trial.ending == "failed" for trial in first):
             error = state.trials[0].error
             raise SearchFailed(f"The first {FIRST_FAILURES} trials all failed. Trial 0:\n{error}")
 

@@ -3,7 +3,6 @@
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -11,9 +10,8 @@ import numpy as np
 
 from tuneyard.search.objective import UNSCORED, Objective, Standing
 from tuneyard.search.records import Row
-from tuneyard.search.state import Trial
+from tuneyard.search.trial import CUT_SHORT, Trial
 
-_UNFINISHED = None, "pruned", "time_budget"
 _PEERS = 10
 """How many longer trials a forecast goes by."""
 
@@ -42,18 +40,17 @@ def forecasts(objective: Objective, trials: Sequence[Trial]) -> dict[int, np.nda
     forecast beats the best cost that has been seen.
     """
     scored = (trial for trial in trials if trial.can_win)
-    order = sorted(scored, key=lambda one: (one.ending in _UNFINISHED, -one.epoch))
-    seen = np.array([objective.costs(one.history[one.best_epoch - 1]) for one in order], float)
+    order = sorted(scored, key=lambda one: (one.ending in CUT_SHORT, -one.epoch))
+    seen = np.array([objective.costs(one.best_metrics) for one in order], float)
     final = dict(zip((trial.number for trial in order), seen, strict=True))
     best_rows: dict[int, list[Row]] = {}
 
     def cost_at(peer: Trial, epoch: int) -> tuple[float, ...]:
         if peer.number not in best_rows:  # It is asked for the latest epoch first.
-            better = partial(min, key=objective.standing)
-            best_rows[peer.number] = [*accumulate(peer.history[:epoch], better)]
+            best_rows[peer.number] = [*accumulate(peer.history[:epoch], objective.ranked)]
         return objective.costs(best_rows[peer.number][epoch - 1])
 
-    unfinished = (trial for trial in order if trial.ending in _UNFINISHED)
+    unfinished = (trial for trial in order if trial.ending in CUT_SHORT)
     for epoch, group in groupby(unfinished, lambda trial: trial.epoch):
         peers = [peer for peer in order if peer.epoch > epoch][-_PEERS:]
         with np.errstate(invalid="ignore"):  # An objective that was not reported is infinite.

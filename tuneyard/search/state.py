@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tuneyard.search.objective import UNSCORED, Objective, Standing, no_worse
 from tuneyard.search.records import (
     Blend,
-    Checkpoint,
     Committed,
     Confirmed,
     Ended,
-    Ending,
     Exchanged,
     Exported,
     Fork,
@@ -20,12 +17,11 @@ from tuneyard.search.records import (
     Key,
     Record,
     Rewound,
-    Row,
     Shortlist,
     Started,
     key,
-    trial_name,
 )
+from tuneyard.search.trial import CUT_SHORT, Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5
@@ -34,65 +30,6 @@ _LATEST_START = 0.15
 """The most that a new trial needs to have left, as a share. Compiling cannot be cut short."""
 FRONT_KEPT = 20
 """The most trials of the Pareto front that keep their checkpoints."""
-
-
-@dataclass
-class Trial:
-    number: int
-    config: dict[str, Any]
-    seed: int
-    started_at: float
-    repeat: int | None = None
-    """Set, from 1, if this is a confirmation's repeat of trial `number` on a fresh seed."""
-    history: list[Row] = field(default_factory=list)
-    times: list[float] = field(default_factory=list)
-    """When each epoch was committed."""
-    seconds: float = 0
-    best_epoch: int = 0
-    best_score: float | None = None
-    excess: float = 0
-    """How far its best epoch is outside the limits. An epoch within them beats any other."""
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    """The newest last: two while the trial runs, then one."""
-    ending: Ending | None = None
-    error: str | None = None
-    run: int = 0
-    """The run of the search that last issued it."""
-    judged: int = 0
-    """The epoch it had reached before a rewind. The scheduler does not judge those epochs again."""
-    verdict: Ending | None = None
-    """How it had ended before a rewind. It ends the same way when it gets there again."""
-    extended: bool = False
-    """Whether it had finished once, before its limit was raised."""
-    attempt: int = 0
-    """How often it has started afresh after failing."""
-    parent: int | None = None
-    """Under PBT, the trial whose checkpoint it went on from."""
-    inherited: int = 0
-    """How many epochs of its history are its parent's. They do not count for its best score."""
-    replaced_by: int | None = None
-    reported: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def key(self) -> Key:
-        return key(self.number, self.repeat)
-
-    @property
-    def name(self) -> str:
-        return trial_name(self.number, self.repeat)
-
-    @property
-    def epoch(self) -> int:
-        return len(self.history)
-
-    @property
-    def best_metrics(self) -> dict[str, float | None]:
-        row = self.history[self.best_epoch - 1] if self.best_epoch else {}
-        return {name: value for name, value in row.items() if name != "epoch"}
-
-    @property
-    def can_win(self) -> bool:
-        return self.best_score is not None and self.ending not in ("diverged", "failed")
 
 
 class SearchState:
@@ -114,8 +51,10 @@ class SearchState:
         self.exported: Exported | None = None
         self.ended: Ended | None = None
         self._front_kept: list[int] = []
-        self.exchanged = 0
-        """The epoch of PBT's latest round."""
+        self.exchanged: float = 0
+        """The time of the latest round of PBT that all trials joined."""
+        self._has_returns = False
+        """Whether a trial has returned a score after reporting others."""
         self.seconds = 0.0
         """Running time, summed over the runs that searched."""
         self.confirming_seconds = 0.0
@@ -138,13 +77,20 @@ class SearchState:
                     self.shortlist, self.concluded = record.shortlist, None
                 for reopened in record.reopened:
                     self._reopen(self.find(reopened), record.at)
+                for retried in record.retried or ():
+                    self._retry(self.find(retried))
             case Issued():
                 new = Trial(record.trial, record.config, record.seed, record.at, record.repeat)
-                self._home(record.key).setdefault(record.key, new).run = len(self.runs)
+                trial = self._home(record.key).setdefault(record.key, new)
+                trial.run, trial.names = len(self.runs), record.names or trial.names
+                trial.attributes |= record.attributes or {}
             case Committed():
                 self._commit(self.find(record.key), record)
             case Exchanged():
-                self.exchanged = record.epoch
+                if record.trial is None:
+                    self.exchanged = record.epoch
+                else:
+                    self.trials[record.trial].exchanged = record.epoch
                 for fork in record.forks:
                     self._fork(fork, record.at)
             case Rewound():
@@ -168,25 +114,48 @@ class SearchState:
         if trial.repeat and trial.ending == "stop":
             self.confirmed = None  # It compared the settings at the old limit.
         if trial.ending == "failed" or trial.repeat:
-            # A failed trial's code may have been mended, and a repeat keeps no last state.
+            # A repeat keeps no last state.
             fresh = Trial(trial.number, trial.config, trial.seed, at, trial.repeat)
             fresh.attempt, fresh.parent = trial.attempt + 1, trial.parent
+            fresh.names, fresh.attributes = trial.names, trial.attributes
+            fresh.restarts, fresh.retained_epochs = (
+                trial.restarts + 1,
+                [0] * len(trial.retained_epochs),
+            )
             self._home(trial.key)[trial.key] = fresh
         else:
             trial.ending, trial.verdict, trial.extended = None, None, True
 
+    def _retry(self, failed: Trial) -> None:
+        failed.ending, failed.error, failed.failures = None, None, 0
+        failed.attempt += 1
+        self._rewind(failed, failed.checkpoints[-1].epoch)
+
     def _commit(self, trial: Trial, record: Committed) -> None:
-        trial.history += record.rows
+        trial.add(self.objective, record)
         trial.times += [record.at] * len(record.rows)
-        trial.seconds += record.seconds
-        trial.ending, trial.error = record.ending, record.error
-        trial.reported = (record.reported or {}) if record.rows else trial.reported
-        self._note_best(trial, record.rows)
+        trial.ending, trial.error = record.ending, record.ending and record.error
+        trial.failures += bool(record.error)
         if record.checkpoint:
             trial.checkpoints = [*trial.checkpoints[-1:], record.checkpoint]
+        if (retention := self.spec.policy.retention) and (saved := record.checkpoint):
+            at_end = retention.at_end and record.ending not in (None, "failed")
+            if saved.retained or (at_end and saved.retained is not None):
+                trial.retain(saved, retention)
         if record.ending:
-            _keep_own_last(trial)
-        if record.ending and self.spec.further_objectives and not trial.repeat:
+            self._end(trial)
+
+    def _end(self, trial: Trial) -> None:
+        policy = self.spec.policy
+        trial.disqualified = trial.ending in ("diverged", "failed") and not policy.ranks_all
+        trial.count_returned(self.objective)
+        self._has_returns |= self.spec.metric in (trial.returned or ()) and not policy.ranks_all
+        if trial.ending == "failed":
+            trial.checkpoints = trial.checkpoints[-1:]
+        else:
+            own = [saved for saved in trial.checkpoints if saved.epoch > trial.inherited]
+            trial.checkpoints = own[-1:] if trial.can_win else []
+        if self.spec.further_objectives and not trial.repeat:
             rivals = map(self.find, {*self._front_kept, trial.number})
             self._front_kept = [one.number for one in self._thinned(self.front(rivals))]
 
@@ -208,8 +177,14 @@ class SearchState:
         child.parent, child.checkpoints = parent.number, parent.checkpoints[-1:]
         child.inherited = epoch = child.checkpoints[0].epoch
         child.history, child.times = parent.history[:epoch], parent.times[:epoch]
+        child.reports = {at: report for at, report in parent.reports.items() if at <= epoch}
+        child.exchanged = parent.exchanged
         replaced.ending, replaced.replaced_by = "pruned", child.number
-        _keep_own_last(replaced)
+        self._end(replaced)
+
+    def time(self, trial: Trial) -> float:
+        """How far the trial has come, on the scheduler's clock."""
+        return next(filter(None, map(self.spec.time_of, reversed(trial.history))), 0)
 
     def ancestry(self, trial: Trial) -> list[Trial]:
         """The trials whose training led up to this one, from the first to itself."""
@@ -221,18 +196,12 @@ class SearchState:
         trial.verdict, trial.ending = trial.ending or trial.verdict, None
         del trial.history[epoch:], trial.times[epoch:]
         trial.checkpoints = [saved for saved in trial.checkpoints if saved.epoch <= epoch]
-        trial.best_epoch, trial.best_score, trial.reported = 0, None, {}
-        trial.inherited = min(trial.inherited, epoch)
-        self._note_best(trial, trial.history[trial.inherited :])
+        trial.retained = [saved for saved in trial.retained if saved.epoch <= epoch]
+        trial.retained_epochs = [at for at in trial.retained_epochs if at <= epoch]
+        trial.inherited, trial.disqualified = min(trial.inherited, epoch), False
+        trial.rescore(self.objective)
         if self.exported and self.exported.key == trial.key:
             self.exported = None
-
-    def _note_best(self, trial: Trial, rows: list[Row]) -> None:
-        for row in rows:
-            score = self.objective.score(row)
-            if score is not None and self.objective.standing(row) < self.standing(trial):
-                trial.best_epoch, trial.best_score = int(row["epoch"] or 0), score
-                trial.excess = self.objective.excess(row)
 
     def standing(self, trial: Trial) -> Standing:
         if trial.best_score is None:
@@ -240,15 +209,18 @@ class SearchState:
         return trial.excess, self.objective.cost(trial.best_score)
 
     def ranked(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
-        """Those that can win, best first, each by its best epoch.
+        """Those that can win, best first.
 
-        A tie goes by any further objectives, and then to the earlier.
+        Where trials return their scores, those that were cut short come last: what they reported,
+        such as one fold's score, is another measure. A tie goes by any further objectives, and
+        then to the earlier.
         """
         among = self.trials.values() if trials is None else trials
         several = self.spec.further_objectives
         return sorted(
             (trial for trial in among if trial.can_win),
             key=lambda one: (
+                self._has_returns and one.ending in CUT_SHORT,
                 self.standing(one),
                 self.objective.costs(one.best_metrics) if several else (),
                 one.number,
@@ -282,7 +254,8 @@ class SearchState:
         return "plateau" if 0 < spec.plateau <= tried else None
 
     def last_cost(self, trial: Trial) -> float:
-        score = self.objective.score(trial.history[-1]) if trial.history else None
+        scored = (row for row in reversed(trial.history) if self.spec.metric in row)
+        score = self.objective.score(next(scored, {}))
         return math.inf if score is None else self.objective.cost(score)
 
     @property
@@ -371,23 +344,20 @@ class SearchState:
     def kept(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
         """Those whose checkpoints stay on disk.
 
-        They are the unfinished, the `keep` best trials, the Pareto front, those that may join an
-        ensemble, PBT's population, each setting's best repeat, and whatever a confirmation chose.
+        They are the unfinished and the failed, the `keep` best trials, the Pareto front, those that
+        may join an ensemble, PBT's population, each setting's best repeat, and whatever a
+        confirmation chose.
         """
         among = [*self.trials.values(), *self.repeats.values()] if trials is None else list(trials)
         ended = self.ranked(trial for trial in among if trial.ending)
-        kept = [trial for trial in among if not trial.ending]
-        kept += [trial for trial in ended if not trial.repeat][: self.spec.keep]
+        kept = [trial for trial in among if trial.ending in (None, "failed")]
+        unscored = [trial for trial in among if trial.retained and not trial.can_win]
+        kept += [trial for trial in ended + unscored if not trial.repeat][: self.spec.keep]
         kept += self._pool(ended) + [self.trials[number] for number in self._front_kept]
         if self.spec.pbt:  # The whole population goes on when a limit is raised.
             kept += [trial for trial in ended if trial.ending in ("stop", "time_budget")]
-        if self.spec.tuner:  # `get_best_result` goes by the last epoch.
+        if self.spec.policy.retention:  # Its user may go by the last epoch, whatever the rank.
             kept += sorted(ended, key=lambda trial: (self.last_cost(trial), trial.number))[:1]
         kept += {trial.number: trial for trial in reversed(ended) if trial.repeat}.values()
         kept += [self.find(self.confirmed.key)] if self.confirmed else []
         return list({trial.key: trial for trial in kept}.values())
-
-
-def _keep_own_last(ended: Trial) -> None:
-    own = [saved for saved in ended.checkpoints if saved.epoch > ended.inherited]
-    ended.checkpoints = own[-1:] if ended.can_win else []

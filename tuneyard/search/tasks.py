@@ -1,20 +1,26 @@
 """What the controller and a worker send each other."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
-from tuneyard.search.records import Checkpoint, Committed, Exported, TrialRef
+from tuneyard.search.records import Checkpoint, Committed, Exported, Key
+from tuneyard.search.trial import Trial
 
 
-class Every(BaseModel):
-    """A `range` of epochs, which may be too long to list."""
+class Rungs(BaseModel):
+    """The times on the scheduler's clock at which a trial is to be judged, the earliest first."""
 
-    start: int
-    step: int
+    times: list[float] = []
+    every: float | None = None
+    """If it is set, each rung is followed by another, this long after it was reached."""
 
-    def __contains__(self, epoch: int) -> bool:
-        return epoch >= self.start and (epoch - self.start) % self.step == 0
+    def take(self, time: float | None) -> bool:
+        """Whether an epoch at this time is judged. It then uses up one rung."""
+        if time is None or not self.times or time < self.times[0]:
+            return False
+        self.times = [time + self.every] if self.every else self.times[1:]
+        return True
 
 
 class Rival(BaseModel):
@@ -26,29 +32,37 @@ class Rival(BaseModel):
     best_epoch: int
     checkpoint: Checkpoint
 
+    @classmethod
+    def of(cls, trial: Trial) -> Self:
+        same: dict[str, Any] = {"config": trial.config, "seed": trial.seed}
+        return cls(
+            trial=trial.number,
+            best_epoch=trial.best_epoch,
+            checkpoint=trial.checkpoints[-1],
+            **same,
+        )
 
-class TrialTask(TrialRef):
+
+class TrialTask(BaseModel):
     """One piece of work for a worker: to train a trial from where it stands, or to export it."""
 
     task: Literal["train", "export"]
-    config: dict[str, Any]
-    seed: int
-    stop: int
-    checkpoint: Checkpoint | None = None
-    best_epoch: int = 0
-    best_score: float | None = None
-    excess: dict[int, float] = {}
-    """How far outside the limits its best epoch is, and its best saved one, by epoch."""
-    inherits: bool = False
-    """Whether the checkpoint is its parent's."""
-    rungs: list[int] | Every = []
-    seconds: float = 0
-    """How long the trial has trained so far."""
+    trial: Trial
+    """A copy, which the worker takes further."""
+    rungs: Rungs = Rungs()
     deadline: float | None = None
     """The time, in seconds since 1970, at which the search's budget runs out."""
-    metrics: dict[str, float | None] = {}
-    """For an export: the scores of the best epoch."""
     rivals: list[Rival] = []
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    @property
+    def key(self) -> Key:
+        return self.trial.key
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.trial.checkpoints[-1] if self.trial.checkpoints else None
 
 
 class TaskResult(BaseModel):
@@ -61,5 +75,7 @@ class TaskResult(BaseModel):
     """Why the trial is to go on from its last checkpoint: its process was killed from outside."""
     fatal: str | None = None
     """Why the search cannot go on, through no fault of this trial."""
+    halt: str | None = None
+    """Why no trial can start. Those that are running may finish."""
     notices: list[str] = []
     """The warnings that Tuneyard's models logged during the step."""

@@ -11,7 +11,7 @@ from tuneyard.core.domains import PENDING, Choice, Computed, Domain, Normal, Ran
 from tuneyard.core.family import Config
 from tuneyard.search.samplers import RandomSampler, snap, trial_seed
 from tuneyard.search.standings import places, standings
-from tuneyard.search.state import Trial
+from tuneyard.search.trial import Trial
 
 STARTUP_TRIALS = 8
 """Results that TPE waits for. Until then, settings are drawn at random."""

@@ -9,12 +9,21 @@ from typing import Any
 import numpy as np
 from ray.tune.search.variant_generator import generate_variants
 
-from tuneyard.core.domains import PENDING, Choice, Computed, Domain, Range, choice, flatten
+from tuneyard.core.domains import (
+    PENDING,
+    Choice,
+    Computed,
+    Domain,
+    NotedConfig,
+    Range,
+    choice,
+    flatten,
+)
 from tuneyard.core.family import Config
 from tuneyard.core.usercode import live_config
-from tuneyard.errors import InputError
+from tuneyard.errors import FROM_OPTUNA, InputError
 from tuneyard.spec.hyperparameters import to_json
-from tuneyard.spec.space import SearchSpace, TunerSpace
+from tuneyard.spec.space import SearchSpace
 
 _EXPLORATIONS = 100
 
@@ -22,25 +31,30 @@ _EXPLORATIONS = 100
 def complete(space: SearchSpace, config: Config, seed: int) -> Config:
     """The config with its `PENDING` values computed. They depend on it and on the seed alone."""
     with _seeded(seed):
-        if space.define:
-            return run_define(space.define, config, seed)[1]
-        if not (pending := [name for name, value in config.items() if value == PENDING]):
-            return config
-        tuner = space if isinstance(space, TunerSpace) else None
-        functions = {**flatten(space.params), **(tuner.resamplers if tuner else {})}
-        asked = config | {name: functions[name] for name in pending}
-        try:
-            # As in Ray, a function sees the settings that are declared before it.
-            nested = live_config(asked, tuner.objects if tuner else {})
-            variants = list(generate_variants(nested, random_state=seed))
-        except Exception as error:
-            cause = error.__context__ or error
-            raise InputError(f"{' or '.join(pending)} could not be computed: {cause!r}") from error
-        _, drawn = random.choice(variants)
-    return config | {name: to_json(name, _at(drawn, name)) for name in pending}
+        return (
+            run_define(space.define, config, seed)[1]
+            if space.define
+            else compute(space, config, seed)
+        )
 
 
-def _at(nested: Any, name: str) -> Any:
+def compute(space: SearchSpace, config: Config, seed: int | None) -> Config:
+    """Calls the space's `sample_from` functions, which draw from the global generators."""
+    if not (pending := [name for name, value in config.items() if value == PENDING]):
+        return config
+    functions = {**flatten(space.params), **space.resamplers}
+    asked = config | {name: functions[name] for name in pending}
+    try:
+        # As in Ray, a function sees the settings that are declared before it.
+        variants = list(generate_variants(live_config(asked, space.objects), random_state=seed))
+    except Exception as error:
+        cause = error.__context__ or error
+        raise InputError(f"{' or '.join(pending)} could not be computed: {cause!r}") from error
+    _, drawn = variants[0] if seed is None else random.choice(variants)
+    return config | {name: to_json(name, value_at(drawn, name)) for name in pending}
+
+
+def value_at(nested: Any, name: str) -> Any:
     for part in name.split("/"):
         nested = nested[part]
     return nested
@@ -110,10 +124,13 @@ def run_define(
     if not isinstance(returned, Mapping):
         raise InputError(
             f"The space's function returned {returned!r}. It must only suggest settings, and "
-            "return None or a dict of constants. Train in the trainable."
+            f"return None or a dict of constants.\n{FROM_OPTUNA}"
         )
     suggested = {name: stored(name, one) for name, one in trial.distributions.items()}
-    config = {name: to_json(name, one) for name, one in (trial.params | flatten(returned)).items()}
+    config = NotedConfig(
+        {n: to_json(n, one) for n, one in (trial.params | flatten(returned)).items()}
+    )
+    config.note(trial.user_attrs)
     return {name: one for name, one in suggested.items() if name not in returned}, config
 
 

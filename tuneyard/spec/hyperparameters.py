@@ -32,7 +32,7 @@ from tuneyard.core.domains import (
 )
 from tuneyard.core.family import Config, ModelFamily
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.spec.space import SearchSpace, TunerSpace
+from tuneyard.spec.space import SearchSpace
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,17 @@ def from_ray(name: str, value: Any) -> Domain:
     return domain
 
 
-def holds_draws(value: Any) -> bool:
+def holds_function(value: Any) -> bool:
+    """Whether it is a `sample_from`, or has one inside."""
+    return holds_draws([value], sample.Function)
+
+
+def holds_draws(value: Any, kind: type = sample.Domain) -> bool:
     """Whether there is a `ray.tune` domain inside a list, or inside a listed value."""
     inner = value.categories if isinstance(value, sample.Categorical) else value
     inner = list(inner.values()) if isinstance(inner, Mapping) else inner
     items = inner if isinstance(inner, list | tuple) else []
-    return any(isinstance(item, sample.Domain) or holds_draws(item) for item in items)
+    return any(isinstance(item, kind) or holds_draws(item, kind) for item in items)
 
 
 def points(value: Any) -> list[Any]:
@@ -192,7 +197,7 @@ def declared(space: SearchSpace, family: ModelFamily | None) -> dict[str, Domain
         raise InputError(f'Rename "{slashed[0]}": a slash marks a setting inside a nested dict.')
     given = flatten(space.params)
     params = {name: _valid(name, from_ray(name, value), family) for name, value in given.items()}
-    for name in grids(space) if isinstance(space, TunerSpace) else ():
+    for name in grids(space) if space.policy.repeats_configs else ():
         params[name] = Choice(values=to_json(name, points(given[name])))  # With any repeats.
     return params
 

@@ -27,7 +27,7 @@ from tuneyard.errors import InputError, did_you_mean
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import Request, sort_flags
 from tuneyard.spec.search_spec import NO_LIMIT, Code, PbtSettings, SearchSpec, known_mode
-from tuneyard.spec.space import FoundSpace, SearchSpace, TunerSpace
+from tuneyard.spec.space import FoundSpace, SearchSpace
 from tuneyard.spec.tracking import tracking_uri, without_password
 
 _LIBRARIES = (
@@ -45,6 +45,7 @@ class Setup:
     spec: SearchSpec
     found: FoundSpace | None
     """None if a resumed search can do without its space."""
+    trainable: Any
     command: CommandFlags
     family: ModelFamily | None
     prepared: Prepared | None
@@ -80,7 +81,7 @@ def new_setup(
     check(command := CommandFlags(**preset.command | given.command))
     run = preset.run | given.run
     uri = tracking_uri(run.get("mlflow"))
-    search = settle_schedule(preset.search, given.search, params)
+    search = settle_schedule({**space.defaults, **preset.search}, given.search, params)
     if code.kind in ("function", "script"):
         search.setdefault("stop", NO_LIMIT)
     wanted = search.get("backend", "auto")
@@ -138,7 +139,7 @@ def new_setup(
         has_functions=bool(space.define) or Computed() in params.values(),
         crossed=_crossed(space, params, flagged, listed) if takes_turns else [],
         pbt=pbt,
-        tuner=space.settings if isinstance(space, TunerSpace) else None,
+        policy=space.policy,
         default_point=portfolio[0] if portfolio else hyperparameters.default_point(params, usual),
         portfolio=portfolio,
         typed=given.names,
@@ -151,6 +152,7 @@ def new_setup(
     return Setup(
         spec=spec,
         found=found,
+        trainable=trainable,
         command=command,
         family=family,
         prepared=prepared,
@@ -272,14 +274,14 @@ def _crossed(
     grids = listed + [n for n in hyperparameters.grids(space) if n not in (*flagged, *listed)]
     grids = [name for name in grids if isinstance(params[name], Choice)]
     drawn = any(not is_fixed(domain) for name, domain in params.items() if name not in grids)
-    return grids if drawn or isinstance(space, TunerSpace) else []
+    return grids if drawn or space.policy.repeats_configs else []
 
 
 def pbt_settings(
     found: FoundSpace, params: Mapping[str, Domain], only_if: Conditions
 ) -> PbtSettings:
     space, family = found.space, found.family
-    if isinstance(space, TunerSpace) and space.pbt:
+    if space.pbt:
         return space.pbt
     if family and not family.mutable:
         raise InputError(f"{family.name} models cannot train under PBT. Use --schedule asha.")
@@ -364,7 +366,7 @@ def find_start(given: str, code: Code) -> Start:
     path = place(given)
     if not path.is_dir():
         raise InputError(f"--restore {given} is not a folder. Name a checkpoint or a search.")
-    weights = path / "best" if (path / "best").is_dir() else path
+    weights = next((path / part for part in ("best", "last") if (path / part).is_dir()), path)
     described = [folder / MANIFEST for folder in (weights, weights.parent)]
     file = next((file for file in described if file.is_file()), None)
     if file is None:

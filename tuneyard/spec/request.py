@@ -28,7 +28,7 @@ PATH_FLAGS = ("data", "val", "test")
 NEWER_FLAGS = (
     *("backend", "debug", "ensemble", "refit", "cv", "val_size", "test_size"),
     *("class_weight", "sample_weight", "threshold"),
-    *("constraint", "warm_start", "target_score", "plateau", "tensorboard", "register"),
+    *("constraint", "warm_start", "target_score", "plateau", "tensorboard", "register", "rank"),
 )
 """A hyperparameter of such a name keeps it, as its space may be older than the flag."""
 _NOT_WITH_DEBUG = ("address", "distributed", "epoch_timeout", "keep_alive", "dashboard")

@@ -1,6 +1,8 @@
 """Makes the spec of a resumed search, and refuses whatever would make it another search."""
 
+import io
 import pickle
+import pkgutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +13,7 @@ from tuneyard.core.family import ModelFamily, family_of
 from tuneyard.core.flags import CommandFlags
 from tuneyard.core.manifest import FORMAT
 from tuneyard.core.s3 import Place, local_copy, place
-from tuneyard.core.usercode import PICKLED_SPACE, source_files
+from tuneyard.core.usercode import PICKLED_SPACE, import_from_copy, source_files
 from tuneyard.errors import InputError
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.new import Setup, choices, library_versions, prepare_data, refuse_conflicts
@@ -94,6 +96,7 @@ def resumed_setup(
     return Setup(
         spec=spec,
         found=found,
+        trainable=trainable,
         command=command,
         family=family,
         prepared=prepared,
@@ -104,20 +107,40 @@ def resumed_setup(
 
 
 def _stored_space(old: SearchSpec, folder: Folder) -> FoundSpace | None:
-    """That of a `Tuner`, so that its search can go on without its script."""
+    """The search's own, if it has one, so that it can go on without the script that began it."""
     if old.code.command and not Path(str(old.code.folder)).is_dir():
         raise InputError(
             f"The script ran in {old.code.folder}, which is gone. In its new folder, give the "
             "whole script command again, with --resume."
         )
-    return find_space(read_tuner_space(old, folder)) if old.tuner else None
+    if not old.code.stored:
+        return None
+    import_from_copy(Path(str(old.code.folder)), local_copy(folder.code))
+    return find_space(read_stored_space(old, folder))
 
 
-def read_tuner_space(old: SearchSpec, folder: Folder) -> Any:
+_FORMAT2_CLASSES = {
+    "tuneyard.spec.space:TunerSpace": "tuneyard.spec.space:StoredSpace",
+    "tuneyard.spec.search_spec:TunerSettings": "tuneyard.spec.policy:Policy",
+    "tuneyard.launch.tuner_results:Callbacks": "tuneyard.launch.tuner.observer:RayObserver",
+    "tuneyard.launch.tuner:_Define": "tuneyard.launch.tuner.searchers:Define",
+}
+"""Where the classes are now that a pickle of format 2 names."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        moved = _FORMAT2_CLASSES.get(f"{module}:{name}")
+        return pkgutil.resolve_name(moved) if moved else super().find_class(module, name)
+
+
+def read_stored_space(old: SearchSpec, folder: Folder) -> Any:
     if old.code.folder and old.code.folder not in sys.path:
         sys.path.append(old.code.folder)
     try:
-        return pickle.loads((folder.code / PICKLED_SPACE).read_bytes())
+        space = _Unpickler(io.BytesIO((folder.code / PICKLED_SPACE).read_bytes())).load()
+        space.policy = old.policy
+        return space
     except Exception as error:
         raise InputError(
             f"The code of {folder} cannot be loaded ({error!r}). It needs the Python version and "
@@ -144,10 +167,6 @@ def _space_file(
             raise InputError(
                 f'{folder} is a search of "{old.space}", not of "{found.name}". Resume it with its '
                 "own space, or start a new search."
-            )
-        if found.file and not _matches_copy(found.file, code):
-            warnings.append(
-                f"{found.file.name} has changed. The rest of the search uses it as it is now."
             )
         return found.file
     if old.code.pickled:

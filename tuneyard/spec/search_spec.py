@@ -1,16 +1,19 @@
 """The validated description of one search, as `spec.json` holds it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from tuneyard.core.domains import Conditions, Domain, is_fixed
 from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import COSTS, RunFlags, SearchFlags
 from tuneyard.core.manifest import FORMAT
 from tuneyard.core.registry import family_named
-from tuneyard.core.usercode import PICKLED, PICKLED_TRAINABLE, Script, load_class
+from tuneyard.core.script import Script
+from tuneyard.core.usercode import PICKLED, PICKLED_TRAINABLE, load_class
+from tuneyard.spec.policy import Policy, from_format2
 
 NO_LIMIT = 10**9
 """The `stop` of a search whose code ends each trial by itself."""
@@ -41,9 +44,9 @@ class Code(BaseModel):
     file: str | None = None
     """Where the user's space file was. `code/` holds a copy, under the same name."""
     command: list[str] | None = None
-    """A script's."""
+    """The command line to run, if this search tunes a script."""
     folder: str | None = None
-    """Where a script runs, or where the modules are that a `Tuner`'s code imports."""
+    """Where a script runs, or where the modules are that a stored space's code imports."""
 
     @property
     def family(self) -> ModelFamily | None:
@@ -54,33 +57,29 @@ class Code(BaseModel):
         """Whether it was defined in a notebook, so that only that process can load it."""
         return PICKLED in (self.trainable, self.model, self.metrics) and not self.folder
 
+    @property
+    def stored(self) -> bool:
+        """Whether the search holds the whole space, as a `StoredSpace`."""
+        return bool(self.folder and not self.command)
+
+    @property
+    def script(self) -> Script | None:
+        return Script(self.command, Path(self.folder or ".")) if self.command else None
+
     def load(self, scratch: Path) -> Any:
         """The class, the function or the `Script`."""
-        if self.command:
-            return Script(self.command, Path(self.folder or "."))
-        return load_class(self.trainable, scratch / PICKLED_TRAINABLE)
+        return self.script or load_class(self.trainable, scratch / PICKLED_TRAINABLE)
 
 
 class PbtSettings(BaseModel):
-    """The defaults are those of Ray's `PopulationBasedTraining`."""
+    """The defaults are those of Ray's `PopulationBasedTraining`, but for `synchronous`."""
 
     mutations: dict[str, Domain]
     burn_in: int = 0
     quantile: float = 0.25
     resample: float = 0.25
     factors: tuple[float, ...] = (1.2, 0.8)
-
-
-class TunerSettings(BaseModel):
-    """What only `tuneyard.Tuner` sets. Its searches also repeat configs, as Ray's do."""
-
-    points: list[dict[str, Any]] = []
-    """Settings to try first."""
-    stop_at: dict[str, float] = {}
-    """A trial ends once any of these metrics has reached its value."""
-    max_failures: int = 0
-    """How often a trial that raises is tried again. -1 is no limit."""
-    fail_fast: bool = False
+    synchronous: bool = True
 
 
 class Lesson(BaseModel):
@@ -108,7 +107,9 @@ class SearchSpec(SearchFlags, RunFlags):
     crossed: list[str] = []
     """The `grid_search` hyperparameters whose points take turns while the others are drawn."""
     pbt: PbtSettings | None = None
-    tuner: TunerSettings | None = None
+    policy: Policy = Policy()
+    spellings: dict[str, dict[str, str]] = {}
+    """For a script, by hyperparameter: how each value was typed, where JSON spells it otherwise."""
     default_point: dict[str, Any] | None = None
     portfolio: list[dict[str, Any]] = []
     """Known good settings, if the space lists several. They run first, and are never pruned."""
@@ -119,6 +120,19 @@ class SearchSpec(SearchFlags, RunFlags):
     fingerprint: str | None = None
     rows: dict[str, int] = {}
     versions: dict[str, str] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format2(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and (old := (fields := dict(fields)).pop("tuner", None)):
+            fields["policy"] = from_format2(old, fields["metric"], fields["mode"])
+        return fields
+
+    def time_of(self, row: Mapping[str, Any]) -> float | None:
+        """What the scheduler's clock reads at an epoch. None if it lacks the time or the metric."""
+        policy = self.policy
+        time = policy.epochs(row) if policy.clock == "epoch" else row.get(policy.clock)
+        return time if self.metric in row else None
 
     @property
     def objectives(self) -> dict[str, str]:

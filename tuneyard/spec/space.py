@@ -4,7 +4,6 @@ import importlib
 import inspect
 import os
 import pkgutil
-import site
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -16,16 +15,17 @@ from typing import Any
 from tuneyard.core.family import Metric, ModelFamily, family_of
 from tuneyard.core.process import hidden_library
 from tuneyard.core.registry import families
+from tuneyard.core.script import Script
 from tuneyard.core.usercode import (
     PICKLED,
-    Observer,
-    Script,
     import_path,
     import_space_file,
+    is_installed,
     name_of,
 )
-from tuneyard.errors import InputError, TuneyardError, did_you_mean
-from tuneyard.spec.search_spec import Code, PbtSettings, TunerSettings
+from tuneyard.errors import FROM_OPTUNA, InputError, TuneyardError, did_you_mean
+from tuneyard.spec.policy import Policy
+from tuneyard.spec.search_spec import Code, PbtSettings
 
 
 class SearchSpace:
@@ -44,6 +44,18 @@ class SearchSpace:
         sample: Flags that hold only while no data is named.
         **flags: Defaults for search flags, such as `metric`, `schedule` or `stop`.
     """
+
+    # No argument sets these. A `StoredSpace` does.
+    policy = Policy()
+    defaults: Mapping[str, Any] = {}
+    """Search flags that hold even where a hyperparameter has taken the name."""
+    objects: Mapping[str, Any] = {}
+    """The values that JSON cannot hold, by their labels."""
+    pbt: PbtSettings | None = None
+    resamplers: Mapping[str, Any] = {}
+    """The functions among PBT's mutations."""
+    observer: Any = None
+    """An `Observer`, which the controller consults."""
 
     def __init__(
         self,
@@ -71,21 +83,15 @@ class SearchSpace:
         self.flags = flags
 
 
-class TunerSpace(SearchSpace):
-    """What a `Tuner` was given, translated. Its search keeps it as `code/space.pickle`."""
+class StoredSpace(SearchSpace):
+    """A space that no file defines. Its search keeps it whole, as `code/space.pickle`."""
 
     name: str
     folder: str
-    """Where its script is."""
-    arguments: dict[str, Any]
-    settings: TunerSettings
+    """Where the modules are that its code imports."""
     objects: dict[str, Any]
-    """The values that JSON cannot hold, by their labels."""
     warnings: list[str]
-    pbt: PbtSettings | None = None
-    resamplers: Mapping[str, Any] = {}
-    """The functions among PBT's mutations."""
-    observer: Observer | None = None
+    raises_failures = False
 
 
 SpaceRef = SearchSpace | str | os.PathLike[str]
@@ -123,7 +129,7 @@ class FoundSpace:
         if isinstance(code, Script):
             return Code(trainable="", kind="script", command=code.words, folder=str(code.folder))
         kind = self.family.name if self.family else "plain" if inspect.isclass(code) else "function"
-        if isinstance(self.space, TunerSpace):
+        if isinstance(self.space, StoredSpace):
             return Code(trainable=PICKLED, kind=kind, folder=self.space.folder)
         return Code(
             trainable=self._path(self.trainable, "trainable"),
@@ -146,7 +152,7 @@ def space_names() -> list[str]:
 
 
 def find_space(reference: SpaceRef, backend: str | None = None) -> FoundSpace:
-    if isinstance(reference, TunerSpace):
+    if isinstance(reference, StoredSpace):
         return FoundSpace(reference.name, reference, _checked_trainable(reference), None)
     if isinstance(reference, SearchSpace):
         trainable = _checked_trainable(reference)
@@ -156,6 +162,8 @@ def find_space(reference: SpaceRef, backend: str | None = None) -> FoundSpace:
         raise InputError(
             f"{reference!r} is not a space. Give a name, a .py file, or "
             "tuneyard.SearchSpace(trainable=..., params={...}, metric=...)."
+            + f"\n{FROM_OPTUNA}"
+            * inspect.isfunction(reference)
         )
     name = os.fspath(reference)
     if name in space_names():
@@ -199,8 +207,7 @@ def _own_file(cls: Any) -> Path | None:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if not file or Path(file).stem != cls.__module__:
         return None
-    installed = [*site.getsitepackages(), site.getusersitepackages()]
-    return None if any(map(Path(file).is_relative_to, installed)) else Path(file).resolve()
+    return None if is_installed(Path(file)) else Path(file).resolve()
 
 
 def _checked_trainable(space: SearchSpace) -> Any:
@@ -234,7 +241,7 @@ def _checked_trainable(space: SearchSpace) -> Any:
         raise InputError(f"{name} uses Ray's old hook names. Rename {', '.join(old)}.")
     if not defines("step"):
         raise InputError(f"{name} has no step(). Add one that runs an epoch and returns metrics.")
-    if defines("save_checkpoint") != defines("load_checkpoint"):
+    if defines("save_checkpoint") != defines("load_checkpoint") and space.policy.loads_checkpoints:
         raise InputError(f"{name} needs both save_checkpoint and load_checkpoint, or neither.")
     return trainable
 

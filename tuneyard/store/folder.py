@@ -12,15 +12,22 @@ from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import Place, S3Path, place
 from tuneyard.core.scratch import cache_folder
 from tuneyard.errors import InputError
+from tuneyard.search.records import Committed, Key, Record
 from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import START, Checkpoints
 from tuneyard.store.journal import DiskWriter, JournalReader, JournalWriter, S3Writer, segments
 from tuneyard.store.lock import DiskLock, Held, Holder, Lease
+from tuneyard.store.logs import append_text
 
 RESULTS = Path("results")
 SPEC = "spec.json"
+OWN_NAMES = {
+    *(SPEC, "journal", "checkpoints", "trials", "logs", "code", "best", "report.html"),
+    *("callbacks", "tensorboard", "sagemaker"),
+}
+"""What Tuneyard may put at the top of a search folder, besides names that begin with a dot."""
 
 
 class SearchFolder:
@@ -53,6 +60,9 @@ class SearchFolder:
         if isinstance(self.path, Path) and self.path.is_relative_to(Path.cwd()):
             return str(self.path.relative_to(Path.cwd()))
         return str(self.path)
+
+    def log(self, trial: Key) -> Place:
+        return self.path / "logs" / f"t{trial}.log"
 
     def exists(self) -> bool:
         return (self.path / SPEC).exists()
@@ -152,10 +162,15 @@ class FolderStore:
     """The controller's `Store`, for one run. The caller holds the folder's lock."""
 
     def __init__(self, folder: SearchFolder) -> None:
-        self._folder, journal = folder, folder.journal_writer()
-        self.append, self.close = journal.append, journal.close
+        self._folder, self._journal = folder, folder.journal_writer()
+        self.close = self._journal.close
         self.has, self.remove = folder.checkpoints.has, folder.checkpoints.remove
         self.keep_only = folder.checkpoints.sweep
+
+    def append(self, record: Record) -> None:
+        self._journal.append(record)
+        if isinstance(record, Committed) and record.error:
+            append_text(self._folder.log(record.key), record.error)
 
     def has_export(self) -> bool:
         return (self._folder.best / MANIFEST).exists()

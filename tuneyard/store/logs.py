@@ -11,8 +11,7 @@ from typing import IO, Any
 
 from tuneyard.core.s3 import Place
 from tuneyard.core.scratch import passing_folder
-from tuneyard.search.records import Key
-from tuneyard.store.folder import SearchFolder
+from tuneyard.store import storage
 
 LIMIT = 2**20
 """Bytes per trial. A longer log keeps its start and its end."""
@@ -20,20 +19,34 @@ _GAP = b"\n[Lines were left out here, to keep the log within 1 MB.]\n"
 _TENDING_SECONDS = 2
 
 
-def read_log(folder: SearchFolder, trial: Key) -> str:
+def read_log(file: Place) -> str:
     with suppress(FileNotFoundError):
-        return _file(folder, trial).read_bytes()[-LIMIT:].decode(errors="replace")
+        return file.read_bytes()[-LIMIT:].decode(errors="replace")
     return ""
 
 
-def _file(folder: SearchFolder, trial: Key) -> Place:
-    return folder.path / "logs" / f"t{trial}.log"
+def append_text(file: Place, text: str) -> None:
+    """To a log that no worker is writing. No fault here stops a search."""
+    with suppress(OSError):
+        storage.make_folder(file.parent)
+        storage.write_file(file, f"{read_log(file)}{text}\n")
 
 
 @contextmanager
-def logging_to(folder: SearchFolder, trial: Key, echo: bool) -> Iterator[None]:
+def copying_output(output: Path, errors: Path) -> Iterator[None]:
+    """Appends what Python prints to these files too."""
+    with (
+        output.open("ab", buffering=0) as first,
+        errors.open("ab", buffering=0) as second,
+        redirect_stdout(_Tee(sys.stdout, first)),
+        redirect_stderr(_Tee(sys.stderr, second)),
+    ):
+        yield
+
+
+@contextmanager
+def logging_to(target: Place, echo: bool) -> Iterator[None]:
     """Appends this process's output to the trial's log. With `echo`, it also still shows."""
-    target = _file(folder, trial)
     with ExitStack() as stack:
         # On a disk the log is written in place, so that it holds a crash's last words.
         if isinstance(target, Path):
@@ -41,7 +54,7 @@ def logging_to(folder: SearchFolder, trial: Key, echo: bool) -> Iterator[None]:
             local.parent.mkdir(exist_ok=True)
         else:
             local = Path(stack.enter_context(passing_folder())) / "log"
-            local.write_text(read_log(folder, trial), encoding="utf-8")
+            local.write_text(read_log(target), encoding="utf-8")
         file = stack.enter_context(local.open("ab", buffering=0))
         done = threading.Event()
         tender = threading.Thread(target=_tend, args=(local, target, done), daemon=True)
@@ -49,8 +62,7 @@ def logging_to(folder: SearchFolder, trial: Key, echo: bool) -> Iterator[None]:
         stack.callback(tender.join)
         stack.callback(done.set)
         if echo:
-            stack.enter_context(redirect_stdout(_Tee(sys.stdout, file)))
-            stack.enter_context(redirect_stderr(_Tee(sys.stderr, file)))
+            stack.enter_context(copying_output(local, local))
         else:
             stack.enter_context(_redirected(file))
         yield

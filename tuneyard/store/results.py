@@ -4,9 +4,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tuneyard.core.domains import flatten
 from tuneyard.core.s3 import Place
+from tuneyard.search.records import PICKLE
 from tuneyard.search.selection import LEVEL, finalists
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 from tuneyard.store.folder import SearchFolder
 
 if TYPE_CHECKING:
@@ -98,6 +101,20 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
     }
 
 
+def _texts(trial: Trial) -> dict[str, str]:
+    """Those of its ranked epoch, and those that it returned."""
+    reports = (
+        trial.reports.get(at, {}) for at in (trial.best_epoch or trial.epoch, trial.epoch + 1)
+    )
+    found = {name: one for report in reports for name, one in flatten(report).items()}
+    ours = ("trial", "state", "epochs", "best_epoch")
+    return {
+        name: one
+        for name, one in found.items()
+        if isinstance(one, str) and name not in ours and PICKLE not in name
+    }
+
+
 class Results:
     """What `tuneyard.search` returns."""
 
@@ -107,7 +124,7 @@ class Results:
         self._state = state
 
     def dataframe(self) -> "pd.DataFrame":
-        """One row per trial, best first: its settings, and its metrics at its best epoch."""
+        """One row per trial, best first: its settings, and what it reported at its ranked epoch."""
         import pandas as pd
 
         return pd.DataFrame(
@@ -117,7 +134,9 @@ class Results:
                 "epochs": trial.epoch,
                 "best_epoch": trial.best_epoch,
                 **{f"config/{name}": value for name, value in trial.config.items()},
+                **_texts(trial),
                 **trial.best_metrics,
+                **{f"user_attrs/{name}": value for name, value in trial.attributes.items()},
             }
             for trial in standings(self._state)
         )

@@ -12,7 +12,8 @@ from tensorboardX.record_writer import RecordWriter
 from tuneyard.core.domains import show
 from tuneyard.core.process import command
 from tuneyard.search.records import Key, Rewound
-from tuneyard.search.state import SearchState, Trial
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 

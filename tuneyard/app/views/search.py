@@ -162,8 +162,9 @@ def _tables(search: Search, review: Review) -> None:
     else:
         note("No trial has started yet.")
     if failed := [trial for trial in review.state.trials.values() if trial.ending == "failed"]:
-        with st.expander(f"{counted(len(failed), 'trial')} failed. The error of the first"):
-            st.code(failed[0].error or "", language=None, wrap_lines=True)
+        with st.expander(f"{counted(len(failed), 'trial')} failed"):
+            shown = st.selectbox("The error of trial", [trial.number for trial in failed])
+            st.code(review.state.trials[shown].error or "", language=None, wrap_lines=True)
     left, right = st.columns(2, gap="large")
     baselines, ancestry = tables.beside_baselines(review.state), tables.ancestry(review.state)
     with left:

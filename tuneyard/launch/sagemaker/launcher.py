@@ -115,8 +115,8 @@ def _resume(
     folder: SearchFolder, found: FoundSpace | None, flags: dict, job: SageMakerFlags, scratch: Path
 ) -> None:
     spec = folder.read_spec()
-    if spec.tuner or spec.code.command:
-        raise InputError(_NO_TUNERS if spec.tuner else _NO_SCRIPTS)
+    if spec.code.stored or spec.code.command:
+        raise InputError(_NO_TUNERS if spec.code.stored else _NO_SCRIPTS)
     earlier, repo = latest_job(folder), _command_flags(flags).push
     if repo:
         publisher(spec.code.family).check_push(repo)

@@ -1,0 +1,106 @@
+"""A script: a command line with placeholders, which stands in a space for its Trainable."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuneyard.core.domains import identity
+from tuneyard.core.usercode import source_files
+
+OWN_PLACEHOLDERS = "checkpoint", "config", "seed", "trial", "trial_dir"
+"""Tuneyard fills these, unless a flag gives values to one. `checkpoint` is always Tuneyard's."""
+
+_NAME = r"[A-Za-z_]\w*"
+_DOTTED = rf"{_NAME}(?:\.\w+)*"
+OPTION = re.compile(r"\{(--[A-Za-z_][\w.-]*)\}")
+_PLACEHOLDER = re.compile(
+    rf"\{{(?P<text>\{{(?:{_DOTTED}|--[\w.-]+)\}})\}}"
+    rf"|\{{(?P<name>{_NAME}|(?<!\$\{{){_DOTTED}|--[A-Za-z_][\w.-]*)\}}"
+)
+"""`{{name}}` stands for the text `{name}`. `${a.b}` is Hydra's, and is left alone."""
+
+_CODE = (".py", ".r", ".jl", ".js", ".rb", ".pl", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg")
+
+
+@dataclass(frozen=True)
+class Script:
+    words: list[str]
+    """Its command, split into arguments, with the placeholders still in them."""
+    folder: Path
+    """Where it runs."""
+    spellings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By hyperparameter: how each listed value was typed."""
+    drawn: frozenset[str] = frozenset()
+    """The hyperparameters that are drawn from a range."""
+
+    @property
+    def placeholders(self) -> list[str]:
+        """Their names, spelled as flags are."""
+        found = (match["name"] for word in self.words for match in _PLACEHOLDER.finditer(word))
+        return list(dict.fromkeys(map(_flag_name, filter(None, found))))
+
+    def settings(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """A drawn 64.0 is shown as 64, and so the program gets 64."""
+        whole = (name for name in self.drawn if config.get(name, 0.5) % 1 == 0)
+        return {**config, **{name: int(config[name]) for name in whole}}
+
+    def arguments(self, values: Mapping[str, Any]) -> list[str]:
+        def filled(match: re.Match[str]) -> str:
+            return match["text"] or self._text(match["name"], values[match["name"]])
+
+        arguments = []
+        for word in self.words:
+            option = OPTION.fullmatch(word)
+            arguments += (
+                self._option(option[1], values) if option else [_PLACEHOLDER.sub(filled, word)]
+            )
+        return arguments
+
+    def _option(self, option: str, values: Mapping[str, Any]) -> list[str]:
+        value = values[name := _flag_name(option)]
+        if value is None or isinstance(value, bool):
+            return [option] if value else []
+        if isinstance(value, list):
+            return [option, *(self._text(name, item) for item in value)]
+        text = self._text(name, value)
+        # On its own, argparse would take -1e-3 for another option.
+        return [f"{option}={text}"] if text.startswith("-") else [option, text]
+
+    def _text(self, name: str, value: Any) -> str:
+        typed = self.spellings.get(name, {})
+        return value if isinstance(value, str) else typed.get(identity(value), json.dumps(value))
+
+    def files(self) -> list[Path]:
+        """Those that the command names, and the Python files that they import."""
+        files = []
+        for before, word in zip(["", *self.words], self.words, strict=False):
+            name = f"{word.replace('.', '/')}.py" if before == "-m" else word.rpartition("=")[2]
+            path, root = self.folder / name, self.folder if before == "-m" else None
+            with suppress(OSError):  # A word may be too long for a file's name.
+                if path.is_file():
+                    files += source_files(path, root) if path.suffix == ".py" else [path]
+        return list(dict.fromkeys(files))
+
+    def is_inside(self, file: Path) -> bool:
+        return file.resolve().is_relative_to(self.folder)
+
+    def program_files(self) -> list[Path]:
+        """Those of its files that hold code or settings. Any other may be one that it writes to."""
+        return [
+            file
+            for file in self.files()
+            if file.suffix.lower() in _CODE
+            or (
+                file == self.folder / self.words[0]
+                and self.is_inside(file.parent)
+                and not file.is_symlink()
+            )
+        ]
+
+
+def _flag_name(placeholder: str) -> str:
+    return placeholder.removeprefix("--").replace("-", "_")

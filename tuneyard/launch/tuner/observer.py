@@ -1,0 +1,250 @@
+"""Runs what a `Tuner` was given for the driver: its searcher, its stopper and its callbacks."""
+
+import copy
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
+
+from tuneyard.core.s3 import Place, place
+from tuneyard.core.scratch import lasting_scratch, passing_folder
+from tuneyard.errors import InputError, SearchFailed
+from tuneyard.launch.tuner.results import TrialView
+from tuneyard.launch.tuner.searchers import Searcher
+from tuneyard.report.terminal import Terminal
+from tuneyard.search.observer import Observer
+from tuneyard.search.records import Checkpoint, Committed, Exchanged, Issued, Names, Record, Rewound
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
+from tuneyard.spec.space import StoredSpace
+from tuneyard.store.folder import OWN_NAMES, SearchFolder
+from tuneyard.store.logs import append_text
+from tuneyard.store.trial_files import copy_into, listing
+
+Namer = Callable[[Any], str] | None
+
+
+class RayObserver(Observer):
+    """It is pickled with its space, before the search begins."""
+
+    searcher: Searcher | None = None
+    namers: tuple[Namer, Namer] = None, None
+    """Those of a trial and of its folder."""
+    writes_logs = False
+    """Whether each trial's folder gets the files of Ray's default loggers."""
+
+    def __init__(self, space: StoredSpace, run_config: tune.RunConfig) -> None:
+        self._space = space
+        self.use(run_config)
+
+    def use(self, run_config: tune.RunConfig) -> None:
+        """Takes its callbacks and its stopper."""
+        stop = None if isinstance(run_config.stop, dict) else run_config.stop
+        if stop and (isinstance(stop, type) or not callable(stop)):
+            raise InputError("RunConfig's stop takes a dict, a function or an instance of Stopper.")
+        self._callbacks, self._stopper = list(run_config.callbacks or []), stop
+
+    def begin(self, state: SearchState, folder: str) -> None:
+        self._state, self._folder = state, SearchFolder(place(folder))
+        self._views: dict[int, TrialView] = {}
+        self._steps, self._judged, self._logged = itertools.count(), Counter[int](), set[int]()
+        home = self._folder.path
+        self._staging = (
+            home if isinstance(home, Path) else lasting_scratch() / state.spec.id
+        ) / "callbacks"
+        if state.spec.params.keys() & set(state.spec.typed):
+            self.searcher = None  # It does not know the values that a flag has added.
+        self._replay()
+        for trial in state.trials.values() if self._callbacks else ():
+            self._track(trial)
+        spec = state.spec
+        self._call(
+            "setup", stop=self._stopper, num_samples=spec.trials, total_num_samples=spec.trials
+        )
+
+    def _replay(self) -> None:
+        """Brings the searcher and the stopper to where the earlier runs left them."""
+        past = SearchState(self._state.spec)
+        for record in self._folder.journal_reader().read() if self._state.trials else ():
+            past.apply(record)
+            self._teach(past, record)
+            if isinstance(record, Committed) and not record.repeat:
+                self.stops(past.trials[record.trial])
+
+    def _view(self, trial: Trial) -> TrialView:
+        return TrialView(self._folder, self._state, self._space.objects, trial)
+
+    def propose(self, number: int) -> dict[str, Any] | None:
+        return self.searcher.propose() if self.searcher else None
+
+    def _teach(self, state: SearchState, record: Record) -> None:
+        if not (searcher := self.searcher) or getattr(record, "repeat", None):
+            return
+        if isinstance(record, Issued) and searcher.is_new(state.trials[record.trial]):
+            if searcher.propose() != record.config and searcher.learns:
+                Terminal().warn("Optuna no longer draws as it did. Tuneyard's sampler takes over.")
+                self.searcher = None
+            searcher.issue(record.trial)
+        elif isinstance(record, Committed) and record.ending and searcher.learns:
+            view = self._view(trial := state.trials[record.trial])
+            last = view.results_after(max(0, trial.epoch - 1))[-1:] or [{}]
+            searcher.tell(record.trial, None if record.error else last[0])
+
+    def name(self, trial: Trial) -> Names:
+        """Ids differ between searches, as Ray's do: users name their own runs and files by them."""
+        spec, named = self._state.spec, copy.copy(trial)
+        trial_id = f"{spec.id[:5]}_{trial.number:05d}"
+        name, (of_trial, of_folder) = f"{spec.space}_{trial_id}", self.namers
+        names = named.names = Names(id=trial_id, name=name, folder=trial.folder)
+        if of_trial:
+            names.name = str(_guarded(of_trial, self._view(named)))
+        if of_folder:
+            wanted = re.sub(
+                r'[/()<>:"\\|?*\0]|^\.|^$', "_", str(_guarded(of_folder, self._view(named)))
+            )
+            taken = OWN_NAMES | {one.folder for one in self._state.trials.values()}
+            names.folder = f"{wanted}_{trial.number}" if wanted in taken else wanted
+        return names
+
+    def stops(self, trial: Trial) -> bool:
+        if not self._stopper:
+            return False
+        results = self._view(trial).results_after(max(self._judged[trial.number], trial.inherited))
+        self._judged[trial.number] = max(self._judged[trial.number], trial.epoch)
+        if trial.returned is not None:  # Ray shows it the last result once more.
+            results += self._view(trial).results_after(max(0, trial.epoch - 1))[-1:]
+        answers = [_guarded(self._stopper, trial.named.id, result) for result in results]
+        return any(answers) or self.stops_all()
+
+    def stops_all(self) -> bool:
+        return isinstance(self._stopper, tune.Stopper) and bool(_guarded(self._stopper.stop_all))
+
+    def see(self, record: Record) -> None:
+        state = self._state
+        self._teach(state, record)
+        match record:
+            case Issued(repeat=None) if self._callbacks:
+                view = self._track(state.trials[record.trial])
+                view.status = "RUNNING"
+                self._call("on_trial_start", trial=view)
+                if view.checkpoint:
+                    self._call("on_trial_restore", trial=view)
+            case Rewound(repeat=None) if record.trial in self._views:
+                del self._views[record.trial].results[record.epoch :]
+            case Committed(repeat=None):
+                if record.error:
+                    folder = self._folder.path / state.trials[record.trial].folder
+                    append_text(folder / "error.txt", record.error)
+                if self._callbacks:
+                    self._show_commit(self._views[record.trial], record)
+                if record.ending:
+                    self._end(state.trials[record.trial])
+            case Exchanged():
+                for fork in record.forks:
+                    self._end(state.trials[fork.replaces])
+
+    def _track(self, trial: Trial) -> TrialView:
+        """The one object by which callbacks know the trial."""
+        view = self._views[trial.number] = self._views.get(trial.number) or self._view(trial)
+        view.trial, view.local_path = trial, str(self._staging / f"trial_{trial.number}")
+        view.results, view.status = view.results_after(0), _status(trial)
+        view.init_local_path()
+        view.find_checkpoints()
+        return view
+
+    def _show_commit(self, view: TrialView, record: Committed) -> None:
+        self._call("on_step_begin")
+        for result in view.results_after(len(view.results)):
+            self._call("on_trial_result", trial=view, result=result)
+            view.results.append(result)
+        if record.checkpoint in view.trial.retained:
+            view.find_checkpoints()
+            self._call("on_checkpoint", trial=view, checkpoint=view.checkpoint)
+            self._call("on_trial_save", trial=view)
+        if record.error and not record.ending:
+            self._call("on_trial_recover", trial=view)
+        self._call("on_step_end")
+
+    def _end(self, trial: Trial) -> None:
+        if view := self._views.get(trial.number):
+            view.status = _status(trial)
+            self._call("on_trial_error" if trial.error else "on_trial_complete", trial=view)
+        self._write_files(trial)
+
+    def _call(self, hook: str, **arguments: Any) -> None:
+        if hook != "setup":
+            arguments["trials"] = list(self._views.values())
+        if hook not in ("setup", "on_experiment_end"):
+            arguments["iteration"] = next(self._steps)
+        for callback in self._callbacks:
+            _guarded(getattr(callback, hook), **arguments)
+
+    def _write_files(self, trial: Trial) -> None:
+        """Adds the callbacks' files and Ray's own logs to the trial's folder."""
+        self._logged.add(trial.number)
+        target = self._folder.path / trial.folder
+        _merge(self._staging / f"trial_{trial.number}", target)
+        if self.writes_logs:
+            view = self._view(trial)
+            with passing_folder() as view.local_path:
+                results = view.results_after(0)
+                for logger in (JsonLoggerCallback(), CSVLoggerCallback(), TBXLoggerCallback()):
+                    logger.log_trial_start(view)
+                    for result in results:
+                        logger.log_trial_result(0, view, result)
+                    logger.log_trial_end(view)
+                _merge(Path(view.local_path), target)
+
+    def finish(self) -> None:
+        self._call("on_experiment_end")
+        kept = set(self._state.kept())
+        for trial in (one for one in self._state.trials.values() if one.ending):
+            folder = self._folder.path / trial.folder
+            # A kill may have come just after its end.
+            if trial.number not in self._logged and not (folder / "params.pkl").exists():
+                self._write_files(trial)
+            if isinstance(folder, Path):
+                self._link_checkpoints(trial, trial.retained if trial in kept else [], folder)
+
+    def _link_checkpoints(self, trial: Trial, retained: list[Checkpoint], folder: Path) -> None:
+        """Under the names that they have in a trial's folder in Ray."""
+        for link in filter(Path.is_symlink, folder.glob("checkpoint_*")):
+            link.unlink()
+        home, view = (
+            os.path.relpath(str(self._folder.checkpoints.folder), folder),
+            self._view(trial),
+        )
+        for saved in retained:
+            with suppress(OSError):  # The trial may have used the name, or the disk has no links.
+                (folder / str(view.checkpoint_name(saved.epoch))).symlink_to(
+                    f"{home}/{saved.name}/last"
+                )
+
+
+def _status(trial: Trial) -> str:
+    return "ERROR" if trial.error else "TERMINATED" if trial.ending else "PENDING"
+
+
+def _merge(logs: Path, target: Place) -> None:
+    """Unless it is an earlier log of Ray's, a file that is there already is the trial's own."""
+
+    def is_free(name: str) -> bool:
+        file = target / name
+        return not file.exists() or b"iterations_since_restore" in file.read_bytes()
+
+    copy_into(filter(is_free, listing(logs)), logs, target)
+
+
+def _guarded(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    try:
+        return function(*arguments, **named)
+    except Exception as error:
+        name = getattr(function, "__qualname__", type(function).__name__)
+        raise SearchFailed(f"{name} failed: {error!r}") from error

@@ -1,0 +1,209 @@
+"""A search's trials in Ray's forms, which its `ResultGrid` and `ExperimentAnalysis` then read."""
+
+import builtins
+import copy
+import json
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pandas as pd
+from pyarrow.fs import LocalFileSystem
+from ray import tune
+from ray.tune.search.variant_generator import format_vars
+from ray.tune.utils.util import SafeFallbackEncoder
+
+from tuneyard.core.domains import flatten
+from tuneyard.core.s3 import Place, S3Path
+from tuneyard.core.usercode import live_config
+from tuneyard.engine import ray_compat
+from tuneyard.engine.results import restored
+from tuneyard.errors import TuneyardError
+from tuneyard.search.records import OWN_EPOCH, Checkpoint, Part
+from tuneyard.search.state import SearchState
+from tuneyard.search.trial import Trial
+from tuneyard.spec.search_spec import NO_LIMIT
+from tuneyard.store.folder import SearchFolder
+
+
+class TrialView:
+    """Stands for Ray's `Trial`, before callbacks and among the results."""
+
+    def __init__(
+        self, folder: SearchFolder, state: SearchState, objects: Mapping[str, Any], trial: Trial
+    ) -> None:
+        self._folder, self._spec, self.trial = folder, state.spec, trial
+        self.trial_id, self.trainable_name = trial.named.id, state.spec.space
+        self.config = live_config(trial.config, objects)
+        varied = {n: one for n, one in flatten(self.config).items() if n in state.spec.searched}
+        self.evaluated_params = varied
+        tag = format_vars({tuple(name.split("/")): value for name, value in varied.items()})
+        self.experiment_tag = f"{trial.number}_{tag}".rstrip("_")
+        self.experiment_dir_name = state.spec.policy.experiment or folder.path.name
+        filesystem, self.path = located(folder.path / trial.folder)
+        self.storage = SimpleNamespace(storage_filesystem=filesystem, trial_fs_path=self.path)
+        self.local_path = self.logdir = self.path
+        self.status, self.checkpoint = "PENDING", None
+        self.results: list[dict[str, Any]] = []
+        self.kept: list[tuple[tune.Checkpoint, int]] = []
+        """Its checkpoints with their epochs, the most valued last."""
+
+    def __repr__(self) -> str:
+        return self.trial.named.name
+
+    def init_local_path(self) -> None:
+        Path(self.local_path).mkdir(parents=True, exist_ok=True)
+
+    def result(self, epoch: int) -> dict[str, Any]:
+        """As Ray would hold it. What the code returned is its result after the last epoch."""
+        trial = self.trial
+        found = restored(trial.reports.get(epoch, {}))
+        if "training_iteration" not in found:  # Format 2 kept a whole result for the last at most.
+            row = {name: _or_nan(one) for name, one in trial.history[epoch - 1].items()}
+            row |= {"epoch": row.pop(OWN_EPOCH)} if OWN_EPOCH in row else {}
+            times = {"time_total_s": trial.seconds * epoch / trial.epoch}
+            found = row | found | times | {"training_iteration": epoch}
+        was_stopped = trial.ending not in (None, "failed") and trial.returned is None
+        found["done"] = bool(found.get("done") or (was_stopped and epoch == trial.epoch))
+        if self._spec.code.kind == "function":
+            found["checkpoint_dir_name"] = name = self.checkpoint_name(epoch)
+            found |= {"should_checkpoint": True} if name else {}
+        return found | {"trial_id": self.trial_id, "config": self.config}
+
+    def checkpoint_name(self, epoch: int) -> str | None:
+        at = bisect_left(epochs := self.trial.retained_epochs, epoch)
+        return f"checkpoint_{at:06d}" if epochs[at : at + 1] == [epoch] else None
+
+    def results_after(self, epoch: int) -> list[dict[str, Any]]:
+        trial = self.trial
+        has_returned = trial.returned is not None and trial.epoch + 1 in trial.reports
+        return [*map(self.result, range(epoch + 1, trial.epoch + has_returned + 1))]
+
+    @property
+    def last_result(self) -> dict[str, Any]:
+        done = self.status == "TERMINATED" and self.trial.ending is not None
+        if not self.results:
+            return {"trial_id": self.trial_id, "config": self.config} | (
+                {"done": True} if done else {}
+            )
+        return self.results[-1] | {"done": done, "experiment_tag": self.experiment_tag}
+
+    @property
+    def metric_analysis(self) -> dict[str, dict[str, float]]:
+        return ray_compat.metric_analysis(self.results)
+
+    def find_checkpoints(self) -> None:
+        """Those that the policy retains; or in a search of format 2, its best and its last."""
+        trial, store = self.trial, self._folder.checkpoints
+        parts: list[tuple[Checkpoint, Part, int]] = [
+            (one, "last", one.epoch) for one in trial.retained
+        ]
+        for saved in (one for one in trial.checkpoints[-1:] if one.retained is None):
+            best = saved.best[0] if saved.best else trial.best_epoch
+            older: list[Any] = [(saved, "best", best), (saved, "last", saved.epoch)]
+            parts = [one for one in older if store.has(*one[:2])] + parts
+        self.kept = [
+            (tune.Checkpoint(*located(store.folder / saved.name / part)[::-1]), epoch)
+            for saved, part, epoch in parts
+        ]
+        self.checkpoint = max(self.kept[::-1], key=lambda one: one[1])[0] if self.kept else None
+
+    @cached_property
+    def run_metadata(self) -> SimpleNamespace:
+        """Where Ray's analysis looks for a trial's checkpoints."""
+        retention = self._spec.policy.retention
+        # A search that has asked for no limit of Ray's lists the latest checkpoint too.
+        count = retention.count if retention and self._spec.keep >= NO_LIMIT else None
+        found = [SimpleNamespace(checkpoint=one, metrics=self.result(at)) for one, at in self.kept]
+        latest = self.checkpoint and SimpleNamespace(checkpoint=self.checkpoint)
+        manager = {
+            "latest_checkpoint_result": latest,
+            "best_checkpoint_results": found[-(count or 0) :],
+        }
+        return SimpleNamespace(checkpoint_manager=SimpleNamespace(**manager))
+
+    def get_pickled_error(self) -> Exception | None:
+        return as_exception(self.trial.error, TuneyardError) if self.trial.error else None
+
+    get_error = get_pickled_error
+
+
+class Analysis(tune.ExperimentAnalysis):
+    """Ray's own, read from a search folder. Under PBT, it holds the final population."""
+
+    def __init__(self, folder: SearchFolder, objects: Mapping[str, Any]) -> None:
+        state = folder.read_state()
+        spec, trials = state.spec, state.trials
+        # A copy that was made just as the code ended has trained nothing, and replaces nobody.
+        idle = {n for n, t in trials.items() if t.ending == "done" and 0 < t.epoch == t.inherited}
+        members = (t for n, t in trials.items() if n not in idle and t.replaced_by in (None, *idle))
+        self.trials = [TrialView(folder, state, objects, trial) for trial in members]
+        kept = set(state.kept())
+        for view in self.trials:
+            view.status = "ERROR" if view.trial.ending == "failed" else "TERMINATED"
+            view.results = view.results_after(0)
+            if view.trial in kept:
+                view.find_checkpoints()
+        self.failed = [view for view in self.trials if view.status == "ERROR"]
+        self._modes = spec.objectives if spec.metric != "epoch" else {}
+        self.default_metric = spec.metric if self._modes else None
+        self.default_mode = spec.mode if self._modes else None
+        frames = {one.trial_id: _frame(one.results) for one in self.trials}
+        ray_compat.fill_analysis(self, *located(folder.path), frames)
+
+    def get_best_trial(
+        self,
+        metric: str | None = None,
+        mode: str | None = None,
+        scope: str = "last",
+        filter_nan_and_inf: bool = True,
+    ) -> Any:
+        """Ray's choice among the trials that have a finite score and are within the limits."""
+        name, among = metric or self.default_metric, copy.copy(self)
+        mode = mode or self._modes.get(name or "")
+        if name and filter_nan_and_inf:
+            among.trials = [one for one in self.trials if not _ends_in_nan(one, name)]
+        if scored := [one.trial.excess for one in among.trials if one.trial.can_win]:
+            nearest = min(scored)
+            among.trials = [one for one in among.trials if one.trial.excess <= nearest]
+        return tune.ExperimentAnalysis.get_best_trial(
+            among, metric, mode, scope, filter_nan_and_inf
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def _frame(results: list[dict[str, Any]]) -> pd.DataFrame:
+    """Ray reads its frames back from `result.json`."""
+    return pd.json_normalize(json.loads(json.dumps(results, cls=SafeFallbackEncoder)), sep="/")
+
+
+def _ends_in_nan(view: TrialView, metric: str) -> bool:
+    score = flatten(view.last_result).get(metric)
+    return score != score
+
+
+def located(where: Place) -> tuple[Any, str]:
+    """As Ray names a place: by its file system, and its path there."""
+    return (where.fs, where.key) if isinstance(where, S3Path) else (LocalFileSystem(), str(where))
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value
+
+
+def as_exception(text: str, *bases: type[Exception]) -> Exception:
+    """An error of these classes, and as in Ray of the built-in one that the traceback ends in."""
+    _, has_traceback, frames = text.rpartition("Traceback (most recent call last):")
+    named = re.search(r"^\w+", frames, re.MULTILINE) if has_traceback else None
+    kind = getattr(builtins, named[0], None) if named else None
+    is_error = isinstance(kind, type) and issubclass(kind, Exception) and kind is not ExceptionGroup
+    members = {name: getattr(Exception, name) for name in ("__init__", "__str__")}
+    members["__reduce__"] = lambda error: (as_exception, (text, *bases))
+    return type(bases[0].__name__, (*bases, kind if is_error else Exception), members)(text)  # type: ignore[arg-type]

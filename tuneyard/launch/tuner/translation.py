@@ -1,0 +1,367 @@
+"""Translates the arguments of `ray.tune.Tuner` into a space, its flags and its policy.
+
+Each setting keeps the meaning that it has in Ray, or is refused by name. One that only changes
+what Ray prints gets a note.
+"""
+
+import datetime
+import math
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ray import tune
+from ray.tune import schedulers, search
+from ray.tune.search import sample
+from ray.tune.search.optuna import OptunaSearch
+
+from tuneyard.core.domains import flatten, unflatten
+from tuneyard.core.usercode import name_of
+from tuneyard.engine import ray_compat
+from tuneyard.errors import InputError
+from tuneyard.launch.tuner.observer import RayObserver
+from tuneyard.launch.tuner.searchers import Define, Optuna, Variants, drawable
+from tuneyard.search.records import OWN_EPOCH
+from tuneyard.spec import hyperparameters
+from tuneyard.spec.policy import Policy, Retention
+from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
+from tuneyard.spec.space import StoredSpace
+
+REFUSED_VARIABLES = {
+    "TUNE_RESULT_DIR": "Give RunConfig a storage_path.",
+    "RAY_AIR_LOCAL_CACHE_DIR": "Give RunConfig a storage_path.",
+    "TUNE_RESTORE_RETRY_NUM": "Give FailureConfig more max_failures.",
+    "RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "A trial that loses its node always goes on.",
+    "TUNE_ONLY_STORE_CHECKPOINT_SCORE_ATTRIBUTE": "The journal holds each checkpoint's metrics.",
+}
+PRINTING_VARIABLES = (
+    "RAY_AIR_NEW_OUTPUT",
+    "RAY_AIR_FULL_TRACEBACKS",
+    "TUNE_PRINT_ALL_TRIAL_ERRORS",
+)
+
+_SAMPLERS = {"GPSampler": "bayes", "RandomSampler": "random"}
+"""Tuneyard's nearest to each of Optuna's, for when that cannot draw. For any other it is `tpe`."""
+_STEERING_FLAGS = {"sampler", "warm_start", "constraint", "metric", "mode"}
+"""With one of these, Tuneyard's own sampler draws the trials."""
+
+
+def translate(
+    trainable: Any,
+    param_space: Mapping[str, Any],
+    tune_config: tune.TuneConfig,
+    run_config: tune.RunConfig,
+    flags: Mapping[str, Any],
+) -> StoredSpace:
+    translation = _Translation(trainable, param_space, flags)
+    translation.read(tune_config, run_config)
+    return translation.space
+
+
+def restored(space: StoredSpace, trainable: Any, param_space: Any) -> StoredSpace:
+    """A search's own space, with the trainable and the objects as this process has them."""
+    now = _Translation(trainable, param_space or {}, {}).space
+    stored = hyperparameters.declared(space, None)
+    for name, domain in hyperparameters.declared(now, None).items():
+        if not space.define and stored.get(name) != domain:
+            raise InputError(
+                f"param_space has other values of {name} than the search. To add values, name "
+                f"them as a flag: restore(path, trainable, {name}=[...], trials=N)."
+            )
+    space.trainable, space.folder, space.warnings = trainable, now.folder, []
+    space.objects |= now.objects
+    return space
+
+
+def refuse_filesystem(filesystem: Any) -> None:
+    if filesystem is not None:
+        raise InputError("storage_filesystem is not supported. Give a folder or s3://BUCKET/NAME.")
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
+def _in_rows(name: str) -> str:
+    """What a row of the journal calls one of Ray's counters."""
+    return {"epoch": OWN_EPOCH, "training_iteration": "epoch"}.get(name, name)
+
+
+class _Translation:
+    def __init__(self, trainable: Any, param_space: Any, typed: Mapping[str, Any]) -> None:
+        space = self.space = StoredSpace(trainable, gpu=0, stop=NO_LIMIT, sampler="random")
+        space.name, space.objects, space.warnings = name_of(trainable), {}, []
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        space.folder = str(Path(script).resolve().parent if script else Path.cwd())
+        space.params = self._storable(dict(param_space), "")
+        space.defaults = {"rank": "last"}
+        self._flags, self._warn, self._typed = space.flags, space.warnings.append, typed
+        self._policy = space.policy = Policy(
+            repeats_configs=True,
+            nan_ends=False,
+            ranks_all=True,
+            lost_worker_fails=True,
+            whole_results=True,
+            shortest_stretch=0.05,  # Ray keeps what a trial reported just before its worker died.
+            hides_gpus=False,
+        )
+
+    def read(self, tune_config: tune.TuneConfig, run_config: tune.RunConfig) -> None:
+        self._observer = self.space.observer = RayObserver(self.space, run_config)
+        self._flags |= {"metric": tune_config.metric, "mode": tune_config.mode}
+        self._variables()
+        self._scheduler(tune_config.scheduler)
+        self._searcher(tune_config.search_alg, tune_config.num_samples)
+        self._tune_config(tune_config)
+        self._run_config(run_config)
+        self._checkpoint_config(run_config.checkpoint_config)
+        # As under Ray, a script that seeds NumPy repeats its search, and any other does not.
+        self._flags.setdefault("seed", int(np.random.randint(2**31)))
+
+    def _variables(self) -> None:
+        for name in filter(_is_on, REFUSED_VARIABLES):
+            raise InputError(f"{name} is not supported, so unset it. {REFUSED_VARIABLES[name]}")
+        for name in filter(os.environ.get, PRINTING_VARIABLES):
+            self._warn(f"{name} has no effect: Tuneyard prints its own progress and errors.")
+        self._policy.enters_folder = os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
+        self._observer.writes_logs = not _is_on("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS")
+
+    def _storable(self, value: Any, path: str) -> Any:
+        """Puts a label in place of each value that would not come back from JSON as it was."""
+        if isinstance(value, sample.Categorical):
+            return tune.choice(self._storable(list(value.categories), path))
+        if isinstance(value, Mapping) and set(value) == {"grid_search"}:
+            return tune.grid_search(self._storable(list(value["grid_search"]), path))
+        if type(value) is dict and all(isinstance(key, str) and "/" not in key for key in value):
+            return {key: self._storable(item, f"{path}{key} ") for key, item in value.items()}
+        if type(value) is list:
+            return [self._storable(item, f"{path}{at} ") for at, item in enumerate(value)]
+        searched = hyperparameters.holds_draws(value) or len(hyperparameters.points(value)) > 1
+        if searched and not isinstance(value, sample.Domain):
+            plain = dict(value) if isinstance(value, Mapping) else list(value)
+            if type(plain) is type(value):
+                raise InputError(f'The keys of {path or "param_space "}must be text with no "/".')
+            kinds = f"{type(plain).__name__}, and not as a {type(value).__name__}"
+            self.space.warnings.append(f"{path or 'param_space '}arrives as a {kinds}.")
+            return self._storable(plain, path)
+        value = value.item() if getattr(value, "shape", None) == () else value
+        finite = not isinstance(value, float) or math.isfinite(value)
+        if value is None or (type(value) in (str, int, float, bool) and finite):
+            return value
+        if isinstance(value, sample.Domain) or not path:
+            return value
+        label = getattr(value, "__name__", type(value).__name__)
+        if isinstance(value, tuple | float) and " at 0x" not in repr(value):
+            label = repr(value)
+        if self.space.objects.setdefault(label, value) is not value:
+            label = f"{label} ({path.strip()})"
+        self.space.objects[label] = value
+        return hyperparameters.Labelled(label)
+
+    def _own_metric(self, settings: Mapping[str, Any], name: str) -> None:
+        """Where `OptunaSearch` lists several objectives, the others may name only the first."""
+        for flag in ("metric", "mode"):
+            given, had = settings.get(flag), self._flags[flag]
+            first, theirs = (one[0] if isinstance(one, list) else one for one in (given, had))
+            if first and theirs and first not in (theirs, "_metric"):
+                raise InputError(f'{name} has the {flag} "{first}", not "{theirs}". Use only one.')
+            self._flags[flag] = given if isinstance(given, list) else had or given
+
+    def _searcher(self, searcher: Any, samples: int) -> None:
+        if type(searcher) is search.ConcurrencyLimiter:
+            if searcher.batch:
+                raise InputError("ConcurrencyLimiter(batch=True) is not supported. Leave it out.")
+            self._flags["concurrency"], searcher = searcher.max_concurrent, searcher.searcher
+        searcher = searcher or search.BasicVariantGenerator()
+        if type(searcher) not in (OptunaSearch, search.BasicVariantGenerator):
+            raise InputError(
+                f"The searcher {type(searcher).__name__} is not supported. Use OptunaSearch, or "
+                "leave search_alg out for random search."
+            )
+        settings = ray_compat.settings_of(searcher)
+        points = [self._storable(point, "") for point in settings["points_to_evaluate"]]
+        self._policy.points = [hyperparameters.to_json("A point", flatten(one)) for one in points]
+        steered = bool(self._typed.keys() & {*_STEERING_FLAGS, *flatten(self.space.params)})
+        basics = self.space, self._typed.get("seed"), self._flags["schedule"] == "asha"
+        if type(searcher) is OptunaSearch:
+            self._flags["trials"] = samples
+            if self._optuna(searcher, points, steered or "seed" in self._typed):
+                self._observer.searcher = optuna = Optuna(*basics)
+                optuna.search = searcher
+        else:
+            self._flags["concurrency"] = settings["max_concurrent"] or None
+            self._flags["trials"] = ray_compat.count_variants(drawable(self.space), points, samples)
+            variants = Variants(*basics)
+            variants.points = points
+            variants.options = {n: settings[n] for n in ("constant_grid_search", "random_state")}
+            self._observer.searcher = None if steered else variants
+        if samples == -1:
+            self._flags["trials"] = NO_LIMIT
+
+    def _optuna(self, searcher: OptunaSearch, points: list[Any], steered: bool) -> bool:
+        """Returns whether Optuna itself is to draw the trials."""
+        space, settings = self.space, ray_compat.settings_of(searcher)
+        self._own_metric(settings, "OptunaSearch")
+        if settings["storage"]:
+            raise InputError("OptunaSearch(storage=...) is not supported. The journal stores all.")
+        if hyperparameters.grids(space):
+            raise InputError("OptunaSearch takes no tune.grid_search. Use tune.choice.")
+        if space.pbt:
+            raise InputError("As in Ray, PBT takes no searcher. Leave out OptunaSearch.")
+        if given := settings["space"]:
+            if hyperparameters.holds_draws(space.params):
+                raise InputError("Give the space to OptunaSearch or as param_space, not to both.")
+            space.define = Define(given, flatten(space.params))
+        elif not steered:
+            ray_compat.set_points(searcher, points)
+            searcher.set_search_properties(
+                self._flags["metric"], self._flags["mode"], drawable(space)
+            )
+        sampler = type(settings["sampler"]).__name__ if settings["sampler"] else "TPESampler"
+        self._flags["sampler"] = _SAMPLERS.get(sampler, "tpe")
+        self._flags |= {} if settings["seed"] is None else {"seed": settings["seed"]}
+        is_ready = searcher.metric and searcher.mode and ray_compat.settings_of(searcher)["space"]
+        if is_ready and not steered:
+            self._policy.searcher = f"Optuna's {sampler}"
+        elif settings["evaluated_rewards"]:
+            raise InputError("Tuneyard's samplers take no evaluated_rewards. Use warm_start=.")
+        return bool(is_ready and not steered)
+
+    def _scheduler(self, scheduler: Any) -> None:
+        self._flags["schedule"] = "random"
+        if scheduler is None or type(scheduler) is schedulers.FIFOScheduler:
+            return
+        name, settings = type(scheduler).__name__, ray_compat.settings_of(scheduler)
+        read = {
+            schedulers.ASHAScheduler: self._asha,
+            schedulers.PopulationBasedTraining: self._pbt,
+        }.get(type(scheduler))
+        if read is None:
+            raise InputError(
+                f"The scheduler {name} is not supported, since its state could not be resumed "
+                "exactly. Use ASHAScheduler or PopulationBasedTraining."
+            )
+        self._own_metric(settings, name)
+        if not self._flags["mode"]:
+            raise InputError(f"{name} needs a metric and a mode. Give them in TuneConfig.")
+        clock = settings["time_attr"]
+        if clock in ("time_total_s", "time_since_restore", "time_this_iter_s", "timestamp"):
+            raise InputError(
+                f'{name} has the time_attr "{clock}", and decisions by the clock cannot be resumed '
+                'exactly. Pass time_attr="training_iteration".'
+            )
+        self._policy.clock = _in_rows(clock)
+        read(settings)
+
+    def _stop_at(self, name: str, goal: float) -> None:
+        if name == "epoch":
+            self._flags["stop"] = math.ceil(min(goal, self._flags["stop"]))
+        elif goal < self._policy.stop_at.get(name, math.inf):
+            self._policy.stop_at[name] = goal
+
+    def _asha(self, settings: Mapping[str, Any]) -> None:
+        if len(settings["brackets"]) > 1 or not settings["stop_last_trials"]:
+            raise InputError("ASHAScheduler runs with brackets=1 and stop_last_trials=True only.")
+        self._flags |= {name: settings[name] for name in ("grace_period", "reduction_factor")}
+        self._flags["schedule"] = "asha"
+        self._stop_at(self._policy.clock, settings["max_t"])
+
+    def _pbt(self, settings: Mapping[str, Any]) -> None:
+        if settings["custom_explore_fn"]:
+            raise InputError("PBT's custom_explore_fn is not supported. Use hyperparam_mutations.")
+        if settings["require_attrs"] and settings["time_attr"] != "training_iteration":
+            self._policy.required = [settings["time_attr"]]
+        self._flags |= {"schedule": "pbt", "grace_period": settings["perturbation_interval"]}
+        draws = {
+            name: tune.choice(self._storable(list(one), f"{name} "))
+            if isinstance(one, list | tuple)
+            else one
+            if isinstance(one, sample.Domain)
+            else tune.sample_from(one)
+            for name, one in flatten(settings["hyperparam_mutations"]).items()
+        }
+        self.space.resamplers = draws
+        # As in Ray, a mutation also draws the first value of what the space leaves out.
+        self.space.params = unflatten(
+            flatten(self.space.params) | draws | flatten(self.space.params)
+        )
+        self.space.pbt = PbtSettings(
+            mutations={name: hyperparameters.from_ray(name, one) for name, one in draws.items()},
+            burn_in=math.ceil(settings["burn_in_period"]),
+            quantile=settings["quantile_fraction"],
+            resample=settings["resample_probability"],
+            factors=settings["perturbation_factors"],
+            synchronous=settings["synch"],
+        )
+
+    def _tune_config(self, config: tune.TuneConfig) -> None:
+        flags, policy, budget = self._flags, self._policy, config.time_budget_s
+        if config.chdir_to_trial_dir != tune.TuneConfig().chdir_to_trial_dir:
+            raise InputError("As in Ray, RAY_CHDIR_TO_TRIAL_DIR has replaced chdir_to_trial_dir.")
+        flags["concurrency"] = config.max_concurrent_trials or flags.get("concurrency")
+        if self.space.pbt and not self.space.pbt.synchronous:
+            policy.most_unfinished = flags["concurrency"]
+        is_delta = isinstance(budget, datetime.timedelta)
+        flags["time_budget"] = budget.total_seconds() if is_delta else budget
+        policy.reuses_workers = config.reuse_actors
+        self._observer.namers = config.trial_name_creator, config.trial_dirname_creator
+        named = flags["metric"] if isinstance(flags["metric"], list) else [flags["metric"]]
+        named = [] if _is_on("TUNE_DISABLE_STRICT_METRIC_CHECKING") else named
+        policy.required = [name for name in (*named, *(policy.required or ())) if name]
+        if not flags["metric"] and flags["mode"]:
+            flags["metric"] = "_metric"  # Ray's name for a score that is returned or yielded.
+        elif not flags["metric"]:
+            flags |= {"metric": "epoch", "mode": "max"}
+            self._warn("TuneConfig names no metric, so trials are ranked by their length.")
+
+    def _run_config(self, config: tune.RunConfig) -> None:
+        """`sync_config` needs nothing: every file of a trial's is kept."""
+        refuse_filesystem(config.storage_filesystem)
+        policy, usual, home = self._policy, tune.RunConfig(), str(config.storage_path)
+        date = f"_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}"
+        date = "" if _is_on("TUNE_DISABLE_DATED_SUBDIR") else date
+        policy.experiment = config.name or f"{self.space.name}{date}"
+        if config.name or not date or home != usual.storage_path or _is_on("RAY_STORAGE"):
+            self._flags["output"] = f"{home.rstrip('/')}/{policy.experiment}"
+        if isinstance(config.stop, Mapping):
+            for name in config.stop.keys() - {"done"}:  # That always ends a trial.
+                self._stop_at(_in_rows(name), config.stop[name])
+        elif config.stop:
+            self._flags["checkpoint_freq"] = 1  # It must see each result before the next epoch.
+        failures = config.failure_config
+        policy.max_failures = failures.max_failures
+        policy.gives_up = "any" if failures.fail_fast else "never"
+        self.space.raises_failures = str(failures.fail_fast).lower() == "raise"
+        if names := config.log_to_file:
+            names = ("stdout", "stderr") if names is True else names
+            policy.output_files = (names, names) if isinstance(names, str) else (names[0], names[1])
+        for name in ("progress_reporter", "verbose"):
+            if getattr(config, name) != getattr(usual, name):
+                self._warn(f"RunConfig's {name} has no effect: Tuneyard shows its own leaderboard.")
+
+    def _checkpoint_config(self, config: tune.CheckpointConfig) -> None:
+        retention = self._policy.retention = Retention(
+            count=config.num_to_keep,
+            metric=config.checkpoint_score_attribute,
+            mode=config.checkpoint_score_order,
+            every=config.checkpoint_frequency or 0,
+            at_end=config.checkpoint_at_end is not False and isinstance(self.space.trainable, type),
+        )
+        if not isinstance(self.space.trainable, type) and retention.every:
+            self._flags.setdefault("checkpoint_freq", retention.every)
+        # Ray asks a class for `load_checkpoint` only when it needs it.
+        hooks, code = ("save_checkpoint", "load_checkpoint"), self.space.trainable
+        lacks = any(getattr(code, hook, None) is getattr(tune.Trainable, hook) for hook in hooks)
+        self._policy.loads_checkpoints = bool(self.space.pbt) or not lacks
+        self._flags["keep"] = NO_LIMIT
+        if "keep" in self._typed and not retention.count:  # Each keeps its best and its last.
+            first = (
+                one[0] if isinstance(one, list) else one
+                for one in map(self._flags.get, ("metric", "mode"))
+            )
+            retention.count = 1
+            if not retention.metric:
+                retention.metric, retention.mode = map(str, first)

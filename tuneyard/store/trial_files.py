@@ -1,0 +1,117 @@
+"""A trial's own folder, `trials/trial_3/` in the search folder, as its worker holds it."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tuneyard.core import s3
+from tuneyard.core.s3 import Place, S3Path
+from tuneyard.store import storage
+
+MOST_BYTES, MOST_FILES = 32 * 2**20, 1000
+"""A larger folder is kept too, but is not copied into checkpoints."""
+
+Listing = dict[str, tuple[int, int]]
+"""Each file's size and time of change, by its relative path."""
+
+
+class TrialFiles:
+    """On a disk, the trial writes in place. For S3 it writes to a copy, which `send` uploads."""
+
+    def __init__(self, target: Place, work: Path) -> None:
+        self._target, self._snapshot = target, work / "snapshot"
+        self.path = target if isinstance(target, Path) else work / target.name
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._sent: Listing = {}
+        self._copied: Listing = {}
+        self._told = False
+        if isinstance(target, S3Path):
+            s3.download(target, self.path)
+            self._sent = listing(self.path)
+
+    def clear(self) -> None:
+        """For a trial that starts again, and so writes everything again."""
+        for entry in self.path.iterdir():
+            storage.remove(entry)
+
+    def roll_back(self, saved: Path) -> None:
+        """Puts back a checkpoint's files. Later ones stay, as they may not be written again."""
+        _copy(listing(saved), saved, self.path)
+
+    def take_snapshot(self) -> None:
+        """Notes the files as they are now, for the next checkpoint. Only changes are copied."""
+        files = listing(self.path)
+        if len(files) > MOST_FILES or sum(size for size, _ in files.values()) > MOST_BYTES:
+            self._tell_too_large()
+            files = {}
+        for name in self._copied.keys() - files.keys():
+            (self._snapshot / name).unlink(missing_ok=True)
+        _copy(dict(files.items() - self._copied.items()), self.path, self._snapshot)
+        self._copied = files
+
+    @property
+    def has_snapshot(self) -> bool:
+        return bool(self._copied)
+
+    def write_snapshot(self, folder: Path) -> None:
+        _copy(self._copied, self._snapshot, folder)
+
+    def _tell_too_large(self) -> None:
+        if not self._told:
+            self._told = True
+            text = (
+                f"A trial's folder holds over {MOST_BYTES // 2**20} MB or {MOST_FILES:,} files. "
+                "All is kept, but a resume will not set it back to its checkpoint. Keep data sets "
+                "and caches elsewhere, since each trial's copy stays with the search."
+            )
+            logging.getLogger(__name__).warning(text)
+            print(text)
+
+    def send(self) -> None:
+        if isinstance(target := self._target, S3Path):
+            files = listing(self.path)
+            copy_into(dict(files.items() - self._sent.items()), self.path, target)
+            for name in self._sent.keys() - files.keys():
+                (target / name).remove()
+            self._sent = files
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()
+
+
+def listing(folder: Path) -> Listing:
+    """It follows no link to a folder. A file that vanishes meanwhile is left out."""
+    found = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    stat = path.stat()
+                    found[path.relative_to(folder).as_posix()] = stat.st_size, stat.st_mtime_ns
+    return found
+
+
+def copy_into(names: Iterable[str], source: Path, target: Place) -> None:
+    """Copies those files of a folder on this machine, and leaves the target's others alone."""
+
+    def upload(name: str) -> None:
+        with suppress(FileNotFoundError):
+            s3.upload_file(source / name, target / name)  # type: ignore[arg-type]
+
+    if isinstance(target, Path):
+        _copy(names, source, target)
+    else:
+        s3.side_by_side(upload, names)
+
+
+def _copy(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        if not (target / name).is_symlink():  # What it points to is not the trial's.
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).unlink(missing_ok=True)  # It may be read-only.
+            with suppress(FileNotFoundError):
+                shutil.copy(source / name, target / name)
