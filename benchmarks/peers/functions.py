@@ -12,13 +12,13 @@ def train(config):
         tune.report({"loss": (config["x"] - 0.3) ** 2 + 1 / step})
 
 
-if which == "tuneyard":
+if which.startswith("tuneyard"):
     from tuneyard import Tuner
 else:
     Tuner = tune.Tuner
 
 config = tune.TuneConfig(
-    metric="loss", mode="min", num_samples=trials, reuse_actors=which == "ray-reusing"
+    metric="loss", mode="min", num_samples=trials, reuse_actors=which.endswith("-reusing")
 )
 results = Tuner(train, param_space={"x": tune.uniform(0, 1)}, tune_config=config).fit()
 assert [result.metrics["training_iteration"] for result in results] == [reports] * trials

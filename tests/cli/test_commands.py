@@ -88,7 +88,10 @@ def test_spaces_lists_hyperparameters(capsys):
 def test_status_json_is_strict_and_names_the_winner(capsys, tmp_path):
     (tmp_path / "results").mkdir()
     folder = make_folder(tmp_path / "results/one", trials=3)
-    simulate(folder, lambda task, epoch: None if task.trial.number == 1 else task.trial.number + 1 / epoch)
+    simulate(
+        folder,
+        lambda task, epoch: None if task.trial.number == 1 else task.trial.number + 1 / epoch,
+    )
     assert run(["status", "--json"]) == 0
     found = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
     assert [trial["state"] for trial in found["trials"]] == ["finished", "diverged", "pruned"]

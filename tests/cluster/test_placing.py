@@ -98,7 +98,8 @@ def test_address_that_is_no_head_node_is_refused_before_ray_tries_it(tmp_path):
 
 def test_nodes_are_sent_linked_weights_notebook_classes_and_sibling_modules(tmp_path):
     (tmp_path / "data/pretrained").mkdir(parents=True)
-    for name in ("weights", "model.pickle", "auth_token"):
+    (tmp_path / "code").mkdir()
+    for name in ("weights", "model.pickle", "auth_token", "code/walk.py", "code/drift.py"):
         (tmp_path / name).write_text(name)
     (tmp_path / "data/pretrained/model.safetensors").symlink_to(tmp_path / "weights")
     job = Job(spec=make_spec(), output="s", scratch=tmp_path, space_file=WALK, gpus=0)

@@ -19,6 +19,7 @@ from support.running import (
     numbers,
     program,
     status,
+    trial_files,
     tuneyard_run,
 )
 
@@ -50,6 +51,7 @@ def test_killed_search_resumes_from_an_empty_folder_to_the_unbroken_result(bucke
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     said = tuneyard_run("--resume", output, "--mlflow", uri, cwd=empty).stdout
     assert numbers(output) == numbers("whole")
+    assert trial_files(output) == trial_files("whole") != {}
     assert not list(empty.iterdir())
     whole, broken = (
         Counter((tmp_path / f"{n}.log").read_text().split("\n")) for n in ("whole", "s")

@@ -135,14 +135,16 @@ def test_script_travels_to_the_nodes_gets_its_gpus_and_logs_to_s3(two_nodes, buc
     (home / "sibling.py").write_text("import os; GPUS = os.environ['CUDA_VISIBLE_DEVICES']")
     (home / "train.py").write_text(
         "import os, sys, sibling; open(sys.argv[2] + '/model', 'w').write(sys.argv[1])\n"
+        "open(sys.argv[3] + '/plot', 'w').write(sys.argv[1])\n"
         "print('on', sibling.GPUS, 'in', os.getcwd()); print(f'loss={sys.argv[1]}')"
     )
     flags = ["--x", "[2,1]", "--metric", "loss", "--gpu", 2, "--mlflow", "off"]
     flags += ["--address", two_nodes.address, "--output", f"{bucket}/s"]
     env = two_nodes.env | {"AWS_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL"]}
-    command = f"{Path(sys.executable).resolve()} train.py {{x}} {{checkpoint}}"
+    command = f"{Path(sys.executable).resolve()} train.py {{x}} {{checkpoint}} {{trial_dir}}"
     tuneyard_run("script", command, *flags, env=env, cwd=home)
     assert place(f"{bucket}/s/best/model").read_bytes() == b"1"
+    assert place(f"{bucket}/s/trials/trial_0/plot").read_bytes() == b"2"
     assert run(["logs", f"{bucket}/s", "--trial", "0"]) == 0
     _, gpus, _, folder, _ = capsys.readouterr().out.split()
     assert sorted(gpus.split(",")) == ["0", "1"] and "shipment" in folder

@@ -113,7 +113,7 @@ def optuna_with_its_own_space_sampler_and_history(api):
         sampler=optuna.samplers.TPESampler(seed=4, n_startup_trials=3, n_ei_candidates=8),
         study_name="mine",
     )
-    return counted(api.fit(add_up, search_alg=searcher, num_samples=5, metric=None, mode=None))
+    return counted(api.fit(add_up, search_alg=searcher, num_samples=5, mode="min"))
 
 
 def conditional_space(trial):

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pytest
 from ray import tune
 from support.running import SPACES, status
@@ -47,7 +48,6 @@ def yields(config):
         (lambda config: 0, [0]),
         (lambda config: np.float32(0.5), [0.5]),
         (lambda config: {"loss": 3, "note": "text"}, [3]),
-        (lambda config: tune.report({"loss": 2}) or {"loss": 1}, [2, 1]),
         (yields, [2, 0]),
         (reports_often, range(0, -150, -1)),
     ],
@@ -63,12 +63,71 @@ def test_score_is_reported_returned_or_yielded(function, expected):
         (lambda config: None, "ended without a score"),
         (lambda config: "good", "returned a str"),
         (lambda config: tune.report({"los": 1}), 'Did you mean "los"'),
+        (lambda trial: trial.suggest_float("x", 0, 1), "def suggest\\(trial\\)"),
         (lambda config: 1 / 0, "ZeroDivisionError"),
     ],
 )
 def test_broken_function_is_explained(function, said):
     with pytest.raises(tuneyard.SearchFailed, match=said):
         search(function)
+
+
+FOLDS = {"erratic": [5, 1, 9], "steady": [3, 2, 4], "hopeless": [0.5, 20]}
+
+
+def mean_of_folds(config):
+    for fold, loss in enumerate(FOLDS[config["model"]]):
+        report_saved({"loss": loss, "fold": f"fold {fold}"}, str(fold))
+    if config["model"] == "hopeless":
+        raise optuna.TrialPruned
+    return {"loss": np.mean(FOLDS[config["model"]]) + 0.5, "note": config["model"].upper()}
+
+
+@pytest.mark.parametrize("rank", ["best", "last"])
+def test_returned_score_is_the_trials_and_a_pruned_trials_fold_does_not_beat_it(rank):
+    trials = search(mean_of_folds, {"model": tune.grid_search([*FOLDS])}, rank=rank)
+    assert [losses(trial) for trial in trials] == [*FOLDS.values()]
+    assert [trial["state"] for trial in trials] == ["finished", "finished", "pruned"]
+    best = status("s")["best"]
+    assert (best["config"], best["metrics"]) == ({"model": "steady"}, {"loss": 3.5})
+    assert Path("s/best/state").read_text() == "2"
+
+
+@pytest.mark.parametrize(
+    ("rank", "winner", "state"), [("best", "erratic", "1"), ("last", "steady", "2")]
+)
+def test_rank_says_which_epoch_counts_and_is_exported(rank, winner, state):
+    def train(config):
+        for epoch, loss in enumerate(FOLDS[config["model"]]):
+            report_saved({"loss": loss}, str(epoch))
+
+    search(train, {"model": tune.grid_search(["erratic", "steady"])}, rank=rank)
+    assert status("s")["best"]["config"] == {"model": winner}
+    assert Path("s/best/state").read_text() == state
+
+
+def test_function_that_returns_its_best_score_exports_that_epoch():
+    def train(config):
+        for epoch, loss in enumerate([3, 1, 2]):
+            report_saved({"loss": loss}, str(epoch))
+        return 1
+
+    search(train)
+    assert status("s")["best"]["epoch"] == 2 and Path("s/best/state").read_text() == "1"
+
+
+def test_texts_and_user_attributes_reach_the_data_frame():
+    def suggest(trial):
+        trial.set_user_attr(
+            "letters", len(trial.suggest_categorical("model", ["steady", "erratic"]))
+        )
+
+    space = tuneyard.SearchSpace(mean_of_folds, suggest, metric="loss", mlflow="off")
+    frame = tuneyard.search(space, debug=True).dataframe()
+    assert frame[["note", "fold", "user_attrs/letters"]].to_numpy().tolist() == [
+        ["STEADY", "fold 2", 6],
+        ["ERRATIC", "fold 2", 7],
+    ]
 
 
 def test_function_with_further_arguments_is_refused():

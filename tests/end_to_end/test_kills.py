@@ -23,6 +23,7 @@ from support.running import (
     numbers,
     program,
     status,
+    trial_files,
     tuneyard_run,
 )
 
@@ -40,8 +41,8 @@ SCHEDULES = {
 EVERY = 2
 """Epochs between checkpoints, and so the most that one kill may cost."""
 
-SCRIPT = (
-    f"{sys.executable} {SPACES}/walk_script.py {{lr}} {{seed}} {{checkpoint}} {{log}} {{pause}}"
+SCRIPT = f"{sys.executable} {SPACES}/walk_script.py " + (
+    "{lr} {seed} {checkpoint} {trial_dir} {log} {pause}"
 )
 CODES = {
     "class": [SPACES / "walk.py", "--pause=0.03"],
@@ -144,6 +145,8 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
     tuneyard_run("--resume", "s", "--mlflow", uri)
 
     assert numbers("s") == numbers("whole")
+    assert trial_files("s") == trial_files("whole")
+    assert bool(trial_files("s")) == (code in ("class", "function", "script"))
     assert status("s")["pareto"] == status("whole")["pareto"]
     assert bool(status("s")["ensemble"]) == (code == "auto")
     assert sorted(os.listdir("s/checkpoints")) == sorted(os.listdir("whole/checkpoints"))  # noqa: PTH208

@@ -11,7 +11,6 @@ import pytest
 from support.running import program, status
 
 from tuneyard.cli.main import run
-from tuneyard.engine.script_adapter import metrics_in
 
 FLAGS = ["--metric", "loss", "--mlflow", "off", "--output", "s"]
 
@@ -23,20 +22,6 @@ def script(body, arguments="", *flags):
 
 def alive(pid):
     return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-
-
-@pytest.mark.parametrize(
-    ("line", "metrics"),
-    [
-        ("epoch=3 loss=1.5e-3, val/acc=.9.", {"epoch": 3, "loss": 0.0015, "val/acc": 0.9}),
-        ('{"loss": 2, "eval": {"f1": 0.5}}', {"loss": 2, "eval/f1": 0.5}),
-        ("loss=-inf", {"loss": float("-inf")}),
-        ("version=1.2.3 size=12MB mode=info --lr=0.1 loss: 4", {}),
-        ("[1, 2]", {}),
-    ],
-)
-def test_metrics_are_read_from_pairs_or_json(line, metrics):
-    assert metrics_in(line) == metrics
 
 
 def test_values_are_arguments_and_lines_are_epochs(capsys):
@@ -51,6 +36,43 @@ def test_values_are_arguments_and_lines_are_epochs(capsys):
     assert run(["logs", "s", "--trial", "1"]) == 0 and "loss=9" in capsys.readouterr().out
 
 
+SHOW = 'echo "$*" >> seen; echo loss=1'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flags", "seen"),
+    [
+        (
+            "{--fast} {--clip}",
+            ["--fast=[true,false]", "--clip=[1.0,None]"],
+            "--fast --clip 1.0|--fast|--clip 1.0|",
+        ),
+        (
+            "{--layer-sizes} {--shift}",
+            ["--layer-sizes=[[8,4]]", "--shift=-1e-3"],
+            "--layer-sizes 8 4 --shift=-1e-3",
+        ),
+        ("{trial} {tag} {lr}", ["--tag=1.10", "--lr=[1e-4,0.50]"], "0 1.10 1e-4|1 1.10 0.50"),
+        ("{tag} {flag}", ["--tag=[1.1,1.10]", "--flag=True"], "1.1 True|1.10 True"),
+        ("{width}", ["--width=quniform(16,32,16)", "--trials=2"], "16|32"),
+        ("opt.lr={opt.lr} ${a.b} {{a.b}}", ["--opt.lr=0.1"], "opt.lr=0.1 ${a.b} {a.b}"),
+        ("{trial} {config}", ["--trial=a", "--config=b.yaml"], "a b.yaml"),
+    ],
+)
+def test_values_reach_the_program_as_they_were_typed(arguments, flags, seen):
+    assert script(SHOW, arguments, *flags) == 0
+    assert Path("seen").read_text().splitlines() == seen.split("|")
+
+
+def test_config_file_holds_the_settings_that_have_no_placeholder(capsys):
+    body = 'cp "$1" "$2"; echo \'{"loss": 1, "note": "fine"}\''
+    assert script(body, "{config} {trial_dir}", "--trails", "3") == 2
+    assert "Did you mean --trials?" in capsys.readouterr().err
+    assert script(body, "{config} {trial_dir}", "--opt.lr", "1e-2", "--set", "keep=a") == 0
+    written = json.loads(Path("s/trials/trial_0/config.json").read_text())
+    assert written == {"opt": {"lr": 0.01}, "keep": "a"}
+
+
 def test_resume_from_another_folder_extends_the_grid(monkeypatch, tmp_path):
     assert script('echo loss=$1; echo $1 > "$2/model"', "{x} {checkpoint}", "--x", "[3,2]") == 0
     monkeypatch.chdir("s")
@@ -62,7 +84,8 @@ def test_resume_from_another_folder_extends_the_grid(monkeypatch, tmp_path):
     ("body", "said"),
     [
         ("echo loss=1; echo no such column >&2; exit 3", "(?s)code 3.*no such column"),
-        ("echo loss: 1", "printed no loss=NUMBER.*\nloss: 1"),
+        ("echo loss is 1", "printed no loss=NUMBER.*\nloss is 1"),
+        ("echo loss=1,5; sleep 600", "not one number.*\nloss=1,5"),
         ("kill -9 $$", "ended by signal 9"),
     ],
 )
@@ -79,6 +102,7 @@ def test_failure_shows_its_exit_code_and_last_lines(body, said):
         ("no-such-program", "no program"),
         ("sh 'open", "cannot be read"),
         ("", "needs a command"),
+        ("sh train.sh a={--x}", "a word of its own"),
     ],
 )
 def test_bad_command_is_refused(command, said, capsys):

@@ -1,7 +1,11 @@
 """`tuneyard.Tuner` in the place of Ray's."""
 
 import json
+import math
+import os
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +22,7 @@ from ray.tune.search.variant_generator import generate_variants
 from support.running import status, tuneyard_run
 
 import tuneyard
+from tuneyard.launch.tuner import translation
 from tuneyard.store.folder import SearchFolder
 
 EXAMPLES = Path(ray.__file__).parent / "tune" / "examples"
@@ -42,13 +47,14 @@ REFUSED = {
 
 
 def run_example(name, monkeypatch, tmp_path):
-    """On the tests' cluster, and with fewer epochs where the smoke test has a hundred."""
+    """On the tests' cluster, with reused actors, and with fewer epochs where there are 100."""
     grids = []
 
     class Swapped(tuneyard.Tuner):
         def fit(self):
             self._flags |= {"mlflow": "off", "output": tmp_path / "s"}
             self._flags |= {"stop": 4} if "optuna" in name else {}
+            self._arguments[2].reuse_actors = True
             grids.append(super().fit())
             return grids[-1]
 
@@ -108,14 +114,12 @@ def test_results_read_as_rays_do():
     assert list(best.metrics_dataframe["loss"]) == [3, -2, 2]
     assert list(best.metrics_dataframe["epoch"]) == [0, 1, 2]
     assert step_of(best.get_best_checkpoint("loss", "min")) == "1"
-    with pytest.warns(UserWarning, match="No checkpoint was kept"):
-        best.get_best_checkpoint("loss", "max")
+    assert step_of(best.get_best_checkpoint("loss", "max")) == "0"
     assert grid.get_best_result(scope="all").config["x"] == 5
     assert grid.get_best_result("loss", "max").config["x"] == 5
     assert list(grid.get_dataframe()["config/x"]) == [1, 2, 3, 4, 5]
     assert list(grid.get_dataframe("loss", "min")["loss"]) == [-2, -4, -6, -8, -10]
     assert (len(grid), grid.num_errors) == (6, 1) and "bad x" in str(grid[5].error)
-    assert grid[1].checkpoint is None
 
 
 def test_samples_repeat_the_grid_and_objects_arrive_as_they_are():
@@ -181,22 +185,22 @@ def test_failed_trial_keeps_its_results_and_a_retry_starts_from_its_checkpoint(r
 def test_metric_may_be_named_afterwards():
     grid = fit(metric=None, mode=None)
     assert step_of(grid.get_best_result("loss", "max").checkpoint) == "2"
-    with pytest.raises(ValueError, match="names no metric"):
+    with pytest.raises(ValueError, match="No metric is provided"):
         grid.get_best_result()
     returned = fit(lambda config: config["x"], metric=None, mode=None)
     assert returned.get_best_result("_metric", "max").config == {"x": 5}
 
 
-class AfterTwoTrials(tune.Stopper):
-    def __init__(self):
-        self.seen = set()
+class AfterTrials(tune.Stopper):
+    def __init__(self, count):
+        self.count, self.seen = count, set()
 
     def __call__(self, trial_id, result):
         self.seen.add(trial_id)
         return False
 
     def stop_all(self):
-        return len(self.seen) == 2
+        return len(self.seen) == self.count
 
 
 @pytest.mark.parametrize(
@@ -206,14 +210,14 @@ class AfterTwoTrials(tune.Stopper):
         ({"loss": 6}, [3, 3, 3, 1, 1]),
         ({"epoch": 1}, [2] * 5),
         (lambda trial_id, result: result["loss"] < -5, [3, 3, 2, 2, 2]),
-        (AfterTwoTrials(), [3, 1]),
+        (AfterTrials(2), [3, 1]),
     ],
 )
 def test_stop_conditions_end_trials_where_ray_would(stop, lengths):
     assert [one.metrics["training_iteration"] for one in fit(run={"stop": stop})] == lengths
 
 
-def test_callbacks_see_each_result_and_rays_loggers_write_their_files(capsys):
+def test_callbacks_see_each_result_and_rays_loggers_write_their_files():
     events = []
 
     class Mine(tune.Callback):
@@ -223,14 +227,11 @@ def test_callbacks_see_each_result_and_rays_loggers_write_their_files(capsys):
         def on_trial_error(self, iteration, trials, trial, **info):
             events.append("error")
 
-        def on_step_end(self, iteration, trials, **info): ...
-
     callbacks = [Mine(), tune.logger.JsonLoggerCallback(), tune.logger.CSVLoggerCallback()]
     fit(space={"x": tune.grid_search([1, 2]), "fails": 2}, run={"callbacks": callbacks})
     assert events == [(1, 1), (1, 2), (1, 3), "error"]
     lines = Path("s/callbacks/trial_0/result.json").read_text().splitlines()
     assert [json.loads(line)["loss"] for line in lines] == [3, -2, 2]
-    assert "on_step_end will not be called" in capsys.readouterr().out
 
 
 def test_failures_are_results_unless_the_failure_config_says_otherwise(tmp_path):
@@ -277,7 +278,9 @@ def test_asha_optuna_and_the_limiter_become_the_spec():
         ({"scheduler": schedulers.ASHAScheduler(brackets=2)}, "brackets=1"),
         ({"scheduler": schedulers.ASHAScheduler(metric="gain", mode="min")}, '"gain"'),
         ({"search_alg": search.Searcher()}, "Searcher is not supported"),
-        ({"search_alg": OptunaSearch(sampler=optuna.samplers.QMCSampler())}, "QMCSampler"),
+        ({"search_alg": OptunaSearch(storage=optuna.storages.InMemoryStorage())}, "storage"),
+        ({"search_alg": search.ConcurrencyLimiter(OptunaSearch(), 2, batch=True)}, "batch=True"),
+        ({"chdir_to_trial_dir": False}, "chdir_to_trial_dir"),
         ({"search_alg": OptunaSearch()}, "grid_search"),
     ],
 )
@@ -286,13 +289,107 @@ def test_what_cannot_be_translated_is_refused_by_name(given, said):
         fit(**given)
 
 
-def test_every_field_of_rays_configs_is_known_to_the_translation():
-    source = Path(sys.modules[tuneyard.Tuner.__module__].__file__).read_text()
-    # Actors are always reused, and Ray itself refuses the other two.
-    known = {"reuse_actors", "chdir_to_trial_dir", "local_dir"}
-    for config in (tune.TuneConfig, tune.RunConfig, tune.CheckpointConfig, tune.FailureConfig):
-        names = [name for name in config.__dataclass_fields__ if not name.startswith("_")]
-        assert {name for name in names if name not in source} <= known
+LEFT_TO_RAY = """
+TUNE_DISABLE_AUTO_INIT TUNE_FORCE_TRIAL_CLEANUP_S TUNE_MAX_PENDING_TRIALS_PG
+TUNE_PLACEMENT_GROUP_PREFIX TUNE_PLACEMENT_GROUP_RECON_INTERVAL TUNE_RESULT_DELIM
+TUNE_STATE_REFRESH_PERIOD RAY_TRAIN_ENABLE_STATE_TRACKING RAY_TRAIN_ENABLE_V2_MIGRATION_WARNINGS
+TUNE_ORIG_WORKING_DIR
+"""
+HOLD_ANYWAY = """
+TUNE_DISABLE_SIGINT_HANDLER TUNE_FUNCTION_THREAD_TIMEOUT_S TUNE_GLOBAL_CHECKPOINT_S
+TUNE_MAX_LEN_IDENTIFIER TUNE_RESULT_BUFFER_LENGTH TUNE_RESULT_BUFFER_MAX_TIME_S
+TUNE_RESULT_BUFFER_MIN_TIME_S
+"""
+
+
+def test_every_variable_that_tune_reads_has_been_thought_of():
+    home, ours = EXAMPLES.parents[1], Path(translation.__file__).read_text()
+    files = [*home.glob("tune/**/*.py"), *home.glob("air/*.py"), home / "train/constants.py"]
+    source = "".join(file.read_text() for file in files if "tests" not in file.parts)
+    names = set(
+        re.findall(r'"((?:TUNE_(?!WARN)|RAY_(?:AIR|CHDIR|TRAIN|STORAGE))[A-Z_0-9]*)"', source)
+    )
+    assert {name for name in names if name not in ours} == {*(LEFT_TO_RAY + HOLD_ANYWAY).split()}
+
+
+@pytest.mark.parametrize("name", translation.REFUSED_VARIABLES)
+def test_variable_that_cannot_be_followed_is_refused_by_name(name, monkeypatch):
+    monkeypatch.setenv(name, "1")
+    with pytest.raises(tuneyard.InputError, match=name):
+        fit()
+    assert not Path("s").exists()
+
+
+def test_keep_bounds_the_checkpoints_and_the_plan_says_so(capsys):
+    assert [len(one.best_checkpoints) for one in fit()] == [3] * 5
+    assert "With keep=3" in capsys.readouterr().out
+    grid = fit(flags={"keep": 2})
+    assert [[step_of(c) for c, _ in one.best_checkpoints] for one in grid] == [["2", "1"]] * 2 + [
+        []
+    ] * 3
+    assert sorted(one.name for one in Path("s-2/checkpoints").iterdir()) == [
+        "t0-e2",
+        "t0-e3",
+        "t1-e2",
+        "t1-e3",
+    ]
+    assert len(tuneyard.Tuner.restore("s", curve).get_results()[4].best_checkpoints) == 0
+
+
+def test_best_result_is_no_nan_and_is_within_the_limits():
+    def train(config):
+        tune.report({"loss": 0, "size": 1})
+        tune.report({"loss": config["x"] if config["x"] > 1 else math.nan, "size": 9 - config["x"]})
+
+    assert fit(train).get_best_result(scope="all").config == {"x": 2}
+    assert fit(train, flags={"constraint": "size<=5"}).get_best_result().config == {"x": 4}
+    with pytest.raises(RuntimeError, match="NaN"):
+        fit(train, {"x": 1}).get_best_result()
+
+
+@pytest.mark.parametrize(
+    "searcher", [None, lambda: OptunaSearch(sampler=optuna.samplers.TPESampler(n_startup_trials=3))]
+)
+def test_interrupted_search_draws_and_stops_as_its_twin_does(searcher, tmp_path):
+    """Its searcher has no seed, and its stopper has a state."""
+
+    def train(config):
+        if flag.exists() and tune.get_context().get_trial_id().endswith(flag.read_text()):
+            raise KeyboardInterrupt
+        return config["x"] + config["y"]
+
+    space = {"x": tune.uniform(0, 1), "y": tune.sample_from(lambda _: np.random.rand())}
+    (flag := tmp_path / "flag").write_text("00000")
+    with pytest.raises(KeyboardInterrupt):
+        fit(
+            train,
+            space,
+            {"stop": AfterTrials(7)},
+            search_alg=searcher and searcher(),
+            num_samples=20,
+        )
+    shutil.copytree("s", "twin")
+    flag.write_text("00004")
+    with pytest.raises(KeyboardInterrupt):
+        tuneyard.search(resume="s", debug=True)
+    flag.unlink()
+    grids = [tuneyard.Tuner.restore(name, train, debug=True).fit() for name in ("s", "twin")]
+    broken, whole = ([one.config for one in grid] for grid in grids)
+    assert broken == whole and len({one["y"] for one in whole}) == 7
+
+
+@pytest.mark.slow
+def test_resource_that_the_cluster_lacks_is_refused_before_anything_starts(ray_cluster):
+    train = tune.with_resources(lambda config: 1, {"cpu": 1, "custom_resources": {"tpu_pod": 1}})
+    with pytest.raises(tuneyard.InputError, match="tpu_pod"):
+        fit(train, flags={"debug": False})
+    assert not Path("s").exists()
+
+
+def test_trial_that_reserves_no_gpu_sees_those_that_ray_would_leave_it(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    (result,) = fit(lambda config: {"loss": 0, "seen": os.environ["CUDA_VISIBLE_DEVICES"]}, {})
+    assert result.metrics["seen"] == "3"
 
 
 SCRIPT = """
@@ -312,7 +409,7 @@ trainable = tune.with_parameters(train, data=np.ones(3))
 tuner = Tuner(
     trainable,
     param_space={"x": tune.uniform(0, 1)},
-    tune_config=tune.TuneConfig(metric="loss", mode="min", num_samples=6),
+    tune_config=tune.TuneConfig(metric="loss", mode="min", num_samples=6, reuse_actors=True),
     run_config=tune.RunConfig(name="s", storage_path=HERE),
     mlflow="off",
     dashboard=False,

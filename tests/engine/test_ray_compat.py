@@ -133,7 +133,7 @@ def test_tunes_functions_ask_the_session():
 
 @pytest.mark.parametrize("code", [lambda config: 0, tune.Trainable])
 def test_resources_are_found_on_functions_and_classes(code):
-    asked = ray_compat.requested_resources(tune.with_resources(code, {"cpu": 3}), any_class=False)
+    asked = ray_compat.requested_resources(tune.with_resources(code, {"cpu": 3}), {}, False)
     assert asked.bundles == [{"CPU": 3}]
 
 

@@ -12,6 +12,7 @@ from tuneyard.engine.ray_worker import RayWorker
 from tuneyard.engine.worker import Worker
 from tuneyard.search.records import Checkpoint
 from tuneyard.search.tasks import TaskResult, TrialTask
+from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import Code
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
@@ -28,8 +29,8 @@ def work(tmp_path, monkeypatch):
         spec = make_spec(code=Code(trainable="walk:Walk"), schedule="random")
         job = Job(spec=spec, output=str(output), scratch=tmp_path, space_file=WALK, gpus=gpus)
         settings = {"lr": 0.1, "fault": fault, "log": "", "pause": 0}
-        place = {"checkpoint": checkpoint, "best_epoch": 0, "best_score": None, "stop": 9}
-        task = TrialTask(task="train", trial=0, config=settings, seed=0, **place)
+        trial = Trial(0, settings, 0, 0, checkpoints=[checkpoint] if checkpoint else [])
+        task = TrialTask(task="train", trial=trial)
         return {"job": job.model_dump_json(), "task": task.model_dump_json()}
 
     return config

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support.running import status, tuneyard_run
+from support.running import SPACES, status, tuneyard_run
 
 import tuneyard
 
@@ -53,6 +53,32 @@ def test_it_predicts_as_it_did_and_resumes_where_tensorflow_is_not_installed(fol
 def test_function_under_pbt_that_was_killed_after_an_exchange_ends_as_it_would_have():
     tuneyard.search(resume=shutil.copytree(FOLDERS / "pbt", Path("s")), debug=True)
     assert status("s")["trials"] == json.loads((FOLDERS / "pbt-trials.json").read_text())
+
+
+def test_tuners_search_gives_its_results_and_checkpoints_and_goes_on(monkeypatch):
+    monkeypatch.syspath_prepend(SPACES)
+    from walk_function import walk
+
+    def seen(grid):
+        return [
+            {
+                "config": one.config,
+                "val_loss": list(one.metrics_dataframe["val_loss"]),
+                "checkpoints": [
+                    Path(c.path, "position").read_text() for c, _ in one.best_checkpoints
+                ],
+            }
+            for one in grid
+        ]
+
+    folder = shutil.copytree(FOLDERS / "tuner", Path("s"))
+    expected = json.loads((FOLDERS / "tuner-results.json").read_text())
+    tuner = tuneyard.Tuner.restore(folder, walk, trials=4, keep=4, debug=True)
+    assert seen(tuner.get_results()) == expected
+    *old, new = seen(tuner.fit())
+    assert old == expected and len(new["val_loss"]) == 4 and new["checkpoints"]
+    assert tuneyard.search(resume="s", stop=6, debug=True).best.epoch == 6
+    assert Path("s/callbacks/trial_3/result.json").exists()
 
 
 @pytest.mark.slow

@@ -129,7 +129,10 @@ def evolved(tmp_path):
     pbt = PbtSettings(mutations={"x": UNIT}, quantile=0.5)
     fields = {"params": {"x": UNIT}, "trials": 4, "grace_period": 2, "stop": 8}
     folder = make_folder(tmp_path / "s", schedule="pbt", pbt=pbt, **fields)
-    assert simulate(folder, lambda task, epoch: task.trial.config["x"] / epoch - task.trial.number) == 4 * 8
+    assert (
+        simulate(folder, lambda task, epoch: task.trial.config["x"] / epoch - task.trial.number)
+        == 4 * 8
+    )
     return Review.read(folder)
 
 

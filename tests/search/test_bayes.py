@@ -127,9 +127,11 @@ def test_trials_that_run_together_spread_out():
 
 def test_it_repeats_no_point_under_a_tuner_either():
     params = {"x": Range(low=0, high=1, step=0.1), "lr": Choice(values=[1e-4, 1e-3, 1e-2])}
-    trials = list(searched(trials=15, params=params, tuner={}).trials.values())
+    trials = list(
+        searched(trials=15, params=params, policy={"repeats_configs": True}).trials.values()
+    )
     assert len({identity(trial.config) for trial in trials[5:]}) == 10
-    assert len(searched(trials=80, params=params, tuner={}).trials) == 80
+    assert len(searched(trials=80, params=params, policy={"repeats_configs": True}).trials) == 80
 
 
 def test_listed_models_each_have_a_turn_before_it_steers():

@@ -148,26 +148,25 @@ def test_trial_that_fails_past_its_old_limit_stops_the_search_and_stays_the_winn
     change(folder, stop=12)
     with begun(folder) as controller:
         with pytest.raises(SearchFailed, match="past its old limit"):
-            controller.lose(controller.next_task().trial, "it hung", retry=False)
+            controller.lose(controller.next_task().key, "it hung", retry=False)
         assert (outcome(folder)[1], checkpoint_names(folder)) == before
 
 
 def test_trial_outlives_any_number_of_lost_nodes(tmp_path):
     with begun(make_folder(tmp_path / "s")) as controller:
         for _ in range(2 * RETRIES):
-            assert controller.next_task().trial == 0
-            controller.forgive(0)
-            controller.lose(0, "its node left", retry=True)
+            assert controller.next_task().key == 0
+            controller.lose(0, "its node left", retry=True, with_node=True)
         assert controller.state.trials[0].ending is None
 
 
 def test_trial_that_keeps_losing_its_worker_fails(tmp_path):
     with begun(make_folder(tmp_path / "s")) as controller:
         for _ in range(RETRIES + 1):
-            assert controller.next_task().trial == 0
+            assert controller.next_task().key == 0
             controller.lose(0, "killed", retry=True)
         assert controller.state.trials[0].ending == "failed"
-        assert controller.next_task().trial == 1
+        assert controller.next_task().key == 1
 
 
 def test_notice_from_several_workers_is_shown_once(tmp_path):
@@ -188,7 +187,7 @@ def test_export_has_more_of_the_budget_left_for_an_ensemble_and_more_still_for_a
             controller.begin([])
             while (task := controller.next_task()).task == "train":
                 while task.trial.number in controller.running:
-                    result = stretch(folder, task, state.trials[task.trial.number].epoch, bowl)
+                    result = stretch(folder, task, state.trials[task.trial.number].epoch, bowl, 9)
                     now += len(result.epochs.rows)
                     result.epochs.seconds = len(result.epochs.rows)
                     controller.receive(task.trial.number, result)

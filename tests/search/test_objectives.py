@@ -211,4 +211,5 @@ def test_asha_spares_the_smallest_and_stops_what_is_outside_the_limits(row, deci
     for number in range(3):
         ended(state, number, val_loss=1 + number, size=5)
     state.apply(Issued(trial=3, config={}, seed=0))
-    assert scheduler_of(state).decide(state.trials[3], [{"epoch": 1} | row]) == decision
+    trial = state.trials[3].after(state.objective, Committed(trial=3, rows=[{"epoch": 1} | row]))
+    assert scheduler_of(state).decide(trial) == decision

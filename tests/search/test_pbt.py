@@ -9,7 +9,7 @@ from support.simulation import checkpoint_names, make_folder, outcome, simulate
 
 import tuneyard
 from tuneyard.cli.main import run
-from tuneyard.core.domains import Range
+from tuneyard.core.domains import Choice, Range
 from tuneyard.engine.plan import plan_search
 from tuneyard.spec.search_spec import PbtSettings
 from tuneyard.store.folder import SearchFolder
@@ -28,6 +28,35 @@ def test_result_does_not_depend_on_how_many_run_at_once(tmp_path):
     alone, together = population(tmp_path / "a"), population(tmp_path / "b")
     assert simulate(alone) == simulate(together, workers=5) == 8 * 9
     assert outcome(alone) == outcome(together)
+
+
+def test_asynchronous_rounds_replace_the_weak_and_survive_a_kill_after_every_commit(tmp_path):
+    pbt = PbtSettings(mutations={"x": Range(low=0, high=1)}, synchronous=False)
+    unbroken, broken = (
+        population(tmp_path / name, pbt=pbt, trials=4, grace_period=3) for name in "ab"
+    )
+    simulate(unbroken)
+    while not broken.read_state().ended:
+        simulate(broken, reports=1)
+    assert outcome(broken) == outcome(unbroken)
+    assert checkpoint_names(broken) == checkpoint_names(unbroken)
+    trials = unbroken.read_state().trials.values()
+    assert [trial.epoch for trial in trials if not trial.replaced_by] == [9] * 4
+    assert len(trials) > 4
+
+
+def test_range_and_not_the_start_value_says_whether_a_setting_is_whole(tmp_path):
+    mutations = {"x": Range(low=0, high=2), "n": Range(low=1, high=99, integer=True)}
+    params = {"x": Choice(values=[1]), "n": Choice(values=[12.0])}
+    folder = population(
+        tmp_path / "s",
+        pbt=PbtSettings(mutations=mutations, resample=0),
+        params=params,
+        policy={"repeats_configs": True},
+    )
+    simulate(folder)
+    copy = folder.read_state().trials[8].config
+    assert copy["x"] in (0.8, 1.2) and repr(copy["n"]) in ("10", "14")
 
 
 def test_weak_trials_give_way_to_perturbed_copies_of_strong_ones(tmp_path):

@@ -1,5 +1,7 @@
 """What every scheduler promises, and that ASHA decides as Ray's does."""
 
+import json
+import math
 import random
 from types import SimpleNamespace
 
@@ -8,6 +10,7 @@ from ray.tune.schedulers import ASHAScheduler
 from support.simulation import make_folder, make_spec, outcome, simulate
 
 from tuneyard.core.registry import SCHEDULERS
+from tuneyard.search.records import Committed, Issued
 from tuneyard.search.schedulers import Asha, rungs
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
@@ -54,3 +57,35 @@ def test_asha_decides_as_rays_does_also_on_ties(factor):
             assert decision == rays.on_trial_result(None, stub, result).lower()
         stops += decision == "stop"
     assert 50 < stops < 200
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("stride", [1, 7, 100])
+def test_asha_on_latest_results_and_a_clock_of_steps_decides_as_rays_does(stride):
+    policy = {"clock": "step", "stop_at": {"step": 2000}, "nan_ends": False}
+    state = SearchState(make_spec(rank="last", policy=policy, stop=10**9))
+    rays = ASHAScheduler("step", "val_loss", "min", max_t=2000, reduction_factor=3)
+    ours, chance, stops = Asha(state), random.Random(stride), 0
+    for number in range(150):
+        stub, length = SimpleNamespace(trial_id=number), chance.randint(1, 9)
+        rays.on_trial_add(None, stub)
+        state.apply(Issued(trial=number, config={}, seed=0))
+        for epoch in range(1, length + 1):
+            loss = chance.choice([math.nan, math.inf, None, *range(20)])
+            result = {"step": epoch * stride} | ({} if loss is None else {"val_loss": loss})
+            odd = {"val_loss": json.dumps(loss)} if isinstance(loss, float) else {}
+            row = {"epoch": epoch} | result | dict.fromkeys(odd)
+            commit = Committed(trial=number, rows=[row], reports={epoch: odd})
+            decision = ours.decide(state.trials[number].after(state.objective, commit))
+            assert decision == rays.on_trial_result(None, stub, result).lower()
+            if decision == "stop":
+                commit.ending, stops = "pruned", stops + 1
+            elif epoch == length:
+                commit.ending, commit.returned = "done", {}
+            state.apply(commit)
+            if commit.ending:
+                rays.on_trial_complete(None, stub, result)
+                break
+        if number % 10 == 0:
+            ours = Asha(state)  # As after a resume.
+    assert 30 < stops < 140

@@ -52,6 +52,13 @@ def numbers(folder):
     return found["state"], found["trials"], found["best"], found["ensemble"], weights
 
 
+def trial_files(folder):
+    """What the trials have written into their folders, by path."""
+    trials = local_copy(place(folder) / "trials")
+    files = filter(Path.is_file, trials.rglob("*"))
+    return {file.relative_to(trials).as_posix(): file.read_bytes() for file in files}
+
+
 def mlflow_runs(uri, folder):
     """The search's parent run, its children by trial, and the client."""
     from mlflow import MlflowClient

@@ -172,6 +172,7 @@ def private_settings(scratch: Path) -> dict[str, str]:
         "HOME": str(home),
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # Sets keep their order.
         "PYTHONUSERBASE": site.getuserbase(),
+        "PL_DISABLE_FORK": "1",  # Tune sets this for its workers, or Lightning would hang.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: the node address is 127.0.0.1.

@@ -53,7 +53,7 @@ class EpochReader:
     def read(self, line: str) -> dict[str, Any] | None:
         """The epoch that this line ends, if it ends one."""
         with suppress(ValueError):
-            if isinstance(parsed := json.loads(line), dict):
+            if isinstance(parsed := json.loads(line, object_pairs_hook=_each_once), dict):
                 return self._add(flatten(parsed), {})
         pairs = list(_PAIR.finditer(line))
         self._plain_only |= any(one["plain"] and one["name"] == self._metric for one in pairs)
@@ -89,6 +89,13 @@ class EpochReader:
                 logging.getLogger(__name__).warning(problem.partition(" The line")[0])
                 print(problem)
         return {name: float(found.pop()) for name, found in values.items() if len(found) == 1}
+
+
+def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An object that repeats a name is read as any other line is, which notices that."""
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError
+    return dict(pairs)
 
 
 def _about(line: str, problem: str, fix: str) -> str:

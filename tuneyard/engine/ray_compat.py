@@ -4,6 +4,7 @@ They bind Ray's version to one minor release. `tests/engine/test_ray_compat.py` 
 changes one of them.
 """
 
+import functools
 import gc
 import io
 import itertools
@@ -25,6 +26,7 @@ from ray.air._internal import usage
 from ray.experimental import internal_kv
 from ray.train._internal import session as ray_session
 from ray.tune import PlacementGroupFactory, Trainable
+from ray.tune.execution.class_cache import _ActorClassCache
 from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
 from ray.tune.registry import _ParameterRegistry
 from ray.tune.search import variant_generator
@@ -227,6 +229,15 @@ def dashboard_address() -> str | None:
         return ""
     found = kv_get(ray_constants.DASHBOARD_ADDRESS, namespace=ray_constants.KV_NAMESPACE_DASHBOARD)
     return found and found.decode()
+
+
+def without_runtime_env() -> AbstractContextManager[None]:
+    """Around a run of Tune, on a cluster that has this process's variables already.
+
+    Tune passes a few on in a runtime environment, for which each worker starts Python twice.
+    """
+    as_actor = functools.cache(ray.remote)
+    return patched(_ActorClassCache, "get", lambda cache, trainable: as_actor(trainable))
 
 
 def without_usage_tags() -> AbstractContextManager[None]:

@@ -5,7 +5,7 @@ import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from threading import Thread
@@ -111,7 +111,8 @@ class RayExecutor(Executor):
                 explained = state.last_at
                 watcher.warn(f"No trial is training. {cluster.explain_wait()}")
 
-        with signals.held(), suppress(_Unwind):
+        quick = ray_compat.without_runtime_env() if cluster.local else nullcontext()
+        with signals.held(), suppress(_Unwind), quick:
             _tune(_Bridge(controller, self._plan, job, cluster, signals, tick), job)
         signals.check()
         if controller.running or controller.has_work():
@@ -272,6 +273,7 @@ class _Scheduler(FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if self._bridge.receive(trial.trial_id, result):
             return self.CONTINUE
+        trial.config.update(job="", task="")  # Ray holds them to the end, and then saves them all.
         ray_compat.clean_up_soon(trial)  # A pruned script would go on running.
         return self.STOP
 

@@ -1,5 +1,6 @@
 """The Trainable that Ray runs: an actor in which one `Worker` after another does its task."""
 
+import gc
 import os
 import sys
 import time
@@ -51,6 +52,8 @@ class RayWorker(tune.Trainable):
     _tainted = False
 
     def setup(self, config: dict[str, Any]) -> None:
+        if not gc.get_freeze_count():
+            gc.freeze()  # Or Python searches all that Ray has imported, now and again as it exits.
         self.config: dict[str, Any] = {}  # Ray would send it back with every result.
         self._job = Job.model_validate_json(config["job"])
         self._task = TrialTask.model_validate_json(config["task"])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tuneyard.search_spaces
-from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, is_number
+from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, identity, is_number
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
@@ -181,7 +181,8 @@ def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Params) -> list[s
     words = [word for item in flags.items() for word in _flag_words(*item)]
     taken = {"command", "epochs", "help", "model", "set", *_flag_names(spec)}
     for name, domain in params.items():
-        text, usable = domain_text(domain), name.isidentifier() and name not in taken
+        text = domain_text(domain, spec.spellings.get(name, {}))
+        usable = name.isidentifier() and name not in taken
         words += _joined(name, text) if usable else ["--set", f"{name}={text}"]
     return words
 
@@ -210,9 +211,10 @@ def _joined(name: str, text: str) -> list[str]:
     return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
 
 
-def domain_text(domain: Domain) -> str:
+def domain_text(domain: Domain, spellings: Mapping[str, str] = {}) -> str:
+    """As a flag takes it. `spellings` are those in which a script's values were typed."""
     if isinstance(domain, Choice):
-        return _choice_text(domain.values)
+        return _choice_text(domain.values, spellings)
     assert isinstance(domain, Normal | Range)  # No flag gives a computed one.
     if isinstance(domain, Normal):
         function, ends = "randn", [domain.mean, domain.sd]
@@ -226,8 +228,8 @@ def domain_text(domain: Domain) -> str:
     return f"{'q' if domain.step else ''}{function}({arguments})"
 
 
-def _choice_text(values: list[Any]) -> str:
-    listed = _literal(values)
+def _choice_text(values: list[Any], spellings: Mapping[str, str]) -> str:
+    listed = f"[{','.join(spellings.get(identity(one)) or _literal(one) for one in values)}]"
     if len({isinstance(value, list) for value in values}) > 1:
         return f"choice({listed})"
     alone = len(values) == 1 and listed[1] not in '["{'

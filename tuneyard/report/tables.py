@@ -85,7 +85,11 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
         ]
         rows.append(Row(cells[shown], "winner" if trial is best else status))
     headings = ["rank", "trial", "state", *metrics, *named, *["settings"] * folded]
-    headings += [*(["copy of"] if spec.pbt else []), "best epoch", "seconds"]
+    headings += [
+        *(["copy of"] if spec.pbt else []),
+        "best epoch" if spec.rank == "best" else "epoch",
+        "seconds",
+    ]
     words = (0, 1, *[2 + len(metrics) + len(named)] * folded) if limit else (2,)
     return Table(headings[shown], rows, words)
 

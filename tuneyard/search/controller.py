@@ -175,7 +175,13 @@ class Controller:
 
     def _waiting(self) -> Trial | None:
         def turn(trial: Trial) -> tuple[float, ...]:
-            return trial.repeat or 0, self._is_resting(trial) * trial.exchanged, trial.number
+            # The weakest rests longest, and so is compared with others that have come as far.
+            rest = (
+                (trial.exchanged, self.state.last_cost(trial))
+                if self._is_resting(trial)
+                else (0, 0)
+            )
+            return trial.repeat or 0, *rest, trial.number
 
         return min(filterfalse(self._is_paused, self._idle()), key=turn, default=None)
 

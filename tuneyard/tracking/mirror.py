@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,7 +83,8 @@ def legal_name(name: str) -> str:
     return legal if legal == name else f"{legal}_{zlib.crc32(name.encode()):08x}"
 
 
-_BATCH = 1000
+_BATCH = 800
+"""Points in a request. With the params and tags that join them, MLflow takes 1,000 items."""
 _MODEL_TAGS = ("tuneyard.winner", "tuneyard.ensemble", "tuneyard.signature")
 """The model is logged again when one of them changes. The first release had no typed signature."""
 _RUN_STATUS = {
@@ -178,7 +179,6 @@ class Mirror:
         run = self._run(trial.key, trial.name, trial.started_at, tags)
         if run.deleted:
             return
-        self._set_params(run, trial.config)
         batch: list[Metric] = []
         # The epochs that a copy inherited are in its ancestors' runs.
         for index in range(max(run.epoch, trial.inherited), trial.epoch):
@@ -188,9 +188,6 @@ class Mirror:
                 self._client.log_batch(run.id, metrics=batch)
                 batch = []
             batch += points
-        if batch:
-            self._client.log_batch(run.id, metrics=batch)
-            run.epoch = trial.epoch
         tags = {"tuneyard.error": (trial.error or "")[-4000:]} if trial.error else {}
         if trial.replaced_by:
             tags["tuneyard.replaced_by"] = str(trial.replaced_by)
@@ -198,8 +195,10 @@ class Mirror:
             tags["tuneyard.best_epoch"] = str(trial.best_epoch)
             if run.tags.get("tuneyard.best_epoch") != str(trial.best_epoch):
                 best = {f"best_{self._state.spec.metric}": trial.best_score}
-                self._client.log_batch(run.id, _points(best, trial.times[-1], trial.best_epoch))
-        self._set_status(run, status, tags, max([trial.started_at, *trial.times[-1:]]))
+                batch += _points(best, trial.times[-1], trial.best_epoch)
+        self._log(run, tags | {"tuneyard.state": status}, batch, trial.config)
+        run.epoch = max(run.epoch, trial.epoch)
+        self._set_status(run, status, max([trial.started_at, *trial.times[-1:]]))
 
     def _update_confirmation(self, run: _Run, confirmed: Confirmed) -> None:
         tags = {"tuneyard.confirmed_at": f"{confirmed.at:.3f}"}
@@ -213,13 +212,13 @@ class Mirror:
                 values = {name: estimate.mean, f"{name}_low": low, f"{name}_high": high}
                 self._client.log_batch(owner.id, _points(values, confirmed.at, step))
         tied = [one.trial for one in confirmed.finalists if one.tied]
-        self._set_tags(run, {"tuneyard.tied": json.dumps(tied)} | tags)
+        self._log(run, {"tuneyard.tied": json.dumps(tied)} | tags)
 
     def _update_search(self, run: _Run, status: str) -> None:
         state, spec = self._state, self._state.spec
         names = ["space", "schedule", "sampler", "metric", "mode", "seed"]
         names += [name for name in ("constraint", "warm_start") if spec.flag(name)]
-        self._set_params(run, {name: spec.flag(name) for name in names} | spec.rows)
+        self._log(run, {}, params={name: spec.flag(name) for name in names} | spec.rows)
         tags = {"tuneyard.folder": str(self._folder.path)}
         if spec.further_objectives:
             tags["tuneyard.pareto"] = json.dumps([trial.number for trial in state.front()])
@@ -238,7 +237,8 @@ class Mirror:
                     if uri := log_winner(self._client, run.id, best, spec.chosen_backend):
                         tags["tuneyard.model"] = uri
                 run.status = ""  # Logging a model ends the run, whatever its true state.
-        self._set_status(run, status, tags, state.last_at)
+        self._log(run, tags | {"tuneyard.state": status})
+        self._set_status(run, status, state.last_at)
         if spec.register_as and status == "finished" and run.tags.get("tuneyard.model"):
             register(self._client, spec.register_as, run.tags["tuneyard.model"])
 
@@ -249,19 +249,22 @@ class Mirror:
             self._runs[trial] = _Run(created.info.run_id, tags)
         return self._runs[trial]
 
-    def _set_params(self, run: _Run, values: Mapping[str, Any]) -> None:
-        if not run.has_params:
-            params = [Param(legal_name(name), _text(value)) for name, value in values.items()]
-            self._client.log_batch(run.id, params=params)
-            run.has_params = True
+    def _log(
+        self,
+        run: _Run,
+        tags: dict[str, str],
+        points: Sequence[Metric] = (),
+        params: Mapping[str, Any] = {},
+    ) -> None:
+        """What of these the run lacks, in one request: each takes milliseconds."""
+        given = {} if run.has_params else params
+        new_params = [Param(legal_name(name), _text(value)) for name, value in given.items()]
+        new_tags = [RunTag(*tag) for tag in tags.items() if tag not in run.tags.items()]
+        if points or new_params or new_tags:
+            self._client.log_batch(run.id, points, new_params, new_tags)
+        run.tags, run.has_params = run.tags | tags, run.has_params or bool(params)
 
-    def _set_tags(self, run: _Run, tags: dict[str, str]) -> None:
-        if new := [RunTag(*tag) for tag in tags.items() if tag not in run.tags.items()]:
-            self._client.log_batch(run.id, tags=new)
-            run.tags |= tags
-
-    def _set_status(self, run: _Run, status: str, tags: dict[str, str], at: float) -> None:
-        self._set_tags(run, tags | {"tuneyard.state": status})
+    def _set_status(self, run: _Run, status: str, at: float) -> None:
         if run.status != (wanted := _RUN_STATUS[status]):
             if wanted == "RUNNING":
                 self._client.update_run(run.id, wanted)

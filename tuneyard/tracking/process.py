@@ -29,7 +29,7 @@ _BRIEF_RETRIES = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }
 """Under a second of pauses in all. MLflow's defaults would retry a dead server for minutes."""
-_PAUSE = 3.0
+_PAUSE = 1.0
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); from tuneyard.tracking.process import main; main()"
 )

@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tensorboardX import summary
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import RecordWriter
-
 from tuneyard.core.domains import show
-from tuneyard.core.process import command
+from tuneyard.core.process import command, importing
 from tuneyard.search.records import Key, Rewound
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 
+with importing(without=["torch"]):  # It would spend seconds on torch, for one annotation.
+    from tensorboardX import summary
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import RecordWriter
+
 _PAUSE = 3.0
-_FILE = "events.out.tfevents.0.tuneyard"
+EVENT_FILE = "events.out.tfevents.0.tuneyard"
 
 
 class EventFiles:
@@ -44,14 +45,11 @@ class EventFiles:
 
     def _write(self, trial: Trial, after: int | None) -> None:
         """On a disk it appends, since TensorBoard goes on reading the file that it has open."""
-        file = self._folder.tensorboard / trial.name.replace(" ", "_") / _FILE
+        file = self._folder.tensorboard / trial.name.replace(" ", "_") / EVENT_FILE
         storage.make_folder(file.parent)
         after = after if isinstance(file, Path) else None
         with storage.staging(file) as staged:
-            writer = RecordWriter(str(staged))
-            for event in _events(trial, after):
-                writer.write(event.SerializeToString())
-            writer.close()
+            write_events(staged, trial, after)
             if isinstance(file, Path) and after is not None:
                 with file.open("ab") as events:
                     events.write(staged.read_bytes())
@@ -59,7 +57,15 @@ class EventFiles:
                 file.write_bytes(staged.read_bytes())
 
 
-def _events(trial: Trial, after: int | None) -> Iterator[Event]:
+def write_events(file: Path, trial: Trial, after: int | None = None, prefix: str = "") -> None:
+    """The epochs after `after`; or with None, a whole file. `prefix` begins each metric's tag."""
+    writer = RecordWriter(str(file))
+    for event in _events(trial, after, prefix):
+        writer.write(event.SerializeToString())
+    writer.close()
+
+
+def _events(trial: Trial, after: int | None, prefix: str) -> Iterator[Event]:
     if after is None:
         yield Event(wall_time=trial.started_at, file_version="brain.Event:2")
         settings = {
@@ -72,7 +78,7 @@ def _events(trial: Trial, after: int | None) -> Iterator[Event]:
         event = Event(wall_time=trial.times[at], step=at + 1)
         for name, value in trial.history[at].items():
             if name != "epoch" and value is not None:
-                event.summary.value.add(tag=name, simple_value=value)
+                event.summary.value.add(tag=prefix + name, simple_value=value)
         yield event
 
 

@@ -20,7 +20,7 @@ from tuneyard.core.s3 import local_copy, place
 from tuneyard.errors import SearchFailed
 from tuneyard.launch.sagemaker import host, jobs
 from tuneyard.search.records import Ended, Started
-from tuneyard.spec.search_spec import Code, TunerSettings
+from tuneyard.spec.search_spec import Code
 from tuneyard.store.folder import SearchFolder
 
 pytestmark = pytest.mark.slow
@@ -239,6 +239,6 @@ def test_a_script_or_a_tuners_search_is_refused_with_the_reason(sagemaker, launc
     script = Code(trainable="", kind="script", command=["train"], folder="/")
     make_folder(place(f"{bucket}/script"), code=script)
     assert "files and libraries are not sent" in launch("--resume", f"{bucket}/script", expect=2)
-    make_folder(place(f"{bucket}/tuner"), tuner=TunerSettings())
+    make_folder(place(f"{bucket}/tuner"), code=Code(trainable="<notebook>", folder="/"))
     assert "pickled for this Python" in launch("--resume", f"{bucket}/tuner", expect=2)
     assert not sagemaker.jobs

@@ -30,6 +30,8 @@ class Walk(tune.Trainable):
         time.sleep(config["pause"])
         self.speed = 0.5 * self.speed - config["lr"] * self.position + drift()
         self.position += self.speed
+        with Path("steps.txt").open("a") as steps:
+            steps.write(f"{self.position}\n")
         result = {"val_loss": self.position**2, "seen": {"iteration": self.iteration}, "note": "x"}
         result["speed"] = abs(self.speed)
         if self.iteration == 2:

@@ -24,6 +24,8 @@ def walk(config):
                 log.write(f"{tune.get_context().get_trial_id()} {epoch}\n")
         time.sleep(config["pause"])
         position += 0.02 * np.random.normal() + 0.01 * random.random() - config["lr"] * position
+        with Path("steps.txt").open("a") as steps:
+            steps.write(f"{position}\n")
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "position").write_text(json.dumps([epoch, position]))
             saved = tune.Checkpoint.from_directory(folder) if epoch % 2 == 0 else None

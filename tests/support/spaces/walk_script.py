@@ -1,4 +1,4 @@
-"""The walk as a program: LR SEED CHECKPOINT LOG PAUSE [ORDER]."""
+"""The walk as a program: LR SEED CHECKPOINT TRIAL_DIR LOG PAUSE [ORDER]."""
 
 import json
 import random
@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-lr, seed, folder, log, pause, *order = sys.argv[1:]
+lr, seed, folder, own, log, pause, *order = sys.argv[1:]
 saved = Path(folder, "position")
 done, position = json.loads(saved.read_text()) if saved.exists() else (0, 1.0)
 for epoch in range(done + 1, 7):
@@ -15,6 +15,8 @@ for epoch in range(done + 1, 7):
             file.write(f"{seed} {epoch}\n")
     time.sleep(float(pause))
     position += random.Random(f"{seed}/{epoch}").gauss(0, 0.02) - float(lr) * position
+    with Path(own, "steps.txt").open("a") as steps:
+        steps.write(f"{position}\n")
     if order == ["print first"]:
         print(f"val_loss={position**2!r}")
     saved.write_text(json.dumps([epoch, position]))

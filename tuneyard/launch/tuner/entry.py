@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,13 +16,14 @@ from tuneyard.core.s3 import place
 from tuneyard.engine import ray_compat
 from tuneyard.engine.plan import Plan, plan_search
 from tuneyard.errors import InputError, SearchFailed, TrialsFailed
-from tuneyard.launch.tuner.results import Analysis, as_exception
+from tuneyard.launch.tuner.results import Analysis, ResultGrid, as_exception
 from tuneyard.launch.tuner.translation import refuse_filesystem, restored, translate
 from tuneyard.report.terminal import Terminal
 from tuneyard.search.controller import Retry
 from tuneyard.spec.resume import read_stored_space
 from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import SearchFolder
+from tuneyard.tracking.process import start_early
 
 
 class Tuner:
@@ -48,7 +50,7 @@ class Tuner:
 
     def fit(self) -> tune.ResultGrid:
         """Runs the search. As in Ray, trials that fail are among its results."""
-        return tune.ResultGrid(self._run())
+        return ResultGrid(self._run())
 
     def _run(self) -> Analysis:
         if resumed := self._flags.get("resume"):
@@ -64,8 +66,10 @@ class Tuner:
             self._folder = plan.folder
             return replace(plan, retry=self._retry)
 
+        tracked = flags.get("mlflow") != "off" and not (resumed or flags.get("dry_run"))
         try:
-            carry_out(planner)
+            with start_early() if tracked else nullcontext():
+                carry_out(planner)
         except TrialsFailed as error:
             if self._space.raises_failures and self._analysis().failed:
                 raise as_exception(str(error), TrialsFailed) from None
@@ -85,7 +89,7 @@ class Tuner:
         return str(_newest(output).path)
 
     def get_results(self) -> tune.ResultGrid:
-        return tune.ResultGrid(self._analysis())
+        return ResultGrid(self._analysis())
 
     def _analysis(self) -> Analysis:
         if not (self._folder and self._space):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ray import tune
-from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
+from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, passing_folder
@@ -27,6 +27,7 @@ from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import OWN_NAMES, SearchFolder
 from tuneyard.store.logs import append_text
 from tuneyard.store.trial_files import copy_into, listing
+from tuneyard.tracking.tensorboard import EVENT_FILE, write_events
 
 Namer = Callable[[Any], str] | None
 
@@ -195,11 +196,12 @@ class RayObserver(Observer):
             view = self._view(trial)
             with passing_folder() as view.local_path:
                 results = view.results_after(0)
-                for logger in (JsonLoggerCallback(), CSVLoggerCallback(), TBXLoggerCallback()):
+                for logger in (JsonLoggerCallback(), CSVLoggerCallback()):
                     logger.log_trial_start(view)
                     for result in results:
                         logger.log_trial_result(0, view, result)
                     logger.log_trial_end(view)
+                write_events(Path(view.local_path, EVENT_FILE), trial, prefix="ray/tune/")
                 _merge(Path(view.local_path), target)
 
     def finish(self) -> None:
@@ -237,7 +239,11 @@ def _merge(logs: Path, target: Place) -> None:
 
     def is_free(name: str) -> bool:
         file = target / name
-        return not file.exists() or b"iterations_since_restore" in file.read_bytes()
+        return (
+            name == EVENT_FILE
+            or not file.exists()
+            or b"iterations_since_restore" in file.read_bytes()
+        )
 
     copy_into(filter(is_free, listing(logs)), logs, target)
 

@@ -167,7 +167,7 @@ class Analysis(tune.ExperimentAnalysis):
         name, among = metric or self.default_metric, copy.copy(self)
         mode = mode or self._modes.get(name or "")
         if name and filter_nan_and_inf:
-            among.trials = [one for one in self.trials if not _ends_in_nan(one, name)]
+            among.trials = [one for one in self.trials if not _is_nan(one.last_result, name)]
         if scored := [one.trial.excess for one in among.trials if one.trial.can_win]:
             nearest = min(scored)
             among.trials = [one for one in among.trials if one.trial.excess <= nearest]
@@ -179,13 +179,29 @@ class Analysis(tune.ExperimentAnalysis):
         return dict(vars(self))
 
 
+class ResultGrid(tune.ResultGrid):
+    def get_best_result(
+        self,
+        metric: str | None = None,
+        mode: str | None = None,
+        scope: str = "last",
+        filter_nan_and_inf: bool = True,
+    ) -> tune.Result:
+        """Ray would return a lone trial whatever its score."""
+        best = super().get_best_result(metric, mode, scope, filter_nan_and_inf)
+        name = metric or ray_compat.settings_of(self)["experiment_analysis"].default_metric
+        if filter_nan_and_inf and _is_nan(best.metrics, name):
+            raise RuntimeError(f"The only trial's {name} is NaN. results[0] gives it all the same.")
+        return best
+
+
 def _frame(results: list[dict[str, Any]]) -> pd.DataFrame:
     """Ray reads its frames back from `result.json`."""
     return pd.json_normalize(json.loads(json.dumps(results, cls=SafeFallbackEncoder)), sep="/")
 
 
-def _ends_in_nan(view: TrialView, metric: str) -> bool:
-    score = flatten(view.last_result).get(metric)
+def _is_nan(result: Mapping[str, Any], metric: str) -> bool:
+    score = flatten(result).get(metric)
     return score != score
 
 

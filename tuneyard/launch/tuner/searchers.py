@@ -26,6 +26,7 @@ class Searcher:
     learns = False
 
     def __init__(self, space: StoredSpace, seed: int | None, has_asha: bool) -> None:
+        """With no seed, it goes on from the state of the global generators, as Ray would."""
         self._space, self._has_asha = space, has_asha
         python, numpy = random.getstate(), np.random.get_state()
         if seed is not None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from optuna.samplers import TPESampler
 from ray import tune
 from ray.tune import schedulers, search
 from ray.tune.search import sample
@@ -85,6 +86,10 @@ def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "0") not in ("", "0")
 
 
+def _numpy_is_seeded() -> bool:
+    return np.random.get_bit_generator().seed_seq is None  # `np.random.seed` drops the entropy.
+
+
 def _in_rows(name: str) -> str:
     """What a row of the journal calls one of Ray's counters."""
     return {"epoch": OWN_EPOCH, "training_iteration": "epoch"}.get(name, name)
@@ -118,8 +123,8 @@ class _Translation:
         self._tune_config(tune_config)
         self._run_config(run_config)
         self._checkpoint_config(run_config.checkpoint_config)
-        # As under Ray, a script that seeds NumPy repeats its search, and any other does not.
-        self._flags.setdefault("seed", int(np.random.randint(2**31)))
+        if _numpy_is_seeded():  # A loop over seeds must vary the trials' own draws too.
+            self._flags.setdefault("seed", int(np.random.randint(2**31)))
 
     def _variables(self) -> None:
         for name in filter(_is_on, REFUSED_VARIABLES):
@@ -185,7 +190,8 @@ class _Translation:
         points = [self._storable(point, "") for point in settings["points_to_evaluate"]]
         self._policy.points = [hyperparameters.to_json("A point", flatten(one)) for one in points]
         steered = bool(self._typed.keys() & {*_STEERING_FLAGS, *flatten(self.space.params)})
-        basics = self.space, self._typed.get("seed"), self._flags["schedule"] == "asha"
+        seed = self._typed.get("seed", None if _numpy_is_seeded() else 0)
+        basics = self.space, seed, self._flags["schedule"] == "asha"
         if type(searcher) is OptunaSearch:
             self._flags["trials"] = samples
             if self._optuna(searcher, points, steered or "seed" in self._typed):
@@ -226,6 +232,8 @@ class _Translation:
         is_ready = searcher.metric and searcher.mode and ray_compat.settings_of(searcher)["space"]
         if is_ready and not steered:
             self._policy.searcher = f"Optuna's {sampler}"
+            if not settings["sampler"] and settings["seed"] is None and not _numpy_is_seeded():
+                ray_compat.settings_of(searcher)["ot_study"].sampler = TPESampler(seed=0)
         elif settings["evaluated_rewards"]:
             raise InputError("Tuneyard's samplers take no evaluated_rewards. Use warm_start=.")
         return bool(is_ready and not steered)
