@@ -25,7 +25,7 @@ else:
         run_config=tune.RunConfig(name=folder.name, storage_path=str(folder.parent)),
     )
 
-# scope="all" compares each trial's best epoch, as the leaderboard does.
+# scope="all" compares each trial's best epoch, and not its last.
 best = tuner.fit().get_best_result(scope="all")
 model = Classifier(**best.config)
 with best.get_best_checkpoint("val_loss", "min").as_directory() as saved:

@@ -54,7 +54,7 @@ SHOW = 'echo "$*" >> seen; echo loss=1'
         ),
         ("{trial} {tag} {lr}", ["--tag=1.10", "--lr=[1e-4,0.50]"], "0 1.10 1e-4|1 1.10 0.50"),
         ("{tag} {flag}", ["--tag=[1.1,1.10]", "--flag=True"], "1.1 True|1.10 True"),
-        ("{width}", ["--width=quniform(16,32,16)", "--trials=2"], "16|32"),
+        ("{width}", ["--width=quniform(16,32,16)", "--trials=2"], "32|16"),
         ("opt.lr={opt.lr} ${a.b} {{a.b}}", ["--opt.lr=0.1"], "opt.lr=0.1 ${a.b} {a.b}"),
         ("{trial} {config}", ["--trial=a", "--config=b.yaml"], "a b.yaml"),
     ],

@@ -87,7 +87,8 @@ def _is_on(variable: str) -> bool:
 
 
 def _numpy_is_seeded() -> bool:
-    return np.random.get_bit_generator().seed_seq is None  # `np.random.seed` drops the entropy.
+    """`np.random.seed` drops the entropy that the global generator began with."""
+    return np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]
 
 
 def _in_rows(name: str) -> str:
