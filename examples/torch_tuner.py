@@ -25,9 +25,8 @@ else:
         run_config=tune.RunConfig(name=folder.name, storage_path=str(folder.parent)),
     )
 
-# scope="all" compares each trial's best epoch, and not its last.
-best = tuner.fit().get_best_result(scope="all")
+best = tuner.fit().get_best_result()
 model = Classifier(**best.config)
-with best.get_best_checkpoint("val_loss", "min").as_directory() as saved:
+with best.checkpoint.as_directory() as saved:
     model.load(saved)
 print(f"Loaded epoch {model.epoch} of {best.config}")

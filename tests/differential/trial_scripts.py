@@ -279,6 +279,18 @@ def texts_lists_and_nested_results(api):
     return grid_view(results, "val/score") | {"frame": frame_view(results[0].metrics_dataframe)}
 
 
+@script(winner={"x": 2})
+def numpy_scores_and_a_link_of_the_trials_own(api):
+    def train(config):
+        folder = Path(tune.get_context().get_trial_dir())
+        (folder / "model.txt").write_text("weights")
+        (folder / "checkpoint_best").symlink_to("model.txt")
+        tune.report({"score": np.float32(config["x"]), "count": np.int64(-config["x"])})
+
+    results = api.fit(train, {"x": grid(1, 2)}, sync_config=tune.SyncConfig(sync_artifacts=True))
+    return grid_view(results) | {"by count": results.get_best_result("count", "max").config}
+
+
 @script(last=[3, 4], best=[5, 4])
 def dataframes_and_result_from_path(api):
     space = curves([1, 5, 3], [2, 4]) | {"model": {"depth": 2}}

@@ -106,9 +106,53 @@ def test_rank_says_which_epoch_counts_and_is_exported(rank, winner, state):
     assert Path("s/best/state").read_text() == state
 
 
+@pytest.mark.parametrize("flags", [{"stop": 3}, {"patience": 2}])
+def test_limit_on_epochs_does_not_put_one_fold_in_the_place_of_the_mean(flags):
+    folds = {"erratic": [1, 9, 9], "steady": [5, 4, 3.5]}
+
+    def train(config):
+        for loss in folds[config["model"]]:
+            tune.report({"loss": loss})
+        return np.mean(folds[config["model"]])
+
+    search(train, {"model": tune.grid_search([*folds])}, **flags)
+    assert status("s")["best"]["metrics"] == {"loss": pytest.approx(12.5 / 3)}
+
+
+def test_trial_at_its_limit_competes_with_one_that_returned_its_last_score():
+    def train(config):
+        for epoch in range(1, config["epochs"] + 1):
+            report_saved({"loss": 1 / epoch}, str(epoch))
+        return 1 / epoch
+
+    trials = search(train, {"epochs": tune.grid_search([2, 9])}, stop=4)
+    assert [len(losses(trial)) for trial in trials] == [2, 4]
+    assert Path("s/best/state").read_text() == "4"
+
+
+def test_copy_that_trained_nothing_does_not_win_with_what_it_returns():
+    def train(config):
+        done = int(Path(saved.path, "state").read_text()) if (saved := tune.get_checkpoint()) else 0
+        for epoch in range(done + 1, 3):
+            report_saved({"loss": config["x"]}, str(epoch))
+        return 0 if done == 2 else config["x"]
+
+    space = {"x": tune.uniform(1, 2)}
+    trials = search(train, space, schedule="pbt", trials=4, grace_period=2, stop=9)
+    assert len(trials) == 5 and status("s")["best"]["trial"] < 4 and Path("s/best/state").exists()
+
+
+def test_higher_stop_under_rank_last_leaves_no_trial_behind():
+    space, flags = SPACES / "walk_function.py", {"schedule": "random", "trials": 4, "debug": True}
+    tuneyard.search(space, **flags, rank="last", keep=1, stop=6, output="whole")
+    tuneyard.search(space, **flags, rank="last", keep=1, stop=2, output="s")
+    tuneyard.search(resume="s", stop=6, debug=True)
+    assert status("s")["trials"] == status("whole")["trials"]
+
+
 def test_function_that_returns_its_best_score_exports_that_epoch():
     def train(config):
-        for epoch, loss in enumerate([3, 1, 2]):
+        for epoch, loss in enumerate([3, 1.00001, 2]):
             report_saved({"loss": loss}, str(epoch))
         return 1
 

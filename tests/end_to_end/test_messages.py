@@ -47,7 +47,7 @@ def test_score_that_is_no_number_is_shown():
 def test_awkward_exception_is_shown_and_a_death_is_not_blamed_on_memory(ray_cluster):
     name, unpicklable, crash = errors(["name", "unpicklable", "crash"])
     assert "OSError: cannot open \\udcfcber.png" in name and "code 7 at disk" in unpicklable
-    assert "kept dying" in crash and "memory" not in crash.lower()
+    assert "died with no Python error" in crash and "memory" not in crash.lower()
 
 
 @pytest.mark.parametrize("cause", [(ray.exceptions.OutOfMemoryError("full"), False), (None, True)])

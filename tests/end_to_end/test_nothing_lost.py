@@ -22,7 +22,7 @@ from tuneyard import SearchSpace
 HERE = Path(__file__).parent
 SCALE = 1
 
-def train(config):
+def train(config, shift):
     from sibling import OFFSET
 
     done = 0
@@ -34,12 +34,14 @@ def train(config):
             own.write(f"{epoch} ")
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "epoch").write_text(str(epoch))
-            loss = SCALE * config["x"] / epoch + OFFSET
+            loss = SCALE * config["x"] / epoch + OFFSET + shift
             tune.report({"loss": loss}, checkpoint=tune.Checkpoint.from_directory(folder))
         # Trains.
 
 GRID = [1, 2]
-SPACE = SearchSpace(train, {"x": tune.grid_search(GRID)}, metric="loss", mlflow="off")
+SPACE = SearchSpace(
+    tune.with_parameters(train, shift=0), {"x": tune.grid_search(GRID)}, metric="loss", mlflow="off"
+)
 """
 
 
@@ -108,6 +110,19 @@ def test_resumed_trial_finds_its_files_as_they_were_at_its_checkpoint(on_s3, req
     assert trial_files(output) == {f"trial_{n}/epochs.txt": b"1 2 3 " for n in (0, 1)}
 
 
+@pytest.mark.parametrize("on_s3", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_files_of_a_trial_that_was_killed_before_any_checkpoint_are_set_aside(on_s3, request):
+    output = f"{request.getfixturevalue('bucket')}/s" if on_s3 else "s"
+    write(("# Trains.", "if (HERE / 'stop').exists(): raise KeyboardInterrupt"))
+    Path("stop").touch()
+    with pytest.raises(KeyboardInterrupt):
+        search(output=output)
+    Path("stop").unlink()
+    search(resume=output)
+    assert trial_files(output)["trial_0/epochs.txt"] == b"1 2 3 "
+    assert (place(output) / "interrupted/trial_0-1/epochs.txt").read_bytes() == b"1 "
+
+
 def test_large_folder_is_kept_but_not_copied_and_the_trial_is_told(monkeypatch, capsys):
     monkeypatch.setattr(store, "MOST_BYTES", 3)
     write()
@@ -148,7 +163,12 @@ def test_workers_that_start_after_an_edit_still_run_the_program_as_it_was(ray_cl
 
 @pytest.mark.parametrize(
     ("edit", "name"),
-    [(("SCALE = 1", "SCALE = -1"), "mine.py"), (("+ OFFSET", ""), "mine.py"), (None, "sibling.py")],
+    [
+        (("SCALE = 1", "SCALE = -1"), "mine.py"),
+        (("+ OFFSET", ""), "mine.py"),
+        (("shift=0", "shift=-1"), "mine.py"),
+        (None, "sibling.py"),
+    ],
 )
 def test_resume_with_another_program_is_refused_until_the_copy_is_deleted(edit, name):
     write()
@@ -163,9 +183,10 @@ def test_resume_with_another_program_is_refused_until_the_copy_is_deleted(edit, 
 
 
 def test_comments_and_a_longer_grid_are_no_other_program():
-    write()
+    typed = ("SPACE =", "SPACE: SearchSpace ="), ("done = 0", "done = GRID = 0")
+    write(*typed)
     search()
-    write(("# Trains.", "# And so on."), ("[1, 2]", "[1, 2, 3]"))
+    write(*typed, ("# Trains.", "# And so on."), ("[1, 2]", "[1, 2, 3]"))
     search(resume="s")
     assert states() == ["finished"] * 3
 
@@ -188,8 +209,9 @@ def test_script_that_changes_starts_no_more_trials_until_it_is_put_back(capsys):
     Path("train.sh").write_text(original := "echo loss=$1; [ -e edited ] || sh edit")
     Path("edit").write_text("touch edited; echo 'echo loss=0' > new; mv new train.sh")
     flags = ["--x", "[1,2]", "--metric", "loss", "--mlflow", "off", "--debug"]
-    assert run(["script", "sh train.sh {x}", *flags, "--output", "s"]) == 1
-    assert run(["script", "sh train.sh {x}", *flags, "--resume", "s"]) == 2
+    Path("run.sh").write_text("sh train.sh $1")
+    assert run(["script", "sh run.sh {x}", *flags, "--output", "s"]) == 1
+    assert run(["script", "sh run.sh {x}", *flags, "--resume", "s"]) == 2
     assert capsys.readouterr().err.count("train.sh has changed") == 2
     assert states() == ["finished", "pending"] and Path("s/code/train.sh").read_text() == original
     Path("s/code/train.sh").replace("train.sh")

@@ -182,6 +182,29 @@ def test_failed_trial_keeps_its_results_and_a_retry_starts_from_its_checkpoint(r
     assert list(result.metrics_dataframe["loss"]) == losses and bool(result.error) != retries
 
 
+def test_shorter_retry_leaves_no_result_of_the_failed_try():
+    def train(config):
+        failed = Path("failed").exists()
+        for _ in range(2 if failed else 4):
+            tune.report({"loss": 9 if failed else 0})
+        Path("failed").touch()
+        assert failed
+
+    (result,) = fit(train, {}, {"failure_config": tune.FailureConfig(max_failures=1)})
+    assert list(result.metrics_dataframe["loss"]) == [9, 9]
+
+
+def test_restart_keeps_the_failed_trys_checkpoints():
+    def train(config):
+        curve(config)
+        raise ValueError
+
+    (first,) = fit(train, {"x": 1})
+    (second,) = tuneyard.Tuner.restore("s", train, restart_errored=True, debug=True).fit()
+    paths = [Path(saved.path) for one in (first, second) for saved, _ in one.best_checkpoints]
+    assert len(set(paths)) == 6 and all((path / "step").exists() for path in paths)
+
+
 def test_metric_may_be_named_afterwards():
     grid = fit(metric=None, mode=None)
     assert step_of(grid.get_best_result("loss", "max").checkpoint) == "2"

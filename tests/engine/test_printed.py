@@ -34,6 +34,8 @@ def epochs(*lines):
         ("Epoch: 1/10, loss = 2", {"loss": 2}),
         ("train_loss=1 loss: improved [1, 2]", None),
         ("loss: information", None),
+        ("saved loss=0.50_e3.pt and loss=0.50.ckpt", None),
+        ("loss=12 100 steps", {"loss": 12}),
     ],
 )
 def test_line_is_read(line, metrics):
@@ -43,7 +45,15 @@ def test_line_is_read(line, metrics):
 @pytest.mark.parametrize(
     "line",
     [
-        *("loss=1,234.5", "loss=0,75", "loss=45/50", "loss=1 234.5", "loss=1'234", "loss=1_000"),
+        *(
+            "loss=1,234.5",
+            "loss=0,75",
+            "loss=45/50",
+            "loss=1 234.5",
+            "loss=1'234",
+            "loss=1_000",
+            "loss=1.5×10^-3",
+        ),
         *("loss=1.2.3", "loss=12k", "loss: 1:30", "loss=3-4", "loss=1e", "{'loss': '1,5'}"),
         *("val loss=3.0 train loss=0.9", "{'train': {'loss': 1}, 'val': {'loss': 2}}"),
         '{"loss": 1, "loss": 2}',
@@ -62,6 +72,16 @@ def test_other_name_with_two_values_is_left_out_with_a_warning(caplog):
 
 def test_prose_is_no_report_once_the_program_has_used_a_plain_form():
     assert epochs("workers: 4", "loss=2", "test loss: 0.1", "loss=1") == [{"loss": 2}, {"loss": 1}]
+
+
+def test_score_that_a_progress_bar_has_shown_counts_once_and_another_is_refused():
+    assert epochs("loss: 0.6123", "loss=0.61234", "loss: 0.5", "best loss=0.5") == [
+        {"loss": 0.6123},
+        {"loss": 0.5},
+    ]
+    with pytest.raises(TrialFault, match="two forms.*\nbatch 9 loss: 0.01\nepoch=0 loss=0.5$"):
+        epochs("batch 9 loss: 0.01", "epoch=0 loss=0.5")
+    assert EpochReader("loss", reads_prose=False).read("loss: 0.01") is None
 
 
 def test_trainers_logs_join_the_evaluation_that_follows_them():

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 
 import pytest
 from support.running import WALK
@@ -24,6 +25,8 @@ def work(tmp_path, monkeypatch):
     for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, os.environ.get(name, "1"))
     monkeypatch.setattr(RayWorker, "_setup_logdir", lambda worker: None)
+
+    shutil.copytree(WALK.parent, tmp_path / "code")
 
     def config(output, gpus=0, checkpoint=None, fault="none"):
         spec = make_spec(code=Code(trainable="walk:Walk"), schedule="random")
@@ -50,7 +53,7 @@ def test_node_without_the_folder_does_not_call_its_checkpoints_damaged(work, tmp
 def test_failure_on_a_gpu_retires_the_worker(work, tmp_path, monkeypatch, gpus, exits):
     config, exited = work(make_folder(tmp_path / "s").path, gpus, fault="raise"), []
     worker = RayWorker(config)
-    assert step(worker).epochs.ending == "failed"
+    assert "the walk fell over" in step(worker).epochs.error
     monkeypatch.setattr(os, "_exit", exited.append)
     worker.reset_config(config)
     assert exited == exits

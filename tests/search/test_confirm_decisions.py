@@ -244,7 +244,7 @@ def test_killed_confirmation_goes_on_in_a_folder_on_s3(bucket):
     folder = make_folder(place(f"{bucket}/s"), trials=2, stop=1)
 
     def turned(task, epoch):
-        return -task.trial.number if task.trial.repeat else task.trial
+        return -task.trial.number if task.trial.repeat else task.trial.number
 
     with folder.lock():
         simulate(folder, turned)

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from tuneyard.core.family import TrialContext, WorkerContext
-from tuneyard.engine.adapters import ModelAdapter, as_row
+from tuneyard.engine.adapters import ModelAdapter
+from tuneyard.engine.results import as_row
 from tuneyard.trainables.base import shared_trainer
 
 EPOCHS, HALFWAY = 4, 2

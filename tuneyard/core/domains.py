@@ -120,6 +120,16 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def agrees(one: float | None, other: float | None) -> bool:
+    """Whether two numbers are the same but for rounding, to two decimals or more."""
+    if one is None or other is None:
+        return False
+    rounded = (
+        round(a, places) == b for a, b in ((one, other), (other, one)) for places in range(2, 7)
+    )
+    return math.isclose(one, other, rel_tol=1e-4) or any(rounded)
+
+
 def is_fixed(domain: Domain) -> bool:
     return isinstance(domain, Choice) and len(domain.values) == 1
 

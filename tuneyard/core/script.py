@@ -23,7 +23,8 @@ _PLACEHOLDER = re.compile(
 )
 """`{{name}}` stands for the text `{name}`. `${a.b}` is Hydra's, and is left alone."""
 
-_CODE = (".py", ".r", ".jl", ".js", ".rb", ".pl", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg")
+_SOURCES = ".py", ".r", ".jl", ".js", ".rb", ".pl", ".sh"
+_SETTINGS = ".yaml", ".yml", ".toml", ".ini", ".cfg"
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,24 @@ class Script:
         return value if isinstance(value, str) else typed.get(identity(value), json.dumps(value))
 
     def files(self) -> list[Path]:
-        """Those that the command names, and the Python files that they import."""
-        files = []
-        for before, word in zip(["", *self.words], self.words, strict=False):
-            name = f"{word.replace('.', '/')}.py" if before == "-m" else word.rpartition("=")[2]
-            path, root = self.folder / name, self.folder if before == "-m" else None
-            with suppress(OSError):  # A word may be too long for a file's name.
-                if path.is_file():
-                    files += source_files(path, root) if path.suffix == ".py" else [path]
+        """Those that the command names, that its shell scripts run, and that its Python imports."""
+        files = self._named(self.words)
+        for shell in [file for file in files if file.suffix == ".sh"]:
+            words = re.findall(r"[\w./=-]+", shell.read_text(errors="replace"))
+            files += [file for file in self._named(words) if file.suffix.lower() in _SOURCES]
         return list(dict.fromkeys(files))
+
+    def _named(self, words: list[str]) -> list[Path]:
+        files = []
+        for before, word in zip(["", *words], words, strict=False):
+            module, root = word.replace(".", "/"), self.folder if before == "-m" else None
+            for name in (
+                [f"{module}.py", f"{module}/__main__.py"] if root else [word.rpartition("=")[2]]
+            ):
+                with suppress(OSError):  # A word may be too long for a file's name.
+                    if (path := self.folder / name).is_file():
+                        files += source_files(path, root) if path.suffix == ".py" else [path]
+        return files
 
     def is_inside(self, file: Path) -> bool:
         return file.resolve().is_relative_to(self.folder)
@@ -93,13 +103,17 @@ class Script:
         return [
             file
             for file in self.files()
-            if file.suffix.lower() in _CODE
+            if file.suffix.lower() in (*_SOURCES, *_SETTINGS)
             or (
                 file == self.folder / self.words[0]
                 and self.is_inside(file.parent)
                 and not file.is_symlink()
             )
         ]
+
+
+def is_settings(file: Path) -> bool:
+    return file.suffix.lower() in _SETTINGS
 
 
 def _flag_name(placeholder: str) -> str:

@@ -38,6 +38,10 @@ class TrainableAdapter(Protocol):
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any] | None:
         """Runs one epoch, and returns what the code reported. None if the code ended instead."""
 
+    def wind_up(self) -> bool:
+        """Whether the code may yet return a score. If so, the next `train` only waits for it."""
+        return False
+
     def no_score(self) -> faults.TrialFault:
         """The fault of code that has ended before its first epoch."""
         raise NotImplementedError

@@ -60,7 +60,11 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
     selector = BestOnFreshSeeds(plan.shortlist) if plan.shortlist else BestTrial()
     state = plan.folder.read_state()
     if script := plan.spec.code.script:
-        sources = script_sources(script).items()
+        sources = [
+            one
+            for one in script_sources(script).items()
+            if (job.scratch / "code" / one[0]).exists()
+        ]
         job.script_sources = {str(n): os.path.relpath(one, script.folder) for n, one in sources}
     with closing(FolderStore(plan.folder)) as store:
         observer = Observer() if plan.shortlist else plan.observer

@@ -1,7 +1,9 @@
 """Runs a training function in a thread, from one `tune.report` to the next."""
 
+import dis
 import importlib.util
 import inspect
+import itertools
 import logging
 import random
 import sys
@@ -11,6 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from types import CodeType
 from typing import Any
 from weakref import WeakSet
 
@@ -51,7 +54,7 @@ class FunctionAdapter(SelfSavingAdapter):
         self._reports: SimpleQueue[Mapping[str, Any] | BaseException | None] = SimpleQueue()
         self._go_on: SimpleQueue[None] = SimpleQueue()
         self._trainer_reports: Queue | None = None
-        self._reported = self._asked_for_checkpoint = self._waits = False
+        self._reported = self._asked_for_checkpoint = self._waits = self._winding_up = False
         self._repeats = 0
 
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any] | None:
@@ -91,6 +94,12 @@ class FunctionAdapter(SelfSavingAdapter):
             self._trainer_reports = Queue(1, actor_options={"num_cpus": 0})
             self._open.callback(self._trainer_reports.shutdown, force=True)
         return self._trainer_reports
+
+    def wind_up(self) -> bool:
+        """Its next report ends it. That may cost an epoch, so its code must return something."""
+        if may_return := any(map(_returns_a_value, _own_code(self._code))):
+            self._winding_up = True
+        return may_return
 
     def no_score(self) -> faults.TrialFault:
         return faults.TrialFault(
@@ -132,6 +141,8 @@ class FunctionAdapter(SelfSavingAdapter):
 
     def report(self, metrics: Mapping[str, Any], checkpoint: tune.Checkpoint | None = None) -> None:
         _exit_if_stopped()
+        if self._winding_up:
+            sys.exit()
         if not isinstance(metrics, Mapping):
             raise TypeError(f"tune.report takes a dict of metrics, not {type(metrics).__name__}.")
         if not self._reported and self._latest.exists() and not self._asked_for_checkpoint:
@@ -189,11 +200,21 @@ def _exit_if_stopped() -> None:
         sys.exit()  # As in Ray.
 
 
-def _names_in(function: Any) -> set[str]:
-    """Those in its code, and in the code of the function that it wraps."""
+def _own_code(function: Any) -> list[CodeType]:
+    """The function's, and that of any function that it wraps. Ray's wrappers are left out."""
     cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    codes = [getattr(one, "__code__", None) for one in (function, *cells)]
-    return {name.partition(".")[0] for code in codes if code for name in code.co_names}
+    functions = filter(inspect.isfunction, (function, getattr(function, "func", None), *cells))
+    return [one.__code__ for one in functions if not str(one.__module__).startswith("ray.")]
+
+
+def _names_in(function: Any) -> set[str]:
+    return {name.partition(".")[0] for code in _own_code(function) for name in code.co_names}
+
+
+def _returns_a_value(code: CodeType) -> bool:
+    steps = itertools.pairwise(dis.get_instructions(code))
+    returned = (before for before, step in steps if step.opname == "RETURN_VALUE")
+    return any((one.opname, one.argval) != ("LOAD_CONST", None) for one in returned)
 
 
 def _random_state() -> dict[str, Any]:

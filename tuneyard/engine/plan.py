@@ -2,7 +2,6 @@
 
 import copy
 import math
-import pickle
 import re
 import time
 import uuid
@@ -10,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from ray import tune
@@ -19,23 +17,12 @@ from tuneyard.core.domains import Complete
 from tuneyard.core.family import Config
 from tuneyard.core.process import command
 from tuneyard.core.s3 import local_copy, place
-from tuneyard.core.usercode import (
-    PICKLED,
-    PICKLED_METRICS,
-    PICKLED_MODEL,
-    PICKLED_OBJECTS,
-    PICKLED_SPACE,
-    PICKLED_TRAINABLE,
-    live_config,
-    source_files,
-)
+from tuneyard.core.usercode import live_config
 from tuneyard.engine import ray_compat
+from tuneyard.engine.packing import pack
 from tuneyard.engine.program import (
     BY_VALUE,
     changed_files,
-    copy_sources,
-    imported_sources,
-    script_sources,
 )
 from tuneyard.errors import CodeChanged, InputError
 from tuneyard.search.controller import Retry
@@ -138,7 +125,8 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     if setup.spec.warm_start:
         setup = replace(setup, spec=_with_lessons(setup.spec))
     folder = new_folder(found.name, setup.command.output)
-    plan = _packed(Plan(**vars(setup), folder=folder), scratch, is_named=True)
+    plan = Plan(**vars(setup), folder=folder, code=pack(setup, folder, scratch, is_named=True))
+    plan.warnings.extend(found.space.warnings)
     sampler_of(SearchState(plan.spec)).propose(0, plan.complete)  # The space's functions may fail.
     return plan
 
@@ -168,50 +156,6 @@ def _with_resources(found: FoundSpace) -> FoundSpace:
     first = asked.bundles[0]
     space.flags = space.flags | {"cpu": first.get("CPU") or 1, "gpu": first.get("GPU", 0)}
     return replace(found, space=space)
-
-
-def _packed(plan: Plan, scratch: Path, is_named: bool) -> Plan:
-    """Copies the user's program into the scratch folder, from where the workers take it.
-
-    Code from a notebook or a script has no import path, so it travels by value. Unless a space
-    `is_named`, the search's own copy of the program is used.
-    """
-    spec, space, by_value = plan.spec, plan.found and plan.found.space, list[CodeType]()
-    code, packed = spec.code, {}
-    if space and code.trainable == PICKLED:
-        packed[PICKLED_TRAINABLE] = plan.trainable
-    if space and code.model == PICKLED:
-        packed[PICKLED_MODEL] = space.model
-    if space and code.metrics == PICKLED:
-        packed[PICKLED_METRICS] = space.metrics
-    sources, is_own = _sources(plan, is_named)
-    try:
-        for name, one in packed.items():
-            (scratch / name).write_bytes(ray_compat.pickled(one, None if is_own else by_value))
-        copy_sources(sources, by_value, scratch / "code")
-        if isinstance(space, StoredSpace):
-            (scratch / PICKLED_OBJECTS).write_bytes(ray_compat.pickled(space.objects))
-            (scratch / "code" / PICKLED_SPACE).write_bytes(ray_compat.pickled(space))
-            plan = replace(plan, warnings=plan.warnings + space.warnings)
-    except (TypeError, pickle.PicklingError) as error:
-        raise InputError(
-            f"{spec.space} cannot be sent to the workers: {error}. Create that object inside it."
-        ) from None
-    return replace(plan, code=None if is_own else scratch / "code")
-
-
-def _sources(plan: Plan, is_named: bool) -> tuple[dict[Path, Path], bool]:
-    """The program's files by their paths in `code/`, and whether they are the search's own."""
-    code = plan.spec.code
-    if file := plan.space_file:
-        sources = {path.relative_to(file.parent): path for path in source_files(file)}
-        return sources, file.parent == plan.folder.code
-    if code.stored and not is_named:
-        own = local_copy(plan.folder.code)
-        return {path.relative_to(own): path for path in own.rglob("*.py")}, True
-    if code.stored:
-        return imported_sources(Path(str(code.folder))), False
-    return script_sources(code.script) if code.script else {}, False
 
 
 def _with_spellings(plan: Plan, flags: Mapping[str, Any]) -> Plan:
@@ -251,16 +195,17 @@ def plan_resume(
             f"All {spec.trials} trials have run. Raise --trials to try the new values."
         )
     listed = _unfinished_confirmation(state, spec)
-    plan = Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed)
-    plan = _packed(plan, scratch, is_named=found is not None)
+    code = pack(setup, folder, scratch, is_named=found is not None)
+    plan = Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed, code=code)
     changed = _mended_files(plan, state)
+    if changed and state.ranked():
+        plan.notices.append(
+            f"{', '.join(changed)} changed when {len(state.trials)} trials had begun. The scores "
+            "until then are those of the earlier code."
+        )
+    plan.warnings.extend(plan.notices)
     # A search that had finished is resumed either to extend it, or for the sake of its failures.
     ended = state.ended and not state.confirming and (state.ended.error or not extends(spec, old))
-    mixed = f"{', '.join(changed)} changed when {len(state.trials)} trials had begun."
-    notices = [f"{mixed} The scores until then are of the earlier code."] * bool(
-        changed and state.ranked()
-    )
-    plan = replace(plan, notices=notices, warnings=plan.warnings + notices)
     return replace(plan, retry="go on" if changed or ended else None)
 
 
@@ -278,7 +223,7 @@ def _mended_files(plan: Plan, state: SearchState) -> list[str]:
         raise InputError(
             f"{name} {CodeChanged.SIGN}, so new scores could not be compared with the old. Put it "
             f"back as it is in {plan.folder}/code/{changed[0]}, or start a new search. If the edit "
-            "changes no score, delete that copy and resume again."
+            "changes no score, or the program writes that file, delete the copy and resume again."
         )
     return changed
 

@@ -8,17 +8,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-from tuneyard.core.domains import flatten
+from tuneyard.core.domains import agrees, flatten, is_number
 from tuneyard.engine.faults import TrialFault
 
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
 _PAIR = re.compile(
-    r"""(?<![\w./@-])(?P<name>[a-z_][\w./@-]*+)"""
-    r"""(?:(?P<plain>=)|['"]?\s?[:=]\s*+['"]?(?:np\.float\d+\(|tensor\()?)"""
-    rf"(?>(?P<number>{_NUMBER}))"
-    # What shows that the number goes on: 12MB, 1.2.3, 1,234, 45/50, 12:30, 3-4, or 1 234.
-    r"(?P<rest>\w|[.,/:'’+*^-]\d|(?<=\d)(?<!\d{4})(?<!\.\d)(?<!\.\d\d)(?<!\.\d{3})\s\d{3}(?!\S*[/=]|\d))?",
-    re.IGNORECASE,
+    rf"""
+    (?<![\w./@-]) (?P<name>[a-z_][\w./@-]*+)
+    (?: (?P<plain>=) | ['"]? \s? [:=] \s*+ ['"]? (?:np\.\w+\(|tensor\()? )
+    (?>(?P<number>{_NUMBER}))
+    (?!_[a-z]|\.(?:pt|pth|ckpt|h5|keras)\b)  # Or it is part of a file's name.
+    (?P<rest>                               # The number goes on, as in
+        \w | [.,/:'’+*×^-]\d                # 12k, 1.2.3, 1,234, 45/50 or 1:30,
+        | \s\d{{3}} (?:[.,]\d|\s\d{{3}}|$)   # or as in 1 234.5.
+    )?
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 _STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 
@@ -40,36 +45,50 @@ def shown_lines(stream: IO[bytes]) -> Iterator[str]:
 class EpochReader:
     """Gathers numbers from line to line, until a line has the ranked metric.
 
-    `NAME=NUMBER` and JSON are the plain forms. Once the metric has come in one of them, no other
-    form is read: a library's progress bar, or "test loss: 0.1" in prose, is then no report.
+    `NAME=NUMBER` and JSON are the plain forms, and the others are prose. The metric is read in the
+    kind of form in which it first comes, so that no epoch counts twice.
     """
 
-    def __init__(self, metric: str) -> None:
-        self._metric, self._plain_only = metric, False
+    def __init__(self, metric: str, reads_prose: bool = True) -> None:
+        self._metric, self._reads_prose = metric, reads_prose
         self._plain: dict[str, Any] = {}
-        self._loose: dict[str, Any] = {}
+        self._prose: dict[str, Any] = {}
+        self._in_prose: dict[float, str] = {}
+        """The scores that have come in prose, with their lines."""
         self._warned: set[str] = set()
 
     def read(self, line: str) -> dict[str, Any] | None:
         """The epoch that this line ends, if it ends one."""
+        plain, prose = self._parse(line)
+        if self._in_prose and self._metric in plain:
+            self._check_is_repeat(plain.pop(self._metric), line)
+        self._plain |= plain
+        self._prose |= prose
+        if self._metric in plain:
+            epoch, self._reads_prose = self._plain, False
+        elif self._metric in prose:
+            epoch, self._in_prose[prose[self._metric]] = self._prose | self._plain, line
+        else:
+            return None
+        self._plain, self._prose = {}, {}
+        return epoch
+
+    def _parse(self, line: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the line has in a plain form, and what in prose."""
         with suppress(ValueError):
             if isinstance(parsed := json.loads(line, object_pairs_hook=_each_once), dict):
-                return self._add(flatten(parsed), {})
+                return flatten(parsed), {}
         pairs = list(_PAIR.finditer(line))
-        self._plain_only |= any(one["plain"] and one["name"] == self._metric for one in pairs)
         plain = self._numbers([one for one in pairs if one["plain"]], line)
-        loose = [one for one in pairs if not (one["plain"] or self._plain_only)]
-        return self._add(plain, self._numbers(loose, line))
+        prose = [one for one in pairs if not one["plain"]]
+        reads = self._reads_prose and (self._in_prose or self._metric not in plain)
+        return plain, self._numbers(prose, line) if reads else {}
 
-    def _add(self, plain: dict[str, Any], loose: dict[str, Any]) -> dict[str, Any] | None:
-        self._plain_only |= self._metric in plain
-        self._plain |= plain
-        self._loose |= loose
-        if self._metric not in plain and self._metric not in loose:
-            return None
-        epoch = self._plain if self._plain_only else self._loose | self._plain
-        self._plain, self._loose = {}, {}
-        return epoch
+    def _check_is_repeat(self, score: Any, line: str) -> None:
+        if not (is_number(score) and any(agrees(score, had) for had in reversed(self._in_prose))):
+            both = f"{next(reversed(self._in_prose.values()))}\n{line}"
+            fix = "Print the ones that are no score under another name, or on standard error"
+            raise TrialFault(_about(both, f"{self._metric} has come in two forms", fix))
 
     def _numbers(self, pairs: list[re.Match[str]], line: str) -> dict[str, float]:
         values: dict[str, set[str]] = {}
@@ -86,7 +105,7 @@ class EpochReader:
                 raise TrialFault(problem)
             if name not in self._warned:
                 self._warned.add(name)
-                logging.getLogger(__name__).warning(problem.partition(" The line")[0])
+                logging.getLogger(__name__).warning(problem.partition(" It printed")[0])
                 print(problem)
         return {name: float(found.pop()) for name, found in values.items() if len(found) == 1}
 
@@ -100,4 +119,4 @@ def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _about(line: str, problem: str, fix: str) -> str:
     shown = line if len(line) <= 500 else f"{line[:250]} ... {line[-250:]}"
-    return f"On a line of the command's, {problem}, so it is not read. {fix}. The line:\n{shown}"
+    return f"In the command's output, {problem}, so it is not read. {fix}. It printed:\n{shown}"

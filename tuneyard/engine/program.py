@@ -2,10 +2,12 @@
 
 import ast
 import inspect
+import linecache
 import re
 import shutil
+import symtable
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType
@@ -54,8 +56,16 @@ def copy_sources(sources: Mapping[Path, Path], by_value: Iterable[CodeType], cop
         with suppress(OSError):  # Python's own prompt keeps no text.
             if not is_installed(Path(code.co_filename)):
                 texts.add(inspect.cleandoc("\n" + inspect.getsource(code)))
+                texts |= _constants(code)
     if texts:
         (copy / BY_VALUE).write_text("\n\n".join(sorted(texts)) + "\n", encoding="utf-8")
+
+
+def _constants(code: CodeType) -> set[str]:
+    """The lines of its script that set a name that it reads to a number."""
+    line = re.compile(r"(\w+) *(?::.*)?= *[-+]?[\d.][\d._e+-]*\b *(?:#.*)?")
+    found = (line.fullmatch(text.rstrip()) for text in linecache.getlines(code.co_filename))
+    return {one[0] for one in found if one and one[1] in code.co_names}
 
 
 def changed_files(now: Path, kept: Path, space_file: str | None) -> list[str]:
@@ -77,7 +87,8 @@ def check_script(script: Script, copy: Path, names: Mapping[str, str]) -> None:
         if not file.is_file() or _meaning(file) != _meaning(copy / name):
             raise CodeChanged(
                 f"{path} {CodeChanged.SIGN}, so no more trials were started. The search has a copy "
-                f"of it as it was, in code/{name}. Put that back, or start a new search."
+                f"of it as it was, in code/{name}. Put that back, or start a new search. "
+                "If the program itself writes that file, delete the copy."
             )
 
 
@@ -92,23 +103,44 @@ def _meaning(file: Path, is_space_file: bool = False) -> object:
         statements = ast.parse(content).body
     except (SyntaxError, ValueError):
         return content
-    if is_space_file:
-        statements = _without_space(statements)
-    return [*map(ast.dump, statements)]
+    return [*map(ast.dump, _without_space(statements) if is_space_file else statements)]
 
 
-def _without_space(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """Leaves out the assignments that no function or class depends on, such as `SPACE`."""
-
-    def names(nodes: Iterable[ast.AST]) -> set[str]:
-        return {one.id for node in nodes for one in ast.walk(node) if isinstance(one, ast.Name)}
-
-    imports = ast.Import | ast.ImportFrom
-    kept = [one for one in statements if not isinstance(one, ast.Assign | imports)]
-    used = names(kept)
+def _without_space(statements: list[ast.stmt]) -> list[ast.AST]:
+    """The functions and classes, what `SPACE` trains, and whatever those depend on."""
+    kept: list[ast.AST] = [*_trained(statements)]
+    kept += [one for one in statements if not (_defined(one) or "__main__" in ast.dump(one))]
+    used = set().union(*map(_globals_read, kept))
     for one in reversed(statements):
-        imported = {(a.asname or a.name).partition(".")[0] for a in getattr(one, "names", ())}
-        if used & (names(one.targets) if isinstance(one, ast.Assign) else imported):
+        if used & _defined(one):
             kept.append(one)
-            used |= names([one])
+            used |= _globals_read(one)
     return kept
+
+
+def _trained(statements: list[ast.stmt]) -> Iterator[ast.expr]:
+    for call in (node for one in statements for node in ast.walk(one)):
+        if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("SearchSpace"):
+            yield from call.args[:1]
+            yield from (
+                k.value for k in call.keywords if k.arg in ("trainable", "model", "metrics")
+            )
+
+
+def _defined(statement: ast.stmt) -> set[str]:
+    """The names that an import or a plain assignment binds."""
+    match statement:
+        case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
+            return {(one.asname or one.name).partition(".")[0] for one in aliases} - {"*"}
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return {name}
+    return set()
+
+
+def _globals_read(node: ast.AST) -> set[str]:
+    tables, names = [symtable.symtable(ast.unparse(node), "", "exec")], set()
+    while tables:
+        table = tables.pop()
+        names |= {one.get_name() for one in table.get_symbols() if one.is_global()}
+        tables += table.get_children()
+    return names

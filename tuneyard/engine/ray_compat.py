@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from numbers import Number
 from types import CodeType
 from typing import Any
 
@@ -138,7 +139,7 @@ def metric_analysis(results: list[dict[str, Any]]) -> dict[str, dict[str, float]
     summary = _TrainingRunMetadata()
     for result in results:
         for name, value in flatten_dict(result | {"config": {}}).items():
-            if isinstance(value, int | float):
+            if isinstance(value, Number):
                 summary.update_metric(name, value, result["training_iteration"])
     return summary.metric_analysis
 

@@ -119,7 +119,7 @@ class ScriptAdapter(SelfSavingAdapter):
         deque(self._lines(stream), maxlen=0)
 
     def _read_metrics(self, stream: IO[bytes]) -> None:
-        reader = EpochReader(self._context.metric)
+        reader = EpochReader(self._context.metric, self._context.reads_prose)
         for line in self._lines(stream):
             try:
                 if row := reader.read(line):

@@ -31,7 +31,7 @@ from tuneyard.engine.results import ResultReader
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import CodeChanged, UnfitNode
 from tuneyard.search.objective import Objective
-from tuneyard.search.records import Checkpoint, Committed, Ending, Exported, Part, Row
+from tuneyard.search.records import RETURNED, Checkpoint, Committed, Ending, Exported, Part, Row
 from tuneyard.search.tasks import TaskResult, TrialTask
 from tuneyard.search.trial import ending_of, needs_last
 from tuneyard.store.checkpoints import DamagedCheckpoint
@@ -173,8 +173,8 @@ class Worker:
         if self._spec.code.family:
             self._open.callback(self._files.remove_if_empty)
         self._open.callback(self._files.send)
-        if not (checkpoint or trial.failures):
-            self._files.clear()
+        if not (checkpoint or trial.failures or self._task.is_new):
+            self._files.set_aside(self._folder.interrupted)
         elif checkpoint and "files" in checkpoint.checksums and not trial.failures:
             with self._folder.checkpoints.open(checkpoint, "files") as saved:
                 self._files.roll_back(saved)
@@ -195,6 +195,7 @@ class Worker:
             trial_name=trial.named.name,
             bundles=job.all_bundles,
             pauses=spec.pbt is not None,
+            reads_prose=self._policy.reads_prose,
             is_retry=trial.failures > 0,
         )
         code, objects = trial_code(job)
@@ -236,20 +237,36 @@ class Worker:
         at_rung = retained = False
         try:
             while not (stretch.ending or at_rung or retained or self._is_due(stretch)):
-                count, (told, asked) = len(stretch.rows), self._run_epoch(stretch)
-                late = time.time() >= (self._task.deadline or float("inf"))
-                stretch.ending = ending_of(
-                    self._trial, self._spec, self._objective, told, out_of_time=late
-                )
-                if len(stretch.rows) > count:
+                epoch = self._trial.epoch
+                told, asked = self._run_epoch(stretch)
+                stretch.ending = self._ending(told)
+                if self._trial.epoch > epoch:
                     at_rung = self._rungs.take(self._spec.time_of(stretch.rows[-1]))
                 retained = self._note_checkpoint(asked or (at_rung and bool(self._spec.pbt)))
         except (Exception, SystemExit):
-            if isinstance(self._adapter, SelfSavingAdapter):
-                stretch.checkpoint = self._save(None, retained)  # What it had saved is sound.
+            if isinstance(self._adapter, SelfSavingAdapter):  # What it had saved is sound.
+                stretch.checkpoint = self._save(None, retained=False)
             raise
+        if stretch.ending == "stop" and self._trial.epoch >= self._spec.stop:
+            self._await_score(stretch)
         if stretch.ending != "diverged":
             stretch.checkpoint = self._save(stretch.ending, retained)
+
+    def _ending(self, told: Ending | None) -> Ending | None:
+        late = time.time() >= (self._task.deadline or float("inf"))
+        return ending_of(self._trial, self._spec, self._objective, told, out_of_time=late)
+
+    def _await_score(self, stretch: Committed) -> None:
+        """At `--stop`, code may be just about to return its score. Ray would not wait for that."""
+        if self._policy.whole_results or not self._adapter.wind_up():
+            return
+        try:
+            self._train()
+        except Exception:
+            traceback.print_exc()  # The trial is complete without what came after its last epoch.
+        if self._adapter.returned:
+            self._add(stretch, None, 0)
+            stretch.ending = self._ending("done")
 
     def _is_due(self, stretch: Committed) -> bool:
         every = self._spec.checkpoint_freq
@@ -258,35 +275,39 @@ class Worker:
 
     def _run_epoch(self, stretch: Committed) -> tuple[Ending | None, bool]:
         """Returns how the code has ended the trial, if it has, and whether it asks to be saved."""
-        trial, began = self._trial, time.monotonic()
+        began = time.monotonic()
         try:
             result = self._train()
         except Exception as error:
             if faults.is_pruning(error):
                 return "pruned", False
             raise
-        step = Committed(trial=trial.number, rows=[], seconds=time.monotonic() - began)
-        if ended := result is None:
-            result, stretch.returned = self._adapter.returned, {}
+        self._add(stretch, result, time.monotonic() - began)
+        if result is None:
+            return "done", False
+        return "done" if result.get("done") else None, bool(result.get("should_checkpoint"))
+
+    def _add(self, stretch: Committed, result: Mapping[str, Any] | None, seconds: float) -> None:
+        """Adds a result to the trial and to the stretch. With None, the code has ended."""
+        trial = self._trial
+        step = Committed(trial=trial.number, rows=[], seconds=seconds)
+        if result is None:
+            result, step.returned = self._adapter.returned, {}
         if result is not None:
-            row, report = self._reader.read(result, step.seconds)
-            step.reports = {trial.epoch + 1: report} if report else {}
-            if ended and trial.epoch:
-                stretch.returned = {name: one for name, one in row.items() if name != "epoch"}
-            else:
+            row, report = self._reader.read(result, seconds)
+            if step.returned is None or not trial.epoch:  # A lone returned score is an epoch.
                 self._reader.check(result, row)
                 step.rows.append(row)
+            else:
+                step.returned = {name: one for name, one in row.items() if name != "epoch"}
+            step.reports = {trial.epoch + 1 if step.rows else RETURNED: report} if report else {}
         elif not trial.epoch and self._policy.required is None:
             raise self._adapter.no_score()
-        step.returned = stretch.returned
         trial.add(self._objective, step)
         stretch.rows += step.rows
-        stretch.seconds += step.seconds
+        stretch.seconds += seconds
         stretch.reports = (stretch.reports or {}) | (step.reports or {}) or None
-        result = result or {}
-        return "done" if ended or result.get("done") else None, bool(
-            result.get("should_checkpoint")
-        )
+        stretch.returned = step.returned
 
     def _train(self) -> Mapping[str, Any] | None:
         timeout, epoch = self._spec.epoch_timeout, self._trial.epoch + 1
@@ -348,7 +369,9 @@ class Worker:
                 writers["files"] = self._files.write_snapshot
         parts = {part: partial(_write_part, write) for part, write in writers.items()}
         about = manifest(self._spec, trial, epoch) | {"best_epoch": self._kept.get("epoch")}
-        checkpoint = self._folder.checkpoints.write(trial.key, epoch, parts, about)
+        checkpoint = self._folder.checkpoints.write(
+            f"{trial.key}{trial.suffix}", epoch, parts, about
+        )
         checkpoint.retained = retained if self._policy.retention else None
         if self._kept and isinstance(adapter, SelfSavingAdapter):
             checkpoint.best = (

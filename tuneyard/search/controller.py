@@ -87,6 +87,9 @@ class Controller:
         self._record(
             Started(notices=notices, reopened=reopened, retried=retried or None, shortlist=listed)
         )
+        for trial in map(state.find, reopened):
+            if trial.extended and not self._can_go_on(trial):
+                self._record(Rewound(**_ref(trial), epoch=0))
         self._select()
         self._end = budget and state.last_at + budget - state.seconds
         self._kept = {trial.key: trial for trial in state.kept()}
@@ -107,16 +110,18 @@ class Controller:
             # A failure may be the machine's, and must not count against a setting for ever.
             begun = begun_repeats(state, listed)
             return [one.key for one in begun if state.cut_short(one) or one.ending == "failed"], []
+        # A later epoch may be worse. Where that counts, no trial may stay behind and then win.
+        all_go_on = self.spec.rank == "last" and self.spec.policy.loads_checkpoints
         extended = [
             trial.key
-            for trial in state.kept()
+            for trial in (state.trials.values() if all_go_on else state.kept())
             if trial.ending in ("stop", "time_budget")
             and not trial.repeat
             and trial.history
             and self.spec.policy.epochs(trial.history[-1]) < self.spec.stop
             and state.has_time
             and state.goal_met != "target_score"
-            and self._can_go_on(trial)
+            and (self._can_go_on(trial) or (all_go_on and trial.ending == "stop"))
         ]
         failed = [trial for trial in state.trials.values() if retry and trial.ending == "failed"]
         retried = [trial.key for trial in failed if retry == "go on" and self._can_go_on(trial)]
@@ -152,6 +157,7 @@ class Controller:
         self.running[trial.key] = TrialTask(
             task="export" if trial.ending else "train",
             trial=replace(trial, history=[*trial.history], reports=latest, times=[], retained=[]),
+            is_new=bool(new),
             rungs=Rungs() if trial.repeat else self._scheduler.rungs_of(trial),
             deadline=self._deadline_of(trial),
             rivals=[*map(Rival.of, self.state.rivals)] if trial.ending else [],
@@ -335,19 +341,20 @@ class Controller:
 
     @contextmanager
     def _tidying(self, trial: Trial | None = None, new: Checkpoint | None = None) -> Iterator[None]:
-        """Around a record. Only once that stands is it safe to delete what it replaces.
+        """Around a record about a trial, or about any. Afterwards it deletes what that replaces.
 
-        Unless `trial` ends, no other trial's checkpoints are affected.
+        Of a checkpoint that is only retained for the user from then on, the last state stays.
         """
         whole, retained = _checkpoints([trial] if trial else self._kept.values())
         whole |= {new.name: new} if new else {}
         yield
-        if trial is None or trial.ending:
-            others = _checkpoints(self._kept.values())
-            whole, retained = whole | others[0], retained | others[1]
+        if ranks_anew := trial is None or trial.ending:  # Any trial may now lose its place.
+            all_whole, all_retained = _checkpoints(self._kept.values())
+            whole, retained = whole | all_whole, retained | all_retained
             self._kept = {kept.key: kept for kept in self.state.kept(self._kept.values())}
-        sharing = self._kept.values() if self.spec.pbt or not trial or trial.ending else [trial]
-        still_whole, still_retained = _checkpoints(sharing)
+        # Under PBT, a copy shares its parent's checkpoint.
+        holders = [trial] if trial and not (ranks_anew or self.spec.pbt) else self._kept.values()
+        still_whole, still_retained = _checkpoints(holders)
         for name in (whole.keys() | retained) - still_whole.keys() - still_retained:
             self._store.remove(name)
         for name in still_retained & (whole.keys() - still_whole.keys()):
@@ -408,5 +415,5 @@ def _checkpoints(trials: Iterable[Trial]) -> tuple[dict[str, Checkpoint], set[st
     whole, retained = dict[str, Checkpoint](), set[str]()
     for trial in trials:
         whole |= {saved.name: saved for saved in trial.checkpoints}
-        retained |= {saved.name for saved in trial.retained}
+        retained |= {saved.name for saved in (*trial.retained, *trial.abandoned)}
     return whole, retained

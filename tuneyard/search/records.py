@@ -13,6 +13,8 @@ Report = dict[str, Any]
 
 A number that is not finite is the text "NaN", "Infinity" or "-Infinity".
 """
+RETURNED = 0
+"""Stands for an epoch, among a trial's reports, for what its code returned."""
 PICKLE = "$pickle"
 """The key under which a report holds any other value that JSON cannot, pickled and in base64."""
 
@@ -146,7 +148,7 @@ class Committed(_TrialRecord):
     error: str | None = None
     """Without an ending, the trial is tried again."""
     reports: dict[int, Report] | None = None
-    """By epoch. That of what the code returned comes after the last."""
+    """By epoch, and under `RETURNED` that of what the code returned."""
     returned: Row | None = None
     """Set if the code ended by itself: the numbers that it returned, if any."""
 

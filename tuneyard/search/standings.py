@@ -10,8 +10,9 @@ import numpy as np
 
 from tuneyard.search.objective import UNSCORED, Objective, Standing
 from tuneyard.search.records import Row
-from tuneyard.search.trial import CUT_SHORT, Trial
+from tuneyard.search.trial import Trial
 
+_UNFINISHED = None, "pruned", "time_budget"
 _PEERS = 10
 """How many longer trials a forecast goes by."""
 
@@ -40,7 +41,7 @@ def forecasts(objective: Objective, trials: Sequence[Trial]) -> dict[int, np.nda
     forecast beats the best cost that has been seen.
     """
     scored = (trial for trial in trials if trial.can_win)
-    order = sorted(scored, key=lambda one: (one.ending in CUT_SHORT, -one.epoch))
+    order = sorted(scored, key=lambda one: (one.ending in _UNFINISHED, -one.epoch))
     seen = np.array([objective.costs(one.best_metrics) for one in order], float)
     final = dict(zip((trial.number for trial in order), seen, strict=True))
     best_rows: dict[int, list[Row]] = {}
@@ -50,7 +51,7 @@ def forecasts(objective: Objective, trials: Sequence[Trial]) -> dict[int, np.nda
             best_rows[peer.number] = [*accumulate(peer.history[:epoch], objective.ranked)]
         return objective.costs(best_rows[peer.number][epoch - 1])
 
-    unfinished = (trial for trial in order if trial.ending in CUT_SHORT)
+    unfinished = (trial for trial in order if trial.ending in _UNFINISHED)
     for epoch, group in groupby(unfinished, lambda trial: trial.epoch):
         peers = [peer for peer in order if peer.epoch > epoch][-_PEERS:]
         with np.errstate(invalid="ignore"):  # An objective that was not reported is infinite.

@@ -21,7 +21,7 @@ from tuneyard.search.records import (
     Started,
     key,
 )
-from tuneyard.search.trial import CUT_SHORT, Trial
+from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5
@@ -53,8 +53,8 @@ class SearchState:
         self._front_kept: list[int] = []
         self.exchanged: float = 0
         """The time of the latest round of PBT that all trials joined."""
-        self._has_returns = False
-        """Whether a trial has returned a score after reporting others."""
+        self._returns_differ = False
+        """Whether a trial has returned a score that is not one of those that it reported."""
         self.seconds = 0.0
         """Running time, summed over the runs that searched."""
         self.confirming_seconds = 0.0
@@ -115,13 +115,13 @@ class SearchState:
             self.confirmed = None  # It compared the settings at the old limit.
         if trial.ending == "failed" or trial.repeat:
             # A repeat keeps no last state.
-            fresh = Trial(trial.number, trial.config, trial.seed, at, trial.repeat)
-            fresh.attempt, fresh.parent = trial.attempt + 1, trial.parent
-            fresh.names, fresh.attributes = trial.names, trial.attributes
-            fresh.restarts, fresh.retained_epochs = (
-                trial.restarts + 1,
-                [0] * len(trial.retained_epochs),
-            )
+            fresh = Trial(trial.number, trial.config, trial.seed, at, trial.repeat, trial.names)
+            fresh.attributes, fresh.parent = trial.attributes, trial.parent
+            fresh.attempt, fresh.restarts = trial.attempt + 1, trial.restarts + (not trial.repeat)
+            if not trial.repeat:
+                fresh.abandoned = [*trial.abandoned, *trial.retained, *trial.checkpoints]
+                # As in Ray, the numbers of its checkpoints go on from those of the failed try.
+                fresh.retained_epochs = [0] * len(trial.retained_epochs)
             self._home(trial.key)[trial.key] = fresh
         else:
             trial.ending, trial.verdict, trial.extended = None, None, True
@@ -149,7 +149,9 @@ class SearchState:
         policy = self.spec.policy
         trial.disqualified = trial.ending in ("diverged", "failed") and not policy.ranks_all
         trial.count_returned(self.objective)
-        self._has_returns |= self.spec.metric in (trial.returned or ()) and not policy.ranks_all
+        self._returns_differ |= (
+            trial.returns_another_measure(self.objective) and not policy.ranks_all
+        )
         if trial.ending == "failed":
             trial.checkpoints = trial.checkpoints[-1:]
         else:
@@ -196,6 +198,7 @@ class SearchState:
         trial.verdict, trial.ending = trial.ending or trial.verdict, None
         del trial.history[epoch:], trial.times[epoch:]
         trial.checkpoints = [saved for saved in trial.checkpoints if saved.epoch <= epoch]
+        trial.reports = {at: report for at, report in trial.reports.items() if at <= epoch}
         trial.retained = [saved for saved in trial.retained if saved.epoch <= epoch]
         trial.retained_epochs = [at for at in trial.retained_epochs if at <= epoch]
         trial.inherited, trial.disqualified = min(trial.inherited, epoch), False
@@ -211,16 +214,16 @@ class SearchState:
     def ranked(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
         """Those that can win, best first.
 
-        Where trials return their scores, those that were cut short come last: what they reported,
-        such as one fold's score, is another measure. A tie goes by any further objectives, and
-        then to the earlier.
+        Where trials return another measure than they report, such as the mean of their folds, those
+        that have returned none come last. A tie goes by any further objectives, and then to the
+        earlier.
         """
         among = self.trials.values() if trials is None else trials
         several = self.spec.further_objectives
         return sorted(
             (trial for trial in among if trial.can_win),
             key=lambda one: (
-                self._has_returns and one.ending in CUT_SHORT,
+                self._returns_differ and self.spec.metric not in (one.returned or ()),
                 self.standing(one),
                 self.objective.costs(one.best_metrics) if several else (),
                 one.number,
@@ -350,7 +353,7 @@ class SearchState:
         """
         among = [*self.trials.values(), *self.repeats.values()] if trials is None else list(trials)
         ended = self.ranked(trial for trial in among if trial.ending)
-        kept = [trial for trial in among if trial.ending in (None, "failed")]
+        kept = [trial for trial in among if trial.ending in (None, "failed") or trial.abandoned]
         unscored = [trial for trial in among if trial.retained and not trial.can_win]
         kept += [trial for trial in ended + unscored if not trial.repeat][: self.spec.keep]
         kept += self._pool(ended) + [self.trials[number] for number in self._front_kept]

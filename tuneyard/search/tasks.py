@@ -49,6 +49,8 @@ class TrialTask(BaseModel):
     task: Literal["train", "export"]
     trial: Trial
     """A copy, which the worker takes further."""
+    is_new: bool = False
+    """Whether no worker has had the trial before."""
     rungs: Rungs = Rungs()
     deadline: float | None = None
     """The time, in seconds since 1970, at which the search's budget runs out."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tuneyard.core.domains import flatten
+from tuneyard.core.domains import agrees, flatten
 from tuneyard.search.objective import UNSCORED, Objective, Standing
 from tuneyard.search.records import (
     Checkpoint,
@@ -21,9 +21,6 @@ from tuneyard.search.records import (
 from tuneyard.spec.policy import Retention
 from tuneyard.spec.search_spec import SearchSpec
 
-CUT_SHORT = None, "pruned", "time_budget"
-"""The endings of the trials that have not run as far as they could."""
-
 
 @dataclass(eq=False)
 class Trial:
@@ -38,7 +35,7 @@ class Trial:
     """What the space's function noted of it, with Optuna's `set_user_attr`."""
     history: list[Row] = field(default_factory=list)
     reports: dict[int, Report] = field(default_factory=dict)
-    """By epoch, what its row cannot hold. What the code returned comes after the last epoch."""
+    """By epoch, what its row cannot hold."""
     returned: Row | None = None
     """The numbers that the code returned. Empty if it ended by itself without any."""
     times: list[float] = field(default_factory=list)
@@ -57,9 +54,12 @@ class Trial:
     """Those that the policy keeps for the user, the most valued last."""
     retained_epochs: list[int] = field(default_factory=list)
     """The epoch of each one that has ever been among those."""
+    abandoned: list[Checkpoint] = field(default_factory=list)
+    """Those of the failed tries before it started afresh. They stay on disk."""
     ending: Ending | None = None
     error: str | None = None
     failures: int = 0
+    """How often it has failed since a resume last took it up. `max_failures` bounds this."""
     disqualified: bool = False
     run: int = 0
     """The run of the search that last issued it."""
@@ -95,9 +95,13 @@ class Trial:
         return self.names or Names(id=usual, name=usual, folder=f"trials/{usual}")
 
     @property
+    def suffix(self) -> str:
+        """Ends the names of its folder and its checkpoints, so that a restart overwrites none."""
+        return f"-{self.restarts + 1}" if self.restarts else ""
+
+    @property
     def folder(self) -> str:
-        """A trial that starts afresh gets a new one, and leaves its earlier files as they are."""
-        return self.named.folder + (f"-{self.restarts + 1}" if self.restarts else "")
+        return self.named.folder + self.suffix
 
     @property
     def epoch(self) -> int:
@@ -146,10 +150,18 @@ class Trial:
 
     def count_returned(self, objective: Objective) -> None:
         """A returned score is the trial's. Unless it repeats the best epoch's, it is the last's."""
-        if self.history and self.returned and objective.metric in self.returned:
-            repeated = objective.score(self.returned) == self.best_score
+        if self.epoch > self.inherited and self.returned and objective.metric in self.returned:
+            repeated = agrees(objective.score(self.returned), self.best_score)
             epoch = self.best_epoch if repeated else self.epoch
             self._rank_by(objective, epoch, self.history[epoch - 1] | self.returned)
+
+    def returns_another_measure(self, objective: Objective) -> bool:
+        """Whether it has returned a score that is neither its best epoch's nor its last's."""
+        score = objective.score(self.returned or {})
+        if score is None or not self.best_epoch:
+            return False
+        rows = self.history[self.peak[1] - 1], self.history[-1]
+        return not any(agrees(score, objective.score(row)) for row in rows)
 
     def _rank_by(self, objective: Objective, epoch: int, row: Row) -> None:
         self.best_score, self.excess = objective.score(row), objective.excess(row)

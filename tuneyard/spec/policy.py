@@ -59,6 +59,8 @@ class Policy(BaseModel):
     """Whether the code can go on from what it saves. If not, an interrupted trial starts again."""
     whole_results: bool = False
     """Whether each result is kept whole, with the counters and times that Ray adds to it."""
+    reads_prose: bool = True
+    """Whether a script may print `name: value`. Format 2 read only `name=value` and JSON."""
     shortest_stretch: float = 2.0
     """Seconds of training between two commits, at least."""
 
@@ -78,8 +80,10 @@ class Policy(BaseModel):
         return row.get("training_iteration", row["epoch"]) if self.whole_results else row["epoch"]
 
 
-def from_format2(tuner: Mapping[str, Any], metric: str, mode: str) -> Policy:
+def from_format2(tuner: Mapping[str, Any] | None, metric: str, mode: str) -> Policy:
     """The policy of a search whose spec has the field `tuner`, which format 2 had in its place."""
+    if tuner is None:
+        return Policy(reads_prose=False)
     return Policy(
         points=tuner["points"],
         repeats_configs=True,

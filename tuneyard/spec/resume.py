@@ -164,9 +164,10 @@ def _space_file(
         moved = {"file", "folder"}
         same = found.code.model_dump(exclude=moved) == old.code.model_dump(exclude=moved)
         if not same or (found.file is None and found.name != old.space):
+            other = "with other code" if found.name == old.space else f'not of "{found.name}"'
             raise InputError(
-                f'{folder} is a search of "{old.space}", not of "{found.name}". Resume it with its '
-                "own space, or start a new search."
+                f'{folder} is a search of "{old.space}", {other}. Resume it with its own space, or '
+                "start a new search."
             )
         return found.file
     if old.code.pickled:

@@ -124,8 +124,11 @@ class SearchSpec(SearchFlags, RunFlags):
     @model_validator(mode="before")
     @classmethod
     def _from_format2(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and (old := (fields := dict(fields)).pop("tuner", None)):
-            fields["policy"] = from_format2(old, fields["metric"], fields["mode"])
+        if not isinstance(fields, dict) or "tuner" not in fields:
+            return fields
+        fields = dict(fields)
+        old = fields.pop("tuner")
+        fields["policy"] = from_format2(old, fields["metric"], fields["mode"])
         return fields
 
     def time_of(self, row: Mapping[str, Any]) -> float | None:

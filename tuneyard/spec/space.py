@@ -54,6 +54,7 @@ class SearchSpace:
     pbt: PbtSettings | None = None
     resamplers: Mapping[str, Any] = {}
     """The functions among PBT's mutations."""
+    warnings: Sequence[str] = ()
     observer: Any = None
     """An `Observer`, which the controller consults."""
 

@@ -17,7 +17,7 @@ from tuneyard.store import storage
 START = "start"
 """The name under which a search keeps the weights that `--restore` gave it."""
 
-_OURS = re.compile(rf"t\d+(r\d+)?-e\d+|{re.escape(storage.STAGING)}\w+")
+_OURS = re.compile(rf"t\d+(r\d+)?(-\d+)?-e\d+|{re.escape(storage.STAGING)}\w+")
 
 
 class DamagedCheckpoint(TuneyardError):

@@ -25,7 +25,7 @@ RESULTS = Path("results")
 SPEC = "spec.json"
 OWN_NAMES = {
     *(SPEC, "journal", "checkpoints", "trials", "logs", "code", "best", "report.html"),
-    *("callbacks", "tensorboard", "sagemaker"),
+    *("callbacks", "tensorboard", "sagemaker", "interrupted"),
 }
 """What Tuneyard may put at the top of a search folder, besides names that begin with a dot."""
 
@@ -37,6 +37,7 @@ class SearchFolder:
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
         self.code = path / "code"
+        self.interrupted = path / "interrupted"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
         self.job_file = path / "sagemaker" / "job.json"

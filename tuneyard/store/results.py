@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuneyard.core.domains import flatten
 from tuneyard.core.s3 import Place
-from tuneyard.search.records import PICKLE
+from tuneyard.search.records import PICKLE, RETURNED
 from tuneyard.search.selection import LEVEL, finalists
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
@@ -103,9 +103,7 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
 
 def _texts(trial: Trial) -> dict[str, str]:
     """Those of its ranked epoch, and those that it returned."""
-    reports = (
-        trial.reports.get(at, {}) for at in (trial.best_epoch or trial.epoch, trial.epoch + 1)
-    )
+    reports = (trial.reports.get(at, {}) for at in (trial.best_epoch or trial.epoch, RETURNED))
     found = {name: one for report in reports for name, one in flatten(report).items()}
     ours = ("trial", "state", "epochs", "best_epoch")
     return {

@@ -1,5 +1,6 @@
 """A trial's own folder, `trials/trial_3/` in the search folder, as its worker holds it."""
 
+import itertools
 import logging
 import os
 import shutil
@@ -32,10 +33,20 @@ class TrialFiles:
             s3.download(target, self.path)
             self._sent = listing(self.path)
 
-    def clear(self) -> None:
-        """For a trial that starts again, and so writes everything again."""
-        for entry in self.path.iterdir():
-            storage.remove(entry)
+    def set_aside(self, home: Place) -> None:
+        """For a trial that starts again: moves all that it holds to a new folder in `home`."""
+        if not (entries := list(self.path.iterdir())):
+            return
+        names = (home / f"{self.path.name}-{count}" for count in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        storage.make_folder(aside)
+        if isinstance(aside, S3Path):
+            copy_into(listing(self.path), self.path, aside)
+        for entry in entries:
+            if isinstance(aside, Path):
+                entry.rename(aside / entry.name)
+            else:
+                storage.remove(entry)
 
     def roll_back(self, saved: Path) -> None:
         """Puts back a checkpoint's files. Later ones stay, as they may not be written again."""

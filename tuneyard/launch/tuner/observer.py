@@ -217,8 +217,9 @@ class RayObserver(Observer):
 
     def _link_checkpoints(self, trial: Trial, retained: list[Checkpoint], folder: Path) -> None:
         """Under the names that they have in a trial's folder in Ray."""
-        for link in filter(Path.is_symlink, folder.glob("checkpoint_*")):
-            link.unlink()
+        for link in filter(Path.is_symlink, folder.glob("checkpoint_" + "[0-9]" * 6)):
+            if link.readlink().match("checkpoints/*/last"):
+                link.unlink()
         home, view = (
             os.path.relpath(str(self._folder.checkpoints.folder), folder),
             self._view(trial),
@@ -236,14 +237,11 @@ def _status(trial: Trial) -> str:
 
 def _merge(logs: Path, target: Place) -> None:
     """Unless it is an earlier log of Ray's, a file that is there already is the trial's own."""
+    sign = b"iterations_since_restore"  # Ray's logs have this column, and users' files do not.
 
     def is_free(name: str) -> bool:
         file = target / name
-        return (
-            name == EVENT_FILE
-            or not file.exists()
-            or b"iterations_since_restore" in file.read_bytes()
-        )
+        return name == EVENT_FILE or not file.exists() or sign in file.read_bytes()
 
     copy_into(filter(is_free, listing(logs)), logs, target)
 

@@ -24,7 +24,7 @@ from tuneyard.core.usercode import live_config
 from tuneyard.engine import ray_compat
 from tuneyard.engine.results import restored
 from tuneyard.errors import TuneyardError
-from tuneyard.search.records import OWN_EPOCH, Checkpoint, Part
+from tuneyard.search.records import OWN_EPOCH, RETURNED, Checkpoint, Part
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import NO_LIMIT
@@ -48,6 +48,7 @@ class TrialView:
         filesystem, self.path = located(folder.path / trial.folder)
         self.storage = SimpleNamespace(storage_filesystem=filesystem, trial_fs_path=self.path)
         self.local_path = self.logdir = self.path
+        self.relative_logdir, self.local_experiment_path = trial.folder, located(folder.path)[1]
         self.status, self.checkpoint = "PENDING", None
         self.results: list[dict[str, Any]] = []
         self.kept: list[tuple[tune.Checkpoint, int]] = []
@@ -56,13 +57,27 @@ class TrialView:
     def __repr__(self) -> str:
         return self.trial.named.name
 
+    def is_finished(self) -> bool:
+        return self.status in ("TERMINATED", "ERROR")
+
+    def has_checkpoint(self) -> bool:
+        return self.checkpoint is not None
+
+    @property
+    def num_failures(self) -> int:
+        return self.trial.failures
+
+    @property
+    def error_file(self) -> str | None:
+        return f"{self.path}/error.txt" if self.trial.failures else None
+
     def init_local_path(self) -> None:
         Path(self.local_path).mkdir(parents=True, exist_ok=True)
 
     def result(self, epoch: int) -> dict[str, Any]:
         """As Ray would hold it. What the code returned is its result after the last epoch."""
         trial = self.trial
-        found = restored(trial.reports.get(epoch, {}))
+        found = restored(trial.reports.get(RETURNED if epoch > trial.epoch else epoch, {}))
         if "training_iteration" not in found:  # Format 2 kept a whole result for the last at most.
             row = {name: _or_nan(one) for name, one in trial.history[epoch - 1].items()}
             row |= {"epoch": row.pop(OWN_EPOCH)} if OWN_EPOCH in row else {}
@@ -81,7 +96,7 @@ class TrialView:
 
     def results_after(self, epoch: int) -> list[dict[str, Any]]:
         trial = self.trial
-        has_returned = trial.returned is not None and trial.epoch + 1 in trial.reports
+        has_returned = trial.returned is not None and RETURNED in trial.reports
         return [*map(self.result, range(epoch + 1, trial.epoch + has_returned + 1))]
 
     @property

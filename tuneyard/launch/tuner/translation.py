@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from optuna.samplers import TPESampler
-from ray import tune
+from ray import air, tune
 from ray.tune import schedulers, search
 from ray.tune.search import sample
 from ray.tune.search.optuna import OptunaSearch
@@ -57,6 +57,8 @@ def translate(
     run_config: tune.RunConfig,
     flags: Mapping[str, Any],
 ) -> StoredSpace:
+    if not isinstance(run_config, air.RunConfig):
+        raise InputError("run_config must be a ray.tune.RunConfig, and not Ray Train's.")
     translation = _Translation(trainable, param_space, flags)
     translation.read(tune_config, run_config)
     return translation.space
