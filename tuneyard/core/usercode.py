@@ -85,7 +85,9 @@ def import_space_file(file: Path) -> ModuleType:
     """
     global _active
     folder = file.parent
-    read = _copied.copy if _copied.copy and _copied.folder == folder else folder
+    if _copied.folder != folder:  # Another space's modules may have the same names.
+        import_from_copy(folder, None)
+    read = _copied.copy or folder
     files = source_files(read / file.name)
     sources = {folder / source.relative_to(read): source.read_bytes() for source in files}
     if _active != (folder, sources):
