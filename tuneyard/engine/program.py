@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from tokenize import TokenError
 from types import CodeType
 
 from tuneyard.core.script import Script
@@ -18,6 +19,8 @@ from tuneyard.errors import CodeChanged
 
 BY_VALUE = "trainable.txt"
 """The text of the functions that were defined in a notebook or script, and travel as a pickle."""
+_EXPRESSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
+"""Their text is part of a function's."""
 
 
 def script_sources(script: Script) -> dict[Path, Path]:
@@ -52,19 +55,20 @@ def copy_sources(sources: Mapping[Path, Path], by_value: Iterable[CodeType], cop
         (copy / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy / relative)
     texts = set()
-    for code in by_value:
-        with suppress(OSError):  # Python's own prompt keeps no text.
-            if not is_installed(Path(code.co_filename)):
-                texts.add(inspect.cleandoc("\n" + inspect.getsource(code)))
-                texts |= _constants(code)
+    for code in (one for one in by_value if one.co_name not in _EXPRESSIONS):
+        lines = linecache.getlines(code.co_filename)  # Python's own prompt keeps none.
+        if (own := lines[code.co_firstlineno - 1 :]) and not is_installed(Path(code.co_filename)):
+            with suppress(TokenError):
+                texts.add(inspect.cleandoc("".join(["\n", *inspect.getblock(own)])))
+            texts |= _constants(code, lines)
     if texts:
         (copy / BY_VALUE).write_text("\n\n".join(sorted(texts)) + "\n", encoding="utf-8")
 
 
-def _constants(code: CodeType) -> set[str]:
+def _constants(code: CodeType, lines: list[str]) -> set[str]:
     """The lines of its script that set a name that it reads to a number."""
     line = re.compile(r"(\w+) *(?::.*)?= *[-+]?[\d.][\d._e+-]*\b *(?:#.*)?")
-    found = (line.fullmatch(text.rstrip()) for text in linecache.getlines(code.co_filename))
+    found = (line.fullmatch(text.rstrip()) for text in lines)
     return {one[0] for one in found if one and one[1] in code.co_names}
 
 

@@ -96,6 +96,8 @@ class RayExecutor(Executor):
             if signals.received and cluster.borrowed:
                 raise _Unwind
             signals.check()
+            if not (controller.running or controller.has_work()):
+                raise _Unwind  # Left to end by itself, Ray would save a snapshot of every trial.
             if not spare.ident and any(t.task == "export" for t in controller.running.values()):
                 spare.start()
             if time.monotonic() - shown_at < _REFRESH:

@@ -1,21 +1,23 @@
 """The Trainable that Ray runs: an actor in which one `Worker` after another does its task."""
 
-import gc
 import os
 import sys
 import time
 from typing import Any
 
-import psutil
-import ray
-from ray import tune
+from tuneyard.core.process import importing
 
-from tuneyard.engine import ray_compat
-from tuneyard.engine.function_adapter import still_running
-from tuneyard.engine.job import Job
-from tuneyard.engine.worker import Heartbeat, Worker
-from tuneyard.search.records import Key
-from tuneyard.search.tasks import TrialTask
+with importing():  # Where each trial gets a new process, these are most of a short trial's time.
+    import psutil
+    import ray
+    from ray import tune
+
+    from tuneyard.engine import ray_compat
+    from tuneyard.engine.function_adapter import still_running
+    from tuneyard.engine.job import Job
+    from tuneyard.engine.worker import Heartbeat, Worker
+    from tuneyard.search.records import Key
+    from tuneyard.search.tasks import TrialTask
 
 _NAMESPACE = "tuneyard"
 
@@ -52,8 +54,6 @@ class RayWorker(tune.Trainable):
     _tainted = False
 
     def setup(self, config: dict[str, Any]) -> None:
-        if not gc.get_freeze_count():
-            gc.freeze()  # Or Python searches all that Ray has imported, now and again as it exits.
         self.config: dict[str, Any] = {}  # Ray would send it back with every result.
         self._job = Job.model_validate_json(config["job"])
         self._task = TrialTask.model_validate_json(config["task"])
