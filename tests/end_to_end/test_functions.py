@@ -14,6 +14,9 @@ from support.running import SPACES, status
 
 import tuneyard
 from tuneyard.cli.main import run
+from tuneyard.report.curves import best_so_far
+from tuneyard.report.review import Review
+from tuneyard.store.folder import SearchFolder
 
 
 def search(function, params=None, **flags):
@@ -91,6 +94,7 @@ def test_returned_score_is_the_trials_and_a_pruned_trials_fold_does_not_beat_it(
     best = status("s")["best"]
     assert (best["config"], best["metrics"]) == ({"model": "steady"}, {"loss": 3.5})
     assert Path("s/best/state").read_text() == "2"
+    assert [*best_so_far(Review.read(SearchFolder.find("s"))).values()] == [5.5, 3.5]
 
 
 @pytest.mark.parametrize(

@@ -137,9 +137,10 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
     for moment, number in zip(moments, signals, strict=False):
         # Never the same commit twice, so that each kill strikes a run that has begun to work.
         moment = moment and max(moment, commits("s") + 1)
-        assert kill(
-            arguments, moment, chance.uniform(0, 0.15) if moment else chance.uniform(1, 5), number
-        )
+        delay = chance.uniform(0, 0.15) if moment else chance.uniform(1, 5)
+        # Pruned trials commit every 50 ms, so a delay there could leave no work for later kills.
+        is_late = kills > 4 and moment > commits("whole") - kills
+        assert kill(arguments, moment, 0 if is_late else delay, number)
         arguments = ["--resume", "s"]
         shutil.rmtree("earlier", ignore_errors=True)
     tuneyard_run("--resume", "s", "--mlflow", uri)

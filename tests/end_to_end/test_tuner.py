@@ -119,7 +119,9 @@ def test_results_read_as_rays_do():
     assert grid.get_best_result("loss", "max").config["x"] == 5
     assert list(grid.get_dataframe()["config/x"]) == [1, 2, 3, 4, 5]
     assert list(grid.get_dataframe("loss", "min")["loss"]) == [-2, -4, -6, -8, -10]
-    assert (len(grid), grid.num_errors) == (6, 1) and "bad x" in str(grid[5].error)
+    assert (len(grid), grid.num_errors) == (6, 1) and 'raise ValueError("bad x")' in str(
+        grid[5].error
+    )
 
 
 def test_samples_repeat_the_grid_and_objects_arrive_as_they_are():

@@ -89,8 +89,12 @@ def pickled(code: object, by_value: list[CodeType] | None = None) -> bytes:
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, one: Any) -> Any:
-            if isinstance(one, CodeType) and by_value is not None:
-                by_value.append(one)
+            if isinstance(one, CodeType):
+                if by_value is not None:
+                    by_value.append(one)
+                # cloudpickle hides the file's name, and a traceback could then show no source.
+                make, parts = self.dispatch_table[CodeType](one)
+                return make, tuple(one.co_filename if p == "<dynamic-code>" else p for p in parts)
             if type(one).__name__ == "LazyRandomState":
                 _ = one.rng  # An Optuna sampler with no seed must draw alike in a later run.
             if not isinstance(one, _ParameterRegistry):

@@ -29,6 +29,7 @@ from tuneyard.report.review import Confirmation, Review
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.report.verdict import epochs_run, epochs_saved, pruned_trials
 from tuneyard.search.selection import LEVEL
+from tuneyard.search.records import Row
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
@@ -182,10 +183,19 @@ def time_unit(seconds: float) -> tuple[int, str]:
 def best_so_far(review: Review) -> dict[float, float]:
     """Each new best score, by the search's running seconds."""
     steps, best, objective = dict[float, float](), None, review.objective
+    returned = any(objective.metric in (trial.returned or ()) for trial in review.ranked)
+
+    def candidates(trial: Trial) -> list[tuple[float, Row]]:
+        """Its epochs that could have won. One fold is no rival of a returned mean."""
+        if review.spec.rank == "best" and not returned:
+            return [*zip(trial.times, trial.history, strict=True)][trial.inherited :]
+        counts = review.state.standing(trial) >= review.state.standing(review.ranked[0])
+        return [(trial.times[trial.best_epoch - 1], trial.best_metrics)] if counts else []
+
     for at, _, score in sorted(
         (at, objective.cost(score), score)
         for trial in review.ranked
-        for at, row in [*zip(trial.times, trial.history, strict=True)][trial.inherited :]
+        for at, row in candidates(trial)
         if (score := objective.score(row)) is not None
         and objective.excess(row) <= review.ranked[0].excess
     ):
