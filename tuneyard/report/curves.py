@@ -28,8 +28,8 @@ from tuneyard.report.plotting import (
 from tuneyard.report.review import Confirmation, Review
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.report.verdict import epochs_run, epochs_saved, pruned_trials
-from tuneyard.search.selection import LEVEL
 from tuneyard.search.records import Row
+from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
