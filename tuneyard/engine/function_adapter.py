@@ -79,14 +79,12 @@ class FunctionAdapter(SelfSavingAdapter):
                     return self._trainer_reports.get_nowait()
             with suppress(Empty):
                 report = self._reports.get(timeout=_POLL_SECONDS)
-                if self._trainer_reports is not None and not (
-                    has_ended or isinstance(report, Mapping)
-                ):
-                    self._thread.join()
-                    self._reports.put(report)
-                    continue
                 self._waits = isinstance(report, Mapping)
-                return report
+                if self._waits or has_ended or self._trainer_reports is None:
+                    return report
+                # The function has just ended. That is told after the trainer's last reports.
+                self._thread.join()
+                self._reports.put(report)
 
     def _get_or_create_inter_actor_queue(self) -> Queue:
         """Ray Train's `TuneReportCallback` asks its session for this."""

@@ -107,15 +107,17 @@ def _closing(spec: SearchSpec) -> list[str]:
 def _retention(spec: SearchSpec) -> str:
     if not (retention := spec.policy.retention):
         return ""
-    which = f"{retention.count} best checkpoints by {retention.metric}, and the latest"
-    which = which if retention.metric else f"{retention.count} latest checkpoints"
-    which = (
-        which.replace("1 best checkpoints", "best checkpoint") if retention.count == 1 else which
-    )
-    which = which if retention.count else "checkpoints"
+    which = "all checkpoints"
+    if retention.count:
+        order = (
+            f"the latest and the best by {retention.metric}" if retention.metric else "the latest"
+        )
+        which = (
+            f"{counted(retention.count + bool(retention.metric), 'checkpoint')} at most: {order}"
+        )
     if spec.keep < NO_LIMIT:
-        return f"Only the {counted(spec.keep, 'best trial')} keep their {which}."
-    return f"Every trial keeps its {which}, as in Ray. With keep=3, only the 3 best would keep any."
+        return f"The best {counted(spec.keep, 'trial')} will keep {which}. The others keep none."
+    return f"As in Ray, each trial keeps {which}. With keep=3, only the 3 best would keep any."
 
 
 def _cost_of_a_kill(code: Code) -> str:
