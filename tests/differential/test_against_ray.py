@@ -8,6 +8,7 @@ Only the quick scripts run by default. To run them all:
 import ast
 import inspect
 import os
+import signal
 from collections import defaultdict
 
 import pytest
@@ -38,6 +39,15 @@ ENTRY_POINTS = [
     (tune.Tuner.restore, "restore", {"storage_filesystem", "resume_unfinished"}),
     (tune.run, "run", {"storage_filesystem", "local_dir", "chdir_to_trial_dir", "export_formats"}),
 ]
+
+
+@pytest.fixture(autouse=True)
+def signal_handlers():
+    """Ray's Tuner leaves its own behind, and a later test could then not be interrupted."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGUSR1)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 @pytest.mark.slow
