@@ -108,6 +108,7 @@ def test_resumed_trial_finds_its_files_as_they_were_at_its_checkpoint(on_s3, req
             search(**where, checkpoint_freq=1)
     search(resume=output)
     assert trial_files(output) == {f"trial_{n}/epochs.txt": b"1 2 3 " for n in (0, 1)}
+    assert (place(output) / "interrupted/trial_0-1/epochs.txt").read_bytes() == b"1 2 3 "
 
 
 @pytest.mark.parametrize("on_s3", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -177,7 +177,7 @@ class Worker:
             self._files.set_aside(self._folder.interrupted)
         elif checkpoint and "files" in checkpoint.checksums and not trial.failures:
             with self._folder.checkpoints.open(checkpoint, "files") as saved:
-                self._files.roll_back(saved)
+                self._files.roll_back(saved, self._folder.interrupted)
         if names := self._policy.output_files:
             self._open.enter_context(copying_output(*(self._files.path / one for one in names)))
 

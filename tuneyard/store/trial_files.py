@@ -1,5 +1,6 @@
 """A trial's own folder, `trials/trial_3/` in the search folder, as its worker holds it."""
 
+import filecmp
 import itertools
 import logging
 import os
@@ -37,9 +38,7 @@ class TrialFiles:
         """For a trial that starts again: moves all that it holds to a new folder in `home`."""
         if not (entries := list(self.path.iterdir())):
             return
-        names = (home / f"{self.path.name}-{count}" for count in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
-        storage.make_folder(aside)
+        aside = self._new_folder(home)
         if isinstance(aside, S3Path):
             copy_into(listing(self.path), self.path, aside)
         for entry in entries:
@@ -48,9 +47,23 @@ class TrialFiles:
             else:
                 storage.remove(entry)
 
-    def roll_back(self, saved: Path) -> None:
-        """Puts back a checkpoint's files. Later ones stay, as they may not be written again."""
-        _copy(listing(saved), saved, self.path)
+    def _new_folder(self, home: Place) -> Place:
+        names = (home / f"{self.path.name}-{count}" for count in itertools.count(1))
+        folder = next(name for name in names if not name.exists())
+        storage.make_folder(folder)
+        return folder
+
+    def roll_back(self, saved: Path, home: Place) -> None:
+        """Puts back a checkpoint's files.
+
+        What was written since may not be written again. So newer files stay, and changed ones are
+        first copied to a new folder in `home`.
+        """
+        files = listing(saved)
+        _, changed, _ = filecmp.cmpfiles(saved, self.path, files, shallow=False)
+        if changed:
+            copy_into(changed, self.path, self._new_folder(home))
+        _copy(files, saved, self.path)
 
     def take_snapshot(self) -> None:
         """Notes the files as they are now, for the next checkpoint. Only changes are copied."""
