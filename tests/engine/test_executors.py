@@ -24,9 +24,12 @@ def test_either_executor_resumes_the_others_search(first, executor, tmp_path, ra
     (tmp_path / "log.full").unlink()
     tuneyard.search(resume="s", **executor)
     assert numbers("s") == numbers("whole")
-    assert sorted(map(str, Path("s").rglob("*e*/*/*"))) == sorted(
-        str(path).replace("whole", "s") for path in Path("whole").rglob("*e*/*/*")
+    resumed, whole = (
+        {str(path.relative_to(top)) for path in Path(top).rglob("*e*/*/*")}
+        for top in ("s", "whole")
     )
+    # Trial 0 had written a line since its last checkpoint, so its file was copied, then set back.
+    assert resumed == whole | {"interrupted/trial_0-1/steps.txt"}
 
 
 @on_each
