@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,11 @@ _PLACEHOLDER = re.compile(
 """`{{name}}` stands for the text `{name}`. `${a.b}` is Hydra's, and is left alone."""
 
 _SOURCES = ".py", ".r", ".jl", ".js", ".rb", ".pl", ".sh"
-_SETTINGS = ".yaml", ".yml", ".toml", ".ini", ".cfg"
+_SETTINGS = ".yaml", ".yml", ".toml", ".ini", ".cfg", ".json"
+_SETTINGS_WORD = re.compile("conf|cfg|setting|param|args", re.IGNORECASE)
+"""In a file's name or its option's, it tells settings from data and from results."""
+_DEFAULT_FILE = re.compile(r"""default *= *(?:Path\()?["']([\w./-]+)["']""")
+_HYDRA_FOLDER = re.compile(r"""config_path *= *["']([\w./-]+)["']""")
 
 
 @dataclass(frozen=True)
@@ -76,12 +81,27 @@ class Script:
         return value if isinstance(value, str) else typed.get(identity(value), json.dumps(value))
 
     def files(self) -> list[Path]:
-        """Those that the command names, that its shell scripts run, and that its Python imports."""
+        """Those that the command names, that its shell scripts run, and that its Python imports.
+
+        Also the settings that its Python reads when the command names none.
+        """
         files = self._named(self.words)
         for shell in [file for file in files if file.suffix == ".sh"]:
             words = re.findall(r"[\w./=-]+", shell.read_text(errors="replace"))
             files += [file for file in self._named(words) if file.suffix.lower() in _SOURCES]
+        for source in [file for file in files if file.suffix == ".py"]:
+            files += filter(self.is_inside, self._default_settings(source))
         return list(dict.fromkeys(files))
+
+    def _default_settings(self, source: Path) -> Iterator[Path]:
+        """An option's default file, and the files in Hydra's folder."""
+        text = source.read_text(errors="replace")
+        defaults = filter(_SETTINGS_WORD.search, _DEFAULT_FILE.findall(text))
+        yield from filter(is_settings, self._named([*defaults]))
+        for name in _HYDRA_FOLDER.findall(text) if "hydra" in text else ():
+            folder = (source.parent / name).resolve()
+            holds_results = self.folder.is_relative_to(folder)
+            yield from sorted(folder.glob("*.yaml" if holds_results else "**/*.yaml"))
 
     def _named(self, words: list[str]) -> list[Path]:
         files = []
@@ -100,10 +120,13 @@ class Script:
 
     def program_files(self) -> list[Path]:
         """Those of its files that hold code or settings. Any other may be one that it writes to."""
+        named = map(" ".join, pairwise(self.words))
+        data = [one for one in named if one.endswith(".json") and not _SETTINGS_WORD.search(one)]
         return [
             file
             for file in self.files()
-            if file.suffix.lower() in (*_SOURCES, *_SETTINGS)
+            if file.suffix.lower() in _SOURCES
+            or (is_settings(file) and not any(one.endswith(file.name) for one in data))
             or (
                 file == self.folder / self.words[0]
                 and self.is_inside(file.parent)

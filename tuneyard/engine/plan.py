@@ -20,10 +20,7 @@ from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import live_config
 from tuneyard.engine import ray_compat
 from tuneyard.engine.packing import pack
-from tuneyard.engine.program import (
-    BY_VALUE,
-    changed_files,
-)
+from tuneyard.engine.program import BY_VALUE, changed_files
 from tuneyard.errors import CodeChanged, InputError
 from tuneyard.search.controller import Retry
 from tuneyard.search.observer import Observer

@@ -1,6 +1,7 @@
 """The user's program as a search holds it in `code/`, so that one leaderboard has one program."""
 
 import ast
+import dis
 import inspect
 import linecache
 import re
@@ -9,6 +10,7 @@ import symtable
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
 from types import CodeType
@@ -54,22 +56,27 @@ def copy_sources(sources: Mapping[Path, Path], by_value: Iterable[CodeType], cop
     for relative, source in sources.items():
         (copy / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy / relative)
-    texts = set()
-    for code in (one for one in by_value if one.co_name not in _EXPRESSIONS):
-        lines = linecache.getlines(code.co_filename)  # Python's own prompt keeps none.
-        if (own := lines[code.co_firstlineno - 1 :]) and not is_installed(Path(code.co_filename)):
-            with suppress(TokenError):
-                texts.add(inspect.cleandoc("".join(["\n", *inspect.getblock(own)])))
-            texts |= _constants(code, lines)
-    if texts:
+    if texts := {text for code in by_value for text in _texts(code)}:
         (copy / BY_VALUE).write_text("\n\n".join(sorted(texts)) + "\n", encoding="utf-8")
 
 
-def _constants(code: CodeType, lines: list[str]) -> set[str]:
-    """The lines of its script that set a name that it reads to a number."""
-    line = re.compile(r"(\w+) *(?::.*)?= *[-+]?[\d.][\d._e+-]*\b *(?:#.*)?")
-    found = (line.fullmatch(text.rstrip()) for text in lines)
-    return {one[0] for one in found if one and one[1] in code.co_names}
+def _texts(code: CodeType) -> Iterator[str]:
+    """A function's source, and the assignments in its script that set what it reads."""
+    lines = linecache.getlines(code.co_filename)  # Python's own prompt keeps none.
+    if not (own := lines[code.co_firstlineno - 1 :]) or is_installed(Path(code.co_filename)):
+        return
+    with suppress(TokenError, SyntaxError):
+        if code.co_name not in _EXPRESSIONS:
+            yield inspect.cleandoc("".join(["\n", *inspect.getblock(own)]))
+        read = {one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"}
+        yield from map(ast.unparse, _setting(read, _assignments("".join(lines))))
+
+
+@lru_cache(maxsize=8)
+def _assignments(source: str) -> list[ast.stmt]:
+    """Those at the top level, and under an `if` there such as the one for `__main__`."""
+    blocks = (one.body if isinstance(one, ast.If) else [one] for one in ast.parse(source).body)
+    return [one for block in blocks for one in block if isinstance(one, ast.Assign | ast.AnnAssign)]
 
 
 def changed_files(now: Path, kept: Path, space_file: str | None) -> list[str]:
@@ -114,12 +121,15 @@ def _without_space(statements: list[ast.stmt]) -> list[ast.AST]:
     """The functions and classes, what `SPACE` trains, and whatever those depend on."""
     kept: list[ast.AST] = [*_trained(statements)]
     kept += [one for one in statements if not (_defined(one) or "__main__" in ast.dump(one))]
-    used = set().union(*map(_globals_read, kept))
+    return [*kept, *_setting(set().union(*map(_globals_read, kept)), statements)]
+
+
+def _setting(names: set[str], statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements that set these names, or the names from which those are computed."""
     for one in reversed(statements):
-        if used & _defined(one):
-            kept.append(one)
-            used |= _globals_read(one)
-    return kept
+        if names & _defined(one):
+            yield one
+            names = names | _globals_read(one)
 
 
 def _trained(statements: list[ast.stmt]) -> Iterator[ast.expr]:
@@ -138,6 +148,10 @@ def _defined(statement: ast.stmt) -> set[str]:
             return {(one.asname or one.name).partition(".")[0] for one in aliases} - {"*"}
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
             return {name}
+        case ast.Assign(targets=[ast.Tuple(elts=parts)]) if all(
+            isinstance(one, ast.Name) for one in parts
+        ):
+            return set(map(ast.unparse, parts))
     return set()
 
 

@@ -71,9 +71,6 @@ class ResultReader:
             **{"hostname": platform.node(), "node_ip": ray.util.get_node_ip_address()},
         }
 
-    def _known(self, result: Mapping[str, Any]) -> set[str]:
-        return {*flatten(result), *self._filled(result, 0)}
-
     def check(self, result: Mapping[str, Any], row: Row) -> None:
         """Raises if the epoch lacks a metric that it must have."""
         required, reported = self._policy.required, flatten(result)
@@ -82,8 +79,8 @@ class ResultReader:
                 f'A stop condition or the scheduler names "{name}", which a trial did not report.'
             )
             logging.getLogger(__name__).warning(text)
-        for metric in self._ranked if required is None else set(required) - self._known(result):
-            if metric in row:
+        for metric in self._ranked if required is None else set(required) - reported.keys():
+            if metric in row or (required and metric in self._filled(result, 0)):
                 continue
             if metric in reported:
                 raise faults.TrialFault(

@@ -153,7 +153,7 @@ class Controller:
                     self._record(Rewound(**_ref(trial), epoch=saved_epoch))
         elif self.running or not (trial := self._to_export()):
             return None
-        latest = {at: one for at, one in trial.reports.items() if at == trial.epoch}
+        latest = {at: trial.reports[at] for at in [trial.epoch] if at in trial.reports}
         self.running[trial.key] = TrialTask(
             task="export" if trial.ending else "train",
             trial=replace(trial, history=[*trial.history], reports=latest, times=[], retained=[]),
@@ -240,7 +240,7 @@ class Controller:
         return self._proposal
 
     def _propose(self, number: int, avoid: Avoid | None) -> Issued | None:
-        config = self._observer.propose(number)
+        config = self._observer.propose()
         if config is None:
             config = self._sampler.propose(number, self._complete, avoid)
         if config is None:

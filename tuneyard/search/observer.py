@@ -13,7 +13,7 @@ class Observer:
     def begin(self, state: SearchState, folder: str) -> None:
         """`state` goes on changing as the search runs."""
 
-    def propose(self, number: int) -> dict[str, Any] | None:
+    def propose(self) -> dict[str, Any] | None:
         """The config of the next trial. None leaves it to the sampler."""
         return None
 

@@ -62,7 +62,8 @@ class RayObserver(Observer):
         ) / "callbacks"
         if state.spec.params.keys() & set(state.spec.typed):
             self.searcher = None  # It does not know the values that a flag has added.
-        self._replay()
+        if state.trials and (self.searcher or self._stopper):
+            self._replay()
         for trial in state.trials.values() if self._callbacks else ():
             self._track(trial)
         spec = state.spec
@@ -73,7 +74,7 @@ class RayObserver(Observer):
     def _replay(self) -> None:
         """Brings the searcher and the stopper to where the earlier runs left them."""
         past = SearchState(self._state.spec)
-        for record in self._folder.journal_reader().read() if self._state.trials else ():
+        for record in self._folder.journal_reader().read():
             past.apply(record)
             self._teach(past, record)
             if isinstance(record, Committed) and not record.repeat:
@@ -82,7 +83,7 @@ class RayObserver(Observer):
     def _view(self, trial: Trial) -> TrialView:
         return TrialView(self._folder, self._state, self._space.objects, trial)
 
-    def propose(self, number: int) -> dict[str, Any] | None:
+    def propose(self) -> dict[str, Any] | None:
         return self.searcher.propose() if self.searcher else None
 
     def _teach(self, state: SearchState, record: Record) -> None:
@@ -117,10 +118,11 @@ class RayObserver(Observer):
     def stops(self, trial: Trial) -> bool:
         if not self._stopper:
             return False
-        results = self._view(trial).results_after(max(self._judged[trial.number], trial.inherited))
+        view = self._view(trial)
+        results = view.results_after(max(self._judged[trial.number], trial.inherited))
         self._judged[trial.number] = max(self._judged[trial.number], trial.epoch)
         if trial.returned is not None:  # Ray shows it the last result once more.
-            results += self._view(trial).results_after(max(0, trial.epoch - 1))[-1:]
+            results += view.results_after(max(0, trial.epoch - 1))[-1:]
         answers = [_guarded(self._stopper, trial.named.id, result) for result in results]
         return any(answers) or self.stops_all()
 

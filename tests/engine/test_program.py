@@ -1,0 +1,75 @@
+"""Which files and lines count as the user's program."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tuneyard.core.script import Script
+from tuneyard.engine import ray_compat
+from tuneyard.engine.program import BY_VALUE, changed_files, copy_sources, script_sources
+
+TUNER_SCRIPT = """
+BASE, UNUSED = 2, 0
+LAYERS = [BASE * 32, 16]
+TRIALS = 4
+
+def train(config):
+    return [OPTIMIZER for _ in LAYERS], config.SPACE
+
+if True:
+    OPTIMIZER = "adam"
+    SPACE = {"x": 1}
+"""
+
+
+def packed(text, name):
+    (file := Path(f"{name}.py").resolve()).write_text(text)
+    by_value = []
+    ray_compat.pickled(runpy.run_path(str(file))["train"], by_value)
+    copy_sources({}, by_value, Path(name))
+    return Path(name)
+
+
+@pytest.mark.parametrize(
+    ("edit", "counts"),
+    [
+        (('"adam"', '"sgd"'), True),
+        (("32, 16", "32, 8"), True),
+        (("= 2, 0", "= 3, 0"), True),
+        (('"adam"', "'adam'  # As before."), False),
+        (("TRIALS = 4", "TRIALS = 40"), False),
+        (('{"x": 1}', '{"x": 2}'), False),
+    ],
+)
+def test_what_a_scripts_function_reads_is_part_of_it(edit, counts):
+    kept, now = packed(TUNER_SCRIPT, "kept"), packed(TUNER_SCRIPT.replace(*edit), "now")
+    assert changed_files(now, kept, None) == [BY_VALUE] * counts
+
+
+@pytest.mark.parametrize(
+    ("arguments", "source", "settings"),
+    [
+        ("--config a.json --data b.json --out=c.json", "", ["a.json"]),
+        ("--cfg=a.json args.json", "", ["a.json", "args.json"]),
+        ("", "add('--c', default='args.json'); add('--o', default='c.json')", ["args.json"]),
+        ("", "@hydra.main(config_path='conf')", ["conf/db/pg.yaml", "conf/config.yaml"]),
+        ("", "@hydra.main(config_path='.')", ["top.yaml"]),
+        ("", "open('top.yaml'); load(config_path='conf')", []),
+    ],
+)
+def test_scripts_settings_are_kept_but_not_its_data_or_results(arguments, source, settings):
+    Path("conf/db").mkdir(parents=True)
+    for name in [
+        "a.json",
+        "b.json",
+        "c.json",
+        "args.json",
+        "top.yaml",
+        "conf/config.yaml",
+        "conf/db/pg.yaml",
+    ]:
+        Path(name).touch()
+    Path("train.py").write_text(source)
+    kept = script_sources(Script(["python", "train.py", *arguments.split()], Path.cwd()))
+    assert set(map(str, kept)) == {"train.py", *settings}
