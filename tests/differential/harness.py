@@ -6,14 +6,12 @@ import os
 from collections.abc import Callable
 from unittest import mock
 
-import cloudpickle
 import ray.cloudpickle
 from ray import tune
 
 import differential
 
 # Workers cannot import the tests, so the trainables travel whole.
-cloudpickle.register_pickle_by_value(differential)
 ray.cloudpickle.register_pickle_by_value(differential)
 
 TUNE_FIELDS = {field.name for field in dataclasses.fields(tune.TuneConfig)}

@@ -2,10 +2,12 @@
 
 import os
 import sys
+import threading
 from math import nan
 from pathlib import Path
 
 import numpy as np
+import ray
 from ray import tune
 
 from differential.harness import environment, script
@@ -326,3 +328,84 @@ def ray_train_inside_a_trial(api):
         ).fit()
 
     return grid_view(api.fit(train, {"x": 3}, reuse_actors=False))
+
+
+@script(scores=[111, 121])
+def references_and_serializers(api):
+    class Connection:
+        def __init__(self, port):
+            self.port, self.lock = port, threading.Lock()
+
+    def train(config, connection):
+        return {"score": sum(ray.get([one, config["tens"]], timeout=20)) + connection.port}
+
+    one = ray.put(1)
+    ray.util.register_serializer(Connection, serializer=lambda c: c.port, deserializer=Connection)
+    try:
+        trainable = tune.with_parameters(train, connection=Connection(100))
+        results = api.fit(trainable, {"tens": grid(ray.put(10), ray.put(20))})
+    finally:
+        ray.util.deregister_serializer(Connection)
+    return {
+        "scores": [result.metrics.get("score") for result in results],
+        "winner": ray.get(results.get_best_result().config["tens"], timeout=20),
+    }
+
+
+@script(ranks=[None] * 5, saved="kept", experiment="named")
+def context_of_a_trial(api):
+    def train(config):
+        context = tune.get_context()
+        storage = context.get_storage()
+        Path(storage.trial_fs_path, "direct.txt").write_text("kept")
+        asked = "world_size", "world_rank", "local_rank", "local_world_size", "node_rank"
+        return {
+            "score": 1,
+            "ranks": [getattr(context, f"get_{name}")() for name in asked],
+            "path": f"{storage.experiment_fs_path}/{storage.trial_dir_name}",
+            "experiment": storage.experiment_dir_name,
+        }
+
+    (result,) = api.fit(train, name="named")
+    return {name: result.metrics[name] for name in ("ranks", "experiment")} | {
+        "is its path": result.metrics["path"] == result.path,
+        "saved": Path(result.path, "direct.txt").read_text(),
+    }
+
+
+@script(errors=[[True, True, True, 7]] * 2)
+def error_of_the_users_own_class(api):
+    class Diverged(ValueError):
+        step = None
+
+    def train(config):
+        tune.report({"score": 1})
+        error = Diverged("too high")
+        error.step = 7
+        raise error
+
+    def view(error):
+        kinds = Diverged, ValueError, ray.exceptions.RayTaskError
+        return [*(isinstance(error, kind) for kind in kinds), error.cause.step]
+
+    (result,) = api.fit(train)
+    return {"errors": [view(result.error), view(tune.Result.from_path(result.path).error)]}
+
+
+@script(stopping_criterion={"training_iteration": 2}, bundles=[{"CPU": 2.0}])
+def attributes_of_a_trial(api):
+    def train(config):
+        for epoch in range(1, 4):
+            report_and_save({"score": epoch}, epoch)
+
+    limits = {"stop": {"training_iteration": 2}, "max_failures": 3}
+    (trial,) = api.run(train, resources_per_trial={"cpu": 2}, **limits).trials
+    names = "stopping_criterion max_failures log_to_file checkpoint_freq"
+    names += " has_reported_at_least_once node_ip pickled_error_file TERMINATED"
+    return {name: getattr(trial, name) for name in names.split()} | {
+        "bundles": trial.placement_group_factory.bundles,
+        "saves at end": bool(trial.checkpoint_at_end),
+        "latest": trial.latest_checkpoint_result.metrics["score"],
+        "summed up": sorted(trial.metric_analysis),
+        "recent": list(trial.metric_n_steps["score"]["5"]),
+    }

@@ -75,7 +75,6 @@ def folder_view(path):
             seen[entry.name] = None
         else:
             seen[entry.name] = contents(entry)
-    seen.pop("error.pkl", None)
     return seen
 
 

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -460,3 +461,37 @@ def test_script_restores_and_the_command_line_extends_and_confirms_its_search(tm
     found = status("mine/s")
     assert len(found["trials"]) == 8 and found["confirmation"]["complete"]
     assert 13 < found["best"]["metrics"]["loss"] < 13.5
+
+
+@pytest.mark.slow
+def test_reference_from_a_ray_job_that_has_ended_is_refused_until_it_is_made_again(
+    ray_cluster, monkeypatch
+):
+    def train(config):
+        return {"loss": ray.get(config["rows"], timeout=20)}
+
+    flags = {"mlflow": "off", "debug": True}
+    options = {"tune_config": tune.TuneConfig(metric="loss", mode="min"), "output": "s"}
+    tuneyard.Tuner(train, param_space={"rows": ray.put(1)}, **options, **flags).fit()
+    monkeypatch.setattr(ray.runtime_context.RuntimeContext, "get_job_id", lambda self: "later")
+    with pytest.raises(tuneyard.InputError, match="a Ray job that has ended"):
+        tuneyard.search(resume="s", trials=2, debug=True)
+    again = tuneyard.Tuner.restore("s", train, param_space={"rows": ray.put(2)}, trials=2, **flags)
+    assert [result.metrics["loss"] for result in again.fit()] == [1, 2]
+
+
+class NeedsTwo(KeyError):
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+@pytest.mark.parametrize("error", [NeedsTwo(1, 2), KeyError(threading.Lock())])
+def test_error_that_cannot_be_pickled_or_read_back_is_still_given(error, monkeypatch):
+    monkeypatch.setattr(sys, "error_to_raise", error, raising=False)
+
+    def train(config):
+        raise sys.error_to_raise
+
+    (result,) = tuneyard.Tuner(train, mlflow="off", debug=True, output="s").fit()
+    assert type(error).__name__ in str(result.error)
+    assert str(tune.Result.from_path(result.path).error) == str(result.error)

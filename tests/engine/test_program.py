@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tuneyard.core.script import Script
-from tuneyard.engine import ray_compat
+from tuneyard.engine.pickling import pickled
 from tuneyard.engine.program import BY_VALUE, changed_files, copy_sources, script_sources
 
 TUNER_SCRIPT = """
@@ -26,7 +26,7 @@ if True:
 def packed(text, name):
     (file := Path(f"{name}.py").resolve()).write_text(text)
     by_value = []
-    ray_compat.pickled(runpy.run_path(str(file))["train"], by_value)
+    pickled(runpy.run_path(str(file))["train"], by_value)
     copy_sources({}, by_value, Path(name))
     return Path(name)
 

@@ -10,7 +10,7 @@ import pytest
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
-from tuneyard.engine import ray_compat
+from tuneyard.engine import pickling, ray_compat
 
 # In a process of its own, which has no other cluster and has imported nothing yet.
 PROBE = """
@@ -138,7 +138,7 @@ def test_resources_are_found_on_functions_and_classes(code):
 
 
 def test_parameters_are_pickled_by_value():
-    pickled = ray_compat.pickled(tune.with_parameters(lambda config, data: data, data=[4]))
+    pickled = pickling.pickled(tune.with_parameters(lambda config, data: data, data=[4]))
     assert pickle.loads(pickled)({}) == [4] and b"_ParameterRegistry" not in pickled
 
 

@@ -104,6 +104,8 @@ class TrialContext:
     trial_name: str = ""
     bundles: Sequence[Mapping[str, float]] = ({"CPU": 1},)
     """What Ray has reserved for the trial."""
+    storage: Any = None
+    """Where the search and the trial's folder are, in the form of Ray's `get_storage()`."""
     reads_prose: bool = True
     """Whether a script's metrics are read in other forms than `NAME=NUMBER` and JSON."""
     is_retry: bool = False

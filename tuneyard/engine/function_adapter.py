@@ -43,12 +43,13 @@ def still_running() -> bool:
 class FunctionAdapter(SelfSavingAdapter):
     """Also the session that `tune.report`, `get_checkpoint` and `get_context` talk to."""
 
-    world_rank = None  # Tells Ray that this is Tune, and not Train.
+    # They tell Ray that this is Tune, and not Train.
+    world_rank = world_size = local_rank = local_world_size = node_rank = None
 
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None:
         super().__init__(code, config, context, logdir)
         self.trial_id, self.trial_name = context.trial_id, context.trial_name
-        self.trial_dir, self.experiment_name = logdir, context.space
+        self.trial_dir, self.experiment_name, self.storage = logdir, context.space, context.storage
         self.trial_resources = tune.PlacementGroupFactory(context.bundles)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._reports: SimpleQueue[Mapping[str, Any] | BaseException | None] = SimpleQueue()

@@ -35,8 +35,8 @@ from tuneyard.core.usercode import (
     import_space_file,
     load_class,
 )
-from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import live_nodes, pinned_to, run_on
+from tuneyard.engine.pickling import pickled
 from tuneyard.engine.program import check_script
 from tuneyard.search.objective import Objective
 from tuneyard.spec.search_spec import SearchSpec
@@ -185,7 +185,7 @@ def trial_code(job: Job) -> tuple[Any, dict[str, Any]]:
         return code if is_new else spec.code.load(setup.scratch), objects
     # On a cluster, `tune.with_parameters` makes its own copies.
     if is_function and code.__module__.startswith("ray.") and job.debug:
-        return pickle.loads(ray_compat.pickled(code)), objects
+        return pickle.loads(pickled(code)), objects
     return code, objects
 
 

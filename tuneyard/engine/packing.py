@@ -4,6 +4,9 @@ import pickle
 from pathlib import Path
 from types import CodeType
 
+import cloudpickle
+import ray.cloudpickle
+
 from tuneyard.core.s3 import local_copy
 from tuneyard.core.script import is_settings
 from tuneyard.core.usercode import (
@@ -15,7 +18,7 @@ from tuneyard.core.usercode import (
     PICKLED_TRAINABLE,
     source_files,
 )
-from tuneyard.engine import ray_compat
+from tuneyard.engine.pickling import pickled
 from tuneyard.engine.program import copy_sources, imported_sources, script_sources
 from tuneyard.errors import InputError
 from tuneyard.spec.new import Setup
@@ -43,11 +46,14 @@ def pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> P
     sources, is_own = _sources(setup, folder, is_named)
     try:
         for name, one in packed.items():
-            (scratch / name).write_bytes(ray_compat.pickled(one, None if is_own else by_value))
+            # A model and its metrics go into the export, which loads without Ray.
+            library = ray.cloudpickle if name == PICKLED_TRAINABLE else cloudpickle
+            content = pickled(one, None if is_own else by_value, library=library)
+            (scratch / name).write_bytes(content)
         copy_sources(sources, by_value, copy)
         if isinstance(space, StoredSpace):
-            (scratch / PICKLED_OBJECTS).write_bytes(ray_compat.pickled(space.objects))
-            (copy / PICKLED_SPACE).write_bytes(ray_compat.pickled(space))
+            (scratch / PICKLED_OBJECTS).write_bytes(pickled(space.objects))
+            (copy / PICKLED_SPACE).write_bytes(pickled(space, allow_stale=True))
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(
             f"{setup.spec.space} cannot be sent to the workers: {error}. Create that object "

@@ -6,18 +6,17 @@ changes one of them.
 
 import functools
 import gc
-import io
 import itertools
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Number
-from types import CodeType
+from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import ray
+from pyarrow.fs import LocalFileSystem
 from ray._private import ray_constants, services
 from ray._private import utils as ray_utils
 from ray._private import worker as ray_worker
@@ -30,6 +29,7 @@ from ray.tune import PlacementGroupFactory, Trainable
 from ray.tune.execution.class_cache import _ActorClassCache
 from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
 from ray.tune.registry import _ParameterRegistry
+from ray.tune.result import DEBUG_METRICS
 from ray.tune.search import variant_generator
 from ray.tune.trainable.metadata import _TrainingRunMetadata
 from ray.tune.trainable.trainable import _DICT_CHECKPOINT_FILE_NAME
@@ -37,6 +37,7 @@ from ray.tune.tune import _build_resume_config_from_legacy_config
 from ray.tune.utils import flatten_dict
 
 from tuneyard.core.process import patched
+from tuneyard.core.s3 import Place, S3Path
 
 # The key-value store is the one place that every Ray process reaches without an actor.
 kv_put = internal_kv._internal_kv_put
@@ -81,29 +82,30 @@ def requested_resources(code: Any, config: dict[str, Any], any_class: bool) -> A
     return resource_dict_to_pg_factory(asked) if isinstance(asked, dict) else asked
 
 
-def pickled(code: object, by_value: list[CodeType] | None = None) -> bytes:
-    """`tune.with_parameters` keeps its values in a registry, as references into one cluster.
+def registered_parameters(registry: object) -> dict[str, Any] | None:
+    """The values that `tune.with_parameters` holds as references. None for any other object."""
+    if not isinstance(registry, _ParameterRegistry):
+        return None
+    return registry.to_flush | {name: ray.get(one) for name, one in registry.references.items()}
 
-    `by_value` gains the code of each function that is in the pickle itself.
-    """
 
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, one: Any) -> Any:
-            if isinstance(one, CodeType):
-                if by_value is not None:
-                    by_value.append(one)
-                # cloudpickle hides the file's name, and a traceback could then show no source.
-                make, parts = self.dispatch_table[CodeType](one)
-                return make, tuple(one.co_filename if p == "<dynamic-code>" else p for p in parts)
-            if type(one).__name__ == "LazyRandomState":
-                _ = one.rng  # An Optuna sampler with no seed must draw alike in a later run.
-            if not isinstance(one, _ParameterRegistry):
-                return super().reducer_override(one)
-            stored = {name: ray.get(reference) for name, reference in one.references.items()}
-            return dict, (one.to_flush | stored,)
+def located(where: Place) -> tuple[Any, str]:
+    """As Ray names a place: by its file system, and its path there."""
+    return (where.fs, where.key) if isinstance(where, S3Path) else (LocalFileSystem(), str(where))
 
-    Pickler(file := io.BytesIO()).dump(code)
-    return file.getvalue()
+
+def storage_context(search: Place, trial_folder: str) -> SimpleNamespace:
+    """The paths of a `StorageContext`. A real one would lay out folders of its own."""
+    filesystem, path = located(search)
+    parent, _, name = path.rpartition("/")
+    return SimpleNamespace(
+        storage_filesystem=filesystem,
+        storage_fs_path=parent,
+        experiment_dir_name=name,
+        experiment_fs_path=path,
+        trial_dir_name=trial_folder,
+        trial_fs_path=f"{path}/{trial_folder}",
+    )
 
 
 def settings_of(configured: object) -> dict[str, Any]:
@@ -138,14 +140,14 @@ resume_config = _build_resume_config_from_legacy_config
 """Reads the `resume` of `tune.run`."""
 
 
-def metric_analysis(results: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
-    """Each metric's last, best and mean values, as a `Trial` sums them up."""
+def summary_of(results: list[dict[str, Any]]) -> Any:
+    """Holds a `Trial`'s `metric_analysis` and `metric_n_steps`: last, best and mean values."""
     summary = _TrainingRunMetadata()
     for result in results:
         for name, value in flatten_dict(result | {"config": {}}).items():
-            if isinstance(value, Number):
+            if isinstance(value, Number) and name not in DEBUG_METRICS:
                 summary.update_metric(name, value, result["training_iteration"])
-    return summary.metric_analysis
+    return summary
 
 
 def fill_analysis(analysis: Any, filesystem: Any, path: str, frames: dict[str, Any]) -> None:

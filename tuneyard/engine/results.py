@@ -12,11 +12,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import cloudpickle
 import ray
 
 from tuneyard.core.domains import flatten
 from tuneyard.engine import faults
+from tuneyard.engine.pickling import pickled
 from tuneyard.errors import did_you_mean
 from tuneyard.search.objective import Objective
 from tuneyard.search.records import OWN_EPOCH, PICKLE, Report, Row
@@ -45,7 +45,7 @@ class ResultReader:
         read = {*self._ranked, *policy.stop_at, policy.clock, *_TOTALS} - {"epoch"}
         row |= finite({name: whole[name] for name in read & whole.keys()})
         row |= finite({OWN_EPOCH: result.get("epoch")})
-        return row, _stored(whole)
+        return row, stored(whole)
 
     def _before(self) -> dict[str, Any]:
         return self._trial.result(self._trial.epoch) if self._trial.epoch else {}
@@ -119,12 +119,12 @@ def finite(values: Mapping[str, Any]) -> dict[str, float | None]:
     return numbers
 
 
-def _stored(value: Any) -> Any:
+def stored(value: Any) -> Any:
     """A part of a result in a form that JSON can hold, and from which `restored` gives it back."""
     if type(value) is dict and all(type(key) is str for key in value):
-        return {key: _stored(item) for key, item in value.items()}
+        return {key: stored(item) for key, item in value.items()}
     if type(value) is list:
-        return [*map(_stored, value)]
+        return [*map(stored, value)]
     if (number := finite({"": value})) and number[""] is None:
         return json.dumps(float(value))
     if value is None or type(value) in (str, int, float, bool):
@@ -132,8 +132,8 @@ def _stored(value: Any) -> Any:
     if number and type(value).__module__ != "numpy":  # A tensor may be on a GPU.
         return number[""]
     try:
-        return {PICKLE: base64.b64encode(cloudpickle.dumps(value)).decode()}
-    except (TypeError, pickle.PicklingError):
+        return {PICKLE: base64.b64encode(pickled(value, allow_stale=True)).decode()}
+    except Exception:  # An object's own hooks may raise anything.
         return str(value)
 
 

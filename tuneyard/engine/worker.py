@@ -22,12 +22,12 @@ from tuneyard.core.family import TrialContext, family_of
 from tuneyard.core.scratch import passing_folder
 from tuneyard.core.script import Script
 from tuneyard.core.usercode import live_config
-from tuneyard.engine import faults
+from tuneyard.engine import faults, ray_compat
 from tuneyard.engine.adapters import ClassAdapter, ModelAdapter, SelfSavingAdapter, TrainableAdapter
 from tuneyard.engine.export import export, manifest
 from tuneyard.engine.function_adapter import FunctionAdapter
 from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
-from tuneyard.engine.results import ResultReader
+from tuneyard.engine.results import ResultReader, stored
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import CodeChanged, UnfitNode
 from tuneyard.search.objective import Objective
@@ -137,6 +137,7 @@ class Worker:
             if faults.is_storage_fault(error):
                 return TaskResult(fatal=faults.storage_failure(error))
             stretch.ending, stretch.error = "failed", faults.describe(error)
+            stretch.raised = stored(error) if self._policy.whole_results else None
             if task.task == "export":
                 return TaskResult(fatal=f"The winner could not be exported.\n{stretch.error}")
             if not self._started and (why := faults.not_the_trials_fault(error, task, self._job)):
@@ -194,6 +195,7 @@ class Worker:
             trial_id=trial.named.id,
             trial_name=trial.named.name,
             bundles=job.all_bundles,
+            storage=ray_compat.storage_context(self._folder.path, trial.folder),
             pauses=spec.pbt is not None,
             reads_prose=self._policy.reads_prose,
             is_retry=trial.failures > 0,

@@ -147,6 +147,8 @@ class Committed(_TrialRecord):
     ending: Ending | None = None
     error: str | None = None
     """Without an ending, the trial is tried again."""
+    raised: Any = None
+    """The exception itself, if results are kept whole. It is stored as their values are."""
     reports: dict[int, Report] | None = None
     """By epoch, and under `RETURNED` that of what the code returned."""
     returned: Row | None = None

@@ -93,6 +93,8 @@ class StoredSpace(SearchSpace):
     objects: dict[str, Any]
     warnings: list[str]
     raises_failures = False
+    trial_attributes: Mapping[str, Any] = {}
+    """The settings that Ray's trials show to callbacks and among the results."""
 
 
 SpaceRef = SearchSpace | str | os.PathLike[str]

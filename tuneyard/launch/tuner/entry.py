@@ -16,7 +16,8 @@ from tuneyard.core.s3 import place
 from tuneyard.engine import ray_compat
 from tuneyard.engine.plan import Plan, plan_search
 from tuneyard.errors import InputError, SearchFailed, TrialsFailed
-from tuneyard.launch.tuner.results import Analysis, ResultGrid, as_exception
+from tuneyard.launch.tuner.errors import as_exception
+from tuneyard.launch.tuner.results import Analysis, ResultGrid
 from tuneyard.launch.tuner.translation import refuse_filesystem, restored, translate
 from tuneyard.report.terminal import Terminal
 from tuneyard.search.controller import Retry
@@ -71,11 +72,12 @@ class Tuner:
             with start_early() if tracked else nullcontext():
                 carry_out(planner)
         except TrialsFailed as error:
-            if self._space.raises_failures and self._analysis().failed:
-                raise as_exception(str(error), TrialsFailed) from None
+            if self._space.raises_failures and (failed := self._analysis().failed):
+                cause = getattr(failed[0].get_error(), "cause", None)
+                raise as_exception(str(error), cause, TrialsFailed) from None
             Terminal(stderr=True).say(str(error), "red")
         except SearchFailed as error:
-            raise as_exception(str(error), SearchFailed, tune.TuneError) from None
+            raise as_exception(str(error), None, SearchFailed, tune.TuneError) from None
         return self._analysis()
 
     def _wanted_output(self, resume: Any) -> Any:
@@ -94,7 +96,7 @@ class Tuner:
     def _analysis(self) -> Analysis:
         if not (self._folder and self._space):
             raise RuntimeError("There are no results yet. Call fit(), or use Tuner.restore.")
-        return Analysis(self._folder, self._space.objects)
+        return Analysis(self._folder, self._space)
 
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> bool:

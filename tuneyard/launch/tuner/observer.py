@@ -16,6 +16,7 @@ from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, passing_folder
 from tuneyard.errors import InputError, SearchFailed
+from tuneyard.launch.tuner.errors import write_error
 from tuneyard.launch.tuner.results import TrialView
 from tuneyard.launch.tuner.searchers import Searcher
 from tuneyard.report.terminal import Terminal
@@ -25,7 +26,6 @@ from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import OWN_NAMES, SearchFolder
-from tuneyard.store.logs import append_text
 from tuneyard.store.trial_files import copy_into, listing
 from tuneyard.tracking.tensorboard import EVENT_FILE, write_events
 
@@ -81,7 +81,7 @@ class RayObserver(Observer):
                 self.stops(past.trials[record.trial])
 
     def _view(self, trial: Trial) -> TrialView:
-        return TrialView(self._folder, self._state, self._space.objects, trial)
+        return TrialView(self._folder, self._state, self._space, trial)
 
     def propose(self) -> dict[str, Any] | None:
         return self.searcher.propose() if self.searcher else None
@@ -144,7 +144,7 @@ class RayObserver(Observer):
             case Committed(repeat=None):
                 if record.error:
                     folder = self._folder.path / state.trials[record.trial].folder
-                    append_text(folder / "error.txt", record.error)
+                    write_error(record.error, record.raised, folder)
                 if self._callbacks:
                     self._show_commit(self._views[record.trial], record)
                 if record.ending:

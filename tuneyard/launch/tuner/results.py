@@ -1,10 +1,8 @@
 """A search's trials in Ray's forms, which its `ResultGrid` and `ExperimentAnalysis` then read."""
 
-import builtins
 import copy
 import json
 import math
-import re
 from bisect import bisect_left
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,42 +11,46 @@ from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
-from pyarrow.fs import LocalFileSystem
 from ray import tune
 from ray.tune.search.variant_generator import format_vars
 from ray.tune.utils.util import SafeFallbackEncoder
 
 from tuneyard.core.domains import flatten
-from tuneyard.core.s3 import Place, S3Path
 from tuneyard.core.usercode import live_config
 from tuneyard.engine import ray_compat
+from tuneyard.engine.ray_compat import located
 from tuneyard.engine.results import restored
-from tuneyard.errors import TuneyardError
+from tuneyard.launch.tuner.errors import ERROR_PICKLE, read_error
 from tuneyard.search.records import OWN_EPOCH, RETURNED, Checkpoint, Part
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import NO_LIMIT
+from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import SearchFolder
 
 
 class TrialView:
     """Stands for Ray's `Trial`, before callbacks and among the results."""
 
+    PENDING, RUNNING, PAUSED = "PENDING", "RUNNING", "PAUSED"
+    TERMINATED, ERROR = "TERMINATED", "ERROR"
+
     def __init__(
-        self, folder: SearchFolder, state: SearchState, objects: Mapping[str, Any], trial: Trial
+        self, folder: SearchFolder, state: SearchState, space: StoredSpace, trial: Trial
     ) -> None:
-        self._folder, self._spec, self.trial = folder, state.spec, trial
+        vars(self).update(space.trial_attributes)
+        self._folder, self._spec, self._space, self.trial = folder, state.spec, space, trial
         self.trial_id, self.trainable_name = trial.named.id, state.spec.space
-        self.config = live_config(trial.config, objects)
+        self.config = live_config(trial.config, space.objects)
         varied = {n: one for n, one in flatten(self.config).items() if n in state.spec.searched}
         self.evaluated_params = varied
         tag = format_vars({tuple(name.split("/")): value for name, value in varied.items()})
         self.experiment_tag = f"{trial.number}_{tag}".rstrip("_")
         self.experiment_dir_name = state.spec.policy.experiment or folder.path.name
-        filesystem, self.path = located(folder.path / trial.folder)
-        self.storage = SimpleNamespace(storage_filesystem=filesystem, trial_fs_path=self.path)
-        self.local_path = self.logdir = self.path
-        self.relative_logdir, self.local_experiment_path = trial.folder, located(folder.path)[1]
+        self.storage = ray_compat.storage_context(folder.path, trial.folder)
+        self.path = self.local_path = self.logdir = self.storage.trial_fs_path
+        self.local_experiment_path = self.remote_experiment_path = self.storage.experiment_fs_path
+        self.relative_logdir = trial.folder
         self.status, self.checkpoint = "PENDING", None
         self.results: list[dict[str, Any]] = []
         self.kept: list[tuple[tune.Checkpoint, int]] = []
@@ -70,6 +72,24 @@ class TrialView:
     @property
     def error_file(self) -> str | None:
         return f"{self.path}/error.txt" if self.trial.failures else None
+
+    @property
+    def pickled_error_file(self) -> str | None:
+        return f"{self.path}/{ERROR_PICKLE}" if self.trial.failures else None
+
+    @property
+    def placement_group_factory(self) -> tune.PlacementGroupFactory:
+        asked = ray_compat.requested_resources(self._space.trainable, self.config, True)
+        return asked or tune.PlacementGroupFactory([{"CPU": self._spec.cpu, "GPU": self._spec.gpu}])
+
+    @property
+    def has_reported_at_least_once(self) -> bool:
+        return bool(self.results)
+
+    def get_ray_actor_ip(self) -> str | None:
+        return None if self.is_finished() else self.last_result.get("node_ip")
+
+    node_ip = property(get_ray_actor_ip)
 
     def init_local_path(self) -> None:
         Path(self.local_path).mkdir(parents=True, exist_ok=True)
@@ -110,7 +130,18 @@ class TrialView:
 
     @property
     def metric_analysis(self) -> dict[str, dict[str, float]]:
-        return ray_compat.metric_analysis(self.results)
+        return ray_compat.summary_of(self.results).metric_analysis
+
+    @property
+    def metric_n_steps(self) -> dict[str, dict[str, Any]]:
+        return ray_compat.summary_of(self.results).metric_n_steps
+
+    @property
+    def latest_checkpoint_result(self) -> SimpleNamespace | None:
+        epoch = max((epoch for _, epoch in self.kept), default=0)
+        return self.checkpoint and SimpleNamespace(
+            checkpoint=self.checkpoint, metrics=self.result(epoch)
+        )
 
     def find_checkpoints(self) -> None:
         """Those that the policy retains; or in a search of format 2, its best and its last."""
@@ -135,15 +166,15 @@ class TrialView:
         # A search that has asked for no limit of Ray's lists the latest checkpoint too.
         count = retention.count if retention and self._spec.keep >= NO_LIMIT else None
         found = [SimpleNamespace(checkpoint=one, metrics=self.result(at)) for one, at in self.kept]
-        latest = self.checkpoint and SimpleNamespace(checkpoint=self.checkpoint)
         manager = {
-            "latest_checkpoint_result": latest,
+            "latest_checkpoint_result": self.latest_checkpoint_result,
             "best_checkpoint_results": found[-(count or 0) :],
         }
         return SimpleNamespace(checkpoint_manager=SimpleNamespace(**manager))
 
     def get_pickled_error(self) -> Exception | None:
-        return as_exception(self.trial.error, TuneyardError) if self.trial.error else None
+        text = self.trial.error
+        return read_error(text, self._folder.path / self.trial.folder) if text else None
 
     get_error = get_pickled_error
 
@@ -151,13 +182,13 @@ class TrialView:
 class Analysis(tune.ExperimentAnalysis):
     """Ray's own, read from a search folder. Under PBT, it holds the final population."""
 
-    def __init__(self, folder: SearchFolder, objects: Mapping[str, Any]) -> None:
+    def __init__(self, folder: SearchFolder, space: StoredSpace) -> None:
         state = folder.read_state()
         spec, trials = state.spec, state.trials
         # A copy that was made just as the code ended has trained nothing, and replaces nobody.
         idle = {n for n, t in trials.items() if t.ending == "done" and 0 < t.epoch == t.inherited}
         members = (t for n, t in trials.items() if n not in idle and t.replaced_by in (None, *idle))
-        self.trials = [TrialView(folder, state, objects, trial) for trial in members]
+        self.trials = [TrialView(folder, state, space, trial) for trial in members]
         kept = set(state.kept())
         for view in self.trials:
             view.status = "ERROR" if view.trial.ending == "failed" else "TERMINATED"
@@ -220,21 +251,5 @@ def _is_nan(result: Mapping[str, Any], metric: str) -> bool:
     return score != score
 
 
-def located(where: Place) -> tuple[Any, str]:
-    """As Ray names a place: by its file system, and its path there."""
-    return (where.fs, where.key) if isinstance(where, S3Path) else (LocalFileSystem(), str(where))
-
-
 def _or_nan(value: float | None) -> float:
     return math.nan if value is None else value
-
-
-def as_exception(text: str, *bases: type[Exception]) -> Exception:
-    """An error of these classes, and as in Ray of the built-in one that the traceback ends in."""
-    _, has_traceback, frames = text.rpartition("Traceback (most recent call last):")
-    named = re.search(r"^\w+", frames, re.MULTILINE) if has_traceback else None
-    kind = getattr(builtins, named[0], None) if named else None
-    is_error = isinstance(kind, type) and issubclass(kind, Exception) and kind is not ExceptionGroup
-    members = {name: getattr(Exception, name) for name in ("__init__", "__str__")}
-    members["__reduce__"] = lambda error: (as_exception, (text, *bases))
-    return type(bases[0].__name__, (*bases, kind if is_error else Exception), members)(text)  # type: ignore[arg-type]

@@ -126,6 +126,13 @@ class _Translation:
         self._tune_config(tune_config)
         self._run_config(run_config)
         self._checkpoint_config(run_config.checkpoint_config)
+        self.space.trial_attributes = {
+            "stopping_criterion": run_config.stop if isinstance(run_config.stop, dict) else {},
+            "max_failures": self._policy.max_failures,
+            "log_to_file": self._policy.output_files or (None, None),
+            "checkpoint_freq": run_config.checkpoint_config.checkpoint_frequency,
+            "checkpoint_at_end": bool(self._policy.retention and self._policy.retention.at_end),
+        }
         if _numpy_is_seeded():  # A loop over seeds must vary the trials' own draws too.
             self._flags.setdefault("seed", int(np.random.randint(2**31)))
 
