@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 import re
 import runpy
 import shutil
@@ -465,19 +466,39 @@ def test_script_restores_and_the_command_line_extends_and_confirms_its_search(tm
 
 @pytest.mark.slow
 def test_reference_from_a_ray_job_that_has_ended_is_refused_until_it_is_made_again(
-    ray_cluster, monkeypatch
+    ray_cluster, monkeypatch, capsys
 ):
     def train(config):
         return {"loss": ray.get(config["rows"], timeout=20)}
 
+    class Log(tune.Callback):
+        def __init__(self):
+            self.level = ray.put("all")
+
+        def on_trial_result(self, **arguments):
+            ray.get(self.level, timeout=20)
+
     flags = {"mlflow": "off", "debug": True}
-    options = {"tune_config": tune.TuneConfig(metric="loss", mode="min"), "output": "s"}
+    options = {"run_config": tune.RunConfig(callbacks=[Log()]), "output": "s"}
     tuneyard.Tuner(train, param_space={"rows": ray.put(1)}, **options, **flags).fit()
     monkeypatch.setattr(ray.runtime_context.RuntimeContext, "get_job_id", lambda self: "later")
     with pytest.raises(tuneyard.InputError, match="a Ray job that has ended"):
         tuneyard.search(resume="s", trials=2, debug=True)
     again = tuneyard.Tuner.restore("s", train, param_space={"rows": ray.put(2)}, trials=2, **flags)
     assert [result.metrics["loss"] for result in again.fit()] == [1, 2]
+    assert "Log refers to an object or actor" in "".join(capsys.readouterr())
+
+
+def test_results_can_be_pickled():
+    def train(config, scale):
+        return {"loss": config["x"] * scale}
+
+    trainable, space = tune.with_parameters(train, scale=2), {"x": tune.uniform(0, 1)}
+    results = tuneyard.Tuner(trainable, param_space=space, mlflow="off", debug=True).fit()
+    assert pickle.loads(pickle.dumps(results))[0].metrics == results[0].metrics
+
+
+HUGE_ERROR = UnicodeDecodeError("utf-8", bytes(2**20), 0, 1, "invalid start byte")
 
 
 class NeedsTwo(KeyError):
@@ -485,8 +506,8 @@ class NeedsTwo(KeyError):
         super().__init__(first)
 
 
-@pytest.mark.parametrize("error", [NeedsTwo(1, 2), KeyError(threading.Lock())])
-def test_error_that_cannot_be_pickled_or_read_back_is_still_given(error, monkeypatch):
+@pytest.mark.parametrize("error", [NeedsTwo(1, 2), KeyError(threading.Lock()), HUGE_ERROR])
+def test_error_that_cannot_be_stored_is_still_given(error, monkeypatch):
     monkeypatch.setattr(sys, "error_to_raise", error, raising=False)
 
     def train(config):
@@ -495,3 +516,4 @@ def test_error_that_cannot_be_pickled_or_read_back_is_still_given(error, monkeyp
     (result,) = tuneyard.Tuner(train, mlflow="off", debug=True, output="s").fit()
     assert type(error).__name__ in str(result.error)
     assert str(tune.Result.from_path(result.path).error) == str(result.error)
+    assert sum(file.stat().st_size for file in Path("s/journal").iterdir()) < 2**16

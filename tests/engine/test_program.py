@@ -7,7 +7,7 @@ import pytest
 
 from tuneyard.core.script import Script
 from tuneyard.engine.pickling import pickled
-from tuneyard.engine.program import BY_VALUE, changed_files, copy_sources, script_sources
+from tuneyard.engine.program import GLOBALS, changed_files, copy_sources, script_sources
 
 TUNER_SCRIPT = """
 BASE, UNUSED = 2, 0
@@ -17,17 +17,25 @@ TRIALS = 4
 def train(config):
     return [OPTIMIZER for _ in LAYERS], config.SPACE
 
-if True:
+if False:
+    pass
+else:
     OPTIMIZER = "adam"
+    LAYERS[1] = 16
     SPACE = {"x": 1}
+    search(train)
+    LAYERS = ["the best"]
 """
 
 
 def packed(text, name):
     (file := Path(f"{name}.py").resolve()).write_text(text)
-    by_value = []
-    pickled(runpy.run_path(str(file))["train"], by_value)
-    copy_sources({}, by_value, Path(name))
+
+    def search(train):
+        pickled(train, by_value := [])
+        copy_sources({}, by_value, Path(name))
+
+    runpy.run_path(str(file), {"search": search}, "__main__")
     return Path(name)
 
 
@@ -38,38 +46,36 @@ def packed(text, name):
         (("32, 16", "32, 8"), True),
         (("= 2, 0", "= 3, 0"), True),
         (('"adam"', "'adam'  # As before."), False),
+        (("[1] = 16", "[1] = 8"), True),
+        (("the best", "another"), False),
         (("TRIALS = 4", "TRIALS = 40"), False),
         (('{"x": 1}', '{"x": 2}'), False),
     ],
 )
 def test_what_a_scripts_function_reads_is_part_of_it(edit, counts):
     kept, now = packed(TUNER_SCRIPT, "kept"), packed(TUNER_SCRIPT.replace(*edit), "now")
-    assert changed_files(now, kept, None) == [BY_VALUE] * counts
+    assert changed_files(now, kept, None) == [GLOBALS] * counts
 
 
 @pytest.mark.parametrize(
     ("arguments", "source", "settings"),
     [
         ("--config a.json --data b.json --out=c.json", "", ["a.json"]),
-        ("--cfg=a.json args.json", "", ["a.json", "args.json"]),
+        ("--cfg=a.json b.json args.json", "", ["a.json", "args.json"]),
+        ("--config a.json --data data/a.json --save args.json", "", ["a.json"]),
+        ("--data confusion.json", "add('--o', default='best_params.json')", []),
         ("", "add('--c', default='args.json'); add('--o', default='c.json')", ["args.json"]),
         ("", "@hydra.main(config_path='conf')", ["conf/db/pg.yaml", "conf/config.yaml"]),
-        ("", "@hydra.main(config_path='.')", ["top.yaml"]),
+        ("", "@hydra.main(config_path='.')", ["config.yaml"]),
         ("", "open('top.yaml'); load(config_path='conf')", []),
     ],
 )
 def test_scripts_settings_are_kept_but_not_its_data_or_results(arguments, source, settings):
-    Path("conf/db").mkdir(parents=True)
-    for name in [
-        "a.json",
-        "b.json",
-        "c.json",
-        "args.json",
-        "top.yaml",
-        "conf/config.yaml",
-        "conf/db/pg.yaml",
-    ]:
-        Path(name).touch()
+    names = "a.json b.json c.json args.json confusion.json best_params.json data/a.json"
+    for file in map(Path, f"{names} top.yaml config.yaml conf/config.yaml conf/db/pg.yaml".split()):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    Path("conf/.#config.yaml").symlink_to("an editor's lock")
     Path("train.py").write_text(source)
     kept = script_sources(Script(["python", "train.py", *arguments.split()], Path.cwd()))
     assert set(map(str, kept)) == {"train.py", *settings}

@@ -26,8 +26,8 @@ _PLACEHOLDER = re.compile(
 
 _SOURCES = ".py", ".r", ".jl", ".js", ".rb", ".pl", ".sh"
 _SETTINGS = ".yaml", ".yml", ".toml", ".ini", ".cfg", ".json"
-_SETTINGS_WORD = re.compile("conf|cfg|setting|param|args", re.IGNORECASE)
-"""In a file's name or its option's, it tells settings from data and from results."""
+_SETTINGS_WORDS = {"conf", "config", "configs", "cfg", "settings", "params", "hparams", "args"}
+_OUTPUT_WORDS = {"out", "output", "save", "best"}
 _DEFAULT_FILE = re.compile(r"""default *= *(?:Path\()?["']([\w./-]+)["']""")
 _HYDRA_FOLDER = re.compile(r"""config_path *= *["']([\w./-]+)["']""")
 
@@ -83,7 +83,7 @@ class Script:
     def files(self) -> list[Path]:
         """Those that the command names, that its shell scripts run, and that its Python imports.
 
-        Also the settings that its Python reads when the command names none.
+        Also the settings files that its Python names as defaults.
         """
         files = self._named(self.words)
         for shell in [file for file in files if file.suffix == ".sh"]:
@@ -96,12 +96,15 @@ class Script:
     def _default_settings(self, source: Path) -> Iterator[Path]:
         """An option's default file, and the files in Hydra's folder."""
         text = source.read_text(errors="replace")
-        defaults = filter(_SETTINGS_WORD.search, _DEFAULT_FILE.findall(text))
+        defaults = filter(_sounds_like_settings, _DEFAULT_FILE.findall(text))
         yield from filter(is_settings, self._named([*defaults]))
         for name in _HYDRA_FOLDER.findall(text) if "hydra" in text else ():
             folder = (source.parent / name).resolve()
-            holds_results = self.folder.is_relative_to(folder)
-            yield from sorted(folder.glob("*.yaml" if holds_results else "**/*.yaml"))
+            if self.folder.is_relative_to(folder):  # It holds outputs and other files too.
+                found = [one for one in folder.glob("*.yaml") if _sounds_like_settings(one.name)]
+            else:
+                found = list(folder.rglob("*.yaml"))
+            yield from filter(Path.is_file, sorted(found))
 
     def _named(self, words: list[str]) -> list[Path]:
         files = []
@@ -120,19 +123,30 @@ class Script:
 
     def program_files(self) -> list[Path]:
         """Those of its files that hold code or settings. Any other may be one that it writes to."""
-        named = map(" ".join, pairwise(self.words))
-        data = [one for one in named if one.endswith(".json") and not _SETTINGS_WORD.search(one)]
+        data = set(self._json_data())
         return [
             file
             for file in self.files()
             if file.suffix.lower() in _SOURCES
-            or (is_settings(file) and not any(one.endswith(file.name) for one in data))
+            or (is_settings(file) and file not in data)
             or (
                 file == self.folder / self.words[0]
                 and self.is_inside(file.parent)
                 and not file.is_symlink()
             )
         ]
+
+    def _json_data(self) -> Iterator[Path]:
+        """The JSON files in the command that neither a name nor an option marks as settings."""
+        for before, word in pairwise(self.words):
+            option = before if before.startswith("-") and "=" not in before + word else ""
+            if word.lower().endswith(".json") and not _sounds_like_settings(f"{option} {word}"):
+                yield self.folder / word.rpartition("=")[2]
+
+
+def _sounds_like_settings(text: str) -> bool:
+    words = set(re.findall("[a-z]+", text.lower()))
+    return bool(words & _SETTINGS_WORDS) and not words & _OUTPUT_WORDS
 
 
 def is_settings(file: Path) -> bool:

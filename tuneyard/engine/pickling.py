@@ -2,11 +2,13 @@
 
 import io
 import pickle
+from contextlib import suppress
 from types import CodeType, ModuleType
 from typing import Any
 
 import ray
 import ray.cloudpickle
+from ray.exceptions import RaySystemError
 
 from tuneyard.engine import ray_compat
 from tuneyard.errors import InputError
@@ -40,8 +42,13 @@ def pickled(
                 make, parts = self.dispatch_table[CodeType](one)
                 return make, tuple(one.co_filename if p == "<dynamic-code>" else p for p in parts)
             if isinstance(one, ray.ObjectRef | ray.actor.ActorHandle):
-                return _reference, (_ray_job(), ray.cloudpickle.dumps(one))
-            if isinstance(one, StaleReference) and not allow_stale:
+                is_actor = not isinstance(one, ray.ObjectRef)
+                with suppress(RaySystemError, ValueError):  # Its Ray has been shut down.
+                    return _reference, (is_actor, _lifetime(is_actor), ray.cloudpickle.dumps(one))
+                one = StaleReference()
+            if isinstance(one, StaleReference):
+                if allow_stale:
+                    return StaleReference, ()
                 raise InputError(
                     "The search refers to objects or actors of a Ray job that has ended. Make them "
                     "again in its script, and go on from there with "
@@ -56,13 +63,23 @@ def pickled(
     return file.getvalue()
 
 
-def _ray_job() -> tuple[str, str] | None:
+def is_stale(value: object) -> bool:
+    """Whether it holds a stale reference."""
+    try:
+        pickled(value)
+    except InputError:
+        return True
+    return False
+
+
+def _lifetime(is_actor: bool) -> tuple[str, ...] | None:
+    """An object lasts as long as its Ray job. An actor may last as long as its cluster."""
     if not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
-    return context.get_session_name(), context.get_job_id()
+    return context.get_session_name(), "" if is_actor else context.get_job_id()
 
 
-def _reference(job: tuple[str, str], reference: bytes) -> Any:
+def _reference(is_actor: bool, lifetime: tuple[str, ...], reference: bytes) -> Any:
     """Search folders name this function, so it cannot move without a migration."""
-    return pickle.loads(reference) if job == _ray_job() else StaleReference()
+    return pickle.loads(reference) if lifetime == _lifetime(is_actor) else StaleReference()

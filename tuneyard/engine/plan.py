@@ -20,7 +20,7 @@ from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import live_config
 from tuneyard.engine import ray_compat
 from tuneyard.engine.packing import pack
-from tuneyard.engine.program import BY_VALUE, changed_files
+from tuneyard.engine.program import BY_VALUE, GLOBALS, changed_files
 from tuneyard.errors import CodeChanged, InputError
 from tuneyard.search.controller import Retry
 from tuneyard.search.observer import Observer
@@ -216,7 +216,7 @@ def _mended_files(plan: Plan, state: SearchState) -> list[str]:
     stopped = error and CodeChanged.SIGN not in error
     failed = any(trial.ending == "failed" for trial in state.trials.values())
     if changed and state.ranked() and not (stopped or failed):
-        name = "The trainable" if changed[0] == BY_VALUE else changed[0]
+        name = "The trainable" if changed[0] in (BY_VALUE, GLOBALS) else changed[0]
         raise InputError(
             f"{name} {CodeChanged.SIGN}, so new scores could not be compared with the old. Put it "
             f"back as it is in {plan.folder}/code/{changed[0]}, or start a new search. If the edit "

@@ -4,16 +4,19 @@ import ast
 import dis
 import inspect
 import linecache
+import math
 import re
 import shutil
 import symtable
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
 from types import CodeType
+from typing import Any
 
 from tuneyard.core.script import Script
 from tuneyard.core.usercode import PICKLED_SPACE, is_installed, source_files
@@ -21,6 +24,8 @@ from tuneyard.errors import CodeChanged
 
 BY_VALUE = "trainable.txt"
 """The text of the functions that were defined in a notebook or script, and travel as a pickle."""
+GLOBALS = "trainable_globals.txt"
+"""The assignments that set what those functions read."""
 _EXPRESSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
 """Their text is part of a function's."""
 
@@ -56,27 +61,49 @@ def copy_sources(sources: Mapping[Path, Path], by_value: Iterable[CodeType], cop
     for relative, source in sources.items():
         (copy / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy / relative)
-    if texts := {text for code in by_value for text in _texts(code)}:
-        (copy / BY_VALUE).write_text("\n\n".join(sorted(texts)) + "\n", encoding="utf-8")
+    own = [code for code in by_value if not is_installed(Path(code.co_filename))]
+    for name, read in (BY_VALUE, _source), (GLOBALS, _globals_set):
+        if texts := {text for code in own for text in read(code)}:
+            (copy / name).write_text("\n\n".join(sorted(texts)) + "\n", encoding="utf-8")
 
 
-def _texts(code: CodeType) -> Iterator[str]:
-    """A function's source, and the assignments in its script that set what it reads."""
-    lines = linecache.getlines(code.co_filename)  # Python's own prompt keeps none.
-    if not (own := lines[code.co_firstlineno - 1 :]) or is_installed(Path(code.co_filename)):
-        return
-    with suppress(TokenError, SyntaxError):
-        if code.co_name not in _EXPRESSIONS:
-            yield inspect.cleandoc("".join(["\n", *inspect.getblock(own)]))
-        read = {one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"}
-        yield from map(ast.unparse, _setting(read, _assignments("".join(lines))))
+def _source(code: CodeType) -> Iterator[str]:
+    # Python's own prompt keeps no lines.
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    if lines and code.co_name not in _EXPRESSIONS:
+        with suppress(TokenError):
+            yield inspect.cleandoc("".join(["\n", *inspect.getblock(lines)]))
 
 
-@lru_cache(maxsize=8)
-def _assignments(source: str) -> list[ast.stmt]:
-    """Those at the top level, and under an `if` there such as the one for `__main__`."""
-    blocks = (one.body if isinstance(one, ast.If) else [one] for one in ast.parse(source).body)
-    return [one for block in blocks for one in block if isinstance(one, ast.Assign | ast.AnnAssign)]
+def _globals_set(code: CodeType) -> Iterator[str]:
+    """The assignments in a function's script or cell that set the globals that it reads."""
+    file = code.co_filename
+    stack = ((frame.f_code, line) for frame, line in traceback.walk_stack(None))
+    running = (line for one, line in stack if (one.co_filename, one.co_name) == (file, "<module>"))
+    now = next(running, math.inf)  # What comes after the search is no part of it.
+    read = {one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"}
+    with suppress(SyntaxError):
+        tree = _parsed("".join(linecache.getlines(file)))
+        done = [one for one in _assignments(tree) if (one.end_lineno or 0) < now]
+        yield from map(ast.unparse, _needed(read, done, _assigned))
+
+
+_parsed = lru_cache(maxsize=8)(ast.parse)
+
+
+def _assignments(node: ast.AST) -> Iterator[ast.stmt]:
+    """Those outside any function or class."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            yield child
+        elif not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield from _assignments(child)
+
+
+def _assigned(assignment: Any) -> set[str]:
+    """The names on its left side."""
+    targets = getattr(assignment, "targets", None) or [assignment.target]
+    return {one.id for target in targets for one in ast.walk(target) if isinstance(one, ast.Name)}
 
 
 def changed_files(now: Path, kept: Path, space_file: str | None) -> list[str]:
@@ -121,13 +148,15 @@ def _without_space(statements: list[ast.stmt]) -> list[ast.AST]:
     """The functions and classes, what `SPACE` trains, and whatever those depend on."""
     kept: list[ast.AST] = [*_trained(statements)]
     kept += [one for one in statements if not (_defined(one) or "__main__" in ast.dump(one))]
-    return [*kept, *_setting(set().union(*map(_globals_read, kept)), statements)]
+    return [*kept, *_needed(set().union(*map(_globals_read, kept)), statements, _defined)]
 
 
-def _setting(names: set[str], statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+def _needed(
+    names: set[str], statements: list[ast.stmt], sets: Callable[[ast.stmt], set[str]]
+) -> Iterator[ast.stmt]:
     """The statements that set these names, or the names from which those are computed."""
     for one in reversed(statements):
-        if names & _defined(one):
+        if names & sets(one):
             yield one
             names = names | _globals_read(one)
 
@@ -148,10 +177,6 @@ def _defined(statement: ast.stmt) -> set[str]:
             return {(one.asname or one.name).partition(".")[0] for one in aliases} - {"*"}
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
             return {name}
-        case ast.Assign(targets=[ast.Tuple(elts=parts)]) if all(
-            isinstance(one, ast.Name) for one in parts
-        ):
-            return set(map(ast.unparse, parts))
     return set()
 
 

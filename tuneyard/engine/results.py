@@ -24,6 +24,8 @@ from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _TOTALS = {"timesteps_total": "timesteps_this_iter", "episodes_total": "episodes_this_iter"}
+_LARGEST_ERROR = 2**16
+"""In characters. An exception may hold a whole file, as `UnicodeDecodeError` does."""
 
 
 class ResultReader:
@@ -45,7 +47,12 @@ class ResultReader:
         read = {*self._ranked, *policy.stop_at, policy.clock, *_TOTALS} - {"epoch"}
         row |= finite({name: whole[name] for name in read & whole.keys()})
         row |= finite({OWN_EPOCH: result.get("epoch")})
-        return row, stored(whole)
+        return row, _stored(whole)
+
+    def read_error(self, error: BaseException) -> Any:
+        """The exception as the journal holds it. None if only its text is kept."""
+        raised = _stored(error) if self._policy.whole_results else None
+        return raised if len(str(raised)) <= _LARGEST_ERROR else None
 
     def _before(self) -> dict[str, Any]:
         return self._trial.result(self._trial.epoch) if self._trial.epoch else {}
@@ -119,12 +126,12 @@ def finite(values: Mapping[str, Any]) -> dict[str, float | None]:
     return numbers
 
 
-def stored(value: Any) -> Any:
+def _stored(value: Any) -> Any:
     """A part of a result in a form that JSON can hold, and from which `restored` gives it back."""
     if type(value) is dict and all(type(key) is str for key in value):
-        return {key: stored(item) for key, item in value.items()}
+        return {key: _stored(item) for key, item in value.items()}
     if type(value) is list:
-        return [*map(stored, value)]
+        return [*map(_stored, value)]
     if (number := finite({"": value})) and number[""] is None:
         return json.dumps(float(value))
     if value is None or type(value) in (str, int, float, bool):

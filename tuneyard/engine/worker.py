@@ -27,7 +27,7 @@ from tuneyard.engine.adapters import ClassAdapter, ModelAdapter, SelfSavingAdapt
 from tuneyard.engine.export import export, manifest
 from tuneyard.engine.function_adapter import FunctionAdapter
 from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
-from tuneyard.engine.results import ResultReader, stored
+from tuneyard.engine.results import ResultReader
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import CodeChanged, UnfitNode
 from tuneyard.search.objective import Objective
@@ -137,7 +137,7 @@ class Worker:
             if faults.is_storage_fault(error):
                 return TaskResult(fatal=faults.storage_failure(error))
             stretch.ending, stretch.error = "failed", faults.describe(error)
-            stretch.raised = stored(error) if self._policy.whole_results else None
+            stretch.raised = self._reader.read_error(error)
             if task.task == "export":
                 return TaskResult(fatal=f"The winner could not be exported.\n{stretch.error}")
             if not self._started and (why := faults.not_the_trials_fault(error, task, self._job)):

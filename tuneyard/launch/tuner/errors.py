@@ -38,14 +38,15 @@ def read_error(text: str, folder: Place) -> Exception:
 
 
 def as_exception(text: str, cause: Exception | None, *bases: type[Exception]) -> Exception:
-    """An error of these classes and of its cause's, with its cause's attributes.
+    """An error of these classes and of its cause's. What it lacks is looked up on its cause.
 
     With no cause, it is of the built-in class that the traceback in `text` ends in.
     """
     members = {name: getattr(Exception, name) for name in ("__init__", "__str__")}
     members["__reduce__"] = lambda error: (as_exception, (text, cause, *bases))
     if cause is not None:
-        members |= {"cause": cause, "__getattr__": lambda error, name: getattr(cause, name)}
+        members |= {"cause": cause, "traceback_str": text}
+        members["__getattr__"] = lambda error, name: getattr(cause, name)
     kind = _built_in_class(text) if cause is None else type(cause)
     classes = [one for one in bases if not issubclass(kind, one)]
     return type(bases[0].__name__, (*classes, kind), members)(text)

@@ -15,6 +15,7 @@ from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, passing_folder
+from tuneyard.engine.pickling import is_stale
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.tuner.errors import write_error
 from tuneyard.launch.tuner.results import TrialView
@@ -62,6 +63,13 @@ class RayObserver(Observer):
         ) / "callbacks"
         if state.spec.params.keys() & set(state.spec.typed):
             self.searcher = None  # It does not know the values that a flag has added.
+        for one in filter(is_stale, [*self._callbacks, self._stopper] if state.trials else ()):
+            Terminal().warn(
+                f"{type(one).__name__} refers to an object or actor of a Ray job that has ended, "
+                "so the search goes on without it."
+            )
+            self._callbacks = [other for other in self._callbacks if other is not one]
+            self._stopper = None if one is self._stopper else self._stopper
         if state.trials and (self.searcher or self._stopper):
             self._replay()
         for trial in state.trials.values() if self._callbacks else ():

@@ -39,9 +39,12 @@ class TrialView:
         self, folder: SearchFolder, state: SearchState, space: StoredSpace, trial: Trial
     ) -> None:
         vars(self).update(space.trial_attributes)
-        self._folder, self._spec, self._space, self.trial = folder, state.spec, space, trial
+        self._folder, self._spec, self.trial = folder, state.spec, trial
         self.trial_id, self.trainable_name = trial.named.id, state.spec.space
         self.config = live_config(trial.config, space.objects)
+        asked = ray_compat.requested_resources(space.trainable, self.config, True)
+        usual = [{"CPU": state.spec.cpu, "GPU": state.spec.gpu}]
+        self.placement_group_factory = asked or tune.PlacementGroupFactory(usual)
         varied = {n: one for n, one in flatten(self.config).items() if n in state.spec.searched}
         self.evaluated_params = varied
         tag = format_vars({tuple(name.split("/")): value for name, value in varied.items()})
@@ -76,11 +79,6 @@ class TrialView:
     @property
     def pickled_error_file(self) -> str | None:
         return f"{self.path}/{ERROR_PICKLE}" if self.trial.failures else None
-
-    @property
-    def placement_group_factory(self) -> tune.PlacementGroupFactory:
-        asked = ray_compat.requested_resources(self._space.trainable, self.config, True)
-        return asked or tune.PlacementGroupFactory([{"CPU": self._spec.cpu, "GPU": self._spec.gpu}])
 
     @property
     def has_reported_at_least_once(self) -> bool:
