@@ -274,3 +274,10 @@ def pbt_without_its_time_attribute(api):
         return population(api.fit(climb, {"rate": grid(1.0, 4.0)}, scheduler=pbt))
 
     return fit(False) | {"strict": attempt(lambda: fit(True))}
+
+
+@script(draws=np.random.RandomState(0).rand(3).tolist())
+def one_seed_for_several_searches(api):
+    np.random.seed(0)
+    drawn = [api.fit(add_up, {"x": tune.uniform(0, 1)})[0].config["x"] for _ in range(2)]
+    return {"draws": [*drawn, np.random.rand()]}

@@ -20,7 +20,14 @@ from differential.trainables import (
     grid,
     report_and_save,
 )
-from differential.views import attempt, checkpoint_view, frame_view, grid_view, result_view
+from differential.views import (
+    attempt,
+    checkpoint_view,
+    folder_view,
+    frame_view,
+    grid_view,
+    result_view,
+)
 
 
 @script(quick=True, epochs=[3, 2], kept=[[1, 2, 3], [1, 2]], winner={"curve": [2, 4.5]})
@@ -409,3 +416,35 @@ def attributes_of_a_trial(api):
         "summed up": sorted(trial.metric_analysis),
         "recent": list(trial.metric_n_steps["score"]["5"]),
     }
+
+
+@script(draws=[np.random.RandomState(42).rand(2).tolist()] * 2)
+def class_that_seeds_itself(api):
+    class Seeded(Counter):
+        def setup(self, config):
+            super().setup(config)
+            np.random.seed(42)
+
+        def step(self):
+            return {"score": np.random.rand()}
+
+    results = api.fit(Seeded, {"x": grid(1, 2)}, stop={"training_iteration": 2}, reuse_actors=False)
+    return {"draws": [result.metrics_dataframe["score"].tolist() for result in results]}
+
+
+@script(threads="2")
+def threads_follow_the_trials_cpus(api):
+    def train(config):
+        return {"score": 1, "threads": os.environ["OMP_NUM_THREADS"]}
+
+    return {"threads": api.fit(tune.with_resources(train, {"cpu": 2}))[0].metrics["threads"]}
+
+
+@script(has_results=True)
+def callback_finds_the_logs_at_a_trials_end(api):
+    class Lister(tune.Callback):
+        def on_trial_complete(self, iteration, trials, trial, **info):
+            self.found = folder_view(trial.local_path)
+
+    api.fit(add_up, {"x": 1}, callbacks=[lister := Lister()])
+    return {"found": lister.found, "has_results": "result.json" in lister.found}

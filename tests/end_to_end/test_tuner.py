@@ -517,3 +517,30 @@ def test_error_that_cannot_be_stored_is_still_given(error, monkeypatch):
     assert type(error).__name__ in str(result.error)
     assert str(tune.Result.from_path(result.path).error) == str(result.error)
     assert sum(file.stat().st_size for file in Path("s/journal").iterdir()) < 2**16
+
+
+def test_class_that_seeds_itself_resumes_with_the_draws_of_an_unbroken_search():
+    class Seeded(tune.Trainable):
+        def setup(self, config):
+            np.random.seed(42)
+
+        def step(self):
+            return {"loss": np.random.rand()}
+
+        def save_checkpoint(self, folder):
+            return {"weights": 1}
+
+        def load_checkpoint(self, saved):
+            np.random.rand()
+
+    flags = {"mlflow": "off", "debug": True}
+    ranking = tune.TuneConfig(metric="loss", mode="min")
+    tuneyard.Tuner(Seeded, tune_config=ranking, stop=2, output="s", **flags).fit()
+    (result,) = tuneyard.Tuner.restore("s", Seeded, stop=4, **flags).fit()
+    assert list(result.metrics_dataframe["loss"]) == list(np.random.RandomState(42).rand(4))
+
+
+@pytest.mark.parametrize("space", [{"opt/lr": 1}, {"w": {0: 1, 1: tune.grid_search([2])}}])
+def test_keys_that_would_come_back_changed_are_refused(space):
+    with pytest.raises(tuneyard.InputError, match="must be text"):
+        tuneyard.Tuner(lambda config: 1, param_space=space).fit()

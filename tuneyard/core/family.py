@@ -108,6 +108,8 @@ class TrialContext:
     """Where the search and the trial's folder are, in the form of Ray's `get_storage()`."""
     reads_prose: bool = True
     """Whether a script's metrics are read in other forms than `NAME=NUMBER` and JSON."""
+    seeds_epochs: bool = True
+    """Whether a class's global generators are seeded before each epoch, or only before `setup`."""
     is_retry: bool = False
     """Whether it is being tried again after a failure."""
     pauses: bool = False

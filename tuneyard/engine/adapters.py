@@ -124,7 +124,7 @@ class ClassAdapter(TrainableAdapter):
         wrapped = type(code)(code.__name__, (code,), members | self._members())
         seeded = self._seed(0)
         self._instance = wrapped(dict(config))
-        if seeded != self._seed(0):
+        if seeded is not None and seeded != _frameworks():
             # `setup` imported a framework and drew from it unseeded, as no later trial will.
             self._instance.stop()
             self._seed(0)
@@ -133,14 +133,19 @@ class ClassAdapter(TrainableAdapter):
     def _members(self) -> dict[str, Any]:
         return {}
 
-    def _seed(self, epoch: int) -> list[str]:
-        return seed_globals(self._context.seed, epoch)
+    def _seed(self, epoch: int) -> list[str] | None:
+        """Returns the frameworks that it has seeded."""
+        seed_globals(self._context.seed, epoch)
+        return _frameworks()
 
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any]:
-        self._seed(epoch)
+        if self._context.seeds_epochs:
+            self._seed(epoch)
         ray_compat.set_iteration(self._instance, epoch - 1)
         result = self._instance.step()
         ray_compat.set_iteration(self._instance, epoch)
+        if not self._context.seeds_epochs:
+            self.notes = random_state()
         if not isinstance(result, Mapping):
             raise TypeError(f"step() must return a dict of metrics, not {type(result).__name__}.")
         return result
@@ -157,6 +162,8 @@ class ClassAdapter(TrainableAdapter):
         self._instance.load_checkpoint(
             pickle.loads(pickled.read_bytes()) if pickled.exists() else str(folder)
         )
+        if self.notes:
+            set_random_state(self.notes)
 
     def close(self) -> None:
         self._instance.stop()
@@ -174,9 +181,8 @@ class ModelAdapter(ClassAdapter):
     def _members(self) -> dict[str, Any]:
         return {"trial_context": self._context}
 
-    def _seed(self, epoch: int) -> list[str]:
+    def _seed(self, epoch: int) -> None:
         """A trainer has generators of its own."""
-        return []
 
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any]:
         self._model.epoch_progress = progress
@@ -205,8 +211,8 @@ class ModelAdapter(ClassAdapter):
         return found
 
 
-def seed_globals(trial_seed: int, epoch: int) -> list[str]:
-    """Seeds the global generators for one epoch. Returns the frameworks that are loaded."""
+def seed_globals(trial_seed: int, epoch: int) -> None:
+    """Seeds the global generators for one epoch."""
     seed = random.Random(f"epoch/{trial_seed}/{epoch}").getrandbits(31)
     random.seed(seed)
     np.random.seed(seed)
@@ -214,4 +220,27 @@ def seed_globals(trial_seed: int, epoch: int) -> list[str]:
         sys.modules["torch"].manual_seed(seed)
     if "keras" in sys.modules:
         sys.modules["keras"].utils.set_random_seed(seed)
+
+
+def _frameworks() -> list[str]:
     return [name for name in ("torch", "keras") if name in sys.modules]
+
+
+def random_state() -> dict[str, Any]:
+    state: dict[str, Any] = {"python": random.getstate()}
+    state["numpy"] = np.random.get_state(legacy=False)
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        state["cuda"] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return state
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    """`state` has been through JSON."""
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(state["numpy"])
+    if "torch" in state and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.ByteTensor(state["torch"]))
+        for device, words in enumerate(state["cuda"][: torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(torch.ByteTensor(words), device)

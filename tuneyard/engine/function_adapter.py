@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import itertools
 import logging
-import random
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -17,14 +16,13 @@ from types import CodeType
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 from ray import tune
 from ray.util.queue import Queue
 
 from tuneyard.core.family import Config, Progress, TrialContext
 from tuneyard.core.usercode import name_of
 from tuneyard.engine import faults, ray_compat
-from tuneyard.engine.adapters import SelfSavingAdapter, seed_globals
+from tuneyard.engine.adapters import SelfSavingAdapter, random_state, seed_globals, set_random_state
 from tuneyard.engine.results import finite
 
 _GRACE_SECONDS = 10
@@ -153,7 +151,7 @@ class FunctionAdapter(SelfSavingAdapter):
         if checkpoint:
             with faults.saving(self._work):
                 copy = Path(checkpoint.to_directory(str(self._work / "new")))
-                self._keep(copy, self._epoch, _random_state())
+                self._keep(copy, self._epoch, random_state())
         self._reports.put(metrics)
         self._go_on.get()
         _exit_if_stopped()
@@ -173,16 +171,16 @@ class FunctionAdapter(SelfSavingAdapter):
             return None
         if self._reported or not self.notes:
             return tune.Checkpoint(str(self._latest))
-        _set_random_state(self.notes)
+        set_random_state(self.notes)
         return _Resumed(str(self._latest), self.notes)
 
 
 class _Resumed(tune.Checkpoint):
     """Sets the generators again once it is read, as building a model before that draws on them."""
 
-    def __init__(self, path: str, random_state: Mapping[str, Any]) -> None:
+    def __init__(self, path: str, state: Mapping[str, Any]) -> None:
         super().__init__(path)
-        self._restore = partial(_set_random_state, random_state)
+        self._restore = partial(set_random_state, state)
 
     @contextmanager
     def as_directory(self) -> Iterator[str]:
@@ -214,23 +212,3 @@ def _returns_a_value(code: CodeType) -> bool:
     steps = itertools.pairwise(dis.get_instructions(code))
     returned = (before for before, step in steps if step.opname == "RETURN_VALUE")
     return any((one.opname, one.argval) != ("LOAD_CONST", None) for one in returned)
-
-
-def _random_state() -> dict[str, Any]:
-    state: dict[str, Any] = {"python": random.getstate()}
-    state["numpy"] = np.random.get_state(legacy=False)
-    if torch := sys.modules.get("torch"):
-        state["torch"] = torch.get_rng_state()
-        state["cuda"] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return state
-
-
-def _set_random_state(state: Mapping[str, Any]) -> None:
-    """`state` has been through JSON."""
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words), gauss))
-    np.random.set_state(state["numpy"])
-    if "torch" in state and (torch := sys.modules.get("torch")):
-        torch.set_rng_state(torch.ByteTensor(state["torch"]))
-        for device, words in enumerate(state["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(torch.ByteTensor(words), device)

@@ -116,7 +116,7 @@ def worker_variables(job: Job) -> dict[str, str]:
     # Ray leaves every GPU visible to an actor that reserved none.
     hides = job.spec.policy.hides_gpus and not any(one.get("GPU") for one in job.all_bundles)
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if hides else {}
-    return hidden | {"OMP_NUM_THREADS": str(job.threads)}
+    return hidden | ({"OMP_NUM_THREADS": str(job.threads)} if job.spec.policy.sets_threads else {})
 
 
 def enter(job: Job) -> WorkerSetup:

@@ -198,6 +198,7 @@ class Worker:
             storage=ray_compat.storage_context(self._folder.path, trial.folder),
             pauses=spec.pbt is not None,
             reads_prose=self._policy.reads_prose,
+            seeds_epochs=self._policy.seeds_epochs,
             is_retry=trial.failures > 0,
         )
         code, objects = trial_code(job)

@@ -68,6 +68,10 @@ class Policy(BaseModel):
     reuses_workers: bool = True
     hides_gpus: bool = True
     """Whether a trial that has reserved no GPU sees none."""
+    sets_threads: bool = True
+    """Whether `OMP_NUM_THREADS` is set to the trial's CPUs even if the user has set it."""
+    seeds_epochs: bool = True
+    """Whether a class's global generators are seeded before each epoch, or only before `setup`."""
     enters_folder: bool = True
     """Whether the trial's folder is its working folder."""
     output_files: tuple[str, str] | None = None

@@ -56,6 +56,7 @@ class RayObserver(Observer):
     def begin(self, state: SearchState, folder: str) -> None:
         self._state, self._folder = state, SearchFolder(place(folder))
         self._views: dict[int, TrialView] = {}
+        self._is_first_run = not state.trials
         self._steps, self._judged, self._logged = itertools.count(), Counter[int](), set[int]()
         home = self._folder.path
         self._staging = (
@@ -183,11 +184,24 @@ class RayObserver(Observer):
             self._call("on_trial_recover", trial=view)
         self._call("on_step_end")
 
-    def _end(self, trial: Trial) -> None:
-        if view := self._views.get(trial.number):
-            view.status = _status(trial)
-            self._call("on_trial_error" if trial.error else "on_trial_complete", trial=view)
-        self._write_files(trial)
+    def _end(self, trial: Trial, calls_back: bool = True) -> None:
+        """Adds the callbacks' files and Ray's own logs to the trial's folder."""
+        self._logged.add(trial.number)
+        target, staging = self._folder.path / trial.folder, self._staging / f"trial_{trial.number}"
+        with passing_folder() as passing:
+            logs = Path(passing)
+            if self.writes_logs:
+                self._write_logs(trial, logs)
+            if calls_back and (view := self._views.get(trial.number)):
+                view.status = _status(trial)
+                # A callback may upload the logs from its folder, as MLflow's does.
+                lent = listing(logs).keys() - listing(staging).keys()
+                copy_into(lent, logs, staging)
+                self._call("on_trial_error" if trial.error else "on_trial_complete", trial=view)
+                for name in lent:
+                    (staging / name).unlink(missing_ok=True)
+            _merge(staging, target)
+            _merge(logs, target)
 
     def _call(self, hook: str, **arguments: Any) -> None:
         if hook != "setup":
@@ -197,31 +211,26 @@ class RayObserver(Observer):
         for callback in self._callbacks:
             _guarded(getattr(callback, hook), **arguments)
 
-    def _write_files(self, trial: Trial) -> None:
-        """Adds the callbacks' files and Ray's own logs to the trial's folder."""
-        self._logged.add(trial.number)
-        target = self._folder.path / trial.folder
-        _merge(self._staging / f"trial_{trial.number}", target)
-        if self.writes_logs:
-            view = self._view(trial)
-            with passing_folder() as view.local_path:
-                results = view.results_after(0)
-                for logger in (JsonLoggerCallback(), CSVLoggerCallback()):
-                    logger.log_trial_start(view)
-                    for result in results:
-                        logger.log_trial_result(0, view, result)
-                    logger.log_trial_end(view)
-                write_events(Path(view.local_path, EVENT_FILE), trial, prefix="ray/tune/")
-                _merge(Path(view.local_path), target)
+    def _write_logs(self, trial: Trial, folder: Path) -> None:
+        view = self._view(trial)
+        view.local_path, results = str(folder), view.results_after(0)
+        for logger in (JsonLoggerCallback(), CSVLoggerCallback()):
+            logger.log_trial_start(view)
+            for result in results:
+                logger.log_trial_result(0, view, result)
+            logger.log_trial_end(view)
+        write_events(folder / EVENT_FILE, trial, prefix="ray/tune/")
 
     def finish(self) -> None:
+        if self.searcher and self._is_first_run:
+            self.searcher.hand_back_generators()
         self._call("on_experiment_end")
         kept = set(self._state.kept())
         for trial in (one for one in self._state.trials.values() if one.ending):
             folder = self._folder.path / trial.folder
             # A kill may have come just after its end.
             if trial.number not in self._logged and not (folder / "params.pkl").exists():
-                self._write_files(trial)
+                self._end(trial, calls_back=False)
             if isinstance(folder, Path):
                 self._link_checkpoints(trial, trial.retained if trial in kept else [], folder)
 

@@ -31,7 +31,7 @@ class Searcher:
         python, numpy = random.getstate(), np.random.get_state()
         if seed is not None:
             python, numpy = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
-        self._generators = python, numpy
+        self._generators, self._is_borrowed = (python, numpy), seed is None
         self._ids: dict[int, str] = {}
         self._next: NotedConfig | None = None
 
@@ -55,6 +55,12 @@ class Searcher:
 
     def tell(self, number: int, result: dict[str, Any] | None) -> None:
         """How a trial has ended. It has no result if it failed."""
+
+    def hand_back_generators(self) -> None:
+        """If it has drawn on the script's seed, the script goes on from after those draws."""
+        if self._is_borrowed:
+            random.setstate(self._generators[0])
+            np.random.set_state(self._generators[1])
 
     def _suggest(self, trial_id: str) -> NotedConfig:
         raise NotImplementedError

@@ -18,6 +18,7 @@ from ray import air, tune
 from ray.tune import schedulers, search
 from ray.tune.search import sample
 from ray.tune.search.optuna import OptunaSearch
+from ray.tune.search.variant_generator import parse_spec_vars
 
 from tuneyard.core.domains import flatten, unflatten
 from tuneyard.core.usercode import name_of
@@ -115,6 +116,8 @@ class _Translation:
             whole_results=True,
             shortest_stretch=0.05,  # Ray keeps what a trial reported just before its worker died.
             hides_gpus=False,
+            sets_threads=False,
+            seeds_epochs=False,
         )
 
     def read(self, tune_config: tune.TuneConfig, run_config: tune.RunConfig) -> None:
@@ -155,7 +158,8 @@ class _Translation:
         if type(value) is list:
             return [self._storable(item, f"{path}{at} ") for at, item in enumerate(value)]
         searched = hyperparameters.holds_draws(value) or len(hyperparameters.points(value)) > 1
-        if searched and not isinstance(value, sample.Domain):
+        has_grid = parse_spec_vars({"": value})[2]  # It may have only one value.
+        if (searched or has_grid or not path) and not isinstance(value, sample.Domain):
             plain = dict(value) if isinstance(value, Mapping) else list(value)
             if type(plain) is type(value):
                 raise InputError(f'The keys of {path or "param_space "}must be text with no "/".')
@@ -166,7 +170,7 @@ class _Translation:
         finite = not isinstance(value, float) or math.isfinite(value)
         if value is None or (type(value) in (str, int, float, bool) and finite):
             return value
-        if isinstance(value, sample.Domain) or not path:
+        if isinstance(value, sample.Domain):
             return value
         label = getattr(value, "__name__", type(value).__name__)
         if isinstance(value, tuple | float) and " at 0x" not in repr(value):
