@@ -64,6 +64,15 @@ def test_values_reach_the_program_as_they_were_typed(arguments, flags, seen):
     assert Path("seen").read_text().splitlines() == seen.split("|")
 
 
+def test_values_are_shown_as_the_program_got_them(capsys):
+    flags = ["--tag=[1.10,2.0]", "--clip=0.12345"]
+    assert script('echo "loss=$1"', "{tag} {clip}", *flags) == 0
+    printed = capsys.readouterr().out
+    assert "tag: 1.10 | 2.0" in printed and "tag 1.10, clip 0.12345" in printed
+    assert re.search(r"1 +finished +2.000 +2.0 ", printed)
+    assert "tag 1.10" in Path("s/report.html").read_text()
+
+
 def test_config_file_holds_the_settings_that_have_no_placeholder(capsys):
     body = 'cp "$1" "$2"; echo \'{"loss": 1, "note": "fine"}\''
     assert script(body, "{config} {trial_dir}", "--trails", "3") == 2

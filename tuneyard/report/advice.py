@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tuneyard.core.domains import Choice, Domain, Range, is_number, show
+from tuneyard.core.domains import Choice, Domain, Range, is_number
 from tuneyard.errors import InputError
 from tuneyard.report.commands import (
     can_confirm,
@@ -142,8 +142,8 @@ def _at_an_edge(review: Review) -> Advice | None:
     for edge in found:
         near = "near" if isinstance(spec.params[edge.name], Range) else "at"
         places.append(
-            f"{edge.name} {show(best.config[edge.name])} is {near} the "
-            f"{'top' if edge.upper else 'bottom'} of {spec.params[edge.name]}"
+            f"{edge.name} {spec.show(edge.name, best.config[edge.name])} is {near} the "
+            f"{'top' if edge.upper else 'bottom'} of {spec.show_domain(edge.name)}"
         )
     text = f"Its {'; its '.join(places)}. Something better may lie beyond. "
     wider = {edge.name: edge.wider for edge in found}

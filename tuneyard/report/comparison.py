@@ -104,8 +104,10 @@ class Comparison:
 
     def tables(self) -> dict[str, Table]:
         """By title."""
-        winners = [review.state.winner for review in self.reviews]
-        configs = [{n: show(v) for n, v in (one.config if one else {}).items()} for one in winners]
+        configs = [
+            {n: one.spec.show(n, v) for n, v in one.winner.config.items()} if one.winner else {}
+            for one in (review.state for review in self.reviews)
+        ]
         found = {
             "Results": _aligned([*map(_results, self.reviews)]),
             "The winners' settings": _aligned(configs),

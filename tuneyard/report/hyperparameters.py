@@ -6,7 +6,7 @@ import math
 import statistics
 from typing import Any
 
-from tuneyard.core.domains import Computed, identity, show
+from tuneyard.core.domains import Computed, identity
 from tuneyard.report.plotting import (
     ACCENT,
     INK,
@@ -90,7 +90,10 @@ def parallel_coordinates(review: Review) -> Chart:
                 | _hovering(review, share, len(scales))
             )
 
-    axes = [[(r.place(value), show(value)) for value in r.ticks()] for r in scales.values()]
+    axes = [
+        [(scale.place(value), spec.show(name, value)) for value in scale.ticks()]
+        for name, scale in scales.items()
+    ]
     for name, ticks in zip(scales, axes, strict=True):
         if any(name not in trial.config for trial in ranked):
             ticks.append((_ABSENT, "absent"))
@@ -186,7 +189,7 @@ def settings_over_time(review: Review) -> Chart:
             "domain": [(len(names) - at - 1) / len(names), (len(names) - at - 0.14) / len(names)],
             "range": [-0.06, 1.06],
             "tickvals": [scale.place(value) for value in scale.ticks()],
-            "ticktext": [escape(show(value), 16) for value in scale.ticks()],
+            "ticktext": [escape(spec.show(name, value), 16) for value in scale.ticks()],
             "fixedrange": True,
         }
     whole = {"dtick": 1} if line[-1][1][-1] <= 12 else {}

@@ -5,7 +5,6 @@ import shlex
 import time
 from pathlib import Path
 
-from tuneyard.core.domains import show
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import Place
 from tuneyard.report import tables
@@ -48,7 +47,9 @@ def report_page(review: Review) -> str:
         review=review,
         about=_about(review),
         verdict=verdict(review),
-        settings={name: show(value) for name, value in settings.items() if value != ""},
+        settings={
+            name: state.spec.show(name, value) for name, value in settings.items() if value != ""
+        },
         facts=facts(review),
         errors=_errors(review),
         notices=state.runs[-1].notices if state.runs else [],

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.domains import Choice, Computed, Domain, Range, choice, is_number, show
+from tuneyard.core.domains import Choice, Computed, Domain, Range, choice, is_number
 from tuneyard.report.terminal import number
 from tuneyard.search.objective import Objective
 from tuneyard.search.trial import Trial
@@ -224,7 +224,7 @@ def hover(spec: SearchSpec, trial: Trial) -> str:
     lines += [f"a copy of trial {trial.parent}"] if trial.inherited else []
     lines += [f"{escape(spec.metric, 40)} <b>{number(trial.best_score)}</b>"]
     names = [name for name in spec.searched if name in trial.config]
-    lines += [escape(f"{name} {show(trial.config[name])}", 60) for name in names[:12]]
+    lines += [escape(f"{name} {spec.show(name, trial.config[name])}", 60) for name in names[:12]]
     return "<br>".join(lines)
 
 

@@ -9,7 +9,7 @@ from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 
-from tuneyard.core.domains import Choice, identity, show, show_condition
+from tuneyard.core.domains import show_condition
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.resources import TrialResources
 from tuneyard.engine.worker import Heartbeat
@@ -21,7 +21,6 @@ from tuneyard.report.terminal import (
     duration,
     number,
     plain,
-    settings,
 )
 from tuneyard.report.verdict import ranking
 from tuneyard.search.records import Key
@@ -75,18 +74,10 @@ def _search_outline(spec: SearchSpec) -> list[str]:
     return [
         f"{trials}{budget}, ranked by {ranking(spec)}",
         "; ".join(filter(None, limits)),
-        *(f"{n}: {_values(spec, n)}{show_condition(spec.only_if.get(n))}" for n in spec.in_use),
+        *(f"{n}: {spec.show_domain(n)}{show_condition(spec.only_if.get(n))}" for n in spec.in_use),
         *_closing(spec),
         *filter(None, [_retention(spec), _cost_of_a_kill(spec.code)]),
     ]
-
-
-def _values(spec: SearchSpec, name: str) -> str:
-    """A script's as they were typed, which is how it gets them."""
-    domain, typed = spec.params[name], spec.spellings.get(name)
-    if not (typed and isinstance(domain, Choice)):
-        return str(domain)
-    return " | ".join(typed.get(identity(value)) or show(value) for value in domain.values)
 
 
 def _closing(spec: SearchSpec) -> list[str]:
@@ -274,4 +265,4 @@ def _outcome(state: SearchState, trial: Trial) -> str:
         text += f" by a copy of trial {state.trials[trial.replaced_by].parent}"
     if trial.can_win:
         text += f", {'best ' * (spec.rank == 'best')}{spec.metric} {number(trial.best_score)}"
-    return f"{text} ({own})" if (own := settings(trial.config, spec.searched)) else text
+    return f"{text} ({own})" if (own := spec.show_config(trial.config, spec.searched)) else text

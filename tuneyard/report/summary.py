@@ -13,7 +13,7 @@ from tuneyard.core.s3 import S3Path
 from tuneyard.report import advice, tables
 from tuneyard.report.commands import can_confirm, needs_python, python_call
 from tuneyard.report.review import Confirmation, has_metric, read_confirmation
-from tuneyard.report.terminal import Terminal, counted, duration, number, plain, settings
+from tuneyard.report.terminal import Terminal, counted, duration, number, plain
 from tuneyard.report.verdict import (
     ancestry,
     baselines_that_win,
@@ -102,7 +102,7 @@ def _print_results(
             f"epoch {winner.best_epoch}, {state.spec.metric} {number(winner.best_score)}",
             "bold green",
         )
-        terminal.say("  " + settings(winner.config, list(winner.config)))
+        terminal.say("  " + state.spec.show_config(winner.config, winner.config))
         for sentence in [*ancestry(state), *exported_model(state)]:
             terminal.say(sentence)
     for table in filter(None, [tables.beside_baselines(state), tables.by_validation_set(state)]):
@@ -263,5 +263,7 @@ def outline(state: SearchState, listed: Shortlist) -> list[str]:
     ]
     for trial in map(state.find, listed.trials):
         role = " (the default point)" if trial is default else ""
-        lines.append(f"{trial.name}{role}: {settings(trial.config, spec.searched)}".rstrip(": "))
+        lines.append(
+            f"{trial.name}{role}: {spec.show_config(trial.config, spec.searched)}".rstrip(": ")
+        )
     return lines

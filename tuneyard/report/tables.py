@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tuneyard.core.domains import is_number, show
+from tuneyard.core.domains import is_number
 from tuneyard.report.review import Confirmation, has_metric, lineage, shown_status
-from tuneyard.report.terminal import number, settings
+from tuneyard.report.terminal import number
 from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec, known_mode
@@ -40,13 +40,13 @@ def _score(value: float | None, best: bool = False) -> Cell:
     return Cell(number(value), "" if value is None else value, best)
 
 
-def _settings(config: Mapping[str, object], names: Iterable[str]) -> list[Cell]:
+def _settings(spec: SearchSpec, config: Mapping[str, object], names: Iterable[str]) -> list[Cell]:
     """A dash stands for a setting that the trial lacks."""
-    return [_setting(config[name]) if name in config else Cell("-", "") for name in names]
+    return [_setting(spec, n, config[n]) if n in config else Cell("-", "") for n in names]
 
 
-def _setting(value: Any) -> Cell:
-    return Cell(show(value), value if is_number(value) else None)
+def _setting(spec: SearchSpec, name: str, value: Any) -> Cell:
+    return Cell(spec.show(name, value), value if is_number(value) else None)
 
 
 def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> Table:
@@ -69,15 +69,15 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
     for rank, trial in enumerate(standings(state)[:limit], 1):
         status = shown_status(state, trial, running)
         scores = trial.best_metrics | {spec.metric: trial.best_score} if trial.can_win else {}
-        parent = [_setting(trial.parent) if trial.inherited else Cell("-", "")] if spec.pbt else []
+        parent = Cell(str(trial.parent), trial.parent) if trial.inherited else Cell("-", "")
         cells = [
             Cell(str(rank), rank) if trial.can_win else Cell("-", ""),
             Cell(str(trial.number)),
             Cell(status + ", outside" * bool(trial.excess and trial.can_win)),
             *(_score(scores.get(name)) for name in metrics),
-            *_settings(trial.config, named),
+            *_settings(spec, trial.config, named),
             *[Cell(_conditional(spec, trial.config))] * folded,
-            *parent,
+            *([parent] if spec.pbt else []),
             Cell(f"{trial.best_epoch} of {trial.epoch}", trial.best_epoch)
             if trial.can_win
             else Cell(f"- of {trial.epoch}", ""),
@@ -97,7 +97,7 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
 def _conditional(spec: SearchSpec, config: Mapping[str, Any]) -> str:
     """The first few of the searched settings that only some trials have."""
     names = [name for name in spec.searched if name in spec.only_if and name in config]
-    return settings(config, names[:2]) + ", ..." * (len(names) > 2)
+    return spec.show_config(config, names[:2]) + ", ..." * (len(names) > 2)
 
 
 def pareto(state: SearchState) -> Table | None:
@@ -131,7 +131,7 @@ def ancestry(state: SearchState) -> Table | None:
                 Cell(str(trial.number)),
                 Cell(f"{epochs[0]} to {epochs[-1]}" if epochs[1:] else str(epochs[0])),
                 _score(line[-1][0].history[epochs[-1] - 1].get(spec.metric)),
-                *_settings(trial.config, spec.pbt.mutations),
+                *_settings(spec, trial.config, spec.pbt.mutations),
             ],
             "winner" if trial is state.winner else "",
         )
@@ -222,7 +222,7 @@ def finalists(state: SearchState, confirmation: Confirmation) -> Table:
             Cell(" to ".join(map(number, finalist.interval or ())) or "-"),
             Cell(f"{len(finalist.scores)}{lost}"),
             _score(state.trials[finalist.trial].best_score),
-            *_settings(finalist.config, spec.searched),
+            *_settings(spec, finalist.config, spec.searched),
         ]
         rows.append(Row(cells, "winner" if finalist is leader else ""))
     scores = [f"mean {spec.metric}", f"{LEVEL:.0%} interval", "seeds", "in the search"]

@@ -1,13 +1,10 @@
 """Prints text that is never read as markup, and spells numbers, counts and durations."""
 
 import re
-from collections.abc import Mapping
 
 from rich.console import Console, RenderableType
 from rich.panel import Panel
 from rich.text import Text
-
-from tuneyard.core.domains import show
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPED_WIDTH = 200
@@ -70,7 +67,3 @@ def size(count: float) -> str:
     """Of files, in decimal units."""
     unit = max(0, min(len(str(round(count))) - 1, 12) // 3)
     return f"{count / 1000**unit:.{min(unit, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
-
-
-def settings(config: Mapping[str, object], names: list[str]) -> str:
-    return ", ".join(f"{name} {show(config[name])}" for name in names if name in config)

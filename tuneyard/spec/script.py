@@ -54,13 +54,9 @@ def _own_flags(flags: Mapping[str, Any]) -> list[str]:
 
 
 def spellings(flags: Mapping[str, Any], names: Collection[str]) -> dict[str, dict[str, str]]:
-    """How the values of these hyperparameters were typed, where JSON spells them otherwise."""
+    """How the values of these hyperparameters were typed, keyed by their JSON."""
     given = {**flags, **assignments(flags.get("set"))}
-    found = {
-        name: {value: text for value, text in _literals(given.get(name)) if value != text}
-        for name in names
-    }
-    return {name: spelled for name, spelled in found.items() if spelled}
+    return {name: typed for name in names if (typed := dict(_literals(given.get(name))))}
 
 
 def _literals(typed: Any) -> Iterator[tuple[str, str]]:

@@ -1,12 +1,12 @@
 """The validated description of one search, as `spec.json` holds it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from tuneyard.core.domains import Conditions, Domain, is_fixed
+from tuneyard.core.domains import Choice, Conditions, Domain, identity, is_fixed, show
 from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import COSTS, RunFlags, SearchFlags
 from tuneyard.core.manifest import FORMAT
@@ -109,7 +109,7 @@ class SearchSpec(SearchFlags, RunFlags):
     pbt: PbtSettings | None = None
     policy: Policy = Policy()
     spellings: dict[str, dict[str, str]] = {}
-    """For a script, by hyperparameter: how each value was typed, where JSON spells it otherwise."""
+    """For a script, by hyperparameter: how each listed value was typed, keyed by its JSON."""
     default_point: dict[str, Any] | None = None
     portfolio: list[dict[str, Any]] = []
     """Known good settings, if the space lists several. They run first, and are never pruned."""
@@ -146,6 +146,19 @@ class SearchSpec(SearchFlags, RunFlags):
         """A search flag or a run flag, as it would be typed."""
         joined = {"metric": ",".join(self.objectives), "mode": ",".join(self.objectives.values())}
         return joined.get(name, getattr(self, name))
+
+    def show(self, name: str, value: Any) -> str:
+        """A hyperparameter's value. For a script, as it was typed and as the program gets it."""
+        typed = self.spellings.get(name)
+        return (typed and typed.get(identity(value))) or show(value)
+
+    def show_config(self, config: Mapping[str, Any], names: Iterable[str]) -> str:
+        return ", ".join(f"{n} {self.show(n, config[n])}" for n in names if n in config)
+
+    def show_domain(self, name: str) -> str:
+        if not isinstance(domain := self.params[name], Choice):
+            return str(domain)
+        return " | ".join(self.show(name, value) for value in domain.values)
 
     @property
     def chosen_backend(self) -> str | None:

@@ -11,7 +11,7 @@ from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search, pulse
 from tuneyard.app.views import actions, trying
 from tuneyard.app.views.widgets import note, notice, pill, plot, say, shell, span, titled_table
-from tuneyard.core.domains import is_number, show
+from tuneyard.core.domains import is_number
 from tuneyard.report import tables
 from tuneyard.report.advice import advise, first_failure
 from tuneyard.report.review import Review, population, trial_limit
@@ -116,7 +116,7 @@ def _summary(search: Search, review: Review) -> None:
         for fact in facts(review)
     )
     settings = state.winner.config.items() if state.winner else ()
-    chips = "".join(span(f"{name} {show(value)}", "ty-chip") for name, value in settings)
+    chips = "".join(span(f"{n} {state.spec.show(n, v)}", "ty-chip") for n, v in settings)
     st.html(f'<div class="ty-chips">{chips}</div><div class="ty-facts">{cards}</div>')
 
 
