@@ -67,6 +67,9 @@ def test_what_a_scripts_function_reads_is_part_of_it(edit, counts):
         ("", "add('--c', default='args.json'); add('--o', default='c.json')", ["args.json"]),
         ("", "@hydra.main(config_path='conf')", ["conf/db/pg.yaml", "conf/config.yaml"]),
         ("", "@hydra.main(config_path='.')", ["config.yaml"]),
+        ("", "@hydra.main(config_path='.', config_name='top')", ["config.yaml", "top.yaml"]),
+        ("--hyperparams a.json --param_file=b.json", "", ["a.json", "b.json"]),
+        ("--config best_params.json --out_config a.json", "", ["best_params.json"]),
         ("", "open('top.yaml'); load(config_path='conf')", []),
     ],
 )

@@ -26,10 +26,12 @@ _PLACEHOLDER = re.compile(
 
 _SOURCES = ".py", ".r", ".jl", ".js", ".rb", ".pl", ".sh"
 _SETTINGS = ".yaml", ".yml", ".toml", ".ini", ".cfg", ".json"
-_SETTINGS_WORDS = {"conf", "config", "configs", "cfg", "settings", "params", "hparams", "args"}
-_OUTPUT_WORDS = {"out", "output", "save", "best"}
+_SETTINGS_WORD = re.compile(r"config|cfg|setting|param|\b(conf|args)\b")
+_OUTPUT_WORD = re.compile(r"\b(out|output|save|best)\b")
 _DEFAULT_FILE = re.compile(r"""default *= *(?:Path\()?["']([\w./-]+)["']""")
 _HYDRA_FOLDER = re.compile(r"""config_path *= *["']([\w./-]+)["']""")
+
+_HYDRA_FILE = re.compile(r"""config_name *= *["']([\w.-]+?)(?:\.yaml)?["']""")
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Script:
             folder = (source.parent / name).resolve()
             if self.folder.is_relative_to(folder):  # It holds outputs and other files too.
                 found = [one for one in folder.glob("*.yaml") if _sounds_like_settings(one.name)]
+                found += [folder / f"{stem}.yaml" for stem in _HYDRA_FILE.findall(text)]
             else:
                 found = list(folder.rglob("*.yaml"))
             yield from filter(Path.is_file, sorted(found))
@@ -140,13 +143,15 @@ class Script:
         """The JSON files in the command that neither a name nor an option marks as settings."""
         for before, word in pairwise(self.words):
             option = before if before.startswith("-") and "=" not in before + word else ""
-            if word.lower().endswith(".json") and not _sounds_like_settings(f"{option} {word}"):
-                yield self.folder / word.rpartition("=")[2]
+            joined, _, name = word.rpartition("=")
+            marked = map(_sounds_like_settings, (option or joined, f"{option} {word}"))
+            if name.lower().endswith(".json") and not any(marked):
+                yield self.folder / name
 
 
 def _sounds_like_settings(text: str) -> bool:
-    words = set(re.findall("[a-z]+", text.lower()))
-    return bool(words & _SETTINGS_WORDS) and not words & _OUTPUT_WORDS
+    words = " ".join(re.findall("[a-z]+", text.lower()))
+    return bool(_SETTINGS_WORD.search(words)) and not _OUTPUT_WORD.search(words)
 
 
 def is_settings(file: Path) -> bool:
