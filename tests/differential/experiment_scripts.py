@@ -1,12 +1,15 @@
 """Scripts about a whole experiment: names, stopping, callbacks, failures, restoring."""
 
 import os
+import random
 import time
+from pathlib import Path
 
 from ray import tune
 
 from differential.harness import script
 from differential.trainables import (
+    Counter,
     curves,
     flaky,
     follow_curve,
@@ -14,6 +17,7 @@ from differential.trainables import (
     grid,
     raise_error,
     report_and_save,
+    saved_state,
 )
 from differential.views import (
     Recorder,
@@ -197,3 +201,35 @@ def restore_restarts_errors(api):
         return api.restore(path, train, restart_errored=True).fit()
 
     return fail_and_restore(api, restore)
+
+
+@script(errors=[0, 0, 0])
+def retry_does_not_repeat_a_failure_by_chance(api):
+    def draw(config):
+        """The first number that it ever draws is unlucky."""
+        unlucky, drawn = Path(config["file"]), str(random.random())
+        if not unlucky.exists():
+            unlucky.write_text(drawn)
+        if unlucky.read_text() == drawn:
+            raise_error()
+
+    def train(config):
+        if config["saves"] and not saved_state():
+            report_and_save({"score": 1}, 1)
+        draw(config)
+        tune.report({"score": 2})
+
+    class Model(Counter):
+        def step(self):
+            if self.iteration:
+                draw(self.config)
+            return super().step()
+
+    options = {"failure_config": tune.FailureConfig(1), "stop": {"training_iteration": 2}}
+    each = {"checkpoint_config": tune.CheckpointConfig(checkpoint_frequency=1)}
+    grids = [
+        api.fit(train, {"file": f"{api.folder}/a", "saves": False}, **options),
+        api.fit(train, {"file": f"{api.folder}/b", "saves": True}, **options),
+        api.fit(Model, {"file": f"{api.folder}/c", "rate": 1}, **options, **each),
+    ]
+    return {"errors": [results.num_errors for results in grids]}

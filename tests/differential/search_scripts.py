@@ -281,3 +281,19 @@ def one_seed_for_several_searches(api):
     np.random.seed(0)
     drawn = [api.fit(add_up, {"x": tune.uniform(0, 1)})[0].config["x"] for _ in range(2)]
     return {"draws": [*drawn, np.random.rand()]}
+
+
+@script(distinct=3)
+def repeats_of_a_grid_draw_apart(api):
+    np.random.seed(0)
+    repeats = [
+        api.fit(lambda config: {"score": np.random.rand()}, {"x": grid(1)}) for _ in range(3)
+    ]
+    return {"distinct": len({results[0].metrics["score"] for results in repeats})}
+
+
+@script(first={"opt": {"lr": 0.5}})
+def optuna_point_of_a_nested_space(api):
+    searcher = OptunaSearch(points_to_evaluate=[{"opt/lr": 0.5}], seed=1)
+    results = api.fit(add_up, {"opt": {"lr": tune.uniform(0, 1)}}, search_alg=searcher)
+    return {"first": results[0].config}

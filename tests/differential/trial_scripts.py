@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from math import nan
 from pathlib import Path
 
@@ -448,3 +449,31 @@ def callback_finds_the_logs_at_a_trials_end(api):
 
     api.fit(add_up, {"x": 1}, callbacks=[lister := Lister()])
     return {"found": lister.found, "has_results": "result.json" in lister.found}
+
+
+@script(draws=np.random.RandomState(42).rand(8)[[0, 1, 3, 4, 6]].tolist())
+def class_that_draws_as_it_saves(api):
+    class Traced(Counter):
+        def setup(self, config):
+            np.random.seed(42)
+
+        def step(self):
+            time.sleep(0.1)  # Long enough for Tuneyard to save each epoch.
+            return {"score": np.random.rand()}
+
+        def save_checkpoint(self, checkpoint_dir):
+            return {"example": np.random.rand()}
+
+    keep = tune.CheckpointConfig(checkpoint_frequency=2)
+    (result,) = api.fit(Traced, stop={"training_iteration": 5}, checkpoint_config=keep)
+    return {"draws": result.metrics_dataframe["score"].tolist()}
+
+
+@script(params="mine")
+def callback_writes_over_a_log(api):
+    class Writer(tune.Callback):
+        def on_trial_complete(self, iteration, trials, trial, **info):
+            Path(trial.local_path, "params.json").write_text("mine")
+
+    (result,) = api.fit(add_up, {"x": 1}, callbacks=[Writer()])
+    return {"params": Path(result.path, "params.json").read_text()}

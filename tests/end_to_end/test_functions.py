@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from support.running import SPACES, status
 
 import tuneyard
 from tuneyard.cli.main import run
+from tuneyard.engine import function_adapter
 from tuneyard.report.curves import best_so_far
 from tuneyard.report.review import Review
 from tuneyard.store.folder import SearchFolder
@@ -199,6 +201,31 @@ def test_asha_stops_a_function_and_never_restarts_one(tmp_path):
         ("finished", 9),
     ]
     assert (tmp_path / "calls").read_text() == "2 3 1 "
+
+
+def test_interrupted_function_that_outlasts_its_grace_ends_at_its_next_report(
+    monkeypatch, tmp_path
+):
+    threads = []
+
+    def interrupt(adapter):
+        threads.append(adapter._thread)
+        raise KeyboardInterrupt
+
+    def train(config):
+        while not (tmp_path / "closed").exists():
+            time.sleep(0.01)
+        for epoch in range(3):
+            (tmp_path / "seen").write_text(f"{tune.get_context().get_trial_id()} {epoch}")
+            tune.report({"loss": 1})
+
+    monkeypatch.setattr(function_adapter, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(function_adapter.FunctionAdapter, "_next_report", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        search(train)
+    (tmp_path / "closed").touch()
+    threads[0].join(60)
+    assert (tmp_path / "seen").read_text() == "trial_0 0"
 
 
 def test_function_that_seeds_itself_draws_what_it_draws_anywhere():

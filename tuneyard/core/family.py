@@ -110,6 +110,8 @@ class TrialContext:
     """Whether a script's metrics are read in other forms than `NAME=NUMBER` and JSON."""
     seeds_epochs: bool = True
     """Whether a class's global generators are seeded before each epoch, or only before `setup`."""
+    draws_anew: bool = False
+    """Whether its checkpoint's generators are left aside, since their draws led to an exception."""
     is_retry: bool = False
     """Whether it is being tried again after a failure."""
     pauses: bool = False

@@ -52,6 +52,10 @@ class TrainableAdapter(Protocol):
     def save(self, folder: Path) -> None:
         """Writes all that `load` needs to continue exactly."""
 
+    def save_as_asked(self, folder: Path) -> None:
+        """For a checkpoint that the user has asked for. Only such a save may affect the trial."""
+        self.save(folder)
+
     def load(self, folder: Path, epoch: int) -> None: ...
 
     def close(self) -> None: ...
@@ -124,7 +128,7 @@ class ClassAdapter(TrainableAdapter):
         wrapped = type(code)(code.__name__, (code,), members | self._members())
         seeded = self._seed(0)
         self._instance = wrapped(dict(config))
-        if seeded is not None and seeded != _frameworks():
+        if context.seeds_epochs and seeded is not None and seeded != _frameworks():
             # `setup` imported a framework and drew from it unseeded, as no later trial will.
             self._instance.stop()
             self._seed(0)
@@ -155,6 +159,12 @@ class ClassAdapter(TrainableAdapter):
 
     def save(self, folder: Path) -> None:
         self._instance.save(str(folder))
+        if self.notes:  # `save_checkpoint` may have drawn, as for an example input.
+            set_random_state(self.notes)
+
+    def save_as_asked(self, folder: Path) -> None:
+        self._instance.save(str(folder))
+        self.notes = self.notes and random_state()
 
     def load(self, folder: Path, epoch: int) -> None:
         ray_compat.set_iteration(self._instance, epoch)
@@ -162,7 +172,7 @@ class ClassAdapter(TrainableAdapter):
         self._instance.load_checkpoint(
             pickle.loads(pickled.read_bytes()) if pickled.exists() else str(folder)
         )
-        if self.notes:
+        if self.notes and not self._context.draws_anew:
             set_random_state(self.notes)
 
     def close(self) -> None:
@@ -236,7 +246,7 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: Mapping[str, Any]) -> None:
-    """`state` has been through JSON."""
+    """`state` may have been through JSON."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(state["numpy"])

@@ -115,7 +115,8 @@ class InProcessExecutor(Executor):
         return job
 
     def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
-        variables = worker_variables(job) | {"TUNE_ORIG_WORKING_DIR": str(Path.cwd())}
+        variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(job.threads))}
+        variables |= worker_variables(job) | {"TUNE_ORIG_WORKING_DIR": str(Path.cwd())}
         if os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):  # `ray.init` sets it.
             variables["PYTHONBREAKPOINT"] = ""
         # Without a cluster, a Trainable would look for this machine's outside address.

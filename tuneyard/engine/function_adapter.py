@@ -62,7 +62,6 @@ class FunctionAdapter(SelfSavingAdapter):
             self._waits = False
             self._go_on.put(None)
         elif not self._thread.ident:
-            self._open.enter_context(ray_compat.tune_session(self))
             self._open.callback(self._stop)
             self._thread.start()
         if isinstance(report := self._next_report(), BaseException):
@@ -110,16 +109,21 @@ class FunctionAdapter(SelfSavingAdapter):
                 if name in _names_in(self._code) and importlib.util.find_spec(name):
                     importlib.import_module(name)
             seed_globals(self._context.seed, 0)
-            returned = self._code(self._config)
-            if inspect.isgenerator(returned):
-                for yielded in returned:
-                    if yielded is not None:
-                        self.report(self._as_result(yielded))
-            elif returned is not None and not (isinstance(returned, Mapping) and not returned):
-                self.returned = self._as_result(returned)
+            # A stopped function keeps its session, so that its next report ends it.
+            with ray_compat.tune_session(self):
+                self._call()
             self._reports.put(None)
         except BaseException as error:
             self._reports.put(None if isinstance(error, SystemExit) and not error.code else error)
+
+    def _call(self) -> None:
+        returned = self._code(self._config)
+        if inspect.isgenerator(returned):
+            for yielded in returned:
+                if yielded is not None:
+                    self.report(self._as_result(yielded))
+        elif returned is not None and not (isinstance(returned, Mapping) and not returned):
+            self.returned = self._as_result(returned)
 
     def _as_result(self, value: Any) -> Mapping[str, Any]:
         if not (isinstance(value, Mapping) or finite({"score": value})):
@@ -169,7 +173,7 @@ class FunctionAdapter(SelfSavingAdapter):
         self._asked_for_checkpoint = True
         if not self._latest.exists():
             return None
-        if self._reported or not self.notes:
+        if self._reported or not self.notes or self._context.draws_anew:
             return tune.Checkpoint(str(self._latest))
         set_random_state(self.notes)
         return _Resumed(str(self._latest), self.notes)

@@ -82,4 +82,7 @@ def _lifetime(is_actor: bool) -> tuple[str, ...] | None:
 
 def _reference(is_actor: bool, lifetime: tuple[str, ...], reference: bytes) -> Any:
     """Search folders name this function, so it cannot move without a migration."""
-    return pickle.loads(reference) if lifetime == _lifetime(is_actor) else StaleReference()
+    if lifetime == _lifetime(is_actor):
+        with suppress(AssertionError):  # Ray has dropped the actor's class with its job.
+            return pickle.loads(reference)
+    return StaleReference()

@@ -63,9 +63,15 @@ def clean_up_soon(trial: Any) -> None:
     trial.temporary_state.ray_actor.cleanup.remote()
 
 
-def tune_session(session: object) -> AbstractContextManager[None]:
+@contextmanager
+def tune_session(session: Any) -> Iterator[None]:
     """`tune.report`, `get_checkpoint` and `get_context` all ask one global object of Ray's."""
-    return patched(ray_session, "_session", session)
+    ray_session._session = session
+    try:
+        yield
+    finally:
+        if ray_session._session is session:  # Otherwise the next trial has begun.
+            ray_session._session = None
 
 
 def requested_resources(code: Any, config: dict[str, Any], any_class: bool) -> Any:

@@ -187,7 +187,8 @@ class Worker:
         context = TrialContext(
             worker=enter(job).context,
             trial=trial.key,
-            seed=trial.seed,
+            seed=trial.seed + len(trial.raised_after),
+            draws_anew=trial.raised_after[-1:] == [trial.epoch],
             epochs=spec.stop,
             enter=partial(worker_context, job),
             metric=spec.metric,
@@ -363,9 +364,9 @@ class Worker:
         if self._kept:
             writers["best"] = partial(adapter.write_best, self._best)
         if not (ending and self._kept) or needs_last(trial, self._spec):
-            writers["last"] = adapter.save
+            writers["last"] = adapter.save_as_asked if retained else adapter.save
             if adapter.notes:
-                writers["notes"] = partial(_write_notes, adapter.notes)
+                writers["notes"] = partial(_write_notes, adapter)
             if not isinstance(adapter, SelfSavingAdapter):
                 self._files.take_snapshot()
             if self._files.has_snapshot:
@@ -386,8 +387,8 @@ class Worker:
         return checkpoint
 
 
-def _write_notes(notes: Mapping[str, Any], folder: Path) -> None:
-    (folder / _NOTES).write_text(json.dumps(notes, default=lambda one: one.tolist()))
+def _write_notes(adapter: TrainableAdapter, folder: Path) -> None:
+    (folder / _NOTES).write_text(json.dumps(adapter.notes, default=lambda one: one.tolist()))
 
 
 def _write_part(write: Callable[[Path], None], folder: Path) -> None:

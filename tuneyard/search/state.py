@@ -118,6 +118,7 @@ class SearchState:
             fresh = Trial(trial.number, trial.config, trial.seed, at, trial.repeat, trial.names)
             fresh.attributes, fresh.parent = trial.attributes, trial.parent
             fresh.attempt, fresh.restarts = trial.attempt + 1, trial.restarts + (not trial.repeat)
+            fresh.raised_after = [0] * len(trial.raised_after)
             if not trial.repeat:
                 fresh.abandoned = [*trial.abandoned, *trial.retained, *trial.checkpoints]
                 # As in Ray, the numbers of its checkpoints go on from those of the failed try.
@@ -138,6 +139,8 @@ class SearchState:
         trial.failures += bool(record.error)
         if record.checkpoint:
             trial.checkpoints = [*trial.checkpoints[-1:], record.checkpoint]
+        if record.raised is not None:
+            trial.raised_after.append(trial.checkpoints[-1].epoch if trial.checkpoints else 0)
         if (retention := self.spec.policy.retention) and (saved := record.checkpoint):
             at_end = retention.at_end and record.ending not in (None, "failed")
             if saved.retained or (at_end and saved.retained is not None):

@@ -60,6 +60,11 @@ class Trial:
     error: str | None = None
     failures: int = 0
     """How often it has failed since a resume last took it up. `max_failures` bounds this."""
+    raised_after: list[int] = field(default_factory=list)
+    """For each exception that the journal holds, the epoch of the last checkpoint before it.
+
+    Each changes the trial's seed, or a failure by chance would come again in every retry.
+    """
     disqualified: bool = False
     run: int = 0
     """The run of the search that last issued it."""

@@ -5,6 +5,7 @@ what Ray prints gets a note.
 """
 
 import datetime
+import itertools
 import math
 import os
 import sys
@@ -49,6 +50,8 @@ _SAMPLERS = {"GPSampler": "bayes", "RandomSampler": "random"}
 """Tuneyard's nearest to each of Optuna's, for when that cannot draw. For any other it is `tpe`."""
 _STEERING_FLAGS = {"sampler", "warm_start", "constraint", "metric", "mode"}
 """With one of these, Tuneyard's own sampler draws the trials."""
+_SEARCHES = itertools.count()
+"""Counts those that this process has begun."""
 
 
 def translate(
@@ -121,6 +124,7 @@ class _Translation:
         )
 
     def read(self, tune_config: tune.TuneConfig, run_config: tune.RunConfig) -> None:
+        self._earlier = next(_SEARCHES)
         self._observer = self.space.observer = RayObserver(self.space, run_config)
         self._flags |= {"metric": tune_config.metric, "mode": tune_config.mode}
         self._variables()
@@ -136,8 +140,14 @@ class _Translation:
             "checkpoint_freq": run_config.checkpoint_config.checkpoint_frequency,
             "checkpoint_at_end": bool(self._policy.retention and self._policy.retention.at_end),
         }
-        if _numpy_is_seeded():  # A loop over seeds must vary the trials' own draws too.
-            self._flags.setdefault("seed", int(np.random.randint(2**31)))
+        self._flags.setdefault("seed", self._seed())
+
+    def _seed(self) -> int:
+        """That of the trials' own draws. As in Ray, they differ among the searches of a loop."""
+        if not _numpy_is_seeded():
+            return self._earlier
+        # Ray's searcher undoes this draw, so the next search may draw the same.
+        return int(np.random.randint(2**30)) + (self._earlier if self._observer.searcher else 0)
 
     def _variables(self) -> None:
         for name in filter(_is_on, REFUSED_VARIABLES):
@@ -201,10 +211,13 @@ class _Translation:
                 "leave search_alg out for random search."
             )
         settings = ray_compat.settings_of(searcher)
-        points = [self._storable(point, "") for point in settings["points_to_evaluate"]]
+        points = [
+            {name: self._storable(one, f"{name} ") for name, one in point.items()}
+            for point in settings["points_to_evaluate"]
+        ]
         self._policy.points = [hyperparameters.to_json("A point", flatten(one)) for one in points]
         steered = bool(self._typed.keys() & {*_STEERING_FLAGS, *flatten(self.space.params)})
-        seed = self._typed.get("seed", None if _numpy_is_seeded() else 0)
+        seed = self._typed.get("seed", None if _numpy_is_seeded() else self._earlier)
         basics = self.space, seed, self._flags["schedule"] == "asha"
         if type(searcher) is OptunaSearch:
             self._flags["trials"] = samples
@@ -247,7 +260,9 @@ class _Translation:
         if is_ready and not steered:
             self._policy.searcher = f"Optuna's {sampler}"
             if not settings["sampler"] and settings["seed"] is None and not _numpy_is_seeded():
-                ray_compat.settings_of(searcher)["ot_study"].sampler = TPESampler(seed=0)
+                ray_compat.settings_of(searcher)["ot_study"].sampler = TPESampler(
+                    seed=self._earlier
+                )
         elif settings["evaluated_rewards"]:
             raise InputError("Tuneyard's samplers take no evaluated_rewards. Use warm_start=.")
         return bool(is_ready and not steered)
