@@ -34,7 +34,7 @@ def work(tmp_path, monkeypatch):
         settings = {"lr": 0.1, "fault": fault, "log": "", "pause": 0}
         trial = Trial(0, settings, 0, 0, checkpoints=[checkpoint] if checkpoint else [])
         task = TrialTask(task="train", trial=trial)
-        return {"job": job.model_dump_json(), "task": task.model_dump_json()}
+        return {"job": job.model_dump_json(), "task": task.model_dump_json(), "driver": "0 none"}
 
     return config
 

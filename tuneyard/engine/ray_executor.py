@@ -1,6 +1,7 @@
 """The executor of every real search: Ray Tune places the workers, and the controller decides."""
 
 import logging
+import os
 import signal
 import time
 import warnings
@@ -25,7 +26,7 @@ from tuneyard.engine.faults import describe_death, memory_kills
 from tuneyard.engine.job import Job
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.preflight import Preflight
-from tuneyard.engine.ray_worker import Heartbeats, RayWorker
+from tuneyard.engine.ray_worker import Heartbeats, RayWorker, process_name
 from tuneyard.engine.resources import Node, TrialResources, trials_that_fit
 from tuneyard.engine.worker import Heartbeat, Worker
 from tuneyard.search.controller import Controller
@@ -190,8 +191,8 @@ class _Bridge:
                 self._keys[ray_id] = task.key
                 self._nodes_at_issue[task.key] = self._cluster.nodes
                 name = f"trial_{task.key}" if task.task == "train" else "export"
-                job = self._job_for(task).model_dump_json()
-                return {"name": name, "job": job, "task": task.model_dump_json()}
+                job, driver = self._job_for(task).model_dump_json(), process_name(os.getpid())
+                return {"name": name, "job": job, "task": task.model_dump_json(), "driver": driver}
         return None if self._controller.running and not self._error else Searcher.FINISHED
 
     def _job_for(self, task: TrialTask) -> Job:

@@ -1,8 +1,12 @@
 """The Trainable that Ray runs: an actor in which one `Worker` after another does its task."""
 
+import functools
 import os
+import socket
 import sys
+import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 from tuneyard.core.process import importing
@@ -47,6 +51,29 @@ class Heartbeats:
         ray_compat.kv_delete(f"{self._prefix}/{trial}", namespace=_NAMESPACE)
 
 
+def process_name(pid: int) -> str:
+    """No other process has it, later or on another machine."""
+    return f"{pid} {psutil.Process(pid).create_time()} {socket.gethostname()}"
+
+
+@functools.cache
+def exit_with(driver: str) -> None:
+    """Ends this process as soon as that one ends, if both are on one machine.
+
+    Ray takes some seconds to do so, and a resume may be using the trial's folder by then.
+    """
+
+    def watch(process: psutil.Process) -> None:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.05)
+        os._exit(1)
+
+    with suppress(psutil.Error):
+        if process_name(pid := int(driver.split()[0])) == driver:
+            threading.Thread(target=watch, args=[psutil.Process(pid)], daemon=True).start()
+
+
 class RayWorker(tune.Trainable):
     """One Ray step is one stretch of epochs. The user's code first runs inside `step`."""
 
@@ -55,6 +82,7 @@ class RayWorker(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         self.config: dict[str, Any] = {}  # Ray would send it back with every result.
+        exit_with(config["driver"])
         self._job = Job.model_validate_json(config["job"])
         self._task = TrialTask.model_validate_json(config["task"])
         self._worker = Worker(self._job, self._task, self._post)
