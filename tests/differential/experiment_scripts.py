@@ -5,6 +5,7 @@ import random
 import time
 from pathlib import Path
 
+import numpy as np
 from ray import tune
 
 from differential.harness import script
@@ -233,3 +234,25 @@ def retry_does_not_repeat_a_failure_by_chance(api):
         api.fit(Model, {"file": f"{api.folder}/c", "rate": 1}, **options, **each),
     ]
     return {"errors": [results.num_errors for results in grids]}
+
+
+@script(draws=np.random.RandomState(3).rand(4).tolist(), failed=True)
+def retry_of_a_class_that_seeds_itself(api):
+    failed = api.folder / "failed"
+
+    class Seeded(Counter):
+        def setup(self, config):
+            super().setup(config)
+            np.random.seed(3)
+
+        def step(self):
+            time.sleep(0.1)  # Long enough for Tuneyard to save each epoch.
+            if self.iteration == 2 and not failed.exists():
+                failed.touch()
+                raise_error()
+            return {"score": np.random.rand()}
+
+    (result,) = api.fit(
+        Seeded, stop={"training_iteration": 4}, failure_config=tune.FailureConfig(1)
+    )
+    return {"draws": result.metrics_dataframe["score"].tolist()[-4:], "failed": failed.exists()}

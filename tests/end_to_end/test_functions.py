@@ -228,6 +228,17 @@ def test_interrupted_function_that_outlasts_its_grace_ends_at_its_next_report(
     assert (tmp_path / "seen").read_text() == "trial_0 0"
 
 
+def test_stopped_generator_can_still_find_its_folder():
+    def train(config):
+        try:
+            yield from range(9)
+        finally:
+            Path(tune.get_context().get_trial_dir(), "summary.txt").touch()
+
+    search(train, stop=2)
+    assert Path("s/trials/trial_0/summary.txt").exists()
+
+
 def test_function_that_seeds_itself_draws_what_it_draws_anywhere():
     def train(config):
         random.seed(42)

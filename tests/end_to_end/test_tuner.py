@@ -492,6 +492,7 @@ def test_reference_from_a_ray_job_that_has_ended_is_refused_until_it_is_made_aga
 ACTOR_JOB = """
 import sys, ray, tuneyard
 from ray import tune
+from tuneyard.engine.ray_compat import loopback_only
 
 @ray.remote(num_cpus=0)
 class Rows:
@@ -501,7 +502,8 @@ class Rows:
 def train(config, rows):
     return {"loss": ray.get(rows.count.remote(), timeout=60)}
 
-ray.init(address=sys.argv[1])
+with loopback_only():
+    ray.init(address=sys.argv[1])
 train, flags = tune.with_parameters(train, rows=Rows.remote()), {"mlflow": "off", "debug": True}
 if tuneyard.Tuner.can_restore("s"):
     tuneyard.Tuner.restore("s", train, trials=2, **flags).fit()
@@ -515,7 +517,7 @@ def test_search_with_an_actor_is_restored_by_a_later_job_on_the_same_cluster(ray
     Path("job.py").write_text(ACTOR_JOB)
     for _ in range(2):
         address = ray.get_runtime_context().gcs_address
-        subprocess.run([sys.executable, "job.py", address], check=True)
+        subprocess.run([sys.executable, "job.py", address], check=True, timeout=180)
     assert [trial["history"][0]["loss"] for trial in status("s")["trials"]] == [3, 3]
 
 

@@ -70,6 +70,8 @@ def test_what_a_scripts_function_reads_is_part_of_it(edit, counts):
         ("", "@hydra.main(config_path='.', config_name='top')", ["config.yaml", "top.yaml"]),
         ("--hyperparams a.json --param_file=b.json", "", ["a.json", "b.json"]),
         ("--config best_params.json --out_config a.json", "", ["best_params.json"]),
+        ("--log_hyperparams a.json", "add('--output', type=str, default='args.json')", []),
+        ("", "add('--config', type=str, default='top.yaml')", ["top.yaml"]),
         ("", "open('top.yaml'); load(config_path='conf')", []),
     ],
 )

@@ -27,8 +27,10 @@ _PLACEHOLDER = re.compile(
 _SOURCES = ".py", ".r", ".jl", ".js", ".rb", ".pl", ".sh"
 _SETTINGS = ".yaml", ".yml", ".toml", ".ini", ".cfg", ".json"
 _SETTINGS_WORD = re.compile(r"config|cfg|setting|param|\b(conf|args)\b")
-_OUTPUT_WORD = re.compile(r"\b(out|output|save|best)\b")
-_DEFAULT_FILE = re.compile(r"""default *= *(?:Path\()?["']([\w./-]+)["']""")
+_OUTPUT_WORD = re.compile(r"\b(out|output|save|best|log|dump|write|export)\b")
+_DEFAULT_FILE = re.compile(
+    r"""(?:["'](--[\w-]+)["'][^()]*?)?default *= *(?:Path\()?["']([\w./-]+)["']"""
+)
 _HYDRA_FOLDER = re.compile(r"""config_path *= *["']([\w./-]+)["']""")
 
 _HYDRA_FILE = re.compile(r"""config_name *= *["']([\w.-]+?)(?:\.yaml)?["']""")
@@ -98,8 +100,8 @@ class Script:
     def _default_settings(self, source: Path) -> Iterator[Path]:
         """An option's default file, and the files in Hydra's folder."""
         text = source.read_text(errors="replace")
-        defaults = filter(_sounds_like_settings, _DEFAULT_FILE.findall(text))
-        yield from filter(is_settings, self._named([*defaults]))
+        defaults = [name for option, name in _DEFAULT_FILE.findall(text) if _is_input(option, name)]
+        yield from filter(is_settings, self._named(defaults))
         for name in _HYDRA_FOLDER.findall(text) if "hydra" in text else ():
             folder = (source.parent / name).resolve()
             if self.folder.is_relative_to(folder):  # It holds outputs and other files too.
@@ -144,9 +146,13 @@ class Script:
         for before, word in pairwise(self.words):
             option = before if before.startswith("-") and "=" not in before + word else ""
             joined, _, name = word.rpartition("=")
-            marked = map(_sounds_like_settings, (option or joined, f"{option} {word}"))
-            if name.lower().endswith(".json") and not any(marked):
+            if name.lower().endswith(".json") and not _is_input(option or joined, name):
                 yield self.folder / name
+
+
+def _is_input(option: str, name: str) -> bool:
+    """Whether the option, or else the file's name, marks it as settings that the program reads."""
+    return _sounds_like_settings(option) or _sounds_like_settings(f"{option} {name}")
 
 
 def _sounds_like_settings(text: str) -> bool:

@@ -1,5 +1,7 @@
 """Adapters step, save and restore a trial's code, whatever form it has."""
 
+import importlib.util
+import inspect
 import json
 import pickle
 import random
@@ -8,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from types import CodeType
 from typing import Any, Protocol
 
 import numpy as np
@@ -126,6 +129,8 @@ class ClassAdapter(TrainableAdapter):
         members |= {"trial_resources": PlacementGroupFactory(context.bundles)}
         members |= ray_compat.own_logdir(logdir)
         wrapped = type(code)(code.__name__, (code,), members | self._members())
+        if not context.seeds_epochs:
+            import_frameworks(code.setup)
         seeded = self._seed(0)
         self._instance = wrapped(dict(config))
         if context.seeds_epochs and seeded is not None and seeded != _frameworks():
@@ -230,6 +235,21 @@ def seed_globals(trial_seed: int, epoch: int) -> None:
         sys.modules["torch"].manual_seed(seed)
     if "keras" in sys.modules:
         sys.modules["keras"].utils.set_random_seed(seed)
+
+
+def import_frameworks(function: Any) -> None:
+    """Those that it imports, so that they can be seeded before it runs."""
+    names = {name.partition(".")[0] for code in own_code(function) for name in code.co_names}
+    for name in ("torch", "keras"):
+        if name in names and importlib.util.find_spec(name):
+            importlib.import_module(name)
+
+
+def own_code(function: Any) -> list[CodeType]:
+    """The function's, and that of any function that it wraps. Ray's wrappers are left out."""
+    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    functions = filter(inspect.isfunction, (function, getattr(function, "func", None), *cells))
+    return [one.__code__ for one in functions if not str(one.__module__).startswith("ray.")]
 
 
 def _frameworks() -> list[str]:

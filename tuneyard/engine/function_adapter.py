@@ -1,14 +1,13 @@
 """Runs a training function in a thread, from one `tune.report` to the next."""
 
 import dis
-import importlib.util
 import inspect
 import itertools
 import logging
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -22,7 +21,14 @@ from ray.util.queue import Queue
 from tuneyard.core.family import Config, Progress, TrialContext
 from tuneyard.core.usercode import name_of
 from tuneyard.engine import faults, ray_compat
-from tuneyard.engine.adapters import SelfSavingAdapter, random_state, seed_globals, set_random_state
+from tuneyard.engine.adapters import (
+    SelfSavingAdapter,
+    import_frameworks,
+    own_code,
+    random_state,
+    seed_globals,
+    set_random_state,
+)
 from tuneyard.engine.results import finite
 
 _GRACE_SECONDS = 10
@@ -93,7 +99,7 @@ class FunctionAdapter(SelfSavingAdapter):
 
     def wind_up(self) -> bool:
         """Its next report ends it. That may cost an epoch, so its code must return something."""
-        if may_return := any(map(_returns_a_value, _own_code(self._code))):
+        if may_return := any(map(_returns_a_value, own_code(self._code))):
             self._winding_up = True
         return may_return
 
@@ -105,9 +111,7 @@ class FunctionAdapter(SelfSavingAdapter):
 
     def _run(self) -> None:
         try:
-            for name in ("torch", "keras"):  # What the function imports must be seeded too.
-                if name in _names_in(self._code) and importlib.util.find_spec(name):
-                    importlib.import_module(name)
+            import_frameworks(self._code)
             seed_globals(self._context.seed, 0)
             # A stopped function keeps its session, so that its next report ends it.
             with ray_compat.tune_session(self):
@@ -119,9 +123,10 @@ class FunctionAdapter(SelfSavingAdapter):
     def _call(self) -> None:
         returned = self._code(self._config)
         if inspect.isgenerator(returned):
-            for yielded in returned:
-                if yielded is not None:
-                    self.report(self._as_result(yielded))
+            with closing(returned):
+                for yielded in returned:
+                    if yielded is not None:
+                        self.report(self._as_result(yielded))
         elif returned is not None and not (isinstance(returned, Mapping) and not returned):
             self.returned = self._as_result(returned)
 
@@ -166,7 +171,8 @@ class FunctionAdapter(SelfSavingAdapter):
         if self._context.pauses or not self._latest_epoch:
             raise faults.TrialFault(f"{problem}, so it cannot start from other weights.")
         logging.getLogger(__name__).warning(f"{problem}, so a resumed trial starts again.")
-        self._repeats = 0 if self._context.is_retry else self._latest_epoch  # Ray counts on.
+        counts_on = self._context.is_retry or self._context.draws_anew  # As Ray does.
+        self._repeats = 0 if counts_on else self._latest_epoch
 
     @property
     def loaded_checkpoint(self) -> tune.Checkpoint | None:
@@ -199,17 +205,6 @@ class _Resumed(tune.Checkpoint):
 def _exit_if_stopped() -> None:
     if threading.current_thread() in _stopped:
         sys.exit()  # As in Ray.
-
-
-def _own_code(function: Any) -> list[CodeType]:
-    """The function's, and that of any function that it wraps. Ray's wrappers are left out."""
-    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    functions = filter(inspect.isfunction, (function, getattr(function, "func", None), *cells))
-    return [one.__code__ for one in functions if not str(one.__module__).startswith("ray.")]
-
-
-def _names_in(function: Any) -> set[str]:
-    return {name.partition(".")[0] for code in _own_code(function) for name in code.co_names}
 
 
 def _returns_a_value(code: CodeType) -> bool:

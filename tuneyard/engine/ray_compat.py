@@ -63,15 +63,22 @@ def clean_up_soon(trial: Any) -> None:
     trial.temporary_state.ray_actor.cleanup.remote()
 
 
+_sessions: list[Any] = [None]
+"""Ray's own, then each running function's. A stopped one may end after the next has begun."""
+
+
 @contextmanager
 def tune_session(session: Any) -> Iterator[None]:
     """`tune.report`, `get_checkpoint` and `get_context` all ask one global object of Ray's."""
+    if len(_sessions) == 1:
+        _sessions[0] = ray_session._session
+    _sessions.append(session)
     ray_session._session = session
     try:
         yield
     finally:
-        if ray_session._session is session:  # Otherwise the next trial has begun.
-            ray_session._session = None
+        _sessions.remove(session)
+        ray_session._session = _sessions[-1]
 
 
 def requested_resources(code: Any, config: dict[str, Any], any_class: bool) -> Any:

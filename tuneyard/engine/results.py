@@ -50,9 +50,9 @@ class ResultReader:
         return row, _stored(whole)
 
     def read_error(self, error: BaseException) -> Any:
-        """The exception as the journal holds it. None if only its text is kept."""
+        """The exception as the journal holds it. If that is too large, only its class's name."""
         raised = _stored(error) if self._policy.whole_results else None
-        return raised if len(str(raised)) <= _LARGEST_ERROR else None
+        return raised if len(str(raised)) <= _LARGEST_ERROR else type(error).__name__
 
     def _before(self) -> dict[str, Any]:
         return self._trial.result(self._trial.epoch) if self._trial.epoch else {}

@@ -139,8 +139,10 @@ class SearchState:
         trial.failures += bool(record.error)
         if record.checkpoint:
             trial.checkpoints = [*trial.checkpoints[-1:], record.checkpoint]
-        if record.raised is not None:
-            trial.raised_after.append(trial.checkpoints[-1].epoch if trial.checkpoints else 0)
+        last = trial.checkpoints[-1] if trial.checkpoints else None
+        # A save that the user did not ask for must not show in the results, so it goes on exactly.
+        if record.raised is not None and not (last and last.retained is False):
+            trial.raised_after.append(last.epoch if last else 0)
         if (retention := self.spec.policy.retention) and (saved := record.checkpoint):
             at_end = retention.at_end and record.ending not in (None, "failed")
             if saved.retained or (at_end and saved.retained is not None):

@@ -1,13 +1,12 @@
 """Runs what a `Tuner` was given for the driver: its searcher, its stopper and its callbacks."""
 
 import copy
-import filecmp
 import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -193,15 +192,18 @@ class RayObserver(Observer):
             logs = Path(passing)
             if self.writes_logs:
                 self._write_logs(trial, logs)
+            # A callback may upload the logs from its folder, as MLflow's does, or write over them.
+            lent = listing(logs).keys() - listing(staging).keys()
             try:
                 if calls_back and (view := self._views.get(trial.number)):
                     view.status = _status(trial)
-                    hook = "on_trial_error" if trial.error else "on_trial_complete"
-                    with _lending(logs, staging):
-                        self._call(hook, trial=view)
+                    copy_into(lent, logs, staging)
+                    self._call("on_trial_error" if trial.error else "on_trial_complete", trial=view)
             finally:
                 _merge(staging, target)
                 _merge(logs, target)
+                for name in lent:
+                    (staging / name).unlink(missing_ok=True)
 
     def _call(self, hook: str, **arguments: Any) -> None:
         if hook != "setup":
@@ -252,18 +254,6 @@ class RayObserver(Observer):
 
 def _status(trial: Trial) -> str:
     return "ERROR" if trial.error else "TERMINATED" if trial.ending else "PENDING"
-
-
-@contextmanager
-def _lending(logs: Path, staging: Path) -> Iterator[None]:
-    """A callback may upload the logs from its folder, as MLflow's does, or write over them."""
-    lent = listing(logs).keys() - listing(staging).keys()
-    copy_into(lent, logs, staging)
-    try:
-        yield
-    finally:
-        for name in filecmp.cmpfiles(logs, staging, lent, shallow=False)[0]:
-            (staging / name).unlink()
 
 
 def _merge(logs: Path, target: Place) -> None:
