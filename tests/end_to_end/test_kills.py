@@ -126,23 +126,43 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
     tuneyard_run(
         *start, "--log", tmp_path / "whole.log", "--mlflow=off", "--debug", "--output", "whole"
     )
+    if Path("earlier").exists():
+        Path("earlier").rename("lessons")
 
-    chance, uri = random.Random(f"{code}/{schedule}"), f"sqlite:///{tmp_path}/mlflow.db"
+    # On a fast machine a search may end before its last kills. Another one then takes those.
+    chance = random.Random(f"{code}/{schedule}")
+    for attempt in range(1, 7):
+        kills -= kill_and_compare(start, code, kills, chance, attempt)
+        if not kills:
+            break
+        shutil.rmtree("s")
+        Path("s.log").unlink()
+    assert not kills
+
+
+def kill_and_compare(start, code, kills, chance, attempt):
+    """Runs the search `s` beside the unbroken one, `whole`. Returns how many kills struck it."""
+    if Path("lessons").exists():
+        shutil.copytree("lessons", "earlier")
+    uri = f"sqlite:///{Path.cwd()}/mlflow{attempt}.db"
     # The mirror does not know what a trial runs, so it need not be killed with each kind of code.
     mirror = uri if code == "class" else "off"
-    arguments = [*start, "--log", tmp_path / "s.log", "--output", "s", "--mlflow", mirror]
+    arguments = [*start, "--log", Path("s.log").resolve(), "--output", "s", "--mlflow", mirror]
     early = kills // 6 or int(kills > 1)
     moments = [0] * early + sorted(chance.sample(range(1, commits("whole") - 2), kills - early))
     signals = [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT] * kills
+    struck = 0
     for moment, number in zip(moments, signals, strict=False):
         # Never the same commit twice, so that each kill strikes a run that has begun to work.
         moment = moment and max(moment, commits("s") + 1)
-        delay = chance.uniform(0, 0.15) if moment else chance.uniform(1, 5)
+        delay = chance.uniform(0, 0.15) if moment else chance.uniform(1, 5) / attempt
         # Pruned trials commit every 50 ms, so a delay there could leave no work for later kills.
         is_late = kills > 4 and moment > commits("whole") - kills
-        assert kill(arguments, moment, 0 if is_late else delay, number)
-        arguments = ["--resume", "s"]
+        was_running = kill(arguments, moment, 0 if is_late else delay, number)
         shutil.rmtree("earlier", ignore_errors=True)
+        if not was_running:
+            break
+        arguments, struck = ["--resume", "s"], struck + 1
     tuneyard_run("--resume", "s", "--mlflow", uri)
 
     assert numbers("s") == numbers("whole")
@@ -154,6 +174,7 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
     whole, broken = (Counter(Path(f"{n}.log").read_text().splitlines()) for n in ("whole", "s"))
     assert set(broken) == set(whole)
     # A script is not held back while its epochs are committed.
-    assert (broken - whole).total() <= (EVERY + (code == "script")) * kills
+    assert (broken - whole).total() <= (EVERY + (code == "script")) * struck
     assert_mirrored(uri, "s")
-    print(f"{kills} kills, {kills - early} after a commit; {(broken - whole).total()} epochs rerun")
+    print(f"{struck} kills; {(broken - whole).total()} epochs rerun")
+    return struck
