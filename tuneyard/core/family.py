@@ -24,7 +24,13 @@ Fit = dict[str, Any]
 Baselines = dict[str, dict[str, Scores]]
 """Scores by baseline, and then by `val` or `test`."""
 
-Metric = Callable[[Any, Any], float]
+Intervals = dict[str, tuple[float, float]]
+"""A confidence interval for each metric."""
+
+LEVEL = 0.95
+"""The confidence level of every interval that is shown."""
+
+Metric = Callable[..., float]
 """A user's own score, from the true and the predicted values."""
 
 Progress = Callable[[int, int], None]
@@ -57,6 +63,8 @@ class Prepared:
     """Fields of the data flags that the spec is to keep, so that a resume reads the same."""
     needs_own_model: bool = False
     """Whether the rows are arrays, which no built-in model takes."""
+    wants_refit: bool = False
+    """Whether the split keeps the latest rows from the trials, so that the export needs a refit."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +156,12 @@ class Evaluation:
     baselines: Baselines = field(default_factory=dict)
     ensemble: Ensemble | None = None
     refitted: list[int] = field(default_factory=list)
+    new_entities: Scores | None = None
+    """The winner's scores on shops, patients or the like that it was trained without."""
+    intervals: dict[str, Intervals] = field(default_factory=dict)
+    """Those of the test scores, by `winner`, `ensemble`, `new_entities` or a baseline's name."""
+    leads: dict[str, dict[str, Intervals]] = field(default_factory=dict)
+    """Those of the export's scores less a baseline's, by baseline and then by `val` or `test`."""
 
 
 class Trainer(ABC):
@@ -202,6 +216,10 @@ class Trainer(ABC):
     def test(self) -> Scores | None:
         """Scores the test rows, if there are any. The names have no `val_` prefix."""
         return None
+
+    def val_jackknife(self) -> list[float]:
+        """The ranked metric, with each block of the validation rows left out in turn."""
+        return []
 
     def val_fit(self) -> Fit | None:
         """How the predictions meet the rows of all validation sets. None if they have diverged."""
