@@ -21,7 +21,15 @@ from tuneyard.data.reading.json_rows import read_json
 from tuneyard.data.reading.layout import too_long, unique_names
 from tuneyard.data.reading.lines import not_text, read_delimited
 from tuneyard.data.reading.sheets import read_excel
-from tuneyard.data.reading.source import CELL_CHARACTERS, CHUNK_ROWS, ROWS, Source, Table, locate
+from tuneyard.data.reading.source import (
+    CELL_CHARACTERS,
+    CHUNK_ROWS,
+    LINE_ENDINGS,
+    ROWS,
+    Source,
+    Table,
+    locate,
+)
 from tuneyard.data.reading.summaries import without_summaries
 from tuneyard.errors import InputError
 
@@ -37,35 +45,39 @@ _DAMAGE = (
 
 
 def read_table(path: str | Path, flags: ReadFlags, wanted: Sequence[str] = ()) -> Table:
-    """All the rows of a file, or of the embedded `sample:NAME`.
+    """The rows to learn from in a file or the embedded `sample:NAME`: no totals, no empty rows.
 
     The `wanted` columns settle which sheet and which header row to read.
     """
+    whole = read_whole(replace(locate(path), wanted=tuple(wanted)), flags)
+    return whole if whole.arrays else without_summaries(whole)
+
+
+def read_whole(source: Source, flags: ReadFlags) -> Table:
     chunks, rows = [], 0
-    for chunk in _chunks(path, flags, wanted):
+    for chunk in _chunks(source, flags):
         chunks.append(chunk)
         if (rows := rows + len(chunk.frame)) > ROWS:
             raise InputError(
                 f"{chunk.name} has more than the limit of {ROWS:,} rows. Use a part of it."
             )
-    whole = replace(
+    return replace(
         chunks[0],
         frame=pd.concat([chunk.frame for chunk in chunks]),
         notes=[note for chunk in chunks for note in chunk.notes],
         lines=np.concatenate([chunk.lines for chunk in chunks if chunk.lines is not None]),
     )
-    return whole if whole.arrays else without_summaries(whole)
 
 
 def read_chunks(path: str | Path, flags: ReadFlags, wanted: Sequence[str] = ()) -> Iterator[Table]:
-    """The rows of a file in order, a part at a time. Each note comes with one of the parts."""
-    for number, chunk in enumerate(_chunks(path, flags, wanted)):
-        # Sums can be checked only from the top of the file.
-        yield chunk if number or chunk.arrays else without_summaries(chunk)
+    """The rows to predict, a part at a time: totals and empty rows too, each in its place.
+
+    Each note comes with one of the parts.
+    """
+    return _chunks(replace(locate(path), wanted=tuple(wanted), predicting=True), flags)
 
 
-def _chunks(path: str | Path, flags: ReadFlags, wanted: Sequence[str]) -> Iterator[Table]:
-    source = replace(locate(path), wanted=tuple(wanted))
+def _chunks(source: Source, flags: ReadFlags) -> Iterator[Table]:
     rows = 0
     held: Table | None = None
     with refusing_damage(source):
@@ -121,7 +133,7 @@ def _reader(source: Source) -> Reader:
         return read_parquet
     if head.startswith(b"ARROW1") or ending in (".feather", ".arrow"):
         return read_feather
-    if ending in (".json", ".jsonl", ".ndjson") or head.startswith((b'{"', b'[{"')):
+    if ending in (".json", *LINE_ENDINGS) or head.startswith((b'{"', b'[{"')):
         return read_json
     return read_delimited
 

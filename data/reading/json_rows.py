@@ -15,6 +15,7 @@ from tuneyard.data.reading.lines import find_encoding, line_blocks, text_blocks
 from tuneyard.data.reading.source import (
     CHUNK_ROWS,
     COLUMNS,
+    LINE_ENDINGS,
     Source,
     Table,
     typed_column,
@@ -70,6 +71,10 @@ def _rows_of(document: Any, source: Source, notes: list[str]) -> list[Any]:
     """The rows of a list, of an object around one, or of any layout of `DataFrame.to_json`."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
+    flat = _flat(document)
+    cells = [flat.get(name, []) for name in source.wanted]
+    if cells and not any(isinstance(cell, list) for cell in cells):  # One row, however nested.
+        return [document]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return [document["columns"], *document["data"]]
     lists = [
@@ -85,7 +90,8 @@ def _rows_of(document: Any, source: Source, notes: list[str]) -> list[Any]:
         notes.append(f'{source.name}: read the rows under "{lists[0]}".')
         return list(document[lists[0]])
     values = list(document.values())
-    if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+    are_columns = all(isinstance(value, list) and len(value) == len(values[0]) for value in values)
+    if are_columns and not (source.predicting and source.ending in LINE_ENDINGS):
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     if all(isinstance(value, dict) for value in values):
         inner = dict.fromkeys(key for value in values for key in value)

@@ -20,11 +20,13 @@ from tuneyard.errors import InputError
 
 JOINED = "read as one header"
 HEAD_ROWS = 300
+_EMPTY, _FOOTNOTE = "skipped as empty", "skipped as a note below the table"
 
 
 class Record(NamedTuple):
     line: int
     cells: list[str]
+    """A blank line has none."""
     span: int = 1
     """How many lines it takes."""
 
@@ -97,7 +99,7 @@ def find_layout(
     if valued and not any(_is_value(first.cells[at]) or _is_gap(first.cells[at]) for at in valued):
         notes.append(f"{where} {first.line} is a header. The names of --columns replace it.")
         return Layout(columns, width, first.cells, after)
-    return Layout(columns, width, None, first.line)
+    return Layout(columns, width, None, first.line if skipped else head[0].line)
 
 
 def _filled(record: Record) -> list[int]:
@@ -241,9 +243,20 @@ def too_wide(where: str, count: int) -> InputError:
 class Body:
     """The rows below the header. It fits them to the layout and counts those that it skips."""
 
-    def __init__(self, layout: Layout, where: str, ragged: str | None) -> None:
-        """`where` is "train.csv line" or "sales.xlsx row"; `ragged` is the flag."""
+    def __init__(
+        self, layout: Layout, where: str, ragged: str | None, predicting: bool, blank_rows: bool
+    ) -> None:
+        """`where` is "train.csv line" or "sales.xlsx row"; `ragged` is the flag.
+
+        When `predicting`, empty rows are set aside for `with_empty_rows`. With `blank_rows`, so
+        are blank lines.
+        """
         self.layout, self.where, self.ragged = layout, where, ragged
+        self.predicting, self.blank_rows = predicting, blank_rows
+        self._empty: list[int] = []
+        """The lines of the empty rows that are set aside."""
+        self._end = 0
+        """The line of the last row that was written out, as `,,` is and a blank line is not."""
         self.needed = max(layout.columns) + 1
         self.width = max(self.needed, len(layout.header or ()))
         self._events: dict[str, tuple[int, int]] = {}
@@ -257,7 +270,7 @@ class Body:
 
     def notes(self) -> list[str]:
         """What was counted. Call it at the end of the file."""
-        self.count("skipped as a note below the table", [row.line for row in self.footnotes])
+        self.count(_FOOTNOTE, [row.line for row in self.footnotes])
         return [
             rows_note(f"{self.where} {first}", total, event)
             for event, (first, total) in self._events.items()
@@ -279,7 +292,12 @@ class Body:
     def _fit(self, record: Record) -> list[str] | None:
         cells = record.cells
         if not "".join(cells).strip():
-            self.count("skipped as empty", [record.line])
+            if len(cells) > 1 and not self.footnotes:
+                return [""] * self.width
+            if self.predicting and self.blank_rows:
+                self._empty.append(record.line)
+            else:
+                self.count(_EMPTY, [record.line])
             return None
         if not self.needed <= len(cells) or "".join(cells[self.width :]).strip():
             if cells[0].startswith(("#", "```")):
@@ -315,13 +333,16 @@ class Body:
         """The named columns without empty rows and repeated headers, and their line numbers."""
         self._check_lengths(columns, lines)
         keep = np.ones(len(lines), dtype=bool)
-        unwanted = {"skipped as empty": [""] * self.width}
-        if self.layout.header:
-            unwanted["skipped as a repeated header"] = self.layout.header
-        for event, cells in unwanted.items():
-            found = self._rows_like(cells, columns)
-            self.count(event, lines[found])
-            keep[found] = False
+        keep[empty := self._rows_like([""] * self.width, columns)] = False
+        if self.predicting:
+            self._empty += lines[empty].tolist()
+            self._end = lines.max(initial=self._end)
+        else:
+            self.count(_EMPTY, lines[empty])
+        # In a file of one column, a row may well hold the word that names the column.
+        if self.layout.header and not (self.predicting and self.width == 1):
+            keep[again := self._rows_like(self.layout.header, columns)] = False
+            self.count("skipped as a repeated header", lines[again])
         for at in set(range(len(columns))) - set(self.layout.columns):
             filled = np.asarray(pc.not_equal(pc.utf8_trim_whitespace(columns[at]), ""))
             self.count(f"left out a value in column {at + 1}, which has no name", lines[filled])
@@ -337,9 +358,28 @@ class Body:
             filled = [cell.strip() for cell in frame.iloc[at] if cell.strip()]
             if len(filled) != 1 or frame.shape[1] <= 2 or " " not in filled[0]:
                 break
-            end = at if lines[at] > lines[at - 1] + 1 else end
-        self.count("skipped as a note below the table", lines[end:])
+            if lines[at] > lines[at - 1] + 1 and self._may_be_note(frame.iloc[:, 0], at):
+                end = at
+        self.count(_FOOTNOTE, lines[end:])
+        if end < len(frame) or self.footnotes:  # The empty rows above a note only set it apart.
+            self._end = lines[:end].max(initial=0)
         return frame.iloc[:end], lines[:end]
+
+    def _may_be_note(self, first_column: pd.Series, at: int) -> bool:
+        """A lone cell gets an answer, unless it is in front and far longer than those above."""
+        lengths = first_column.str.len()
+        return not self.predicting or bool(lengths.iloc[at] > 2 * lengths.iloc[:at].max())
+
+    def with_empty_rows(
+        self, frame: pd.DataFrame, lines: np.ndarray
+    ) -> tuple[pd.DataFrame, np.ndarray]:
+        """Puts back the empty rows that were set aside. Blank lines wait for a row below them."""
+        empty = np.array(self._empty, dtype=np.int64)
+        if not (due := empty <= self._end).any():
+            return frame, lines
+        self._empty, every = empty[~due].tolist(), np.union1d(lines, empty[due])
+        texts = dict.fromkeys(frame.columns[frame.dtypes == "str"], "")
+        return frame.set_axis(lines).reindex(every).fillna(texts), every
 
     def _rows_like(self, cells: list[str], columns: list[pa.Array]) -> np.ndarray:
         rows = np.arange(len(columns[0]))

@@ -129,7 +129,7 @@ class Splitter:
         at = 0
         while at < len(lines):
             if '"' not in lines[at]:
-                cells, span = lines[at].split(self.separator), 1
+                cells, span = lines[at].split(self.separator) if lines[at] else [], 1
             elif found := self._quoted(lines, at, last):
                 cells, span = found
             else:
@@ -199,7 +199,7 @@ def given_separator(text: str) -> str:
     return separator
 
 
-def find_separator(lines: list[str], n_columns: int | None) -> str:
+def find_separator(lines: list[str], n_columns: int | None, n_wanted: int) -> str:
     """The separator that gives the most rows one and the same number of cells."""
     if lines and (hint := re.fullmatch('"?sep=([,;|\t])"?', lines[0].strip(" "))):
         return hint[1]
@@ -219,9 +219,10 @@ def find_separator(lines: list[str], n_columns: int | None) -> str:
             continue
         # A lone name above prose with some commas is a file with one column.
         body = widths[next(i for i, found in enumerate(widths) if found > 1) :]
-        if widths[0] == 1 and (count < 2 or count < 0.9 * len(body)):
+        lone = widths[0] == 1 and n_wanted < 2
+        if lone and (count < 2 or count < 0.9 * len(body)):
             continue
-        if widths[0] == 1 and width == 2 != n_columns and _only_in_prose(separator, lines):
+        if lone and width == 2 != n_columns and _only_in_prose(separator, lines):
             continue
         if (score := (width == n_columns, share)) > best_score:
             best, best_score = separator, score
@@ -241,10 +242,14 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
     if flags.sep:
         separator = given_separator(flags.sep)
     else:
-        separator = find_separator(lines[:HEAD_ROWS], len(flags.columns or ()) or None)
+        n_columns = len(flags.columns or ()) or None
+        separator = find_separator(lines[:HEAD_ROWS], n_columns, len(source.wanted))
     head = list(islice(Splitter(separator).records(lines, 1), HEAD_ROWS))
     layout = find_layout(head, flags.columns, where, notes, source.wanted)
-    body, splitter = Body(layout, where, flags.ragged), Splitter(separator, layout.width)
+    # A blank line is an empty row of one column, unless every line is followed by one.
+    spaced = len(head) % 2 == 0 and not any(record.cells for record in head[1::2])
+    body = Body(layout, where, flags.ragged, source.predicting, layout.width == 1 and not spaced)
+    splitter = Splitter(separator, layout.width)
     padded = all(
         cell.startswith(" ")
         for record in head
@@ -271,6 +276,7 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
         if following is None:
             frame, numbers = body.without_footer(frame, numbers)
             notes += body.notes()
+        frame, numbers = body.with_empty_rows(frame, numbers)
         yield Table(frame, source.name, notes, numbers, "line", separator, hint=hint)
         if following is None:
             return

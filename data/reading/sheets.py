@@ -55,13 +55,19 @@ def read_excel(source: Source, flags: ReadFlags) -> Iterator[Table]:
         if cells:
             names = (layout.columns[at] for _, at in cells if at in layout.columns)
             notes.append(Format2Note(f"{where} {min(cells)[0]}: {event}.").about(names))
-    body = Body(layout, where, flags.ragged)
-    _, lines = body.without_footer(*body.tidy(*body.square(_records(rows))))
+    body = Body(layout, where, flags.ragged, source.predicting, blank_rows=True)
+    records = _records(rows)
+    if source.predicting:  # Rows below the last one that shows anything are only formatted.
+        shown = {record.line: record for record in records if "".join(record.cells).strip()}
+        numbers = range(layout.start, max(shown, default=0) + 1)
+        records = [shown.get(number, Record(number, [])) for number in numbers]
+    _, lines = body.without_footer(*body.tidy(*body.square(records)))
     columns = {}
     for at, name in layout.columns.items():
         values = [rows[line][at] for line in lines]
         columns[name] = typed_column(values, set(map(type, values)))
-    table = Table(pd.DataFrame(columns), source.name, notes + body.notes(), lines, hint=hint)
+    frame, lines = body.with_empty_rows(pd.DataFrame(columns), lines)
+    table = Table(frame, source.name, notes + body.notes(), lines, hint=hint)
     _check_formulas(table, xml, layout.columns, source.wanted)
     yield table
 

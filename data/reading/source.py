@@ -38,6 +38,7 @@ CHUNK_ROWS = 50_000
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 PACKED_ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zip")
+LINE_ENDINGS = (".jsonl", ".ndjson")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Source:
     sample: str | None = None
     wanted: tuple[str, ...] = ()
     """Columns that the caller needs. They settle which sheet and which header row to read."""
+    predicting: bool = False
+    """Whether each row gets an answer, so that empty rows keep their places."""
 
     @property
     def ending(self) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import Table, read_table
-from tuneyard.data.reading.formats import refusing_damage
+from tuneyard.data.reading.formats import read_whole, refusing_damage
 from tuneyard.data.reading.lines import find_encoding, given_separator, line_blocks
 from tuneyard.data.reading.source import Source, locate
 from tuneyard.errors import InputError
@@ -32,15 +33,19 @@ _SEPARATORS = {"\t": "\t+", " ": "[ \t]+", ";": ";(?=[^;]+$)", ",": ",(?=[^,]+$)
 Line = tuple[int, list[str]]
 
 
-def read_sentences(path: str | Path, flags: ReadFlags) -> Table:
-    """One row for each sentence, from CoNLL or from any table whose cells are lists."""
-    source = locate(path)
+def read_sentences(path: str | Path, flags: ReadFlags, predicting: bool = False) -> Table:
+    """One row for each sentence, from CoNLL or from any table whose cells are lists.
+
+    When `predicting`, a table's empty rows keep their places.
+    """
+    source = replace(locate(path), predicting=predicting)
     with refusing_damage(source):
         with source.open() as stream:
             is_json = stream.read(64).lstrip(b"\xef\xbb\xbf \r\n").startswith((b'{"', b'[{"'))
-        if is_json or source.ending in _TABLE_ENDINGS:
-            return read_table(path, flags)
-        return _read_conll(source, flags) or read_table(path, flags)
+        is_table = is_json or source.ending in _TABLE_ENDINGS
+        if not is_table and (sentences := _read_conll(source, flags)):
+            return sentences
+    return read_whole(source, flags) if predicting else read_table(path, flags)
 
 
 def _read_conll(source: Source, flags: ReadFlags) -> Table | None:

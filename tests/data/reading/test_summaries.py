@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.reading import Table, read_chunks
+from tuneyard.data.reading import Table, read_chunks, read_table
 from tuneyard.data.reading.summaries import without_summaries
 
 NUMBERS = ["kg", "crates"]
@@ -66,11 +66,13 @@ def test_summary_rows_are_skipped_with_a_note(harvest, layout):
     assert "skipped as a total or an average" in table.notes[0]
 
 
-def test_a_total_gets_no_prediction(harvest, tmp_path):
+def test_a_total_is_predicted_but_not_learnt_from(harvest, tmp_path):
     frame = pd.concat([harvest, summary(harvest, farm="Summe")])
     frame.to_csv(tmp_path / "t.csv", index=False, sep=";", decimal=",")
     [chunk] = read_chunks(tmp_path / "t.csv", ReadFlags())
-    assert len(chunk.frame) == 30 and chunk.notes[0].startswith("t.csv line 32: skipped")
+    assert len(chunk.frame) == 31 and not chunk.notes
+    table = read_table(tmp_path / "t.csv", ReadFlags())
+    assert len(table.frame) == 30 and table.notes[0].startswith("t.csv line 32: skipped")
 
 
 def test_a_total_that_does_not_add_up_is_kept_and_named(harvest):
