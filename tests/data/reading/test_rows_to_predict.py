@@ -19,15 +19,7 @@ def to_predict(path, wanted=(), **flags):
         ("a,b,c\n,,\n", [""]),
         ("a\tb\tc\n1\t2\tx\n\t\t\n\t\n3\t4\ty\n", ["1", "", "", "3"]),
         ("Sales\n\na,b,c\n1,2,x\n\n3,4,y\na,b,c\n5,6,z\n,,\nSource: us\n", ["1", "3", "5"]),
-        (
-            "a,b,c\n1,2,x\n,,\n3,4,y\n5,6,z\n,,\nAs of May,,\n,,\n",
-            [
-                "1",
-                "",
-                "3",
-                "5",
-            ],
-        ),
+        ("a,b,c\n1,2,x\n,,\n3,4,y\n5,6,z\n,,\nAs of May,,\n,,\n", ["1", "", "3", "5"]),
         ("a,b,c\n1,2,x\n3,4,y\n,,\n,,dark red\n", ["1", "3", "", ""]),
         ("a,b,c\nParis,2,x\nRome,4,y\n,,\nNew York,,\n", ["Paris", "Rome", "", "New York"]),
         ("text\n\ngood\n\n\ntext\nbad\n\n\n", ["", "good", "", "", "text", "bad"]),
@@ -38,7 +30,8 @@ def to_predict(path, wanted=(), **flags):
 )
 def test_text_rows_keep_their_places(tmp_path, text, first_cells):
     (tmp_path / "t.csv").write_bytes(text.encode())
-    assert to_predict(tmp_path / "t.csv").iloc[:, 0].tolist() == first_cells
+    wanted = ["a", "b", "c"] if "a,b,c" in text else []
+    assert to_predict(tmp_path / "t.csv", wanted).iloc[:, 0].tolist() == first_cells
 
 
 def test_a_file_without_a_header_may_begin_with_an_empty_row(tmp_path):
