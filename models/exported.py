@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.manifest import MANIFEST, read_manifest
@@ -69,10 +70,11 @@ class ExportedModel:
             frame = pd.DataFrame({self._predictor.array: list(frame)})
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"predict takes a pandas DataFrame, not a {type(frame).__name__}.")
-        predicted = _with_predictions(self._predictor, frame, probabilities)
-        for oddity in self._predictor.warnings():
+        doubts = Doubts()
+        predictions = self._predictor.predict(frame.reset_index(drop=True), doubts, probabilities)
+        for oddity in doubts.summary():
             warnings.warn(oddity, stacklevel=2)
-        return predicted
+        return _with_predictions(self._predictor, frame, predictions.set_axis(frame.index))
 
 
 def load(folder: str | os.PathLike[str]) -> ExportedModel:
@@ -82,27 +84,26 @@ def load(folder: str | os.PathLike[str]) -> ExportedModel:
 
 def predict_file(
     predictor: Predictor, data: Place, output: Place, flags: ReadFlags, probabilities: bool = False
-) -> int:
-    """Streams a file through the model. Returns the number of rows."""
+) -> tuple[int, list[str]]:
+    """Streams a file through the model. Returns the number of rows, and what was odd about them."""
+    doubts = Doubts()
 
     def chunks() -> Iterator[pd.DataFrame]:
-        for frame in predictor.read(local_copy(data), flags):
-            yield _with_predictions(predictor, frame, probabilities)
+        for pair in predictor.predict_chunks(local_copy(data), flags, doubts, probabilities):
+            yield _with_predictions(predictor, *pair)
 
     if isinstance(output, Path):
-        return write_table(chunks(), output)
+        return write_table(chunks(), output), doubts.summary()
     output.check_bucket()
     with passing_folder() as folder:
         rows = write_table(chunks(), Path(folder) / output.name)
         upload_file(Path(folder) / output.name, output)
-    return rows
+    return rows, doubts.summary()
 
 
 def _with_predictions(
-    predictor: Predictor, frame: pd.DataFrame, probabilities: bool
+    predictor: Predictor, frame: pd.DataFrame, predictions: pd.DataFrame
 ) -> pd.DataFrame:
-    predict = predictor.predict_probabilities if probabilities else predictor.predict
-    predictions = predict(frame.reset_index(drop=True)).set_axis(frame.index)
     frame = frame.drop(columns=predictor.array or [], errors="ignore")
     # An input column that has an output's name is kept, as `input_prediction`, say.
     renamed = {}

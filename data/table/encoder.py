@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
+from tuneyard.core.doubts import Doubts
 from tuneyard.data.cells import BLANK_WORDS, Spelling, spread
 from tuneyard.data.names import distinct_names, find_column, listed, name_key
 from tuneyard.data.numbers import common_decimal, shown_decimal
@@ -29,24 +30,21 @@ class Unusable:
     def __init__(self) -> None:
         self._usable: Counter[str] = Counter()
         self._unusable: Counter[str] = Counter()
-        self._examples: dict[str, tuple[Feature, str]] = {}
+        self._examples: dict[str, tuple[Feature, object]] = {}
 
-    def count(self, feature: Feature, cells: pd.Series, raw: np.ndarray, said: Spelling) -> None:
-        if isinstance(feature, Category):
-            # A column with many rare levels has taught the model what to do with new ones.
-            if feature.embedded and (feature.rare_share is None or feature.rare_share > 0.25):
-                return
-            lost = raw == 0
-        else:
-            lost = np.isnan(raw)
+    def count(self, feature: Feature, cells: pd.Series, lost: np.ndarray, odd: np.ndarray) -> None:
+        """`lost` marks the cells that gave no value, and `odd` those of them that are filled."""
+        # A column with many rare levels has taught the model what to do with new ones.
+        if (
+            isinstance(feature, Category)
+            and feature.embedded
+            and (feature.rare_share is None or feature.rare_share > 0.25)
+        ):
+            return
         self._usable[feature.name] += int((~lost).sum())
-        if lost.any():
-            codes, texts = distinct_names(cells[lost])
-            gaps = BLANK_WORDS | {""}
-            filled = np.array([name_key(t, said.na_values) not in gaps for t in texts])
-            self._unusable[feature.name] += int(filled[codes].sum())
-            if filled.any():
-                self._examples.setdefault(feature.name, (feature, texts[filled.argmax()]))
+        if odd.any():
+            self._unusable[feature.name] += int(odd.sum())
+            self._examples.setdefault(feature.name, (feature, cells.iloc[odd.argmax()]))
 
     def refuse(self) -> None:
         """Raises if they are most of a column. A few rows may all be odd by chance."""
@@ -135,11 +133,11 @@ class TableEncoder(BaseModel):
             raise InputError(f"{path} is damaged. Restore it from a copy.") from error
 
     def read(
-        self, frame: pd.DataFrame, unusable: Unusable | None = None
+        self, frame: pd.DataFrame, unusable: Unusable | None = None, doubts: Doubts | None = None
     ) -> tuple[list[np.ndarray], Counter[str]]:
         """Each feature's raw values, and counts of the odd rows: `unseen categories in "city"`.
 
-        Cells may be typed, or strings as a file spells them.
+        Cells may be typed, or strings as a file spells them. `doubts` learns which rows are odd.
 
         A column that is mostly unusable is refused. To judge a file and not each of its chunks,
         pass one `unusable` with them all, and call its `refuse` at the end.
@@ -154,15 +152,26 @@ class TableEncoder(BaseModel):
         said = replace(
             said, na_values=said.na_values + self.na_values, seen_decimal=common_decimal(shown)
         )
-        raws, oddities, tally = [], Counter[str](), unusable or Unusable()
+        raws, tally, doubts = [], unusable or Unusable(), doubts or Doubts()
         for feature, cells in pairs:
-            raw, odd = feature.read(cells, said)
+            raw, oddities = feature.read(cells, said)
             raws.append(raw)
-            oddities.update(odd)
-            tally.count(feature, cells, raw, said)
+            if isinstance(feature, Array):
+                continue
+            lost = raw == 0 if isinstance(feature, Category) else np.isnan(raw)
+            odd = _filled(cells, lost, said)
+            if doubts.strict and odd.any() and not isinstance(feature, Category):
+                raise InputError(
+                    f'Row {cells.index[odd.argmax()] + 1}: "{cells.iloc[odd.argmax()]}" in '
+                    f'"{feature.name}" cannot be read as a {feature.kind}. Write it as in training '
+                    "or, to predict without it, leave the cell empty."
+                )
+            tally.count(feature, cells, lost, odd)
+            for what, count in oddities.items():
+                doubts.add(what, cells.index[_rows_with(what, feature, raw, lost, odd)], count)
         if unusable is None:
             tally.refuse()
-        return raws, oddities
+        return raws, doubts.counts
 
     def _find_column(self, name: str, columns: list[str]) -> str:
         """The column whose name differs from this feature's only in case or spacing."""
@@ -196,6 +205,29 @@ class TableEncoder(BaseModel):
 
     def matrix(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(outputs, dtype=np.float64).reshape(-1, self.n_outputs)
+
+
+def _filled(cells: pd.Series, among: np.ndarray, said: Spelling) -> np.ndarray:
+    """A mask of the cells in the mask `among` that are not gaps."""
+    filled = among.copy()
+    if among.any():
+        codes, texts = distinct_names(cells[among])
+        gaps = BLANK_WORDS | {""}
+        filled[among] = np.array([name_key(t, said.na_values) not in gaps for t in texts])[codes]
+    return filled
+
+
+def _rows_with(
+    oddity: str, feature: Feature, raw: np.ndarray, lost: np.ndarray, odd: np.ndarray
+) -> np.ndarray:
+    """A mask of the rows that a feature counted. What it assumed of a column holds for them all."""
+    if isinstance(feature, Category | Array):
+        return lost
+    if oddity.endswith("range"):
+        far = (raw < feature.scale.knots[0]) | (raw > feature.scale.knots[-1])
+        far[far] = [feature.scale.far_out(value) for value in raw[far]]
+        return far
+    return {"cells": odd, "missing": lost & ~odd}.get(oddity.split()[0], ~lost)
 
 
 def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Trains Keras models on a prepared table, in terms that hold for either backend."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -42,6 +43,8 @@ MAX_WEIGHTS = 4_000_000
 AVERAGE_RECENCY = 9
 """After t steps, the average moves 9 / (t + 8) of the way to the weights. So it spans about the
 last tenth of the steps, however many there are (Shamir and Zhang 2013)."""
+_ONE_AT_A_TIME = threading.Lock()
+"""Keras's layers store things on themselves during a call, and a user's layers may store more."""
 
 
 class Step(ABC):
@@ -369,5 +372,6 @@ def _working_device() -> Callable[[], AbstractContextManager]:
 
 
 def _eagerly(network: Any, inputs: Inputs) -> np.ndarray:
-    outputs = network({name: ops.convert_to_tensor(x) for name, x in inputs.items()})
+    with _ONE_AT_A_TIME:
+        outputs = network({name: ops.convert_to_tensor(x) for name, x in inputs.items()})
     return ops.convert_to_numpy(ops.cast(outputs, "float32"))

@@ -1,14 +1,13 @@
 """Predicts from raw rows with an exported table model: one network, some trees, or a blend."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from tuneyard.core.family import Predictor
+from tuneyard.core.doubts import Doubts
+from tuneyard.core.family import NO_PROBABILITIES, Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.table.encoder import TableEncoder, Unusable
@@ -52,60 +51,55 @@ class TablePredictor(Predictor):
             encoder = TableEncoder.load(home)
             group = self._groups.setdefault(encoder.model_dump_json(), (encoder, []))
             group[1].append((_opener(home)(home, encoder, model), weight))
-        self._encoder = encoder
+        self._encoder = group[0]
         self.array = encoder.array.name if encoder.array else None
-        self._oddities: Counter[str] = Counter()
-        self._notes: list[str] = []
-        self._unusable: Unusable | None = None
-        """The count for the whole file, while one is being read."""
-        self._hint = ""
 
-    def read(self, path: Path, flags: ReadFlags) -> Iterator[pd.DataFrame]:
-        self._unusable = Unusable()
+    def predict(
+        self, frame: pd.DataFrame, doubts: Doubts | None = None, probabilities: bool = False
+    ) -> pd.DataFrame:
+        return self._answers(frame, doubts or Doubts(), probabilities, None)
+
+    def predict_chunks(
+        self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
+    ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        unusable, hint = Unusable(), ""
         try:
             for table in read_chunks(path, flags, self._encoder.features):
-                self._notes += table.notes
-                self._hint = table.hint
-                yield table.frame
-            with self._hinting():
-                self._unusable.refuse()
-        finally:
-            self._unusable, self._hint = None, ""
-
-    @contextmanager
-    def _hinting(self) -> Iterator[None]:
-        """A wrong encoding or sheet shows as a missing column or as unseen values."""
-        try:
-            yield
+                doubts.notes += table.notes
+                # A wrong encoding or sheet shows as a missing column or as unseen values.
+                hint = table.hint
+                yield table.frame, self._answers(table.frame, doubts, probabilities, unusable)
+            unusable.refuse()
         except InputError as error:
-            raise InputError(f"{error} {self._hint}".strip()) from None
+            raise InputError(f"{error} {hint}".strip()) from None
 
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return self._encoder.decode(self._outputs(frame), frame.index)
+    def _answers(
+        self, frame: pd.DataFrame, doubts: Doubts, probabilities: bool, unusable: Unusable | None
+    ) -> pd.DataFrame:
+        target, outputs = self._encoder.target, self._outputs(frame, doubts, unusable)
+        answers = self._encoder.decode(outputs, frame.index)
+        if not probabilities:
+            return answers
+        if not isinstance(target, ClassTarget):
+            raise InputError(NO_PROBABILITIES)
+        names = [f"probability_{one}" for one in target.labels]
+        shares = pd.DataFrame(target.natural(outputs), frame.index, names)
+        return pd.concat([answers, shares], axis=1)
 
-    def predict_probabilities(self, frame: pd.DataFrame) -> pd.DataFrame:
-        if not isinstance(target := self._encoder.target, ClassTarget):
-            return super().predict_probabilities(frame)
-        outputs, names = self._outputs(frame), [f"probability_{one}" for one in target.labels]
-        probabilities = pd.DataFrame(target.natural(outputs), frame.index, names)
-        return pd.concat([self._encoder.decode(outputs, frame.index), probabilities], axis=1)
-
-    def _outputs(self, frame: pd.DataFrame) -> np.ndarray:
+    def _outputs(
+        self, frame: pd.DataFrame, doubts: Doubts, unusable: Unusable | None
+    ) -> np.ndarray:
         outputs, weights = [], []
         for encoder, models in self._groups.values():
-            reports = encoder == self._encoder  # What is odd is counted once, not for each fold.
-            with self._hinting():
-                raws, oddities = encoder.read(frame, self._unusable if reports else Unusable())
-            self._oddities += oddities if reports else Counter()
+            # What is odd is counted once, not for each fold.
+            aside = Unusable(), Doubts(doubts.strict)
+            raws, _ = encoder.read(
+                frame, *(unusable, doubts) if encoder is self._encoder else aside
+            )
             rows = Rows.encoded(encoder, raws)
             outputs += [encoder.matrix(model(rows)) for model, _ in models]
             weights += [weight for _, weight in models]
         return self._encoder.target.blend(outputs, weights)
-
-    def warnings(self) -> list[str]:
-        oddities, self._oddities = self._oddities, Counter()
-        notes, self._notes = self._notes, []
-        return notes + [f"Rows with {what}: {count:,}." for what, count in oddities.items()]
 
 
 def _opener(folder: Path) -> Callable[[Path, TableEncoder, type | None], Model]:

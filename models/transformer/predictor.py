@@ -1,5 +1,6 @@
 """Predicts with an exported transformer."""
 
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from tuneyard.core.family import Predictor
+from tuneyard.core.doubts import Doubts
+from tuneyard.core.family import NO_PROBABILITIES, Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.names import find_column
 from tuneyard.data.reading import read_chunks
@@ -24,69 +26,78 @@ from tuneyard.models.transformer import hardware, lora, network
 from tuneyard.models.transformer.batches import Rows, logits_of
 
 BATCH_SIZE = 64
+_ONE_AT_A_TIME = threading.Lock()
+"""A tokenizer stores each call's truncation on itself, and some networks change as they run."""
 
 
 class TransformerPredictor(Predictor):
     def __init__(self, folder: Path, model: type | None = None, where: str = "") -> None:
         super().__init__(folder, model)
         self._task = task = Task.read(folder)
-        self._tags = task.kind == "tags"
-        self._tokenizer = load_tokenizer(folder, str(folder), self._tags, task.trust_remote_code)
-        self._notes: list[str] = []
-        device = torch.device(where or self._best_device())
+        self.takes_words = tags = task.kind == "tags"
+        self._tokenizer = load_tokenizer(folder, str(folder), tags, task.trust_remote_code)
+        has_card = not where and torch.cuda.is_available()
+        self._gpu_problem = hardware.gpu_problem(1) if has_card else None
+        device = torch.device(where or ("cuda" if has_card and not self._gpu_problem else "cpu"))
         settings = network.read_settings(folder) if model else {}
-        self._network = lora.merged(network.build(model, settings, folder, task, device)).to(device)
+        with torch.random.fork_rng(devices=[]):  # New layers draw weights, on the CPU.
+            built = lora.merged(network.build(model, settings, folder, task, device))
+        self._network = built.to(device)
         network.load_weights(self._network, folder)
-        self._truncated = self._empty = 0
 
-    def _best_device(self) -> str:
-        if not torch.cuda.is_available():
-            return "cpu"
-        if problem := hardware.gpu_problem(1):
-            self._notes.append(f"The model ran on the CPU. {problem}")
-        return "cpu" if problem else "cuda"
-
-    def read(self, path: Path, flags: ReadFlags) -> Iterator[pd.DataFrame]:
-        for table in [read_sentences(path, flags)] if self._tags else read_chunks(path, flags):
-            self._notes += table.notes
-            self._columns(table.frame, table.name)
-            yield table.frame
-
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return self._answers(frame, every=False)
-
-    def predict_probabilities(self, frame: pd.DataFrame) -> pd.DataFrame:
-        if self._task.kind in ("number", "tags"):
-            return super().predict_probabilities(frame)
-        return self._answers(frame, every=True)
-
-    def _answers(self, frame: pd.DataFrame, every: bool) -> pd.DataFrame:
+    def predict(
+        self, frame: pd.DataFrame, doubts: Doubts | None = None, probabilities: bool = False
+    ) -> pd.DataFrame:
+        if probabilities and self._task.kind in ("number", "tags"):
+            raise InputError(NO_PROBABILITIES)
+        doubts, note = doubts or Doubts(), f"The model ran on the CPU. {self._gpu_problem}"
+        if self._gpu_problem and note not in doubts.notes:
+            doubts.notes.append(note)
         columns = [frame[name] for name in self._columns(frame, "The input")]
-        answers = self._tag(columns[0]) if self._tags else self._judge(columns, every)
-        return pd.DataFrame(answers).set_axis(frame.index)
+        if self.takes_words:
+            return pd.DataFrame(self._tag(columns[0])).set_axis(frame.index)
+        return pd.DataFrame(self._judge(columns, doubts, probabilities)).set_axis(frame.index)
+
+    def predict_chunks(
+        self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
+    ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        tables = [read_sentences(path, flags)] if self.takes_words else read_chunks(path, flags)
+        for table in tables:
+            doubts.notes += table.notes
+            self._columns(table.frame, table.name)
+            yield table.frame, self.predict(table.frame, doubts, probabilities)
 
     def _columns(self, frame: pd.DataFrame, owner: str) -> list[str]:
         names = [name for name in frame.columns if isinstance(name, str)]
         # A CoNLL file has no column names to agree with those of a JSONL file.
-        if self._tags and self._task.inputs[0] not in names and (words := guess_words(names)):
+        if self.takes_words and self._task.inputs[0] not in names and (words := guess_words(names)):
             return words
         return [find_column(name, names, owner) for name in self._task.inputs]
 
     def logits(self, columns: list[list[Any]]) -> np.ndarray:
         """For each input column's texts, or for tags its lists of words."""
-        with quiet_transformers():
-            if self._tags:
-                sequences = encode_words(self._tokenizer, columns[0], self._task.max_length)
-            else:
-                sequences = encode_texts(self._tokenizer, columns, self._task.max_length)
-                self._truncated += sequences.too_long
-            rows = Rows(sequences, self._task, self._network.device)
-            return logits_of(self._network, rows, BATCH_SIZE)
+        return self._run(columns)[0]
 
-    def _judge(self, columns: list[pd.Series], every: bool) -> dict[str, Any]:
+    def _run(self, columns: list[list[Any]]) -> tuple[np.ndarray, np.ndarray]:
+        """The logits, and the positions of the texts that were truncated."""
+        limit, cut = self._task.max_length, np.empty(0, np.intp)
+        with _ONE_AT_A_TIME, quiet_transformers():
+            if self.takes_words:
+                sequences = encode_words(self._tokenizer, columns[0], limit)
+            elif (sequences := encode_texts(self._tokenizer, columns, limit)).too_long:
+                full = np.flatnonzero(sequences.lengths == limit)  # Some may just fit.
+                texts = [[column[row] for row in full] for column in columns]
+                cut = full[encode_texts(self._tokenizer, texts, limit + 1).lengths > limit]
+            rows = Rows(sequences, self._task, self._network.device)
+            return logits_of(self._network, rows, BATCH_SIZE), cut
+
+    def _judge(self, columns: list[pd.Series], doubts: Doubts, every: bool) -> dict[str, Any]:
         texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
-        self._empty += sum(not "".join(row).strip() for row in zip(*texts, strict=True))
-        task, logits = self._task, self.logits(texts).astype(np.float64)
+        task, index, (logits, cut) = self._task, columns[0].index, self._run(texts)
+        logits = logits.astype(np.float64)
+        empty = [not "".join(row).strip() for row in zip(*texts, strict=True)]
+        doubts.add(f"text that was truncated to {task.max_length} tokens", index[cut])
+        doubts.add("no text, whose prediction is a guess", index[empty])
         if task.kind == "number":
             return {"prediction": logits[:, 0]}
         labels, chosen = typed_labels(task.labels), decide(task, logits)
@@ -111,13 +122,3 @@ class TransformerPredictor(Predictor):
         tags = iter(typed_labels(self._task.labels)[logits.argmax(axis=1)].tolist())
         rows = [[next(tags) for _ in words] for words in sentences]
         return {"prediction": pd.Series(rows, dtype=object)}
-
-    def warnings(self) -> list[str]:
-        found = self._notes
-        if self._truncated:
-            limit = self._task.max_length
-            found.append(f"Rows that were truncated to {limit} tokens: {self._truncated:,}.")
-        if self._empty:
-            found.append(f"Rows with no text, whose prediction is a guess: {self._empty:,}.")
-        self._notes, self._truncated, self._empty = [], 0, 0
-        return found

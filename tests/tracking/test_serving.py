@@ -2,40 +2,95 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
 from support.running import as_flags, tuneyard_run
 
+import tuneyard
 from tuneyard.cli.main import run
 
 pytestmark = pytest.mark.slow
 
 MODELS = [sys.executable, "-m", "mlflow", "models"]
-CSV = "note,town,age,area\nx,east,3,50\n,north,,120\ny,,40,?\nz,south,7,81\n"
+NAME = "models:/shop band/1"
+CSV = "note,town,age,area\nx,007,3,50\n,NA,,120\ny,,40,?\nz,7,7,81\n"
+COLUMNS = ["area", "age", "town"]
+ROWS = [
+    ([50, 3, "007"], []),
+    ([50, 3, "7"], []),
+    ([120.5, 40, "NA"], []),
+    (["?", 7, "east"], []),
+    ([81, 20, "Atlantis"], ['unseen categories in "town"']),
+    ([9000, 20, "7"], ['values of "area" far outside the training range']),
+    (
+        [None, None, None],
+        ['missing values of "age", which had none in training', 'unseen categories in "town"'],
+    ),
+]
+"""Cells, each with the warnings that they must get."""
 
 
-@contextmanager
-def served(model, env):
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder with a search `s`, whose winner is registered in its mlflow.db."""
+    rng, towns = np.random.default_rng(0), ["007", "7", "NA", "east"]
+    area, age, town = rng.uniform(20, 200, 600), rng.integers(0, 60, 600), rng.integers(0, 4, 600)
+    band = np.where(area - age + 50 * town + rng.normal(0, 20, 600) > 150, "dear", "cheap")
+    rows = {"area": np.where(age % 9, area, np.nan), "age": age, "town": np.take(towns, town)}
+    with chdir(folder := tmp_path_factory.mktemp("served")):
+        pd.DataFrame(rows | {"band": band}).to_csv("shops.csv", index=False)
+        flags = {
+            "data": "shops.csv",
+            "target": "band",
+            "family": "lightgbm",
+            "trials": 2,
+            "stop": 2,
+        }
+        flags |= {"mlflow": f"sqlite:///{folder}/mlflow.db", "register": "shop band", "output": "s"}
+        tuneyard_run("auto", *as_flags(flags), "--debug")
+        tuneyard_run("--resume", "s", "--debug")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def env(home):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{home}/mlflow.db", "PATH": path}
+
+
+@pytest.fixture(scope="module")
+def post(home, env):
+    """Sends a CSV text or a JSON object. Returns the predictions, or the message of a 400."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = ["-m", model, "--env-manager", "local", "--host", "127.0.0.1", "--port", str(port)]
-    server = psutil.Popen([*MODELS, "serve", *flags], env=env)
+    flags = ["-m", NAME, "--env-manager", "local", "--host", "127.0.0.1", "--port", str(port)]
+    server = psutil.Popen([*MODELS, "serve", *flags], env=env, cwd=home, stdout=subprocess.DEVNULL)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def post(body, kind):
-        address = f"http://127.0.0.1:{port}/invocations"
-        request = urllib.request.Request(address, body.encode(), {"Content-Type": kind})
-        return pd.DataFrame(json.load(direct.open(request, timeout=120))["predictions"])
+    def post(body):
+        kind = {"Content-Type": "text/csv" if isinstance(body, str) else "application/json"}
+        text = body if isinstance(body, str) else json.dumps(body)
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/invocations", text.encode(), kind
+        )
+        try:
+            return pd.DataFrame(json.load(direct.open(request, timeout=120))["predictions"])
+        except urllib.error.HTTPError as error:
+            assert error.code == 400
+            return json.load(error)["message"]
 
     try:
         while True:
@@ -51,40 +106,84 @@ def served(model, env):
         server.wait()
 
 
-def test_a_winner_is_registered_once_and_served_on_csv_as_predict_answers(shop_files, tmp_path):
+def test_a_winner_is_registered_once_and_served_on_csv_as_predict_answers(home, env, post):
     import mlflow
 
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
-    flags = {"data": shop_files["data"], "target": "band", "drop": "rent", "family": "lightgbm"}
-    flags |= {"trials": 2, "stop": 2, "mlflow": uri, "register": "shop band", "output": "s"}
-    tuneyard_run("auto", *as_flags(flags), "--debug")
-    tuneyard_run("--resume", "s", "--debug")
-    (version,) = mlflow.MlflowClient(uri).search_model_versions("name = 'shop band'")
+    client = mlflow.MlflowClient(env["MLFLOW_TRACKING_URI"])
+    (version,) = client.search_model_versions("name = 'shop band'")
     assert int(version.version) == 1
 
-    env = os.environ | {"MLFLOW_TRACKING_URI": uri}
-    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
-    (about,) = Path("mlartifacts").rglob("MLmodel")
+    (about,) = (home / "mlartifacts").rglob("MLmodel")
     model = mlflow.models.Model.load(about)
-    types = [
-        {c.name: c.type.name for c in s} for s in (model.signature.inputs, model.signature.outputs)
-    ]
-    assert types[0] == {"area": "double", "age": "double", "town": "string"}
-    assert types[1] == {"prediction": "string", "confidence": "double"}
+    assert model.signature.inputs.input_names() == COLUMNS
+    assert model.signature.outputs.required_input_names() == ["prediction", "confidence"]
 
     Path("new.csv").write_text(CSV)
-    assert run(["predict", "s", "--data", "new.csv", "--output", "out.csv"]) == 0
+    assert run(["predict", str(home / "s"), "--data", "new.csv", "--output", "out.csv"]) == 0
     expected = pd.read_csv("out.csv")[["prediction", "confidence"]]
-    records = json.loads(pd.read_csv("new.csv").to_json(orient="records"))
-    arguments = ["-m", (name := "models:/shop band/1"), "--env-manager", "local", "-t", "csv"]
-    batch = subprocess.Popen([*MODELS, "predict", *arguments, "-i", "new.csv", "-o", "o"], env=env)
-    with batch, served(name, env) as post:
-        answers = [post(CSV, "text/csv"), post(CSV.replace(",", ";"), "text/csv")]
-        with pytest.raises(urllib.error.HTTPError, match="400"):
-            post("town\neast\n", "text/csv")
-        for key in ("dataframe_records", "instances"):
-            answers.append(post(json.dumps({key: records}), "application/json"))
-        assert len(post(model.get_serving_input(about.parent), "application/json")) == 1
-    answers.append(pd.DataFrame(json.loads(Path("o").read_text())["predictions"]))
-    for answer in answers:
-        pd.testing.assert_frame_equal(answer, expected)
+    arguments = ["-m", NAME, "--env-manager", "local", "-t", "csv", "-i", "new.csv", "-o", "o"]
+    subprocess.run([*MODELS, "predict", *arguments], env=env, check=True)
+    batch = pd.DataFrame(json.loads(Path("o").read_text())["predictions"])
+    for answer in (post(CSV), post(CSV.replace(",", ";")), batch):
+        pd.testing.assert_frame_equal(answer.drop(columns="warnings"), expected)
+    assert 'no column "area"' in post("town\neast\n")
+    assert "not a table" in post({"inputs": {"area": [1, 2], "age": [3], "town": ["7"]}})
+    assert len(post(json.loads(model.get_serving_input(about.parent)))) == 1
+
+
+def as_request(rows, form):
+    frame = pd.DataFrame(rows, columns=COLUMNS, dtype=object).assign(note="")
+    records = frame.to_dict("records")
+    return [
+        frame.to_csv(index=False),
+        {"dataframe_records": records},
+        {"dataframe_split": frame.set_axis([7] * len(rows)).to_dict("split")},
+        {"inputs": frame.to_dict("list")},
+        # A gap may be an absent key, as long as some record has that key.
+        {"instances": records[:1] + [{k: v for k, v in r.items() if v} for r in records[1:]]},
+    ][form]
+
+
+@pytest.mark.filterwarnings("ignore:Rows with")
+def test_1000_mixed_requests_from_8_clients_each_get_their_own_answer(home, post):
+    model = tuneyard.load(home / "s")
+    alone = pd.concat(model.predict(pd.DataFrame([cells], columns=COLUMNS)) for cells, _ in ROWS)
+    assert alone["confidence"].nunique() == len(ROWS)
+
+    def ask(number):
+        draw = random.Random(number)
+        chosen = draw.choices(range(len(ROWS)), k=draw.randint(1, 4))
+        rows, doubts = ([list(ROWS[at][part]) for at in chosen] for part in (0, 1))
+        if number % 4 == 0:
+            rows.insert(at := draw.randint(0, len(rows)), [60, f"bad {number}", "east"])
+            refusal = f'Row {at + 1}: "bad {number}" in "age" cannot be read as a number.'
+            assert refusal in post(as_request(rows, number % 5))
+            return
+        answer = post(as_request(rows, number % 5))
+        assert list(answer["prediction"]) == list(alone["prediction"].iloc[chosen])
+        assert list(answer["confidence"]) == pytest.approx(list(alone["confidence"].iloc[chosen]))
+        assert list(answer.get("warnings", [])) == (doubts if any(doubts) else [])
+
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(ask, range(1000)))
+
+
+def test_a_last_row_that_adds_up_the_others_gets_its_answer(post):
+    assert len(post("area,age,town\n20,2,7\n30,3,east\n50,5,7\n100,10,east\n")) == 4
+
+
+def test_loading_through_mlflow_takes_untidy_frames_and_leaves_mlflow_alone(home):
+    import mlflow
+    from mlflow.pyfunc import scoring_server
+
+    (about,) = (home / "mlartifacts").rglob("MLmodel")
+    before = [dict(vars(module)) for module in (mlflow.pyfunc, scoring_server)]
+    model = mlflow.pyfunc.load_model(str(about.parent))
+    assert [vars(module) for module in (mlflow.pyfunc, scoring_server)] == before
+
+    columns = {"note": ["a", "b"], "area": ["50", "?"], "age": ["3", "7"], "town": ["007", "7"]}
+    expected = tuneyard.load(home / "s").predict(pd.DataFrame(columns)).iloc[:, -2:]
+    for rows in (columns, pd.DataFrame(columns).assign(area=[50, None], age=[3, 7])):
+        pd.testing.assert_frame_equal(model.predict(rows), expected)
+    with pytest.raises(mlflow.MlflowException, match='"two" in "age"'):
+        model.predict({"area": 50, "age": "two", "town": "7"})

@@ -16,6 +16,7 @@ from typing import Any
 import pandas as pd
 
 from tuneyard.app.processes import calling, child_environment, secrets_of
+from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.s3 import place
@@ -98,8 +99,7 @@ def answer() -> None:
     for line in sys.stdin:
         try:
             predictor = predictor or open_export(place(sys.argv[1]))
-            predictor.warnings()  # Drops those of an earlier question that failed.
-            reply = _predict(predictor, json.loads(line)) | {"warnings": predictor.warnings()}
+            reply = _predict(predictor, json.loads(line))
         except Exception as error:  # The model may be the user's code.
             reply = {"error": str(error) if isinstance(error, TuneyardError) else repr(error)}
         print(json.dumps(reply), file=replies, flush=True)
@@ -107,7 +107,10 @@ def answer() -> None:
 
 def _predict(predictor: Predictor, question: dict[str, Any]) -> dict[str, Any]:
     if "row" in question:
-        predicted = predictor.predict(pd.DataFrame([question["row"]], dtype="str"))
-        return {"row": json.loads(predicted.iloc[0].to_json(double_precision=15))}
+        doubts = Doubts()
+        predicted = predictor.predict(pd.DataFrame([question["row"]], dtype="str"), doubts)
+        row = json.loads(predicted.iloc[0].to_json(double_precision=15))
+        return {"row": row, "warnings": doubts.summary()}
     data, output = Path(question["data"]), Path(question["output"])
-    return {"rows": predict_file(predictor, data, output, ReadFlags(), question["probabilities"])}
+    rows, warnings = predict_file(predictor, data, output, ReadFlags(), question["probabilities"])
+    return {"rows": rows, "warnings": warnings}

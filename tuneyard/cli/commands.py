@@ -149,9 +149,9 @@ def predict(*words: str, **flags: Any) -> None:
     from tuneyard.models.exported import open_export, predict_file
 
     predictor = open_export(place(folder))
-    rows = predict_file(predictor, data, output, given, given.probabilities)
+    rows, warnings = predict_file(predictor, data, output, given, given.probabilities)
     terminal = Terminal()
-    for warning in predictor.warnings():
+    for warning in warnings:
         terminal.warn(warning)
     terminal.say(f"Wrote {rows:,} rows to {given.output}")
 

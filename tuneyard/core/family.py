@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tuneyard.core.domains import Domain
+    from tuneyard.core.doubts import Doubts
     from tuneyard.core.flags import ReadFlags, SourceFlags
 
 Config = dict[str, Any]
@@ -37,6 +38,9 @@ Progress = Callable[[int, int], None]
 """Called inside a long epoch with the batches done and the batches in all."""
 
 NOT_PUSHABLE = "Only text models can be pushed to the Hub. Leave out --push."
+NO_PROBABILITIES = (
+    "Only a model of a row's class or labels gives probabilities. Do not ask for them."
+)
 
 
 @dataclass(frozen=True)
@@ -238,10 +242,12 @@ class Trainer(ABC):
 
 
 class Predictor(ABC):
-    """An exported model that takes raw rows."""
+    """An exported model that takes raw rows. It keeps no state, and threads may share it."""
 
     array: str | None = None
     """The input column, if each of its cells is an image or a sequence."""
+    takes_words = False
+    """Whether each input cell is a list of words."""
 
     def __init__(self, folder: Path, model: type | None = None) -> None:
         """`model` is the user's `KerasModel` or `TransformerModel` subclass, if there was one."""
@@ -249,22 +255,23 @@ class Predictor(ABC):
         self.model = model
 
     @abstractmethod
-    def read(self, path: Path, flags: ReadFlags) -> Iterator[pd.DataFrame]:
-        """The rows of a file, in order and in chunks, with their cells as they were written."""
+    def predict(
+        self, frame: pd.DataFrame, doubts: Doubts | None = None, probabilities: bool = False
+    ) -> pd.DataFrame:
+        """The prediction columns alone, on the frame's index, in original units and labels.
+
+        What is odd about the rows is added to `doubts`. `probabilities` adds a column
+        `probability_<class>` for each class.
+        """
 
     @abstractmethod
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """The prediction columns alone, on the frame's index, in original units and labels."""
+    def predict_chunks(
+        self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
+    ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        """All the rows of a file in order, a part at a time: as written, and their predictions."""
 
     def predict_probabilities(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """Those of `predict`, and `probability_<class>` for each class."""
-        raise InputError(
-            "Only a model of a row's class or labels gives probabilities. Do not ask for them."
-        )
-
-    def warnings(self) -> list[str]:
-        """What was odd about the rows predicted since the last call, with counts."""
-        return []
+        return self.predict(frame, probabilities=True)
 
 
 @runtime_checkable

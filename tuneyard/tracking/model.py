@@ -11,12 +11,13 @@ import mlflow
 import mlflow.models.utils
 import mlflow.pyfunc
 from mlflow.models import ModelSignature, infer_signature
-from mlflow.types.schema import AnyType, ColSpec, Schema
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 from mlflow.utils import environment
 
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import patched
 from tuneyard.core.registry import family_named
+from tuneyard.tracking.served import WARNINGS
 
 _PACKAGE = Path(__file__).parents[1]
 _ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
@@ -40,7 +41,11 @@ def log_winner(
     if "space_file" in manifest:
         needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
     example = family.example(best)
-    untyped = ModelSignature(Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]]))
+    # A type would have MLflow refuse whole numbers among decimals, and "?" for a gap.
+    inputs, outputs = Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]]), None
+    if example:
+        doubts = ColSpec(Array(DataType.string), WARNINGS, required=False)
+        outputs = Schema([*infer_signature(example[1]).inputs, doubts])
     with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), ExitStack() as skipped:
         for module, check in _SLOW_CHECKS:
             skipped.enter_context(patched(module, check, lambda *given, **named: None))
@@ -52,7 +57,7 @@ def log_winner(
             loader_module="tuneyard.tracking.served",
             data_path=str(best),
             code_paths=[str(code)],
-            signature=infer_signature(*example) if example else untyped,
+            signature=ModelSignature(inputs, outputs),
             input_example=example[0] if example else None,
             pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
         ).model_uri

@@ -1,14 +1,10 @@
-"""What MLflow imports to load a logged winner.
-
-The signature says what the columns hold, but MLflow must not enforce it. It would refuse whole
-numbers in a column that had decimals in training, and "?" for a gap, both of which the model reads
-as `predict` does. MLflow has no option for that, so it is patched here; the model pins its version.
-"""
+"""What MLflow imports to load a logged winner."""
 
 import pkgutil
 import sys
 import tempfile
-from functools import partial
+import traceback
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,48 +13,101 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 from pandas.api.types import is_list_like
 
+from tuneyard.core.doubts import Doubts
 from tuneyard.core.flags import ReadFlags
 from tuneyard.errors import InputError
 
-_enforced = mlflow.pyfunc._validate_prediction_input
+WARNINGS = "warnings"
+"""The column that an answer gains if there is a doubt about any of its rows."""
+
+_SERVER = "mlflow.pyfunc.scoring_server"
 
 
-def _unenforced(data: Any, params: Any, schema: Any, params_schema: Any, flavor: Any = None) -> Any:
-    return _enforced(data, params, None if flavor == __name__ else schema, params_schema, flavor)
+@dataclass(frozen=True)
+class _Request:
+    """A request to MLflow's server, which the model reads for itself."""
+
+    body: Any = field(repr=False)
+    is_csv: bool = False
 
 
 class _Winner:
     def __init__(self, best: Path) -> None:
         self._predictor = pkgutil.resolve_name("tuneyard.models.exported:open_export")(best)
 
-    def read_csv(self, csv_input: Any, schema: Any = None) -> pd.DataFrame:
-        """A path or a stream, through the reader of `predict`."""
+    def predict(self, rows: pd.DataFrame | _Request, params: Any = None) -> pd.DataFrame:
+        doubts = Doubts(strict=True)
+        try:
+            if isinstance(rows, _Request) and rows.is_csv:
+                answers = self._predict_csv(rows.body, doubts)
+                index = answers.index
+            else:
+                frame = _frame(rows.body) if isinstance(rows, _Request) else self._unfolded(rows)
+                answers = self._predictor.predict(frame.reset_index(drop=True), doubts)
+                index = frame.index
+        except InputError as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+        if doubts.summary():
+            answers[WARNINGS] = doubts.of_rows(answers.index)
+        return answers.set_axis(index)
+
+    def _predict_csv(self, csv: Any, doubts: Doubts) -> pd.DataFrame:
+        """`csv` is a path or a stream."""
         with tempfile.TemporaryDirectory() as folder:
-            file = Path(csv_input) if isinstance(csv_input, str) else Path(folder, "request.csv")
-            if not isinstance(csv_input, str):
-                file.write_text(csv_input.read(), encoding="utf-8")
-            try:
-                return pd.concat(self._predictor.read(file, ReadFlags()), ignore_index=True)
-            except InputError as error:
-                raise MlflowException.invalid_parameter_value(str(error)) from None
+            file = Path(csv) if isinstance(csv, str) else Path(folder, "request.csv")
+            if not isinstance(csv, str):
+                file.write_text(csv.read(), encoding="utf-8")
+            chunks = self._predictor.predict_chunks(file, ReadFlags(), doubts)
+            return pd.concat(answers for _, answers in chunks)
 
-    def predict(self, rows: Any, params: Any = None) -> pd.DataFrame:
-        if isinstance(rows, dict):  # Of columns, or of one row's cells.
-            rows = {name: list(x) if is_list_like(x) else [x] for name, x in rows.items()}
-        return self._predictor.predict(pd.DataFrame(rows))
+    def _unfolded(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """MLflow folds a dict of text columns into one row, whose cells are lists."""
+        if len(frame) != 1 or self._predictor.takes_words or self._predictor.array:
+            return frame
+        cells = {name: column.iloc[0] for name, column in frame.items()}
+        return _frame(cells) if any(map(is_list_like, cells.values())) else frame
 
 
-def _read_json(parse: Any, request: dict[str, Any], schema: Any = None) -> Any:
-    """MLflow would make arrays of `inputs` and `instances`, which lists of words do not fit."""
-    return request.get("inputs") or request.get("instances") or parse(request)
+def _frame(rows: Any) -> pd.DataFrame:
+    """From records, from a dict of columns, or from a dict of one row's cells."""
+    if isinstance(rows, dict) and not any(map(is_list_like, rows.values())):
+        rows = [rows]
+    try:
+        return pd.DataFrame(rows)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"The request is not a table: {error}. Send records, or columns of one length."
+        ) from None
 
 
 def _load_pyfunc(best: str) -> _Winner:
-    winner = _Winner(Path(best))
-    mlflow.pyfunc._validate_prediction_input = _unenforced
-    # Only `mlflow models serve` and `predict` import it, and they load no other model.
-    server: Any = sys.modules.get("mlflow.pyfunc.scoring_server")
-    if server:
-        server.infer_and_parse_data = partial(_read_json, server.infer_and_parse_data)
-        server.parse_csv_input = winner.read_csv
-    return winner
+    if _is_loaded_by_server():
+        _read_own_requests(sys.modules[_SERVER])
+    return _Winner(Path(best))
+
+
+def _is_loaded_by_server() -> bool:
+    """Whether `mlflow models serve` or `predict` asked for this model, and so runs for it alone."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    between = (__name__, "mlflow.pyfunc", "mlflow.tracing.provider")
+    return next((name for name in callers if name not in between), None) == _SERVER
+
+
+def _read_own_requests(server: Any) -> None:
+    """Has the server pass on each request as it came. MLflow has no option for that.
+
+    Its readers would drop empty lines, take the code 007 for 7 and the text NA for a gap, and shift
+    cells between `instances` that lack a key. The logged model pins MLflow's version.
+    """
+    parse, enforce = server.infer_and_parse_data, mlflow.pyfunc._validate_prediction_input
+
+    def read_json(request: dict[str, Any], schema: Any = None) -> _Request:
+        raw = len(request) == 1 and (request.get("inputs") or request.get("instances"))
+        return _Request(raw or parse(request))
+
+    def enforce_on_others(data: Any, params: Any, *schemas: Any) -> Any:
+        return (data, params) if isinstance(data, _Request) else enforce(data, params, *schemas)
+
+    server.infer_and_parse_data = read_json
+    server.parse_csv_input = lambda csv_input, schema=None: _Request(csv_input, is_csv=True)
+    mlflow.pyfunc._validate_prediction_input = enforce_on_others  # type: ignore[assignment]

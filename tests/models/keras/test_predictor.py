@@ -3,7 +3,10 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
+
+from tuneyard.core.doubts import Doubts
 
 pytestmark = pytest.mark.slow
 
@@ -40,20 +43,15 @@ def test_process_without_the_backend_predicts_the_same_and_prints_nothing_else(
 ):
     folder, scores = exported
     val_frame.to_csv(tmp_path / "val.csv", index=False)
-    code = """
-import pathlib, sys
-sys.modules[sys.argv[2]] = None
-from tuneyard.core.flags import ReadFlags
-from tuneyard.models.exported import open_export
-predictor = open_export(pathlib.Path(sys.argv[1]))
-[frame] = predictor.read(pathlib.Path("val.csv"), ReadFlags())
-print((predictor.predict(frame)["prediction"] == frame["size"]).mean())
-"""
+    code = "import sys; sys.modules[sys.argv.pop()] = None; import tuneyard.cli.main as m; m.main()"
     (folder / "tuneyard.json").write_text('{"format": 2, "kind": "keras", "model": null}')
     env = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "KERAS_"))}
-    command = [sys.executable, "-c", code, folder, keras.backend.backend()]
+    arguments = ["predict", folder, "--data", "val.csv", "--output", "out.csv"]
+    command = [sys.executable, "-c", code, *arguments, keras.backend.backend()]
     run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert (run.stdout, run.stderr) == (f"{scores['val_accuracy']}\n", "")
+    assert (run.stdout, run.stderr) == (f"Wrote {len(val_frame)} rows to out.csv\n", "")
+    predicted = pd.read_csv(tmp_path / "out.csv")
+    assert (predicted["prediction"] == predicted["size"]).mean() == scores["val_accuracy"]
 
 
 def test_a_default_device_without_kernels_is_passed_over(keras, exported, val_frame, monkeypatch):
@@ -66,15 +64,14 @@ def test_a_default_device_without_kernels_is_passed_over(keras, exported, val_fr
     assert asked == ["cpu:0"] * 2
 
 
-def test_odd_rows_are_counted_once(exported, val_frame):
+def test_each_call_is_told_of_its_own_odd_rows(exported, val_frame):
     from tuneyard.models.table.predictor import TablePredictor
 
     predictor = TablePredictor(exported[0])
-    for _ in range(2):
-        predictor.predict(val_frame.head(3).assign(shop="elsewhere"))
-    [warning] = predictor.warnings()
-    assert warning.startswith("Rows with unseen") and warning.endswith('in "shop": 6.')
-    assert predictor.warnings() == []
+    for rows in (3, 2):
+        predictor.predict(val_frame.head(rows).assign(shop="elsewhere"), doubts := Doubts())
+        [warning] = doubts.summary()
+        assert warning.startswith("Rows with unseen") and warning.endswith(f'in "shop": {rows}.')
 
 
 def test_long_and_empty_frames_keep_their_rows(exported, val_frame):

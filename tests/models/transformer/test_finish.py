@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from support.rounding import outputs
 
+from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import SavedTrial
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.transformer.model import TransformerModel
@@ -137,5 +138,5 @@ def test_each_searched_model_is_exported_with_its_own_tokenizer_and_limit(
         assert tested == finish(make_trainer(**base)[0], tmp_path / f"{name}-alone", {}).test
         assert name in (tmp_path / name / "best" / "tokenizer_config.json").read_text()
         predictor = TransformerPredictor(tmp_path / name / "best")
-        predictor.predict(pd.DataFrame({"text": ["so " * 20]}))
-        assert predictor.warnings() == [f"Rows that were truncated to {limit} tokens: 1."]
+        predictor.predict(pd.DataFrame({"text": ["so " * 20]}), doubts := Doubts())
+        assert doubts.summary() == [f"Rows with text that was truncated to {limit} tokens: 1."]

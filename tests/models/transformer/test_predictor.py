@@ -1,8 +1,10 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
 
+from tuneyard.core.doubts import Doubts
 from tuneyard.core.flags import ReadFlags
 from tuneyard.errors import InputError
 from tuneyard.models.transformer.model import TransformerModel
@@ -105,7 +107,7 @@ def test_words_without_tags_are_read_from_conll_and_jsonl(exported, tmp_path):
     (tmp_path / "a.txt").write_text("anna\nmet\n\noslo\n")
     (tmp_path / "a.jsonl").write_text('{"words": ["anna", "met"]}\n{"words": ["oslo"]}\n')
     conll, jsonl = (
-        list(predictor.predict(next(predictor.read(tmp_path / name, ReadFlags())))["prediction"])
+        list(next(predictor.predict_chunks(tmp_path / name, ReadFlags(), Doubts()))[1].prediction)
         for name in ("a.txt", "a.jsonl")
     )
     assert conll == jsonl and list(map(len, conll)) == [2, 1]
@@ -115,12 +117,29 @@ def test_words_without_tags_are_read_from_conll_and_jsonl(exported, tmp_path):
 
 def test_odd_rows_are_predicted_and_counted(exported, tiny_decoder):
     predictor, _ = exported(model_name_or_path=str(tiny_decoder))
-    assert predictor.predict(pd.DataFrame({"text": [None, "", "so " * 80]})).notna().all(axis=None)
-    assert [warning[-2] for warning in predictor.warnings()] == ["1", "2"]
-    assert predictor.warnings() == []
+    frame = pd.DataFrame({"text": [None, "", "so " * 80]})
+    assert predictor.predict(frame, doubts := Doubts()).notna().all(axis=None)
+    assert [warning[-2] for warning in doubts.summary()] == ["1", "2"]
     assert list(predictor.predict(pd.DataFrame({"text": []}))) == ["prediction", "confidence"]
     with pytest.raises(InputError, match='no column "text"'):
         predictor.predict(pd.DataFrame({"body": ["good"]}))
+
+
+def test_threads_that_share_a_model_each_get_their_own_answers_and_doubts(exported):
+    predictor, _ = exported(max_length=12)
+    texts = ["good", "so " * 10, "so " * 11, "bad " * 900, ""]  # The second just fits.
+    cut, empty = ["text that was truncated to 12 tokens"], ["no text, whose prediction is a guess"]
+    frame, odd = pd.DataFrame({"text": texts}), [[], [], cut, cut, empty]
+    expected = predictor.predict(frame)
+
+    def ask(number):
+        rows = [number % 5, number // 5 % 5]
+        answers = predictor.predict(frame.iloc[rows].set_axis([0, 1]), doubts := Doubts())
+        assert list(answers.confidence) == pytest.approx(list(expected.confidence[rows]), abs=1e-5)
+        assert doubts.of_rows([0, 1]) == [odd[row] for row in rows]
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(ask, range(200)))
 
 
 class DeepHead(TransformerModel):
@@ -157,5 +176,5 @@ def test_a_card_that_torch_has_no_kernels_for_is_passed_over(make_trainer, tmp_p
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr("tuneyard.models.transformer.hardware.gpu_problem", lambda gpus: "Old.")
     predictor = TransformerPredictor(tmp_path)
-    assert len(predictor.predict(pd.DataFrame({"text": ["good"]}))) == 1
-    assert predictor.warnings() == ["The model ran on the CPU. Old."]
+    assert len(predictor.predict(pd.DataFrame({"text": ["good"]}), doubts := Doubts())) == 1
+    assert doubts.summary() == ["The model ran on the CPU. Old."]

@@ -32,10 +32,10 @@ class ConstantTrainer(Trainer):
 
 
 class ConstantPredictor(Predictor):
-    def read(self, path, flags):
-        yield pd.read_csv(path)
+    def predict_chunks(self, path, flags, doubts, probabilities=False):
+        yield (frame := pd.read_csv(path)), self.predict(frame)
 
-    def predict(self, frame):
+    def predict(self, frame, doubts=None, probabilities=False):
         value = json.loads((self.folder / "value.json").read_text())
         return pd.DataFrame({"prediction": value}, frame.index)
 
