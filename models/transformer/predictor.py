@@ -61,8 +61,8 @@ class TransformerPredictor(Predictor):
     def predict_chunks(
         self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-        tables = [read_sentences(path, flags)] if self.takes_words else read_chunks(path, flags)
-        for table in tables:
+        sentences = self.takes_words and [read_sentences(path, flags, predicting=True)]
+        for table in sentences or read_chunks(path, flags):
             doubts.notes += table.notes
             self._columns(table.frame, table.name)
             yield table.frame, self.predict(table.frame, doubts, probabilities)

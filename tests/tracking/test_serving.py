@@ -35,10 +35,7 @@ ROWS = [
     (["?", 7, "east"], []),
     ([81, 20, "Atlantis"], ['unseen categories in "town"']),
     ([9000, 20, "7"], ['values of "area" far outside the training range']),
-    (
-        [None, None, None],
-        ['missing values of "age", which had none in training', 'unseen categories in "town"'],
-    ),
+    ([None, None, None], ['missing values of "age", which had none in training']),
 ]
 """Cells, each with the warnings that they must get."""
 

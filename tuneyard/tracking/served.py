@@ -110,4 +110,4 @@ def _read_own_requests(server: Any) -> None:
 
     server.infer_and_parse_data = read_json
     server.parse_csv_input = lambda csv_input, schema=None: _Request(csv_input, is_csv=True)
-    mlflow.pyfunc._validate_prediction_input = enforce_on_others  # type: ignore[assignment]
+    mlflow.pyfunc._validate_prediction_input = enforce_on_others

@@ -111,6 +111,9 @@ def test_words_without_tags_are_read_from_conll_and_jsonl(exported, tmp_path):
         for name in ("a.txt", "a.jsonl")
     )
     assert conll == jsonl and list(map(len, conll)) == [2, 1]
+    (tmp_path / "a.csv").write_text("id,words\n1,anna met\n,\n3,oslo\n")
+    [(_, answers)] = predictor.predict_chunks(tmp_path / "a.csv", ReadFlags(), Doubts())
+    assert list(answers.prediction) == [conll[0], [], conll[1]]
     with pytest.raises(InputError, match="holds tags, not words"):
         predictor.predict(pd.DataFrame({"tokens": [["B-PER", "O"]]}))
 
