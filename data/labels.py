@@ -4,10 +4,23 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import numpy as np
+
 from tuneyard.core.flags import SourceFlags
 from tuneyard.data.cells import BLANK_WORDS, BLANKS
-from tuneyard.data.names import label_gaps, label_key, plain_name
+from tuneyard.data.names import TRUTH, label_gaps, label_key, plain_name
 from tuneyard.errors import InputError
+
+_MEANINGS = TRUTH | {
+    "positive": 1,
+    "negative": 0,
+    "pos": 1,
+    "neg": 0,
+    "+1": 1,
+    "-1": 0,
+    "+": 1,
+    "-": 0,
+}
 
 
 def clean_labels(
@@ -56,13 +69,37 @@ def clean_labels(
     return cleaned
 
 
-def check_class_flags(flags: SourceFlags, column: str, holds: str, takes_threshold: bool) -> None:
-    """`holds` counts the column's classes, as in "has 3". It is empty for a number."""
-    if (flags.threshold and not takes_threshold) or (flags.class_weight and not holds):
-        needs = "--threshold needs two" if flags.threshold else "--class_weight needs"
+def check_class_flags(flags: SourceFlags, column: str, kind: str, count: int) -> None:
+    """`kind` is what the column holds, such as "classes", and `count` is 0 for a number."""
+    are_two = kind == "classes" and count == 2
+    refused = {
+        "--threshold needs two": flags.threshold and not (are_two or kind == "multilabel"),
+        "--positive needs two": flags.positive and not are_two,
+        "--class_weight needs": flags.class_weight and not count,
+    }
+    for needs in filter(refused.get, refused):
+        holds = f"has {count} {kind}" if count else "is a number"
+        raise InputError(f'{needs} classes, and "{column}" {holds}. Leave the flag out.')
+
+
+def positive_class(labels: Sequence[object], classes: np.ndarray, flags: SourceFlags) -> int:
+    """Of two `labels`, the index of the one to find. `classes` holds each row's index."""
+    keys = [label_key(str(label)) for label in labels]
+    meanings = [_MEANINGS.get(key) for key in keys]
+    if len(labels) != 2 or flags.plain_scores:
+        return 1
+    if flags.positive:
+        wanted = label_key(flags.positive)
+        if wanted in keys:
+            return keys.index(wanted)
+        if {*meanings} == {0, 1} and wanted in _MEANINGS:
+            return meanings.index(_MEANINGS[wanted])
         raise InputError(
-            f'{needs} classes, and "{column}" {holds or "is a number"}. Leave the flag out.'
+            f'--positive cannot be "{flags.positive}". Choose {labels[0]} or {labels[1]}.'
         )
+    if {*meanings} == {0, 1}:
+        return meanings.index(1)
+    return int(2 * (classes == 1).sum() <= len(classes))
 
 
 def _found_labels(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,40 +17,52 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def class_scores(
-    truth: np.ndarray, probabilities: np.ndarray, predicted: np.ndarray | None = None
+    truth: np.ndarray,
+    probabilities: np.ndarray,
+    predicted: np.ndarray | None = None,
+    positive: int = 1,
+    weights: np.ndarray | None = None,
 ) -> Scores:
-    """F1 is the mean over the classes present or predicted. Of two, the second is positive.
+    """F1 is the mean over the classes present or predicted.
 
-    `predicted` defaults to each row's likeliest class.
+    `predicted` defaults to each row's likeliest class. `positive` counts only if there are two.
     """
     truth, probabilities = np.asarray(truth, dtype=np.intp), np.asarray(probabilities)
     n_classes = probabilities.shape[1]
     if not np.isfinite(probabilities).all():
         return dict.fromkeys(class_metrics(n_classes), float("nan"))
     predicted = probabilities.argmax(axis=1) if predicted is None else predicted
-    right = predicted == truth
-    hits = np.bincount(truth[right], minlength=n_classes)
-    counts = np.bincount(truth, minlength=n_classes)
-    uses = counts + np.bincount(predicted, minlength=n_classes)
+    each = np.ones(len(truth)) if weights is None else weights
+    hits = np.bincount(truth, each * (predicted == truth), n_classes)
+    counts = np.bincount(truth, each, n_classes)
+    uses = counts + np.bincount(predicted, each, n_classes)
     scores = {
-        "accuracy": float(right.mean()),
+        "accuracy": float(hits.sum() / counts.sum()),
         "f1": float((2 * hits[uses > 0] / uses[uses > 0]).mean()),
     }
     if n_classes == 2:
-        scores |= _ranking_scores(truth == 1, probabilities[:, 1])
+        scores |= _ranking_scores(truth == positive, probabilities[:, positive], weights)
     return scores | {"balanced_accuracy": float((hits[counts > 0] / counts[counts > 0]).mean())}
 
 
-def _ranking_scores(positive: np.ndarray, score: np.ndarray) -> Scores:
+def _by_score(
+    positive: np.ndarray, score: np.ndarray, weights: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The different scores in order, and the weight of the positive and negative rows at each."""
+    values, codes = np.unique(score, return_inverse=True)
+    each = 1 if weights is None else weights
+    return values, np.bincount(codes, each * positive), np.bincount(codes, each * ~positive)
+
+
+def _ranking_scores(positive: np.ndarray, score: np.ndarray, weights: np.ndarray | None) -> Scores:
     """AUC is the chance that a positive row outscores a negative one; a tie counts half."""
-    positives, negatives = np.sort(score[positive]), np.sort(score[~positive])
-    if not len(positives) or not len(negatives):
+    _, yes, no = _by_score(positive, score, weights)
+    if not (yes.any() and no.any()):
         return dict.fromkeys(["auc", "average_precision"], float("nan"))
-    below, up_to = (negatives.searchsorted(positives, side) for side in ("left", "right"))
-    found = len(positives) - positives.searchsorted(positives)
+    found, flagged = (rows[::-1].cumsum()[::-1] for rows in (yes, yes + no))
     return {
-        "auc": float((below + up_to).sum() / (2 * len(positives) * len(negatives))),
-        "average_precision": float((found / (found + len(negatives) - below)).mean()),
+        "auc": float((yes * (no.cumsum() - no / 2)).sum() / (yes.sum() * no.sum())),
+        "average_precision": float((yes * found / flagged).sum() / yes.sum()),
     }
 
 
@@ -64,13 +77,15 @@ def label_scores(truth: np.ndarray, predicted: np.ndarray) -> Scores:
     }
 
 
-def best_threshold(positive: np.ndarray, score: np.ndarray, metric: str) -> float:
+def best_threshold(
+    positive: np.ndarray, score: np.ndarray, metric: str, weights: np.ndarray | None = None
+) -> float:
     """The cut with the best `metric`. For one that no cut changes, the best mean F1."""
-    values, codes = np.unique(score, return_inverse=True)
-    if len(values) < 2 or np.ptp(positive.astype(int)) == 0:
+    values, yes, no = _by_score(positive, score, weights)
+    if len(values) < 2 or not (yes.any() and no.any()):
         return 0.5
     # Counts of the rows at or below each value, which a cut just above it calls negative.
-    missed, cleared = (np.bincount(codes, rows).cumsum() for rows in (positive, ~positive))
+    missed, cleared = yes.cumsum(), no.cumsum()
     found, alarms = missed[-1] - missed, cleared[-1] - cleared
     merit = {
         "accuracy": found + cleared,
@@ -81,17 +96,22 @@ def best_threshold(positive: np.ndarray, score: np.ndarray, metric: str) -> floa
     return float(values[at : at + 2].mean())
 
 
-def number_scores(truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]) -> Scores:
+def number_scores(
+    truth: np.ndarray,
+    predicted: np.ndarray,
+    names: Sequence[str],
+    weights: np.ndarray | None = None,
+) -> Scores:
     """RMSE, MAE and R². Several targets each get `<metric>/<name>`, and their mean the plain."""
     truth, predicted = _by_target(truth, len(names)), _by_target(predicted, len(names))
     if not (np.isfinite(predicted).all() and np.isfinite(truth).all()):
         return dict.fromkeys(number_metrics(names), float("nan"))
-    error = predicted - truth
-    squared, variance = (error**2).mean(axis=1), truth.var(axis=1)
+    error, mean = predicted - truth, partial(np.average, axis=1, weights=weights)
+    squared, variance = mean(error**2), mean((truth - mean(truth, keepdims=True)) ** 2)
     varies = truth.max(axis=1) > truth.min(axis=1)
     # As in scikit-learn, a constant target scores 1 if it is met exactly and else 0.
     r2 = np.where(varies, 1 - squared / np.where(varies, variance, 1), squared == 0)
-    each = {"rmse": np.sqrt(squared), "mae": np.abs(error).mean(axis=1), "r2": r2}
+    each = {"rmse": np.sqrt(squared), "mae": mean(np.abs(error)), "r2": r2}
     scores = {metric: float(values.mean()) for metric, values in each.items()}
     if len(names) > 1:
         for metric, values in each.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tuneyard.errors import InputError
 _HELD_OUT = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Split:
     """Positions of rows, in order. A part that comes from a file of its own is empty."""
 
@@ -26,17 +27,60 @@ class Split:
     description: str
 
 
+@dataclass(frozen=True)
+class Rule:
+    """Which rows stay together. Under the kind `time`, the rows with the highest keys test."""
+
+    kind: str
+    column: str
+    keys: np.ndarray
+    """One for each row of the table."""
+    copies: int = 0
+
+    @classmethod
+    def given(cls, table: Table, flags: SourceFlags) -> Self:
+        """That of --split. Until `auto` has looked at the rows, it is random."""
+        kind, name = split_rule(flags.split)
+        if not name:
+            return cls("random", "", np.arange(len(table.frame)))
+        column, reader = table.column(name), ColumnReader(table)
+        if kind == "group":
+            keys, gaps = group_keys(reader, column)
+            if gaps.any():
+                table.notes.append(
+                    f'{table.where(int(gaps.argmax()))}: "{column}" is missing. '
+                    f"Such rows ({gaps.sum():,}) form one group."
+                )
+        elif (gaps := np.isnan(keys := time_keys(reader, column))).any():
+            raise InputError(
+                f'{table.where(int(gaps.argmax()))} has no "{column}", so --split time:{column} '
+                "cannot place it. Fill it in or remove the row."
+            )
+        return cls(kind, column, keys)
+
+    def keys_of(self, rows: np.ndarray, parts: int) -> np.ndarray:
+        """The keys of these rows, which are to be divided into `parts`."""
+        if self.column and (distinct := len(np.unique(self.keys[rows]))) < parts:
+            raise InputError(
+                f"--split {self.kind}:{self.column} needs {parts} different values of "
+                f'"{self.column}", and the rows have {distinct}. Name another column, or use '
+                "--split random."
+            )
+        return self.keys[rows]
+
+
 def split_rule(text: str) -> tuple[str, str | None]:
-    """--split as its kind and its column: ("random", None), ("group", COL) or ("time", COL)."""
+    """--split as its kind, and for `group` and `time` its column."""
     kind, _, column = (part.strip() for part in text.partition(":"))
-    if (kind == "random" and not column) or (kind in ("group", "time") and column):
+    if (kind in ("auto", "random") and not column) or (kind in ("group", "time") and column):
         return kind, column or None
-    raise InputError(f'--split must be random, group:COL or time:COL. It is "{text}".')
+    raise InputError(f'--split must be auto, random, group:COL or time:COL. It is "{text}".')
 
 
 def split_table(
     table: Table,
     flags: SourceFlags,
+    rule: Rule,
     seed: int,
     classes: np.ndarray | None = None,
     val_size: float | None = None,
@@ -46,8 +90,6 @@ def split_table(
 
     `classes` holds each row's class, if the task has classes.
     """
-    kind, name = split_rule(flags.split)
-    column = table.column(name) if name else ""
     total = len(table.frame)
     rows = sample_rows(total, flags.dataset_size, seed)
     sampled = f"{len(rows):,} of {total:,} rows, " if len(rows) < total else ""
@@ -63,13 +105,17 @@ def split_table(
         )
     if len(rows) * (1 - sum(shares)) < 2:
         raise InputError("--val_size and --test_size leave no rows to train on. Lower them.")
-    if kind == "random":
-        parts = random_parts(len(rows), shares, seed, None if classes is None else classes[rows])
+    keys = rule.keys_of(rows, len(shares) + 1)
+    if rule.kind == "random":
+        _, first, units = np.unique(keys, return_index=True, return_inverse=True)
+        strata = None if classes is None else classes[rows][first]
+        parts = random_parts(len(first), shares, seed, strata)[units]
         how = "at random" if classes is None else "at random, stratified by class"
+    elif rule.kind == "group":
+        parts, how = group_parts(keys, shares, seed), f'by group of "{rule.column}"'
     else:
-        keys = _keys(table, flags, rows, len(shares) + 1)
-        parts = group_parts(keys, shares, seed) if kind == "group" else time_parts(keys, shares)
-        how = f'by group of "{column}"' if kind == "group" else f'by time in "{column}"'
+        parts, how = time_parts(keys, shares), f'by time in "{rule.column}"'
+    how += f"; repeated rows, {rule.copies:,} in all, stay with their first" * bool(rule.copies)
     parts = np.array([0, *held])[parts]
     train, val, test = (rows[parts == part] for part in range(3))
     ratio = "/".join(f"{100 * share:g}" for share in [1 - sum(shares), *shares])
@@ -77,17 +123,17 @@ def split_table(
 
 
 def fold_splits(
-    table: Table, flags: SourceFlags, seed: int, classes: np.ndarray | None, split: Split, k: int
+    rule: Rule, seed: int, classes: np.ndarray | None, split: Split, k: int
 ) -> list[Split]:
     """Divides the training and validation rows into `k` folds. The test rows stay as they are.
 
     By time there are `k` + 1 periods, and each but the first validates a model of those before it.
     """
-    kind, rows = split_rule(flags.split)[0], np.union1d(split.train, split.val)
-    if kind == "random" and len(rows) < 2 * k:
-        raise InputError(f"{len(rows)} rows are too few for {k} folds. Lower --cv.")
-    keys = rows if kind == "random" else _keys(table, flags, rows, k + (kind == "time"))
+    kind, rows = rule.kind, np.union1d(split.train, split.val)
+    keys = rule.keys_of(rows, k + (kind == "time"))
     _, first, units = np.unique(keys, return_index=True, return_inverse=True)
+    if kind == "random" and len(first) < 2 * k:
+        raise InputError(f"{len(first)} rows are too few for {k} folds. Lower --cv.")
     if kind == "time":
         periods = time_parts(keys, [1 / (k + 1)] * k)
         pairs = [(periods < period, periods == period) for period in range(1, k + 1)]
@@ -99,19 +145,6 @@ def fold_splits(
         folds = (np.argsort(order) % k)[units]
         pairs = [(folds != fold, folds == fold) for fold in range(k)]
     return [Split(rows[train], rows[val], split.test, split.description) for train, val in pairs]
-
-
-def _keys(table: Table, flags: SourceFlags, rows: np.ndarray, parts: int) -> np.ndarray:
-    """The group or the time of each of these rows, which are to be divided into `parts`."""
-    kind, name = split_rule(flags.split)
-    column = table.column(name or "")
-    keys = (_groups(table, column) if kind == "group" else _times(table, column))[rows]
-    if (distinct := len(np.unique(keys))) < parts:
-        raise InputError(
-            f'--split {flags.split} needs {parts} different values of "{column}", and '
-            f"{table.name} has {distinct}. Name another column, or use --split random."
-        )
-    return keys
 
 
 def sample_rows(total: int, size: int | None, seed: int) -> np.ndarray:
@@ -170,29 +203,18 @@ def _generator(seed: int, purpose: int) -> np.random.Generator:
     return np.random.default_rng([seed % 2**64, purpose])
 
 
-def _groups(table: Table, column: str) -> np.ndarray:
-    codes, keys = name_keys(table.frame[column], ColumnReader(table).na_values)
-    if "" in keys:
-        gaps = codes == keys.index("")
-        table.notes.append(
-            f'{table.where(int(gaps.argmax()))}: "{column}" is missing. '
-            f"Such rows ({gaps.sum():,}) form one group."
-        )
-    return codes
+def group_keys(reader: ColumnReader, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """A code for each row's value, and whether it is missing."""
+    codes, keys = name_keys(reader.table.frame[column], reader.na_values)
+    return codes, codes == (keys.index("") if "" in keys else -1)
 
 
-def _times(table: Table, column: str) -> np.ndarray:
-    reader = ColumnReader(table)
-    kind, cells = reader.kind(column), table.frame[column]
+def time_keys(reader: ColumnReader, column: str) -> np.ndarray:
+    """Seconds or numbers, with NaN for the missing."""
+    kind, cells = reader.kind(column), reader.table.frame[column]
     if kind == "name" and not as_text(cells).map(looks_like_number).any():
         raise InputError(
-            f'{table.where(0)}: "{cells.iloc[0]}" in "{column}" is not a number or a date, which '
-            "--split time:COL needs. Write dates as 2024-01-31, or name another column."
+            f'{reader.table.where(0)}: "{cells.iloc[0]}" in "{column}" is not a number or a date, '
+            "which --split time:COL needs. Write dates as 2024-01-31, or name another column."
         )
-    times = (reader.dates(column) if kind == "date" else reader.numbers(column)).values
-    if (gaps := np.isnan(times)).any():
-        raise InputError(
-            f'{table.where(int(gaps.argmax()))} has no "{column}", so --split time:{column} '
-            "cannot place it. Fill it in or remove the row."
-        )
-    return times
+    return (reader.dates(column) if kind == "date" else reader.numbers(column)).values

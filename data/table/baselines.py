@@ -1,13 +1,14 @@
 """What a model has to beat: a constant guess, and untuned gradient boosting."""
 
 import importlib
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tuneyard.core.family import Baselines, Scores
+from tuneyard.core.family import Scores
 from tuneyard.data.table.folds import Folds, Model
 from tuneyard.data.table.rows import Rows, TableData
 
@@ -15,8 +16,11 @@ _MOST_CODES = 254
 """scikit-learn's limit. Codes go by frequency, so it is the rarest levels that share one."""
 _NEVER = 1e-12
 
+Outputs = tuple[np.ndarray, np.ndarray | None]
+"""A model's, on the validation and the test rows."""
 
-def start_baselines(folds: Folds) -> Future[Baselines]:
+
+def start_baselines(folds: Folds) -> Future[dict[str, Outputs]]:
     """In a thread, since the other workers are idle while the winner is exported."""
     _thread_pools()
     return ThreadPoolExecutor(1).submit(baselines, folds)
@@ -29,17 +33,22 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def baselines(folds: Folds) -> Baselines:
-    """Each is trained and scored as a trial is. Boosting makes nothing of images or sequences."""
+def baselines(folds: Folds) -> dict[str, Outputs]:
+    """Each is trained as a trial is. Boosting makes nothing of images or sequences."""
     kinds = {"trivial": trivial}
     kinds |= {} if folds.splits[0].encoder.array else {"gradient boosting": _boosting}
-    return {name: scores(folds, [*map(fit, folds.splits)]) for name, fit in kinds.items()}
+    return {name: outputs(folds, fit) for name, fit in kinds.items()}
+
+
+def outputs(folds: Folds, fit: Callable[[TableData], Model]) -> Outputs:
+    models = [*map(fit, folds.splits)]
+    return folds.val_outputs(models), folds.test_outputs(models)
 
 
 def scores(folds: Folds, models: list[Model]) -> dict[str, Scores]:
-    outputs = folds.val_outputs(models)
-    test = folds.test_scores(folds.test_outputs(models), outputs)
-    return {"val": folds.val_scores(outputs)} | ({"test": test} if test else {})
+    val = folds.val_outputs(models)
+    test = folds.test_scores(folds.test_outputs(models), val)
+    return {"val": folds.val_scores(val)} | ({"test": test} if test else {})
 
 
 def trivial(data: TableData) -> Model:

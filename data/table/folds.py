@@ -1,18 +1,23 @@
 """A prepared table's folds, and the scores of models on them. One split counts as one fold."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tuneyard.core.family import Fit, Metric, Scores, WorkerContext
-from tuneyard.data.metrics import best_threshold, calibration, confusion, merge_sets, residuals
+from tuneyard.data.decisions import Tuning
+from tuneyard.data.intervals import HeldOut, Scoring, Selection, kept_rows
+from tuneyard.data.metrics import calibration, confusion, merge_sets, residuals
 from tuneyard.data.table.rows import Rows, TableData
-from tuneyard.data.table.targets import ClassTarget
+from tuneyard.data.table.targets import ClassTarget, Target, Weights
 from tuneyard.errors import InputError
 
 Model = Callable[[Rows], np.ndarray]
 """Gives a fold's rows their outputs: logits, or standardised numbers."""
+
+ALL_ROWS, NEW_ENTITIES = "all_rows", "new_entities"
 
 _SHUFFLED_ROWS, _FEWEST_ROWS, _MOST_ROWS = 20_000, 200, 2000
 """For `importance`: the rows that are predicted in all, and the range for each column."""
@@ -28,17 +33,21 @@ class Folds:
 
     def __init__(self, worker: WorkerContext) -> None:
         first = TableData.read(worker.data)
-        others = range(1, first.about["folds"])
+        about, others = first.about, range(1, first.about["folds"])
         self.splits = [first, *(TableData.read(fold_folder(worker.data, at)) for at in others)]
-        self.final = slice(-1 if first.about["by_time"] else 0, None)
+        self.extra = {name: TableData.read(worker.data / name) for name in about["extra"]}
+        """Splits that only the export trains on: `ALL_ROWS` and `NEW_ENTITIES`."""
+        self.by_time: bool = about["by_time"]
+        self.final = slice(-1 if self.by_time else 0, None)
         """The folds whose models predict new rows. Of folds by time, only the last is current."""
         self._encoder, self.target = first.encoder, first.encoder.target
-        self._finds_threshold = first.about["finds_threshold"]
-        self._metric = worker.metric.partition("/")[0].removeprefix("val_")
-        self._own = dict(worker.metrics)
+        prior = None if about["prior"] is None else np.array(about["prior"])
+        self._tuning = Tuning(
+            prior, bool(about["class_weight"]), about["finds_threshold"], worker.metric
+        )
+        self._own, self._weighs = dict(worker.metrics), about["weighs_scores"]
         parts = [rows for one in self.splits for rows in one.val.values()]
         self._val = Rows(lambda name: np.concatenate([rows.array(name) for rows in parts]))
-        self.truth = self._val.targets
         ends = np.cumsum([len(rows) for rows in first.val.values()])
         self._sets = dict(zip(first.val, map(slice, [0, *ends], [*ends[:-1], None]), strict=True))
 
@@ -53,60 +62,83 @@ class Folds:
         outputs = [self._encoder.matrix(model(one.test)) for model, one in pairs if one.test]
         return self.target.blend(outputs, None) if outputs else None
 
-    def threshold(self, outputs: np.ndarray) -> float | None:
-        """The one that goes with these validation outputs."""
-        if self._finds_threshold and np.isfinite(outputs).all():
-            return best_threshold(self.truth == 1, self.target.natural(outputs)[:, 1], self._metric)
-        return getattr(self.target, "threshold", None)
+    def tuned(self, outputs: np.ndarray) -> Target:
+        """The target with the calibration and the threshold that suit these validation outputs."""
+        if not isinstance(self.target, ClassTarget):
+            return self.target
+        return self.target.tuned(self._tuning, outputs, self._val.targets, self._weights(self._val))
 
     def val_scores(self, outputs: np.ndarray) -> Scores:
-        threshold = self.threshold(outputs)
-        sets = self._sets.items()
-        scores = merge_sets({n: self._scores(self._val, outputs, threshold, s) for n, s in sets})
-        return scores | ({"threshold": threshold or 0.5} if self._finds_threshold else {})
+        scores = self._val_scores(target := self.tuned(outputs), outputs)
+        found = isinstance(target, ClassTarget) and self._tuning.finds_threshold
+        return scores | ({"threshold": getattr(target, "threshold", None) or 0.5} if found else {})
+
+    def _val_scores(
+        self, target: Target, outputs: np.ndarray, kept: np.ndarray | None = None
+    ) -> Scores:
+        sets = {name: kept_rows(part, kept) for name, part in self._sets.items()}
+        return merge_sets({n: self.scores(target, self._val, outputs, s) for n, s in sets.items()})
 
     def val_score(self, outputs: np.ndarray, metric: str) -> float:
         """The loss is asked for most, and takes a fraction of the time of all the scores."""
         if metric == "val_loss" and len(self._sets) == 1:
-            return self.target.loss(self.truth, outputs)
+            return self.tuned(outputs).loss(self._val.targets, outputs, self._weights(self._val))
         return self.val_scores(outputs)[metric]
 
     def test_scores(self, outputs: np.ndarray | None, val_outputs: np.ndarray) -> Scores | None:
         if outputs is None or (rows := self.splits[0].test) is None:
             return None
-        return self._scores(rows, outputs, self.threshold(val_outputs), slice(None))
+        return self.scores(self.tuned(val_outputs), rows, outputs)
 
-    def _scores(self, rows: Rows, outputs: np.ndarray, cut: float | None, part: slice) -> Scores:
-        scores = self._encoder.with_threshold(cut).target.scores(rows.targets[part], outputs[part])
-        for name, metric in self._own.items():
-            scores[name] = self._call(name, metric, rows.array("values")[part], outputs[part])
+    def held_out(self, test: Rows | None = None) -> dict[str, HeldOut]:
+        """`test` takes the place of the search's test rows."""
+        parts = {"val": self._val, "test": test or self.splits[0].test}
+        has_classes = isinstance(self.target, ClassTarget)
+        return {
+            name: HeldOut(rows.array("units"), rows.targets if has_classes else None)
+            for name, rows in parts.items()
+            if rows
+        }
+
+    def scoring(
+        self, val: np.ndarray, test: np.ndarray | None = None, rows: Rows | None = None
+    ) -> Scoring:
+        """For a model with these outputs. `rows` take the place of the search's test rows."""
+        target, rows = self.tuned(val), rows or self.splits[0].test
+
+        def scores(split: str, kept: np.ndarray) -> Scores:
+            if split == "test" and rows and test is not None:
+                return self.scores(target, rows, test, kept)
+            return self._val_scores(target, val, kept)
+
         return scores
 
-    def _call(self, name: str, metric: Metric, truth: np.ndarray, outputs: np.ndarray) -> float:
-        if not np.isfinite(outputs).all():
-            return float("nan")
-        predicted = self.target.natural(outputs)
-        if not isinstance(self.target, ClassTarget):
-            truth, predicted = (x[:, 0] if x.shape[1] == 1 else x for x in (truth, predicted))
-        try:
-            return float(metric(truth.copy(), predicted))
-        except Exception as error:
-            what = "class indices and probabilities" if truth.dtype.kind == "i" else "numbers"
-            raise InputError(
-                f'The metric "{name}" raised {error!r}. It gets {what}, of shapes {truth.shape} '
-                f"and {predicted.shape}, and must return one number."
-            ) from error
+    def _weights(self, rows: Rows, part: Selection = slice(None)) -> Weights:
+        return rows.array("weights")[part] if self._weighs else None
+
+    def scores(
+        self, target: Target, rows: Rows, outputs: np.ndarray, part: Selection = slice(None)
+    ) -> Scores:
+        outputs, weights = outputs[part], self._weights(rows, part)
+        scores = target.scores(rows.targets[part], outputs, weights)
+        for name, metric in self._own.items():
+            truth, predicted = rows.array("values")[part], target.natural(outputs)
+            finite = np.isfinite(outputs).all()
+            scores[name] = _own_score(name, metric, truth, predicted, weights) if finite else np.nan
+        return scores
 
     def fit(self, outputs: np.ndarray) -> Fit | None:
-        target = self._encoder.with_threshold(self.threshold(outputs)).target
+        target, truth = self.tuned(outputs), self._val.targets
         if not isinstance(target, ClassTarget):
-            return residuals(target.natural(self.truth), target.natural(outputs), target.names)
-        fit = confusion(self.truth, outputs, target.labels, predicted=target.decide(outputs))
+            return residuals(target.unscaled(truth), target.natural(outputs), target.names)
+        fit = confusion(truth, outputs, target.labels, predicted=target.decide(outputs))
         if fit and len(target.labels) == 2:
-            fit["calibration"] = calibration(self.truth == 1, target.natural(outputs)[:, 1])
+            given = target.natural(outputs)[:, target.positive]
+            curve = calibration(truth == target.positive, given)
+            fit |= {"calibration": curve, "positive": target.positive}
         return fit
 
-    def importance(self, model: Model) -> list[tuple[str, float]]:
+    def importance(self, model: Model, target: Target) -> list[tuple[str, float]]:
         """By how much the last fold's validation loss rises when each column is shuffled."""
         split, generator = self.splits[-1], np.random.default_rng(0)
         encoder, sets, count = split.encoder, split.val.values(), len(split.encoder.inputs)
@@ -121,8 +153,28 @@ class Folds:
                 x = sample.array(name)
                 return np.where(encoder.owners(name) == feature, np.roll(x, 1, axis=0), x)
 
-            return self.target.loss(sample.targets, encoder.matrix(model(Rows(shuffled))))
+            outputs = encoder.matrix(model(Rows(shuffled)))
+            return target.loss(sample.targets, outputs, self._weights(sample))
 
         plain = loss(-1)
         rises = [(name, loss(at) - plain) for at, name in enumerate(encoder.features)]
         return sorted(rises, key=lambda named: -named[1])
+
+
+def _own_score(
+    name: str, metric: Metric, truth: np.ndarray, predicted: np.ndarray, weights: Weights
+) -> float:
+    """A user's metric gets the weights as scikit-learn's do."""
+    if truth.ndim > 1:
+        truth, predicted = (x[:, 0] if x.shape[1] == 1 else x for x in (truth, predicted))
+    weighed = weights is not None and "sample_weight" in inspect.signature(metric).parameters
+    try:
+        return float(
+            metric(truth.copy(), predicted, **{"sample_weight": weights} if weighed else {})
+        )
+    except Exception as error:
+        what = "class indices and probabilities" if truth.dtype.kind == "i" else "numbers"
+        raise InputError(
+            f'The metric "{name}" raised {error!r}. It gets {what}, of shapes {truth.shape} '
+            f"and {predicted.shape}, and must return one number."
+        ) from error

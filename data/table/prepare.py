@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +13,20 @@ import numpy as np
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TableFlags
 from tuneyard.data.columns import ColumnReader
-from tuneyard.data.labels import check_class_flags
+from tuneyard.data.labels import check_class_flags, positive_class
+from tuneyard.data.leaks import choose_split, found_flags
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.names import fold, listed
 from tuneyard.data.reading import Table, content_hash, read_table
 from tuneyard.data.reading.layout import JOINED
 from tuneyard.data.reading.source import ACCENTS, Format2Note
 from tuneyard.data.reading.summaries import SKIPPED
-from tuneyard.data.splits import Split, fold_splits, split_rule, split_table
+from tuneyard.data.splits import Rule, Split, fold_splits, split_rule, split_table
 from tuneyard.data.table import targets as labels
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.data.table.features import NATIVE, SCALINGS
 from tuneyard.data.table.folds import fold_folder
+from tuneyard.data.table.leaks import extra_splits, labelled
 from tuneyard.data.table.roles import Roles, describe, fit_roles, read_raws
 from tuneyard.data.table.rows import RawRows, RawSplit, write_split
 from tuneyard.data.table.targets import ClassTarget, NumberTargets, Target
@@ -33,7 +36,7 @@ from tuneyard.errors import InputError, did_you_mean
 SAMPLE = "sample:weather"
 SMALL, FOLDS = 50_000, 5
 """`auto` gives a table of up to so many rows so many folds."""
-_DROPPED, _UNWANTED = "--drop", "not in --features"
+_DROPPED, _UNWANTED, _WEIGHS = "--drop", "not in --features", "weighs the rows"
 
 
 def prepare_table(
@@ -48,31 +51,48 @@ def prepare_table(
     restored = TableEncoder.load(restore) if restore else None
     wanted = flags.target or (restored.target.names if restored else [])
     table = read_table(flags.data or SAMPLE, flags, wanted)
-    reader, values, target, splits = _split(table, flags, seed, restored, auto)
-    columns, left_out = _candidates(table, flags, _target_names(table, flags, restored))
-    weights, notes = _read_weights(reader, flags), table.notes
+    rows = _read_rows(table, flags, restored)
+    columns, left_out = _candidates(table, flags, rows.names)
+    reader, notes, rule = rows.reader, table.notes, Rule.given(rows.reader.table, flags)
+    splits, found = _splits(rows, flags, rule, seed, auto), None
+
+    @lru_cache(1)
+    def roles_of(split: Split) -> Roles:
+        return _roles(reader, columns, split, flags, restored, left_out)
+
+    if flags.split == "auto" and not flags.val:
+        unused = [name for name, reason in left_out.items() if reason != _WEIGHS]
+        seen = labelled(reader, roles_of(splits[0]), rows.values, unused)
+        found, rule = choose_split(seen, seed, flags.found_split)
+        if rule.column or rule.copies:
+            splits = _splits(rows, flags, rule, seed, auto)
+    target = _target(rows, flags, splits[-1].train)
+    extra = extra_splits(reader, splits, rule, found, seed) if found and not restored else {}
     about = flags.model_dump(include={"class_weight", "sample_weight"}) | {
         "folds": len(splits),
-        "by_time": split_rule(flags.split)[0] == "time",
+        "extra": list(extra),
+        "by_time": rule.kind == "time",
         "finds_threshold": flags.threshold == "best",
+        "weighs_scores": rows.weights is not None and not flags.plain_scores,
+        "prior": None if flags.plain_scores else _prior(rows, splits[0]),
     }
-    for at, split in enumerate(splits):
-        roles = _roles(reader, columns, split, flags, restored, left_out)
-        encoder = TableEncoder(inputs=roles.features, target=target, na_values=reader.na_values)
-        threshold = None if flags.threshold == "best" else flags.threshold
-        encoder = restored or encoder
-        encoder = encoder.with_threshold(threshold) if flags.threshold else encoder
-        rows = _raw_rows(roles.raws, values, target, weights, split.train)
-        if weights is not None and not weights[split.train].any():
-            raise InputError(f'Every training row has 0 in "{flags.sample_weight}". Check it.')
-        val = {
-            name: _other_file(path, flags, encoder, rows, notes)
-            for name, path in (flags.val or {}).items()
+    # The last fold comes last, since the summary speaks of it.
+    planned = [(folder / name, *pair) for name, pair in extra.items()]
+    planned += [(fold_folder(folder, at), split, rule.keys) for at, split in enumerate(splits)]
+    for home, split, units in planned:
+        roles = roles_of(split)
+        inputs, na_values = roles.features, reader.na_values
+        encoder = TableEncoder(inputs=inputs, target=target, na_values=na_values)
+        train = _raw_rows(roles.raws, rows.values, target, rows.weights, units, split.train)
+        val = {"val": replace(train, positions=split.val)} if len(split.val) else {}
+        val |= {
+            n: _other_file(p, flags, encoder, train, notes) for n, p in (flags.val or {}).items()
         }
-        test = replace(rows, positions=split.test) if len(split.test) else None
-        test = _other_file(flags.test, flags, encoder, rows, notes) if flags.test else test
-        raw = RawSplit(encoder, rows, val or {"val": replace(rows, positions=split.val)}, test)
-        write_split(fold_folder(folder, at), raw, [*SCALINGS, *[NATIVE] * auto], about)
+        test = replace(train, positions=split.test) if len(split.test) else None
+        if flags.test and val:
+            test = _other_file(flags.test, flags, encoder, train, notes)
+        raw = RawSplit(encoder, train, val, test)
+        write_split(home, raw, [*SCALINGS, *[NATIVE] * auto], about)
 
     left_out |= roles.left_out
     counts, division = _division(raw, splits, chosen=not flags.cv)
@@ -87,12 +107,13 @@ def prepare_table(
     return Prepared(
         fingerprint=_fingerprint(flags, notes, encoder.target, left_out),
         rows=counts,
-        metrics=[*trained, *validated, *["threshold"] * about["finds_threshold"]],
+        metrics=[*trained, *validated, *["threshold"] * (flags.threshold == "best")],
         # The plain loss would prefer the epochs that have learnt least from the weights.
         metric="val_balanced_accuracy" if flags.class_weight else "val_loss",
         summary=summary,
-        warnings=table_warnings(raw),
-        settled={"cv": len(splits)} if auto else {},
+        warnings=[*(found.findings if found else []), *table_warnings(raw, found is not None)],
+        settled=({"cv": len(splits)} if auto else {}) | found_flags(found),
+        wants_refit=found is not None and rule.kind == "time",
         needs_own_model=encoder.array is not None,
     )
 
@@ -110,10 +131,23 @@ def _refuse_combinations(flags: TableFlags, restore: Path | None) -> None:
         raise InputError(f"{clash} Leave out one of them.")
 
 
-def _split(
-    table: Table, flags: TableFlags, seed: int, restored: TableEncoder | None, auto: bool
-) -> tuple[ColumnReader, np.ndarray, Target, list[Split]]:
-    """Reads the targets, and splits the rows that have them."""
+@dataclass(frozen=True)
+class _Labelled:
+    """The rows of --data that have a target, and a weight above 0."""
+
+    reader: ColumnReader
+    names: list[str]
+    target: Target | None
+    """None for numbers, whose scale is fitted once the rows are split."""
+    values: np.ndarray
+    weights: np.ndarray | None
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        return self.values if isinstance(self.target, ClassTarget) else None
+
+
+def _read_rows(table: Table, flags: TableFlags, restored: TableEncoder | None) -> _Labelled:
     na_values = restored.na_values if restored else ()
     reader = ColumnReader(table, na_values)
     if restored:
@@ -127,27 +161,61 @@ def _split(
     if task == "classification" and not target:
         target = labels.find_classes(reader, names[0])
     n_classes = len(target.labels) if isinstance(target, ClassTarget) else 0
-    check_class_flags(flags, names[0], f"has {n_classes}" if n_classes else "", n_classes == 2)
-    values = _read_targets(reader, target, names)
-    if len(kept := labels.labelled_rows(table, values)) < len(values):
-        reader, values = ColumnReader(table.take(kept), na_values), values[kept]
-    classes = values if n_classes else None
-    split = split_table(reader.table, flags, seed, classes, flags.val_size, flags.test_size)
-    splits, untested = [split], np.union1d(split.train, split.val)
-    counts = np.bincount(values[untested], minlength=n_classes) if n_classes else None
+    check_class_flags(flags, names[0], "classes", n_classes)
+    reader, values, weights = _read_targets(reader, flags, target, names)
+    return _Labelled(reader, names, target, values, weights)
+
+
+def _splits(rows: _Labelled, flags: TableFlags, rule: Rule, seed: int, auto: bool) -> list[Split]:
+    """One split, or the folds."""
+    classes, target = rows.classes, rows.target
+    split = split_table(
+        rows.reader.table, flags, rule, seed, classes, flags.val_size, flags.test_size
+    )
+    untested = np.union1d(split.train, split.val)
+    is_class = isinstance(target, ClassTarget)
+    counts = (
+        np.bincount(rows.values[untested], minlength=target.n_outputs)
+        if target and is_class
+        else None
+    )
     if flags.cv and flags.cv > 1:
         if isinstance(target, ClassTarget) and counts is not None and counts.min() < flags.cv:
             raise InputError(
                 f'The class "{target.labels[counts.argmin()]}" has {counts.min()} rows outside the '
                 f"test rows, too few for {flags.cv} folds. Lower --cv, or merge it with another."
             )
-        splits = fold_splits(reader.table, flags, seed, classes, split, flags.cv)
-    elif auto and not (flags.cv or flags.val or flags.val_size) and len(untested) <= SMALL:
+        return fold_splits(rule, seed, classes, split, flags.cv)
+    if auto and not (flags.cv or flags.val or flags.val_size) and len(untested) <= SMALL:
         with suppress(InputError):  # Too few rows, groups or moments.
             if counts is None or counts.min() >= FOLDS:
-                splits = fold_splits(reader.table, flags, seed, classes, split, FOLDS)
-    # All folds share the target's scale, which is the unit of their loss.
-    return reader, values, target or _fit_numbers(names, values[splits[-1].train]), splits
+                return fold_splits(rule, seed, classes, split, FOLDS)
+    return [split]
+
+
+def _target(rows: _Labelled, flags: TableFlags, train: np.ndarray) -> Target:
+    """All folds share a number's scale, which is the unit of their loss."""
+    target = rows.target or _fit_numbers(rows.names, rows.values[train])
+    if isinstance(target, NumberTargets):
+        floored = None if flags.plain_scores else (rows.values.min(axis=0) >= 0).tolist()
+        return target.model_copy(update={"never_negative": floored})
+    threshold = None if flags.threshold == "best" else flags.threshold or target.threshold
+    # A restored model's threshold is about its own positive class.
+    keeps = target.threshold and not (flags.threshold or flags.positive)
+    positive = target.positive if keeps else positive_class(target.labels, rows.values, flags)
+    return ClassTarget(
+        names=target.names, labels=target.labels, positive=positive, threshold=threshold
+    )
+
+
+def _prior(rows: _Labelled, split: Split) -> list[float] | None:
+    """The log of each class's share of the rows that do not test."""
+    if not isinstance(rows.target, ClassTarget):
+        return None
+    known = np.union1d(split.train, split.val)
+    weights = None if rows.weights is None else rows.weights[known] / rows.weights[known].mean()
+    counts = np.bincount(rows.values[known], weights, rows.target.n_outputs).clip(0.5)
+    return np.log(counts / counts.sum()).tolist()
 
 
 def _roles(
@@ -188,17 +256,22 @@ def _division(last: RawSplit, splits: list[Split], chosen: bool) -> tuple[dict[s
 def _other_file(
     path: str, flags: TableFlags, encoder: TableEncoder, train: RawRows, notes: list[str]
 ) -> RawRows:
-    table = read_table(path, flags, encoder.target.names)
+    table, target = read_table(path, flags, encoder.target.names), encoder.target
     if len(flags.val or ()) > 1:  # Their files often have one name, in different folders.
         table = replace(table, name=path)
-    reader = ColumnReader(table, encoder.na_values)
-    values = _read_targets(reader, encoder.target, encoder.target.names)
-    kept = labels.labelled_rows(table, values)
-    # Only a refit trains on these rows, so they need not have weights.
-    weights = None if train.weights is None else np.full(len(values), train.weights.mean())
-    if fold(flags.sample_weight or "") in map(fold, table.frame) and path != flags.test:
-        weights = _read_weights(reader, flags)
-    rows = _raw_rows(read_raws(reader, encoder.inputs), values, encoder.target, weights, kept)
+    unscored = flags.plain_scores and path == flags.test
+    if train.weights is not None and (
+        unscored or fold(flags.sample_weight or "") not in map(fold, table.frame)
+    ):
+        table.notes.append(f"The rows of {table.name} all weigh the same.")
+        flags = flags.model_copy(update={"sample_weight": None})
+    reader, values, weights = _read_targets(
+        ColumnReader(table, encoder.na_values), flags, target, target.names
+    )
+    if weights is None and train.weights is not None:
+        weights = np.full(len(values), train.weights.mean())
+    every = np.arange(len(values))
+    rows = _raw_rows(read_raws(reader, encoder.inputs), values, target, weights, every, every)
     notes += table.notes
     return rows
 
@@ -219,10 +292,25 @@ def _read_weights(reader: ColumnReader, flags: TableFlags) -> np.ndarray | None:
     return weights
 
 
-def _read_targets(reader: ColumnReader, target: Target | None, names: list[str]) -> np.ndarray:
+def _read_targets(
+    reader: ColumnReader, flags: TableFlags, target: Target | None, names: list[str]
+) -> tuple[ColumnReader, np.ndarray, np.ndarray | None]:
+    """A reader of the rows that have a target and a weight above 0, and those two."""
     if isinstance(target, ClassTarget):
-        return labels.read_classes(reader, target)
-    return labels.read_numbers(reader, names)
+        values = labels.read_classes(reader, target)
+    else:
+        values = labels.read_numbers(reader, names)
+    if len(kept := labels.labelled_rows(reader.table, values)) < len(values):
+        reader, values = ColumnReader(reader.table.take(kept), reader.na_values), values[kept]
+    weights = _read_weights(reader, flags)
+    if weights is None or weights.all() or flags.plain_scores:
+        return reader, values, weights
+    if not len(kept := np.flatnonzero(weights)):
+        raise InputError(
+            f'Every row of {reader.table.name} has 0 in "{flags.sample_weight}". Check it.'
+        )
+    reader.table.note(np.flatnonzero(weights == 0), "dropped, weight 0")
+    return ColumnReader(reader.table.take(kept), reader.na_values), values[kept], weights[kept]
 
 
 def _raw_rows(
@@ -230,10 +318,11 @@ def _raw_rows(
     values: np.ndarray,
     target: Target,
     weights: np.ndarray | None,
+    units: np.ndarray,
     positions: np.ndarray,
 ) -> RawRows:
     standardised = target.standardise(values) if isinstance(target, NumberTargets) else values
-    return RawRows(columns, values, standardised, weights, positions)
+    return RawRows(columns, values, standardised, weights, units, positions)
 
 
 def _fit_numbers(names: list[str], values: np.ndarray) -> NumberTargets:
@@ -285,7 +374,7 @@ def _candidates(
     reasons |= {column: "derived" for column in table.derived if column not in wanted}
     reasons |= dict.fromkeys(dropped, _DROPPED) | dict.fromkeys(group, "groups the split")
     if flags.sample_weight:
-        reasons[table.column(flags.sample_weight)] = "weighs the rows"
+        reasons[table.column(flags.sample_weight)] = _WEIGHS
     others = [column for column in table.frame if column not in targets]
     return [c for c in others if c not in reasons], {c: reasons[c] for c in others if c in reasons}
 
@@ -317,6 +406,8 @@ def _describe_target(target: Target, inferred: bool) -> str:
     what: str = target.task
     if isinstance(target, ClassTarget):
         what = f"{len(target.labels):,} classes: {listed(list(map(str, target.labels)), 10)}"
+        if len(target.labels) == 2:
+            what += f"; {target.labels[target.positive]} is positive"
         if inferred and type(target.labels[0]) is int and len(target.labels) > 2:
             what += "; for a number, add --task regression"
     return f"Target: {', '.join(target.names)} ({what})"

@@ -98,6 +98,8 @@ class RawRows:
     """The targets as they were read. Standardising them and back would make 0 into 1e-8."""
     targets: np.ndarray
     weights: np.ndarray | None
+    units: np.ndarray
+    """Rows with one key are not independent of each other."""
     positions: np.ndarray
 
 
@@ -124,7 +126,7 @@ def write_split(
             encode = partial(encoder.numbers, scaling=scaling)
             _write_in_chunks(folder / f"{part}-{scaling}.npy", rows, encode, step)
         _write_in_chunks(folder / f"{part}-categories.npy", rows, encoder.categories, step)
-        for name in ("values", "targets", "weights"):
+        for name in ("values", "targets", "weights", "units"):
             if (array := getattr(rows, name)) is not None:
                 np.save(folder / f"{part}-{name}.npy", array[rows.positions])
     encoder.save(folder)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from tuneyard.core.family import Scores
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.decisions import Decision
 from tuneyard.data.labels import clean_labels
 from tuneyard.data.metrics import (
     class_metrics,
@@ -24,6 +25,9 @@ from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.errors import InputError, did_you_mean
 
+Weights = np.ndarray | None
+"""One for each row, unless they all weigh the same."""
+
 
 class NumberTargets(BaseModel):
     """Standardised, so that each weighs the same in the loss."""
@@ -32,6 +36,8 @@ class NumberTargets(BaseModel):
     names: list[str]
     means: list[float]
     deviations: list[float]
+    never_negative: list[bool] | None = None
+    """For each target, whether its predictions stop at zero."""
 
     @classmethod
     def fit(cls, names: list[str], values: np.ndarray) -> Self:
@@ -50,15 +56,20 @@ class NumberTargets(BaseModel):
     def standardise(self, values: np.ndarray) -> np.ndarray:
         return ((values - self.means) / self.deviations).astype(np.float32)
 
-    def scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
+    def scores(self, targets: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> Scores:
         if not np.isfinite(outputs).all():
             return dict.fromkeys(self.metrics, float("nan"))
-        return {"loss": self.loss(targets, outputs)} | number_scores(
-            self.natural(targets), self.natural(outputs), self.names
+        return {"loss": self.loss(targets, outputs, weights)} | number_scores(
+            self.unscaled(targets), self.natural(outputs), self.names, weights
         )
 
-    def loss(self, targets: np.ndarray, outputs: np.ndarray) -> float:
-        return float(np.square(outputs - targets).mean())
+    def loss(self, targets: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> float:
+        errors = np.maximum(outputs, (self._floors - self.means) / self.deviations) - targets
+        return float(np.average(np.square(errors).mean(axis=1), weights=weights))
+
+    @property
+    def _floors(self) -> np.ndarray:
+        return np.where(self.never_negative or False, 0, -np.inf)
 
     def blend(self, outputs: Sequence[np.ndarray], weights: Sequence[float] | None) -> np.ndarray:
         return np.average(outputs, axis=0, weights=weights) if outputs[1:] else outputs[0]
@@ -68,17 +79,18 @@ class NumberTargets(BaseModel):
         columns = [f"prediction_{name}" if several else "prediction" for name in self.names]
         return pd.DataFrame(self.natural(outputs), index=index, columns=columns)
 
-    def natural(self, standardised: np.ndarray) -> np.ndarray:
-        """In the targets' own units."""
+    def natural(self, outputs: np.ndarray) -> np.ndarray:
+        """Predictions, in the targets' own units."""
+        return np.maximum(self.unscaled(outputs), self._floors)
+
+    def unscaled(self, standardised: np.ndarray) -> np.ndarray:
         return standardised * np.array(self.deviations) + np.array(self.means)
 
 
-class ClassTarget(BaseModel):
+class ClassTarget(Decision):
     task: Literal["classification"] = "classification"
     names: list[str]
     labels: list[str] | list[bool] | list[int]
-    threshold: float | None = None
-    """For two classes: the probability above which the second is predicted."""
 
     @property
     def n_outputs(self) -> int:
@@ -88,18 +100,20 @@ class ClassTarget(BaseModel):
     def metrics(self) -> list[str]:
         return ["loss", *class_metrics(len(self.labels))]
 
-    def scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
+    def scores(self, targets: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> Scores:
         if not np.isfinite(outputs).all():
             return dict.fromkeys(self.metrics, float("nan"))
-        scores = class_scores(targets, self.natural(outputs), self.decide(outputs))
-        return {"loss": self.loss(targets, outputs)} | scores
+        given, predicted = self.natural(outputs), self.decide(outputs)
+        scores = class_scores(targets, given, predicted, self.positive, weights)
+        return {"loss": self.loss(targets, outputs, weights)} | scores
 
-    def loss(self, targets: np.ndarray, outputs: np.ndarray) -> float:
-        return float(-log_softmax(outputs)[np.arange(len(targets)), targets].mean())
+    def loss(self, targets: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> float:
+        logs = log_softmax(self.calibrated(outputs))[np.arange(len(targets)), targets]
+        return float(-np.average(logs, weights=weights))
 
     def blend(self, outputs: Sequence[np.ndarray], weights: Sequence[float] | None) -> np.ndarray:
-        """The logits of the mean probabilities."""
-        mean = np.average([self.natural(each) for each in outputs], axis=0, weights=weights)
+        """The logits of the mean probabilities. It is the blend that is calibrated."""
+        mean = np.average([np.exp(log_softmax(each)) for each in outputs], axis=0, weights=weights)
         return np.log(mean.clip(1e-300)) if outputs[1:] else outputs[0]
 
     def decode(self, outputs: np.ndarray, index: pd.Index | None) -> pd.DataFrame:
@@ -109,13 +123,7 @@ class ClassTarget(BaseModel):
         return pd.DataFrame({"prediction": labels, "confidence": confidence}, index=index)
 
     def natural(self, logits: np.ndarray) -> np.ndarray:
-        """Probabilities."""
-        return np.exp(log_softmax(logits))
-
-    def decide(self, logits: np.ndarray) -> np.ndarray:
-        if self.threshold is None:
-            return logits.argmax(axis=1)
-        return (self.natural(logits)[:, 1] > self.threshold).astype(np.intp)
+        return self.probabilities(logits)
 
 
 Target = Annotated[NumberTargets | ClassTarget, Field(discriminator="task")]

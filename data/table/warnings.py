@@ -15,15 +15,18 @@ _LEAK_ROWS = 20_000
 _BINS = 256
 
 
-def table_warnings(split: RawSplit) -> list[str]:
+def table_warnings(split: RawSplit, copies_stay_together: bool) -> list[str]:
     encoder, train, sets = split.encoder, split.train, split.val
     held = {f'"{name}" validation' if len(sets) > 1 else "validation": sets[name] for name in sets}
     held |= {"test": split.test} if split.test else {}
     if encoder.array:
         return _rare_classes(encoder, train, held)
+    # Whatever `--split auto` has parted is alike by chance, as new rows will be.
+    own = train.columns if copies_stay_together else None
+    apart = {what: rows for what, rows in held.items() if rows.columns is not own}
     return [
         *_leaks(encoder, train),
-        *_duplicates(train, held),
+        *_duplicates(train, apart),
         *_unseen_categories(encoder, held),
         *_rare_classes(encoder, train, held),
     ]
@@ -94,7 +97,7 @@ def _duplicates(train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
         if count := int((found == hashes).sum()):
             warnings.append(
                 f"{count:,} of the {len(hashes):,} {what} rows repeat a training row, which "
-                "flatters their score. If they are copies, remove them or use --split group:COL."
+                "flatters their score. Remove them, or let --split auto divide one file."
             )
     return warnings
 

@@ -14,8 +14,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_union
 from sklearn.preprocessing import normalize
 
-from tuneyard.core.family import Scores
-from tuneyard.data.text.scores import Scorer
+from tuneyard.data.text.scores import Scorer, log_prior
 from tuneyard.data.text.task import Part
 
 Model = Callable[[Part], np.ndarray]
@@ -30,25 +29,12 @@ _MOST_WEIGHTS = 20_000_000
 _NEVER = 1e-9
 
 
-def scores(scorer: Scorer, model: Model) -> dict[str, Scores]:
-    parts = scorer.parts
-    val = {name: model(part) for name, part in parts.val.items()}
-    found = {"val": scorer.val(val)}
-    if parts.test:
-        found["test"] = scorer.score(scorer.tuned(val), parts.test, model(parts.test))
-    return found
-
-
 def trivial(scorer: Scorer) -> Model:
     """The training rows' mean, or their label shares."""
     known, task = scorer.parts.train.targets.values, scorer.task
-    # Half a row for a label that training lacks keeps the loss finite.
-    if task.kind == "multilabel":
-        answer = np.log(known.sum(axis=0).clip(0.5) / (1 - known).sum(axis=0).clip(0.5))
-    elif task.labels:
-        answer = np.log(np.bincount(known, minlength=len(task.labels)).clip(0.5))
-    else:
-        answer = np.array([known.mean()])
+    answer = log_prior(task, known) if task.labels else np.array([known.mean()])
+    if scorer.training.balanced and scorer.training.calibrates:
+        answer *= 0  # Calibration puts the shares back, as for a model that learnt from weights.
     return lambda part: np.tile(answer, (len(part.targets.values), 1))
 
 

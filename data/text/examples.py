@@ -5,16 +5,19 @@ import json
 import re
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from tuneyard.core.flags import TextFlags
+from tuneyard.core.flags import FoundSplit, TextFlags
 from tuneyard.data.cells import Spelling
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.labels import clean_labels
+from tuneyard.data.leaks import Labelled, choose_split
 from tuneyard.data.names import are_integers, label_key, listed, plain_name
 from tuneyard.data.reading.source import CLASSES
-from tuneyard.data.splits import split_rule, split_table
+from tuneyard.data.splits import Rule, split_rule, split_table
 from tuneyard.data.text import multilabel
 from tuneyard.data.text.sources import Rows, Sources, read_sources
 from tuneyard.data.text.task import Kind, Targets, Task, val_stem
@@ -22,6 +25,7 @@ from tuneyard.errors import InputError, did_you_mean
 
 MOST_GRADES = 20
 ROWS_PER_NUMBERED_CLASS = 5
+_PROBED_CHARACTERS = 2000
 WITHHELD = "-1"
 """The custom in hub data sets for a row that has no label."""
 
@@ -155,6 +159,9 @@ class Examples:
     labels: list[str]
     """Class or tag names in the head's order. Empty for a number."""
     sources: Sources
+    found: FoundSplit | None = None
+    """What `--split auto` found as it split them."""
+    by_time: bool = False
 
     def stems(self) -> dict[str, Rows]:
         """Each part, by the name that its files have."""
@@ -176,15 +183,47 @@ class Examples:
         """Holds out the parts that have no source of their own, and says how."""
         sources, train = self.sources, self.sources.train
         classes = self.targets(train).values if self.kind == "classes" else None
+        found, rule = None, Rule.given(train.table, flags)
+        if flags.split == "auto" and not sources.val:
+            found, rule = choose_split(self._labelled(), seed, flags.found_split)
         # A data set's own splits count as --val and --test.
         given = {"val": dict.fromkeys(sources.val, "") or None, "test": sources.test and "given"}
-        split = split_table(train.table, flags.model_copy(update=given), seed, classes)
+        split = split_table(train.table, flags.model_copy(update=given), rule, seed, classes)
+        train = replace(train, units=rule.keys)
         val = sources.val or {"val": train.take(split.val)}
         test = sources.test or (train.take(split.test) if len(split.test) else None)
         description = split.description
         if sources.val and not flags.val:
             description = description.replace("--val is given", "the data set has its own splits")
-        return replace(self, sources=Sources(train.take(split.train), val, test)), description
+        parts, by_time = Sources(train.take(split.train), val, test), rule.kind == "time"
+        by_time &= not sources.val
+        return replace(self, sources=parts, found=found, by_time=by_time), description
+
+    def _labelled(self) -> Labelled:
+        """The training rows, as `--split auto` looks at them."""
+        rows, targets = self.sources.train, self.targets(self.sources.train)
+        columns = [[*map(" ".join, cells)] if rows.tags else cells for cells in rows.inputs()]
+        texts = np.array(
+            [" ".join(" ".join(row).casefold().split()) for row in zip(*columns, strict=True)],
+            object,
+        )
+        values = targets.values if self.kind != "number" else targets.values[:, None]
+        if rows.tags:  # A sentence stands for the shares of its tags.
+            sentences = np.repeat(np.arange(len(rows)), targets.sentence_lengths)
+            values = pd.crosstab(sentences, values, normalize="index").to_numpy()
+
+        def probe(sample: np.ndarray) -> tuple[Any, Any]:
+            from sklearn.feature_extraction.text import TfidfVectorizer
+            from sklearn.linear_model import Ridge
+
+            words = TfidfVectorizer(token_pattern=r"[\u3040-\u9fff]|\w+|\S", sublinear_tf=True)
+            return Ridge(0.3), words.fit_transform(
+                text[:_PROBED_CHARACTERS] for text in texts[sample]
+            )
+
+        used = {*rows.columns.inputs, rows.columns.label, *rows.columns.label.split(",")}
+        unused = [name for name in rows.table.frame if name not in used]
+        return Labelled(ColumnReader(rows.table), [texts], values, probe, unused)
 
 
 def read_examples(flags: TextFlags, tags: bool, restored: Task | None = None) -> Examples:

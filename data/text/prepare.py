@@ -10,7 +10,8 @@ import numpy as np
 
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TextFlags, checked
-from tuneyard.data.labels import check_class_flags
+from tuneyard.data.labels import check_class_flags, positive_class
+from tuneyard.data.leaks import found_flags
 from tuneyard.data.names import listed
 from tuneyard.data.text import pretrained
 from tuneyard.data.text.examples import check_learnable, fingerprint, read_examples
@@ -31,6 +32,7 @@ from tuneyard.data.text.task import (
     restored_task,
     targets_file,
     tokens_file,
+    units_file,
 )
 from tuneyard.data.text.tokenise import (
     Facts,
@@ -81,15 +83,17 @@ def _prepare(
         )
 
     count = len(examples.labels)
-    cuts = kind == "multilabel" or (kind == "classes" and count == 2)
-    check_class_flags(
-        flags, parts.train.columns.label, f"has {count} {kind}" if count else "", cuts
-    )
+    check_class_flags(flags, parts.train.columns.label, kind, count)
     smoothing = _smoothing(flags, kind)
     # A restored model keeps its threshold, but that of several labels suits only its own weights.
     threshold = flags.threshold or (
         "best" if kind == "multilabel" else restored and restored.threshold
     )
+    known, positive = targets["train"].values, 1
+    if restored and restored.threshold and not (flags.threshold or flags.positive):
+        positive = restored.positive
+    elif kind == "classes":
+        positive = positive_class(examples.labels, known, flags)
 
     # Only now, with the rows known to be good, is anything downloaded or slow to import.
     bases = [dict(zip(flags.choices, one, strict=True)) for one in product(*flags.choices.values())]
@@ -112,6 +116,10 @@ def _prepare(
             vocabulary=facts.vocabulary,
             trust_remote_code=flags.trust_remote_code,
             threshold=0.5 if threshold == "best" else threshold or None,
+            positive=positive,
+            never_negative=kind == "number"
+            and not flags.plain_scores
+            and all(part.values.min() >= 0 for part in targets.values()),
         )
         # Numbers and tags overshoot at rates that classes bear.
         factor = 0.5 if kind in ("number", "tags") else 1
@@ -122,6 +130,8 @@ def _prepare(
             precision=flags.precision,
             balanced=bool(flags.class_weight),
             finds_threshold=threshold == "best",
+            calibrates=not flags.plain_scores,
+            by_time=examples.by_time,
             label_smoothing=smoothing,
             resets_pooler=kind == "classes" and not flags.plain_recipe,
             dropout=kind != "number" or flags.plain_recipe,
@@ -131,12 +141,16 @@ def _prepare(
         task.write(into)
         training.write(into)
         _link_pretrained(request.model, into / PRETRAINED_FOLDER)
-        for stem in stems:
+        for stem, rows in stems.items():
+            np.save(
+                units_file(into, stem), np.arange(len(rows)) if rows.units is None else rows.units
+            )
             targets[stem].write(targets_file(into, stem))
             inputs_file(into, stem).write_text(json.dumps(inputs[stem]))
         written = Parts.read(into)
         lines.append(_describe_tokens(task, written, request.model_name))
         notes += warn(task, whole.sources, parts, written) + said
+    notes += _repeats(parts, examples.found is not None)
 
     guessed_kind = not (flags.task or flags.labels or restored or tags or staged)
     summary = describe(task, parts, written, split, guessed_kind) + lines
@@ -151,9 +165,9 @@ def _prepare(
         metrics=metric_names(task, training),
         metric="val_balanced_accuracy" if balanced else RANKED[kind],
         summary=summary,
-        warnings=list(dict.fromkeys(notes)),
+        warnings=[*(examples.found.findings if examples.found else []), *dict.fromkeys(notes)],
         ranges={"lr_factor": RATE_FACTORS} if _MODEL in flags.choices else {"lr": (low, lr, high)},
-        settled={"revisions": revisions} if revisions else {},
+        settled=({"revisions": revisions} if revisions else {}) | found_flags(examples.found),
     )
 
 
@@ -166,8 +180,9 @@ def _smoothing(flags: TextFlags, kind: str) -> float:
         )
     if flags.label_smoothing is not None:
         return flags.label_smoothing
-    # Smoothed probabilities might never reach a threshold that the user has fixed.
-    return LABEL_SMOOTHING if suits and not isinstance(flags.threshold, float) else 0
+    # Without calibration, smoothed probabilities might never reach a fixed threshold.
+    unreachable = flags.plain_scores and isinstance(flags.threshold, float)
+    return LABEL_SMOOTHING if suits and not unreachable else 0
 
 
 def _request(
@@ -271,6 +286,8 @@ def _describe_labels(task: Task, train: Part, guessed_kind: bool) -> str:
         return f"{len(task.labels)} labels, {each}: {listed(task.labels, SHOWN_LABELS)}."
     numeric = guessed_kind and len(task.labels) > 2 and all(map(str.isdigit, task.labels))
     hint = " (--task regression would make them numbers)" if numeric else ""
+    if task.kind == "classes" and len(task.labels) == 2:
+        hint = f"; {task.labels[task.positive]} is positive"
     return f"{len(task.labels)} {task.kind}: {listed(task.labels, SHOWN_LABELS)}{hint}."
 
 
@@ -302,7 +319,7 @@ def warn(task: Task, sources: Sources, rows: Sources, parts: Parts) -> list[str]
                 "The tags are numbers, so val_f1 scores single words. "
                 "For entities, name them in order: --labels O,B-PER,I-PER."
             )
-    return warnings + _repeats(rows)
+    return warnings
 
 
 def _label_counts(task: Task, part: Part) -> np.ndarray:
@@ -312,18 +329,20 @@ def _label_counts(task: Task, part: Part) -> np.ndarray:
     )
 
 
-def _repeats(rows: Sources) -> list[str]:
+def _repeats(rows: Sources, copies_stay_together: bool) -> list[str]:
     def texts(part: Rows) -> list[str]:
         return list(map(repr, zip(*part.inputs(), strict=True)))
 
     known = set(texts(rows.train))
-    held = [text for part in rows.held_out() for text in texts(part)]
+    # Whatever `--split auto` has parted is alike by chance, as new texts will be.
+    apart = [part for part in rows.held_out() if part.units is None or not copies_stay_together]
+    held = [text for part in apart for text in texts(part)]
     count = sum(text in known for text in held)
     if count <= HARMLESS_REPEATS * len(held):
         return []
     return [
         f"{count:,} of the {len(held):,} validation and test rows repeat a training text, which "
-        "flatters their score. If they are copies, remove them or use --split group:COL."
+        "flatters their score. Remove them, or let --split auto divide one file."
     ]
 
 

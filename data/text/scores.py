@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import pandas as pd
 
 from tuneyard.core.family import Fit, Scores
 from tuneyard.data import metrics
+from tuneyard.data.decisions import Tuning
+from tuneyard.data.intervals import HeldOut, Scoring
 from tuneyard.data.metrics import log_softmax
 from tuneyard.data.text.task import Kind, Part, Parts, Targets, Task, Training
 
@@ -26,16 +29,11 @@ BySet = Mapping[str, np.ndarray]
 
 
 def probabilities(task: Task, logits: np.ndarray) -> np.ndarray:
-    logits = logits.astype(np.float64)
-    return np.exp(-np.logaddexp(0, -logits) if task.kind == "multilabel" else log_softmax(logits))
+    return task.probabilities(logits)
 
 
 def decide(task: Task, logits: np.ndarray) -> np.ndarray:
-    """Each row's class, or for several labels a boolean for each."""
-    if task.threshold is None:
-        return logits.argmax(axis=1)
-    above = probabilities(task, logits) > task.threshold
-    return above if task.kind == "multilabel" else above[:, 1].astype(np.intp)
+    return task.decide(logits)
 
 
 @dataclass(frozen=True)
@@ -57,17 +55,16 @@ class Scorer:
         return np.concatenate(truth), np.concatenate([*logits.values()])
 
     def tuned(self, logits: BySet) -> Task:
-        """The task with the threshold that goes with these logits."""
+        """The task with the calibration and the threshold that suit these logits."""
+        task, training, known = self.task, self.training, self.parts.train.targets.values
+        if task.kind not in ("classes", "multilabel"):
+            return task
+        prior = log_prior(task, known) if training.calibrates else None
+        if prior is not None and not (training.balanced or task.is_multilabel):
+            prior *= 0  # A temperature alone, which a head with no bias can hold too.
+        how = Tuning(prior, training.balanced, training.finds_threshold, self.metric)
         truth, pooled = self._pooled(logits)
-        if not (self.training.finds_threshold and np.isfinite(pooled).all()):
-            return self.task
-        given = probabilities(self.task, pooled)
-        if self.task.kind == "multilabel":
-            given, metric = given.ravel(), "micro_f1"
-        else:
-            given, metric = given[:, 1], self.metric.partition("/")[0].removeprefix("val_")
-        cut = metrics.best_threshold(truth.ravel() == 1, given, metric)
-        return replace(self.task, threshold=cut)
+        return task.tuned(how, pooled, truth)
 
     def val(self, logits: BySet) -> Scores:
         task = self.tuned(logits)
@@ -75,17 +72,53 @@ class Scorer:
         found = {"threshold": task.threshold or 0.5} if self.training.finds_threshold else {}
         return metrics.merge_sets(sets) | found
 
-    def score(self, task: Task, part: Part, logits: np.ndarray) -> Scores:
-        return score(task, part.targets, logits, target_scale(task, self.parts.train.targets))
+    def score(
+        self, task: Task, part: Part, logits: np.ndarray, kept: np.ndarray | None = None
+    ) -> Scores:
+        """`kept` is a mask over the rows. If it keeps none, all count."""
+        targets = part.targets
+        if kept is not None and kept.any():
+            targets, answers = targets.take(kept)
+            logits = logits[answers]
+        return score(task, targets, logits, target_scale(task, self.parts.train.targets))
+
+    def all_scores(self, val: BySet, test: np.ndarray | None) -> dict[str, Scores]:
+        """Under `val` and, if there are test rows, `test`."""
+        found = {"val": self.val(val)}
+        if self.parts.test and test is not None:
+            found["test"] = self.score(self.tuned(val), self.parts.test, test)
+        return found
+
+    def held_out(self) -> dict[str, HeldOut]:
+        def joined(parts: list[Part]) -> HeldOut:
+            classes = np.concatenate([part.targets.values for part in parts])
+            units = np.concatenate([part.units for part in parts])
+            return HeldOut(units, classes if self.task.kind == "classes" else None)
+
+        test = {"test": joined([self.parts.test])} if self.parts.test else {}
+        return {"val": joined([*self.parts.val.values()])} | test
+
+    def scoring(self, val: BySet, test: np.ndarray | None = None) -> Scoring:
+        """For a model with these logits."""
+        task, sets = self.tuned(val), self.parts.val
+        ends = np.cumsum([len(part.units) for part in sets.values()])
+
+        def scores(split: str, kept: np.ndarray) -> Scores:
+            if split == "test" and self.parts.test and test is not None:
+                return self.score(task, self.parts.test, test, kept)
+            masks = zip(sets, np.split(kept, ends[:-1]), strict=True)
+            return metrics.merge_sets({n: self.score(task, sets[n], val[n], m) for n, m in masks})
+
+        return scores
 
     def fit(self, logits: BySet) -> Fit | None:
         task, (truth, pooled) = self.tuned(logits), self._pooled(logits)
         if task.kind == "multilabel":
             return None
         if task.kind == "number":
-            return metrics.residuals(truth, pooled, [task.label])
+            return metrics.residuals(truth, task.numbers(pooled), [task.label])
         unit = "words" if task.kind == "tags" else "rows"
-        return metrics.confusion(truth, pooled, task.labels, unit, decide(task, pooled))
+        return metrics.confusion(truth, pooled, task.labels, unit, task.decide(pooled))
 
 
 def score(task: Task, targets: Targets, logits: np.ndarray, scale: float) -> Scores:
@@ -94,23 +127,31 @@ def score(task: Task, targets: Targets, logits: np.ndarray, scale: float) -> Sco
         return dict.fromkeys(score_names(task.kind, len(task.labels)), math.nan)
     truth, logits = targets.values, logits.astype(np.float64)
     if task.kind == "number":
-        predicted = logits[:, 0]
+        predicted = task.numbers(logits)
         return {
             "loss": float(np.mean(((predicted - truth) / scale) ** 2)),
             **metrics.number_scores(truth, predicted, [task.label]),
             "pearson": _correlation(truth, predicted),
             "spearman": _correlation(_ranks(truth), _ranks(predicted)),
         }
-    predicted = decide(task, logits)
+    predicted, logits = task.decide(logits), task.calibrated(logits)
     if task.kind == "multilabel":
         loss = {"loss": float(np.logaddexp(0, np.where(truth, -logits, logits)).mean())}
         return loss | metrics.label_scores(truth == 1, predicted)
     logs = log_softmax(logits)
     loss = {"loss": float(-logs[np.arange(len(truth)), truth].mean())}
     if task.kind == "classes":
-        return loss | metrics.class_scores(truth, np.exp(logs), predicted)
+        return loss | metrics.class_scores(truth, np.exp(logs), predicted, task.positive)
     accuracy = float((predicted == truth).mean())
     return loss | {"accuracy": accuracy, "f1": _entity_f1(task.labels, targets, predicted)}
+
+
+def log_prior(task: Task, known: np.ndarray) -> np.ndarray:
+    """The logs of the classes' shares, or of the labels' odds."""
+    # Half a row for a label that training lacks keeps the loss finite.
+    if task.is_multilabel:
+        return np.log(known.sum(axis=0).clip(0.5) / (1 - known).sum(axis=0).clip(0.5))
+    return np.log(np.bincount(known, minlength=len(task.labels)).clip(0.5) / len(known))
 
 
 def target_scale(task: Task, train: Targets) -> float:
@@ -152,15 +193,32 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def _entity_f1(labels: list[str], targets: Targets, predicted: np.ndarray) -> float:
-    from seqeval.metrics import f1_score
+    """seqeval's, from its own rules. Its loop over the words is too slow for an interval."""
+    kinds, begins, ends = _entity_rules(tuple(labels))
+    breaks, outside = np.cumsum([0, *targets.sentence_lengths]), len(labels)
 
-    names = np.array(_as_entities(labels), dtype=object)
-    ends = np.cumsum(targets.sentence_lengths)[:-1]
-    truth, guess = (
-        [sentence.tolist() for sentence in np.split(names[numbers], ends)]
-        for numbers in (targets.values, predicted)
+    def entities(numbers: np.ndarray) -> set[tuple[int, int, int]]:
+        tags = np.insert(numbers, breaks, outside)
+        pairs = tags[:-1], tags[1:]
+        first, last = np.flatnonzero(begins[pairs]) + 1, np.flatnonzero(ends[pairs])
+        starts = np.append(0, first)[first.searchsorted(last, "right")]
+        return set(zip(kinds[tags[last]].tolist(), starts.tolist(), last.tolist(), strict=True))
+
+    truth, guess = entities(targets.values), entities(predicted)
+    return 2 * len(truth & guess) / (len(truth) + len(guess) or 1)
+
+
+@cache
+def _entity_rules(labels: tuple[str, ...]) -> tuple[np.ndarray, ...]:
+    """Each tag's kind of entity, and between which tags one begins or ends. An O is added last."""
+    from seqeval.metrics.sequence_labeling import end_of_chunk, start_of_chunk
+
+    tags = [(tag[0], tag[2:] or "_") for tag in [*_as_entities(list(labels)), "O"]]
+    rules = (
+        np.array([[rule(a, b, one, other) for b, other in tags] for a, one in tags])
+        for rule in (start_of_chunk, end_of_chunk)
     )
-    return float(f1_score(truth, guess, zero_division=0))
+    return np.unique([kind for _, kind in tags], return_inverse=True)[1], *rules
 
 
 def _as_entities(labels: list[str]) -> list[str]:

@@ -183,12 +183,15 @@ class Rows:
     table: Table
     columns: Columns
     tags: bool
+    units: np.ndarray | None = None
+    """Once they are split: a key for each row, shared by those that were kept together."""
 
     def __len__(self) -> int:
         return len(self.table.frame)
 
     def take(self, positions: np.ndarray) -> "Rows":
-        return replace(self, table=self.table.take(positions))
+        units = None if self.units is None else self.units[positions]
+        return replace(self, table=self.table.take(positions), units=units)
 
     def without(self, gaps: np.ndarray, what: str) -> "Rows":
         """Leaves out the rows that have no `what`, with a note."""

@@ -34,7 +34,7 @@ from tuneyard.errors import InputError
 KIND = "staged"
 TEST = "test"
 OWN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "labels")
-OF_TRAINING = ("class_weight", "threshold", "label_smoothing")
+OF_TRAINING = ("class_weight", "threshold", "label_smoothing", "positive", "plain_scores")
 SETTLED_FLAGS = (
     *(name for name in SourceFlags.model_fields if name not in ("data", *OF_TRAINING)),
     *("dataset_name", "subset_name", "hub", "first_sequence", "second_sequence", "label", "labels"),
@@ -121,7 +121,9 @@ def read_staged(flags: TextFlags, restored: Task | None) -> Staged | None:
     if (about := staged_manifest(folder)) is None:
         return None
     for name in SETTLED_FLAGS:
-        if getattr(flags, name) != TextFlags.model_fields[name].default:
+        # A search of an earlier format has the default of its day.
+        given = getattr(flags, name)
+        if given != TextFlags.model_fields[name].default and (name, given) != ("split", "random"):
             raise InputError(f"{folder} holds rows that are split already. Leave out --{name}.")
     test = staged_manifest(folder.parent / TEST)
     if test is None or any(test.get(key) != about.get(key) for key in ("rows", "tokenizer")):
@@ -199,22 +201,24 @@ def read_pool(flags: TextFlags, seed: int) -> Pool:
     if taken := [name for name in train.columns.inputs if name in OWN_COLUMNS]:
         raise InputError(f'The text column of {train.table.name} is "{taken[0]}". Rename it.')
     origin = "from --test" if flags.test else "the data set's own"
+    found = None
     if test is None and val:
         name = next(iter(val))
         test, origin = val.pop(name), f'its split "{name}"'
     elif test is None:
         # Given any test rows, a split holds out one tenth alone.
-        cut = replace(whole, sources=Sources(train, {}, train)).split(flags, seed)[0].sources
-        train, test, origin = (
-            cut.train,
-            cut.val["val"],
-            "a tenth, held out since no --test is given",
-        )
+        cut = replace(whole, sources=Sources(train, {}, train)).split(flags, seed)[0]
+        train, test, found = cut.sources.train, cut.sources.val["val"], cut.found
+        origin = "a tenth, held out since no --test is given"
     notes = [note for rows in whole.sources.all() for note in rows.table.notes]
     if val:
         notes.append(f"Each size validates on a tenth of its own rows, not on: {', '.join(val)}.")
     examples = replace(whole, sources=Sources(train, {}, test))
-    identity = _identity(examples, flags.split, seed)
+    rule = flags.split
+    if found := found or examples.split(flags, seed)[0].found:  # Every size is split alike.
+        flags, notes = flags.model_copy(update={"found_split": found}), found.findings + notes
+        rule = "auto" if found.copies and found.rule == "random" else found.rule
+    identity = _identity(examples, rule, seed)
     return Pool(examples, test, origin, flags, seed, identity, list(dict.fromkeys(notes)))
 
 

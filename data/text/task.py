@@ -9,10 +9,12 @@ from typing import Any, Literal
 import numpy as np
 
 from tuneyard.core.flags import TextFlags
+from tuneyard.data.decisions import Decision
 from tuneyard.errors import InputError
 
 Kind = Literal["classes", "number", "tags", "multilabel"]
 
+_FORMAT = 3
 TASK_FILE = "text_task.json"
 ADAPTERS_FILE = "adapters.safetensors"
 TRAINING_FILE = "training.json"
@@ -20,8 +22,9 @@ PRETRAINED_FOLDER = "pretrained"
 TOKENIZER_FOLDER = "tokenizer"
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(Decision):
+    """In an export, the head holds what it can of the decision, and this holds the rest."""
+
     kind: Kind
     inputs: list[str]
     """The text column, the two of a pair, or the column of words."""
@@ -35,12 +38,17 @@ class Task:
     pad_left: bool
     vocabulary: int
     trust_remote_code: bool
-    threshold: float | None = None
-    """The probability above which a label, or the second of two classes, is predicted."""
+    never_negative: bool = False
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.kind == "multilabel"
+
+    def numbers(self, logits: np.ndarray) -> np.ndarray:
+        return logits[:, 0].clip(0 if self.never_negative else -np.inf)
 
     def write(self, folder: Path) -> None:
-        fields = {name: value for name, value in asdict(self).items() if value is not None}
-        fields = {"format": 1 if self.threshold is None else 2} | fields
+        fields = {"format": _FORMAT} | self.model_dump(exclude_none=True)
         text = json.dumps(fields, indent=2, ensure_ascii=False)
         (folder / TASK_FILE).write_text(text, encoding="utf-8")
 
@@ -53,7 +61,7 @@ class Task:
             )
         try:
             fields = json.loads((folder / TASK_FILE).read_text(encoding="utf-8"))
-            if fields.pop("format") not in (1, 2):
+            if fields.pop("format") > _FORMAT:
                 raise InputError(f"{folder} was written by a newer Tuneyard. Upgrade to read it.")
             return cls(**fields)
         except (ValueError, KeyError, TypeError) as error:
@@ -70,6 +78,8 @@ class Training:
     balanced: bool
     """Whether every class weighs the same."""
     finds_threshold: bool
+    calibrates: bool
+    by_time: bool
     label_smoothing: float
     resets_pooler: bool
     dropout: bool
@@ -137,6 +147,13 @@ class Targets:
     sentence_lengths: np.ndarray
     """Words per sentence. Empty unless words are tagged."""
 
+    def take(self, rows: np.ndarray) -> tuple["Targets", np.ndarray]:
+        """Those of the rows that this mask keeps, and the mask over `values`."""
+        if not len(lengths := self.sentence_lengths):
+            return Targets(self.values[rows], lengths), rows
+        words = np.repeat(rows, lengths)
+        return Targets(self.values[words], lengths[rows]), words
+
     def write(self, path: Path) -> None:
         np.savez(path, values=self.values, sentence_lengths=self.sentence_lengths)
 
@@ -153,6 +170,8 @@ class Part:
     sequences: Sequences
     targets: Targets
     inputs_file: Path
+    units: np.ndarray
+    """A key for each row. Rows with one key are not independent of each other."""
 
     def inputs(self) -> list[list[Any]]:
         """Each input column's texts, or for tags its lists of words."""
@@ -169,7 +188,8 @@ class Parts:
     def read(cls, folder: Path) -> "Parts":
         def part(stem: str) -> Part:
             tokens = Sequences.read(tokens_file(folder, stem))
-            return Part(tokens, Targets.read(targets_file(folder, stem)), inputs_file(folder, stem))
+            targets, units = Targets.read(targets_file(folder, stem)), units_file(folder, stem)
+            return Part(tokens, targets, inputs_file(folder, stem), np.load(units))
 
         names = Training.read(folder).val_sets
         return cls(
@@ -195,6 +215,10 @@ def tokens_file(folder: Path, stem: str) -> Path:
 
 def targets_file(folder: Path, stem: str) -> Path:
     return folder / f"{stem}.targets.npz"
+
+
+def units_file(folder: Path, stem: str) -> Path:
+    return folder / f"{stem}.units.npy"
 
 
 def inputs_file(folder: Path, stem: str) -> Path:

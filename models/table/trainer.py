@@ -22,9 +22,11 @@ from tuneyard.core.family import (
     WorkerContext,
 )
 from tuneyard.core.process import UNUSED_BY_KERAS, importing
+from tuneyard.data.intervals import jackknife, judge
 from tuneyard.data.table.baselines import start_baselines
-from tuneyard.data.table.folds import Folds, Model, fold_folder
+from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, Folds, Model, fold_folder
 from tuneyard.data.table.rows import Rows, TableData
+from tuneyard.data.table.targets import Target
 from tuneyard.models.table.ensemble import MEMBERS, greedy_weights
 
 _VAL_OUTPUTS = "val.npy"
@@ -121,8 +123,12 @@ class TableTrainer(Trainer):
     def val_fit(self) -> Fit | None:
         return self._folds.fit(self._val_outputs())
 
+    def val_jackknife(self) -> list[float]:
+        scores, rows = self._folds.scoring(self._val_outputs()), self._folds.held_out()["val"]
+        return jackknife(scores, rows, self.worker.metric)
+
     def export(self, folder: Path) -> None:
-        self._export(folder, self._folds.threshold(self._val_outputs()))
+        self._export(folder, self._folds.tuned(self._val_outputs()))
 
     def finish(
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
@@ -130,7 +136,7 @@ class TableTrainer(Trainer):
         folds, worker, winner = self._folds, self.worker, trials[0]
         self.load_weights(winner.weights)
         simple = start_baselines(folds)
-        importance = folds.importance(self._models[-1])
+        importance = folds.importance(self._models[-1], folds.tuned(self._val_outputs()))
         if worker.ensemble > 1:
             outputs = [np.load(trial.weights / _VAL_OUTPUTS) for trial in trials]
         else:
@@ -139,50 +145,71 @@ class TableTrainer(Trainer):
         val = folds.target.blend([outputs[at] for at in weights], list(weights.values()))
 
         # The test rows are predicted only now that the members are chosen.
-        tests, refitted = {}, []
+        tests, found, target = {}, Evaluation(), folds.tuned(val)
         homes = _members(folder, {f"trial{trials[at].number}": w for at, w in weights.items()})
         for rank, (at, home) in enumerate(zip(weights, homes, strict=True)):
             late = rank > 0 and deadline is not None and time.time() >= deadline
-            if worker.refit and not late:
-                refitted += [trials[at].number] * self._refit(trials[at])
-            elif rank or at:  # Else it is the winner, which is loaded.
+            refitted = (
+                worker.refit and not late and self._refit(trials[at], folds.splits[-1].joined())
+            )
+            if not refitted and (rank or at):  # Else it is the winner, which is loaded.
                 self._open(trials[at])
-            self._export(home, folds.threshold(val))
             tests[at] = folds.test_outputs(self._models)
+            if refitted:
+                found.refitted.append(trials[at].number)
+                if every_row := folds.extra.get(ALL_ROWS):
+                    self._refit(trials[at], every_row)
+            self._export(home, target)
 
-        found = Evaluation(test=folds.test_scores(tests[0], outputs[0]), baselines=simple.result())
-        found.refitted = refitted
-        found.fit = (fit := folds.fit(val)) and fit | {"importance": importance}
+        models = {"winner": (outputs[0], tests[0])} | simple.result()
         if len(weights) > 1:
             tested = [rows for at in weights if (rows := tests[at]) is not None]
             test = folds.target.blend(tested, list(weights.values())) if tested else None
             members = {trials[at].number: weight for at, weight in weights.items()}
             found.ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
+            models = {"ensemble": (val, test)} | models
+        found.test = folds.test_scores(tests[0], outputs[0])
+        for name, (on_val, on_test) in simple.result().items():
+            scores = {"val": folds.val_scores(on_val), "test": folds.test_scores(on_test, on_val)}
+            found.baselines[name] = {split: one for split, one in scores.items() if one}
+        scorings = {name: folds.scoring(*pair) for name, pair in models.items()}
+        found.intervals, found.leads = judge(scorings, folds.held_out(), folds.by_time)
+        found.leads.pop("winner", None)
+        found.fit = (fit := folds.fit(val)) and fit | {"importance": importance}
+        self._score_new_entities(winner, outputs[0], found)
         return found
 
-    def _refit(self, trial: SavedTrial) -> bool:
-        """One learner takes the place of the folds', and trains for the trial's best epochs.
+    def _score_new_entities(self, trial: SavedTrial, val: np.ndarray, found: Evaluation) -> None:
+        """The export knows every shop, say. So the trial is trained again, without some of them."""
+        folds, data = self._folds, self._folds.extra.get(NEW_ENTITIES)
+        if data and data.test and self._refit(trial, data):
+            test = data.encoder.matrix(self._models[0](data.test))
+            found.new_entities = folds.scores(folds.tuned(val), data.test, test)
+            scoring = {NEW_ENTITIES: folds.scoring(val, test, data.test)}
+            found.intervals |= judge(scoring, folds.held_out(data.test))[0]
 
-        Returns False if it diverged, and the trial is then as it was.
+    def _refit(self, trial: SavedTrial, data: TableData) -> bool:
+        """One learner takes the place of the current ones, and trains for the trial's best epochs.
+
+        Returns False if it diverged, and those then stay.
         """
-        learner = self.new_learner(self.kind(trial.config), self._folds.splits[-1].joined())
+        learner = self.new_learner(self.kind(trial.config), data)
         learner.start(trial.config, trial.seed, trial.epoch)
         losses = [learner.train_epoch(epoch)["loss"] for epoch in range(1, trial.epoch + 1)]
-        self.learners = [learner]
-        if not (finite := bool(np.isfinite(losses[-1]))):
-            self._open(trial)
+        if finite := bool(np.isfinite(losses[-1])):
+            self.learners = [learner]
         return finite
 
     def _open(self, trial: SavedTrial) -> None:
         self.start(trial.config, trial.seed, trial.epoch)
         self.load_weights(trial.weights)
 
-    def _export(self, folder: Path, threshold: float | None) -> None:
+    def _export(self, folder: Path, target: Target) -> None:
         final = self.learners[self._folds.final]
         homes = _members(folder, {f"fold{fold}": 1 / len(final) for fold in range(len(final))})
         for learner, home in zip(final, homes, strict=True):
             learner.export(home)
-            learner.data.encoder.with_threshold(threshold).save(home)
+            learner.data.encoder.model_copy(update={"target": target}).save(home)
 
     @property
     def _models(self) -> list[Model]:

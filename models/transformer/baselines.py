@@ -1,4 +1,4 @@
-"""Fits and scores a text search's baselines, one of which is the pretrained model, frozen."""
+"""Fits a text search's baselines, one of which is the pretrained model, frozen."""
 
 import logging
 import os
@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tuneyard.core.family import Baselines
 from tuneyard.data.text import baselines as simple
 from tuneyard.data.text.pretrained import first_line, load_tokenizer
 from tuneyard.data.text.scores import Scorer
@@ -25,7 +24,9 @@ Autocast = Callable[[], AbstractContextManager]
 
 def baselines(
     scorer: Scorer, prepared: Path, device: torch.device, autocast: Autocast, deadline: float | None
-) -> Baselines:
+) -> dict[str, tuple[dict[str, np.ndarray], np.ndarray | None]]:
+    """Each one's logits, for the validation sets and the test rows."""
+
     def frozen(scorer: Scorer) -> simple.Model:
         if deadline and time.time() > deadline:
             raise TuneyardError("the time budget has run out")
@@ -38,7 +39,9 @@ def baselines(
     torch.set_num_threads(min(2 * threads, os.cpu_count() or 1))  # The other workers are idle now.
     for name, fit in ({"trivial": simple.trivial} | kinds).items():
         try:
-            found[name] = simple.scores(scorer, fit(scorer))
+            model, parts = fit(scorer), scorer.parts
+            val = {key: model(part) for key, part in parts.val.items()}
+            found[name] = val, model(parts.test) if parts.test else None
         except Exception as error:  # No comparison is worth losing the export for.
             logging.getLogger(__name__).warning(f"No {name} baseline: {first_line(error)}.")
     torch.set_num_threads(threads)

@@ -148,6 +148,26 @@ def class_head_units(network: nn.Module) -> dict[Tensor, float]:
     return dict.fromkeys(layer.parameters(), CLASS_HEAD_UNIT) if layer else {}
 
 
+def fold_decision(network: nn.Module, tensors: dict[str, Tensor], task: Task) -> Task:
+    """Puts the calibration and the decision into the head's `tensors`, for `pipeline` to apply.
+
+    Returns the task that gives the same probabilities and predictions from the new logits.
+    """
+    layer = head(network)
+    name = next((name for name, module in network.named_modules() if module is layer), "")
+    if (weight := f"{name}.weight") not in tensors:
+        return task
+    tensors[weight], offsets = tensors[weight] * task.scale, np.zeros(len(task.labels))
+    offsets += task.offsets or 0
+    if (bias := f"{name}.bias") in tensors:
+        margins = task.margins(len(task.labels))
+        tensors[bias] = tensors[bias] * task.scale + torch.tensor(offsets + margins).float()
+        offsets = 0 * offsets - margins
+    return task.model_copy(
+        update={"scale": 1, "offsets": offsets.tolist() if offsets.any() else None}
+    )
+
+
 def fit_head_to_numbers(
     network: nn.Module, targets: np.ndarray, folder: Path
 ) -> dict[Tensor, float]:

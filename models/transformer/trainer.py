@@ -23,6 +23,7 @@ from tuneyard.core.family import (
     Trainer,
     WorkerContext,
 )
+from tuneyard.data.intervals import jackknife, judge
 from tuneyard.data.text.pretrained import first_line
 from tuneyard.data.text.scores import BySet, Scorer, metric_names, target_scale
 from tuneyard.data.text.task import PRETRAINED_FOLDER, Part, Task, Training, base_folder
@@ -190,14 +191,14 @@ class TransformerTrainer(Trainer):
         if "rows_per_second" in names and not self._has_scored:
             self._val_logits()  # Untimed, since a first pass captures graphs or compiles kernels.
             self._has_scored = True
-        began, logits = time.perf_counter(), self._val_logits()
+        began, self._scored = time.perf_counter(), self._val_logits()
         scored = sum(len(one.lengths) for one in self._val.values())
         found = {
             "loss": loss,
             "mean_accuracy": accuracy,
             "parameters": self._size(),
             "rows_per_second": round(scored / (time.perf_counter() - began)),
-            **self._scorer.val(logits),
+            **self._scorer.val(self._scored),
         }
         return {name: found[name] for name in names}
 
@@ -295,40 +296,52 @@ class TransformerTrainer(Trainer):
         network.load_weights(self.network, folder)
         self._new_optimizer()
 
-    def _tuned_task(self) -> Task:
-        finds = self._training.finds_threshold
-        return self._scorer.tuned(self._val_logits()) if finds else self._task
+    def _test_logits(self) -> np.ndarray | None:
+        with self._autocast():
+            return self._logits(self._test) if self._test else None
 
     def test(self) -> Scores | None:
-        if not (self._parts.test and self._test):
-            return None
-        with self._autocast():
-            logits = self._logits(self._test)
-        return self._scorer.score(self._tuned_task(), self._parts.test, logits)
+        return self._scorer.all_scores(self._val_logits(), self._test_logits()).get("test")
+
+    def val_jackknife(self) -> list[float]:
+        scorer = self._scorer
+        return jackknife(scorer.scoring(self._scored), scorer.held_out()["val"], scorer.metric)
 
     def val_fit(self) -> Fit | None:
         return self._scorer.fit(self._val_logits())
 
     def export(self, folder: Path) -> None:
+        self._export(folder, self._scorer.tuned(self._val_logits()))
+
+    def _export(self, folder: Path, task: Task) -> None:
         plain = lora.merged(self.network)
-        self.write_weights(Weights.of(plain, self._config, copied=False), folder)
-        self._tuned_task().write(folder)
+        weights = Weights.of(plain, self._config, copied=False)
+        if task.labels and not self.worker.model:  # The user's may go on after its last layer.
+            task = network.fold_decision(plain, weights.tensors, task)
+        self.write_weights(weights, folder)
+        task.write(folder)
 
     def finish(
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
     ) -> Evaluation:
         from tuneyard.models.transformer.baselines import baselines
 
-        found = super().finish(trials, folder, deadline)
-        self._check_export(folder)
+        self.load_weights(trials[0].weights)
+        scorer, val, test = self._scorer, self._val_logits(), self._test_logits()
+        self._export(folder, task := scorer.tuned(val))
+        self._check_export(folder, task)
         self._release()  # The frozen baseline loads a model of its own.
-        found.baselines = baselines(
-            self._scorer, self._folder, self._device, self._autocast, deadline
-        )
+        simple = baselines(scorer, self._folder, self._device, self._autocast, deadline)
+        found = Evaluation(test=scorer.all_scores(val, test).get("test"), fit=scorer.fit(val))
+        found.baselines = {name: scorer.all_scores(*pair) for name, pair in simple.items()}
+        models = {
+            name: scorer.scoring(*pair) for name, pair in ({"winner": (val, test)} | simple).items()
+        }
+        found.intervals, found.leads = judge(models, scorer.held_out(), self._training.by_time)
         return found
 
     @torch.no_grad()
-    def _check_export(self, folder: Path) -> None:
+    def _check_export(self, folder: Path, task: Task) -> None:
         """Loads it as a user would, and compares its answers to a few texts with the trial's."""
         from tuneyard.models.transformer.predictor import TransformerPredictor
 
@@ -337,8 +350,8 @@ class TransformerTrainer(Trainer):
         loaded = TransformerPredictor(folder, self.worker.model, "cpu").logits(columns)
         batch = self._val[name].batch(np.arange(len(columns[0])))
         kept = batch.positions != FILLER
-        ours = batch.outputs(self.network.eval())[kept].cpu().numpy()
-        theirs = loaded[batch.positions[kept].cpu().numpy()]
+        ours = task.calibrated(batch.outputs(self.network.eval())[kept].cpu().numpy())
+        theirs = Task.read(folder).calibrated(loaded[batch.positions[kept].cpu().numpy()])
         unit = target_scale(self._task, self._parts.train.targets)
         if not np.allclose(theirs, ours, rtol=1e-4, atol=0.02 * unit):
             raise TuneyardError(

@@ -88,6 +88,18 @@ class ReadFlags(Flags):
 _TASK_HELP = "classification, regression, or for text multilabel. Default: from the space or data."
 
 
+class FoundSplit(BaseModel):
+    """What `--split auto` found in the data."""
+
+    rule: str = "random"
+    """As `--split` would say it."""
+    copies: int = 0
+    """How many rows are copies of earlier ones, and stay with those."""
+    entity: str | None = None
+    """A column, such as the shop, whose new values get a score of their own."""
+    findings: list[str] = []
+
+
 class SourceFlags(ReadFlags):
     """Where rows come from, how they are split, and how their classes count."""
 
@@ -95,14 +107,22 @@ class SourceFlags(ReadFlags):
     val: dict[str, str] | None = flag(None, "A validation file, or several: en=a.csv,de=b.csv.")
     test: str | None = flag(None, "A test file, scored for the winner only.")
     task: Literal["classification", "regression"] | None = flag(None, _TASK_HELP)
-    split: str = flag("random", "random, group:COL or time:COL.")
+    split: str = flag("auto", "auto, random, group:COL or time:COL. auto looks for leaks.")
     dataset_size: int | None = flag(None, "Use N rows of --data, sampled by seed.", gt=0)
     class_weight: Literal["balanced"] | None = flag(
         None, "balanced: every class weighs the same in training."
     )
     threshold: float | Literal["best"] | None = flag(
-        None, "best, or the probability above which the second class or a label is predicted."
+        None, "best, or the probability above which the positive class or a label is predicted."
     )
+    positive: str | None = flag(
+        None, "Of two classes, the one to find. Default: yes, true or 1; else the rarer."
+    )
+    found_split: FoundSplit | None = None
+    """Kept from a search's start, so that a resume splits the same."""
+    plain_scores: bool = False
+    """Whether scores are as in formats 1 and 2: not calibrated, weighted or kept from going
+    below zero, and with the second class as the positive one."""
 
     @field_validator("threshold")
     @classmethod
@@ -121,7 +141,7 @@ class TableFlags(SourceFlags):
     val_size: float | None = flag(None, "The share that validates. Default: 0.1.", gt=0, lt=1)
     test_size: float | None = flag(None, "The share that tests. Default: 0.1.", ge=0, lt=1)
     cv: int | None = flag(None, "Score each trial on K folds. 1: on one split.", ge=1, le=20)
-    sample_weight: str | None = flag(None, "The column with each row's weight in training.")
+    sample_weight: str | None = flag(None, "The column with each row's weight.")
 
 
 class TextFlags(SourceFlags):

@@ -26,6 +26,7 @@ from tuneyard.core.family import (
 )
 from tuneyard.core.scratch import passing_folder
 from tuneyard.engine import faults, ray_compat
+from tuneyard.search.records import JACKKNIFE
 
 
 class TrainableAdapter(Protocol):
@@ -201,7 +202,10 @@ class ModelAdapter(ClassAdapter):
 
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any]:
         self._model.epoch_progress = progress
-        return super().train(epoch, progress)
+        scores = super().train(epoch, progress)
+        if isinstance(self._context.trial, int) or not np.isfinite(scores.get("val_loss", 0)):
+            return scores
+        return {**scores, JACKKNIFE: json.dumps(self._model.model_trainer.val_jackknife())}
 
     def start_from(self, weights: Path, epoch: int) -> None:
         self._model.model_trainer.load_weights(weights)

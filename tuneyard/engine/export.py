@@ -62,6 +62,7 @@ def export(job: Job, task: TrialTask, model: ModelAdapter | None) -> Exported:
         test = None if found.test is None else finite(found.test)
         about |= {"model": code.model, "metric": job.spec.metric}
         about |= {"metrics": trial.best_metrics, "test": test}
+        about |= {"intervals": found.intervals} if found.intervals else {}
         blend = None
         if ensemble := found.ensemble:
             members = [Member(trial=n, weight=w) for n, w in ensemble.weights.items()]
@@ -83,6 +84,9 @@ def export(job: Job, task: TrialTask, model: ModelAdapter | None) -> Exported:
         rivals=[(rival.trial, rival.best_epoch) for rival in task.rivals] or None,
         ensemble=blend,
         refitted=found.refitted or None,
+        new_entities=found.new_entities and finite(found.new_entities) or None,
+        intervals=found.intervals,
+        leads=found.leads,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from tuneyard.core.domains import identity, show
 from tuneyard.core.flags import SearchFlags
 from tuneyard.report.curves import best_so_far, time_unit
+from tuneyard.report.evidence import on_ranked_metric
 from tuneyard.report.plotting import (
     Chart,
     axis,
@@ -23,18 +24,19 @@ from tuneyard.report.plotting import (
 from tuneyard.report.review import Review
 from tuneyard.report.tables import Cell, Row, Table
 from tuneyard.report.terminal import duration, number
-from tuneyard.report.verdict import exported_score, on_ranked_metric
+from tuneyard.report.verdict import exported_score
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.results import best
 
 _SET_UP = (*SearchFlags.model_fields, "time_budget", "target_score", "plateau")
 _SET_UP += ("cpu", "gpu", "concurrency")
-_SPLIT = {"split": "random", "dataset_size": None, "val_size": 0.1, "test_size": 0.1, "cv": 1}
+_SPLIT = {"dataset_size": None, "val_size": 0.1, "test_size": 0.1, "cv": 1}
 """With their defaults."""
 
 
 def _set_up(spec: SearchSpec) -> dict[str, str]:
     flags = {"space": spec.space} | spec.data | {name: spec.flag(name) for name in _SET_UP}
+    flags |= {"found_split": None, "split": spec.split} if spec.data else {}
     shown = {name: show(value) for name, value in flags.items() if value not in (None, [], {})}
     return shown | {f"{name} searched": str(domain) for name, domain in spec.in_use.items()}
 
@@ -43,16 +45,20 @@ def _grounds(review: Review) -> dict[str, Any]:
     """What two searches must share for their scores to compare. None is not known."""
     spec, data = review.spec, review.spec.data
     given = bool(data.get("val"))
-    by_time = str(data.get("split")).startswith("time:")
+    by_time = spec.split.startswith("time:")
     drawn = data and (data.get("dataset_size") or not (given or by_time))
     split = {
         name: usual if data.get(name) is None else data[name] for name, usual in _SPLIT.items()
     }
-    winner = review.state.winner
+    winner, weighed = (
+        review.state.winner,
+        not data.get("plain_scores") and data.get("sample_weight") or None,
+    )
     return {
-        "data": [spec.fingerprint, data.get("target")],
+        "data": [spec.fingerprint, data.get("target"), data.get("positive"), weighed],
         "task": "val_rmse" in winner.best_metrics if winner and data else None,
-        "split": split | {"seed": spec.seed if drawn else None},
+        "split": split
+        | {"seed": spec.seed if drawn else None, "rule": [spec.split, spec.found_split.copies]},
         "metric": [spec.metric, spec.mode],
     }
 

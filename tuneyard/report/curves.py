@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+from tuneyard.core.family import LEVEL
 from tuneyard.report.plotting import (
     ACCENT,
     ALARM,
@@ -29,7 +30,6 @@ from tuneyard.report.review import Confirmation, Review
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.report.verdict import epochs_run, epochs_saved, pruned_trials
 from tuneyard.search.records import Row
-from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec

@@ -117,8 +117,9 @@ def _calibration(fit: Fit) -> Chart:
     found["hovertemplate"] = "%{customdata:,} rows: %{x:.0%} said, %{y:.0%} true<extra></extra>"
     ends = {"range": [-0.04, 1.04], "tickformat": ".0%"}
     axes = {"xaxis": axis("predicted probability", **ends), "yaxis": axis("share of rows", **ends)}
+    positive = fit["labels"][fit.get("positive", 1)]
     note = (
-        f"How often a validation row is “{fit['labels'][1]}”, by the probability that it was "
+        f"How often a validation row is “{positive}”, by the probability that it was "
         "given. On the dashed line, probabilities can be taken at their word."
     )
     return Chart("Calibration", note, figure([ideal, found], 320, showlegend=False, **axes))

@@ -52,7 +52,7 @@ def print_plan(terminal: Terminal, plan: Plan, resources: TrialResources, scratc
     if spec.chosen_backend and family and "backend" not in family.unused_flags(spec.params):
         terminal.say(f"  Backend: {spec.backend}")
     terminal.say(f"  MLflow: {spec.mlflow}")
-    warnings = [*(prepared.warnings if prepared else []), *plan.warnings]
+    warnings = [*spec.warnings, *plan.warnings]
     if plan.family and (resources.gpus > 1 or resources.nodes > 1):
         warnings += filter(None, [plan.family.too_small(scratch / "data", spec.params)])
     for warning in warnings:
@@ -91,6 +91,7 @@ def _closing(spec: SearchSpec) -> list[str]:
         f"Up to {spec.ensemble} are blended, if that beats the best one": spec.ensemble > 1,
         f'The winner is registered in MLflow as "{spec.register_as}"': bool(spec.register_as),
         "What is exported is trained again, on the validation rows too": spec.refit,
+        "Once the test rows have scored it, it learns from those too": spec.refits_on_test_rows,
     }
     return [line for line, holds in lines.items() if holds]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from tuneyard.core.family import LEVEL
 from tuneyard.report.terminal import counted, number
 from tuneyard.search import selection
 from tuneyard.search.objective import Objective
@@ -20,7 +21,6 @@ from tuneyard.search.records import (
 )
 from tuneyard.search.samplers import planned_trials
 from tuneyard.search.schedulers import scheduler_of
-from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
@@ -79,6 +79,8 @@ class Confirmation:
     """A sentence on why it must be run again, if the search has been extended since."""
     losses: str = "diverged or failed"
     """The ways in which a repeat may have been lost."""
+    counts_rows: bool = False
+    """Whether its intervals count the luck of the validation rows, beside that of the seeds."""
 
     @property
     def done(self) -> int:
@@ -158,8 +160,10 @@ class Confirmation:
             )
         if all(len(set(finalist.scores)) == 1 and not finalist.lost for finalist in self.finalists):
             said.append(
-                "No score changed with the seed. Training may ignore it, or the validation rows "
-                "may be too few to show a change."
+                "No score changed with the seed, so the intervals are the luck of the rows alone."
+                if self.counts_rows
+                else "No score changed with the seed. Training may ignore it, or the validation "
+                "rows may be too few to show a change."
             )
         return said
 
@@ -176,6 +180,7 @@ def read_confirmation(state: SearchState) -> Confirmation | None:
         gain=state.concluded.gain if state.concluded else None,
         complete=state.concluded is not None,
         first=listed.trials[0],
+        counts_rows=bool(selection.row_luck(state, listed)),
         outdated=_outdated(state, listed),
         losses="diverged, failed or broke a limit"
         if state.spec.constraint

@@ -10,13 +10,12 @@ from rich.table import Table
 
 from tuneyard.core.process import command, program
 from tuneyard.core.s3 import S3Path
-from tuneyard.report import advice, tables
+from tuneyard.report import advice, evidence, tables
 from tuneyard.report.commands import can_confirm, needs_python, python_call
 from tuneyard.report.review import Confirmation, has_metric, read_confirmation
 from tuneyard.report.terminal import Terminal, counted, duration, number, plain
 from tuneyard.report.verdict import (
     ancestry,
-    baselines_that_win,
     exported_model,
     goal,
     outside_limits,
@@ -59,8 +58,11 @@ def print_summary(
 ) -> None:
     if not _warnings_only.get():
         _print_results(terminal, state, folder, running, rows)
-    if beaten := [*outside_limits(state), *baselines_that_win(state)]:
+    alone = evidence.guessing(state) if _warnings_only.get() else []
+    if beaten := [*alone, *outside_limits(state), *evidence.baselines_that_win(state)]:
         terminal.say("\n".join(["", *beaten]), "yellow")
+    for at, warning in enumerate([] if _warnings_only.get() else state.spec.warnings):
+        terminal.say("\n" * (at == 0) + f"Warning: {warning}", "yellow")
     for notice in state.runs[-1].notices if state.runs else []:
         terminal.say("")
         terminal.alert(notice)
@@ -86,6 +88,8 @@ def _print_results(
     trials = trial_counts(state, running) or "none yet"
     budget = " The time budget is spent." if advice.budget_spent(state) else ""
     terminal.say(f"\n{folder}: {headline}. Trials: {trials}.{budget}", "bold")
+    for sentence in evidence.guessing(state):
+        terminal.say(sentence, "bold yellow")
     for line in [*goal(state), *pinned_revisions(state.spec), ""]:
         terminal.say(line)
     if state.trials:
@@ -100,7 +104,7 @@ def _print_results(
         terminal.say(
             f"\n{'Winner' if status == 'finished' else 'Best so far'}: {winner.name} at "
             f"epoch {winner.best_epoch}, {state.spec.metric} {number(winner.best_score)}",
-            "bold green",
+            "bold yellow" if evidence.guessing(state) else "bold green",
         )
         terminal.say("  " + state.spec.show_config(winner.config, winner.config))
         for sentence in [*ancestry(state), *exported_model(state)]:
@@ -108,6 +112,8 @@ def _print_results(
     for table in filter(None, [tables.beside_baselines(state), tables.by_validation_set(state)]):
         terminal.say("")
         terminal.draw(drawn(table))
+    if shown := [*evidence.expected_scores(state), *evidence.baseline_standing(state)]:
+        terminal.say("\n".join(["", *shown]), "bold")
 
 
 def drawn(content: tables.Table) -> Table:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.core.domains import is_number
+from tuneyard.core.family import LEVEL
+from tuneyard.report.evidence import span
 from tuneyard.report.review import Confirmation, has_metric, lineage, shown_status
 from tuneyard.report.terminal import number
-from tuneyard.search.selection import LEVEL
 from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec, known_mode
 from tuneyard.store.results import standings
@@ -166,6 +167,13 @@ def beside_baselines(state: SearchState) -> Table | None:
     names = [name for name in names if not name.endswith(by_set)]
     means = _means_over_targets(state.spec, names) - {state.spec.metric}
     splits = {"val": "validation"} | ({"test": "test"} if export.test else {})
+    if export.new_entities:  # The first column has the intervals.
+        next(iter(models.values()))["new"] = export.new_entities
+        splits["new"] = f"new {state.spec.found_split.entity}"
+    luck = {
+        "test": export.intervals.get(next(iter(models))),
+        "new": export.intervals.get("new_entities"),
+    }
     rows = []
     for split, title in splits.items():
         for at, name in enumerate(name for name in names if name not in means):
@@ -173,8 +181,11 @@ def beside_baselines(state: SearchState) -> Table | None:
             key = name if split == "val" else short
             scores = [model.get(split, {}).get(key) for model in models.values()]
             cells = [Cell("" if at else title), Cell(short), *_marked(state.spec, name, scores)]
-            rows.append(Row(cells))
-    return Table(["", "", *models], rows, words=(0, 1))
+            interval = Cell(span(known.get(short)) if (known := luck.get(split)) else "")
+            rows.append(Row([*cells[:3], *[interval] * any(luck.values()), *cells[3:]]))
+    first, *others = models
+    headings = [first, *[f"{LEVEL:.0%} interval"] * any(luck.values()), *others]
+    return Table(["", "", *headings], rows, words=(0, 1))
 
 
 def _marked(spec: SearchSpec, metric: str, scores: list[float | None]) -> list[Cell]:
@@ -219,7 +230,7 @@ def finalists(state: SearchState, confirmation: Confirmation) -> Table:
             Cell(f"{finalist.trial}{' (default)' if finalist.is_default else ''}"),
             Cell(standing if leader else "-"),
             _score(finalist.mean),
-            Cell(" to ".join(map(number, finalist.interval or ())) or "-"),
+            Cell(span(finalist.interval)),
             Cell(f"{len(finalist.scores)}{lost}"),
             _score(state.trials[finalist.trial].best_score),
             *_settings(spec, finalist.config, spec.searched),

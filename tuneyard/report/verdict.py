@@ -1,9 +1,11 @@
-"""A search's outcome in words: the verdict, how the baselines compare, and the key figures."""
+"""A search's outcome in words: the verdict and the key figures."""
 
 from collections import Counter
 from dataclasses import dataclass
 
 from tuneyard.core.domains import show_condition
+from tuneyard.core.family import LEVEL
+from tuneyard.report import evidence
 from tuneyard.report.review import Review, lineage, shown_status, trials_named
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.search.selection import default_trial
@@ -31,25 +33,40 @@ def verdict(review: Review) -> Verdict:
     if (winner := state.winner) is None:
         return Verdict(_no_winner(review), [])
     said = confirmation.verdict() if confirmation else []
-    beaten = [
+    standing = evidence.baseline_standing(state)
+    caveats = [
         *outside_limits(state),
         *goal(state),
         *exported_model(state),
-        *baselines_that_win(state),
+        *evidence.baselines_that_win(state),
     ]
+    expected = evidence.expected_scores(state)
     if confirmation and confirmation.complete and not confirmation.outdated:
-        return Verdict(said[0], said[1:] + beaten)
+        said = [" ".join([said[0], *standing]), *said[1:], *expected, *caveats]
+    else:
+        said = [
+            _outcome(review, winner),
+            *expected,
+            *standing,
+            *caveats,
+            *_margins(review, winner),
+            *said,
+        ]
+    first, *remarks = [*evidence.guessing(state), *said]
+    return Verdict(first, remarks)
+
+
+def _outcome(review: Review, winner: Trial) -> str:
+    state = review.state
     score = f"{review.spec.metric} {number(winner.best_score)}"
     if review.status != "finished" and not state.confirming:
         stage = {"running": "is running", "interrupted": "was interrupted", "failed": "failed"}
-        sentence = f"The search {stage[review.status]}; trial {winner.number} leads with {score}."
-    else:
-        won = f"Trial {winner.number} wins with" if len(state.trials) > 1 else "The one trial has"
-        if blend := state.ensemble:
-            won = f"An ensemble of {len(blend.members)} trials wins with"
-            score = f"{review.spec.metric} {number(blend.metrics[review.spec.metric])}"
-        sentence = f"{won} {score}{_against_baselines(state)}."
-    return Verdict(sentence, [*beaten, *_margins(review, winner), *said])
+        return f"The search {stage[review.status]}; trial {winner.number} leads with {score}."
+    won = f"Trial {winner.number} wins with" if len(state.trials) > 1 else "The one trial has"
+    if blend := state.ensemble:
+        won = f"An ensemble of {len(blend.members)} trials wins with"
+        score = f"{review.spec.metric} {number(blend.metrics[review.spec.metric])}"
+    return f"{won} {score}{evidence.against_baselines(state)}."
 
 
 def ranking(spec: SearchSpec) -> str:
@@ -100,7 +117,9 @@ def exported_model(state: SearchState) -> list[str]:
         )
     elif spec.ensemble > 1:
         said.append(f"No ensemble beat {winner.name}, so best/ holds it alone.")
-    if refitted := state.export.refitted or []:
+    if (refitted := state.export.refitted or []) and spec.refits_on_test_rows:
+        said.append("It was refitted with the validation rows, tested, and refitted on all rows.")
+    elif refitted:
         said.append("It was refitted with the validation rows; only its test scores show that.")
     held = [one.trial for one in blend.members] if blend else [winner.number]
     if spec.refit and (left := ", ".join(str(one) for one in held if one not in refitted)):
@@ -121,83 +140,11 @@ def _no_winner(review: Review) -> str:
     }.get(review.status, "The search ended with no winner.")
 
 
-def on_ranked_metric(state: SearchState, split: str) -> tuple[float, dict[str, float]] | None:
-    """The exported score on the `val` or `test` rows, and each baseline's, the strongest first."""
-    metric, winner, export = state.spec.metric, state.winner, state.export
-    if not (winner and export) or (split == "test" and not metric.startswith("val_")):
-        return None
-    name = metric if split == "val" else metric.removeprefix("val_")
-    ours = winner.best_score if split == "val" else (export.test or {}).get(name)
-    if blend := export.ensemble:
-        ours = (blend.metrics if split == "val" else blend.test or {}).get(name)
-    theirs = [
-        (baseline, score)
-        for baseline, splits in export.baselines.items()
-        if (score := splits.get(split, {}).get(name)) is not None
-    ]
-    theirs.sort(key=lambda named: state.objective.cost(named[1]))
-    return None if ours is None else (ours, dict(theirs))
-
-
 def exported_score(state: SearchState) -> float | None:
     """That of `best/` on the validation rows, or else of the best trial so far."""
     if blend := state.ensemble:
         return blend.metrics.get(state.spec.metric)
     return state.winner.best_score if state.winner else None
-
-
-def _against_baselines(state: SearchState) -> str:
-    """The clause that compares the winner with the strongest baseline, on validation rows."""
-    ours, baselines = on_ranked_metric(state, "val") or (0, {})
-    if not baselines:
-        return ""
-    name, theirs = next(iter(baselines.items()))
-    if state.objective.improves(ours, theirs):
-        return f", ahead of the {name} baseline's {number(theirs)}"
-    return f", but {'only matches' if ours == theirs else 'trails'} the {name} baseline"
-
-
-def baselines_that_win(state: SearchState) -> list[str]:
-    """A sentence for each baseline that the winner does not beat, and then what to try."""
-    said, unbeaten = [], []
-    for split, rows in {"val": "validation", "test": "test"}.items():
-        ours, baselines = on_ranked_metric(state, split) or (0, {})
-        for name, theirs in baselines.items():
-            if state.objective.improves(theirs, ours) or (split == "val" and theirs == ours):
-                unbeaten.append((split, name))
-                said.append(
-                    f"On the {rows} rows, the {name} baseline "
-                    f"{'matches' if theirs == ours else 'beats'} the winner: "
-                    f"{state.spec.metric.removeprefix('val_')} {number(theirs)} against "
-                    f"{number(ours)}."
-                )
-    return [*said, _what_to_try(state.spec, unbeaten)] if said else []
-
-
-def _what_to_try(spec: SearchSpec, unbeaten: list[tuple[str, str]]) -> str:
-    """`unbeaten` lists the baselines that did as well or better, as (split, name)."""
-    if all(split == "test" for split, _ in unbeaten):
-        return (
-            "The winner was picked on the validation rows, so its lead there may be luck. Try "
-            f"{'another --seed' if spec.pbt else 'confirm'}, or a new search with more validation "
-            "rows (--val)."
-        )
-    if ("val", "trivial") in unbeaten:
-        return (
-            "The trivial baseline ignores its inputs, so the model has learned nothing. Check "
-            "that the columns are the right ones, then try a new search with other learning "
-            "rates or more epochs (--stop)."
-        )
-    pretrained = (
-        spec.code.family and "model_name_or_path" in spec.code.family.data_flags.model_fields
-    )
-    model = "another pretrained model (--model_name_or_path)" if pretrained else "wider ranges"
-    if spec.code.family and spec.code.family.data_kind == "table" and "family" not in spec.params:
-        model += ", or the space auto, which searches boosted trees too"
-    return (
-        f"Try a new search with more epochs (--stop), more training rows or {model}. If the "
-        "baseline stays ahead, a model of its kind suits this data better."
-    )
 
 
 def _margins(review: Review, winner: Trial) -> list[str]:
@@ -279,9 +226,10 @@ def facts(review: Review) -> list[Fact]:
         if blend := state.ensemble:
             score, source = blend.metrics[spec.metric], "the ensemble"
         found.append(Fact(spec.metric, number(score), source))
-    if tested := on_ranked_metric(state, "test"):
-        rows = f"{counted(spec.rows.get('test_rows') or 0, 'row')}, not used to choose"
-        found.append(Fact(f"test {spec.metric.removeprefix('val_')}", number(tested[0]), rows))
+    if tested := evidence.tested(state):
+        rows = counted(spec.rows.get("test_rows") or 0, "row")
+        detail = f"{LEVEL:.0%}: {evidence.span(tested[2])}, on {rows}" if tested[2] else rows
+        found.append(Fact(f"test {tested[0]}", number(tested[1]), detail))
     trials = state.trials.values()
     found.append(Fact("trials", f"{len(trials):,}", trial_counts(state, review.running)))
     ran = epochs_run(state)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
+from tuneyard.core.family import Intervals
+
 Row = dict[str, int | float | None]
 """One epoch's metrics and its `epoch`. A non-finite number is None."""
 
@@ -17,6 +19,9 @@ RETURNED = 0
 """Stands for an epoch, among a trial's reports, for what its code returned."""
 PICKLE = "$pickle"
 """The key under which a report holds any other value that JSON cannot, pickled and in base64."""
+
+JACKKNIFE = "jackknife"
+"""The key under which a repeat of a built-in model reports `Trainer.val_jackknife`, as JSON."""
 
 OWN_EPOCH = "reported_epoch"
 """Where results are kept whole: the name in a row of the `epoch` that the code reported itself."""
@@ -228,6 +233,10 @@ class Exported(_TrialRecord):
     ensemble: Blend | None = None
     refitted: list[int] | None = None
     """The trials in `best/` that were trained again, with the validation rows."""
+    new_entities: dict[str, float | None] | None = None
+    intervals: dict[str, Intervals] = {}
+    leads: dict[str, dict[str, Intervals]] = {}
+    """These three are as in `Evaluation`. Formats 1 and 2 lack them."""
 
 
 class Ended(_Record):

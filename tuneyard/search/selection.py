@@ -1,22 +1,20 @@
 """Selectors decide what is exported: the best trial, or the one that a confirmation picks."""
 
 import functools
+import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from tuneyard.core.family import LEVEL
 from tuneyard.errors import SearchFailed, TrialsFailed
-from tuneyard.search.records import Confirmed, Finalist, Gain, Shortlist, key
+from tuneyard.search.records import JACKKNIFE, Confirmed, Finalist, Gain, Shortlist, key
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 
 TOP, SEEDS = 3, 5
-
-LEVEL = 0.95
-"""The confidence level of every interval, and of the tied set."""
-
 
 FIRST_FAILURES = 3
 """When the first trials all fail, the fault is in the code and not in their settings."""
@@ -141,15 +139,24 @@ def judge(state: SearchState, listed: Shortlist) -> Confirmed:
 
     costs = {one.trial: [state.objective.cost(score) for score in one.scores] for one in finalists}
     rivals = {one.trial: costs[one.trial] for one in finalists[1:] if one.lost == leader.lost}
-    margins = step_down(costs[leader.trial], rivals)
+    rows = row_luck(state, listed)
+    # Every finalist is scored on the same rows, so in a margin much of their luck cancels.
+    shared = {
+        trial: [a - b for a, b in zip(blocks, rows.get(leader.trial, ()), strict=False)]
+        for trial, blocks in rows.items()
+    }
+    margins = step_down(costs[leader.trial], rivals, shared)
     gain = None
     for finalist in finalists:
-        finalist.interval = mean_interval(finalist.scores)
+        finalist.interval = mean_interval(finalist.scores, rows.get(finalist.trial, ()))
         margin = margins.get(finalist.trial)
         finalist.tied = margin is not None and not margin.is_clear
         if finalist.is_default and finalist is not leader and finalist.scores:
             margin = margin or Margin.between(
-                costs[leader.trial], costs[finalist.trial], len(finalists)
+                costs[leader.trial],
+                costs[finalist.trial],
+                len(finalists),
+                shared.get(finalist.trial, ()),
             )
             gain = Gain(mean=margin.mean, interval=margin.interval)
 
@@ -163,14 +170,30 @@ def judge(state: SearchState, listed: Shortlist) -> Confirmed:
     )
 
 
-def mean_interval(scores: Sequence[float]) -> Interval | None:
-    """Student's t."""
+def row_luck(state: SearchState, listed: Shortlist) -> dict[int, list[float]]:
+    """Each finalist's mean score with each block of the validation rows left out in turn.
+
+    A user's own code does not show its rows, and has none.
+    """
+    found: dict[int, list[list[float]]] = {}
+    for repeat in begun_repeats(state, listed):
+        blocks = json.loads(repeat.reports.get(repeat.best_epoch, {}).get(JACKKNIFE, "[]"))
+        if blocks and repeat.ending and repeat.can_win:
+            found.setdefault(repeat.number, []).append(blocks)
+    return {
+        trial: [sum(block) / len(block) for block in zip(*repeats, strict=True)]
+        for trial, repeats in found.items()
+    }
+
+
+def mean_interval(scores: Sequence[float], rows: Sequence[float] = ()) -> Interval | None:
+    """Student's t. `rows` is the mean's jackknife over the validation rows."""
     from scipy import stats  # A search has no need of it.
 
     if len(scores) < 2:
         return None
-    reach = float(stats.t.ppf((1 + LEVEL) / 2, len(scores) - 1)) * _standard_error(scores)
-    return _around(statistics.mean(scores), reach)
+    error, freedom = _joint_error([scores], rows)
+    return _around(statistics.mean(scores), float(stats.t.ppf((1 + LEVEL) / 2, freedom)) * error)
 
 
 @dataclass(frozen=True)
@@ -181,25 +204,29 @@ class Margin:
     interval: Interval | None
 
     @classmethod
-    def between(cls, leader: Sequence[float], rival: Sequence[float], among: int) -> "Margin":
-        """Games and Howell's interval: Welch's, widened for a pair picked from `among` settings."""
+    def between(
+        cls, leader: Sequence[float], rival: Sequence[float], among: int, rows: Sequence[float] = ()
+    ) -> "Margin":
+        """Games and Howell's interval: Welch's, widened for a pair picked from `among` settings.
+
+        `rows` is the margin's jackknife over the validation rows.
+        """
         mean = statistics.mean(rival) - statistics.mean(leader)
         if min(len(leader), len(rival)) < 2:
             return cls(mean, None)
-        errors = [(_standard_error(scores), len(scores)) for scores in (leader, rival)]
-        error = math.hypot(errors[0][0], errors[1][0])
-        if error == 0:
-            return cls(mean, (mean, mean))
-        freedom = 1 / sum((own / error) ** 4 / (count - 1) for own, count in errors)
-        # Rounded down, which errs towards a tie: on few seeds the method is a little too bold.
-        return cls(mean, _around(mean, _critical(among, int(freedom + 1e-9)) * error))
+        error, freedom = _joint_error([leader, rival], rows)
+        return cls(mean, _around(mean, error and _critical(among, freedom) * error))
 
     @property
     def is_clear(self) -> bool:
         return self.interval is not None and self.interval[0] > 0
 
 
-def step_down(leader: Sequence[float], rivals: Mapping[int, Sequence[float]]) -> dict[int, Margin]:
+def step_down(
+    leader: Sequence[float],
+    rivals: Mapping[int, Sequence[float]],
+    rows: Mapping[int, Sequence[float]] | None = None,
+) -> dict[int, Margin]:
     """Each rival's margin. Those whose margin is not clear are tied with the leader.
 
     The leader is the lowest of several means, so it looks better than it is, and a plain t test
@@ -211,7 +238,9 @@ def step_down(leader: Sequence[float], rivals: Mapping[int, Sequence[float]]) ->
     left = dict(rivals)
     while left:
         among = len(left) + 1
-        margins |= {trial: Margin.between(leader, left[trial], among) for trial in left}
+        margins |= {
+            t: Margin.between(leader, left[t], among, (rows or {}).get(t, ())) for t in left
+        }
         if not (behind := [trial for trial in left if margins[trial].is_clear]):
             break
         # One at a time, the furthest first, so that each margin is as narrow as it may be.
@@ -227,9 +256,17 @@ def _critical(among: int, freedom: int) -> float:
     return float(stats.studentized_range.ppf(LEVEL, among, freedom)) / math.sqrt(2)
 
 
-def _standard_error(scores: Sequence[float]) -> float:
+def _joint_error(seeds: Sequence[Sequence[float]], rows: Sequence[float]) -> tuple[float, int]:
+    """The standard error from the seeds of each mean and from the rows, with Welch's freedom."""
     # Exact arithmetic: equal scores give exactly zero, and huge ones do not overflow.
-    return statistics.stdev(scores) / math.sqrt(len(scores))
+    errors = [(statistics.stdev(scores) / math.sqrt(len(scores)), len(scores)) for scores in seeds]
+    if len(rows := [*filter(math.isfinite, rows)]) > 1:
+        errors.append((statistics.pstdev(rows) * math.sqrt(len(rows) - 1), len(rows)))
+    if (error := math.hypot(*(own for own, _ in errors))) == 0:
+        return 0, 1
+    freedom = 1 / sum((own / error) ** 4 / (count - 1) for own, count in errors)
+    # Rounded down, which errs towards a tie: on few seeds the method is a little too bold.
+    return error, int(freedom + 1e-9)
 
 
 def _around(middle: float, reach: float) -> Interval | None:

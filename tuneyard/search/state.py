@@ -329,7 +329,12 @@ class SearchState:
             return 0
         # A row takes about as long to predict as to learn. A refit is one fold's work, and some.
         work = (spec.rows.get("test_rows") or 0) / (spec.rows.get("train_rows") or 1)
-        work += spec.refit * 1.25 / (spec.data.get("cv") or 1)
+        refits = (
+            spec.refit
+            + 2 * spec.refits_on_test_rows
+            + bool(spec.found_split.entity) / spec.ensemble
+        )
+        work += refits * 1.25 / (spec.data.get("cv") or 1)
         members = self.ranked()[: spec.ensemble]
         trained = sum(one.seconds * one.best_epoch / one.epoch for one in members)
         # The baselines are fitted meanwhile, in about the time of an untuned trial.

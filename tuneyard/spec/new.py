@@ -125,6 +125,8 @@ def new_setup(
                 "--ensemble cannot go with several objectives or --constraint. Leave it out."
             )
         search["ensemble"] = 1
+    if prepared and prepared.wants_refit and not (pbt or start):
+        search.setdefault("refit", search["metric"].startswith("val_"))
     portfolio = hyperparameters.portfolio(space, family, params)
     takes_turns = search["sampler"] in ("random", "bayes")  # The latter for one round.
     run["mlflow"] = without_password(uri) if uri else "off"
@@ -149,8 +151,9 @@ def new_setup(
         versions=library_versions(),
     )
     _refuse_unused(spec, family, given)
+    warnings = [*(prepared.warnings if prepared else []), *(start.warnings(spec) if start else [])]
     return Setup(
-        spec=spec,
+        spec=spec.model_copy(update={"warnings": warnings}),
         found=found,
         trainable=trainable,
         command=command,
@@ -160,7 +163,6 @@ def new_setup(
         space_file=found.file,
         start_files=start.files() if start else {},
         gpu_backends=gpu_backends,
-        warnings=start.warnings(spec) if start else [],
     )
 
 

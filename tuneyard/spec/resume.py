@@ -87,7 +87,8 @@ def resumed_setup(
             "--data, or start a new search; --restore carries a network's weights over."
         )
     if prepared:
-        spec = spec.model_copy(update={"data": data | prepared.settled})
+        kept = old.warnings or prepared.warnings  # Formats 1 and 2 stored none.
+        spec = spec.model_copy(update={"data": data | prepared.settled, "warnings": kept})
     for name, now in library_versions().items():
         if old.versions.get(name, now) != now:
             warnings.append(

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from tuneyard.core.domains import Choice, Conditions, Domain, identity, is_fixed, show
 from tuneyard.core.family import ModelFamily
-from tuneyard.core.flags import COSTS, RunFlags, SearchFlags
+from tuneyard.core.flags import COSTS, FoundSplit, RunFlags, SearchFlags
 from tuneyard.core.manifest import FORMAT
 from tuneyard.core.registry import family_named
 from tuneyard.core.script import Script
@@ -119,16 +119,20 @@ class SearchSpec(SearchFlags, RunFlags):
     """The data flags. Which there are depends on the Trainable."""
     fingerprint: str | None = None
     rows: dict[str, int] = {}
+    warnings: list[str] = []
+    """About the data. They are shown wherever the scores are."""
     versions: dict[str, str] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _from_format2(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict) or "tuner" not in fields:
+        if not isinstance(fields, dict):
             return fields
         fields = dict(fields)
-        old = fields.pop("tuner")
-        fields["policy"] = from_format2(old, fields["metric"], fields["mode"])
+        if "tuner" in fields:
+            fields["policy"] = from_format2(fields.pop("tuner"), fields["metric"], fields["mode"])
+        if fields.get("format", FORMAT) < 3 and fields.get("fingerprint"):
+            fields["data"] = {"split": "random", "plain_scores": True} | fields["data"]
         return fields
 
     def time_of(self, row: Mapping[str, Any]) -> float | None:
@@ -172,11 +176,29 @@ class SearchSpec(SearchFlags, RunFlags):
         return [name for name, one in self.in_use.items() if name in mutated or not is_fixed(one)]
 
     @property
+    def found_split(self) -> FoundSplit:
+        return FoundSplit(**self.data.get("found_split") or {})
+
+    @property
+    def split(self) -> str:
+        """The rule that divided the rows, which `--split auto` may have chosen."""
+        given = self.data.get("split", "auto")
+        return self.found_split.rule if given == "auto" else given
+
+    @property
+    def refits_on_test_rows(self) -> bool:
+        """Whether the export learns from the latest rows too, once they have tested it."""
+        tested = self.rows.get("test_rows") and not self.data.get("test")
+        return bool(self.refit and tested and self.found_split.rule.startswith("time:"))
+
+    @property
     def held_out(self) -> dict[str, Any]:
         """The flags, besides the seed, that decide which rows the weights never see."""
         given = {name: self.data.get(name) for name in ("val_size", "test_size")}
         given |= {"cv": self.data["cv"]} if self.data.get("cv", 1) not in (None, 1) else {}
         given |= {"refit": self.refit or None}
+        if (found := self.found_split).copies or found.rule != "random":
+            given["split"] = found.rule + " with copies together" * bool(found.copies)
         return {name: value for name, value in given.items() if value is not None}
 
     @property

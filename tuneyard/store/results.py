@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.core.domains import flatten
+from tuneyard.core.family import LEVEL
 from tuneyard.core.s3 import Place
 from tuneyard.search.records import PICKLE, RETURNED
-from tuneyard.search.selection import LEVEL, finalists
+from tuneyard.search.selection import finalists
 from tuneyard.search.state import SearchState
 from tuneyard.search.trial import Trial
 from tuneyard.store.folder import SearchFolder
@@ -85,6 +86,10 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
         "goal_met": state.goal_met,
         "ensemble": blend.model_dump() if (blend := state.ensemble) else None,
         "baselines": state.exported.baselines if state.exported else {},
+        "intervals": state.export.intervals if state.export else {},
+        "leads": state.export.leads if state.export else {},
+        "new_entities": state.export.new_entities if state.export else None,
+        "warnings": state.spec.warnings,
         "confirmation": _confirmation_json(state),
         "error": state.ended.error if state.ended else None,
         "trials": [

@@ -88,7 +88,7 @@ def _further(form: Form, offer: SpaceOptions, view: str) -> None:
         _file(form, "val", "Validation file", "Split from the training file")
         _file(form, "test", "Test file", "Split from the training file")
     with form.row(2):
-        form.text("split", "Split", offer.preset(form.settings).get("split", "random"))
+        form.text("split", "Split", offer.preset(form.settings).get("split", "auto"))
         form.text("dataset_size", "Rows to use", "All")
     if offer.takes("cv"):
         with form.row(3):

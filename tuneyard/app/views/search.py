@@ -95,6 +95,8 @@ def _summary(search: Search, review: Review) -> None:
         say(said.sentence, "ty-verdict")
     if remarks := [*said.remarks, *pinned_revisions(review.spec)]:
         note(" ".join(remarks))
+    for warning in review.spec.warnings:
+        notice(warning, "warning")
     if status == "confirming" and (confirmation := review.confirmation):
         done, planned = confirmation.done, confirmation.planned
         st.progress(done / planned, f"{done:,} of {counted(planned, 'repeat')}")

@@ -1,0 +1,183 @@
+"""How far scores on held-out rows may be from those on new rows: a jackknife over blocks of rows.
+
+Rows that the split keeps together, such as one patient's, are one unit and fall in one block.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tuneyard.core.family import LEVEL, Intervals, Scores
+from tuneyard.errors import InputError
+
+Scoring = Callable[[str, np.ndarray], Scores]
+"""A model's scores on some of the `val` or the `test` rows, given as a mask."""
+Selection = slice | np.ndarray
+
+_BLOCKS, _PERIODS = 20, 5
+_FEW_UNITS = 5
+"""With fewer in the test rows, their spread is taken from the validation rows."""
+_CHOSEN_LEVEL = 0.999
+"""The validation rows chose the winner among many, so its lead there needs more proof."""
+_TINY = 1e-12
+
+_Curve = Callable[[np.ndarray], np.ndarray]
+_PLAIN: tuple[_Curve, _Curve] = (np.positive, np.positive)
+_SCALES: dict[str, tuple[_Curve, _Curve]] = {
+    **dict.fromkeys(["loss", "rmse", "mae"], (lambda x: np.log(x.clip(_TINY)), np.exp)),
+    "r2": (lambda x: -np.log((1 - x).clip(_TINY)), lambda x: 1 - np.exp(-x)),
+    **dict.fromkeys(["pearson", "spearman"], (lambda x: np.arctanh(x * (1 - _TINY)), np.tanh)),
+}
+"""The way to a scale on which a metric's luck is nearly normal, and the way back."""
+_BY_CLASS = ("f1", "macro_f1", "auc", "average_precision", "balanced_accuracy")
+_SHARES = ("accuracy", "micro_f1", *_BY_CLASS)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The validation rows or the test rows."""
+
+    units: np.ndarray
+    """A key for each row. Under a split by time, it is the time."""
+    classes: np.ndarray | None = None
+
+    @cached_property
+    def _codes(self) -> np.ndarray:
+        return np.unique(self.units, return_inverse=True)[1]
+
+    @property
+    def count(self) -> int:
+        return int(self._codes.max()) + 1
+
+    @property
+    def whole(self) -> np.ndarray:
+        return np.ones(len(self.units), dtype=bool)
+
+    def jackknife(self) -> list[np.ndarray]:
+        """Masks that each leave out one block."""
+        blocks = (np.random.default_rng(0).permutation(self.count) % _BLOCKS)[self._codes]
+        return [blocks != block for block in np.unique(blocks) if self.count > 1]
+
+    def periods(self) -> list[np.ndarray]:
+        periods = self._codes * _PERIODS // self.count
+        return [periods == period for period in np.unique(periods)]
+
+    def worth(self, metric: str) -> float:
+        """The most trials that a share can rest on. A mean over classes rests on the rarest."""
+        if self.classes is None or metric not in _BY_CLASS:
+            return self.count
+        counts = np.unique(self.classes, return_counts=True)[1]
+        return min(self.count, len(counts) ** 2 / (1 / counts).sum())
+
+
+def kept_rows(part: slice, kept: np.ndarray | None) -> Selection:
+    """Those of one validation set that a mask over all sets keeps. A set is never left empty."""
+    return part if kept is None or not kept[part].any() else part.start + np.flatnonzero(kept[part])
+
+
+def jackknife(scoring: Scoring, rows: HeldOut, metric: str) -> list[float]:
+    """A `val_` metric, with each block left out in turn. Empty if it cannot be had so."""
+    with suppress(InputError, KeyError):
+        return [scoring("val", kept)[metric] for kept in rows.jackknife()]
+    return []
+
+
+def judge(
+    models: Mapping[str, Scoring], held: Mapping[str, HeldOut], by_time: bool = False
+) -> tuple[dict[str, Intervals], dict[str, dict[str, Intervals]]]:
+    """The intervals of each model's test scores, and of the first one's lead over each other.
+
+    `held` has `val`, and may have `test`.
+    """
+    draws = {name: _Draws(scoring, held, by_time) for name, scoring in models.items()}
+    first, *others = draws
+    tested = {name: one.intervals() for name, one in draws.items() if "test" in held}
+    leads = {
+        name: {split: draws[first].leads(draws[name], split) for split in held} for name in others
+    }
+    return tested, leads
+
+
+class _Draws:
+    """One model's scores on all the rows, without each block, and in each period."""
+
+    def __init__(self, scoring: Scoring, held: Mapping[str, HeldOut], by_time: bool) -> None:
+        def scores(split: str, kept: np.ndarray) -> Scores:
+            with suppress(InputError):  # A user's metric may fail where a class is absent.
+                prefix = "val_" if split == "val" else ""
+                return {name.removeprefix(prefix): x for name, x in scoring(split, kept).items()}
+            return {}
+
+        self._held = held
+        self._whole = {split: scores(split, rows.whole) for split, rows in held.items()}
+        self._blocks = {s: [scores(s, kept) for kept in held[s].jackknife()] for s in held}
+        self._periods = [scores("val", kept) for kept in held["val"].periods() if by_time]
+
+    def intervals(self) -> Intervals:
+        found = {}
+        for metric, score in self._whole["test"].items():
+            # A later period differs from the usual one as much as the test period does.
+            middle, error, quantile = self._estimate(metric, "test", None, LEVEL, periods=2)
+            ends = _scale(metric)[1](middle + np.array([-1, 1]) * quantile * error)
+            if metric in _SHARES:
+                ends = _wilson(score, error, quantile, self._held["test"].worth(metric))
+            found[metric] = ends
+        return _finite(found)
+
+    def leads(self, other: "_Draws", split: str) -> Intervals:
+        """Both are scored on the same rows, so much of the rows' luck cancels."""
+        found, level = {}, LEVEL if split == "test" else _CHOSEN_LEVEL
+        for metric, theirs in other._whole[split].items():
+            middle, error, quantile = self._estimate(metric, split, other, level, periods=1)
+            there, back = _scale(metric)
+            ends = there(np.array(theirs)) + middle + np.array([-1, 1]) * quantile * error
+            found[metric] = back(ends) - back(there(np.array(theirs)))
+        return _finite(found)
+
+    @np.errstate(all="ignore")
+    def _estimate(
+        self, metric: str, split: str, less: "_Draws | None", level: float, periods: int
+    ) -> tuple[float, float, float]:
+        """A score or a lead on its normal scale, its standard error, and Student's quantile."""
+        from scipy.special import stdtrit
+
+        def values(pick: Callable[[_Draws], list[Scores]]) -> np.ndarray:
+            def of(draws: _Draws) -> np.ndarray:
+                scores = [one.get(metric, np.nan) for one in pick(draws)]
+                return _scale(metric)[0](np.array(scores))
+
+            found = of(self) - (of(less) if less else 0)
+            return found[np.isfinite(found)]
+
+        held, middle = self._held, values(lambda draws: [draws._whole[split]])
+        source = split if held[split].count >= _FEW_UNITS else "val"
+        if len(blocks := values(lambda draws: draws._blocks[source])) < 2 or not len(middle):
+            return np.nan, np.nan, np.nan
+        per_unit = blocks.var() * (len(blocks) - 1) * held[source].count
+        variance, freedom = per_unit / held[split].count, len(blocks) - 1.0
+        if len(past := np.append(values(lambda draws: draws._periods), middle)) > 2:
+            drift = periods * (past.var(ddof=1) - per_unit * (len(past) - 1) / held["val"].count)
+            if drift > 0:  # Satterthwaite's degrees of freedom.
+                parts = variance**2 / freedom + drift**2 / (len(past) - 1)
+                variance, freedom = variance + drift, (variance + drift) ** 2 / parts
+        return middle[0], variance**0.5, stdtrit(freedom, (1 + level) / 2)
+
+
+def _scale(metric: str) -> tuple[_Curve, _Curve]:
+    return _SCALES.get(metric.partition("/")[0], _PLAIN)
+
+
+def _wilson(share: float, error: float, quantile: float, most_trials: float) -> np.ndarray:
+    """Wilson's interval, on as many trials as would give this error. It has width at 0 and 1."""
+    spread = share * (1 - share)
+    pull = quantile**2 / min(spread / error**2 if spread * error > 0 else np.inf, most_trials)
+    reach = np.sqrt(pull * spread + pull**2 / 4)
+    return ((share + pull / 2 + np.array([-reach, reach])) / (1 + pull)).clip(0, 1)
+
+
+def _finite(found: Mapping[str, np.ndarray]) -> Intervals:
+    kept = {metric: ends for metric, ends in found.items() if np.isfinite(ends).all()}
+    return {metric: (float(low), float(high)) for metric, (low, high) in kept.items()}

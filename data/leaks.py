@@ -1,0 +1,290 @@
+"""`--split auto`: finds the copies, entities and times by which a random split would flatter."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tuneyard.core.flags import FoundSplit
+from tuneyard.data.columns import ColumnReader
+from tuneyard.data.splits import Rule, group_keys, group_parts, time_keys, time_parts
+from tuneyard.errors import InputError
+
+_ENTITY = "id|key|patient|subject|participant|person|user|customer|client|account|author|speaker"
+_ENTITY += "|shop|store|site|hospital|school|company|device|sensor|machine|unit|session"
+_STAMP = "date|datetime|timestamp|ts|day|week"
+_STEP = "time|t|step|period|month|year"
+"""These may as well be a duration or an age. They are a time only if the file is in their order."""
+_NOT_THE_ROWS_TIME = "birth|birthday|birthdate|born|dob|built|founded|expiry|expires|expiration"
+
+_STRETCHES, _STRETCH_ROWS = 50, 60
+"""A large table is probed on runs of neighbouring rows, since a random sample would part them."""
+_FEWEST_ROWS, _MOST_COLUMNS, _MOST_PROBES, _MOST_OUTPUTS = 40, 300, 3, 30
+_FOLDS, _LATEST = 5, [0.1] * 3
+_CERTAIN = 2.5
+"""In standard errors."""
+_WORSE, _MUCH_WORSE = 1.05, 1.25
+"""Ratios of mean errors. A column with few values may be a mere category, and needs the second."""
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The rows that are to be split."""
+
+    reader: ColumnReader
+    inputs: Sequence[np.ndarray]
+    """Each input column's values."""
+    targets: np.ndarray
+    """A class index for each row, or a row of numbers."""
+    probe: Callable[[np.ndarray], tuple[Any, Any]]
+    """For some rows: a quick scikit-learn regressor, and its matrix of features."""
+    unused: Sequence[str]
+    """The columns that are neither input nor target."""
+    features: Sequence[str] = ()
+    """The input columns that may hold an entity or a time."""
+
+
+def is_telling(name: str) -> bool:
+    """Whether a column's name suggests an entity or a time."""
+    return _has_word(name, f"{_ENTITY}|{_STAMP}|{_STEP}")
+
+
+def _has_word(name: str, words: str) -> bool:
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return any(re.fullmatch(f"({words})(id)?", word) for word in re.findall("[a-z]+", spaced))
+
+
+def choose_split(rows: Labelled, seed: int, found: FoundSplit | None) -> tuple[FoundSplit, Rule]:
+    """A resumed search has `found` already, and is not probed again."""
+    quiet = ColumnReader(replace(rows.reader.table, notes=[]), rows.reader.na_values)
+    first = first_copies(rows.inputs, rows.targets)
+    if found is None:
+        found = _probe(replace(rows, reader=quiet), first, seed)
+        found.copies = int((first != np.arange(len(first))).sum())
+    kind, _, column = found.rule.partition(":")
+    keys = {"group": entity_keys, "time": _times}[kind](quiet, column)[first] if column else first
+    return found, Rule(kind, column, keys, found.copies)
+
+
+def found_flags(found: FoundSplit | None) -> dict[str, Any]:
+    """What the spec keeps of it."""
+    return {"found_split": found.model_dump()} if found else {}
+
+
+def first_copies(inputs: Sequence[np.ndarray], targets: np.ndarray) -> np.ndarray:
+    """For each row, the position of the first row that it is a copy of, which may be itself.
+
+    Where inputs have few values, rows are alike by chance, and so will new rows be. Holding those
+    out together would make the score too low.
+    """
+    total, columns = len(targets), [c for one in inputs for c in one.reshape(len(one), -1).T]
+    alone, most = np.arange(total), max(20, total // 100)
+    if ((first := _first_equal(columns)) == alone).all():
+        return alone
+    sizes, chance = np.bincount(first)[first], np.full(total, float(total))
+    for codes in map(_codes, columns):
+        chance *= (np.bincount(codes)[codes] - sizes) / total
+    if (sizes > 1).sum() < 1.5 * -np.expm1(-chance).sum():
+        first = alone
+    first = np.where(sizes > most, alone, first)
+    labels, later = _first_equal(targets.reshape(total, -1).T), first != alone
+    counts = np.bincount(labels)
+    by_chance = np.square(counts / total).sum()
+    if not later.any() or (labels == labels[first])[later].mean() < (1 + by_chance) / 2:
+        # Equal inputs are then new observations, unless they share a rare target too.
+        first = _first_equal([np.where(counts[labels] * 20 > total, alone, labels), *columns])
+    return first if (first == alone).sum() >= 2 * _FOLDS else alone
+
+
+def _codes(values: np.ndarray) -> np.ndarray:
+    return pd.factorize(values, use_na_sentinel=False)[0]
+
+
+def _first_equal(columns: Iterable[np.ndarray]) -> np.ndarray:
+    """For each row, the first that equals it. A row is looked at only while it has a match."""
+    columns = list(columns)
+    first = np.arange(total := len(columns[0]))
+    rows, groups = first.copy(), np.zeros(total, dtype=np.int64)
+    for column in columns:
+        groups = _codes(groups * total + _codes(column[rows]))
+        matched = np.bincount(groups)[groups] > 1
+        rows, groups = rows[matched], groups[matched]
+        if not len(rows):
+            return first
+    _, starts, codes = np.unique(groups, return_index=True, return_inverse=True)
+    first[rows] = rows[starts][codes]
+    return first
+
+
+def entity_keys(reader: ColumnReader, column: str) -> np.ndarray:
+    """A row whose entity is missing is one of its own."""
+    codes, gaps = group_keys(reader, column)
+    return np.where(gaps, len(codes) + np.arange(len(codes)), codes)
+
+
+def _times(reader: ColumnReader, column: str) -> np.ndarray:
+    """A row with no time counts as the earliest, so it only trains."""
+    times = time_keys(reader, column)
+    return np.where(np.isnan(times), -np.inf, times)
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """A quick model's scores on the same rows, split at random and split by a column."""
+
+    column: str
+    ratio: float
+    """Of its mean errors."""
+    scores: str
+
+    def finding(self, rows: str, remedy: str) -> str:
+        return f"A random split flatters: a quick model has {self.scores.format(rows)}. {remedy}"
+
+
+def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
+    distinct = np.flatnonzero(first == np.arange(len(first)))
+    if len(distinct) < _FEWEST_ROWS:
+        return FoundSplit()
+    frame, generator = rows.reader.table.frame, np.random.default_rng([seed % 2**64, 4])
+    unused = [
+        c for c in rows.unused[:_MOST_COLUMNS] if frame[c][:50].map(pd.api.types.is_scalar).all()
+    ]
+    times = _time_columns(rows.reader, [*rows.features, *unused])
+
+    def widest(columns: dict[str, np.ndarray], by_time: bool) -> _Gap | None:
+        some = list(columns.items())[:_MOST_PROBES]
+        gaps = (_gap(rows, name, keys, distinct, by_time, generator) for name, keys in some)
+        return max(filter(None, gaps), key=lambda gap: gap.ratio, default=None)
+
+    time, entity = widest(times, True), widest(_entity_columns(rows, unused, distinct), False)
+    found, new = FoundSplit(), 'rows of a new "{}"'.format
+    if time and not (entity and entity.ratio * _WORSE > time.ratio):
+        found.rule = f"time:{time.column}"
+        remedy = f'So the rows are split by time in "{time.column}".'
+        found.findings.append(time.finding("later rows", remedy))
+    elif entity:
+        found.rule = f"group:{entity.column}"
+        remedy = f'So the rows are split by "{entity.column}".'
+        return found.model_copy(update={"findings": [entity.finding(new(entity.column), remedy)]})
+    features = [column for column in rows.features if column not in times]
+    if entity := entity or widest(_entity_columns(rows, features, distinct), False):
+        found.entity = entity.column
+        remedy = f'The test score holds for a known "{entity.column}".'
+        found.findings.append(entity.finding(new(entity.column), remedy))
+    return found
+
+
+def _time_columns(reader: ColumnReader, columns: Sequence[str]) -> dict[str, np.ndarray]:
+    """Dates, and numbers that are named as a time. Those that order the file come first."""
+    found, order = {}, {}
+    for column in (name for name in columns if not _has_word(name, _NOT_THE_ROWS_TIME)):
+        with suppress(InputError):  # A column that was dropped need not be readable.
+            is_date = reader.kind(column) == "date"
+            if not (is_date or _has_word(column, f"{_STAMP}|{_STEP}")):
+                continue
+            times = _times(reader, column)
+            steps = np.sign(np.diff(known := times[np.isfinite(times)]))
+            order[column] = abs(steps.sum()) / max(1, np.count_nonzero(steps))
+            count = len(np.unique(known))
+            # Days of a month and weeks of a year come round again.
+            is_stamp = re.fullmatch(f"(.*[^a-z])?({_STAMP})", column.lower()) and count > 53
+            plausible = is_date or is_stamp or order[column] > 0.6
+            if plausible and count >= 2 * _FOLDS and 2 * len(known) > len(times):
+                found[column] = times
+    return {column: found[column] for column in sorted(found, key=lambda name: -order[name])}
+
+
+def _entity_columns(
+    rows: Labelled, columns: Sequence[str], distinct: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Those whose rows have like targets, the most alike first."""
+    found, likeness = {}, {}
+    for column in columns:
+        keys = entity_keys(rows.reader, column)
+        sample = _stretches(keys, distinct)
+        groups, targets = _codes(keys[sample]), rows.targets[sample]
+        count, total = groups.max() + 1, len(sample)
+        fewest = _FOLDS + 2 if _has_word(column, _ENTITY) else 2 * _FOLDS
+        if not fewest <= count < 0.97 * total or _restates(groups, targets):
+            continue
+        # One-way analysis of variance, on ranks so that outliers do not decide it.
+        outputs = pd.DataFrame(_outputs(targets)).rank()
+        within = np.square(outputs - outputs.groupby(groups).transform("mean")).to_numpy().sum()
+        likeness[column] = 1 - within / (total - count) / (outputs.var().sum() or 1e-300)
+        luck = (2 * count / total / (total - count)) ** 0.5
+        if outputs.var().any() and likeness[column] > max(0.02, _CERTAIN * luck):
+            found[column] = keys
+    return {column: found[column] for column in sorted(found, key=lambda name: -likeness[name])}
+
+
+def _restates(groups: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether the groups are the classes under other names, or bands of the number."""
+    if targets.ndim == 1:
+        return len(np.unique([groups, targets], axis=1).T) < 3 * len(np.unique(targets))
+    bands = np.count_nonzero(np.diff(groups[np.lexsort((groups, targets[:, 0]))])) + 1
+    return bool(bands == groups.max() + 1 < len(np.unique(targets[:, 0])))
+
+
+def _stretches(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    ordered = rows[np.argsort(keys[rows], kind="stable")]
+    if len(rows) <= _STRETCHES * _STRETCH_ROWS:
+        return ordered
+    starts = np.linspace(0, len(rows) - _STRETCH_ROWS, _STRETCHES).astype(np.intp)
+    return ordered[(starts[:, None] + np.arange(_STRETCH_ROWS)).ravel()]
+
+
+def _outputs(targets: np.ndarray) -> np.ndarray:
+    """Standardised numbers, or classes as one-hot rows. Very many classes share columns."""
+    if targets.ndim == 1:
+        codes = _codes(targets) % _MOST_OUTPUTS
+        return np.eye(codes.max() + 1)[codes]
+    numbers = targets[:, :_MOST_OUTPUTS]
+    return (numbers - numbers.mean(axis=0)) / numbers.std(axis=0).clip(1e-300)
+
+
+def _gap(
+    rows: Labelled,
+    column: str,
+    keys: np.ndarray,
+    distinct: np.ndarray,
+    by_time: bool,
+    generator: np.random.Generator,
+) -> _Gap | None:
+    """None unless the errors under a split by these keys are surely and materially larger."""
+    sample = _stretches(keys, distinct)
+    keys, truth, (model, features) = (
+        keys[sample],
+        _outputs(rows.targets[sample]),
+        rows.probe(sample),
+    )
+
+    def held_out(parts: np.ndarray, forward: bool) -> np.ndarray:
+        predicted = np.zeros_like(truth)
+        for part in np.unique(parts[parts > 0]):
+            train, test = parts < part if forward else parts != part, parts == part
+            model.fit(features[train], truth[train].squeeze())
+            predicted[test] = model.predict(features[test]).reshape(test.sum(), -1)
+        return predicted
+
+    if (count := len(np.unique(keys))) < _FOLDS:
+        return None
+    if by_time:
+        parts = time_parts(keys, _LATEST)
+    else:
+        parts = 1 + group_parts(keys, [1 / _FOLDS] * (_FOLDS - 1), int(generator.integers(2**32)))
+    # Both splits train on four fifths of the rows, on average.
+    at_random = held_out(1 + generator.permutation(len(sample)) % _FOLDS, forward=False)
+    truth, both = truth[parts > 0], np.array([at_random, held_out(parts, by_time)])[:, parts > 0]
+    errors = np.linalg.norm(both - truth, axis=2)
+    added, ratio = errors[1] - errors[0], errors[1].mean() / max(errors[0].mean(), 1e-9)
+    needed = _WORSE if by_time or count >= 50 or _has_word(column, _ENTITY) else _MUCH_WORSE
+    if ratio < needed or added.mean() * len(added) ** 0.5 <= _CERTAIN * added.std():
+        return None
+    metric, scores = "accuracy", (both.argmax(axis=2) == truth.argmax(axis=1)).mean(axis=1)
+    if rows.targets.ndim > 1 or scores[0] - scores[1] < 0.02:
+        metric, scores = "R²", 1 - np.square(errors).mean(axis=1) / (truth.var(axis=0).sum() or 1)
+    return _Gap(column, ratio, f"{metric} {scores[0]:.2f} under it, and {scores[1]:.2f} on {{}}")
