@@ -107,9 +107,7 @@ def split_table(
         raise InputError("--val_size and --test_size leave no rows to train on. Lower them.")
     keys = rule.keys_of(rows, len(shares) + 1)
     if rule.kind == "random":
-        _, first, units = np.unique(keys, return_index=True, return_inverse=True)
-        strata = None if classes is None else classes[rows][first]
-        parts = random_parts(len(first), shares, seed, strata)[units]
+        parts = _parts_with_copies(keys, shares, seed, None if classes is None else classes[rows])
         how = "at random" if classes is None else "at random, stratified by class"
     elif rule.kind == "group":
         parts, how = group_parts(keys, shares, seed), f'by group of "{rule.column}"'
@@ -176,6 +174,24 @@ def random_parts(
     steps = ((np.arange(count) + generator.random()) * len(order) / count).astype(np.intp)
     parts = np.zeros(total, dtype=np.int8)
     parts[order[steps]] = 1 + np.diff(np.arange(count + 1) * sum(sizes[1:]) // count)
+    return parts
+
+
+def _parts_with_copies(
+    keys: np.ndarray, shares: Sequence[float], seed: int, classes: np.ndarray | None
+) -> np.ndarray:
+    """As `random_parts`, with the rows of each key in the part of its first."""
+    _, first, units, sizes = np.unique(keys, True, True, True)
+    if (alone := sizes[units] == 1).mean() < 0.8:
+        strata = None if classes is None else classes[first]
+        return random_parts(len(first), shares, seed, strata)[units]
+    # A few copies leave the other rows where they were, but for those that restore the sizes.
+    plain = random_parts(len(keys), shares, seed, classes)
+    parts, spare = plain[first][units], _generator(seed, 5).permutation(np.flatnonzero(alone))
+    for part in range(1, len(shares) + 1):
+        lacking = int((plain == part).sum() - (parts == part).sum())
+        source, goal = (0, part) if lacking > 0 else (part, 0)
+        parts[spare[parts[spare] == source][: abs(lacking)]] = goal
     return parts
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tuneyard.core.flags import SourceFlags
 from tuneyard.data.reading import Table
-from tuneyard.data.splits import split_table
+from tuneyard.data.splits import Rule, split_table
 from tuneyard.errors import InputError
 
 DAYS = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(1000) * 7 % 50, "D")
@@ -12,7 +12,8 @@ TABLE = Table(pd.DataFrame({"day": DAYS.strftime("%d/%m/%Y"), "one": "x"}), "t.c
 
 
 def parts(seed=0, classes=None, **flags):
-    split = split_table(TABLE, SourceFlags(**flags), seed, classes)
+    given = SourceFlags(**flags)
+    split = split_table(TABLE, given, Rule.given(TABLE, given), seed, classes)
     return [split.train, split.val, split.test]
 
 

@@ -9,7 +9,7 @@ from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import SourceFlags
 from tuneyard.data.metrics import best_threshold, calibration
 from tuneyard.data.reading import Table
-from tuneyard.data.splits import fold_splits, split_table
+from tuneyard.data.splits import Rule, fold_splits, split_table
 from tuneyard.data.table.folds import Folds
 from tuneyard.errors import InputError
 
@@ -19,8 +19,8 @@ TABLE = Table(pd.DataFrame({"day": DAYS}), "t.csv")
 
 def folds(rule, classes=None):
     flags = SourceFlags(split=rule)
-    split = split_table(TABLE, flags, 0, classes)
-    return split.test, fold_splits(TABLE, flags, 0, classes, split, 4)
+    split = split_table(TABLE, flags, rule := Rule.given(TABLE, flags), 0, classes)
+    return split.test, fold_splits(rule, 0, classes, split, 4)
 
 
 @pytest.mark.parametrize("rule", ["random", "group:day"])

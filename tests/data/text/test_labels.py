@@ -47,7 +47,7 @@ def test_the_task_follows_from_the_labels(values, kind):
 
 
 def task(kind, names):
-    return Task(kind, ["text"], "label", names, "", 32, 0, False, 9, False)
+    return Task.model_construct(kind=kind, label="label", labels=names)
 
 
 @pytest.mark.parametrize(

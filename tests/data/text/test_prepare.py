@@ -31,10 +31,12 @@ def prepare(tiny_model, tmp_path_factory):
 
 
 def trivial_scores(folder):
-    from tuneyard.data.text.baselines import scores, trivial
+    from tuneyard.data.text.baselines import trivial
 
     scorer = Scorer.read(folder, "val_loss")
-    return scores(scorer, trivial(scorer))
+    model, parts = trivial(scorer), scorer.parts
+    val = {name: model(part) for name, part in parts.val.items()}
+    return scorer.all_scores(val, parts.test and model(parts.test))
 
 
 def test_the_sample_is_split_and_has_a_trivial_baseline(prepare):

@@ -83,7 +83,9 @@ def best(tmp_path):
     (tmp_path / "tuneyard.json").write_text(json.dumps(about))
     (tmp_path / "model.safetensors").write_bytes(b"weights")
     task = Task(
-        "classes", ["body"], "queue", ["billing", "返品"], "org/base", 32, 0, False, 9, False
+        **{"kind": "classes", "inputs": ["body"], "label": "queue", "labels": ["billing", "返品"]},
+        **{"base_model": "org/base", "max_length": 32, "pad_id": 0, "pad_left": False},
+        **{"vocabulary": 9, "trust_remote_code": False},
     )
     task.write(tmp_path)
     return tmp_path
