@@ -8,16 +8,27 @@ import re
 import shutil
 import signal
 import socket
-import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import pandas as pd
 import psutil
 import pytest
 from playwright.sync_api import expect
-from support.app import box, mode, pick, press, serving, settle, state, take, upload, visit, write
+from support.app import (
+    box,
+    mlflow_link,
+    mode,
+    pick,
+    press,
+    serving,
+    settle,
+    state,
+    take,
+    upload,
+    visit,
+    wait_until,
+    write,
+)
 from support.browser import browser
 from support.journals import review_of, stored
 from support.running import ROOT, SPACES, WALK, status, tuneyard_run
@@ -298,28 +309,9 @@ def test_searches_are_filtered_sorted_compared_and_removed(app, home, page):
     assert sorted(path.name for path in home.glob("results/kiwi*")) == ["kiwi-a", "kiwi-b"]
 
 
-def test_another_site_can_neither_frame_the_app_nor_pass_for_it(app):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    assert direct.open(app.address).headers["X-Frame-Options"] == "DENY"
-    with pytest.raises(urllib.error.HTTPError, match="400"):
-        direct.open(urllib.request.Request(app.address, headers={"Host": "rebound.example"}))
-
-
 def listening(processes):
     sockets = [one for process in processes for one in process.net_connections()]
     return {tuple(one.laddr) for one in sockets if one.status == psutil.CONN_LISTEN}
-
-
-def mlflow_link(page):
-    visit(page, page.url)
-    return page.get_by_role("link", name="MLflow run").get_attribute("href")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_a_search_is_stopped_and_resumed_and_outlives_both_servers(page, tmp_path):

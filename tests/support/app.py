@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -18,9 +19,10 @@ class App:
     process: subprocess.Popen
     address: str
     mlflow: str | None
+    token: str
 
     def link(self, page="", **settings):
-        return f"{self.address}/{page}?{urlencode(settings)}"
+        return f"{self.address}/{page}?{urlencode(settings | {'token': self.token})}"
 
 
 @contextmanager
@@ -32,8 +34,8 @@ def serving(folder, *flags, **options):
             while "Ctrl-C" not in said:
                 assert (line := ui.stdout.readline()), said
                 said += line
-            address, mlflow, *_ = *re.findall(r"http://\S+", said), None
-            yield App(ui, address, mlflow)
+            (address, token), *others = re.findall(r"(http://\S+)/\?token=(\w+)", said)
+            yield App(ui, address, others[0][0] if others else None, token)
         finally:
             ui.terminate()
 
@@ -89,6 +91,18 @@ def upload(page, label, name, content):
 def mode(page, group, name):
     page.get_by_role("radiogroup", name=group, exact=True).get_by_text(name, exact=True).click()
     settle(page)
+
+
+def mlflow_link(page):
+    visit(page, page.url)
+    return page.get_by_role("link", name="MLflow run").get_attribute("href")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def state(page):

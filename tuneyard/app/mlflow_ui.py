@@ -13,16 +13,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tuneyard.app.guard import HOST, run_guarded
 from tuneyard.app.processes import calling
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.errors import InputError
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.spec.tracking import sqlite_file, without_password
+from tuneyard.spec.tracking import artifact_folder, without_password
 from tuneyard.tracking.process import PRIVATE
 
-HOST = "127.0.0.1"
 _PORT = 5000
-_STORE = "MLFLOW_BACKEND_STORE_URI"
 _SERVERS = ("http://", "https://")
 
 
@@ -46,8 +45,10 @@ class MlflowUi:
         """`store` is a tracking URI, or None for off. `named`: whether a flag gave it."""
         self.store = store
         self.address = _link(store)
+        self.served = False
+        """Whether `address` is our own server, which asks for the token."""
         self._named = named
-        self._served = False
+        self._token = ""
 
     @property
     def flags(self) -> list[str]:
@@ -61,30 +62,33 @@ class MlflowUi:
         return {"MLFLOW_TRACKING_URI": str(self.store)} if secret else {}
 
     @contextmanager
-    def serving(self, port: int | None, warn: Callable[[str], None]) -> Iterator[None]:
-        """Serves a database. A tracking server has a UI of its own."""
+    def serving(self, port: int | None, token: str, warn: Callable[[str], None]) -> Iterator[None]:
+        """Serves a database, behind the token. A tracking server has a UI of its own."""
         if not self.store or self.store.startswith((*_SERVERS, "databricks")):
             yield
             return
-        with listen(port, _PORT, "--mlflow_port") as probe:
-            port = probe.getsockname()[1]
-        settings = {_STORE: self.store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         with scratch_folder() as scratch:
-            process = subprocess.Popen(
-                [*calling(run_server), str(port)],
-                env=os.environ | PRIVATE | settings,
-                cwd=scratch,  # MLflow's server imports from its working folder.
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-            self.address, self._served = f"http://{HOST}:{port}", True
+            with listen(port, _PORT, "--mlflow_port") as listener:
+                process = subprocess.Popen(
+                    calling(run_server),
+                    env=os.environ | PRIVATE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+                    cwd=scratch,  # For whatever MLflow writes into its working folder.
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    pass_fds=[listener.fileno()],
+                    start_new_session=True,
+                )
+                settings = [listener.fileno(), token, self.store, str(artifact_folder(self.store))]
+                self.address = f"http://{HOST}:{listener.getsockname()[1]}"
+            assert process.stdin
+            os.write(process.stdin.fileno(), f"{json.dumps(settings)}\n".encode())
+            self.served, self._token = True, token
             threading.Thread(target=self._watch, args=(process, warn), daemon=True).start()
             try:
                 yield
             finally:
-                self._served = False
+                self.served = False
                 # Before `wait`, so that the id cannot have been reused.
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -94,14 +98,14 @@ class MlflowUi:
         last = ""
         for line in process.stdout or ():
             last = line.decode(errors="replace").strip() or last
-        if self._served:
-            self.address, self._served = None, False
+        if self.served:
+            self.address, self.served = None, False
             store = str(self.store)
             warn(f"MLflow's UI has stopped. {last.replace(store, without_password(store))}")
 
     def link(self, spec: SearchSpec) -> str | None:
         """Where to see a search: its own run if our server has it. Asks no other server."""
-        if not self._served or spec.mlflow != without_password(str(self.store)):
+        if not self.served or spec.mlflow != without_password(str(self.store)):
             return _link(spec.mlflow)
         with suppress(OSError, ValueError, LookupError):
             found = self._ask("experiments/search", max_results=1000)["experiments"]
@@ -119,7 +123,7 @@ class MlflowUi:
         request = urllib.request.Request(
             f"{self.address}/api/2.0/mlflow/{question}",
             json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
+            {"Content-Type": "application/json", "Authorization": f"Bearer {self._token}"},
         )
         unproxied = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with unproxied.open(request, timeout=1) as answer:
@@ -131,21 +135,27 @@ def _link(uri: str | None) -> str | None:
 
 
 def run_server() -> None:
-    """The server's process. It ends with the app, even if the app is killed."""
+    """The server's process. It ends with the app, even if the app is killed.
+
+    Not `mlflow server`, which would listen on a port of its own, outside the guard.
+    """
+    descriptor, token, store, artifacts = json.loads(sys.stdin.readline())
 
     def follow_the_app() -> None:
         os.read(0, 1)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=follow_the_app, daemon=True).start()
-    options = ["--host", HOST, "--port", sys.argv[1], "--workers", "1", "--no-serve-artifacts"]
-    if file := sqlite_file(os.environ[_STORE]):
-        options += ["--default-artifact-root", str(Path(file).parent / "mlartifacts")]
-        if not file.exists():
-            from tuneyard.tracking.mirror import connect
 
-            connect(os.environ[_STORE])  # Made in one step, since a search may want it too.
+    from mlflow.server import constants, handlers
 
-    from mlflow.cli import cli
+    from tuneyard.tracking.mirror import connect
 
-    cli(["server", *options])
+    connect(store, Path(artifacts))  # Makes the database in one step: a search may want it too.
+    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = store
+    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = artifacts
+    handlers.initialize_backend_stores(store, store, artifacts)
+
+    from mlflow.server.fastapi_app import app
+
+    run_guarded(app, socket.socket(fileno=descriptor), token)

@@ -1,25 +1,19 @@
 """Serves the app and MLflow's UI on loopback, until a signal ends both."""
 
-import socket
+import secrets
 from contextlib import ExitStack, suppress
 
 import streamlit as st
-import uvicorn
-from starlette.datastructures import MutableHeaders
-from starlette.middleware import Middleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from streamlit import net_util
 from streamlit.web import bootstrap
 
-from tuneyard.app.mlflow_ui import HOST, MlflowUi, listen
+from tuneyard.app.guard import HOST, run_guarded
+from tuneyard.app.mlflow_ui import MlflowUi, listen
 from tuneyard.app.sources import UPLOAD_MB
 from tuneyard.report.plotting import ACCENT
 from tuneyard.report.terminal import Terminal
 from tuneyard.spec.tracking import tracking_uri
 
 _PORT = 8501
-_OWN_NAMES = [HOST, "localhost"]
 # These outrank the user's own Streamlit configuration.
 _OPTIONS = {
     "browser.gatherUsageStats": False,
@@ -44,43 +38,28 @@ _OPTIONS = {
 
 def serve(port: int | None, mlflow: str | None, mlflow_port: int | None) -> None:
     terminal, store = Terminal(), tracking_uri(mlflow)
+    token = secrets.token_hex(24)  # It is printed, and put in no file, argument or variable.
     with ExitStack() as stack:
         listener = stack.enter_context(listen(port, _PORT, "--port"))
+        port = listener.getsockname()[1]
         tracking = MlflowUi(store, named=mlflow is not None)
-        stack.enter_context(tracking.serving(mlflow_port, terminal.warn))
-        server = _server(listener, tracking)
-        terminal.say(f"Tuneyard: http://{HOST}:{listener.getsockname()[1]}", "bold")
-        if tracking.address:
-            terminal.say(f"MLflow:   {tracking.address}")
+        stack.enter_context(tracking.serving(mlflow_port, token, terminal.warn))
+        app = _app(port, tracking)
+        terminal.say(f"Tuneyard: http://{HOST}:{port}/?token={token}", "bold")
+        if address := tracking.address:
+            terminal.say(f"MLflow:   {address}" + (f"/?token={token}" if tracking.served else ""))
         terminal.say("Ctrl-C stops serving. Searches that are running go on.", "dim")
         with suppress(KeyboardInterrupt):  # The ordinary way to end.
-            server.run([listener])
+            run_guarded(app, listener, token)
 
 
-def _server(listener: socket.socket, tracking: MlflowUi) -> uvicorn.Server:
+def _app(port: int, tracking: MlflowUi) -> st.App:
     """Not `streamlit run`, which puts the script's folder on `sys.path` and picks its own port."""
-    bootstrap.load_config_options(_OPTIONS | {"server.port": listener.getsockname()[1]})
-    # To judge a request from another origin, Streamlit would ask outside hosts for our address.
-    net_util.get_external_ip = net_util.get_internal_ip = lambda: None
+    bootstrap.load_config_options(_OPTIONS | {"server.port": port})
 
     from tuneyard.app.views import pages  # Only now, or Streamlit would warn of its caches.
 
     def draw() -> None:
         pages.draw(tracking)
 
-    # The app starts programs, so no other site may pass for it by name or put it in a frame.
-    guards = [Middleware(TrustedHostMiddleware, allowed_hosts=_OWN_NAMES), Middleware(_unframed)]
-    app = st.App(draw, middleware=guards)
-    return uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3))
-
-
-def _unframed(app: ASGIApp) -> ASGIApp:
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        async def marked(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["X-Frame-Options"] = "DENY"
-            await send(message)
-
-        await app(scope, receive, marked)
-
-    return guarded
+    return st.App(draw)

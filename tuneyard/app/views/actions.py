@@ -8,7 +8,7 @@ import streamlit as st
 from tuneyard.app import processes, searches
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search
-from tuneyard.app.views.widgets import literal, note, notice, shell
+from tuneyard.app.views.widgets import as_browsed, literal, note, notice, shell
 from tuneyard.core.process import command
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.advice import used_up
@@ -62,7 +62,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
     if dashboard := search.pulse.dashboard:
         st.link_button("Ray dashboard ↗", f"http://{dashboard}", help=_TOKEN)
     if link := tracking.link(review.spec):
-        st.link_button("MLflow run ↗", link)
+        st.link_button("MLflow run ↗", as_browsed(link))
     name = f"{search.folder.path.name}.html"
     st.download_button("Report", lambda: report_page(review), name, "text/html", on_click="ignore")
     with st.popover("Remove", disabled=search.busy, key="remove", on_change="rerun") as asking:

@@ -14,6 +14,7 @@ from tuneyard.app.searches import Pulse, Search, bytes_in, entry, known, pulse
 from tuneyard.app.views import actions, launch
 from tuneyard.app.views import search as search_page
 from tuneyard.app.views.widgets import (
+    as_browsed,
     literal,
     note,
     notice,
@@ -65,7 +66,7 @@ def draw(tracking: MlflowUi) -> None:
         st.page_link(form)
         st.page_link(listing)
         if tracking.address:
-            st.page_link(tracking.address, label="MLflow ↗")
+            st.page_link(as_browsed(tracking.address), label="MLflow ↗")
     try:
         chosen.run()
     except (TuneyardError, OSError) as error:

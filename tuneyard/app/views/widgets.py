@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, nullcontext, suppress
 from html import escape
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
+from tuneyard.app.guard import HOST
 from tuneyard.app.settings import SPACE, Problems, holds_secret
 from tuneyard.core.flags import CommandFlags, Flags, RunFlags, SearchFlags, fields
 from tuneyard.core.registry import families
@@ -30,6 +32,11 @@ _MISPLACED = (
     "This looks like a secret, so it is kept out of the link and the command. Put it in its "
     "masked box, or in the environment of the app."
 )
+
+
+def as_browsed(link: str) -> str:
+    """A link to this machine under the name that the browser uses, which its cookie is for."""
+    return link.replace(f"//{HOST}:", f"//{urlsplit(st.context.url or '').hostname or HOST}:")
 
 
 def literal(text: object) -> str:
