@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -97,7 +98,8 @@ class MlflowUi:
     def _watch(self, process: subprocess.Popen[bytes], warn: Callable[[str], None]) -> None:
         last = ""
         for line in process.stdout or ():
-            last = line.decode(errors="replace").strip() or last
+            if re.match(rb"[\w.]*(Error|Exception): ", line):
+                last = line.decode(errors="replace").strip()
         if self.served:
             self.address, self.served = None, False
             store = str(self.store)
