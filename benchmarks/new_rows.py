@@ -1,6 +1,6 @@
 """Whether fresh rows bear out a search's test score, on seeded tables whose truth is known.
 
-    python benchmarks/new_rows.py [--runs 40] [--first 0] [--kinds grouped,drifting] [--split random]
+    python benchmarks/new_rows.py [--runs 40] [--first 0] [--kinds grouped,...] [--split random]
 
 Each run searches one made-up table with `auto`, and scores the export on fresh rows.
 """

@@ -48,6 +48,7 @@ class Folds:
         self._own, self._weighs = dict(worker.metrics), about["weighs_scores"]
         parts = [rows for one in self.splits for rows in one.val.values()]
         self._val = Rows(lambda name: np.concatenate([rows.array(name) for rows in parts]))
+        self.truth = self._val.targets
         ends = np.cumsum([len(rows) for rows in first.val.values()])
         self._sets = dict(zip(first.val, map(slice, [0, *ends], [*ends[:-1], None]), strict=True))
 
@@ -66,7 +67,7 @@ class Folds:
         """The target with the calibration and the threshold that suit these validation outputs."""
         if not isinstance(self.target, ClassTarget):
             return self.target
-        return self.target.tuned(self._tuning, outputs, self._val.targets, self._weights(self._val))
+        return self.target.tuned(self._tuning, outputs, self.truth, self._weights(self._val))
 
     def val_scores(self, outputs: np.ndarray) -> Scores:
         scores = self._val_scores(target := self.tuned(outputs), outputs)
@@ -82,13 +83,18 @@ class Folds:
     def val_score(self, outputs: np.ndarray, metric: str) -> float:
         """The loss is asked for most, and takes a fraction of the time of all the scores."""
         if metric == "val_loss" and len(self._sets) == 1:
-            return self.tuned(outputs).loss(self._val.targets, outputs, self._weights(self._val))
+            return self.tuned(outputs).loss(self.truth, outputs, self._weights(self._val))
         return self.val_scores(outputs)[metric]
 
     def test_scores(self, outputs: np.ndarray | None, val_outputs: np.ndarray) -> Scores | None:
         if outputs is None or (rows := self.splits[0].test) is None:
             return None
         return self.scores(self.tuned(val_outputs), rows, outputs)
+
+    def all_scores(self, val: np.ndarray, test: np.ndarray | None) -> dict[str, Scores]:
+        """Under `val` and, if there are test rows, `test`."""
+        tested = self.test_scores(test, val)
+        return {"val": self.val_scores(val)} | ({"test": tested} if tested else {})
 
     def held_out(self, test: Rows | None = None) -> dict[str, HeldOut]:
         """`test` takes the place of the search's test rows."""
@@ -128,7 +134,7 @@ class Folds:
         return scores
 
     def fit(self, outputs: np.ndarray) -> Fit | None:
-        target, truth = self.tuned(outputs), self._val.targets
+        target, truth = self.tuned(outputs), self.truth
         if not isinstance(target, ClassTarget):
             return residuals(target.unscaled(truth), target.natural(outputs), target.names)
         fit = confusion(truth, outputs, target.labels, predicted=target.decide(outputs))

@@ -83,6 +83,8 @@ def prepare_table(
         roles = roles_of(split)
         inputs, na_values = roles.features, reader.na_values
         encoder = TableEncoder(inputs=inputs, target=target, na_values=na_values)
+        if isinstance(target, NumberTargets) and not len(split.val) and not flags.val:
+            encoder.target = target.floored(rows.values[split.train])
         train = _raw_rows(roles.raws, rows.values, target, rows.weights, units, split.train)
         val = {"val": replace(train, positions=split.val)} if len(split.val) else {}
         val |= {
@@ -197,8 +199,7 @@ def _target(rows: _Labelled, flags: TableFlags, train: np.ndarray) -> Target:
     """All folds share a number's scale, which is the unit of their loss."""
     target = rows.target or _fit_numbers(rows.names, rows.values[train])
     if isinstance(target, NumberTargets):
-        floored = None if flags.plain_scores else (rows.values.min(axis=0) >= 0).tolist()
-        return target.model_copy(update={"never_negative": floored})
+        return target if flags.plain_scores else target.floored(rows.values[train])
     threshold = None if flags.threshold == "best" else flags.threshold or target.threshold
     # A restored model's threshold is about its own positive class.
     keeps = target.threshold and not (flags.threshold or flags.positive)

@@ -53,6 +53,10 @@ class NumberTargets(BaseModel):
     def metrics(self) -> list[str]:
         return ["loss", *number_metrics(self.names)]
 
+    def floored(self, values: np.ndarray) -> Self:
+        """With a floor at zero for each target that these training values never take below it."""
+        return self.model_copy(update={"never_negative": (values.min(axis=0) >= 0).tolist()})
+
     def standardise(self, values: np.ndarray) -> np.ndarray:
         return ((values - self.means) / self.deviations).astype(np.float32)
 

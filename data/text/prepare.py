@@ -117,9 +117,7 @@ def _prepare(
             trust_remote_code=flags.trust_remote_code,
             threshold=0.5 if threshold == "best" else threshold or None,
             positive=positive,
-            never_negative=kind == "number"
-            and not flags.plain_scores
-            and all(part.values.min() >= 0 for part in targets.values()),
+            never_negative=kind == "number" and not flags.plain_scores and bool(known.min() >= 0),
         )
         # Numbers and tags overshoot at rates that classes bear.
         factor = 0.5 if kind in ("number", "tags") else 1

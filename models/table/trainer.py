@@ -169,9 +169,7 @@ class TableTrainer(Trainer):
             found.ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
             models = {"ensemble": (val, test)} | models
         found.test = folds.test_scores(tests[0], outputs[0])
-        for name, (on_val, on_test) in simple.result().items():
-            scores = {"val": folds.val_scores(on_val), "test": folds.test_scores(on_test, on_val)}
-            found.baselines[name] = {split: one for split, one in scores.items() if one}
+        found.baselines = {name: folds.all_scores(*pair) for name, pair in simple.result().items()}
         scorings = {name: folds.scoring(*pair) for name, pair in models.items()}
         found.intervals, found.leads = judge(scorings, folds.held_out(), folds.by_time)
         found.leads.pop("winner", None)
@@ -209,7 +207,8 @@ class TableTrainer(Trainer):
         homes = _members(folder, {f"fold{fold}": 1 / len(final) for fold in range(len(final))})
         for learner, home in zip(final, homes, strict=True):
             learner.export(home)
-            learner.data.encoder.model_copy(update={"target": target}).save(home)
+            tuned = {"target": target} if target.task == "classification" else {}
+            learner.data.encoder.model_copy(update=tuned).save(home)
 
     @property
     def _models(self) -> list[Model]:

@@ -56,7 +56,7 @@ def test_dataset_size_samples_from_the_whole_file():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"split": "group"}, "must be random, group:COL or time:COL"),
+        ({"split": "group"}, "must be auto, random, group:COL or time:COL"),
         ({"split": "group:dya"}, 'Did you mean "day"'),
         ({"split": "group:one"}, "needs 3 different values"),
         ({"split": "time:one"}, 't.csv row 1: "x" in "one" is not a number'),

@@ -28,7 +28,7 @@ def titles(review):
 @pytest.mark.parametrize(
     ("mode", "boosting", "said"),
     [
-        ("min", 0.5, "Trial 1 wins with val_loss 0.3000, ahead of the boosting baseline's 0.5000."),
+        ("min", 0.5, "Trial 1 wins with val_loss 0.3000, against the boosting baseline's 0.5000."),
         ("min", 0.2, "Trial 1 wins with val_loss 0.3000, but trails the boosting baseline."),
         ("max", 0.2, "Trial 0 wins with val_loss 0.4000, but trails the trivial baseline."),
     ],
@@ -47,8 +47,8 @@ def test_verdict_admits_a_baseline_that_is_better_on_test_rows_only():
         exported = {"test": {"loss": 0.4}, "baselines": {"boosting": scores}}
         return verdict(review_of([({"x": 0.3}, [0.3])], exported=exported, params=X)).remarks
 
-    assert "boosting baseline beats the winner: loss 0.3500 against 0.4000" in remarks(0.35)[0]
-    assert remarks(0.45) == []
+    assert "boosting baseline beats the winner: loss 0.3500 against 0.4000" in remarks(0.35)[1]
+    assert remarks(0.45) == ["The test loss is 0.4000."]
 
 
 def test_an_unfinished_search_is_not_said_to_have_a_winner():

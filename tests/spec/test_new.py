@@ -47,7 +47,7 @@ def test_any_hyperparameter_is_a_flag(plan, name, typed, domain):
 
 
 def test_sample_columns_do_not_apply_to_the_users_table(plan):
-    assert set(plan("a").data) == {"data", "target", "task"}
+    assert set(plan("a").data) == {"data", "target", "task", "found_split"}
 
 
 def test_default_point_is_first_while_the_flags_allow_it(plan):

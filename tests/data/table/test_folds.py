@@ -64,8 +64,8 @@ def test_balanced_classes_weigh_the_same_with_the_rows_own_weights_too(prepare, 
     prepared, data, _ = prepare(
         sales, target="won", class_weight="balanced", sample_weight="weight"
     )
-    assert np.bincount(data.train.targets, data.weights()) == pytest.approx([160, 160], rel=1e-5)
-    assert (data.weights() == 0).mean() == pytest.approx(1 / 3, abs=0.05)
+    assert np.bincount(data.train.targets, data.weights()) == pytest.approx([106, 106], rel=1e-5)
+    assert sum(prepared.rows.values()) == 266 and "133 more: dropped, weight 0" in str(prepared)
     assert "weight" not in data.encoder.features and prepared.metric == "val_balanced_accuracy"
 
 

@@ -26,7 +26,7 @@ def test_each_column_gets_a_role_or_a_reason(prepare, sales):
     )
     prepared, data, _ = prepare(sales, target="WON", drop="revenue")
     assert prepared.summary[1:6] == [
-        "Target: won (2 classes: No, Yes)",
+        "Target: won (2 classes: No, Yes; Yes is positive)",
         "Numbers: size, spend (some missing)",
         "Dates: day",
         "Categories: region (3), shop (30, embedded)",
@@ -150,9 +150,14 @@ def test_a_model_of_the_sample_takes_the_raw_weather_file(prepare):
     )
 
 
+def baseline_scores(folder):
+    folds = Folds(WorkerContext(folder))
+    return [folds.all_scores(*outputs) for outputs in baselines(folds).values()]
+
+
 @pytest.mark.parametrize(("target", "metric"), [("won", "accuracy"), ("revenue", "r2")])
 def test_boosting_beats_the_trivial_baseline(prepare, sales, target, metric):
-    trivial, boosting = baselines(Folds(WorkerContext(prepare(sales, target=target)[2]))).values()
+    trivial, boosting = baseline_scores(prepare(sales, target=target)[2])
     assert trivial["test"][metric] < 0.6 < boosting["test"][metric]
     assert boosting["val"]["val_loss"] < trivial["val"]["val_loss"]
 
@@ -160,10 +165,7 @@ def test_boosting_beats_the_trivial_baseline(prepare, sales, target, metric):
 def test_baselines_need_no_test_rows_and_bear_a_class_of_one_row(prepare, save, sales):
     sales.loc[0, "won"] = "Maybe"
     prepared, _, folder = prepare(sales[:60], target="won", val={"val": save(sales, "val.csv")})
-    assert [list(scores) for scores in baselines(Folds(WorkerContext(folder))).values()] == [
-        ["val"],
-        ["val"],
-    ]
+    assert [list(scores) for scores in baseline_scores(folder)] == [["val"], ["val"]]
     assert any("Maybe (1)" in line for line in prepared.warnings)
 
 

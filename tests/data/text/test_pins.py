@@ -127,7 +127,7 @@ def test_model_tokenizer_and_data_set_stay_at_their_commits(hub, prepare):
     names = {"model_name_or_path": "me/model", "preprocessor": "me/words"}
     names |= {"dataset_name": "me/reviews"}
     first, began = prepare(**names)
-    assert first.settled == {"revisions": dict.fromkeys(names, OLD)}
+    assert first.settled["revisions"] == dict.fromkeys(names, OLD)
     assert {f"{name} is pinned to commit {OLD}." for name in names.values()} <= set(first.summary)
 
     hub.main = NEW
@@ -152,7 +152,8 @@ def test_a_pinned_model_works_offline_if_it_is_cached(hub, prepare, reviews_csv,
 
 
 def test_a_folder_has_no_pin(prepare, tiny_model, reviews_csv):
-    assert prepare(model_name_or_path=str(tiny_model), data=str(reviews_csv))[0].settled == {}
+    prepared = prepare(model_name_or_path=str(tiny_model), data=str(reviews_csv))[0]
+    assert "revisions" not in prepared.settled
 
 
 def test_a_resumed_search_trains_on_the_weights_that_it_began_with(hub, reviews_csv):

@@ -8,7 +8,7 @@ from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
 
 from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import TableFlags
-from tuneyard.data.table.encoder import Unusable
+from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.data.table.features import NATIVE
 from tuneyard.data.table.folds import Folds
 from tuneyard.data.table.prepare import prepare_table
@@ -80,7 +80,9 @@ def test_exported_forest_predicts_rows_with_gaps_as_scikit_learn_does(
     if target == "band":
         ours = predictor.predict_probabilities(rows).filter(like="probability")
         shares = np.bincount(trainer.learners[0].data.train.targets)
-        np.testing.assert_allclose(ours, (100 * mean + shares / shares.sum()) / 101, atol=1e-6)
+        plain = np.log((100 * mean + shares / shares.sum()) / 101)
+        calibrated = TableEncoder.load(tmp_path / "best").target.natural(plain)
+        np.testing.assert_allclose(ours, calibrated, atol=1e-5)
     else:
         np.testing.assert_allclose(predictor.predict(rows), encoder.target.natural(mean), atol=1e-5)
 
