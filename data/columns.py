@@ -19,6 +19,7 @@ from tuneyard.data.cells import (
     as_text,
     is_missing,
     spread,
+    typed_numbers,
 )
 from tuneyard.data.dates import (
     EAST_ASIAN_DATE,
@@ -26,9 +27,11 @@ from tuneyard.data.dates import (
     doubtful_centuries,
     looks_like_date,
     parse_dates,
+    shown_last_year,
     shown_order,
+    up_to_year,
 )
-from tuneyard.data.names import name_key
+from tuneyard.data.names import distinct_names, name_key
 from tuneyard.data.numbers import (
     DURATION,
     SURE_AMOUNT,
@@ -44,12 +47,14 @@ from tuneyard.data.numbers import (
     units,
 )
 from tuneyard.data.reading import Table
-from tuneyard.data.reading.source import Format2Note
+from tuneyard.data.reading.source import Format2Note, NewReadingNote
 from tuneyard.errors import InputError
 
 Kind = Literal["number", "date", "name"]
 
 _FEW_WORDS = 20
+_FEW_CODES = 10
+FEW_LEVELS = _FEW_CODES + _FEW_WORDS
 _GAPS = BLANK_WORDS | {""}
 _CODE = "^0[0-9]+$"
 """A leading zero marks a code, such as the postcode 02134."""
@@ -64,6 +69,7 @@ class Values:
     decimal: Decimal = "point"
     date_order: DateOrder | None = None
     clock: Clock | None = None
+    last_year: int | None = None
 
 
 class ColumnReader:
@@ -87,7 +93,9 @@ class ColumnReader:
         sample = spread(cells)
         if (plain := plain_numbers(sample)) is not None and not np.isnan(plain).all():
             self._parsed = (column, plain) if len(sample) == len(cells) else None
-            is_code = (plain == plain.round()).any() and any_match(sample, _CODE)
+            is_code = (whole := plain == plain.round()).any() and any_match(sample, _CODE)
+            if not self._parsed and len(np.unique(plain[whole])) <= _FEW_CODES:
+                is_code = is_code or ((whole | np.isnan(plain)).all() and self._has_levels(cells))
             return "name" if is_code else "number"
         few = as_text(spread(sample, 40)).tolist()
         if all(name_key(text, self.na_values) not in _GAPS for text in few) and not likely_kinds(
@@ -105,6 +113,7 @@ class ColumnReader:
                 no_number &= np.isnan(values)
             if _mostly_read(texts, no_number):
                 is_name = any_match(texts, _CODE) or _may_be_codes(texts, values)
+                is_name = is_name or (texts.nunique() <= FEW_LEVELS and self._has_levels(cells))
                 return "name" if is_name else "number"
         if "date" in likely:
             no_date = parse_dates(texts, "mdy")[1]
@@ -113,6 +122,18 @@ class ColumnReader:
             if _mostly_read(texts, no_date):
                 return "date"
         return "name"
+
+    def _has_levels(self, cells: pd.Series) -> bool:
+        """Whether a few whole numbers and a word all recur, as 0, 1 and Other do."""
+        codes, spellings = distinct_names(cells)
+        if len(spellings) > FEW_LEVELS:
+            return False
+        texts, counts = pd.Series(spellings, dtype="str"), np.bincount(codes)
+        values, unread = parse_numbers(texts, na_values=self.na_values)
+        numbers = np.unique(values[read := np.isfinite(values)])
+        few = len(numbers) <= min(_FEW_CODES, counts[read].sum() / 5) and not (numbers % 1).any()
+        words = unread & ~texts.str.fullmatch("[-+]?[0-9.,' ]*[0-9]").to_numpy()
+        return bool(few and (words == unread).all() and (counts[words] > 1).any())
 
     def _present(self, cells: pd.Series) -> pd.Series:
         texts = as_text(cells)
@@ -137,10 +158,14 @@ class ColumnReader:
             if "," in text or decimal == "comma" or guess == "comma":
                 value = parse_numbers(cells.iloc[[position]], decimal)[0][0]
                 instead = "point" if decimal == "comma" else "comma"
-                self.table.notes.append(
+                note = (
                     f'{self.table.where(position)}: "{text}" in "{column}" was read as '
                     f"{value:g}. If that is wrong, add --decimal {instead}."
                 )
+                # Typed numbers were once taken for proof of a decimal point.
+                typed = (typed_numbers(other).any() for _, other in self.table.frame.items())
+                is_new = decimal == "comma" and any(typed)
+                self.table.notes.append(NewReadingNote(note) if is_new else note)
         decimal = decimal or usual or (self._decimal if self.table.separator != "," else None)
         decimal = decimal or "point"
         values, unread = parse_numbers(cells, decimal, self.na_values, clock)
@@ -168,7 +193,13 @@ class ColumnReader:
                 f"{other}. If that is wrong, write them in one unit."
             )
 
-    def dates(self, column: str, usual: DateOrder | None = None) -> Values:
+    def dates(
+        self,
+        column: str,
+        usual: DateOrder | None = None,
+        last_year: int | Literal["find"] | None = "find",
+    ) -> Values:
+        """The `usual` order and the `last_year` of two digits are the training file's."""
         cells = self.table.frame[column]
         order = self.said.date_order or shown_order(cells) or usual
         if not order and (ambiguous := ambiguous_dates(cells)).any():
@@ -179,7 +210,12 @@ class ColumnReader:
             )
         values, unread = parse_dates(cells, order or "mdy", self.na_values)
         self._refuse(column, unread, "date")
-        if not is_datetime64_any_dtype(cells) and any_match(cells, EAST_ASIAN_DATE):
+        last_year = shown_last_year(cells, values) if last_year == "find" else last_year
+        if last_year:
+            values = up_to_year(cells, values, last_year)
+            note = f'Two-digit years in "{column}" were read as {last_year - 99} to {last_year}.'
+            self.table.notes.append(NewReadingNote(note))
+        elif not is_datetime64_any_dtype(cells) and any_match(cells, EAST_ASIAN_DATE):
             self.table.notes.append(Format2Note(f'"{column}" was read as dates, year first.'))
         elif (doubtful := doubtful_centuries(cells, values)).any():
             at = int(doubtful.argmax())
@@ -187,7 +223,7 @@ class ColumnReader:
                 f'{self.table.where(at)}: "{cells.iloc[at]}" in "{column}" was read as a date in '
                 f"{pd.Timestamp(values[at], unit='s').year}. If that is wrong, write years in full."
             )
-        return Values(values, date_order=order)
+        return Values(values, date_order=order, last_year=last_year)
 
     @cached_property
     def _decimal(self) -> Decimal | None:

@@ -125,6 +125,38 @@ def ambiguous_dates(cells: pd.Series) -> np.ndarray:
     return np.abs(parse_dates(cells, "dmy")[0] - parse_dates(cells, "mdy")[0]) > 0
 
 
+def _short_years(cells: pd.Series, seconds: np.ndarray) -> pd.Series:
+    """The dates whose year has two digits, by position."""
+    short = ~as_text(cells).str.contains("[0-9]{4}|[年년]").to_numpy() & ~np.isnan(seconds)
+    return pd.to_datetime(pd.Series(seconds)[short], unit="s")
+
+
+def shown_last_year(cells: pd.Series, seconds: np.ndarray) -> int | None:
+    """The latest year that two digits stand for, if the usual one would cut these dates in two.
+
+    Birthdays from 50 to 99 are not those of 1970 to 1999 and of 2050 to 2069. The century ends in
+    the middle of the longest run of years that have no date.
+    """
+    if is_datetime64_any_dtype(cells) or not (seconds >= _DOUBTFUL_FROM).any():
+        return None
+    years = np.unique(_short_years(cells, seconds).dt.year)
+    gaps = np.diff(years)
+    if not len(gaps) or gaps.max() <= years[0] + 100 - years[-1]:
+        return None
+    last = int(years[gaps.argmax()] + gaps.max() // 2)
+    return last if last >= 2000 else None
+
+
+def up_to_year(cells: pd.Series, seconds: np.ndarray, last_year: int | None) -> np.ndarray:
+    """Moves the dates whose two-digit year came out after `last_year` back a century."""
+    if last_year is None or is_datetime64_any_dtype(cells):
+        return seconds
+    dates = _short_years(cells, seconds)
+    late, moved = dates[dates.dt.year > last_year], seconds.copy()
+    moved[late.index] = _seconds(late.dt.tz_localize("UTC") - pd.DateOffset(years=100))
+    return moved
+
+
 def doubtful_centuries(cells: pd.Series, seconds: np.ndarray) -> np.ndarray:
     """A mask of the dates such as 3/25/65, read as 2065, that may well be birthdays."""
     late = seconds >= _DOUBTFUL_FROM

@@ -9,7 +9,16 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_numeric_dtype
 
-from tuneyard.data.cells import Decimal, any_match, as_text, cast_plain, cast_texts, is_missing
+from tuneyard.data.cells import (
+    Decimal,
+    any_match,
+    as_text,
+    cast_plain,
+    cast_texts,
+    is_missing,
+    typed_numbers,
+    written,
+)
 
 Clock = Literal["hours", "minutes"]
 """What the 13 of 13:00 counts."""
@@ -82,6 +91,8 @@ def parse_numbers(
         texts = as_text(cells)
         missing = is_missing(texts, na_values)
         values = _parse(texts.mask(missing), decimal, clock)
+        if (typed := typed_numbers(cells) & ~missing.to_numpy()).any():
+            values = np.where(typed, _parse(texts.where(typed), "point"), values)
         unread = np.isnan(values) & ~missing.to_numpy()
     sentinels = [float(word) for word in na_values if re.fullmatch(_PLAIN, word)]
     values[np.isin(values, sentinels)] = np.nan
@@ -163,7 +174,7 @@ def are_durations(cells: pd.Series) -> np.ndarray:
 
 def shown_decimal(cells: pd.Series) -> Decimal | None:
     """The decimal mark that these cells prove: 1,5 does and 1,500 does not."""
-    if is_numeric_dtype(cells) or not any_match(cells, "[.,]"):
+    if is_numeric_dtype(cells) or not any_match(cells := written(cells), "[.,]"):
         return None
     if not any_match(cells, ",") and any_match(cells, _PROVES_POINT):
         return "point"
@@ -181,7 +192,7 @@ def common_decimal(shown: Iterable[Decimal | None]) -> Decimal | None:
 
 def ambiguous_number(cells: pd.Series) -> int | None:
     """The position of the first cell such as 1,234, whose value depends on the decimal mark."""
-    if is_numeric_dtype(cells) or not any_match(cells, "[.,]"):
+    if is_numeric_dtype(cells) or not any_match(cells := written(cells), "[.,]"):
         return None
     found = np.flatnonzero(cells.astype("str").str.contains("^[^:]*[1-9][0-9]{0,2}[.,][0-9]{3}"))
     return int(found[0]) if len(found) else None

@@ -14,18 +14,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.lib.npyio import NpzFile
+from pandas.api.types import is_string_dtype
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.cells import Spelling
 from tuneyard.data.reading.json_rows import read_json
 from tuneyard.data.reading.layout import too_long, unique_names
+from tuneyard.data.reading.limits import check_limits, check_rows
 from tuneyard.data.reading.lines import not_text, read_delimited
 from tuneyard.data.reading.sheets import read_excel
 from tuneyard.data.reading.source import (
     CELL_CHARACTERS,
     CHUNK_ROWS,
     LINE_ENDINGS,
-    ROWS,
+    PACKED_ENDINGS,
     Source,
     Table,
     locate,
@@ -57,10 +59,7 @@ def read_whole(source: Source, flags: ReadFlags) -> Table:
     chunks, rows = [], 0
     for chunk in _chunks(source, flags):
         chunks.append(chunk)
-        if (rows := rows + len(chunk.frame)) > ROWS:
-            raise InputError(
-                f"{chunk.name} has more than the limit of {ROWS:,} rows. Use a part of it."
-            )
+        check_rows(source, rows := rows + len(chunk.frame))
     return replace(
         chunks[0],
         frame=pd.concat([chunk.frame for chunk in chunks]),
@@ -81,7 +80,11 @@ def _chunks(source: Source, flags: ReadFlags) -> Iterator[Table]:
     rows = 0
     held: Table | None = None
     with refusing_damage(source):
-        for table in _reader(source)(source, flags):
+        read = _reader(source)
+        has_lines = read is read_delimited or source.ending in LINE_ENDINGS
+        if has_lines or read is read_json or source.path.suffix.lower() in PACKED_ENDINGS:
+            check_limits(source, has_lines)
+        for table in read(source, flags):
             if held is not None and table.frame.empty:
                 held.notes.extend(table.notes)
                 continue
@@ -142,7 +145,7 @@ def _checked(table: Table, source: Source) -> Table:
     frame = table.frame
     frame.columns = unique_names(list(frame.columns), table.name, table.notes)
     if table.separator is None:
-        for name in frame.columns[frame.dtypes == "str"]:
+        for name in (name for name, cells in frame.items() if is_string_dtype(cells)):
             if (long := frame[name].str.len() > CELL_CHARACTERS).any():
                 raise too_long(table.where(int(long.argmax())))
     if source.sample == "weather":
@@ -168,18 +171,32 @@ def read_parquet(source: Source, flags: ReadFlags) -> Iterator[Table]:
         file = pyarrow.parquet.ParquetFile(stream)
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         source.check_size(sum(group.total_byte_size for group in groups))
+        # That size leaves out repeated values. A cell takes at least its width, or a byte.
+        kinds = file.schema_arrow.types
+        bits = sum(kind.bit_width if pa.types.is_primitive(kind) else 8 for kind in kinds)
+        _check_batches(source, [(file.metadata.num_rows, file.metadata.num_rows * bits // 8)])
         yield from _tables(source, file.iter_batches(CHUNK_ROWS))
 
 
 def read_feather(source: Source, flags: ReadFlags) -> Iterator[Table]:
     with source.seekable() as stream:
         is_file = stream.read(6) == b"ARROW1"
-        stream.seek(0)
-        if is_file:
-            file = pa.ipc.open_file(stream)
-            yield from _tables(source, map(file.get_batch, range(file.num_record_batches)))
-        else:
-            yield from _tables(source, pa.ipc.open_stream(stream))
+
+        def batches() -> Iterable[pa.RecordBatch]:
+            stream.seek(0)
+            file = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+            return map(file.get_batch, range(file.num_record_batches)) if is_file else file
+
+        _check_batches(source, ((batch.num_rows, batch.nbytes) for batch in batches()))
+        yield from _tables(source, batches())
+
+
+def _check_batches(source: Source, batches: Iterable[tuple[int, int]]) -> None:
+    """Applies the limits to the rows and the bytes of each part of a file, added up."""
+    rows, size = 0, 0
+    for more_rows, more_bytes in batches:
+        source.check_size(size := size + more_bytes)
+        check_rows(source, rows := rows + more_rows)
 
 
 def _tables(source: Source, batches: Iterable[pa.RecordBatch]) -> Iterator[Table]:

@@ -210,6 +210,12 @@ def _sign_of_data(first: Record, body: list[Record]) -> str | None:
     return None
 
 
+def begins_with_data(rows: list[Record]) -> bool:
+    """Whether the first of these rows is no header. Neither is a lone row with a number."""
+    first, *body = rows
+    return bool(_sign_of_data(first, body)) if body else any(map(_is_value, first.cells))
+
+
 def _counts_up(cells: list[str]) -> bool:
     """Names such as 0, 1, 2, as pandas writes them, or a run of years."""
     if len(cells) < 3 or not (cells[0] == "0" or (len(cells[0]) == 4 and cells[0].isdecimal())):
@@ -323,6 +329,12 @@ class Body:
             self.count("padded with missing values", [record.line])
             return record.cells + [""] * (self.width - len(record.cells))
         fix = "--ragged pad to fill such rows with missing values, or " if short else ""
+        if len(record.cells) == self.layout.width > self.width:
+            raise InputError(
+                f"{self.where} {record.line} has {len(record.cells)} cells, as most rows have, and "
+                f"the header has {self.width}. Name every column in it, row names too. If the "
+                "file is split wrongly, set --sep."
+            )
         raise InputError(
             f"{self.where} {record.line} has {len(record.cells)} cells, not {self.width}. "
             f"Correct it, or add {fix}--ragged skip to leave such rows out. "

@@ -13,12 +13,14 @@ import pyarrow as pa
 import pyarrow.csv
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, find_layout
+from tuneyard.data.names import fold
+from tuneyard.data.numbers import looks_like_number
+from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, begins_with_data, find_layout
+from tuneyard.data.reading.limits import line_too_long
 from tuneyard.data.reading.source import (
     ACCENTS,
     CELL_CHARACTERS,
     LINE_CHARACTERS,
-    UNPACKED_BYTES,
     Format2Note,
     Source,
     Table,
@@ -47,9 +49,7 @@ def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
         head = stream.read(_SAMPLE)
         blocks = chain([head], iter(lambda: stream.read(_SAMPLE), b""))
         # ASCII is the same in all of them, so the first other letters are the sample.
-        sample = next(
-            (b for b in islice(blocks, UNPACKED_BYTES // _SAMPLE) if not b.isascii()), head
-        )
+        sample = next((block for block in blocks if not block.isascii()), head)
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False
     )
@@ -76,14 +76,13 @@ def not_text(source: Source) -> InputError:
 
 def text_blocks(source: Source, encoding: str) -> Iterator[str]:
     """The file's text, some megabytes at a time. A block ends with a line, unless that is huge."""
-    line, size = 1, 0
+    line = 1
     with io.TextIOWrapper(source.open(), encoding, errors="surrogateescape") as stream:
         while text := stream.read(_BLOCK):
             if len(text) > 4000 * text.count("\n") > 0:
                 # Each block costs time for each column, so a wide table gets fewer blocks.
                 text += stream.read(7 * _BLOCK)
             text += stream.readline(LINE_CHARACTERS + 1)
-            source.check_size(size := size + len(text))
             if not text.isascii() and (fault := re.search("[\udc80-\udcff]", text)):
                 line += text.count("\n", 0, fault.start())
                 raise InputError(
@@ -102,10 +101,7 @@ def line_blocks(source: Source, encoding: str) -> Iterator[list[str]]:
         lines = text.removesuffix("\n").split("\n")
         count += len(lines)
         if len(lines[-1]) > LINE_CHARACTERS:
-            raise InputError(
-                f"{source.name} line {count} is longer than the limit of "
-                f"{LINE_CHARACTERS:,} characters. Check that the file is a table."
-            )
+            raise line_too_long(source, count)
         yield lines
 
 
@@ -214,8 +210,11 @@ def find_separator(lines: list[str], n_columns: int | None, n_wanted: int) -> st
         if not split:
             continue
         width, count = split.most_common(1)[0]
-        share = count / len(widths)
-        if separator == " " and (share < 1 or best != NO_SEPARATOR or len(widths) < 4):
+        # R quotes the names of its columns, and gives that of the row names none.
+        from_r = lines[0].startswith('"') and widths[0] == width - 1
+        share = (count + from_r) / len(widths)
+        is_few = len(widths) < 4 and not from_r
+        if separator == " " and (share < 1 or best != NO_SEPARATOR or is_few):
             continue
         # A lone name above prose with some commas is a file with one column.
         body = widths[next(i for i, found in enumerate(widths) if found > 1) :]
@@ -245,6 +244,9 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
         n_columns = len(flags.columns or ()) or None
         separator = find_separator(lines[:HEAD_ROWS], n_columns, len(source.wanted))
     head = list(islice(Splitter(separator).records(lines, 1), HEAD_ROWS))
+    if not flags.columns and _has_row_names(head, lines, separator):
+        head[0].cells.insert(0, "")
+        notes.append(f"{where} 1 is one cell short, so the first column was read as row names.")
     layout = find_layout(head, flags.columns, where, notes, source.wanted)
     # A blank line is an empty row of one column, unless every line is followed by one.
     spaced = len(head) % 2 == 0 and not any(record.cells for record in head[1::2])
@@ -281,6 +283,30 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
         if following is None:
             return
         notes, lines, first = [], lines[used:] + following, first + used
+
+
+def _has_row_names(head: list[Record], lines: list[str], separator: str) -> bool:
+    """Whether the header has no cell for a first column of row names, as R writes a table.
+
+    A stray separator in each row looks the same, so the row names must be quoted or many.
+    """
+    rows = [record for record in head if record.cells]
+    if len(rows) < 2 or rows[0].line > 1:
+        return False
+    header, *body = (record.cells for record in rows)
+    names = [cells[0] for cells in body]
+    if {len(cells) for cells in body} != {len(header) + 1} or len(set(names)) < len(names):
+        return False
+    if not any(cells[-1].strip() for cells in body) or not begins_with_data(rows[1:]):
+        return False
+    if all(lines[record.line - 1].startswith('"') for record in rows):
+        return True
+    if len(body) < 10 or len(header) < 2 or fold(header[0]) in ("", "id", "index", "no", "name"):
+        return False
+    # Between commas, 1,12,50 may be a number and a price.
+    has_points = separator != "," or any("." in cell for cells in body for cell in cells)
+    are_counted = names == [str(number + 1) for number in range(len(names))]
+    return (are_counted and has_points) or not any(map(looks_like_number, names))
 
 
 def _may_be_rows(record: Record, lines: list[str], first: int, mark: str) -> bool:

@@ -12,7 +12,15 @@ import pandas as pd
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.names import fold
 from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, find_layout
-from tuneyard.data.reading.source import Format2Note, Source, Table, cell_text, typed_column
+from tuneyard.data.reading.limits import check_workbook, too_many_sheet_rows
+from tuneyard.data.reading.source import (
+    SHEET_ROWS,
+    Format2Note,
+    Source,
+    Table,
+    cell_text,
+    typed_column,
+)
 from tuneyard.errors import InputError, did_you_mean
 
 Rows = dict[int, list[Any]]
@@ -33,13 +41,13 @@ def read_excel(source: Source, flags: ReadFlags) -> Iterator[Table]:
     # openpyxl warns about styles and extensions that have no bearing on the values.
     with source.seekable() as file, warnings.catch_warnings(action="ignore"):
         archive = zipfile.ZipFile(file)
-        source.check_size(sum(part.file_size for part in archive.infolist()))
+        check_workbook(source, archive)
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         sheets = {sheet.title: sheet for sheet in book.worksheets}
         for sheet in sheets.values():
             sheet.reset_dimensions()  # Some programs write wrong ones.
         title = _choose(source, sheets, flags)
-        rows, coded = _rows(sheets[title])
+        rows, coded = _rows(source, sheets[title])
         xml = archive.read(sheets[title]._worksheet_path)
 
     where, notes, hint = f"{source.name} row", [], ""
@@ -72,10 +80,12 @@ def read_excel(source: Source, flags: ReadFlags) -> Iterator[Table]:
     yield table
 
 
-def _rows(sheet: Any, limit: int | None = None) -> tuple[Rows, Cells]:
+def _rows(source: Source, sheet: Any, limit: int | None = None) -> tuple[Rows, Cells]:
     """Rows of one width, and the cells of which a number format makes a code."""
     rows, coded = {}, []
     for number, cells in enumerate(sheet.iter_rows(max_row=limit), 1):
+        if number > SHEET_ROWS + 1:
+            raise too_many_sheet_rows(source)
         row = [cell.value for cell in cells]
         for at, value in enumerate(row):
             if type(value) is int and (code := _code(value, cells[at].number_format)):
@@ -146,7 +156,7 @@ def _choose(source: Source, sheets: dict[str, Any], flags: ReadFlags) -> str:
                 return title
         raise InputError(f'{source.name} has no sheet "{named}". {did_you_mean(named, sheets)}')
     visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
-    heads = {title: _records(_rows(sheets[title], 50)[0]) for title in visible or sheets}
+    heads = {title: _records(_rows(source, sheets[title], 50)[0]) for title in visible or sheets}
 
     def rank(title: str) -> tuple[bool, int]:
         has_wanted = False

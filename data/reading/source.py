@@ -7,7 +7,6 @@ import hashlib
 import io
 import json
 import lzma
-import re
 import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tuneyard.core.s3 import S3Path, local_copy, place
+from tuneyard.data.cells import TypedNumber
 from tuneyard.data.names import find_column
 from tuneyard.errors import InputError, did_you_mean
 
@@ -63,17 +63,18 @@ class Source:
             return ".csv" if inner in (".p", ".pkl", ".pickle") else inner
         return Path(name.stem).suffix if name.suffix in PACKED_ENDINGS else name.suffix
 
-    def open(self) -> IO[bytes]:
+    def open(self, packed: IO[bytes] | None = None) -> IO[bytes]:
+        """The unpacked bytes. Those of gz, bz2, xz and zst are read from `packed`, if given."""
         with self.path.open("rb") as file:
             magic = file.read(10)
         if magic.startswith(b"\x1f\x8b"):
-            return cast(IO[bytes], gzip.open(self.path))
+            return cast(IO[bytes], gzip.open(packed or self.path))
         if magic.startswith(b"BZh") and magic.endswith(b"1AY&SY"):
-            return bz2.open(self.path)
+            return bz2.open(packed or self.path)
         if magic.startswith(b"\xfd7zXZ"):
-            return lzma.open(self.path)
+            return lzma.open(packed or self.path)
         if magic.startswith(b"\x28\xb5\x2f\xfd"):
-            return io.BufferedReader(pa.CompressedInputStream(str(self.path), "zstd"))
+            return io.BufferedReader(pa.CompressedInputStream(packed or str(self.path), "zstd"))
         if magic.startswith(b"PK\x03\x04") and self.path.suffix.lower() == ".zip":
             with zipfile.ZipFile(self.path) as archive:
                 member = self._member(archive)
@@ -85,14 +86,10 @@ class Source:
         """For formats that are read from the end. A packed file is unpacked into memory."""
         if self.path.suffix.lower() not in PACKED_ENDINGS:
             return self.path.open("rb")
-        unpacked = io.BytesIO()
         with self.open() as stream:
-            while block := stream.read(2**22):
-                self.check_size(unpacked.tell() + unpacked.write(block))
-        unpacked.seek(0)
-        return unpacked
+            return io.BytesIO(stream.read())
 
-    def check_size(self, unpacked_bytes: int) -> None:
+    def check_size(self, unpacked_bytes: float) -> None:
         if unpacked_bytes > UNPACKED_BYTES:
             raise InputError(
                 f"{self.name} unpacks to more than the limit of "
@@ -129,7 +126,9 @@ def locate(path: str | Path) -> Source:
         raise InputError(f"There is no file {path}. {did_you_mean(file.name, beside)}".strip())
     if not file.is_file():
         raise InputError(f"{path} is not a regular file. Save its rows to one first.")
-    return Source(local_copy(file), file.name)
+    source = Source(local_copy(file), file.name)
+    source.check_size(source.path.stat().st_size)
+    return source
 
 
 def _objects_beside(file: S3Path) -> list[S3Path]:
@@ -160,6 +159,10 @@ class Format2Note(str):
     def about(self, columns: Iterable[str]) -> Self:
         self.columns = frozenset(columns)
         return self
+
+
+class NewReadingNote(Format2Note):
+    """A note on cells that the formats after 1 once read otherwise too."""
 
 
 @dataclass(frozen=True)
@@ -210,8 +213,6 @@ def cell_text(value: Any) -> str:
         return ""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, float) and re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", str(value)):
-        return f"{value}0"  # Among text, 3.125 could be taken for 3125.
     return str(value)
 
 
@@ -228,4 +229,7 @@ def typed_column(values: Sequence[Any], types: set[type]) -> pd.Series:
         return pd.Series(values, dtype="float64")
     if types == {datetime.datetime}:
         return pd.Series(values, dtype="datetime64[us]")
+    if float in types:
+        texts = [TypedNumber(v) if isinstance(v, float) else cell_text(v) for v in values]
+        return pd.Series(texts, dtype=object)
     return pd.Series([cell_text(value) for value in values], dtype="str")

@@ -33,7 +33,7 @@ _LIKELY, _PROVED = 1, 2
 
 def without_summaries(table: Table) -> Table:
     frame = table.frame
-    if not 3 < len(frame) <= SHEET_ROWS:
+    if len(frame) <= 3:
         return table
     if frame.shape[1] > 2 * _COLUMNS:
         frame = frame.iloc[:, np.r_[:_COLUMNS, -_COLUMNS:0]]
@@ -115,7 +115,10 @@ def _has_an_odd_end(frame: pd.DataFrame) -> bool:
     sizes, ends = np.nan_to_num(np.abs(values)), [0, -1]
     emptier = content[:, ends] < np.median(content, axis=1, keepdims=True)
     larger = sizes[:, ends] > 2 * np.median(sizes, axis=1, keepdims=True)
-    return bool(emptier.any() or (2 * larger.sum(axis=0) > len(values)).any())
+    # In a table that no sheet holds, a search takes too long to start it for every gap.
+    return bool(
+        (emptier.any() and len(frame) <= SHEET_ROWS) or (2 * larger.sum(axis=0) > len(values)).any()
+    )
 
 
 def _has_numbers(cells: pd.Series) -> bool:

@@ -11,10 +11,10 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 from pydantic import BaseModel, Field
 
-from tuneyard.data.cells import DateOrder, Decimal, Spelling, as_text
+from tuneyard.data.cells import DateOrder, Decimal, Spelling, as_text, written
 from tuneyard.data.columns import Values
-from tuneyard.data.dates import ambiguous_dates, parse_dates, shown_order
-from tuneyard.data.names import TRUTH, distinct_names, fold, name_keys, yes_no_keys
+from tuneyard.data.dates import ambiguous_dates, parse_dates, shown_order, up_to_year
+from tuneyard.data.names import TRUTH, distinct_names, label_key, name_keys, yes_no_keys
 from tuneyard.data.numbers import Clock, parse_numbers, shown_decimal
 from tuneyard.errors import InputError
 
@@ -152,7 +152,7 @@ class Number(_Measured):
         if self.scale.knots != [0, 1] or is_numeric_dtype(cells):
             return cells
         codes, texts = distinct_names(cells)
-        digits = pd.array([str(TRUTH.get(fold(text), text)) for text in texts], dtype="str")
+        digits = pd.array([str(TRUTH.get(label_key(text), text)) for text in texts], dtype="str")
         return pd.Series(digits.take(codes), index=cells.index)
 
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
@@ -163,7 +163,8 @@ class Number(_Measured):
         if not shown and not is_numeric_dtype(cells):
             mark = "," if self.decimal == "point" else "."
             phrase = f'values of "{self.name}" read as --decimal {self.decimal}, as in training'
-            assumed[phrase] = int((as_text(cells).str.contains(mark, regex=False) & ~unread).sum())
+            marked = as_text(written(cells)).str.contains(mark, regex=False)
+            assumed[phrase] = int((marked & ~unread).sum())
         unread |= np.isinf(raw)
         raw[unread] = np.nan
         return raw, self._oddities(raw, unread, "numbers") + assumed
@@ -175,6 +176,8 @@ class Date(_Measured):
     kind: Literal["date"] = "date"
     order: DateOrder | None
     cycles: list[Cycle]
+    last_year: int | None = None
+    """The latest year that two digits stand for, if the training dates showed one."""
 
     @classmethod
     def fit(cls, name: str, column: Values, train: np.ndarray) -> Self:
@@ -191,6 +194,7 @@ class Date(_Measured):
             has_gaps=len(known) < len(values),
             order=column.date_order,
             cycles=cycles,
+            last_year=column.last_year,
         )
 
     @property
@@ -208,6 +212,7 @@ class Date(_Measured):
             phrase = f'dates of "{self.name}" read as --date_order {self.order}, as in training'
             assumed[phrase] = int(ambiguous.sum())
         raw, unread = parse_dates(cells, order or self.order or "mdy", said.na_values)
+        raw = up_to_year(cells, raw, self.last_year)
         return raw, self._oddities(raw, unread, "dates") + assumed
 
     def continuous(self, raw: np.ndarray, scaling: str) -> list[np.ndarray]:

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
 from tuneyard.data.cells import any_match, as_text, is_missing, spread
-from tuneyard.data.columns import ColumnReader, likely_kinds
+from tuneyard.data.columns import FEW_LEVELS, ColumnReader, likely_kinds
 from tuneyard.data.names import distinct_names, listed, name_keys, yes_no_keys
 from tuneyard.data.numbers import looks_like_number, parse_numbers
 from tuneyard.data.reading.source import Format2Note
@@ -61,7 +62,7 @@ def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]
             reader.table.frame[column] = feature.as_digits(reader.table.frame[column])
             raws.append(reader.numbers(column, feature.decimal, feature.clock).values)
         elif isinstance(feature, Date):
-            raws.append(reader.dates(column, feature.order).values)
+            raws.append(reader.dates(column, feature.order, feature.last_year).values)
         elif isinstance(feature, Array):
             raws.append(feature.read(reader.table.frame[column], reader.said)[0])
         else:
@@ -138,13 +139,16 @@ def _note_numbers(reader: ColumnReader, column: str, spellings: list[str]) -> No
     """Says why a column that is mostly numbers was not read as numbers."""
     if not likely_kinds(spellings[:20]):
         return
-    texts = spread(as_text(reader.table.frame[column]), 200)
+    texts = as_text(reader.table.frame[column])
+    # Of a few different values, each is looked at, however rare it is.
+    rare = [texts.drop_duplicates()] if len(spellings) <= FEW_LEVELS else []
+    texts = pd.concat([spread(texts, 200), *rare])
     texts = texts[~is_missing(texts, reader.na_values)]
     numeric = np.array([looks_like_number(text) for text in texts], dtype=bool)
     if len(texts) and 0.5 < numeric.mean() < 1:
-        position = int(texts.index[numeric.argmin()])
+        position, word = next(texts[~numeric].items())
         reader.table.notes.append(
-            f'{reader.table.where(position)}: "{column}" has words such as "{texts[position]}" '
+            f'{reader.table.where(position)}: "{column}" has words such as "{word}" '
             "among its numbers, so it was read as names. If they mean a missing value, list them "
             "in --na_values."
         )

@@ -11,6 +11,7 @@ import pandas as pd
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import Table, read_table
 from tuneyard.data.reading.formats import read_whole, refusing_damage
+from tuneyard.data.reading.limits import check_limits
 from tuneyard.data.reading.lines import find_encoding, given_separator, line_blocks
 from tuneyard.data.reading.source import Source, locate
 from tuneyard.errors import InputError
@@ -51,6 +52,7 @@ def read_sentences(path: str | Path, flags: ReadFlags, predicting: bool = False)
 def _read_conll(source: Source, flags: ReadFlags) -> Table | None:
     """None for a table that has a whole sentence in each row."""
     notes: list[str] = []
+    check_limits(source, has_lines=True)
     encoding = find_encoding(source, flags.encoding, notes)
     lines = [line for block in line_blocks(source, encoding) for line in block]
     sentences = _sentences(lines, _separator(lines, flags))

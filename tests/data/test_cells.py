@@ -66,6 +66,9 @@ def test_a_few_words_among_numbers_are_refused_until_they_are_called_missing():
     "cells",
     [
         ["1", "2", "3", "4+"] * 9,
+        ["0", "1"] * 100 + ["Other"] * 2,
+        ["0", "1", "Other"] + ["1", "0", "NA"] * 3000 + ["Other"] * 2 + ["0"],
+        [1, 2.0, 3] * 30 + ["none of these"] * 3,
         ["02134", "10001"],
         ["NA", "EU"],
         ["May", "June"],
@@ -122,6 +125,27 @@ def test_day_or_month_first_is_never_guessed():
     assert reader(["01/02/2024", "13/02/2024"]).dates("x").values[0] == february
     with pytest.raises(InputError, match='"02/14/2024" in "x" is not a date'):
         reader(["13/02/2024", "15/02/2024", "02/14/2024"]).dates("x")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [*map(str, range(40))] * 5 + ["broken"] * 3,
+        ["0.5", "1.5"] * 50 + ["broken"] * 3,
+        ["0", "1"] * 50 + ["l"],
+    ],
+)
+def test_stray_words_make_no_category_of_measurements(cells):
+    assert reader(cells).kind("x") == "number"
+
+
+def test_two_digit_years_are_not_cut_in_two():
+    def years(*short):
+        seconds = reader([f"3/25/{year:02}" for year in short]).dates("x").values
+        return pd.to_datetime(seconds, unit="s").year.tolist()
+
+    assert years(48, 69, 70, 99, 3) == [1948, 1969, 1970, 1999, 2003]
+    assert years(95, 10, 30, 45) == [1995, 2010, 2030, 2045]
 
 
 def test_the_suggested_na_values_are_safe_to_paste():

@@ -13,6 +13,7 @@ from tuneyard.data.reading import (
     content_hash,
     formats,
     layout,
+    limits,
     lines,
     read_chunks,
     read_table,
@@ -172,7 +173,7 @@ def test_a_first_row_of_words_is_not_taken_for_a_second_header(read):
 @pytest.mark.parametrize(
     ("module", "limit", "message"),
     [
-        (formats, "ROWS", "limit of 2 rows"),
+        (limits, "ROWS", "limit of 2 rows"),
         (layout, "COLUMNS", "3 columns; the limit is 2"),
         (layout, "CELL_CHARACTERS", "line 3 has a cell longer"),
         (lines, "LINE_CHARACTERS", "is longer than the limit"),
@@ -200,6 +201,35 @@ def test_chunks_join_up_wherever_the_blocks_end(read, tmp_path, monkeypatch):
 def test_typed_numbers_beside_text_keep_their_value_among_decimal_commas(read):
     table = read('{"a": 3.125, "b": "1,5"}\n{"a": "n/a", "b": "2,5"}\n', "t.jsonl")
     assert ColumnReader(table).numbers("a").values[0] == 3.125
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"temp","busy"\n"7",23.5,1\n"3",18.25,0\n',
+        '"temp" "busy"\n"a" 23.5 1\n"b" 18.25 0\n',
+        '"temp";"busy"\n"1";23,5;1\n',
+        "temp\tbusy\n" + "".join(f"gene{n}\t23.5\t1\n" for n in range(12)),
+        "temp,busy\n" + "".join(f"{n},23.5,1\n" for n in range(1, 12)),
+    ],
+)
+def test_row_names_of_r_are_a_column_of_their_own(read, text):
+    table = read(text)
+    assert list(table.frame) == ["unnamed_1", "temp", "busy"] and "row names" in table.notes[0]
+    assert ColumnReader(table).numbers("temp").values[0] == 23.5
+
+
+@pytest.mark.parametrize(
+    "text", ["month,price\n" + "".join(f"{n},12,50\n" for n in range(1, 13)), "a,b\n1,2,5\n3,4,5\n"]
+)
+def test_a_stray_separator_in_each_row_makes_no_row_names(read, text):
+    with pytest.raises(InputError):
+        read(text)
+
+
+def test_a_short_header_is_blamed_and_not_the_rows(read):
+    with pytest.raises(InputError, match="the header has 2. Name every column"):
+        read("a,b\n1,2,5\n1,4,5\n")
 
 
 def test_mistyped_names_get_the_nearest_one(read, tmp_path):

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.reading import Table, read_chunks, read_table
+from tuneyard.data.reading import Table, read_chunks, read_table, summaries
 from tuneyard.data.reading.summaries import without_summaries
 
 NUMBERS = ["kg", "crates"]
@@ -123,3 +123,9 @@ def test_paired_rows_are_no_subtotals(harvest, visits):
 def test_a_series_that_doubles_has_no_total():
     frame = pd.DataFrame({"cells": 3 * 2 ** np.arange(30), "mass": 0.7 * 2 ** np.arange(30)})
     assert len(without_summaries(Table(frame, "t")).frame) == 30
+
+
+def test_a_table_longer_than_a_sheet_loses_its_total(harvest, monkeypatch):
+    for limit in ("SHEET_ROWS", "_LONG"):
+        monkeypatch.setattr(summaries, limit, 20)
+    assert len(without_summaries(Table(pd.concat([harvest, summary(harvest)]), "t")).frame) == 30

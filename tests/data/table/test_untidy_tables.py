@@ -2,9 +2,13 @@
 
 import random
 
+import numpy as np
 import pandas as pd
 import pytest
 
+from tuneyard.core.flags import ReadFlags
+from tuneyard.data.reading import read_chunks
+from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
 
 AMOUNTS = ["{:.2f}", "R$ {:,.2f}", "{:,.2f} SEK", "₩{:,.2f}", "{:,.2f} zł"]
@@ -73,3 +77,32 @@ def test_an_untidy_table_prepares_like_the_clean_one(prepare, tmp_path, seed):
     expected, got = (prepare(data, target="fee")[2] for data in (clean, path))
     for file in expected.glob("*.npy"):
         assert (got / file.name).read_bytes() == file.read_bytes(), file.name
+
+
+@pytest.mark.parametrize("form", ["frame", "jsonl", "xlsx"])
+def test_typed_numbers_keep_their_value_beside_decimal_commas(prepare, sales, save, tmp_path, form):
+    encoder = TableEncoder.load(
+        prepare(save(sales, sep=";", decimal=","), target="won", features="size")[2]
+    )
+    frame = pd.DataFrame({"size": ["1.200", 750.5, 3.125, 7, "n/a"]})
+    if form != "frame":
+        path = tmp_path / f"new.{form}"
+        if form == "xlsx":
+            frame.to_excel(path, index=False)
+        else:
+            frame.to_json(path, orient="records", lines=True)
+        frame = next(read_chunks(path, ReadFlags())).frame
+    np.testing.assert_array_equal(encoder.read(frame)[0][0], [1200, 750.5, 3.125, 7, np.nan])
+
+
+def test_a_rare_word_among_codes_is_a_level_and_is_named(prepare, sales):
+    sales["visitor"] = ["0", "Other", "1", "Other", *["0", "1"] * 198]
+    summary = "\n".join(prepare(sales, target="won")[0].summary)
+    assert "visitor (3)" in summary and 'line 3: "visitor" has words such as "Other"' in summary
+
+
+def test_the_century_of_the_training_dates_holds_when_predicting(prepare, sales):
+    sales["born"] = [f"3/25/{50 + n % 50}" for n in range(len(sales))]
+    encoder = TableEncoder.load(prepare(sales, target="won", features="born")[2])
+    [[seconds]], _ = encoder.read(pd.DataFrame({"born": ["3/25/49"]}))
+    assert pd.Timestamp(seconds, unit="s") == pd.Timestamp("1949-03-25")
