@@ -1,11 +1,12 @@
 """Uploads a search's winner to the Hugging Face Hub, with a model card."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.manifest import MANIFEST
+from tuneyard.core.manifest import MANIFEST, exported_files
 from tuneyard.data.text.pretrained import first_line, quiet_hub
 from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, TuneyardError
@@ -33,20 +34,29 @@ def check_push(repo: str) -> None:
 
 
 def push(best: Path, repo: str, private: bool = True) -> str:
-    """Uploads an exported model in one commit and returns its URL. `best` is left as it is."""
+    """Uploads an exported model in one commit and returns its URL. A user's files stay here."""
     if not (best / MANIFEST).is_file():
         raise InputError(f"{best} is not an exported model. Give the best/ folder of a search.")
+    if (names := exported_files(best)) is None:
+        raise InputError(
+            f"{best} is from an earlier release, and does not say which of its files are the "
+            "model. Delete its tuneyard.json and --resume, to export it again."
+        )
     check_push(repo)
 
     from huggingface_hub import CommitOperationAdd, HfApi
 
     about = json.loads((best / MANIFEST).read_text(encoding="utf-8"))
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
-    files: dict[str, Path | bytes] = {
-        path.relative_to(best).as_posix(): path
-        for path in sorted(best.rglob("*"))
-        if path.is_file() and not _is_litter(path.relative_to(best))
-    }
+    files: dict[str, Path | bytes] = {n: best / n for n in names if not _is_litter(Path(n))}
+    # With a card's header, a README that the user has put there was written for the Hub.
+    if (card := best / CARD_FILE).is_file() and card.read_bytes().startswith(b"---"):
+        files[CARD_FILE] = card
+    sent = {name.partition("/")[0] for name in files}
+    if left := sorted(
+        n for n in {p.name for p in best.iterdir()} - sent if not _is_litter(Path(n))
+    ):
+        logging.getLogger(__name__).warning(f"Not the model's, so not sent: {', '.join(left)}")
     try:
         with quiet_hub():
             created = api.create_repo(repo, private=private, exist_ok=True)

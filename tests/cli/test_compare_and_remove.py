@@ -83,11 +83,11 @@ def test_compare_needs_two_searches_but_no_scores(capsys):
 )
 def test_remove_shows_what_it_frees_and_asks(monkeypatch, capsys, typed, code, gone):
     simulate(folder := make_folder(Path("s"), mlflow="sqlite:////elsewhere/mlflow.db"))
-    (folder.path / "notes.txt").write_bytes(b"x" * 2_000_000)
+    folder.report.write_bytes(b"x" * 2_000_000)
     monkeypatch.setattr("sys.stdin", io.StringIO(typed))
     assert (run(["remove", "s"]), Path("s").exists()) == (code, not gone)
     said = capsys.readouterr().out
-    assert "2.0 MB  notes.txt" in said and "stay in MLflow at sqlite:////elsewhere" in said
+    assert "2.0 MB  report.html" in said and "stay in MLflow at sqlite:////elsewhere" in said
 
 
 def test_remove_follows_no_link(capsys):
@@ -99,7 +99,8 @@ def test_remove_follows_no_link(capsys):
     Path("shortcut").symlink_to("s")
     assert run(["remove", "shortcut", "--yes"]) == 2 and folder.exists()
     assert run(["remove", "s", "--yes"]) == 0
-    assert not Path("s").exists() and Path("kept/rows.csv").exists()
+    assert sorted(map(str, Path("s").rglob("*"))) == ["s/best", "s/best/link", "s/link"]
+    assert Path("kept/rows.csv").exists()
     assert "MB" not in capsys.readouterr().out
 
 

@@ -268,10 +268,13 @@ def test_secret_in_an_address_is_refused_and_not_repeated(bucket, monkeypatch):
         ({"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}, "true"),
         ({"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "false"}, "false"),
         ({}, None),
+        ({"AWS_PROFILE": "takes-the-machines-role"}, None),
+        ({"AWS_SHARED_CREDENTIALS_FILE": __file__}, None),
+        ({"AWS_WEB_IDENTITY_TOKEN_FILE": __file__}, None),
     ],
 )
-def test_instance_metadata_is_off_once_anything_else_is_given(given, disabled, monkeypatch):
-    monkeypatch.setattr(os, "environ", given | {"AWS_SHARED_CREDENTIALS_FILE": "absent"})
+def test_instance_metadata_is_off_only_for_keys_or_an_endpoint(given, disabled, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(given))
     avoid_instance_metadata()
     assert os.environ.get("AWS_EC2_METADATA_DISABLED") == disabled
 

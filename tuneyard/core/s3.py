@@ -53,9 +53,11 @@ def whereabouts() -> dict[str, str]:
 
 
 def avoid_instance_metadata() -> None:
-    """Keeps the AWS SDK from asking the cloud's metadata address, once it has other settings."""
-    file = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or Path.home() / ".aws" / "credentials"
-    if _first(_ENDPOINT + _KEYS + _OTHER_CREDENTIALS) or os.access(file, os.R_OK):
+    """Keeps the AWS SDK from asking the cloud's metadata address, given keys or another server.
+
+    A profile or a credentials file is no reason, since either may lead to the machine's role.
+    """
+    if _first((*_ENDPOINT, "AWS_ACCESS_KEY_ID")):
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 
 
@@ -275,11 +277,8 @@ def upload_file(source: Path, target: S3Path) -> None:
 
 
 def upload(source: Path, target: S3Path, seal: str) -> None:
-    """Makes `target` a copy of a folder. The file named `seal` is there only while it is whole."""
+    """Copies a folder's content into `target`. The file named `seal` goes last."""
     paths = {target / path.relative_to(source).as_posix(): path for path in source.rglob("*")}
-    earlier = {S3Path(info.path) for info in target.listing(recursive=True)}
-    if target / seal in earlier:
-        (target / seal).remove()
 
     def send(remote: S3Path) -> None:
         if paths[remote].is_file():
@@ -289,8 +288,6 @@ def upload(source: Path, target: S3Path, seal: str) -> None:
                 remote.fs.create_dir(remote.key)
 
     side_by_side(send, paths.keys() - {target / seal})
-    for stale in sorted(earlier - paths.keys()):
-        stale.remove()
     if target / seal in paths:
         send(target / seal)
 

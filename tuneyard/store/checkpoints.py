@@ -4,9 +4,9 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place
@@ -17,7 +17,8 @@ from tuneyard.store import storage
 START = "start"
 """The name under which a search keeps the weights that `--restore` gave it."""
 
-_OURS = re.compile(rf"t\d+(r\d+)?(-\d+)?-e\d+|{re.escape(storage.STAGING)}\w+")
+NAME = r"t\d+(?:r\d+)?(?:-\d+)?-e\d+"
+"""The pattern of a checkpoint's name."""
 
 
 class DamagedCheckpoint(TuneyardError):
@@ -65,7 +66,8 @@ class Checkpoints:
                     (staged / part).mkdir()
                 fill(staged / part)
             with _writing():
-                (staged / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+                about = {**manifest, "files": sorted(storage.contents(staged))}
+                (staged / MANIFEST).write_text(json.dumps(about), encoding="utf-8")
                 checksums = {part: checksum(staged / part) for part in parts}
                 storage.publish(staged, target)
         return Checkpoint(name=target.name, epoch=epoch, checksums=checksums)
@@ -81,12 +83,30 @@ class Checkpoints:
     def has(self, checkpoint: Checkpoint, part: Part) -> bool:
         return (self.folder / checkpoint.name / part).is_dir()
 
+    def foreign(self, checkpoint: str) -> set[str]:
+        """The files that a user has put into it, by their paths in the search folder."""
+        found = storage.contents(self.folder / checkpoint)
+        ours = [name for name in found if name.partition("/")[0] in get_args(Part)]
+        with suppress(FileNotFoundError, ValueError, KeyError):  # Cut short, or an older one.
+            ours = json.loads((self.folder / checkpoint / MANIFEST).read_bytes())["files"]
+        return {
+            f"{self.folder.name}/{checkpoint}/{name}"
+            for name in found.keys() - {MANIFEST, *ours}
+            if not name.endswith("/") and "__pycache__/" not in name
+        }
+
     def remove(self, checkpoint: str, part: Part | None = None) -> None:
+        """A user's files in it move to `kept/` first."""
+        for name in self.foreign(checkpoint):
+            if part in (None, name.split("/")[2]):
+                storage.set_aside(self.folder.parent, name)
         storage.remove(self.folder / checkpoint / (part or ""))
 
     def sweep(self, checkpoints: Collection[str]) -> None:
         """Removes all but these, and what a kill left behind. A user's own files stay."""
         storage.make_folder(self.folder)
         for path in self.folder.iterdir():
-            if _OURS.fullmatch(path.name) and path.name not in checkpoints:
+            if path.name.startswith(storage.STAGING):
                 storage.remove(path)
+            elif re.fullmatch(NAME, path.name) and path.name not in checkpoints:
+                self.remove(path.name)

@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tuneyard.core.manifest import FORMAT, MANIFEST
+from tuneyard.core.manifest import FORMAT, MANIFEST, exported_files
 from tuneyard.core.s3 import Place, S3Path, place
-from tuneyard.core.scratch import cache_folder
+from tuneyard.core.scratch import cache_folder, passing_folder
 from tuneyard.errors import InputError
 from tuneyard.search.records import Committed, Key, Record
 from tuneyard.search.state import SearchState
@@ -18,14 +18,16 @@ from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import START, Checkpoints
 from tuneyard.store.journal import DiskWriter, JournalReader, JournalWriter, S3Writer, segments
+from tuneyard.store.ledger import Ledger
 from tuneyard.store.lock import DiskLock, Held, Holder, Lease
 from tuneyard.store.logs import append_text
+from tuneyard.store.trial_files import copy_into, listing
 
 RESULTS = Path("results")
 SPEC = "spec.json"
 OWN_NAMES = {
     *(SPEC, "journal", "checkpoints", "trials", "logs", "code", "best", "report.html"),
-    *("callbacks", "tensorboard", "sagemaker", "interrupted"),
+    *("callbacks", "tensorboard", "sagemaker", "interrupted", "kept"),
 }
 """What Tuneyard may put at the top of a search folder, besides names that begin with a dot."""
 
@@ -41,6 +43,7 @@ class SearchFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
         self.job_file = path / "sagemaker" / "job.json"
+        self.ledger = Ledger(path)
         self._journal = path / "journal"
         self._lock = Lease(path) if isinstance(path, S3Path) else DiskLock(path)
 
@@ -119,15 +122,34 @@ class SearchFolder:
 
     def keep_files(self, target: Place, files: Mapping[Path, Path]) -> None:
         """Copies files, given by their new relative path, into a folder of this search."""
-        storage.make_folder(target.parent)
-        with storage.new_folder(target) as staged:
+        with self.ledger.replacing(target) as staged:
             for relative, source in files.items():
                 (staged / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, staged / relative)
 
-    def new_best(self) -> AbstractContextManager[Path]:
-        """A folder to fill, which then replaces `best/` whole."""
-        return storage.new_folder(self.best)
+    @contextmanager
+    def new_best(self) -> Iterator[Path]:
+        """A folder to fill, which then replaces the export in `best/`. A user's files stay."""
+        with self.ledger.replacing(self.best) as staged:
+            yield staged
+            if (file := staged / MANIFEST).exists():
+                files = sorted(storage.contents(staged).keys() - {MANIFEST})
+                about = json.loads(file.read_bytes()) | {"files": files}
+                file.write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+
+    @contextmanager
+    def exported(self) -> Iterator[Path]:
+        """`best/` on this machine, to be published: without the files that a user has put there."""
+        with storage.on_disk(self.best) as whole, passing_folder() as passing:
+            found, names = listing(whole), exported_files(whole)
+            if names is None:
+                known = self.ledger.read(exact=False)
+                names = [name for name in found if f"best/{name}" in known]
+            if found.keys() == set(names):
+                yield whole
+            else:
+                copy_into(names, whole, copy := Path(passing, "best"))
+                yield copy
 
     @contextmanager
     def lock(self, say: Callable[[str], None] = print) -> Iterator[None]:
@@ -163,6 +185,7 @@ class FolderStore:
     """The controller's `Store`, for one run. The caller holds the folder's lock."""
 
     def __init__(self, folder: SearchFolder) -> None:
+        folder.ledger.begin()
         self._folder, self._journal = folder, folder.journal_writer()
         self.close = self._journal.close
         self.has, self.remove = folder.checkpoints.has, folder.checkpoints.remove

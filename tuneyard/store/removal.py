@@ -1,35 +1,75 @@
-"""Measures and deletes a search folder."""
+"""Measures a search folder, and deletes what the search wrote there."""
 
-import os
+import math
+import re
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from tuneyard.core.s3 import Place, S3Path, is_s3, place
+from tuneyard.core.s3 import is_s3, place, side_by_side
 from tuneyard.errors import InputError
-from tuneyard.store import storage
-from tuneyard.store.folder import SPEC, SearchFolder
+from tuneyard.search.records import Issued
+from tuneyard.store import ledger, storage
+from tuneyard.store.checkpoints import NAME
+from tuneyard.store.folder import OWN_NAMES, SPEC, SearchFolder
+
+_TRIAL = r"trial_\d+(r\d+)?(-\d+)*"
+_OURS = re.compile(
+    rf"""{SPEC} | report\.html | \.tuneyard\..* | (.*/)?{storage.STAGING}.*
+    | ({"|".join(OWN_NAMES)})/
+    | journal/\d+\.(jsonl|run)
+    | logs/t\d+(r\d+)?\.log
+    | tensorboard/trial_[^/]+/(events\.out\.tfevents\.0\.tuneyard)?
+    | sagemaker/(job\.json | inputs/.* | [^/]+/(head\.json | (input|[\w-]*output)/.*)?)""",
+    re.VERBOSE | re.DOTALL,
+)
+_OF_A_TRIAL = re.compile(rf"(checkpoints/{NAME}|(trials|callbacks)/{_TRIAL}|interrupted/[^/]+)/")
+"""The folders in which a trial's own code chooses the names."""
 
 
-def _contents(folder: SearchFolder) -> dict[Path, int]:
-    """The bytes of all that is inside, by relative path. A link counts as itself."""
-    if isinstance(root := folder.path, S3Path):
-        listed = root.listing(recursive=True)
-        return {Path(info.path).relative_to(root.key): info.size or 0 for info in listed}
-    found = {}
-    for parent, folders, files in os.walk(root):
-        for path in (Path(parent, name) for name in folders + files):
-            with suppress(FileNotFoundError):  # A running search replaces its checkpoints.
-                found[path.relative_to(root)] = path.lstat().st_size
-    return found
-
-
-def sizes(folder: SearchFolder) -> Counter[str]:
+def sizes(folder: SearchFolder, without: Collection[str] = ()) -> Counter[str]:
     """The bytes in each of its files and folders."""
     found = Counter[str]()
-    for path, size in _contents(folder).items():
-        found[path.parts[0]] += size
+    for name, entry in storage.contents(folder.path).items():
+        if name not in without:
+            found[name.partition("/")[0]] += entry.size
     return found
+
+
+def foreign(folder: SearchFolder, exact: bool = False) -> set[str]:
+    """The paths in it that the search did not write, or that were edited since.
+
+    Unless `exact`, it reads no model and no checkpoint, and may miss a few.
+    """
+    found = storage.contents(folder.path)
+    listed = {name: entry for name, entry in found.items() if name.startswith(ledger.FOLDERS)}
+    theirs = folder.ledger.foreign(listed, exact)
+    until, ended = ledger.last_run(folder.path)
+    until = until if ended else math.inf  # A killed trial has written after the journal's end.
+    named = set()
+    with suppress(InputError):  # A search with a damaged journal can be removed too.
+        issued = (one for one in folder.journal_reader().read() if isinstance(one, Issued))
+        named = {one.names.folder for one in issued if one.names}
+    for name in found.keys() - listed.keys():
+        top = name.partition("/")[0]
+        of_a_trial = _OF_A_TRIAL.match(name) or {top, re.sub(r"-\d+$", "", top)} & named
+        if not of_a_trial or found[name].changed_at > until:
+            theirs.add(name)
+    if exact:
+        saved = {m[1] for name in found if (m := re.match(rf"checkpoints/({NAME})/", name))}
+        theirs = theirs.union(*side_by_side(folder.checkpoints.foreign, saved))
+    return {name for name in theirs if not _OURS.fullmatch(name)}
+
+
+def listed(names: Collection[str], most: int = 8) -> str:
+    """Paths for a message. A folder that the user made stands for all that is in it."""
+
+    def shown(name: str) -> str:
+        return "/".join(name.split("/")[: 2 if name.partition("/")[0] in OWN_NAMES else 1])
+
+    first, more = (every := sorted({*map(shown, names)}))[:most], len(every) - most
+    return ", ".join(first) + (f" and {more} more" if more > 0 else "")
 
 
 def removable(named: str) -> SearchFolder:
@@ -48,25 +88,30 @@ def removable(named: str) -> SearchFolder:
         ) from None
     if folder.is_running():
         raise folder.busy()
-    contents = _contents(folder)
-    for inner in (path.parent for path in contents if path.name == SPEC and path.parts[1:]):
-        if inner / "journal" in contents:
+    contents = storage.contents(folder.path)
+    for inner in storage.folders_of(name for name in contents if "/journal/" in name):
+        if f"{inner}{SPEC}" in contents:
             raise InputError(
                 f"{named} holds another search, in {inner}. Remove or move that first."
             )
     return folder
 
 
-def remove_search(folder: SearchFolder) -> None:
-    """The spec goes last, so that a removal that was cut short can be repeated."""
+def remove_search(folder: SearchFolder) -> set[str]:
+    """Returns the user's files, which stay. The folder itself goes only if there are none.
+
+    What tells the search's files from theirs goes last, so a removal that was cut short can be
+    repeated.
+    """
     try:
         with folder.lock():
-            entries: list[Place] = [*folder.path.iterdir()]
-            for entry in sorted(entries, key=lambda entry: entry.name == SPEC):
-                if not entry.name.startswith(".tuneyard."):
-                    storage.remove(entry)
-                    if entry.exists():
-                        raise PermissionError
+            with suppress(OSError):  # The disk may be full.
+                folder.ledger.begin()
+            theirs = foreign(folder, exact=True)
+            held = {ledger.LEDGER, ".tuneyard.lock", ".tuneyard.lease"}
+            for later in ({"journal", SPEC}, {SPEC}, set()):
+                storage.remove_all_but(folder.path, theirs | held | later)
     except PermissionError:
         raise InputError(f"{folder} cannot be deleted. Allow writing there, and retry.") from None
-    storage.remove(folder.path)
+    storage.remove_all_but(folder.path, theirs)
+    return theirs

@@ -104,6 +104,23 @@ def test_push_uploads_the_folder_privately_with_a_card(hub, best):
     assert TOKEN not in card
 
 
+@pytest.mark.parametrize("listed", [True, False])
+def test_push_leaves_out_a_users_files_but_takes_their_card(hub, best, listed):
+    own = {path.name for path in best.iterdir()}
+    if listed:
+        (best / "odd.tiktoken").touch()
+        own.add("odd.tiktoken")
+        about = json.loads((best / "tuneyard.json").read_text())
+        (best / "tuneyard.json").write_text(json.dumps(about | {"files": sorted(own)}))
+    for name in ("customers.csv", "keys.json", "README.md"):
+        (best / name).write_text("private")
+    push(best, "me/tasks")
+    assert hub.files.keys() == own | {"README.md"} and b"private" not in hub.files.values()
+    (best / "README.md").write_text(card := "---\nlicense: mit\n---\nMine")
+    push(best, "me/tasks")
+    assert hub.files["README.md"].decode() == card
+
+
 def test_push_can_be_public(hub, best):
     push(best, "me/tasks", private=False)
     assert hub.private is False and "model.safetensors" in hub.files

@@ -11,6 +11,7 @@ import logging
 import multiprocessing
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -25,7 +26,7 @@ from typing import TypeVar
 import psutil
 
 from tuneyard.core.process import Interrupted, Signals, catching_signals
-from tuneyard.core.s3 import S3Path, download, place
+from tuneyard.core.s3 import S3Path, place
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.errors import SearchFailed, TuneyardError
 from tuneyard.spec.search_spec import SearchSpec
@@ -68,7 +69,7 @@ def _serve(channel: Path, root: Path) -> None:
     hosts, own = sorted(resources["hosts"]), resources["current_host"]
     folder = SearchFolder(place(job["search"]))
     invitation = place(job["invitation"])
-    assert isinstance(invitation, S3Path) and isinstance(folder.best, S3Path)
+    assert isinstance(invitation, S3Path)
     if interface := resources.get("network_interface_name"):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     with catching_signals() as signals:
@@ -80,7 +81,9 @@ def _serve(channel: Path, root: Path) -> None:
         # Alone, the search starts its own Ray, as it does on any machine.
         with head(own, len(hosts), invitation, signals) if hosts[1:] else nullcontext():
             _search(folder)
-        download(folder.best, root / "model")
+        if folder.best.exists():
+            with folder.exported() as best:
+                shutil.copytree(best, root / "model", dirs_exist_ok=True)
 
 
 def _check_gpus(spec: SearchSpec, gpus: float, name: str) -> None:
