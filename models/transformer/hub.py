@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.manifest import MANIFEST, exported_files
+from tuneyard.core.manifest import MANIFEST, UNLISTED_EXPORT, exported_files
 from tuneyard.data.text.pretrained import first_line, quiet_hub
 from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, TuneyardError
@@ -44,7 +44,7 @@ def push(best: Path, repo: str, private: bool = True) -> str:
         )
     check_push(repo)
 
-    from huggingface_hub import CommitOperationAdd, HfApi
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     about = json.loads((best / MANIFEST).read_text(encoding="utf-8"))
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
@@ -60,16 +60,23 @@ def push(best: Path, repo: str, private: bool = True) -> str:
     try:
         with quiet_hub():
             created = api.create_repo(repo, private=private, exist_ok=True)
+            there = api.model_info(created.repo_id)
             # An existing repository keeps its visibility, whatever was asked for.
-            if private and not api.model_info(created.repo_id).private:
+            if private and not there.private:
                 raise InputError(
                     f"{created.repo_id} exists and is public, so nothing was uploaded. "
                     "Choose another name, make it private, or ask for a public upload."
                 )
             files.setdefault(CARD_FILE, model_card(best, created.repo_id, about).encode())
+            # An earlier winner's tokenizer or code would be loaded with this one's weights.
+            earlier = {file.rfilename for file in there.siblings or ()}
+            stale = filter(UNLISTED_EXPORT.fullmatch, earlier - files.keys())
             api.create_commit(
                 created.repo_id,
-                [CommitOperationAdd(name, content) for name, content in files.items()],
+                [
+                    *(CommitOperationAdd(name, content) for name, content in files.items()),
+                    *map(CommitOperationDelete, stale if MANIFEST in earlier else ()),
+                ],
                 commit_message=f"Upload trial {about['trial']}, epoch {about['epoch']}",
             )
     except TuneyardError:

@@ -152,6 +152,16 @@ def test_trials_files_go_but_later_ones_and_a_repositorys_empty_folders_stay():
     assert storage.contents(folder.path).keys() == {"trials/trial_0/notes", "best/.git/refs/"}
 
 
+def test_fresh_copy_is_removed_whole_in_whatever_order_its_files_came():
+    folder = make_folder(Path("s").absolute(), trials=1)
+    put(folder.path, {"trials/trial_0/plot.png": ""})
+    simulate(folder)
+    for delay, top in enumerate(["journal", "trials", "checkpoints"], 2):
+        for file in (folder.path / top).rglob("*"):
+            os.utime(file, (time.time() + delay,) * 2)
+    assert not removal.remove_search(folder) and not folder.path.exists()
+
+
 def released(name):
     """A copy that was made an hour ago."""
     path = shutil.copytree(RELEASES / name, Path("s").absolute())

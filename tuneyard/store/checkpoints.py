@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -83,11 +84,15 @@ class Checkpoints:
     def has(self, checkpoint: Checkpoint, part: Part) -> bool:
         return (self.folder / checkpoint.name / part).is_dir()
 
-    def foreign(self, checkpoint: str) -> set[str]:
-        """The files that a user has put into it, by their paths in the search folder."""
+    def foreign(self, checkpoint: str, until: float = math.inf) -> set[str]:
+        """The files that a user has put into it, by their paths in the search folder.
+
+        If its manifest lists no files, those in its parts are its own unless newer than `until`.
+        """
         found = storage.contents(self.folder / checkpoint)
-        ours = [name for name in found if name.partition("/")[0] in get_args(Part)]
-        with suppress(FileNotFoundError, ValueError, KeyError):  # Cut short, or an older one.
+        in_parts = (name for name in found if name.partition("/")[0] in get_args(Part))
+        ours = [name for name in in_parts if found[name].changed_at <= until]
+        with suppress(FileNotFoundError, ValueError, KeyError):
             ours = json.loads((self.folder / checkpoint / MANIFEST).read_bytes())["files"]
         return {
             f"{self.folder.name}/{checkpoint}/{name}"

@@ -120,7 +120,8 @@ def last_run(search: Place) -> tuple[float, bool]:
         with suppress(ValueError, IndexError, KeyError):
             record = json.loads(segment.read_bytes().splitlines()[-1])
             written = storage.changed_at(segment)
-            was_copied = abs(written - record["at"]) > 5  # Then its files came in any order.
+            # A copy's files came in any order. S3 rounds times down to the second.
+            was_copied = not -1 < written - record["at"] < 0.25
             return written + 60 * was_copied, record["type"] == "ended"
     return math.inf, False
 

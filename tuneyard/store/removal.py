@@ -24,7 +24,7 @@ _OURS = re.compile(
     | sagemaker/(job\.json | inputs/.* | [^/]+/(head\.json | (input|[\w-]*output)/.*)?)""",
     re.VERBOSE | re.DOTALL,
 )
-_OF_A_TRIAL = re.compile(rf"(checkpoints/{NAME}|(trials|callbacks)/{_TRIAL}|interrupted/[^/]+)/")
+_OF_A_TRIAL = re.compile(rf"((trials|callbacks)/{_TRIAL}|interrupted/[^/]+)/")
 """The folders in which a trial's own code chooses the names."""
 
 
@@ -51,22 +51,25 @@ def foreign(folder: SearchFolder, exact: bool = False) -> set[str]:
     with suppress(InputError):  # A search with a damaged journal can be removed too.
         issued = (one for one in folder.journal_reader().read() if isinstance(one, Issued))
         named = {one.names.folder for one in issued if one.names}
+    saved = set()
     for name in found.keys() - listed.keys():
         top = name.partition("/")[0]
         of_a_trial = _OF_A_TRIAL.match(name) or {top, re.sub(r"-\d+$", "", top)} & named
-        if not of_a_trial or found[name].changed_at > until:
+        if checkpoint := re.match(rf"checkpoints/({NAME})/", name):
+            saved.add(checkpoint[1])
+        elif not of_a_trial or found[name].changed_at > until:
             theirs.add(name)
     if exact:
-        saved = {m[1] for name in found if (m := re.match(rf"checkpoints/({NAME})/", name))}
-        theirs = theirs.union(*side_by_side(folder.checkpoints.foreign, saved))
+        theirs.update(*side_by_side(lambda one: folder.checkpoints.foreign(one, until), saved))
     return {name for name in theirs if not _OURS.fullmatch(name)}
 
 
-def listed(names: Collection[str], most: int = 8) -> str:
+def in_words(names: Collection[str], most: int = 8) -> str:
     """Paths for a message. A folder that the user made stands for all that is in it."""
 
     def shown(name: str) -> str:
-        return "/".join(name.split("/")[: 2 if name.partition("/")[0] in OWN_NAMES else 1])
+        top = name.partition("/")[0]
+        return name if top in OWN_NAMES else top
 
     first, more = (every := sorted({*map(shown, names)}))[:most], len(every) - most
     return ", ".join(first) + (f" and {more} more" if more > 0 else "")

@@ -14,7 +14,7 @@ from tuneyard.core.s3 import Place, S3Path
 from tuneyard.store import storage
 
 MOST_BYTES, MOST_FILES = 32 * 2**20, 1000
-"""A larger folder is kept too, but is not copied into checkpoints."""
+"""A larger folder is kept too, but only its latest files that fit are copied into checkpoints."""
 
 Listing = dict[str, tuple[int, int]]
 """Each file's size and time of change, by its relative path."""
@@ -67,10 +67,12 @@ class TrialFiles:
 
     def take_snapshot(self) -> None:
         """Notes the files as they are now, for the next checkpoint. Only changes are copied."""
-        files = listing(self.path)
-        if len(files) > MOST_FILES or sum(size for size, _ in files.values()) > MOST_BYTES:
+        every, files, room = listing(self.path), Listing(), MOST_BYTES
+        for name in sorted(every, key=lambda name: -every[name][1]):
+            if len(files) < MOST_FILES and every[name][0] <= room:
+                files[name], room = every[name], room - every[name][0]
+        if len(files) < len(every):
             self._tell_too_large()
-            files = {}
         for name in self._copied.keys() - files.keys():
             (self._snapshot / name).unlink(missing_ok=True)
         _copy(dict(files.items() - self._copied.items()), self.path, self._snapshot)
@@ -88,8 +90,8 @@ class TrialFiles:
             self._told = True
             text = (
                 f"A trial's folder holds over {MOST_BYTES // 2**20} MB or {MOST_FILES:,} files. "
-                "All is kept, but a resume will not set it back to its checkpoint. Keep data sets "
-                "and caches elsewhere, since each trial's copy stays with the search."
+                "All is kept, but a resume sets back only the latest files that fit. Keep data "
+                "sets and caches elsewhere, since each trial's copy stays with the search."
             )
             logging.getLogger(__name__).warning(text)
             print(text)

@@ -19,7 +19,8 @@ class Hub(BaseHTTPRequestHandler):
         if self.server.private is None:
             self.answer({"error": "Repository not found"}, 404)
         else:
-            self.answer({"id": "me/tasks", "private": self.server.private})
+            files = [{"rfilename": name} for name in self.server.files]
+            self.answer({"id": "me/tasks", "private": self.server.private, "siblings": files})
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -38,6 +39,8 @@ class Hub(BaseHTTPRequestHandler):
                 if line["key"] == "file":
                     file = line["value"]
                     self.server.files[file["path"]] = base64.b64decode(file["content"])
+                elif line["key"] == "deletedFile":
+                    del self.server.files[line["value"]["path"]]
             self.answer({"commitUrl": f"{self.server.url}/me/tasks/commit/1", "commitOid": "1"})
         else:
             self.answer({})
@@ -119,6 +122,15 @@ def test_push_leaves_out_a_users_files_but_takes_their_card(hub, best, listed):
     (best / "README.md").write_text(card := "---\nlicense: mit\n---\nMine")
     push(best, "me/tasks")
     assert hub.files["README.md"].decode() == card
+
+
+def test_second_push_removes_the_first_models_files_and_no_others(hub, best):
+    (best / "added_tokens.json").write_text("{}")
+    push(best, "me/tasks")
+    (best / "added_tokens.json").unlink()
+    hub.files["LICENSE"] = b"mine"
+    push(best, "me/tasks")
+    assert "added_tokens.json" not in hub.files and "LICENSE" in hub.files
 
 
 def test_push_can_be_public(hub, best):
