@@ -313,10 +313,10 @@ class TransformerTrainer(Trainer):
     def export(self, folder: Path) -> None:
         self._export(folder, self._scorer.tuned(self._val_logits()))
 
-    def _export(self, folder: Path, task: Task) -> None:
+    def _export(self, folder: Path, task: Task, folds: bool = True) -> None:
         plain = lora.merged(self.network)
         weights = Weights.of(plain, self._config, copied=False)
-        if task.labels and not self.worker.model:  # The user's may go on after its last layer.
+        if folds and task.kind in ("classes", "multilabel"):
             task = network.fold_decision(plain, weights.tensors, task)
         self.write_weights(weights, folder)
         task.write(folder)
@@ -329,7 +329,13 @@ class TransformerTrainer(Trainer):
         self.load_weights(trials[0].weights)
         scorer, val, test = self._scorer, self._val_logits(), self._test_logits()
         self._export(folder, task := scorer.tuned(val))
-        self._check_export(folder, task)
+        if not self._export_agrees(folder, task):  # A model may go on after its last linear layer.
+            self._export(folder, task, folds=False)
+            if not self._export_agrees(folder, task):
+                raise TuneyardError(
+                    "The exported model answers differently from the trial, whose checkpoint is "
+                    "kept. A model of your own must keep all that it learns in parameters or buffers."
+                )
         self._release()  # The frozen baseline loads a model of its own.
         simple = baselines(scorer, self._folder, self._device, self._autocast, deadline)
         found = Evaluation(test=scorer.all_scores(val, test).get("test"), fit=scorer.fit(val))
@@ -341,7 +347,7 @@ class TransformerTrainer(Trainer):
         return found
 
     @torch.no_grad()
-    def _check_export(self, folder: Path, task: Task) -> None:
+    def _export_agrees(self, folder: Path, task: Task) -> bool:
         """Loads it as a user would, and compares its answers to a few texts with the trial's."""
         from tuneyard.models.transformer.predictor import TransformerPredictor
 
@@ -353,8 +359,4 @@ class TransformerTrainer(Trainer):
         ours = task.calibrated(batch.outputs(self.network.eval())[kept].cpu().numpy())
         theirs = Task.read(folder).calibrated(loaded[batch.positions[kept].cpu().numpy()])
         unit = target_scale(self._task, self._parts.train.targets)
-        if not np.allclose(theirs, ours, rtol=1e-4, atol=0.02 * unit):
-            raise TuneyardError(
-                "The exported model answers differently from the trial, whose checkpoint is kept. "
-                "A model of your own must keep all that it learns in parameters or buffers."
-            )
+        return np.allclose(theirs, ours, rtol=1e-4, atol=0.02 * unit)

@@ -170,3 +170,21 @@ def test_a_damaged_task_file_says_so(tmp_path):
     (tmp_path / "text_task.json").write_text("{")
     with pytest.raises(InputError, match="damaged"):
         Task.read(tmp_path)
+
+
+@pytest.mark.parametrize("prefixes", ["BI", "BIES"])
+def test_entity_f1_equals_seqevals_on_any_sequence_of_tags(prefixes):
+    from seqeval.metrics import f1_score
+
+    random = np.random.default_rng(0)
+    names = ["O", *(f"{prefix}-{kind}" for prefix in prefixes for kind in ("PER", "LOC"))]
+    for _ in range(30):
+        lengths = random.integers(1, 7, size=12)
+        truth, other = random.integers(len(names), size=(2, lengths.sum()))
+        guess = np.where(random.random(len(truth)) < 0.7, truth, other)
+        tags = [
+            [[*x] for x in np.split(np.array(names)[one], lengths.cumsum()[:-1])]
+            for one in (truth, guess)
+        ]
+        ours = score(task("tags", names), Targets(truth, lengths), np.eye(len(names))[guess], 1)
+        assert ours["f1"] == pytest.approx(f1_score(*tags))

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -310,3 +311,25 @@ def test_the_modelscope_loader_downloads_the_subset(prepare, repository, tmp_pat
         finally:
             server.shutdown()
     assert sum(prepared.rows.values()) == 200
+
+
+def test_auto_keeps_copies_and_an_authors_texts_on_one_side(prepare, tmp_path):
+    """Each author has words of their own, and one label, drawn at random."""
+    random = np.random.default_rng(0)
+    labels, authors = random.choice(["a", "b"], 60), np.arange(60).repeat(5)
+    texts = [f"w{author} v{author} t{row}" for row, author in enumerate(authors)]
+    rows = pd.DataFrame({"text": texts, "label": labels[authors], "by": authors})
+    rows.to_csv(file := tmp_path / "authors.csv", index=False)
+    prepared, folder = prepare(file)
+    assert 'by group of "by"' in prepared.summary[0] and "flatters" in prepared.warnings[0]
+    parts = Parts.read(folder)
+    train, test = (
+        {text.split()[0] for text in one.inputs()[0]} for one in (parts.train, parts.test)
+    )
+    assert len(test) == 6 and not train & test
+
+    pd.concat([rows, rows.assign(text=rows.text.str.upper())]).drop(columns="by").to_csv(
+        file, index=False
+    )
+    parts = Parts.read(prepare(file)[1])
+    assert len(set(map(str.lower, parts.test.inputs()[0]))) == len(parts.test.units) / 2 == 30

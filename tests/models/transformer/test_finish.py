@@ -9,6 +9,7 @@ from support.rounding import outputs
 
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import SavedTrial
+from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.transformer.model import TransformerModel
 
@@ -38,6 +39,45 @@ def test_baselines_learn_and_have_the_trials_scores(make_trainer, kind, tmp_path
     assert all(scores["loss"] < trivial["loss"] for scores in frozen)
 
 
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("classes", {}),
+        ("classes", {"threshold": 0.99, "positive": "happy"}),
+        ("classes", {"class_weight": "balanced"}),
+        ("multilabel", {"class_weight": "balanced"}),
+    ],
+)
+def test_pipeline_decides_as_predict_does_from_the_head_alone(make_trainer, kind, flags, tmp_path):
+    from transformers import pipeline
+
+    from tuneyard.models.transformer.predictor import TransformerPredictor
+
+    trainer, _ = make_trainer(kind, **flags)
+    finish(trainer, tmp_path, epochs=2)
+    task, texts = Task.read(tmp_path / "best"), trainer._parts.val["val"].inputs()[0]
+    ours = TransformerPredictor(tmp_path / "best").predict(
+        pd.DataFrame({"text": texts}), Doubts(), probabilities=True
+    )
+    answers = pipeline("text-classification", str(tmp_path / "best"))(texts, top_k=None)
+    theirs = pd.DataFrame({one["label"]: one["score"] for one in row} for row in answers)[
+        task.labels
+    ]
+    if kind == "multilabel":
+        assert ours.prediction.tolist() == [
+            [*theirs.columns[row]] for row in theirs.to_numpy() > 0.5
+        ]
+    else:
+        assert ours.prediction.tolist() == theirs.idxmax(axis=1).tolist()
+    given = ours.filter(like="probability_").to_numpy()
+    assert np.allclose(given, theirs, atol=1e-4) == (not flags)
+    trainer.start(CONFIG, 0, 1)
+    trainer.load_weights(tmp_path / "last")
+    logits = trainer._val_logits()
+    assert (tuned := trainer._scorer.tuned(logits)).scale != 1
+    np.testing.assert_allclose(given, tuned.probabilities(logits["val"]), atol=1e-4)
+
+
 class Forgetful(TransformerModel):
     def build(self, config):
         model = self.pretrained()
@@ -51,6 +91,18 @@ class Forgetful(TransformerModel):
 def test_an_export_that_answers_differently_is_an_error(make_trainer, tmp_path):
     with pytest.raises(TuneyardError, match="answers differently"):
         finish(make_trainer(model=Forgetful)[0], tmp_path)
+
+
+class Squashed(TransformerModel):
+    def build(self, config):
+        model = self.pretrained()
+        model.classifier.register_forward_hook(lambda _, __, logits: logits.tanh())
+        return model
+
+
+def test_a_model_that_goes_on_after_its_head_is_calibrated_outside_it(make_trainer, tmp_path):
+    finish(make_trainer(model=Squashed, threshold=0.9)[0], tmp_path, epochs=2)
+    assert Task.read(tmp_path / "best").scale != 1
 
 
 class OwnLora(TransformerModel):
@@ -77,7 +129,7 @@ def test_lora_saves_what_trains_and_exports_a_plain_model(
     assert found.test["loss"] < 0.6 * found.baselines["trivial"]["test"]["loss"]
     trainer.start(config, 0, 1)
     trainer.load_weights(tmp_path / "last")
-    adapted = outputs(trainer)
+    adapted = trainer._scorer.tuned(trainer._val_logits()).calibrated(outputs(trainer))
     saved = load_file(tmp_path / "last" / "adapters.safetensors")
     assert all("lora_" in name or "classifier" in name for name in saved)
     assert all(tensor.any() for tensor in saved.values())
