@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import signal
 import site
 import socket
@@ -19,6 +18,7 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tuneyard.core.package import copy_package
 from tuneyard.core.process import Interrupted, Signals, environment
 from tuneyard.engine import ray_compat
 from tuneyard.engine.resources import Node, TrialResources, allot, trials_at_once, trials_that_fit
@@ -84,7 +84,6 @@ def is_idle_monitor(command: list[str], port: str) -> bool:
     )
 
 
-_PACKAGE = Path(__file__).parents[1]
 _SUBMIT = "From a machine outside the cluster, use `ray job submit`."
 
 
@@ -92,10 +91,7 @@ _SUBMIT = "From a machine outside the cluster, use `ray job submit`."
 def joined(address: str, scratch: Path) -> Iterator[Any]:
     """Gives Ray's context."""
     _check_address(address)
-    # The copy holds real folders where the package has links, and no bytecode.
-    code = shutil.copytree(
-        _PACKAGE, scratch / "modules" / "tuneyard", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    code = copy_package(scratch / "modules" / "tuneyard")
     variables = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}  # Sets keep their order.
     try:
         try:

@@ -38,6 +38,7 @@ def test_installed_tuneyard_packs_the_files_that_the_clone_does(tmp_path):
     with zipfile.ZipFile(packed) as archive:
         archive.extractall(tmp_path / "site")
     (tmp_path / "site/tuneyard/data/customers.csv").write_text("private")
+    (tmp_path / "site/tuneyard/data/profile.html").write_text("private")
     (tmp_path / "again").mkdir()
     build = (
         "import pathlib, tuneyard.launch.sagemaker.packing as w; "

@@ -4,7 +4,7 @@ import json
 import sys
 import tomllib
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tuneyard.core.family import ModelFamily
+from tuneyard.core.package import PACKAGE, copy_package
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import S3Path
 from tuneyard.core.usercode import imported_modules
@@ -21,8 +22,6 @@ from tuneyard.data.text.pretrained import small_files, weight_files
 from tuneyard.data.text.staged import TEST, staged_manifest
 from tuneyard.errors import InputError
 from tuneyard.spec.request import PATH_FLAGS
-
-_PACKAGE = Path(__file__).parents[2]
 
 
 def channel_files(requirements: list[str], about: Mapping[str, Any], scratch: Path) -> list[Path]:
@@ -35,26 +34,11 @@ def channel_files(requirements: list[str], about: Mapping[str, Any], scratch: Pa
 
 def zip_package(folder: Path) -> Path:
     """Packs the Tuneyard that is running, be it installed or a clone."""
+    code = copy_package(folder / "package" / "tuneyard")
     with zipfile.ZipFile(file := folder / "tuneyard.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        for path in _package_files(_PACKAGE):
-            archive.writestr(path.relative_to(_PACKAGE.parent).as_posix(), path.read_bytes())
+        for path in filter(Path.is_file, sorted(code.rglob("*"))):
+            archive.writestr(path.relative_to(code.parent).as_posix(), path.read_bytes())
     return file
-
-
-def _package_files(folder: Path) -> Iterator[Path]:
-    """Follows a clone's links, but leaves out files that a user keeps in its data/ or models/."""
-    is_package = (folder / "__init__.py").is_file()
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__pycache__")):
-            continue
-        if path.is_dir():
-            yield from _package_files(path)
-        elif (
-            (is_package and path.suffix in (".py", ".typed"))
-            or path.suffix in (".html", ".css", ".js")
-            or (folder == _PACKAGE / "data" / "samples" and path.suffix in (".gz", ".md"))
-        ):
-            yield path
 
 
 @dataclass(frozen=True)
@@ -118,7 +102,7 @@ def needed_libraries(
 
 def _dependencies() -> dict[str, Requirement]:
     """Tuneyard's own, by name. In a clone, pyproject.toml may be newer than what is installed."""
-    file = _PACKAGE.parent / "pyproject.toml"
+    file = PACKAGE.parent / "pyproject.toml"
     project = tomllib.loads(file.read_text("utf-8")).get("project", {}) if file.is_file() else {}
     if project.get("name") == "tuneyard":
         lines = project["dependencies"]
