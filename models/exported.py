@@ -1,8 +1,10 @@
 """Opens an exported model of any kind, and predicts with it."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +14,16 @@ from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.manifest import MANIFEST, read_manifest
+from tuneyard.core.process import private_randomness
 from tuneyard.core.registry import family_named
 from tuneyard.core.s3 import Place, local_copy, place, upload_file
 from tuneyard.core.scratch import passing_folder
-from tuneyard.core.usercode import PICKLED_MODEL, import_space_file, load_class
+from tuneyard.core.usercode import PICKLED_MODEL, load_class, privately_imported
 from tuneyard.data.writing import write_table
 from tuneyard.errors import InputError
+
+_LOADING = threading.RLock()
+"""Loading changes the process for a while, and only one thread at a time can undo that."""
 
 
 def find_export(path: Place) -> Path:
@@ -32,6 +38,7 @@ def find_export(path: Place) -> Path:
 
 
 def open_export(path: Place) -> Predictor:
+    """Loads a model, and leaves variables, generators and module names as they were."""
     folder = find_export(path)
     manifest = read_manifest(folder / MANIFEST, "Delete best/ and --resume.")
     if (family := family_named(manifest["kind"])) is None:
@@ -39,18 +46,20 @@ def open_export(path: Place) -> Predictor:
             f"{path} trained a plain Trainable, a function or a script, which Tuneyard cannot "
             "predict with. Its best/ holds the winner's checkpoint, as your code wrote it."
         )
-    predictor, model = family.predictor_class(folder), None
-    if manifest["model"]:
-        try:
-            if "space_file" in manifest:
-                import_space_file(folder / "code" / manifest["space_file"])
-            model = load_class(manifest["model"], folder / "code" / PICKLED_MODEL)
-        except Exception as error:
-            raise InputError(
-                f"The model's code in {folder}/code cannot be imported: {error!r}. Install or "
-                "copy there what it needs."
-            ) from error
-    return predictor(folder, model)
+    with _LOADING, private_randomness(), family.loading(folder), ExitStack() as own_code:
+        predictor, model = family.predictor_class(folder), None
+        if manifest["model"]:
+            try:
+                if "space_file" in manifest:
+                    file = folder / "code" / manifest["space_file"]
+                    own_code.enter_context(privately_imported(file))
+                model = load_class(manifest["model"], folder / "code" / PICKLED_MODEL)
+            except Exception as error:
+                raise InputError(
+                    f"The model's code in {folder}/code cannot be imported: {error!r}. Install or "
+                    "copy there what it needs."
+                ) from error
+        return predictor(folder, model)
 
 
 class ExportedModel:

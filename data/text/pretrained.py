@@ -106,15 +106,14 @@ def quiet_transformers() -> Iterator[None]:
     """Hides progress bars and the report on the new head, and then restores the user's choice."""
     from transformers.utils import logging as library
 
-    level, bars = library.get_verbosity(), library.is_progress_bar_enabled()
+    level = library.get_verbosity()
     library.set_verbosity(logging.ERROR)
-    library.disable_progress_bar()
+    hook = library.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     try:
         yield
     finally:
         library.set_verbosity(level)
-        if bars:
-            library.enable_progress_bar()
+        library.set_tqdm_hook(hook)
 
 
 def first_line(error: BaseException) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import pkgutil
 import sys
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tuneyard.core.process import environment
 from tuneyard.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ RUNNERS = {
     "jax": "tuneyard.models.keras.on_jax:JaxRunner",
     "tensorflow": "tuneyard.models.keras.on_tensorflow:TensorFlowRunner",
 }
+_GROWING_MEMORY = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+"""Left alone, either backend takes most of the memory of every card that it sees."""
 
 
 class CompiledEpoch(Protocol):
@@ -108,10 +111,17 @@ def prefer(name: str | None = None) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 
-def let_memory_grow() -> None:
-    """Left alone, either backend takes most of the memory of every card that it sees."""
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+@contextmanager
+def loading(name: str | None) -> Iterator[None]:
+    """Around the loading of a network, which may be the first to import Keras or to use a card.
+
+    Without an installed `name`, Keras picks its backend, unless it would pick one that is absent.
+    """
+    present = installed()
+    wanted = _GROWING_MEMORY | ({"KERAS_BACKEND": "jax"} if present == ["jax"] else {})
+    unset = {variable: value for variable, value in wanted.items() if variable not in os.environ}
+    with environment(**unset | ({"KERAS_BACKEND": name} if name and name in present else {})):
+        yield
 
 
 def runner_class(wanted: str | None = None) -> type[EpochRunner]:
@@ -126,5 +136,6 @@ def runner_class(wanted: str | None = None) -> type[EpochRunner]:
             "KERAS_BACKEND in the space's code: choose with --backend. With --debug, import Keras "
             "only after the search has begun."
         )
-    let_memory_grow()
+    for variable, value in _GROWING_MEMORY.items():
+        os.environ.setdefault(variable, value)
     return pkgutil.resolve_name(RUNNERS[name])

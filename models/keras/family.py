@@ -1,6 +1,7 @@
 """Keras models on tables, as the service sees them."""
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -93,12 +94,14 @@ class KerasFamily(ModelFamily):
         return KerasTrainer
 
     def predictor_class(self, export: Path) -> type[Predictor]:
-        from tuneyard.models.keras.files import backend_to_predict
-
-        backend.prefer(backend_to_predict(export))
         from tuneyard.models.table.predictor import TablePredictor
 
         return TablePredictor
+
+    def loading(self, export: Path) -> AbstractContextManager[None]:
+        from tuneyard.models.keras.files import backend_to_predict
+
+        return backend.loading(backend_to_predict(export))
 
     def inputs(self, export: Path) -> list[str]:
         from tuneyard.models.table.predictor import input_features

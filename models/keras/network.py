@@ -3,7 +3,6 @@
 An export of the built-in model has stock layers only, so that plain Keras opens it.
 """
 
-import contextlib
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ import numpy as np
 from keras import ops
 
 from tuneyard.core.family import Config
+from tuneyard.core.process import private_randomness
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.errors import InputError
 from tuneyard.models.keras.model import KerasModel
@@ -82,17 +82,6 @@ def passes(inputs: Inputs) -> Iterator[Inputs]:
     n_rows = len(next(iter(inputs.values())))
     for start in range(0, max(n_rows, 1), _ROWS_PER_PASS):
         yield {name: x[start : start + _ROWS_PER_PASS] for name, x in inputs.items()}
-
-
-@contextlib.contextmanager
-def private_randomness() -> Iterator[None]:
-    """Puts Python's and NumPy's global generators back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def built_in_network(

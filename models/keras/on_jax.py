@@ -16,13 +16,13 @@ import numpy as np
 from jax import numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tuneyard.core.process import importing
+from tuneyard.core.process import importing, private_randomness
 from tuneyard.errors import InputError, UnfitNode
 from tuneyard.models import devices as cards
 from tuneyard.models.agreement import Changes, disagreement
 from tuneyard.models.driver import gpu_advice
 from tuneyard.models.keras import patches
-from tuneyard.models.keras.network import Inputs, private_randomness
+from tuneyard.models.keras.network import Inputs
 from tuneyard.models.keras.trainer import Step
 
 _INSTALLS = {

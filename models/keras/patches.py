@@ -1,13 +1,16 @@
 """Every place where Tuneyard changes Keras's own behaviour. Each lasts for one `with` block."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common import global_state
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
+from keras.src.utils import rng_utils
 
 from tuneyard.core.process import patched
 
@@ -20,6 +23,25 @@ def no_default_optimizer() -> contextlib.AbstractContextManager:
         stock(self, optimizer, *args, **kwargs)
 
     return patched(keras.Model, "compile", compile)
+
+
+@contextlib.contextmanager
+def private_seeds() -> Iterator[None]:
+    """Undoes what `keras.utils.set_random_seed` does to Keras and TensorFlow."""
+    names = (rng_utils.GLOBAL_RANDOM_SEED, seed_generator.GLOBAL_SEED_GENERATOR)
+    of_keras = {name: global_state.get_global_attribute(name) for name in names}
+
+    def tensorflow_state() -> dict[str, Any]:
+        eager = sys.modules.get("tensorflow.python.eager.context")
+        return vars(eager.context()) if eager else {}
+
+    of_tensorflow = {name: tensorflow_state().get(name) for name in ("_seed", "_rng")}
+    try:
+        yield
+    finally:
+        for name, value in of_keras.items():
+            global_state.set_global_attribute(name, value)
+        tensorflow_state().update(of_tensorflow)
 
 
 def zeros_from_numpy() -> contextlib.AbstractContextManager:

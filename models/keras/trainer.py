@@ -19,7 +19,7 @@ from tuneyard.data.table.folds import Model
 from tuneyard.data.table.rows import Rows, TableData
 from tuneyard.errors import InputError
 from tuneyard.models.keras import files
-from tuneyard.models.keras.backend import CompiledEpoch, let_memory_grow, runner_class
+from tuneyard.models.keras.backend import CompiledEpoch, runner_class
 from tuneyard.models.keras.family import SETTINGS
 from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.network import (
@@ -32,9 +32,9 @@ from tuneyard.models.keras.network import (
     named_inputs,
     own_network,
     passes,
-    private_randomness,
     table_inputs,
 )
+from tuneyard.models.keras.patches import private_seeds
 from tuneyard.models.table.trainer import Learner, TableTrainer
 
 MAX_PROGRAMS = 12
@@ -339,7 +339,6 @@ class KerasLearner(Learner):
 
 def open_network(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
     """The built-in MLP opens from model.keras; a user's model is built again by their class."""
-    let_memory_grow()
     recipe, on_device = files.Recipe.load(folder), _working_device()
     if recipe.model is None:
         with on_device():
@@ -350,7 +349,7 @@ def open_network(folder: Path, encoder: TableEncoder, model: type | None) -> Mod
             "predict. Pass that class as `model`."
         )
     else:
-        with on_device(), private_randomness():
+        with on_device(), private_seeds():
             network = own_network(model, encoder, recipe.config, recipe.seed)
             files.read_into(network.weights, folder / files.WEIGHTS)
 

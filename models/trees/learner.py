@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
+import lightgbm
 import numpy as np
 
 from tuneyard.core.family import Config, Progress, Scores, WorkerContext
-from tuneyard.core.process import importing
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.data.table.features import NATIVE, Category
 from tuneyard.data.table.folds import Model
 from tuneyard.data.table.rows import Rows, TableData
 from tuneyard.models.table.trainer import Learner
 from tuneyard.models.trees.settings import TREE_SETTINGS, TREES
-
-with importing(without=["matplotlib", "sklearn"]):  # For its plots and estimators.
-    import lightgbm
 
 _STATE = "scores.npz"
 _COMMON = {

@@ -1,7 +1,10 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 from support.running import ROOT, WALK
@@ -9,6 +12,7 @@ from support.simulation import make_folder, simulate
 
 from tuneyard.cli.arguments import call
 from tuneyard.cli.main import run
+from tuneyard.core.s3 import place, upload
 from tuneyard.report.terminal import plain
 
 
@@ -97,6 +101,63 @@ def test_status_json_is_strict_and_names_the_winner(capsys, tmp_path):
     assert [trial["state"] for trial in found["trials"]] == ["finished", "diverged", "pruned"]
     assert found["trials"][1]["history"] == [{"epoch": 1, "val_loss": None}]
     assert (found["state"], found["best"]["trial"], found["best"]["epoch"]) == ("finished", 0, 9)
+
+
+@pytest.mark.slow
+def test_predict_writes_over_nothing_but_predictions(capsys, tmp_path):
+    weather = pd.read_csv(ROOT / "data/samples/weather.csv.gz", nrows=5)
+    for name in ("new.csv", "train.csv", "val.csv", "other.csv"):
+        weather.to_csv(name, index=False)
+    for name, data in {"s": "train.csv", "t": "t/rows.csv"}.items():
+        shutil.copytree(ROOT / "tests/releases/format3/table", name)
+        spec = json.loads(Path(name, "spec.json").read_text())
+        spec["data"] |= {"data": str(tmp_path / data), "val": {"val": str(tmp_path / "val.csv")}}
+        Path(name, "spec.json").write_text(json.dumps(spec))
+    shutil.copytree("s/best", "alone")
+    shutil.copy("train.csv", "t/rows.csv")
+    Path("own").mkdir()
+    Path("own/tuneyard.json").write_text('{"format": 2, "kind": "plain"}')
+    Path("own/table.csv").write_text("weights")
+    Path("link.json").symlink_to("s/spec.json")
+    Path("door").symlink_to("t/journal")
+    Path("twin.csv").hardlink_to("train.csv")
+    Path("spec.json").write_text('{"format": "of another program"}')
+
+    def files():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    def predict(model, output):
+        return run(["predict", model, "--data", "new.csv", "--output", output])
+
+    before = files()
+    refused = "s/spec.json s/best/encoder.json s/best/members.json t/best/../spec.json link.json "
+    refused += "t/journal/000009.jsonl door/000001.jsonl alone/tuneyard.json own/table.csv "
+    refused += "new.csv train.csv twin.csv val.csv t/rows.csv"
+    pairs = [("s", name) for name in refused.split()] + [
+        ("s/best", "val.csv"),
+        ("alone", "val.csv"),
+    ]
+    for model, output in pairs:
+        assert predict(model, output) == 2, output
+        assert "--output" in capsys.readouterr().err
+    assert run(["compare", "s", "t", "--output", "s/report.html"]) == 2
+    assert files() == before
+
+    allowed = ["s/predictions.csv", "s/best/predictions.json", "alone/out.csv", "code/out.csv"]
+    Path("code").mkdir()
+    for model, output in [("alone", name) for name in allowed * 2] + [("s", "other.csv")]:
+        assert predict(model, output) == 0, output
+
+
+@pytest.mark.slow
+def test_predict_leaves_a_search_on_s3_alone(bucket, capsys):
+    upload(ROOT / "tests/releases/format3/table", search := place(bucket) / "s", "spec.json")
+    pd.read_csv(ROOT / "data/samples/weather.csv.gz", nrows=5).to_csv("new.csv")
+    for name, status in {"spec.json": 2, "best/encoder.json": 2, "predictions.csv": 0}.items():
+        assert (
+            run(["predict", str(search), "--data=new.csv", f"--output={search / name}"]) == status
+        )
+        assert ("would change" in capsys.readouterr().err) == bool(status)
 
 
 def test_users_text_is_printed_as_text():

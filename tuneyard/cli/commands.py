@@ -10,9 +10,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tuneyard.cli.outputs import check_output, check_predictions_output
 from tuneyard.core.domains import show, show_condition
 from tuneyard.core.flags import Flags, ReadFlags, checked, flag
-from tuneyard.core.s3 import Place, is_s3, place
+from tuneyard.core.process import UNUSED_BY_KERAS, importing
+from tuneyard.core.registry import families
+from tuneyard.core.s3 import is_s3, place
 from tuneyard.errors import InputError, SearchFailed, TuneyardError, did_you_mean
 from tuneyard.launch.design.options import DesignFlags
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
@@ -143,23 +146,20 @@ def predict(*words: str, **flags: Any) -> None:
     )
     if not data.exists() and not given.data.startswith("sample:"):
         raise InputError(f"--data {given.data} does not exist.")
-    if _same_file(data, output):
-        raise InputError("--output is the input file. Name a new one.")
+    check_predictions_output(output, data, place(folder))
 
-    from tuneyard.models.exported import open_export, predict_file
+    from tuneyard.models.exported import find_export, open_export, predict_file
 
-    predictor = open_export(place(folder))
+    best = find_export(place(folder))
+    for family in families():
+        family.use_backend(None)  # It quietens TensorFlow.
+    with importing(without=() if (best / "code").exists() else UNUSED_BY_KERAS):
+        predictor = open_export(best)
     rows, warnings = predict_file(predictor, data, output, given, given.probabilities)
     terminal = Terminal()
     for warning in warnings:
         terminal.warn(warning)
     terminal.say(f"Wrote {rows:,} rows to {given.output}")
-
-
-def _same_file(first: Place, second: Place) -> bool:
-    if isinstance(first, Path) and isinstance(second, Path):
-        return first.exists() and second.exists() and first.samefile(second)
-    return first == second
 
 
 def sync(*words: str, **flags: Any) -> None:
@@ -289,6 +289,7 @@ def compare(*words: str, **flags: Any) -> None:
     if page := given.output or ("" if given.as_json else "comparison.html"):
         if not page.lower().endswith(".html"):
             raise InputError(f"--output {page} would be a web page. Give a name ending in .html.")
+        check_output(place(page))
         try:
             write_file(place(page), comparison.page())
         except OSError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
@@ -326,8 +327,11 @@ class ModelFamily(Protocol):
     def trainer_class(self) -> type[Trainer]: ...
 
     @abstractmethod
-    def predictor_class(self, export: Path) -> type[Predictor]:
-        """Called before the user's code in `export` is imported."""
+    def predictor_class(self, export: Path) -> type[Predictor]: ...
+
+    def loading(self, export: Path) -> AbstractContextManager[None]:
+        """Around the import of the user's code in `export` and the making of its predictor."""
+        return nullcontext()
 
     @abstractmethod
     def inputs(self, export: Path) -> list[str]:

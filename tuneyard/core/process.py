@@ -3,6 +3,7 @@
 import gc
 import glob
 import os
+import random
 import re
 import shlex
 import shutil
@@ -18,10 +19,15 @@ from typing import Any
 
 from tuneyard.errors import InputError
 
+_is_own = "".join(sys.argv[:1]).endswith("ray/_private/workers/default_worker.py")
+"""Whether Tuneyard started this process, as a command or a worker. Elsewhere it is a guest."""
+
 
 @contextmanager
 def short_lived() -> Iterator[None]:
     """Around a whole program. Its imports make a million objects, and none of them is garbage."""
+    global _is_own
+    _is_own = True
     gc.set_threshold(100_000)
     try:
         yield
@@ -37,8 +43,12 @@ UNUSED_BY_KERAS = ("matplotlib", "scipy.signal", "sklearn")
 def importing(without: Iterable[str] = ()) -> Iterator[None]:
     """Around a framework's import, which takes the modules in `without` to be absent.
 
-    They can be imported afterwards as usual.
+    They can be imported afterwards as usual, but the framework does without them for good. So in a
+    user's own process, this does nothing.
     """
+    if not _is_own:
+        yield
+        return
     hidden = [name for name in without if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     gc.disable()
@@ -49,6 +59,19 @@ def importing(without: Iterable[str] = ()) -> Iterator[None]:
         gc.enable()
         for name in hidden:
             del sys.modules[name]
+
+
+@contextmanager
+def private_randomness() -> Iterator[None]:
+    """Puts Python's and NumPy's global generators back as they were."""
+    import numpy as np
+
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextmanager
@@ -64,7 +87,7 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
 
 @contextmanager
 def environment(**variables: str) -> Iterator[None]:
-    """Sets variables for the processes started inside, and then puts the old ones back."""
+    """Sets variables for what is started or imported inside, and then puts the old ones back."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

@@ -1,14 +1,17 @@
 """Imports a user's space file, and finds the sibling files that it needs."""
 
 import ast
+import builtins
+import filecmp
 import importlib
 import importlib.util
 import operator
 import site
 import sys
 import sysconfig
-from collections.abc import Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -45,6 +48,8 @@ class _CopiedModules(MetaPathFinder):
 
     folder = Path()
     copy: Path | None = None
+    preset: Mapping[str, Any] = {}
+    """Globals that each module has before its code runs."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         stem = name.replace(".", "/")
@@ -52,18 +57,86 @@ class _CopiedModules(MetaPathFinder):
             if self.copy and (self.copy / relative).is_file():
                 loader = _CopyLoader(name, str(self.folder / relative))
                 loader.source = (self.copy / relative).read_bytes()
+                loader.preset = self.preset
                 return importlib.util.spec_from_file_location(name, loader.path, loader=loader)
         return None
 
 
 class _CopyLoader(SourceFileLoader):
     source: bytes
+    preset: Mapping[str, Any]
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self.preset)
+        super().exec_module(module)
 
     def get_code(self, name: str) -> CodeType:
         return self.source_to_code(self.source, self.path)
 
 
 _copied = _CopiedModules()
+
+
+class _PrivateModules(_CopiedModules):
+    """A folder's modules, which take their names in `sys.modules` only while they import."""
+
+    _lock = threading.RLock()
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = self.copy = folder
+        # For an import inside a function, which may run long after the model was loaded.
+        self.preset = {"__builtins__": vars(builtins) | {"__import__": self._import}}
+        self._names = {file.relative_to(folder).parts[0] for file in folder.rglob("*.py")}
+        self._names = {name.removesuffix(".py") for name in self._names}
+        self._modules: dict[str, ModuleType] = {}
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        spec, home = super().find_spec(name, path), self.folder / name.replace(".", "/")
+        if not spec and name in self._names and home.is_dir():  # A package with no __init__.py.
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = [str(home)]
+        return spec
+
+    @contextmanager
+    def visible(self) -> Iterator[None]:
+        with self._lock:
+            if self in sys.meta_path:
+                yield
+                return
+            namesakes = self._swap(self._modules)
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+            try:
+                yield
+            finally:
+                sys.meta_path.remove(self)
+                self._modules = self._swap(namesakes)
+
+    def _swap(self, modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
+        """Gives the folder's names to these modules, and returns those that had them."""
+        taken = [name for name in list(sys.modules) if name.partition(".")[0] in self._names]
+        replaced = {name: sys.modules.pop(name) for name in taken}
+        sys.modules.update(modules)
+        return replaced
+
+    def _import(self, name: str, *given: Any, **named: Any) -> ModuleType:
+        is_relative = given[3:4] not in ((), (0,)) or named.get("level")
+        is_own = is_relative or name.partition(".")[0] in self._names
+        with self.visible() if is_own else nullcontext():
+            return builtins.__import__(name, *given, **named)
+
+
+@contextmanager
+def privately_imported(file: Path) -> Iterator[None]:
+    """Imports an export's space file. Inside the block, its modules can be found by name.
+
+    If the process has the very same code already, as after a search, that is used.
+    """
+    home = _file_of(sys.modules[file.stem]).parent if file.stem in sys.modules else None
+    pairs = ((one, home / one.relative_to(file.parent)) for one in source_files(file) if home)
+    is_same = home and all(b.is_file() and filecmp.cmp(a, b, shallow=False) for a, b in pairs)
+    with nullcontext() if is_same else _PrivateModules(file.parent).visible():
+        importlib.import_module(file.stem)
+        yield
 
 
 def import_from_copy(folder: Path, copy: Path | None) -> None:
@@ -80,8 +153,7 @@ _active: tuple[Path, dict[Path, bytes]] | None = None
 def import_space_file(file: Path) -> ModuleType:
     """Imports the file as Python would run it: its folder comes first on the path.
 
-    If the user has imported the same code from elsewhere, as a notebook does before it loads the
-    winner with its copy of that code, their module is used.
+    If the user has imported a version of the file from elsewhere, their module is used.
     """
     global _active
     folder = file.parent
