@@ -146,6 +146,8 @@ class TableEncoder(BaseModel):
         names = [
             n if n in positions else self._find_column(n, list(positions)) for n in self.features
         ]
+        if twice := set(names).intersection(frame.columns[frame.columns.duplicated()]):
+            raise InputError(f'The data has two columns named "{twice.pop()}". Leave one out.')
         pairs = [(f, frame.iloc[:, positions[n]]) for f, n in zip(self.inputs, names, strict=True)]
         shown = (shown_decimal(spread(cells)) for f, cells in pairs if isinstance(f, Number))
         said = Spelling.of(frame)

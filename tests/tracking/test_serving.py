@@ -124,6 +124,8 @@ def test_a_winner_is_registered_once_and_served_on_csv_as_predict_answers(home, 
     for answer in (post(CSV), post(CSV.replace(",", ";")), batch):
         pd.testing.assert_frame_equal(answer.drop(columns="warnings"), expected)
     assert 'no column "area"' in post("town\neast\n")
+    twice = {"columns": ["age", *COLUMNS], "data": [[9, 50, 3, "7"]]}
+    assert 'two columns named "age"' in post({"dataframe_split": twice})
     assert "not a table" in post({"inputs": {"area": [1, 2], "age": [3], "town": ["7"]}})
     assert len(post(json.loads(model.get_serving_input(about.parent)))) == 1
 

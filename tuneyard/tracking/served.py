@@ -4,7 +4,7 @@ import pkgutil
 import sys
 import tempfile
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,12 @@ _SERVER = "mlflow.pyfunc.scoring_server"
 class _Request:
     """A request to MLflow's server, which the model reads for itself."""
 
-    body: Any = field(repr=False)
+    body: Any
     is_csv: bool = False
+
+    def __str__(self) -> str:
+        """MLflow quotes it before an error."""
+        return "request"
 
 
 class _Winner:
