@@ -52,7 +52,7 @@ from tuneyard.errors import InputError
 
 Kind = Literal["number", "date", "name"]
 
-_FEW_WORDS = 20
+_FEW_WORDS, _MOST_BANDS = 20, 50
 _FEW_CODES = 10
 FEW_LEVELS = _FEW_CODES + _FEW_WORDS
 _GAPS = BLANK_WORDS | {""}
@@ -114,7 +114,7 @@ class ColumnReader:
             if _mostly_read(texts, no_number):
                 is_name = any_match(texts, _CODE) or _may_be_codes(texts, values)
                 is_name = is_name or (texts.nunique() <= FEW_LEVELS and self._has_levels(cells))
-                return "name" if is_name else "number"
+                return "name" if is_name or _are_bands(texts, no_number) else "number"
         if "date" in likely:
             no_date = parse_dates(texts, "mdy")[1]
             if no_date.any():
@@ -260,6 +260,12 @@ def _may_be_codes(texts: pd.Series, values: np.ndarray) -> bool:
     if texts.nunique() > _FEW_WORDS or all(map(_FORMAT1_UNIT.fullmatch, units(texts, values))):
         return False
     return bool(np.isnan(values).any()) or not any_match(texts, SURE_AMOUNT)
+
+
+def _are_bands(texts: pd.Series, unread: np.ndarray) -> bool:
+    """Whether they are a form's choices, such as <1, 1, 2 and so on up to >20."""
+    few = unread.any() and texts.nunique() <= min(_MOST_BANDS, len(texts) / 5)
+    return bool(few and texts[unread].str.fullmatch(r"[<>≤≥]=? ?[0-9]+|[0-9]+ ?\+").all())
 
 
 def _mostly_read(texts: pd.Series, unread: np.ndarray) -> bool:

@@ -334,7 +334,7 @@ class TransformerTrainer(Trainer):
             if not self._export_agrees(folder, task):
                 raise TuneyardError(
                     "The exported model answers differently from the trial, whose checkpoint is "
-                    "kept. A model of your own must keep all that it learns in parameters or buffers."
+                    "kept. A model of your own must keep all it learns in parameters or buffers."
                 )
         self._release()  # The frozen baseline loads a model of its own.
         simple = baselines(scorer, self._folder, self._device, self._autocast, deadline)

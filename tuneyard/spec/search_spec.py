@@ -125,13 +125,14 @@ class SearchSpec(SearchFlags, RunFlags):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_format2(cls, fields: Any) -> Any:
+    def _from_earlier_formats(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         fields = dict(fields)
         if "tuner" in fields:
             fields["policy"] = from_format2(fields.pop("tuner"), fields["metric"], fields["mode"])
-        if fields.get("format", FORMAT) < 3 and fields.get("fingerprint"):
+        # A stored search that has no `warnings` split at random by default, and scored plainly.
+        if "format" in fields and "warnings" not in fields and fields.get("fingerprint"):
             fields["data"] = {"split": "random", "plain_scores": True} | fields["data"]
         return fields
 

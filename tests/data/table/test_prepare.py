@@ -236,3 +236,8 @@ def test_a_merged_cell_changes_the_fingerprint_only_if_it_is_used(prepare, sales
         writer.book.active.merge_cells("D2:D4")
     assert prepare(path, target="won")[0].fingerprint.endswith("-2")
     assert "-" not in prepare(path, target="won", drop="region")[0].fingerprint
+
+
+def test_a_scale_with_open_ends_is_a_category(prepare, sales):
+    years = np.resize(["<1", *map(str, range(1, 16)), ">15"], len(sales))
+    assert "years (17)" in str(prepare(sales.assign(years=years), target="won")[0].summary)
