@@ -56,6 +56,18 @@ lightgbm.LGBMClassifier(n_estimators=1, verbose=-1).fit(np.eye(4), [0, 1, 0, 1])
         python(program, step, shop_files["data"])
 
 
+def test_rays_workers_still_import_frameworks_without_their_unused_parts(ray_cluster):
+    import ray
+
+    def hides():
+        from tuneyard.core.process import importing
+
+        with importing(without=["tabnanny"]):
+            return "tabnanny" in sys.modules
+
+    assert ray.get(ray.remote(hides).remote()) and not hides()
+
+
 def test_a_text_model_leaves_torch_and_transformers_alone():
     program = """
 import huggingface_hub.utils as hub, torch, transformers
