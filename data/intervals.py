@@ -26,14 +26,18 @@ _TINY = 1e-12
 
 _Curve = Callable[[np.ndarray], np.ndarray]
 _PLAIN: tuple[_Curve, _Curve] = (np.positive, np.positive)
+_BY_CLASS = ("f1", "macro_f1", "auc", "average_precision", "balanced_accuracy")
+_SHARES = ("accuracy", "micro_f1", *_BY_CLASS)
 _SCALES: dict[str, tuple[_Curve, _Curve]] = {
     **dict.fromkeys(["loss", "rmse", "mae"], (lambda x: np.log(x.clip(_TINY)), np.exp)),
+    **dict.fromkeys(
+        _SHARES,
+        (lambda x: np.arcsin(x.clip(0, 1) ** 0.5), lambda x: np.sin(x.clip(0, np.pi / 2)) ** 2),
+    ),
     "r2": (lambda x: -np.log((1 - x).clip(_TINY)), lambda x: 1 - np.exp(-x)),
     **dict.fromkeys(["pearson", "spearman"], (lambda x: np.arctanh(x * (1 - _TINY)), np.tanh)),
 }
 """The way to a scale on which a metric's luck is nearly normal, and the way back."""
-_BY_CLASS = ("f1", "macro_f1", "auc", "average_precision", "balanced_accuracy")
-_SHARES = ("accuracy", "micro_f1", *_BY_CLASS)
 
 
 @dataclass(frozen=True)
@@ -119,8 +123,7 @@ class _Draws:
     def intervals(self) -> Intervals:
         found = {}
         for metric, score in self._whole["test"].items():
-            # A later period differs from the usual one as much as the test period does.
-            middle, error, quantile = self._estimate(metric, "test", None, LEVEL, periods=2)
+            middle, error, quantile = self._estimate(metric, "test", None, LEVEL)
             ends = _scale(metric)[1](middle + np.array([-1, 1]) * quantile * error)
             if metric in _SHARES:
                 ends = _wilson(score, error, quantile, self._held["test"].worth(metric))
@@ -131,7 +134,7 @@ class _Draws:
         """Both are scored on the same rows, so much of the rows' luck cancels."""
         found, level = {}, LEVEL if split == "test" else _CHOSEN_LEVEL
         for metric, theirs in other._whole[split].items():
-            middle, error, quantile = self._estimate(metric, split, other, level, periods=1)
+            middle, error, quantile = self._estimate(metric, split, other, level)
             there, back = _scale(metric)
             ends = there(np.array(theirs)) + middle + np.array([-1, 1]) * quantile * error
             found[metric] = back(ends) - back(there(np.array(theirs)))
@@ -139,7 +142,7 @@ class _Draws:
 
     @np.errstate(all="ignore")
     def _estimate(
-        self, metric: str, split: str, less: "_Draws | None", level: float, periods: int
+        self, metric: str, split: str, less: "_Draws | None", level: float
     ) -> tuple[float, float, float]:
         """A score or a lead on its normal scale, its standard error, and Student's quantile."""
         from scipy.special import stdtrit
@@ -159,10 +162,11 @@ class _Draws:
         per_unit = blocks.var() * (len(blocks) - 1) * held[source].count
         variance, freedom = per_unit / held[split].count, len(blocks) - 1.0
         if len(past := np.append(values(lambda draws: draws._periods), middle)) > 2:
-            drift = periods * (past.var(ddof=1) - per_unit * (len(past) - 1) / held["val"].count)
+            drift = past.var(ddof=1) - per_unit * (len(past) - 1) / held["val"].count
             if drift > 0:  # Satterthwaite's degrees of freedom.
                 parts = variance**2 / freedom + drift**2 / (len(past) - 1)
                 variance, freedom = variance + drift, (variance + drift) ** 2 / parts
+            variance *= 2  # The next period strays from the usual as far as this one may have.
         return middle[0], variance**0.5, stdtrit(freedom, (1 + level) / 2)
 
 
@@ -171,10 +175,9 @@ def _scale(metric: str) -> tuple[_Curve, _Curve]:
 
 
 def _wilson(share: float, error: float, quantile: float, most_trials: float) -> np.ndarray:
-    """Wilson's interval, on as many trials as would give this error. It has width at 0 and 1."""
-    spread = share * (1 - share)
-    pull = quantile**2 / min(spread / error**2 if spread * error > 0 else np.inf, most_trials)
-    reach = np.sqrt(pull * spread + pull**2 / 4)
+    """Wilson's interval, on as many trials as give this error of the arcsine. It is never empty."""
+    pull = quantile**2 * max(4 * error**2, 1 / most_trials)
+    reach = np.sqrt(pull * max(0, share * (1 - share)) + pull**2 / 4)
     return ((share + pull / 2 + np.array([-reach, reach])) / (1 + pull)).clip(0, 1)
 
 

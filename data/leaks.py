@@ -27,6 +27,7 @@ _FEWEST_ROWS, _MOST_COLUMNS, _MOST_PROBES, _MOST_OUTPUTS = 40, 300, 3, 30
 _FOLDS, _LATEST = 5, [0.1] * 3
 _CERTAIN = 2.5
 """In standard errors."""
+_UNLIKELY = 0.002
 _WORSE, _MUCH_WORSE = 1.05, 1.25
 """Ratios of mean errors. A column with few values may be a mere category, and needs the second."""
 
@@ -40,8 +41,8 @@ class Labelled:
     """Each input column's values."""
     targets: np.ndarray
     """A class index for each row, or a row of numbers."""
-    probe: Callable[[np.ndarray], tuple[Any, Any]]
-    """For some rows: a quick scikit-learn regressor, and its matrix of features."""
+    probe: Callable[[np.ndarray, str], tuple[Any, Any]]
+    """For some rows, and without one column: a quick scikit-learn regressor, and its features."""
     unused: Sequence[str]
     """The columns that are neither input nor target."""
     features: Sequence[str] = ()
@@ -139,10 +140,7 @@ class _Gap:
     column: str
     ratio: float
     """Of its mean errors."""
-    scores: str
-
-    def finding(self, rows: str, remedy: str) -> str:
-        return f"A random split flatters: a quick model has {self.scores.format(rows)}. {remedy}"
+    finding: str
 
 
 def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
@@ -161,20 +159,17 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
         return max(filter(None, gaps), key=lambda gap: gap.ratio, default=None)
 
     time, entity = widest(times, True), widest(_entity_columns(rows, unused, distinct), False)
-    found, new = FoundSplit(), 'rows of a new "{}"'.format
-    if time and not (entity and entity.ratio * _WORSE > time.ratio):
-        found.rule = f"time:{time.column}"
-        remedy = f'So the rows are split by time in "{time.column}".'
-        found.findings.append(time.finding("later rows", remedy))
-    elif entity:
-        found.rule = f"group:{entity.column}"
-        remedy = f'So the rows are split by "{entity.column}".'
-        return found.model_copy(update={"findings": [entity.finding(new(entity.column), remedy)]})
+    found = FoundSplit()
+    if entity and not (time and time.ratio > entity.ratio * _WORSE):
+        finding = f'{entity.finding} So the rows are split by "{entity.column}".'
+        return FoundSplit(rule=f"group:{entity.column}", findings=[finding])
+    if time:
+        finding = f'{time.finding} So the rows are split by time in "{time.column}".'
+        found = FoundSplit(rule=f"time:{time.column}", findings=[finding])
     features = [column for column in rows.features if column not in times]
     if entity := entity or widest(_entity_columns(rows, features, distinct), False):
         found.entity = entity.column
-        remedy = f'The test score holds for a known "{entity.column}".'
-        found.findings.append(entity.finding(new(entity.column), remedy))
+        found.findings.append(f'{entity.finding} The test score is for a known "{entity.column}".')
     return found
 
 
@@ -211,14 +206,24 @@ def _entity_columns(
         fewest = _FOLDS + 2 if _has_word(column, _ENTITY) else 2 * _FOLDS
         if not fewest <= count < 0.97 * total or _restates(groups, targets):
             continue
-        # One-way analysis of variance, on ranks so that outliers do not decide it.
-        outputs = pd.DataFrame(_outputs(targets)).rank()
-        within = np.square(outputs - outputs.groupby(groups).transform("mean")).to_numpy().sum()
-        likeness[column] = 1 - within / (total - count) / (outputs.var().sum() or 1e-300)
-        luck = (2 * count / total / (total - count)) ** 0.5
-        if outputs.var().any() and likeness[column] > max(0.02, _CERTAIN * luck):
-            found[column] = keys
+        if alike := _likeness(groups, _outputs(targets)):
+            found[column], likeness[column] = keys, alike
     return {column: found[column] for column in sorted(found, key=lambda name: -likeness[name])}
+
+
+def _likeness(groups: np.ndarray, values: np.ndarray) -> float:
+    """The share of the variance that lies between the groups, or 0 if that may be luck.
+
+    It is a one-way analysis of variance, on ranks so that outliers do not decide it.
+    """
+    from scipy.special import fdtrc
+
+    ranks, count, total = pd.DataFrame(values).rank(), len(np.unique(groups)), len(groups)
+    within = np.square(ranks - ranks.groupby(groups).transform("mean")).to_numpy().sum() + 1e-9
+    between, spread = ranks.var().sum() * (total - 1) - within, within / (total - count)
+    is_luck = not fdtrc(count - 1, total - count, between / (count - 1) / spread) < _UNLIKELY
+    share = 0 if is_luck else 1 - spread / ranks.var().sum()
+    return share if share > 0.01 else 0
 
 
 def _restates(groups: np.ndarray, targets: np.ndarray) -> bool:
@@ -256,35 +261,42 @@ def _gap(
 ) -> _Gap | None:
     """None unless the errors under a split by these keys are surely and materially larger."""
     sample = _stretches(keys, distinct)
-    keys, truth, (model, features) = (
-        keys[sample],
-        _outputs(rows.targets[sample]),
-        rows.probe(sample),
-    )
-
-    def held_out(parts: np.ndarray, forward: bool) -> np.ndarray:
-        predicted = np.zeros_like(truth)
-        for part in np.unique(parts[parts > 0]):
-            train, test = parts < part if forward else parts != part, parts == part
-            model.fit(features[train], truth[train].squeeze())
-            predicted[test] = model.predict(features[test]).reshape(test.sum(), -1)
-        return predicted
-
+    keys, truth = keys[sample], _outputs(rows.targets[sample])
     if (count := len(np.unique(keys))) < _FOLDS:
         return None
+    probe, folds = rows.probe(sample, ""), 1 + generator.permutation(len(sample)) % _FOLDS
     if by_time:
         parts = time_parts(keys, _LATEST)
     else:
         parts = 1 + group_parts(keys, [1 / _FOLDS] * (_FOLDS - 1), int(generator.integers(2**32)))
     # Both splits train on four fifths of the rows, on average.
-    at_random = held_out(1 + generator.permutation(len(sample)) % _FOLDS, forward=False)
-    truth, both = truth[parts > 0], np.array([at_random, held_out(parts, by_time)])[:, parts > 0]
-    errors = np.linalg.norm(both - truth, axis=2)
+    both = np.array([_held_out(probe, truth, folds), _held_out(probe, truth, parts, by_time)])
+    both, tested = both[:, parts > 0], truth[parts > 0]
+    errors = np.linalg.norm(both - tested, axis=2)
     added, ratio = errors[1] - errors[0], errors[1].mean() / max(errors[0].mean(), 1e-9)
     needed = _WORSE if by_time or count >= 50 or _has_word(column, _ENTITY) else _MUCH_WORSE
+    fault = "A random split flatters"
     if ratio < needed or added.mean() * len(added) ** 0.5 <= _CERTAIN * added.std():
-        return None
-    metric, scores = "accuracy", (both.argmax(axis=2) == truth.argmax(axis=1)).mean(axis=1)
-    if rows.targets.ndim > 1 or scores[0] - scores[1] < 0.02:
-        metric, scores = "R²", 1 - np.square(errors).mean(axis=1) / (truth.var(axis=0).sum() or 1)
-    return _Gap(column, ratio, f"{metric} {scores[0]:.2f} under it, and {scores[1]:.2f} on {{}}")
+        # The latest rows may happen to be calm. What a model cannot explain shows drift in any.
+        unexplained = by_time and truth - _held_out(rows.probe(sample, column), truth, folds)
+        if not (by_time and _likeness(time_parts(keys, [0.1] * 9), unexplained)):
+            return None
+        fault = "The target drifts, which a random split hides"
+    metric, scores = "accuracy", (both.argmax(axis=2) == tested.argmax(axis=1)).mean(axis=1)
+    if rows.targets.ndim > 1 or (scores[0] - scores[1] < 0.02 and ratio >= needed):
+        metric, scores = "R²", 1 - np.square(errors).mean(axis=1) / (tested.var(axis=0).sum() or 1)
+    others = "later rows" if by_time else f'rows of a new "{column}"'
+    said = f"a quick model has {metric} {scores[0]:.2f} under it, and {scores[1]:.2f} on {others}"
+    return _Gap(column, ratio, f"{fault}: {said}.")
+
+
+def _held_out(
+    probe: tuple[Any, Any], truth: np.ndarray, parts: np.ndarray, forward: bool = False
+) -> np.ndarray:
+    """Predicts each part above 0 from the other parts, or `forward` from the earlier ones."""
+    (model, features), predicted = probe, np.zeros_like(truth)
+    for part in np.unique(parts[parts > 0]):
+        train, test = parts < part if forward else parts != part, parts == part
+        model.fit(features[train], truth[train].squeeze())
+        predicted[test] = model.predict(features[test]).reshape(test.sum(), -1)
+    return predicted

@@ -20,10 +20,11 @@ _NEW_SHARE = 0.2
 def labelled(
     reader: ColumnReader, roles: Roles, targets: np.ndarray, unused: list[str]
 ) -> Labelled:
-    def probe(sample: np.ndarray) -> tuple[Any, np.ndarray]:
+    def probe(sample: np.ndarray, without: str) -> tuple[Any, np.ndarray]:
         from sklearn.ensemble import ExtraTreesRegressor
 
-        matrix = np.column_stack([raw[sample] for raw in roles.raws])
+        inputs = zip(roles.features, roles.raws, strict=True)
+        matrix = np.column_stack([raw[sample] * (one.name != without) for one, raw in inputs])
         ranks = pd.DataFrame(matrix[:, :: 1 + matrix.shape[1] // _MOST_COLUMNS]).rank().fillna(0)
         width = min(ranks.shape[1], max(_COLUMNS_PER_SPLIT, ranks.shape[1] // 5))
         return ExtraTreesRegressor(12, max_features=width, random_state=0), ranks.to_numpy()

@@ -212,7 +212,7 @@ class Examples:
             sentences = np.repeat(np.arange(len(rows)), targets.sentence_lengths)
             values = pd.crosstab(sentences, values, normalize="index").to_numpy()
 
-        def probe(sample: np.ndarray) -> tuple[Any, Any]:
+        def probe(sample: np.ndarray, without: str) -> tuple[Any, Any]:
             from sklearn.feature_extraction.text import TfidfVectorizer
             from sklearn.linear_model import Ridge
 

@@ -19,7 +19,7 @@ mode model_name_or_path na_values num_nodes output patience per_device_eval_batc
 preprocessor push ragged reduction_factor restore resume sampler schedule second_sequence seed
 sep sheet split stop strict_resources subset_name target task test time_budget trials
 trust_remote_code val val_first_sequence val_label val_second_sequence
-class_weight cv ensemble label_smoothing refit sample_weight test_size threshold val_size
+class_weight cv ensemble label_smoothing positive refit sample_weight test_size threshold val_size
 constraint plateau target_score warm_start register tensorboard rank
 """
 COMMAND_FLAGS = {
