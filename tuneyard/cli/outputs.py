@@ -77,11 +77,12 @@ def _is_of_export(folder: Place, inside: str) -> bool:
 
 def _check_not_data_of(search: Place, output: Place) -> None:
     flags = _stored(search / SPEC).get("data") or {}
-    for name in [flags.get("data"), flags.get("test"), *(flags.get("val") or {}).values()]:
+    names = [flags.get("data"), flags.get("test"), *(flags.get("val") or {}).values()]
+    for name in filter(None, names):
         is_data = False
         with suppress(OSError, TuneyardError):
             # It may be a folder with a file for each split.
-            is_data = name and any(_same_file(place(name), x) for x in (output, output.parent))
+            is_data = any(_same_file(place(name), x) for x in (output, output.parent))
         if is_data and output.exists():
             raise InputError(
                 f"--output {output} is what {search} was trained or scored on. Name a new file."
