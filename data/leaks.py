@@ -277,9 +277,11 @@ def _gap(
     needed = _WORSE if by_time or count >= 50 or _has_word(column, _ENTITY) else _MUCH_WORSE
     fault = "A random split flatters"
     if ratio < needed or added.mean() * len(added) ** 0.5 <= _CERTAIN * added.std():
+        if not by_time:
+            return None
         # The latest rows may happen to be calm. What a model cannot explain shows drift in any.
-        unexplained = by_time and truth - _held_out(rows.probe(sample, column), truth, folds)
-        if not (by_time and _likeness(time_parts(keys, [0.1] * 9), unexplained)):
+        unexplained = truth - _held_out(rows.probe(sample, column), truth, folds)
+        if not _likeness(time_parts(keys, [0.1] * 9), unexplained):
             return None
         fault = "The target drifts, which a random split hides"
     metric, scores = "accuracy", (both.argmax(axis=2) == tested.argmax(axis=1)).mean(axis=1)

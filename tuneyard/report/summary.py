@@ -243,8 +243,6 @@ def what_stays(spec: SearchSpec, folder: SearchFolder) -> str:
         )
     if spec.mlflow in (None, "off"):
         return "It ran with MLflow off, so its winner goes with it, unless you copied it by sync."
-    if (file := sqlite_file(str(spec.mlflow))) and file.is_relative_to(str(folder.path)):
-        return "Its MLflow store is inside the folder, and goes with it."
     registered = f', as does the registered model "{spec.register_as}"' * bool(spec.register_as)
     return f"The runs and any model that it logged stay in MLflow at {spec.mlflow}{registered}."
 

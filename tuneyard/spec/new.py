@@ -355,6 +355,11 @@ class Start:
                 f"The two searches differ in {flags}. The restored weights may have been trained "
                 "on this one's validation or test rows, which would flatter its scores."
             ]
+        if spec.fingerprint and not (same_rows or "val" in spec.data):
+            return [
+                "The restored weights were trained on other data or another split. Any of its rows "
+                "that now validate or test flatter the scores; --val and --test can name new ones."
+            ]
         if not same_rows or self.manifest["seed"] == spec.seed or "val" in spec.data:
             return []
         return [
