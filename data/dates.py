@@ -1,6 +1,7 @@
 """Dates as people write them, and the order of day and month that a column proves."""
 
 import re
+import threading
 import warnings
 
 import numpy as np
@@ -23,6 +24,8 @@ _DATE = "|".join(
         rf"^(?:[A-Za-z]+,? )?{_MONTH}[- ](?:[0-9]{{1,2}}[a-z]{{0,2}},?[- ])?[0-9]{{4}}",
     ]
 )
+_QUIET = threading.Lock()
+"""Two threads inside `catch_warnings` could leave the whole process without warnings."""
 _ZONES = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 """Those of RFC 2822. Other abbreviations each stand for several zones."""
 _ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925, "大正": 1911, "民國": 1911, "民国": 1911}
@@ -58,7 +61,7 @@ def parse_dates(
         zoned = texts[rest]
         for zone, offset in _ZONES.items():
             zoned = zoned.str.replace(rf" {zone}$", f" {offset:+03}00", regex=True)
-        with warnings.catch_warnings(action="ignore"):
+        with _QUIET, warnings.catch_warnings(action="ignore"):
             slow = pd.to_datetime(zoned, format="mixed", utc=True, errors="coerce")
         seconds[rest] = _seconds(slow)
     return seconds[codes], (np.isnan(seconds) & ~missing.to_numpy())[codes]

@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tuneyard.core.family import Scores
 from tuneyard.data.table.folds import Folds, Model
 from tuneyard.data.table.rows import Rows, TableData
 
@@ -43,12 +42,6 @@ def baselines(folds: Folds) -> dict[str, Outputs]:
 def outputs(folds: Folds, fit: Callable[[TableData], Model]) -> Outputs:
     models = [*map(fit, folds.splits)]
     return folds.val_outputs(models), folds.test_outputs(models)
-
-
-def scores(folds: Folds, models: list[Model]) -> dict[str, Scores]:
-    val = folds.val_outputs(models)
-    test = folds.test_scores(folds.test_outputs(models), val)
-    return {"val": folds.val_scores(val)} | ({"test": test} if test else {})
 
 
 def trivial(data: TableData) -> Model:

@@ -107,12 +107,6 @@ class TableEncoder(BaseModel):
         continuous = [at for at, f in features for _ in range(f.n_continuous)]
         return np.array(continuous + [at for at, f in features for _ in range(f.n_binary)])
 
-    def with_threshold(self, threshold: float | None) -> Self:
-        if self.task != "classification":
-            return self
-        target = self.target.model_copy(update={"threshold": threshold})
-        return self.model_copy(update={"target": target})
-
     def save(self, folder: Path) -> None:
         (Path(folder) / FILE).write_text(self.model_dump_json(), encoding="utf-8")
 
@@ -169,8 +163,8 @@ class TableEncoder(BaseModel):
                     "or, to predict without it, leave the cell empty."
                 )
             tally.count(feature, cells, lost, odd)
-            for what, count in oddities.items():
-                doubts.add(what, cells.index[_rows_with(what, feature, raw, lost, odd)], count)
+            for what, rows in oddities.items():
+                doubts.add(what, cells.index[rows])
         if unusable is None:
             tally.refuse()
         return raws, doubts.counts
@@ -217,19 +211,6 @@ def _filled(cells: pd.Series, among: np.ndarray, said: Spelling) -> np.ndarray:
         gaps = BLANK_WORDS | {""}
         filled[among] = np.array([name_key(t, said.na_values) not in gaps for t in texts])[codes]
     return filled
-
-
-def _rows_with(
-    oddity: str, feature: Feature, raw: np.ndarray, lost: np.ndarray, odd: np.ndarray
-) -> np.ndarray:
-    """A mask of the rows that a feature counted. What it assumed of a column holds for them all."""
-    if isinstance(feature, Category | Array):
-        return lost
-    if oddity.endswith("range"):
-        far = (raw < feature.scale.knots[0]) | (raw > feature.scale.knots[-1])
-        far[far] = [feature.scale.far_out(value) for value in raw[far]]
-        return far
-    return {"cells": odd, "missing": lost & ~odd}.get(oddity.split()[0], ~lost)
 
 
 def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The kinds of input column, and how the cells of each become inputs."""
 
 import math
-from collections import Counter
 from functools import lru_cache
 from statistics import NormalDist
 from typing import Annotated, Literal, Self
@@ -22,6 +21,8 @@ Scaling = Literal["standard", "quantile"]
 SCALINGS: tuple[Scaling, ...] = ("standard", "quantile")
 NATIVE = "native"
 """In the place of a scaling, for trees: numbers keep their gaps, and a category is one code."""
+Oddities = dict[str, np.ndarray]
+"""A mask of the rows that have each oddity, such as `unseen categories in "city"`."""
 
 _KNOTS = 256
 _CLIP = 8.0
@@ -74,11 +75,11 @@ class Scale(BaseModel):
             raise ValueError(f'scaling must be "standard" or "quantile", not {scaling!r}')
         return np.where(np.isnan(values), 0, scaled.clip(-_CLIP, _CLIP))
 
-    def far_out(self, values: np.ndarray) -> int:
-        """How many values lie outside the training range by more than half its width."""
+    def far_out(self, values: np.ndarray) -> np.ndarray:
+        """Which values lie outside the training range by more than half its width."""
         low, high = self.knots[0], self.knots[-1]
         margin = (high - low) / 2
-        return int(((values < low - margin) | (values > high + margin)).sum())
+        return (values < low - margin) | (values > high + margin)
 
 
 @lru_cache
@@ -124,14 +125,13 @@ class _Measured(BaseModel):
     def native(self, raw: np.ndarray) -> list[np.ndarray]:
         return [raw - self.scale.median]  # Near zero, float32 keeps more digits.
 
-    def _oddities(self, raw: np.ndarray, unread: np.ndarray, kind: str) -> Counter[str]:
-        gaps = 0 if self.has_gaps else int((np.isnan(raw) & ~unread).sum())
-        counts = {
+    def _oddities(self, raw: np.ndarray, unread: np.ndarray, kind: str) -> Oddities:
+        gaps = np.isnan(raw) & ~unread & (not self.has_gaps)
+        return {
             f'values of "{self.name}" far outside the training range': self.scale.far_out(raw),
-            f'cells of "{self.name}" that are not {kind}, taken as missing': int(unread.sum()),
+            f'cells of "{self.name}" that are not {kind}, taken as missing': unread,
             f'missing values of "{self.name}", which had none in training': gaps,
         }
-        return +Counter(counts)
 
 
 class Number(_Measured):
@@ -155,19 +155,19 @@ class Number(_Measured):
         digits = pd.array([str(TRUTH.get(label_key(text), text)) for text in texts], dtype="str")
         return pd.Series(digits.take(codes), index=cells.index)
 
-    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
+    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:
         cells = self.as_digits(cells)
         shown = said.decimal or shown_decimal(cells) or said.seen_decimal
         raw, unread = parse_numbers(cells, shown or self.decimal, said.na_values, self.clock)
-        assumed = Counter[str]()
+        assumed = Oddities()
         if not shown and not is_numeric_dtype(cells):
             mark = "," if self.decimal == "point" else "."
             phrase = f'values of "{self.name}" read as --decimal {self.decimal}, as in training'
             marked = as_text(written(cells)).str.contains(mark, regex=False)
-            assumed[phrase] = int((marked & ~unread).sum())
+            assumed[phrase] = np.asarray(marked) & ~unread
         unread |= np.isinf(raw)
         raw[unread] = np.nan
-        return raw, self._oddities(raw, unread, "numbers") + assumed
+        return raw, self._oddities(raw, unread, "numbers") | assumed
 
 
 class Date(_Measured):
@@ -201,8 +201,8 @@ class Date(_Measured):
     def n_continuous(self) -> int:
         return 1 + 2 * len(self.cycles)
 
-    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
-        order, assumed = said.date_order or shown_order(cells), Counter[str]()
+    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:
+        order, assumed = said.date_order or shown_order(cells), Oddities()
         if not order and (ambiguous := ambiguous_dates(cells)).any():
             if not self.order:
                 raise InputError(
@@ -210,10 +210,10 @@ class Date(_Measured):
                     "first. Write dates as 2024-01-31, or add --date_order dmy or --date_order mdy."
                 )
             phrase = f'dates of "{self.name}" read as --date_order {self.order}, as in training'
-            assumed[phrase] = int(ambiguous.sum())
+            assumed[phrase] = ambiguous
         raw, unread = parse_dates(cells, order or self.order or "mdy", said.na_values)
         raw = up_to_year(cells, raw, self.last_year)
-        return raw, self._oddities(raw, unread, "dates") + assumed
+        return raw, self._oddities(raw, unread, "dates") | assumed
 
     def continuous(self, raw: np.ndarray, scaling: str) -> list[np.ndarray]:
         angles = [2 * np.pi * (raw % _PERIODS[c]) / _PERIODS[c] for c in self.cycles]
@@ -256,10 +256,10 @@ class Category(BaseModel):
     def n_binary(self) -> int:
         return 0 if self.embedded else len(self.levels)
 
-    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
+    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:
         raw = self.recode(*name_keys(cells, said.na_values))
         what = "unseen or rare" if self.embedded else "unseen"
-        return raw, +Counter({f'{what} categories in "{self.name}"': int((raw == 0).sum())})
+        return raw, {f'{what} categories in "{self.name}"': raw == 0}
 
     def recode(self, codes: np.ndarray, keys: list[str]) -> np.ndarray:
         known = {level: code for code, level in enumerate(self.levels, 1)}
@@ -297,19 +297,22 @@ class Array(BaseModel):
     def n_binary(self) -> int:
         return 0
 
-    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Counter[str]]:
+    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:
         if other := {np.shape(cell) for cell in cells} - {self.shape}:
             raise InputError(
                 f'The rows of "{self.name}" have the shape {other.pop()}, and the model takes '
                 f"{self.shape}. Give arrays like those that it was trained on."
             )
-        raw = np.array(cells.tolist(), dtype=np.float32).reshape(len(cells), self.n_continuous)
+        try:
+            raw = np.array(cells.tolist(), dtype=np.float32).reshape(len(cells), self.n_continuous)
+        except (ValueError, TypeError) as error:
+            raise InputError(f'"{self.name}" must hold numbers: {error}.') from None
         if (bad := ~np.isfinite(raw).all(axis=1)).any():
             raise InputError(
                 f"{self.name}[{cells.index[bad.argmax()]}] holds NaN or infinity. Fill it in, or "
                 "remove the row."
             )
-        return raw, Counter()
+        return raw, {}
 
 
 Feature = Annotated[Number | Date | Category | Array, Field(discriminator="kind")]

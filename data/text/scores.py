@@ -28,14 +28,6 @@ BySet = Mapping[str, np.ndarray]
 """The logits of each validation set."""
 
 
-def probabilities(task: Task, logits: np.ndarray) -> np.ndarray:
-    return task.probabilities(logits)
-
-
-def decide(task: Task, logits: np.ndarray) -> np.ndarray:
-    return task.decide(logits)
-
-
 @dataclass(frozen=True)
 class Scorer:
     """Scores trials and baselines alike on one prepared folder."""

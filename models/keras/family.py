@@ -117,13 +117,13 @@ class KerasFamily(ModelFamily):
         return SETTINGS.check(name, value)
 
     def check_metrics(self, data: Path, metrics: Mapping[str, Metric]) -> list[str]:
-        from tuneyard.data.table.baselines import scores, trivial
+        from tuneyard.data.table.baselines import outputs, trivial
         from tuneyard.data.table.folds import Folds
 
         folds = Folds(WorkerContext(data, metrics=tuple(metrics.items())))
         if taken := metrics.keys() & set(folds.target.metrics):
             raise InputError(f'"{taken.pop()}" is a built-in metric. Give yours another name.')
-        return list(scores(folds, [*map(trivial, folds.splits)])["val"])
+        return list(folds.all_scores(*outputs(folds, trivial))["val"])
 
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         return (backend or self.backends[0], "keras")

@@ -18,7 +18,6 @@ from tuneyard.data.text.columns import guess_words, lists_of, texts_of
 from tuneyard.data.text.conll import read_sentences
 from tuneyard.data.text.examples import typed_labels
 from tuneyard.data.text.pretrained import load_tokenizer, quiet_transformers
-from tuneyard.data.text.scores import decide, probabilities
 from tuneyard.data.text.task import Task
 from tuneyard.data.text.tokenise import encode_texts, encode_words
 from tuneyard.errors import InputError
@@ -99,9 +98,9 @@ class TransformerPredictor(Predictor):
         doubts.add(f"text that was truncated to {task.max_length} tokens", index[cut])
         doubts.add("no text, whose prediction is a guess", index[empty])
         if task.kind == "number":
-            return {"prediction": logits[:, 0]}
-        labels, chosen = typed_labels(task.labels), decide(task, logits)
-        shares = probabilities(task, logits)
+            return {"prediction": task.numbers(logits)}
+        labels, chosen = typed_labels(task.labels), task.decide(logits)
+        shares = task.probabilities(logits)
         if task.kind == "multilabel":
             found = {"prediction": pd.Series([labels[x].tolist() for x in chosen], dtype=object)}
         else:

@@ -319,7 +319,8 @@ def remove(*words: str, **flags: Any) -> None:
     given, named, terminal = checked(RemoveFlags, flags), at_most_one(words), Terminal()
     if not named:
         raise InputError("remove needs the search's folder: remove DIR.")
-    sizes = removal.sizes(folder := removal.removable(named))
+    theirs = removal.foreign(folder := removal.removable(named))
+    sizes = removal.sizes(folder, without=theirs)
     terminal.say(f"Removing {folder} frees {size(sizes.total())}:", "bold")
     for name, count in sizes.most_common():
         if not name.startswith(".tuneyard."):
@@ -330,8 +331,9 @@ def remove(*words: str, **flags: Any) -> None:
     except EOFError:
         raise InputError("There was no answer, so nothing was removed. Add --yes.") from None
     if agreed:
-        removal.remove_search(folder)
-    terminal.say("Removed." if agreed else "Nothing was removed.")
+        theirs = removal.remove_search(folder)
+    stay = f" Your own files stay in {folder}: {removal.in_words(theirs)}." if theirs else ""
+    terminal.say(f"Removed.{stay}" if agreed else "Nothing was removed.")
 
 
 class DoctorFlags(Flags):

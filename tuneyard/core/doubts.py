@@ -17,10 +17,10 @@ class Doubts:
     """The number of rows with each oddity, such as `unseen categories in "city"`."""
     _rows: list[tuple[str, Sequence[int]]] = field(default_factory=list)
 
-    def add(self, oddity: str, rows: Sequence[int], count: int | None = None) -> None:
-        """`rows` are the index labels of the rows that have it, or of `count` that may have it."""
+    def add(self, oddity: str, rows: Sequence[int]) -> None:
+        """`rows` are the index labels of the rows that have it."""
         if len(rows):
-            self.counts[oddity] += count or len(rows)
+            self.counts[oddity] += len(rows)
             self._rows.append((oddity, rows))
 
     def summary(self) -> list[str]:

@@ -271,9 +271,6 @@ class Predictor(ABC):
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """All the rows of a file in order, a part at a time: as written, and their predictions."""
 
-    def predict_probabilities(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return self.predict(frame, probabilities=True)
-
 
 @runtime_checkable
 class ModelFamily(Protocol):

@@ -27,7 +27,6 @@ from tuneyard.search.trial import Trial
 from tuneyard.spec.tracking import SQLITE, artifact_folder, sqlite_file
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status
-from tuneyard.store.storage import on_disk
 from tuneyard.tracking.model import log_winner, register
 
 
@@ -233,7 +232,7 @@ class Mirror:
             if any(run.tags.get(name) != tags.get(name) for name in _MODEL_TAGS):
                 scores = scores | {f"test_{name}": value for name, value in (test or {}).items()}
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
-                with on_disk(self._folder.best) as best:
+                with self._folder.exported() as best:
                     if uri := log_winner(self._client, run.id, best, spec.chosen_backend):
                         tags["tuneyard.model"] = uri
                 run.status = ""  # Logging a model ends the run, whatever its true state.

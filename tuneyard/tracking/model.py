@@ -1,7 +1,6 @@
 """Logs a search's winner as an MLflow model, and registers it."""
 
 import json
-import shutil
 import tempfile
 from contextlib import ExitStack
 from importlib import metadata
@@ -15,11 +14,11 @@ from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 from mlflow.utils import environment
 
 from tuneyard.core.manifest import MANIFEST
+from tuneyard.core.package import copy_package
 from tuneyard.core.process import patched
 from tuneyard.core.registry import family_named
 from tuneyard.tracking.served import WARNINGS
 
-_PACKAGE = Path(__file__).parents[1]
 _ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
 _SLOW_CHECKS = [
     # It scans every installed package to check the pins, which were just read from them.
@@ -50,8 +49,7 @@ def log_winner(
         for module, check in _SLOW_CHECKS:
             skipped.enter_context(patched(module, check, lambda *given, **named: None))
         # Tuneyard is on no package index, so the model carries the code that it imports.
-        code = Path(folder) / "tuneyard"
-        shutil.copytree(_PACKAGE, code, ignore=shutil.ignore_patterns("__pycache__", "*.gz"))
+        code = copy_package(Path(folder) / "tuneyard", samples=False)
         return mlflow.pyfunc.log_model(
             name="model",
             loader_module="tuneyard.tracking.served",

@@ -78,7 +78,7 @@ def test_exported_forest_predicts_rows_with_gaps_as_scikit_learn_does(
     mean = np.mean([predict(one, inputs) for one in grown], axis=0).reshape(len(rows), -1)
     predictor = TablePredictor(tmp_path / "best")
     if target == "band":
-        ours = predictor.predict_probabilities(rows).filter(like="probability")
+        ours = predictor.predict(rows, probabilities=True).filter(like="probability")
         shares = np.bincount(trainer.learners[0].data.train.targets)
         plain = np.log((100 * mean + shares / shares.sum()) / 101)
         calibrated = TableEncoder.load(tmp_path / "best").target.natural(plain)

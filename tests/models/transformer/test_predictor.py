@@ -75,7 +75,7 @@ def test_the_threshold_goes_with_the_model(exported, reviews_csv, threshold):
     slow = {"lr": 5e-4}
     predictor, trainer = exported(config=slow, threshold=threshold, test=str(reviews_csv))
     rows = pd.read_csv(reviews_csv)
-    given = predictor.predict_probabilities(rows)
+    given = predictor.predict(rows, probabilities=True)
     cut = json.loads((predictor.folder / "text_task.json").read_text())["threshold"]
     assert (given["prediction"] == "sad").equals(given["probability_sad"] > cut)
     assert not (given["prediction"] == "sad").equals(given["probability_sad"] > 0.5)

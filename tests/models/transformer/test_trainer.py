@@ -225,7 +225,7 @@ def test_class_weights_raise_the_probability_of_a_rare_class(make_trainer, kind,
         trainer, _ = make_trainer(data=str(data), class_weight=weight)
         train(trainer, 8, {"lr": 5e-3, "batch_size": 80})
         trainer.export(tmp_path / "best")
-        given = TransformerPredictor(tmp_path / "best").predict_probabilities(rows[:1])
+        given = TransformerPredictor(tmp_path / "best").predict(rows[:1], probabilities=True)
         assert given["probability_rare"][0] == pytest.approx(share, abs=0.1)
 
 
