@@ -20,7 +20,7 @@ from tuneyard.data.table.targets import Target
 from tuneyard.errors import InputError
 
 FILE = "encoder.json"
-VERSION = 1
+VERSION = 2
 _FEW_CELLS = 5
 
 
