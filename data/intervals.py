@@ -66,8 +66,9 @@ class HeldOut:
         return [blocks != block for block in np.unique(blocks) if self.count > 1]
 
     def periods(self) -> list[np.ndarray]:
+        """Masks. The first period is left out, as its model may have had too little to learn."""
         periods = self._codes * _PERIODS // self.count
-        return [periods == period for period in np.unique(periods)]
+        return [periods == period for period in np.unique(periods)[1:]]
 
     def worth(self, metric: str) -> float:
         """The most trials that a share can rest on. A mean over classes rests on the rarest."""
@@ -162,7 +163,7 @@ class _Draws:
         per_unit = blocks.var() * (len(blocks) - 1) * held[source].count
         variance, freedom = per_unit / held[split].count, len(blocks) - 1.0
         if len(past := np.append(values(lambda draws: draws._periods), middle)) > 2:
-            drift = past.var(ddof=1) - per_unit * (len(past) - 1) / held["val"].count
+            drift = past.var(ddof=1) - per_unit * _PERIODS / held["val"].count
             if drift > 0:  # Satterthwaite's degrees of freedom.
                 parts = variance**2 / freedom + drift**2 / (len(past) - 1)
                 variance, freedom = variance + drift, (variance + drift) ** 2 / parts

@@ -1,7 +1,7 @@
 """`--split auto`: finds the copies, entities and times by which a random split would flatter."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,14 +11,17 @@ import pandas as pd
 
 from tuneyard.core.flags import FoundSplit
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.copies import codes_of, first_copies
 from tuneyard.data.splits import Rule, group_keys, group_parts, time_keys, time_parts
 from tuneyard.errors import InputError
 
-_ENTITY = "id|key|patient|subject|participant|person|user|customer|client|account|author|speaker"
-_ENTITY += "|shop|store|site|hospital|school|company|device|sensor|machine|unit|session"
+_WHO = "patient|subject|participant|person|user|customer|client|account|author|speaker|shop|store"
+_WHO += "|site|hospital|school|company|device|sensor|machine|unit|session"
+_ENTITY = f"{_WHO}|id|key"
 _STAMP = "date|datetime|timestamp|ts|day|week"
-_STEP = "time|t|step|period|month|year"
-"""These may as well be a duration or an age. They are a time only if the file is in their order."""
+_STEP = "time|t|step|period|month|year|at|created|dt|unix|epoch"
+"""These may as well be a duration or an age. They are a time only if their values show it."""
+_CALENDAR = ("year", "month", "week", "day")
 _NOT_THE_ROWS_TIME = "birth|birthday|birthdate|born|dob|built|founded|expiry|expires|expiration"
 
 _STRETCHES, _STRETCH_ROWS = 50, 60
@@ -68,57 +71,12 @@ def choose_split(rows: Labelled, seed: int, found: FoundSplit | None) -> tuple[F
         found.copies = int((first != np.arange(len(first))).sum())
     kind, _, column = found.rule.partition(":")
     keys = {"group": entity_keys, "time": _times}[kind](quiet, column)[first] if column else first
-    return found, Rule(kind, column, keys, found.copies)
+    return found, Rule(kind, column, keys, found.copies, warm_up=0.5)
 
 
 def found_flags(found: FoundSplit | None) -> dict[str, Any]:
     """What the spec keeps of it."""
     return {"found_split": found.model_dump()} if found else {}
-
-
-def first_copies(inputs: Sequence[np.ndarray], targets: np.ndarray) -> np.ndarray:
-    """For each row, the position of the first row that it is a copy of, which may be itself.
-
-    Where inputs have few values, rows are alike by chance, and so will new rows be. Holding those
-    out together would make the score too low.
-    """
-    total, columns = len(targets), [c for one in inputs for c in one.reshape(len(one), -1).T]
-    alone, most = np.arange(total), max(20, total // 100)
-    if ((first := _first_equal(columns)) == alone).all():
-        return alone
-    sizes, chance = np.bincount(first)[first], np.full(total, float(total))
-    for codes in map(_codes, columns):
-        chance *= (np.bincount(codes)[codes] - sizes) / total
-    if (sizes > 1).sum() < 1.5 * -np.expm1(-chance).sum():
-        first = alone
-    first = np.where(sizes > most, alone, first)
-    labels, later = _first_equal(targets.reshape(total, -1).T), first != alone
-    counts = np.bincount(labels)
-    by_chance = np.square(counts / total).sum()
-    if not later.any() or (labels == labels[first])[later].mean() < (1 + by_chance) / 2:
-        # Equal inputs are then new observations, unless they share a rare target too.
-        first = _first_equal([np.where(counts[labels] * 20 > total, alone, labels), *columns])
-    return first if (first == alone).sum() >= 2 * _FOLDS else alone
-
-
-def _codes(values: np.ndarray) -> np.ndarray:
-    return pd.factorize(values, use_na_sentinel=False)[0]
-
-
-def _first_equal(columns: Iterable[np.ndarray]) -> np.ndarray:
-    """For each row, the first that equals it. A row is looked at only while it has a match."""
-    columns = list(columns)
-    first = np.arange(total := len(columns[0]))
-    rows, groups = first.copy(), np.zeros(total, dtype=np.int64)
-    for column in columns:
-        groups = _codes(groups * total + _codes(column[rows]))
-        matched = np.bincount(groups)[groups] > 1
-        rows, groups = rows[matched], groups[matched]
-        if not len(rows):
-            return first
-    _, starts, codes = np.unique(groups, return_index=True, return_inverse=True)
-    first[rows] = rows[starts][codes]
-    return first
 
 
 def entity_keys(reader: ColumnReader, column: str) -> np.ndarray:
@@ -129,7 +87,9 @@ def entity_keys(reader: ColumnReader, column: str) -> np.ndarray:
 
 def _times(reader: ColumnReader, column: str) -> np.ndarray:
     """A row with no time counts as the earliest, so it only trains."""
-    times = time_keys(reader, column)
+    times, calendar = time_keys(reader, column), _calendar(reader)
+    for part in calendar[1:] if calendar[:1] == [column] else ():
+        times = 1000 * times + time_keys(reader, part)
     return np.where(np.isnan(times), -np.inf, times)
 
 
@@ -141,6 +101,8 @@ class _Gap:
     ratio: float
     """Of its mean errors."""
     finding: str
+    is_doubtful: bool
+    """Whether the column, with its few values and its name, may be a mere category."""
 
 
 def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
@@ -160,12 +122,19 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
 
     time, entity = widest(times, True), widest(_entity_columns(rows, unused, distinct), False)
     found = FoundSplit()
-    if entity and not (time and time.ratio > entity.ratio * _WORSE):
-        finding = f'{entity.finding} So the rows are split by "{entity.column}".'
-        return FoundSplit(rule=f"group:{entity.column}", findings=[finding])
+    if time and _sorts_classes(times[time.column], rows.targets):
+        found.findings.append(
+            f'{time.finding} But the latest rows lack common classes, so "{time.column}" may follow '
+            f"from the target, and the split is not by it. Else add --split time:{time.column}."
+        )
+        time = None
+    if entity and not entity.is_doubtful and not (time and time.ratio > entity.ratio * _WORSE):
+        found.rule = f"group:{entity.column}"
+        found.findings.append(f'{entity.finding} So the rows are split by "{entity.column}".')
+        return found
     if time:
-        finding = f'{time.finding} So the rows are split by time in "{time.column}".'
-        found = FoundSplit(rule=f"time:{time.column}", findings=[finding])
+        found.rule = f"time:{time.column}"
+        found.findings.append(f'{time.finding} So the rows are split by time in "{time.column}".')
     features = [column for column in rows.features if column not in times]
     if entity := entity or widest(_entity_columns(rows, features, distinct), False):
         found.entity = entity.column
@@ -173,24 +142,43 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
     return found
 
 
+def _sorts_classes(times: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether the latest rows could not test a model, as when customers who left were last seen."""
+    if targets.ndim > 1:
+        return False
+    latest = targets[time_parts(times, [0.2]) == 1]
+    absent = 1 - np.isin(targets, latest).mean()
+    return bool(absent > 0.5 or (np.ptp(latest) == 0 and absent * len(latest) > 3))
+
+
 def _time_columns(reader: ColumnReader, columns: Sequence[str]) -> dict[str, np.ndarray]:
     """Dates, and numbers that are named as a time. Those that order the file come first."""
-    found, order = {}, {}
-    for column in (name for name in columns if not _has_word(name, _NOT_THE_ROWS_TIME)):
+    found, order, calendar = {}, {}, _calendar(reader)
+    for column in columns:
+        if column in calendar[1:] or _has_word(column, _NOT_THE_ROWS_TIME):
+            continue
         with suppress(InputError):  # A column that was dropped need not be readable.
-            is_date = reader.kind(column) == "date"
+            is_date = reader.kind(column) == "date" or (column in calendar and len(calendar) > 1)
             if not (is_date or _has_word(column, f"{_STAMP}|{_STEP}")):
                 continue
             times = _times(reader, column)
             steps = np.sign(np.diff(known := times[np.isfinite(times)]))
             order[column] = abs(steps.sum()) / max(1, np.count_nonzero(steps))
-            count = len(np.unique(known))
+            if (count := len(np.unique(known))) < 2 * _FOLDS or 2 * len(known) <= len(times):
+                continue
             # Days of a month and weeks of a year come round again.
             is_stamp = re.fullmatch(f"(.*[^a-z])?({_STAMP})", column.lower()) and count > 53
-            plausible = is_date or is_stamp or order[column] > 0.6
-            if plausible and count >= 2 * _FOLDS and 2 * len(known) > len(times):
+            is_unix = any(unit < known.min() and known.max() < 3 * unit for unit in (1e9, 1e12))
+            if is_date or is_stamp or is_unix or order[column] > 0.6:
                 found[column] = times
     return {column: found[column] for column in sorted(found, key=lambda name: -order[name])}
+
+
+def _calendar(reader: ColumnReader) -> list[str]:
+    """The columns that give a date in parts, from the largest that varies: year, month, day."""
+    frame = reader.table.frame
+    parts = [name for part in _CALENDAR for name in frame if name.lower() == part]
+    return [name for name in parts if reader.kind(name) == "number" and frame[name].nunique() > 1]
 
 
 def _entity_columns(
@@ -201,10 +189,10 @@ def _entity_columns(
     for column in columns:
         keys = entity_keys(rows.reader, column)
         sample = _stretches(keys, distinct)
-        groups, targets = _codes(keys[sample]), rows.targets[sample]
+        groups, targets = codes_of(keys[sample]), rows.targets[sample]
         count, total = groups.max() + 1, len(sample)
-        fewest = _FOLDS + 2 if _has_word(column, _ENTITY) else 2 * _FOLDS
-        if not fewest <= count < 0.97 * total or _restates(groups, targets):
+        fewest = _FOLDS if _has_word(column, _WHO) else 2 * _FOLDS
+        if not fewest <= count < 0.97 * total or _restates(column, groups, targets):
             continue
         if alike := _likeness(groups, _outputs(targets)):
             found[column], likeness[column] = keys, alike
@@ -226,10 +214,11 @@ def _likeness(groups: np.ndarray, values: np.ndarray) -> float:
     return share if share > 0.01 else 0
 
 
-def _restates(groups: np.ndarray, targets: np.ndarray) -> bool:
+def _restates(column: str, groups: np.ndarray, targets: np.ndarray) -> bool:
     """Whether the groups are the classes under other names, or bands of the number."""
     if targets.ndim == 1:
-        return len(np.unique([groups, targets], axis=1).T) < 3 * len(np.unique(targets))
+        each = len(np.unique([groups, targets], axis=1).T) / len(np.unique(targets))
+        return each == 1 or (each < 3 and not _has_word(column, _WHO))
     bands = np.count_nonzero(np.diff(groups[np.lexsort((groups, targets[:, 0]))])) + 1
     return bool(bands == groups.max() + 1 < len(np.unique(targets[:, 0])))
 
@@ -245,7 +234,7 @@ def _stretches(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
 def _outputs(targets: np.ndarray) -> np.ndarray:
     """Standardised numbers, or classes as one-hot rows. Very many classes share columns."""
     if targets.ndim == 1:
-        codes = _codes(targets) % _MOST_OUTPUTS
+        codes = codes_of(targets) % _MOST_OUTPUTS
         return np.eye(codes.max() + 1)[codes]
     numbers = targets[:, :_MOST_OUTPUTS]
     return (numbers - numbers.mean(axis=0)) / numbers.std(axis=0).clip(1e-300)
@@ -275,6 +264,9 @@ def _gap(
     errors = np.linalg.norm(both - tested, axis=2)
     added, ratio = errors[1] - errors[0], errors[1].mean() / max(errors[0].mean(), 1e-9)
     needed = _WORSE if by_time or count >= 50 or _has_word(column, _ENTITY) else _MUCH_WORSE
+    explained = 1 - np.square(errors).mean(axis=1) / (tested.var(axis=0).sum() or 1)
+    if explained[1] > 0.99:
+        return None
     fault = "A random split flatters"
     if ratio < needed or added.mean() * len(added) ** 0.5 <= _CERTAIN * added.std():
         if not by_time:
@@ -286,10 +278,10 @@ def _gap(
         fault = "The target drifts, which a random split hides"
     metric, scores = "accuracy", (both.argmax(axis=2) == tested.argmax(axis=1)).mean(axis=1)
     if rows.targets.ndim > 1 or (scores[0] - scores[1] < 0.02 and ratio >= needed):
-        metric, scores = "R²", 1 - np.square(errors).mean(axis=1) / (tested.var(axis=0).sum() or 1)
+        metric, scores = "R²", explained
     others = "later rows" if by_time else f'rows of a new "{column}"'
     said = f"a quick model has {metric} {scores[0]:.2f} under it, and {scores[1]:.2f} on {others}"
-    return _Gap(column, ratio, f"{fault}: {said}.")
+    return _Gap(column, ratio, f"{fault}: {said}.", count < 20 and not _has_word(column, _ENTITY))
 
 
 def _held_out(

@@ -36,6 +36,8 @@ class Rule:
     keys: np.ndarray
     """One for each row of the table."""
     copies: int = 0
+    warm_up: float = 0
+    """Of folds by time: the least share of the rows that the first one trains on."""
 
     @classmethod
     def given(cls, table: Table, flags: SourceFlags) -> Self:
@@ -133,7 +135,7 @@ def fold_splits(
     if kind == "random" and len(first) < 2 * k:
         raise InputError(f"{len(first)} rows are too few for {k} folds. Lower --cv.")
     if kind == "time":
-        periods = time_parts(keys, [1 / (k + 1)] * k)
+        periods = time_parts(keys, [min(1 / (k + 1), (1 - rule.warm_up) / k)] * k)
         pairs = [(periods < period, periods == period) for period in range(1, k + 1)]
     else:
         # Rows or groups are dealt out in the order of their class, which stratifies the folds.

@@ -130,6 +130,8 @@ def _prepare(
             finds_threshold=threshold == "best",
             calibrates=not flags.plain_scores,
             by_time=examples.by_time,
+            refits_on=["val", *["test"] * (not whole.sources.test)]
+            * bool(examples.by_time and examples.found),
             label_smoothing=smoothing,
             resets_pooler=kind == "classes" and not flags.plain_recipe,
             dropout=kind != "number" or flags.plain_recipe,

@@ -1,7 +1,7 @@
 """A prepared text data set: its task, and its token sequences."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -48,8 +48,8 @@ class Task(Decision):
         return logits[:, 0].clip(0 if self.never_negative else -np.inf)
 
     def write(self, folder: Path) -> None:
-        fields = {"format": _FORMAT} | self.model_dump(exclude_none=True)
-        text = json.dumps(fields, indent=2, ensure_ascii=False)
+        saved = {"format": _FORMAT} | self.model_dump(exclude_none=True)
+        text = json.dumps(saved, indent=2, ensure_ascii=False)
         (folder / TASK_FILE).write_text(text, encoding="utf-8")
 
     @classmethod
@@ -60,10 +60,10 @@ class Task(Decision):
                 "To start from any other pretrained model, use --model_name_or_path."
             )
         try:
-            fields = json.loads((folder / TASK_FILE).read_text(encoding="utf-8"))
-            if fields.pop("format") > _FORMAT:
+            saved = json.loads((folder / TASK_FILE).read_text(encoding="utf-8"))
+            if saved.pop("format") > _FORMAT:
                 raise InputError(f"{folder} was written by a newer Tuneyard. Upgrade to read it.")
-            return cls(**fields)
+            return cls(**saved)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{folder / TASK_FILE} is damaged. Restore it from a copy.") from error
 
@@ -80,6 +80,8 @@ class Training:
     finds_threshold: bool
     calibrates: bool
     by_time: bool
+    refits_on: list[str]
+    """Which of `val` and `test` hold the latest rows, from which the export must learn too."""
     label_smoothing: float
     resets_pooler: bool
     dropout: bool
@@ -183,6 +185,21 @@ class Parts:
     train: Part
     val: dict[str, Part]
     test: Part | None
+
+    def joined(self, splits: list[str]) -> "Parts":
+        """The rows of `val`, of `test` or of both train too."""
+        more = {"val": [*self.val.values()], "test": [self.test] if self.test else []}
+        parts = [self.train, *(part for split in splits for part in more[split])]
+
+        def whole(pieces: list[Any]) -> Any:
+            arrays = [one.name for one in fields(pieces[0]) if one.type is np.ndarray]
+            each = {name: np.concatenate([getattr(one, name) for one in pieces]) for name in arrays}
+            return replace(pieces[0], **each)
+
+        tokens, targets = (
+            whole([getattr(p, name) for p in parts]) for name in ("sequences", "targets")
+        )
+        return replace(self, train=replace(self.train, sequences=tokens, targets=targets))
 
     @classmethod
     def read(cls, folder: Path) -> "Parts":

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -50,8 +51,10 @@ CHECKED_RATE = 1e-4
 
 
 class TransformerTrainer(Trainer):
-    def __init__(self, worker: WorkerContext, device_index: int = 0) -> None:
+    def __init__(self, worker: WorkerContext, device_index: int = 0, refits: bool = False) -> None:
+        """If it `refits`, the latest rows train too."""
         super().__init__(worker)
+        self._refits = refits
         torch.set_num_threads(worker.threads)
         self._device = hardware.pick_device(worker.gpus, device_index)
         self._on_gpu = hardware.is_gpu(self._device)
@@ -65,7 +68,10 @@ class TransformerTrainer(Trainer):
 
     def _use(self, folder: Path) -> None:
         """Takes the rows as one pretrained model reads them. They stay until another is wanted."""
-        self._folder, self._scorer = folder, (scorer := Scorer.read(folder, self.worker.metric))
+        scorer = Scorer.read(folder, self.worker.metric)
+        if self._refits:
+            scorer = replace(scorer, parts=scorer.parts.joined(scorer.training.refits_on))
+        self._folder, self._scorer = folder, scorer
         self._task, self._training, self._parts = scorer.task, scorer.training, scorer.parts
         self._train, self._loss = self._resident(self._parts.train), Loss(scorer, self._device)
         self._val = {name: self._resident(part) for name, part in self._parts.val.items()}
@@ -328,23 +334,40 @@ class TransformerTrainer(Trainer):
 
         self.load_weights(trials[0].weights)
         scorer, val, test = self._scorer, self._val_logits(), self._test_logits()
-        self._export(folder, task := scorer.tuned(val))
-        if not self._export_agrees(folder, task):  # A model may go on after its last linear layer.
-            self._export(folder, task, folds=False)
-            if not self._export_agrees(folder, task):
-                raise TuneyardError(
-                    "The exported model answers differently from the trial, whose checkpoint is "
-                    "kept. A model of your own must keep all it learns in parameters or buffers."
-                )
-        self._release()  # The frozen baseline loads a model of its own.
+        self._export_checked(folder, task := scorer.tuned(val))
+        self._release()  # The refit and the frozen baseline each load a model of their own.
+        refitted = []
+        if self._training.refits_on and (again := self._refit(trials[0])):
+            again._export_checked(folder, task)
+            refitted = [trials[0].number]
+            test = test if "test" in self._training.refits_on else again._test_logits()
+            again._release()
         simple = baselines(scorer, self._folder, self._device, self._autocast, deadline)
         found = Evaluation(test=scorer.all_scores(val, test).get("test"), fit=scorer.fit(val))
+        found.refitted = refitted
         found.baselines = {name: scorer.all_scores(*pair) for name, pair in simple.items()}
         models = {
             name: scorer.scoring(*pair) for name, pair in ({"winner": (val, test)} | simple).items()
         }
         found.intervals, found.leads = judge(models, scorer.held_out(), self._training.by_time)
         return found
+
+    def _refit(self, trial: SavedTrial) -> "TransformerTrainer | None":
+        """The trial again, on one device and with the latest rows. None if it diverges."""
+        again = TransformerTrainer(self.worker, refits=True)
+        again.start(trial.config, trial.seed, self._epochs)
+        losses = [again.train_epoch(epoch)["loss"] for epoch in range(1, trial.epoch + 1)]
+        return again if math.isfinite(losses[-1]) else None
+
+    def _export_checked(self, folder: Path, task: Task) -> None:
+        for folds in (True, False):  # A model may go on after its last linear layer.
+            self._export(folder, task, folds)
+            if self._export_agrees(folder, task):
+                return
+        raise TuneyardError(
+            "The exported model answers differently from the trial, whose checkpoint is kept. "
+            "A model of your own must keep all that it learns in parameters or buffers."
+        )
 
     @torch.no_grad()
     def _export_agrees(self, folder: Path, task: Task) -> bool:

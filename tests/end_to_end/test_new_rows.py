@@ -74,7 +74,7 @@ def test_noise_is_called_guessing_first_and_confirm_counts_the_rows_luck(random,
     (finalist,) = status("search")["confirmation"]["finalists"]
     assert len(set(finalist["scores"])) == 1  # These trees ignore the seed.
     assert finalist["interval"][0] < np.log(2) < finalist["interval"][1]
-    assert said().sentence.startswith("No better than guessing") and "baseline" in said().remarks[0]
+    assert said().sentence.startswith("No better than guessing")
 
 
 def test_class_weights_move_the_decision_and_the_rarer_class_is_the_positive(random, capsys):
@@ -100,6 +100,8 @@ def test_rows_of_little_weight_do_not_choose_the_model(random):
     predicted = model.predict(pd.DataFrame({"x0": [-1, 1], "x1": 0, "x2": 0})).prediction
     assert list(predicted) == pytest.approx([-3, 3], abs=0.5)
     assert status("search")["best"]["test"]["r2"] > 0.9
+    run(["confirm", "search", "--seeds", "2", "--top", "1", "--debug"])
+    assert "fresh seeds" in said().sentence and "gradient boosting baseline" in said().sentence
 
 
 def test_a_target_that_was_never_negative_is_not_predicted_negative(random):

@@ -92,14 +92,15 @@ def against_baselines(state: SearchState) -> str:
     if not state.objective.improves(ours, theirs):
         return f", but {'only matches' if ours == theirs else 'trails'} the {name} baseline"
     split, metric = _deciding_rows(state)[0], _judged_metric(state.spec, state.export)
-    relation = "ahead of" if _is_ahead(state, name, split, metric) else "against"
+    is_clear = _is_ahead(state, name, split, metric) and not guessing(state)
+    relation = "ahead of" if is_clear else "against"
     return f", {relation} the {name} baseline's {number(theirs)}"
 
 
 def baseline_standing(state: SearchState) -> list[str]:
     """A sentence on whether the export beats the strongest baseline by more than luck."""
     _, baselines = on_ranked_metric(state, "val") or (0, {})
-    if not (baselines and state.export):
+    if not (baselines and state.export) or guessing(state):
         return []
     (split, rows), name = _deciding_rows(state), next(iter(baselines))
     metric = _judged_metric(state.spec, state.export)

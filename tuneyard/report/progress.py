@@ -91,7 +91,7 @@ def _closing(spec: SearchSpec) -> list[str]:
         f"Up to {spec.ensemble} are blended, if that beats the best one": spec.ensemble > 1,
         f'The winner is registered in MLflow as "{spec.register_as}"': bool(spec.register_as),
         "What is exported is trained again, on the validation rows too": spec.refit,
-        "Once the test rows have scored it, it learns from those too": spec.refits_on_test_rows,
+        "After its test, the export is trained on all the rows": spec.refits_on_test_rows,
     }
     return [line for line, holds in lines.items() if holds]
 

@@ -118,7 +118,7 @@ def exported_model(state: SearchState) -> list[str]:
     elif spec.ensemble > 1:
         said.append(f"No ensemble beat {winner.name}, so best/ holds it alone.")
     if (refitted := state.export.refitted or []) and spec.refits_on_test_rows:
-        said.append("It was refitted with the validation rows, tested, and refitted on all rows.")
+        said.append("After its test, it was trained again on all the rows, the latest too.")
     elif refitted:
         said.append("It was refitted with the validation rows; only its test scores show that.")
     held = [one.trial for one in blend.members] if blend else [winner.number]

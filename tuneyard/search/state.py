@@ -325,7 +325,9 @@ class SearchState:
     def closing_seconds(self) -> float:
         """The part of the time budget that is kept back for an ensemble and for a refit."""
         spec = self.spec
-        if not spec.time_budget or (spec.ensemble == 1 and not spec.refit):
+        if not spec.time_budget or not (
+            spec.ensemble > 1 or spec.refit or spec.refits_on_test_rows
+        ):
             return 0
         # A row takes about as long to predict as to learn. A refit is one fold's work, and some.
         work = (spec.rows.get("test_rows") or 0) / (spec.rows.get("train_rows") or 1)

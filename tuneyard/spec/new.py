@@ -350,10 +350,12 @@ class Start:
     def warnings(self, spec: SearchSpec) -> list[str]:
         same_rows = spec.fingerprint and self.manifest["fingerprint"] == spec.fingerprint
         if same_rows and (theirs := self.manifest.get("held_out", {})) != spec.held_out:
-            flags = ", ".join(f"--{name}" for name in theirs | spec.held_out)
+            ours = spec.held_out
+            flags = ", ".join(f"--{n}" for n in theirs | ours if theirs.get(n) != ours.get(n))
             return [
-                f"The two searches differ in {flags}. The restored weights may have been trained "
-                "on this one's validation or test rows, which would flatter its scores."
+                f"The two searches differ in {flags}. The restored weights "
+                f"{'were' if theirs.get('refit') else 'may have been'} trained on this one's "
+                "validation or test rows, which would flatter its scores."
             ]
         if spec.fingerprint and not (same_rows or "val" in spec.data):
             return [

@@ -190,7 +190,8 @@ class SearchSpec(SearchFlags, RunFlags):
     def refits_on_test_rows(self) -> bool:
         """Whether the export learns from the latest rows too, once they have tested it."""
         tested = self.rows.get("test_rows") and not self.data.get("test")
-        return bool(self.refit and tested and self.found_split.rule.startswith("time:"))
+        always = (family := self.code.family) and not family.blends  # It takes no --refit.
+        return bool((self.refit or always) and tested and self.found_split.rule.startswith("time:"))
 
     @property
     def held_out(self) -> dict[str, Any]:

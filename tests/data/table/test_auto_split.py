@@ -59,6 +59,39 @@ def test_a_drifting_table_is_split_by_time(prepare, random, column):
     assert sorted(data.test.array("values").ravel()) == pytest.approx(sorted(rows.y[-40:]))
 
 
+def test_a_date_in_parts_is_one_time(prepare, random):
+    days = pd.date_range("2020", periods=800)
+    rows = numbers(random, 800).assign(year=days.year, month=days.month, day=days.day)
+    rows["y"] = random.normal(size=800).cumsum()
+    data = prepare(rows.sample(frac=1, random_state=0), target="y")[1]
+    assert sorted(data.test.array("values").ravel()) == pytest.approx(sorted(rows.y[-80:]))
+
+
+def test_a_date_that_follows_from_the_class_is_named_but_does_not_split(prepare, random):
+    left = random.random(600) < 0.4
+    seen = pd.Timestamp("2024") + pd.to_timedelta(random.integers(99, size=600) - 70 * left, "D")
+    rows = numbers(random, 600).assign(y=left, seen=seen)
+    prepared = prepare(rows, target="y", drop="seen")[0]
+    assert found(prepared).rule == "random" and "--split time:seen" in prepared.warnings[0]
+
+
+@pytest.mark.parametrize(("name", "rule"), [("patient", "group:patient"), ("kind", "random")])
+def test_a_column_of_few_values_splits_only_if_it_is_named_as_an_entity(
+    prepare, random, name, rule
+):
+    rows = numbers(random, 14).assign(**{name: range(14)}, y=np.resize(["a", "b"], 14))
+    rows = rows.loc[rows.index.repeat(20)]
+    rows.iloc[:, :4] += random.normal(size=(280, 4)) * 0.02
+    seen = found(prepare(rows, target="y", drop=name)[0])
+    assert (seen.rule, seen.entity) == (rule, None if name == "patient" else name)
+
+
+def test_an_oversampled_class_stays_on_one_side(prepare, random):
+    rows = numbers(random, 1025).assign(y=np.arange(1025) < 25)
+    prepared, data, _ = prepare(rows.loc[rows.index.repeat(1 + 39 * rows.y)], target="y")
+    assert found(prepared).copies == 975 and not len(shared_units(data))
+
+
 def test_a_large_table_is_probed_on_whole_entities(prepare, random):
     rows = numbers(random, 20_000).assign(case=range(20_000), y=random.normal(size=20_000))
     rows = pd.concat([rows, rows.assign(x0=rows.x0 + 0.001)]).sample(frac=1, random_state=0)

@@ -18,14 +18,15 @@ pytestmark = pytest.mark.slow
 CONFIG = {"lr": 3e-3, "batch_size": 16}
 
 
-def finish(trainer, folder, config=CONFIG, epochs=1):
+def finish(trainer, folder, config=CONFIG, epochs=1, best_epoch=1):
     """Trains a trial, and exports it from its checkpoint."""
     trainer.start(config, 0, epochs)
     for epoch in range(1, epochs + 1):
         trainer.train_epoch(epoch)
     trainer.save(folder / "last")
-    trainer.start(config, 0, 1)
-    return trainer.finish([SavedTrial(0, config, 0, 1, folder / "last")], folder / "best", None)
+    trainer.start(config, 0, epochs)
+    saved = SavedTrial(0, config, 0, best_epoch, folder / "last")
+    return trainer.finish([saved], folder / "best", None)
 
 
 @pytest.mark.parametrize("kind", ["classes", "pairs", "number", "multilabel", "tags"])
@@ -75,6 +76,21 @@ def test_pipeline_decides_as_predict_does_from_the_head_alone(make_trainer, kind
     logits = trainer._val_logits()
     assert (tuned := trainer._scorer.tuned(logits)).scale != 1
     np.testing.assert_allclose(given, tuned.probabilities(logits["val"]), atol=1e-4)
+
+
+def test_after_a_split_by_time_the_export_knows_the_latest_class(make_trainer, tmp_path):
+    from tuneyard.models.transformer.predictor import TransformerPredictor
+
+    labels = np.resize(["a", "b"], 300)
+    labels[250::2] = "c"
+    rows = pd.DataFrame(
+        {"text": [f"{one} {at % 7}" for at, one in enumerate(labels)], "label": labels}
+    )
+    rows.assign(day=pd.date_range("2024", periods=300)).to_csv(tmp_path / "t.csv", index=False)
+    trainer, _ = make_trainer(data=str(tmp_path / "t.csv"), found_split={"rule": "time:day"})
+    found = finish(trainer, tmp_path, epochs=6, best_epoch=6)
+    assert found.test["accuracy"] == 0.5 and found.refitted == [0]
+    assert TransformerPredictor(tmp_path / "best").predict(rows).prediction.tolist() == [*labels]
 
 
 class Forgetful(TransformerModel):
