@@ -124,8 +124,9 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
     found = FoundSplit()
     if time and _sorts_classes(times[time.column], rows.targets):
         found.findings.append(
-            f'{time.finding} But the latest rows lack common classes, so "{time.column}" may follow '
-            f"from the target, and the split is not by it. Else add --split time:{time.column}."
+            f'{time.finding} But the latest rows lack common classes, so "{time.column}" may '
+            "follow from the target, and the split is not by it. If new rows do come later, add "
+            f"--split time:{time.column}."
         )
         time = None
     if entity and not entity.is_doubtful and not (time and time.ratio > entity.ratio * _WORSE):
@@ -135,7 +136,11 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
     if time:
         found.rule = f"time:{time.column}"
         found.findings.append(f'{time.finding} So the rows are split by time in "{time.column}".')
-    features = [column for column in rows.features if column not in times]
+    features = [
+        column
+        for column in rows.features
+        if not (column in times or _has_word(column, f"{_STAMP}|{_STEP}"))
+    ]
     if entity := entity or widest(_entity_columns(rows, features, distinct), False):
         found.entity = entity.column
         found.findings.append(f'{entity.finding} The test score is for a known "{entity.column}".')

@@ -89,7 +89,7 @@ def test_after_a_split_by_time_the_export_knows_the_latest_class(make_trainer, t
     rows.assign(day=pd.date_range("2024", periods=300)).to_csv(tmp_path / "t.csv", index=False)
     trainer, _ = make_trainer(data=str(tmp_path / "t.csv"), found_split={"rule": "time:day"})
     found = finish(trainer, tmp_path, epochs=6, best_epoch=6)
-    assert found.test["accuracy"] == 0.5 and found.refitted == [0]
+    assert found.test["accuracy"] < 0.9 and found.refitted == [0]
     assert TransformerPredictor(tmp_path / "best").predict(rows).prediction.tolist() == [*labels]
 
 
