@@ -68,7 +68,7 @@ class Decision(BaseModel):
         """Added to calibrated logits, they make the plain rule decide as `decide` does."""
         odds = np.log(self.threshold / (1 - self.threshold)) if self.threshold else 0
         cut = self.is_multilabel | (np.arange(count) == self.positive)
-        return (self.boosts or 0) - odds * cut
+        return (self.boosts or 0) - odds * cut.astype(float)
 
     def tuned(
         self, how: Tuning, logits: np.ndarray, truth: np.ndarray, weights: np.ndarray | None = None

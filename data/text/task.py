@@ -39,6 +39,8 @@ class Task(Decision):
     vocabulary: int
     trust_remote_code: bool
     never_negative: bool = False
+    folded: Decision | None = None
+    """The decision for the trained head, if the export's head has taken it in."""
 
     @property
     def is_multilabel(self) -> bool:
@@ -245,6 +247,7 @@ def inputs_file(folder: Path, stem: str) -> Path:
 def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
     """The task of the saved model, unless a flag asks for something else."""
     task = Task.read(folder)
+    task = task.model_copy(update=dict(task.folded or {}))
     if tags != (task.kind == "tags"):
         space = "tokens" if task.kind == "tags" else "text"
         raise InputError(f"--restore: {folder} is a model of the {space} space. Use that space.")

@@ -21,6 +21,7 @@ from transformers import (
 
 from tuneyard.core.domains import IMPORT
 from tuneyard.core.family import Config
+from tuneyard.data.decisions import Decision
 from tuneyard.data.text.pretrained import quiet_transformers
 from tuneyard.data.text.task import (
     ADAPTERS_FILE,
@@ -157,15 +158,28 @@ def fold_decision(network: nn.Module, tensors: dict[str, Tensor], task: Task) ->
     name = next((name for name, module in network.named_modules() if module is layer), "")
     if (weight := f"{name}.weight") not in tensors:
         return task
-    tensors[weight], offsets = tensors[weight] * task.scale, np.zeros(len(task.labels))
-    offsets += task.offsets or 0
+    tensors[weight], count = tensors[weight] * task.scale, len(task.labels)
+    rest: dict[str, Any] = {"scale": 1, "folded": Decision(**task.model_dump())}
     if (bias := f"{name}.bias") in tensors:
-        margins = task.margins(len(task.labels))
-        tensors[bias] = tensors[bias] * task.scale + torch.tensor(offsets + margins).float()
-        offsets = 0 * offsets - margins
-    return task.model_copy(
-        update={"scale": 1, "offsets": offsets.tolist() if offsets.any() else None}
-    )
+        tensors[bias] = tensors[bias] * task.scale + _shift(task, count)
+        margins = task.margins(count)
+        rest |= {"offsets": (-margins).tolist(), "boosts": margins.tolist()}
+        rest |= {"threshold": task.threshold and 0.5}
+    return task.model_copy(update=rest)
+
+
+@torch.no_grad()
+def unfold_decision(network: nn.Module, folder: Path) -> None:
+    """Gives a network that has loaded an export the head that was trained."""
+    if (folded := Task.read(folder).folded) and (layer := head(network)):
+        layer.weight /= folded.scale
+        if layer.bias is not None:
+            shift = _shift(Task.read(folder).model_copy(update=dict(folded)), layer.out_features)
+            layer.bias.sub_(shift.to(layer.bias.device)).div_(folded.scale)
+
+
+def _shift(task: Task, count: int) -> Tensor:
+    return torch.tensor(task.margins(count) + (task.offsets or 0), dtype=torch.float32)
 
 
 def fit_head_to_numbers(

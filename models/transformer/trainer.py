@@ -300,6 +300,7 @@ class TransformerTrainer(Trainer):
 
     def load_weights(self, folder: Path) -> None:
         network.load_weights(self.network, folder)
+        network.unfold_decision(self.network, folder)
         self._new_optimizer()
 
     def _test_logits(self) -> np.ndarray | None:

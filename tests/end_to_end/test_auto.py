@@ -157,7 +157,8 @@ def test_rows_without_weight_teach_nothing(space, model, shop_files):
 
 @pytest.mark.parametrize("threshold", [0.9, "best"])
 def test_threshold_is_stored_with_the_model(bands, threshold):
-    results = tuneyard.search("auto", **bands, **TREES, **QUIET, threshold=threshold, ensemble=1)
+    flags = {"threshold": threshold, "positive": "dear", "ensemble": 1}
+    results = tuneyard.search("auto", **bands, **TREES, **QUIET, **flags)
     rows = tuneyard.load(results.folder).predict(pd.read_csv(bands["test"]), probabilities=True)
     cut = results.best.metrics.get("threshold", threshold)
     assert cut != 0.5 and ((rows["probability_dear"] > cut) == (rows["prediction"] == "dear")).all()

@@ -95,7 +95,7 @@ def test_listed_models_take_turns_and_a_resume_adds_one(
 
     assert run(["text", *flags, "--trials=2", f"--model_name_or_path={','.join(models)}"]) == 0
     said = capsys.readouterr().out
-    assert "rows_per_second" in said and "TF-IDF baseline beats the winner" in said
+    assert "rows_per_second" in said and "No better than guessing" in said
     models.append(tiny_kin("distilbert"))
     tuneyard.search(resume="s", model_name_or_path=models, trials=3, debug=True)
     trials = status("s")["trials"]

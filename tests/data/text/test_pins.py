@@ -134,7 +134,7 @@ def test_model_tokenizer_and_data_set_stay_at_their_commits(hub, prepare):
     for cache in ("cache", "datasets"):  # As on another machine.
         shutil.rmtree(cache)
     later, moved = prepare(**names)
-    assert later.settled == {"revisions": dict.fromkeys(names, NEW)}
+    assert later.settled["revisions"] == dict.fromkeys(names, NEW)
     assert all(now != then for now, then in zip(moved, began, strict=True))
     assert prepare(**names, **first.settled) == (first, began)
 

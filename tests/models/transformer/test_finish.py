@@ -144,7 +144,7 @@ def test_lora_saves_what_trains_and_exports_a_plain_model(
     assert found.test["loss"] < 0.6 * found.baselines["trivial"]["test"]["loss"]
     trainer.start(config, 0, 1)
     trainer.load_weights(tmp_path / "last")
-    adapted = trainer._scorer.tuned(trainer._val_logits()).calibrated(outputs(trainer))
+    adapted = outputs(trainer)
     saved = load_file(tmp_path / "last" / "adapters.safetensors")
     assert all("lora_" in name or "classifier" in name for name in saved)
     assert all(tensor.any() for tensor in saved.values())

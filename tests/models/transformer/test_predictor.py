@@ -62,7 +62,7 @@ def test_several_labels_score_alike_in_the_trial_predict_and_pipeline(exported, 
     cut = json.loads((predictor.folder / "text_task.json").read_text())["threshold"]
     answers = pipeline("text-classification", model=str(predictor.folder))([*rows.text], top_k=None)
     theirs = [sorted(one["label"] for one in row if one["score"] > cut) for row in answers]
-    assert list(predictor.predict(rows)["prediction"]) == theirs and cut != 0.5
+    assert list(predictor.predict(rows)["prediction"]) == theirs and any(theirs)
     truth, given = ([[x in row for x in labels] for row in each] for each in (rows.labels, theirs))
     for mean in ("micro", "macro"):
         assert (
@@ -76,7 +76,7 @@ def test_the_threshold_goes_with_the_model(exported, reviews_csv, threshold):
     predictor, trainer = exported(config=slow, threshold=threshold, test=str(reviews_csv))
     rows = pd.read_csv(reviews_csv)
     given = predictor.predict(rows, probabilities=True)
-    cut = json.loads((predictor.folder / "text_task.json").read_text())["threshold"]
+    cut = json.loads((predictor.folder / "text_task.json").read_text())["folded"]["threshold"]
     assert (given["prediction"] == "sad").equals(given["probability_sad"] > cut)
     assert not (given["prediction"] == "sad").equals(given["probability_sad"] > 0.5)
     assert (given["prediction"] == rows["label"]).mean() == trainer.test()["accuracy"]

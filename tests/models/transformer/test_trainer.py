@@ -215,7 +215,9 @@ def test_a_diverged_trial_scores_nan(make_trainer):
 
 
 @pytest.mark.parametrize("kind", ["classes", "multilabel"])
-def test_class_weights_raise_the_probability_of_a_rare_class(make_trainer, kind, tmp_path):
+def test_class_weights_raise_a_rare_class_in_training_and_not_its_probability(
+    make_trainer, kind, tmp_path
+):
     from tuneyard.models.transformer.predictor import TransformerPredictor
 
     rare, usual = ("rare", "usual") if kind == "classes" else (["rare"], ["usual"])
@@ -226,7 +228,9 @@ def test_class_weights_raise_the_probability_of_a_rare_class(make_trainer, kind,
         train(trainer, 8, {"lr": 5e-3, "batch_size": 80})
         trainer.export(tmp_path / "best")
         given = TransformerPredictor(tmp_path / "best").predict(rows[:1], probabilities=True)
-        assert given["probability_rare"][0] == pytest.approx(share, abs=0.1)
+        assert given["probability_rare"][0] == pytest.approx(0.1, abs=0.08)
+        learnt = trainer._task.probabilities(trainer._val_logits()["val"])
+        assert learnt[0, 0] == pytest.approx(share, abs=0.1)
 
 
 def test_progress_counts_the_batches(make_trainer):
@@ -263,7 +267,7 @@ def test_restore_continues_from_the_snapshot(make_trainer, kind, tmp_path):
 def test_a_pretrained_head_is_kept_only_for_the_same_labels(make_trainer, tmp_path, labels, kept):
     trainer, _ = make_trainer()
     train(trainer, 1)
-    trainer.export(tmp_path)
+    trainer.write_weights(trainer.snapshot(), tmp_path)
     other, _ = make_trainer(model_name_or_path=str(tmp_path), labels=labels)
     other.start(CONFIG, 1, 1)
     assert other.network.classifier.weight.equal(trainer.network.classifier.weight) == kept
@@ -282,11 +286,13 @@ def test_a_new_head_for_classes_reads_the_first_token_unmixed(make_trainer, kind
     assert weight.equal(weight.diag().diag()) == reset
 
 
-def test_label_smoothing_bounds_the_confidence_and_is_refused_where_it_cannot_apply(make_trainer):
+def test_label_smoothing_bounds_the_training_loss_alone_and_is_refused_where_it_cannot_apply(
+    make_trainer,
+):
     plain, smoothed = (train(make_trainer(label_smoothing=share)[0], 6)[-1] for share in (0, 0.4))
     floor = -0.8 * math.log(0.8) - 0.2 * math.log(0.2)  # The entropy of a smoothed target.
     assert floor <= smoothed["loss"] < floor + 0.03
-    assert plain["val_loss"] < 0.1 < smoothed["val_loss"] < floor
+    assert max(plain["val_loss"], smoothed["val_loss"]) < 0.1
     for kind, flags in [("number", {}), ("tags", {}), ("classes", {"class_weight": "balanced"})]:
         with pytest.raises(InputError, match="--label_smoothing needs"):
             make_trainer(kind, label_smoothing=0.1, **flags)
@@ -301,10 +307,10 @@ def test_a_number_is_learnt_without_dropout(make_trainer, kind, flags, dropout):
     assert (usual != train(make_trainer(kind, model=NoDropout, **flags)[0], 1)) == dropout
 
 
-def test_labels_are_not_smoothed_by_default_under_a_fixed_threshold(make_trainer):
+def test_without_calibration_labels_are_not_smoothed_under_a_fixed_threshold(make_trainer):
     fixed, unsmoothed, usual = (
         train(make_trainer(**flags)[0], 1)[0]["loss"]
-        for flags in ({"threshold": 0.97}, {"label_smoothing": 0}, {})
+        for flags in ({"threshold": 0.97, "plain_scores": True}, {"label_smoothing": 0}, {})
     )
     assert fixed == unsmoothed != usual
 
