@@ -282,7 +282,7 @@ def test_searches_are_filtered_sorted_compared_and_removed(app, home, page):
     for name, score, padding in [("kiwi-a", 3, 0), ("kiwi-b", 1, 0), ("kiwi-c", 2, 3_000_000)]:
         trials = [({"x": score / 10, "width": [1]}, [{"val_loss": score, "size": 1}])]
         made = review_of(trials, further_objectives={"size": "min"}, stop=score)
-        (stored(made, home / "results" / name).path / "notes").write_bytes(b"x" * padding)
+        (stored(made, home / "results" / name).path / "report.html").write_bytes(b"x" * padding)
     visit(page, app.link("searches"))
     write(page, "Filter", "kiwi finished")
     rows = page.locator(".st-key-searches").get_by_role("button")
