@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tuneyard.core.family import LEVEL, Intervals, Scores
+from tuneyard.core.family import LEVEL, Intervals, Judgement, Scores
 from tuneyard.errors import InputError
 
 Scoring = Callable[[str, np.ndarray], Scores]
@@ -22,6 +22,8 @@ _FEW_UNITS = 5
 """With fewer in the test rows, their spread is taken from the validation rows."""
 _CHOSEN_LEVEL = 0.999
 """The validation rows chose the winner among many, so its lead there needs more proof."""
+_PROOF = {"test": np.log(20), "val": np.log(20_000)}
+"""Log likelihood ratios that guesses reach once in 20 times at most, even the best of 1,000."""
 _TINY = 1e-12
 
 _Curve = Callable[[np.ndarray], np.ndarray]
@@ -92,18 +94,22 @@ def jackknife(scoring: Scoring, rows: HeldOut, metric: str) -> list[float]:
 
 def judge(
     models: Mapping[str, Scoring], held: Mapping[str, HeldOut], by_time: bool = False
-) -> tuple[dict[str, Intervals], dict[str, dict[str, Intervals]]]:
-    """The intervals of each model's test scores, and of the first one's lead over each other.
-
-    `held` has `val`, and may have `test`.
-    """
+) -> Judgement:
+    """The first model is the export. `held` has `val`, and may have `test`."""
     draws = {name: _Draws(scoring, held, by_time) for name, scoring in models.items()}
     first, *others = draws
-    tested = {name: one.intervals() for name, one in draws.items() if "test" in held}
-    leads = {
-        name: {split: draws[first].leads(draws[name], split) for split in held} for name in others
-    }
-    return tested, leads
+    ours, trivial = draws[first], draws.get("trivial")
+    return Judgement(
+        intervals={name: one.intervals() for name, one in draws.items() if "test" in held},
+        leads={name: {split: ours.leads(draws[name], split) for split in held} for name in others},
+        # Validation periods that differ in their level would pass for something learnt.
+        has_learnt=trivial is not None
+        and any(
+            ours.evidence(trivial, split) > _PROOF[split]
+            for split in held
+            if split == "test" or not by_time
+        ),
+    )
 
 
 class _Draws:
@@ -130,6 +136,16 @@ class _Draws:
                 ends = _wilson(score, error, quantile, self._held["test"].worth(metric))
             found[metric] = ends
         return _finite(found)
+
+    def evidence(self, trivial: "_Draws", split: str) -> float:
+        """The log likelihood ratio against the constant that suits these very rows best."""
+        scores, rows, constant = self._whole[split], self._held[split], trivial._whole[split]
+        if "r2" in scores and rows.count >= _FEW_UNITS:
+            return rows.count / 2 * float(_scale("r2")[0](np.array(scores["r2"])))
+        if rows.classes is None or "loss" not in scores:
+            return 0
+        shares = np.unique(rows.classes, return_counts=True)[1] / len(rows.classes)
+        return rows.count * (min(-shares @ np.log(shares), constant["loss"]) - scores["loss"])
 
     def leads(self, other: "_Draws", split: str) -> Intervals:
         """Both are scored on the same rows, so much of the rows' luck cancels."""

@@ -171,8 +171,8 @@ class TableTrainer(Trainer):
         found.test = folds.test_scores(tests[0], outputs[0])
         found.baselines = {name: folds.all_scores(*pair) for name, pair in simple.result().items()}
         scorings = {name: folds.scoring(*pair) for name, pair in models.items()}
-        found.intervals, found.leads = judge(scorings, folds.held_out(), folds.by_time)
-        found.leads.pop("winner", None)
+        found.judgement = judge(scorings, folds.held_out(), folds.by_time)
+        found.judgement.leads.pop("winner", None)
         found.fit = (fit := folds.fit(val)) and fit | {"importance": importance}
         self._score_new_entities(winner, outputs[0], found)
         return found
@@ -184,7 +184,7 @@ class TableTrainer(Trainer):
             test = data.encoder.matrix(self._models[0](data.test))
             found.new_entities = folds.scores(folds.tuned(val), data.test, test)
             scoring = {NEW_ENTITIES: folds.scoring(val, test, data.test)}
-            found.intervals |= judge(scoring, folds.held_out(data.test))[0]
+            found.judgement.intervals |= judge(scoring, folds.held_out(data.test)).intervals
 
     def _refit(self, trial: SavedTrial, data: TableData) -> bool:
         """One learner takes the place of the current ones, and trains for the trial's best epochs.

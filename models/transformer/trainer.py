@@ -350,7 +350,7 @@ class TransformerTrainer(Trainer):
         models = {
             name: scorer.scoring(*pair) for name, pair in ({"winner": (val, test)} | simple).items()
         }
-        found.intervals, found.leads = judge(models, scorer.held_out(), self._training.by_time)
+        found.judgement = judge(models, scorer.held_out(), self._training.by_time)
         return found
 
     def _refit(self, trial: SavedTrial) -> "TransformerTrainer | None":

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tuneyard.data.intervals import HeldOut, judge
+from tuneyard.data.metrics import number_scores
 
 RUNS = 200
 
@@ -27,7 +28,7 @@ def test_an_interval_covers_the_truth_also_where_rows_come_in_groups(metric, cou
     for _ in range(RUNS):
         draws = {split: random.random(rows.count)[rows.units] for split, rows in held.items()}
         values = {s: x < 0.8 if metric == "accuracy" else 1.6 * x for s, x in draws.items()}
-        low, high = judge({"model": means(metric, values)}, held)[0]["model"][metric]
+        low, high = judge({"model": means(metric, values)}, held).intervals["model"][metric]
         covered.append(low <= 0.8 <= high)
     assert 0.9 <= np.mean(covered) <= (1 if count < 20 else 0.99)
 
@@ -35,7 +36,7 @@ def test_an_interval_covers_the_truth_also_where_rows_come_in_groups(metric, cou
 def test_a_perfect_score_on_few_rows_is_not_certain():
     held = held_out(np.arange(10))
     right = {split: rows.whole for split, rows in held.items()}
-    low, high = judge({"model": means("accuracy", right)}, held)[0]["model"]["accuracy"]
+    low, high = judge({"model": means("accuracy", right)}, held).intervals["model"]["accuracy"]
     assert 0.6 < low < 0.75 and high == pytest.approx(1)
 
 
@@ -46,7 +47,7 @@ def test_a_lead_is_judged_on_the_same_rows(gain, least, most):
     for _ in range(RUNS):
         shared = {split: random.normal(size=rows.count) for split, rows in held.items()}
         ours = {split: x + random.normal(gain, 0.1, len(x)) for split, x in shared.items()}
-        leads = judge({"ours": means("own", ours), "theirs": means("own", shared)}, held)[1]
+        leads = judge({"ours": means("own", ours), "theirs": means("own", shared)}, held).leads
         ahead.append(leads["theirs"]["test"]["own"][0] > 0)
     assert least <= np.mean(ahead) <= most
 
@@ -57,6 +58,23 @@ def test_by_time_an_interval_covers_the_next_period_of_a_score_that_drifts():
     for _ in range(RUNS):
         rows = random.normal(size=7).repeat(100) + random.normal(size=700)
         model = means("own", {"val": rows[:500], "test": rows[500:600]})
-        low, high = judge({"model": model}, held, by_time=True)[0]["model"]["own"]
+        low, high = judge({"model": model}, held, by_time=True).intervals["model"]["own"]
         covered.append(low <= rows[600:].mean() <= high)
     assert 0.9 <= np.mean(covered) <= 0.99
+
+
+@pytest.mark.parametrize(("signal", "least", "most"), [(0, 0, 0.05), (1, 0.95, 1)])
+def test_learning_shows_in_heavy_tails_where_a_lead_would_not(signal, least, most):
+    random, held, learnt = np.random.default_rng(0), held_out(np.arange(30)), []
+    for _ in range(RUNS // 4):
+        x, other, noise = random.lognormal(0, 1.5, size=(3, 300))
+        truth = (x if signal else other) + 0.2 * noise
+
+        def model(guess, truth=truth):
+            return lambda split, kept: number_scores(
+                truth[: len(kept)][kept], guess[: len(kept)][kept], ["y"]
+            )
+
+        models = {"ours": model(0.8 * x), "trivial": model(np.full(300, truth.mean()))}
+        learnt.append(judge(models, held).has_learnt)
+    assert least <= np.mean(learnt) <= most

@@ -151,6 +151,18 @@ class Ensemble:
 
 
 @dataclass
+class Judgement:
+    """How far an export's scores can be trusted."""
+
+    intervals: dict[str, Intervals] = field(default_factory=dict)
+    """Those of the test scores, by `winner`, `ensemble`, `new_entities` or a baseline's name."""
+    leads: dict[str, dict[str, Intervals]] = field(default_factory=dict)
+    """Those of the export's scores less a baseline's, by baseline and then by `val` or `test`."""
+    has_learnt: bool = False
+    """Whether its predictions follow the held-out targets more closely than chance would."""
+
+
+@dataclass
 class Evaluation:
     """What a model family knows about the model that it has exported."""
 
@@ -163,10 +175,7 @@ class Evaluation:
     refitted: list[int] = field(default_factory=list)
     new_entities: Scores | None = None
     """The winner's scores on shops, patients or the like that it was trained without."""
-    intervals: dict[str, Intervals] = field(default_factory=dict)
-    """Those of the test scores, by `winner`, `ensemble`, `new_entities` or a baseline's name."""
-    leads: dict[str, dict[str, Intervals]] = field(default_factory=dict)
-    """Those of the export's scores less a baseline's, by baseline and then by `val` or `test`."""
+    judgement: Judgement = field(default_factory=Judgement)
 
 
 class Trainer(ABC):

@@ -62,7 +62,7 @@ def export(job: Job, task: TrialTask, model: ModelAdapter | None) -> Exported:
         test = None if found.test is None else finite(found.test)
         about |= {"model": code.model, "metric": job.spec.metric}
         about |= {"metrics": trial.best_metrics, "test": test}
-        about |= {"intervals": found.intervals} if found.intervals else {}
+        about |= {"intervals": known} if (known := found.judgement.intervals) else {}
         blend = None
         if ensemble := found.ensemble:
             members = [Member(trial=n, weight=w) for n, w in ensemble.weights.items()]
@@ -85,8 +85,7 @@ def export(job: Job, task: TrialTask, model: ModelAdapter | None) -> Exported:
         ensemble=blend,
         refitted=found.refitted or None,
         new_entities=found.new_entities and finite(found.new_entities) or None,
-        intervals=found.intervals,
-        leads=found.leads,
+        **vars(found.judgement),
     )
 
 

@@ -68,7 +68,7 @@ def guessing(state: SearchState) -> list[str]:
     A rare class can leave accuracy where it was, so a lead in the loss counts too. So does a wide
     lead on the validation rows, which are often many more, unless the test rows speak against it.
     """
-    if not ((export := state.export) and "trivial" in export.leads):
+    if not ((export := state.export) and "trivial" in export.leads) or export.has_learnt:
         return []
     split, rows = _deciding_rows(state)
     for metric in {_judged_metric(state.spec, export), "loss"}:

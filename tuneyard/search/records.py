@@ -236,7 +236,8 @@ class Exported(_TrialRecord):
     new_entities: dict[str, float | None] | None = None
     intervals: dict[str, Intervals] = {}
     leads: dict[str, dict[str, Intervals]] = {}
-    """These three are as in `Evaluation`. Formats 1 and 2 lack them."""
+    has_learnt: bool = False
+    """These three are as in `Judgement`. Formats 1 and 2 lack them."""
 
 
 class Ended(_Record):
