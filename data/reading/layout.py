@@ -370,17 +370,14 @@ class Body:
             filled = [cell.strip() for cell in frame.iloc[at] if cell.strip()]
             if len(filled) != 1 or frame.shape[1] <= 2 or " " not in filled[0]:
                 break
-            if lines[at] > lines[at - 1] + 1 and self._may_be_note(frame.iloc[:, 0], at):
+            if self.predicting and _may_be_row(frame, at):
+                break
+            if lines[at] > lines[at - 1] + 1:
                 end = at
         self.count(_FOOTNOTE, lines[end:])
         if end < len(frame) or self.footnotes:  # The empty rows above a note only set it apart.
             self._end = lines[:end].max(initial=0)
         return frame.iloc[:end], lines[:end]
-
-    def _may_be_note(self, first_column: pd.Series, at: int) -> bool:
-        """A lone cell gets an answer, unless it is in front and far longer than those above."""
-        lengths = first_column.str.len()
-        return not self.predicting or bool(lengths.iloc[at] > 2 * lengths.iloc[:at].max())
 
     def with_empty_rows(
         self, frame: pd.DataFrame, lines: np.ndarray
@@ -408,6 +405,14 @@ class Body:
                 long = np.asarray(pc.utf8_length(column)) > CELL_CHARACTERS
                 if long.any():
                     raise too_long(f"{self.where} {lines[long.argmax()]}")
+
+
+def _may_be_row(frame: pd.DataFrame, at: int) -> bool:
+    """Whether a row with one cell may be data. Words below a first column of numbers are not."""
+    above = frame.iloc[max(at - 50, 0) : at].to_numpy().tolist()
+    cells = [first for first, *rest in above if "".join(rest).strip() and not _is_gap(first)]
+    cell = str(frame.iloc[at, 0])
+    return _is_gap(cell) or _is_value(cell) or not (cells and all(map(_is_value, cells)))
 
 
 def too_long(where: str) -> InputError:

@@ -12,3 +12,6 @@ def test_log_beside_a_large_file_is_still_set_back(tmp_path, monkeypatch):
     files.roll_back(saved, tmp_path / "interrupted")
     assert log.read_text() == "1 " and (files.path / "cache").exists()
     assert [path.name for path in saved.iterdir()] == ["epochs.txt"]
+    log.write_text("a user's")
+    files.roll_back(saved, tmp_path / "interrupted", theirs={"epochs.txt"})
+    assert log.read_text() == "a user's"

@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 from support.simulation import make_folder, simulate, simulate_confirm
 
+import tuneyard
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import S3Path, place
+from tuneyard.spec.search_spec import Code
 from tuneyard.store import removal, storage
 from tuneyard.store.folder import FolderStore, SearchFolder
+from tuneyard.store.trial_ledger import LISTS, TrialLedger
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 
@@ -133,6 +136,13 @@ def test_copy_of_the_code_is_replaced_around_a_users_files():
     assert read(folder.path / "kept") == {"code/space.py": "edited"}
 
 
+def test_all_of_the_exports_code_is_published(folder):
+    export(folder, {"code/mine.py": ""})
+    put(folder.best, {"code/arch.json": "", "code/__pycache__/mine.pyc": "", "notes": ""})
+    with folder.exported() as published:
+        assert read(published).keys() == {MANIFEST, "code/mine.py", "code/arch.json"}
+
+
 def test_linked_best_is_not_written_through():
     export(folder := make_folder(Path("s").absolute()), {"weights": "old"})
     folder.best.symlink_to(folder.best.rename(Path("deployed").absolute()))
@@ -141,21 +151,80 @@ def test_linked_best_is_not_written_through():
     assert read(Path("deployed")) == before and read(folder.best)["weights"] == "new"
 
 
-def test_trials_files_go_but_later_ones_and_a_repositorys_empty_folders_stay():
+SPACE = """
+from pathlib import Path
+
+from ray import tune
+from tuneyard import SearchSpace
+
+def train(config):
+    if config["x"] != 2:
+        Path("log").write_text("ours")
+    if config["x"] == 3:
+        Path("../trial_0/meanwhile").write_text("mine")
+    if Path("../../../stop").exists():
+        raise KeyboardInterrupt
+    tune.report({"loss": config["x"]})
+
+SPACE = SearchSpace(train, {"x": tune.grid_search([1, 2, 3])}, metric="loss", mlflow="off")
+"""
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_users_files_in_trials_folders_outlast_a_resume_a_copy_and_removal(monkeypatch, killed):
+    Path("mine.py").write_text(SPACE)
+    with monkeypatch.context() as patch:
+        if killed:
+            patch.setattr(TrialLedger, "end", lambda *given: None)
+        tuneyard.search("mine.py", output="s", debug=True)
+    assert not Path("s", LISTS, "trial_1.json").exists()
+    places = ["trials/trial_0/notes", "trials/trial_2/sub/rows.csv"]
+    places += [] if killed else ["trials/trial_1/notes"]
+    theirs = put(Path("s"), dict.fromkeys(places, "mine")) | {"trials/trial_0/meanwhile": "mine"}
+    for name in places:
+        os.utime(Path("s", name), (0, 0))
+    shutil.copytree("s", "copy", copy_function=shutil.copy)
+    tuneyard.search(resume="s", x="1,2,3,4", debug=True)
+    assert Path("s/trials/trial_3/log").exists()
+    for folder in map(SearchFolder.find, ("s", "copy")):
+        assert removal.remove_search(folder) == theirs.keys() and read(folder.path) == theirs
+
+
+def test_users_file_is_not_set_aside_with_those_of_a_trial_that_starts_again():
+    put(Path(), {"mine.py": SPACE.replace("== 3", "== 9"), "stop": ""})
+    with pytest.raises(KeyboardInterrupt):
+        tuneyard.search("mine.py", output="s", debug=True)
+    Path("stop").unlink()
+    put(Path("s"), {"trials/trial_0/notes": "mine"})
+    folder = SearchFolder.find(tuneyard.search(resume="s", debug=True).folder)
+    assert read(folder.interrupted) == {"trial_0-1/log": "ours"}
+    assert removal.remove_search(folder) == {"kept/trials/trial_0/notes"}
+
+
+def test_trials_folder_with_no_list_goes_by_time_and_keeps_its_verdict():
     folder = make_folder(Path("s").absolute(), trials=1)
     put(folder.path, {"trials/trial_0/plot.png": "", "interrupted/trial_0-1/log": ""})
     simulate(folder)
-    put(folder.path, {"trials/trial_0/notes": ""})
-    os.utime(folder.path / "trials/trial_0/notes", (time.time() + 1,) * 2)
+    storage.remove(folder.path / LISTS)
+    theirs = put(folder.path, {"trials/trial_0/notes": ""})
+    os.utime(folder.path / "trials/trial_0/notes", (time.time() + 0.01,) * 2)
+    with folder.lock():
+        simulate_confirm(folder, seeds=2)
+        put(folder.path, {"callbacks/trial_0/events": ""})
+    assert removal.remove_search(folder) == theirs.keys()
+
+
+def test_repositorys_empty_folders_stay():
+    simulate(folder := make_folder(Path("s").absolute(), trials=1))
     (folder.best / ".git/refs").mkdir(parents=True)
-    removal.remove_search(folder)
-    assert storage.contents(folder.path).keys() == {"trials/trial_0/notes", "best/.git/refs/"}
+    assert removal.remove_search(folder) == {"best/.git/refs/"}
 
 
 def test_fresh_copy_is_removed_whole_in_whatever_order_its_files_came():
     folder = make_folder(Path("s").absolute(), trials=1)
     put(folder.path, {"trials/trial_0/plot.png": ""})
     simulate(folder)
+    storage.remove(folder.path / LISTS)
     for delay, top in enumerate(["journal", "trials", "checkpoints"], 2):
         for file in (folder.path / top).rglob("*"):
             os.utime(file, (time.time() + delay,) * 2)
@@ -176,6 +245,29 @@ OLD = sorted(str(spec.parent.relative_to(RELEASES)) for spec in RELEASES.glob("*
 @pytest.mark.parametrize("name", OLD)
 def test_released_folder_is_removed_whole(name):
     assert not removal.remove_search(released(name)) and not Path("s").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [
+        ("format1/own_keras", "best/config.json best/vocab.txt best/code/plot.py code/run.sh"),
+        ("format2/text", "best/encoder.json best/weights.npz code/analysis.py"),
+        ("format2/tuner", "best/config.json best/model.keras code/analysis.py code/model.yaml"),
+    ],
+)
+def test_fresh_copy_of_a_released_folder_claims_only_what_its_search_wrote(name, names):
+    folder = SearchFolder(shutil.copytree(RELEASES / name, Path("s").absolute()))
+    theirs = put(folder.path, dict.fromkeys(names.split(), "mine"))
+    copy = shutil.copytree(folder.path, Path("copy").absolute(), copy_function=shutil.copy)
+    assert removal.remove_search(SearchFolder(copy)) == theirs.keys()
+
+
+def test_unlisted_copy_of_a_script_is_told_by_its_command():
+    code = Code(trainable="s", kind="script", command=["sh", "/gone/run.sh"], folder="/gone")
+    folder = make_folder(Path("s").absolute(), code=code)
+    put(folder.code, {"run.sh": "python train.py", "train.py": "import net", "net.py": ""})
+    put(folder.code, {"plot.py": "import net"})
+    assert removal.remove_search(folder) == {"code/plot.py"}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -186,3 +187,14 @@ def test_loading_through_mlflow_takes_untidy_frames_and_leaves_mlflow_alone(home
         pd.testing.assert_frame_equal(model.predict(rows), expected)
     with pytest.raises(mlflow.MlflowException, match='"two" in "age"'):
         model.predict({"area": 50, "age": "two", "town": "7"})
+
+
+def test_model_that_was_logged_with_typed_columns_takes_whole_numbers_and_gaps(home, tmp_path):
+    import mlflow
+
+    (about,) = (home / "mlartifacts").rglob("MLmodel")
+    earlier = str(shutil.copytree(about.parent, tmp_path / "earlier"))
+    rows = pd.DataFrame({"area": [50.0, 60], "age": [3.0, None], "town": ["007", "7"]})
+    mlflow.models.set_signature(earlier, mlflow.models.infer_signature(rows))
+    answers = mlflow.pyfunc.load_model(earlier).predict(rows.assign(area=[50, 60], age=[3, "?"]))
+    assert answers["confidence"].equals(tuneyard.load(home / "s").predict(rows)["confidence"])

@@ -37,7 +37,7 @@ from tuneyard.search.trial import ending_of, needs_last
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.logs import copying_output, logging_to
-from tuneyard.store.storage import on_disk
+from tuneyard.store.storage import on_disk, set_aside
 from tuneyard.store.trial_files import TrialFiles
 
 TRAINING_PER_SAVE = 20
@@ -170,15 +170,22 @@ class Worker:
     def _open_files(self) -> None:
         """The trial finds its folder as it was at its checkpoint, or as a failure left it."""
         trial, checkpoint = self._trial, self._task.checkpoint
+        theirs = set[str]() if self._task.is_new else self._folder.trials.reopen(trial.folder)
+        if afresh := not (checkpoint or trial.failures or self._task.is_new):
+            for name in theirs:
+                if (self._folder.path / trial.folder / name).exists():
+                    set_aside(self._folder.path, f"{trial.folder}/{name}")
         self._files = TrialFiles(self._folder.path / trial.folder, self._work)
+        if not trial.names:  # A Tuner adds its logs later.
+            self._open.callback(self._folder.trials.note, trial.folder, self._files.path)
         if self._spec.code.family:
             self._open.callback(self._files.remove_if_empty)
         self._open.callback(self._files.send)
-        if not (checkpoint or trial.failures or self._task.is_new):
+        if afresh:
             self._files.set_aside(self._folder.interrupted)
         elif checkpoint and "files" in checkpoint.checksums and not trial.failures:
             with self._folder.checkpoints.open(checkpoint, "files") as saved:
-                self._files.roll_back(saved, self._folder.interrupted)
+                self._files.roll_back(saved, self._folder.interrupted, theirs)
         if names := self._policy.output_files:
             self._open.enter_context(copying_output(*(self._files.path / one for one in names)))
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tuneyard.core.manifest import FORMAT, MANIFEST, exported_files
+from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import Place, S3Path, place
 from tuneyard.core.scratch import cache_folder, passing_folder
 from tuneyard.errors import InputError
-from tuneyard.search.records import Committed, Key, Record
+from tuneyard.search.records import Committed, Issued, Key, Record
 from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
@@ -22,6 +22,7 @@ from tuneyard.store.ledger import Ledger
 from tuneyard.store.lock import DiskLock, Held, Holder, Lease
 from tuneyard.store.logs import append_text
 from tuneyard.store.trial_files import copy_into, listing
+from tuneyard.store.trial_ledger import TrialLedger
 
 RESULTS = Path("results")
 SPEC = "spec.json"
@@ -43,7 +44,8 @@ class SearchFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
         self.job_file = path / "sagemaker" / "job.json"
-        self.ledger = Ledger(path)
+        self.ledger = Ledger(path, lambda: self.read_spec().code)
+        self.trials = TrialLedger(path, self._named_folders)
         self._journal = path / "journal"
         self._lock = Lease(path) if isinstance(path, S3Path) else DiskLock(path)
 
@@ -112,6 +114,13 @@ class SearchFolder:
     def journal_reader(self) -> JournalReader:
         return JournalReader(self._journal, self.read_spec)
 
+    def _named_folders(self) -> set[str]:
+        """The folders that a `Tuner` gave its trials. A damaged journal names none."""
+        with suppress(InputError):
+            records = self.journal_reader().read() if self.read_spec().code.stored else ()
+            return {one.names.folder for one in records if isinstance(one, Issued) and one.names}
+        return set()
+
     def journal_writer(self) -> JournalWriter:
         if isinstance(self._journal, S3Path):
             return S3Writer(self._journal, self._lock.check)
@@ -139,13 +148,17 @@ class SearchFolder:
 
     @contextmanager
     def exported(self) -> Iterator[Path]:
-        """`best/` on this machine, to be published: without the files that a user has put there."""
+        """`best/` on this machine, to be published: without the files that a user has put there.
+
+        Those in its `code/` go along, since the model's own code may need them.
+        """
         with storage.on_disk(self.best) as whole, passing_folder() as passing:
-            found, names = listing(whole), exported_files(whole)
-            if names is None:
-                known = self.ledger.read(exact=False)
-                names = [name for name in found if f"best/{name}" in known]
-            if found.keys() == set(names):
+            found, about = listing(whole), json.loads((whole / MANIFEST).read_bytes())
+            if (known := about.get("files")) is None:
+                listed = self.ledger.read(exact=False)
+                known = [name for name in found if f"best/{name}" in listed]
+            code = (n for n in found if n.startswith("code/") and "__pycache__/" not in n)
+            if (names := found.keys() & {MANIFEST, *known, *code}) == found.keys():
                 yield whole
             else:
                 copy_into(names, whole, copy := Path(passing, "best"))
@@ -156,7 +169,11 @@ class SearchFolder:
         """Holds the folder for this process. `say` explains a wait."""
         try:
             with self._lock.hold(say):
-                yield
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):  # The disk may be full, or the lease lost.
+                        self.trials.end(self._lock.check)
         except Held:
             raise self.busy() from None
 
@@ -186,6 +203,7 @@ class FolderStore:
 
     def __init__(self, folder: SearchFolder) -> None:
         folder.ledger.begin()
+        folder.trials.begin()
         self._folder, self._journal = folder, folder.journal_writer()
         self.close = self._journal.close
         self.has, self.remove = folder.checkpoints.has, folder.checkpoints.remove

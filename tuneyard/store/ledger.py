@@ -5,12 +5,15 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuneyard.core.manifest import MANIFEST, UNLISTED_EXPORT
 from tuneyard.core.s3 import Place, S3Path
+from tuneyard.core.script import Script
+from tuneyard.core.usercode import source_files
+from tuneyard.spec.search_spec import Code
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import START
 from tuneyard.store.journal import segments
@@ -18,11 +21,11 @@ from tuneyard.store.journal import segments
 LEDGER = ".tuneyard.files"
 FOLDERS = ("best/", "code/", f"checkpoints/{START}/")
 
-_UNLISTED = re.compile(
-    rf"best/({UNLISTED_EXPORT.pattern})|checkpoints/{START}/.*|(best/)?code/"
-    r"(.*\.(?i:py|r|jl|js|rb|pl|sh|ya?ml|toml|ini|cfg|json|pickle)|trainable\w*\.txt)"
+_OF_A_TABLE = re.compile(
+    r"((trial|fold)\d+/)*((encoder|network|members)\.json|\w+\.npz|trees\.txt|model\.keras)"
 )
-"""What was written in these folders before there was a ledger, apart from a user's checkpoint."""
+"""Which of the names in `UNLISTED_EXPORT` are a table model's, and so no transformer's."""
+_BESIDE_SOURCES = re.compile(r"(model|space)\.pickle|trainable(_globals)?\.txt|elsewhere/.*")
 
 Versions = dict[str, list[str]]
 """By a file's path in the search folder: the size and SHA-256 of each version written there."""
@@ -31,8 +34,8 @@ Versions = dict[str, list[str]]
 class Ledger:
     """The list of every file that Tuneyard has put in these folders. A file enters it first."""
 
-    def __init__(self, search: Place) -> None:
-        self._search, self._file = search, search / LEDGER
+    def __init__(self, search: Place, read_code: Callable[[], Code]) -> None:
+        self._search, self._file, self._read_code = search, search / LEDGER, read_code
 
     def begin(self) -> None:
         """Gives an older search its list, while the checkpoints that explain `best/` are there."""
@@ -98,20 +101,56 @@ class Ledger:
         storage.write_file(self._file, json.dumps(known))
 
     def _infer(self, exact: bool) -> Versions:
-        """Goes by names, and takes a file that changed after the search last ran for edited."""
+        """Lists what this search would have written. What changed after it ran counts as edited."""
         found = storage.Contents()
         for folder in FOLDERS:
             found |= storage.contents(self._search / folder[:-1], folder[:-1])
-        saved = storage.contents(self._search / "checkpoints") if found else {}
-        exportable = {re.sub(r"^[^/]+/(best|last)/", "best/", name) for name in saved}
-        until = last_run(self._search)[0] if found else 0
+        if not (found and (self._search / "spec.json").exists()):
+            return {}
+        code, until = self._read_code(), last_run(self._search)[0]
+        ours = {f"best/{name}" for name in _exported(self._search, code)}
+        ours |= {name for name in found if name.startswith(f"checkpoints/{START}/")}
+        for home in {"code/", "best/code/"} & storage.folders_of(found):
+            with storage.on_disk(self._search / home[:-1]) as copy:
+                ours |= {home + name for name in _program(copy.resolve(), code)}
         return {
             name: [_version(self._search, name, found) if exact else str(entry.size)]
             if entry.changed_at <= until
             else []
             for name, entry in found.items()
-            if _UNLISTED.fullmatch(name) or name in exportable
+            if name in ours
         }
+
+
+def _exported(search: Place, code: Code) -> set[str]:
+    """The names in an export of this kind of model, and those in the winner's checkpoints."""
+    about, names = {}, {MANIFEST}
+    with suppress(OSError, ValueError):
+        about = json.loads((search / "best" / MANIFEST).read_bytes())
+    if "files" in about:
+        return names.union(about["files"])
+    trial = about.get("trial", r"\d+")
+    part = re.compile(rf"t{trial}[r-][^/]+/(?:best|last)/(.+)")
+    names |= {one[1] for one in map(part.match, storage.contents(search / "checkpoints")) if one}
+    for name in storage.contents(search / "best") if code.family else ():
+        fits = bool(_OF_A_TABLE.fullmatch(name)) != (code.kind == "transformer")
+        if fits and UNLISTED_EXPORT.fullmatch(name) and not name.startswith("code/"):
+            names.add(name)
+    return names
+
+
+def _program(copy: Path, code: Code) -> set[str]:
+    """The names in a `code/` that belong to the search's program."""
+    found, files = storage.contents(copy), []
+    if code.file and (file := copy / Path(code.file).name).is_file():
+        files = source_files(file)
+    elif code.command:
+        words = [word.replace(f"{code.folder}/", f"{copy}/") for word in code.command]
+        files = [file.resolve() for file in Script(words, copy).program_files()]
+    elif code.folder:  # A Tuner's program has no first file, only the folder that it came from.
+        files = [copy / n for n in found if n.endswith(".py") and Path(code.folder, n).exists()]
+    names = {file.relative_to(copy).as_posix() for file in files if file.is_relative_to(copy)}
+    return names | set(filter(_BESIDE_SOURCES.fullmatch, found))
 
 
 def last_run(search: Place) -> tuple[float, bool]:

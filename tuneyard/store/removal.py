@@ -9,12 +9,11 @@ from pathlib import Path
 
 from tuneyard.core.s3 import is_s3, place, side_by_side
 from tuneyard.errors import InputError
-from tuneyard.search.records import Issued
 from tuneyard.store import ledger, storage
 from tuneyard.store.checkpoints import NAME
 from tuneyard.store.folder import OWN_NAMES, SPEC, SearchFolder
+from tuneyard.store.trial_ledger import LISTS
 
-_TRIAL = r"trial_\d+(r\d+)?(-\d+)*"
 _OURS = re.compile(
     rf"""{SPEC} | report\.html | \.tuneyard\..* | (.*/)?{storage.STAGING}.*
     | ({"|".join(OWN_NAMES)})/
@@ -24,8 +23,6 @@ _OURS = re.compile(
     | sagemaker/(job\.json | inputs/.* | [^/]+/(head\.json | (input|[\w-]*output)/.*)?)""",
     re.VERBOSE | re.DOTALL,
 )
-_OF_A_TRIAL = re.compile(rf"((trials|callbacks)/{_TRIAL}|interrupted/[^/]+)/")
-"""The folders in which a trial's own code chooses the names."""
 
 
 def sizes(folder: SearchFolder, without: Collection[str] = ()) -> Counter[str]:
@@ -45,21 +42,16 @@ def foreign(folder: SearchFolder, exact: bool = False) -> set[str]:
     found = storage.contents(folder.path)
     listed = {name: entry for name, entry in found.items() if name.startswith(ledger.FOLDERS)}
     theirs = folder.ledger.foreign(listed, exact)
-    until, ended = ledger.last_run(folder.path)
-    until = until if ended else math.inf  # A killed trial has written after the journal's end.
-    named = set()
-    with suppress(InputError):  # A search with a damaged journal can be removed too.
-        issued = (one for one in folder.journal_reader().read() if isinstance(one, Issued))
-        named = {one.names.folder for one in issued if one.names}
+    theirs |= folder.trials.foreign(of_trials := folder.trials.contents())
     saved = set()
-    for name in found.keys() - listed.keys():
-        top = name.partition("/")[0]
-        of_a_trial = _OF_A_TRIAL.match(name) or {top, re.sub(r"-\d+$", "", top)} & named
+    for name in found.keys() - listed.keys() - of_trials.keys():
         if checkpoint := re.match(rf"checkpoints/({NAME})/", name):
             saved.add(checkpoint[1])
-        elif not of_a_trial or found[name].changed_at > until:
+        else:
             theirs.add(name)
     if exact:
+        until, ended = ledger.last_run(folder.path)
+        until = until if ended else math.inf  # A killed trial has written after the journal's end.
         theirs.update(*side_by_side(lambda one: folder.checkpoints.foreign(one, until), saved))
     return {name for name in theirs if not _OURS.fullmatch(name)}
 
@@ -111,7 +103,7 @@ def remove_search(folder: SearchFolder) -> set[str]:
             with suppress(OSError):  # The disk may be full.
                 folder.ledger.begin()
             theirs = foreign(folder, exact=True)
-            held = {ledger.LEDGER, ".tuneyard.lock", ".tuneyard.lease"}
+            held = {ledger.LEDGER, LISTS, ".tuneyard.lock", ".tuneyard.lease"}
             for later in ({"journal", SPEC}, {SPEC}, set()):
                 storage.remove_all_but(folder.path, theirs | held | later)
     except PermissionError:

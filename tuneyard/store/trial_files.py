@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,13 +53,13 @@ class TrialFiles:
         storage.make_folder(folder)
         return folder
 
-    def roll_back(self, saved: Path, home: Place) -> None:
-        """Puts back a checkpoint's files.
+    def roll_back(self, saved: Path, home: Place, theirs: Collection[str] = ()) -> None:
+        """Puts back a checkpoint's files, except `theirs`, which are a user's.
 
         What was written since may not be written again. So newer files stay, and changed ones are
         first copied to a new folder in `home`.
         """
-        files = listing(saved)
+        files = listing(saved).keys() - set(theirs)
         _, changed, _ = filecmp.cmpfiles(saved, self.path, files, shallow=False)
         if changed:
             copy_into(changed, self.path, self._new_folder(home))

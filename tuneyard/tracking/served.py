@@ -11,6 +11,7 @@ from typing import Any
 import mlflow.pyfunc
 import pandas as pd
 from mlflow.exceptions import MlflowException
+from mlflow.types.schema import AnyType, ColSpec, Schema
 from pandas.api.types import is_list_like
 
 from tuneyard.core.doubts import Doubts
@@ -87,7 +88,21 @@ def _frame(rows: Any) -> pd.DataFrame:
 def _load_pyfunc(best: str) -> _Winner:
     if _is_loaded_by_server():
         _read_own_requests(sys.modules[_SERVER])
+    _untype_inputs()
     return _Winner(Path(best))
+
+
+def _untype_inputs() -> None:
+    """Lets the model that is being loaded take any type, if an earlier release logged it with some.
+
+    MLflow hands a loader no signature, so this finds the one that `load_model` has just read.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    loading = next((one for one in frames if one.f_globals is vars(mlflow.pyfunc)), None)
+    signature = getattr(loading and loading.f_locals.get("model_meta"), "signature", None)
+    if signature and signature.inputs and signature.inputs.has_input_names():
+        columns = signature.inputs.inputs
+        signature.inputs = Schema([ColSpec(AnyType(), one.name, one.required) for one in columns])
 
 
 def _is_loaded_by_server() -> bool:

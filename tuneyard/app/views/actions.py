@@ -170,8 +170,17 @@ def _checked_box(
 
 
 def _remove(search: Search, review: Review) -> None:
-    note(f"This frees {size(searches.bytes_in(search.pulse))}, and cannot be undone.")
+    try:
+        with processes.using_secrets(search.pulse.folder):
+            theirs = removal.foreign(search.folder)
+            freed = removal.sizes(search.folder, without=theirs).total()
+    except (TuneyardError, OSError) as error:
+        notice(error, "error")
+        return
+    note(f"This frees {size(freed)}, and cannot be undone.")
     note(what_stays(review.spec, search.folder))
+    if theirs:
+        note(f"Your own files stay in {search.folder}: {removal.in_words(theirs)}.")
     st.button("Remove the search", type="primary", on_click=_delete, args=[search])
 
 
@@ -179,10 +188,13 @@ def _delete(search: Search) -> None:
     st.session_state["remove"] = False
     try:
         with processes.using_secrets(search.pulse.folder):
-            removal.remove_search(removal.removable(search.pulse.folder))
+            theirs = removal.remove_search(removal.removable(search.pulse.folder))
     except (TuneyardError, OSError) as error:
         _memory(search)["error"] = str(error)
     else:
+        if theirs:
+            where, names = literal(search.folder), literal(removal.in_words(theirs))
+            st.toast(f"Removed. Your own files stay in {where}: {names}.", duration="infinite")
         _forget(search.launch)
 
 
