@@ -189,6 +189,7 @@ def test_loading_through_mlflow_takes_untidy_frames_and_leaves_mlflow_alone(home
         model.predict({"area": 50, "age": "two", "town": "7"})
 
 
+@pytest.mark.filterwarnings("ignore:Rows with")
 def test_model_that_was_logged_with_typed_columns_takes_whole_numbers_and_gaps(home, tmp_path):
     import mlflow
 
