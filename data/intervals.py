@@ -145,7 +145,8 @@ class _Draws:
         if rows.classes is None or "loss" not in scores:
             return 0
         shares = np.unique(rows.classes, return_counts=True)[1] / len(rows.classes)
-        return rows.count * (min(-shares @ np.log(shares), constant["loss"]) - scores["loss"])
+        entropy = float(-shares @ np.log(shares))  # It ignores weights, and the baseline does not.
+        return rows.count * (min(entropy, constant["loss"]) - scores["loss"])
 
     def leads(self, other: "_Draws", split: str) -> Intervals:
         """Both are scored on the same rows, so much of the rows' luck cancels."""
