@@ -199,7 +199,8 @@ def _entity_columns(
         fewest = _FOLDS if _has_word(column, _WHO) else 2 * _FOLDS
         if not fewest <= count < 0.97 * total or _restates(column, groups, targets):
             continue
-        if alike := _likeness(groups, _outputs(targets)):
+        alike = _likeness(groups, _outputs(targets))
+        if alike and not _is_measurement(rows, column, sample):
             found[column], likeness[column] = keys, alike
     return {column: found[column] for column in sorted(found, key=lambda name: -likeness[name])}
 
@@ -217,6 +218,19 @@ def _likeness(groups: np.ndarray, values: np.ndarray) -> float:
     is_luck = not fdtrc(count - 1, total - count, between / (count - 1) / spread) < _UNLIKELY
     share = 0 if is_luck else 1 - spread / ranks.var().sum()
     return share if share > 0.01 else 0
+
+
+def _is_measurement(rows: Labelled, column: str, sample: np.ndarray) -> bool:
+    """Whether it holds fractions, or scattered numbers whose neighbours have like targets."""
+    if _has_word(column, _ENTITY) or rows.reader.kind(column) != "number":
+        return False
+    with suppress(InputError):
+        values = rows.reader.numbers(column).values
+        means = pd.DataFrame(_outputs(rows.targets[sample])).groupby(values[sample]).mean()
+        is_smooth = np.square(means.diff()).mean().sum() < means.var().sum()
+        is_scattered = np.count_nonzero(np.diff(values)) > 2 * len(np.unique(values))
+        return bool((values % 1 > 0).any() or (is_smooth and is_scattered))
+    return False
 
 
 def _restates(column: str, groups: np.ndarray, targets: np.ndarray) -> bool:

@@ -126,6 +126,10 @@ def harmless(random, name):
         return rows.sort_values("y").assign(id=range(600)), {}
     if name == "bands of the target":
         return rows.assign(band=pd.qcut(rows.y, 12, labels=False)), {"drop": "band"}
+    if name == "a measurement":
+        return rows.assign(level=(3 * rows.y + random.normal(size=600) / 3).round()), {
+            "drop": "level"
+        }
     if name == "the classes' codes":
         codes = pd.qcut(rows.y, 12, labels=False)
         return rows.assign(code=codes, y=[f"c{code}" for code in codes]), {"drop": "code"}
@@ -137,6 +141,7 @@ def harmless(random, name):
     [
         *("alike by chance", "a catalogue", "dates that say nothing", "a birth date"),
         *("sorted by the target", "bands of the target", "the classes' codes", "like users"),
+        "a measurement",
     ],
 )
 def test_where_nothing_leaks_the_rows_split_at_random(prepare, random, name):
