@@ -18,21 +18,27 @@ def first_copies(inputs: Sequence[np.ndarray], targets: np.ndarray) -> np.ndarra
     alone = np.arange(total)
     if ((first := _first_equal(columns)) == alone).all():
         return alone
-    sizes, chance = np.bincount(first)[first], np.full(total, float(total))
-    for codes in map(codes_of, columns):
-        chance *= (np.bincount(codes)[codes] - sizes) / total
-    if (sizes > 1).sum() < 1.5 * -np.expm1(-chance).sum():
-        first = alone
-    # A row that fills much of the table is a common case, and sooner so if most rows recur.
-    most = max(20, total // (20 if (sizes == 1).mean() > 0.25 else 100))
-    first = np.where(sizes > most, alone, first)
-    labels, later = _first_equal(targets.reshape(total, -1).T), first != alone
-    counts = np.bincount(labels)
+    first, labels = _beyond_chance(first, columns), _first_equal(targets.reshape(total, -1).T)
+    later, counts = first != alone, np.bincount(labels)
     by_chance = np.square(counts / total).sum()
     if not later.any() or (labels == labels[first])[later].mean() < (1 + by_chance) / 2:
         # Equal inputs are then new observations, unless they share a rare target too.
-        first = _first_equal([np.where(counts[labels] * 20 > total, alone, labels), *columns])
+        columns.append(np.where(counts[labels] * 20 > total, alone, labels))
+        first = _beyond_chance(_first_equal(columns[::-1]), columns)
     return first if (first == alone).sum() >= _FEWEST_DISTINCT else alone
+
+
+def _beyond_chance(first: np.ndarray, columns: Sequence[np.ndarray]) -> np.ndarray:
+    """`first`, unless independent columns would give nearly as many equal rows."""
+    alone, sizes = np.arange(total := len(first)), np.bincount(first)[first]
+    matches = np.full(total, float(total))
+    for codes in map(codes_of, columns if sizes.max() > 1 else ()):
+        matches *= (np.bincount(codes)[codes] - sizes) / total
+    if (sizes > 1).sum() < 1.5 * -np.expm1(-matches).sum():
+        return alone
+    # A row that fills much of the table is a common case, and sooner so if most rows recur.
+    most = max(20, total // (20 if (sizes == 1).mean() > 0.25 else 100))
+    return np.where(sizes > most, alone, first)
 
 
 def codes_of(values: np.ndarray) -> np.ndarray:

@@ -54,12 +54,22 @@ class Labelled:
 
 def is_telling(name: str) -> bool:
     """Whether a column's name suggests an entity or a time."""
-    return _has_word(name, f"{_ENTITY}|{_STAMP}|{_STEP}")
+    return _is_named(name, _ENTITY) or _has_word(name, f"{_STAMP}|{_STEP}")
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def _has_word(name: str, words: str) -> bool:
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return any(re.fullmatch(f"({words})(id)?", word) for word in re.findall("[a-z]+", spaced))
+    return any(re.fullmatch(words, word) for word in _words(name))
+
+
+def _is_named(name: str, words: str) -> bool:
+    """Whether it ends in one of the words, as `shop` and `shop_no` do and `shop_size` does not."""
+    return bool(
+        re.search(f"(^| )({words})( ?(id|name|no|nr|number|code))?$", " ".join(_words(name)))
+    )
 
 
 def choose_split(rows: Labelled, seed: int, found: FoundSplit | None) -> tuple[FoundSplit, Rule]:
@@ -196,7 +206,7 @@ def _entity_columns(
         sample = _stretches(keys, distinct)
         groups, targets = codes_of(keys[sample]), rows.targets[sample]
         count, total = groups.max() + 1, len(sample)
-        fewest = _FOLDS if _has_word(column, _WHO) else 2 * _FOLDS
+        fewest = _FOLDS if _is_named(column, _WHO) else 2 * _FOLDS
         if not fewest <= count < 0.97 * total or _restates(column, groups, targets):
             continue
         alike = _likeness(groups, _outputs(targets))
@@ -222,7 +232,7 @@ def _likeness(groups: np.ndarray, values: np.ndarray) -> float:
 
 def _is_measurement(rows: Labelled, column: str, sample: np.ndarray) -> bool:
     """Whether it holds fractions, or scattered numbers whose neighbours have like targets."""
-    if _has_word(column, _ENTITY) or rows.reader.kind(column) != "number":
+    if _is_named(column, _ENTITY) or rows.reader.kind(column) != "number":
         return False
     with suppress(InputError):
         values = rows.reader.numbers(column).values
@@ -237,7 +247,7 @@ def _restates(column: str, groups: np.ndarray, targets: np.ndarray) -> bool:
     """Whether the groups are the classes under other names, or bands of the number."""
     if targets.ndim == 1:
         each = len(np.unique([groups, targets], axis=1).T) / len(np.unique(targets))
-        return each == 1 or (each < 3 and not _has_word(column, _WHO))
+        return each == 1 or (each < 3 and not _is_named(column, _WHO))
     bands = np.count_nonzero(np.diff(groups[np.lexsort((groups, targets[:, 0]))])) + 1
     return bool(bands == groups.max() + 1 < len(np.unique(targets[:, 0])))
 
@@ -282,13 +292,13 @@ def _gap(
     both, tested = both[:, parts > 0], truth[parts > 0]
     errors = np.linalg.norm(both - tested, axis=2)
     added, ratio = errors[1] - errors[0], errors[1].mean() / max(errors[0].mean(), 1e-9)
-    needed = _WORSE if by_time or count >= 50 or _has_word(column, _ENTITY) else _MUCH_WORSE
+    needed = _WORSE if by_time or count >= 50 or _is_named(column, _ENTITY) else _MUCH_WORSE
     explained = 1 - np.square(errors).mean(axis=1) / (tested.var(axis=0).sum() or 1)
     if explained[1] > 0.99:
         return None
     fault = "A random split flatters"
     if ratio < needed or added.mean() * len(added) ** 0.5 <= _CERTAIN * added.std():
-        if not by_time:
+        if not by_time or ratio < 1 / _WORSE:
             return None
         # The latest rows may happen to be calm. What a model cannot explain shows drift in any.
         unexplained = truth - _held_out(rows.probe(sample, column), truth, folds)
@@ -300,7 +310,7 @@ def _gap(
         metric, scores = "R²", explained
     others = "later rows" if by_time else f'rows of a new "{column}"'
     said = f"a quick model has {metric} {scores[0]:.2f} under it, and {scores[1]:.2f} on {others}"
-    return _Gap(column, ratio, f"{fault}: {said}.", count < 20 and not _has_word(column, _ENTITY))
+    return _Gap(column, ratio, f"{fault}: {said}.", count < 20 and not _is_named(column, _ENTITY))
 
 
 def _held_out(
