@@ -1,6 +1,6 @@
 """Whether fresh rows bear out a search's test score, on seeded tables whose truth is known.
 
-    python benchmarks/new_rows.py [--runs 40] [--first 0] [--kinds grouped,...] [--split random]
+    python benchmarks/new_rows.py [--runs 50] [--first 100] [--kinds grouped,...] [--split random]
 
 Each run searches one made-up table with `auto`, and scores the export on fresh rows.
 """
@@ -86,9 +86,9 @@ def run(kind: str, signal: bool, seed: int, split: str) -> dict[str, object]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--runs", type=int, default=40, help="for each kind, with and without signal"
+        "--runs", type=int, default=50, help="for each kind, with and without signal"
     )
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--first", type=int, default=100, help="the first seed")
     parser.add_argument("--kinds", default=",".join(KINDS))
     parser.add_argument("--split", default="auto")
     parser.add_argument("--output", help="a CSV file for every run")

@@ -30,7 +30,7 @@ _FEWEST_ROWS, _MOST_COLUMNS, _MOST_PROBES, _MOST_OUTPUTS = 40, 300, 3, 30
 _FOLDS, _LATEST = 5, [0.1] * 3
 _CERTAIN = 2.5
 """In standard errors."""
-_UNLIKELY = 0.002
+_UNLIKELY, _ORDERED = 0.002, 0.6
 _WORSE, _MUCH_WORSE = 1.05, 1.25
 """Ratios of mean errors. A column with few values may be a mere category, and needs the second."""
 
@@ -158,12 +158,24 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
 
 
 def _sorts_classes(times: np.ndarray, targets: np.ndarray) -> bool:
-    """Whether the latest rows could not test a model, as when customers who left were last seen."""
+    """Whether the time seems to follow from the class, as when customers who left were last seen.
+
+    The latest rows then lack common classes. In a log, which is kept in the order of time, that is
+    taken for drift, unless the classes simply come one after another.
+    """
     if targets.ndim > 1:
+        return False
+    if _order(times) > _ORDERED and np.count_nonzero(np.diff(targets)) > 2 * len(set(targets)):
         return False
     latest = targets[time_parts(times, [0.2]) == 1]
     absent = 1 - np.isin(targets, latest).mean()
     return bool(absent > 0.5 or (np.ptp(latest) == 0 and absent * len(latest) > 3))
+
+
+def _order(times: np.ndarray) -> float:
+    """From 0 for a shuffled file to 1 for one that is sorted by these times, either way."""
+    steps = np.sign(np.diff(times[np.isfinite(times)]))
+    return abs(steps.sum()) / max(1, np.count_nonzero(steps))
 
 
 def _time_columns(reader: ColumnReader, columns: Sequence[str]) -> dict[str, np.ndarray]:
@@ -177,14 +189,13 @@ def _time_columns(reader: ColumnReader, columns: Sequence[str]) -> dict[str, np.
             if not (is_date or _has_word(column, f"{_STAMP}|{_STEP}")):
                 continue
             times = _times(reader, column)
-            steps = np.sign(np.diff(known := times[np.isfinite(times)]))
-            order[column] = abs(steps.sum()) / max(1, np.count_nonzero(steps))
+            known, order[column] = times[np.isfinite(times)], _order(times)
             if (count := len(np.unique(known))) < 2 * _FOLDS or 2 * len(known) <= len(times):
                 continue
             # Days of a month and weeks of a year come round again.
             is_stamp = re.fullmatch(f"(.*[^a-z])?({_STAMP})", column.lower()) and count > 53
             is_unix = any(unit < known.min() and known.max() < 3 * unit for unit in (1e9, 1e12))
-            if is_date or is_stamp or is_unix or order[column] > 0.6:
+            if is_date or is_stamp or is_unix or order[column] > _ORDERED:
                 found[column] = times
     return {column: found[column] for column in sorted(found, key=lambda name: -order[name])}
 
@@ -294,11 +305,11 @@ def _gap(
     added, ratio = errors[1] - errors[0], errors[1].mean() / max(errors[0].mean(), 1e-9)
     needed = _WORSE if by_time or count >= 50 or _is_named(column, _ENTITY) else _MUCH_WORSE
     explained = 1 - np.square(errors).mean(axis=1) / (tested.var(axis=0).sum() or 1)
-    if explained[1] > 0.99:
+    if (varies := tested.var(axis=0).any()) and explained[1] > 0.99:
         return None
     fault = "A random split flatters"
     if ratio < needed or added.mean() * len(added) ** 0.5 <= _CERTAIN * added.std():
-        if not by_time or ratio < 1 / _WORSE:
+        if not by_time or (rows.targets.ndim > 1 and ratio < 1 / _WORSE):
             return None
         # The latest rows may happen to be calm. What a model cannot explain shows drift in any.
         unexplained = truth - _held_out(rows.probe(sample, column), truth, folds)
@@ -306,7 +317,7 @@ def _gap(
             return None
         fault = "The target drifts, which a random split hides"
     metric, scores = "accuracy", (both.argmax(axis=2) == tested.argmax(axis=1)).mean(axis=1)
-    if rows.targets.ndim > 1 or (scores[0] - scores[1] < 0.02 and ratio >= needed):
+    if rows.targets.ndim > 1 or (varies and scores[0] - scores[1] < 0.02 and ratio >= needed):
         metric, scores = "R²", explained
     others = "later rows" if by_time else f'rows of a new "{column}"'
     said = f"a quick model has {metric} {scores[0]:.2f} under it, and {scores[1]:.2f} on {others}"
