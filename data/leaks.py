@@ -27,10 +27,11 @@ _NOT_THE_ROWS_TIME = "birth|birthday|birthdate|born|dob|built|founded|expiry|exp
 _STRETCHES, _STRETCH_ROWS = 50, 60
 """A large table is probed on runs of neighbouring rows, since a random sample would part them."""
 _FEWEST_ROWS, _MOST_COLUMNS, _MOST_PROBES, _MOST_OUTPUTS = 40, 300, 3, 30
+_MOST_FEATURES = 50
 _FOLDS, _LATEST = 5, [0.1] * 3
 _CERTAIN = 2.5
 """In standard errors."""
-_UNLIKELY, _ORDERED = 0.002, 0.6
+_UNLIKELY, _ORDERED, _DISTINCT = 0.002, 0.6, 0.97
 _WORSE, _MUCH_WORSE = 1.05, 1.25
 """Ratios of mean errors. A column with few values may be a mere category, and needs the second."""
 
@@ -123,7 +124,7 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
     unused = [
         c for c in rows.unused[:_MOST_COLUMNS] if frame[c][:50].map(pd.api.types.is_scalar).all()
     ]
-    times = _time_columns(rows.reader, [*rows.features, *unused])
+    times = _time_columns(rows.reader, [*rows.features[:_MOST_FEATURES], *unused])
 
     def widest(columns: dict[str, np.ndarray], by_time: bool) -> _Gap | None:
         some = list(columns.items())[:_MOST_PROBES]
@@ -148,7 +149,7 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
         found.findings.append(f'{time.finding} So the rows are split by time in "{time.column}".')
     features = [
         column
-        for column in rows.features
+        for column in rows.features[:_MOST_FEATURES]
         if not (column in times or _has_word(column, f"{_STAMP}|{_STEP}"))
     ]
     if entity := entity or widest(_entity_columns(rows, features, distinct), False):
@@ -213,12 +214,14 @@ def _entity_columns(
     """Those whose rows have like targets, the most alike first."""
     found, likeness = {}, {}
     for column in columns:
+        if (cells := rows.reader.table.frame[column]).nunique() > _DISTINCT * len(cells):
+            continue  # Matching the spellings of a million IDs would take seconds.
         keys = entity_keys(rows.reader, column)
         sample = _stretches(keys, distinct)
         groups, targets = codes_of(keys[sample]), rows.targets[sample]
         count, total = groups.max() + 1, len(sample)
         fewest = _FOLDS if _is_named(column, _WHO) else 2 * _FOLDS
-        if not fewest <= count < 0.97 * total or _restates(column, groups, targets):
+        if not fewest <= count < _DISTINCT * total or _restates(column, groups, targets):
             continue
         alike = _likeness(groups, _outputs(targets))
         if alike and not _is_measurement(rows, column, sample):
