@@ -530,6 +530,11 @@ def test_results_can_be_pickled():
     assert pickle.loads(pickle.dumps(results))[0].metrics == results[0].metrics
 
 
+def test_search_without_a_metric_gets_a_report():
+    tuneyard.Tuner(lambda config: {"loss": 1}, mlflow="off", debug=True, output="s").fit()
+    assert "Best score against time" in Path("s/report.html").read_text()
+
+
 HUGE_ERROR = UnicodeDecodeError("utf-8", bytes(2**20), 0, 1, "invalid start byte")
 
 

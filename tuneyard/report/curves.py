@@ -190,7 +190,8 @@ def best_so_far(review: Review) -> dict[float, float]:
         if review.spec.rank == "best" and not returned:
             return [*zip(trial.times, trial.history, strict=True)][trial.inherited :]
         counts = review.state.standing(trial) >= review.state.standing(review.ranked[0])
-        return [(trial.times[trial.best_epoch - 1], trial.best_metrics)] if counts else []
+        row = {**trial.best_metrics, "epoch": trial.best_epoch}  # With no metric, length ranks.
+        return [(trial.times[trial.best_epoch - 1], row)] if counts else []
 
     for at, _, score in sorted(
         (at, objective.cost(score), score)

@@ -44,7 +44,7 @@ class SearchFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
         self.job_file = path / "sagemaker" / "job.json"
-        self.ledger = Ledger(path, lambda: self.read_spec().code)
+        self.ledger = Ledger(path, self.read_spec)
         self.trials = TrialLedger(path, self._named_folders)
         self._journal = path / "journal"
         self._lock = Lease(path) if isinstance(path, S3Path) else DiskLock(path)

@@ -13,7 +13,7 @@ from tuneyard.core.manifest import MANIFEST, UNLISTED_EXPORT
 from tuneyard.core.s3 import Place, S3Path
 from tuneyard.core.script import Script
 from tuneyard.core.usercode import source_files
-from tuneyard.spec.search_spec import Code
+from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import START
 from tuneyard.store.journal import segments
@@ -34,8 +34,8 @@ Versions = dict[str, list[str]]
 class Ledger:
     """The list of every file that Tuneyard has put in these folders. A file enters it first."""
 
-    def __init__(self, search: Place, read_code: Callable[[], Code]) -> None:
-        self._search, self._file, self._read_code = search, search / LEDGER, read_code
+    def __init__(self, search: Place, read_spec: Callable[[], SearchSpec]) -> None:
+        self._search, self._file, self._read_spec = search, search / LEDGER, read_spec
 
     def begin(self) -> None:
         """Gives an older search its list, while the checkpoints that explain `best/` are there."""
@@ -107,7 +107,7 @@ class Ledger:
             found |= storage.contents(self._search / folder[:-1], folder[:-1])
         if not (found and (self._search / "spec.json").exists()):
             return {}
-        code, until = self._read_code(), last_run(self._search)[0]
+        code, until = self._read_spec().code, last_run(self._search)[0]
         ours = {f"best/{name}" for name in _exported(self._search, code)}
         ours |= {name for name in found if name.startswith(f"checkpoints/{START}/")}
         for home in {"code/", "best/code/"} & storage.folders_of(found):

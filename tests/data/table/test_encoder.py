@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.cells import Spelling
 from tuneyard.data.reading import read_table
-from tuneyard.data.table.encoder import TableEncoder, Unusable
+from tuneyard.data.table.encoder import VERSION, TableEncoder, Unusable
 from tuneyard.errors import InputError
 
 Encoded = namedtuple("Encoded", "numbers categories oddities")
@@ -120,7 +120,9 @@ def test_an_encoder_of_the_first_format_still_loads(tmp_path):
     assert encoder.decode(np.array([[2.0]]))["prediction"].tolist() == [20]
 
 
-@pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "Upgrade"), ("{", "damaged")])
+@pytest.mark.parametrize(
+    ("text", "message"), [(f'{{"version": {VERSION + 1}}}', "Upgrade"), ("{", "damaged")]
+)
 def test_an_encoder_that_cannot_be_used_says_why(tmp_path, text, message):
     (tmp_path / "encoder.json").write_text(text)
     with pytest.raises(InputError, match=message):
