@@ -27,7 +27,6 @@ _NOT_THE_ROWS_TIME = "birth|birthday|birthdate|born|dob|built|founded|expiry|exp
 _STRETCHES, _STRETCH_ROWS = 50, 60
 """A large table is probed on runs of neighbouring rows, since a random sample would part them."""
 _FEWEST_ROWS, _MOST_COLUMNS, _MOST_PROBES, _MOST_OUTPUTS = 40, 300, 3, 30
-_MOST_FEATURES = 50
 _FOLDS, _LATEST = 5, [0.1] * 3
 _CERTAIN = 2.5
 """In standard errors."""
@@ -124,7 +123,7 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
     unused = [
         c for c in rows.unused[:_MOST_COLUMNS] if frame[c][:50].map(pd.api.types.is_scalar).all()
     ]
-    times = _time_columns(rows.reader, [*rows.features[:_MOST_FEATURES], *unused])
+    times = _time_columns(rows.reader, [*rows.features, *unused])
 
     def widest(columns: dict[str, np.ndarray], by_time: bool) -> _Gap | None:
         some = list(columns.items())[:_MOST_PROBES]
@@ -149,7 +148,7 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
         found.findings.append(f'{time.finding} So the rows are split by time in "{time.column}".')
     features = [
         column
-        for column in rows.features[:_MOST_FEATURES]
+        for column in rows.features
         if not (column in times or _has_word(column, f"{_STAMP}|{_STEP}"))
     ]
     if entity := entity or widest(_entity_columns(rows, features, distinct), False):

@@ -26,7 +26,7 @@ def labelled(
         inputs = zip(roles.features, roles.raws, strict=True)
         matrix = np.column_stack([raw[sample] * (one.name != without) for one, raw in inputs])
         ranks = pd.DataFrame(matrix[:, :: 1 + matrix.shape[1] // _MOST_COLUMNS]).rank().fillna(0)
-        width = min(ranks.shape[1], _COLUMNS_PER_SPLIT)
+        width = min(ranks.shape[1], max(_COLUMNS_PER_SPLIT, ranks.shape[1] // 5))
         return ExtraTreesRegressor(12, max_features=width, random_state=0), ranks.to_numpy()
 
     features = [

@@ -59,6 +59,12 @@ def test_a_drifting_table_is_split_by_time(prepare, random, column):
     assert sorted(data.test.array("values").ravel()) == pytest.approx(sorted(rows.y[-40:]))
 
 
+def test_a_date_is_found_after_many_categories(prepare, random):
+    rows = pd.DataFrame(random.integers(30, size=(400, 60))).map("k{}".format).add_prefix("c")
+    rows = rows.assign(when=pd.date_range("2020", periods=400), y=random.normal(size=400).cumsum())
+    assert found(prepare(rows, target="y")[0]).rule == "time:when"
+
+
 def test_a_date_in_parts_is_one_time(prepare, random):
     days = pd.date_range("2020", periods=800)
     rows = numbers(random, 800).assign(year=days.year, month=days.month, day=days.day)
