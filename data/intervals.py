@@ -133,7 +133,10 @@ class _Draws:
             middle, error, quantile = self._estimate(metric, "test", None, LEVEL)
             ends = _scale(metric)[1](middle + np.array([-1, 1]) * quantile * error)
             if metric in _SHARES:
-                ends = _wilson(score, error, quantile, self._held["test"].worth(metric))
+                wilson = _wilson(score, error, quantile, self._held["test"].worth(metric))
+                # Wilson's never reaches 0 or 1 from within, which a drifting share does.
+                both = np.append(wilson, ends if self._periods else [])
+                ends = np.array([both.min(), both.max()])
             found[metric] = ends
         return _finite(found)
 
@@ -181,9 +184,8 @@ class _Draws:
         variance, freedom = per_unit / held[split].count, len(blocks) - 1.0
         if len(past := np.append(values(lambda draws: draws._periods), middle)) > 2:
             drift = past.var(ddof=1) - per_unit * _PERIODS / held["val"].count
-            if drift > 0:  # Satterthwaite's degrees of freedom.
-                parts = variance**2 / freedom + drift**2 / (len(past) - 1)
-                variance, freedom = variance + drift, (variance + drift) ** 2 / parts
+            # So few periods may look calm by luck, so they set the degrees of freedom.
+            variance, freedom = variance + max(0, drift), min(freedom, len(past) - 1)
             variance *= 2  # The next period strays from the usual as far as this one may have.
         return middle[0], variance**0.5, stdtrit(freedom, (1 + level) / 2)
 

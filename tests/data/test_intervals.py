@@ -63,6 +63,13 @@ def test_by_time_an_interval_covers_the_next_period_of_a_score_that_drifts():
     assert 0.9 <= np.mean(covered) <= 0.99
 
 
+def test_by_time_a_share_that_swings_widely_may_become_perfect():
+    held = {"val": HeldOut(np.arange(500)), "test": HeldOut(np.arange(500, 600))}
+    right = np.tile(np.arange(100), 6) < np.repeat([50, 20, 95, 30, 90, 70], 100)
+    model = means("accuracy", {"val": right[:500], "test": right[500:]})
+    assert judge({"model": model}, held, by_time=True).intervals["model"]["accuracy"][1] == 1
+
+
 @pytest.mark.parametrize(("signal", "least", "most"), [(0, 0, 0.05), (1, 0.95, 1)])
 def test_learning_shows_in_heavy_tails_where_a_lead_would_not(signal, least, most):
     random, held, learnt = np.random.default_rng(0), held_out(np.arange(30)), []
