@@ -23,7 +23,7 @@ from support.browser import browser
 from support.simulation import make_folder, simulate
 
 from tuneyard.core.domains import Choice, Range
-from tuneyard.search.tasks import TrialTask
+from tuneyard.decisions.tasks import TrialTask
 
 PARAMS = {
     "layers": Choice(values=[[width] * depth for depth in (1, 2, 4) for width in (64, 256)]),

@@ -27,8 +27,8 @@ from scipy import stats
 from simulated import Optuna, Tuneyard, simulate
 from workloads import TABULATED
 
-from tuneyard.search.bayes import lesson_from
-from tuneyard.search.samplers import sampler_of
+from tuneyard.decisions.bayes import lesson_from
+from tuneyard.decisions.samplers import sampler_of
 
 BUDGETS = 16, 40, 100
 PEERS = {"Optuna TPE": "TPESampler", "Optuna GP": "GPSampler"}

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from huggingface_hub.constants import HF_HOME
 
+from tuneyard.decisions.state import SearchState
 from tuneyard.engine.cluster import private_settings
-from tuneyard.search.state import SearchState
 from tuneyard.store.folder import SearchFolder
 
 TUNE_MAIN = Path(__file__).resolve().parents[1] / "tune_main.py"

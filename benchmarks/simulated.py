@@ -6,11 +6,11 @@ import itertools
 import numpy as np
 
 from tuneyard.core.domains import Choice, active
-from tuneyard.search.controller import Controller, Store
-from tuneyard.search.records import Checkpoint, Committed
-from tuneyard.search.selection import BestTrial
-from tuneyard.search.state import SearchState
-from tuneyard.search.tasks import TaskResult
+from tuneyard.decisions.controller import Controller, Store
+from tuneyard.decisions.records import Checkpoint, Committed
+from tuneyard.decisions.selection import BestTrial
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.tasks import TaskResult
 from tuneyard.spec.search_spec import Code, SearchSpec
 
 

@@ -24,6 +24,7 @@ from tuneyard.core.process import (
 from tuneyard.core.s3 import local_copy
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.core.usercode import import_from_copy
+from tuneyard.decisions.state import SearchState
 from tuneyard.engine.executor import Executor, InProcessExecutor, run_search
 from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.plan import Plan, plan_confirm, plan_search
@@ -33,7 +34,6 @@ from tuneyard.report.commands import is_space_file
 from tuneyard.report.progress import Progress, print_plan
 from tuneyard.report.summary import confirm_command, print_summary, resume_line
 from tuneyard.report.terminal import Terminal
-from tuneyard.search.state import SearchState
 from tuneyard.spec.space import SpaceRef
 from tuneyard.store.folder import SearchFolder, remember
 from tuneyard.store.results import Results

@@ -19,6 +19,11 @@ class TuneyardError(Exception):
 class InputError(TuneyardError):
     """A flag, file or space is wrong. Nothing was started or created."""
 
+    def __init__(self, message: str, flag: str | None = None) -> None:
+        """`flag` names the flag or hyperparameter to mend, so that a form can mark its box."""
+        super().__init__(message)
+        self.flag = flag
+
 
 class SearchFailed(TuneyardError):
     """The search ran and could not finish. Its folder keeps all committed work."""

@@ -14,8 +14,8 @@ from tuneyard.app.processes import Launch
 from tuneyard.app.searches import Pulse, Search
 from tuneyard.core.domains import Choice, Range
 from tuneyard.core.s3 import place
+from tuneyard.decisions.records import Shortlist, Started
 from tuneyard.report.review import Review
-from tuneyard.search.records import Shortlist, Started
 from tuneyard.spec.hyperparameters import from_flag
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
 from tuneyard.store.folder import SearchFolder

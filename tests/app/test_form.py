@@ -8,9 +8,9 @@ from support.journals import review_of
 
 from tuneyard import search_spaces
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
+from tuneyard.decisions.samplers import RandomSampler
+from tuneyard.decisions.schedulers import ToTheEnd
 from tuneyard.report.page import report_page
-from tuneyard.search.samplers import RandomSampler
-from tuneyard.search.schedulers import ToTheEnd
 
 pytestmark = pytest.mark.slow
 

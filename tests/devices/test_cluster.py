@@ -9,7 +9,7 @@ from support.rounding import assert_scores_agree
 from support.running import as_flags, status, tuneyard_run
 
 from tuneyard.core.family import WorkerContext
-from tuneyard.search.samplers import trial_seed
+from tuneyard.decisions.samplers import trial_seed
 
 pytestmark = pytest.mark.slow
 

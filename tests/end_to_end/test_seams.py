@@ -27,7 +27,7 @@ def test_toy_family_is_searched_resumed_shown_and_predicts(monkeypatch, capsys):
 
 
 TOY_SCHEDULER = """
-from tuneyard.search.schedulers import Scheduler
+from tuneyard.decisions.schedulers import Scheduler
 
 class OddOnesOut(Scheduler):
     rungs = [2]

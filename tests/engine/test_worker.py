@@ -8,12 +8,12 @@ import pytest
 from support.running import WALK
 from support.simulation import make_folder, make_spec
 
+from tuneyard.decisions.records import Checkpoint
+from tuneyard.decisions.tasks import TaskResult, TrialTask
+from tuneyard.decisions.trial import Trial
 from tuneyard.engine.job import Job
 from tuneyard.engine.ray_worker import RayWorker
 from tuneyard.engine.worker import Worker
-from tuneyard.search.records import Checkpoint
-from tuneyard.search.tasks import TaskResult, TrialTask
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import Code
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]

@@ -14,6 +14,7 @@ from support.simulation import simulate, simulate_confirm
 import tuneyard
 from tuneyard.cli.arguments import call
 from tuneyard.core.process import command
+from tuneyard.decisions.records import Committed
 from tuneyard.engine.plan import plan_new, plan_resume
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import new_search
@@ -21,7 +22,6 @@ from tuneyard.report.page import charts
 from tuneyard.report.review import Review
 from tuneyard.report.tables import finalists, leaderboard
 from tuneyard.report.verdict import verdict
-from tuneyard.search.records import Committed
 from tuneyard.spec.space import find_space
 from tuneyard.store.folder import SearchFolder
 

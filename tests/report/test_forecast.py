@@ -2,9 +2,9 @@
 
 from support.simulation import make_spec
 
+from tuneyard.decisions.records import Committed, Issued, Shortlist, Started
+from tuneyard.decisions.state import SearchState
 from tuneyard.report.progress import time_left
-from tuneyard.search.records import Committed, Issued, Shortlist, Started
-from tuneyard.search.state import SearchState
 
 
 def ran(trial, epochs, ending=None, repeat=None):

@@ -10,8 +10,8 @@ from ray.tune.search.variant_generator import generate_variants
 from scipy import stats
 
 from tuneyard.core.domains import identity
+from tuneyard.decisions.samplers import draw, grid
 from tuneyard.errors import InputError
-from tuneyard.search.samplers import draw, grid
 from tuneyard.spec.hyperparameters import from_ray
 
 COUNTABLE = [

@@ -7,8 +7,8 @@ from support.running import WALK
 from tuneyard import InputError, SearchSpace
 from tuneyard.core.domains import Choice, Range
 from tuneyard.core.usercode import live_config
+from tuneyard.decisions.schedulers import rungs
 from tuneyard.engine.plan import plan_new
-from tuneyard.search.schedulers import rungs
 from tuneyard.spec.space import find_space
 
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.simulation import make_folder, make_spec, outcome, simulate, simulate_confirm
 
+from tuneyard.decisions.records import Started
+from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError
-from tuneyard.search.records import Started
-from tuneyard.search.state import SearchState
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.journal import JournalReader
 

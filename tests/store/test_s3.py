@@ -16,8 +16,8 @@ from tuneyard.core.flags import ReadFlags
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import S3Error, S3Path, avoid_instance_metadata, local_copy, place
 from tuneyard.data.reading import content_hash, read_table
+from tuneyard.decisions.records import Started
 from tuneyard.errors import InputError
-from tuneyard.search.records import Started
 from tuneyard.store import lock as lease
 from tuneyard.store.checkpoints import DamagedCheckpoint, UnwritableCheckpoint
 from tuneyard.store.folder import SearchFolder, latest, remember

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from support.simulation import make_spec
+from tuneyard.decisions.records import Checkpoint, Committed, Ended, Exported, Issued, Started
+from tuneyard.decisions.state import SearchState
 from tuneyard.report.review import Review
-from tuneyard.search.records import Checkpoint, Committed, Ended, Exported, Issued, Started
-from tuneyard.search.state import SearchState
 from tuneyard.store.folder import SearchFolder
 
 

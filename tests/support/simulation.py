@@ -5,11 +5,11 @@ from contextlib import closing, contextmanager
 
 from tuneyard.core.domains import Choice, Range
 from tuneyard.core.manifest import MANIFEST
+from tuneyard.decisions.controller import Controller
+from tuneyard.decisions.records import Committed, Exported
+from tuneyard.decisions.selection import BestOnFreshSeeds, BestTrial
+from tuneyard.decisions.tasks import TaskResult
 from tuneyard.engine.plan import settle_shortlist
-from tuneyard.search.controller import Controller
-from tuneyard.search.records import Committed, Exported
-from tuneyard.search.selection import BestOnFreshSeeds, BestTrial
-from tuneyard.search.tasks import TaskResult
 from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import DamagedCheckpoint

@@ -24,10 +24,10 @@ from tuneyard.core.family import Config, ModelFamily, family_of
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3
+from tuneyard.decisions.state import SearchState
 from tuneyard.engine.plan import new_folder
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
-from tuneyard.search.state import SearchState
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.new import pbt_settings, settle_schedule
 from tuneyard.spec.request import sort_flags

@@ -11,6 +11,8 @@ from tuneyard.app.processes import Launch, error_in, launch_of, launches, using_
 from tuneyard.core.domains import Choice
 from tuneyard.core.flags import RunFlags, SearchFlags, checked
 from tuneyard.core.s3 import S3Path, place
+from tuneyard.decisions.records import Key
+from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report import advice
 from tuneyard.report.commands import domain_text
@@ -19,8 +21,6 @@ from tuneyard.report.plotting import Chart
 from tuneyard.report.review import Review, population, trial_limit
 from tuneyard.report.terminal import readable
 from tuneyard.report.verdict import exported_score
-from tuneyard.search.records import Key
-from tuneyard.search.state import SearchState
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import sort_flags
 from tuneyard.spec.resume import extended_limits, extended_params

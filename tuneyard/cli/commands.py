@@ -16,11 +16,11 @@ from tuneyard.core.flags import Flags, ReadFlags, checked, flag
 from tuneyard.core.process import UNUSED_BY_KERAS, importing
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3, place
+from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.errors import InputError, SearchFailed, TuneyardError, did_you_mean
 from tuneyard.launch.design.options import DesignFlags
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
 from tuneyard.report.terminal import Terminal, counted, readable, size
-from tuneyard.search.selection import SEEDS, TOP
 from tuneyard.spec.space import find_space, space_names
 from tuneyard.store.folder import SearchFolder, latest
 from tuneyard.tracking.process import MirrorProcess, start_early

@@ -274,6 +274,15 @@ class CommandFlags(Flags):
     debug: bool = flag(False, "Run trials one at a time in this process, for prints and debuggers.")
 
 
+LIMITS = {
+    "trials": "Trials in all",
+    "stop": "Most epochs",
+    "time_budget": "Seconds in all",
+    "target_score": "End at this score",
+    "plateau": "End after trials with no gain",
+}
+"""The flags that end a search, and that a resume may raise, each with its label in a form."""
+
 ALIASES = {
     "epochs": "stop",
     "learning_rate": "lr",

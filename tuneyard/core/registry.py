@@ -10,16 +10,16 @@ FAMILIES = {
     "transformer": "tuneyard.models.transformer.family:TransformerFamily",
 }
 SAMPLERS = {
-    "grid": "tuneyard.search.samplers:GridSampler",
-    "random": "tuneyard.search.samplers:RandomSampler",
-    "tpe": "tuneyard.search.tpe:TpeSampler",
-    "bayes": "tuneyard.search.bayes:BayesSampler",
+    "grid": "tuneyard.decisions.samplers:GridSampler",
+    "random": "tuneyard.decisions.samplers:RandomSampler",
+    "tpe": "tuneyard.decisions.tpe:TpeSampler",
+    "bayes": "tuneyard.decisions.bayes:BayesSampler",
 }
 SCHEDULERS = {
-    "grid": "tuneyard.search.schedulers:ToTheEnd",
-    "random": "tuneyard.search.schedulers:ToTheEnd",
-    "asha": "tuneyard.search.schedulers:Asha",
-    "pbt": "tuneyard.search.pbt:Pbt",
+    "grid": "tuneyard.decisions.schedulers:ToTheEnd",
+    "random": "tuneyard.decisions.schedulers:ToTheEnd",
+    "asha": "tuneyard.decisions.schedulers:Asha",
+    "pbt": "tuneyard.decisions.pbt:Pbt",
 }
 
 

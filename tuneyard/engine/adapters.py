@@ -25,8 +25,8 @@ from tuneyard.core.family import (
     TrialContext,
 )
 from tuneyard.core.scratch import passing_folder
+from tuneyard.decisions.records import JACKKNIFE
 from tuneyard.engine import faults, ray_compat
-from tuneyard.search.records import JACKKNIFE
 
 
 class TrainableAdapter(Protocol):

@@ -10,6 +10,11 @@ from typing import Protocol
 from threadpoolctl import threadpool_limits
 
 from tuneyard.core.process import environment
+from tuneyard.decisions.controller import Controller
+from tuneyard.decisions.observer import Observer
+from tuneyard.decisions.records import Key
+from tuneyard.decisions.selection import BestOnFreshSeeds, BestTrial
+from tuneyard.decisions.state import SearchState
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import this_machine
 from tuneyard.engine.faults import storage_failure
@@ -20,11 +25,6 @@ from tuneyard.engine.program import script_sources
 from tuneyard.engine.resources import TrialResources, allot
 from tuneyard.engine.worker import Heartbeat, Worker
 from tuneyard.errors import InputError, SearchFailed, TrialsFailed
-from tuneyard.search.controller import Controller
-from tuneyard.search.observer import Observer
-from tuneyard.search.records import Key
-from tuneyard.search.selection import BestOnFreshSeeds, BestTrial
-from tuneyard.search.state import SearchState
 from tuneyard.store.folder import FolderStore
 
 

@@ -11,12 +11,12 @@ from typing import Any
 from tuneyard.core.family import Evaluation, SavedTrial
 from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, live_config
+from tuneyard.decisions.records import Blend, Exported, Member, Part
+from tuneyard.decisions.tasks import Rival, TrialTask
+from tuneyard.decisions.trial import Trial
 from tuneyard.engine.adapters import ModelAdapter, SelfSavingAdapter
 from tuneyard.engine.job import Job, enter
 from tuneyard.engine.results import finite
-from tuneyard.search.records import Blend, Exported, Member, Part
-from tuneyard.search.tasks import Rival, TrialTask
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.storage import on_disk

@@ -14,9 +14,9 @@ import ray
 
 from tuneyard.core.process import hidden_library
 from tuneyard.core.s3 import S3Error
+from tuneyard.decisions.tasks import TrialTask
 from tuneyard.engine.job import Job
 from tuneyard.errors import FROM_OPTUNA, TuneyardError, UnfitNode
-from tuneyard.search.tasks import TrialTask
 from tuneyard.store.checkpoints import UnwritableCheckpoint
 
 _NOT_THE_USERS = (str(Path(__file__).parents[1]) + "/", str(Path(ray.__file__).parent) + "/")

@@ -35,10 +35,10 @@ from tuneyard.core.usercode import (
     import_space_file,
     load_class,
 )
+from tuneyard.decisions.objective import Objective
 from tuneyard.engine.cluster import live_nodes, pinned_to, run_on
 from tuneyard.engine.pickling import pickled
 from tuneyard.engine.program import check_script
-from tuneyard.search.objective import Objective
 from tuneyard.spec.search_spec import SearchSpec
 
 

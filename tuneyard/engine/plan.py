@@ -18,17 +18,17 @@ from tuneyard.core.family import Config
 from tuneyard.core.process import command
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import live_config
+from tuneyard.decisions.controller import Retry
+from tuneyard.decisions.observer import Observer
+from tuneyard.decisions.records import Shortlist
+from tuneyard.decisions.samplers import as_it_is, sampler_of
+from tuneyard.decisions.schedulers import scheduler_of
+from tuneyard.decisions.selection import SEEDS, TOP, shortlist
+from tuneyard.decisions.state import SearchState
 from tuneyard.engine import ray_compat
 from tuneyard.engine.packing import pack
 from tuneyard.engine.program import BY_VALUE, GLOBALS, changed_files
 from tuneyard.errors import CodeChanged, InputError
-from tuneyard.search.controller import Retry
-from tuneyard.search.observer import Observer
-from tuneyard.search.records import Shortlist
-from tuneyard.search.samplers import as_it_is, sampler_of
-from tuneyard.search.schedulers import scheduler_of
-from tuneyard.search.selection import SEEDS, TOP, shortlist
-from tuneyard.search.state import SearchState
 from tuneyard.spec import functions
 from tuneyard.spec.new import Setup, new_setup
 from tuneyard.spec.resume import resumed_setup
@@ -129,7 +129,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
 
 
 def _with_lessons(spec: SearchSpec) -> SearchSpec:
-    from tuneyard.search.bayes import MOST_LESSONS, lesson_from
+    from tuneyard.decisions.bayes import MOST_LESSONS, lesson_from
 
     if len(spec.warm_start) > MOST_LESSONS:
         raise InputError(f"--warm_start takes at most {MOST_LESSONS} searches. Name the closest.")

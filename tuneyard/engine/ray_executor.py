@@ -19,6 +19,10 @@ from ray.tune.tuner import Tuner  # A script may have replaced the name in `ray.
 
 from tuneyard.core.family import Config
 from tuneyard.core.process import Interrupted, Signals, environment
+from tuneyard.decisions.controller import Controller
+from tuneyard.decisions.records import Key
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.tasks import TaskResult, TrialTask
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import Cluster, live_nodes
 from tuneyard.engine.executor import Executor, Watcher
@@ -29,10 +33,6 @@ from tuneyard.engine.preflight import Preflight
 from tuneyard.engine.ray_worker import Heartbeats, RayWorker, process_name
 from tuneyard.engine.resources import Node, TrialResources, trials_that_fit
 from tuneyard.engine.worker import Heartbeat, Worker
-from tuneyard.search.controller import Controller
-from tuneyard.search.records import Key
-from tuneyard.search.state import SearchState
-from tuneyard.search.tasks import TaskResult, TrialTask
 
 _REFRESH = 0.5
 _PATIENCE = 60

@@ -16,12 +16,12 @@ with importing():  # Where each trial gets a new process, these are most of a sh
     import ray
     from ray import tune
 
+    from tuneyard.decisions.records import Key
+    from tuneyard.decisions.tasks import TrialTask
     from tuneyard.engine import ray_compat
     from tuneyard.engine.function_adapter import still_running
     from tuneyard.engine.job import Job
     from tuneyard.engine.worker import Heartbeat, Worker
-    from tuneyard.search.records import Key
-    from tuneyard.search.tasks import TrialTask
 
 _NAMESPACE = "tuneyard"
 

@@ -15,12 +15,12 @@ from typing import Any
 import ray
 
 from tuneyard.core.domains import flatten
+from tuneyard.decisions.objective import Objective
+from tuneyard.decisions.records import OWN_EPOCH, PICKLE, Report, Row
+from tuneyard.decisions.trial import Trial
 from tuneyard.engine import faults
 from tuneyard.engine.pickling import pickled
 from tuneyard.errors import did_you_mean
-from tuneyard.search.objective import Objective
-from tuneyard.search.records import OWN_EPOCH, PICKLE, Report, Row
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _TOTALS = {"timesteps_total": "timesteps_this_iter", "episodes_total": "episodes_this_iter"}

@@ -22,6 +22,10 @@ from tuneyard.core.family import TrialContext, family_of
 from tuneyard.core.scratch import passing_folder
 from tuneyard.core.script import Script
 from tuneyard.core.usercode import live_config
+from tuneyard.decisions.objective import Objective
+from tuneyard.decisions.records import RETURNED, Checkpoint, Committed, Ending, Exported, Part, Row
+from tuneyard.decisions.tasks import TaskResult, TrialTask
+from tuneyard.decisions.trial import ending_of, needs_last
 from tuneyard.engine import faults, ray_compat
 from tuneyard.engine.adapters import ClassAdapter, ModelAdapter, SelfSavingAdapter, TrainableAdapter
 from tuneyard.engine.export import export, manifest
@@ -30,10 +34,6 @@ from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_co
 from tuneyard.engine.results import ResultReader
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import CodeChanged, UnfitNode
-from tuneyard.search.objective import Objective
-from tuneyard.search.records import RETURNED, Checkpoint, Committed, Ending, Exported, Part, Row
-from tuneyard.search.tasks import TaskResult, TrialTask
-from tuneyard.search.trial import ending_of, needs_last
 from tuneyard.store.checkpoints import DamagedCheckpoint
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.logs import copying_output, logging_to

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.core.domains import Choice, Domain, Range, is_number
+from tuneyard.decisions.samplers import RandomSampler, planned_trials, sampler_of
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.errors import InputError
 from tuneyard.report.commands import (
     can_confirm,
@@ -20,9 +23,6 @@ from tuneyard.report.commands import (
 from tuneyard.report.plotting import Scale
 from tuneyard.report.review import Review, has_metric, population, trial_limit
 from tuneyard.report.terminal import counted, duration, number
-from tuneyard.search.samplers import RandomSampler, planned_trials, sampler_of
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 
 _NEAR = 0.1
 """The share of a range that counts as its edge."""

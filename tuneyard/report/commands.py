@@ -14,8 +14,8 @@ from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, identit
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
+from tuneyard.decisions.schedulers import rungs
 from tuneyard.report.review import Review
-from tuneyard.search.schedulers import rungs
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 

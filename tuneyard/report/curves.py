@@ -6,6 +6,9 @@ from collections import defaultdict
 from typing import Any
 
 from tuneyard.core.family import LEVEL
+from tuneyard.decisions.records import Row
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.report.plotting import (
     ACCENT,
     ALARM,
@@ -29,9 +32,6 @@ from tuneyard.report.plotting import (
 from tuneyard.report.review import Confirmation, Review
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.report.verdict import epochs_run, epochs_saved, pruned_trials
-from tuneyard.search.records import Row
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _POINTS = 40_000

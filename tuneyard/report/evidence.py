@@ -1,9 +1,9 @@
 """What the held-out rows show of the export: its test score, and how the baselines compare."""
 
 from tuneyard.core.family import LEVEL
+from tuneyard.decisions.records import Exported
+from tuneyard.decisions.state import SearchState
 from tuneyard.report.terminal import counted, number
-from tuneyard.search.records import Exported
-from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec, known_mode
 
 _ROWS = {"val": "validation", "test": "test"}

@@ -7,6 +7,8 @@ import statistics
 from typing import Any
 
 from tuneyard.core.domains import Computed, identity
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.report.plotting import (
     ACCENT,
     INK,
@@ -26,8 +28,6 @@ from tuneyard.report.plotting import (
 )
 from tuneyard.report.review import Review, lineage
 from tuneyard.report.terminal import number
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _LEAST_TRIALS, _TRIALS_PER_SETTING, _ROUGH_BELOW = 10, 3, 40

@@ -7,6 +7,10 @@ from pathlib import Path
 
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import Place
+from tuneyard.decisions.samplers import sampler_of
+from tuneyard.decisions.schedulers import scheduler_of
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.report import tables
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import caveats, new_search
@@ -22,10 +26,6 @@ from tuneyard.report.plotting import Chart, offline_page, render
 from tuneyard.report.predictions import prediction_charts
 from tuneyard.report.review import Review
 from tuneyard.report.verdict import conditions, facts, pinned_revisions, ranking, verdict
-from tuneyard.search.samplers import sampler_of
-from tuneyard.search.schedulers import scheduler_of
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import Choice, Computed, Domain, Range, choice, is_number
+from tuneyard.decisions.objective import Objective
+from tuneyard.decisions.trial import Trial
 from tuneyard.report.terminal import number
-from tuneyard.search.objective import Objective
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 Figure = dict[str, Any]

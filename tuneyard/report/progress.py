@@ -10,6 +10,12 @@ from rich.live import Live
 from rich.table import Table
 
 from tuneyard.core.domains import show_condition
+from tuneyard.decisions.records import Key
+from tuneyard.decisions.samplers import sampler_of
+from tuneyard.decisions.schedulers import rungs, scheduler_of
+from tuneyard.decisions.selection import begun_repeats
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.resources import TrialResources
 from tuneyard.engine.worker import Heartbeat
@@ -23,12 +29,6 @@ from tuneyard.report.terminal import (
     plain,
 )
 from tuneyard.report.verdict import ranking
-from tuneyard.search.records import Key
-from tuneyard.search.samplers import sampler_of
-from tuneyard.search.schedulers import rungs, scheduler_of
-from tuneyard.search.selection import begun_repeats
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import NO_LIMIT, Code, SearchSpec
 
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tuneyard.core.family import LEVEL
-from tuneyard.report.terminal import counted, number
-from tuneyard.search import selection
-from tuneyard.search.objective import Objective
-from tuneyard.search.records import (
+from tuneyard.decisions import selection
+from tuneyard.decisions.objective import Objective
+from tuneyard.decisions.records import (
     Committed,
     Ended,
     Exported,
@@ -19,10 +18,11 @@ from tuneyard.search.records import (
     Shortlist,
     Started,
 )
-from tuneyard.search.samplers import planned_trials
-from tuneyard.search.schedulers import scheduler_of
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.samplers import planned_trials
+from tuneyard.decisions.schedulers import scheduler_of
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
+from tuneyard.report.terminal import counted, number
 from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status

@@ -10,6 +10,9 @@ from rich.table import Table
 
 from tuneyard.core.process import command, program
 from tuneyard.core.s3 import S3Path
+from tuneyard.decisions.records import Shortlist
+from tuneyard.decisions.selection import SEEDS, TOP, begun_repeats, default_trial
+from tuneyard.decisions.state import SearchState
 from tuneyard.report import advice, evidence, tables
 from tuneyard.report.commands import can_confirm, needs_python, python_call
 from tuneyard.report.review import Confirmation, has_metric, read_confirmation
@@ -22,9 +25,6 @@ from tuneyard.report.verdict import (
     pinned_revisions,
     trial_counts,
 )
-from tuneyard.search.records import Shortlist
-from tuneyard.search.selection import SEEDS, TOP, begun_repeats, default_trial
-from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.tracking import sqlite_file
 from tuneyard.store.folder import SearchFolder

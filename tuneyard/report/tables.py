@@ -6,10 +6,10 @@ from typing import Any
 
 from tuneyard.core.domains import is_number
 from tuneyard.core.family import LEVEL
+from tuneyard.decisions.state import SearchState
 from tuneyard.report.evidence import span
 from tuneyard.report.review import Confirmation, has_metric, lineage, shown_status
 from tuneyard.report.terminal import number
-from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec, known_mode
 from tuneyard.store.results import standings
 

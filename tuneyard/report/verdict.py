@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from tuneyard.core.domains import show_condition
 from tuneyard.core.family import LEVEL
+from tuneyard.decisions.selection import default_trial
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.report import evidence
 from tuneyard.report.review import Review, lineage, shown_status, trials_named
 from tuneyard.report.terminal import counted, duration, number
-from tuneyard.search.selection import default_trial
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 

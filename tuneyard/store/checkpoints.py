@@ -11,8 +11,8 @@ from typing import Any, get_args
 
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place
+from tuneyard.decisions.records import Checkpoint, Key, Part
 from tuneyard.errors import TuneyardError
-from tuneyard.search.records import Checkpoint, Key, Part
 from tuneyard.store import storage
 
 START = "start"

@@ -11,9 +11,9 @@ from pathlib import Path
 from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import Place, S3Path, place
 from tuneyard.core.scratch import cache_folder, passing_folder
+from tuneyard.decisions.records import Committed, Issued, Key, Record
+from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError
-from tuneyard.search.records import Committed, Issued, Key, Record
-from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import START, Checkpoints

@@ -16,8 +16,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from tuneyard.core.s3 import Place, S3Path, side_by_side
-from tuneyard.errors import InputError
-from tuneyard.search.records import (
+from tuneyard.decisions.records import (
     Committed,
     Ended,
     Exported,
@@ -27,7 +26,8 @@ from tuneyard.search.records import (
     Started,
     TrialRef,
 )
-from tuneyard.search.state import SearchState
+from tuneyard.decisions.state import SearchState
+from tuneyard.errors import InputError
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from tuneyard.core.domains import flatten
 from tuneyard.core.family import LEVEL
 from tuneyard.core.s3 import Place
-from tuneyard.search.records import PICKLE, RETURNED
-from tuneyard.search.selection import finalists
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.records import PICKLE, RETURNED
+from tuneyard.decisions.selection import finalists
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.store.folder import SearchFolder
 
 if TYPE_CHECKING:

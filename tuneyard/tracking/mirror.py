@@ -21,9 +21,9 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-from tuneyard.search.records import Confirmed, Key, key
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.records import Confirmed, Key, key
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.spec.tracking import SQLITE, artifact_folder, sqlite_file
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status

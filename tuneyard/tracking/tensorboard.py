@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tuneyard.core.domains import show
 from tuneyard.core.process import command, importing
-from tuneyard.search.records import Key, Rewound
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.records import Key, Rewound
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 

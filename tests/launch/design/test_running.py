@@ -9,7 +9,7 @@ from support.running import status, tuneyard_run
 
 from tuneyard.cli.main import run as main
 from tuneyard.core.s3 import place
-from tuneyard.search.controller import Controller
+from tuneyard.decisions.controller import Controller
 from tuneyard.store.folder import SearchFolder
 
 pytestmark = pytest.mark.slow

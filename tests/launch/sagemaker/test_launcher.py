@@ -17,9 +17,9 @@ from support.simulation import make_folder, simulate
 import tuneyard
 from tuneyard.cli.main import run
 from tuneyard.core.s3 import local_copy, place
+from tuneyard.decisions.records import Ended, Started
 from tuneyard.errors import SearchFailed
 from tuneyard.launch.sagemaker import host, jobs
-from tuneyard.search.records import Ended, Started
 from tuneyard.spec.search_spec import Code
 from tuneyard.store.folder import SearchFolder
 

@@ -10,6 +10,7 @@ from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search
 from tuneyard.app.views.widgets import as_browsed, literal, note, notice, shell
 from tuneyard.core.process import command
+from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.advice import used_up
 from tuneyard.report.commands import can_confirm
@@ -17,7 +18,6 @@ from tuneyard.report.page import report_page
 from tuneyard.report.review import Review
 from tuneyard.report.summary import what_stays
 from tuneyard.report.terminal import size
-from tuneyard.search.selection import SEEDS, TOP
 from tuneyard.store import removal
 
 _LIMITS = {

@@ -13,9 +13,9 @@ from tuneyard.app.views.widgets import Form, note, say
 from tuneyard.core.domains import Domain, show_condition
 from tuneyard.core.flags import SearchFlags, TextFlags
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
+from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.launch.sagemaker.settings import OFFERED, SageMakerFlags
 from tuneyard.report.page import describe_method
-from tuneyard.search.schedulers import scheduler_of
 
 _TITLES = {
     "lr": "Learning rate",

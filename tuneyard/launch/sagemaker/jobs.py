@@ -8,12 +8,12 @@ from pydantic import BaseModel
 
 from tuneyard.core.process import Interrupted, command
 from tuneyard.core.s3 import S3Error, S3Path
+from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.sagemaker.aws import Account, AwsError, Status
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
 from tuneyard.report.progress import Progress
 from tuneyard.report.terminal import Terminal
-from tuneyard.search.state import SearchState
 from tuneyard.spec.tracking import resumed_uri
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status

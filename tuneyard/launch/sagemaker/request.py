@@ -13,6 +13,7 @@ from typing import Any
 
 from tuneyard.core.family import publisher
 from tuneyard.core.s3 import S3Path, side_by_side, upload_file
+from tuneyard.decisions.samplers import planned_trials
 from tuneyard.engine.plan import Plan, plan_new
 from tuneyard.engine.resources import TrialResources
 from tuneyard.errors import InputError
@@ -22,7 +23,6 @@ from tuneyard.launch.sagemaker.jobs import JobRecord, job_files, latest_job
 from tuneyard.launch.sagemaker.packing import needed_libraries
 from tuneyard.report.progress import print_plan
 from tuneyard.report.terminal import Terminal, counted
-from tuneyard.search.samplers import planned_trials
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.new import find_backends
 from tuneyard.spec.request import sort_flags

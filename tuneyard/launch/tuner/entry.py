@@ -13,6 +13,7 @@ from ray.tune import ResumeConfig, schedulers, search
 
 from tuneyard.api import carry_out
 from tuneyard.core.s3 import place
+from tuneyard.decisions.controller import Retry
 from tuneyard.engine import ray_compat
 from tuneyard.engine.plan import Plan, plan_search
 from tuneyard.errors import InputError, SearchFailed, TrialsFailed
@@ -20,7 +21,6 @@ from tuneyard.launch.tuner.errors import as_exception
 from tuneyard.launch.tuner.results import Analysis, ResultGrid
 from tuneyard.launch.tuner.translation import refuse_filesystem, restored, translate
 from tuneyard.report.terminal import Terminal
-from tuneyard.search.controller import Retry
 from tuneyard.spec.resume import read_stored_space
 from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import SearchFolder

@@ -15,16 +15,24 @@ from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, passing_folder
+from tuneyard.decisions.observer import Observer
+from tuneyard.decisions.records import (
+    Checkpoint,
+    Committed,
+    Exchanged,
+    Issued,
+    Names,
+    Record,
+    Rewound,
+)
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.engine.pickling import is_stale
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.tuner.errors import write_error
 from tuneyard.launch.tuner.results import TrialView
 from tuneyard.launch.tuner.searchers import Searcher
 from tuneyard.report.terminal import Terminal
-from tuneyard.search.observer import Observer
-from tuneyard.search.records import Checkpoint, Committed, Exchanged, Issued, Names, Record, Rewound
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import OWN_NAMES, SearchFolder
 from tuneyard.store.trial_files import copy_into, listing

@@ -17,13 +17,13 @@ from ray.tune.utils.util import SafeFallbackEncoder
 
 from tuneyard.core.domains import flatten
 from tuneyard.core.usercode import live_config
+from tuneyard.decisions.records import OWN_EPOCH, RETURNED, Checkpoint, Part
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.engine import ray_compat
 from tuneyard.engine.ray_compat import located
 from tuneyard.engine.results import restored
 from tuneyard.launch.tuner.errors import ERROR_PICKLE, read_error
-from tuneyard.search.records import OWN_EPOCH, RETURNED, Checkpoint, Part
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import NO_LIMIT
 from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import SearchFolder

@@ -13,8 +13,8 @@ from ray.tune.search.optuna import OptunaSearch
 from ray.tune.utils import merge_dicts
 
 from tuneyard.core.domains import PENDING, NotedConfig, flatten, unflatten
+from tuneyard.decisions.trial import Trial
 from tuneyard.engine import ray_compat
-from tuneyard.search.trial import Trial
 from tuneyard.spec.functions import compute, value_at
 from tuneyard.spec.hyperparameters import holds_function, to_json
 from tuneyard.spec.space import StoredSpace

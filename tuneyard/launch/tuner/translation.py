@@ -23,11 +23,11 @@ from ray.tune.search.variant_generator import parse_spec_vars
 
 from tuneyard.core.domains import flatten, unflatten
 from tuneyard.core.usercode import name_of
+from tuneyard.decisions.records import OWN_EPOCH
 from tuneyard.engine import ray_compat
 from tuneyard.errors import InputError
 from tuneyard.launch.tuner.observer import RayObserver
 from tuneyard.launch.tuner.searchers import Define, Optuna, Variants, drawable
-from tuneyard.search.records import OWN_EPOCH
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.policy import Policy, Retention
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings

@@ -13,10 +13,10 @@ from support.simulation import (
 )
 
 from tuneyard.core.domains import Choice
+from tuneyard.decisions.controller import RETRIES, Controller
+from tuneyard.decisions.selection import BestTrial
+from tuneyard.decisions.tasks import TaskResult
 from tuneyard.errors import SearchFailed
-from tuneyard.search.controller import RETRIES, Controller
-from tuneyard.search.selection import BestTrial
-from tuneyard.search.tasks import TaskResult
 from tuneyard.store.folder import FolderStore
 
 GRID = {"x": Choice(values=[0.1, 0.3, 0.9]), "width": Choice(values=[[1], [2]])}

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from support.luck import confirmed_searches
 
-from tuneyard.search.selection import Margin, mean_interval, step_down
+from tuneyard.decisions.selection import Margin, mean_interval, step_down
 
 
 def tied(leader, *rivals):

@@ -12,14 +12,14 @@ from threadpoolctl import ThreadpoolController
 
 from tuneyard.core.domains import Choice, active, identity
 from tuneyard.core.family import Config
+from tuneyard.decisions.cube import Cube
+from tuneyard.decisions.gaussian_process import GaussianProcess
+from tuneyard.decisions.objective import Objective, Standing
+from tuneyard.decisions.samplers import RandomSampler, grid, trial_seed
+from tuneyard.decisions.standings import places, standings
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.errors import InputError
-from tuneyard.search.cube import Cube
-from tuneyard.search.gaussian_process import GaussianProcess
-from tuneyard.search.objective import Objective, Standing
-from tuneyard.search.samplers import RandomSampler, grid, trial_seed
-from tuneyard.search.standings import places, standings
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import Lesson, SearchSpec
 
 STARTUP_TRIALS = 5

@@ -9,9 +9,9 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tuneyard.core.domains import PENDING, Choice, Computed, Domain, Normal, Range
 from tuneyard.core.family import Config
-from tuneyard.search.samplers import RandomSampler, snap, trial_seed
-from tuneyard.search.standings import places, standings
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.samplers import RandomSampler, snap, trial_seed
+from tuneyard.decisions.standings import places, standings
+from tuneyard.decisions.trial import Trial
 
 STARTUP_TRIALS = 8
 """Results that TPE waits for. Until then, settings are drawn at random."""

@@ -14,12 +14,12 @@ from support.simulation import checkpoint_names, make_spec
 
 import tuneyard
 from tuneyard.cli.main import run
+from tuneyard.decisions.records import Checkpoint, Committed, Issued
+from tuneyard.decisions.schedulers import scheduler_of
+from tuneyard.decisions.selection import shortlist, tally
+from tuneyard.decisions.state import FRONT_KEPT, SearchState
 from tuneyard.report.commands import new_search
 from tuneyard.report.review import Review
-from tuneyard.search.records import Checkpoint, Committed, Issued
-from tuneyard.search.schedulers import scheduler_of
-from tuneyard.search.selection import shortlist, tally
-from tuneyard.search.state import FRONT_KEPT, SearchState
 from tuneyard.store.folder import SearchFolder
 
 pytestmark = pytest.mark.usefixtures("no_flushing")

@@ -9,9 +9,8 @@ from itertools import filterfalse
 from typing import Any, Literal, Protocol
 
 from tuneyard.core.domains import Complete
-from tuneyard.errors import SearchFailed, TrialsFailed
-from tuneyard.search.observer import Observer
-from tuneyard.search.records import (
+from tuneyard.decisions.observer import Observer
+from tuneyard.decisions.records import (
     Checkpoint,
     Committed,
     Ended,
@@ -24,12 +23,13 @@ from tuneyard.search.records import (
     Started,
     key,
 )
-from tuneyard.search.samplers import Avoid, as_it_is, repeat_seed, sampler_of, trial_seed
-from tuneyard.search.schedulers import scheduler_of
-from tuneyard.search.selection import Selector, begun_repeats
-from tuneyard.search.state import SearchState
-from tuneyard.search.tasks import Rival, Rungs, TaskResult, TrialTask
-from tuneyard.search.trial import Trial, ending_of, needs_last
+from tuneyard.decisions.samplers import Avoid, as_it_is, repeat_seed, sampler_of, trial_seed
+from tuneyard.decisions.schedulers import scheduler_of
+from tuneyard.decisions.selection import Selector, begun_repeats
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.tasks import Rival, Rungs, TaskResult, TrialTask
+from tuneyard.decisions.trial import Trial, ending_of, needs_last
+from tuneyard.errors import SearchFailed, TrialsFailed
 
 RETRIES = 3
 """How often a trial may lose its worker without committing anything in between."""

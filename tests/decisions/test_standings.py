@@ -5,10 +5,10 @@ import pytest
 from support.simulation import make_spec
 
 from tuneyard.core.domains import Range
-from tuneyard.search.records import Committed, Issued
-from tuneyard.search.samplers import sampler_of
-from tuneyard.search.standings import standings
-from tuneyard.search.state import SearchState
+from tuneyard.decisions.records import Committed, Issued
+from tuneyard.decisions.samplers import sampler_of
+from tuneyard.decisions.standings import standings
+from tuneyard.decisions.state import SearchState
 
 
 def add(state, losses, ending, x=0.5):

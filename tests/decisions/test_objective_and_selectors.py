@@ -3,9 +3,9 @@
 import pytest
 from support.simulation import bowl, make_folder, make_spec, simulate
 
+from tuneyard.decisions.objective import Objective
+from tuneyard.decisions.selection import BestOnFreshSeeds, BestTrial, shortlist
 from tuneyard.errors import SearchFailed
-from tuneyard.search.objective import Objective
-from tuneyard.search.selection import BestOnFreshSeeds, BestTrial, shortlist
 
 OBJECTIVES = {"min": (0.1, 0.2), "max": (0.2, 0.1)}
 """By mode: a better score and a worse one."""

@@ -8,13 +8,13 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from support.simulation import make_spec
 
 from tuneyard.core.domains import Choice, Computed, Normal, Range, identity
+from tuneyard.decisions.bayes import lesson_from
+from tuneyard.decisions.cube import Cube
+from tuneyard.decisions.gaussian_process import GaussianProcess
+from tuneyard.decisions.records import Committed, Issued
+from tuneyard.decisions.samplers import sampler_of
+from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError
-from tuneyard.search.bayes import lesson_from
-from tuneyard.search.cube import Cube
-from tuneyard.search.gaussian_process import GaussianProcess
-from tuneyard.search.records import Committed, Issued
-from tuneyard.search.samplers import sampler_of
-from tuneyard.search.state import SearchState
 from tuneyard.spec.search_spec import Code
 
 PLANE = {"x": Range(low=0, high=1), "lr": Range(low=1e-5, high=1, log=True)}

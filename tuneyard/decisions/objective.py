@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from tuneyard.core.flags import Limit
-from tuneyard.search.records import Row
+from tuneyard.decisions.records import Row
 from tuneyard.spec.search_spec import SearchSpec
 
 Standing = tuple[float, float]

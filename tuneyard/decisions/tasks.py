@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from tuneyard.search.records import Checkpoint, Committed, Exported, Key
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.records import Checkpoint, Committed, Exported, Key
+from tuneyard.decisions.trial import Trial
 
 
 class Rungs(BaseModel):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tuneyard.search.objective import UNSCORED, Objective, Standing
-from tuneyard.search.records import Row
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.objective import UNSCORED, Objective, Standing
+from tuneyard.decisions.records import Row
+from tuneyard.decisions.trial import Trial
 
 _UNFINISHED = None, "pruned", "time_budget"
 _PEERS = 10

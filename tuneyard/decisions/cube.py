@@ -15,7 +15,7 @@ from tuneyard.core.domains import (
     is_number,
 )
 from tuneyard.core.family import Config
-from tuneyard.search.samplers import snap
+from tuneyard.decisions.samplers import snap
 from tuneyard.spec.search_spec import SearchSpec
 
 _MOST_CATEGORIES = 16

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tuneyard.core.domains import agrees, flatten
-from tuneyard.search.objective import UNSCORED, Objective, Standing
-from tuneyard.search.records import (
+from tuneyard.decisions.objective import UNSCORED, Objective, Standing
+from tuneyard.decisions.records import (
     Checkpoint,
     Committed,
     Ending,

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from tuneyard.search.objective import UNSCORED, Objective, Standing, no_worse
-from tuneyard.search.records import (
+from tuneyard.decisions.objective import UNSCORED, Objective, Standing, no_worse
+from tuneyard.decisions.records import (
     Blend,
     Committed,
     Confirmed,
@@ -21,7 +21,7 @@ from tuneyard.search.records import (
     Started,
     key,
 )
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
 _CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5

@@ -9,11 +9,11 @@ from typing import Literal, Protocol
 
 from tuneyard.core.domains import Complete
 from tuneyard.core.registry import SCHEDULERS
-from tuneyard.search.objective import no_worse
-from tuneyard.search.records import Exchanged
-from tuneyard.search.state import SearchState
-from tuneyard.search.tasks import Rungs
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.objective import no_worse
+from tuneyard.decisions.records import Exchanged
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.tasks import Rungs
+from tuneyard.decisions.trial import Trial
 from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 
 Decision = Literal["continue", "stop"]

@@ -5,9 +5,9 @@ from support.simulation import make_spec
 
 from tuneyard.core.domains import Choice, Normal, Range, identity
 from tuneyard.core.registry import SAMPLERS
-from tuneyard.search.records import Committed, Issued
-from tuneyard.search.samplers import sampler_of, trial_seed
-from tuneyard.search.state import SearchState
+from tuneyard.decisions.records import Committed, Issued
+from tuneyard.decisions.samplers import sampler_of, trial_seed
+from tuneyard.decisions.state import SearchState
 
 
 def proposals(cost=lambda config: 0.0, renewed=False, **fields):

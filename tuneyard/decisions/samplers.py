@@ -20,7 +20,7 @@ from tuneyard.core.domains import (
 )
 from tuneyard.core.family import Config
 from tuneyard.core.registry import SAMPLERS
-from tuneyard.search.state import SearchState
+from tuneyard.decisions.state import SearchState
 from tuneyard.spec.search_spec import SearchSpec
 
 _DRAWS = 64

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tuneyard.search.records import Names, Record
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.records import Names, Record
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 
 
 class Observer:

@@ -5,13 +5,13 @@ import random
 from typing import Any
 
 from tuneyard.core.domains import Choice, Complete, Computed, Domain, is_number
+from tuneyard.decisions.records import Exchanged, Fork
+from tuneyard.decisions.samplers import draw, snap, trial_seed
+from tuneyard.decisions.schedulers import Scheduler
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.tasks import Rungs
+from tuneyard.decisions.trial import Trial
 from tuneyard.errors import SearchFailed
-from tuneyard.search.records import Exchanged, Fork
-from tuneyard.search.samplers import draw, snap, trial_seed
-from tuneyard.search.schedulers import Scheduler
-from tuneyard.search.state import SearchState
-from tuneyard.search.tasks import Rungs
-from tuneyard.search.trial import Trial
 from tuneyard.spec.search_spec import PbtSettings
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tuneyard.core.family import LEVEL
+from tuneyard.decisions.records import JACKKNIFE, Confirmed, Finalist, Gain, Shortlist, key
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.errors import SearchFailed, TrialsFailed
-from tuneyard.search.records import JACKKNIFE, Confirmed, Finalist, Gain, Shortlist, key
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
 
 TOP, SEEDS = 3, 5
 

@@ -10,10 +10,10 @@ from ray.tune.schedulers import ASHAScheduler
 from support.simulation import make_folder, make_spec, outcome, simulate
 
 from tuneyard.core.registry import SCHEDULERS
-from tuneyard.search.records import Committed, Issued
-from tuneyard.search.schedulers import Asha, rungs
-from tuneyard.search.state import SearchState
-from tuneyard.search.trial import Trial
+from tuneyard.decisions.records import Committed, Issued
+from tuneyard.decisions.schedulers import Asha, rungs
+from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 
