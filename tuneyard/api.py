@@ -29,7 +29,7 @@ from tuneyard.engine.executor import Executor, InProcessExecutor, run_search
 from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.plan import Plan, plan_confirm, plan_search
 from tuneyard.engine.ray_executor import RayExecutor
-from tuneyard.errors import SearchFailed, TuneyardError
+from tuneyard.errors import SearchFailed, TuneyardError, about_flag
 from tuneyard.report.commands import is_space_file
 from tuneyard.report.progress import Progress, print_plan
 from tuneyard.report.summary import confirm_command, print_summary, resume_line
@@ -62,7 +62,7 @@ def confirm(
 
 
 def carry_out(planner: Callable[[Path], Plan]) -> Results:
-    """`planner` is given the scratch folder."""
+    """Plans a search in a scratch folder, runs it and writes its report."""
     check_no_library_is_hidden()
     terminal = Terminal()
     with catching_signals() as signals, scratch_folder() as scratch, ExitStack() as afterwards:
@@ -70,10 +70,11 @@ def carry_out(planner: Callable[[Path], Plan]) -> Results:
         plan = planner(scratch)
         folder, given = plan.folder, plan.command
         if given.push:
-            publisher(plan.family).check_push(given.push)
+            with about_flag("push"):
+                publisher(plan.family).check_push(given.push)
         with closing(_executor(plan, signals, terminal)) as executor:
             job = executor.prepare(plan, scratch)
-            plan = replace(plan, spec=plan.spec.model_copy(update={"backend": job.spec.backend}))
+            plan = replace(plan, spec=plan.spec.changed(backend=job.spec.backend))
             print_plan(terminal, plan, executor.resources, scratch)
             if given.dry_run:
                 terminal.say("Dry run: nothing was started or created.")
@@ -103,7 +104,7 @@ def _executor(plan: Plan, signals: Signals, terminal: Terminal) -> Executor:
 
 
 def _prepare_report(state: SearchState) -> None:
-    """Nearly all of a report's time goes to its imports."""
+    """Imports the report's libraries while trials run, since that is nearly all of its time."""
     with suppress(Exception):  # `_write_report` meets the same error, and words it.
         from tuneyard.report.hyperparameters import preload
 
@@ -111,7 +112,7 @@ def _prepare_report(state: SearchState) -> None:
 
 
 def _write_report(folder: SearchFolder, terminal: Terminal) -> None:
-    """A fault here must not fail a finished search."""
+    """Writes report.html. A fault here must not fail a finished search."""
     try:
         from tuneyard.report.page import write_report
 
@@ -143,7 +144,7 @@ def _event_files(plan: Plan, terminal: Terminal) -> AbstractContextManager[None]
 
 
 def _begun(folder: SearchFolder) -> bool:
-    """When S3 is out of reach, that must not hide the error or the command that resumes."""
+    """Whether the folder exists. S3 being out of reach must not hide the command that resumes."""
     try:
         return folder.exists()
     except OSError:

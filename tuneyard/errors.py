@@ -1,7 +1,11 @@
 """The errors that users see."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+TELL_FLAG = "TUNEYARD_FLAG_AT_FAULT"
+"""With this variable set, the command line prints `TUNEYARD_FLAG_AT_FAULT=name` before an error."""
 
 FROM_OPTUNA = """\
 An Optuna objective(trial) runs here in two parts: one suggests the settings, and one trains.
@@ -41,6 +45,16 @@ class CodeChanged(TuneyardError):
     """A script has been edited, and its scores could not be compared with the earlier ones."""
 
     SIGN = "has changed since the search began"
+
+
+@contextmanager
+def about_flag(name: str) -> Iterator[None]:
+    """Lays any `InputError` from inside at this flag, unless it names another."""
+    try:
+        yield
+    except InputError as error:
+        error.flag = error.flag or name
+        raise
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

@@ -6,8 +6,11 @@ import pytest
 
 from tuneyard.app import settings
 from tuneyard.app.offer import space_options
+from tuneyard.app.processes import error_in, flag_at_fault
 from tuneyard.cli.arguments import call
+from tuneyard.cli.main import run
 from tuneyard.core.domains import Choice, Range, is_number
+from tuneyard.errors import TELL_FLAG
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.space import space_names
 
@@ -108,18 +111,40 @@ def test_a_secret_is_recognised_in_an_ordinary_box(value, secret):
 
 
 @pytest.mark.parametrize(
-    ("message", "name"),
+    ("flags", "name"),
     [
-        ('a.csv has no column "tmep". Did you mean "temp"?', "target"),
-        ('There is no metric "f2". Choose from: val_loss. Or add --target.', "metric"),
-        ("It is not clear which column holds the labels. Name it with --label.", "label"),
-        ("Pushing to me/it needs a token. Set HF_TOKEN.", "HF_TOKEN"),
-        ("Ray could not start.", None),
+        ("a --target tmep", "target"),
+        ("a --metric f2", "metric"),
+        ("a --constraint f2<=1", "constraint"),
+        ("a --push me/it", "push"),
+        ("a --register it --mlflow off", "register"),
+        ("missing.py", ""),
     ],
 )
-def test_an_error_of_the_whole_plan_finds_its_box(message, name):
-    given = {"target": "rain,tmep", "metric": "f2"}
-    assert settings.box_at_fault(message, given, [*given, "label", "HF_TOKEN"]) == name
+def test_an_error_of_the_whole_plan_names_its_box(flags, name, monkeypatch, capsys):
+    monkeypatch.setenv(TELL_FLAG, "1")
+    assert run([*flags.split(), "--dry_run"]) == 2
+    output = capsys.readouterr().err
+    assert flag_at_fault(output) == name and TELL_FLAG not in error_in(output)
+
+
+def test_the_form_calls_a_flag_by_the_label_of_its_box():
+    said = settings.in_the_forms_words("Name it with --label, or --set.", {"label": "Label column"})
+    assert said == "Name it with “Label column”, or --set."
+
+
+def test_the_boxes_stay_flags_whatever_a_users_file_calls_its_hyperparameters():
+    form = {"space": "mine.py", "seed": "3", "output": "here", "more": "--seed2 4"}
+    assert settings.arguments(form) == [
+        "mine.py",
+        "--search_seed",
+        "3",
+        "--output",
+        "here",
+        "--seed2",
+        "4",
+    ]
+    assert problems(space="mine.py", register="it", backend="jax") == {}
 
 
 def test_code_that_a_link_would_run_is_named():

@@ -6,9 +6,11 @@ from support.running import WALK
 
 from tuneyard import InputError, SearchSpace
 from tuneyard.core.domains import Choice, Range
+from tuneyard.core.flags import COMMON_FLAGS
 from tuneyard.core.usercode import live_config
 from tuneyard.decisions.schedulers import rungs
 from tuneyard.engine.plan import plan_new
+from tuneyard.spec.resolve import resolve
 from tuneyard.spec.space import find_space
 
 
@@ -73,14 +75,25 @@ def test_mode_is_known_for_built_in_metrics_and_never_guessed(plan):
         plan(WALK, metric="reward")
 
 
-def test_set_reaches_a_hyperparameter_that_shares_a_flags_name(plan):
-    space = SearchSpace(Plain, {"seed": 1, "tag": "a"}, metric="loss")
-    spec = plan(space, seed=5, set=["seed=[2,3]"], tag="2020")
-    assert (spec.seed, spec.params["seed"].values, spec.params["tag"].values) == (
-        5,
-        [2, 3],
-        ["2020"],
-    )
+def test_hyperparameter_keeps_its_name_and_the_flag_takes_a_prefix(plan):
+    space = SearchSpace(Plain, {"seed": 1, "tag": "a", "epochs": 2}, metric="loss", seed=4)
+    assert (plan(space).seed, plan(space).params["seed"].values) == (4, [1])
+    for typed in ({"seed": "[2,3]"}, {"set": ["seed=[2,3]"]}):
+        spec = plan(space, search_seed=5, tag="2020", epochs=7, search_epochs=9, **typed)
+        values = [spec.params[name].values for name in ("seed", "tag", "epochs")]
+        assert (spec.seed, spec.stop, values) == (5, 9, [[2, 3], ["2020"], [7]])
+
+
+@pytest.mark.parametrize("name", sorted(COMMON_FLAGS.keys() - {"resume", "output", "dry_run"}))
+def test_no_flag_takes_a_hyperparameters_name(name):
+    found = find_space(SearchSpace(Plain, {name: "a"}, metric="loss"))
+    assert resolve(found, {name: "b"}).spec.params[name].values == ["b"]
+
+
+def test_no_hyperparameter_turns_a_dry_run_into_a_search():
+    found = find_space(SearchSpace(Plain, {"dry_run": False, "output": "a"}, metric="loss"))
+    command = resolve(found, {"dry_run": True, "output": "b"}).command
+    assert (command.dry_run, command.output) == (True, "b")
 
 
 def test_boolean_hyperparameter_takes_the_words_of_a_switch(plan):

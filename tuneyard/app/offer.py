@@ -1,8 +1,6 @@
 """What the Launch form offers for a space, and the quick checks of each setting."""
 
 import functools
-import inspect
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 from ray import tune
 
 from tuneyard.app.settings import (
+    FLAGS,
     MORE,
     ON,
     SCRIPT,
@@ -20,8 +19,8 @@ from tuneyard.app.settings import (
     reporting,
 )
 from tuneyard.core.domains import Choice, Conditions, Domain
-from tuneyard.core.family import Config, ModelFamily, family_of
-from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
+from tuneyard.core.family import Config, ModelFamily
+from tuneyard.core.flags import COMMON_FLAGS, fields
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3
 from tuneyard.decisions.state import SearchState
@@ -29,14 +28,12 @@ from tuneyard.engine.plan import new_folder
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import pbt_settings, settle_schedule
-from tuneyard.spec.request import sort_flags
-from tuneyard.spec.search_spec import NO_LIMIT, Code, PbtSettings, SearchSpec
+from tuneyard.spec.new import fitted_to_schedule
+from tuneyard.spec.resolve import Resolved, resolve
+from tuneyard.spec.search_spec import NO_LIMIT
 from tuneyard.spec.space import FoundSpace, SearchSpace, find_space, space_names
 
-_FLAGS = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
 _LAUNCH_SETTINGS = {SPACE, ON, MORE, SCRIPT, *SageMakerFlags.model_fields}
-_FAMILY_FLAGS = {"backend", "distributed", "num_nodes"}
 
 
 class _Unread(tune.Trainable):
@@ -45,9 +42,7 @@ class _Unread(tune.Trainable):
 
 @dataclass(frozen=True)
 class SpaceOptions:
-    description: str
-    space: SearchSpace
-    trainable: Any
+    found: FoundSpace
     params: dict[str, Domain]
     """Those that the space declares."""
     usual: Config
@@ -55,12 +50,12 @@ class SpaceOptions:
 
     @property
     def family(self) -> ModelFamily | None:
-        return family_of(self.trainable)
+        return self.found.family
 
     @property
     def own_file(self) -> bool:
         """Whether it is a user's file, whose family is unknown until Check or Start imports it."""
-        return self.trainable is _Unread
+        return self.found.trainable is _Unread
 
     @property
     def tags(self) -> bool:
@@ -91,58 +86,38 @@ class SpaceOptions:
         return {
             name: (domains[name], self.usual.get(name, _any_value(domains[name])))
             for name in names
-            if name not in _FLAGS | _LAUNCH_SETTINGS
+            if name not in (*COMMON_FLAGS, *_LAUNCH_SETTINGS)
         }
 
-    def preset(self, settings: Settings) -> dict[str, Any]:
-        """The flags that hold where the form sets none."""
-        own_data = {"data", "dataset_name"} & {*settings, *self.space.flags}
-        return self.space.flags | ({} if own_data else self.space.sample)
+    def _resolved(self, settings: Settings) -> tuple[Resolved, Problems]:
+        """What the settings come to once the faulty ones are left out, and what those are."""
+        problems: Problems = {}
+        flags = {name: value for name, value in settings.items() if name not in _LAUNCH_SETTINGS}
+        if self.own_file:  # Check will tell what its model can do.
+            flags = {n: flags[n] for n in flags if not (n in FLAGS and FLAGS[n].needs)}
+        while True:
+            try:
+                return resolve(self.found, flags), problems
+            except InputError as error:
+                name = error.flag if error.flag in flags else list(flags)[-1]
+                problems[name] = str(error)
+                del flags[name]
 
     def sketch(self, settings: Settings) -> SearchState:
-        """An empty search with the valid search flags, to ask its scheduler and sampler about."""
-        preset, given = map(self._search_flags, (self.preset(settings), settings))
-        if given.get("schedule") == "grid":
-            given.pop("sampler", None)  # Check reports the conflict.
-        flags = settle_schedule(preset, given, self.params)
-        if not inspect.isclass(self.trainable):
-            flags.setdefault("stop", NO_LIMIT)
+        """An empty search with the valid settings, to ask its scheduler and sampler about."""
+        resolved, _ = self._resolved(settings)
         with suppress(InputError):  # `problems` reports it.
-            flags["pbt"] = self.pbt_settings(settings) if flags["schedule"] == "pbt" else None
-        code = Code(trainable="")
-        return SearchState(SearchSpec(id="", space="", code=code, params=self.params, **flags))
-
-    def _search_flags(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        valid: dict[str, Any] = {}
-        for name in flags.keys() & fields(SearchFlags):
-            with suppress(InputError):
-                valid |= sort_flags({name: flags[name]}, self.trainable, ()).search
-        return valid
-
-    def pbt_settings(self, settings: Settings) -> PbtSettings:
-        params = dict(self.params)
-        for name in settings.keys() & self.hyperparameters():
-            with suppress(InputError):  # Its own box reports it.
-                params |= hyperparameters.typed({name: settings[name]}, self.params, self.family)
-        return pbt_settings(FoundSpace("", self.space, self.trainable, None), params, self.only_if)
+            return SearchState(fitted_to_schedule(self.found, resolved.spec, resolved.flagged))
+        return SearchState(resolved.spec)
 
     def problems(self, settings: Settings) -> Problems:
         """Reads no data, runs no user's code and contacts nothing."""
-        problems = own_problems(settings)
-        flagged: dict[str, Domain] = {}
-        unchecked = _LAUNCH_SETTINGS | (_FAMILY_FLAGS if self.own_file else set())
-        for name in (name for name in settings if name not in unchecked):
-            with reporting(name, problems):
-                given = sort_flags({name: settings[name]}, self.trainable, self.params)
-                flagged |= hyperparameters.typed(given.params, self.params, self.family)
-        schedule = settings.get("schedule", self.preset(settings).get("schedule"))
-        if schedule == "pbt" and not (self.own_file or MORE in settings):
+        resolved, of_flags = self._resolved(settings)
+        problems = own_problems(settings) | of_flags
+        # What PBT may change can come from a file that is not read yet, or from more flags.
+        if resolved.spec.schedule != "pbt" or not (self.own_file or MORE in settings):
             with reporting("schedule", problems):
-                self.pbt_settings(settings)
-        sampler = settings.get("sampler", "grid" if schedule == "grid" else None)
-        for name, domain in flagged.items() if sampler == "grid" else ():
-            with reporting(name, problems):
-                hyperparameters.as_grid({name: domain}, self.usual, flagged)
+                fitted_to_schedule(self.found, resolved.spec, resolved.flagged)
         if "output" in settings and not is_s3(settings["output"]):
             with reporting("output", problems):
                 new_folder(settings.get(SPACE, ""), settings["output"])
@@ -155,16 +130,14 @@ def _any_value(domain: Domain) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def space_options(space: str) -> SpaceOptions:
-    if space == SCRIPT:
+    if space in space_names():
+        found = find_space(space)
+    elif space == SCRIPT:
         about = "Any program that prints its score. Give each {name}'s values under More flags."
-        return SpaceOptions(about, SearchSpace(stop=NO_LIMIT), _Unread, {}, {}, {})
-    if space not in space_names():
-        return SpaceOptions(
-            "A .py file of yours that defines SPACE.", SearchSpace(), _Unread, {}, {}, {}
-        )
-    found = find_space(space)
+        found = FoundSpace(space, SearchSpace(stop=NO_LIMIT), _Unread, None, about)
+    else:
+        about = "A .py file of yours that defines SPACE."
+        found = FoundSpace(space, SearchSpace(), _Unread, None, about)
     params = hyperparameters.declared(found.space, found.family)
     usual = hyperparameters.defaults(found.space, found.family, params)
-    title = (found.description or "").partition("\n")[0]
-    only_if = hyperparameters.conditions(found.space, found.family)
-    return SpaceOptions(title, found.space, found.trainable, params, usual, only_if)
+    return SpaceOptions(found, params, usual, hyperparameters.conditions(found.space, found.family))

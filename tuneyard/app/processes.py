@@ -19,11 +19,12 @@ from pydantic import BaseModel
 
 import tuneyard
 from tuneyard.core.process import command, environment
-from tuneyard.errors import InputError
+from tuneyard.errors import TELL_FLAG, InputError
 from tuneyard.store.folder import SearchFolder
 
 _TAIL = 60_000
 """Bytes of a log that are read."""
+_FOR_THE_APP = {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0", TELL_FLAG: "1"}
 _secrets: dict[str, dict[str, str]] = {}
 """By folder, the secrets that each search was started with. They are never written anywhere."""
 _starting = threading.Lock()
@@ -75,7 +76,7 @@ def _run(
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [*_program(), *arguments],
-        env=child_environment(secrets) | {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0"},
+        env=child_environment(secrets) | _FOR_THE_APP,
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=subprocess.STDOUT,
@@ -87,6 +88,12 @@ def error_in(output: str) -> str | None:
     """The message of the program's last error."""
     _, found, message = f"\n{output}".rpartition("\nError: ")
     return message.strip() if found else None
+
+
+def flag_at_fault(output: str) -> str:
+    """The flag that the program's last error carried. Empty if it had none."""
+    _, found, rest = output.rpartition(f"{TELL_FLAG}=")
+    return rest.partition("\n")[0] if found else ""
 
 
 class ShortCommand:

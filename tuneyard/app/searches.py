@@ -23,7 +23,7 @@ from tuneyard.report.terminal import readable
 from tuneyard.report.verdict import exported_score
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import sort_flags
-from tuneyard.spec.resume import extended_limits, extended_params
+from tuneyard.spec.resolve import check_change, extended_params
 from tuneyard.store.folder import SearchFolder, searches
 from tuneyard.store.logs import read_log
 from tuneyard.store.removal import sizes
@@ -225,7 +225,7 @@ def check_limit(review: Review, name: str, typed: str) -> None:
     spec, flags = review.spec, SearchFlags if name in SearchFlags.model_fields else RunFlags
     value = getattr(checked(flags, {name: typed}), name)
     if flags is SearchFlags:
-        extended_limits(spec, {name: value})
+        check_change(spec, name, value, None)
     elif name == review.state.goal_met:
         further = SearchState(spec.model_copy(update={name: value}), review.records)
         if further.goal_met == name:

@@ -10,11 +10,13 @@ from typing import Any, Literal
 
 from tuneyard.app.sources import is_pickle
 from tuneyard.core.domains import Choice, Domain, Range, is_number, show
-from tuneyard.core.flags import checked
+from tuneyard.core.flags import COMMON_GROUPS, checked, fields
+from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.engine.plan import new_folder
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
+from tuneyard.spec.request import FLAG_PREFIX, shadowed
 from tuneyard.spec.space import space_names
 from tuneyard.spec.tracking import without_password
 from tuneyard.store.folder import SearchFolder
@@ -28,7 +30,7 @@ SPACE, ON, MORE = "space", "on", "more"
 SCRIPT = "script"
 """In the place of a space, and the setting that then holds the program's command."""
 
-SWITCHES = ("distributed", "spot", "trust_remote_code", "refit", "tensorboard")
+FLAGS = fields(*COMMON_GROUPS, SageMakerFlags, *(family.data_flags for family in families()))
 _NOT_MORE = {
     "output": "has a box of its own",
     "resume": "is on the Searches page",
@@ -47,12 +49,15 @@ def arguments(settings: Settings) -> list[str]:
     words = ["sagemaker"] if settings.get(ON) == "sagemaker" else []
     words.append(settings.get(SPACE, "SPACE.py"))
     words += [settings[SCRIPT]] if SCRIPT in settings else []
+    # A user's file is not read here, and its hyperparameters may have the names of flags.
+    unsure = shadowed(None, settings) if settings.get(SPACE, "").endswith(".py") else ()
     for name, value in settings.items():
-        if name in SWITCHES:
-            words.append(f"--{name}")
+        flag = f"--{FLAG_PREFIX}{name}" if name in unsure else f"--{name}"
+        if name in FLAGS and FLAGS[name].default is False:
+            words.append(flag)
         elif name not in (SPACE, ON, MORE, SCRIPT):
             # By itself, a value that starts with a dash would be taken for a flag.
-            words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+            words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
     try:
         return words + _more(settings)
     except InputError:
@@ -83,11 +88,11 @@ def holds_secret(value: str, secrets: Collection[str]) -> bool:
 
 @contextmanager
 def reporting(name: str, problems: Problems) -> Iterator[None]:
-    """Records an error raised inside as the problem of the setting `name`."""
+    """Records an error raised inside as the problem of its flag, or else of the setting `name`."""
     try:
         yield
     except (InputError, OSError, RuntimeError) as error:  # The last is for "~nobody/file".
-        problems.setdefault(name, str(error))
+        problems.setdefault(getattr(error, "flag", None) or name, str(error))
 
 
 def own_problems(settings: Settings) -> Problems:
@@ -112,17 +117,9 @@ def own_problems(settings: Settings) -> Problems:
     return problems
 
 
-def box_at_fault(message: str, settings: Settings, shown: Collection[str]) -> str | None:
-    """The box that an error from Check or Start is about, if the message names it or its value."""
-    cause = re.split(r"(?<=[.?])\s", message, maxsplit=1)[0]
-    for text in (cause, message):
-        if flags := [name for name in re.findall(r"--(\w+)", text) if name in shown]:
-            return flags[0]
-        for name, value in settings.items():
-            parts = {value, *(part.strip() for part in value.split(","))}
-            if name in shown and any(f'"{part}"' in text for part in parts):
-                return name
-    return "HF_TOKEN" if "HF_TOKEN" in message and "HF_TOKEN" in shown else None
+def in_the_forms_words(message: str, labels: Mapping[str, str]) -> str:
+    """An error's message, with each flag that has a box called by that box's label."""
+    return re.sub(r"--(\w+)", lambda m: f"“{labels[m[1]]}”" if m[1] in labels else m[0], message)
 
 
 def code_it_runs(settings: Settings) -> list[str]:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import fire
-from pydantic import BaseModel
 from rich.padding import Padding
 from rich.table import Table
 
-from tuneyard.cli.commands import COMMANDS
+from tuneyard.cli.command import COMMANDS
 from tuneyard.core.flags import (
+    COMMON_GROUPS,
     CommandFlags,
+    Flags,
     RunFlags,
     SearchFlags,
     SourceFlags,
@@ -23,14 +24,9 @@ from tuneyard.core.flags import (
 from tuneyard.core.process import command
 from tuneyard.errors import InputError
 from tuneyard.report.terminal import Terminal, plain
+from tuneyard.spec.request import FLAG_PREFIX
 from tuneyard.spec.space import space_names
 
-_SWITCHES = {
-    name
-    for flags in (RunFlags, CommandFlags, TextFlags, *(named.flags for named in COMMANDS.values()))
-    for name, field in (fields(flags) if flags else {}).items()
-    if field.annotation is bool
-}
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off", "1", "0")
 
 
@@ -50,6 +46,10 @@ def call(command: Callable[..., None], argv: list[str]) -> None:
     fire.Fire(parsed, [*map(json.dumps, words), *quoted])
 
 
+def _switches(*groups: type[Flags]) -> set[str]:
+    return {name for name, one in fields(*groups).items() if isinstance(one.default, bool)}
+
+
 def _is_flag(argument: str) -> bool:
     return argument.startswith("--") or (argument[:1] == "-" and argument[1:2].isalpha())
 
@@ -58,6 +58,8 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
     words: list[str] = []
     flags: dict[str, Any] = {}
     rest = list(argv)
+    of_searches = _switches(*COMMON_GROUPS, TextFlags)
+    switches = of_searches | _switches(*(named.flags for named in COMMANDS.values()))
     while rest:
         argument = rest.pop(0)
         if not _is_flag(argument):
@@ -68,13 +70,13 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
         if not name:
             raise InputError(f'"{argument}" is not a flag. --help lists them.')
         value: Any = text if equals else True
-        if (negated := name.removeprefix("no").lstrip("_")) in _SWITCHES - {name} and not equals:
+        if (negated := name.removeprefix("no").lstrip("_")) in switches - {name} and not equals:
             name, value = negated, False
         elif not equals and rest and not _is_flag(rest[0]):
-            takes_it = name not in _SWITCHES or rest[0].lower() in _BOOLEANS
-            # A space may have a hyperparameter of that name. Its own name has been given by now.
-            takes_it |= name == "debug" and bool(words or "resume" in flags)
-            value = rest.pop(0) if takes_it else True
+            # Once a search is named, a switch may be a hyperparameter, and no other word is due.
+            is_named = bool(words or "resume" in flags) and name in of_searches
+            if name not in switches or rest[0].lower() in _BOOLEANS or is_named:
+                value = rest.pop(0)
         if name == "constraint" and name in flags:
             flags[name] = f"{flags[name]},{value}"
         elif name == "set":
@@ -88,9 +90,9 @@ _HYPERPARAMETERS = [
     ("--lr 1e-4", "Fix one. `spaces` lists each space's hyperparameters."),
     ("--lr '[1e-4,1e-3]'", "List choices. For layers: '[[64,64],[128]]'."),
     ("--lr 'loguniform(1e-5,1e-2)'", "Give a range: also uniform, randint and the like."),
-    ("--set name=value", "The same, also when the name is a flag too."),
+    ("--set name=value", "The same, for any name."),
+    (f"--{FLAG_PREFIX}<name>", "The flag --<name>, where a hyperparameter has taken that name."),
 ]
-_SET_BY_THE_SPACE = ("schedule", "sampler", "stop", "patience", "grace_period", "mode")
 
 
 def print_help(name: str | None) -> None:
@@ -100,7 +102,7 @@ def print_help(name: str | None) -> None:
     if name:
         named = COMMANDS[name]
         terminal.say(f"{command()} {named.usage}\n\n{inspect.getdoc(named.run)}")
-        if named.flags:
+        if fields(named.flags):
             _section(terminal, "Flags", _rows(named.flags))
         return
     terminal.say("Tuneyard: hyperparameter search on Ray Tune.\n", "bold")
@@ -109,26 +111,23 @@ def print_help(name: str | None) -> None:
     usages = [
         ("SPACE [flags]", f"Run a search: {', '.join(space_names())} or a .py file. Also --model."),
         ("--resume DIR", "Continue or extend a search."),
-        *((named.usage, str(named.run.__doc__).splitlines()[0]) for named in COMMANDS.values()),
+        *sorted((one.usage, str(one.run.__doc__).splitlines()[0]) for one in COMMANDS.values()),
     ]
     _section(terminal, "Commands", usages)
     _section(terminal, "Hyperparameters", _HYPERPARAMETERS)
-    _section(terminal, "Search (the space sets the defaults)", _rows(SearchFlags))
+    _section(terminal, "Search", _rows(SearchFlags))
     _section(terminal, "Running", _rows(CommandFlags) + _rows(RunFlags))
     _section(terminal, "Data", _rows(SourceFlags))
     _section(terminal, "Tables", _rows(TableFlags, without=SourceFlags))
     _section(terminal, "Text", _rows(TextFlags, without=SourceFlags))
 
 
-def _rows(flags: type[BaseModel], without: type[BaseModel] | None = None) -> list[tuple[str, str]]:
+def _rows(flags: type[Flags], without: type[Flags] = Flags) -> list[tuple[str, str]]:
     rows = []
-    for name, field in fields(flags).items():
-        if without is None or name not in without.model_fields:
-            shown = field.default not in (None, "", []) and field.default is not False
-            default = (
-                f" Default: {field.default}." if shown and name not in _SET_BY_THE_SPACE else ""
-            )
-            rows.append((f"--{name}", f"{field.description}{default}"))
+    for name, declared in fields(flags).items():
+        if name not in without.model_fields:
+            default = f" Default: {shown}." if (shown := declared.shown_default) else ""
+            rows.append((f"--{name}", declared.help + default))
     return rows
 
 

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from tuneyard.core.process import catching_signals, check_no_library_is_hidden, short_lived
-from tuneyard.errors import InputError, TuneyardError
+from tuneyard.errors import TELL_FLAG, InputError, TuneyardError
 
 
 def main() -> None:
@@ -22,6 +22,8 @@ def run(argv: list[str]) -> int:
     except TuneyardError as error:
         from tuneyard.report.terminal import Terminal
 
+        if os.environ.get(TELL_FLAG) and (flag := getattr(error, "flag", None)):
+            print(f"{TELL_FLAG}={flag}", file=sys.stderr)
         Terminal(stderr=True).say(f"Error: {error}", "red")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
@@ -38,9 +40,9 @@ def run(argv: list[str]) -> int:
 
 
 def _dispatch(argv: list[str]) -> None:
-    from tuneyard.cli import commands
+    from tuneyard.cli import exports, folders, machine, searching  # noqa: F401 (They register.)
     from tuneyard.cli.arguments import call, print_help
-    from tuneyard.cli.commands import COMMANDS
+    from tuneyard.cli.command import COMMANDS
 
     name = argv[0] if argv and argv[0] in COMMANDS else None
     if not argv or argv == ["help"] or {"--help", "-h"} & set(argv):
@@ -48,4 +50,4 @@ def _dispatch(argv: list[str]) -> None:
     elif name:
         call(COMMANDS[name].run, argv[1:])
     else:
-        call(commands.search, argv)
+        call(searching.search, argv)

@@ -1,13 +1,13 @@
-"""Every flag, with its type and help. The command line and `tuneyard.search` both read these."""
+"""Every flag, with its type, its help and its rules. `--help` and the form are derived."""
 
 import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, cast, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
-from pydantic.fields import FieldInfo
 
 from tuneyard.errors import InputError, did_you_mean
 
@@ -56,8 +56,45 @@ class Limit(NamedTuple):
         return max(0, beyond) / (abs(self.bound) or 1)
 
 
-def flag(default: Any, help: str, **limits: Any) -> Any:
-    return Field(default, description=help, **limits)
+@dataclass(frozen=True)
+class Flag:
+    """What is declared of a flag, besides its type."""
+
+    default: Any
+    help: str
+    label: str = ""
+    """The title of its box in a form, where its name would not do."""
+    unset: str = ""
+    """What leaving it out means, where the default would not say."""
+    limit: bool = False
+    """Whether it ends a search, which a resume can extend by raising it."""
+    file: bool = False
+    """Whether it names rows, which may have moved by the time of a resume."""
+    needs: str = ""
+    """The attribute that the `ModelFamily` must have for it to mean anything."""
+    not_with: Literal["debug", "pbt", None] = None
+    """The way of running under which it would have no effect."""
+    harmless: Any = None
+    """A value that asks for nothing, and so conflicts with nothing. For numbers, the largest."""
+    choices: tuple[str, ...] = ()
+    """Its values, if its type lists them all."""
+
+    @property
+    def shown_default(self) -> str:
+        says_nothing = self.default in (None, "", []) or self.default is False
+        return self.unset or ("" if says_nothing else str(self.default))
+
+    def asks_for_something(self, value: Any) -> bool:
+        if isinstance(self.harmless, int):
+            return (value or 0) > self.harmless
+        return bool(value) and value != self.harmless
+
+
+def flag(default: Any, help: str, label: str = "", unset: str = "", **rules: Any) -> Any:
+    """Declares a field of `Flags`. `rules` are the rest of `Flag`, or pydantic's, such as `gt`."""
+    own = {name: rules.pop(name) for name in Flag.__annotations__ if name in rules}
+    declared: Any = Flag(default, help, label, unset, **own)
+    return Field(default, json_schema_extra={"flag": declared}, **rules)
 
 
 class Flags(BaseModel):
@@ -69,23 +106,25 @@ class Flags(BaseModel):
 class ReadFlags(Flags):
     """What settles a file that cannot be read by looking at it."""
 
-    columns: Names | None = flag(None, "Column names A,B,... for a file with no header.")
-    sep: str | None = flag(None, "The separator, when detection cannot know.")
+    sep: str | None = flag(None, "The separator, when detection cannot know.", "Separator")
     encoding: str | None = flag(None, "The text encoding, when detection cannot know.")
     sheet: str | None = flag(None, "The sheet of an xlsx file.")
-    na_values: Names | None = flag(None, "More spellings of a missing value: A,B,...")
+    columns: Names | None = flag(None, "Names A,B,... for a file with no header.", "Column names")
+    na_values: Names | None = flag(None, "More spellings of missing: A,B,...", "Missing values")
     decimal: Literal["point", "comma"] | None = flag(
-        None, "point or comma: the decimal mark, when 1,234 could be read both ways."
+        None, "point or comma, when 1,234 could be read both ways.", "Decimal mark"
     )
     date_order: Literal["dmy", "mdy"] | None = flag(
-        None, "dmy or mdy, when 01/02/2024 could be read both ways."
+        None, "dmy or mdy, when 01/02/2024 could be read both ways.", "Date order"
     )
     ragged: Literal["pad", "skip"] | None = flag(
-        None, "pad short rows with missing values, or skip rows of the wrong length."
+        None, "pad short rows with missing values, or skip rows of the wrong length.", "Ragged rows"
     )
 
 
-_TASK_HELP = "classification, regression, or for text multilabel. Default: from the space or data."
+_TASK = flag(None, "classification, regression, or for text multilabel.", "Kind of target", "auto")
+_SPLIT_OFF = "split from the training file"
+_PRESET = "the space's own"
 
 
 class FoundSplit(BaseModel):
@@ -103,14 +142,20 @@ class FoundSplit(BaseModel):
 class SourceFlags(ReadFlags):
     """Where rows come from, how they are split, and how their classes count."""
 
-    data: str | None = flag(None, "The training file. Default: the embedded sample.")
-    val: dict[str, str] | None = flag(None, "A validation file, or several: en=a.csv,de=b.csv.")
-    test: str | None = flag(None, "A test file, scored for the winner only.")
-    task: Literal["classification", "regression"] | None = flag(None, _TASK_HELP)
+    data: str | None = flag(
+        None, "The rows to learn from.", "Training file", "the embedded sample", file=True
+    )
+    val: dict[str, str] | None = flag(
+        None, "One file, or several: en=a.csv,de=b.csv.", "Validation file", _SPLIT_OFF, file=True
+    )
+    test: str | None = flag(None, "Scored for the winner only.", "Test file", _SPLIT_OFF, file=True)
+    task: Literal["classification", "regression"] | None = _TASK
     split: str = flag("auto", "auto, random, group:COL or time:COL. auto looks for leaks.")
-    dataset_size: int | None = flag(None, "Use N rows of --data, sampled by seed.", gt=0)
+    dataset_size: int | None = flag(
+        None, "Use N rows, sampled by seed.", "Rows to use", "all", gt=0
+    )
     class_weight: Literal["balanced"] | None = flag(
-        None, "balanced: every class weighs the same in training."
+        None, "balanced: every class weighs the same in training.", "Class weights", "none"
     )
     threshold: float | Literal["best"] | None = flag(
         None, "best, or the probability above which the positive class or a label is predicted."
@@ -135,37 +180,48 @@ class SourceFlags(ReadFlags):
 class TableFlags(SourceFlags):
     """The data flags of the table spaces."""
 
-    target: Names | None = flag(None, "The column to predict, or several: A,B.")
-    features: Names | None = flag(None, "The columns to learn from. Default: all the others.")
-    drop: Names | None = flag(None, "Columns to leave out.")
-    val_size: float | None = flag(None, "The share that validates. Default: 0.1.", gt=0, lt=1)
-    test_size: float | None = flag(None, "The share that tests. Default: 0.1.", ge=0, lt=1)
-    cv: int | None = flag(None, "Score each trial on K folds. 1: on one split.", ge=1, le=20)
-    sample_weight: str | None = flag(None, "The column with each row's weight.")
+    target: Names | None = flag(
+        None, "The column to predict, or several: A,B.", "Columns to predict", "the sample's"
+    )
+    features: Names | None = flag(
+        None, "The input columns: A,B,...", "Columns to learn from", "all the others"
+    )
+    drop: Names | None = flag(None, "Columns to leave out.", "Columns to leave out", "none")
+    val_size: float | None = flag(
+        None, "The share that validates.", "Validation share", "0.1", gt=0, lt=1
+    )
+    test_size: float | None = flag(None, "The share that tests.", "Test share", "0.1", ge=0, lt=1)
+    cv: int | None = flag(
+        None, "Score each trial on K folds. 1: on one split.", "Folds", ge=1, le=20
+    )
+    sample_weight: str | None = flag(None, "Each row's weight.", "Column of weights", "none")
 
 
 class TextFlags(SourceFlags):
     """The data flags of the text spaces."""
 
-    task: Literal["classification", "regression", "multilabel"] | None = flag(None, _TASK_HELP)  # type: ignore[assignment]
+    task: Literal["classification", "regression", "multilabel"] | None = _TASK  # type: ignore[assignment]
     model_name_or_path: str = flag(
         "sentence-transformers/all-MiniLM-L6-v2",
         "A pretrained model: a hub name or a folder. A list is searched.",
+        "Pretrained model",
     )
-    preprocessor: str | None = flag(None, "A tokenizer, if not the model's own.")
+    preprocessor: str | None = flag(None, "A tokenizer.", "Tokenizer", "the model's own")
     trust_remote_code: bool = flag(False, "Run code that comes with the pretrained model.")
-    dataset_name: str | None = flag(None, "A hub data set, in place of files.")
-    subset_name: str | None = flag(None, "The hub data set's subset.")
+    dataset_name: str | None = flag(
+        None, "A hub data set or its folder, in place of files.", "Data set"
+    )
+    subset_name: str | None = flag(None, "The hub data set's subset.", "Subset", "none")
     hub: Literal["huggingface", "modelscope"] = flag("huggingface", "huggingface or modelscope.")
-    first_sequence: str | None = flag(None, "The text column.")
-    second_sequence: str | None = flag(None, "The second text column of a pair.")
-    label: str | None = flag(None, "The label column, or several 0/1 columns: A,B.")
+    first_sequence: str | None = flag(None, "The text column.", "Text column")
+    second_sequence: str | None = flag(None, "For pairs of texts.", "Second text column", "none")
+    label: str | None = flag(None, "The label column, or several 0/1 columns: A,B.", "Label column")
     labels: Names | None = flag(None, "The label names, in order.")
     val_first_sequence: str | None = flag(None, "--first_sequence in the validation files.")
     val_second_sequence: str | None = flag(None, "--second_sequence in the validation files.")
     val_label: str | None = flag(None, "--label in the validation files.")
     max_length: int | None = flag(
-        None, "Most tokens per row, or a list. Default: the model's limit.", gt=0
+        None, "A number, or a list to search.", "Most tokens per row", "the model's limit", gt=0
     )
     label_smoothing: float | None = flag(
         None, "The share of a target spread over all classes. Default: 0.1.", ge=0, lt=1
@@ -186,33 +242,53 @@ class TextFlags(SourceFlags):
 
 
 class SearchFlags(Flags):
-    """What decides a search's numbers. Only `trials` and `stop` may change later, upward."""
+    """What decides a search's numbers. A resume may change only the limits, and only upward."""
 
     schedule: str = flag(
         "grid",
         "grid: every point; random: sampled points; asha: weak trials stop early; "
         "pbt: weak trials go on from strong ones.",
+        unset=_PRESET,
     )
-    sampler: str = flag("grid", "How to draw points: grid, random, tpe, bayes.")
-    trials: int | None = flag(None, "How many trials to run. A grid runs whole by default.", gt=0)
-    stop: int = flag(100, "Most epochs per trial. Also --epochs.", gt=0)
-    patience: int = flag(0, "End a trial after N epochs without a better score; 0: never.", ge=0)
-    grace_period: int = flag(1, "Epochs before ASHA first judges a trial, or per PBT round.", gt=0)
+    sampler: str = flag("grid", "How to draw points: grid, random, tpe, bayes.", unset=_PRESET)
+    trials: int | None = flag(
+        None, "How many trials to run. A grid runs whole by default.", limit=True, gt=0
+    )
+    stop: int = flag(
+        100, "Most epochs per trial. Also --epochs.", "Most epochs", _PRESET, limit=True, gt=0
+    )
+    patience: int = flag(
+        0, "End a trial after N epochs without a better score; 0: never.", unset=_PRESET, ge=0
+    )
+    grace_period: int = flag(
+        1, "Epochs before ASHA first judges a trial, or per PBT round.", unset=_PRESET, gt=0
+    )
     reduction_factor: int = flag(3, "ASHA keeps one trial in N at each rung.", ge=2)
-    metric: Joined = flag("", "The metric to rank by, or several for a Pareto front: A,B.")
-    mode: Joined = flag("min", "min or max, for each metric. Known for the built-in ones.")
+    metric: Joined = flag("", "The metric, or several for a Pareto front: A,B.", "Rank by")
+    mode: Joined = flag(
+        "min", "min or max, for each metric.", "Better is", "known for built-in metrics"
+    )
     rank: Literal["best", "last"] = flag("best", "Which epoch's score is a trial's: best or last.")
     constraint: Names = flag(
-        [], f"Limits on metrics: 'NAME<=X,NAME>=Y'. Built-in models have {' and '.join(COSTS)}."
+        [],
+        f"Limits on metrics: 'NAME<=X,NAME>=Y'. Built-in models have {' and '.join(COSTS)}.",
+        "Limits",
+        not_with="pbt",
     )
-    warm_start: Names = flag([], "Earlier searches for the sampler to learn from: DIR,DIR.")
+    warm_start: Names = flag(
+        [], "Searches for the sampler to learn from: DIR,DIR.", "Earlier searches", not_with="pbt"
+    )
     seed: int = flag(0, "Seeds the split, the sampler and every trial.", ge=0, lt=2**32)
     restore: str | None = flag(None, "Start every trial from this checkpoint's weights.")
     backend: Literal["auto", "tensorflow", "jax"] = flag(
-        "auto", "What runs a Keras model: auto, tensorflow or jax."
+        "auto", "What runs a Keras model: auto, tensorflow or jax.", needs="backends"
     )
-    ensemble: int = flag(1, "Export a blend of at most N trials, if it beats the best one.", gt=0)
-    refit: bool = flag(False, "Train what is exported again, on training and validation rows.")
+    ensemble: int = flag(
+        1, "Blend at most N trials, if that beats the best one.", needs="blends", harmless=1, gt=0
+    )
+    refit: bool = flag(
+        False, "Train what is exported again, on training and validation rows.", needs="blends"
+    )
 
     @field_validator("mode")
     @classmethod
@@ -231,26 +307,68 @@ class SearchFlags(Flags):
 class RunFlags(Flags):
     """Where and for how long a search runs. A resumed search may change any of these."""
 
-    cpu: float = flag(1, "CPUs per trial.", ge=0.01)
-    gpu: float | None = flag(None, "GPUs per trial. Default: 1 if the trial can use one.", ge=0)
+    cpu: float = flag(1, "CPUs per trial.", "CPUs", ge=0.01)
+    gpu: float | None = flag(
+        None, "GPUs per trial.", "GPUs", "1 if it can use one", not_with="debug", harmless=1, ge=0
+    )
     strict_resources: bool = flag(False, "Refuse to run on fewer GPUs than --gpu.")
-    distributed: bool = flag(False, "Spread each transformer trial over several nodes.")
-    num_nodes: int | None = flag(None, "Nodes per distributed trial. Default: all that fit.", gt=0)
-    concurrency: int | None = flag(None, "Trials at once. Default: all that fit.", gt=0)
-    time_budget: float | None = flag(None, "Finish after S running seconds in all.", gt=0)
-    target_score: float | None = flag(None, "Finish once a trial's score is as good as X.")
-    plateau: int = flag(0, "Finish after N trials in a row bring no gain; 0: never.", ge=0)
-    epoch_timeout: float | None = flag(None, "Fail a trial whose epoch exceeds S seconds.", gt=0)
+    distributed: bool = flag(
+        False, "Spread each trial over several nodes.", needs="spans_nodes", not_with="debug"
+    )
+    num_nodes: int | None = flag(
+        None,
+        "Nodes per distributed trial.",
+        "Nodes",
+        "all that fit",
+        needs="spans_nodes",
+        not_with="debug",
+        harmless=1,
+        gt=0,
+    )
+    concurrency: int | None = flag(
+        None, "Trials at once.", unset="all that fit", not_with="debug", harmless=1, gt=0
+    )
+    time_budget: float | None = flag(
+        None, "Finish after S running seconds in all.", "Time budget (s)", "none", limit=True, gt=0
+    )
+    target_score: float | None = flag(
+        None, "Finish once a trial's score is as good as X.", unset="none", limit=True
+    )
+    plateau: int = flag(
+        0,
+        "Finish after N trials in a row bring no gain.",
+        "End after trials with no gain",
+        "never",
+        limit=True,
+        not_with="pbt",
+        ge=0,
+    )
+    epoch_timeout: float | None = flag(
+        None, "Fail a trial whose epoch exceeds S seconds.", not_with="debug", gt=0
+    )
     checkpoint_freq: int | None = flag(None, "Save every N epochs. Default: by time.", gt=0)
     checkpoint_at_end: bool = flag(True, "Kept trials retain their last state, to be continued.")
     keep: int = flag(3, "How many of the best trials keep their weights.", gt=0)
-    address: str | None = flag(None, "An existing Ray cluster. Default: a private local one.")
+    address: str | None = flag(
+        None,
+        "A Ray cluster: HOST:PORT, or auto.",
+        "Ray address",
+        "a private local one",
+        not_with="debug",
+        harmless="local",
+    )
     mlflow: str | None = flag(None, "A tracking URI, or off. Default: sqlite:///mlflow.db.")
-    dashboard: bool = flag(True, "Serve Ray's dashboard.")
-    tensorboard: bool = flag(False, "Write TensorBoard's event files into the search folder.")
+    dashboard: bool = flag(True, "Serve Ray's dashboard.", not_with="debug")
+    tensorboard: bool = flag(
+        False, "Write TensorBoard's files into the search folder.", "TensorBoard"
+    )
     # Every pydantic class already has a `register`.
     register_as: str | None = flag(
-        None, "Put the winner in MLflow's registry under this name.", alias="register"
+        None,
+        "Put the winner in MLflow's registry under this name.",
+        unset="no",
+        needs="predictor_class",
+        alias="register",
     )
 
     @field_validator("register_as")
@@ -265,23 +383,18 @@ class CommandFlags(Flags):
     """What holds for one command only, and is not stored."""
 
     output: str | None = flag(
-        None, "The search folder, or s3://... Default: results/<space>-<time>."
+        None, "A folder, or s3://...", "Search folder", "results/<space>-<time>"
     )
     resume: str | None = flag(None, "Continue or extend the search in DIR. Alone: the latest.")
-    keep_alive: bool = flag(False, "Keep the dashboard up after the search, until Ctrl-C.")
-    push: str | None = flag(None, "Upload the winner to this private Hugging Face repository.")
+    keep_alive: bool = flag(
+        False, "Keep the dashboard up after the search, until Ctrl-C.", not_with="debug"
+    )
+    push: str | None = flag(
+        None, "Upload the winner to this private Hugging Face repository.", "Push to the Hub", "no"
+    )
     dry_run: bool = flag(False, "Check everything and print the plan.")
     debug: bool = flag(False, "Run trials one at a time in this process, for prints and debuggers.")
 
-
-LIMITS = {
-    "trials": "Trials in all",
-    "stop": "Most epochs",
-    "time_budget": "Seconds in all",
-    "target_score": "End at this score",
-    "plateau": "End after trials with no gain",
-}
-"""The flags that end a search, and that a resume may raise, each with its label in a form."""
 
 ALIASES = {
     "epochs": "stop",
@@ -292,22 +405,47 @@ ALIASES = {
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def fields(flags: type[BaseModel]) -> dict[str, FieldInfo]:
-    """By the name that the user types. A field with no help is not a flag."""
-    known = flags.model_fields.items()
-    return {field.alias or name: field for name, field in known if field.description}
+def fields(*groups: type[BaseModel]) -> dict[str, Flag]:
+    """The flags of these groups, by the name that the user types. Other fields are left out."""
+    return {
+        field.alias or name: replace(
+            cast(Flag, field.json_schema_extra["flag"]), choices=_choices(field.annotation)
+        )
+        for group in groups
+        for name, field in group.model_fields.items()
+        if isinstance(field.json_schema_extra, dict)
+    }
 
 
-def checked(flags: type[Model], values: Mapping[str, Any]) -> Model:
+def _choices(annotation: Any) -> tuple[str, ...]:
+    kinds = [kind for kind in get_args(annotation) if kind is not type(None)]
+    if get_origin(annotation) is Literal:
+        return tuple(kinds)
+    return _choices(kinds[0]) if len(kinds) == 1 else ()
+
+
+def label(name: str, declared: Flag | None) -> str:
+    return (declared and declared.label) or name.replace("_", " ").capitalize()
+
+
+COMMON_GROUPS = (SearchFlags, RunFlags, CommandFlags)
+COMMON_FLAGS = fields(*COMMON_GROUPS)
+"""The flags of every search. Those of its data depend on its model family."""
+LIMITS = {name: label(name, one) for name, one in COMMON_FLAGS.items() if one.limit}
+"""The labels of the flags that end a search, and that a resume may raise."""
+FILE_FLAGS = [name for name, one in fields(SourceFlags).items() if one.file]
+
+
+def checked(group: type[Model], values: Mapping[str, Any]) -> Model:
     """Validates values as flags, and words any complaint for the person who typed them."""
-    known = fields(flags)
+    known = fields(group)
     for name, value in values.items():
         if name not in known:
             raise unknown_flag(name, known)
-        if isinstance(value, bool) and known[name].annotation is not bool:
-            raise InputError(f"--{name} needs a value. {known[name].description}")
+        if isinstance(value, bool) and not isinstance(known[name].default, bool):
+            raise InputError(f"--{name} needs a value. {known[name].help}")
     try:
-        return flags.model_validate(values)
+        return group.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         name, given = str(problem["loc"][0]), str(problem["input"])
@@ -320,4 +458,4 @@ def checked(flags: type[Model], values: Mapping[str, Any]) -> Model:
 def unknown_flag(name: str, valid: Iterable[str]) -> InputError:
     close = difflib.get_close_matches(name, list(valid), n=1)
     fix = f"Did you mean --{close[0]}?" if close else "--help lists the flags."
-    return InputError(f"There is no flag --{name} here. {fix}")
+    return InputError(f"There is no flag --{name} here. {fix}", name)

@@ -15,6 +15,7 @@ from ray import tune
 
 from tuneyard.core.domains import Complete
 from tuneyard.core.family import Config
+from tuneyard.core.flags import LIMITS
 from tuneyard.core.process import command
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import live_config
@@ -28,9 +29,10 @@ from tuneyard.decisions.state import SearchState
 from tuneyard.engine import ray_compat
 from tuneyard.engine.packing import pack
 from tuneyard.engine.program import BY_VALUE, GLOBALS, changed_files
-from tuneyard.errors import CodeChanged, InputError
+from tuneyard.errors import CodeChanged, InputError, about_flag
 from tuneyard.spec import functions
 from tuneyard.spec.new import Setup, new_setup
+from tuneyard.spec.request import FLAG_PREFIX, prefixed
 from tuneyard.spec.resume import resumed_setup
 from tuneyard.spec.script import script_space, spellings
 from tuneyard.spec.search_spec import SearchSpec
@@ -101,7 +103,8 @@ def _plan(space: SpaceRef | None, flags: dict[str, Any], scratch: Path) -> Plan:
     resume = flags.pop("resume", None)
     if space == "script":
         space, flags = script_space(flags)
-    found = find_space(space, flags.get("backend")) if space is not None else None
+    backend = flags.get(f"{FLAG_PREFIX}backend", flags.get("backend"))
+    found = find_space(space, backend) if space is not None else None
     if resume is True and flags.get("output"):
         resume = flags["output"]
     if resume is True:
@@ -134,7 +137,7 @@ def _with_lessons(spec: SearchSpec) -> SearchSpec:
     if len(spec.warm_start) > MOST_LESSONS:
         raise InputError(f"--warm_start takes at most {MOST_LESSONS} searches. Name the closest.")
     earlier = {path: SearchFolder.find(path).read_state() for path in spec.warm_start}
-    return spec.model_copy(update={"lessons": [lesson_from(*one, spec) for one in earlier.items()]})
+    return spec.changed(lessons=[lesson_from(*one, spec) for one in earlier.items()])
 
 
 def _usual_resources(trainable: Any, any_class: bool) -> tune.PlacementGroupFactory | None:
@@ -164,7 +167,7 @@ def _with_spellings(plan: Plan, flags: Mapping[str, Any]) -> Plan:
     merged = {
         name: typed.get(name, {}) | spec.spellings.get(name, {}) for name in typed | spec.spellings
     }
-    return replace(plan, spec=spec.model_copy(update={"spellings": merged}))
+    return replace(plan, spec=spec.changed(spellings=merged))
 
 
 def new_folder(space: str, output: str | None) -> SearchFolder:
@@ -172,8 +175,9 @@ def new_folder(space: str, output: str | None) -> SearchFolder:
         name = re.sub(r"[^\w.-]", "_", space) + time.strftime("-%Y%m%d-%H%M%S")
         # Two searches may start within one second.
         output = str(RESULTS / f"{name}-{uuid.uuid4().hex[:4]}")
-    folder = SearchFolder(place(output))
-    folder.check_unused()
+    with about_flag("output"):
+        folder = SearchFolder(place(output))
+        folder.check_unused()
     return folder
 
 
@@ -242,8 +246,7 @@ def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
 
 def extends(spec: SearchSpec, old: SearchSpec) -> bool:
     """Whether it allows work that the old one did not."""
-    limits = ("trials", "stop", "params", "time_budget", "target_score", "plateau")
-    return any(getattr(spec, name) != getattr(old, name) for name in limits)
+    return any(getattr(spec, name) != getattr(old, name) for name in (*LIMITS, "params"))
 
 
 def _unfinished_confirmation(state: SearchState, spec: SearchSpec) -> Shortlist | None:
@@ -278,7 +281,7 @@ def plan_confirm(
             "confirm a search, start it from a space file."
         )
     listed, warnings = settle_shortlist(state, top, seeds)
-    plan = plan_resume(folder, None, flags, scratch)
+    plan = plan_resume(folder, None, prefixed(flags), scratch)
     return replace(plan, shortlist=listed, warnings=plan.warnings + warnings)
 
 

@@ -31,7 +31,7 @@ from tuneyard.core.domains import (
     is_number,
 )
 from tuneyard.core.family import Config, ModelFamily
-from tuneyard.errors import InputError, did_you_mean
+from tuneyard.errors import InputError, about_flag, did_you_mean
 from tuneyard.spec.space import SearchSpace
 
 
@@ -209,21 +209,27 @@ def typed(
     domains = {}
     for name, value in values.items():
         usual = _examples(known[name]) if name in known else [_defaults(family).get(name)]
-        if value is True and not any(isinstance(example, bool) for example in usual):
-            raise InputError(f"--{name} needs a value.")
-        usual = usual or [None]  # Nothing is known of a computed one's values.
-        texts = all(isinstance(example, str) for example in usual)
-        if texts and isinstance(value, str) and not value.endswith(("]", ")")) and "," not in value:
-            domain: Domain = Choice(values=[value])  # Even one that looks like a number.
-        else:
-            domain = from_flag(name, value, any(isinstance(example, list) for example in usual))
-        domain = _named_classes(name, domain, usual, family)
-        if all(isinstance(example, bool) for example in usual):
-            domain = choice([_switch(name, example) for example in _examples(domain)])
-        if all(map(is_number, usual)) and not all(map(is_number, _examples(domain))):
-            raise InputError(f'--{name} takes numbers, not "{value}".')
-        domains[name] = _valid(name, domain, family)
+        with about_flag(name):
+            domains[name] = _valid(name, _like(name, value, usual, family), family)
     return domains
+
+
+def _like(name: str, value: Any, usual: list[Any], family: ModelFamily | None) -> Domain:
+    """A flag's value, as a domain of the same type as the `usual` values."""
+    if value is True and not any(isinstance(example, bool) for example in usual):
+        raise InputError(f"--{name} needs a value.")
+    usual = usual or [None]  # Nothing is known of a computed one's values.
+    texts = all(isinstance(example, str) for example in usual)
+    if texts and isinstance(value, str) and not value.endswith(("]", ")")) and "," not in value:
+        domain: Domain = Choice(values=[value])  # Even one that looks like a number.
+    else:
+        domain = from_flag(name, value, any(isinstance(example, list) for example in usual))
+    domain = _named_classes(name, domain, usual, family)
+    if all(isinstance(example, bool) for example in usual):
+        domain = choice([_switch(name, example) for example in _examples(domain)])
+    if all(map(is_number, usual)) and not all(map(is_number, _examples(domain))):
+        raise InputError(f'--{name} takes numbers, not "{value}".')
+    return domain
 
 
 def _switch(name: str, value: Any) -> bool:
@@ -335,7 +341,8 @@ def as_grid(
         if not listed and (name in flagged or name not in usual):
             raise InputError(
                 f"A grid cannot cover the range of {name}. List values, as in --{name} '[1,2]', "
-                "or use --schedule random or asha."
+                "or use --schedule random or asha.",
+                name,
             )
         grid[name] = domain if listed else Choice(values=[usual[name]])
     return grid

@@ -82,19 +82,3 @@ class Policy(BaseModel):
     def epochs(self, row: Mapping[str, Any]) -> float:
         """The count of epochs at this row. In Ray's results, the code may keep its own."""
         return row.get("training_iteration", row["epoch"]) if self.whole_results else row["epoch"]
-
-
-def from_format2(tuner: Mapping[str, Any] | None, metric: str, mode: str) -> Policy:
-    """The policy of a search whose spec has the field `tuner`, which format 2 had in its place."""
-    if tuner is None:
-        return Policy(reads_prose=False)
-    return Policy(
-        points=tuner["points"],
-        repeats_configs=True,
-        stop_at=tuner["stop_at"],
-        nan_ends=False,
-        max_failures=tuner["max_failures"],
-        gives_up="any" if tuner["fail_fast"] else "never",
-        retention=Retention(count=1, metric=metric, mode=mode),
-        whole_results=True,
-    )

@@ -1,4 +1,4 @@
-"""Sorts the flags that a user gave by what they set."""
+"""Reads the flags of one source: checks each by itself, and sets the hyperparameters apart."""
 
 import hashlib
 import os
@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.family import family_of
+from tuneyard.core.family import ModelFamily, family_of
 from tuneyard.core.flags import (
     ALIASES,
-    CommandFlags,
-    RunFlags,
-    SearchFlags,
+    COMMON_GROUPS,
+    FILE_FLAGS,
+    Flags,
     checked,
     fields,
     unknown_flag,
@@ -22,133 +22,128 @@ from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.core.s3 import is_s3
 from tuneyard.core.scratch import cache_folder
 from tuneyard.core.usercode import name_of
-from tuneyard.errors import InputError, did_you_mean
+from tuneyard.errors import InputError, about_flag, did_you_mean
 
-PATH_FLAGS = ("data", "val", "test")
-NEWER_FLAGS = (
-    *("backend", "debug", "ensemble", "refit", "cv", "val_size", "test_size"),
-    *("class_weight", "sample_weight", "threshold"),
-    *("constraint", "warm_start", "target_score", "plateau", "tensorboard", "register", "rank"),
-)
-"""A hyperparameter of such a name keeps it, as its space may be older than the flag."""
-_NOT_WITH_DEBUG = ("address", "distributed", "epoch_timeout", "keep_alive", "dashboard")
+FLAG_PREFIX = "search_"
+"""`--search_seed` is always the flag, while `--seed` may be a hyperparameter of the space."""
+_RESERVED = ("resume", "output", "dry_run")
+"""They say where and whether anything runs, so no hyperparameter takes their names."""
 _NAME_OR_PATH_FLAGS = ("model_name_or_path", "preprocessor", "dataset_name")
+_REGISTERED = {"schedule": SCHEDULERS, "sampler": SAMPLERS}
+_LACKING = {
+    "spans_nodes": "spreads one transformer trial over several nodes, which {} cannot do. Leave it "
+    "out: with --address, different trials still use every node.",
+    "backends": "chooses what runs a Keras model, and {} trains none. Leave it out.",
+    "blends": "is for models of tables, and {} trains none.",
+    "predictor_class": "needs a model that predicts, and {} is your own code.",
+}
+"""Why a flag is refused, by what it `needs`."""
 
 
 @dataclass
 class Request:
-    """Each group holds only the flags that were given, validated."""
+    """What one source, such as the command line or a space, has set."""
 
-    search: dict[str, Any] = field(default_factory=dict)
-    run: dict[str, Any] = field(default_factory=dict)
-    command: dict[str, Any] = field(default_factory=dict)
-    data: dict[str, Any] = field(default_factory=dict)
+    flags: dict[str, Any] = field(default_factory=dict)
+    """Checked, by the names of their fields."""
     params: dict[str, Any] = field(default_factory=dict)
+    """Hyperparameters, as they were given."""
 
-    @property
-    def names(self) -> list[str]:
-        return [*self.search, *self.run, *self.data, *self.params]
+
+def among(flags: Mapping[str, Any], *groups: type[Flags]) -> dict[str, Any]:
+    """Those of the flags that belong to these groups, in the order of their declarations."""
+    return {name: flags[name] for group in groups for name in group.model_fields if name in flags}
+
+
+def flag_groups(family: ModelFamily | None) -> tuple[type[Flags], ...]:
+    return (*COMMON_GROUPS, family.data_flags) if family else COMMON_GROUPS
+
+
+def shadowed(family: ModelFamily | None, params: Collection[str]) -> list[str]:
+    """The flags that need `FLAG_PREFIX`, since hyperparameters of the space have their names."""
+    free = (*_RESERVED, *(family.listable if family else ()))
+    return [name for name in fields(*flag_groups(family)) if name in params and name not in free]
+
+
+def prefixed(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags, spelt so that no hyperparameter can take their names."""
+    return {name if name == "set" else FLAG_PREFIX + name: flags[name] for name in flags}
 
 
 def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]) -> Request:
-    """`params` are the space's hyperparameters. A flag of the same name comes before them."""
-    request = Request()
-    family = family_of(trainable)
+    """`params` are the space's hyperparameters. Each keeps its name, even if a flag has it too."""
+    request, family = Request(), family_of(trainable)
     params = [*params, *(family.defaults if family else ())]
-    groups: list[tuple[Any, dict[str, Any]]] = [
-        (SearchFlags, request.search),
-        (RunFlags, request.run),
-        (CommandFlags, request.command),
-    ]
-    groups += [(family.data_flags, request.data)] if family else []
-    homes = dict.fromkeys(params, request.params)
-    homes |= {name: given for model, given in groups for name in fields(model)}
-    homes |= {"epochs": request.search}
-    homes |= {name: request.params for name in NEWER_FLAGS if name in params}
     listable = family.listable if family else ()
-    homes |= {n: request.params for n in listable if n in params or _lists(flags.get(n))}
-
+    groups = {name: group for group in flag_groups(family) for name in fields(group)}
+    values: dict[tuple[str, bool], Any] = {}
     for typed, value in flags.items():
-        if value is None or typed == "set":
+        name, is_param = _meaning(typed, params, groups)
+        if name in listable:
+            is_param = name in params or _lists(value)
+        if value is None or name == "set":
             continue
-        name = typed if typed in homes else typed.replace("-", "_")
-        name = name if name in homes and name != "epochs" else ALIASES.get(name, name)
-        if name not in homes:
-            raise unknown_flag(typed, [*homes, "set"])
-        if name in homes[name]:
+        if not (is_param or name in groups):
+            raise unknown_flag(typed.removeprefix(FLAG_PREFIX), [*params, *groups, "epochs", "set"])
+        if (name, is_param) in values:
             raise InputError(f"--{name} is given twice, under two names. Give it once.")
-        homes[name][name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        values[name, is_param] = value
     for name, value in assignments(flags.get("set")).items():
         if name not in (*params, *listable):
             raise InputError(f'There is no hyperparameter "{name}". {did_you_mean(name, params)}')
-        request.params[name] = value
+        values[name, True] = value
 
-    for name in request.params.keys() & listable:
-        assert family
-        request.params[name] = _each_checked(family.data_flags, name, request.params[name])
-    _locate_files(request.data)
-    for model, given in groups:
-        valid = checked(model, given).model_dump(exclude_unset=True)
-        given.clear()
-        given.update(valid)
-    if earlier := request.search.get("warm_start"):
-        request.search["warm_start"] = [*dict.fromkeys(map(locate, earlier))]
-    for name, known in {"schedule": SCHEDULERS, "sampler": SAMPLERS}.items():
-        if (value := request.search.get(name)) is not None and value not in known:
-            raise InputError(f'--{name} cannot be "{value}". {did_you_mean(value, known)}')
-    run, name = request.run, name_of(trainable)
-    spans = run.get("distributed") or run.get("num_nodes", 1) > 1
-    if spans and not (family and family.spans_nodes):
-        raise InputError(
-            f"--{'distributed' if run.get('distributed') else 'num_nodes'} spreads one transformer "
-            f"trial over several nodes, which {name} cannot do. Leave it out: with --address, "
-            "different trials still use every node."
-        )
-    if "backend" in request.search and not (family and family.backends):
-        raise InputError(
-            f"--backend chooses what runs a Keras model, and {name} trains none. Leave it out."
-        )
-    blending = [
-        flag
-        for flag, off in (("ensemble", 1), ("refit", False))
-        if request.search.get(flag, off) != off
-    ]
-    if blending and not (family and family.blends):
-        raise InputError(f"--{blending[0]} is for models of tables, and {name} trains none.")
-    if run.get("register_as") and not family:
-        raise InputError(f"--register needs a model that predicts, and {name} is your own code.")
-    if request.command.get("debug"):
-        _check_debug(run | request.command)
+    for (name, is_param), value in values.items():
+        with about_flag(name):
+            if not is_param:
+                request.flags |= (valid := _checked_flag(groups[name], name, value))
+                _check_usable(groups[name], name, valid, trainable)
+            elif name in listable:
+                each = (_checked_flag(groups[name], name, one) for one in _listed(value))
+                request.params[name] = [one[name] for one in each]
+            else:
+                request.params[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
     return request
+
+
+def _meaning(typed: str, params: Collection[str], flags: Collection[str]) -> tuple[str, bool]:
+    """The name that was meant, and whether it is a hyperparameter's."""
+    for name in (typed, typed.replace("-", "_")):
+        if name in params and name not in _RESERVED:
+            return name, True
+    name = name.removeprefix(FLAG_PREFIX)
+    name = name if name in params and name != "epochs" else ALIASES.get(name, name)
+    return name, name in params and name not in flags
+
+
+def _checked_flag(group: type[Flags], name: str, value: Any) -> dict[str, Any]:
+    valid = checked(group, {name: _located(name, value)}).model_dump(exclude_unset=True)
+    if name == "warm_start":
+        valid[name] = [*dict.fromkeys(map(locate, valid[name]))]
+    if name in _REGISTERED and value not in _REGISTERED[name]:
+        raise InputError(f'--{name} cannot be "{value}". {did_you_mean(value, _REGISTERED[name])}')
+    return valid
+
+
+def _check_usable(group: type[Flags], name: str, valid: Mapping[str, Any], trainable: Any) -> None:
+    declared, [value] = fields(group)[name], valid.values()
+    able = not declared.needs or getattr(family_of(trainable), declared.needs, None)
+    if not able and declared.asks_for_something(value):
+        raise InputError(f"--{name} {_LACKING[declared.needs].format(name_of(trainable))}")
 
 
 def _lists(value: Any) -> bool:
     if isinstance(value, str):
-        return ("," in value or value.startswith("[")) and not Path(value).expanduser().exists()
+        return ("," in value or value.startswith("[")) and not Path(locate(value)).exists()
     return isinstance(value, list | tuple)
 
 
-def _each_checked(flags: Any, name: str, given: Any) -> list[Any]:
+def _listed(given: Any) -> list[Any]:
     """Hub names and paths are no Python literals, and are typed without quotes."""
-    if isinstance(given, str):
-        parts = given.strip("[]").split(",") if _lists(given) else [given]
-        given = [part.strip(" '\"") for part in parts]
-    values = []
-    for value in given if _lists(given) else [given]:
-        one = {name: os.fspath(value) if isinstance(value, os.PathLike) else value}
-        _locate_files(one)
-        values.append(getattr(checked(flags, one), name))
-    return values
-
-
-def _check_debug(given: Mapping[str, Any]) -> None:
-    useless = [name for name in _NOT_WITH_DEBUG if given.get(name) not in (None, False, "local")]
-    useless += [name for name in ("concurrency", "num_nodes", "gpu") if given.get(name, 0) > 1]
-    if useless:
-        raise InputError(
-            f"--debug runs one trial at a time, in this process and on one device, so "
-            f"--{useless[0]} {given[useless[0]]} would have no effect. Leave out one of them."
-        )
+    if not isinstance(given, str):
+        return list(given) if _lists(given) else [given]
+    parts = given.strip("[]").split(",") if _lists(given) else [given]
+    return [part.strip(" '\"") for part in parts]
 
 
 def assignments(given: Any) -> Mapping[str, Any]:
@@ -163,23 +158,22 @@ def assignments(given: Any) -> Mapping[str, Any]:
     return {name.strip(): value for name, _, value in pairs}
 
 
-def _locate_files(data: dict[str, Any]) -> None:
-    """Makes paths absolute, so that the search resumes from any working folder."""
-    for name in PATH_FLAGS:
-        if _holds_arrays(data.get(name)):
-            data[name] = _saved(data[name])
-    for name in ("data", "test"):
-        if isinstance(data.get(name), str):
-            data[name] = locate(data[name])
-        elif name in data and not isinstance(data[name], bool):
-            raise InputError(f"--{name} takes a file. Save a DataFrame with to_parquet() first.")
-    if isinstance(data.get("val"), str):
-        data["val"] = _named_files(data["val"])
-    if isinstance(data.get("val"), Mapping):
-        data["val"] = {name: locate(os.fspath(path)) for name, path in data["val"].items()}
-    for name in _NAME_OR_PATH_FLAGS:
-        if isinstance(data.get(name), str) and Path(data[name]).expanduser().exists():
-            data[name] = locate(data[name])
+def _located(name: str, value: Any) -> Any:
+    """A flag's value with its paths made absolute, so that the search resumes from any folder."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if name in _NAME_OR_PATH_FLAGS and isinstance(value, str):
+        return locate(value) if Path(locate(value)).exists() else value
+    if name not in FILE_FLAGS or isinstance(value, bool):
+        return value
+    if _holds_arrays(value):
+        value = _saved(value)
+    if name == "val" and isinstance(value, str | Mapping):
+        files = _named_files(value) if isinstance(value, str) else value
+        return {part: locate(os.fspath(path)) for part, path in files.items()}
+    if not isinstance(value, str):
+        raise InputError(f"--{name} takes a file. Save a DataFrame with to_parquet() first.")
+    return locate(value)
 
 
 def _holds_arrays(given: Any) -> bool:
@@ -206,12 +200,15 @@ def _saved(arrays: Mapping[str, Any] | tuple[Any, ...]) -> str:
 def locate(path: str) -> str:
     if path.startswith("sample:") or "://" in path:
         return path
-    return str(Path(path).expanduser().absolute())
+    try:
+        return str(Path(path).expanduser().absolute())
+    except RuntimeError:
+        raise InputError(f"{path} names a home directory that is not known here.") from None
 
 
 def _named_files(text: str) -> dict[str, str]:
     one_object = is_s3(text) and "," not in text  # Its key may hold "=", as in year=2024/.
-    if one_object or Path(text).expanduser().exists() or not ("=" in text or "," in text):
+    if one_object or Path(locate(text)).exists() or not ("=" in text or "," in text):
         return {"val": text}
     files: dict[str, str] = {}
     for part in text.split(","):

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import identity
-from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
+from tuneyard.core.flags import COMMON_FLAGS
 from tuneyard.core.script import OPTION, OWN_PLACEHOLDERS, Script
 from tuneyard.errors import InputError
 from tuneyard.spec.hyperparameters import from_flag
-from tuneyard.spec.request import assignments
+from tuneyard.spec.request import FLAG_PREFIX, assignments
 from tuneyard.spec.space import SearchSpace
 
 _SHELL = ("|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1")
@@ -43,8 +43,8 @@ def script_space(flags: Mapping[str, Any]) -> tuple[SearchSpace, dict[str, Any]]
 
 def _own_flags(flags: Mapping[str, Any]) -> list[str]:
     """Those that no search has. One that is nearly a search's is taken for a slip."""
-    known = [*fields(SearchFlags), *fields(RunFlags), *fields(CommandFlags), "epochs"]
-    own = [name for name in flags if name not in known]
+    known = [*COMMON_FLAGS, "epochs"]
+    own = [name for name in flags if name.removeprefix(FLAG_PREFIX) not in known]
     for name in own:
         for close in difflib.get_close_matches(name, known, n=1, cutoff=0.8):
             raise InputError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -13,7 +13,8 @@ from tuneyard.core.manifest import FORMAT
 from tuneyard.core.registry import family_named
 from tuneyard.core.script import Script
 from tuneyard.core.usercode import PICKLED, PICKLED_TRAINABLE, load_class
-from tuneyard.spec.policy import Policy, from_format2
+from tuneyard.spec.formats import upgraded
+from tuneyard.spec.policy import Policy
 
 NO_LIMIT = 10**9
 """The `stop` of a search whose code ends each trial by itself."""
@@ -126,15 +127,10 @@ class SearchSpec(SearchFlags, RunFlags):
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_formats(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        fields = dict(fields)
-        if "tuner" in fields:
-            fields["policy"] = from_format2(fields.pop("tuner"), fields["metric"], fields["mode"])
-        # A stored search that has no `warnings` split at random by default, and scored plainly.
-        if "format" in fields and "warnings" not in fields and fields.get("fingerprint"):
-            fields["data"] = {"split": "random", "plain_scores": True} | fields["data"]
-        return fields
+        return upgraded(fields) if isinstance(fields, dict) and "format" in fields else fields
+
+    def changed(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
     def time_of(self, row: Mapping[str, Any]) -> float | None:
         """What the scheduler's clock reads at an epoch. None if it lacks the time or the metric."""

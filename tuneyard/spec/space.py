@@ -123,6 +123,10 @@ class FoundSpace:
         return self.description is not None and self.file is None
 
     @property
+    def title(self) -> str:
+        return (self.description or "").partition("\n")[0]
+
+    @property
     def family(self) -> ModelFamily | None:
         return family_of(self.trainable)
 

@@ -54,7 +54,7 @@ def _form(form: Form) -> SpaceOptions:
     section("Task")
     space = _space(form)
     offered = space_options(space)
-    note(offered.description)
+    note(offered.found.title)
     form.scope = space if space != _OWN else ""
     if offered.family:
         section("Data")
@@ -89,7 +89,7 @@ def _space(form: Form) -> str:
         typed = form.draw(st.text_input, SPACE, file, "Space file", placeholder="my_space.py")
         form.set(SPACE, typed)
     if space == SCRIPT:
-        form.text(SCRIPT, "Command", "python train.py --lr {lr}")
+        form.box(SCRIPT, label="Command", placeholder="python train.py --lr {lr}")
     return space
 
 
@@ -116,7 +116,7 @@ def _outcome(
         problems = {n: p for n, p in problems.items() if n in form.settings or n in form.problems}
     if problems:
         first = next(iter(problems.values()))
-        notice(f"{counted(len(problems), 'setting')} to mend. {first}", "error")
+        form.error(f"{counted(len(problems), 'setting')} to mend. {first}")
     waits = None
     if attempt and (attempt.arguments == arguments or _is_start(attempt)):
         problems |= _follow(attempt, form, arguments, show_search)
@@ -188,9 +188,8 @@ def _follow(
         outline(output)
         return {}
     error = processes.error_in(output) or output[-2000:].strip() or "The program was stopped."
-    notice(error, "error")
-    name = settings.box_at_fault(error, form.settings, form.slots)
-    return {name: error} if name else {}
+    form.error(error)
+    return {processes.flag_at_fault(output): error}
 
 
 def _has_begun(process: processes.ShortCommand | processes.Launch) -> bool:

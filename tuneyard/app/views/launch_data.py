@@ -6,56 +6,35 @@ import streamlit as st
 
 from tuneyard.app import sources
 from tuneyard.app.offer import SpaceOptions
-from tuneyard.app.settings import reporting
+from tuneyard.app.settings import FLAGS, reporting
 from tuneyard.app.views.widgets import Form, literal, note, table
-from tuneyard.core.flags import ReadFlags, TextFlags, fields
+from tuneyard.core.flags import ReadFlags, fields
 from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import locate
 from tuneyard.spec.request import sort_flags
 
 _SAMPLE, _FILE, _HUB = "Embedded sample", "File", "Hub data set"
-_PATH = "A path or s3://…, or upload it below"
-_FILE_FORMAT = (
-    {"sep": "Separator", "encoding": "Encoding", "sheet": "Sheet", "columns": "Column names"},
-    {
-        "na_values": "Missing values",
-        "decimal": "Decimal mark",
-        "date_order": "Date order",
-        "ragged": "Ragged rows",
-    },
-)
-_FORMAT_CHOICES = {
-    "decimal": ("point", "comma"),
-    "date_order": ("dmy", "mdy"),
-    "ragged": ("pad", "skip"),
-}
-_FURTHER = (
-    "val",
-    "test",
-    "split",
-    "dataset_size",
-    "cv",
-    "val_size",
-    "test_size",
-    *fields(ReadFlags),
-)
+_PATH = "a path or s3://…, or upload it below"
+_FURTHER = ("val", "test", "split", "dataset_size", "cv", "val_size", "test_size")
 _SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
 
 
 def data(form: Form, offer: SpaceOptions) -> None:
-    hub = offer.takes("dataset_name")
-    views = [_SAMPLE] * ("data" in offer.space.sample) + [_FILE] + [_HUB] * hub
+    hub, space = offer.takes("dataset_name"), offer.found.space
+    views = [_SAMPLE] * ("data" in space.sample) + [_FILE] + [_HUB] * hub
     linked = _HUB if hub and form.given("dataset_name") else _FILE if form.given("data") else None
     view = form.view("source", "Data", views, linked or views[0])
-    if view == _FILE and not _file(form, "data", "Training file", _PATH):
+    if view == _FILE and not _file(form, "data", placeholder=_PATH):
         form.missing["data"] = "Name the training file."
     elif view == _HUB:
         _hub_data(form)
+    preset = space.flags | (space.sample if view == _SAMPLE else {})
+    form.usual = dict(preset)
     preview, columns = st.container(), st.container()
     # Drawn last but asked first, since how the file is read decides what its columns are.
-    with st.expander("Validation, test and file format", any(map(form.given, _FURTHER))):
+    is_open = any(map(form.given, (*_FURTHER, *fields(ReadFlags))))
+    with st.expander("Validation, test and file format", is_open):
         _further(form, offer, view)
-    preset = offer.preset(form.settings) if view == _SAMPLE else offer.space.flags
     with preview:
         rows = _preview(form, offer, preset.get("data"))
     with columns:
@@ -67,47 +46,37 @@ def _files() -> list[str]:
     return sources.local_files()
 
 
-def _file(form: Form, name: str, label: str, default: str) -> str:
-    return form.suggest(name, label, _files(), default, upload=sources.keep_upload)
+def _file(form: Form, name: str, **options: Any) -> str:
+    return form.suggest(name, _files(), upload=sources.keep_upload, **options)
 
 
 def _hub_data(form: Form) -> None:
     name, finder = st.columns([3, 1], vertical_alignment="top")
     with name:
-        if not form.text("dataset_name", "Data set", "owner/name, or a folder"):
+        if not form.box("dataset_name", placeholder="owner/name, or a folder"):
             form.missing["dataset_name"] = "Name the data set."
     with finder:
         hub_search(form, "dataset_name", "datasets")
-    with form.row(2):
-        form.text("subset_name", "Subset", "None")
-        form.choose("hub", "Hub", ["huggingface", "modelscope"], "huggingface")
+    form.boxes("subset_name", "hub")
 
 
 def _further(form: Form, offer: SpaceOptions, view: str) -> None:
     with form.row(2):
-        _file(form, "val", "Validation file", "Split from the training file")
-        _file(form, "test", "Test file", "Split from the training file")
-    with form.row(2):
-        form.text("split", "Split", offer.preset(form.settings).get("split", "auto"))
-        form.text("dataset_size", "Rows to use", "All")
+        _file(form, "val")
+        _file(form, "test")
+    form.boxes("split", "dataset_size")
     if offer.takes("cv"):
-        with form.row(3):
-            form.text("cv", "Folds", "Auto")
-            form.text("val_size", "Validation share", 0.1)
-            form.text("test_size", "Test share", 0.1)
+        form.boxes("cv", "val_size", "test_size")
     for name in {"val", "test"} & form.settings.keys():
         with reporting(name, form.problems):
-            given = sort_flags({name: form.settings[name]}, offer.trainable, ()).data[name]
+            given = sort_flags({name: form.settings[name]}, offer.found.trainable, ()).flags[name]
             for file in given.values() if name == "val" else [given]:
                 if "://" not in file:
                     locate(file)
-    for boxes in _FILE_FORMAT if view == _FILE else ():
-        with form.row(4):
-            for name, label in boxes.items():
-                if choices := _FORMAT_CHOICES.get(name):
-                    form.choose(name, label, choices, "Auto")
-                else:
-                    form.text(name, label, "Auto")
+    if view == _FILE:
+        names = list(fields(ReadFlags))
+        form.boxes(*names[:4])
+        form.boxes(*names[4:])
 
 
 @st.cache_data(max_entries=16, show_spinner="Reading the data…")
@@ -148,34 +117,37 @@ def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Tabl
     names = list(rows.frame.columns) if rows else []
     chosen: dict[str, list[str]] = {}
 
-    def column(name: str, label: str, otherwise: str, many: bool = False) -> None:
-        default = ", ".join(usual) if isinstance(usual := preset.get(name), list) else usual
-        typed = form.suggest(name, label, names, default or otherwise, many)
+    def column(name: str, many: bool = False, **options: Any) -> None:
+        typed = form.suggest(name, names, many, **options)
         chosen[name] = [] if not typed else [*map(str.strip, typed.split(","))] if many else [typed]
 
     with form.row(2):
         if offer.takes("target"):
-            column("target", "Columns to predict", "One, or several: A,B", many=True)
+            form.usual.setdefault("target", "one, or several: A,B")
+            column("target", many=True)
             if not chosen["target"] and "target" not in preset:
                 form.missing["target"] = "Choose the column to predict."
-        if offer.takes("label"):
-            column("first_sequence", "Words column" if offer.tags else "Text column", "Auto")
-            column("label", "Tags column" if offer.tags else "Label column", "Auto")
+        if offer.tags:
+            column("first_sequence", label="Words column")
+            column("label", label="Tags column")
+        elif offer.takes("label"):
+            column("first_sequence")
+            column("label")
         else:
-            _task(form, preset)
+            form.box("task", ["classification", "regression"])
     with form.row(2):
         if offer.takes("features"):
-            column("features", "Columns to learn from", "All the others", many=True)
-            column("drop", "Columns to leave out", "None", many=True)
+            column("features", many=True)
+            column("drop", many=True)
         elif offer.takes("second_sequence") and not offer.tags:
-            column("second_sequence", "Second text column, for pairs", "None")
-            _task(form, preset, "multilabel")
+            column("second_sequence")
+            form.box("task")
     with form.row(3):
         if offer.takes("sample_weight"):
-            column("sample_weight", "Column of weights", "None")
-        form.choose("class_weight", "Class weights", ["balanced"], "Equal")
+            column("sample_weight")
+        form.box("class_weight")
         if not offer.tags:
-            form.text("threshold", "Threshold, for two classes", "0.5, or best")
+            form.box("threshold", placeholder="0.5, or best")
     for name, picked in chosen.items():
         with reporting(name, form.problems):
             for one in picked if rows else ():
@@ -185,25 +157,15 @@ def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Tabl
                     rows.column(part.strip())
 
 
-def _task(form: Form, preset: dict[str, Any], *more: str) -> None:
-    tasks = ["classification", "regression", *more]
-    form.choose("task", "Kind of target", tasks, preset.get("task", "Auto"))
-
-
 def model(form: Form) -> None:
-    usual = {name: field.default for name, field in TextFlags.model_fields.items()}
     name, finder = st.columns([3, 1])
     with name:
-        choices = [usual["model_name_or_path"], *_SMALL_MODELS, *_models()]
-        label = "Pretrained model: a Hub name or a folder"
-        form.suggest("model_name_or_path", label, choices, choices[0])
+        usual = FLAGS["model_name_or_path"].default
+        form.suggest("model_name_or_path", [usual, *_SMALL_MODELS, *_models()])
     with finder:
         hub_search(form, "model_name_or_path", "models")
-    with form.row(3):
-        form.text("preprocessor", "Tokenizer", "The model's own")
-        form.text("max_length", "Most tokens per row", "The model's limit")
-        form.choose("precision", "Precision", ["auto", "fp32", "bf16", "fp16"], usual["precision"])
-    form.switch("trust_remote_code", "Run code that comes with the model")
+    form.boxes("preprocessor", "max_length", "precision")
+    form.box("trust_remote_code")
 
 
 @st.cache_data(ttl=5, show_spinner=False)

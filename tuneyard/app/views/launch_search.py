@@ -8,13 +8,14 @@ import streamlit as st
 
 from tuneyard.app import settings
 from tuneyard.app.offer import SpaceOptions
-from tuneyard.app.settings import MORE, ON
-from tuneyard.app.views.widgets import Form, note, say
+from tuneyard.app.settings import FLAGS, MORE, ON
+from tuneyard.app.views.widgets import HIDDEN_LABEL, Form, note, say
 from tuneyard.core.domains import Domain, show_condition
-from tuneyard.core.flags import SearchFlags, TextFlags
+from tuneyard.core.flags import COMMON_FLAGS, LIMITS, RunFlags, SearchFlags
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.decisions.schedulers import scheduler_of
-from tuneyard.launch.sagemaker.settings import OFFERED, SageMakerFlags
+from tuneyard.decisions.state import SearchState
+from tuneyard.launch.sagemaker.settings import OFFERED
 from tuneyard.report.page import describe_method
 
 _TITLES = {
@@ -29,10 +30,9 @@ _TITLES = {
     "max_features": "Forest's share of columns",
     "max_leaf_nodes": "Forest's leaves per tree",
 }
-_OWN = "The space's own"
+_OWN = "the space's own"
 _HERE, _RAY, _SAGEMAKER = "This machine", "Ray cluster", "SageMaker"
-_EPOCHS = SearchFlags.model_fields["stop"].default
-_HIDDEN = {"label_visibility": "collapsed"}
+_EPOCHS = FLAGS["stop"].default
 
 
 def hyperparameters(form: Form, offer: SpaceOptions) -> None:
@@ -63,7 +63,8 @@ def _row(title: str) -> tuple[Any, Any]:
 
 
 def _box(form: Form, name: str, title: str, initial: str) -> str:
-    return form.draw(st.text_input, name, initial, title, **_HIDDEN).strip()
+    form.labels[name] = title
+    return form.draw(st.text_input, name, initial, title, **HIDDEN_LABEL).strip()
 
 
 def _hyperparameter(form: Form, name: str, domain: Domain, default: Any, usual: str) -> None:
@@ -96,7 +97,6 @@ def _hyperparameter(form: Form, name: str, domain: Domain, default: Any, usual: 
 
 def _epochs(form: Form, offer: SpaceOptions) -> None:
     """A range of epochs needs pruning: every trial gets the least, the best the most."""
-    preset = offer.preset(form.settings)
     least, most = form.given("grace_period"), form.given("stop")
     linked = "Range" if least else "Fixed" if most else "Default"
     sketch = offer.sketch(form.settings)
@@ -105,8 +105,8 @@ def _epochs(form: Form, offer: SpaceOptions) -> None:
     with switch:
         mode = form.view("epochs", "Epochs", ["Default", "Fixed", "Range"], linked)
     with cells:
-        if mode == "Default" and not preset:
-            note(_OWN)
+        if mode == "Default" and not offer.found.space.flags:
+            note(_OWN.capitalize())
         elif mode == "Default":
             span = f"{usual.grace_period} to {usual.stop}" if pruned else usual.stop
             note(span if usual.limited else "No limit")
@@ -125,7 +125,7 @@ def _epochs(form: Form, offer: SpaceOptions) -> None:
 
 def _eval_batch_size(form: Form) -> None:
     name, title = "per_device_eval_batch_size", "Eval batch size"
-    usual = TextFlags.model_fields[name].default
+    usual = FLAGS[name].default
     switch, cells = _row(title)
     with switch:
         mode = form.view(
@@ -140,37 +140,32 @@ def _eval_batch_size(form: Form) -> None:
 
 
 def schedule(form: Form, offer: SpaceOptions) -> None:
-    preset = offer.preset(form.settings)
+    def show_usual() -> SearchState:
+        sketch = offer.sketch(form.settings)
+        spec = sketch.spec
+        form.usual = spec.model_dump(include=spec.model_fields_set & COMMON_FLAGS.keys())
+        form.usual |= {"trials": spec.trials or "the whole grid", "patience": spec.patience or "no"}
+        if offer.own_file:
+            form.usual = dict.fromkeys(SearchFlags.model_fields.keys() | LIMITS, _OWN)
+        return sketch
 
-    def usual(name: str, otherwise: object) -> object:
-        return preset.get(name, otherwise) if preset else _OWN
-
+    show_usual()
     with form.row(3):
-        chosen = form.choose("schedule", "Schedule", list(SCHEDULERS), usual("schedule", "Auto"))
-        schedule = chosen or preset.get("schedule")
-        agreed = offer.sketch(form.settings).spec
-        known = schedule == "grid" or not offer.own_file
-        sampler, trials = agreed.sampler, agreed.trials or "The whole grid"
-        form.choose("sampler", "Sampler", list(SAMPLERS), sampler if known else _OWN)
-        form.text("trials", "Trials", trials if known else _OWN)
+        schedule = form.box("schedule", list(SCHEDULERS)) or form.usual["schedule"]
+        show_usual()
+        form.box("sampler", list(SAMPLERS))
+        form.box("trials")
     explanation = st.container()
     with form.row(5 if offer.backends else 4):
-        form.text("time_budget", "Time budget (s)", usual("time_budget", "None"))
-        form.text("patience", "Patience (epochs)", usual("patience", "None"))
-        form.text("metric", "Rank by", usual("metric", "Auto"))
-        form.text("seed", "Seed", usual("seed", 0))
+        for name in ("metric", "mode", "patience", "seed"):
+            form.box(name)
         if offer.backends:
-            form.choose("backend", "Backend", offer.backends, usual("backend", "Auto"))
-    several = "With several metrics in Rank by, as in val_accuracy,predict_ms, one for each."
-    with form.row(4):
-        form.text("mode", "Better is", usual("mode", "min or max; Auto"), help=several)
-        form.text("constraint", "Limits", usual("constraint", "Such as predict_ms<=5"))
-        form.text("target_score", "End at this score", usual("target_score", "None"))
-        form.text("plateau", "End after trials with no gain", usual("plateau", "Never"))
-    form.text("warm_start", "Learn from earlier searches", "Their folders: DIR,DIR")
+            form.box("backend", offer.backends)
+    form.boxes(*(name for name in LIMITS if name in RunFlags.model_fields))
+    form.boxes("constraint", "warm_start")
     if schedule not in SCHEDULERS:
         return
-    sketch = offer.sketch(form.settings)
+    sketch = show_usual()
     if not offer.own_file and (sketch.spec.pbt or schedule != "pbt"):
         with explanation:
             note(describe_method(sketch))
@@ -185,36 +180,30 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
 def machines(form: Form, offer: SpaceOptions) -> None:
     linked = _SAGEMAKER if form.given(ON) == "sagemaker" else _RAY if form.given("address") else ""
     view = form.view(ON, "Run on", [_HERE, _RAY, _SAGEMAKER], linked or _HERE)
-    if view == _RAY and not form.text("address", "Ray address", "host:6379, or auto"):
+    if view == _RAY and not form.box("address", placeholder="host:6379, or auto"):
         form.missing["address"] = "Give the cluster's address."
     elif view == _SAGEMAKER:
         _sagemaker(form)
     elif view == _HERE and os.environ.get("RAY_ADDRESS"):
         form.settings["address"] = "local"  # Or the variable would send it to a cluster.
-    with form.row(3):
-        form.text("cpu", "CPUs per trial", offer.space.flags.get("cpu", 1))
-        form.text("gpu", "GPUs per trial", offer.space.flags.get("gpu", "1 if it can use one"))
-        form.text("concurrency", "Trials at once", "All that fit")
+    form.boxes("cpu", "gpu", "concurrency")
     spans = offer.family.spans_nodes if offer.family else offer.own_file
     label = "Distributed: each trial spans several nodes"
-    if view != _HERE and spans and form.switch("distributed", label):
-        form.text("num_nodes", "Nodes per trial", "All that fit", width=220)
+    if view != _HERE and spans and form.box("distributed", label=label):
+        form.box("num_nodes", width=220)
 
 
 def _sagemaker(form: Form) -> None:
     form.settings[ON] = "sagemaker"
     with form.row(2):
-        if not form.text("role", "IAM role", "Its name or ARN"):
+        if not form.box("role", label="IAM role", placeholder="its name or ARN"):
             form.missing["role"] = "Name the role that the job runs as."
-        form.text("bucket", "S3 bucket", "Holds the search")
+        form.box("bucket", label="S3 bucket", placeholder="holds the search")
+    form.boxes("job_name", "region")
     with form.row(2):
-        form.text("job_name", "Job name", "Made from the model's name")
-        form.text("region", "Region", "The bucket's")
-    with form.row(2):
-        usual = SageMakerFlags.model_fields["instance_type"].default
-        form.suggest("instance_type", "Instance type", list(OFFERED), usual)
-        form.text("instance_count", "Instances", 1)
-    form.switch("spot", "Spot instances")
+        form.suggest("instance_type", list(OFFERED))
+        form.box("instance_count", label="Instances", placeholder="1")
+    form.box("spot", label="Spot instances")
     keys = {
         "AWS_ACCESS_KEY_ID": "Access key ID",
         "AWS_SECRET_ACCESS_KEY": "Secret access key",
@@ -232,19 +221,19 @@ def _sagemaker(form: Form) -> None:
 
 def result(form: Form, offer: SpaceOptions) -> None:
     on_s3 = form.settings.get(ON) == "sagemaker"
-    usual = "s3://<bucket>/tuneyard/<name>" if on_s3 else "results/<space>-<time>"
-    form.text("output", "Search folder", usual)
+    form.usual = {"output": "s3://<bucket>/tuneyard/<name>" if on_s3 else None, **form.usual}
+    form.box("output")
     if offer.family and offer.family.blends:
         with form.row(2):
-            form.text("ensemble", "Most trials to blend", offer.space.flags.get("ensemble", 1))
-            form.switch("refit", "Train the result again, on the validation rows too")
+            form.box("ensemble", label="Most trials to blend")
+            form.box("refit", label="Train the result again, on the validation rows too")
     if offer.own_file or offer.takes("model_name_or_path"):
         with form.row(2):
-            form.text("push", "Push the winner to the Hub", "owner/name; it will be private")
+            form.box("push", placeholder="owner/name; it will be private")
             form.secret("HF_TOKEN", "Hub token")
     with form.row(2):
         if offer.family or offer.own_file:
-            form.text("register", "Register the winner in MLflow as", "Not registered")
-        form.switch("tensorboard", "Write TensorBoard's files")
+            form.box("register", label="Register the winner in MLflow as")
+        form.box("tensorboard")
     about = "Any other flag of the command line, as you would type it there."
-    form.text(MORE, "More flags", "--keep 5 --reduction_factor 2", help=about)
+    form.box(MORE, label="More flags", placeholder="--keep 5 --reduction_factor 2", help=about)

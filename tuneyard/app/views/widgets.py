@@ -12,22 +12,14 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from tuneyard.app.guard import HOST
-from tuneyard.app.settings import SPACE, Problems, holds_secret
-from tuneyard.core.flags import CommandFlags, Flags, RunFlags, SearchFlags, fields
-from tuneyard.core.registry import families
-from tuneyard.launch.sagemaker.settings import SageMakerFlags
+from tuneyard.app.settings import FLAGS, SPACE, Problems, holds_secret, in_the_forms_words
+from tuneyard.core.flags import label as label_of
 from tuneyard.report.plotting import CONFIG, Chart
 from tuneyard.report.tables import Table
 
 Tone = Literal["error", "warning", "success", "info"]
 
-_FLAGS: list[type[Flags]] = [SearchFlags, RunFlags, CommandFlags, SageMakerFlags]
-_FLAGS += [family.data_flags for family in families()]
-_HELP = {
-    name: f"`--{name}`: {field.description}".replace("<", "\\<")
-    for flags in _FLAGS
-    for name, field in fields(flags).items()
-}
+HIDDEN_LABEL: dict[str, Any] = {"label_visibility": "collapsed"}
 _MISPLACED = (
     "This looks like a secret, so it is kept out of the link and the command. Put it in its "
     "masked box, or in the environment of the app."
@@ -144,6 +136,10 @@ class Form:
         self.missing: Problems = {}
         """Empty boxes that must be filled. They are not called wrong before a button is pressed."""
         self.slots: dict[str, DeltaGenerator] = {}
+        self.labels: dict[str, str] = {}
+        """Those of the boxes that have been drawn, by their flags."""
+        self.usual: dict[str, Any] = {}
+        """What empty boxes come to, where the space or the other boxes decide that."""
         self.scope = ""
         """While set to a space, the boxes are that space's own."""
         self._cells: Iterator[DeltaGenerator] = iter(())
@@ -155,11 +151,39 @@ class Form:
         yield
         self._cells = iter(())
 
-    def _box(self, widget: Any, name: str, initial: Any, label: str, **options: Any) -> str:
-        """Draws the box of the flag `name`, and records its value as text."""
+    def boxes(self, *names: str) -> None:
+        """A row with the box of each of these flags."""
+        with self.row(len(names)):
+            for name in names:
+                self.box(name)
+
+    def box(self, name: str, choices: Sequence[str] = (), **options: Any) -> str:
+        """Draws a flag's box as its declaration says, and records its value as text.
+
+        A box with `choices` takes no typing, which it would drop unless Enter followed.
+        """
+        given, options = self.given(name), self._described(name, options)
         with next(self._cells, nullcontext()):
-            value = self.draw(widget, name, initial, label, **{"help": _HELP.get(name)} | options)
-            return self.set(name, "true" if value is True else value)
+            if name in FLAGS and FLAGS[name].default is False:
+                del options["placeholder"]
+                is_on = given.lower() in ("true", "yes", "on", "1")
+                value = "true" if self.draw(st.checkbox, name, is_on, **options) else ""
+            elif choices := choices or (FLAGS[name].choices if name in FLAGS else ()):
+                options |= {"choices": choices, "index": None, "filter_mode": None}
+                value = self.draw(st.selectbox, name, given or None, **options)
+            else:
+                value = self.draw(st.text_input, name, given, **options)
+            return self.set(name, value)
+
+    def _described(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
+        """A box's label, help and placeholder, unless the `options` have them."""
+        declared = FLAGS.get(name)
+        usual = self.usual.get(name) or (declared and declared.shown_default) or "auto"
+        usual = ", ".join(usual) if isinstance(usual, list) else str(usual)
+        about = declared and f"`--{name}`: {declared.help}".replace("<", "\\<")
+        options = {"label": label_of(name, declared), "placeholder": usual, "help": about} | options
+        self.labels[name] = options["label"]
+        return options
 
     def _key(self, name: str) -> str:
         return f"{st.session_state['edition']}-{self.scope}-{name}"
@@ -199,33 +223,23 @@ class Form:
 
     def view(self, name: str, label: str, modes: Sequence[str], initial: str, **more: Any) -> str:
         """Chooses which boxes are shown. It is no setting itself."""
-        more = {"label_visibility": "collapsed", "required": True} | more
+        more = HIDDEN_LABEL | {"required": True} | more
         return self.draw(st.segmented_control, f"{name}-view", initial, label, modes, **more)
-
-    def text(self, name: str, label: str, default: object = "", **more: Any) -> str:
-        more["placeholder"] = str(default)
-        return self._box(st.text_input, name, self.given(name), label, **more)
-
-    def choose(self, name: str, label: str, choices: Sequence[str], default: object) -> str:
-        """From a closed list. It takes no typing, which it would drop unless Enter followed."""
-        more = {"choices": choices, "placeholder": str(default), "filter_mode": None}
-        return self._box(st.selectbox, name, self.given(name) or None, label, index=None, **more)
 
     def suggest(
         self,
         name: str,
-        label: str,
         choices: Sequence[str],
-        default: object,
         many: bool = False,
         upload: Callable[[str, bytes], str] | None = None,
+        **options: Any,
     ) -> str:
         """A text box with a list beside it, and with `upload` a way to fill it with a file's path.
 
         Streamlit's own such box drops what is typed unless Enter follows, and on Enter takes the
         closest choice even if another is exact. With `many`, a choice is added to the others.
         """
-        key = self._key(name)
+        key, options = self._key(name), self._described(name, options)
 
         def take() -> None:
             held = st.session_state[key].split(",") if many else []
@@ -243,14 +257,13 @@ class Form:
             with st.container(
                 horizontal=True, vertical_alignment="bottom", wrap=False, gap="xsmall"
             ):
-                more = {"placeholder": str(default), "help": _HELP.get(name)}
-                value = self.draw(st.text_input, name, self.given(name), label, **more)
+                value = self.draw(st.text_input, name, self.given(name), **options)
                 if choices:
                     listing = {"key": f"{key}-list", "on_click": take, "format_func": literal}
                     st.menu_button("List", choices, **listing)
             if upload:
-                title, hidden = f"Upload the {label.lower()}", {"label_visibility": "collapsed"}
-                st.file_uploader(title, key=f"{key}-upload", on_change=keep, **hidden)
+                title = f"Upload the {options['label'].lower()}"
+                st.file_uploader(title, key=f"{key}-upload", on_change=keep, **HIDDEN_LABEL)
             if lost := st.session_state.pop(f"{key}-lost", None):
                 self.problems[name] = lost
             return self.set(name, value)
@@ -258,10 +271,6 @@ class Form:
     def replace(self, name: str, scope: str, value: str) -> None:
         """For a callback, which runs before the boxes are drawn."""
         st.session_state[f"{st.session_state['edition']}-{scope}-{name}"] = value
-
-    def switch(self, name: str, label: str) -> bool:
-        given = self.given(name).lower() in ("true", "yes", "on", "1")
-        return bool(self._box(st.checkbox, name, given, label))
 
     def secret(self, variable: str, label: str) -> None:
         key = f"secret-{variable}"
@@ -279,7 +288,10 @@ class Form:
         elif value.strip():
             self.secrets[variable] = session_secrets()[variable] = value.strip()
 
+    def error(self, message: str) -> None:
+        notice(in_the_forms_words(message, self.labels), "error")
+
     def complain(self, problems: Problems) -> None:
         for name, problem in problems.items():
             with self.slots[name]:
-                notice(problem, "error")
+                self.error(problem)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tuneyard.core.flags import (
     ALIASES,
-    CommandFlags,
+    COMMON_FLAGS,
     Flags,
     RunFlags,
     SearchFlags,
@@ -22,7 +22,7 @@ from tuneyard.core.s3 import S3Path
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, s3_address, split_flags
 from tuneyard.models.transformer.family import SETTINGS
-from tuneyard.spec.request import sort_flags
+from tuneyard.spec.request import among, sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import find_space
 
@@ -56,9 +56,8 @@ _JOB_FLAGS = tuple(name for name in SageMakerFlags.model_fields if name != "job_
 _TEXT = tuple(name for name in TextFlags.model_fields if name != "val")
 _TAKEN = {*DesignFlags.model_fields, "metric", *HYPERPARAMETERS, *_RUNNING, *_JOB_FLAGS, *_TEXT}
 _TAKEN -= _SET_BY_COLUMN.keys()
-_OF_A_SEARCH = {*SearchFlags.model_fields, *RunFlags.model_fields, *CommandFlags.model_fields}
 
-FLAG_NAMES = frozenset({*_TAKEN, *_SET_BY_COLUMN, *_OF_A_SEARCH})
+FLAG_NAMES = frozenset({*_TAKEN, *_SET_BY_COLUMN, *COMMON_FLAGS})
 
 
 @dataclass(frozen=True)
@@ -99,14 +98,15 @@ def sort_options(typed: Mapping[str, Any]) -> Options:
     if job.role and "address" in flags:
         raise InputError("Rows run on a cluster or on SageMaker. Give --address or --role.")
     request = sort_flags(flags, find_space("text").trainable, ())
-    training = {name: value for name, value in request.data.items() if name not in SETTLED_FLAGS}
+    data = among(request.flags, TextFlags)
+    training = {name: value for name, value in data.items() if name not in SETTLED_FLAGS}
     return Options(
         own=own,
-        reading={name: value for name, value in request.data.items() if name in SETTLED_FLAGS},
-        training=training | request.search,
+        reading={name: value for name, value in data.items() if name in SETTLED_FLAGS},
+        training=training | among(request.flags, SearchFlags),
         hyperparameters={name: _one_number(name, value) for name, value in request.params.items()},
         # Making do with fewer GPUs would change the batch per device, and the times.
-        running=request.run | {"strict_resources": True},
+        running=among(request.flags, RunFlags) | {"strict_resources": True},
         job=job.model_copy(update={"bucket": None}) if job.role else None,
         bucket=s3_address(job.bucket) if job.bucket else None,
     )
@@ -123,7 +123,7 @@ def _check_taken(given: str, name: str) -> None:
         "debug": "To debug a row, give its folder to --resume, with --debug.",
         "job_name": "Each row's job gets a name of its own.",
     }
-    if name in reasons or name in _OF_A_SEARCH:
+    if name in reasons or name in COMMON_FLAGS:
         reason = reasons.get(name, "Each row of a design is one trial, run to its last epoch.")
         raise InputError(f"{reason} Leave out --{given}.")
     raise unknown_flag(given, _TAKEN)

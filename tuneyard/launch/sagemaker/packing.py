@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tuneyard.core.family import ModelFamily
+from tuneyard.core.flags import FILE_FLAGS
 from tuneyard.core.package import PACKAGE, copy_package
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import S3Path
@@ -21,7 +22,6 @@ from tuneyard.core.usercode import imported_modules
 from tuneyard.data.text.pretrained import small_files, weight_files
 from tuneyard.data.text.staged import TEST, staged_manifest
 from tuneyard.errors import InputError
-from tuneyard.spec.request import PATH_FLAGS
 
 
 def channel_files(requirements: list[str], about: Mapping[str, Any], scratch: Path) -> list[Path]:
@@ -158,7 +158,7 @@ def local_inputs(data: Mapping[str, Any], target: S3Path) -> Inputs:
             inputs.folders[flag] = value
         return str(copy)
 
-    for flag in (*PATH_FLAGS, *_ON_THE_HUB):
+    for flag in (*FILE_FLAGS, *_ON_THE_HUB):
         if isinstance(value := data.get(flag), str):
             inputs.flags[flag] = moved(flag, value, target / flag)
         elif value:

@@ -23,9 +23,8 @@ from tuneyard.launch.sagemaker.jobs import JobRecord, job_files, latest_job
 from tuneyard.launch.sagemaker.packing import needed_libraries
 from tuneyard.report.progress import print_plan
 from tuneyard.report.terminal import Terminal, counted
-from tuneyard.spec import hyperparameters
 from tuneyard.spec.new import find_backends
-from tuneyard.spec.request import sort_flags
+from tuneyard.spec.resolve import resolve
 from tuneyard.spec.space import FoundSpace
 from tuneyard.store.folder import SearchFolder, remember
 
@@ -191,14 +190,13 @@ def rehearse(
     role = str(job.role)
     arn = role if role.startswith("arn:") else f"arn:aws:iam::{_UNKNOWN_ACCOUNT}:role/{role}"
     flags = {**flags, "output": str(scratch / "search")}
-    params = hyperparameters.declared(found.space, found.family)
-    given = sort_flags(found.space.flags | flags, found.trainable, params)
-    if "s3://" in str([given.data, *map(given.search.get, ("restore", "warm_start"))]).lower():
+    spec = resolve(found, flags).spec
+    if "s3://" in str([spec.data, spec.restore, spec.warm_start]).lower():
         terminal.warn("A dry run reads nothing from S3, so the data and the plan are not checked.")
-        backends = find_backends(found, given.search.get("backend", "auto"), gpu=False)
+        backends = find_backends(found, spec.backend, gpu=False)
         backend = backends[0] if backends else None
         framework = needed_libraries(found.family, found.file, bool(job.image), backend).framework
-        count = settings.instance_count(job, given.run.get("num_nodes"))
+        count = settings.instance_count(job, spec.num_nodes)
         request = build_request(record, SearchFolder(output), arn, count, framework)
     else:
         plan = replace(plan_new(found, flags, scratch), folder=_Unseen(output))

@@ -1,0 +1,252 @@
+"""Which setting wins: a flag over the space, and the space over the defaults.
+
+On a resume, the earlier spec takes the place of the defaults, and little of it may change.
+Nothing here reads data or runs a user's code, so a form can ask after every keystroke.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tuneyard.core.domains import Choice, Computed, Domain, choice
+from tuneyard.core.family import ModelFamily
+from tuneyard.core.flags import (
+    COMMON_FLAGS,
+    FILE_FLAGS,
+    LIMITS,
+    CommandFlags,
+    RunFlags,
+    SearchFlags,
+    fields,
+)
+from tuneyard.errors import InputError
+from tuneyard.spec import hyperparameters
+from tuneyard.spec.request import Request, among, flag_groups, prefixed, sort_flags
+from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
+from tuneyard.spec.space import FoundSpace
+
+SAMPLED_TRIALS = 16
+_PBT_DEFAULTS = {"sampler": "random", "trials": 8, "grace_period": 4}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    spec: SearchSpec
+    """A new search's still lacks its id, and all that its data decides."""
+    command: CommandFlags
+    given: Request
+    """What the flags alone set."""
+    flagged: dict[str, Domain]
+    """The hyperparameters whose values a flag has replaced."""
+
+
+def resolve(
+    found: FoundSpace, flags: Mapping[str, Any], previous: SearchSpec | None = None
+) -> Resolved:
+    """The settings of a new search, or with `previous` those of the rest of one."""
+    space, family = found.space, found.family
+    params = previous.params if previous else hyperparameters.declared(space, family)
+    given = sort_flags(flags, found.trainable, params)
+    preset = sort_flags(prefixed(space.flags), found.trainable, params)
+    if previous:
+        resolved = _continued(found, preset, given, previous)
+    else:
+        if not {"data", "dataset_name"} & {*preset.flags, *given.flags}:
+            preset = sort_flags(prefixed(space.flags | space.sample), found.trainable, params)
+        resolved = _new(found, preset, given, params)
+    for source in (preset, given):
+        if source.flags.get("debug"):
+            _refuse_under_debug(source.flags)
+    refuse_under_pbt(resolved.spec)
+    return resolved
+
+
+def _new(found: FoundSpace, preset: Request, given: Request, params: dict[str, Domain]) -> Resolved:
+    space, family, code = found.space, found.family, found.code
+    listed = {name: one for name, one in preset.params.items() if name not in given.flags}
+    flagged = hyperparameters.typed(listed | given.params, params, family)
+    if family and space.model:
+        for name in (flagged.keys() & family.left_to_models) - params.keys():
+            raise InputError(f"--{name} has no effect on a model of your own. Leave it out.", name)
+    lower = {**space.defaults, **preset.flags}
+    if code.kind in ("function", "script"):
+        lower.setdefault("stop", NO_LIMIT)
+    if "metric" in lower and given.flags.get("metric", lower["metric"]) != lower["metric"]:
+        lower.pop("mode", None)  # The space's mode belongs to the space's metric.
+    flags = _with_schedule(lower, given.flags, params | flagged)
+    spec = SearchSpec(
+        **among(flags, SearchFlags, RunFlags),
+        id="",
+        space=found.name,
+        code=code,
+        params=params | flagged,
+        only_if=hyperparameters.conditions(space, family),
+        policy=space.policy,
+        typed=_names(given, family),
+        data=among(flags, family.data_flags) if family else {},
+    )
+    return Resolved(spec, CommandFlags(**among(flags, CommandFlags)), given, flagged)
+
+
+def _names(given: Request, family: ModelFamily | None) -> list[str]:
+    """What the spec remembers as typed."""
+    stored = [group for group in flag_groups(family) if group is not CommandFlags]
+    return [*among(given.flags, *stored), *given.params]
+
+
+def _with_schedule(
+    preset: dict[str, Any], given: dict[str, Any], params: Mapping[str, Domain]
+) -> dict[str, Any]:
+    """All the flags, with the schedule, the sampler and the number of trials in agreement."""
+    if (preset | given).get("warm_start") and given.get("schedule") not in ("grid", "pbt"):
+        given = {"sampler": "bayes"} | given
+    flags = preset | given
+    listed = all(isinstance(domain, Choice) for domain in params.values())
+    sampled = given.get("sampler", "grid") != "grid"
+    if "schedule" not in flags or (
+        sampled and "schedule" not in given and flags["schedule"] == "grid"
+    ):
+        is_grid = listed and flags.get("sampler", "grid") == "grid"
+        flags["schedule"] = "grid" if is_grid else "random"
+    if flags["schedule"] == "pbt":
+        # A space's own numbers count only if they were meant for PBT.
+        meant = flags if preset.get("schedule") == "pbt" else given
+        flags |= {name: meant.get(name, usual) for name, usual in _PBT_DEFAULTS.items()}
+    elif flags["schedule"] == "grid":
+        if sampled:
+            raise InputError(
+                f"--schedule grid runs every point, so it cannot use --sampler {given['sampler']}. "
+                "Use --schedule random or asha.",
+                "sampler",
+            )
+        flags["sampler"] = "grid"
+    elif "sampler" not in flags:
+        pruned_grid = flags["schedule"] == "asha" and listed and "trials" not in flags
+        flags["sampler"] = "grid" if pruned_grid else "random"
+    if flags["sampler"] != "grid":
+        flags.setdefault("trials", SAMPLED_TRIALS)
+    elif "trials" not in given and "grid" in (given.get("schedule"), given.get("sampler")):
+        flags["trials"] = None  # The space's number was meant for sampling.
+    return flags
+
+
+def _conflicting(flags: Mapping[str, Any], way: str) -> list[str]:
+    ruled_out = {name: one for name, one in COMMON_FLAGS.items() if one.not_with == way}
+    return [name for name, one in ruled_out.items() if one.asks_for_something(flags.get(name))]
+
+
+def _refuse_under_debug(flags: Mapping[str, Any]) -> None:
+    for name in _conflicting(flags, "debug"):
+        raise InputError(
+            f"--debug runs one trial at a time, in this process and on one device, so "
+            f"--{name} {flags[name]} would have no effect. Leave out one of them.",
+            name,
+        )
+
+
+def refuse_under_pbt(spec: SearchSpec) -> None:
+    refused = {name: f"--{name}" for name in _conflicting(dict(spec), "pbt")}
+    if spec.further_objectives:
+        refused["metric"] = "several objectives"
+    for name, what in refused.items() if spec.schedule == "pbt" else ():
+        raise InputError(
+            f"PBT ranks one population by one metric, so it cannot use {what}. Leave that "
+            "out, or use --schedule asha.",
+            name,
+        )
+
+
+def _continued(found: FoundSpace, preset: Request, given: Request, old: SearchSpec) -> Resolved:
+    family = found.family
+    edits = Request() if found.built_in else _edits(found, preset, old)
+    flags = edits.flags | given.flags
+    flagged = hyperparameters.typed(given.params, old.params, family)
+    data = among(flags, family.data_flags) if family else {}
+    search = among(flags, SearchFlags)
+    if search.get("backend") == "auto":
+        del search["backend"]
+    for name, value in (search | data).items():
+        check_change(old, name, value, family)
+    changes = {
+        **among(flags, RunFlags),
+        **{name: search[name] for name in search.keys() & LIMITS},
+        "params": extended_params(old, edits.params | flagged, family),
+        "data": old.data | {name: data[name] for name in data.keys() & FILE_FLAGS},
+        "typed": list(dict.fromkeys([*old.typed, *_names(given, family)])),
+    }
+    command = CommandFlags(**among(given.flags, CommandFlags))
+    return Resolved(old.model_copy(update=changes), command, given, flagged)
+
+
+def _edits(found: FoundSpace, preset: Request, old: SearchSpec) -> Request:
+    """The user's space as it is now, less what flags or the sample overrode at the start."""
+    space = found.space
+    if hyperparameters.conditions(space, found.family) != old.only_if:
+        raise InputError("The space's only_if has changed. Put it back, or start a new search.")
+    overridden = {*old.typed, *space.sample}
+    if overridden & {"schedule", "sampler"}:
+        overridden |= {"schedule", "sampler", "trials"}
+    if "metric" in overridden:
+        overridden.add("mode")
+    if old.further_objectives or old.constraint:
+        overridden.add("ensemble")
+    if old.warm_start:  # Its paths may be relative, and the search has what it needs of them.
+        overridden |= {"warm_start", "schedule", "sampler"}
+    params = {
+        name: domain
+        for name, domain in hyperparameters.declared(space, found.family).items()
+        # A grid or --restore may have fixed what the space leaves open.
+        if name not in preset.params
+        and not old.restore
+        and (old.sampler != "grid" or isinstance(domain, Choice | Computed))
+    }
+    return Request(_without(preset.flags, overridden), _without(params, overridden))
+
+
+def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _conflict(name: str, given: Any, had: Any, fix: str = "") -> InputError:
+    fix = fix or "Keep it as it was, or start a new search."
+    return InputError(f"--{name} {given} conflicts with the search's {name}, {had}. {fix}", name)
+
+
+def check_change(old: SearchSpec, name: str, value: Any, family: ModelFamily | None) -> None:
+    """Refuses a search flag or a data flag that would make the old search another one."""
+    declared = fields(*flag_groups(family))[name]
+    if family and name not in COMMON_FLAGS:
+        had = getattr(family.data_flags(**old.data), name)
+    else:
+        had = old.flag(name)
+    if value == had or (declared.file and had):  # A file may have moved. Its content is checked.
+        return
+    if not declared.limit:
+        raise _conflict(name, value, had)
+    if name == "trials" and old.pbt:
+        raise _conflict(name, value, had, "PBT's population keeps its size. Raise --stop.")
+    if had is None:
+        raise _conflict(name, value, "the whole grid", "List more values to extend a grid.")
+    if value < had:
+        raise _conflict(name, value, had, "A search can only be extended.")
+
+
+def extended_params(
+    old: SearchSpec, given: Mapping[str, Domain], family: ModelFamily | None
+) -> dict[str, Domain]:
+    params = dict(old.params)
+    for name, domain in given.items():
+        had = old.params.get(name)
+        if domain == had:
+            continue
+        if had is None:
+            raise InputError(f"The search does not set {name}. Start a new search to add it.")
+        if not (isinstance(had, Choice) and isinstance(domain, Choice)):
+            raise _conflict(name, domain, had)
+        if any(value not in domain for value in had.values):
+            raise _conflict(name, domain, had, "To extend it, list the old values and the new.")
+        params[name] = choice(had.values + domain.values)
+        shaped = old.restore and family and name in family.shape
+        if shaped and params[name] != had:
+            raise _conflict(name, domain, had, "The restored weights have that shape only.")
+    return params
