@@ -81,8 +81,9 @@ class Flag:
 
     @property
     def shown_default(self) -> str:
-        says_nothing = self.default in (None, "", []) or self.default is False
-        return self.unset or ("" if says_nothing else str(self.default))
+        if self.unset or self.default in (None, "") or self.default is False:
+            return self.unset
+        return "none" if self.default == [] else str(self.default)
 
     def asks_for_something(self, value: Any) -> bool:
         if isinstance(self.harmless, int):
@@ -146,9 +147,15 @@ class SourceFlags(ReadFlags):
         None, "The rows to learn from.", "Training file", "the embedded sample", file=True
     )
     val: dict[str, str] | None = flag(
-        None, "One file, or several: en=a.csv,de=b.csv.", "Validation file", _SPLIT_OFF, file=True
+        None,
+        "Validation files: FILE, or en=a.csv,de=b.csv.",
+        "Validation file",
+        _SPLIT_OFF,
+        file=True,
     )
-    test: str | None = flag(None, "Scored for the winner only.", "Test file", _SPLIT_OFF, file=True)
+    test: str | None = flag(
+        None, "A test file, scored for the winner only.", "Test file", _SPLIT_OFF, file=True
+    )
     task: Literal["classification", "regression"] | None = _TASK
     split: str = flag("auto", "auto, random, group:COL or time:COL. auto looks for leaks.")
     dataset_size: int | None = flag(
@@ -194,7 +201,9 @@ class TableFlags(SourceFlags):
     cv: int | None = flag(
         None, "Score each trial on K folds. 1: on one split.", "Folds", ge=1, le=20
     )
-    sample_weight: str | None = flag(None, "Each row's weight.", "Column of weights", "none")
+    sample_weight: str | None = flag(
+        None, "The column with each row's weight.", "Column of weights", "none"
+    )
 
 
 class TextFlags(SourceFlags):
@@ -206,7 +215,7 @@ class TextFlags(SourceFlags):
         "A pretrained model: a hub name or a folder. A list is searched.",
         "Pretrained model",
     )
-    preprocessor: str | None = flag(None, "A tokenizer.", "Tokenizer", "the model's own")
+    preprocessor: str | None = flag(None, "The tokenizer to use.", "Tokenizer", "the model's own")
     trust_remote_code: bool = flag(False, "Run code that comes with the pretrained model.")
     dataset_name: str | None = flag(
         None, "A hub data set or its folder, in place of files.", "Data set"
@@ -214,14 +223,16 @@ class TextFlags(SourceFlags):
     subset_name: str | None = flag(None, "The hub data set's subset.", "Subset", "none")
     hub: Literal["huggingface", "modelscope"] = flag("huggingface", "huggingface or modelscope.")
     first_sequence: str | None = flag(None, "The text column.", "Text column")
-    second_sequence: str | None = flag(None, "For pairs of texts.", "Second text column", "none")
+    second_sequence: str | None = flag(
+        None, "The second text of a pair.", "Second text column", "none"
+    )
     label: str | None = flag(None, "The label column, or several 0/1 columns: A,B.", "Label column")
     labels: Names | None = flag(None, "The label names, in order.")
     val_first_sequence: str | None = flag(None, "--first_sequence in the validation files.")
     val_second_sequence: str | None = flag(None, "--second_sequence in the validation files.")
     val_label: str | None = flag(None, "--label in the validation files.")
     max_length: int | None = flag(
-        None, "A number, or a list to search.", "Most tokens per row", "the model's limit", gt=0
+        None, "Most tokens per row, or a list.", "Most tokens", "the model's limit", gt=0
     )
     label_smoothing: float | None = flag(
         None, "The share of a target spread over all classes. Default: 0.1.", ge=0, lt=1
@@ -264,9 +275,11 @@ class SearchFlags(Flags):
         1, "Epochs before ASHA first judges a trial, or per PBT round.", unset=_PRESET, gt=0
     )
     reduction_factor: int = flag(3, "ASHA keeps one trial in N at each rung.", ge=2)
-    metric: Joined = flag("", "The metric, or several for a Pareto front: A,B.", "Rank by")
+    metric: Joined = flag(
+        "", "The metric to rank by, or several for a Pareto front: A,B.", "Rank by"
+    )
     mode: Joined = flag(
-        "min", "min or max, for each metric.", "Better is", "known for built-in metrics"
+        "min", "min or max, for each metric. Known for the built-in ones.", "Better is", "auto"
     )
     rank: Literal["best", "last"] = flag("best", "Which epoch's score is a trial's: best or last.")
     constraint: Names = flag(
@@ -307,18 +320,27 @@ class SearchFlags(Flags):
 class RunFlags(Flags):
     """Where and for how long a search runs. A resumed search may change any of these."""
 
-    cpu: float = flag(1, "CPUs per trial.", "CPUs", ge=0.01)
+    cpu: float = flag(1, "CPUs per trial.", "CPUs per trial", ge=0.01)
     gpu: float | None = flag(
-        None, "GPUs per trial.", "GPUs", "1 if it can use one", not_with="debug", harmless=1, ge=0
+        None,
+        "GPUs per trial.",
+        "GPUs per trial",
+        "1 if it can use one",
+        not_with="debug",
+        harmless=1,
+        ge=0,
     )
     strict_resources: bool = flag(False, "Refuse to run on fewer GPUs than --gpu.")
     distributed: bool = flag(
-        False, "Spread each trial over several nodes.", needs="spans_nodes", not_with="debug"
+        False,
+        "Spread each transformer trial over several nodes.",
+        needs="spans_nodes",
+        not_with="debug",
     )
     num_nodes: int | None = flag(
         None,
         "Nodes per distributed trial.",
-        "Nodes",
+        "Nodes per trial",
         "all that fit",
         needs="spans_nodes",
         not_with="debug",
@@ -326,7 +348,13 @@ class RunFlags(Flags):
         gt=0,
     )
     concurrency: int | None = flag(
-        None, "Trials at once.", unset="all that fit", not_with="debug", harmless=1, gt=0
+        None,
+        "Trials at once.",
+        "Trials at once",
+        "all that fit",
+        not_with="debug",
+        harmless=1,
+        gt=0,
     )
     time_budget: float | None = flag(
         None, "Finish after S running seconds in all.", "Time budget (s)", "none", limit=True, gt=0
@@ -366,7 +394,6 @@ class RunFlags(Flags):
     register_as: str | None = flag(
         None,
         "Put the winner in MLflow's registry under this name.",
-        unset="no",
         needs="predictor_class",
         alias="register",
     )
@@ -383,14 +410,14 @@ class CommandFlags(Flags):
     """What holds for one command only, and is not stored."""
 
     output: str | None = flag(
-        None, "A folder, or s3://...", "Search folder", "results/<space>-<time>"
+        None, "The search folder, or s3://...", "Search folder", "results/<space>-<time>"
     )
     resume: str | None = flag(None, "Continue or extend the search in DIR. Alone: the latest.")
     keep_alive: bool = flag(
         False, "Keep the dashboard up after the search, until Ctrl-C.", not_with="debug"
     )
     push: str | None = flag(
-        None, "Upload the winner to this private Hugging Face repository.", "Push to the Hub", "no"
+        None, "Upload the winner to this private Hugging Face repository.", "Push to the Hub"
     )
     dry_run: bool = flag(False, "Check everything and print the plan.")
     debug: bool = flag(False, "Run trials one at a time in this process, for prints and debuggers.")

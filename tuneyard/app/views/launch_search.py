@@ -233,7 +233,7 @@ def result(form: Form, offer: SpaceOptions) -> None:
             form.secret("HF_TOKEN", "Hub token")
     with form.row(2):
         if offer.family or offer.own_file:
-            form.box("register", label="Register the winner in MLflow as")
+            form.box("register", label="Register the winner in MLflow as", placeholder="")
         form.box("tensorboard")
     about = "Any other flag of the command line, as you would type it there."
     form.box(MORE, label="More flags", placeholder="--keep 5 --reduction_factor 2", help=about)

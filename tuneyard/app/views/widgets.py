@@ -179,7 +179,7 @@ class Form:
         """A box's label, help and placeholder, unless the `options` have them."""
         declared = FLAGS.get(name)
         usual = self.usual.get(name) or (declared and declared.shown_default) or "auto"
-        usual = ", ".join(usual) if isinstance(usual, list) else str(usual)
+        usual = ", ".join(usual) if isinstance(usual, list) else str(usual).removesuffix(".0")
         about = declared and f"`--{name}`: {declared.help}".replace("<", "\\<")
         options = {"label": label_of(name, declared), "placeholder": usual, "help": about} | options
         self.labels[name] = options["label"]
