@@ -2,7 +2,8 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import fire
@@ -10,17 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 from tuneyard.cli.command import COMMANDS
-from tuneyard.core.flags import (
-    COMMON_GROUPS,
-    CommandFlags,
-    Flags,
-    RunFlags,
-    SearchFlags,
-    SourceFlags,
-    TableFlags,
-    TextFlags,
-    fields,
-)
+from tuneyard.core.flags import SECTIONS, Flag, fields
 from tuneyard.core.process import command
 from tuneyard.errors import InputError
 from tuneyard.report.terminal import Terminal, plain
@@ -46,8 +37,8 @@ def call(command: Callable[..., None], argv: list[str]) -> None:
     fire.Fire(parsed, [*map(json.dumps, words), *quoted])
 
 
-def _switches(*groups: type[Flags]) -> set[str]:
-    return {name for name, one in fields(*groups).items() if isinstance(one.default, bool)}
+def _switches(flags: Mapping[str, Flag]) -> set[str]:
+    return {name for name, one in flags.items() if isinstance(one.default, bool)}
 
 
 def _is_flag(argument: str) -> bool:
@@ -58,8 +49,8 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
     words: list[str] = []
     flags: dict[str, Any] = {}
     rest = list(argv)
-    of_searches = _switches(*COMMON_GROUPS, TextFlags)
-    switches = of_searches | _switches(*(named.flags for named in COMMANDS.values()))
+    of_searches = _switches(fields(*chain(*SECTIONS.values())))
+    switches = of_searches.union(*(_switches(named.flags) for named in COMMANDS.values()))
     while rest:
         argument = rest.pop(0)
         if not _is_flag(argument):
@@ -73,9 +64,9 @@ def _split(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
         if (negated := name.removeprefix("no").lstrip("_")) in switches - {name} and not equals:
             name, value = negated, False
         elif not equals and rest and not _is_flag(rest[0]):
-            # Once a search is named, a switch may be a hyperparameter, and no other word is due.
-            is_named = bool(words or "resume" in flags) and name in of_searches
-            if name not in switches or rest[0].lower() in _BOOLEANS or is_named:
+            # A hyperparameter may have a switch's name. After the space, no other word is due.
+            is_value = rest[0].startswith("[") or (words and name in of_searches)
+            if name not in switches or rest[0].lower() in _BOOLEANS or is_value:
                 value = rest.pop(0)
         if name == "constraint" and name in flags:
             flags[name] = f"{flags[name]},{value}"
@@ -101,8 +92,8 @@ def print_help(name: str | None) -> None:
         terminal.console.width = 120
     if name:
         named = COMMANDS[name]
-        terminal.say(f"{command()} {named.usage}\n\n{inspect.getdoc(named.run)}")
-        if fields(named.flags):
+        terminal.say(f"{command()} {named.usage}\n\n{inspect.getdoc(named.function)}")
+        if named.flags:
             _section(terminal, "Flags", _rows(named.flags))
         return
     terminal.say("Tuneyard: hyperparameter search on Ray Tune.\n", "bold")
@@ -111,24 +102,23 @@ def print_help(name: str | None) -> None:
     usages = [
         ("SPACE [flags]", f"Run a search: {', '.join(space_names())} or a .py file. Also --model."),
         ("--resume DIR", "Continue or extend a search."),
-        *sorted((one.usage, str(one.run.__doc__).splitlines()[0]) for one in COMMANDS.values()),
+        *sorted(
+            (one.usage, str(one.function.__doc__).splitlines()[0]) for one in COMMANDS.values()
+        ),
     ]
     _section(terminal, "Commands", usages)
     _section(terminal, "Hyperparameters", _HYPERPARAMETERS)
-    _section(terminal, "Search", _rows(SearchFlags))
-    _section(terminal, "Running", _rows(CommandFlags) + _rows(RunFlags))
-    _section(terminal, "Data", _rows(SourceFlags))
-    _section(terminal, "Tables", _rows(TableFlags, without=SourceFlags))
-    _section(terminal, "Text", _rows(TextFlags, without=SourceFlags))
+    listed: dict[str, Flag] = {}
+    for title, groups in SECTIONS.items():
+        new = {name: one for name, one in fields(*groups).items() if name not in listed}
+        _section(terminal, title, _rows(new))
+        listed |= new
 
 
-def _rows(flags: type[Flags], without: type[Flags] = Flags) -> list[tuple[str, str]]:
-    rows = []
-    for name, declared in fields(flags).items():
-        if name not in without.model_fields:
-            default = f" Default: {shown}." if (shown := declared.shown_default) else ""
-            rows.append((f"--{name}", declared.help + default))
-    return rows
+def _rows(flags: Mapping[str, Flag]) -> Iterable[tuple[str, str]]:
+    for name, declared in flags.items():
+        default = f" Default: {shown}." if (shown := declared.shown_default) else ""
+        yield f"--{name}", declared.help + default
 
 
 def _section(terminal: Terminal, title: str, rows: Iterable[tuple[str, str]]) -> None:

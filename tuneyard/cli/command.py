@@ -1,46 +1,48 @@
-"""What a command is, and the words that commands share."""
+"""A command is a function. Its docstring is its help, and its keyword arguments are its flags."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from tuneyard.core.flags import Flags
+from pydantic import create_model
+
+from tuneyard.core.flags import Flag, Flags, checked, fields, unknown_flag
 from tuneyard.errors import InputError
-from tuneyard.store.folder import SearchFolder, latest
 
-Run = Callable[..., None]
+COMMANDS: dict[str, "Command"] = {}
 
 
-@dataclass(frozen=True)
 class Command:
-    run: Run
-    """It takes `*words, **flags`, and imports what it needs. Its docstring is its help."""
-    usage: str
-    flags: type[Flags] = Flags
+    """Registers a function as the command of its name. It should import only what it needs.
+
+    It gets the flags in `more` as `**flags`, unchecked; and if it is `open_ended`, any others.
+    """
+
+    def __init__(
+        self, usage: str, more: Mapping[str, Flag] | None = None, open_ended: bool = False
+    ) -> None:
+        self.usage, self.flags, self._open_ended = usage, dict(more or {}), open_ended
+
+    def __call__(self, function: Callable[..., None]) -> None:
+        self.function, self._takes = function, inspect.getfullargspec(function)
+        declared = self._takes.kwonlydefaults or {}
+        own: Any = {name: (self._takes.annotations[name], declared[name]) for name in declared}
+        self._own = create_model(function.__name__, __base__=Flags, **own)
+        self.flags = fields(self._own) | self.flags
+        COMMANDS[function.__name__] = self
+
+    def run(self, /, *words: str, **flags: Any) -> None:
+        if not self._takes.varargs:
+            expect_at_most(len(self._takes.args), words)
+        for name in () if self._open_ended else flags.keys() - self.flags.keys():
+            raise unknown_flag(name, self.flags)
+        own = {name: flags.pop(name) for name in fields(self._own) if name in flags}
+        self.function(*words, **dict(checked(self._own, own)), **flags)
 
 
-COMMANDS: dict[str, Command] = {}
-
-
-def register(usage: str, flags: type[Flags] = Flags) -> Callable[[Run], Run]:
-    """Makes a function the command of its name."""
-
-    def add(run: Run) -> Run:
-        COMMANDS[run.__name__] = Command(run, usage, flags)
-        return run
-
-    return add
-
-
-def at_most_one(words: tuple[str, ...]) -> str | None:
-    if len(words) > 1:
+def expect_at_most(count: int, words: tuple[str, ...]) -> None:
+    if len(words) > count:
         raise InputError(
-            f'"{words[1]}" was not expected. Flags start with --, and a value with spaces needs '
-            "quotes."
+            f'"{words[count]}" was not expected. Flags start with --, and a value with spaces '
+            "needs quotes."
         )
-    return words[0] if words else None
-
-
-def named_folder(words: tuple[str, ...]) -> SearchFolder:
-    """The search that was named, or else the latest."""
-    given = at_most_one(words)
-    return SearchFolder.find(given) if given else latest()

@@ -1,29 +1,33 @@
 """The commands that show, compare, mirror or remove search folders."""
 
 import json
-from typing import Any
 
-from tuneyard.cli.command import at_most_one, named_folder, register
+from tuneyard.cli.command import Command
 from tuneyard.cli.outputs import check_output
-from tuneyard.core.flags import Flags, checked, flag
+from tuneyard.core.flags import flag
 from tuneyard.core.s3 import place
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
 from tuneyard.report.terminal import Terminal, readable, size
-from tuneyard.store.folder import SearchFolder
+from tuneyard.store.folder import SearchFolder, latest
 from tuneyard.tracking.process import MirrorProcess
 
 
-class StatusFlags(Flags):
-    as_json: bool = flag(False, "Print every trial's history as JSON.", alias="json")
+def named_folder(named: str) -> SearchFolder:
+    """The search that was named, or else the latest."""
+    return SearchFolder.find(named) if named else latest()
 
 
-@register("status [DIR] [--json]", StatusFlags)
-def status(*words: str, **flags: Any) -> None:
+@Command("status [DIR] [--json]")
+def status(
+    named: str = "",
+    *,
+    as_json: bool = flag(False, "Print every trial's history as JSON.", alias="json"),
+) -> None:
     """Show a search's leaderboard, also while it runs. Without DIR: the latest search."""
     from tuneyard.report.summary import print_summary
     from tuneyard.store.results import status_json
 
-    as_json, folder = checked(StatusFlags, flags).as_json, named_folder(words)
+    folder = named_folder(named)
     if as_json:
         print(json.dumps(status_json(folder), allow_nan=False))
     else:
@@ -31,16 +35,16 @@ def status(*words: str, **flags: Any) -> None:
         print_summary(Terminal(), folder.read_state(), folder, running, rows=30)
 
 
-class LogsFlags(Flags):
-    trial: str | None = flag(None, "The trial's number. 3r2 is its second repeat under confirm.")
-
-
-@register("logs DIR --trial N", LogsFlags)
-def logs(*words: str, **flags: Any) -> None:
+@Command("logs DIR --trial N")
+def logs(
+    named: str = "",
+    *,
+    trial: str | None = flag(None, "The trial's number. 3r2 is its second repeat under confirm."),
+) -> None:
     """Print what a trial printed, up to 1 MB. Without DIR: the latest search."""
     from tuneyard.store.logs import read_log
 
-    trial, folder = checked(LogsFlags, flags).trial, named_folder(words)
+    folder = named_folder(named)
     state = folder.read_state()
     if trial not in (known := [*map(str, state.trials), *map(str, state.repeats)]):
         problem = f'There is no trial "{trial}".' if trial else "logs needs --trial N."
@@ -51,14 +55,12 @@ def logs(*words: str, **flags: Any) -> None:
         Terminal(stderr=True).say(f"Trial {trial} has printed nothing.")
 
 
-@register("report DIR")
-def report(*words: str, **flags: Any) -> None:
+@Command("report DIR")
+def report(named: str = "") -> None:
     """Write a search's report.html again, also while it runs. Without DIR: the latest search."""
     from tuneyard.report.page import write_report
 
-    if flags:
-        raise InputError("report takes no flags.")
-    folder = named_folder(words)
+    folder = named_folder(named)
     shown = f"{folder}/{folder.report.name}"
     try:
         write_report(folder)
@@ -70,27 +72,25 @@ def report(*words: str, **flags: Any) -> None:
     Terminal().say(f"Wrote {shown}")
 
 
-class CompareFlags(Flags):
-    as_json: bool = flag(False, "Print the comparison as JSON.", alias="json")
+@Command("compare DIR DIR... [--json]")
+def compare(
+    *named: str,
+    as_json: bool = flag(False, "Print the comparison as JSON.", alias="json"),
     output: str | None = flag(
         None, "The page with the plot. Default: comparison.html, or none with --json."
-    )
-
-
-@register("compare DIR DIR... [--json]", CompareFlags)
-def compare(*words: str, **flags: Any) -> None:
+    ),
+) -> None:
     """Set searches side by side: winners, scores, baselines, time, and what differed."""
     from tuneyard.report.comparison import Comparison
     from tuneyard.report.review import Review
     from tuneyard.report.summary import drawn
     from tuneyard.store.storage import write_file
 
-    given = checked(CompareFlags, flags)
-    folders = {folder.path: folder for folder in map(SearchFolder.find, words)}
+    folders = {folder.path: folder for folder in map(SearchFolder.find, named)}
     if len(folders) < 2:
         raise InputError("compare needs two different searches or more: compare DIR DIR.")
     comparison, terminal = Comparison([*map(Review.read, folders.values())]), Terminal()
-    if page := given.output or ("" if given.as_json else "comparison.html"):
+    if page := output or ("" if as_json else "comparison.html"):
         if not page.lower().endswith(".html"):
             raise InputError(f"--output {page} would be a web page. Give a name ending in .html.")
         check_output(place(page))
@@ -101,7 +101,7 @@ def compare(*words: str, **flags: Any) -> None:
             raise InputError(
                 f"{page} cannot be written: {reason}. Name another --output."
             ) from None
-    if given.as_json:
+    if as_json:
         print(json.dumps(comparison.as_json(), allow_nan=False))
         return
     for title, table in comparison.tables().items():
@@ -111,17 +111,13 @@ def compare(*words: str, **flags: Any) -> None:
     terminal.say(f"For best score against time, open {page}")
 
 
-class RemoveFlags(Flags):
-    yes: bool = flag(False, "Do not ask.")
-
-
-@register("remove DIR [--yes]", RemoveFlags)
-def remove(*words: str, **flags: Any) -> None:
+@Command("remove DIR [--yes]")
+def remove(named: str = "", *, yes: bool = flag(False, "Do not ask.")) -> None:
     """Delete a search's folder, after showing what that frees and asking."""
     from tuneyard.report.summary import what_stays
     from tuneyard.store import removal
 
-    given, named, terminal = checked(RemoveFlags, flags), at_most_one(words), Terminal()
+    terminal = Terminal()
     if not named:
         raise InputError("remove needs the search's folder: remove DIR.")
     theirs = removal.foreign(folder := removal.removable(named))
@@ -132,7 +128,7 @@ def remove(*words: str, **flags: Any) -> None:
             terminal.say(f"  {size(count):>9}  {name}")
     terminal.say(what_stays(folder.read_spec(), folder))
     try:
-        agreed = given.yes or input("Remove it? [y/N] ").strip().lower() in ("y", "yes")
+        agreed = yes or input("Remove it? [y/N] ").strip().lower() in ("y", "yes")
     except EOFError:
         raise InputError("There was no answer, so nothing was removed. Add --yes.") from None
     if agreed:
@@ -141,18 +137,18 @@ def remove(*words: str, **flags: Any) -> None:
     terminal.say(f"Removed.{stay}" if agreed else "Nothing was removed.")
 
 
-class SyncFlags(Flags):
-    mlflow: str | None = flag(None, "The tracking URI. Default: the search's own.")
-
-
-@register("sync DIR", SyncFlags)
-def sync(*words: str, **flags: Any) -> None:
+@Command("sync DIR")
+def sync(
+    named: str = "",
+    *,
+    mlflow: str | None = flag(None, "The tracking URI. Default: the search's own."),
+) -> None:
     """Bring MLflow up to date from a search's folder."""
     from tuneyard.spec.tracking import resumed_uri, without_password
 
-    given, folder = checked(SyncFlags, flags), named_folder(words)
+    folder = named_folder(named)
     stored = folder.read_spec().mlflow
-    uri = resumed_uri(given.mlflow, None if stored == "off" else stored)
+    uri = resumed_uri(mlflow, None if stored == "off" else stored)
     if uri is None:
         raise InputError("sync needs a store. Give its URI with --mlflow.")
     if folder.is_running() and stored != "off":

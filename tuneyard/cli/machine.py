@@ -2,31 +2,25 @@
 
 import importlib.util
 import json
-from typing import Any
 
-from tuneyard.cli.command import register
-from tuneyard.core.flags import Flags, checked, flag
+from tuneyard.cli.command import Command
+from tuneyard.core.flags import flag
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.terminal import Terminal, counted
 
 
-class DoctorFlags(Flags):
-    as_json: bool = flag(False, "Print all that a bug report needs, as JSON.", alias="json")
-
-
-@register("doctor [--json]", DoctorFlags)
-def doctor(*words: str, **flags: Any) -> None:
+@Command("doctor [--json]")
+def doctor(
+    *, as_json: bool = flag(False, "Print all that a bug report needs, as JSON.", alias="json")
+) -> None:
     """Check this machine's frameworks and cards, and the fast paths against the plain ones.
 
     It takes under a minute, and its exit status is 1 if something is wrong.
     """
     from tuneyard.cli.doctor import examine, print_findings
 
-    given = checked(DoctorFlags, flags)
-    if words:
-        raise InputError(f'"{words[0]}" was not expected. doctor checks this machine.')
     found = examine()
-    if given.as_json:
+    if as_json:
         print(json.dumps(found, indent=2))
     else:
         print_findings(Terminal(), found)
@@ -34,24 +28,20 @@ def doctor(*words: str, **flags: Any) -> None:
         raise TuneyardError(f"doctor found {counted(len(problems), 'problem')}.")
 
 
-class UiFlags(Flags):
+@Command("ui")
+def ui(
+    *,
     port: int | None = flag(
         None, "The app's port. Default: the first free one from 8501.", ge=0, lt=2**16
-    )
+    ),
     mlflow_port: int | None = flag(
         None, "The port of MLflow's UI. Default: the first free one from 5000.", ge=0, lt=2**16
-    )
+    ),
     mlflow: str | None = flag(
         None, "The tracking URI to show and to give new searches, or off. Default: as for a search."
-    )
-
-
-@register("ui", UiFlags)
-def ui(*words: str, **flags: Any) -> None:
+    ),
+) -> None:
     """Serve the web app and MLflow's UI on loopback, until Ctrl-C."""
-    given = checked(UiFlags, flags)
-    if words:
-        raise InputError(f'"{words[0]}" was not expected. ui shows the searches of this folder.')
     if importlib.util.find_spec("streamlit") is None:
         raise InputError(
             "ui needs Streamlit. Install Tuneyard with the ui extra: pip install '.[ui]' in its "
@@ -60,4 +50,4 @@ def ui(*words: str, **flags: Any) -> None:
 
     from tuneyard.app.serving import serve
 
-    serve(given.port, given.mlflow, given.mlflow_port)
+    serve(port, mlflow, mlflow_port)

@@ -3,9 +3,10 @@
 from contextlib import nullcontext
 from typing import Any
 
-from tuneyard.cli.command import COMMANDS, at_most_one, named_folder, register
+from tuneyard.cli.command import COMMANDS, Command, expect_at_most
+from tuneyard.cli.folders import named_folder
 from tuneyard.core.domains import show, show_condition
-from tuneyard.core.flags import Flags, checked, flag
+from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS, SourceFlags, fields, flag
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.launch.design.options import DesignFlags
@@ -20,7 +21,8 @@ def _space(words: tuple[str, ...], model: Any) -> str | None:
         raise InputError(
             "--model names the space, once. A pretrained model is --model_name_or_path."
         )
-    return model or at_most_one(words)
+    expect_at_most(1, words)
+    return words[0] if words else model
 
 
 def search(*words: str, model: Any = None, **flags: Any) -> None:
@@ -38,8 +40,8 @@ def search(*words: str, model: Any = None, **flags: Any) -> None:
         api.search(space, **flags)
 
 
-@register('script "COMMAND" [flags]')
-def script(*words: str, **flags: Any) -> None:
+@Command('script "COMMAND" [flags]', open_ended=True)
+def script(command: str = "", /, **flags: Any) -> None:
     """Tune any program. Each {name} in the command is a hyperparameter, given by --name.
 
     The program reports by printing NAME=VALUE, NAME: VALUE or a dict, and --metric names the score.
@@ -52,17 +54,15 @@ def script(*words: str, **flags: Any) -> None:
     """
     from tuneyard import api
 
-    api.search("script", **flags | {"command": at_most_one(words)})
+    api.search("script", **flags | {"command": command})
 
 
-@register("spaces [SPACE]")
-def spaces(*words: str, **flags: Any) -> None:
+@Command("spaces [SPACE]")
+def spaces(only: str = "") -> None:
     """List the spaces with their hyperparameters."""
-    if flags:
-        raise InputError("spaces takes no flags.")
     from tuneyard.spec import hyperparameters
 
-    terminal, only = Terminal(), at_most_one(words)
+    terminal = Terminal()
     for name in [only] if only else space_names():
         found = find_space(name)
         family = found.family
@@ -84,43 +84,32 @@ def spaces(*words: str, **flags: Any) -> None:
         )
 
 
-class ConfirmFlags(Flags):
-    top: int | None = flag(
-        None, f"How many of the best trials to retrain. Default: as last time, else {TOP}.", gt=0
-    )
-    seeds: int | None = flag(
-        None, f"Fresh seeds for each. Default: as last time, else {SEEDS}.", ge=2
-    )
-    # The rest mean what they mean for --resume, which checks them.
-    cpu: str | None = flag(None, "CPUs per repeat. This and the rest default to the search's own.")
-    gpu: str | None = flag(None, "GPUs per repeat.")
-    concurrency: str | None = flag(None, "Repeats at once.")
-    address: str | None = flag(None, "An existing Ray cluster.")
-    mlflow: str | None = flag(None, "A tracking URI, or off.")
-    dashboard: bool = flag(False, "Serve Ray's dashboard.")
-    debug: bool = flag(False, "Run the repeats one at a time in this process.")
-    data: str | None = flag(None, "Where the training file is now, if it has moved.")
-    val: str | None = flag(None, "The same for the validation files.")
-    test: str | None = flag(None, "The same for the test file.")
+_SEARCH_FLAGS = fields(*COMMON_GROUPS, SourceFlags)
+_RESUMING = ("cpu", "gpu", "concurrency", "address", "mlflow", "dashboard", "debug", *FILE_FLAGS)
 
 
-@register("confirm DIR [--top 3] [--seeds 5]", ConfirmFlags)
-def confirm(*words: str, **flags: Any) -> None:
+@Command("confirm DIR [--top 3] [--seeds 5]", {name: _SEARCH_FLAGS[name] for name in _RESUMING})
+def confirm(
+    named: str = "",
+    /,
+    *,
+    top: int | None = flag(None, f"How many to retrain. Default: as last time, else {TOP}.", gt=0),
+    seeds: int | None = flag(None, f"Seeds for each. Default: as last time, else {SEEDS}.", ge=2),
+    **flags: Any,
+) -> None:
     """Retrain the best trials and the default point on fresh seeds, and say which really wins.
 
     The setting with the best mean on the validation rows becomes best/. After a kill, or with a
     larger --top or --seeds, run it again: only the missing repeats are trained.
+    The other flags default to the search's own. Name a data file only if it has moved.
     """
-    given, folder = checked(ConfirmFlags, flags), named_folder(words)
-
     from tuneyard import api
 
-    others = given.model_dump(exclude={"top", "seeds"}, exclude_unset=True)
-    api.confirm(folder, given.top, given.seeds, others)
+    api.confirm(named_folder(named), top, seeds, flags)
 
 
-@register("design FILE", DesignFlags)
-def design(*words: str, **flags: Any) -> None:
+@Command("design FILE", fields(DesignFlags), open_ended=True)
+def design(file: str = "", /, **flags: Any) -> None:
     """Stage the data for an experimental-design table, and run its rows.
 
     Each row fine-tunes one transformer. The columns are dataset_name, automodel_name,
@@ -134,7 +123,7 @@ def design(*words: str, **flags: Any) -> None:
       on Ray    --address, --cpu, --gpu, --mlflow, --dashboard
       as jobs   --role, --region, --bucket, --instance_type, --spot, --image, --max_hours
     """
-    if not (file := at_most_one(words)):
+    if not file:
         raise InputError("design needs a table: design FILE. examples/design.csv is one.")
 
     from tuneyard.launch.design.run import run_design
@@ -142,7 +131,7 @@ def design(*words: str, **flags: Any) -> None:
     run_design(file, flags)
 
 
-@register("sagemaker SPACE [flags]", SageMakerFlags)
+@Command("sagemaker SPACE [flags]", fields(SageMakerFlags), open_ended=True)
 def sagemaker(*words: str, model: Any = None, **flags: Any) -> None:
     """Run the search as a SageMaker training job, and follow it.
 
@@ -155,15 +144,15 @@ def sagemaker(*words: str, model: Any = None, **flags: Any) -> None:
     """
     search_flags, job = split_flags(flags)
     if words and words[0] in ("follow", "stop"):
-        verb, search = words[0], at_most_one(words[1:])
-        if not search or model or flags.keys() - {"region"}:
+        verb = words[0]
+        if len(words) != 2 or model or flags.keys() - {"region"}:
             raise InputError(
                 f"sagemaker {verb} takes the search's folder, s3://BUCKET/NAME, and no flag but "
                 "--region."
             )
         from tuneyard.launch.sagemaker.launcher import follow_job, stop_job
 
-        (follow_job if verb == "follow" else stop_job)(search, job.region)
+        (follow_job if verb == "follow" else stop_job)(words[1], job.region)
         return
     from tuneyard.launch.sagemaker.launcher import launch
 

@@ -455,6 +455,14 @@ def label(name: str, declared: Flag | None) -> str:
     return (declared and declared.label) or name.replace("_", " ").capitalize()
 
 
+SECTIONS: dict[str, list[type[Flags]]] = {
+    "Search": [SearchFlags],
+    "Running": [CommandFlags, RunFlags],
+    "Data": [SourceFlags],
+    "Tables": [TableFlags],
+    "Text": [TextFlags],
+}
+"""As `--help` lists the flags."""
 COMMON_GROUPS = (SearchFlags, RunFlags, CommandFlags)
 COMMON_FLAGS = fields(*COMMON_GROUPS)
 """The flags of every search. Those of its data depend on its model family."""
