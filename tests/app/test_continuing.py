@@ -16,6 +16,7 @@ from tuneyard.core.domains import Choice, Range
 from tuneyard.core.s3 import place
 from tuneyard.decisions.records import Shortlist, Started
 from tuneyard.report.review import Review
+from tuneyard.report.steps import NextSteps
 from tuneyard.spec.hyperparameters import from_flag
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
 from tuneyard.store.folder import SearchFolder
@@ -28,9 +29,13 @@ def review(tmp_path, **changes):
     return Review.read(SearchFolder(folder))
 
 
+def steps(review):
+    return NextSteps(review.state, review.folder)
+
+
 def test_a_sampled_search_is_offered_twice_its_trials_and_the_time_for_them(tmp_path):
     params = {"lr": {"kind": "range", "low": 0.001, "high": 0.1}}
-    sampled = review(tmp_path, sampler="random", trials=2, time_budget=0.5, params=params)
+    sampled = steps(review(tmp_path, sampler="random", trials=2, time_budget=0.5, params=params))
     limits = searches.limits(sampled)
     assert (limits["trials"], limits["stop"]) == ((2, 4), (3, 3))
     assert limits["time_budget"][1] >= 2 * sampled.state.seconds
@@ -39,7 +44,7 @@ def test_a_sampled_search_is_offered_twice_its_trials_and_the_time_for_them(tmp_
 
 def test_a_transformer_is_offered_no_more_epochs(tmp_path):
     text = review(tmp_path, code={"trainable": "any:Class", "kind": "transformer"})
-    assert "stop" not in searches.limits(text)
+    assert "stop" not in searches.limits(steps(text))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +56,7 @@ def test_a_used_up_space_is_offered_epochs_and_values_but_no_trials(
 ):
     folder = make_folder(tmp_path / "s", params={"x": domain}, trials=3, stop=1)
     simulate(folder)
-    used_up = Review.read(folder)
+    used_up = steps(Review.read(folder))
     assert searches.limits(used_up) == {"stop": (1, 2)}
     assert searches.listed_values(used_up) == listed
     assert searches.extension(used_up, {}, {}) == []
@@ -63,7 +68,7 @@ def test_a_used_up_space_is_offered_epochs_and_values_but_no_trials(
 def test_a_grids_values_are_listed_so_that_they_read_back_exactly(tmp_path):
     values = {"layers": [[8], [8, 4]], "lr": [0.0012345678, 0.1], "note": ["a b", "1"]}
     params = {name: {"kind": "choice", "values": listed} for name, listed in values.items()}
-    listed = searches.listed_values(review(tmp_path, sampler="grid", params=params))
+    listed = searches.listed_values(steps(review(tmp_path, sampler="grid", params=params)))
     read = {n: from_flag(n, f"[{text}]", n == "layers").values for n, text in listed.items()}
     assert read == values
 
@@ -89,7 +94,7 @@ def test_a_jobs_search_is_extended_in_a_job_but_its_confirmation_is_stopped_and_
 
 def test_limits_that_are_absent_or_of_no_use_are_not_offered():
     ran = [({"x": 0.5, "width": [1]}, [1], "done")]
-    assert searches.limits(review_of(ran, stop=NO_LIMIT, trials=1)) == {"trials": (1, 2)}
-    assert searches.limits(review_of(ran, stop=NO_LIMIT, trials=NO_LIMIT)) == {}
+    assert searches.limits(steps(review_of(ran, stop=NO_LIMIT, trials=1))) == {"trials": (1, 2)}
+    assert searches.limits(steps(review_of(ran, stop=NO_LIMIT, trials=NO_LIMIT))) == {}
     pbt = PbtSettings(mutations={})
-    assert searches.limits(review_of(ran, schedule="pbt", pbt=pbt)) == {"stop": (9, 18)}
+    assert searches.limits(steps(review_of(ran, schedule="pbt", pbt=pbt))) == {"stop": (9, 18)}

@@ -159,7 +159,7 @@ def test_a_confirmation_that_picks_another_trial_changes_the_report(plan):
     assert leader["x"][0] + leader["error_x"]["array"][0] == pytest.approx(
         review.confirmation.leader.interval[1]
     )
-    assert arguments(advised(folder, "tied"))[2:] == ["--top", "3", "--seeds", "8"]
+    assert arguments(advised(folder, "tied"))[2:] == ["--seeds", "8"]
 
     commits = [record for record in review.records if isinstance(record, Committed)]
     for commit in commits:  # Trial 0 is the quicker in the search only.
@@ -179,6 +179,6 @@ def test_a_jobs_search_goes_on_in_a_job_and_its_confirmation_does_not(plan):
     assert start("unfinished") == ["sagemaker", "--resume"]
     simulate(folder, faster_is_better)
     simulate_confirm(folder, faster_is_better, reports=1)
-    assert start("unfinished") == ["--resume", str(folder.path)]
+    assert start("unfinished") == ["confirm", str(folder.path)]
     simulate_confirm(folder, faster_is_better)
     assert start("improving") == ["sagemaker", "--resume"]

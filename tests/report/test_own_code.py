@@ -19,11 +19,13 @@ from tuneyard.cli.main import run
 from tuneyard.core.domains import Choice, Computed, Range
 from tuneyard.core.process import command
 from tuneyard.report import tables
-from tuneyard.report.advice import advise, edges, used_up
+from tuneyard.report.advice import advise
 from tuneyard.report.commands import caveats, new_search
+from tuneyard.report.edges import edges
 from tuneyard.report.page import charts, report_page
 from tuneyard.report.progress import time_left
 from tuneyard.report.review import Review
+from tuneyard.report.steps import NextSteps
 from tuneyard.report.verdict import conditions, facts, verdict
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
 from tuneyard.store.folder import SearchFolder, latest
@@ -89,7 +91,7 @@ def test_a_conditional_setting_has_edges_of_its_own():
     space = CONDITIONAL | {"params": CONDITIONAL["params"] | {"y": Range(low=2, high=4)}}
     trials = [({"kind": "a", "x": 0.5, "y": 2 + at / 5}, [-at]) for at in range(11)]
     trials += [({"kind": "b", "x": 0.5, "z": 0.5}, [-9.5])] * 9
-    (edge,) = edges(review_of(trials, **space))
+    (edge,) = edges(review_of(trials, **space).state)
     assert (edge.name, edge.wider) == ("y", Range(low=2, high=5))
 
 
@@ -230,8 +232,9 @@ def test_a_tuners_search_is_taken_further_from_the_command_line(capsys):
     space = {"net": {"width": tune.grid_search([1, 2, 3])}, "rate": 0.5, "shape": (1, 2)}
     config = tune.TuneConfig(metric="loss", mode="min")
     tuneyard.Tuner(table, param_space=space, tune_config=config, output="s", **QUIET).fit()
-    assert new_search(read(), "again") is None and "made the Tuner" in caveats(read())[0]
-    assert used_up(read().state) is None and "made the Tuner" in report_page(read())
+    assert new_search(read(), "again") is None and "started this search" in caveats(read())[0]
+    assert not NextSteps(read().state, read().folder).used_up
+    assert "started this search" in report_page(read())
     paste(advise(read())[0].command)
     assert read().state.winner.config["net/width"] == 4
     for line in printed_steps(capsys).values():

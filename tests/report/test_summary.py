@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import pytest
 from support.journals import review_of, stored
-from support.simulation import make_folder, simulate
+from support.simulation import make_folder, simulate, simulate_confirm
 
 from tuneyard.cli.main import run
 from tuneyard.core.domains import Choice, Range
+from tuneyard.decisions.records import Ended
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import new_search
 from tuneyard.report.page import report_page
@@ -78,6 +79,40 @@ def test_a_used_up_space_is_advised_more_time_only_for_a_trial_that_was_cut(
     commands = [advice.command or "" for advice in advise(review)]
     assert any("--time_budget 10" in line for line in commands) == advised
     assert ("--resume stored --time_budget 10\n" in status(review)) == advised
+
+
+def test_a_budget_that_was_mostly_kept_back_for_the_export_is_raised_too(status):
+    trials = [({"x": 0.3}, [3] * 9), ({"x": 0.4}, [2], "time_budget")]
+    rows = {"train_rows": 1, "test_rows": 1000}
+    review = review_of(trials, params=X, time_budget=30, refit=True, rows=rows)
+    assert 2 * review.state.seconds < 30 and not review.state.has_time
+    for said in (status(review), report_page(review)):
+        assert "--time_budget 60" in said
+
+
+@pytest.mark.parametrize("trials", [1, 2])
+def test_a_winner_is_sent_to_confirm_only_if_it_has_a_rival(tmp_path, status, trials):
+    review = searched(tmp_path, X["x"], trials=trials)
+    assert ("was it luck?" in status(review)) == (trials > 1)
+    assert ("Confirm the winner" in report_page(review)) == (trials > 1)
+
+
+def test_a_tie_that_no_seed_changes_is_not_advised_more_seeds(tmp_path, status):
+    folder = searched(tmp_path, X["x"], trials=3).folder
+    simulate_confirm(folder, lambda task, epoch: 1.0, seeds=2)
+    review = Review.read(folder)
+    (tie,) = [advice for advice in advise(review) if "tied" in advice.title]
+    assert tie.command is None and "--seeds" not in status(review)
+
+
+def test_a_failed_search_goes_on_with_its_space_file_while_that_is_there(tmp_path, status):
+    (file := tmp_path / "s.py").write_text("SPACE = ...")
+    review = review_of([], ended=False, code=Code(trainable="s:T", file=str(file)))
+    review.records.append(Ended(error="It broke."))
+    review = replace(review, folder=stored(review, tmp_path / "stored"))
+    assert f"{file} --resume" in status(review) and str(file) in advise(review)[0].command
+    file.unlink()
+    assert "tuneyard --resume" in status(review) and str(file) not in advise(review)[0].command
 
 
 @pytest.mark.parametrize(

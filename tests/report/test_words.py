@@ -6,7 +6,8 @@ import pytest
 from support.journals import review_of
 
 from tuneyard.core.domains import Choice, Range
-from tuneyard.report.advice import advise, edges, widened
+from tuneyard.report.advice import advise
+from tuneyard.report.edges import edges, widened
 from tuneyard.report.hyperparameters import importance
 from tuneyard.report.page import charts
 from tuneyard.report.tables import beside_baselines, by_validation_set
@@ -86,14 +87,16 @@ def test_scores_per_set_are_kept_apart_from_scores_per_target():
 
 
 def test_only_a_winner_at_an_edge_widens_the_range():
-    (edge,) = edges(along(lambda x: x))
+    (edge,) = edges(along(lambda x: x).state)
     assert (edge.upper, edge.wider) == (False, Range(low=0.1, high=0.8))
-    assert edges(along(lambda x: -x))[0].wider == Range(low=0.2, high=0.9)
-    assert not edges(along(lambda x: abs(x - 0.5)))
-    assert not edges(along(lambda x: 1))
-    assert edges(along(lambda x: x, EVENLY[2:])) and not edges(along(lambda x: x, EVENLY[3:]))
+    assert edges(along(lambda x: -x).state)[0].wider == Range(low=0.2, high=0.9)
+    assert not edges(along(lambda x: abs(x - 0.5)).state)
+    assert not edges(along(lambda x: 1).state)
+    assert edges(along(lambda x: x, EVENLY[2:]).state) and not edges(
+        along(lambda x: x, EVENLY[3:]).state
+    )
     lucky = along(lambda x: -1 if x == 0.2 else abs(x - 0.6))
-    assert lucky.best_trial.config == {"x": 0.2} and not edges(lucky)
+    assert lucky.best_trial.config == {"x": 0.2} and not edges(lucky.state)
 
 
 @pytest.mark.parametrize(

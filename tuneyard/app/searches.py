@@ -5,20 +5,18 @@ import math
 import pkgutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from tuneyard.app.processes import Launch, error_in, launch_of, launches, using_secrets
-from tuneyard.core.domains import Choice
 from tuneyard.core.flags import RunFlags, SearchFlags, checked
 from tuneyard.core.s3 import S3Path, place
 from tuneyard.decisions.records import Key
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.report import advice
 from tuneyard.report.commands import domain_text
 from tuneyard.report.page import charts
 from tuneyard.report.plotting import Chart
-from tuneyard.report.review import Review, population, trial_limit
+from tuneyard.report.review import Review, data_name, population, trial_limit
+from tuneyard.report.steps import NextSteps
 from tuneyard.report.terminal import readable
 from tuneyard.report.verdict import exported_score
 from tuneyard.spec import hyperparameters
@@ -27,7 +25,6 @@ from tuneyard.spec.resume import extended_limits, extended_params
 from tuneyard.store.folder import SearchFolder, searches
 from tuneyard.store.logs import read_log
 from tuneyard.store.removal import sizes
-from tuneyard.store.results import search_status
 
 _LISTED = 4096
 
@@ -97,8 +94,8 @@ class Search:
         return cls(folder, taken, launch, review, taken.problem)
 
     @property
-    def word(self) -> str:
-        """Its name in a command, which must not look like a flag."""
+    def argument(self) -> str:
+        """Its folder as a command's argument, which must not look like a flag."""
         return f"./{self.folder}" if str(self.folder).startswith("-") else str(self.folder)
 
     @property
@@ -114,7 +111,7 @@ class Search:
         begun_at = state.runs[-1].at if state.runs else 0
         if self.pulse.alive and self.launch and begun_at < self.launch.at:
             return "starting"
-        status = search_status(state, self.review.running)
+        status = self.review.status
         return "confirming" if status == "running" and state.confirming else status
 
     @property
@@ -166,10 +163,9 @@ def entry(taken: Pulse) -> Entry:
     if search.review is None:
         return Entry(search.status)
     state, spec = search.review.state, search.review.spec
-    source = Path(spec.data.get("dataset_name") or spec.data.get("data") or "").name
     ended = sum(trial.ending is not None for trial in population(state))
     trials = f"{ended:,} / {planned:,}" if (planned := trial_limit(spec)) else f"{ended:,}"
-    found = Entry(search.status, " · ".join(filter(None, [spec.space, source])), trials)
+    found = Entry(search.status, " · ".join(filter(None, [spec.space, data_name(spec)])), trials)
     if (score := exported_score(state)) is None:
         return found
     return replace(found, metric=spec.metric, score=score, cost=state.objective.cost(score))
@@ -181,7 +177,7 @@ def trial_log(search: Search, trial: Key) -> str:
 
 
 def known() -> list[SearchFolder]:
-    """Those started from this working folder, the latest first. Those with no folder yet lead."""
+    """The searches started from this working folder: those with no folder yet, then the latest."""
     found = searches()
     paths = {str(folder.path) for folder in found}
     waiting = [
@@ -195,28 +191,18 @@ def known() -> list[SearchFolder]:
 
 
 def resume(search: Search) -> list[str]:
-    return ["sagemaker"] * search.in_a_job + ["--resume", search.word]
+    return ["sagemaker"] * search.in_a_job + ["--resume", search.argument]
 
 
 def extend(search: Search) -> list[str]:
-    return ["sagemaker"] * search.on_sagemaker + ["--resume", search.word]
+    return ["sagemaker"] * search.on_sagemaker + ["--resume", search.argument]
 
 
-def limits(review: Review) -> dict[str, tuple[float, float]]:
+def limits(steps: NextSteps) -> dict[str, tuple[float, float]]:
     """The limits that are worth raising, each as it is and as the form proposes it."""
-    spec, state, found = review.spec, review.state, dict[str, tuple[float, float]]()
-    if spec.trials and (more := advice.more_trials(state)) and not advice.used_up(state):
-        found["trials"] = (spec.trials, more["trials"])
-    saved = spec.checkpoint_at_end and not (state.winner and not state.winner.checkpoints)
-    if spec.limited and saved and not (spec.code.family and spec.code.family.decays):
-        found["stop"] = (spec.stop, spec.stop if "trials" in found else 2 * spec.stop)
-    if spec.time_budget and (found or advice.cut_by_budget(state)):
-        proposed = advice.more_time(state).get("time_budget", spec.time_budget)
-        found["time_budget"] = (math.ceil(spec.time_budget), math.ceil(proposed))
-    if state.goal_met == "plateau":
-        found["plateau"] = (spec.plateau, 2 * spec.plateau)
-    elif state.goal_met and spec.target_score is not None:
-        found["target_score"] = (spec.target_score, spec.target_score)
+    found = {name: (steps.spec.flag(name), value) for name, value in steps.raisable.items()}
+    if seconds := found.get("time_budget"):
+        found["time_budget"] = (math.ceil(seconds[0]), math.ceil(seconds[1]))
     return found
 
 
@@ -243,22 +229,15 @@ def check_values(review: Review, name: str, typed: str) -> None:
     extended_params(spec, hyperparameters.typed(given, spec.params, family), family)
 
 
-def listed_values(review: Review) -> dict[str, str]:
-    """A grid or a used-up space grows by more values. These are the present ones, as typed."""
-    spec = review.spec
-    grows = not spec.has_functions and (spec.sampler == "grid" or advice.used_up(review.state))
-    return {
-        name: text[1:-1]
-        for name, domain in spec.params.items()
-        if grows and isinstance(domain, Choice) and name in spec.searched
-        if (text := domain_text(domain)).startswith("[")
-    }
+def listed_values(steps: NextSteps) -> dict[str, str]:
+    """The present values of each list that may grow, as they are typed."""
+    texts = {name: domain_text(steps.spec.params[name]) for name in steps.growable}
+    return {name: text[1:-1] for name, text in texts.items() if text.startswith("[")}
 
 
-def extension(review: Review, raised: dict[str, str], grown: dict[str, str]) -> list[str]:
+def extension(steps: NextSteps, raised: dict[str, str], grown: dict[str, str]) -> list[str]:
     """The flags for these limits and lists. New values get the trials and time that they need."""
-    needed = advice.more_trials(review.state) | advice.more_time(review.state) if grown else {}
-    offered = limits(review)
-    flags = {name: value for name, value in needed.items() if name not in offered} | raised
+    needed = steps.more_trials | steps.more_time if grown else {}
+    flags = {name: value for name, value in needed.items() if name not in steps.raisable} | raised
     words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
     return words + [word for name in grown for word in ("--set", f"{name}=[{grown[name]}]")]

@@ -1,34 +1,92 @@
-"""Commands that run a search again or take it further, from any working folder."""
+"""Commands that run a search again or take it further, spelled so that they can be pasted."""
 
 import json
 import keyword
-import pkgutil
 import re
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import tuneyard.search_spaces
 from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, identity, is_number
 from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
+from tuneyard.decisions.records import Shortlist
 from tuneyard.decisions.schedulers import rungs
+from tuneyard.decisions.selection import SEEDS, TOP
+from tuneyard.decisions.trial import Trial
 from tuneyard.report.review import Review
 from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.space import space_names
 from tuneyard.store.folder import SearchFolder
 
-Params = Mapping[str, Domain]
+Limits = dict[str, float]
+"""Values for some of the flags in `LIMITS`."""
 
 
-def pasteable(*words: object) -> str:
-    """A report is read long after, from anywhere, so a program's path is made absolute."""
+@dataclass(frozen=True)
+class Commands:
+    """Spells the commands that take one search further."""
+
+    spec: SearchSpec
+    folder: SearchFolder
+    on_sagemaker: bool = False
+    portable: bool = False
+    """Whether paths are absolute, as in a report that is read later and from anywhere."""
+
+    @classmethod
+    def here(cls, spec: SearchSpec, folder: SearchFolder) -> Self:
+        """For this terminal. When S3 is out of reach, that must not hide how to go on."""
+        with suppress(OSError):
+            return cls(spec, folder, folder.on_sagemaker())
+        return cls(spec, folder)
+
+    @property
+    def _path(self) -> str:
+        return str(self.folder.path if self.portable else self.folder)
+
+    def _line(self, *words: object, in_a_job: bool = False) -> str:
+        launcher = ["sagemaker"] if in_a_job and self.on_sagemaker else []
+        return (_portable_command if self.portable else command)(*launcher, *words)
+
+    def logs(self, trial: Trial) -> str:
+        return self._line("logs", self._path, "--trial", trial.key)
+
+    def confirm(self, top: int, seeds: int) -> str:
+        """It runs on this machine, even if the search ran on SageMaker."""
+        words = [] if top == TOP else ["--top", top]
+        words += [] if seeds == SEEDS else ["--seeds", seeds]
+        return self._line("confirm", self._path, *words)
+
+    def resume(self, limits: Limits, params: Mapping[str, Domain] = {}) -> str:
+        if needs_python(self.spec, self.folder):
+            return _python_call({"resume": self._path, **limits}, params)
+        words = _words(self.spec, limits, params)
+        return self._line("--resume", self._path, *words, in_a_job=True)
+
+    def go_on(self, listed: Shortlist | None, mended: bool = False) -> str:
+        """Finishes the search, or the confirmation of `listed`.
+
+        With `mended`, it runs the user's code as it is now, and not the search's copy.
+        """
+        code = self.spec.code
+        if not (mended and code.file and Path(code.file).is_file()) or code.stored:
+            return self.confirm(listed.top, listed.seeds) if listed else self.resume({})
+        if code.pickled or not is_space_file(self.spec, self.folder):
+            return _python_call({"resume": self._path}, {})
+        return self._line(code.file, "--resume", self._path, in_a_job=not listed)
+
+
+def _portable_command(*arguments: object) -> str:
+    """Like `command`, with the program's path made absolute."""
     start = [
         str(Path(word).absolute()) if "/" in word or word.endswith(".py") else word
         for word in shlex.split(command())
     ]
-    return shlex.join([*start, *map(str, words)])
+    return shlex.join([*start, *map(str, arguments)])
 
 
 def needs_python(spec: SearchSpec, folder: SearchFolder) -> bool:
@@ -36,10 +94,6 @@ def needs_python(spec: SearchSpec, folder: SearchFolder) -> bool:
     if spec.code.stored or spec.code.command or _is_built_in(spec):
         return False
     return spec.code.pickled or (spec.has_functions and not _defines_space(spec, folder))
-
-
-def can_confirm(spec: SearchSpec, folder: SearchFolder) -> bool:
-    return not (spec.pbt or needs_python(spec, folder))
 
 
 def is_space_file(spec: SearchSpec, folder: SearchFolder) -> bool:
@@ -56,29 +110,15 @@ def _defines_space(spec: SearchSpec, folder: SearchFolder) -> bool:
 
 
 def _is_built_in(spec: SearchSpec) -> bool:
-    names = (module.name for module in pkgutil.iter_modules(tuneyard.search_spaces.__path__))
-    return not (spec.code.file or spec.code.pickled) and spec.space in names
-
-
-def resumed(review: Review, params: Params | None = None, **flags: Any) -> str:
-    if needs_python(review.spec, review.folder):
-        return python_call({"resume": str(review.folder.path), **flags}, params or {})
-    more = _words(review.spec, flags, params or {})
-    return pasteable(*launcher(review, extending=bool(more)), "--resume", review.folder.path, *more)
-
-
-def launcher(review: Review, extending: bool = False) -> list[str]:
-    """A SageMaker search resumes in a new job, but its confirmation resumes on this machine."""
-    in_a_job = review.on_sagemaker and (extending or not review.state.confirming)
-    return ["sagemaker"] if in_a_job else []
+    return not (spec.code.file or spec.code.pickled) and spec.space in space_names()
 
 
 def new_search(
-    review: Review, suffix: str, params: Params | None = None, **changes: Any
+    review: Review, suffix: str, params: Mapping[str, Domain] = {}, **changes: Any
 ) -> str | None:
     """A new search like this one, but for these flags and hyperparameters.
 
-    None for a `Tuner`'s, which only its script can start.
+    None if the search stores its space, as only the code that made that can start another.
     """
     spec = review.spec
     if spec.code.stored:
@@ -87,20 +127,21 @@ def new_search(
     if spec.address or "://" in str(review.folder.path):  # Every node has to reach the new folder.
         flags["output"] = f"{review.folder.path}-{suffix}"
     if script := spec.code.command:
-        words = _words(spec, flags, spec.params | dict(params or {}))
-        line = pasteable("script", shlex.join(script), *words)
+        words = _words(spec, flags, spec.params | dict(params))
+        line = _portable_command("script", shlex.join(script), *words)
         return f"cd {shlex.quote(str(spec.code.folder))} && {line}"
     typed = {name: spec.params[name] for name in spec.typed if name in spec.params}
-    params = typed | dict(params or {})
-    space = _space(review)
-    return pasteable(space, *_words(spec, flags, params)) if space else python_call(flags, params)
+    params = typed | dict(params)
+    if space := _space(review):
+        return _portable_command(space, *_words(spec, flags, params))
+    return _python_call(flags, params)
 
 
 def caveats(review: Review) -> list[str]:
     """Why `new_search` may not give the very same numbers."""
     spec, timeline, said = review.spec, review.timeline, []
     if spec.code.stored:
-        said.append(f"Run the code that made the Tuner again, from {spec.code.folder}.")
+        said.append(f"Run the code that started this search again, from {spec.code.folder}.")
     elif spec.code.command:
         said.append("The same search, in a new folder. It runs the program as it is then.")
     elif not _space(review):
@@ -132,7 +173,7 @@ def _adaptive(spec: SearchSpec) -> bool:
 
 
 def _space(review: Review) -> str | None:
-    """Its name on the command line. None if it was given to `tuneyard.search` as an object."""
+    """The space as a command line names it. None if `tuneyard.search` got it as an object."""
     spec = review.spec
     if not is_space_file(spec, review.folder):
         return spec.space if _is_built_in(spec) else None
@@ -177,7 +218,7 @@ def _flag_names(spec: SearchSpec) -> set[str]:
     return {*fields(SearchFlags), *fields(RunFlags), *fields(CommandFlags), *data}
 
 
-def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Params) -> list[str]:
+def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Mapping[str, Domain]) -> list[str]:
     words = [word for item in flags.items() for word in _flag_words(*item)]
     taken = {"command", "epochs", "help", "model", "set", *_flag_names(spec)}
     for name, domain in params.items():
@@ -187,7 +228,7 @@ def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Params) -> list[s
     return words
 
 
-def python_call(flags: Mapping[str, Any], params: Params) -> str:
+def _python_call(flags: Mapping[str, Any], params: Mapping[str, Domain]) -> str:
     settings = {name: domain_text(domain) for name, domain in params.items()}
     arguments = {**flags, **({"set": settings} if settings else {})}
     given = "".join(f", {name}={value!r}" for name, value in arguments.items())
@@ -212,7 +253,7 @@ def _joined(name: str, text: str) -> list[str]:
 
 
 def domain_text(domain: Domain, spellings: Mapping[str, str] = {}) -> str:
-    """As a flag takes it. `spellings` are those in which a script's values were typed."""
+    """A domain as a flag takes it. `spellings` are how a script's values were typed."""
     if isinstance(domain, Choice):
         return _choice_text(domain.values, spellings)
     assert isinstance(domain, Normal | Range)  # No flag gives a computed one.

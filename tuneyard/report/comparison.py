@@ -3,35 +3,24 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import identity, show
-from tuneyard.core.flags import SearchFlags
-from tuneyard.report.curves import best_so_far, time_unit
+from tuneyard.core.flags import LIMITS, SearchFlags
+from tuneyard.report.curves import best_so_far, staircase, time_unit
 from tuneyard.report.evidence import on_ranked_metric
-from tuneyard.report.plotting import (
-    Chart,
-    axis,
-    escape,
-    figure,
-    offline_page,
-    render,
-    score_axis,
-    score_limit,
-    significant,
-)
-from tuneyard.report.review import Review
+from tuneyard.report.plotting import Chart, axis, escape, figure, page_of_charts
+from tuneyard.report.review import Review, data_name
+from tuneyard.report.scales import score_axis, score_limit
 from tuneyard.report.tables import Cell, Row, Table
 from tuneyard.report.terminal import duration, number
-from tuneyard.report.verdict import exported_score
+from tuneyard.report.verdict import exported_score, winning_settings
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.results import best
 
-_SET_UP = (*SearchFlags.model_fields, "time_budget", "target_score", "plateau")
-_SET_UP += ("cpu", "gpu", "concurrency")
+_SET_UP = (*SearchFlags.model_fields, *LIMITS, "cpu", "gpu", "concurrency")
 _SPLIT = {"dataset_size": None, "val_size": 0.1, "test_size": 0.1, "cv": 1}
-"""With their defaults."""
+"""The flags that size the parts of the data, with their defaults."""
 
 
 def _set_up(spec: SearchSpec) -> dict[str, str]:
@@ -41,24 +30,22 @@ def _set_up(spec: SearchSpec) -> dict[str, str]:
     return shown | {f"{name} searched": str(domain) for name, domain in spec.in_use.items()}
 
 
-def _grounds(review: Review) -> dict[str, Any]:
+def _basis(review: Review) -> dict[str, Any]:
     """What two searches must share for their scores to compare. None is not known."""
     spec, data = review.spec, review.spec.data
     given = bool(data.get("val"))
     by_time = spec.split.startswith("time:")
-    drawn = data and (data.get("dataset_size") or not (given or by_time))
+    seeded = data and (data.get("dataset_size") or not (given or by_time))
     split = {
         name: usual if data.get(name) is None else data[name] for name, usual in _SPLIT.items()
     }
-    winner, weighed = (
-        review.state.winner,
-        not data.get("plain_scores") and data.get("sample_weight") or None,
-    )
+    weights = None if data.get("plain_scores") else data.get("sample_weight") or None
+    winner = review.state.winner
     return {
-        "data": [spec.fingerprint, data.get("target"), data.get("positive"), weighed],
+        "data": [spec.fingerprint, data.get("target"), data.get("positive"), weights],
         "task": "val_rmse" in winner.best_metrics if winner and data else None,
         "split": split
-        | {"seed": spec.seed if drawn else None, "rule": [spec.split, spec.found_split.copies]},
+        | {"seed": spec.seed if seeded else None, "rule": [spec.split, spec.found_split.copies]},
         "metric": [spec.metric, spec.mode],
     }
 
@@ -75,8 +62,8 @@ class Comparison:
     @cached_property
     def obstacles(self) -> list[str]:
         """Which of the data, the task, the split and the metric differ."""
-        grounds = [*map(_grounds, self.reviews)]
-        known = {n: {identity(one[n]) for one in grounds if one[n] is not None} for n in grounds[0]}
+        bases = [*map(_basis, self.reviews)]
+        known = {n: {identity(one[n]) for one in bases if one[n] is not None} for n in bases[0]}
         return [name for name, values in known.items() if len(values) > 1]
 
     @cached_property
@@ -109,11 +96,8 @@ class Comparison:
         return said
 
     def tables(self) -> dict[str, Table]:
-        """By title."""
-        configs = [
-            {n: one.spec.show(n, v) for n, v in one.winner.config.items()} if one.winner else {}
-            for one in (review.state for review in self.reviews)
-        ]
+        """The tables by their titles."""
+        configs = [winning_settings(review.state) for review in self.reviews]
         found = {
             "Results": _aligned([*map(_results, self.reviews)]),
             "The winners' settings": _aligned(configs),
@@ -138,15 +122,8 @@ class Comparison:
             return Chart(title, "No trial has a score yet.")
         unit, unit_name = time_unit(max(named[name].state.seconds for name in curves))
         traces = [
-            {
-                "mode": "lines",
-                "name": escape(name, 60),
-                "showlegend": True,
-                "x": [significant(at / unit) for at in [*steps, named[name].state.seconds]],
-                "y": [*map(significant, [*steps.values(), [*steps.values()][-1]])],
-                "line": {"width": 2.2, "shape": "hv"},
-            }
-            for name, steps in curves.items()
+            staircase(named[name], unit) | {"name": escape(name, 60), "showlegend": True}
+            for name in curves
         ]
         scores = [[*steps.values()] for steps in curves.values()]
         shown = [*(own[-1] for own in scores), score_limit(first.objective, sum(scores, []))]
@@ -156,10 +133,8 @@ class Comparison:
         return Chart(title, note, figure(traces, 360, **layout), wide=True)
 
     def page(self) -> str:
-        chart = self.chart()
-        body = render("comparison.html", comparison=self, charts={"progress": chart})
-        figures = {"progress": chart.figure} if chart.figure else {}
-        return offline_page("Comparison · Tuneyard", body, figures)
+        charts = {"progress": self.chart()}
+        return page_of_charts("Comparison", "comparison.html", charts, comparison=self)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -178,8 +153,8 @@ def _aligned(columns: Sequence[Mapping[str, str]]) -> dict[str, list[str | None]
 def _results(review: Review) -> dict[str, str]:
     state, spec = review.state, review.spec
     found = {"state": review.status, "space": spec.space}
-    if source := spec.data.get("dataset_name") or spec.data.get("data"):
-        found["data"] = Path(source).name
+    if source := data_name(spec):
+        found["data"] = source
     found |= {"trials": f"{len(state.trials):,}", "time": duration(state.seconds)}
     if winner := state.winner:
         blend = state.ensemble
@@ -198,12 +173,12 @@ def _as_json(review: Review) -> dict[str, Any]:
     return {
         "folder": str(review.folder.path),
         "state": review.status,
-        **{"space": spec.space, "metric": spec.metric, "mode": spec.mode},
-        **{
-            "trials": len(state.trials),
-            "seconds": state.seconds,
-            "score": exported_score(review.state),
-        },
+        "space": spec.space,
+        "metric": spec.metric,
+        "mode": spec.mode,
+        "trials": len(state.trials),
+        "seconds": state.seconds,
+        "score": exported_score(state),
         "best": winner and asdict(winner),
         "ensemble": state.ensemble and state.ensemble.model_dump(),
         "baselines": state.exported.baselines if state.exported else {},

@@ -9,6 +9,7 @@ from tuneyard.core.family import LEVEL
 from tuneyard.decisions.records import Row
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
+from tuneyard.report.confirmation import Confirmation
 from tuneyard.report.plotting import (
     ACCENT,
     ALARM,
@@ -20,16 +21,15 @@ from tuneyard.report.plotting import (
     Trace,
     axis,
     bars,
+    dots,
     escape,
     figure,
     hover,
-    log_ticks,
+    line,
     rows_axis,
-    score_axis,
-    score_limit,
-    significant,
 )
-from tuneyard.report.review import Confirmation, Review
+from tuneyard.report.review import Review
+from tuneyard.report.scales import log_ticks, score_axis, score_limit
 from tuneyard.report.terminal import counted, duration, number
 from tuneyard.report.verdict import epochs_run, epochs_saved, pruned_trials
 from tuneyard.spec.search_spec import SearchSpec
@@ -40,7 +40,7 @@ _POINTS = 40_000
 Curve = list[tuple[int, float]]
 
 
-def curve(spec: SearchSpec, trial: Trial, most: int, start: int = 1) -> Curve:
+def _curve(spec: SearchSpec, trial: Trial, most: int, start: int = 1) -> Curve:
     """About `most` of a trial's scores by epoch. The first, the best and the last are kept."""
     step = math.ceil((trial.epoch - start + 1) / most)
     return [
@@ -60,7 +60,7 @@ def learning_curves(review: Review) -> Chart:
     most = max(12, _POINTS // len(trials)) if crowded else _POINTS
     # A copy's curve branches off its parent's. Only the winner's is drawn from the start.
     curves = {
-        t.number: curve(spec, t, 2000) if t is winner else curve(spec, t, most, t.inherited or 1)
+        t.number: _curve(spec, t, 2000) if t is winner else _curve(spec, t, most, t.inherited or 1)
         for t in trials
     }
     cut = "replaced" if spec.pbt else "pruned"
@@ -123,56 +123,37 @@ def _bundle(
     """Many curves as one trace with gaps, which draws far faster than a trace each."""
     if not trials:
         return []
-    points = [
-        (trial.number, *point)
-        for trial in trials
-        for point in [*curves[trial.number], (None, None)]
-    ]
-    lines = {
-        "mode": "lines",
-        "x": [epoch for _, epoch, _ in points],
-        "y": [significant(score) for _, _, score in points],
-        "customdata": [trial for trial, _, _ in points],
-        "line": {"color": colour, "width": 1 if len(trials) < 100 else 0.5},
-        "opacity": 0.6 if len(trials) < 100 else 0.45,
-        "hovertemplate": "Trial %{customdata}, epoch %{x}: %{y:.4g}<extra></extra>",
-        "showlegend": False,
-    }
-    cross = {"line": {"color": SOFT if colour == MUTED else colour, "width": 1.2}, "size": 6}
-    ends = {
-        "mode": "markers",
-        "name": f"{name} ({len(trials):,})",
-        "x": [curves[trial.number][-1][0] for trial in trials],
-        "y": [significant(curves[trial.number][-1][1]) for trial in trials],
-        "marker": {"color": colour, "symbol": symbol, "size": 4}
-        | (cross if symbol == "x-thin" else {}),
-        "opacity": 1 if len(trials) < 200 else 0.5,
-        "hovertext": [hover(spec, trial) for trial in trials],
-        "hoverinfo": "text",
-    }
+    points = [point for trial in trials for point in [*curves[trial.number], (None, None)]]
+    lines = line(
+        points,
+        "Trial %{customdata}, epoch %{x}: %{y:.4g}",
+        {"color": colour, "width": 1 if len(trials) < 100 else 0.5},
+        customdata=[t.number for t in trials for _ in range(len(curves[t.number]) + 1)],
+        opacity=0.6 if len(trials) < 100 else 0.45,
+        showlegend=False,
+    )
+    marker: Trace = {"color": colour, "symbol": symbol, "size": 4}
+    if symbol == "x-thin":
+        marker |= {"line": {"color": SOFT if colour == MUTED else colour, "width": 1.2}, "size": 6}
+    lasts, tips = [curves[trial.number][-1] for trial in trials], _tips(spec, trials)
+    opacity = 1 if len(trials) < 200 else 0.5
+    ends = dots(lasts, tips, marker, name=f"{name} ({len(trials):,})", opacity=opacity)
     return [trace | {"legendgroup": name} for trace in (lines, ends)]
 
 
+def _tips(spec: SearchSpec, trials: list[Trial]) -> list[str]:
+    return [hover(spec, trial) for trial in trials]
+
+
 def _winner_curve(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
-    line = {
-        "mode": "lines",
-        "name": f"trial {trial.number}" + (" and its ancestors" if trial.inherited else ""),
-        "x": [epoch for epoch, _ in points],
-        "y": [significant(score) for _, score in points],
-        "line": {"color": LEADER, "width": 2.2},
-        "hovertemplate": f"Trial {trial.number}, epoch %{{x}}: %{{y:.4g}}<extra></extra>",
-        "legendrank": 1,
-    }
-    peak = {
-        "mode": "markers",
-        "x": [trial.best_epoch],
-        "y": [trial.best_score],
-        "marker": {"color": LEADER, "size": 10, "line": {"color": "white", "width": 1.5}},
-        "hovertext": [hover(spec, trial)],
-        "hoverinfo": "text",
-        "showlegend": False,
-    }
-    return [trace | {"legendgroup": "winner"} for trace in (line, peak)]
+    name = f"trial {trial.number}" + (" and its ancestors" if trial.inherited else "")
+    tip = f"Trial {trial.number}, epoch %{{x}}: %{{y:.4g}}"
+    curve = line(points, tip, {"color": LEADER, "width": 2.2}, name=name, legendrank=1)
+    marker = {"color": LEADER, "size": 10, "line": {"color": "white", "width": 1.5}}
+    peak = dots(
+        [(trial.best_epoch, trial.best_score)], [hover(spec, trial)], marker, showlegend=False
+    )
+    return [trace | {"legendgroup": "winner"} for trace in (curve, peak)]
 
 
 def time_unit(seconds: float) -> tuple[int, str]:
@@ -205,46 +186,36 @@ def best_so_far(review: Review) -> dict[float, float]:
     return steps
 
 
+def staircase(review: Review, unit: int, tip: str | None = None, **style: str) -> Trace:
+    """The best score so far, up to the search's end, against time in units of so many seconds."""
+    steps = [*best_so_far(review).items(), (review.state.seconds, review.ranked[0].best_score)]
+    points = [(at / unit, score) for at, score in steps]
+    return line(points, tip, {"width": 2.2, "shape": "hv", **style})
+
+
 def best_over_time(review: Review) -> Chart:
     spec, state, title = review.spec, review.state, "Best score against time"
     if not review.ranked:
         return Chart(title, "No trial has a score yet.")
     (unit, unit_name), clock = time_unit(state.seconds), review.timeline.clock
-    steps = {at / unit: score for at, score in best_so_far(review).items()}
-    end = state.seconds / unit
+    stairs = staircase(review, unit, "Best so far: %{y:.4g}", color=LEADER)
+    stairs |= {"name": "best so far", "legendrank": 1}
     bests = [trial.best_score or 0 for trial in review.ranked]
-    dots = {
-        "mode": "markers",
-        "name": "each trial's best",
-        "x": [significant(clock[t.times[t.best_epoch - 1]] / unit) for t in review.ranked],
-        "y": list(map(significant, bests)),
-        "marker": {"color": MUTED, "size": 6 if len(bests) < 200 else 4},
-        "hovertext": [hover(spec, trial) for trial in review.ranked],
-        "hoverinfo": "text",
-    }
-    stairs = {
-        "mode": "lines",
-        "name": "best so far",
-        "x": [*map(significant, steps), end],
-        "y": [*map(significant, steps.values()), bests[0]],
-        "line": {"color": LEADER, "width": 2.2, "shape": "hv"},
-        "hovertemplate": "Best so far: %{y:.4g}<extra></extra>",
-        "legendrank": 1,
-    }
-    shown = [
-        bests[0],
-        score_limit(review.objective, bests if len(bests) > 2 else [*bests, *steps.values()]),
-    ]
-    lines, far = _baselines(review, shown, (min(steps), end))
+    points = [(clock[t.times[t.best_epoch - 1]] / unit, t.best_score) for t in review.ranked]
+    marker = {"color": MUTED, "size": 6 if len(bests) < 200 else 4}
+    trials = dots(points, _tips(spec, review.ranked), marker, name="each trial's best")
+    scores = bests if len(bests) > 2 else [*bests, *best_so_far(review).values()]
+    shown = [bests[0], score_limit(review.objective, scores)]
+    lines, far = _baselines(review, shown, (stairs["x"][0], stairs["x"][-1]))
     note = " ".join(far) or "Running time, without the pauses between runs."
     layout = {"xaxis": axis(unit_name), "yaxis": score_axis(spec, shown)}
-    return Chart(title, note, figure([dots, *lines, stairs], 340, **layout))
+    return Chart(title, note, figure([trials, *lines, stairs], 340, **layout))
 
 
 def _baselines(
     review: Review, shown: list[float], span: tuple[float, float]
 ) -> tuple[list[Trace], list[str]]:
-    """Their lines, and a sentence for each that would flatten the plot. Widens `shown`."""
+    """The baselines' lines, and a sentence on each that is too far off. Others join `shown`."""
     spec, exported = review.spec, review.state.exported
     best, limit = map(review.objective.cost, shown)
     lines, far = [], []
@@ -257,17 +228,9 @@ def _baselines(
             far.append(f"The {name} baseline, {number(score)}, is off the scale.")
         else:
             shown.append(score)
-        lines.append(
-            {
-                "mode": "lines",
-                "name": escape(name),
-                "showlegend": not off,
-                "x": list(span),
-                "y": [score, score],
-                "line": {"color": (SOFT, SERIES[1])[at % 2], "width": 1.5, "dash": "dash"},
-                "hovertemplate": f"{escape(name)}: %{{y:.4g}}<extra></extra>",
-            }
-        )
+        style = {"color": (SOFT, SERIES[1])[at % 2], "width": 1.5, "dash": "dash"}
+        points, tip = [(end, score) for end in span], f"{escape(name)}: %{{y:.4g}}"
+        lines.append(line(points, tip, style, name=escape(name), showlegend=not off))
     return lines, far
 
 
@@ -285,20 +248,17 @@ def pareto_front(review: Review) -> Chart:
         ("the winner", [trial for trial in shown if trial is review.best_trial], LEADER, "star"),
     ]
     traces = [
-        {
-            "mode": "markers",
-            "name": name,
-            "x": [significant(trial.best_metrics[across]) for trial in trials],
-            "y": [significant(trial.best_score) for trial in trials],
-            "marker": {"color": colour, "symbol": symbol, "size": 13 if symbol == "star" else 8},
-            "hovertext": [hover(spec, trial) for trial in trials],
-            "hoverinfo": "text",
-        }
+        dots(
+            [(trial.best_metrics[across], trial.best_score) for trial in trials],
+            _tips(spec, trials),
+            {"color": colour, "symbol": symbol, "size": 13 if symbol == "star" else 8},
+            name=name,
+        )
         for name, trials, colour, symbol in groups
         if trials
     ]
     bounds = [limit.bound for limit in review.objective.limits if limit.metric == across]
-    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": SOFT, "width": 1}}
+    rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": SOFT, "width": 1}}
     values = [trial.best_metrics[across] or 0 for trial in shown] + bounds
     low, high = min(values), max(values)
     scores = [trial.best_score or 0 for trial in shown]
@@ -306,7 +266,7 @@ def pareto_front(review: Review) -> Chart:
     layout = {
         "xaxis": axis(across, **(log_ticks(low, high) if high > 20 * low > 0 else {})),
         "yaxis": score_axis(spec, held + [trial.best_score or 0 for trial in front + shown[:1]]),
-        "shapes": [line | {"x0": bound, "x1": bound} for bound in bounds],
+        "shapes": [rule | {"x0": bound, "x1": bound} for bound in bounds],
     }
     note = "Each trial at its best epoch." + " The line is the limit." * bool(bounds)
     note += " No trial beats one of the front in every objective." * bool(spec.further_objectives)
@@ -365,46 +325,27 @@ def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:
     finalists, title = confirmation.finalists, "Finalists on fresh seeds"
     if not any(finalist.scores for finalist in finalists):
         return Chart(title, "No repeat has a score.")
-    rows = list(range(len(finalists)))
-    searched: Trace = {
-        "name": "in the search",
-        "x": [review.state.trials[finalist.trial].best_score for finalist in finalists],
-        "y": [row - 0.25 for row in rows],
-        "marker": {"color": SOFT, "size": 7, "symbol": "diamond-open"},
-        "hovertemplate": "In the search: %{x:.4g}<extra></extra>",
-    }
-    repeats: Trace = {
-        "name": "one fresh seed",
-        "x": [score for finalist in finalists for score in finalist.scores],
-        "y": [row - 0.25 for row in rows for _ in finalists[row].scores],
-        "marker": {"color": MUTED, "size": 6},
-        "hovertemplate": "One seed: %{x:.4g}<extra></extra>",
-    }
-    means: list[Trace] = []
+    traces: list[Trace] = []
+    name = f"mean and {LEVEL:.0%} interval" if confirmation.complete else "mean"
     for row, finalist in enumerate(finalists):
-        if finalist.mean is None:
+        if (mean := finalist.mean) is None:
             continue
         colour = LEADER if finalist is confirmation.leader else ACCENT
-        low, high = finalist.interval or (finalist.mean, finalist.mean)
-        spread = {"array": [high - finalist.mean], "arrayminus": [finalist.mean - low]}
-        means.append(
-            {
-                "name": f"mean and {LEVEL:.0%} interval" if confirmation.complete else "mean",
-                "showlegend": not means,
-                "x": [finalist.mean],
-                "y": [row],
-                "marker": {"color": colour, "size": 10},
-                "error_x": spread | {"color": colour, "thickness": 2, "width": 0},
-                "hovertemplate": "Mean: %{x:.4g}<extra></extra>",
-            }
-        )
+        point = dots([(mean, row)], "Mean: %{x:.4g}", {"color": colour, "size": 10}, name=name)
+        (low, high), rounded = finalist.interval or (mean, mean), point["x"][0]
+        spread = {"array": [high - rounded], "arrayminus": [rounded - low]}
+        bar = spread | {"color": colour, "thickness": 2, "width": 0}
+        traces.append(point | {"showlegend": not traces, "error_x": bar})
+    above = [(row - 0.25, finalist) for row, finalist in enumerate(finalists)]
+    repeats = [(score, y) for y, finalist in above for score in finalist.scores]
+    searched = [(review.state.trials[finalist.trial].best_score, y) for y, finalist in above]
+    diamond = {"color": SOFT, "size": 7, "symbol": "diamond-open"}
+    traces += [
+        dots(repeats, "One seed: %{x:.4g}", {"color": MUTED, "size": 6}, name="one fresh seed"),
+        dots(searched, "In the search: %{x:.4g}", diamond, name="in the search"),
+    ]
     names = [f"trial {f.trial}{' (default)' if f.is_default else ''}" for f in finalists]
     better = "lower" if review.spec.mode == "min" else "higher"
-    drawn = figure(
-        [trace | {"mode": "markers"} for trace in (*means, repeats, searched)],
-        90 + 40 * len(finalists),
-        xaxis=axis(review.spec.metric),
-        yaxis=rows_axis(names),
-    )
+    axes = {"xaxis": axis(review.spec.metric), "yaxis": rows_axis(names)}
     note = f"Each setting retrained and scored on validation data; {better} is better."
-    return Chart(title, note, drawn, wide=True)
+    return Chart(title, note, figure(traces, 90 + 40 * len(finalists), **axes), wide=True)

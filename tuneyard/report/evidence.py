@@ -36,7 +36,7 @@ def _within(interval: tuple[float, float] | None) -> str:
 
 
 def _judged_metric(spec: SearchSpec, export: Exported) -> str:
-    """The ranked one as the test rows name it, or else the loss."""
+    """The ranked metric as the test rows name it, or else the loss."""
     name, known = spec.metric.removeprefix("val_"), export.test or {}
     names = [name, name.partition("/")[0]] if spec.metric.startswith("val_") else []
     return next((one for one in names if one in known or not known), "loss")
@@ -72,8 +72,8 @@ def guessing(state: SearchState) -> list[str]:
         return []
     split, rows = _deciding_rows(state)
     for metric in {_judged_metric(state.spec, export), "loss"}:
-        gainsaid = (_lead(state, "trivial", "test", metric) or (0, 0))[1] < 0
-        if any(_is_ahead(state, "trivial", one, metric) for one in _ROWS) and not gainsaid:
+        contradicted = (_lead(state, "trivial", "test", metric) or (0, 0))[1] < 0
+        if any(_is_ahead(state, "trivial", one, metric) for one in _ROWS) and not contradicted:
             return []
     ours, theirs = on_ranked_metric(state, split) or (None, {})
     scores = f": {state.spec.metric.removeprefix('val_')} {number(ours)} against the trivial "
@@ -133,7 +133,7 @@ def expected_scores(state: SearchState) -> list[str]:
         which = f' for a known "{entity}"' if entity else ""
         said.append(f"The test {score[0]}{which} is {number(score[1])}{_within(score[2])}.")
     if new := export.new_entities:
-        metric = metric if (metric := _judged_metric(state.spec, export)) in new else "loss"
+        metric = judged if (judged := _judged_metric(state.spec, export)) in new else "loss"
         within = _within(export.intervals.get("new_entities", {}).get(metric))
         said.append(f'For a new "{entity}", the {metric} is {number(new.get(metric))}{within}.')
     return said

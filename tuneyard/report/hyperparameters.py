@@ -13,20 +13,20 @@ from tuneyard.report.plotting import (
     ACCENT,
     INK,
     LEADER,
+    LEGEND,
     MUTED,
     SOFT,
     Chart,
-    Scale,
     Trace,
     axis,
     bars,
     escape,
     figure,
     hover,
-    scales_of,
-    score_limit,
+    line,
 )
 from tuneyard.report.review import Review, lineage
+from tuneyard.report.scales import Scale, scales_of, score_limit
 from tuneyard.report.terminal import number
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -56,13 +56,13 @@ def parallel_coordinates(review: Review) -> Chart:
     scores = [trial.best_score or 0 for trial in ranked]
     best, worst = scores[0], score_limit(review.objective, scores)
 
-    def places(trial: Trial) -> list[float]:
+    def path(trial: Trial) -> list[tuple[float | None, float | None]]:
         merit = ((trial.best_score or 0) - worst) / (best - worst) if best != worst else 1
         settings = [
             scale.place(trial.config[name]) if name in trial.config else _ABSENT
             for name, scale in scales.items()
         ]
-        return [round(place, 3) for place in (*settings, max(0, merit))]
+        return [*enumerate(round(place, 3) for place in (*settings, max(0, merit))), (None, None)]
 
     others = [trial for trial in ranked if trial is not review.best_trial]
     few = min(max(2, math.ceil(len(ranked) / 10)), 20, len(others))
@@ -76,19 +76,11 @@ def parallel_coordinates(review: Review) -> Chart:
     for name, trials, colour, width, opacity in groups:
         # A trace's lines do not darken where they overlap, so they are split into 12 traces.
         for at, share in enumerate(filter(None, (trials[start::12] for start in range(12)))):
-            traces.append(
-                {
-                    "mode": "lines",
-                    "name": name,
-                    "legendgroup": name,
-                    "showlegend": at == 0,
-                    "x": [*range(len(scales) + 1), None] * len(share),
-                    "y": [place for trial in share for place in (*places(trial), None)],
-                    "line": {"color": colour, "width": width},
-                    "opacity": opacity,
-                }
-                | _hovering(review, share, len(scales))
-            )
+            points = [point for trial in share for point in path(trial)]
+            # Tips are only at the score axis: elsewhere many lines share a point.
+            tips = [tip for t in share for tip in [*[""] * len(scales), hover(spec, t), ""]]
+            trace = line(points, tips, {"color": colour, "width": width}, opacity=opacity)
+            traces.append(trace | {"name": name, "legendgroup": name, "showlegend": at == 0})
 
     axes = [
         [(scale.place(value), spec.show(name, value)) for value in scale.ticks()]
@@ -107,13 +99,8 @@ def parallel_coordinates(review: Review) -> Chart:
     return Chart(title, note, figure(traces, 380, **layout), wide=True)
 
 
-def _hovering(review: Review, trials: list[Trial], settings: int) -> dict[str, Any]:
-    """Only at the score axis: elsewhere many lines share a point."""
-    texts = [text for t in trials for text in [*[""] * settings, hover(review.spec, t), ""]]
-    return {"hovertext": texts, "hoverinfo": "text"}
-
-
 def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
+    """The layout of parallel coordinates: an upright rule for each name, with its ticks."""
     last = len(names) - 1
     room = max(8, min(24, 130 // len(names)))
     labels = [
@@ -145,13 +132,7 @@ def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
         },
         "yaxis": {"visible": False, "range": [lowest - 0.04, 1.04], "fixedrange": True},
         "margin": {"l": max(48, 14 + 7 * widest), "r": 84, "t": 8, "b": 8},
-        "legend": {
-            "orientation": "h",
-            "traceorder": "reversed",
-            "x": 0,
-            "y": 1.02,
-            "yanchor": "bottom",
-        },
+        "legend": LEGEND | {"traceorder": "reversed"},
         "annotations": labels,
         "shapes": [rule | {"x0": at, "x1": at} for at in range(len(names))],
     }
@@ -159,31 +140,23 @@ def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
 
 def settings_over_time(review: Review) -> Chart:
     """Under PBT: one panel for each setting that it may change, along the winner's ancestry."""
-    spec, line, title = review.spec, lineage(review.state), "The winner's ancestry"
-    if not (spec.pbt and line):
+    spec, ancestors, title = review.spec, lineage(review.state), "The winner's ancestry"
+    if not (spec.pbt and ancestors):
         return Chart(title, "No trial has a score yet.")
-    configs = [trial.config for trial, _ in line]
+    configs = [trial.config for trial, _ in ancestors]
     names = [name for name in spec.pbt.mutations if all(name in one for one in configs)]
     names = names[:_MOST_PANELS]
+    steps = [(trial, epoch) for trial, own in ancestors for epoch in (own[0] - 1, own[-1])]
+    tips = [hover(spec, trial) for trial, _ in steps]
     traces: list[Trace] = []
     layout: dict[str, Any] = {}
     for at, name in enumerate(names):
         # On the scale of its whole domain, a perturbation would hardly show.
         scale = Scale(Computed(), [config[name] for config in configs])
         suffix = str(at + 1) if at else ""
-        steps = [(t, epoch) for t, own in line for epoch in (own[0] - 1, own[-1])]
-        traces.append(
-            {
-                "mode": "lines",
-                "x": [epoch for _, epoch in steps],
-                "y": [scale.place(trial.config[name]) for trial, _ in steps],
-                "yaxis": f"y{suffix}",
-                "line": {"color": LEADER, "width": 2.2},
-                "hovertext": [hover(spec, trial) for trial, _ in steps],
-                "hoverinfo": "text",
-                "showlegend": False,
-            }
-        )
+        points = [(epoch, scale.place(trial.config[name])) for trial, epoch in steps]
+        style = {"color": LEADER, "width": 2.2}
+        traces.append(line(points, tips, style, yaxis=f"y{suffix}", showlegend=False))
         layout[f"yaxis{suffix}"] = {
             "title": axis(name)["title"],
             "domain": [(len(names) - at - 1) / len(names), (len(names) - at - 0.14) / len(names)],
@@ -192,7 +165,7 @@ def settings_over_time(review: Review) -> Chart:
             "ticktext": [escape(spec.show(name, value), 16) for value in scale.ticks()],
             "fixedrange": True,
         }
-    whole = {"dtick": 1} if line[-1][1][-1] <= 12 else {}
+    whole = {"dtick": 1} if steps[-1][1] <= 12 else {}
     layout["xaxis"] = axis("epoch", anchor=traces[-1]["yaxis"] if traces else "y", **whole)
     note = "The settings that trained the winner's weights, epoch by epoch, up to its best."
     drawn = figure(traces, 60 + 140 * len(names), **layout) if traces else None

@@ -22,10 +22,17 @@ from tuneyard.report.curves import (
     time_spent,
 )
 from tuneyard.report.hyperparameters import importance, parallel_coordinates, settings_over_time
-from tuneyard.report.plotting import Chart, offline_page, render
+from tuneyard.report.plotting import Chart, page_of_charts
 from tuneyard.report.predictions import prediction_charts
-from tuneyard.report.review import Review
-from tuneyard.report.verdict import conditions, facts, pinned_revisions, ranking, verdict
+from tuneyard.report.review import Review, data_name, failures, notices
+from tuneyard.report.verdict import (
+    conditions,
+    facts,
+    pinned_revisions,
+    ranking,
+    verdict,
+    winning_settings,
+)
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
@@ -34,26 +41,24 @@ _MOST_ERRORS = 5
 
 
 def write_report(folder: SearchFolder) -> Place:
-    """For a search in any state. It needs neither the lock, the data nor a framework."""
+    """Works on a search in any state, and needs neither the lock, the data nor a framework."""
     storage.write_file(folder.report, report_page(Review.read(folder)))
     return folder.report
 
 
 def report_page(review: Review) -> str:
-    state, drawn = review.state, charts(review)
-    settings = state.winner.config if state.winner else {}
-    body = render(
+    state = review.state
+    return page_of_charts(
+        review.folder.path.name,
         "report.html",
+        charts(review),
         review=review,
         about=_about(review),
         verdict=verdict(review),
-        settings={
-            name: state.spec.show(name, value) for name, value in settings.items() if value != ""
-        },
+        settings=winning_settings(state),
         facts=facts(review),
         errors=_errors(review),
-        notices=state.runs[-1].notices if state.runs else [],
-        charts=drawn,
+        notices=notices(state),
         finalists=review.confirmation and tables.finalists(state, review.confirmation),
         leaderboard=tables.leaderboard(state, review.running),
         pareto=tables.pareto(state),
@@ -70,12 +75,10 @@ def report_page(review: Review) -> str:
         versions=_versions(review.spec),
         pieces=re.compile(r"(?= --)").split,  # A command wraps between flags.
     )
-    figures = {name: chart.figure for name, chart in drawn.items() if chart.figure}
-    return offline_page(f"{review.folder.path.name} · Tuneyard", body, figures)
 
 
 def charts(review: Review) -> dict[str, Chart]:
-    """By name, in the order of the page. Those that do not apply are absent."""
+    """The charts by name, in the order of the page. Those that do not apply are absent."""
     confirmation = review.confirmation
     return {
         **({"finalists": finalist_intervals(review, confirmation)} if confirmation else {}),
@@ -100,11 +103,11 @@ def describe_method(state: SearchState) -> str:
 
 def _about(review: Review) -> list[str]:
     spec = review.spec
-    kind = "Tuner of" if spec.code.stored else "space"
+    kind = "trainable" if spec.code.stored else "space"
     about = [shlex.join(spec.code.command) if spec.code.command else f"{kind} {spec.space}"]
-    if source := spec.data.get("dataset_name") or spec.data.get("data"):
+    if source := data_name(spec):
         rows = f", {spec.rows['train_rows']:,} training rows" if spec.rows else ""
-        about.append(f"{Path(source).name}{rows}")
+        about.append(f"{source}{rows}")
     if model := spec.data.get("model_name_or_path"):
         about.append(Path(model).name)
     if review.state.runs:
@@ -116,8 +119,8 @@ def _errors(review: Review) -> list[tuple[str, str]]:
     """A title and the full text of the search's error, and of the trials' distinct ones."""
     state = review.state
     by_cause: dict[str, list[Trial]] = {}
-    for trial in state.trials.values():
-        if trial.ending == "failed" and trial.error:
+    for trial in failures(state):
+        if trial.error:
             by_cause.setdefault(trial.error.strip().rpartition("\n")[2], []).append(trial)
     errors = []
     if state.ended and state.ended.error:
@@ -129,7 +132,7 @@ def _errors(review: Review) -> list[tuple[str, str]]:
 
 
 def _versions(spec: SearchSpec) -> list[str]:
-    """Leaves out the libraries that only other families need. A user's own code may use any."""
+    """The libraries' versions, less those that only other families need."""
     family, unused = spec.code.family, set[str]()
     if family:
         for other in families():

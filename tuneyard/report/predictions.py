@@ -12,6 +12,7 @@ from tuneyard.report.plotting import (
     Trace,
     axis,
     bars,
+    dots,
     escape,
     figure,
     rows_axis,
@@ -146,17 +147,10 @@ def _residuals(fit: Fit, pooled: str) -> Chart:
     layout = {}
     for at, target in enumerate(targets, 1):
         suffix = str(at) if at > 1 else ""
-        traces.append(
-            {
-                "mode": "markers",
-                "x": target["predicted"],
-                "y": target["residual"],
-                "xaxis": f"x{suffix}",
-                "yaxis": f"y{suffix}",
-                "marker": {"color": ACCENT, "size": 5, "opacity": 0.45},
-                "hovertemplate": "predicted %{x:.5g}<br>residual %{y:.4g}<extra></extra>",
-            }
-        )
+        points = [*zip(target["predicted"], target["residual"], strict=True)]
+        tip = "predicted %{x:.5g}<br>residual %{y:.4g}"
+        marker = {"color": ACCENT, "size": 5, "opacity": 0.45}
+        traces.append(dots(points, tip, marker, xaxis=f"x{suffix}", yaxis=f"y{suffix}"))
         zero = {"zeroline": True, "zerolinecolor": SOFT, "linecolor": MUTED}
         layout[f"xaxis{suffix}"] = axis(f"predicted {target['name']}")
         layout[f"yaxis{suffix}"] = axis(

@@ -1,7 +1,7 @@
 """What the terminal prints about a search's results, at its end and for `status`."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -10,17 +10,18 @@ from rich.table import Table
 
 from tuneyard.core.process import command, program
 from tuneyard.core.s3 import S3Path
-from tuneyard.decisions.records import Shortlist
-from tuneyard.decisions.selection import SEEDS, TOP, begun_repeats, default_trial
+from tuneyard.decisions.selection import begun_repeats
 from tuneyard.decisions.state import SearchState
-from tuneyard.report import advice, evidence, tables
-from tuneyard.report.commands import can_confirm, needs_python, python_call
-from tuneyard.report.review import Confirmation, has_metric, read_confirmation
-from tuneyard.report.terminal import Terminal, counted, duration, number, plain
+from tuneyard.report import evidence, goals, tables
+from tuneyard.report.advice import used_up_notice
+from tuneyard.report.commands import Commands
+from tuneyard.report.confirmation import Confirmation, read_confirmation
+from tuneyard.report.review import failures, first_failure, notices
+from tuneyard.report.steps import NextSteps
+from tuneyard.report.terminal import Terminal, duration, number, plain
 from tuneyard.report.verdict import (
     ancestry,
     exported_model,
-    goal,
     outside_limits,
     pinned_revisions,
     trial_counts,
@@ -35,6 +36,11 @@ _STYLES = {
     "running": "cyan",
     **dict.fromkeys(["pruned", "replaced"], "dim"),
     **dict.fromkeys(["diverged", "failed"], "red"),
+}
+_WHY_CONFIRM = {
+    "unconfirmed": "was it luck? retrain the finalists on fresh seeds",
+    "outdated": "bring the confirmation up to date",
+    "tied": "try to break the tie",
 }
 _warnings_only = ContextVar("warnings_only", default=False)
 
@@ -56,25 +62,30 @@ def print_summary(
     running: bool = False,
     rows: int = 12,
 ) -> None:
-    if not _warnings_only.get():
+    doubts = [*outside_limits(state), *evidence.baselines_that_win(state)]
+    if in_full := not _warnings_only.get():
         _print_results(terminal, state, folder, running, rows)
-    alone = evidence.guessing(state) if _warnings_only.get() else []
-    if beaten := [*alone, *outside_limits(state), *evidence.baselines_that_win(state)]:
-        terminal.say("\n".join(["", *beaten]), "yellow")
-    for at, warning in enumerate([] if _warnings_only.get() else state.spec.warnings):
-        terminal.say("\n" * (at == 0) + f"Warning: {warning}", "yellow")
-    for notice in state.runs[-1].notices if state.runs else []:
+        _paragraph(terminal, doubts, "yellow")
+        _paragraph(terminal, [f"Warning: {warning}" for warning in state.spec.warnings], "yellow")
+    else:
+        _paragraph(terminal, [*evidence.guessing(state), *doubts], "yellow")
+    for notice in notices(state):
         terminal.say("")
         terminal.alert(notice)
-    if running or _warnings_only.get():
+    if running or not in_full:
         return
-    status = search_status(state, running)
-    if status == "finished" and (used_up := advice.used_up(state)):
-        terminal.say(f"\n{used_up}", "yellow")
+    steps = NextSteps(state, folder)
+    if steps.finished and steps.used_up:
+        terminal.say(f"\n{used_up_notice(state)}", "yellow")
     terminal.say("\nNext:", "bold")
-    for purpose, line in [*_log_step(state, folder), *_next_steps(state, folder, status)]:
+    for purpose, line in _next_commands(steps, folder):
         terminal.say(f"  # {purpose}", "dim")
         terminal.say(f"  {line}")
+
+
+def _paragraph(terminal: Terminal, lines: list[str], style: str) -> None:
+    if lines:
+        terminal.say("\n".join(["", *lines]), style)
 
 
 def _print_results(
@@ -86,14 +97,14 @@ def _print_results(
         confirming = duration(state.confirming_seconds)
         headline = f"searched for {took}; confirmation {status} after {confirming}"
     trials = trial_counts(state, running) or "none yet"
-    budget = " The time budget is spent." if advice.budget_spent(state) else ""
+    budget = "" if state.has_time else " The time budget is spent."
     terminal.say(f"\n{folder}: {headline}. Trials: {trials}.{budget}", "bold")
     for sentence in evidence.guessing(state):
         terminal.say(sentence, "bold yellow")
-    for line in [*goal(state), *pinned_revisions(state.spec), ""]:
+    for line in [*goals.met(state), *pinned_revisions(state.spec), ""]:
         terminal.say(line)
     if state.trials:
-        terminal.draw(leaderboard(state, running, rows))
+        terminal.draw(drawn(tables.leaderboard(state, running, rows)))
     if front := tables.pareto(state):
         terminal.say("\nThe Pareto front\n", "bold")
         terminal.draw(drawn(front))
@@ -112,8 +123,8 @@ def _print_results(
     for table in filter(None, [tables.beside_baselines(state), tables.by_validation_set(state)]):
         terminal.say("")
         terminal.draw(drawn(table))
-    if shown := [*evidence.expected_scores(state), *evidence.baseline_standing(state)]:
-        terminal.say("\n".join(["", *shown]), "bold")
+    expected = [*evidence.expected_scores(state), *evidence.baseline_standing(state)]
+    _paragraph(terminal, expected, "bold")
 
 
 def drawn(content: tables.Table) -> Table:
@@ -125,23 +136,13 @@ def drawn(content: tables.Table) -> Table:
     for row in content.rows:
         cells = (plain(cell.text, "bold" if cell.best else "") for cell in row.cells)
         table.add_row(*cells, style=_STYLES.get(row.style))
+    table.caption, table.caption_justify = content.caption, "left"
     return table
-
-
-def leaderboard(state: SearchState, running: bool, limit: int) -> Table:
-    table = drawn(tables.leaderboard(state, running, limit))
-    if len(state.trials) > limit:
-        table.caption, table.caption_justify = f"and {len(state.trials) - limit} more", "left"
-    return table
-
-
-def finalists_table(state: SearchState, confirmation: Confirmation) -> Table:
-    return drawn(tables.finalists(state, confirmation))
 
 
 def _print_confirmation(terminal: Terminal, state: SearchState, confirmation: Confirmation) -> None:
     terminal.say("\nConfirmation on fresh seeds\n", "bold")
-    terminal.draw(finalists_table(state, confirmation))
+    terminal.draw(drawn(tables.finalists(state, confirmation)))
     terminal.say("")
     for sentence in confirmation.verdict():
         terminal.say(sentence, "yellow" if sentence == confirmation.outdated else "")
@@ -155,26 +156,44 @@ def _print_confirmation(terminal: Terminal, state: SearchState, confirmation: Co
 def _print_errors(terminal: Terminal, state: SearchState) -> None:
     if state.ended and state.ended.error:
         terminal.say(f"\n{state.ended.error}", "red")
-    elif failed := [trial for trial in state.trials.values() if trial.ending == "failed"]:
+    elif failed := failures(state):
         more = f" (status --json has all {len(failed)} errors)" if len(failed) > 1 else ""
         terminal.say(f"\nTrial {failed[0].number} failed{more}:\n{failed[0].error}", "red")
 
 
-def _confirm_steps(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
-    confirmation = read_confirmation(state)
-    if not (can_confirm(state.spec, folder) and has_metric(state.spec)):
-        return []
-    if confirmation is None:
-        return [("was it luck? retrain the finalists on fresh seeds", command("confirm", folder))]
-    if confirmation.outdated or not confirmation.complete:
-        return [("bring the confirmation up to date", command("confirm", folder))]
-    if confirmation.tied and len(set(confirmation.finalists[0].scores)) > 1:
-        more = command("confirm", folder, "--seeds", 2 * confirmation.seeds)
-        return [("try to break the tie", more)]
-    return []
+def _next_commands(steps: NextSteps, folder: SearchFolder) -> Iterator[tuple[str, str]]:
+    """Each with its purpose."""
+    spec, commands = steps.spec, Commands.here(steps.spec, folder)
+    on_sagemaker = commands.on_sagemaker
+    here = " (on this machine, not on SageMaker)" if on_sagemaker else ""
+    if failed := first_failure(steps.state):
+        yield f"see what {failed.name} printed", commands.logs(failed)
+    if not steps.finished:
+        in_a_job = on_sagemaker and not steps.open_shortlist
+        purpose = "follow its job, or go on in a new one" if in_a_job else f"go on{here}"
+        yield purpose, commands.go_on(steps.open_shortlist, mended=steps.failed)
+        return
+    if folder.report.is_file():
+        yield _opening_the_report(folder)
+    if step := steps.confirm:
+        yield _WHY_CONFIRM[step.reason] + here, commands.confirm(step.top, step.seeds)
+    if steps.can_predict:
+        sample = str(spec.data.get("data", "")).startswith("sample:")
+        data = spec.data["data"] if sample else "NEW_ROWS.csv"
+        yield "predict", command("predict", folder, "--data", data, "--output", "predictions.csv")
+    if limits := steps.further:
+        purpose = "search further, in a new job" if on_sagemaker else "search further"
+        yield purpose, commands.resume(limits)
+    if spec.tensorboard:
+        logs = f"{folder}/{folder.tensorboard.name}"
+        yield "see its curves", shlex.join(["tensorboard", "--logdir", logs])
+    yield "every trial's history", command("status", folder, "--json")
+    if spec.mlflow and sqlite_file(spec.mlflow):
+        serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]
+        yield "browse it in MLflow", shlex.join(serve)
 
 
-def _report_step(folder: SearchFolder) -> tuple[str, str]:
+def _opening_the_report(folder: SearchFolder) -> tuple[str, str]:
     report = f"{folder}/{folder.report.name}"
     if isinstance(folder.path, S3Path):
         download = shlex.join(["aws", "s3", "cp", report, "."])
@@ -182,60 +201,8 @@ def _report_step(folder: SearchFolder) -> tuple[str, str]:
     return "see it in pictures: open this in a browser", report
 
 
-def _log_step(state: SearchState, folder: SearchFolder) -> list[tuple[str, str]]:
-    if (failed := advice.first_failure(state)) is None:
-        return []
-    return [(f"see what {failed.name} printed", command("logs", folder, "--trial", failed.key))]
-
-
-def resume_line(spec: SearchSpec, folder: SearchFolder, flags: Mapping[str, float]) -> str:
-    if needs_python(spec, folder):
-        return python_call({"resume": str(folder), **flags}, {})
-    more = [word for name, value in flags.items() for word in (f"--{name}", f"{value:.12g}")]
-    return command(*["sagemaker"] * folder.on_sagemaker(), "--resume", folder, *more)
-
-
-def _next_steps(state: SearchState, folder: SearchFolder, status: str) -> list[tuple[str, str]]:
-    spec, steps = state.spec, []
-    in_a_job = folder.on_sagemaker()
-    here = " (on this machine, not on SageMaker)" if in_a_job else ""
-    if status != "finished":
-        if listed := state.runs[-1].shortlist if state.runs else None:
-            return [(f"go on{here}", confirm_command(folder, listed))]
-        purpose = "follow its job, or go on in a new one" if in_a_job else "go on"
-        return [(purpose, resume_line(spec, folder, {}))]
-    if folder.report.is_file():
-        steps.append(_report_step(folder))
-    steps += [(purpose + here, line) for purpose, line in _confirm_steps(state, folder)]
-    if spec.code.family:
-        sample = str(spec.data.get("data", "")).startswith("sample:")
-        data = spec.data["data"] if sample else "NEW_ROWS.csv"
-        steps.append(
-            ("predict", command("predict", folder, "--data", data, "--output", "predictions.csv"))
-        )
-    limits = {} if advice.used_up(state) else advice.more_trials(state)
-    limits |= {"plateau": 2 * spec.plateau} if state.goal_met == "plateau" else {}
-    if (limits or advice.cut_by_budget(state)) and state.goal_met != "target_score":
-        purpose = "search further, in a new job" if in_a_job else "search further"
-        steps.append((purpose, resume_line(spec, folder, limits | advice.more_time(state))))
-    if spec.tensorboard:
-        logs = f"{folder}/{folder.tensorboard.name}"
-        steps.append(("see its curves", shlex.join(["tensorboard", "--logdir", logs])))
-    steps.append(("every trial's history", command("status", folder, "--json")))
-    if spec.mlflow and sqlite_file(spec.mlflow):
-        serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]
-        steps.append(("browse it in MLflow", shlex.join(serve)))
-    return steps
-
-
-def confirm_command(folder: SearchFolder, listed: Shortlist) -> str:
-    top = [] if listed.top == TOP else ["--top", listed.top]
-    seeds = [] if listed.seeds == SEEDS else ["--seeds", listed.seeds]
-    return command("confirm", folder, *top, *seeds)
-
-
 def what_stays(spec: SearchSpec, folder: SearchFolder) -> str:
-    """Of a search that is removed."""
+    """Says what outlasts the removal of a search's folder."""
     if folder.on_sagemaker():
         stop = command("sagemaker", "stop", folder)
         return (
@@ -245,29 +212,3 @@ def what_stays(spec: SearchSpec, folder: SearchFolder) -> str:
         return "It ran with MLflow off, so its winner goes with it, unless you copied it by sync."
     registered = f', as does the registered model "{spec.register_as}"' * bool(spec.register_as)
     return f"The runs and any model that it logged stay in MLflow at {spec.mlflow}{registered}."
-
-
-def epoch_limit(spec: SearchSpec) -> str:
-    return f"At most {counted(spec.stop, 'epoch')} each" if spec.limited else "Each runs to its end"
-
-
-def outline(state: SearchState, listed: Shortlist) -> list[str]:
-    """The plan of a confirmation."""
-    spec, default = state.spec, default_trial(state)
-    begun = begun_repeats(state, listed)
-    done = sum(one.ending not in (None, "failed") and not state.cut_short(one) for one in begun)
-    pruned = any(trial.ending == "pruned" for trial in state.trials.values())
-    best = "lowest" if spec.mode == "min" else "highest"
-    lines = [
-        f"{counted(len(listed.trials), 'finalist')} on {listed.seeds} fresh seeds each, ranked by "
-        f"the {best} mean {spec.metric}" + (f"; {done} repeats are done already" if done else ""),
-        epoch_limit(spec)
-        + (f"; patience {spec.patience}" if spec.patience else "")
-        + ("; none is pruned" if pruned else ""),
-    ]
-    for trial in map(state.find, listed.trials):
-        role = " (the default point)" if trial is default else ""
-        lines.append(
-            f"{trial.name}{role}: {spec.show_config(trial.config, spec.searched)}".rstrip(": ")
-        )
-    return lines

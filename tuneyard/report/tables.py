@@ -7,8 +7,10 @@ from typing import Any
 from tuneyard.core.domains import is_number
 from tuneyard.core.family import LEVEL
 from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
+from tuneyard.report.confirmation import Confirmation
 from tuneyard.report.evidence import span
-from tuneyard.report.review import Confirmation, has_metric, lineage, shown_status
+from tuneyard.report.review import has_metric, lineage, shown_status
 from tuneyard.report.terminal import number
 from tuneyard.spec.search_spec import SearchSpec, known_mode
 from tuneyard.store.results import standings
@@ -35,6 +37,10 @@ class Table:
     rows: list[Row]
     words: Sequence[int] = (0,)
     """The columns that hold words, not numbers."""
+    caption: str | None = None
+
+
+_ABSENT = Cell("-", "")
 
 
 def _score(value: float | None, best: bool = False) -> Cell:
@@ -42,8 +48,7 @@ def _score(value: float | None, best: bool = False) -> Cell:
 
 
 def _settings(spec: SearchSpec, config: Mapping[str, object], names: Iterable[str]) -> list[Cell]:
-    """A dash stands for a setting that the trial lacks."""
-    return [_setting(spec, n, config[n]) if n in config else Cell("-", "") for n in names]
+    return [_setting(spec, n, config[n]) if n in config else _ABSENT for n in names]
 
 
 def _setting(spec: SearchSpec, name: str, value: Any) -> Cell:
@@ -52,47 +57,53 @@ def _setting(spec: SearchSpec, name: str, value: Any) -> Cell:
 
 def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> Table:
     """With a `limit`, it is for a terminal: the first trials, and only the essential columns."""
-    spec, best = state.spec, state.trials[state.winner.number] if state.winner else None
-    reported = best.best_metrics if best else {}
-    held_out = [name for name in reported if name.startswith("val_")] or list(reported)
-    ranked = state.objective.metrics
-    skipped = {*ranked, *_means_over_targets(spec, held_out)}
-    others = [name for name in held_out if name not in skipped and "/" not in name]
-    room = 0 if limit and has_metric(spec) else 2 if len(spec.searched) < 6 else 1
-    costs = [name for name in ("parameters", "rows_per_second") if name in reported]
-    metrics = [*dict.fromkeys([*ranked, *others[:room], *(costs if spec.code.family else ())])]
-    shown = slice(1, -1) if limit else slice(None)
+    spec, trials = state.spec, standings(state)[:limit]
+    best = state.trials[state.winner.number] if state.winner else None
+    metrics = _leaderboard_metrics(state, best, essential=bool(limit))
     digits = 1 if any(trial.seconds >= 10 for trial in state.trials.values()) else 2
     # Each family's settings have columns that are empty for the others, too many for a terminal.
     folded = bool(limit and spec.only_if and len(spec.searched) > 8)
-    named = [n for n in spec.searched if not (folded and n in spec.only_if)]
+    named = [name for name in spec.searched if not (folded and name in spec.only_if)]
     rows = []
-    for rank, trial in enumerate(standings(state)[:limit], 1):
+    for rank, trial in enumerate(trials, 1):
         status = shown_status(state, trial, running)
         scores = trial.best_metrics | {spec.metric: trial.best_score} if trial.can_win else {}
-        parent = Cell(str(trial.parent), trial.parent) if trial.inherited else Cell("-", "")
+        parent = Cell(str(trial.parent), trial.parent) if trial.inherited else _ABSENT
+        epoch = trial.best_epoch if trial.can_win else ""
         cells = [
-            Cell(str(rank), rank) if trial.can_win else Cell("-", ""),
+            Cell(str(rank), rank) if trial.can_win else _ABSENT,
             Cell(str(trial.number)),
-            Cell(status + ", outside" * bool(trial.excess and trial.can_win)),
+            Cell(f"{status}, outside" if trial.excess and trial.can_win else status),
             *(_score(scores.get(name)) for name in metrics),
             *_settings(spec, trial.config, named),
-            *[Cell(_conditional(spec, trial.config))] * folded,
+            *([Cell(_conditional(spec, trial.config))] if folded else []),
             *([parent] if spec.pbt else []),
-            Cell(f"{trial.best_epoch} of {trial.epoch}", trial.best_epoch)
-            if trial.can_win
-            else Cell(f"- of {trial.epoch}", ""),
+            Cell(f"{epoch or '-'} of {trial.epoch}", epoch),
             Cell(f"{trial.seconds:,.{digits}f}", round(trial.seconds, 3)),
         ]
-        rows.append(Row(cells[shown], "winner" if trial is best else status))
-    headings = ["rank", "trial", "state", *metrics, *named, *["settings"] * folded]
-    headings += [
-        *(["copy of"] if spec.pbt else []),
-        "best epoch" if spec.rank == "best" else "epoch",
-        "seconds",
-    ]
-    words = (0, 1, *[2 + len(metrics) + len(named)] * folded) if limit else (2,)
-    return Table(headings[shown], rows, words)
+        rows.append(Row(cells, "winner" if trial is best else status))
+    headings = ["rank", "trial", "state", *metrics, *named]
+    headings += ["settings"] if folded else []
+    headings += ["copy of"] if spec.pbt else []
+    headings += ["best epoch" if spec.rank == "best" else "epoch", "seconds"]
+    if not limit:
+        return Table(headings, rows, words=(2,))
+    narrow = [Row(row.cells[1:-1], row.style) for row in rows]  # Without the rank and the seconds.
+    words = (0, 1, 2 + len(metrics) + len(named)) if folded else (0, 1)
+    more = len(state.trials) - len(rows)
+    return Table(headings[1:-1], narrow, words, f"and {more} more" if more else None)
+
+
+def _leaderboard_metrics(state: SearchState, best: Trial | None, essential: bool) -> list[str]:
+    """Those that rank, a few more that the winner reported, and what the model costs."""
+    spec, ranked = state.spec, state.objective.metrics
+    reported = best.best_metrics if best else {}
+    held_out = [name for name in reported if name.startswith("val_")] or list(reported)
+    skipped = {*ranked, *_means_over_targets(spec, held_out)}
+    others = [name for name in held_out if name not in skipped and "/" not in name]
+    room = 0 if essential and has_metric(spec) else 2 if len(spec.searched) < 6 else 1
+    costs = [name for name in ("parameters", "rows_per_second") if name in reported]
+    return [*dict.fromkeys([*ranked, *others[:room], *(costs if spec.code.family else ())])]
 
 
 def _conditional(spec: SearchSpec, config: Mapping[str, Any]) -> str:
@@ -142,7 +153,7 @@ def ancestry(state: SearchState) -> Table | None:
 
 
 def validation_sets(spec: SearchSpec) -> list[str]:
-    """Their names, if there are several."""
+    """The names of the validation sets, if there are several."""
     sets = list(spec.data.get("val") or ())
     return sets if len(sets) > 1 else []
 
@@ -170,25 +181,27 @@ def beside_baselines(state: SearchState) -> Table | None:
     if export.new_entities:  # The first column has the intervals.
         next(iter(models.values()))["new"] = export.new_entities
         splits["new"] = f"new {state.spec.found_split.entity}"
-    luck = {
+    intervals = {
         "test": export.intervals.get(next(iter(models))),
         "new": export.intervals.get("new_entities"),
     }
-    rows = []
+    headings, rows = ["", "", *models], []
+    if with_intervals := any(intervals.values()):
+        headings.insert(3, f"{LEVEL:.0%} interval")
     for split, title in splits.items():
         for at, name in enumerate(name for name in names if name not in means):
             short = name.removeprefix("val_")
             key = name if split == "val" else short
             scores = [model.get(split, {}).get(key) for model in models.values()]
-            cells = [Cell("" if at else title), Cell(short), *_marked(state.spec, name, scores)]
-            interval = Cell(span(known.get(short)) if (known := luck.get(split)) else "")
-            rows.append(Row([*cells[:3], *[interval] * any(luck.values()), *cells[3:]]))
-    first, *others = models
-    headings = [first, *[f"{LEVEL:.0%} interval"] * any(luck.values()), *others]
-    return Table(["", "", *headings], rows, words=(0, 1))
+            cells = [Cell("" if at else title), Cell(short), *_bold_best(state.spec, name, scores)]
+            if with_intervals:
+                known = intervals.get(split)
+                cells.insert(3, Cell(span(known.get(short)) if known else ""))
+            rows.append(Row(cells))
+    return Table(headings, rows, words=(0, 1))
 
 
-def _marked(spec: SearchSpec, metric: str, scores: list[float | None]) -> list[Cell]:
+def _bold_best(spec: SearchSpec, metric: str, scores: list[float | None]) -> list[Cell]:
     if not (mode := spec.mode if metric == spec.metric else known_mode(metric)):
         return [_score(score) for score in scores]
     pick = min if mode == "min" else max

@@ -1,6 +1,7 @@
 """Prints text that is never read as markup, and spells numbers, counts and durations."""
 
 import re
+from collections.abc import Iterable
 
 from rich.console import Console, RenderableType
 from rich.panel import Panel
@@ -56,6 +57,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def out_of(count: int, planned: int | None, noun: str) -> str:
+    return f"{count:,} of {counted(planned, noun)}" if planned else counted(count, noun)
+
+
+def trials_named(numbers: Iterable[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"trials {', '.join(others)} and {last}" if others else f"trial {last}"
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:
@@ -64,6 +74,6 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    """Of files, in decimal units."""
+    """A number of bytes, in decimal units."""
     unit = max(0, min(len(str(round(count))) - 1, 12) // 3)
     return f"{count / 1000**unit:.{min(unit, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"

@@ -8,9 +8,9 @@ from tuneyard.core.family import LEVEL
 from tuneyard.decisions.selection import default_trial
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
-from tuneyard.report import evidence
-from tuneyard.report.review import Review, lineage, shown_status, trials_named
-from tuneyard.report.terminal import counted, duration, number
+from tuneyard.report import evidence, goals
+from tuneyard.report.review import Review, lineage, shown_status
+from tuneyard.report.terminal import counted, duration, number, trials_named
 from tuneyard.spec.search_spec import SearchSpec
 
 
@@ -36,7 +36,7 @@ def verdict(review: Review) -> Verdict:
     standing = evidence.baseline_standing(state)
     caveats = [
         *outside_limits(state),
-        *goal(state),
+        *goals.met(state),
         *exported_model(state),
         *evidence.baselines_that_win(state),
     ]
@@ -70,7 +70,7 @@ def _outcome(review: Review, winner: Trial) -> str:
 
 
 def ranking(spec: SearchSpec) -> str:
-    """Follows "ranked by"."""
+    """The objectives and limits, in words that follow "ranked by"."""
     first, *further = (
         f"the {'lowest' if mode == 'min' else 'highest'} {name}"
         for name, mode in spec.objectives.items()
@@ -78,17 +78,6 @@ def ranking(spec: SearchSpec) -> str:
     first += " at the last epoch" if spec.rank == "last" else ""
     traded = f", traded against {' and '.join(further)}" if further else ""
     return first + traded + (f", within {' and '.join(spec.constraint)}" if spec.constraint else "")
-
-
-def goal(state: SearchState) -> list[str]:
-    """A sentence on the flag that ended the search, if one did."""
-    spec, gain = state.spec, "joined the front" if state.spec.further_objectives else "did better"
-    met = state.goal_met if state.ended else None
-    if met == "target_score":
-        return [f"--target_score ended the search: {spec.metric} reached {spec.target_score:g}."]
-    if met == "plateau":
-        return [f"--plateau ended the search: of {spec.plateau} trials in a row, none {gain}."]
-    return []
 
 
 def outside_limits(state: SearchState) -> list[str]:
@@ -141,13 +130,14 @@ def _no_winner(review: Review) -> str:
 
 
 def exported_score(state: SearchState) -> float | None:
-    """That of `best/` on the validation rows, or else of the best trial so far."""
+    """The score of `best/` on the validation rows, or else of the best trial so far."""
     if blend := state.ensemble:
         return blend.metrics.get(state.spec.metric)
     return state.winner.best_score if state.winner else None
 
 
 def _margins(review: Review, winner: Trial) -> list[str]:
+    """Sentences on how far the winner is ahead of the runner-up and of the default point."""
     rivals = [one for one in review.ranked if one.number != winner.number and not one.excess]
     if winner.repeat or not rivals or winner is not review.ranked[0]:
         return []
@@ -185,7 +175,7 @@ def epochs_run(state: SearchState) -> int:
 
 
 def pruned_trials(state: SearchState) -> list[Trial]:
-    """Without those that PBT replaced, which saves nothing."""
+    """The trials that were ended early, less those that PBT replaced, which saves nothing."""
     return [t for t in state.trials.values() if t.ending == "pruned" and not t.replaced_by]
 
 
@@ -219,17 +209,22 @@ def pinned_revisions(spec: SearchSpec) -> list[str]:
     ]
 
 
+def winning_settings(state: SearchState) -> dict[str, str]:
+    """The winner's settings as they are shown, less the empty ones."""
+    config = state.winner.config if state.winner else {}
+    return {name: state.spec.show(name, value) for name, value in config.items() if value != ""}
+
+
 def facts(review: Review) -> list[Fact]:
     state, spec, found = review.state, review.spec, []
     if winner := state.winner:
-        score, source = winner.best_score, f"{winner.name}, epoch {winner.best_epoch}"
-        if blend := state.ensemble:
-            score, source = blend.metrics[spec.metric], "the ensemble"
-        found.append(Fact(spec.metric, number(score), source))
+        source = "the ensemble" if state.ensemble else f"{winner.name}, epoch {winner.best_epoch}"
+        found.append(Fact(spec.metric, number(exported_score(state)), source))
     if tested := evidence.tested(state):
         rows = counted(spec.rows.get("test_rows") or 0, "row")
-        detail = f"{LEVEL:.0%}: {evidence.span(tested[2])}, on {rows}" if tested[2] else rows
-        found.append(Fact(f"test {tested[0]}", number(tested[1]), detail))
+        metric, score, interval = tested
+        detail = f"{LEVEL:.0%}: {evidence.span(interval)}, on {rows}" if interval else rows
+        found.append(Fact(f"test {metric}", number(score), detail))
     trials = state.trials.values()
     found.append(Fact("trials", f"{len(trials):,}", trial_counts(state, review.running)))
     ran = epochs_run(state)

@@ -9,30 +9,24 @@ from tuneyard.app import processes, searches
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search
 from tuneyard.app.views.widgets import as_browsed, literal, note, notice, shell
+from tuneyard.core.flags import LIMITS
 from tuneyard.core.process import command
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.report.advice import used_up
-from tuneyard.report.commands import can_confirm
+from tuneyard.report.advice import used_up_notice
 from tuneyard.report.page import report_page
 from tuneyard.report.review import Review
+from tuneyard.report.steps import NextSteps
 from tuneyard.report.summary import what_stays
 from tuneyard.report.terminal import size
 from tuneyard.store import removal
 
-_LIMITS = {
-    "trials": "Trials in all",
-    "stop": "Most epochs",
-    "time_budget": "Seconds in all",
-    "target_score": "End at this score",
-    "plateau": "End after trials with no gain",
-}
 _MEND = "Mend the value above first."
 _TOKEN = "It asks for a token, which is in `~/.ray/auth_token` for a search on this machine."
 
 
 def _memory(search: Search) -> dict:
-    """What this tab has asked of the search."""
+    """What this browser tab has asked of the search, and how that went."""
     return st.session_state.setdefault(f"asked-{search.pulse.folder}", {})
 
 
@@ -53,10 +47,11 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
         st.button("Stop the job", on_click=_stop, args=[search], help=about)
     if review is None:
         return
+    steps = NextSteps(review.state, search.folder)
     if unfinished or status == "finished":
         with st.popover("Extend", disabled=search.busy, key="extend", on_change="rerun"):
-            _extend(search, review, tracking)
-    if status == "finished" and can_confirm(review.spec, search.folder):
+            _extend(search, review, steps, tracking)
+    if status == "finished" and steps.can_confirm:
         with st.popover("Confirm", disabled=search.busy, key="confirm", on_change="rerun"):
             _confirm(search, review, tracking)
     if dashboard := search.pulse.dashboard:
@@ -121,21 +116,21 @@ def outcome(search: Search) -> None:
         notice("Stopping…", "info")
 
 
-def _extend(search: Search, review: Review, tracking: MlflowUi) -> None:
-    if sentence := used_up(review.state):
-        note(sentence)
+def _extend(search: Search, review: Review, steps: NextSteps, tracking: MlflowUi) -> None:
+    if steps.used_up:
+        note(used_up_notice(review.state))
     raised, grown, wrong = {}, {}, list[str]()
-    for name, (now, proposed) in searches.limits(review).items():
-        label, check = f"{_LIMITS[name]} (now {now:,})", partial(searches.check_limit, review, name)
+    for name, (now, proposed) in searches.limits(steps).items():
+        label, check = f"{LIMITS[name]} (now {now:,})", partial(searches.check_limit, review, name)
         if (typed := _checked_box(label, proposed, check, wrong)) != str(now):
             raised[name] = typed
-    for name, listed in searches.listed_values(review).items():
+    for name, listed in searches.listed_values(steps).items():
         label, check = f"Values of {literal(name)}", partial(searches.check_values, review, name)
         if (typed := _checked_box(label, listed, check, wrong)) != listed:
             grown[name] = typed
-    if (family := review.spec.code.family) and family.decays:
+    if steps.decays:
         note("The learning rate has decayed to zero, so more epochs need a new search.")
-    more = searches.extension(review, raised, grown)
+    more = searches.extension(steps, raised, grown)
     refusal = _MEND if wrong else "" if more else "Raise a limit or add a value first."
     _submit("Extend the search", search, [*searches.extend(search), *more], tracking, refusal)
 
@@ -147,7 +142,7 @@ def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
     last, wrong = review.confirmation, list[str]()
     top = _checked_box("Best trials", last.top if last else TOP, partial(_whole, 1), wrong)
     seeds = _checked_box("Seeds for each", last.seeds if last else SEEDS, partial(_whole, 2), wrong)
-    arguments = ["confirm", search.word, "--top", top, "--seeds", seeds]
+    arguments = ["confirm", search.argument, "--top", top, "--seeds", seeds]
     _submit("Retrain the finalists", search, arguments, tracking, _MEND if wrong else "")
 
 

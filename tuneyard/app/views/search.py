@@ -12,11 +12,12 @@ from tuneyard.app.searches import Search, pulse
 from tuneyard.app.views import actions, trying
 from tuneyard.app.views.widgets import note, notice, pill, plot, say, shell, span, titled_table
 from tuneyard.core.domains import is_number
+from tuneyard.decisions.state import SearchState
 from tuneyard.report import tables
-from tuneyard.report.advice import advise, first_failure
-from tuneyard.report.review import Review, population, trial_limit
-from tuneyard.report.terminal import counted
-from tuneyard.report.verdict import conditions, facts, pinned_revisions, verdict
+from tuneyard.report.advice import advise
+from tuneyard.report.review import Review, failures, first_failure, notices, workload
+from tuneyard.report.terminal import counted, out_of
+from tuneyard.report.verdict import conditions, facts, pinned_revisions, verdict, winning_settings
 
 _TABS = ("Leaderboard", "Plots", "Try the winner", "Log")
 _WHOLE_SEARCH = "The search"
@@ -85,7 +86,7 @@ def _news(search: Search) -> None:
     if search.status == "starting":
         waiting = "The job is being prepared." if search.in_a_job else "Checking the plan."
         notice(f"{waiting} You may close this tab.", "info")
-    for said in state.runs[-1].notices if state and state.runs else []:
+    for said in notices(state) if state else []:
         notice(said, "warning")
 
 
@@ -97,16 +98,8 @@ def _summary(search: Search, review: Review) -> None:
         note(" ".join(remarks))
     for warning in review.spec.warnings:
         notice(warning, "warning")
-    if status == "confirming" and (confirmation := review.confirmation):
-        done, planned = confirmation.done, confirmation.planned
-        st.progress(done / planned, f"{done:,} of {counted(planned, 'repeat')}")
-    elif status == "running":
-        done = sum(trial.ending is not None for trial in population(state))
-        share = state.seconds / review.spec.time_budget if review.spec.time_budget else 0
-        text = counted(done, "trial")
-        if limit := trial_limit(review.spec):
-            share, text = max(share, done / limit), f"{done:,} of {counted(limit, 'trial')}"
-        st.progress(min(1.0, share), text)
+    if status in ("running", "confirming"):
+        _progress(state)
     if search.launch and search.pulse.alive and status != "finished":
         # An epoch may take minutes, and only the log tells how far it has come.
         latest = search.launch.output().strip().rpartition("\n")[2]
@@ -117,9 +110,18 @@ def _summary(search: Search, review: Review) -> None:
         f"{span(fact.detail, 'ty-note')}</div>"
         for fact in facts(review)
     )
-    settings = state.winner.config.items() if state.winner else ()
-    chips = "".join(span(f"{n} {state.spec.show(n, v)}", "ty-chip") for n, v in settings)
+    chips = "".join(span(f"{n} {v}", "ty-chip") for n, v in winning_settings(state).items())
     st.html(f'<div class="ty-chips">{chips}</div><div class="ty-facts">{cards}</div>')
+
+
+def _progress(state: SearchState) -> None:
+    """A bar for the share of the work that is done, or of the time budget if that is more."""
+    begun, planned = workload(state)
+    done = sum(trial.ending is not None for trial in begun)
+    share = done / planned if planned else 0
+    if state.spec.time_budget and not state.confirming:
+        share = max(share, state.seconds / state.spec.time_budget)
+    st.progress(min(1.0, share), out_of(done, planned, "repeat" if state.confirming else "trial"))
 
 
 def _logs(search: Search, review: Review) -> None:
@@ -163,7 +165,7 @@ def _tables(search: Search, review: Review) -> None:
             note(" ".join(said))
     else:
         note("No trial has started yet.")
-    if failed := [trial for trial in review.state.trials.values() if trial.ending == "failed"]:
+    if failed := failures(review.state):
         with st.expander(f"{counted(len(failed), 'trial')} failed"):
             shown = st.selectbox("The error of trial", [trial.number for trial in failed])
             st.code(review.state.trials[shown].error or "", language=None, wrap_lines=True)
