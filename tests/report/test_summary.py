@@ -115,6 +115,12 @@ def test_a_failed_search_goes_on_with_its_space_file_while_that_is_there(tmp_pat
     assert "tuneyard --resume" in status(review) and str(file) not in advise(review)[0].command
 
 
+def test_a_failed_search_of_stored_code_is_given_the_python_that_runs_mended_code():
+    review = review_of([], ended=False, code=Code(trainable="m:T", folder="/scripts"))
+    review.records.append(Ended(error="It broke."))
+    assert f"Tuner.restore('{review.folder.path}', trainable)" in advise(review)[0].text
+
+
 @pytest.mark.parametrize(
     ("name", "val", "test", "sentence", "remedy"),
     [

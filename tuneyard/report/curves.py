@@ -9,25 +9,9 @@ from tuneyard.core.family import LEVEL
 from tuneyard.decisions.records import Row
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
+from tuneyard.report import plotting as plot
 from tuneyard.report.confirmation import Confirmation
-from tuneyard.report.plotting import (
-    ACCENT,
-    ALARM,
-    LEADER,
-    MUTED,
-    SERIES,
-    SOFT,
-    Chart,
-    Trace,
-    axis,
-    bars,
-    dots,
-    escape,
-    figure,
-    hover,
-    line,
-    rows_axis,
-)
+from tuneyard.report.plotting import ACCENT, ALARM, LEADER, MUTED, SERIES, SOFT, Chart, Trace
 from tuneyard.report.review import Review
 from tuneyard.report.scales import log_ticks, score_axis, score_limit
 from tuneyard.report.terminal import counted, duration, number
@@ -101,15 +85,15 @@ def learning_curves(review: Review) -> Chart:
     note = note or "Drag to zoom; double-click to see all."
     epochs = _epoch_axis(trials, bool(pruned) and not spec.pbt)
     layout = {"xaxis": epochs, "yaxis": score_axis(spec, shown)}
-    return Chart(title, note.strip(), figure(traces, 340, **layout))
+    return Chart(title, note.strip(), plot.figure(traces, 340, **layout))
 
 
 def _epoch_axis(trials: list[Trial], pruned: bool) -> dict[str, Any]:
     """Logarithmic if trials were pruned, since their curves would otherwise be too short to see."""
     longest = max(trial.epoch for trial in trials)
     if pruned and longest > 20:
-        return axis("epoch (log scale)", **log_ticks(1, longest, most=9))
-    return axis("epoch", **({"dtick": 1} if longest <= 12 else {}))
+        return plot.axis("epoch (log scale)", **log_ticks(1, longest, most=9))
+    return plot.axis("epoch", **({"dtick": 1} if longest <= 12 else {}))
 
 
 def _bundle(
@@ -124,7 +108,7 @@ def _bundle(
     if not trials:
         return []
     points = [point for trial in trials for point in [*curves[trial.number], (None, None)]]
-    lines = line(
+    lines = plot.line(
         points,
         "Trial %{customdata}, epoch %{x}: %{y:.4g}",
         {"color": colour, "width": 1 if len(trials) < 100 else 0.5},
@@ -137,22 +121,21 @@ def _bundle(
         marker |= {"line": {"color": SOFT if colour == MUTED else colour, "width": 1.2}, "size": 6}
     lasts, tips = [curves[trial.number][-1] for trial in trials], _tips(spec, trials)
     opacity = 1 if len(trials) < 200 else 0.5
-    ends = dots(lasts, tips, marker, name=f"{name} ({len(trials):,})", opacity=opacity)
+    ends = plot.dots(lasts, tips, marker, name=f"{name} ({len(trials):,})", opacity=opacity)
     return [trace | {"legendgroup": name} for trace in (lines, ends)]
 
 
 def _tips(spec: SearchSpec, trials: list[Trial]) -> list[str]:
-    return [hover(spec, trial) for trial in trials]
+    return [plot.hover(spec, trial) for trial in trials]
 
 
 def _winner_curve(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
     name = f"trial {trial.number}" + (" and its ancestors" if trial.inherited else "")
     tip = f"Trial {trial.number}, epoch %{{x}}: %{{y:.4g}}"
-    curve = line(points, tip, {"color": LEADER, "width": 2.2}, name=name, legendrank=1)
+    curve = plot.line(points, tip, {"color": LEADER, "width": 2.2}, name=name, legendrank=1)
     marker = {"color": LEADER, "size": 10, "line": {"color": "white", "width": 1.5}}
-    peak = dots(
-        [(trial.best_epoch, trial.best_score)], [hover(spec, trial)], marker, showlegend=False
-    )
+    best = (trial.best_epoch, trial.best_score)
+    peak = plot.dots([best], _tips(spec, [trial]), marker, showlegend=False)
     return [trace | {"legendgroup": "winner"} for trace in (curve, peak)]
 
 
@@ -190,7 +173,7 @@ def staircase(review: Review, unit: int, tip: str | None = None, **style: str) -
     """The best score so far, up to the search's end, against time in units of so many seconds."""
     steps = [*best_so_far(review).items(), (review.state.seconds, review.ranked[0].best_score)]
     points = [(at / unit, score) for at, score in steps]
-    return line(points, tip, {"width": 2.2, "shape": "hv", **style})
+    return plot.line(points, tip, {"width": 2.2, "shape": "hv", **style})
 
 
 def best_over_time(review: Review) -> Chart:
@@ -203,13 +186,13 @@ def best_over_time(review: Review) -> Chart:
     bests = [trial.best_score or 0 for trial in review.ranked]
     points = [(clock[t.times[t.best_epoch - 1]] / unit, t.best_score) for t in review.ranked]
     marker = {"color": MUTED, "size": 6 if len(bests) < 200 else 4}
-    trials = dots(points, _tips(spec, review.ranked), marker, name="each trial's best")
+    trials = plot.dots(points, _tips(spec, review.ranked), marker, name="each trial's best")
     scores = bests if len(bests) > 2 else [*bests, *best_so_far(review).values()]
     shown = [bests[0], score_limit(review.objective, scores)]
     lines, far = _baselines(review, shown, (stairs["x"][0], stairs["x"][-1]))
     note = " ".join(far) or "Running time, without the pauses between runs."
-    layout = {"xaxis": axis(unit_name), "yaxis": score_axis(spec, shown)}
-    return Chart(title, note, figure([trials, *lines, stairs], 340, **layout))
+    layout = {"xaxis": plot.axis(unit_name), "yaxis": score_axis(spec, shown)}
+    return Chart(title, note, plot.figure([trials, *lines, stairs], 340, **layout))
 
 
 def _baselines(
@@ -229,8 +212,8 @@ def _baselines(
         else:
             shown.append(score)
         style = {"color": (SOFT, SERIES[1])[at % 2], "width": 1.5, "dash": "dash"}
-        points, tip = [(end, score) for end in span], f"{escape(name)}: %{{y:.4g}}"
-        lines.append(line(points, tip, style, name=escape(name), showlegend=not off))
+        points, tip = [(end, score) for end in span], f"{plot.escape(name)}: %{{y:.4g}}"
+        lines.append(plot.line(points, tip, style, name=plot.escape(name), showlegend=not off))
     return lines, far
 
 
@@ -248,7 +231,7 @@ def pareto_front(review: Review) -> Chart:
         ("the winner", [trial for trial in shown if trial is review.best_trial], LEADER, "star"),
     ]
     traces = [
-        dots(
+        plot.dots(
             [(trial.best_metrics[across], trial.best_score) for trial in trials],
             _tips(spec, trials),
             {"color": colour, "symbol": symbol, "size": 13 if symbol == "star" else 8},
@@ -264,13 +247,13 @@ def pareto_front(review: Review) -> Chart:
     scores = [trial.best_score or 0 for trial in shown]
     held = [min(scores, key=review.objective.cost), score_limit(review.objective, scores)]
     layout = {
-        "xaxis": axis(across, **(log_ticks(low, high) if high > 20 * low > 0 else {})),
+        "xaxis": plot.axis(across, **(log_ticks(low, high) if high > 20 * low > 0 else {})),
         "yaxis": score_axis(spec, held + [trial.best_score or 0 for trial in front + shown[:1]]),
         "shapes": [rule | {"x0": bound, "x1": bound} for bound in bounds],
     }
     note = "Each trial at its best epoch." + " The line is the limit." * bool(bounds)
     note += " No trial beats one of the front in every objective." * bool(spec.further_objectives)
-    return Chart(title, note, figure(traces, 340, **layout))
+    return Chart(title, note, plot.figure(traces, 340, **layout))
 
 
 def time_spent(review: Review) -> Chart:
@@ -296,7 +279,7 @@ def time_spent(review: Review) -> Chart:
     texts = [f"{each:.1f} s" if each < 9.95 else duration(each) for each in seconds]
     summed = f" Times are summed over {timeline.most_at_once} workers."
     note = _pruning(state) + (summed if timeline.most_at_once > 1 else "")
-    return Chart(title, note, bars(names, seconds, texts, colours))
+    return Chart(title, note, plot.bars(names, seconds, texts, colours))
 
 
 def _pruning(state: SearchState) -> str:
@@ -331,7 +314,7 @@ def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:
         if (mean := finalist.mean) is None:
             continue
         colour = LEADER if finalist is confirmation.leader else ACCENT
-        point = dots([(mean, row)], "Mean: %{x:.4g}", {"color": colour, "size": 10}, name=name)
+        point = plot.dots([(mean, row)], "Mean: %{x:.4g}", {"color": colour, "size": 10}, name=name)
         (low, high), rounded = finalist.interval or (mean, mean), point["x"][0]
         spread = {"array": [high - rounded], "arrayminus": [rounded - low]}
         bar = spread | {"color": colour, "thickness": 2, "width": 0}
@@ -339,13 +322,11 @@ def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:
     above = [(row - 0.25, finalist) for row, finalist in enumerate(finalists)]
     repeats = [(score, y) for y, finalist in above for score in finalist.scores]
     searched = [(review.state.trials[finalist.trial].best_score, y) for y, finalist in above]
-    diamond = {"color": SOFT, "size": 7, "symbol": "diamond-open"}
-    traces += [
-        dots(repeats, "One seed: %{x:.4g}", {"color": MUTED, "size": 6}, name="one fresh seed"),
-        dots(searched, "In the search: %{x:.4g}", diamond, name="in the search"),
-    ]
+    dot, diamond = {"color": MUTED, "size": 6}, {"color": SOFT, "size": 7, "symbol": "diamond-open"}
+    traces.append(plot.dots(repeats, "One seed: %{x:.4g}", dot, name="one fresh seed"))
+    traces.append(plot.dots(searched, "In the search: %{x:.4g}", diamond, name="in the search"))
     names = [f"trial {f.trial}{' (default)' if f.is_default else ''}" for f in finalists]
     better = "lower" if review.spec.mode == "min" else "higher"
-    axes = {"xaxis": axis(review.spec.metric), "yaxis": rows_axis(names)}
+    axes = {"xaxis": plot.axis(review.spec.metric), "yaxis": plot.rows_axis(names)}
     note = f"Each setting retrained and scored on validation data; {better} is better."
-    return Chart(title, note, figure(traces, 90 + 40 * len(finalists), **axes), wide=True)
+    return Chart(title, note, plot.figure(traces, 90 + 40 * len(finalists), **axes), wide=True)

@@ -9,22 +9,8 @@ from typing import Any
 from tuneyard.core.domains import Computed, identity
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
-from tuneyard.report.plotting import (
-    ACCENT,
-    INK,
-    LEADER,
-    LEGEND,
-    MUTED,
-    SOFT,
-    Chart,
-    Trace,
-    axis,
-    bars,
-    escape,
-    figure,
-    hover,
-    line,
-)
+from tuneyard.report import plotting as plot
+from tuneyard.report.plotting import ACCENT, INK, LEADER, LEGEND, MUTED, SOFT, Chart, Trace
 from tuneyard.report.review import Review, lineage
 from tuneyard.report.scales import Scale, scales_of, score_limit
 from tuneyard.report.terminal import number
@@ -78,8 +64,8 @@ def parallel_coordinates(review: Review) -> Chart:
         for at, share in enumerate(filter(None, (trials[start::12] for start in range(12)))):
             points = [point for trial in share for point in path(trial)]
             # Tips are only at the score axis: elsewhere many lines share a point.
-            tips = [tip for t in share for tip in [*[""] * len(scales), hover(spec, t), ""]]
-            trace = line(points, tips, {"color": colour, "width": width}, opacity=opacity)
+            tips = [tip for t in share for tip in [*[""] * len(scales), plot.hover(spec, t), ""]]
+            trace = plot.line(points, tips, {"color": colour, "width": width}, opacity=opacity)
             traces.append(trace | {"name": name, "legendgroup": name, "showlegend": at == 0})
 
     axes = [
@@ -91,12 +77,12 @@ def parallel_coordinates(review: Review) -> Chart:
             ticks.append((_ABSENT, "absent"))
     cut = ("≥ " if spec.mode == "min" else "≤ ") if worst != scores[-1] else ""
     marks = [(0.0, cut + number(worst)), (0.5, number((best + worst) / 2))] if best != worst else []
-    names = [*(escape(name, 22) for name in scales), f"<b>{escape(spec.metric, 22)}</b>"]
+    names = [*(plot.escape(name, 22) for name in scales), f"<b>{plot.escape(spec.metric, 22)}</b>"]
     layout = _frame(names, [*axes, [*marks, (1.0, number(best))]])
     note = "Parallel coordinates: one line for each trial, with the best score at the top right."
     if spec.pbt:
         note += " A copy owes its score to its ancestors' settings too."
-    return Chart(title, note, figure(traces, 380, **layout), wide=True)
+    return Chart(title, note, plot.figure(traces, 380, **layout), wide=True)
 
 
 def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
@@ -107,7 +93,7 @@ def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
         {
             "x": at,
             "y": place,
-            "text": escape(text, room),
+            "text": plot.escape(text, room),
             "showarrow": False,
             "xanchor": "left" if at == last else "right",
             "xshift": 4 if at == last else -4,
@@ -147,7 +133,7 @@ def settings_over_time(review: Review) -> Chart:
     names = [name for name in spec.pbt.mutations if all(name in one for one in configs)]
     names = names[:_MOST_PANELS]
     steps = [(trial, epoch) for trial, own in ancestors for epoch in (own[0] - 1, own[-1])]
-    tips = [hover(spec, trial) for trial, _ in steps]
+    tips = [plot.hover(spec, trial) for trial, _ in steps]
     traces: list[Trace] = []
     layout: dict[str, Any] = {}
     for at, name in enumerate(names):
@@ -156,19 +142,19 @@ def settings_over_time(review: Review) -> Chart:
         suffix = str(at + 1) if at else ""
         points = [(epoch, scale.place(trial.config[name])) for trial, epoch in steps]
         style = {"color": LEADER, "width": 2.2}
-        traces.append(line(points, tips, style, yaxis=f"y{suffix}", showlegend=False))
+        traces.append(plot.line(points, tips, style, yaxis=f"y{suffix}", showlegend=False))
         layout[f"yaxis{suffix}"] = {
-            "title": axis(name)["title"],
+            "title": plot.axis(name)["title"],
             "domain": [(len(names) - at - 1) / len(names), (len(names) - at - 0.14) / len(names)],
             "range": [-0.06, 1.06],
             "tickvals": [scale.place(value) for value in scale.ticks()],
-            "ticktext": [escape(spec.show(name, value), 16) for value in scale.ticks()],
+            "ticktext": [plot.escape(spec.show(name, value), 16) for value in scale.ticks()],
             "fixedrange": True,
         }
     whole = {"dtick": 1} if steps[-1][1] <= 12 else {}
-    layout["xaxis"] = axis("epoch", anchor=traces[-1]["yaxis"] if traces else "y", **whole)
+    layout["xaxis"] = plot.axis("epoch", anchor=traces[-1]["yaxis"] if traces else "y", **whole)
     note = "The settings that trained the winner's weights, epoch by epoch, up to its best."
-    drawn = figure(traces, 60 + 140 * len(names), **layout) if traces else None
+    drawn = plot.figure(traces, 60 + 140 * len(names), **layout) if traces else None
     return Chart(title, note, drawn, wide=True)
 
 
@@ -214,9 +200,8 @@ def importance(review: Review) -> Chart:
     note += " A conditional one is judged among the trials that had it." if among else ""
     note += " With so few, it is only a hint." if scored < _ROUGH_BELOW else ""
     texts = [f"{share:.0%}{among.get(name, '')}" for name, share in shares.items()]
-    return Chart(
-        "Importance", note, bars([escape(name, 28) for name in shares], [*shares.values()], texts)
-    )
+    names = [plot.escape(name, 28) for name in shares]
+    return Chart("Importance", note, plot.bars(names, [*shares.values()], texts))
 
 
 def _varied(names: list[str], trials: list[Trial]) -> list[str]:

@@ -11,28 +11,13 @@ from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
-from tuneyard.report import tables
+from tuneyard.report import curves, tables, verdict
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import caveats, new_search
-from tuneyard.report.curves import (
-    best_over_time,
-    finalist_intervals,
-    learning_curves,
-    pareto_front,
-    time_spent,
-)
 from tuneyard.report.hyperparameters import importance, parallel_coordinates, settings_over_time
 from tuneyard.report.plotting import Chart, page_of_charts
 from tuneyard.report.predictions import prediction_charts
 from tuneyard.report.review import Review, data_name, failures, notices
-from tuneyard.report.verdict import (
-    conditions,
-    facts,
-    pinned_revisions,
-    ranking,
-    verdict,
-    winning_settings,
-)
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
@@ -54,16 +39,16 @@ def report_page(review: Review) -> str:
         charts(review),
         review=review,
         about=_about(review),
-        verdict=verdict(review),
-        settings=winning_settings(state),
-        facts=facts(review),
+        verdict=verdict.verdict(review),
+        settings=verdict.winning_settings(state),
+        facts=verdict.facts(review),
         errors=_errors(review),
         notices=notices(state),
         finalists=review.confirmation and tables.finalists(state, review.confirmation),
         leaderboard=tables.leaderboard(state, review.running),
         pareto=tables.pareto(state),
-        ranking=ranking(review.spec),
-        conditions=conditions(review.spec),
+        ranking=verdict.ranking(review.spec),
+        conditions=verdict.conditions(review.spec),
         ancestry=tables.ancestry(state),
         baselines=tables.beside_baselines(state),
         sets=tables.by_validation_set(state),
@@ -71,7 +56,7 @@ def report_page(review: Review) -> str:
         reproduce=new_search(review, "again"),
         caveats=caveats(review),
         method=describe_method(state),
-        revisions=pinned_revisions(review.spec),
+        revisions=verdict.pinned_revisions(review.spec),
         versions=_versions(review.spec),
         pieces=re.compile(r"(?= --)").split,  # A command wraps between flags.
     )
@@ -81,14 +66,14 @@ def charts(review: Review) -> dict[str, Chart]:
     """The charts by name, in the order of the page. Those that do not apply are absent."""
     confirmation = review.confirmation
     return {
-        **({"finalists": finalist_intervals(review, confirmation)} if confirmation else {}),
-        **({"pareto": pareto_front(review)} if len(review.objective.metrics) > 1 else {}),
-        "curves": learning_curves(review),
-        "progress": best_over_time(review),
+        **({"finalists": curves.finalist_intervals(review, confirmation)} if confirmation else {}),
+        **({"pareto": curves.pareto_front(review)} if len(review.objective.metrics) > 1 else {}),
+        "curves": curves.learning_curves(review),
+        "progress": curves.best_over_time(review),
         **({"ancestry": settings_over_time(review)} if review.spec.pbt else {}),
         "parallel": parallel_coordinates(review),
         "importance": importance(review),
-        "time": time_spent(review),
+        "time": curves.time_spent(review),
         **prediction_charts(review),
     }
 
