@@ -11,21 +11,13 @@ from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
-from tuneyard.report import tables
+from tuneyard.report import curves, tables, verdict
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import caveats, new_search
-from tuneyard.report.curves import (
-    best_over_time,
-    finalist_intervals,
-    learning_curves,
-    pareto_front,
-    time_spent,
-)
 from tuneyard.report.hyperparameters import importance, parallel_coordinates, settings_over_time
-from tuneyard.report.plotting import Chart, offline_page, render
+from tuneyard.report.plotting import Chart, page_of_charts
 from tuneyard.report.predictions import prediction_charts
-from tuneyard.report.review import Review
-from tuneyard.report.verdict import conditions, facts, pinned_revisions, ranking, verdict
+from tuneyard.report.review import Review, data_name, failures, notices
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
@@ -34,31 +26,29 @@ _MOST_ERRORS = 5
 
 
 def write_report(folder: SearchFolder) -> Place:
-    """For a search in any state. It needs neither the lock, the data nor a framework."""
+    """Works on a search in any state, and needs neither the lock, the data nor a framework."""
     storage.write_file(folder.report, report_page(Review.read(folder)))
     return folder.report
 
 
 def report_page(review: Review) -> str:
-    state, drawn = review.state, charts(review)
-    settings = state.winner.config if state.winner else {}
-    body = render(
+    state = review.state
+    return page_of_charts(
+        review.folder.path.name,
         "report.html",
+        charts(review),
         review=review,
         about=_about(review),
-        verdict=verdict(review),
-        settings={
-            name: state.spec.show(name, value) for name, value in settings.items() if value != ""
-        },
-        facts=facts(review),
+        verdict=verdict.verdict(review),
+        settings=verdict.winning_settings(state),
+        facts=verdict.facts(review),
         errors=_errors(review),
-        notices=state.runs[-1].notices if state.runs else [],
-        charts=drawn,
+        notices=notices(state),
         finalists=review.confirmation and tables.finalists(state, review.confirmation),
         leaderboard=tables.leaderboard(state, review.running),
         pareto=tables.pareto(state),
-        ranking=ranking(review.spec),
-        conditions=conditions(review.spec),
+        ranking=verdict.ranking(review.spec),
+        conditions=verdict.conditions(review.spec),
         ancestry=tables.ancestry(state),
         baselines=tables.beside_baselines(state),
         sets=tables.by_validation_set(state),
@@ -66,26 +56,24 @@ def report_page(review: Review) -> str:
         reproduce=new_search(review, "again"),
         caveats=caveats(review),
         method=describe_method(state),
-        revisions=pinned_revisions(review.spec),
+        revisions=verdict.pinned_revisions(review.spec),
         versions=_versions(review.spec),
         pieces=re.compile(r"(?= --)").split,  # A command wraps between flags.
     )
-    figures = {name: chart.figure for name, chart in drawn.items() if chart.figure}
-    return offline_page(f"{review.folder.path.name} · Tuneyard", body, figures)
 
 
 def charts(review: Review) -> dict[str, Chart]:
-    """By name, in the order of the page. Those that do not apply are absent."""
+    """The charts by name, in the order of the page. Those that do not apply are absent."""
     confirmation = review.confirmation
     return {
-        **({"finalists": finalist_intervals(review, confirmation)} if confirmation else {}),
-        **({"pareto": pareto_front(review)} if len(review.objective.metrics) > 1 else {}),
-        "curves": learning_curves(review),
-        "progress": best_over_time(review),
+        **({"finalists": curves.finalist_intervals(review, confirmation)} if confirmation else {}),
+        **({"pareto": curves.pareto_front(review)} if len(review.objective.metrics) > 1 else {}),
+        "curves": curves.learning_curves(review),
+        "progress": curves.best_over_time(review),
         **({"ancestry": settings_over_time(review)} if review.spec.pbt else {}),
         "parallel": parallel_coordinates(review),
         "importance": importance(review),
-        "time": time_spent(review),
+        "time": curves.time_spent(review),
         **prediction_charts(review),
     }
 
@@ -100,11 +88,11 @@ def describe_method(state: SearchState) -> str:
 
 def _about(review: Review) -> list[str]:
     spec = review.spec
-    kind = "Tuner of" if spec.code.stored else "space"
+    kind = "trainable" if spec.code.stored else "space"
     about = [shlex.join(spec.code.command) if spec.code.command else f"{kind} {spec.space}"]
-    if source := spec.data.get("dataset_name") or spec.data.get("data"):
+    if source := data_name(spec):
         rows = f", {spec.rows['train_rows']:,} training rows" if spec.rows else ""
-        about.append(f"{Path(source).name}{rows}")
+        about.append(f"{source}{rows}")
     if model := spec.data.get("model_name_or_path"):
         about.append(Path(model).name)
     if review.state.runs:
@@ -116,8 +104,8 @@ def _errors(review: Review) -> list[tuple[str, str]]:
     """A title and the full text of the search's error, and of the trials' distinct ones."""
     state = review.state
     by_cause: dict[str, list[Trial]] = {}
-    for trial in state.trials.values():
-        if trial.ending == "failed" and trial.error:
+    for trial in failures(state):
+        if trial.error:
             by_cause.setdefault(trial.error.strip().rpartition("\n")[2], []).append(trial)
     errors = []
     if state.ended and state.ended.error:
@@ -129,7 +117,7 @@ def _errors(review: Review) -> list[tuple[str, str]]:
 
 
 def _versions(spec: SearchSpec) -> list[str]:
-    """Leaves out the libraries that only other families need. A user's own code may use any."""
+    """The libraries' versions, less those that only other families need."""
     family, unused = spec.code.family, set[str]()
     if family:
         for other in families():
