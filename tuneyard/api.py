@@ -30,9 +30,10 @@ from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.plan import Plan, plan_confirm, plan_search
 from tuneyard.engine.ray_executor import RayExecutor
 from tuneyard.errors import SearchFailed, TuneyardError, about_flag
-from tuneyard.report.commands import is_space_file
-from tuneyard.report.progress import Progress, print_plan
-from tuneyard.report.summary import confirm_command, print_summary, resume_line
+from tuneyard.report.commands import Commands
+from tuneyard.report.plan import print_plan
+from tuneyard.report.progress import Progress
+from tuneyard.report.summary import print_summary
 from tuneyard.report.terminal import Terminal
 from tuneyard.spec.space import SpaceRef
 from tuneyard.store.folder import SearchFolder, remember
@@ -155,11 +156,6 @@ def _begun(folder: SearchFolder) -> bool:
 def _held(plan: Plan, terminal: Terminal) -> Iterator[MirrorProcess | None]:
     """Writes and locks the folder, and mirrors it for as long as the search runs."""
     folder, mirror, interrupted = plan.folder, None, False
-    listed = plan.shortlist
-
-    def resume() -> str:
-        return confirm_command(folder, listed) if listed else resume_line(plan.spec, folder, {})
-
     try:
         with folder.lock(terminal.say):
             try:
@@ -173,15 +169,14 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[MirrorProcess | None]:
     except Interrupted as interrupt:
         interrupted = True
         if _begun(folder):
-            terminal.say(f"\nInterrupted. Committed work is kept. To go on:\n  {resume()}")
+            line = Commands.here(plan.spec, folder).go_on(plan.shortlist)
+            terminal.say(f"\nInterrupted. Committed work is kept. To go on:\n  {line}")
             interrupt.explained = True
         raise
     except SearchFailed as error:
         if not _begun(folder):
             raise
-        # A space file is named, so that it is used as it has been mended.
-        named = is_space_file(plan.spec, folder)
-        line = command(plan.spec.code.file, "--resume", folder) if named else resume()
+        line = Commands.here(plan.spec, folder).go_on(plan.shortlist, mended=True)
         raise type(error)(
             f"{error}\n\nAfter mending the code or the machine, go on with:\n  {line}"
         ) from None

@@ -65,7 +65,7 @@ SETTINGS = Settings(
 class KerasFamily(ModelFamily):
     name = "keras"
     trainable = "tuneyard.trainables.keras:KerasTrainable"
-    data_kind = "table"
+    alternatives = "wider ranges, or the space auto, which searches boosted trees too"
     data_flags = TableFlags
     defaults = SETTINGS.defaults
     shape = ("layers", "scaling")

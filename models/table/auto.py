@@ -18,6 +18,7 @@ _SETTINGS = _FAMILY | TREE_SETTINGS | FOREST_SETTINGS | SETTINGS
 
 class AutoFamily(KerasFamily):
     name = "auto"
+    alternatives = "wider ranges"
     trainable = "tuneyard.trainables.auto:AutoTrainable"
     defaults = _SETTINGS.defaults
     mutable = ()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tuneyard.core.domains import Domain, is_number
 from tuneyard.core.family import ModelFamily, Predictor, Prepared, Trainer
@@ -36,7 +36,8 @@ _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_lay
 class TransformerFamily(ModelFamily):
     name = "transformer"
     trainable = "tuneyard.trainables.transformer:TransformerTrainable"
-    data_kind: Literal["text", "tags"] = "text"
+    takes_prose = True
+    alternatives = "another pretrained model (--model_name_or_path)"
     data_flags = TextFlags
     defaults = SETTINGS.defaults
     suited = ("lr",)
@@ -51,7 +52,7 @@ class TransformerFamily(ModelFamily):
     def prepare(self, flags: TextFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
         from tuneyard.data.text.prepare import prepare_text, prepare_tokens
 
-        prepare = prepare_tokens if self.data_kind == "tags" else prepare_text
+        prepare = prepare_tokens if self.takes_words else prepare_text
         return prepare(flags, seed, folder, restore)
 
     def trainer_class(self) -> type[Trainer]:
@@ -125,4 +126,4 @@ class TaggerFamily(TransformerFamily):
     """The same models with a tag for each word. Their exports open as any transformer's."""
 
     trainable = "tuneyard.trainables.transformer:TaggerTrainable"
-    data_kind = "tags"
+    takes_words = True

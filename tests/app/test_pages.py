@@ -98,7 +98,7 @@ def test_a_search_goes_from_the_form_to_a_prediction(app, home, page):
     write(page, "Epochs", 2)
     mode(page, "Layers", "Fixed")
     write(page, "Trials", "many")
-    expect(page.get_by_role("alert").first).to_contain_text('--trials cannot be "many"')
+    expect(page.get_by_role("alert").first).to_contain_text('“Trials” cannot be "many"')
     write(page, "Trials", 2)
     expect(page.get_by_role("alert")).to_have_count(0)
     assert "auto --target raining --drop precip --stop 2 --layers '[128,128]'" in command_on(page)
@@ -333,7 +333,7 @@ def test_a_search_is_stopped_and_resumed_and_outlives_both_servers(page, tmp_pat
         tuneyard_run("sync", folder.path)  # An interrupted search does not wait for its mirror.
         wait_until(lambda: mlflow_link(page).startswith(f"{app.mlflow}/#/experiments/1/runs/"))
         press(page, "Extend")
-        box(page, "Trials in all (now 2)").fill("3")
+        box(page, "Trials (now 2)").fill("3")
         press(page, "Extend the search")
         expect(state(page)).to_have_text(re.compile("starting|running"))
         os.killpg(app.process.pid, signal.SIGINT)  # Ctrl-C in its terminal.

@@ -172,7 +172,7 @@ def test_a_warm_start_takes_what_overlaps():
     [
         ({"params": {"y": Range(low=0, high=1)}}, 3, "it varied x, lr, and this search varies y"),
         ({"params": {"x": Range(low=5, high=6)}}, 3, "all its values of x lie outside"),
-        ({"code": Code(trainable="", kind="transformer")}, 3, "tables, and the other of text"),
+        ({"code": Code(trainable="", kind="transformer")}, 3, "different kinds of data"),
         ({}, 1, "fewer than two"),
     ],
 )

@@ -18,7 +18,7 @@ from tuneyard.core.domains import Choice
 from tuneyard.core.s3 import place
 from tuneyard.engine.plan import plan_resume
 from tuneyard.errors import SearchFailed
-from tuneyard.report.review import read_confirmation
+from tuneyard.report.confirmation import read_confirmation
 from tuneyard.spec.search_spec import Code
 from tuneyard.store.results import Results
 

@@ -13,11 +13,12 @@ from support.simulation import simulate, simulate_confirm
 
 import tuneyard
 from tuneyard.cli.arguments import call
+from tuneyard.cli.main import run
 from tuneyard.core.process import command
 from tuneyard.decisions.records import Committed
 from tuneyard.engine.plan import plan_new, plan_resume
 from tuneyard.report.advice import advise
-from tuneyard.report.commands import new_search
+from tuneyard.report.commands import Commands, new_search
 from tuneyard.report.page import charts
 from tuneyard.report.review import Review
 from tuneyard.report.tables import finalists, leaderboard
@@ -182,3 +183,20 @@ def test_a_jobs_search_goes_on_in_a_job_and_its_confirmation_does_not(plan):
     assert start("unfinished") == ["confirm", str(folder.path)]
     simulate_confirm(folder, faster_is_better)
     assert start("improving") == ["sagemaker", "--resume"]
+
+
+def test_plan_and_commands_reach_a_flag_whose_name_a_hyperparameter_has(capsys):
+    Path("named.py").write_text(
+        "from tuneyard import SearchSpace\nfrom ray import tune\n"
+        "def train(config):\n    return {'loss': config['seed'] * config['trials']}\n"
+        "params = {'seed': 1, 'trials': tune.uniform(0, 1)}\n"
+        "SPACE = SearchSpace(train, params, metric='loss', trials=2, mlflow='off')"
+    )
+    assert run(["named.py", "--seed", "4", "--search_seed", "7", "--debug", "--output", "s"]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert "--seed is the hyperparameter. For the flag, give --search_seed" in said
+    review = Review.read(SearchFolder.find("s"))
+    assert "--search_seed 7 --set seed=4" in new_search(review, "again")
+    more = Commands(review.spec, review.folder).resume({"trials": 3})
+    assert run([*shlex.split(more)[1:], "--debug"]) == 0
+    assert len(review.folder.read_state().trials) == 3

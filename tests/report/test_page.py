@@ -145,7 +145,7 @@ def test_report_explains_what_it_cannot_do(tmp_path, capsys):
     (tmp_path / "s/report.html").mkdir()
     assert [run(["report", *words]) for words in (["s"], ["s", "--open"], ["t"])] == [2, 2, 2]
     errors = capsys.readouterr().err
-    assert "cannot be written" in errors and "takes no flags" in errors and "not exist" in errors
+    assert "cannot be written" in errors and "no flag --open" in errors and "not exist" in errors
     assert sorted(path.name for path in (tmp_path / "s").iterdir()) == ["report.html", "spec.json"]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from support.simulation import make_folder, simulate, simulate_confirm
 from tuneyard.core.domains import Range
-from tuneyard.report.review import Confirmation, read_confirmation
+from tuneyard.report.confirmation import Confirmation, read_confirmation
 
 NOISE = 0.02
 DEFAULT = 0.8

@@ -59,7 +59,7 @@ class SpaceOptions:
 
     @property
     def tags(self) -> bool:
-        return bool(self.family and self.family.data_kind == "tags")
+        return bool(self.family and self.family.takes_words)
 
     @property
     def backends(self) -> list[str]:

@@ -20,7 +20,7 @@ from tuneyard.report.steps import NextSteps
 from tuneyard.report.terminal import readable
 from tuneyard.report.verdict import exported_score
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.request import sort_flags
+from tuneyard.spec.request import sort_flags, spelt
 from tuneyard.spec.resolve import check_change, extended_params
 from tuneyard.store.folder import SearchFolder, searches
 from tuneyard.store.logs import read_log
@@ -213,7 +213,7 @@ def check_limit(review: Review, name: str, typed: str) -> None:
     if flags is SearchFlags:
         check_change(spec, name, value, None)
     elif name == review.state.goal_met:
-        further = SearchState(spec.model_copy(update={name: value}), review.records)
+        further = SearchState(spec.changed(**{name: value}), review.records)
         if further.goal_met == name:
             raise InputError("This is met already, so the search would end at once. Ask for more.")
     elif name == "time_budget" and value < (spec.time_budget or 0):
@@ -239,5 +239,6 @@ def extension(steps: NextSteps, raised: dict[str, str], grown: dict[str, str]) -
     """The flags for these limits and lists. New values get the trials and time that they need."""
     needed = steps.more_trials | steps.more_time if grown else {}
     flags = {name: value for name, value in needed.items() if name not in steps.raisable} | raised
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    typed = spelt(flags, steps.spec.params)
+    words = [word for name, value in typed.items() for word in (f"--{name}", str(value))]
     return words + [word for name in grown for word in ("--set", f"{name}=[{grown[name]}]")]

@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 from tuneyard.app.sources import is_pickle
 from tuneyard.core.domains import Choice, Domain, Range, is_number, show
-from tuneyard.core.flags import COMMON_GROUPS, checked, fields
+from tuneyard.core.flags import COMMON_FLAGS, COMMON_GROUPS, checked, fields
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.engine.plan import new_folder
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
-from tuneyard.spec.request import FLAG_PREFIX, shadowed
+from tuneyard.spec.request import spelt
 from tuneyard.spec.space import space_names
 from tuneyard.spec.tracking import without_password
 from tuneyard.store.folder import SearchFolder
@@ -50,14 +50,13 @@ def arguments(settings: Settings) -> list[str]:
     words.append(settings.get(SPACE, "SPACE.py"))
     words += [settings[SCRIPT]] if SCRIPT in settings else []
     # A user's file is not read here, and its hyperparameters may have the names of flags.
-    unsure = shadowed(None, settings) if settings.get(SPACE, "").endswith(".py") else ()
-    for name, value in settings.items():
-        flag = f"--{FLAG_PREFIX}{name}" if name in unsure else f"--{name}"
+    unsure = COMMON_FLAGS if settings.get(SPACE, "").endswith(".py") else ()
+    for name, (typed, value) in zip(settings, spelt(settings, unsure).items(), strict=True):
         if name in FLAGS and FLAGS[name].default is False:
-            words.append(flag)
+            words.append(f"--{typed}")
         elif name not in (SPACE, ON, MORE, SCRIPT):
             # By itself, a value that starts with a dash would be taken for a flag.
-            words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+            words += [f"--{typed}={value}"] if value.startswith("-") else [f"--{typed}", value]
     try:
         return words + _more(settings)
     except InputError:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from tuneyard.errors import InputError
 
@@ -292,8 +292,8 @@ class ModelFamily(Protocol):
     """Its key in the registry. Search folders and exports store it as their `kind`."""
     trainable: str
     """The import path of its `ModelTrainable`."""
-    data_kind: Literal["table", "text", "tags"]
     data_flags: type[SourceFlags]
+    """Families with the same flags read the same data, so `--warm_start` works between them."""
     defaults: Config
     """Its hyperparameters, each with its default."""
     shape: Collection[str] = ()
@@ -318,6 +318,12 @@ class ModelFamily(Protocol):
     """Whether one trial can train on several nodes."""
     blends: bool = False
     """Whether its trainer's `finish` does `--ensemble` and `--refit`."""
+    takes_prose: bool = False
+    """Whether its inputs are whole texts, which need large boxes in a form."""
+    takes_words: bool = False
+    """Whether each input is a list of words, and each prediction a tag for every word."""
+    alternatives: str = "wider ranges"
+    """What else to try when a baseline is as good as the winner."""
     self_test: str | None = None
     """For `doctor`: the import path of a function that trains a tiny model on the fast path and on
     the plain one. It takes an empty folder and a number of GPUs, and returns two `PathRun`s."""

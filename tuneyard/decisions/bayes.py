@@ -168,12 +168,10 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
     ended = [trial for trial in earlier.trials.values() if trial.ending and not trial.inherited]
     scored, names = earlier.ranked(ended), list(Cube(spec).axes)
     shared = [name for name in earlier.spec.searched if name in names]
-    kinds = {
-        one.code.family.data_kind == "table" for one in (spec, earlier.spec) if one.code.family
-    }
+    kinds = {one.code.family.data_flags for one in (spec, earlier.spec) if one.code.family}
     problem = None
     if len(kinds) > 1:
-        problem = "one of the two searches trains models of tables, and the other of text"
+        problem = "the two searches read different kinds of data, such as tables and text"
     elif len(scored) < 2:
         problem = "fewer than two of its trials have ended with a score"
     elif not shared:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, identity, is_number
-from tuneyard.core.flags import CommandFlags, RunFlags, SearchFlags, fields
+from tuneyard.core.flags import RunFlags, SearchFlags, fields
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
 from tuneyard.decisions.records import Shortlist
@@ -19,6 +19,7 @@ from tuneyard.decisions.schedulers import rungs
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.decisions.trial import Trial
 from tuneyard.report.review import Review
+from tuneyard.spec.request import flag_groups, spelt
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import space_names
 from tuneyard.store.folder import SearchFolder
@@ -63,7 +64,7 @@ class Commands:
 
     def resume(self, limits: Limits, params: Mapping[str, Domain] = {}) -> str:
         if needs_python(self.spec, self.folder):
-            return _python_call({"resume": self._path, **limits}, params)
+            return _python_call(self.spec, {"resume": self._path, **limits}, params)
         words = _words(self.spec, limits, params)
         return self._line("--resume", self._path, *words, in_a_job=True)
 
@@ -76,7 +77,7 @@ class Commands:
         if not (mended and code.file and Path(code.file).is_file()) or code.stored:
             return self.confirm(listed.top, listed.seeds) if listed else self.resume({})
         if code.pickled or not is_space_file(self.spec, self.folder):
-            return _python_call({"resume": self._path}, {})
+            return _python_call(self.spec, {"resume": self._path}, {})
         return self._line(code.file, "--resume", self._path, in_a_job=not listed)
 
 
@@ -134,7 +135,7 @@ def new_search(
     params = typed | dict(params)
     if space := _space(review):
         return _portable_command(space, *_words(spec, flags, params))
-    return _python_call(flags, params)
+    return _python_call(spec, flags, params)
 
 
 def caveats(review: Review) -> list[str]:
@@ -214,12 +215,11 @@ def _flags(review: Review) -> dict[str, Any]:
 
 
 def _flag_names(spec: SearchSpec) -> set[str]:
-    data = fields(spec.code.family.data_flags) if spec.code.family else {}
-    return {*fields(SearchFlags), *fields(RunFlags), *fields(CommandFlags), *data}
+    return set(fields(*flag_groups(spec.code.family)))
 
 
 def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Mapping[str, Domain]) -> list[str]:
-    words = [word for item in flags.items() for word in _flag_words(*item)]
+    words = [word for item in spelt(flags, spec.params).items() for word in _flag_words(*item)]
     taken = {"command", "epochs", "help", "model", "set", *_flag_names(spec)}
     for name, domain in params.items():
         text = domain_text(domain, spec.spellings.get(name, {}))
@@ -228,15 +228,15 @@ def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Mapping[str, Doma
     return words
 
 
-def _python_call(flags: Mapping[str, Any], params: Mapping[str, Domain]) -> str:
+def _python_call(spec: SearchSpec, flags: Mapping[str, Any], params: Mapping[str, Domain]) -> str:
     settings = {name: domain_text(domain) for name, domain in params.items()}
-    arguments = {**flags, **({"set": settings} if settings else {})}
+    arguments = {**spelt(flags, spec.params), **({"set": settings} if settings else {})}
     given = "".join(f", {name}={value!r}" for name, value in arguments.items())
     return f"tuneyard.search(space{given})"
 
 
 def _flag_words(name: str, value: Any) -> list[str]:
-    if name == "val":
+    if isinstance(value, dict):  # The validation files.
         sole = list(value) == ["val"]
         text = value["val"] if sole else ",".join(f"{key}={path}" for key, path in value.items())
     elif isinstance(value, list):

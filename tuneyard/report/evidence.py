@@ -175,12 +175,7 @@ def _what_to_try(spec: SearchSpec, unbeaten: list[tuple[str, str]]) -> str:
             "that the columns are the right ones, then try a new search with other learning "
             "rates or more epochs (--stop)."
         )
-    pretrained = (
-        spec.code.family and "model_name_or_path" in spec.code.family.data_flags.model_fields
-    )
-    model = "another pretrained model (--model_name_or_path)" if pretrained else "wider ranges"
-    if spec.code.family and spec.code.family.data_kind == "table" and "family" not in spec.params:
-        model += ", or the space auto, which searches boosted trees too"
+    model = spec.code.family.alternatives if spec.code.family else "wider ranges"
     return (
         f"Try a new search with more epochs (--stop), more training rows or {model}. If the "
         "baseline stays ahead, a model of its kind suits this data better."

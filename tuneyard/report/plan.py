@@ -1,8 +1,10 @@
 """The plan that is printed before a search or a confirmation starts."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from tuneyard.core.domains import show_condition
+from tuneyard.core.flags import fields
 from tuneyard.decisions.records import Shortlist
 from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
@@ -14,6 +16,7 @@ from tuneyard.report import goals
 from tuneyard.report.review import trial_limit
 from tuneyard.report.terminal import Terminal, counted, duration
 from tuneyard.report.verdict import ranking
+from tuneyard.spec.request import FLAG_PREFIX, RESERVED, flag_groups
 from tuneyard.spec.search_spec import NO_LIMIT, Code, SearchSpec
 
 
@@ -55,9 +58,21 @@ def _search(spec: SearchSpec) -> list[str]:
         f"{trials}{budget}, ranked by {ranking(spec)}",
         _trial_limits(spec, scheduler_of(state).description),
         *(f"{n}: {spec.show_domain(n)}{show_condition(spec.only_if.get(n))}" for n in spec.in_use),
+        *_shared_names(spec),
         *_extras(spec),
         *filter(None, [_retention(spec), _cost_of_a_kill(spec.code)]),
     ]
+
+
+def _shared_names(spec: SearchSpec) -> Iterator[str]:
+    """How to reach each flag that has the name of a hyperparameter."""
+    family = spec.code.family
+    flags = {*fields(*flag_groups(family)), "epochs"}.difference(family.listable if family else ())
+    for name in filter(flags.__contains__, spec.params):
+        if name in RESERVED:
+            yield f"--{name} is a flag. For the hyperparameter, give --set {name}=VALUE"
+        else:
+            yield f"--{name} is the hyperparameter. For the flag, give --{FLAG_PREFIX}{name}"
 
 
 def _trial_limits(spec: SearchSpec, pruning: str) -> str:

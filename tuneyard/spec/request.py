@@ -26,7 +26,7 @@ from tuneyard.errors import InputError, about_flag, did_you_mean
 
 FLAG_PREFIX = "search_"
 """`--search_seed` is always the flag, while `--seed` may be a hyperparameter of the space."""
-_RESERVED = ("resume", "output", "dry_run")
+RESERVED = ("resume", "output", "dry_run")
 """They say where and whether anything runs, so no hyperparameter takes their names."""
 _NAME_OR_PATH_FLAGS = ("model_name_or_path", "preprocessor", "dataset_name")
 _REGISTERED = {"schedule": SCHEDULERS, "sampler": SAMPLERS}
@@ -59,15 +59,15 @@ def flag_groups(family: ModelFamily | None) -> tuple[type[Flags], ...]:
     return (*COMMON_GROUPS, family.data_flags) if family else COMMON_GROUPS
 
 
-def shadowed(family: ModelFamily | None, params: Collection[str]) -> list[str]:
-    """The flags that need `FLAG_PREFIX`, since hyperparameters of the space have their names."""
-    free = (*_RESERVED, *(family.listable if family else ()))
-    return [name for name in fields(*flag_groups(family)) if name in params and name not in free]
-
-
 def prefixed(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags, spelt so that no hyperparameter can take their names."""
-    return {name if name == "set" else FLAG_PREFIX + name: flags[name] for name in flags}
+    return spelt(flags, flags.keys() - {"set"})
+
+
+def spelt(flags: Mapping[str, Any], params: Collection[str]) -> dict[str, Any]:
+    """The flags as they are typed for a space with these hyperparameters."""
+    taken = set(params).difference(RESERVED)
+    return {FLAG_PREFIX + name if name in taken else name: flags[name] for name in flags}
 
 
 def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]) -> Request:
@@ -109,7 +109,7 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
 def _meaning(typed: str, params: Collection[str], flags: Collection[str]) -> tuple[str, bool]:
     """The name that was meant, and whether it is a hyperparameter's."""
     for name in (typed, typed.replace("-", "_")):
-        if name in params and name not in _RESERVED:
+        if name in params and name not in RESERVED:
             return name, True
     name = name.removeprefix(FLAG_PREFIX)
     name = name if name in params and name != "epochs" else ALIASES.get(name, name)

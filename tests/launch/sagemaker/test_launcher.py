@@ -136,16 +136,16 @@ def test_extension_is_not_finished_until_a_job_has_run_it(sagemaker, launch, out
         sagemaker.jobs[-1].end("Completed")
 
     between_polls(monkeypatch, work)
-    said = launch(WALK, output=output, trials=1, stop=1, expect=0)
-    assert f"sagemaker --resume {output} --trials 2" in said
+    said = launch(WALK, output=output, trials=2, stop=1, expect=0)
+    assert f"sagemaker --resume {output} --trials 4" in said
     assert "fresh seeds (on this machine" in said and f"aws s3 cp {output}/report.html ." in said
 
     between_polls(monkeypatch, lambda: sagemaker.jobs[-1].end("Failed", FailureReason="no room"))
-    assert "no room" in launch("--resume", output, trials=2, expect=1)
+    assert "no room" in launch("--resume", output, trials=3, expect=1)
     between_polls(monkeypatch, work)
     for _ in range(2):
         launch("--resume", output, expect=0)
-        assert len(sagemaker.jobs) == 3 and len(status(output)["trials"]) == 2
+        assert len(sagemaker.jobs) == 3 and len(status(output)["trials"]) == 3
 
 
 def test_notices_are_told_once_while_the_job_runs(sagemaker, launch, output, monkeypatch):

@@ -43,7 +43,6 @@ class ConstantPredictor(Predictor):
 class Constant(ModelFamily):
     name = "constant"
     trainable = "toy_family:ConstantTrainable"
-    data_kind = "table"
     data_flags = SourceFlags
     defaults = {"rate": 0.5}
 

@@ -119,6 +119,7 @@ def outcome(search: Search) -> None:
 def _extend(search: Search, review: Review, steps: NextSteps, tracking: MlflowUi) -> None:
     if steps.used_up:
         note(used_up_notice(review.state))
+    note("Each limit counts from the start of the search.")
     raised, grown, wrong = {}, {}, list[str]()
     for name, (now, proposed) in searches.limits(steps).items():
         label, check = f"{LIMITS[name]} (now {now:,})", partial(searches.check_limit, review, name)

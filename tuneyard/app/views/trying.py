@@ -41,14 +41,14 @@ def panel(search: Search, review: Review) -> None:
     answers = st.session_state.setdefault(f"answers-{model}", {})
     left, right = st.columns([3, 2], gap="large")
     with left, st.form("typed"):
-        row = _typed_row(review, manifest["inputs"], family.data_kind == "table")
+        row = _typed_row(review, manifest["inputs"], family.takes_prose)
         button, result = st.columns([1, 5])
         asked = button.form_submit_button("Predict", type="primary", disabled=not row)
         with result:
             if asked:
                 answers["typed"] = row, _attempt(lambda: _MODEL.typed(*model, row))
             if "typed" in answers:
-                _show_typed(family.data_kind == "tags", *answers["typed"])
+                _show_typed(family.takes_words, *answers["typed"])
     with right, st.form("upload"):
         file = st.file_uploader("Or a file of rows, in any format that a search reads")
         every = st.checkbox("With each class's probability")
@@ -70,7 +70,7 @@ def _attempt(predict: Callable[[], Answer]) -> Answer | str:
         return str(error)
 
 
-def _typed_row(review: Review, inputs: list[str], tabular: bool) -> dict[str, str]:
+def _typed_row(review: Review, inputs: list[str], is_prose: bool) -> dict[str, str]:
     if str(review.spec.data.get("data")).endswith(".npz"):
         note("The model takes arrays. Give it an npz file.")
         return {}
@@ -78,7 +78,7 @@ def _typed_row(review: Review, inputs: list[str], tabular: bool) -> dict[str, st
         note(f"The model takes {len(inputs):,} columns, which are too many to type.")
         return {}
     keys = {name: f"typed-{review.spec.id}-{name}" for name in inputs}
-    if not tabular:
+    if is_prose:
         return {name: st.text_area(literal(name), key=keys[name]) for name in inputs}
     example = _example(review)
     cells = [cell for _ in inputs[::4] for cell in st.columns(4)]

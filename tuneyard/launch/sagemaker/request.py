@@ -21,7 +21,7 @@ from tuneyard.launch.sagemaker import packing, settings
 from tuneyard.launch.sagemaker.aws import MOST_HOURS, check_request
 from tuneyard.launch.sagemaker.jobs import JobRecord, job_files, latest_job
 from tuneyard.launch.sagemaker.packing import needed_libraries
-from tuneyard.report.progress import print_plan
+from tuneyard.report.plan import print_plan
 from tuneyard.report.terminal import Terminal, counted
 from tuneyard.spec.new import find_backends
 from tuneyard.spec.resolve import resolve
