@@ -92,19 +92,19 @@ def gpu_advice(installs: Mapping[int, str], installed: int | None) -> str:
         installed: The CUDA release of the build that is there, or None for a CPU build.
     """
     driver, newest = read_driver(), max(installs)
-    suited = next((cuda for cuda in installs if not driver.obstacle(cuda)), None)
+    usable = next((cuda for cuda in installs if not driver.obstacle(cuda)), None)
     if driver.cuda is None:
         advice = [f"There is no NVIDIA driver. To install one: {_INSTALL_DRIVER}."]
         advice += [] if installed else [f"Install its CUDA build with {installs[newest]}."]
-    elif driver.problem or suited is None:
+    elif driver.problem or usable is None:
         advice = [driver.problem or str(driver.obstacle(min(installs)))]
-    elif suited == installed:
+    elif usable == installed:
         advice = [
-            f"Its CUDA {suited} build suits this driver. Check that `nvidia-smi` lists the cards "
+            f"Its CUDA {usable} build suits this driver. Check that `nvidia-smi` lists the cards "
             "with free memory, and that CUDA_VISIBLE_DEVICES hides none. If so, another "
             "framework may have overwritten its libraries: install it in a new environment."
         ]
     else:
-        build = f"Its CUDA {suited} build runs on this machine: install it with {installs[suited]}."
+        build = f"Its CUDA {usable} build runs on this machine: install it with {installs[usable]}."
         advice = [*filter(None, [driver.obstacle(newest)]), build]
     return " ".join([*advice, "To train on the CPU, pass --gpu 0."])

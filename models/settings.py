@@ -17,12 +17,13 @@ class Settings:
     """Each is given as `name=(default, rule)`."""
 
     def __init__(self, **settings: tuple[Any, Rule]) -> None:
+        self._declared = settings
         self.defaults: Config = {name: default for name, (default, _) in settings.items()}
         self._rules = {name: rule for name, (_, rule) in settings.items()}
 
     def __or__(self, other: "Settings") -> "Settings":
-        rules, defaults = self._rules | other._rules, self.defaults | other.defaults
-        return Settings(**{name: (defaults[name], rules[name]) for name in rules})
+        """Those of both. A name that is in both raises `TypeError`."""
+        return Settings(**self._declared, **other._declared)
 
     def check(self, name: str, value: Any) -> Any:
         if name not in self._rules:
@@ -30,10 +31,14 @@ class Settings:
             raise InputError(f'There is no hyperparameter "{name}". {hint}')
         return self._rules[name](name, value)
 
+    def values(self, config: Config) -> Config:
+        """Each setting's checked value in a trial: the config's, or else the default."""
+        given = self.defaults | config
+        return {name: self.check(name, given[name]) for name in self.defaults}
+
     def complete(self, config: Config) -> Config:
         """A trial's config with every setting present and checked. Other names pass through."""
-        given = self.defaults | config
-        return config | {name: self.check(name, given[name]) for name in self.defaults}
+        return config | self.values(config)
 
 
 def _is_finite(value: Any) -> bool:
@@ -56,6 +61,8 @@ def number(wanted: str, holds: Callable[[float], bool], kind: type = float) -> R
 POSITIVE = number("a number above 0", lambda value: value > 0)
 NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
 COUNT = number("a positive whole number", is_count, int)
+SHARE = number("a number above 0, and at most 1", lambda value: 0 < value <= 1)
+SEVERAL = number("a whole number from 2 to 65,536", lambda n: is_count(n) and 1 < n <= 2**16, int)
 
 
 def switch(name: str, value: Any) -> bool:

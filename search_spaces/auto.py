@@ -3,55 +3,27 @@
 from ray import tune
 
 from tuneyard import SearchSpace
+from tuneyard.models.table.learner import learner_kinds
 from tuneyard.trainables.auto import AutoTrainable
 
-TREES = {
-    "eta": tune.loguniform(0.03, 0.15),
-    "num_leaves": tune.lograndint(4, 257),
-    "min_data_in_leaf": tune.lograndint(1, 101),
-    "feature_fraction": tune.quniform(0.3, 1, 0.1),
-    "bagging_fraction": tune.choice([0.7, 1.0]),
-    "lambda_l2": tune.loguniform(0.01, 30),
-    "max_bin": tune.choice([255, 1023]),
-    "extra_trees": tune.choice([False, True]),
-}
-FOREST = {"max_features": tune.quniform(0.3, 1, 0.1), "max_leaf_nodes": tune.lograndint(64, 1025)}
-MLP = {
-    "layers": [128, 128],  # One shape, so that each worker compiles it once.
-    "scaling": "embedding",
-    "dropout": tune.quniform(0.05, 0.4, 0.05),
-    "weight_decay": tune.loguniform(1e-4, 0.3),
-    "lr": tune.loguniform(5e-4, 1e-2),
-    "batch_size": 128,
-    "optimizer": "AdamW",
-}
-FAMILIES = {"lightgbm": TREES, "forest": FOREST, "mlp": MLP}
-
-
-def trees(*values: float) -> dict[str, object]:
-    return {"family": "lightgbm", **dict(zip(TREES, values, strict=True))}
-
-
-def mlp(*values: object) -> dict[str, object]:
-    return {"family": "mlp", **dict(zip(MLP, values, strict=False))}
-
+# Each learner brings its ranges and its first points; `tuneyard spaces auto` lists the ranges.
+LEARNERS = learner_kinds()
+PARAMS = {"family": tune.choice(list(LEARNERS))}
+ONLY_IF = {}
+RANKED_POINTS = []
+for family, learner in LEARNERS.items():
+    PARAMS |= learner.ranges
+    for name in learner.ranges:
+        ONLY_IF[name] = {"family": family, **learner.only_if.get(name, {})}
+    for rank, point in learner.portfolio.items():
+        RANKED_POINTS.append((rank, {"family": family, **point}))
+RANKED_POINTS.sort(key=lambda ranked: ranked[0])
 
 SPACE = SearchSpace(
     trainable=AutoTrainable,
-    params={"family": tune.choice(list(FAMILIES)), **TREES, **FOREST, **MLP},
-    only_if={name: {"family": family} for family, names in FAMILIES.items() for name in names},
-    default_point=[
-        trees(0.1, 31, 20, 1.0, 1.0, 0.01, 255, False),
-        trees(0.1, 8, 5, 0.5, 1.0, 1, 1023, False),
-        trees(0.05, 64, 5, 0.6, 1.0, 5, 1023, False),
-        trees(0.1, 96, 3, 0.8, 1.0, 1, 255, True),
-        trees(0.04, 24, 10, 0.4, 0.7, 3, 1023, False),
-        trees(0.05, 256, 1, 0.5, 0.7, 5, 255, False),
-        trees(0.15, 16, 10, 1.0, 0.7, 10, 1023, True),
-        mlp([128, 128], "embedding", 0.1, 1e-2, 3e-3),
-        trees(0.1, 256, 1, 1.0, 1.0, 0.01, 255, True),
-        {"family": "forest", "max_features": 0.7, "max_leaf_nodes": 1024},
-    ],
+    params=PARAMS,  # In a copy, change a range with: PARAMS | {"eta": tune.loguniform(0.01, 0.1)}
+    only_if=ONLY_IF,
+    default_point=[point for _, point in RANKED_POINTS],
     schedule="asha",
     sampler="bayes",
     trials=200,

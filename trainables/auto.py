@@ -1,10 +1,10 @@
 """Trees and networks on tables."""
 
-from tuneyard.models.table.auto import AutoFamily
+from tuneyard.models.auto import AutoFamily
 from tuneyard.trainables.base import ModelTrainable
 
 
 class AutoTrainable(ModelTrainable):
-    """Trains LightGBM, a forest or the built-in MLP, as the trial's `family` says."""
+    """Trains the learner that the trial's `family` names."""
 
     model_family = AutoFamily()

@@ -1,1 +1,1 @@
-"""Keras models for tables. `backend`, `family`, `files` and `model` load without Keras."""
+"""Keras models for tables. What `family`, `files` and `mlp` import at the top needs no Keras."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from tuneyard.models.keras.network import Inputs
-    from tuneyard.models.keras.trainer import Step
+    from tuneyard.models.keras.step import Step
 
 RUNNERS = {
     "jax": "tuneyard.models.keras.on_jax:JaxRunner",

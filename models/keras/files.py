@@ -10,13 +10,11 @@ import numpy as np
 from tuneyard.core.domains import IMPORT
 from tuneyard.core.family import Config
 from tuneyard.errors import InputError
-from tuneyard.models.keras.family import SETTINGS
-from tuneyard.models.settings import saved_config
 
 WEIGHTS = "weights.npz"
 STATE = "state.npz"
 MODEL = "model.keras"
-_RECIPE = "network.json"
+RECIPE = "network.json"
 
 
 def write_arrays(path: Path, arrays: list[np.ndarray]) -> None:
@@ -49,33 +47,24 @@ class Recipe:
     seed: int
     model: str | None
     """The name of the user's `KerasModel`, if there was one."""
-    backend: str
-    """The one that trained it. The files are the same for both."""
+    backend: str = "tensorflow"
+    """The one that trained it. Format 1 had no other, and names none."""
 
     def save(self, folder: Path) -> None:
         text = json.dumps(vars(self), indent=2, default=_to_json)
-        (folder / _RECIPE).write_text(text + "\n", encoding="utf-8")
+        (folder / RECIPE).write_text(text + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "Recipe":
-        saved = json.loads((folder / _RECIPE).read_text(encoding="utf-8"))
-        config = saved["config"]
-        try:
-            saved_config({"optimizer": config["optimizer"]})
-        except InputError:  # Its class cannot be imported, and predictions do not need it.
-            config["optimizer"] = SETTINGS.defaults["optimizer"]
-        return cls(saved_config(config), saved["seed"], saved["model"], _backend(saved))
+        """As it is stored: a class in its config is still an import path."""
+        return cls(**json.loads((folder / RECIPE).read_bytes()))
 
 
 def backend_to_predict(folder: Path) -> str | None:
     """A user's model is only known to run on the backend that trained it. The MLP runs on any."""
-    file = next(folder.rglob(_RECIPE), None)
-    saved = json.loads(file.read_bytes()) if file else {}
-    return _backend(saved) if saved.get("model") else None
-
-
-def _backend(saved: dict[str, Any]) -> str:
-    return saved.get("backend", "tensorflow")  # Format 1 had no other.
+    file = next(folder.rglob(RECIPE), None)
+    recipe = file and Recipe.load(file.parent)
+    return recipe.backend if recipe and recipe.model else None
 
 
 def _to_json(value: Any) -> Any:

@@ -17,9 +17,6 @@ from keras import ops
 from tuneyard.core.family import Config
 from tuneyard.core.process import private_randomness
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.errors import InputError
-from tuneyard.models.keras.model import KerasModel
-from tuneyard.models.keras.patches import no_default_optimizer
 
 Inputs = dict[str, Any]
 """Arrays or tensors by input name: `numbers`, `categories` or both; in training, also `weights`."""
@@ -94,73 +91,15 @@ def built_in_network(
     # kernel cache, and every compiled function would be optimised again.
     with private_randomness():
         random.seed(seed)
-        front, n_inputs = _front(encoder, config)
+        front, n_inputs = build_front(encoder, config)
         body = mlp(n_inputs, config["layers"], encoder.n_outputs, config["dropout"], dropout)
     return Network(front, body)
 
 
-def own_network(
-    model: type[KerasModel], encoder: TableEncoder, config: Config, seed: int
-) -> Network:
-    """The network of a user's `KerasModel`, with its weights made and its shapes checked."""
-    keras.utils.set_random_seed(seed % 2**32)
-    array = encoder.array if model.build is not KerasModel.build else None
-    if array and config["scaling"] != "standard":
-        raise InputError("Arrays reach your model as they are. Leave out scaling.")
-    front, n_inputs = _front(encoder, config)
-    builder = model(n_inputs=n_inputs, n_outputs=encoder.n_outputs, task=encoder.task)
-    if array:
-        inputs, builder.input_shape = table_inputs(encoder), array.shape
-        front = keras.Model(inputs, keras.layers.Reshape(array.shape)(inputs["numbers"]))
-    with no_default_optimizer():
-        body = builder.build(dict(config))
-    _check_body(body, builder, array.shape if array else (n_inputs,))
-    return Network(front, body)
-
-
-def _front(encoder: TableEncoder, config: Config) -> tuple[keras.Model | None, int]:
+def build_front(encoder: TableEncoder, config: Config) -> tuple[keras.Model | None, int]:
+    """The embeddings, if the table needs any, and the width of the matrix that the body gets."""
     front = embeddings(encoder, embed_numbers=config["scaling"] == "embedding")
     return front, encoder.n_numbers if front is None else front.output.shape[1]
-
-
-def _check_body(body: Any, builder: KerasModel, shape: tuple[int, ...]) -> None:
-    build = f"{type(builder).__name__}.build"
-    if not isinstance(body, keras.Model):
-        raise InputError(f"{build} must return a keras.Model; it returned {type(body).__name__}.")
-    declared = [tuple(x.shape[1:]) for x in getattr(body, "inputs", None) or []]
-    if declared and (declared[1:] or not _admits(declared[0], shape)):
-        raise InputError(
-            f"The model from {build} takes rows of shape {', '.join(map(str, declared))}, and the "
-            f"data's have {shape}. Start it with keras.Input(self.input_shape), which for a table "
-            "is (self.n_inputs,)."
-        )
-    outputs = body(keras.ops.zeros((2, *shape)), training=False)
-    if not hasattr(outputs, "shape"):
-        raise InputError(
-            f"The model from {build} must return one matrix; it returned a "
-            f"{type(outputs).__name__}. Concatenate the outputs."
-        )
-    if tuple(outputs.shape) != (2, builder.n_outputs):
-        each = "one logit per class" if builder.task == "classification" else "one per target"
-        raise InputError(
-            f"The model from {build} returns rows of shape {tuple(outputs.shape[1:])}, and the "
-            f"data needs {builder.n_outputs} outputs, {each}. "
-            "End it with keras.layers.Dense(self.n_outputs)."
-        )
-    last = getattr(body.layers[-1], "activation", body.layers[-1]) if body.layers else None
-    is_softmax = last is keras.activations.softmax or isinstance(last, keras.layers.Softmax)
-    if builder.task == "classification" and is_softmax and hasattr(body, "inputs"):
-        raise InputError(
-            f"The model from {build} ends in a softmax, and must return logits. Remove it, and "
-            "give from_logits=True to a loss of your own."
-        )
-    if not body.trainable_weights:
-        raise InputError(f"The model from {build} has no trainable weights.")
-
-
-def _admits(declared: tuple[int | None, ...], shape: tuple[int, ...]) -> bool:
-    sizes = zip(declared, shape, strict=False)
-    return len(declared) == len(shape) and all(size in (None, given) for size, given in sizes)
 
 
 def mlp(

@@ -23,7 +23,7 @@ from tuneyard.models.agreement import Changes, disagreement
 from tuneyard.models.driver import gpu_advice
 from tuneyard.models.keras import patches
 from tuneyard.models.keras.network import Inputs
-from tuneyard.models.keras.trainer import Step
+from tuneyard.models.keras.step import Step
 
 _INSTALLS = {
     13: "`make install GPU=1` or `pip install '.[gpu]'` in Tuneyard's folder",

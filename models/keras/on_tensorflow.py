@@ -19,7 +19,7 @@ from tuneyard.models import devices as cards
 from tuneyard.models.driver import gpu_advice
 from tuneyard.models.keras import patches
 from tuneyard.models.keras.network import Inputs
-from tuneyard.models.keras.trainer import Step
+from tuneyard.models.keras.step import Step
 
 # Its warnings are about retracing, which a search does on purpose.
 tf.get_logger().setLevel(logging.ERROR)

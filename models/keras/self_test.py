@@ -11,8 +11,8 @@ from tuneyard.core.flags import TableFlags
 from tuneyard.data.table.prepare import prepare_table
 from tuneyard.data.table.rows import TableData
 from tuneyard.models.agreement import PathRun
-from tuneyard.models.keras.family import SETTINGS
 from tuneyard.models.keras.network import built_in_network
+from tuneyard.models.keras.settings import SETTINGS
 from tuneyard.models.keras.trainer import KerasLearner, shuffled_batches
 
 _ROWS, _BATCH = 8000, 128

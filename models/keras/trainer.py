@@ -1,7 +1,6 @@
 """Trains Keras models on a prepared table, in terms that hold for either backend."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -20,170 +19,27 @@ from tuneyard.data.table.rows import Rows, TableData
 from tuneyard.errors import InputError
 from tuneyard.models.keras import files
 from tuneyard.models.keras.backend import CompiledEpoch, runner_class
-from tuneyard.models.keras.family import SETTINGS
 from tuneyard.models.keras.model import KerasModel
 from tuneyard.models.keras.network import (
     Inputs,
-    Network,
-    VariableDropout,
-    attach_rate,
     built_in_network,
     column_scaling,
     named_inputs,
-    own_network,
     passes,
-    table_inputs,
 )
+from tuneyard.models.keras.own_model import OwnStep, own_network
 from tuneyard.models.keras.patches import private_seeds
-from tuneyard.models.table.trainer import Learner, TableTrainer
+from tuneyard.models.keras.settings import SETTINGS
+from tuneyard.models.keras.step import BuiltInStep
+from tuneyard.models.settings import saved_config
+from tuneyard.models.table.learner import Learner, NewLearner
+from tuneyard.models.table.trainer import TableTrainer
 
 MAX_PROGRAMS = 12
 MAX_WEIGHTS = 4_000_000
 """With more compiled epochs, or more weights in them, a worker drops them all."""
-AVERAGE_RECENCY = 9
-"""After t steps, the average moves 9 / (t + 8) of the way to the weights. So it spans about the
-last tenth of the steps, however many there are (Shamir and Zhang 2013)."""
 _ONE_AT_A_TIME = threading.Lock()
 """Keras's layers store things on themselves during a call, and a user's layers may store more."""
-
-
-class Step(ABC):
-    """A network with its loss and its optimizers. A runner supplies the gradients."""
-
-    encoder: TableEncoder
-    network: Network
-    average: Network | None = None
-    """A twin of the network that holds a running average of its weights."""
-    optimizers: list[keras.Optimizer]
-    takes_padding = False
-    """Whether rows with a share of 0 leave no trace. Batch normalisation would count them."""
-    has_train_step = False
-    weighted = False
-    """Whether its inputs include each row's weight in the loss."""
-
-    @abstractmethod
-    def loss(self, inputs: Inputs, targets: Any, shares: Any) -> tuple[Any, Any]:
-        """The batch's loss and outputs, in training mode.
-
-        `shares` is each row's part in the mean loss: equal, or 0 for a row that pads the batch.
-        """
-
-    @property
-    def scored(self) -> Network:
-        """The network that is validated, kept and exported."""
-        return self.average or self.network
-
-    def update_average(self) -> None:
-        """A runner calls it after each step of the optimizer."""
-        if self.average:
-            steps = ops.cast(self.optimizers[0].iterations, "float32")
-            share = AVERAGE_RECENCY / (steps + AVERAGE_RECENCY - 1)
-            for mean, weight in zip(self.average.weights, self.network.weights, strict=True):
-                mean.assign_add(share * ops.subtract(weight, mean))
-
-    @property
-    def variables(self) -> list[keras.Variable]:
-        """All that decides the next step: weights, random state and the optimizers' state."""
-        state = self.network.front_weights + self.network.body.variables
-        return state + [variable for each in self.optimizers for variable in each.variables]
-
-    @property
-    def inputs(self) -> dict[str, keras.KerasTensor]:
-        weights = {"weights": keras.KerasTensor((None, 1))} if self.weighted else {}
-        return table_inputs(self.encoder) | weights
-
-    def plain_loss(self, inputs: Inputs, targets: Any, outputs: Any, shares: Any) -> Any:
-        if self.encoder.task == "classification":
-            by_row = ops.sparse_categorical_crossentropy(targets, outputs, from_logits=True)
-        else:
-            by_row = ops.mean(ops.square(outputs - targets), axis=1)
-        return ops.sum(by_row * (shares * inputs["weights"][:, 0] if self.weighted else shares))
-
-    def totals(self, loss: Any, outputs: Any, targets: Any, real: Any) -> tuple[Any, Any]:
-        """A batch's part in the epoch's summed loss, and in its count of right classes."""
-        hits = 0
-        if self.encoder.task == "classification":
-            hits = ops.sum(ops.cast((ops.argmax(outputs, axis=1) == targets) & real, "int32"))
-        return ops.cast(loss, "float32") * ops.sum(ops.cast(real, "float32")), hits
-
-
-class BuiltInStep(Step):
-    """Trains the built-in MLP. Its rates are variables, so one trace serves many trials."""
-
-    takes_padding = True
-
-    def __init__(self, encoder: TableEncoder, config: Config, seed: int) -> None:
-        self.encoder = encoder
-        self.network = built_in_network(encoder, config, seed, VariableDropout)
-        if config["average_weights"]:
-            self.average = built_in_network(encoder, config | {"dropout": 0}, seed)
-        self.optimizers = [optimizer := _optimizer(config)]
-        self._decay = attach_rate(optimizer, "weight_decay", config["weight_decay"])
-        if not config["weight_decay"]:
-            optimizer.weight_decay = None
-        optimizer.build(self.network.trainable_weights)
-
-    @property
-    def variables(self) -> list[keras.Variable]:
-        layers = self.network.body.layers
-        rates = [layer.rate for layer in layers if isinstance(layer, VariableDropout)]
-        return [
-            *super().variables,
-            *rates,
-            self._decay,
-            *(self.average.weights if self.average else []),
-        ]
-
-    def loss(self, inputs: Inputs, targets: Any, shares: Any) -> tuple[Any, Any]:
-        outputs = self.network(inputs, training=True)
-        return self.plain_loss(inputs, targets, outputs, shares), outputs
-
-
-class OwnStep(Step):
-    """Trains a user's model, with whichever of loss, optimizer and `train_step` it brings."""
-
-    def __init__(
-        self, model: type[KerasModel], encoder: TableEncoder, config: Config, seed: int
-    ) -> None:
-        self.network = own_network(model, encoder, config, seed)
-        self.encoder = encoder
-        body = self.network.body
-        optimizer = getattr(body, "optimizer", None) or _optimizer(config)
-        if getattr(body, "loss", None) is None:
-            # A subclass may have given `compile` other arguments.
-            keras.Model.compile(body, optimizer, _keras_loss(encoder.task))
-        elif body.optimizer is None:
-            body.optimizer = optimizer
-        self.optimizers = [body.optimizer]
-        self.has_train_step = type(body).train_step is not keras.Model.train_step
-        if not self.has_train_step:
-            body.optimizer.build(self.network.trainable_weights)
-        elif self.network.front_weights:
-            self.optimizers.append(_optimizer(config))
-            self.optimizers[1].build(self.network.front_weights)
-
-    def loss(self, inputs: Inputs, targets: Any, shares: Any) -> tuple[Any, Any]:
-        body, matrix = self.network.body, self.network.matrix(inputs)
-        outputs = body(matrix, training=True)
-        weights = inputs["weights"][:, 0] if self.weighted else None
-        return body.compute_loss(
-            x=matrix, y=targets, y_pred=outputs, sample_weight=weights
-        ), outputs
-
-
-def _optimizer(config: Config) -> keras.Optimizer:
-    kind = config["optimizer"]
-    kind = getattr(keras.optimizers, kind) if isinstance(kind, str) else kind
-    optimizer = kind(learning_rate=config["lr"])
-    # Set afterwards: AdamW's constructor refuses None, and a subclass's may not take it at all.
-    optimizer.weight_decay = config["weight_decay"] or None
-    return optimizer
-
-
-def _keras_loss(task: str) -> keras.Loss:
-    if task == "classification":
-        return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    return keras.losses.MeanSquaredError()
 
 
 def shuffled_batches(n_rows: int, size: int, seed: int, epoch: int) -> np.ndarray:
@@ -197,10 +53,10 @@ class KerasTrainer(TableTrainer):
     def __init__(self, worker: WorkerContext, devices: Sequence[Any] = ()) -> None:
         """`devices` are those that share each batch, if not the worker's GPUs."""
         super().__init__(worker)
-        self._devices = devices
+        self._new_learner = partial(KerasLearner, devices=devices)
 
-    def new_learner(self, kind: str, data: TableData) -> Learner:
-        return KerasLearner(self.worker, data, self._devices)
+    def learner_for(self, config: Config) -> NewLearner:
+        return self._new_learner
 
 
 class KerasLearner(Learner):
@@ -350,7 +206,7 @@ def open_network(folder: Path, encoder: TableEncoder, model: type | None) -> Mod
         )
     else:
         with on_device(), private_seeds():
-            network = own_network(model, encoder, recipe.config, recipe.seed)
+            network = own_network(model, encoder, _config_to_build(recipe.config), recipe.seed)
             files.read_into(network.weights, folder / files.WEIGHTS)
 
     def predict(rows: Rows) -> np.ndarray:
@@ -359,6 +215,13 @@ def open_network(folder: Path, encoder: TableEncoder, model: type | None) -> Mod
             return np.concatenate([_eagerly(network, part) for part in passes(inputs)])
 
     return predict
+
+
+def _config_to_build(stored: Config) -> Config:
+    try:
+        return saved_config(stored)
+    except InputError:  # If it is the optimizer that cannot be imported, predictions need none.
+        return saved_config(stored | {"optimizer": SETTINGS.defaults["optimizer"]})
 
 
 def _working_device() -> Callable[[], AbstractContextManager]:

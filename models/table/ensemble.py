@@ -1,8 +1,8 @@
-"""Chooses an ensemble's members and weights, and lists those of an export."""
+"""Chooses an ensemble's members and weights, and writes and lists those of an export."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,18 +29,30 @@ def greedy_weights(
     def cost(blend: np.ndarray) -> float:
         return np.nan_to_num(sign * folds.val_score(blend, worker.metric), nan=np.inf)
 
+    def blend_with(at: int) -> np.ndarray:
+        return folds.target.blend([blend, outputs[at]], [len(chosen), 1])
+
     chosen, blend = [0], outputs[0]
     best, lowest = Counter(chosen), cost(blend)
     for _ in range(_ROUNDS - 1 if outputs[1:] else 0):
         allowed = range(len(outputs)) if len(set(chosen)) < worker.ensemble else set(chosen)
-        blends = (
-            (folds.target.blend([blend, outputs[at]], [len(chosen), 1]), at) for at in allowed
-        )
-        now, at, blend = min(((cost(one), at, one) for one, at in blends), key=lambda t: t[:2])
-        chosen.append(at)
-        if now < lowest and len(set(chosen)) > 1:
-            best, lowest = Counter(chosen), now
+        costs = {at: cost(blend_with(at)) for at in sorted(allowed)}
+        added = min(costs, key=costs.__getitem__)
+        blend = blend_with(added)
+        chosen.append(added)
+        if costs[added] < lowest and len(set(chosen)) > 1:
+            best, lowest = Counter(chosen), costs[added]
     return {at: count / best.total() for at, count in best.most_common()}
+
+
+def member_folders(folder: Path, weights: Mapping[str, float]) -> list[Path]:
+    """Makes a folder for each model of a blend. A model that is alone takes `folder` itself."""
+    homes = [folder / name for name in weights] if len(weights) > 1 else [folder]
+    for home in homes:
+        home.mkdir(parents=True, exist_ok=True)
+    if len(weights) > 1:
+        (folder / MEMBERS).write_text(json.dumps(weights, indent=2) + "\n")
+    return homes
 
 
 def members(folder: Path, weight: float = 1) -> Iterator[tuple[Path, float]]:

@@ -1,6 +1,6 @@
 """Predicts from raw rows with an exported table model: one network, some trees, or a blend."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from tuneyard.data.table.rows import Rows
 from tuneyard.data.table.targets import ClassTarget
 from tuneyard.errors import InputError
 from tuneyard.models.table.ensemble import members
-from tuneyard.models.trees.settings import FOREST, TREES
+from tuneyard.models.table.learner import learner_kinds
 
 
 def input_features(export: Path) -> dict[str, Feature]:
@@ -49,9 +49,9 @@ class TablePredictor(Predictor):
         """The models of one fold share their encoder, so that the rows are read once for all."""
         for home, weight in members(folder):
             encoder = TableEncoder.load(home)
-            group = self._groups.setdefault(encoder.model_dump_json(), (encoder, []))
-            group[1].append((_opener(home)(home, encoder, model), weight))
-        self._encoder = group[0]
+            encoder, models = self._groups.setdefault(encoder.model_dump_json(), (encoder, []))
+            models.append((_open(home, encoder, model), weight))
+        self._encoder = encoder
         self.array = encoder.array.name if encoder.array else None
 
     def predict(
@@ -91,27 +91,22 @@ class TablePredictor(Predictor):
     ) -> np.ndarray:
         outputs, weights = [], []
         for encoder, models in self._groups.values():
-            # What is odd is counted once, not for each fold.
-            aside = Unusable(), Doubts(doubts.strict)
-            raws, _ = encoder.read(
-                frame, *(unusable, doubts) if encoder is self._encoder else aside
-            )
+            if encoder is self._encoder:
+                raws, _ = encoder.read(frame, unusable, doubts)
+            else:  # What is odd is counted once, not for each fold.
+                raws, _ = encoder.read(frame, Unusable(), Doubts(doubts.strict))
             rows = Rows.encoded(encoder, raws)
             outputs += [encoder.matrix(model(rows)) for model, _ in models]
             weights += [weight for _, weight in models]
         return self._encoder.target.blend(outputs, weights)
 
 
-def _opener(folder: Path) -> Callable[[Path, TableEncoder, type | None], Model]:
-    """Imports only the library that this model needs."""
-    if (folder / TREES).exists():
-        from tuneyard.models.trees.learner import open_trees
-
-        return open_trees
-    if (folder / FOREST).exists():
-        from tuneyard.models.trees.forest import open_forest
-
-        return open_forest
-    from tuneyard.models.keras.trainer import open_network
-
-    return open_network
+def _open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+    """Opens one model of an export, and so imports only the library that it needs."""
+    for kind in learner_kinds().values():
+        if (folder / kind.file).exists():
+            return kind.open(folder, encoder, model)
+    raise InputError(
+        f"{folder} holds no model that this Tuneyard knows. Upgrade Tuneyard or, if the export is "
+        "damaged, delete best/ and --resume."
+    )

@@ -1,10 +1,7 @@
 """Trains a trial on each fold of a table, and turns the best trials into the exported model."""
 
-import json
-import pkgutil
 import time
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,38 +18,15 @@ from tuneyard.core.family import (
     Trainer,
     WorkerContext,
 )
-from tuneyard.core.process import UNUSED_BY_KERAS, importing
 from tuneyard.data.intervals import jackknife, judge
 from tuneyard.data.table.baselines import start_baselines
 from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, Folds, Model, fold_folder
-from tuneyard.data.table.rows import Rows, TableData
+from tuneyard.data.table.rows import TableData
 from tuneyard.data.table.targets import Target
-from tuneyard.models.table.ensemble import MEMBERS, greedy_weights
+from tuneyard.models.table.ensemble import greedy_weights, member_folders
+from tuneyard.models.table.learner import DEFAULT_LEARNER, Learner, NewLearner, learner_kinds
 
 _VAL_OUTPUTS = "val.npy"
-_LEARNERS = {
-    "lightgbm": "tuneyard.models.trees.learner:TreeLearner",
-    "forest": "tuneyard.models.trees.forest:ForestLearner",
-    "mlp": "tuneyard.models.keras.trainer:KerasLearner",
-}
-
-
-class Learner(Trainer):
-    """One kind of model on one split. Its `train_epoch` gives the training scores alone."""
-
-    def __init__(self, worker: WorkerContext, data: TableData) -> None:
-        super().__init__(worker)
-        self.data = data
-
-    @abstractmethod
-    def outputs(self, rows: Rows) -> np.ndarray:
-        """Logits or standardised numbers, for the split's rows or others encoded like them."""
-
-    def training_scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
-        found = {"loss": self.data.encoder.target.loss(targets, outputs)}
-        if self.data.encoder.task == "classification":
-            found["mean_accuracy"] = float((outputs.argmax(axis=1) == targets).mean())
-        return found
 
 
 class TableTrainer(Trainer):
@@ -63,21 +37,19 @@ class TableTrainer(Trainer):
     def __init__(self, worker: WorkerContext) -> None:
         super().__init__(worker)
         self._folds = Folds(worker)
-        self._by_kind: dict[str, list[Learner]] = {}
+        self._by_kind: dict[NewLearner, list[Learner]] = {}
+        """Trials of one kind share their learners, and so what those have compiled or binned."""
         self._val: np.ndarray | None = None
         """The current weights' validation outputs, once they are known."""
 
-    @abstractmethod
-    def new_learner(self, kind: str, data: TableData) -> Learner: ...
-
-    def kind(self, config: Config) -> str:
-        """Trials of one kind share their learners, and so what those have compiled or binned."""
-        return ""
+    def learner_for(self, config: Config) -> NewLearner:
+        """What makes this trial's learners. By default, the trial's `family` says."""
+        return learner_kinds()[config.get("family", DEFAULT_LEARNER)].new
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
-        if (kind := self.kind(config)) not in self._by_kind:
-            self._by_kind[kind] = [self.new_learner(kind, one) for one in self._folds.splits]
-        self.learners, self._val = self._by_kind[kind], None
+        if (new := self.learner_for(config)) not in self._by_kind:
+            self._by_kind[new] = [new(self.worker, split) for split in self._folds.splits]
+        self.learners, self._val = self._by_kind[new], None
         for fold, learner in enumerate(self.learners):
             learner.start(config, seed + fold, epochs)
 
@@ -90,7 +62,7 @@ class TableTrainer(Trainer):
         return [learner.snapshot() for learner in self.learners], self._val
 
     def write_weights(self, snapshot: tuple[list[Any], np.ndarray | None], folder: Path) -> None:
-        for (learner, own), weights in zip(self._in(folder), snapshot[0], strict=True):
+        for (learner, own), weights in zip(self._with_folders(folder), snapshot[0], strict=True):
             own.mkdir(parents=True, exist_ok=True)
             learner.write_weights(weights, own)
         if self.worker.ensemble > 1 and snapshot[1] is not None:
@@ -98,17 +70,17 @@ class TableTrainer(Trainer):
 
     def load_weights(self, folder: Path) -> None:
         self._val = None
-        for learner, own in self._in(folder):
+        for learner, own in self._with_folders(folder):
             learner.load_weights(own)
 
     def save(self, folder: Path) -> None:
-        for learner, own in self._in(folder):
+        for learner, own in self._with_folders(folder):
             own.mkdir(parents=True, exist_ok=True)
             learner.save(own)
 
     def load(self, folder: Path) -> None:
         self._val = None
-        for learner, own in self._in(folder):
+        for learner, own in self._with_folders(folder):
             learner.load(own)
 
     def test(self) -> Scores | None:
@@ -135,76 +107,76 @@ class TableTrainer(Trainer):
     ) -> Evaluation:
         folds, worker, winner = self._folds, self.worker, trials[0]
         self.load_weights(winner.weights)
-        simple = start_baselines(folds)
+        pending_baselines = start_baselines(folds)
         importance = folds.importance(self._models[-1], folds.tuned(self._val_outputs()))
         if worker.ensemble > 1:
-            outputs = [np.load(trial.weights / _VAL_OUTPUTS) for trial in trials]
+            vals = [np.load(trial.weights / _VAL_OUTPUTS) for trial in trials]
         else:
-            outputs = [self._val_outputs()]
-        weights = greedy_weights(folds, outputs, worker)
-        val = folds.target.blend([outputs[at] for at in weights], list(weights.values()))
+            vals = [self._val_outputs()]
+        weights = greedy_weights(folds, vals, worker)
+        members = {trials[at].number: weight for at, weight in weights.items()}
+        val = folds.target.blend([vals[at] for at in weights], list(weights.values()))
 
         # The test rows are predicted only now that the members are chosen.
-        tests, found, target = {}, Evaluation(), folds.tuned(val)
-        homes = _members(folder, {f"trial{trials[at].number}": w for at, w in weights.items()})
+        tests, result, target = {}, Evaluation(), folds.tuned(val)
+        homes = member_folders(folder, {f"trial{n}": weight for n, weight in members.items()})
         for rank, (at, home) in enumerate(zip(weights, homes, strict=True)):
-            late = rank > 0 and deadline is not None and time.time() >= deadline
-            refitted = (
-                worker.refit and not late and self._refit(trials[at], folds.splits[-1].joined())
-            )
-            if not refitted and (rank or at):  # Else it is the winner, which is loaded.
-                self._open(trials[at])
+            trial, refitted = trials[at], False
+            out_of_time = rank > 0 and deadline is not None and time.time() >= deadline
+            if worker.refit and not out_of_time:
+                refitted = self._refit(trial, folds.splits[-1].joined())
+            is_loaded = refitted or (rank == 0 and trial is winner)
+            if not is_loaded:
+                self.start(trial.config, trial.seed, trial.epoch)
+                self.load_weights(trial.weights)
             tests[at] = folds.test_outputs(self._models)
             if refitted:
-                found.refitted.append(trials[at].number)
+                result.refitted.append(trial.number)
                 if every_row := folds.extra.get(ALL_ROWS):
-                    self._refit(trials[at], every_row)
+                    self._refit(trial, every_row)
             self._export(home, target)
 
-        models = {"winner": (outputs[0], tests[0])} | simple.result()
-        if len(weights) > 1:
-            tested = [rows for at in weights if (rows := tests[at]) is not None]
+        baselines = pending_baselines.result()
+        outputs = {"winner": (vals[0], tests[0])} | baselines
+        if len(members) > 1:
+            tested = [rows for rows in tests.values() if rows is not None]
             test = folds.target.blend(tested, list(weights.values())) if tested else None
-            members = {trials[at].number: weight for at, weight in weights.items()}
-            found.ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
-            models = {"ensemble": (val, test)} | models
-        found.test = folds.test_scores(tests[0], outputs[0])
-        found.baselines = {name: folds.all_scores(*pair) for name, pair in simple.result().items()}
-        scorings = {name: folds.scoring(*pair) for name, pair in models.items()}
-        found.judgement = judge(scorings, folds.held_out(), folds.by_time)
-        found.judgement.leads.pop("winner", None)
-        found.fit = (fit := folds.fit(val)) and fit | {"importance": importance}
-        self._score_new_entities(winner, outputs[0], found)
-        return found
+            result.ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
+            outputs = {"ensemble": (val, test)} | outputs
+        result.test = folds.test_scores(tests[0], vals[0])
+        result.baselines = {name: folds.all_scores(*pair) for name, pair in baselines.items()}
+        scorings = {name: folds.scoring(*pair) for name, pair in outputs.items()}
+        result.judgement = judge(scorings, folds.held_out(), folds.by_time)
+        result.judgement.leads.pop("winner", None)
+        if fit := folds.fit(val):
+            result.fit = fit | {"importance": importance}
+        self._score_new_entities(winner, vals[0], result)
+        return result
 
-    def _score_new_entities(self, trial: SavedTrial, val: np.ndarray, found: Evaluation) -> None:
-        """The export knows every shop, say. So the trial is trained again, without some of them."""
+    def _score_new_entities(self, trial: SavedTrial, val: np.ndarray, result: Evaluation) -> None:
+        """Scores the trial on shops, say, that are new to it, by training it again without them."""
         folds, data = self._folds, self._folds.extra.get(NEW_ENTITIES)
         if data and data.test and self._refit(trial, data):
             test = data.encoder.matrix(self._models[0](data.test))
-            found.new_entities = folds.scores(folds.tuned(val), data.test, test)
+            result.new_entities = folds.scores(folds.tuned(val), data.test, test)
             scoring = {NEW_ENTITIES: folds.scoring(val, test, data.test)}
-            found.judgement.intervals |= judge(scoring, folds.held_out(data.test)).intervals
+            result.judgement.intervals |= judge(scoring, folds.held_out(data.test)).intervals
 
     def _refit(self, trial: SavedTrial, data: TableData) -> bool:
-        """One learner takes the place of the current ones, and trains for the trial's best epochs.
+        """Trains the trial afresh on `data`, up to its best epoch, in place of the folds' learners.
 
         Returns False if it diverged, and those then stay.
         """
-        learner = self.new_learner(self.kind(trial.config), data)
+        learner = self.learner_for(trial.config)(self.worker, data)
         learner.start(trial.config, trial.seed, trial.epoch)
         losses = [learner.train_epoch(epoch)["loss"] for epoch in range(1, trial.epoch + 1)]
         if finite := bool(np.isfinite(losses[-1])):
             self.learners = [learner]
         return finite
 
-    def _open(self, trial: SavedTrial) -> None:
-        self.start(trial.config, trial.seed, trial.epoch)
-        self.load_weights(trial.weights)
-
     def _export(self, folder: Path, target: Target) -> None:
         final = self.learners[self._folds.final]
-        homes = _members(folder, {f"fold{fold}": 1 / len(final) for fold in range(len(final))})
+        homes = member_folders(folder, {f"fold{at}": 1 / len(final) for at in range(len(final))})
         for learner, home in zip(final, homes, strict=True):
             learner.export(home)
             tuned = {"target": target} if target.task == "classification" else {}
@@ -219,26 +191,5 @@ class TableTrainer(Trainer):
             self._val = self._folds.val_outputs(self._models)
         return self._val
 
-    def _in(self, folder: Path) -> Iterator[tuple[Learner, Path]]:
+    def _with_folders(self, folder: Path) -> Iterator[tuple[Learner, Path]]:
         return ((learner, fold_folder(folder, at)) for at, learner in enumerate(self.learners))
-
-
-class AutoTrainer(TableTrainer):
-    """A library is imported by the first trial that needs it."""
-
-    def kind(self, config: Config) -> str:
-        return config.get("family", "lightgbm")
-
-    def new_learner(self, kind: str, data: TableData) -> Learner:
-        with importing(without=UNUSED_BY_KERAS):
-            return pkgutil.resolve_name(_LEARNERS[kind])(self.worker, data)
-
-
-def _members(folder: Path, weights: Mapping[str, float]) -> list[Path]:
-    """Makes a folder for each model of a blend. A model that is alone takes `folder` itself."""
-    homes = [folder / name for name in weights] if len(weights) > 1 else [folder]
-    for home in homes:
-        home.mkdir(parents=True, exist_ok=True)
-    if len(weights) > 1:
-        (folder / MEMBERS).write_text(json.dumps(weights, indent=2) + "\n")
-    return homes

@@ -4,30 +4,34 @@ LightGBM's `extra_trees` is no substitute: it draws a threshold from a column's 
 from the node's, so deep nodes seldom split.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tuneyard.core.domains import Range
 from tuneyard.core.family import Config, Progress, Scores
-from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.features import NATIVE
-from tuneyard.data.table.folds import Model
-from tuneyard.data.table.rows import Rows
-from tuneyard.models.table.trainer import Learner
-from tuneyard.models.trees.settings import FOREST, FOREST_SETTINGS
+from tuneyard.models.settings import SEVERAL, SHARE, Settings
+from tuneyard.models.table.learner import Learner, LearnerKind, native_inputs
+
+if TYPE_CHECKING:
+    from tuneyard.data.table.encoder import TableEncoder
+    from tuneyard.data.table.folds import Model
+    from tuneyard.data.table.rows import Rows
 
 _EPOCHS, _TREES_PER_EPOCH = 5, 20
 _MOST_ROWS = 20_000
 """Of a larger table, each epoch takes a sample."""
 
 
-def _nodes(tree: Any, learnt: np.ndarray | slice, n_outputs: int) -> np.ndarray:
+def _nodes(tree: Any, columns_seen: np.ndarray | slice, n_outputs: int) -> np.ndarray:
     """scikit-learn's tree as a record for each node. A pickle would open in its version alone."""
     value = np.zeros((tree.node_count, n_outputs), np.float32)
-    value[:, learnt] = tree.value.reshape(tree.node_count, -1)
+    value[:, columns_seen] = tree.value.reshape(tree.node_count, -1)
     columns = {
         "feature": tree.feature.astype(np.int32),  # Negative in a leaf.
         "threshold": tree.threshold,
@@ -60,19 +64,18 @@ def _outputs(summed: np.ndarray, trees: Sequence[np.ndarray], encoder: TableEnco
 
 
 def _read(folder: Path) -> list[np.ndarray]:
-    with np.load(folder / FOREST) as file:
+    with np.load(folder / FOREST.file) as file:
         return list(file.values())
 
 
 def open_forest(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
     trees = _read(folder)
-    return lambda rows: _outputs(_summed(trees, rows.numbers(NATIVE)), trees, encoder)
+    return lambda rows: _outputs(_summed(trees, native_inputs(rows)), trees, encoder)
 
 
 class ForestLearner(Learner):
     def start(self, config: Config, seed: int, epochs: int) -> None:
-        complete = FOREST_SETTINGS.complete(config)
-        self._params = {name: complete[name] for name in FOREST_SETTINGS.defaults}
+        self._params = FOREST.settings.values(config)
         self._seed = seed
         self._trees: list[np.ndarray] = []
         self._sums: dict[Rows, np.ndarray] = {}
@@ -85,7 +88,7 @@ class ForestLearner(Learner):
         random = np.random.default_rng([self._seed, epoch])
         usable = np.arange(len(train)) if weights is None else np.flatnonzero(weights)
         chosen = np.sort(random.permutation(usable)[:_MOST_ROWS])
-        inputs, targets = train.numbers(NATIVE)[chosen], train.targets[chosen]
+        inputs, targets = native_inputs(train)[chosen], train.targets[chosen]
         classes = encoder.task == "classification"
         grown = (ExtraTreesClassifier if classes else ExtraTreesRegressor)(
             _TREES_PER_EPOCH,
@@ -97,19 +100,20 @@ class ForestLearner(Learner):
             targets[:, 0] if targets.shape[1:] == (1,) else targets,
             None if weights is None else weights[chosen],
         )
-        learnt = grown.classes_ if classes else slice(None)
-        new = [_nodes(tree.tree_, learnt, encoder.n_outputs) for tree in grown]
+        # A sample may lack some classes.
+        columns_seen = grown.classes_ if classes else slice(None)
+        new = [_nodes(tree.tree_, columns_seen, encoder.n_outputs) for tree in grown]
         self._trees = [*self._trees, *new]
         for rows in self.data.val.values():
             unsummed = new if rows in self._sums else self._trees
-            self._sums[rows] = _summed(unsummed, rows.numbers(NATIVE), self._sums.get(rows, 0.0))
+            self._sums[rows] = _summed(unsummed, native_inputs(rows), self._sums.get(rows, 0.0))
 
         outputs = _outputs(_summed(new, inputs), new, encoder)
         return self.training_scores(targets, outputs) | {"done": epoch >= _EPOCHS}
 
     def outputs(self, rows: Rows) -> np.ndarray:
         if (summed := self._sums.get(rows)) is None:
-            summed = _summed(self._trees, rows.numbers(NATIVE))
+            summed = _summed(self._trees, native_inputs(rows))
         return _outputs(summed, self._trees, self.data.encoder)
 
     def size_and_call(self) -> tuple[int, Callable[[], object]]:
@@ -120,7 +124,21 @@ class ForestLearner(Learner):
         return self._trees
 
     def write_weights(self, snapshot: list[np.ndarray], folder: Path) -> None:
-        np.savez(folder / FOREST, *snapshot)
+        np.savez(folder / FOREST.file, *snapshot)
 
     def load_weights(self, folder: Path) -> None:
         self._trees, self._sums = _read(folder), {}
+
+
+FOREST = LearnerKind(
+    name="forest",
+    settings=Settings(max_features=(0.7, SHARE), max_leaf_nodes=(1024, SEVERAL)),
+    ranges={
+        "max_features": Range(low=0.3, high=1, step=0.1),
+        "max_leaf_nodes": Range(low=64, high=1024, log=True, integer=True),
+    },
+    portfolio={100: {"max_features": 0.7, "max_leaf_nodes": 1024}},
+    new=ForestLearner,
+    open=open_forest,
+    file="forest.npz",
+)

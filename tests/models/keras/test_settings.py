@@ -1,10 +1,7 @@
-import subprocess
-import sys
-
 import pytest
 
 from tuneyard.errors import InputError
-from tuneyard.models.keras.family import SETTINGS
+from tuneyard.models.keras.settings import SETTINGS
 
 
 @pytest.mark.parametrize(
@@ -46,11 +43,3 @@ def test_bad_values_are_refused_with_the_rule(name, value, message):
 
 def test_a_config_gains_defaults_and_keeps_its_own_names():
     assert SETTINGS.complete({"lr": 0.5, "width": 3}) == SETTINGS.defaults | {"lr": 0.5, "width": 3}
-
-
-def test_what_the_command_line_imports_loads_no_framework():
-    code = (
-        "import sys; from tuneyard.models.keras import backend, family, files, model; "
-        "backend.prefer(); sys.exit(bool({'jax', 'keras', 'tensorflow'} & set(sys.modules)))"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

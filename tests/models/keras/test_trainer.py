@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tuneyard.errors import InputError
-from tuneyard.models.keras.family import OPTIMIZERS, SETTINGS
+from tuneyard.models.keras.settings import OPTIMIZERS, SETTINGS
 
 pytestmark = pytest.mark.slow
 

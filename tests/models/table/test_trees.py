@@ -14,7 +14,7 @@ from tuneyard.data.table.folds import Folds
 from tuneyard.data.table.prepare import prepare_table
 from tuneyard.models.table.ensemble import greedy_weights
 from tuneyard.models.table.predictor import TablePredictor
-from tuneyard.models.table.trainer import AutoTrainer
+from tuneyard.models.table.trainer import TableTrainer
 
 TARGETS = ["rent", "rent,age", "band", "town"]
 
@@ -32,7 +32,7 @@ def worker(shop_files, tmp_path):
 
 
 def trained(worker, epochs=3, **config):
-    trainer = AutoTrainer(worker)
+    trainer = TableTrainer(worker)
     trainer.start({"eta": 0.25, **config}, 0, epochs)
     return trainer, [trainer.train_epoch(epoch + 1) for epoch in range(epochs)]
 

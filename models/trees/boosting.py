@@ -1,4 +1,6 @@
-"""Boosts trees on one split of a table, a few rounds at a time."""
+"""Boosts trees with LightGBM on one split of a table, a few rounds at a time."""
+
+from __future__ import annotations
 
 import random
 import re
@@ -6,17 +8,53 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import lightgbm
 import numpy as np
 
+from tuneyard.core.domains import Choice, Range
 from tuneyard.core.family import Config, Progress, Scores, WorkerContext
-from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.features import NATIVE, Category
-from tuneyard.data.table.folds import Model
-from tuneyard.data.table.rows import Rows, TableData
-from tuneyard.models.table.trainer import Learner
-from tuneyard.models.trees.settings import TREE_SETTINGS, TREES
+from tuneyard.core.process import importing
+from tuneyard.models.settings import COUNT, NOT_NEGATIVE, SEVERAL, SHARE, Settings, switch
+from tuneyard.models.table.learner import Learner, LearnerKind, native_inputs
+
+if TYPE_CHECKING:
+    import lightgbm
+
+    from tuneyard.data.table.encoder import TableEncoder
+    from tuneyard.data.table.folds import Model
+    from tuneyard.data.table.rows import Rows, TableData
+
+_SETTINGS = Settings(
+    eta=(0.1, SHARE),
+    num_leaves=(31, SEVERAL),
+    min_data_in_leaf=(20, COUNT),
+    feature_fraction=(1.0, SHARE),
+    bagging_fraction=(1.0, SHARE),
+    lambda_l2=(0.0, NOT_NEGATIVE),
+    max_bin=(255, SEVERAL),
+    extra_trees=(False, switch),
+)
+_RANGES = {
+    "eta": Range(low=0.03, high=0.15, log=True),
+    "num_leaves": Range(low=4, high=256, log=True, integer=True),
+    "min_data_in_leaf": Range(low=1, high=100, log=True, integer=True),
+    "feature_fraction": Range(low=0.3, high=1, step=0.1),
+    "bagging_fraction": Choice(values=[0.7, 1.0]),
+    "lambda_l2": Range(low=0.01, high=30, log=True),
+    "max_bin": Choice(values=[255, 1023]),
+    "extra_trees": Choice(values=[False, True]),
+}
+_PORTFOLIO = {  # The columns are in the order of the ranges.
+    10: (0.1, 31, 20, 1.0, 1.0, 0.01, 255, False),
+    20: (0.1, 8, 5, 0.5, 1.0, 1, 1023, False),
+    30: (0.05, 64, 5, 0.6, 1.0, 5, 1023, False),
+    40: (0.1, 96, 3, 0.8, 1.0, 1, 255, True),
+    50: (0.04, 24, 10, 0.4, 0.7, 3, 1023, False),
+    60: (0.05, 256, 1, 0.5, 0.7, 5, 255, False),
+    70: (0.15, 16, 10, 1.0, 0.7, 10, 1023, True),
+    90: (0.1, 256, 1, 1.0, 1.0, 0.01, 255, True),
+}
 
 _STATE = "scores.npz"
 _COMMON = {
@@ -29,7 +67,7 @@ _COMMON = {
     "data_random_seed": 0,
     "feature_pre_filter": False,
 }
-_NEVER = 1e-15
+_LEAST_PROBABILITY = 1e-15
 
 
 def rounds_per_step(eta: float) -> int:
@@ -44,7 +82,7 @@ class Boosted:
     steps: Sequence[Sequence[str]]
 
     @classmethod
-    def read(cls, folder: Path, encoder: TableEncoder) -> "Boosted":
+    def read(cls, folder: Path, encoder: TableEncoder) -> Boosted:
         return cls([[file.read_text()] for file in _files(folder, encoder)])
 
     def write(self, folder: Path, encoder: TableEncoder) -> None:
@@ -53,11 +91,14 @@ class Boosted:
 
     @cached_property
     def boosters(self) -> list[lightgbm.Booster]:
+        import lightgbm
+
         return [lightgbm.Booster(model_str=_joined(steps)) for steps in self.steps]
 
 
 def _files(folder: Path, encoder: TableEncoder) -> list[Path]:
-    first = folder / TREES
+    """trees.txt for the first target or the classes, then trees-1.txt and so on."""
+    first = folder / LIGHTGBM.file
     return [first, *(first.with_stem(f"trees-{at}") for at in range(1, len(encoder.target.names)))]
 
 
@@ -75,7 +116,7 @@ def _joined(steps: Sequence[str]) -> str:
 
 
 def _outputs(boosters: Sequence[lightgbm.Booster], rows: Rows, threads: int) -> np.ndarray:
-    inputs = rows.numbers(NATIVE)
+    inputs = native_inputs(rows)
     raw = (booster.predict(inputs, raw_score=True, num_threads=threads) for booster in boosters)
     return np.column_stack([np.asarray(each) for each in raw])
 
@@ -98,13 +139,14 @@ class TreeLearner(Learner):
 
     def __init__(self, worker: WorkerContext, data: TableData) -> None:
         super().__init__(worker, data)
+        with importing(without=["sklearn"]):  # Only its estimator classes need that.
+            import lightgbm
+        self._lightgbm = lightgbm
         self._binned: dict[int, list[lightgbm.Dataset]] = {}
         self._classes = data.encoder.n_outputs if data.encoder.task == "classification" else 0
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
-        complete = TREE_SETTINGS.complete(config)
-        self._params: Config = {name: complete[name] for name in TREE_SETTINGS.defaults}
-        self._params |= _COMMON | {"num_threads": self.worker.threads}
+        self._params = _SETTINGS.values(config) | _COMMON | {"num_threads": self.worker.threads}
         self._params |= {"objective": "binary" if self._classes else "regression"}
         if self._classes > 2:
             self._params |= {"objective": "multiclass", "num_class": self._classes}
@@ -119,9 +161,10 @@ class TreeLearner(Learner):
             before = self._raw.get(train)
             own = before if before is None or self._classes > 2 else before[:, at].copy()
             dataset.set_field("init_score", own)
-            boosters.append(booster := lightgbm.Booster(self._params | {"seed": seed}, dataset))
+            booster = self._lightgbm.Booster(self._params | {"seed": seed}, dataset)
             for _ in range(rounds_per_step(self._params["eta"])):
                 booster.update()
+            boosters.append(booster)
             scores.append(self._training_outputs(booster))
         self._raw[train] = np.column_stack(scores)
         for rows in self.data.val.values():
@@ -135,11 +178,13 @@ class TreeLearner(Learner):
         scores = booster.eval_train(lambda predicted, _: ("", predicted.copy(), False))[-1][2]
         if not self._classes:
             return scores
-        logs = np.log(scores.clip(_NEVER))
-        return logs if self._classes > 2 else logs - np.log((1 - scores).clip(_NEVER))
+        logs = np.log(scores.clip(_LEAST_PROBABILITY))
+        return logs if self._classes > 2 else logs - np.log((1 - scores).clip(_LEAST_PROBABILITY))
 
     def _datasets(self) -> list[lightgbm.Dataset]:
         """The training rows in bins, for each target. They are kept for the next trial."""
+        from tuneyard.data.table.features import NATIVE, Category
+
         if (bins := self._params["max_bin"]) not in self._binned:
             encoder, train = self.data.encoder, self.data.train
             features = enumerate(encoder.inputs[at] for at in encoder.owners(NATIVE))
@@ -149,7 +194,7 @@ class TreeLearner(Learner):
                 "params": _COMMON | {"max_bin": bins},
             }
             self._binned[bins] = [
-                lightgbm.Dataset(train.numbers(NATIVE), targets.copy(), **given).construct()
+                self._lightgbm.Dataset(native_inputs(train), targets.copy(), **given).construct()
                 for targets in train.targets.reshape(len(train), -1).T
             ]
         return self._binned[bins]
@@ -182,3 +227,15 @@ class TreeLearner(Learner):
         with np.load(folder / _STATE) as saved:
             scored = [self.data.train, *self.data.val.values()]
             self._raw = dict(zip(scored, saved.values(), strict=True))
+
+
+LIGHTGBM = LearnerKind(
+    name="lightgbm",
+    settings=_SETTINGS,
+    ranges=_RANGES,
+    portfolio={rank: dict(zip(_RANGES, row, strict=True)) for rank, row in _PORTFOLIO.items()},
+    new=TreeLearner,
+    open=open_trees,
+    file="trees.txt",
+    libraries=("lightgbm",),
+)

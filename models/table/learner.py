@@ -1,0 +1,90 @@
+"""The learners that `auto` chooses among. A new one is one file, and one line in `LEARNERS`."""
+
+from __future__ import annotations
+
+import pkgutil
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tuneyard.core.family import Config, Scores, Trainer, WorkerContext
+from tuneyard.models.settings import Settings
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from tuneyard.data.table.encoder import TableEncoder
+    from tuneyard.data.table.folds import Model
+    from tuneyard.data.table.rows import Rows, TableData
+
+LEARNERS = [
+    "tuneyard.models.trees.boosting:LIGHTGBM",
+    "tuneyard.models.trees.forest:FOREST",
+    "tuneyard.models.keras.mlp:MLP",
+]
+"""A seeded search depends on their order, so add at the end."""
+
+DEFAULT_LEARNER = "lightgbm"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerKind:
+    """All that the family, the space, the trainer and the predictor know of one learner.
+
+    Listing hyperparameters or writing a report imports its file, so that file imports its
+    library, and anything from `tuneyard.data`, only inside functions.
+    """
+
+    name: str
+    """The value of the hyperparameter `family` that chooses it."""
+    settings: Settings
+    """Its hyperparameters. No other learner may have one of the same name."""
+    ranges: Mapping[str, Any]
+    """What `auto` searches: a `Range`, a `Choice` or a constant for some of the settings."""
+    only_if: Mapping[str, Config] = field(default_factory=dict)
+    """Conditions among its own settings, as in `SearchSpace`."""
+    portfolio: Mapping[int, Config]
+    """Known good settings, by rank. `auto` begins with those of all learners, the lowest first."""
+    new: NewLearner
+    open: Callable[[Path, TableEncoder, type | None], Model]
+    """Opens an exported folder, given its encoder and the user's model class, if any."""
+    file: str
+    """A file that its exports hold, and those of no other learner."""
+    libraries: tuple[str, ...] = ()
+    """The packages that it needs besides Tuneyard's own."""
+    device_flags: tuple[str, ...] = ()
+    """Which of `gpu` and `backend` have an effect on it."""
+
+
+def learner_kinds() -> dict[str, LearnerKind]:
+    return {kind.name: kind for kind in map(pkgutil.resolve_name, LEARNERS)}
+
+
+class Learner(Trainer):
+    """Trains one kind of model on one split. Its `train_epoch` gives the training scores alone."""
+
+    def __init__(self, worker: WorkerContext, data: TableData) -> None:
+        super().__init__(worker)
+        self.data = data
+
+    @abstractmethod
+    def outputs(self, rows: Rows) -> np.ndarray:
+        """Logits or standardised numbers, for the split's rows or others encoded like them."""
+
+    def training_scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
+        scores = {"loss": self.data.encoder.target.loss(targets, outputs)}
+        if self.data.encoder.task == "classification":
+            scores["mean_accuracy"] = float((outputs.argmax(axis=1) == targets).mean())
+        return scores
+
+
+NewLearner = Callable[[WorkerContext, "TableData"], Learner]
+
+
+def native_inputs(rows: Rows) -> np.ndarray:
+    """The columns as trees take them: numbers unscaled and with their gaps, categories as codes."""
+    from tuneyard.data.table.features import NATIVE
+
+    return rows.numbers(NATIVE)
