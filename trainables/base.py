@@ -15,7 +15,7 @@ from tuneyard.core.family import (
     TrialContext,
     WorkerContext,
 )
-from tuneyard.core.process import UNUSED_BY_KERAS, importing
+from tuneyard.core.process import importing
 from tuneyard.errors import InputError
 
 _TIMINGS = 7
@@ -24,7 +24,7 @@ _TIMINGS = 7
 @functools.lru_cache(maxsize=1)
 def shared_trainer(family: ModelFamily, worker: WorkerContext) -> Trainer:
     """One trainer serves every trial of a worker. Its framework is imported here, not before."""
-    with importing(without=() if worker.model else UNUSED_BY_KERAS):
+    with importing():
         trainer = family.trainer_class()
     return trainer(worker)
 

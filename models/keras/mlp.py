@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tuneyard.core.domains import Range
 from tuneyard.core.family import WorkerContext
-from tuneyard.core.process import UNUSED_BY_KERAS, importing
+from tuneyard.core.process import importing
 from tuneyard.models.keras.files import RECIPE
 from tuneyard.models.keras.settings import SETTINGS
 from tuneyard.models.table.learner import Learner, LearnerKind
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _new(worker: WorkerContext, data: TableData) -> Learner:
-    with importing(without=UNUSED_BY_KERAS):
+    with importing():
         from tuneyard.models.keras.trainer import KerasLearner
     return KerasLearner(worker, data)
 

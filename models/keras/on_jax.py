@@ -21,7 +21,6 @@ from tuneyard.errors import InputError, UnfitNode
 from tuneyard.models import devices as cards
 from tuneyard.models.agreement import Changes, disagreement
 from tuneyard.models.driver import gpu_advice
-from tuneyard.models.keras import patches
 from tuneyard.models.keras.network import Inputs
 from tuneyard.models.keras.step import Step
 
@@ -40,7 +39,7 @@ _USE_TENSORFLOW = "Start the search with --backend tensorflow."
 State = list[jax.Array]
 """The values of a step's variables."""
 
-# Keras looks for TensorFlow once, when it first seeds or saves. Importing it would take seconds.
+# Keras looks for TensorFlow once, when it first seeds or saves. Importing it takes over a second.
 with importing(without=["tensorflow"]), private_randomness():
     keras.utils.set_random_seed(0)
 
@@ -57,8 +56,6 @@ class JaxRunner:
         else:
             jax.config.update("jax_platforms", "cpu")
         self._mesh = Mesh(np.array(devices), "rows") if len(devices) > 1 else None
-        # XLA would compile in 32 parts, which takes an eighth longer on a worker's few threads.
-        self.compiler_options = {} if gpus else {"xla_cpu_parallel_codegen_split_count": threads}
         self.trusts_scan = not gpus
         """On a card, a scan must first agree with eager steps."""
 
@@ -87,10 +84,8 @@ class JaxRunner:
         except jax.errors.JaxRuntimeError as error:
             raise cards.rows_do_not_fit(array.nbytes, str(error)) from None
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        with _suggesting_tensorflow(), patches.zeros_from_numpy():
-            yield
+    def scope(self) -> contextlib.AbstractContextManager:
+        return _suggesting_tensorflow()
 
     def uses_xla(self, step: Step, n_batches: int) -> bool:
         return True
@@ -108,9 +103,8 @@ class JaxEpoch:
     def __init__(self, step: Step, mesh: Mesh | None, runner: JaxRunner) -> None:
         self.step, self.variables, self._mesh = step, step.variables, mesh
         self._runner, self._eager = runner, False
-        jit = partial(jax.jit, compiler_options=runner.compiler_options)
-        self._run = jit(partial(_epoch, step, mesh), out_shardings=_sharding(mesh))
-        self._forward = jit(partial(_forward, step))
+        self._run = jax.jit(partial(_epoch, step, mesh), out_shardings=_sharding(mesh))
+        self._forward = jax.jit(partial(_forward, step))
         if not step.takes_padding:
             _check_traces(step)
 

@@ -94,10 +94,9 @@ class TensorFlowRunner:
         return TensorFlowEpoch(step, self._strategy, xla)
 
     def free(self) -> None:
-        """TensorFlow still keeps about 4 MB for each trace that XLA has run."""
+        """TensorFlow still keeps some megabytes for each trace that XLA has run."""
         gc.collect()  # A trace is full of cycles.
         tf.random.set_seed(None)  # The one public call that empties the cache of kernels by shape.
-        _drop_xla_executables()
         if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
             libc.malloc_trim(0)
 
@@ -298,28 +297,3 @@ def _writable_map(array: np.ndarray) -> np.ndarray | None:
     if is_part or not array.flags.c_contiguous or whole.offset % _TENSOR_ALIGNMENT:
         return None
     return np.memmap(whole.filename, array.dtype, "c", whole.offset, array.shape)
-
-
-def _drop_xla_executables() -> bool:
-    """TensorFlow keeps every executable for ever, megabytes each, and has no call to free them.
-
-    They belong to one resource per device, which is made again on demand. A resource is addressed
-    by its name and the hash of its C++ type. Should either change, this does nothing and says so.
-    """
-    from tensorflow.core.framework.tensor_pb2 import TensorProto
-
-    cpp_type = "N10tensorflow14DeviceCompilerIN3xla15LocalExecutableENS1_11LocalClientEEE"
-    handle = TensorProto(dtype=tf.resource.as_datatype_enum)
-    handle.resource_handle_val.add(
-        device="/job:localhost/replica:0/task:0/device:CPU:0",
-        container="localhost",
-        name="xla_device_compiler",
-        hash_code=int(tf.strings.to_hash_bucket(cpp_type, 2**63 - 1)),
-    )
-    try:
-        with tf.device("CPU:0"):
-            resource = tf.io.parse_tensor(handle.SerializeToString(), tf.resource)
-            tf.raw_ops.DestroyResourceOp(resource=resource, ignore_lookup_error=False)
-    except tf.errors.NotFoundError:
-        return False
-    return True

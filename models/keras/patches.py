@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
@@ -42,16 +41,6 @@ def private_seeds() -> Iterator[None]:
         for name, value in of_keras.items():
             global_state.set_global_attribute(name, value)
         tensorflow_state().update(of_tensorflow)
-
-
-def zeros_from_numpy() -> contextlib.AbstractContextManager:
-    """JAX would compile a program for each shape of bias and moment: 0.2 s for each new model."""
-    import jax
-
-    def zeros(initializer: keras.Initializer, shape: tuple[int, ...], dtype: Any = None) -> Any:
-        return jax.device_put(np.zeros(shape, keras.backend.standardize_dtype(dtype)))
-
-    return patched(keras.initializers.Zeros, "__call__", zeros)
 
 
 # The rest are for TensorFlow on several devices. `weights` is each device's share of the batch.

@@ -162,7 +162,7 @@ class KerasLearner(Learner):
         return epoch
 
     def _make_room_for(self, program: Hashable) -> None:
-        """All compiled epochs go at once, since TensorFlow cannot free just one."""
+        """All compiled epochs go at once, since TensorFlow cannot free the kernels of just one."""
         n_weights = sum(epoch.step.network.n_weights for epoch in self._epochs.values())
         is_full = len(self._programs) >= MAX_PROGRAMS or n_weights > MAX_WEIGHTS
         if is_full and program not in self._programs:

@@ -14,7 +14,6 @@ import numpy as np
 
 from tuneyard.core.domains import Choice, Range
 from tuneyard.core.family import Config, Progress, Scores, WorkerContext
-from tuneyard.core.process import importing
 from tuneyard.models.settings import COUNT, NOT_NEGATIVE, SEVERAL, SHARE, Settings, switch
 from tuneyard.models.table.learner import Learner, LearnerKind, native_inputs
 
@@ -139,9 +138,6 @@ class TreeLearner(Learner):
 
     def __init__(self, worker: WorkerContext, data: TableData) -> None:
         super().__init__(worker, data)
-        with importing(without=["sklearn"]):  # Only its estimator classes need that.
-            import lightgbm
-        self._lightgbm = lightgbm
         self._binned: dict[int, list[lightgbm.Dataset]] = {}
         self._classes = data.encoder.n_outputs if data.encoder.task == "classification" else 0
 
@@ -155,13 +151,15 @@ class TreeLearner(Learner):
         """The raw scores so far of the training rows and of each validation set."""
 
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
+        import lightgbm
+
         train, seed = self.data.train, random.Random(f"{self._seed}/{epoch}").getrandbits(30)
         boosters, scores = [], []
         for at, dataset in enumerate(self._datasets()):
             before = self._raw.get(train)
             own = before if before is None or self._classes > 2 else before[:, at].copy()
             dataset.set_field("init_score", own)
-            booster = self._lightgbm.Booster(self._params | {"seed": seed}, dataset)
+            booster = lightgbm.Booster(self._params | {"seed": seed}, dataset)
             for _ in range(rounds_per_step(self._params["eta"])):
                 booster.update()
             boosters.append(booster)
@@ -183,6 +181,8 @@ class TreeLearner(Learner):
 
     def _datasets(self) -> list[lightgbm.Dataset]:
         """The training rows in bins, for each target. They are kept for the next trial."""
+        import lightgbm
+
         from tuneyard.data.table.features import NATIVE, Category
 
         if (bins := self._params["max_bin"]) not in self._binned:
@@ -194,7 +194,7 @@ class TreeLearner(Learner):
                 "params": _COMMON | {"max_bin": bins},
             }
             self._binned[bins] = [
-                self._lightgbm.Dataset(native_inputs(train), targets.copy(), **given).construct()
+                lightgbm.Dataset(native_inputs(train), targets.copy(), **given).construct()
                 for targets in train.targets.reshape(len(train), -1).T
             ]
         return self._binned[bins]

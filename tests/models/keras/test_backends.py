@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support.running import ROOT, WALK
@@ -16,6 +17,11 @@ CONTRACT = [
     *(f"tests/models/keras/test_{name}.py" for name in ("trainer", "own_models", "predictor")),
     *("tests/models/keras/test_dropout.py", "tests/devices/test_keras.py"),
 ]
+QUICK_COMPILING = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false",
+}
+"""These tests spend their time compiling. The end-to-end ones run JAX as users do."""
 OWN = """
 from tuneyard import KerasModel, SearchSpace
 class Own(KerasModel):
@@ -26,19 +32,26 @@ SPACE = SearchSpace(model=Own)
 
 
 @pytest.mark.slow
-def test_jax_keeps_the_runners_contract_without_tensorflow():
+def test_jax_keeps_the_runners_contract_without_tensorflow(tmp_path):
     """Keras fixes its backend for the life of a process."""
     program = "import sys, pytest; sys.modules['tensorflow'] = None; sys.exit(pytest.main())"
     # Which trials share a compiled epoch is decided outside the runners.
     options = ["-q", "-p", "no:cacheprovider", "-k", "not reused_trainer_equals"]
+    options += ["--junitxml", tmp_path / "results.xml"]
     done = subprocess.run(
         [sys.executable, "-c", program, *options, *CONTRACT],
         cwd=ROOT,
-        env=os.environ | {"KERAS_BACKEND": "jax", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        env=os.environ | QUICK_COMPILING | {"KERAS_BACKEND": "jax"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+    cases = list(ElementTree.parse(tmp_path / "results.xml").iter("testcase"))
+    passed = {case.get("classname") for case in cases if case.find("skipped") is None}
+    assert passed == {file.removesuffix(".py").replace("/", ".") for file in CONTRACT}
+    reasons = {skipped.get("message") for case in cases for skipped in case.iter("skipped")}
+    assert reasons <= {"TensorFlow only", "Rows are copied to the GPU."}
 
 
 @pytest.fixture

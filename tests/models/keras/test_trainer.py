@@ -122,17 +122,6 @@ def test_full_cache_frees_its_epochs(new_trainer, amounts, history, monkeypatch)
     assert [each() for each in kept] == [None, None]
 
 
-def test_tensorflow_frees_its_xla_executables(tf, new_trainer, amounts, history):
-    from tuneyard.models.keras.on_tensorflow import _drop_xla_executables
-
-    trainer = new_trainer(amounts)
-    history(trainer, {"layers": [], "batch_size": XLA}, epochs=1)
-    assert _drop_xla_executables()
-    trainer.train_epoch(2)
-    trainer.learners[0]._runner.free()
-    assert not _drop_xla_executables()
-
-
 @pytest.mark.parametrize("averaged", [False, True])
 def test_loaded_trial_continues_exactly(
     new_trainer, used_trainer, sizes, history, tmp_path, averaged
