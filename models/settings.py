@@ -19,17 +19,17 @@ class Settings:
     def __init__(self, **settings: tuple[Any, Rule]) -> None:
         self._declared = settings
         self.defaults: Config = {name: default for name, (default, _) in settings.items()}
-        self._rules = {name: rule for name, (_, rule) in settings.items()}
 
     def __or__(self, other: "Settings") -> "Settings":
         """Those of both. A name that is in both raises `TypeError`."""
         return Settings(**self._declared, **other._declared)
 
     def check(self, name: str, value: Any) -> Any:
-        if name not in self._rules:
-            hint = did_you_mean(name, self._rules)
+        if name not in self._declared:
+            hint = did_you_mean(name, self._declared)
             raise InputError(f'There is no hyperparameter "{name}". {hint}')
-        return self._rules[name](name, value)
+        _, rule = self._declared[name]
+        return rule(name, value)
 
     def values(self, config: Config) -> Config:
         """Each setting's checked value in a trial: the config's, or else the default."""

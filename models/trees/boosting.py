@@ -56,7 +56,7 @@ _PORTFOLIO = {  # The columns are in the order of the ranges.
 }
 
 _STATE = "scores.npz"
-_COMMON = {
+_COMMON: Config = {
     "deterministic": True,
     "force_col_wise": True,  # Else LightGBM would time both ways at each step, and pick one.
     "bagging_freq": 1,
