@@ -24,7 +24,7 @@ from tuneyard.data.table.prepare import prepare_table
 from tuneyard.data.table.rows import TableData
 from tuneyard.errors import TuneyardError
 from tuneyard.models.keras import backend
-from tuneyard.models.keras.family import SETTINGS
+from tuneyard.models.keras.settings import SETTINGS
 
 
 def prepare(folder):
@@ -95,7 +95,8 @@ def products(width, batch_size):
 
 def xla(trainer, data):
     """The figures behind TensorFlow's `uses_xla`."""
-    from tuneyard.models.keras.trainer import BuiltInStep, shuffled_batches
+    from tuneyard.models.keras.step import BuiltInStep
+    from tuneyard.models.keras.trainer import shuffled_batches
 
     runner = backend.runner_class()(gpus=0, threads=1)
     numbers, targets = map(runner.resident, (data.train.numbers("standard"), data.train.targets))
