@@ -19,7 +19,6 @@ from tuneyard.data.cells import (
     as_text,
     is_missing,
     spread,
-    typed_numbers,
 )
 from tuneyard.data.dates import (
     EAST_ASIAN_DATE,
@@ -47,7 +46,6 @@ from tuneyard.data.numbers import (
     units,
 )
 from tuneyard.data.reading import Table
-from tuneyard.data.reading.source import Format2Note, NewReadingNote
 from tuneyard.errors import InputError
 
 Kind = Literal["number", "date", "name"]
@@ -58,7 +56,8 @@ FEW_LEVELS = _FEW_CODES + _FEW_WORDS
 _GAPS = BLANK_WORDS | {""}
 _CODE = "^0[0-9]+$"
 """A leading zero marks a code, such as the postcode 02134."""
-_FORMAT1_UNIT = re.compile("(?:[%$€£¥₹]|USD|EUR|GBP|CHF)*")
+_PLAIN_UNIT = re.compile("(?:[%$€£¥₹]|USD|EUR|GBP|CHF)*")
+"""The units that can only mark an amount. Others, such as the RM of RM101, may mark a code."""
 
 
 @dataclass(frozen=True)
@@ -158,14 +157,10 @@ class ColumnReader:
             if "," in text or decimal == "comma" or guess == "comma":
                 value = parse_numbers(cells.iloc[[position]], decimal)[0][0]
                 instead = "point" if decimal == "comma" else "comma"
-                note = (
+                self.table.notes.append(
                     f'{self.table.where(position)}: "{text}" in "{column}" was read as '
                     f"{value:g}. If that is wrong, add --decimal {instead}."
                 )
-                # Typed numbers were once taken for proof of a decimal point.
-                typed = (typed_numbers(other).any() for _, other in self.table.frame.items())
-                is_new = decimal == "comma" and any(typed)
-                self.table.notes.append(NewReadingNote(note) if is_new else note)
         decimal = decimal or usual or (self._decimal if self.table.separator != "," else None)
         decimal = decimal or "point"
         values, unread = parse_numbers(cells, decimal, self.na_values, clock)
@@ -182,10 +177,10 @@ class ColumnReader:
     def _note_units(self, column: str, values: np.ndarray) -> None:
         cells, notes = self.table.frame[column], self.table.notes
         found = units(cells, values)
-        if unit := next((unit for unit in found if not _FORMAT1_UNIT.fullmatch(unit)), None):
+        if unit := next((unit for unit in found if not _PLAIN_UNIT.fullmatch(unit)), None):
             at = found[unit]
             read = f'"{cells.iloc[at]}" in "{column}" was read as {values[at]:.10g} {unit}.'
-            notes.append(Format2Note(f"{self.table.where(at)}: {read}"))
+            notes.append(f"{self.table.where(at)}: {read}")
         if len(mixed := list(found.values())[:2]) > 1:
             first, other = (f'"{cells.iloc[at]}" as {values[at]:g}' for at in mixed)
             notes.append(
@@ -214,9 +209,7 @@ class ColumnReader:
         if last_year:
             values = up_to_year(cells, values, last_year)
             note = f'Two-digit years in "{column}" were read as {last_year - 99} to {last_year}.'
-            self.table.notes.append(NewReadingNote(note))
-        elif not is_datetime64_any_dtype(cells) and any_match(cells, EAST_ASIAN_DATE):
-            self.table.notes.append(Format2Note(f'"{column}" was read as dates, year first.'))
+            self.table.notes.append(note)
         elif (doubtful := doubtful_centuries(cells, values)).any():
             at = int(doubtful.argmax())
             self.table.notes.append(
@@ -257,7 +250,7 @@ class ColumnReader:
 
 def _may_be_codes(texts: pd.Series, values: np.ndarray) -> bool:
     """Tells a few names such as RM101, or 1 day beside 1 month, from amounts and durations."""
-    if texts.nunique() > _FEW_WORDS or all(map(_FORMAT1_UNIT.fullmatch, units(texts, values))):
+    if texts.nunique() > _FEW_WORDS or all(map(_PLAIN_UNIT.fullmatch, units(texts, values))):
         return False
     return bool(np.isnan(values).any()) or not any_match(texts, SURE_AMOUNT)
 

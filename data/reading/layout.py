@@ -18,7 +18,6 @@ from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading.source import CELL_CHARACTERS, COLUMNS, rows_note
 from tuneyard.errors import InputError
 
-JOINED = "read as one header"
 HEAD_ROWS = 300
 _EMPTY, _FOOTNOTE = "skipped as empty", "skipped as a note below the table"
 
@@ -60,7 +59,7 @@ def find_layout(
     skipped = _count_titles(rows, headed=not given)
     if not given and (two := _two_row_header(rows, skipped, wanted)):
         skipped, joined = two
-        notes.append(f"{where} {joined.line} and the next were {JOINED}.")
+        notes.append(f"{where} {joined.line} and the next were read as one header.")
         rows = [*rows[:skipped], joined, *rows[skipped + 2 :]]
     if skipped:
         title = " ".join(" ".join(rows[0].cells).split())[:60]

@@ -17,14 +17,7 @@ from tuneyard.data.names import fold
 from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, begins_with_data, find_layout
 from tuneyard.data.reading.limits import line_too_long
-from tuneyard.data.reading.source import (
-    ACCENTS,
-    CELL_CHARACTERS,
-    LINE_CHARACTERS,
-    Format2Note,
-    Source,
-    Table,
-)
+from tuneyard.data.reading.source import CELL_CHARACTERS, LINE_CHARACTERS, Source, Table
 from tuneyard.errors import InputError
 
 _BLOCK = 2**22
@@ -62,8 +55,7 @@ def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
         return "utf-8"
     word = re.search(r"\w{0,9}[^\0-\x7f\ufeff]\w{0,9}", sample.decode(encoding, "ignore"))
     shown = f', which gives "{word[0]}"' if word else ""
-    note = f"{source.name} was read as {encoding}{shown}. If that is wrong, set --encoding."
-    notes.append(Format2Note(note).about([ACCENTS]) if encoding in ("cp1250", "cp1254") else note)
+    notes.append(f"{source.name} was read as {encoding}{shown}. If that is wrong, set --encoding.")
     return encoding
 
 

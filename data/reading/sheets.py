@@ -13,20 +13,11 @@ from tuneyard.core.flags import ReadFlags
 from tuneyard.data.names import fold
 from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, find_layout
 from tuneyard.data.reading.limits import check_workbook, too_many_sheet_rows
-from tuneyard.data.reading.source import (
-    SHEET_ROWS,
-    Format2Note,
-    Source,
-    Table,
-    cell_text,
-    typed_column,
-)
+from tuneyard.data.reading.source import SHEET_ROWS, Source, Table, cell_text, typed_column
 from tuneyard.errors import InputError, did_you_mean
 
 Rows = dict[int, list[Any]]
 """The rows that hold anything, by number."""
-Cells = list[tuple[int, int]]
-"""The row number and the column position of each."""
 
 # openpyxl's streaming mode drops merged ranges and formulas, so they are found in the XML.
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
@@ -56,13 +47,10 @@ def read_excel(source: Source, flags: ReadFlags) -> Iterator[Table]:
         notes.append(f"{source.name}: {hint}")
     layout = find_layout(_records(rows)[:HEAD_ROWS], flags.columns, where, notes, source.wanted)
     rows = {number: row for number, row in rows.items() if number >= layout.start}
-    for cells, event in [
-        (_fill_merged(rows, xml), "a merged cell counts in each of its rows"),
-        ([c for c in coded if c[0] in rows], "codes keep the zeros that their format shows"),
-    ]:
-        if cells:
-            names = (layout.columns[at] for _, at in cells if at in layout.columns)
-            notes.append(Format2Note(f"{where} {min(cells)[0]}: {event}.").about(names))
+    if merged := _fill_merged(rows, xml):
+        notes.append(f"{where} {min(merged)}: a merged cell counts in each of its rows.")
+    if coded := coded & rows.keys():
+        notes.append(f"{where} {min(coded)}: codes keep the zeros that their format shows.")
     body = Body(layout, where, flags.ragged, source.predicting, blank_rows=True)
     records = _records(rows)
     if source.predicting:  # Rows below the last one that shows anything are only formatted.
@@ -80,9 +68,9 @@ def read_excel(source: Source, flags: ReadFlags) -> Iterator[Table]:
     yield table
 
 
-def _rows(source: Source, sheet: Any, limit: int | None = None) -> tuple[Rows, Cells]:
-    """Rows of one width, and the cells of which a number format makes a code."""
-    rows, coded = {}, []
+def _rows(source: Source, sheet: Any, limit: int | None = None) -> tuple[Rows, set[int]]:
+    """Rows of one width, and the numbers of those in which a number format makes a code."""
+    rows, coded = {}, set()
     for number, cells in enumerate(sheet.iter_rows(max_row=limit), 1):
         if number > SHEET_ROWS + 1:
             raise too_many_sheet_rows(source)
@@ -90,7 +78,7 @@ def _rows(source: Source, sheet: Any, limit: int | None = None) -> tuple[Rows, C
         for at, value in enumerate(row):
             if type(value) is int and (code := _code(value, cells[at].number_format)):
                 row[at] = code
-                coded.append((number, at))
+                coded.add(number)
         while row and row[-1] is None:
             row.pop()
         if row:
@@ -116,8 +104,8 @@ def _records(rows: Rows) -> list[Record]:
     return [Record(number, list(map(cell_text, row))) for number, row in rows.items()]
 
 
-def _fill_merged(rows: Rows, xml: bytes) -> Cells:
-    """Copies each merged cell down its rows. Returns the cells that were copied."""
+def _fill_merged(rows: Rows, xml: bytes) -> list[int]:
+    """Copies each merged cell down its rows. Returns the rows that were copied from."""
     from openpyxl.utils import range_boundaries
 
     tops = []
@@ -126,7 +114,7 @@ def _fill_merged(rows: Rows, xml: bytes) -> Cells:
         if top in rows and column <= len(rows[top]) and rows[top][column - 1] is not None:
             for number in filter(rows.__contains__, range(top + 1, bottom + 1)):
                 rows[number][column - 1] = rows[top][column - 1]
-                tops.append((top, column - 1))
+                tops.append(top)
     return tops
 
 

@@ -8,10 +8,10 @@ import io
 import json
 import lzma
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any, Self, cast
+from typing import IO, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -144,25 +144,6 @@ def content_hash(path: str | Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"{source.name} cannot be read: {error.strerror}.") from error
-
-
-ACCENTS = "\0accents"
-"""Stands for a class target with accents, whose labels another encoding may sort otherwise."""
-
-
-class Format2Note(str):
-    """A note on cells that format 1 read otherwise, so that its searches of them cannot go on."""
-
-    columns: frozenset[str] | None = None
-    """Their columns, if the note was made before the columns to learn from were chosen."""
-
-    def about(self, columns: Iterable[str]) -> Self:
-        self.columns = frozenset(columns)
-        return self
-
-
-class NewReadingNote(Format2Note):
-    """A note on cells that the formats after 1 once read otherwise too."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,6 @@ from tuneyard.data.dates import looks_like_date
 from tuneyard.data.numbers import looks_like_number, parse_numbers, shown_decimal
 from tuneyard.data.reading.source import SHEET_ROWS, Table
 
-SKIPPED = "skipped as a total or an average of other rows"
-
 _COLUMNS = 20
 """How many columns are looked at, from each side of a wide table."""
 _FEW = 10
@@ -27,7 +25,7 @@ _LONG = 20_000
 _FOOTER = 6
 """The most rows that follow a table: its total, average, median and so on."""
 _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
-"""Format 1 skipped the last rows if they had these labels."""
+"""A large last row with such a label is skipped, even if it is not the sum of the others."""
 _LIKELY, _PROVED = 1, 2
 
 
@@ -56,8 +54,7 @@ def without_summaries(table: Table) -> Table:
             return table
     if not len(skipped):
         return table
-    is_plain = skipped[0] == len(frame) - 1 and _is_called_total(frame.iloc[-1])
-    table.note(skipped, "skipped as a total" if is_plain else SKIPPED)
+    table.note(skipped, "skipped as a total or an average of other rows")
     return table.take(np.delete(np.arange(len(frame)), skipped))
 
 

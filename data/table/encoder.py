@@ -2,26 +2,33 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
 from tuneyard.core.doubts import Doubts
+from tuneyard.core.s3 import Place
 from tuneyard.data.cells import BLANK_WORDS, Spelling, spread
 from tuneyard.data.names import distinct_names, find_column, listed, name_key
 from tuneyard.data.numbers import common_decimal, shown_decimal
-from tuneyard.data.table.features import NATIVE, Array, Category, Feature, Number
+from tuneyard.data.table.features import NATIVE, Array, Category, Date, Feature, Number
 from tuneyard.data.table.targets import Target
 from tuneyard.errors import InputError
 
 FILE = "encoder.json"
 VERSION = 2
 _FEW_CELLS = 5
+_EXACT_FIELDS: Any = {
+    "inputs": {"__all__": {"name": True, "levels": True, "has_gaps": True, "scale": {"knots"}}},
+    "target": {"names", "labels"},
+}
+"""What an encoder of any format takes from the cells as they were read, with no arithmetic."""
 
 
 class Unusable:
@@ -106,6 +113,18 @@ class TableEncoder(BaseModel):
             return np.array([at for at, f in features for _ in range(f.n_continuous // 2 + 1)])
         continuous = [at for at, f in features for _ in range(f.n_continuous)]
         return np.array(continuous + [at for at, f in features for _ in range(f.n_binary)])
+
+    def has_seen_the_same(self, other: Self) -> bool:
+        """Whether both were fitted to the same columns, with the same values."""
+        if self.model_dump(include=_EXACT_FIELDS) != other.model_dump(include=_EXACT_FIELDS):
+            return False
+        return np.allclose(self._deviations, other._deviations, rtol=1e-9, atol=0)
+
+    @property
+    def _deviations(self) -> list[float]:
+        """Those of the numeric inputs and targets. Their last digits may depend on the machine."""
+        of_inputs = [f.scale.deviation for f in self.inputs if isinstance(f, Number | Date)]
+        return of_inputs + getattr(self.target, "deviations", [])
 
     def save(self, folder: Path) -> None:
         (Path(folder) / FILE).write_text(self.model_dump_json(), encoding="utf-8")
@@ -201,6 +220,24 @@ class TableEncoder(BaseModel):
 
     def matrix(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(outputs, dtype=np.float64).reshape(-1, self.n_outputs)
+
+
+def is_read_as_before(prepared: Path, models: Iterable[Iterable[Place]]) -> bool:
+    """Whether a search's saved models were trained on the values that are now in `prepared`.
+
+    Another release may read the same file otherwise, and its encoders show that. Each of `models`
+    is a list of files. The first that has encoders decides, and with none there is no objection.
+    """
+    for files in models:
+        with suppress(ValueError):  # A damaged checkpoint is trained again, and proves nothing.
+            saved = [
+                TableEncoder.model_validate_json(f.read_bytes()) for f in files if f.name == FILE
+            ]
+            if saved:
+                # Each fold has an encoder of its own, and so has a refit on all the rows.
+                fitted = [TableEncoder.load(file.parent) for file in prepared.rglob(FILE)]
+                return all(any(map(encoder.has_seen_the_same, fitted)) for encoder in saved)
+    return True
 
 
 def _filled(cells: pd.Series, among: np.ndarray, said: Spelling) -> np.ndarray:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +16,9 @@ from tuneyard.data.leaks import choose_split, found_flags
 from tuneyard.data.metrics import merge_sets
 from tuneyard.data.names import fold, listed
 from tuneyard.data.reading import content_hash, read_table
-from tuneyard.data.reading.layout import JOINED
-from tuneyard.data.reading.source import ACCENTS, Format2Note, NewReadingNote
-from tuneyard.data.reading.summaries import SKIPPED
 from tuneyard.data.splits import Rule, Split, split_rule
-from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.table.encoder import TableEncoder, is_read_as_before
 from tuneyard.data.table.examples import (
-    DROPPED,
-    UNWANTED,
     WEIGHS,
     candidates,
     fit_target,
@@ -112,7 +107,8 @@ def prepare_table(
     trained = ["loss", "mean_accuracy"] if encoder.task == "classification" else ["loss"]
     validated = merge_sets(dict.fromkeys(raw.val, dict.fromkeys(encoder.target.metrics, 0.0)))
     return Prepared(
-        fingerprint=_fingerprint(flags, notes, encoder.target, left_out),
+        fingerprint=_fingerprint(flags),
+        is_read_as_before=partial(is_read_as_before, folder),
         rows=counts,
         metrics=[*trained, *validated, *["threshold"] * (flags.threshold == "best")],
         # The plain loss would prefer the epochs that have learnt least from the weights.
@@ -219,18 +215,8 @@ def _describe_target(target: Target, inferred: bool) -> str:
     return f"Target: {', '.join(target.names)} ({what})"
 
 
-def _fingerprint(
-    flags: TableFlags, notes: list[str], target: Target, left_out: dict[str, str]
-) -> str:
-    """The files' hash, marked if format 1 or 2 read them otherwise, which stops its searches."""
+def _fingerprint(flags: TableFlags) -> str:
+    """A hash of the files' bytes."""
     val = {name: content_hash(path) for name, path in (flags.val or {}).items()}
     hashes = [content_hash(flags.data or SAMPLE), val, flags.test and content_hash(flags.test)]
-    unused = {name for name, reason in left_out.items() if reason in (DROPPED, UNWANTED)}
-    if not isinstance(target, ClassTarget) or str(target.labels).isascii():
-        unused.add(ACCENTS)
-    changes = [note for note in notes if isinstance(note, Format2Note)]
-    differs = any(note.columns is None or note.columns - unused for note in changes)
-    # Skipped rows show in the row counts, which a resume compares, unless the rows are sampled.
-    differs |= bool(flags.dataset_size) and any(SKIPPED in n or JOINED in n for n in notes)
-    marks = "-2" * differs + "-3" * any(isinstance(note, NewReadingNote) for note in notes)
-    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest() + marks
+    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()

@@ -10,7 +10,6 @@ from tuneyard.data.cells import any_match, as_text, is_missing, spread
 from tuneyard.data.columns import FEW_LEVELS, ColumnReader, likely_kinds
 from tuneyard.data.names import distinct_names, listed, name_keys, yes_no_keys
 from tuneyard.data.numbers import looks_like_number, parse_numbers
-from tuneyard.data.reading.source import Format2Note
 from tuneyard.data.table.features import Array, Category, Date, Feature, Number
 from tuneyard.errors import InputError
 
@@ -120,7 +119,7 @@ def _category(
     if other := next((key for key in keys if same.get(key, key) != key), None):
         codes = np.array([keys.index(same.get(key, key)) for key in keys])[codes]
         note = f'"{same[other]}" and "{other}" in "{column}" were read as one value.'
-        reader.table.notes.append(Format2Note(note))
+        reader.table.notes.append(note)
     feature = Category.fit(column, codes[train], keys)
     if not feature.embedded and len(feature.levels) == 1:
         return "constant" if feature.levels[0] else "empty"

@@ -84,6 +84,11 @@ class Checkpoints:
     def has(self, checkpoint: Checkpoint, part: Part) -> bool:
         return (self.folder / checkpoint.name / part).is_dir()
 
+    def of_trials(self) -> list[Place]:
+        """The folders that are there, whether the journal names them or not."""
+        found = self.folder.iterdir() if self.folder.is_dir() else []
+        return [path for path in found if re.fullmatch(NAME, path.name)]
+
     def foreign(self, checkpoint: str, until: float = math.inf) -> set[str]:
         """The files that a user has put into it, by their paths in the search folder.
 
@@ -110,8 +115,7 @@ class Checkpoints:
     def sweep(self, checkpoints: Collection[str]) -> None:
         """Removes all but these, and what a kill left behind. A user's own files stay."""
         storage.make_folder(self.folder)
-        for path in self.folder.iterdir():
-            if path.name.startswith(storage.STAGING):
-                storage.remove(path)
-            elif re.fullmatch(NAME, path.name) and path.name not in checkpoints:
+        storage.remove_unfinished(self.folder)
+        for path in self.of_trials():
+            if path.name not in checkpoints:
                 self.remove(path.name)

@@ -129,6 +129,11 @@ class SearchFolder:
     def changed_at(self) -> float:
         return max(map(storage.changed_at, [self.path / SPEC, *segments(self._journal)[-1:]]))
 
+    def saved_models(self) -> Iterator[list[Place]]:
+        """The files of each trial's checkpoint, and last those of the export."""
+        for home in [*self.checkpoints.of_trials(), self.best]:
+            yield [home / name for name in storage.contents(home)]
+
     def keep_files(self, target: Place, files: Mapping[Path, Path]) -> None:
         """Copies files, given by their new relative path, into a folder of this search."""
         with self.ledger.replacing(target) as staged:

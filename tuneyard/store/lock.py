@@ -76,8 +76,7 @@ class DiskLock(FolderLock):
             raise Held from None
         try:
             self.announce(None)
-            for leftover in self.place.parent.glob(f"{storage.STAGING}*"):
-                storage.remove(leftover)
+            storage.remove_unfinished(self.place.parent)
             yield
         finally:
             self._write("")

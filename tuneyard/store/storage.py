@@ -76,6 +76,13 @@ def remove(target: Place) -> None:
         target.unlink(missing_ok=True)
 
 
+def remove_unfinished(folder: Place) -> None:
+    """Removes the writes that a kill cut short. On S3 nothing is staged in place."""
+    if isinstance(folder, Path):
+        for leftover in folder.glob(f"{STAGING}*"):
+            remove(leftover)
+
+
 def remove_all_but(folder: Place, spared: Collection[str]) -> None:
     """Removes a folder; or if any of its relative paths are spared, all else in it."""
     kept = {name.removesuffix("/") for name in spared}

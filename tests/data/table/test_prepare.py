@@ -207,13 +207,11 @@ def test_a_target_of_many_words_is_not_sent_to_regression(prepare, sales):
         prepare(sales.assign(won=[f"{n} crates" for n in range(400)]), target="won")
 
 
-@pytest.mark.parametrize(("unit", "differs"), [("$", False), ("₪", True), (" days", True)])
-def test_the_fingerprint_tells_when_format_1_read_the_file_otherwise(
-    prepare, save, sales, unit, differs
-):
+@pytest.mark.parametrize("unit", ["", "$", "₪", " days"])
+def test_the_fingerprint_is_the_hash_that_every_release_stored(prepare, save, sales, unit):
     path = save(sales.assign(size=sales["size"].astype("str") + unit))
     released = hashlib.sha256(json.dumps([content_hash(path), {}, None]).encode()).hexdigest()
-    assert (prepare(path, target="won")[0].fingerprint != released) == differs
+    assert prepare(path, target="won")[0].fingerprint == released
 
 
 @pytest.mark.parametrize(
@@ -225,17 +223,48 @@ def test_the_fingerprint_tells_when_format_1_read_the_file_otherwise(
         ("size", ["12EUR", "$7.50 USD"]),
     ],
 )
-def test_the_fingerprint_stays_if_the_arrays_do(prepare, sales, column, cells):
+def test_no_note_speaks_of_seconds_that_the_model_does_not_get(prepare, sales, column, cells):
     prepared = prepare(sales.assign(**{column: cells * 200}), target="won")[0]
-    assert "-" not in prepared.fingerprint and "seconds" not in str(prepared.summary)
+    assert "seconds" not in str(prepared.summary)
 
 
-def test_a_merged_cell_changes_the_fingerprint_only_if_it_is_used(prepare, sales, tmp_path):
+OTHER_READINGS = {
+    "names for numbers": lambda rows: rows.assign(size="size " + (rows["size"] // 5).astype(str)),
+    "a column left out": lambda rows: rows.drop(columns="day"),
+    "another century": lambda rows: rows.assign(day=rows["day"] + pd.DateOffset(years=100)),
+    "gaps for merged cells": lambda rows: rows.assign(region=rows["region"].mask(rows.index < 9)),
+    "one number misread": lambda rows: rows.assign(size=rows["size"].mask(rows.index == 1, 50)),
+    "a target in thousands": lambda rows: rows.assign(revenue=rows["revenue"] / 1000),
+}
+
+
+@pytest.mark.parametrize("misread", OTHER_READINGS.values(), ids=OTHER_READINGS)
+def test_a_model_that_was_trained_on_another_reading_is_noticed(prepare, sales, misread):
+    flags = {"target": "revenue", "drop": "won", "cv": 2}
+    prepared, _, same = prepare(sales, **flags)
+    other = prepare(misread(sales), **flags)[2]
+    assert prepared.is_read_as_before([same.rglob("*")])
+    assert not prepared.is_read_as_before([other.rglob("*")])
+
+
+def test_a_merged_cell_counts_as_another_reading_only_if_it_is_used(prepare, sales, tmp_path):
     with pd.ExcelWriter(path := str(tmp_path / "t.xlsx"), engine="openpyxl") as writer:
         sales[:60].to_excel(writer, index=False)
         writer.book.active.merge_cells("D2:D4")
-    assert prepare(path, target="won")[0].fingerprint.endswith("-2")
-    assert "-" not in prepare(path, target="won", drop="region")[0].fingerprint
+    unfilled = sales[:60].assign(region=sales["region"].mask(sales.index.isin([1, 2])))
+    for flags, is_same in [({}, False), ({"drop": "region"}, True)]:
+        earlier = prepare(unfilled, target="won", **flags)[2]
+        prepared = prepare(path, target="won", **flags)[0]
+        assert prepared.is_read_as_before([earlier.iterdir()]) == is_same
+
+
+def test_models_with_no_encoder_or_a_damaged_one_are_passed_over(prepare, sales, tmp_path):
+    prepared = prepare(sales, target="won")[0]
+    other = prepare(sales.drop(columns="day"), target="won")[2]
+    (damaged := tmp_path / "encoder.json").write_text("{")
+    silent = [[], [tmp_path / "trees.txt"], [damaged]]
+    assert prepared.is_read_as_before(silent)
+    assert not prepared.is_read_as_before([*silent, other.iterdir()])
 
 
 def test_a_scale_with_open_ends_is_a_category(prepare, sales):

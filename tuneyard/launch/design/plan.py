@@ -128,8 +128,7 @@ class StagedSet:
             storage.write_file(named / MANIFEST, manifest_text(identity))
         elif claim != identity:
             raise InputError(f"Another design has just staged other data in {named}. Try again.")
-        for leftover in named.glob(f"{STAGING}*") if isinstance(named, Path) else ():
-            storage.remove(leftover)
+        storage.remove_unfinished(named)
         with storage.new_folder(self.folder) as folder:
             write_staged(folder, self.pool.examples, self.parts, self.model.request, identity)
 

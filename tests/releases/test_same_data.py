@@ -1,0 +1,65 @@
+"""A search resumes only if this release reads its file as the one that trained its models did."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tuneyard
+from tuneyard.errors import InputError
+
+RELEASES = Path(__file__).parent
+TABLES = ["format1/table", "format2/table", "format2/auto", "format3/table"]
+
+
+def plan_resume(folder):
+    tuneyard.search(resume=folder, dry_run=True, debug=True)
+
+
+def misread(folder):
+    """Makes its models look as if a column had been taken for other numbers."""
+    for file in Path(folder).rglob("encoder.json"):
+        encoder = json.loads(file.read_text())
+        scale = next(one["scale"] for one in encoder["inputs"] if "scale" in one)
+        scale["knots"] = [1000 * knot for knot in scale["knots"]]
+        file.write_text(json.dumps(encoder))
+
+
+@pytest.mark.parametrize("deleted", ["best", "checkpoints"])
+@pytest.mark.parametrize("name", TABLES)
+def test_checkpoints_or_the_export_alone_show_how_the_file_was_read(name, deleted):
+    folder = shutil.copytree(RELEASES / name, Path("s"))
+    shutil.rmtree(folder / deleted)
+    plan_resume(folder)
+    misread(folder)
+    with pytest.raises(InputError, match="reads it more correctly"):
+        plan_resume(folder)
+
+
+@pytest.mark.parametrize("mark", ["-2", "-2-3"])
+def test_fingerprint_that_was_stored_with_a_mark_is_that_of_the_same_file(mark):
+    file = shutil.copytree(RELEASES / "format2/auto", Path("s")) / "spec.json"
+    spec = json.loads(file.read_text())
+    file.write_text(json.dumps(spec | {"fingerprint": spec["fingerprint"] + mark}))
+    plan_resume("s")
+    file.write_text(json.dumps(spec | {"fingerprint": "0" * 64 + mark}))
+    with pytest.raises(InputError, match="The data has changed"):
+        plan_resume("s")
+
+
+@pytest.mark.slow
+def test_export_that_was_refitted_on_all_rows_of_a_drifting_table_is_no_other_reading():
+    steps = np.random.default_rng(0).normal(size=(2, 600))
+    days = pd.date_range("2020-01-01", periods=600)
+    pd.DataFrame({"day": days, "x": steps[0], "y": steps[1].cumsum()}).to_csv("t.csv", index=False)
+    flags = {"family": "lightgbm", "trials": 1, "stop": 1, "mlflow": "off", "debug": True}
+    tuneyard.search("auto", data="t.csv", target="y", output="s", **flags)
+    exported = json.loads(Path("s/best/encoder.json").read_text())
+    assert exported["inputs"][0]["scale"]["knots"][-1] == days[-1].timestamp()
+    plan_resume("s")
+    misread("s")
+    with pytest.raises(InputError, match="reads it more correctly"):
+        plan_resume("s")
