@@ -1,12 +1,9 @@
-"""Turns a classifier's logits into calibrated probabilities and predictions, for every family."""
+"""A classifier's calibration and threshold: how they are stored, and how the first is fitted."""
 
 from dataclasses import dataclass
-from typing import Any, Self
 
 import numpy as np
 from pydantic import BaseModel
-
-from tuneyard.data.metrics import best_threshold, log_softmax
 
 _MOST_CELLS = 100_000
 """Calibration is fitted at every epoch, so it takes a sample of a large matrix of logits."""
@@ -30,7 +27,7 @@ class Tuning:
 
 
 class Decision(BaseModel):
-    """The probabilities are those of `scale * logits + offsets`."""
+    """How logits become predictions. The probabilities are those of `scale * logits + offsets`."""
 
     positive: int = 1
     """Of two classes, the one that the threshold and average precision are about."""
@@ -41,63 +38,28 @@ class Decision(BaseModel):
     boosts: list[float] | None = None
     """The logs of the class weights. They move the prediction, and not the probabilities."""
 
-    @property
-    def is_multilabel(self) -> bool:
-        return False
-
     def calibrated(self, logits: np.ndarray) -> np.ndarray:
         return self.scale * logits.astype(np.float64) + (self.offsets or 0)
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return self._shares(self.calibrated(logits))
-
-    def _shares(self, logits: np.ndarray) -> np.ndarray:
-        return np.exp(-np.logaddexp(0, -logits) if self.is_multilabel else log_softmax(logits))
-
-    def decide(self, logits: np.ndarray) -> np.ndarray:
-        """Each row's class, or for several labels a boolean for each."""
-        boosted = self.calibrated(logits) + (self.boosts or 0)
-        if self.threshold is None:
-            return boosted.argmax(axis=1)
-        above = self._shares(boosted) > self.threshold
-        if self.is_multilabel:
-            return above
-        return np.where(above[:, self.positive], self.positive, 1 - self.positive)
-
-    def margins(self, count: int) -> np.ndarray:
-        """Added to calibrated logits, they make the plain rule decide as `decide` does."""
-        odds = np.log(self.threshold / (1 - self.threshold)) if self.threshold else 0
-        cut = self.is_multilabel | (np.arange(count) == self.positive)
-        return (self.boosts or 0) - odds * cut.astype(float)
-
-    def tuned(
-        self, how: Tuning, logits: np.ndarray, truth: np.ndarray, weights: np.ndarray | None = None
-    ) -> Self:
-        """With the calibration and the threshold that suit these held-out rows."""
-        if not np.isfinite(logits).all():
-            return self
-        found: dict[str, Any] = {"scale": 1, "offsets": None, "boosts": None}
-        if (prior := how.prior) is not None:
-            learnt = 0 * prior if how.balanced else prior
-            scale, pull = _calibrate(logits - learnt, prior, truth, weights)
-            found |= {"scale": scale, "offsets": (pull * prior - scale * learnt).tolist()}
-            # A threshold says all that there is to say of two classes, and of a fixed cut.
-            free = how.finds_threshold if self.is_multilabel else not self.threshold
-            found["boosts"] = (-prior).tolist() if how.balanced and free else None
-        tuned = self.model_copy(update=found)
-        if not how.finds_threshold:
-            return tuned
-        if self.is_multilabel:
-            given = self._shares(tuned.calibrated(logits) + (tuned.boosts or 0))
-            cut = best_threshold(truth.ravel() == 1, given.ravel(), "micro_f1")
-            return tuned.model_copy(update={"threshold": cut})
-        given = tuned.probabilities(logits)[:, self.positive]
-        metric = how.metric.partition("/")[0].removeprefix("val_")
-        cut = best_threshold(truth == self.positive, given, metric, weights)
-        return tuned.model_copy(update={"threshold": cut, "boosts": None})
+    def boosted(self, logits: np.ndarray) -> np.ndarray:
+        """The logits that the prediction is taken from."""
+        return self.calibrated(logits) + (self.boosts or 0)
 
 
-def _calibrate(
+def calibrate(
+    logits: np.ndarray,
+    truth: np.ndarray,
+    prior: np.ndarray,
+    balanced: bool,
+    weights: np.ndarray | None,
+) -> tuple[float, list[float]]:
+    """The scale and the offsets that suit these held-out rows. `Tuning` explains the others."""
+    learnt = 0 * prior if balanced else prior
+    scale, pull = _best_factors(logits - learnt, prior, truth, weights)
+    return scale, (pull * prior - scale * learnt).tolist()
+
+
+def _best_factors(
     evidence: np.ndarray, prior: np.ndarray, truth: np.ndarray, weights: np.ndarray | None
 ) -> tuple[float, float]:
     """The factors of the evidence and of the prior with the least log loss, by Newton's method."""

@@ -15,7 +15,6 @@ from tuneyard.errors import InputError
 
 Scoring = Callable[[str, np.ndarray], Scores]
 """A model's scores on some of the `val` or the `test` rows, given as a mask."""
-Selection = slice | np.ndarray
 
 _BLOCKS, _PERIODS = 20, 5
 _FEW_UNITS = 5
@@ -78,11 +77,6 @@ class HeldOut:
             return self.count
         counts = np.unique(self.classes, return_counts=True)[1]
         return min(self.count, len(counts) ** 2 / (1 / counts).sum())
-
-
-def kept_rows(part: slice, kept: np.ndarray | None) -> Selection:
-    """Those of one validation set that a mask over all sets keeps. A set is never left empty."""
-    return part if kept is None or not kept[part].any() else part.start + np.flatnonzero(kept[part])
 
 
 def jackknife(scoring: Scoring, rows: HeldOut, metric: str) -> list[float]:

@@ -69,25 +69,10 @@ def clean_labels(
     return cleaned
 
 
-def check_class_flags(flags: SourceFlags, column: str, kind: str, count: int) -> None:
-    """`kind` is what the column holds, such as "classes", and `count` is 0 for a number."""
-    are_two = kind == "classes" and count == 2
-    refused = {
-        "--threshold needs two": flags.threshold and not (are_two or kind == "multilabel"),
-        "--positive needs two": flags.positive and not are_two,
-        "--class_weight needs": flags.class_weight and not count,
-    }
-    for needs in filter(refused.get, refused):
-        holds = f"has {count} {kind}" if count else "is a number"
-        raise InputError(f'{needs} classes, and "{column}" {holds}. Leave the flag out.')
-
-
 def positive_class(labels: Sequence[object], classes: np.ndarray, flags: SourceFlags) -> int:
     """Of two `labels`, the index of the one to find. `classes` holds each row's index."""
     keys = [label_key(str(label)) for label in labels]
     meanings = [_MEANINGS.get(key) for key in keys]
-    if len(labels) != 2 or flags.plain_scores:
-        return 1
     if flags.positive:
         wanted = label_key(flags.positive)
         if wanted in keys:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from tuneyard.core.family import Fit, Scores
 
@@ -117,6 +118,17 @@ def number_scores(
         for metric, values in each.items():
             scores |= {f"{metric}/{n}": float(v) for n, v in zip(names, values, strict=True)}
     return scores
+
+
+def correlations(truth: np.ndarray, predicted: np.ndarray) -> Scores:
+    """Both are 0 for a constant: NaN would make a dull model look like a diverged one."""
+    if np.ptp(truth) == 0 or np.ptp(predicted) == 0:
+        return {"pearson": 0.0, "spearman": 0.0}
+    ranks = [pd.Series(values).rank() for values in (truth, predicted)]
+    return {
+        "pearson": float(np.corrcoef(truth, predicted)[0, 1]),
+        "spearman": float(np.corrcoef(*ranks)[0, 1]),
+    }
 
 
 def _by_target(values: np.ndarray, n_targets: int) -> np.ndarray:

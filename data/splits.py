@@ -56,7 +56,8 @@ class Rule:
         elif (gaps := np.isnan(keys := time_keys(reader, column))).any():
             raise InputError(
                 f'{table.where(int(gaps.argmax()))} has no "{column}", so --split time:{column} '
-                "cannot place it. Fill it in or remove the row."
+                "cannot place it. Fill it in or remove the row.",
+                flag="split",
             )
         return cls(kind, column, keys)
 
@@ -66,7 +67,8 @@ class Rule:
             raise InputError(
                 f"--split {self.kind}:{self.column} needs {parts} different values of "
                 f'"{self.column}", and the rows have {distinct}. Name another column, or use '
-                "--split random."
+                "--split random.",
+                flag="split",
             )
         return self.keys[rows]
 
@@ -76,7 +78,9 @@ def split_rule(text: str) -> tuple[str, str | None]:
     kind, _, column = (part.strip() for part in text.partition(":"))
     if (kind in ("auto", "random") and not column) or (kind in ("group", "time") and column):
         return kind, column or None
-    raise InputError(f'--split must be auto, random, group:COL or time:COL. It is "{text}".')
+    raise InputError(
+        f'--split must be auto, random, group:COL or time:COL. It is "{text}".', flag="split"
+    )
 
 
 def split_table(
@@ -106,7 +110,9 @@ def split_table(
             f"{len(rows)} rows of {table.name} are too few to split. Use {fewest} or more."
         )
     if len(rows) * (1 - sum(shares)) < 2:
-        raise InputError("--val_size and --test_size leave no rows to train on. Lower them.")
+        raise InputError(
+            "--val_size and --test_size leave no rows to train on. Lower them.", flag="val_size"
+        )
     keys = rule.keys_of(rows, len(shares) + 1)
     if rule.kind == "random":
         parts = _parts_with_copies(keys, shares, seed, None if classes is None else classes[rows])
@@ -133,7 +139,7 @@ def fold_splits(
     keys = rule.keys_of(rows, k + (kind == "time"))
     _, first, units = np.unique(keys, return_index=True, return_inverse=True)
     if kind == "random" and len(first) < 2 * k:
-        raise InputError(f"{len(first)} rows are too few for {k} folds. Lower --cv.")
+        raise InputError(f"{len(first)} rows are too few for {k} folds. Lower --cv.", flag="cv")
     if kind == "time":
         periods = time_parts(keys, [min(1 / (k + 1), (1 - rule.warm_up) / k)] * k)
         pairs = [(periods < period, periods == period) for period in range(1, k + 1)]
@@ -233,6 +239,7 @@ def time_keys(reader: ColumnReader, column: str) -> np.ndarray:
     if kind == "name" and not as_text(cells).map(looks_like_number).any():
         raise InputError(
             f'{reader.table.where(0)}: "{cells.iloc[0]}" in "{column}" is not a number or a date, '
-            "which --split time:COL needs. Write dates as 2024-01-31, or name another column."
+            "which --split time:COL needs. Write dates as 2024-01-31, or name another column.",
+            flag="split",
         )
     return (reader.dates(column) if kind == "date" else reader.numbers(column)).values

@@ -8,15 +8,13 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from tuneyard.data.scoring import Outputs
 from tuneyard.data.table.folds import Folds, Model
 from tuneyard.data.table.rows import Rows, TableData
 
 _MOST_CODES = 254
 """scikit-learn's limit. Codes go by frequency, so it is the rarest levels that share one."""
 _NEVER = 1e-12
-
-Outputs = tuple[np.ndarray, np.ndarray | None]
-"""A model's, on the validation and the test rows."""
 
 
 def start_baselines(folds: Folds) -> Future[dict[str, Outputs]]:
@@ -46,11 +44,7 @@ def outputs(folds: Folds, fit: Callable[[TableData], Model]) -> Outputs:
 
 def trivial(data: TableData) -> Model:
     """The training mean, or the share of each class."""
-    targets, weights = data.train.targets, data.weights()
-    if data.encoder.task == "regression":
-        output = np.average(targets.astype(np.float64), axis=0, weights=weights)
-    else:
-        output = np.log(np.bincount(targets, weights, data.encoder.n_outputs).clip(_NEVER))
+    output = data.encoder.target.constant(data.train.targets, data.weights())
     return lambda rows: np.tile(output, (len(rows), 1))
 
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from tuneyard.core.flags import TableFlags
 from tuneyard.data.columns import ColumnReader
-from tuneyard.data.labels import check_class_flags, positive_class
 from tuneyard.data.names import fold, listed
 from tuneyard.data.reading import Table
 from tuneyard.data.splits import Rule, Split, fold_splits, split_rule, split_table
 from tuneyard.data.table import targets as labels
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.targets import ClassTarget, NumberTargets, Target
+from tuneyard.data.table.targets import TableTarget
+from tuneyard.data.targets import ClassTarget, NumberTargets, check_class_flags
 from tuneyard.errors import InputError, did_you_mean
 
 SMALL, FOLDS = 50_000, 5
@@ -27,7 +27,7 @@ class Examples:
 
     reader: ColumnReader
     names: list[str]
-    target: Target | None
+    target: TableTarget | None
     """None for numbers, whose scale is fitted once the rows are split."""
     values: np.ndarray
     weights: np.ndarray | None
@@ -45,13 +45,14 @@ def read_examples(table: Table, flags: TableFlags, restored: TableEncoder | None
     names = _target_names(table, flags, restored)
     candidates(table, flags, names)  # A mistyped column is refused before any is read.
     task = restored.task if restored else flags.task or labels.infer_task(reader, names)
-    target: Target | None = restored.target if restored else None
+    target: TableTarget | None = restored.target if restored else None
     if task == "classification" and len(names) > 1:
-        raise InputError("Several targets must be numbers. Name one --target to classify.")
+        raise InputError(
+            "Several targets must be numbers. Name one --target to classify.", flag="target"
+        )
     if task == "classification" and not target:
         target = labels.find_classes(reader, names[0])
-    n_classes = len(target.labels) if isinstance(target, ClassTarget) else 0
-    check_class_flags(flags, names[0], "classes", n_classes)
+    check_class_flags(flags, names[0], target)
     reader, values, weights = read_targets(reader, flags, target, names)
     return Examples(reader, names, target, values, weights)
 
@@ -64,38 +65,29 @@ def split_examples(
     split = split_table(
         rows.reader.table, flags, rule, seed, classes, flags.val_size, flags.test_size
     )
-    untested = np.union1d(split.train, split.val)
-    counts = (
-        np.bincount(classes[untested], minlength=target.n_outputs)
-        if target and classes is not None
-        else None
-    )
+    untested, rarest, fewest = np.union1d(split.train, split.val), None, np.inf
+    if isinstance(target, ClassTarget):
+        counts = np.bincount(rows.values[untested], minlength=target.n_outputs)
+        rarest, fewest = target.labels[counts.argmin()], counts.min()
     if flags.cv and flags.cv > 1:
-        if isinstance(target, ClassTarget) and counts is not None and counts.min() < flags.cv:
+        if fewest < flags.cv:
             raise InputError(
-                f'The class "{target.labels[counts.argmin()]}" has {counts.min()} rows outside the '
-                f"test rows, too few for {flags.cv} folds. Lower --cv, or merge it with another."
+                f'The class "{rarest}" has {fewest} rows outside the test rows, too few for '
+                f"{flags.cv} folds. Lower --cv, or merge it with another.",
+                flag="cv",
             )
         return fold_splits(rule, seed, classes, split, flags.cv)
     if auto and not (flags.cv or flags.val or flags.val_size) and len(untested) <= SMALL:
         with suppress(InputError):  # Too few rows, groups or moments.
-            if counts is None or counts.min() >= FOLDS:
+            if fewest >= FOLDS:
                 return fold_splits(rule, seed, classes, split, FOLDS)
     return [split]
 
 
-def fit_target(rows: Examples, flags: TableFlags, train: np.ndarray) -> Target:
+def fit_target(rows: Examples, flags: TableFlags, train: np.ndarray) -> TableTarget:
     """All folds share a number's scale, which is the unit of their loss."""
     target = rows.target or _fit_numbers(rows.names, rows.values[train])
-    if isinstance(target, NumberTargets):
-        return target if flags.plain_scores else target.floored(rows.values[train])
-    threshold = None if flags.threshold == "best" else flags.threshold or target.threshold
-    # A restored model's threshold is about its own positive class.
-    keeps = target.threshold and not (flags.threshold or flags.positive)
-    positive = target.positive if keeps else positive_class(target.labels, rows.values, flags)
-    return ClassTarget(
-        names=target.names, labels=target.labels, positive=positive, threshold=threshold
-    )
+    return target.configured(flags, rows.values[train] if rows.classes is None else rows.classes)
 
 
 def log_prior(rows: Examples, split: Split) -> list[float] | None:
@@ -104,8 +96,7 @@ def log_prior(rows: Examples, split: Split) -> list[float] | None:
         return None
     known = np.union1d(split.train, split.val)
     weights = None if rows.weights is None else rows.weights[known] / rows.weights[known].mean()
-    counts = np.bincount(rows.values[known], weights, rows.target.n_outputs).clip(0.5)
-    return np.log(counts / counts.sum()).tolist()
+    return rows.target.log_prior(rows.values[known], weights).tolist()
 
 
 def _fit_numbers(names: list[str], values: np.ndarray) -> NumberTargets:
@@ -113,13 +104,15 @@ def _fit_numbers(names: list[str], values: np.ndarray) -> NumberTargets:
         if np.ptp(column) == 0:
             raise InputError(
                 f'The target "{name}" is {column[0]:g} in every training row, so there is '
-                "nothing to learn. Name another with --target, or use more rows."
+                "nothing to learn. Name another with --target, or use more rows.",
+                flag="target",
             )
-    return NumberTargets.fit(names, values)
+    means, deviations = values.mean(axis=0).tolist(), values.std(axis=0).tolist()
+    return NumberTargets(names=names, means=means, deviations=deviations)
 
 
 def read_targets(
-    reader: ColumnReader, flags: TableFlags, target: Target | None, names: list[str]
+    reader: ColumnReader, flags: TableFlags, target: TableTarget | None, names: list[str]
 ) -> tuple[ColumnReader, np.ndarray, np.ndarray | None]:
     """A reader of the rows that have a target and a weight above 0, and those two."""
     if isinstance(target, ClassTarget):
@@ -144,7 +137,10 @@ def _read_weights(reader: ColumnReader, flags: TableFlags) -> np.ndarray | None:
         return None
     column = reader.table.column(flags.sample_weight)
     if reader.kind(column) != "number":
-        raise InputError(f'--sample_weight needs numbers, and "{column}" has others. Check it.')
+        raise InputError(
+            f'--sample_weight needs numbers, and "{column}" has others. Check it.',
+            flag="sample_weight",
+        )
     weights = reader.numbers(column).values
     if (bad := ~(weights >= 0)).any():
         problem = "negative" if weights[bad.argmax()] < 0 else "missing"
@@ -160,13 +156,15 @@ def _target_names(table: Table, flags: TableFlags, restored: TableEncoder | None
     if not (given := flags.target or (restored.target.names if restored else usual)):
         raise InputError(
             f"Name the column of {table.name} to predict with --target. "
-            f"{did_you_mean('', table.frame.columns)}"
+            f"{did_you_mean('', table.frame.columns)}",
+            flag="target",
         )
     names = list(dict.fromkeys(_resolve(table, given)))
     if wide := set(names) & set(table.arrays):
         raise InputError(
             f'The target "{wide.pop()}" has several values in each row. Save one-hot labels as '
-            "y.argmax(axis=1), and several numbers as an array each, named in --target."
+            "y.argmax(axis=1), and several numbers as an array each, named in --target.",
+            flag="target",
         )
     return names
 
@@ -188,7 +186,9 @@ def candidates(
     group = [table.column(name)] if name and kind == "group" else []
     if both := [column for column in wanted if column in targets + group]:
         role = "the target" if both[0] in targets else "the group of --split"
-        raise InputError(f'"{both[0]}" is {role}, so it cannot be in --features. Take it out.')
+        raise InputError(
+            f'"{both[0]}" is {role}, so it cannot be in --features. Take it out.', flag="features"
+        )
     unwanted = set(table.frame) - set(wanted) if wanted else set()
     reasons = dict.fromkeys(unwanted, UNWANTED)
     reasons |= {column: "derived" for column in table.derived if column not in wanted}

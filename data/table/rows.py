@@ -3,23 +3,24 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.targets import Answers
 
 _SETS = "sets.json"
 _CHUNK_CELLS = 1_000_000
 
 
-class Rows:
-    """The training rows, one validation set or the test rows. Each array is loaded on first use."""
+class Rows(Answers):
+    """The training rows, one validation set or the test rows, with their inputs.
 
-    def __init__(self, load: Callable[[str], np.ndarray]) -> None:
-        self.array = cache(load)
+    Their `targets` are standardised float32 [n, targets], or int32 [n] class indices.
+    """
 
     @classmethod
     def encoded(cls, encoder: TableEncoder, raws: Sequence[np.ndarray]) -> Self:
@@ -29,7 +30,7 @@ class Rows:
         )
 
     def first(self) -> "Rows":
-        return Rows(lambda name: self.array(name)[:1])
+        return self.take(slice(1))
 
     def numbers(self, scaling: str) -> np.ndarray:
         """float32, with a column for each of `encoder.owners(scaling)`."""
@@ -39,14 +40,6 @@ class Rows:
     def categories(self) -> np.ndarray:
         """int32 [n, len(encoder.cardinalities)]."""
         return self.array("categories")
-
-    @property
-    def targets(self) -> np.ndarray:
-        """Standardised float32 [n, targets], or int32 [n] class indices."""
-        return self.array("targets")
-
-    def __len__(self) -> int:
-        return len(self.targets)
 
 
 @dataclass(frozen=True)
@@ -72,9 +65,7 @@ class TableData:
 
     def joined(self) -> Self:
         """The validation rows train too."""
-        parts = [self.train, *self.val.values()]
-        train = Rows(lambda name: np.concatenate([part.array(name) for part in parts]))
-        return replace(self, train=train, val={})
+        return replace(self, train=Rows.joined([self.train, *self.val.values()]), val={})
 
     def weights(self) -> np.ndarray | None:
         """Those of the training rows, with a mean of 1. None if they all weigh the same."""

@@ -1,137 +1,22 @@
-"""The target columns: how they are read, scored and turned back into predictions."""
+"""Reads a table's target columns, as numbers or as classes."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated
 
 import numpy as np
-import pandas as pd
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from tuneyard.core.family import Scores
 from tuneyard.data.columns import ColumnReader
-from tuneyard.data.decisions import Decision
 from tuneyard.data.labels import clean_labels
-from tuneyard.data.metrics import (
-    class_metrics,
-    class_scores,
-    log_softmax,
-    number_metrics,
-    number_scores,
-)
 from tuneyard.data.names import are_integers, distinct_names, label_key
 from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import CLASSES
+from tuneyard.data.targets import ClassTarget, NumberTargets
 from tuneyard.errors import InputError, did_you_mean
 
-Weights = np.ndarray | None
-"""One for each row, unless they all weigh the same."""
-
-
-class NumberTargets(BaseModel):
-    """Standardised, so that each weighs the same in the loss."""
-
-    task: Literal["regression"] = "regression"
-    names: list[str]
-    means: list[float]
-    deviations: list[float]
-    never_negative: list[bool] | None = None
-    """For each target, whether its predictions stop at zero."""
-
-    @classmethod
-    def fit(cls, names: list[str], values: np.ndarray) -> Self:
-        return cls(
-            names=names, means=values.mean(axis=0).tolist(), deviations=values.std(axis=0).tolist()
-        )
-
-    @property
-    def n_outputs(self) -> int:
-        return len(self.names)
-
-    @property
-    def metrics(self) -> list[str]:
-        return ["loss", *number_metrics(self.names)]
-
-    def floored(self, values: np.ndarray) -> Self:
-        """With a floor at zero for each target that these training values never take below it."""
-        return self.model_copy(update={"never_negative": (values.min(axis=0) >= 0).tolist()})
-
-    def standardise(self, values: np.ndarray) -> np.ndarray:
-        return ((values - self.means) / self.deviations).astype(np.float32)
-
-    def scores(self, targets: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> Scores:
-        if not np.isfinite(outputs).all():
-            return dict.fromkeys(self.metrics, float("nan"))
-        return {"loss": self.loss(targets, outputs, weights)} | number_scores(
-            self.unscaled(targets), self.natural(outputs), self.names, weights
-        )
-
-    def loss(self, targets: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> float:
-        errors = np.maximum(outputs, (self._floors - self.means) / self.deviations) - targets
-        return float(np.average(np.square(errors).mean(axis=1), weights=weights))
-
-    @property
-    def _floors(self) -> np.ndarray:
-        return np.where(self.never_negative or False, 0, -np.inf)
-
-    def blend(self, outputs: Sequence[np.ndarray], weights: Sequence[float] | None) -> np.ndarray:
-        return np.average(outputs, axis=0, weights=weights) if outputs[1:] else outputs[0]
-
-    def decode(self, outputs: np.ndarray, index: pd.Index | None) -> pd.DataFrame:
-        several = len(self.names) > 1
-        columns = [f"prediction_{name}" if several else "prediction" for name in self.names]
-        return pd.DataFrame(self.natural(outputs), index=index, columns=columns)
-
-    def natural(self, outputs: np.ndarray) -> np.ndarray:
-        """Predictions, in the targets' own units."""
-        return np.maximum(self.unscaled(outputs), self._floors)
-
-    def unscaled(self, standardised: np.ndarray) -> np.ndarray:
-        return standardised * np.array(self.deviations) + np.array(self.means)
-
-
-class ClassTarget(Decision):
-    task: Literal["classification"] = "classification"
-    names: list[str]
-    labels: list[str] | list[bool] | list[int]
-
-    @property
-    def n_outputs(self) -> int:
-        return len(self.labels)
-
-    @property
-    def metrics(self) -> list[str]:
-        return ["loss", *class_metrics(len(self.labels))]
-
-    def scores(self, targets: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> Scores:
-        if not np.isfinite(outputs).all():
-            return dict.fromkeys(self.metrics, float("nan"))
-        given, predicted = self.natural(outputs), self.decide(outputs)
-        scores = class_scores(targets, given, predicted, self.positive, weights)
-        return {"loss": self.loss(targets, outputs, weights)} | scores
-
-    def loss(self, targets: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> float:
-        logs = log_softmax(self.calibrated(outputs))[np.arange(len(targets)), targets]
-        return float(-np.average(logs, weights=weights))
-
-    def blend(self, outputs: Sequence[np.ndarray], weights: Sequence[float] | None) -> np.ndarray:
-        """The logits of the mean probabilities. It is the blend that is calibrated."""
-        mean = np.average([np.exp(log_softmax(each)) for each in outputs], axis=0, weights=weights)
-        return np.log(mean.clip(1e-300)) if outputs[1:] else outputs[0]
-
-    def decode(self, outputs: np.ndarray, index: pd.Index | None) -> pd.DataFrame:
-        classes = self.decide(outputs)
-        labels = pd.Series(self.labels).array.take(classes)
-        confidence = self.natural(outputs)[np.arange(len(classes)), classes]
-        return pd.DataFrame({"prediction": labels, "confidence": confidence}, index=index)
-
-    def natural(self, logits: np.ndarray) -> np.ndarray:
-        return self.probabilities(logits)
-
-
-Target = Annotated[NumberTargets | ClassTarget, Field(discriminator="task")]
-
+TableTarget = Annotated[NumberTargets | ClassTarget, Field(discriminator="task")]
+"""The kinds of target that a table can have, as its encoder stores them."""
 
 _FEW_CLASSES = 10
 
@@ -143,7 +28,8 @@ def infer_task(reader: ColumnReader, names: list[str]) -> str:
     kind = reader.kind(names[0])
     if kind == "date":
         raise InputError(
-            f'The target "{names[0]}" holds dates. Predict a number, such as the days until then.'
+            f'The target "{names[0]}" holds dates. Predict a number, such as the days until then.',
+            flag="target",
         )
     if kind == "name":
         return "classification"
@@ -166,7 +52,8 @@ def read_numbers(reader: ColumnReader, names: list[str]) -> np.ndarray:
             fix = "Several targets must all be numbers" if len(names) > 1 else ""
             raise InputError(
                 f'The target "{column}" of {reader.table.name} does not hold numbers '
-                f'("{cells.iloc[0]}"). {fix or "To predict it, use --task classification"}.'
+                f'("{cells.iloc[0]}"). {fix or "To predict it, use --task classification"}.',
+                flag="target",
             )
     return np.column_stack([reader.numbers(column).values for column in columns])
 
@@ -204,7 +91,8 @@ def _check_count(reader: ColumnReader, name: str, count: int) -> None:
     if count < 2:
         raise InputError(
             f'The target "{name}" has {"one value" if count else "no values"} in {table.name}, '
-            "so there is nothing to learn. Name another with --target."
+            "so there is nothing to learn. Name another with --target.",
+            flag="target",
         )
     if count > CLASSES or count > max(20, rows / 2):
         fix = "Use --task regression"
@@ -215,7 +103,8 @@ def _check_count(reader: ColumnReader, name: str, count: int) -> None:
         raise InputError(
             f'The target "{name}" has {count:,} different values in {rows:,} rows: too many for '
             f"classes (at most {CLASSES:,}, with two rows each on average). "
-            f"{fix}, or name another --target."
+            f"{fix}, or name another --target.",
+            flag="target",
         )
 
 

@@ -8,7 +8,7 @@ from tuneyard.data.names import listed
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.data.table.features import Category
 from tuneyard.data.table.rows import RawRows, RawSplit
-from tuneyard.data.table.targets import ClassTarget
+from tuneyard.data.targets import ClassTarget
 
 _LEAK_ROWS = 20_000
 """About how many rows are checked for a feature that leaks the target."""
@@ -37,7 +37,6 @@ def _leaks(encoder: TableEncoder, train: RawRows) -> list[str]:
     if len(rows) < 30:
         return []
     targets = train.targets[rows].reshape(len(rows), -1)
-    is_class = isinstance(encoder.target, ClassTarget)
     warnings = []
     for feature, column in zip(encoder.inputs, train.columns, strict=True):
         values, is_category = column[rows], isinstance(feature, Category)
@@ -45,7 +44,7 @@ def _leaks(encoder: TableEncoder, train: RawRows) -> list[str]:
         if np.count_nonzero(np.bincount(groups)) > len(rows) / 5:
             continue
         for name, target in zip(encoder.target.names, targets.T, strict=True):
-            if is_class:
+            if encoder.target.one_class_per_row:
                 leaks = _explained_classes(groups, target) > 0.97
             else:
                 leaks = _explained_variance(groups, target) > 0.995

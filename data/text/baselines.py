@@ -14,8 +14,8 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_union
 from sklearn.preprocessing import normalize
 
-from tuneyard.data.text.scores import Scorer, log_prior
-from tuneyard.data.text.task import Part
+from tuneyard.data.text.targets import Classes
+from tuneyard.data.text.task import Part, TextData
 
 Model = Callable[[Part], np.ndarray]
 """Gives the logits of a part's rows, or for tags of its words."""
@@ -29,21 +29,20 @@ _MOST_WEIGHTS = 20_000_000
 _NEVER = 1e-9
 
 
-def trivial(scorer: Scorer) -> Model:
+def trivial(data: TextData) -> Model:
     """The training rows' mean, or their label shares."""
-    known, task = scorer.parts.train.targets.values, scorer.task
-    answer = log_prior(task, known) if task.labels else np.array([known.mean()])
-    if scorer.training.balanced and scorer.training.calibrates:
+    answer = data.target.constant(data.truth)
+    if data.training.balanced and data.training.calibrates:
         answer *= 0  # Calibration puts the shares back, as for a model that learnt from weights.
-    return lambda part: np.tile(answer, (len(part.targets.values), 1))
+    return lambda part: np.tile(answer, (len(part.answers), 1))
 
 
-def most_frequent_tag(scorer: Scorer) -> Model:
+def most_frequent_tag(data: TextData) -> Model:
     """Each word's tags in training. Those of all words break a tie, and serve for a new word."""
-    train, labels = scorer.parts.train, len(scorer.task.labels)
-    shares = np.bincount(train.targets.values, minlength=labels) / len(train.targets.values)
+    tags, labels = data.truth, data.target.n_outputs
+    shares = np.bincount(tags, minlength=labels) / len(tags)
     seen: defaultdict[str, Counter[int]] = defaultdict(Counter)
-    for word, tag in zip(chain(*train.inputs()[0]), train.targets.values.tolist(), strict=True):
+    for word, tag in zip(chain(*data.train.inputs()[0]), tags.tolist(), strict=True):
         seen[word][tag] += 1
 
     def counts(word: str) -> list[int]:
@@ -52,9 +51,9 @@ def most_frequent_tag(scorer: Scorer) -> Model:
     return lambda part: np.log([*map(counts, chain(*part.inputs()[0]))] + shares.clip(_NEVER))
 
 
-def tf_idf(scorer: Scorer) -> Model:
+def tf_idf(data: TextData) -> Model:
     """On words, pairs of words, and runs of characters, which serve scripts without spaces."""
-    most = min(100_000, _MOST_WEIGHTS // (2 * len(scorer.task.labels) or 1))
+    most = min(100_000, _MOST_WEIGHTS // (2 * len(data.task.labels) or 1))
     options = {"sublinear_tf": True, "max_features": most}
     words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|\S", **options)
     runs = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), **options)
@@ -62,14 +61,13 @@ def tf_idf(scorer: Scorer) -> Model:
     def cut(texts: list[str]) -> list[str]:
         return [text[:_MOST_CHARACTERS] for text in texts]
 
-    both = make_union(words, runs).fit(cut([*chain(*_sample(scorer)[0])]))
-    return linear(scorer, lambda texts: both.transform(cut(texts)))
+    both = make_union(words, runs).fit(cut([*chain(*_sample(data)[0])]))
+    return linear(data, lambda texts: both.transform(cut(texts)))
 
 
-def _sample(scorer: Scorer) -> tuple[list[list[str]], np.ndarray]:
-    train = scorer.parts.train
-    rows = np.random.default_rng(0).permutation(len(train.targets.values))[:MOST_ROWS]
-    return [[column[row] for row in rows] for column in train.inputs()], train.targets.values[rows]
+def _sample(data: TextData) -> tuple[list[list[str]], np.ndarray]:
+    rows = np.random.default_rng(0).permutation(len(data.truth))[:MOST_ROWS]
+    return [[column[row] for row in rows] for column in data.train.inputs()], data.truth[rows]
 
 
 def _features(embed: Embed, columns: list[list[str]]) -> Any:
@@ -83,30 +81,32 @@ def _features(embed: Embed, columns: list[list[str]]) -> Any:
     return sparse.hstack(blocks, format="csr") if is_sparse else np.hstack(blocks)
 
 
-def linear(scorer: Scorer, embed: Embed) -> Model:
-    columns, targets = _sample(scorer)
-    task, features = scorer.task, _features(embed, columns)
-    if not np.ptp(targets, axis=0).any():
-        return trivial(scorer)
-    weight = "balanced" if scorer.training.balanced else None
-    if task.kind == "number":
-        model = Ridge(alpha=10)
-    elif task.kind == "classes" and not sparse.issparse(features):
+def linear(data: TextData, embed: Embed) -> Model:
+    """Logistic regression on the texts' features, or for a number ridge regression."""
+    columns, truth = _sample(data)
+    if not np.ptp(truth, axis=0).any():
+        return trivial(data)
+    features = _features(embed, columns)
+    if not isinstance(target := data.target, Classes):
+        ridge = _fitted(Ridge(alpha=10), features, truth)
+        return lambda part: ridge.predict(_features(embed, part.inputs()))[:, None]
+    weight = "balanced" if data.training.balanced else None
+    if target.one_class_per_row and not sparse.issparse(features):
         model = LogisticRegression(C=10, class_weight=weight)
     else:
         dual = {"solver": "liblinear", "dual": True, "tol": 0.1, "random_state": 0}
         model = OneVsRestClassifier(LogisticRegression(C=30, class_weight=weight, **dual))
-    # On rare labels and on stopping early, which a user can do nothing about.
-    with warnings.catch_warnings(action="ignore"):
-        model.fit(features, targets)
+    _fitted(model, features, truth)
 
     def logits(part: Part) -> np.ndarray:
-        rows = _features(embed, part.inputs())
-        if task.kind == "number":
-            return model.predict(rows)[:, None]
-        shares = np.zeros((rows.shape[0], len(task.labels)))
-        shares[:, model.classes_] = model.predict_proba(rows)
-        shares = shares.clip(_NEVER, 1 - _NEVER)
-        return np.log(shares / (1 - shares) if task.kind == "multilabel" else shares)
+        shares = np.zeros((len(part.answers), target.n_outputs))
+        shares[:, model.classes_] = model.predict_proba(_features(embed, part.inputs()))
+        return target.logits_of(shares.clip(_NEVER, 1 - _NEVER))
 
     return logits
+
+
+def _fitted(model: Any, features: Any, truth: np.ndarray) -> Any:
+    # On rare labels and on stopping early, which a user can do nothing about.
+    with warnings.catch_warnings(action="ignore"):
+        return model.fit(features, truth)

@@ -41,23 +41,24 @@ def choose_columns(
     """The columns that the flags name. Those that they leave out are guessed if it is obvious."""
     if second and (tags or not first):
         problem = "has no meaning for tags" if tags else "needs --first_sequence too"
-        raise InputError(f"--second_sequence {problem}.")
+        raise InputError(f"--second_sequence {problem}.", flag="second_sequence")
     inputs = [table.column(name) for name in (first, second) if name]
     target = table.column(label) if label else None
     free = [name for name in table.frame.columns if name not in [*inputs, target]]
     inputs = inputs or (guess_words(free) if tags else _guess_texts(table, free))
     if not inputs:
-        raise _unclear(table, "words" if tags else "text", "--first_sequence")
+        raise _unclear(table, "words" if tags else "text", "first_sequence")
     if target is None:
         rest = [name for name in free if name not in inputs and fold(name) not in ID_NAMES]
         candidates = rest if len(rest) == 1 else _named(rest, TAG_NAMES if tags else LABEL_NAMES)
         if len(candidates) != 1:
-            raise _unclear(table, "tags" if tags else "labels", "--label")
+            raise _unclear(table, "tags" if tags else "labels", "label")
         target = candidates[0]
     if len({*inputs, target}) <= len(inputs):
         raise InputError(
             "--first_sequence, --second_sequence and --label must name different columns; "
-            f"got {', '.join([*inputs, target])}."
+            f"got {', '.join([*inputs, target])}.",
+            flag="first_sequence",
         )
     return Columns(inputs, target, guessed=not (first and label))
 
@@ -108,8 +109,9 @@ def _named(columns: list[str], names: Iterable[str]) -> list[str]:
 
 def _unclear(table: Table, role: str, flag: str) -> InputError:
     return InputError(
-        f"It is not clear which column of {table.name} holds the {role}. Name it with {flag}. "
-        f"The columns are: {', '.join(table.frame.columns[:20])}."
+        f"It is not clear which column of {table.name} holds the {role}. Name it with --{flag}. "
+        f"The columns are: {', '.join(table.frame.columns[:20])}.",
+        flag=flag,
     )
 
 
@@ -121,7 +123,8 @@ def texts_of(cells: pd.Series, where: Callable[[int], str]) -> list[str]:
                 raise InputError(
                     f'{where(row)}: "{cells.name}" holds a list, where one value is expected. '
                     "For several labels, give --task multilabel. For a tag on each word, use "
-                    "the tokens space."
+                    "the tokens space.",
+                    flag="task",
                 )
         cells = pd.Series([bytes_as_text(cell) for cell in cells], dtype=object)
     return cells.astype("str").fillna("").tolist()

@@ -132,7 +132,8 @@ def _column_names(sentences: list[list[Line]], file: str, flags: ReadFlags) -> l
         if len(flags.columns) != width:
             raise InputError(
                 f"--columns names {len(flags.columns)} columns, but {file} has {width}. "
-                "Name them all."
+                "Name them all.",
+                flag="columns",
             )
         return flags.columns
     if has_header:

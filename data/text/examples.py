@@ -8,19 +8,19 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from tuneyard.core.flags import FoundSplit, TextFlags
 from tuneyard.data.cells import Spelling
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.labels import clean_labels
 from tuneyard.data.leaks import Labelled, choose_split
-from tuneyard.data.names import are_integers, label_key, listed, plain_name
+from tuneyard.data.names import label_key, listed, plain_name
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import Rule, split_rule, split_table
 from tuneyard.data.text import multilabel
 from tuneyard.data.text.sources import Rows, Sources, read_sources
-from tuneyard.data.text.task import Kind, Targets, Task, val_stem
+from tuneyard.data.text.targets import TARGETS, Kind, TextTarget
+from tuneyard.data.text.task import Task, val_stem
 from tuneyard.errors import InputError, did_you_mean
 
 MOST_GRADES = 20
@@ -63,7 +63,8 @@ def find_labels(train: Rows) -> list[str]:
     if len(labels) > CLASSES:
         raise InputError(
             f"{column} has {len(labels):,} different labels; the limit is {CLASSES:,}. "
-            "Check --label."
+            "Check --label.",
+            flag="label",
         )
     others = labels - {WITHHELD}
     if WITHHELD in labels and not train.tags and len(others) > 1:
@@ -144,15 +145,6 @@ def _natural_order(label: str) -> tuple[int, float, str]:
     return (0, int(label), label) if re.fullmatch("-?[0-9]+", label) else (1, 0, label)
 
 
-def typed_labels(labels: list[str]) -> np.ndarray:
-    """The labels as predictions: integers or booleans if that is what they all spell."""
-    if are_integers(labels):
-        return np.array([int(label) for label in labels])
-    if set(labels) == {"True", "False"}:
-        return np.array([label == "True" for label in labels])
-    return np.array(labels, dtype=object)
-
-
 @dataclass(frozen=True)
 class Examples:
     kind: Kind
@@ -163,26 +155,24 @@ class Examples:
     """What `--split auto` found as it split them."""
     by_time: bool = False
 
+    @property
+    def target(self) -> TextTarget:
+        fields = {"names": [self.sources.train.columns.label], "labels": self.labels}
+        return TARGETS[self.kind].model_validate(fields)
+
     def stems(self) -> dict[str, Rows]:
         """Each part, by the name that its files have."""
         sources = self.sources
         val = {val_stem(number): rows for number, rows in enumerate(sources.val.values())}
         return {"train": sources.train} | val | ({"test": sources.test} if sources.test else {})
 
-    def targets(self, rows: Rows) -> Targets:
-        if self.kind in ("number", "multilabel"):
-            cells = rows.table.frame[rows.columns.label]
-            answers = multilabel.as_matrix(cells, self.labels) if self.labels else cells.to_numpy()
-            return Targets(answers, np.empty(0, np.int64))
-        lengths = [len(words) for words in rows.inputs()[0]] if rows.tags else []
-        numbers = {label: number for number, label in enumerate(self.labels)}
-        values = [numbers[label] for label in rows.labels()]
-        return Targets(np.array(values, np.int64), np.array(lengths, np.int64))
+    def targets(self, rows: Rows) -> np.ndarray:
+        return self.target.encode(rows.label_cells)
 
     def split(self, flags: TextFlags, seed: int) -> tuple["Examples", str]:
         """Holds out the parts that have no source of their own, and says how."""
         sources, train = self.sources, self.sources.train
-        classes = self.targets(train).values if self.kind == "classes" else None
+        classes = self.targets(train) if self.target.one_class_per_row else None
         found, rule = None, Rule.given(train.table, flags)
         if flags.split == "auto" and not sources.val:
             found, rule = choose_split(self._labelled(), seed, flags.found_split)
@@ -201,16 +191,12 @@ class Examples:
 
     def _labelled(self) -> Labelled:
         """The training rows, as `--split auto` looks at them."""
-        rows, targets = self.sources.train, self.targets(self.sources.train)
+        rows = self.sources.train
         columns = [[*map(" ".join, cells)] if rows.tags else cells for cells in rows.inputs()]
         texts = np.array(
             [" ".join(" ".join(row).casefold().split()) for row in zip(*columns, strict=True)],
             object,
         )
-        values = targets.values if self.kind != "number" else targets.values[:, None]
-        if rows.tags:  # A sentence stands for the shares of its tags.
-            sentences = np.repeat(np.arange(len(rows)), targets.sentence_lengths)
-            values = pd.crosstab(sentences, values, normalize="index").to_numpy()
 
         def probe(sample: np.ndarray, without: str) -> tuple[Any, Any]:
             from sklearn.feature_extraction.text import TfidfVectorizer
@@ -223,6 +209,7 @@ class Examples:
 
         used = {*rows.columns.inputs, rows.columns.label, *rows.columns.label.split(",")}
         unused = [name for name in rows.table.frame if name not in used]
+        values = self.target.by_row(rows.label_cells)
         return Labelled(ColumnReader(rows.table), [texts], values, probe, unused)
 
 
@@ -238,13 +225,14 @@ def read_examples(flags: TextFlags, tags: bool, restored: Task | None = None) ->
     if kind == "multilabel":
         return _with_several_labels(sources, labels, origin)
     labels = labels or find_labels(train)
-    if kind == "classes" and not (origin or flags.task or flags.one_label):
+    if kind == "classes" and _may_be_several(flags) and not origin:
         multilabel.refuse_joined(labels, f'"{train.columns.label}" of {train.table.name}')
     sources = sources.map(lambda rows: with_classes(rows, labels, origin, sources.train.table.name))
     if len(seen := set(sources.train.labels())) < 2:
         raise InputError(
             f'"{sources.train.columns.label}" in {sources.train.table.name} is always '
-            f'"{seen.pop()}". Training needs two labels or more; check --label.'
+            f'"{seen.pop()}". Training needs two labels or more; check --label.',
+            flag="label",
         )
     return Examples(kind, labels, sources)
 
@@ -257,40 +245,50 @@ def _with_several_labels(sources: Sources, labels: list[str], origin: str) -> Ex
     if not 2 <= len(labels) <= CLASSES:
         raise InputError(
             f'"{sources.train.columns.label}" in {sources.train.table.name} has {len(labels):,} '
-            f"different labels; multilabel takes 2 to {CLASSES:,}. Check --label."
+            f"different labels; multilabel takes 2 to {CLASSES:,}. Check --label.",
+            flag="label",
         )
     return Examples("multilabel", labels, sources.map(lambda rows: rows.with_labels(lists(rows))))
 
 
-def check_learnable(rows: Rows, targets: Targets) -> None:
-    if not np.ptp(targets.values, axis=0).any():
+def check_learnable(rows: Rows, targets: np.ndarray) -> None:
+    if not np.ptp(targets, axis=0).any():
         raise InputError(
             f'"{rows.columns.label}" is the same in all {len(rows):,} training rows of '
-            f"{rows.table.name}, so there is nothing to learn. Check --label and --dataset_size."
+            f"{rows.table.name}, so there is nothing to learn. Check --label and --dataset_size.",
+            flag="label",
         )
 
 
-def fingerprint(inputs: dict[str, list], targets: dict[str, Targets], names: list[str]) -> str:
-    answers = [part.values.tolist() for part in targets.values()]
+def fingerprint(inputs: dict[str, list], targets: dict[str, np.ndarray], names: list[str]) -> str:
+    answers = [part.tolist() for part in targets.values()]
     return hashlib.sha256(json.dumps([inputs, answers, names]).encode()).hexdigest()
 
 
 def _kind(flags: TextFlags, sources: Sources, restored: Task | None) -> Kind:
     if flags.task == "regression" and (sources.train.tags or flags.labels):
         reason = "tags are classes" if sources.train.tags else "--labels lists classes"
-        raise InputError(f"--task regression predicts a number, but {reason}. Leave it out.")
+        raise InputError(
+            f"--task regression predicts a number, but {reason}. Leave it out.", flag="task"
+        )
     if flags.task == "multilabel" and sources.train.tags:
-        raise InputError("A word has one tag. For --task multilabel, use the text space.")
+        raise InputError(
+            "A word has one tag. For --task multilabel, use the text space.", flag="task"
+        )
     if restored:
         return restored.kind
     if sources.train.tags:
         return "tags"
     if flags.task in ("classification", "regression"):
         return "number" if flags.task == "regression" else "classes"
-    cells = sources.train.table.frame[sources.train.columns.label]
-    if flags.task or (not flags.one_label and multilabel.holds_lists(cells)):
+    if flags.task or (_may_be_several(flags) and multilabel.holds_lists(sources.train.label_cells)):
         return "multilabel"
     return "classes" if flags.labels or sources.class_names else guess_kind(sources.train)
+
+
+def _may_be_several(flags: TextFlags) -> bool:
+    """Whether a cell that lists labels suggests several. In format 1 it was one class."""
+    return not (flags.task or flags.one_label)
 
 
 def _label_names(

@@ -51,7 +51,8 @@ def gathered(table: Table, label: str | None) -> Table:
             row = switches.index(None)
             raise InputError(
                 f'{table.where(row)}: "{column}" holds "{table.frame[column].iloc[row]}". Make it '
-                "0 or 1, or name only the label columns in --label."
+                "0 or 1, or name only the label columns in --label.",
+                flag="label",
             )
     frame = table.frame.drop(columns=columns)
     frame[label] = [list(compress(names, row)) for row in zip(*values, strict=True)]
@@ -78,7 +79,8 @@ def refuse_joined(labels: list[str], column: str) -> None:
         if len(parts := _SEPARATOR.split(label)) > 1 and alone.issuperset(parts):
             raise InputError(
                 f'"{label}" in {column} looks like several labels. Add --task multilabel, or '
-                "--task classification to make it a class of its own."
+                "--task classification to make it a class of its own.",
+                flag="task",
             )
 
 
@@ -121,11 +123,3 @@ def label_lists(table: Table, column: str, known: list[str], origin: str) -> lis
                 f"{did_you_mean(text, known)}"
             )
     return [sorted({cleaned[text] for text in row} - {""}) for row in rows]
-
-
-def as_matrix(rows: pd.Series, labels: list[str]) -> np.ndarray:
-    numbers = {label: number for number, label in enumerate(labels)}
-    matrix = np.zeros((len(rows), len(labels)), np.int8)
-    for at, row in enumerate(rows):
-        matrix[at, [numbers[label] for label in row]] = 1
-    return matrix

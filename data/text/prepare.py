@@ -10,29 +10,26 @@ import numpy as np
 
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TextFlags, checked
-from tuneyard.data.labels import check_class_flags, positive_class
 from tuneyard.data.leaks import found_flags
-from tuneyard.data.names import listed
+from tuneyard.data.targets import check_class_flags
 from tuneyard.data.text import pretrained
 from tuneyard.data.text.examples import check_learnable, fingerprint, read_examples
 from tuneyard.data.text.pretrained import RATE_FACTORS
-from tuneyard.data.text.scores import RANKED, metric_names
 from tuneyard.data.text.sources import Rows, Sources
 from tuneyard.data.text.staged import Staged, read_staged
+from tuneyard.data.text.targets import TextTarget
 from tuneyard.data.text.task import (
     PRETRAINED_FOLDER,
     TASK_FILE,
     TOKENIZER_FOLDER,
-    Part,
-    Parts,
     Task,
+    TextData,
     Training,
+    answers_file,
     base_folder,
     inputs_file,
     restored_task,
-    targets_file,
     tokens_file,
-    units_file,
 )
 from tuneyard.data.text.tokenise import (
     Facts,
@@ -44,35 +41,27 @@ from tuneyard.data.text.tokenise import (
 )
 from tuneyard.errors import InputError
 
-SHOWN_LABELS = 8
 LABEL_SMOOTHING = 0.1
 _MODEL = "model_name_or_path"
 # Short texts such as "Thanks!" repeat by chance.
 HARMLESS_REPEATS = 0.05
 
 
-def prepare_text(
-    flags: TextFlags, seed: int, folder: Path, restore: Path | None = None
-) -> Prepared:
-    """For a text or a pair, with a class or a number. `folder` exists and is empty."""
-    return _prepare(flags, seed, folder, restore, tags=False)
-
-
 def prepare_tokens(
     flags: TextFlags, seed: int, folder: Path, restore: Path | None = None
 ) -> Prepared:
-    """For words that each have a tag. `folder` exists and is empty."""
-    return _prepare(flags, seed, folder, restore, tags=True)
+    return prepare_text(flags, seed, folder, restore, tags=True)
 
 
-def _prepare(
-    flags: TextFlags, seed: int, folder: Path, restore: Path | None, tags: bool
+def prepare_text(
+    flags: TextFlags, seed: int, folder: Path, restore: Path | None = None, tags: bool = False
 ) -> Prepared:
+    """Fills the empty `folder` for `TextData`. With `tags`, each word has an answer."""
     restored = restored_task(restore, flags, tags) if restore else None
     staged = None if tags else read_staged(flags, restored)
     whole = staged.examples if staged else read_examples(flags, tags, restored)
     examples, split = (whole, "as staged") if staged else whole.split(flags, seed)
-    kind, parts, stems = examples.kind, examples.sources, examples.stems()
+    parts, stems = examples.sources, examples.stems()
     inputs = {stem: rows.inputs() for stem, rows in stems.items()}
     targets = {stem: examples.targets(rows) for stem, rows in stems.items()}
     check_learnable(parts.train, targets["train"])
@@ -82,22 +71,17 @@ def _prepare(
             f"The model of --restore takes {wanted}. Check --first_sequence and --second_sequence."
         )
 
-    count = len(examples.labels)
-    check_class_flags(flags, parts.train.columns.label, kind, count)
-    smoothing = _smoothing(flags, kind)
-    # A restored model keeps its threshold, but that of several labels suits only its own weights.
-    threshold = flags.threshold or (
-        "best" if kind == "multilabel" else restored and restored.threshold
-    )
-    known, positive = targets["train"].values, 1
-    if restored and restored.threshold and not (flags.threshold or flags.positive):
-        positive = restored.positive
-    elif kind == "classes":
-        positive = positive_class(examples.labels, known, flags)
+    check_class_flags(flags, parts.train.columns.label, examples.target)
+    recipe = _recipe(flags, examples.target)
+    target = (restored or examples).target.configured(flags, targets["train"])
+    decision = target.stored()
+    if recipe["finds_threshold"]:
+        decision["threshold"] = 0.5
 
     # Only now, with the rows known to be good, is anything downloaded or slow to import.
     bases = [dict(zip(flags.choices, one, strict=True)) for one in product(*flags.choices.values())]
     revisions = flags.revisions | whole.sources.revisions
+    latest = ["val"] if whole.sources.test else ["val", "test"]
     lines, notes = [], []
     for number, base in enumerate(bases):
         (into := base_folder(folder, number)).mkdir(exist_ok=True)
@@ -105,7 +89,7 @@ def _prepare(
         facts, said = _write_tokens(request, inputs, staged, into)
         hub_name = request.model_name if _MODEL in request.revisions else ""
         task = Task(
-            kind=kind,
+            kind=examples.kind,
             inputs=parts.train.columns.inputs,
             label=parts.train.columns.label,
             labels=examples.labels,
@@ -115,55 +99,43 @@ def _prepare(
             pad_left=facts.pad_left,
             vocabulary=facts.vocabulary,
             trust_remote_code=flags.trust_remote_code,
-            threshold=0.5 if threshold == "best" else threshold or None,
-            positive=positive,
-            never_negative=kind == "number" and not flags.plain_scores and bool(known.min() >= 0),
+            **decision,
         )
-        # Numbers and tags overshoot at rates that classes bear.
-        factor = 0.5 if kind in ("number", "tags") else 1
-        low, lr, high = (rate * factor for rate in facts.learning_rates)
+        low, lr, high = (rate * target.rate_factor for rate in facts.learning_rates)
         training = Training(
             val_sets=list(parts.val),
             eval_batch_size=flags.per_device_eval_batch_size,
             precision=flags.precision,
-            balanced=bool(flags.class_weight),
-            finds_threshold=threshold == "best",
-            calibrates=not flags.plain_scores,
             by_time=examples.by_time,
-            refits_on=["val", *["test"] * (not whole.sources.test)]
-            * bool(examples.by_time and examples.found),
-            label_smoothing=smoothing,
-            resets_pooler=kind == "classes" and not flags.plain_recipe,
-            dropout=kind != "number" or flags.plain_recipe,
+            refits_on=latest if examples.by_time and examples.found else [],
             lr=lr,
             bases=bases,
+            **recipe,
         )
         task.write(into)
         training.write(into)
         _link_pretrained(request.model, into / PRETRAINED_FOLDER)
         for stem, rows in stems.items():
-            np.save(
-                units_file(into, stem), np.arange(len(rows)) if rows.units is None else rows.units
-            )
-            targets[stem].write(targets_file(into, stem))
+            units = np.arange(len(rows)) if rows.units is None else rows.units
+            np.savez(answers_file(into, stem), **target.answers(rows.label_cells, units))
             inputs_file(into, stem).write_text(json.dumps(inputs[stem]))
-        written = Parts.read(into)
-        lines.append(_describe_tokens(task, written, request.model_name))
-        notes += warn(task, whole.sources, parts, written) + said
+        written = TextData.read(into)
+        lines.append(_describe_tokens(written, request.model_name))
+        notes += _warnings(written, whole.sources, parts) + said
     notes += _repeats(parts, examples.found is not None)
 
     guessed_kind = not (flags.task or flags.labels or restored or tags or staged)
-    summary = describe(task, parts, written, split, guessed_kind) + lines
+    summary = _describe(written, parts, split, guessed_kind) + lines
     summary += [
         f"{_pinned(flags, key)} is pinned to commit {sha}." for key, sha in revisions.items()
     ]
     # The plain accuracy would prefer the epochs that have learnt least from the weights.
-    balanced = flags.class_weight and kind == "classes"
+    balanced = flags.class_weight and target.one_class_per_row
     return Prepared(
         fingerprint=fingerprint(inputs, targets, examples.labels),
         rows=row_counts(parts),
-        metrics=metric_names(task, training),
-        metric="val_balanced_accuracy" if balanced else RANKED[kind],
+        metrics=written.metrics,
+        metric="val_balanced_accuracy" if balanced else target.ranked,
         summary=summary,
         warnings=[*(examples.found.findings if examples.found else []), *dict.fromkeys(notes)],
         ranges={"lr_factor": RATE_FACTORS} if _MODEL in flags.choices else {"lr": (low, lr, high)},
@@ -171,18 +143,32 @@ def _prepare(
     )
 
 
-def _smoothing(flags: TextFlags, kind: str) -> float:
+def _recipe(flags: TextFlags, target: TextTarget) -> dict[str, Any]:
+    """The fields of `Training` that say how this target is learnt and calibrated."""
     # Weights would multiply the rare classes' share of every row's target.
-    suits = kind == "classes" and not flags.class_weight
-    if flags.label_smoothing and not suits:
+    smooths = target.one_class_per_row and not flags.class_weight
+    if flags.label_smoothing and not smooths:
         raise InputError(
             "--label_smoothing needs one class for each text, and no --class_weight. Leave it out."
         )
+    recipe = {
+        "balanced": bool(flags.class_weight),
+        "finds_threshold": (flags.threshold or target.default_threshold) == "best",
+        "calibrates": True,
+        "label_smoothing": LABEL_SMOOTHING if smooths else 0,
+        "resets_pooler": target.one_class_per_row,
+        "dropout": target.bears_dropout,
+    }
+    # A resumed search of an earlier format trains as it began, so that its trials compare.
+    if flags.plain_recipe:
+        recipe |= {"resets_pooler": False, "dropout": True}
+    if flags.plain_scores:
+        recipe["calibrates"] = False
+        if isinstance(flags.threshold, float):  # Smoothed probabilities might never reach it.
+            recipe["label_smoothing"] = 0
     if flags.label_smoothing is not None:
-        return flags.label_smoothing
-    # Without calibration, smoothed probabilities might never reach a fixed threshold.
-    unreachable = flags.plain_scores and isinstance(flags.threshold, float)
-    return LABEL_SMOOTHING if suits and not unreachable else 0
+        recipe["label_smoothing"] = flags.label_smoothing
+    return recipe
 
 
 def _request(
@@ -251,82 +237,41 @@ def row_counts(rows: Sources) -> dict[str, int]:
     }
 
 
-def describe(task: Task, rows: Sources, parts: Parts, split: str, guessed_kind: bool) -> list[str]:
+def _describe(data: TextData, rows: Sources, split: str, guessed_kind: bool) -> list[str]:
     train, val, test = row_counts(rows).values()
     lines = [
         f"{rows.train.table.name}: {train:,} training, {val:,} validation and {test:,} test "
-        f"{'sentences' if task.kind == 'tags' else 'rows'} ({split})."
+        f"{'sentences' if data.target.per_word else 'rows'} ({split})."
     ]
     if len(rows.val) > 1:
         sets = ", ".join(f"{name} ({len(part):,})" for name, part in rows.val.items())
         lines.append(f"Validation sets, whose mean is ranked: {sets}.")
-    inputs = " and ".join(f'"{name}"' for name in task.inputs)
+    inputs = " and ".join(f'"{name}"' for name in data.task.inputs)
     guessed = " (guessed; --first_sequence and --label choose others)" * rows.train.columns.guessed
-    lines.append(f'Predicts "{task.label}" from {inputs}{guessed}.')
-    return [*lines, _describe_labels(task, parts.train, guessed_kind)]
+    lines.append(f'Predicts "{data.task.label}" from {inputs}{guessed}.')
+    return [*lines, data.target.describe(data.truth, guessed_kind)]
 
 
-def _describe_tokens(task: Task, parts: Parts, model: str) -> str:
-    lengths, too_long = parts.train.sequences.lengths, _too_long(parts)
-    fate = "split into windows" if task.kind == "tags" else "truncated"
+def _describe_tokens(data: TextData, model: str) -> str:
+    lengths = data.train.sequences.lengths
+    fate = "split into windows" if data.target.per_word else "truncated"
     return (
         f"{model}: {lengths.mean():.0f} tokens per row on average, {lengths.max()} at most. "
-        f"Rows {fate} at {task.max_length} tokens: {too_long:,}."
+        f"Rows {fate} at {data.task.max_length} tokens: {_too_long(data):,}."
     )
 
 
-def _describe_labels(task: Task, train: Part, guessed_kind: bool) -> str:
-    if task.kind == "number":
-        values = train.targets.values
-        other = " (--task classification would make them classes)"
-        hint = other if guessed_kind and not (values % 1).any() else ""
-        return f"Numbers from {values.min():g} to {values.max():g}{hint}."
-    if task.kind == "multilabel":
-        each = f"{train.targets.values.sum(axis=1).mean():.1f} to a row on average"
-        return f"{len(task.labels)} labels, {each}: {listed(task.labels, SHOWN_LABELS)}."
-    numeric = guessed_kind and len(task.labels) > 2 and all(map(str.isdigit, task.labels))
-    hint = " (--task regression would make them numbers)" if numeric else ""
-    if task.kind == "classes" and len(task.labels) == 2:
-        hint = f"; {task.labels[task.positive]} is positive"
-    return f"{len(task.labels)} {task.kind}: {listed(task.labels, SHOWN_LABELS)}{hint}."
-
-
-def warn(task: Task, sources: Sources, rows: Sources, parts: Parts) -> list[str]:
+def _warnings(data: TextData, sources: Sources, rows: Sources) -> list[str]:
     """`sources` are the files as they were read, and `rows` the same after splitting."""
     warnings = [note for source in sources.all() for note in source.table.notes]
     total = sum(row_counts(rows).values())
-    if task.kind != "tags" and (too_long := _too_long(parts)):
+    if not data.target.per_word and (too_long := _too_long(data)):
         warnings.append(
-            f"{too_long:,} of {total:,} rows are longer than {task.max_length} tokens and were "
-            "truncated. The model never sees their ends."
+            f"{too_long:,} of {total:,} rows are longer than {data.task.max_length} tokens and "
+            "were truncated. The model never sees their ends."
         )
-    if task.labels:
-        counts = _label_counts(task, parts.train)
-        if absent := [task.labels[number] for number in np.flatnonzero(counts == 0)]:
-            warnings.append(f"No training row has these labels: {listed(absent, SHOWN_LABELS)}.")
-        for name, part in parts.val.items():
-            if lacking := [*np.flatnonzero((counts > 0) & (_label_counts(task, part) == 0))]:
-                which = f"of {name} " if len(parts.val) > 1 else ""
-                labels = listed([task.labels[number] for number in lacking], SHOWN_LABELS)
-                warnings.append(
-                    f"No validation row {which}has these labels, so trials are ranked without "
-                    f"them: {labels}."
-                )
-        if task.kind == "classes" and np.median(counts) < 2:
-            warnings.append(f'Most labels in "{task.label}" occur only once. Check --label.')
-        if task.kind == "tags" and all(map(str.isdigit, task.labels)):
-            warnings.append(
-                "The tags are numbers, so val_f1 scores single words. "
-                "For entities, name them in order: --labels O,B-PER,I-PER."
-            )
-    return warnings
-
-
-def _label_counts(task: Task, part: Part) -> np.ndarray:
-    values = part.targets.values
-    return (
-        values.sum(axis=0) if values.ndim > 1 else np.bincount(values, minlength=len(task.labels))
-    )
+    val = {name: part.answers.targets for name, part in data.val.items()}
+    return warnings + data.target.warnings(data.truth, val)
 
 
 def _repeats(rows: Sources, copies_stay_together: bool) -> list[str]:
@@ -346,6 +291,6 @@ def _repeats(rows: Sources, copies_stay_together: bool) -> list[str]:
     ]
 
 
-def _too_long(parts: Parts) -> int:
-    every = [parts.train, *parts.val.values(), parts.test]
+def _too_long(data: TextData) -> int:
+    every = [data.train, *data.val.values(), data.test]
     return sum(part.sequences.too_long for part in every if part)

@@ -31,11 +31,15 @@ def fetch_model(name: str, revisions: dict[str, str]) -> Path:
     flag = "model_name_or_path"
     folder = _fetch(name, flag, SMALL_FILES + SAFE_WEIGHTS, revisions)
     if not (folder / "config.json").is_file():
-        raise InputError(f"--{flag}: {name} has no config.json, so it is not a transformers model.")
+        raise InputError(
+            f"--{flag}: {name} has no config.json, so it is not a transformers model.", flag=flag
+        )
     if not weight_files(folder):
         folder = _fetch(name, flag, SMALL_FILES + OLD_WEIGHTS, revisions)
     if not weight_files(folder):
-        raise InputError(f"--{flag}: {name} has no model.safetensors or pytorch_model.bin.")
+        raise InputError(
+            f"--{flag}: {name} has no model.safetensors or pytorch_model.bin.", flag=flag
+        )
     return folder
 
 
@@ -62,7 +66,9 @@ def _fetch(name: str, flag: str, patterns: list[str], revisions: dict[str, str])
         revisions.pop(flag, None)
         return path.resolve()
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(f"--{flag}: {name} is not a folder. Give a model's folder or hub name.")
+        raise InputError(
+            f"--{flag}: {name} is not a folder. Give a model's folder or hub name.", flag=flag
+        )
 
     from huggingface_hub import snapshot_download
 
@@ -77,12 +83,14 @@ def _fetch(name: str, flag: str, patterns: list[str], revisions: dict[str, str])
             raise InputError(
                 f'--{flag}: this search uses "{name}" at commit {pin}, which is not cached and '
                 f"could not be downloaded ({first_line(error)}). Check the connection and "
-                "HF_TOKEN. If the commit is gone, start a new search."
+                "HF_TOKEN. If the commit is gone, start a new search.",
+                flag=flag,
             ) from error
         raise InputError(
             f'--{flag}: "{name}" is not a folder and could not be downloaded from the Hugging Face '
             f"Hub ({first_line(error)}). Check the name and the connection; a private or gated "
-            "model needs `hf auth login` or HF_TOKEN."
+            "model needs `hf auth login` or HF_TOKEN.",
+            flag=flag,
         ) from error
     revisions[flag] = Path(folder).name  # The hub's cache names a snapshot by its commit.
     return Path(folder)
@@ -135,7 +143,8 @@ def load_config(folder: Path, name: str, tags: bool, trust_remote_code: bool) ->
     if config.model_type not in known and not remote:
         raise InputError(
             f"{name} is a {config.model_type} model, for which transformers has no {auto_class}. "
-            "Choose another with --model_name_or_path."
+            "Choose another with --model_name_or_path.",
+            flag="model_name_or_path",
         )
     return config
 
@@ -146,11 +155,15 @@ def load_tokenizer(folder: Path, name: str, tags: bool, trust_remote_code: bool)
 
     tokenizer = _load(AutoTokenizer, folder, name, trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"{name} has no tokenizer files. Name a tokenizer with --preprocessor.")
+        raise InputError(
+            f"{name} has no tokenizer files. Name a tokenizer with --preprocessor.",
+            flag="preprocessor",
+        )
     if tags and not tokenizer.is_fast:
         raise InputError(
             f"The tokenizer of {name} cannot map tokens to words, which tagging needs. "
-            "Name one that has a tokenizer.json with --preprocessor."
+            "Name one that has a tokenizer.json with --preprocessor.",
+            flag="preprocessor",
         )
     if tags and getattr(tokenizer, "add_prefix_space", None) is False:
         # Byte-level BPE would otherwise read each word as the continuation of the one before.
@@ -169,11 +182,13 @@ def _load(auto: Any, folder: Path, name: str, trust_remote_code: bool, **options
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{name} comes with its own Python code. "
-                "If you trust its authors, add --trust_remote_code."
+                "If you trust its authors, add --trust_remote_code.",
+                flag="trust_remote_code",
             ) from error
         raise InputError(
             f"{auto.__name__} cannot load {name}: {first_line(error)}. "
-            "Check --model_name_or_path and --preprocessor."
+            "Check --model_name_or_path and --preprocessor.",
+            flag="model_name_or_path",
         ) from error
 
 

@@ -48,7 +48,10 @@ def read_dataset(name: str, flags: TextFlags, tags: bool = False) -> Dataset:
 
     saved = (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
     if saved and flags.subset_name:
-        raise InputError(f"{shown} was saved whole and has no subsets. Leave out --subset_name.")
+        raise InputError(
+            f"{shown} was saved whole and has no subsets. Leave out --subset_name.",
+            flag="subset_name",
+        )
 
     revisions = {}
     try:
@@ -74,7 +77,9 @@ def read_dataset(name: str, flags: TextFlags, tags: bool = False) -> Dataset:
     except Exception as error:  # Each file format and the network have errors of their own.
         reason = " ".join(str(error).split())[:400].rstrip(".")
         raise InputError(
-            f'Cannot load the data set "{name}": {reason}. Check the name, --subset_name and --hub.'
+            f'Cannot load the data set "{name}": {reason}. Check the name, --subset_name and '
+            "--hub.",
+            flag="dataset_name",
         ) from error
     for flag in ("columns", "sep", "encoding", "sheet", "ragged"):
         if getattr(flags, flag) and not (flags.val or flags.test):
@@ -123,7 +128,8 @@ def _download_from_modelscope(name: str) -> Path:
     except ImportError as error:
         raise InputError(
             "--hub modelscope needs its client: pip install modelscope-hub, "
-            "or install Tuneyard with the modelscope extra."
+            "or install Tuneyard with the modelscope extra.",
+            flag="hub",
         ) from error
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars have no switch.
@@ -132,7 +138,8 @@ def _download_from_modelscope(name: str) -> Path:
     except Exception as error:
         raise InputError(
             f'Cannot download the data set "{name}" from ModelScope: {first_line(error)}. '
-            "Check the name and the connection."
+            "Check the name and the connection.",
+            flag="dataset_name",
         ) from error
 
 
@@ -206,6 +213,10 @@ class Rows:
                 f"Such rows ({gaps.sum():,}) are left out."
             )
         return self.take(np.flatnonzero(~gaps))
+
+    @property
+    def label_cells(self) -> pd.Series:
+        return self.table.frame[self.columns.label]
 
     def with_labels(self, labels: Any) -> "Rows":
         frame = self.table.frame.assign(**{self.columns.label: labels})
@@ -306,7 +317,7 @@ def _read_training(flags: TextFlags, tags: bool) -> Dataset:
     if Path(folder := local_folder(flags.data)).expanduser().is_dir():
         return read_dataset(folder, flags, tags)
     if flags.subset_name:
-        raise InputError("--subset_name needs --dataset_name.")
+        raise InputError("--subset_name needs --dataset_name.", flag="subset_name")
     return Dataset({"train": _read_file(flags.data, flags, tags)}, _parquet_class_names(flags.data))
 
 
@@ -335,7 +346,9 @@ def _training_columns(
         if label or tags or len(switches := switch_columns(table)) < 2:
             raise
         if flags.task != "multilabel":
-            raise InputError(f"{error} If each 0/1 column is a label: --task multilabel.") from None
+            raise InputError(
+                f"{error} If each 0/1 column is a label: --task multilabel.", flag="task"
+            ) from None
     table = gathered(table, label := ",".join(sorted(switches)))
     return table, replace(choose_columns(table, first, second, label, tags), guessed=True)
 
@@ -376,7 +389,8 @@ def _check_sentences(rows: Rows) -> None:
     if "O" in distinct and all(word.startswith(("B-", "I-")) for word in distinct - {"O"}):
         raise InputError(
             f'"{rows.columns.inputs[0]}" in {rows.table.name} holds tags, not words. Name the '
-            "columns with --first_sequence and --label, or for CoNLL with --columns tags,tokens."
+            "columns with --first_sequence and --label, or for CoNLL with --columns tags,tokens.",
+            flag="first_sequence",
         )
     pairs = zip(sentences, rows.cells(rows.columns.label), strict=True)
     for row, (words, tags) in enumerate(pairs):

@@ -105,7 +105,7 @@ def _dataset(examples: Examples, rows: Rows, tokens: Sequences) -> Any:
     columns["attention_mask"] = lists(np.ones(len(tokens.ids), np.int8))
     if len(tokens.types):
         columns["token_type_ids"] = lists(tokens.types)
-    table = pa.table(columns | {"labels": examples.targets(rows).values})
+    table = pa.table(columns | {"labels": examples.targets(rows)})
     features = datasets.Features.from_arrow_schema(table.schema)
     if examples.labels:
         features["labels"] = datasets.ClassLabel(names=examples.labels)

@@ -1,18 +1,19 @@
 """A prepared text data set: its task, and its token sequences."""
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Self
 
 import numpy as np
 
 from tuneyard.core.flags import TextFlags
-from tuneyard.data.decisions import Decision
+from tuneyard.data.decisions import Decision, Tuning
+from tuneyard.data.scoring import Scorer, epoch_metrics
+from tuneyard.data.targets import Answers
+from tuneyard.data.text.targets import TARGETS, Classes, Kind, TextTarget
 from tuneyard.errors import InputError
-
-Kind = Literal["classes", "number", "tags", "multilabel"]
 
 _FORMAT = 3
 TASK_FILE = "text_task.json"
@@ -20,10 +21,14 @@ ADAPTERS_FILE = "adapters.safetensors"
 TRAINING_FILE = "training.json"
 PRETRAINED_FOLDER = "pretrained"
 TOKENIZER_FOLDER = "tokenizer"
+_ARRAYS = ("ids", "lengths", "types", "word_starts")
 
 
 class Task(Decision):
-    """In an export, the head holds what it can of the decision, and this holds the rest."""
+    """What a text model takes and predicts, as it is stored beside the weights.
+
+    In an export, the head holds what it can of the decision, and this holds the rest.
+    """
 
     kind: Kind
     inputs: list[str]
@@ -43,11 +48,14 @@ class Task(Decision):
     """The decision for the trained head, if the export's head has taken it in."""
 
     @property
-    def is_multilabel(self) -> bool:
-        return self.kind == "multilabel"
+    def target(self) -> TextTarget:
+        """Each kind takes those fields that it has."""
+        fields = dict(self) | {"names": [self.label], "never_negative": [self.never_negative]}
+        return TARGETS[self.kind].model_validate(fields)
 
-    def numbers(self, logits: np.ndarray) -> np.ndarray:
-        return logits[:, 0].clip(0 if self.never_negative else -np.inf)
+    def unfolded(self) -> Self:
+        """With the decision for the head as it was trained."""
+        return self.model_copy(update=dict(self.folded or {}))
 
     def write(self, folder: Path) -> None:
         saved = {"format": _FORMAT} | self.model_dump(exclude_none=True)
@@ -87,7 +95,6 @@ class Training:
     label_smoothing: float
     resets_pooler: bool
     dropout: bool
-    """Off for a number: outputs learnt under dropout shift when it is taken away."""
     lr: float
     """The rate that suits this pretrained model."""
     bases: list[dict[str, Any]]
@@ -127,44 +134,17 @@ class Sequences:
         return np.cumsum(self.word_starts) - 1
 
     def write(self, path: Path) -> None:
-        np.savez(
-            path,
-            ids=self.ids,
-            lengths=self.lengths,
-            types=self.types,
-            word_starts=self.word_starts,
-            too_long=self.too_long,
-        )
+        np.savez(path, too_long=self.too_long, **{name: getattr(self, name) for name in _ARRAYS})
 
     @classmethod
     def read(cls, path: Path) -> "Sequences":
         with np.load(path) as file:
-            arrays = {name: file[name] for name in ("ids", "lengths", "types", "word_starts")}
-            return cls(**arrays, too_long=int(file["too_long"]))
-
-
-@dataclass(frozen=True)
-class Targets:
-    """The right answers: one per row, or for tags one per word. Several labels are a row of 0/1."""
-
-    values: np.ndarray
-    sentence_lengths: np.ndarray
-    """Words per sentence. Empty unless words are tagged."""
-
-    def take(self, rows: np.ndarray) -> tuple["Targets", np.ndarray]:
-        """Those of the rows that this mask keeps, and the mask over `values`."""
-        if not len(lengths := self.sentence_lengths):
-            return Targets(self.values[rows], lengths), rows
-        words = np.repeat(rows, lengths)
-        return Targets(self.values[words], lengths[rows]), words
-
-    def write(self, path: Path) -> None:
-        np.savez(path, values=self.values, sentence_lengths=self.sentence_lengths)
+            return cls(too_long=int(file["too_long"]), **{name: file[name] for name in _ARRAYS})
 
     @classmethod
-    def read(cls, path: Path) -> "Targets":
-        with np.load(path) as file:
-            return cls(file["values"], file["sentence_lengths"])
+    def joined(cls, parts: list["Sequences"]) -> "Sequences":
+        arrays = {name: np.concatenate([getattr(one, name) for one in parts]) for name in _ARRAYS}
+        return cls(too_long=sum(one.too_long for one in parts), **arrays)
 
 
 @dataclass(frozen=True)
@@ -172,50 +152,74 @@ class Part:
     """The training rows, one validation set or the test rows."""
 
     sequences: Sequences
-    targets: Targets
+    answers: Answers
     inputs_file: Path
-    units: np.ndarray
-    """A key for each row. Rows with one key are not independent of each other."""
 
     def inputs(self) -> list[list[Any]]:
         """Each input column's texts, or for tags its lists of words."""
         return json.loads(self.inputs_file.read_bytes())
 
+    @classmethod
+    def read(cls, folder: Path, stem: str) -> Self:
+        with np.load(answers_file(folder, stem)) as file:
+            answers = Answers(dict(file).__getitem__)
+        return cls(Sequences.read(tokens_file(folder, stem)), answers, inputs_file(folder, stem))
+
 
 @dataclass(frozen=True)
-class Parts:
+class TextData:
+    """A prepared folder: all the rows, as one pretrained model reads them."""
+
+    task: Task
+    training: Training
     train: Part
     val: dict[str, Part]
     test: Part | None
 
-    def joined(self, splits: list[str]) -> "Parts":
-        """The rows of `val`, of `test` or of both train too."""
-        more = {"val": [*self.val.values()], "test": [self.test] if self.test else []}
-        parts = [self.train, *(part for split in splits for part in more[split])]
-
-        def whole(pieces: list[Any]) -> Any:
-            arrays = [one.name for one in fields(pieces[0]) if one.type is np.ndarray]
-            each = {name: np.concatenate([getattr(one, name) for one in pieces]) for name in arrays}
-            return replace(pieces[0], **each)
-
-        tokens, targets = (
-            whole([getattr(p, name) for p in parts]) for name in ("sequences", "targets")
-        )
-        return replace(self, train=replace(self.train, sequences=tokens, targets=targets))
-
     @classmethod
-    def read(cls, folder: Path) -> "Parts":
-        def part(stem: str) -> Part:
-            tokens = Sequences.read(tokens_file(folder, stem))
-            targets, units = Targets.read(targets_file(folder, stem)), units_file(folder, stem)
-            return Part(tokens, targets, inputs_file(folder, stem), np.load(units))
+    def read(cls, folder: Path) -> Self:
+        training = Training.read(folder)
+        val = {name: Part.read(folder, val_stem(at)) for at, name in enumerate(training.val_sets)}
+        test = Part.read(folder, "test") if answers_file(folder, "test").exists() else None
+        return cls(Task.read(folder), training, Part.read(folder, "train"), val, test)
 
-        names = Training.read(folder).val_sets
-        return cls(
-            part("train"),
-            {name: part(val_stem(number)) for number, name in enumerate(names)},
-            part("test") if targets_file(folder, "test").exists() else None,
+    @property
+    def truth(self) -> np.ndarray:
+        """The training rows' answers."""
+        return self.train.answers.targets
+
+    @cached_property
+    def target(self) -> TextTarget:
+        return self.task.target.scaled_to(self.truth)
+
+    @property
+    def metrics(self) -> list[str]:
+        """Every name that an epoch reports. Models that are searched are compared by cost too."""
+        names = epoch_metrics(self.target, self.val, self.training.finds_threshold)
+        return [*names, "parameters", "rows_per_second"] if len(self.training.bases) > 1 else names
+
+    def scorer(self, metric: str) -> Scorer[TextTarget]:
+        """`metric` is the ranked one, which a threshold is chosen for."""
+        target, training, prior = self.target, self.training, None
+        if training.calibrates and isinstance(target, Classes) and target.has_probabilities:
+            prior = target.log_prior(self.truth)
+            if target.one_class_per_row and not training.balanced:
+                prior *= 0  # A temperature alone, which a head with no bias can hold too.
+        return Scorer(
+            target,
+            Tuning(prior, training.balanced, training.finds_threshold, metric),
+            val={name: part.answers for name, part in self.val.items()},
+            test=self.test.answers if self.test else None,
+            by_time=training.by_time,
         )
+
+    def for_refit(self) -> Self:
+        """The latest rows train too."""
+        held = {"val": [*self.val.values()], "test": [self.test] if self.test else []}
+        parts = [self.train, *(part for split in self.training.refits_on for part in held[split])]
+        sequences = Sequences.joined([part.sequences for part in parts])
+        answers = Answers.joined([part.answers for part in parts])
+        return replace(self, train=replace(self.train, sequences=sequences, answers=answers))
 
 
 def base_folder(folder: Path, number: int) -> Path:
@@ -232,12 +236,8 @@ def tokens_file(folder: Path, stem: str) -> Path:
     return folder / f"{stem}.tokens.npz"
 
 
-def targets_file(folder: Path, stem: str) -> Path:
-    return folder / f"{stem}.targets.npz"
-
-
-def units_file(folder: Path, stem: str) -> Path:
-    return folder / f"{stem}.units.npy"
+def answers_file(folder: Path, stem: str) -> Path:
+    return folder / f"{stem}.answers.npz"
 
 
 def inputs_file(folder: Path, stem: str) -> Path:
@@ -246,10 +246,9 @@ def inputs_file(folder: Path, stem: str) -> Path:
 
 def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
     """The task of the saved model, unless a flag asks for something else."""
-    task = Task.read(folder)
-    task = task.model_copy(update=dict(task.folded or {}))
-    if tags != (task.kind == "tags"):
-        space = "tokens" if task.kind == "tags" else "text"
+    task = Task.read(folder).unfolded()
+    if tags != task.target.per_word:
+        space = "text" if tags else "tokens"
         raise InputError(f"--restore: {folder} is a model of the {space} space. Use that space.")
     if (folder / ADAPTERS_FILE).exists():
         raise InputError(
@@ -257,7 +256,6 @@ def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
         )
     for flag in flags.choices:
         raise InputError(f"The model of --restore settles {flag}, so it cannot be searched.")
-    asked_as = {"number": "regression", "multilabel": "multilabel"}.get(task.kind, "classification")
     default_model = TextFlags.model_fields["model_name_or_path"].default
     model = None if flags.model_name_or_path == default_model else flags.model_name_or_path
     fixed = {
@@ -265,7 +263,7 @@ def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
         "preprocessor": (flags.preprocessor, None),
         "labels": (flags.labels, task.labels),
         "max_length": (flags.max_length, task.max_length),
-        "task": (flags.task, asked_as),
+        "task": (flags.task, task.target.task),
     }
     for flag, (asked, saved) in fixed.items():
         if asked is not None and asked != saved:

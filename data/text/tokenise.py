@@ -269,12 +269,14 @@ def _max_length(request: Request, config: Any, tokenizer: Any, columns: int) -> 
     if limit and request.max_length > limit:
         raise InputError(
             f"--max_length {request.max_length} is more than {request.model_name} takes. "
-            f"Use at most {limit}."
+            f"Use at most {limit}.",
+            flag="max_length",
         )
     least = tokenizer.num_special_tokens_to_add(pair=columns == 2) + columns
     if request.max_length < least:
         raise InputError(
             f"--max_length {request.max_length} leaves no room for text beside the special "
-            f"tokens. Use at least {least}."
+            f"tokens. Use at least {least}.",
+            flag="max_length",
         )
     return request.max_length

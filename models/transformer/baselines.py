@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tuneyard.data.scoring import Outputs
 from tuneyard.data.text import baselines as simple
 from tuneyard.data.text.pretrained import first_line, load_tokenizer
-from tuneyard.data.text.scores import Scorer
-from tuneyard.data.text.task import PRETRAINED_FOLDER, TOKENIZER_FOLDER
+from tuneyard.data.text.task import PRETRAINED_FOLDER, TOKENIZER_FOLDER, TextData
 from tuneyard.data.text.tokenise import encode_texts
 from tuneyard.errors import TuneyardError
 from tuneyard.models.transformer import hardware, network
@@ -23,25 +23,28 @@ Autocast = Callable[[], AbstractContextManager]
 
 
 def baselines(
-    scorer: Scorer, prepared: Path, device: torch.device, autocast: Autocast, deadline: float | None
-) -> dict[str, tuple[dict[str, np.ndarray], np.ndarray | None]]:
-    """Each one's logits, for the validation sets and the test rows."""
+    data: TextData, prepared: Path, device: torch.device, autocast: Autocast, deadline: float | None
+) -> dict[str, Outputs]:
+    """The logits of each baseline that the target names. One that fails is left out."""
 
-    def frozen(scorer: Scorer) -> simple.Model:
+    def frozen(data: TextData) -> simple.Model:
         if deadline and time.time() > deadline:
             raise TuneyardError("the time budget has run out")
-        return simple.linear(scorer, _embedder(scorer, prepared, device, autocast))
+        return simple.linear(data, _embedder(data, prepared, device, autocast))
 
-    kinds = {"TF-IDF": simple.tf_idf, "frozen model": frozen}
-    if scorer.task.kind == "tags":
-        kinds = {"most frequent tag": simple.most_frequent_tag}
+    kinds = {
+        "trivial": simple.trivial,
+        "TF-IDF": simple.tf_idf,
+        "frozen model": frozen,
+        "most frequent tag": simple.most_frequent_tag,
+    }
     found, threads = {}, torch.get_num_threads()
     torch.set_num_threads(min(2 * threads, os.cpu_count() or 1))  # The other workers are idle now.
-    for name, fit in ({"trivial": simple.trivial} | kinds).items():
+    for name in data.target.baselines:
         try:
-            model, parts = fit(scorer), scorer.parts
-            val = {key: model(part) for key, part in parts.val.items()}
-            found[name] = val, model(parts.test) if parts.test else None
+            model = kinds[name](data)
+            val = np.concatenate([model(part) for part in data.val.values()])
+            found[name] = val, model(data.test) if data.test else None
         except Exception as error:  # No comparison is worth losing the export for.
             logging.getLogger(__name__).warning(f"No {name} baseline: {first_line(error)}.")
     torch.set_num_threads(threads)
@@ -49,10 +52,10 @@ def baselines(
 
 
 def _embedder(
-    scorer: Scorer, prepared: Path, device: torch.device, autocast: Autocast
+    data: TextData, prepared: Path, device: torch.device, autocast: Autocast
 ) -> simple.Embed:
     """Gives each text the mean of its tokens in the last layer."""
-    task, size = scorer.task, scorer.training.eval_batch_size
+    task, size = data.task, data.training.eval_batch_size
     tokenizer = load_tokenizer(prepared / TOKENIZER_FOLDER, "", False, task.trust_remote_code)
     body = network.build(None, {}, prepared / PRETRAINED_FOLDER, task, device).base_model
     body = (body.get_encoder() if body.config.is_encoder_decoder else body).to(device).eval()

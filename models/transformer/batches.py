@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,9 +10,6 @@ from torch import Tensor, nn
 
 from tuneyard.data.text.task import Sequences, Task
 from tuneyard.models.transformer import hardware
-
-if TYPE_CHECKING:
-    from tuneyard.models.transformer.graphs import Graphs
 
 # Rows are sorted within pools of this many batches: little padding, yet new company each epoch.
 POOL_BATCHES = 50
@@ -50,8 +46,9 @@ class Rows:
         )
         words = np.where(sequences.word_starts, sequences.word_numbers, FILLER)
         self._words = torch.as_tensor(words, device=device)
-        answers = int(sequences.word_starts.sum()) if task.kind == "tags" else len(sequences)
-        self.logits = torch.zeros((answers + 1, len(task.labels) or 1), device=device)
+        self._per_word = task.target.per_word
+        answers = int(sequences.word_starts.sum()) if self._per_word else len(sequences)
+        self.logits = torch.zeros((answers + 1, task.target.n_outputs), device=device)
         """Where scoring leaves its results. The extra last row takes those of FILLER."""
 
     def batch(self, numbers: np.ndarray) -> Batch:
@@ -74,7 +71,7 @@ class Rows:
         }
         if len(self._types):
             inputs["token_type_ids"] = self._types[tokens].long() * real
-        if self._task.kind != "tags":
+        if not self._per_word:
             return Batch(inputs, numbers)
         positions = self._words[tokens].masked_fill(~(real & wanted), FILLER).flatten()
         if hardware.is_gpu(self.device):  # Selecting by a mask would make the host wait.
@@ -93,6 +90,10 @@ class Work:
     """Every tensor in which `run` leaves a result, under a name for the user."""
     check_at: Mapping[Tensor, float] = field(default_factory=dict)
     """Values that make a run change all that it can, for the time of the check."""
+
+
+Replayer = Callable[[Work, list[np.ndarray]], Callable[[np.ndarray], None] | None]
+"""Gives a faster way to do some work on any of these batches, if it has one."""
 
 
 def training_order(
@@ -116,7 +117,7 @@ def logits_of(
     rows: Rows,
     batch_size: int,
     share: slice = slice(None),
-    graphs: "Graphs | None" = None,
+    replayer: Replayer | None = None,
 ) -> np.ndarray:
     """One row of logits for each row, or for tags each word, in their order.
 
@@ -134,7 +135,7 @@ def logits_of(
     rows.logits.zero_()
     order = _pieces(np.argsort(-rows.lengths, kind="stable"), batch_size)[share]
     answers = rows.logits[:-1]
-    replay = graphs and graphs.replayer(Work(fill, rows, {"outputs": [answers]}), order)
+    replay = replayer and replayer(Work(fill, rows, {"outputs": [answers]}), order)
     run = replay or partial(hardware.MemoryLimit().run, fill_pieces, lengths=rows.lengths)
     for numbers in order:
         run(numbers)

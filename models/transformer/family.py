@@ -5,29 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from tuneyard.core.domains import Domain, is_number
+from tuneyard.core.domains import Domain
 from tuneyard.core.family import ModelFamily, Predictor, Prepared, Trainer
 from tuneyard.core.flags import TextFlags
 from tuneyard.models import devices
-from tuneyard.models.settings import COUNT, NOT_NEGATIVE, POSITIVE, Settings, is_count, number
 from tuneyard.models.transformer.model import TransformerModel
-
-_RANK = number("a rank, or 0 for none", lambda value: value == 0 or is_count(value), int)
-
-
-def _lora(name: str, value: Any) -> Any:
-    """A user's model may have a setting of this name, such as a switch, and read it by itself."""
-    return _RANK(name, value) if is_number(value) else value
-
-
-SETTINGS = Settings(
-    lr=(1e-4, POSITIVE),
-    batch_size=(32, COUNT),
-    warmup=(0.1, number("a fraction of all steps, from 0 to 1", lambda value: 0 <= value <= 1)),
-    weight_decay=(0.01, NOT_NEGATIVE),
-    lora=(0, _lora),
-    lr_factor=(1.0, POSITIVE),
-)
+from tuneyard.models.transformer.settings import SETTINGS
 
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
@@ -49,10 +32,9 @@ class TransformerFamily(ModelFamily):
     self_test = "tuneyard.models.transformer.self_test:train_on_both_paths"
 
     def prepare(self, flags: TextFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
-        from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+        from tuneyard.data.text.prepare import prepare_text
 
-        prepare = prepare_tokens if self.data_kind == "tags" else prepare_text
-        return prepare(flags, seed, folder, restore)
+        return prepare_text(flags, seed, folder, restore, tags=self.data_kind == "tags")
 
     def trainer_class(self) -> type[Trainer]:
         from tuneyard.models.transformer.trainer import TransformerTrainer
@@ -70,18 +52,17 @@ class TransformerFamily(ModelFamily):
         return Task.read(export).inputs
 
     def example(self, export: Path) -> Any:
+        import numpy as np
         import pandas as pd
 
-        from tuneyard.data.text.examples import typed_labels
         from tuneyard.data.text.task import Task
 
         task = Task.read(export)
-        answer: dict[str, Any] = {"prediction": 0.0}
-        if task.kind != "number":
-            labels = typed_labels(task.labels)[:1].tolist()
-            one = {"prediction": labels[0], "confidence": 1.0}
-            answer = one if task.kind == "classes" else {"prediction": labels}
-        return pd.DataFrame([dict.fromkeys(task.inputs, "Some text")]), pd.DataFrame([answer])
+        sure_of_the_first = np.where(np.arange(task.target.n_outputs) == 0, 1e3, -1e3)
+        answer = task.target.decode(sure_of_the_first[None])
+        if task.target.per_word:
+            answer = pd.DataFrame({"prediction": [answer["prediction"].tolist()]})
+        return pd.DataFrame([dict.fromkeys(task.inputs, "Some text")]), answer
 
     def check(self, name: str, value: Any) -> Any:
         return SETTINGS.check(name, value)

@@ -106,7 +106,7 @@ def model_card(best: Path, repo: str, about: dict[str, Any]) -> str:
     if (best / TASK_FILE).is_file():
         task = Task.read(best)
         header.library_name = "transformers"
-        header.pipeline_tag = f"{'token' if task.kind == 'tags' else 'text'}-classification"
+        header.pipeline_tag = f"{'token' if task.target.per_word else 'text'}-classification"
         if task.base_model:
             header.base_model = task.base_model
             facts.append(f"Fine-tuned from `{task.base_model}`.")
@@ -114,7 +114,7 @@ def model_card(best: Path, repo: str, about: dict[str, Any]) -> str:
         if task.labels:
             facts.append(f"Labels: {_quoted(task.labels)}.")
         if task.threshold:
-            which = "A label" if task.kind == "multilabel" else f"`{task.labels[1]}`"
+            which = f"`{task.labels[task.positive]}`" if task.kind == "classes" else "A label"
             facts.append(f"{which} is predicted above a probability of {task.threshold:.4g}.")
         if not (best / "code").is_dir():
             usage = (
@@ -136,7 +136,7 @@ def model_card(best: Path, repo: str, about: dict[str, Any]) -> str:
 
 
 def _example(task: Task) -> str:
-    if task.kind == "tags":
+    if task.target.per_word:
         return '"Your text", aggregation_strategy="first"'
     pair = '{"text": "One text", "text_pair": "Another"}'
     every = ", top_k=None" if task.threshold else ""

@@ -40,7 +40,7 @@ SETTINGS_FILE = "hyperparameters.json"
 # A new head has far to go, and at the rate that suits the pretrained layers it takes epochs.
 CLASS_HEAD_UNIT = 5.0
 POOLER_GAIN = 0.7  # Small enough that the tanh after it is nearly linear.
-_PROBLEMS = {"number": "regression", "multilabel": "multi_label_classification"}
+_PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classification"}
 
 
 def build(
@@ -83,11 +83,11 @@ def _pretrained(
     old_labels = [config.id2label[number] for number in sorted(config.id2label)]
     config.id2label = dict(enumerate(task.labels or [task.label]))
     config.label2id = {label: number for number, label in config.id2label.items()}
-    config.problem_type = _PROBLEMS.get(task.kind, "single_label_classification")
+    config.problem_type = _PROBLEMS.get(task.target.task, "single_label_classification")
     config.get_text_config().pad_token_id = task.pad_id
     if hasattr(config, "use_cache"):
         config.use_cache = False
-    tags = task.kind == "tags"
+    tags = task.target.per_word
     auto = AutoModelForTokenClassification if tags else AutoModelForSequenceClassification
     network, loading = auto.from_pretrained(
         folder,
@@ -158,11 +158,11 @@ def fold_decision(network: nn.Module, tensors: dict[str, Tensor], task: Task) ->
     name = next((name for name, module in network.named_modules() if module is layer), "")
     if (weight := f"{name}.weight") not in tensors:
         return task
-    tensors[weight], count = tensors[weight] * task.scale, len(task.labels)
+    tensors[weight] = tensors[weight] * task.scale
     rest: dict[str, Any] = {"scale": 1, "folded": Decision(**task.model_dump())}
     if (bias := f"{name}.bias") in tensors:
-        tensors[bias] = tensors[bias] * task.scale + _shift(task, count)
-        margins = task.margins(count)
+        tensors[bias] = tensors[bias] * task.scale + _shift(task)
+        margins = _margins(task)
         rest |= {"offsets": (-margins).tolist(), "boosts": margins.tolist()}
         rest |= {"threshold": task.threshold and 0.5}
     return task.model_copy(update=rest)
@@ -171,15 +171,23 @@ def fold_decision(network: nn.Module, tensors: dict[str, Tensor], task: Task) ->
 @torch.no_grad()
 def unfold_decision(network: nn.Module, folder: Path) -> None:
     """Gives a network that has loaded an export the head that was trained."""
-    if (folded := Task.read(folder).folded) and (layer := head(network)):
-        layer.weight /= folded.scale
+    task = Task.read(folder).unfolded()
+    if task.folded and (layer := head(network)):
+        layer.weight /= task.scale
         if layer.bias is not None:
-            shift = _shift(Task.read(folder).model_copy(update=dict(folded)), layer.out_features)
-            layer.bias.sub_(shift.to(layer.bias.device)).div_(folded.scale)
+            layer.bias.sub_(_shift(task).to(layer.bias.device)).div_(task.scale)
 
 
-def _shift(task: Task, count: int) -> Tensor:
-    return torch.tensor(task.margins(count) + (task.offsets or 0), dtype=torch.float32)
+def _margins(task: Task) -> np.ndarray:
+    """Added to calibrated logits, they make the plain rule decide as the task does."""
+    odds = np.log(task.threshold / (1 - task.threshold)) if task.threshold else 0
+    is_positive = np.arange(len(task.labels)) == task.positive
+    has_threshold = is_positive | (task.target.task == "multilabel")
+    return (task.boosts or 0) - odds * has_threshold.astype(float)
+
+
+def _shift(task: Task) -> Tensor:
+    return torch.tensor(_margins(task) + (task.offsets or 0), dtype=torch.float32)
 
 
 def fit_head_to_numbers(

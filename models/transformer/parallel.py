@@ -20,7 +20,6 @@ from torch.nn.parallel import DistributedDataParallel
 from tuneyard.core.family import Config, Progress, Scores, WorkerContext
 from tuneyard.models.transformer import hardware
 from tuneyard.models.transformer.batches import Rows, logits_of
-from tuneyard.models.transformer.optimizer import Optimizer
 from tuneyard.models.transformer.trainer import TransformerTrainer
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -119,6 +118,8 @@ class ParallelTrainer(TransformerTrainer):
     They get the trial's settings and state from the leader, so they never read a checkpoint.
     """
 
+    packs_words = False  # DistributedDataParallel must know beforehand if a gradient is sparse.
+
     def __init__(self, worker: WorkerContext, rank: Rank) -> None:
         super().__init__(worker, rank.device_index)
         torch.set_num_threads(max(1, worker.threads // rank.per_node))
@@ -130,9 +131,9 @@ class ParallelTrainer(TransformerTrainer):
 
     def _use(self, folder: Path) -> None:
         super()._use(folder)
-        sequences = self._parts.train.sequences
+        sequences = self._data.train.sequences
         self._answers = np.ones(len(sequences), np.int64)
-        if self._task.kind == "tags":
+        if self._data.target.per_word:
             words = np.append(0, sequences.word_numbers + 1)
             self._answers = words[sequences.offsets + sequences.lengths] - words[sequences.offsets]
 
@@ -153,9 +154,7 @@ class ParallelTrainer(TransformerTrainer):
         return "the trial spans several devices"
 
     def _new_optimizer(self) -> None:
-        # DistributedDataParallel must know beforehand whether a gradient will be sparse.
-        fp16, decay = self._dtype == torch.float16, self._config["weight_decay"]
-        self._optimizer = Optimizer(self.network, decay, self._units, fp16, pack_words=False)
+        super()._new_optimizer()
         self._in_step = False
 
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
@@ -204,7 +203,7 @@ class ParallelTrainer(TransformerTrainer):
         may not fit are taken alone first, and the exchange follows in a pass that adds nothing.
         """
         assert self._parallel is not None
-        rank, lengths = self._rank, self._parts.train.sequences.lengths
+        rank, lengths = self._rank, self._data.train.sequences.lengths
         # The exchange takes the mean over ranks.
         weight = self._optimizer.loss_scale * rank.size / int(self._answers[rows].sum())
         own = rows[rank.number :: rank.size]
@@ -227,7 +226,7 @@ class ParallelTrainer(TransformerTrainer):
         for rows in pieces:
             self._pass(self._parallel, self._train.batch(rows), weight, totals)
         if len(pieces) == 1:
-            self._fits.note(self._parts.train.sequences.lengths[pieces[0]])
+            self._fits.note(self._data.train.sequences.lengths[pieces[0]])
         return totals
 
     def _epoch_totals(self, totals: Tensor) -> Tensor:

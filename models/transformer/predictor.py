@@ -10,13 +10,12 @@ import pandas as pd
 import torch
 
 from tuneyard.core.doubts import Doubts
-from tuneyard.core.family import NO_PROBABILITIES, Predictor
+from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.names import find_column
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.text.columns import guess_words, lists_of, texts_of
 from tuneyard.data.text.conll import read_sentences
-from tuneyard.data.text.examples import typed_labels
 from tuneyard.data.text.pretrained import load_tokenizer, quiet_transformers
 from tuneyard.data.text.task import Task
 from tuneyard.data.text.tokenise import encode_texts, encode_words
@@ -33,7 +32,7 @@ class TransformerPredictor(Predictor):
     def __init__(self, folder: Path, model: type | None = None, where: str = "") -> None:
         super().__init__(folder, model)
         self._task = task = Task.read(folder)
-        self.takes_words = tags = task.kind == "tags"
+        self.takes_words = tags = task.target.per_word
         self._tokenizer = load_tokenizer(folder, str(folder), tags, task.trust_remote_code)
         has_card = not where and torch.cuda.is_available()
         self._gpu_problem = hardware.gpu_problem(1) if has_card else None
@@ -47,15 +46,14 @@ class TransformerPredictor(Predictor):
     def predict(
         self, frame: pd.DataFrame, doubts: Doubts | None = None, probabilities: bool = False
     ) -> pd.DataFrame:
-        if probabilities and self._task.kind in ("number", "tags"):
-            raise InputError(NO_PROBABILITIES)
         doubts, note = doubts or Doubts(), f"The model ran on the CPU. {self._gpu_problem}"
         if self._gpu_problem and note not in doubts.notes:
             doubts.notes.append(note)
         columns = [frame[name] for name in self._columns(frame, "The input")]
         if self.takes_words:
-            return pd.DataFrame(self._tag(columns[0])).set_axis(frame.index)
-        return pd.DataFrame(self._judge(columns, doubts, probabilities)).set_axis(frame.index)
+            return self._tag(columns[0], probabilities)
+        logits = self._text_logits(columns, doubts)
+        return self._task.target.decode(logits, frame.index, probabilities)
 
     def predict_chunks(
         self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
@@ -90,26 +88,15 @@ class TransformerPredictor(Predictor):
             rows = Rows(sequences, self._task, self._network.device)
             return logits_of(self._network, rows, BATCH_SIZE), cut
 
-    def _judge(self, columns: list[pd.Series], doubts: Doubts, every: bool) -> dict[str, Any]:
+    def _text_logits(self, columns: list[pd.Series], doubts: Doubts) -> np.ndarray:
         texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
-        task, index, (logits, cut) = self._task, columns[0].index, self._run(texts)
-        logits = logits.astype(np.float64)
+        index, (logits, cut) = columns[0].index, self._run(texts)
         empty = [not "".join(row).strip() for row in zip(*texts, strict=True)]
-        doubts.add(f"text that was truncated to {task.max_length} tokens", index[cut])
+        doubts.add(f"text that was truncated to {self._task.max_length} tokens", index[cut])
         doubts.add("no text, whose prediction is a guess", index[empty])
-        if task.kind == "number":
-            return {"prediction": task.numbers(logits)}
-        labels, chosen = typed_labels(task.labels), task.decide(logits)
-        shares = task.probabilities(logits)
-        if task.kind == "multilabel":
-            found = {"prediction": pd.Series([labels[x].tolist() for x in chosen], dtype=object)}
-        else:
-            confidence = shares[np.arange(len(chosen)), chosen]
-            found = {"prediction": labels[chosen], "confidence": confidence}
-        each = {f"probability_{label}": shares[:, at] for at, label in enumerate(task.labels)}
-        return found | each if every else found
+        return logits
 
-    def _tag(self, cells: pd.Series) -> dict[str, pd.Series]:
+    def _tag(self, cells: pd.Series, probabilities: bool) -> pd.DataFrame:
         sentences = lists_of(cells)
         distinct = {word for words in sentences for word in words}
         if len(distinct) > 1 and distinct <= set(self._task.labels):
@@ -117,7 +104,7 @@ class TransformerPredictor(Predictor):
                 f'"{cells.name}" holds tags, not words. For CoNLL, name the columns as in '
                 "training: --columns tags,tokens."
             )
-        logits = self.logits([sentences])
-        tags = iter(typed_labels(self._task.labels)[logits.argmax(axis=1)].tolist())
+        by_word = self._task.target.decode(self.logits([sentences]), None, probabilities)
+        tags = iter(by_word["prediction"].tolist())
         rows = [[next(tags) for _ in words] for words in sentences]
-        return {"prediction": pd.Series(rows, dtype=object)}
+        return pd.Series(rows, cells.index, object).to_frame("prediction")

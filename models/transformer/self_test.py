@@ -12,7 +12,6 @@ from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.prepare import prepare_text
 from tuneyard.models.agreement import PathRun
-from tuneyard.models.transformer.optimizer import Optimizer
 from tuneyard.models.transformer.trainer import TransformerTrainer
 
 _ROWS = 800
@@ -23,9 +22,9 @@ _CONFIG = {"lr": 1e-3, "batch_size": 32}
 class _Probed(TransformerTrainer):
     def run(self, name: str) -> PathRun:
         self.start(_CONFIG, seed=0, epochs=4)
-        before = self._val_logits()["val"]
+        before = self._val_logits()
         self.train_epoch(1)
-        change = self._val_logits()["val"] - before
+        change = self._val_logits() - before
         seconds = min(timeit.repeat(lambda: self.train_epoch(2), number=1, repeat=3))
         return PathRun(
             f"{name} in {self._dtype}".replace("torch.", ""), {"outputs": change}, seconds
@@ -35,12 +34,10 @@ class _Probed(TransformerTrainer):
 class _Plain(_Probed):
     """The whole model, step by step, with AdamW on every weight. The precision stays the same."""
 
+    packs_words = False
+
     def _adopt(self, built: torch.nn.Module) -> None:
         self.network, self._dtype = built.to(self._device), self._best_dtype
-
-    def _new_optimizer(self) -> None:
-        fp16, decay = self._dtype == torch.float16, self._config["weight_decay"]
-        self._optimizer = Optimizer(self.network, decay, self._units, fp16, pack_words=False)
 
 
 def train_on_both_paths(folder: Path, gpus: float) -> tuple[PathRun, PathRun]:

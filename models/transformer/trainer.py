@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +23,9 @@ from tuneyard.core.family import (
     Trainer,
     WorkerContext,
 )
-from tuneyard.data.intervals import jackknife, judge
 from tuneyard.data.text.pretrained import first_line
-from tuneyard.data.text.scores import BySet, Scorer, metric_names, target_scale
-from tuneyard.data.text.task import PRETRAINED_FOLDER, Part, Task, Training, base_folder
+from tuneyard.data.text.task import PRETRAINED_FOLDER, Part, Task, TextData, Training, base_folder
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.models.settings import COUNT
 from tuneyard.models.transformer import graphs, hardware, lora, network, patches
 from tuneyard.models.transformer.batches import (
     FILLER,
@@ -39,10 +35,10 @@ from tuneyard.models.transformer.batches import (
     logits_of,
     training_order,
 )
-from tuneyard.models.transformer.family import SETTINGS
 from tuneyard.models.transformer.loss import Loss
 from tuneyard.models.transformer.network import Weights
 from tuneyard.models.transformer.optimizer import Optimizer, rate_factor
+from tuneyard.models.transformer.settings import SETTINGS
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 STATE_FILE = "trainer.json"
@@ -51,6 +47,10 @@ CHECKED_RATE = 1e-4
 
 
 class TransformerTrainer(Trainer):
+    _optimizer: Optimizer
+    packs_words = True
+    """Whether the optimizer may leave out the words that training has not met."""
+
     def __init__(self, worker: WorkerContext, device_index: int = 0, refits: bool = False) -> None:
         """If it `refits`, the latest rows train too."""
         super().__init__(worker)
@@ -68,14 +68,13 @@ class TransformerTrainer(Trainer):
 
     def _use(self, folder: Path) -> None:
         """Takes the rows as one pretrained model reads them. They stay until another is wanted."""
-        scorer = Scorer.read(folder, self.worker.metric)
-        if self._refits:
-            scorer = replace(scorer, parts=scorer.parts.joined(scorer.training.refits_on))
-        self._folder, self._scorer = folder, scorer
-        self._task, self._training, self._parts = scorer.task, scorer.training, scorer.parts
-        self._train, self._loss = self._resident(self._parts.train), Loss(scorer, self._device)
-        self._val = {name: self._resident(part) for name, part in self._parts.val.items()}
-        self._test = self._resident(self._parts.test) if self._parts.test else None
+        data = TextData.read(folder)
+        self._folder, self._scorer = folder, data.scorer(self.worker.metric)
+        self._data = data = data.for_refit() if self._refits else data
+        self._task, self._training = data.task, data.training
+        self._train, self._loss = self._resident(data.train), Loss(data, self._device)
+        self._val = [self._resident(part) for part in data.val.values()]
+        self._test = self._resident(data.test) if data.test else None
         self._graphs: graphs.Graphs | None = None
 
     def _resident(self, part: Part) -> Rows:
@@ -94,17 +93,16 @@ class TransformerTrainer(Trainer):
             self._release()
         self._config, self._seed, self._epochs = config, seed, epochs
         self._seed_torch(epoch=0)
-        folder, targets = base / PRETRAINED_FOLDER, self._parts.train.targets
-        resets = self._training.resets_pooler
+        folder, resets = base / PRETRAINED_FOLDER, self._training.resets_pooler
         built = network.build(self.worker.model, config, folder, self._task, self._device, resets)
         if adapts := config["lora"] and not self.worker.model:
-            built = lora.adapt(built, COUNT("lora", config["lora"]))
+            built = lora.adapt(built, config["lora"])
         if self._graphs:  # They hold the addresses of the last trial's weights.
             self.network.load_state_dict(built.state_dict())
         else:
             self._adopt(built)
-        if self._task.kind == "number":
-            self._units = network.fit_head_to_numbers(self.network, targets.values, folder)
+        if self._data.target.task == "regression":
+            self._units = network.fit_head_to_numbers(self.network, self._data.truth, folder)
         else:
             self._units = network.class_head_units(self.network)
         self._units |= lora.adapter_units(self.network) if adapts else {}
@@ -123,7 +121,7 @@ class TransformerTrainer(Trainer):
         """Makes it the trial's network, and finds out how fast a path it can take."""
         self.network: torch.nn.Module = built.to(self._device)
         self._has_scored, probe = False, self._median_row()
-        if self._task.kind != "tags":
+        if not self._data.target.per_word:
             patches.skip_unread_tokens(self.network, probe.inputs)
         self._dtype = self._best_dtype
         if self._dtype != torch.float32 and (problem := self._half_precision_problem(probe)):
@@ -160,7 +158,7 @@ class TransformerTrainer(Trainer):
         if self._graphs and hasattr(self, "_optimizer"):
             self._optimizer.reset(decay)
         else:
-            self._optimizer: Optimizer = Optimizer(self.network, decay, self._units, fp16)
+            self._optimizer = Optimizer(self.network, decay, self._units, fp16, self.packs_words)
 
     def _seed_torch(self, epoch: int) -> np.random.Generator:
         random = np.random.default_rng([self._seed % 2**64, epoch])
@@ -189,22 +187,22 @@ class TransformerTrainer(Trainer):
                 if progress:
                     progress(done + 1, len(order))
         optimizer.zero_grad()
-        names = metric_names(self._task, self._training)
+        names = self._data.metrics
         if optimizer.diverged:
             return dict.fromkeys(names, math.nan)
         totals = self._epoch_totals(self._totals)
-        loss, accuracy = (totals / len(self._parts.train.targets.values)).tolist()
+        loss, accuracy = (totals / len(self._data.truth)).tolist()
         if "rows_per_second" in names and not self._has_scored:
             self._val_logits()  # Untimed, since a first pass captures graphs or compiles kernels.
             self._has_scored = True
         began, self._scored = time.perf_counter(), self._val_logits()
-        scored = sum(len(one.lengths) for one in self._val.values())
+        scored = sum(len(one.lengths) for one in self._val)
         found = {
             "loss": loss,
             "mean_accuracy": accuracy,
             "parameters": self._size(),
             "rows_per_second": round(scored / (time.perf_counter() - began)),
-            **self._scorer.val(self._scored),
+            **self._scorer.val_scores(self._scored),
         }
         return {name: found[name] for name in names}
 
@@ -275,12 +273,13 @@ class TransformerTrainer(Trainer):
         # A graph that used a cached copy of a weight would never see that weight change.
         return torch.autocast(self._device.type, self._dtype, cache_enabled=not self._graphs)
 
-    def _val_logits(self) -> BySet:
+    def _val_logits(self) -> np.ndarray:
         with self._autocast():
-            return {name: self._logits(rows) for name, rows in self._val.items()}
+            return np.concatenate([self._logits(rows) for rows in self._val])
 
     def _logits(self, rows: Rows) -> np.ndarray:
-        return logits_of(self.network, rows, self._training.eval_batch_size, graphs=self._graphs)
+        replayer = self._graphs.replayer if self._graphs else None
+        return logits_of(self.network, rows, self._training.eval_batch_size, replayer=replayer)
 
     def save(self, folder: Path) -> None:
         self.write_weights(Weights.of(self.network, self._config, copied=False), folder)
@@ -308,22 +307,24 @@ class TransformerTrainer(Trainer):
             return self._logits(self._test) if self._test else None
 
     def test(self) -> Scores | None:
-        return self._scorer.all_scores(self._val_logits(), self._test_logits()).get("test")
+        return self._scorer.test_scores(self._test_logits(), self._val_logits())
 
     def val_jackknife(self) -> list[float]:
-        scorer = self._scorer
-        return jackknife(scorer.scoring(self._scored), scorer.held_out()["val"], scorer.metric)
+        return self._scorer.val_jackknife(self._scored)
 
     def val_fit(self) -> Fit | None:
         return self._scorer.fit(self._val_logits())
 
     def export(self, folder: Path) -> None:
-        self._export(folder, self._scorer.tuned(self._val_logits()))
+        self._export(folder, self._tuned_task(self._val_logits()))
+
+    def _tuned_task(self, val: np.ndarray) -> Task:
+        return self._task.model_copy(update=self._scorer.tuned(val).stored())
 
     def _export(self, folder: Path, task: Task, folds: bool = True) -> None:
         plain = lora.merged(self.network)
         weights = Weights.of(plain, self._config, copied=False)
-        if folds and task.kind in ("classes", "multilabel"):
+        if folds and task.target.has_probabilities:
             task = network.fold_decision(plain, weights.tensors, task)
         self.write_weights(weights, folder)
         task.write(folder)
@@ -334,8 +335,8 @@ class TransformerTrainer(Trainer):
         from tuneyard.models.transformer.baselines import baselines
 
         self.load_weights(trials[0].weights)
-        scorer, val, test = self._scorer, self._val_logits(), self._test_logits()
-        self._export_checked(folder, task := scorer.tuned(val))
+        val, test = self._val_logits(), self._test_logits()
+        self._export_checked(folder, task := self._tuned_task(val))
         self._release()  # The refit and the frozen baseline each load a model of their own.
         refitted = []
         if self._training.refits_on and (again := self._refit(trials[0])):
@@ -343,14 +344,9 @@ class TransformerTrainer(Trainer):
             refitted = [trials[0].number]
             test = test if "test" in self._training.refits_on else again._test_logits()
             again._release()
-        simple = baselines(scorer, self._folder, self._device, self._autocast, deadline)
-        found = Evaluation(test=scorer.all_scores(val, test).get("test"), fit=scorer.fit(val))
+        simple = baselines(self._data, self._folder, self._device, self._autocast, deadline)
+        found = self._scorer.evaluate({"winner": (val, test)}, simple)
         found.refitted = refitted
-        found.baselines = {name: scorer.all_scores(*pair) for name, pair in simple.items()}
-        models = {
-            name: scorer.scoring(*pair) for name, pair in ({"winner": (val, test)} | simple).items()
-        }
-        found.judgement = judge(models, scorer.held_out(), self._training.by_time)
         return found
 
     def _refit(self, trial: SavedTrial) -> "TransformerTrainer | None":
@@ -375,12 +371,11 @@ class TransformerTrainer(Trainer):
         """Loads it as a user would, and compares its answers to a few texts with the trial's."""
         from tuneyard.models.transformer.predictor import TransformerPredictor
 
-        name, part = next(iter(self._parts.val.items()))
+        part = next(iter(self._data.val.values()))
         columns = [column[:CHECKED_ROWS] for column in part.inputs()]
         loaded = TransformerPredictor(folder, self.worker.model, "cpu").logits(columns)
-        batch = self._val[name].batch(np.arange(len(columns[0])))
+        batch = self._val[0].batch(np.arange(len(columns[0])))
         kept = batch.positions != FILLER
         ours = task.calibrated(batch.outputs(self.network.eval())[kept].cpu().numpy())
         theirs = Task.read(folder).calibrated(loaded[batch.positions[kept].cpu().numpy()])
-        unit = target_scale(self._task, self._parts.train.targets)
-        return np.allclose(theirs, ours, rtol=1e-4, atol=0.02 * unit)
+        return np.allclose(theirs, ours, rtol=1e-4, atol=0.02 * self._data.target.spread)

@@ -5,10 +5,16 @@ import pytest
 from sklearn import metrics
 
 from tuneyard.core.flags import SourceFlags
-from tuneyard.data.decisions import Decision, Tuning
+from tuneyard.data.decisions import Tuning
 from tuneyard.data.labels import positive_class
 from tuneyard.data.metrics import class_scores, log_softmax, number_scores
+from tuneyard.data.targets import ClassTarget
 from tuneyard.errors import InputError
+
+
+def tuned_on(how, logits, *truth_and_weights):
+    target = ClassTarget(names=["y"], labels=[*range(logits.shape[1])])
+    return target.tuned(how, logits, *truth_and_weights)
 
 
 def drawn(shares, rows=20_000):
@@ -26,16 +32,16 @@ def test_calibration_finds_the_true_probabilities_and_weights_move_only_the_deci
 ):
     logits, truth, prior = drawn(shares)
     given = scale * (logits - prior * balanced)
-    tuned = Decision().tuned(Tuning(prior, balanced, False, "val_loss"), given, truth)
-    assert np.abs(tuned.probabilities(given) - np.exp(log_softmax(logits))).mean() < 0.005
+    tuned = tuned_on(Tuning(prior, balanced, False, "val_loss"), given, truth)
+    assert np.abs(tuned.natural(given) - np.exp(log_softmax(logits))).mean() < 0.005
     assert (tuned.decide(given) == (logits - prior * balanced).argmax(axis=1)).mean() > 0.98
 
 
 def test_calibration_counts_a_weight_as_so_many_rows():
     logits, truth, prior = drawn([0.5, 0.5], 5000)
     how, weights = Tuning(prior + [0, 1], False, True, "val_f1"), 1 + 2 * truth
-    weighed = Decision().tuned(how, logits, truth, weights)
-    repeated = Decision().tuned(how, logits.repeat(weights, axis=0), truth.repeat(weights))
+    weighed = tuned_on(how, logits, truth, weights)
+    repeated = tuned_on(how, logits.repeat(weights, axis=0), truth.repeat(weights))
     np.testing.assert_allclose(weighed.calibrated(logits), repeated.calibrated(logits), atol=0.02)
     assert weighed.threshold == pytest.approx(repeated.threshold, abs=0.01)
 
@@ -43,8 +49,8 @@ def test_calibration_counts_a_weight_as_so_many_rows():
 def test_calibration_never_turns_a_ranking_round_and_bears_huge_logits():
     logits, truth, prior = drawn([0.5, 0.5], 500)
     for given in (-logits, 1e9 * logits, 0 * logits):
-        tuned = Decision().tuned(Tuning(prior, False, False, "val_loss"), given, truth)
-        assert tuned.scale > 0 and np.isfinite(tuned.probabilities(given)).all()
+        tuned = tuned_on(Tuning(prior, False, False, "val_loss"), given, truth)
+        assert tuned.scale > 0 and np.isfinite(tuned.natural(given)).all()
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,10 @@ def test_an_untidy_table_prepares_like_the_clean_one(prepare, tmp_path, seed):
         with pytest.raises(InputError, match=cause):
             prepare(path, target="fee")
         return
-    expected, got = (prepare(data, target="fee")[2] for data in (clean, path))
-    for file in expected.glob("*.npy"):
-        assert (got / file.name).read_bytes() == file.read_bytes(), file.name
+    folders = [prepare(data, target="fee")[2] for data in (clean, path)]
+    expected, got = ({f.name: f.read_bytes() for f in one.glob("*.npy")} for one in folders)
+    assert {"train-standard.npy", "train-targets.npy"} <= expected.keys()
+    assert got == expected
 
 
 @pytest.mark.parametrize("form", ["frame", "jsonl", "xlsx"])

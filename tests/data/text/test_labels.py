@@ -4,11 +4,12 @@ import pytest
 
 from tuneyard.core.flags import TextFlags
 from tuneyard.data.reading import Table
+from tuneyard.data.targets import Answers
 from tuneyard.data.text.columns import Columns
-from tuneyard.data.text.examples import find_labels, guess_kind, read_examples, typed_labels
-from tuneyard.data.text.scores import score
+from tuneyard.data.text.examples import find_labels, guess_kind, read_examples
 from tuneyard.data.text.sources import Rows
-from tuneyard.data.text.task import Targets, Task
+from tuneyard.data.text.targets import Number, Tags, typed_labels
+from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError
 
 
@@ -46,8 +47,11 @@ def test_the_task_follows_from_the_labels(values, kind):
     assert guess_kind(rows(values)) == kind
 
 
-def task(kind, names):
-    return Task.model_construct(kind=kind, label="label", labels=names)
+def tag_f1(names, truth, predicted, lengths):
+    target, sentences = Tags(names=["tags"], labels=names), np.cumsum(lengths)[:-1]
+    cells = pd.Series(np.split(np.array(names)[truth], sentences))
+    answers = Answers(target.answers(cells, np.arange(len(cells))).get)
+    return target.scores(answers, np.eye(len(names))[predicted])["f1"]
 
 
 @pytest.mark.parametrize(
@@ -65,16 +69,14 @@ def task(kind, names):
     ],
 )
 def test_tags_are_scored_by_entity(names, truth, predicted, lengths, f1):
-    targets = Targets(np.array(truth), np.array(lengths))
-    logits = np.eye(len(names))[predicted]
-    assert score(task("tags", names), targets, logits, 1)["f1"] == pytest.approx(f1)
+    assert tag_f1(names, truth, predicted, lengths) == pytest.approx(f1)
 
 
 def test_correlations_agree_with_scipy():
     from scipy import stats
 
     truth, predicted = np.array([1.0, 2, 2, 5, 9]), np.array([3.0, 1, 4, 4, 30])
-    scores = score(task("number", []), Targets(truth, np.empty(0)), predicted[:, None], 1)
+    scores = Number(names=["y"]).scores(Answers({"targets": truth}.get), predicted[:, None])
     assert scores["pearson"] == pytest.approx(stats.pearsonr(truth, predicted).statistic)
     assert scores["spearman"] == pytest.approx(stats.spearmanr(truth, predicted).statistic)
 
@@ -186,5 +188,4 @@ def test_entity_f1_equals_seqevals_on_any_sequence_of_tags(prefixes):
             [[*x] for x in np.split(np.array(names)[one], lengths.cumsum()[:-1])]
             for one in (truth, guess)
         ]
-        ours = score(task("tags", names), Targets(truth, lengths), np.eye(len(names))[guess], 1)
-        assert ours["f1"] == pytest.approx(f1_score(*tags))
+        assert tag_f1(names, truth, guess, lengths) == pytest.approx(f1_score(*tags))

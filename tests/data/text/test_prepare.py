@@ -14,8 +14,7 @@ from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.examples import read_examples
 from tuneyard.data.text.prepare import prepare_text, prepare_tokens
 from tuneyard.data.text.pretrained import length_limit
-from tuneyard.data.text.scores import Scorer
-from tuneyard.data.text.task import Parts, Task
+from tuneyard.data.text.task import Task, TextData
 from tuneyard.errors import InputError
 
 pytestmark = pytest.mark.slow
@@ -34,10 +33,10 @@ def prepare(tiny_model, tmp_path_factory):
 def trivial_scores(folder):
     from tuneyard.data.text.baselines import trivial
 
-    scorer = Scorer.read(folder, "val_loss")
-    model, parts = trivial(scorer), scorer.parts
-    val = {name: model(part) for name, part in parts.val.items()}
-    return scorer.all_scores(val, parts.test and model(parts.test))
+    data = TextData.read(folder)
+    model = trivial(data)
+    val = np.concatenate([model(part) for part in data.val.values()])
+    return data.scorer("val_loss").all_scores(val, data.test and model(data.test))
 
 
 def test_the_sample_is_split_and_has_a_trivial_baseline(prepare):
@@ -115,9 +114,9 @@ def test_tokens_are_cached_by_content(prepare, reviews_csv, tmp_path, monkeypatc
 
 def test_long_sentences_are_windowed_with_one_mark_per_word(prepare, names_conll):
     prepared, folder = prepare(names_conll, prepare_tokens, max_length=6)
-    train = Parts.read(folder).train
+    train = TextData.read(folder).train
     assert train.sequences.lengths.max() == 6 and len(train.sequences) > prepared.rows["train_rows"]
-    assert train.sequences.word_starts.sum() == len(train.targets.values)
+    assert train.sequences.word_starts.sum() == len(train.answers)
 
 
 @pytest.mark.parametrize(("length", "message"), [(33, "at most 32"), (2, "at least 3")])
@@ -322,7 +321,7 @@ def test_auto_keeps_copies_and_an_authors_texts_on_one_side(prepare, tmp_path):
     rows.to_csv(file := tmp_path / "authors.csv", index=False)
     prepared, folder = prepare(file)
     assert 'by group of "by"' in prepared.summary[0] and "flatters" in prepared.warnings[0]
-    parts = Parts.read(folder)
+    parts = TextData.read(folder)
     train, test = (
         {text.split()[0] for text in one.inputs()[0]} for one in (parts.train, parts.test)
     )
@@ -331,5 +330,9 @@ def test_auto_keeps_copies_and_an_authors_texts_on_one_side(prepare, tmp_path):
     pd.concat([rows, rows.assign(text=rows.text.str.upper())]).drop(columns="by").to_csv(
         file, index=False
     )
-    parts = Parts.read(prepare(file)[1])
-    assert len(set(map(str.lower, parts.test.inputs()[0]))) == len(parts.test.units) / 2 == 30
+    parts = TextData.read(prepare(file)[1])
+    assert (
+        len(set(map(str.lower, parts.test.inputs()[0])))
+        == len(parts.test.answers.array("units")) / 2
+        == 30
+    )

@@ -6,7 +6,7 @@ import pytest
 from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.prepare import prepare_text
 from tuneyard.data.text.staged import read_pool, write_staged
-from tuneyard.data.text.task import Parts, Task
+from tuneyard.data.text.task import Task, TextData
 from tuneyard.data.text.tokenise import request_for, tokenizer_for, tokenizer_identity
 from tuneyard.errors import InputError
 
@@ -61,7 +61,7 @@ def test_the_tokens_are_the_staged_ones_and_not_made_again(stage, prepare):
     rows.map(lambda row: {"input_ids": [7] * len(row["input_ids"])}).save_to_disk("marked")
     shutil.rmtree("reviews/100/train")
     shutil.move("marked", "reviews/100/train")
-    assert set(Parts.read(prepare()[1]).train.sequences.ids) == {7}
+    assert set(TextData.read(prepare()[1]).train.sequences.ids) == {7}
 
 
 def test_another_tokenizer_never_gets_the_staged_tokens(stage, prepare, tiny_decoder):
@@ -70,7 +70,7 @@ def test_another_tokenizer_never_gets_the_staged_tokens(stage, prepare, tiny_dec
     texts = stage().draw(100)["train"].inputs()[0]
     prepared, folder = prepare(model_name_or_path=str(tiny_decoder))
     expected = AutoTokenizer.from_pretrained(tiny_decoder)(texts)["input_ids"]
-    assert Parts.read(folder).train.sequences.ids.tolist() == sum(expected, [])
+    assert TextData.read(folder).train.sequences.ids.tolist() == sum(expected, [])
     assert "for another tokenizer" in prepared.warnings[-1]
 
 

@@ -55,7 +55,7 @@ def test_pipeline_decides_as_predict_does_from_the_head_alone(make_trainer, kind
 
     trainer, _ = make_trainer(kind, **flags)
     finish(trainer, tmp_path, epochs=2)
-    task, texts = Task.read(tmp_path / "best"), trainer._parts.val["val"].inputs()[0]
+    task, texts = Task.read(tmp_path / "best"), trainer._data.val["val"].inputs()[0]
     ours = TransformerPredictor(tmp_path / "best").predict(
         pd.DataFrame({"text": texts}), Doubts(), probabilities=True
     )
@@ -75,7 +75,7 @@ def test_pipeline_decides_as_predict_does_from_the_head_alone(make_trainer, kind
     trainer.load_weights(tmp_path / "last")
     logits = trainer._val_logits()
     assert (tuned := trainer._scorer.tuned(logits)).scale != 1
-    np.testing.assert_allclose(given, tuned.probabilities(logits["val"]), atol=1e-4)
+    np.testing.assert_allclose(given, tuned.natural(logits), atol=1e-4)
 
 
 def test_after_a_split_by_time_the_export_knows_the_latest_class(make_trainer, tmp_path):

@@ -324,7 +324,7 @@ def keep_the_first_rate(trainer, capture, work, warm_up):
 
 def lose_the_scores(trainer, capture, work, warm_up):
     """Training is right, and scoring writes to another address."""
-    (rows,) = trainer._val.values()
+    (rows,) = trainer._val
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rows, "logits", spare := rows.logits.clone())
         graph = capture(work, warm_up)

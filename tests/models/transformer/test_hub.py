@@ -7,7 +7,7 @@ import pytest
 
 from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.models.transformer.hub import check_push, push
+from tuneyard.models.transformer.hub import check_push, model_card, push
 
 TOKEN = "hf_made_up_for_this_test"
 
@@ -105,6 +105,12 @@ def test_push_uploads_the_folder_privately_with_a_card(hub, best):
     for fact in ["base_model: org/base", 'model="me/tasks"', "返品", "0.0003123", "0.875"]:
         assert fact in card
     assert TOKEN not in card
+
+
+def test_the_card_names_the_class_that_the_threshold_is_about(best):
+    Task.read(best).model_copy(update={"threshold": 0.3, "positive": 0}).write(best)
+    card = model_card(best, "me/tasks", json.loads((best / "tuneyard.json").read_text()))
+    assert "`billing` is predicted above a probability of 0.3." in card
 
 
 @pytest.mark.parametrize("listed", [True, False])

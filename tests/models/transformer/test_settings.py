@@ -1,12 +1,19 @@
 import pytest
 
 from tuneyard.errors import InputError
-from tuneyard.models.transformer.family import SETTINGS
+from tuneyard.models.transformer.settings import SETTINGS
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("lr", 0), ("lr", "fast"), ("batch_size", 1.5), ("batch_size", True), ("warmup", 500)],
+    [
+        ("lr", 0),
+        ("lr", "fast"),
+        ("batch_size", 1.5),
+        ("batch_size", True),
+        ("warmup", 500),
+        ("lora", True),
+    ],
 )
 def test_a_bad_value_is_refused_with_the_rule(name, value):
     with pytest.raises(InputError, match=f"{name} must be .*; got"):

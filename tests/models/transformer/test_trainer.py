@@ -229,7 +229,7 @@ def test_class_weights_raise_a_rare_class_in_training_and_not_its_probability(
         trainer.export(tmp_path / "best")
         given = TransformerPredictor(tmp_path / "best").predict(rows[:1], probabilities=True)
         assert given["probability_rare"][0] == pytest.approx(0.1, abs=0.08)
-        learnt = trainer._task.probabilities(trainer._val_logits()["val"])
+        learnt = trainer._task.target.natural(trainer._val_logits())
         assert learnt[0, 0] == pytest.approx(share, abs=0.1)
 
 
