@@ -82,6 +82,12 @@ def test_weights_drop_no_row_and_leave_the_scores_alone(table):
     assert loss == pytest.approx(np.square(folds.truth).mean())
 
 
+def test_the_weights_of_a_test_file_are_not_read(table, tmp_path):
+    ROWS.assign(weight=np.nan).to_csv(test := tmp_path / "test.csv", index=False)
+    prepared, _ = table(target="amount", sample_weight="weight", test=str(test))
+    assert prepared.rows["test_rows"] == len(ROWS)
+
+
 @pytest.mark.parametrize("labels", [["a", "b", "a,b"], ["['a']", "['b']", "['a', 'b']"]])
 def test_in_format_1_a_cell_that_lists_labels_is_one_class(tmp_path, labels):
     rows = ROWS[:99].assign(label=labels * 33)
