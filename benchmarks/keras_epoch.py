@@ -62,7 +62,7 @@ def compare(trainer, data, layers, batch_size, n_epochs):
         loss = trainer.train_epoch(epoch)["val_loss"]
         times.append((time.perf_counter() - began, seconds(model.fit, x, y, batch_size, verbose=0)))
         outputs = model.predict_on_batch(np.array(val.numbers("standard")))
-        losses.append((loss, data.encoder.target.scores(val.targets, outputs)["loss"]))
+        losses.append((loss, data.encoder.target.loss(val.targets, outputs)))
     ours, fit = np.median(times[1:], axis=0) * 1000
     our_loss, fit_loss = np.min(losses, axis=0)
     print(f"{layers} at {batch_size}: {ours:.1f} ms, fit {fit:.1f} ms, {fit / ours:.1f}x")

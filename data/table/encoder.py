@@ -18,7 +18,7 @@ from tuneyard.data.cells import BLANK_WORDS, Spelling, spread
 from tuneyard.data.names import distinct_names, find_column, listed, name_key
 from tuneyard.data.numbers import common_decimal, shown_decimal
 from tuneyard.data.table.features import NATIVE, Array, Category, Date, Feature, Number
-from tuneyard.data.table.targets import Target
+from tuneyard.data.table.targets import TableTarget
 from tuneyard.errors import InputError
 
 FILE = "encoder.json"
@@ -71,7 +71,7 @@ class Unusable:
 class TableEncoder(BaseModel):
     version: int = VERSION
     inputs: list[Feature]
-    target: Target
+    target: TableTarget
     na_values: tuple[str, ...] = ()
 
     @property

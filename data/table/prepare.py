@@ -13,9 +13,9 @@ from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TableFlags
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.leaks import choose_split, found_flags
-from tuneyard.data.metrics import merge_sets
 from tuneyard.data.names import fold, listed
 from tuneyard.data.reading import content_hash, read_table
+from tuneyard.data.scoring import epoch_metrics
 from tuneyard.data.splits import Rule, Split, split_rule
 from tuneyard.data.table.encoder import TableEncoder, is_read_as_before
 from tuneyard.data.table.examples import (
@@ -32,8 +32,8 @@ from tuneyard.data.table.folds import fold_folder
 from tuneyard.data.table.leaks import extra_splits, labelled
 from tuneyard.data.table.roles import Roles, describe, fit_roles, read_raws
 from tuneyard.data.table.rows import RawRows, RawSplit, write_split
-from tuneyard.data.table.targets import ClassTarget, NumberTargets, Target
 from tuneyard.data.table.warnings import table_warnings
+from tuneyard.data.targets import ClassTarget, NumberTargets, Target
 from tuneyard.errors import InputError
 
 SAMPLE = "sample:weather"
@@ -104,13 +104,11 @@ def prepare_table(
         *describe(encoder.inputs, left_out),
         *dict.fromkeys(notes),
     ]
-    trained = ["loss", "mean_accuracy"] if encoder.task == "classification" else ["loss"]
-    validated = merge_sets(dict.fromkeys(raw.val, dict.fromkeys(encoder.target.metrics, 0.0)))
     return Prepared(
         fingerprint=_fingerprint(flags),
         is_read_as_before=partial(is_read_as_before, folder),
         rows=counts,
-        metrics=[*trained, *validated, *["threshold"] * (flags.threshold == "best")],
+        metrics=epoch_metrics(encoder.target, raw.val, flags.threshold == "best"),
         # The plain loss would prefer the epochs that have learnt least from the weights.
         metric="val_balanced_accuracy" if flags.class_weight else "val_loss",
         summary=summary,

@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from tuneyard.core.doubts import Doubts
-from tuneyard.core.family import NO_PROBABILITIES, Predictor
+from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.data.table.features import Category, Date, Feature, Number
 from tuneyard.data.table.folds import Model
 from tuneyard.data.table.rows import Rows
-from tuneyard.data.table.targets import ClassTarget
 from tuneyard.errors import InputError
 from tuneyard.models.table.ensemble import members
 from tuneyard.models.table.learner import learner_kinds
@@ -76,15 +75,8 @@ class TablePredictor(Predictor):
     def _answers(
         self, frame: pd.DataFrame, doubts: Doubts, probabilities: bool, unusable: Unusable | None
     ) -> pd.DataFrame:
-        target, outputs = self._encoder.target, self._outputs(frame, doubts, unusable)
-        answers = self._encoder.decode(outputs, frame.index)
-        if not probabilities:
-            return answers
-        if not isinstance(target, ClassTarget):
-            raise InputError(NO_PROBABILITIES)
-        names = [f"probability_{one}" for one in target.labels]
-        shares = pd.DataFrame(target.natural(outputs), frame.index, names)
-        return pd.concat([answers, shares], axis=1)
+        outputs = self._outputs(frame, doubts, unusable)
+        return self._encoder.target.decode(outputs, frame.index, probabilities)
 
     def _outputs(
         self, frame: pd.DataFrame, doubts: Doubts, unusable: Unusable | None

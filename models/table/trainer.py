@@ -18,11 +18,11 @@ from tuneyard.core.family import (
     Trainer,
     WorkerContext,
 )
-from tuneyard.data.intervals import jackknife, judge
+from tuneyard.data.intervals import judge
 from tuneyard.data.table.baselines import start_baselines
 from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, Folds, Model, fold_folder
 from tuneyard.data.table.rows import TableData
-from tuneyard.data.table.targets import Target
+from tuneyard.data.targets import Target
 from tuneyard.models.table.ensemble import greedy_weights, member_folders
 from tuneyard.models.table.learner import DEFAULT_LEARNER, Learner, NewLearner, learner_kinds
 
@@ -96,8 +96,7 @@ class TableTrainer(Trainer):
         return self._folds.fit(self._val_outputs())
 
     def val_jackknife(self) -> list[float]:
-        scores, rows = self._folds.scoring(self._val_outputs()), self._folds.held_out()["val"]
-        return jackknife(scores, rows, self.worker.metric)
+        return self._folds.val_jackknife(self._val_outputs())
 
     def export(self, folder: Path) -> None:
         self._export(folder, self._folds.tuned(self._val_outputs()))
@@ -118,7 +117,7 @@ class TableTrainer(Trainer):
         val = folds.target.blend([vals[at] for at in weights], list(weights.values()))
 
         # The test rows are predicted only now that the members are chosen.
-        tests, result, target = {}, Evaluation(), folds.tuned(val)
+        tests, refits, target = {}, [], folds.tuned(val)
         homes = member_folders(folder, {f"trial{n}": weight for n, weight in members.items()})
         for rank, (at, home) in enumerate(zip(weights, homes, strict=True)):
             trial, refitted = trials[at], False
@@ -131,25 +130,21 @@ class TableTrainer(Trainer):
                 self.load_weights(trial.weights)
             tests[at] = folds.test_outputs(self._models)
             if refitted:
-                result.refitted.append(trial.number)
+                refits.append(trial.number)
                 if every_row := folds.extra.get(ALL_ROWS):
                     self._refit(trial, every_row)
             self._export(home, target)
 
-        baselines = pending_baselines.result()
-        outputs = {"winner": (vals[0], tests[0])} | baselines
+        ours, ensemble = {"winner": (vals[0], tests[0])}, None
         if len(members) > 1:
             tested = [rows for rows in tests.values() if rows is not None]
             test = folds.target.blend(tested, list(weights.values())) if tested else None
-            result.ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
-            outputs = {"ensemble": (val, test)} | outputs
-        result.test = folds.test_scores(tests[0], vals[0])
-        result.baselines = {name: folds.all_scores(*pair) for name, pair in baselines.items()}
-        scorings = {name: folds.scoring(*pair) for name, pair in outputs.items()}
-        result.judgement = judge(scorings, folds.held_out(), folds.by_time)
-        result.judgement.leads.pop("winner", None)
-        if fit := folds.fit(val):
-            result.fit = fit | {"importance": importance}
+            ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
+            ours = {"ensemble": (val, test)} | ours
+        result = folds.evaluate(ours, pending_baselines.result())
+        result.ensemble, result.refitted = ensemble, refits
+        if result.fit:
+            result.fit["importance"] = importance
         self._score_new_entities(winner, vals[0], result)
         return result
 

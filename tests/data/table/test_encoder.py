@@ -87,21 +87,19 @@ def test_scores_and_predictions_are_in_original_units(whole, sales):
     data = whole(sales, target="revenue,size")
     outputs = np.random.default_rng(0).normal(size=(400, 2))
     scores, decoded = (
-        data.encoder.target.scores(data.train.targets, outputs),
+        data.encoder.target.scores(data.train, outputs),
         data.encoder.decode(outputs),
     )
     rmse = root_mean_squared_error(sales["revenue"], decoded["prediction_revenue"])
     assert scores["rmse/revenue"] == pytest.approx(rmse)
-    assert data.encoder.target.scores(data.train.targets, outputs * 0)["loss"] == pytest.approx(1)
-    assert np.isnan(
-        list(data.encoder.target.scores(data.train.targets, outputs * np.nan).values())
-    ).all()
+    assert data.encoder.target.scores(data.train, outputs * 0)["loss"] == pytest.approx(1)
+    assert np.isnan(list(data.encoder.target.scores(data.train, outputs * np.nan).values())).all()
 
 
 def test_the_class_loss_is_cross_entropy(whole, sales):
     data = whole(sales, target="region")
     probabilities = np.random.default_rng(0).dirichlet([1, 1, 1], size=400)
-    loss = data.encoder.target.scores(data.train.targets, np.log(probabilities) + 900)["loss"]
+    loss = data.encoder.target.scores(data.train, np.log(probabilities) + 900)["loss"]
     assert loss == pytest.approx(log_loss(data.train.targets, probabilities))
 
 

@@ -64,8 +64,7 @@ def test_the_metrics_are_those_that_scoring_gives(prepare, save, sales):
     val = {"en": save(sales[:50], "en.csv"), "de": save(sales[50:80], "de.csv")}
     prepared, data, _ = prepare(sales, target="revenue,size", val=val)
     scores = {
-        name: data.encoder.target.scores(rows.targets, rows.targets)
-        for name, rows in data.val.items()
+        name: data.encoder.target.scores(rows, rows.targets) for name, rows in data.val.items()
     }
     assert prepared.metrics == ["loss", *merge_sets(scores)]
     assert "val_rmse/size/de" in prepared.metrics

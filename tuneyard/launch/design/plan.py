@@ -14,7 +14,6 @@ from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place, S3Path
 from tuneyard.data.reading.source import PACKED_ENDINGS
 from tuneyard.data.text import pretrained
-from tuneyard.data.text.scores import RANKED, score_names
 from tuneyard.data.text.sources import Rows
 from tuneyard.data.text.staged import (
     OF_TRAINING,
@@ -270,8 +269,7 @@ def _check_bucket(bucket: S3Path) -> None:
 
 
 def _check_metric(metric: str | None, pool: Pool) -> None:
-    examples = pool.examples
-    names = [f"val_{name}" for name in score_names(examples.kind, len(examples.labels))]
+    names = [f"val_{name}" for name in pool.examples.target.metrics]
     if metric and metric not in names:
         raise InputError(f'It has no metric "{metric}". {did_you_mean(metric, names)}')
 
@@ -297,7 +295,7 @@ def _identity(
         "data": [pool.identity, row.dataset_size],
         "model": [model.identity, model.tokenizer],
         "settings": settings,
-        "metric": options.training.get("metric") or RANKED[pool.examples.kind],
+        "metric": options.training.get("metric") or pool.examples.target.ranked,
         "precision": options.training.get("precision", "auto"),
         "eval_batch_size": options.training.get("per_device_eval_batch_size"),
         # Times from different machines could not be compared.
