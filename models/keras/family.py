@@ -1,5 +1,6 @@
 """Keras models on tables, as the service sees them."""
 
+import re
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from itertools import pairwise
@@ -27,6 +28,10 @@ class KerasFamily(ModelFamily):
     left_to_models = ("average_weights",)
     model_base: type | None = KerasModel
     blends = True
+    unlisted_export = re.compile(
+        r"((trial|fold)\d+/)*"
+        r"((encoder|network|members)\.json|(weights|forest)\.npz|trees\.txt|model\.keras)"
+    )
     backends = ("tensorflow", "jax")
     self_test: str | None = "tuneyard.models.keras.self_test:train_on_both_paths"
 

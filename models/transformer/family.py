@@ -8,6 +8,7 @@ from typing import Any
 from tuneyard.core.domains import Domain
 from tuneyard.core.family import ModelFamily, Predictor, Prepared, Trainer
 from tuneyard.core.flags import TextFlags
+from tuneyard.core.manifest import UNLISTED_EXPORT
 from tuneyard.models import devices
 from tuneyard.models.transformer.model import TransformerModel
 from tuneyard.models.transformer.settings import SETTINGS
@@ -29,6 +30,7 @@ class TransformerFamily(ModelFamily):
     format1_flags = {"one_label": True, "plain_recipe": True, "label_smoothing": 0}
     model_base = TransformerModel
     decays = True
+    unlisted_export = UNLISTED_EXPORT
     spans_nodes = True
     self_test = "tuneyard.models.transformer.self_test:train_on_both_paths"
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from tuneyard.core.domains import Domain
     from tuneyard.core.doubts import Doubts
     from tuneyard.core.flags import ReadFlags, SourceFlags
+    from tuneyard.core.s3 import Place
 
 Config = dict[str, Any]
 Scores = dict[str, float]
@@ -68,6 +70,9 @@ class Prepared:
     """Fields of the data flags that the spec is to keep, so that a resume reads the same."""
     needs_own_model: bool = False
     """Whether the rows are arrays, which no built-in model takes."""
+    is_read_as_before: Callable[[Iterable[Iterable[Place]]], bool] | None = None
+    """Given the files of each model that a search has saved, whether those were trained on the
+    values just read. It is needed if `fingerprint` covers a file's bytes and not its reading."""
     wants_refit: bool = False
     """Whether the split keeps the latest rows from the trials, so that the export needs a refit."""
 
@@ -308,6 +313,8 @@ class ModelFamily(Protocol):
     """The hyperparameters that mean to a user's own model whatever it makes of them."""
     format1_flags: Config = {}
     """Data flags under which a search of format 1 goes on as it began."""
+    unlisted_export: re.Pattern[str] | None = None
+    """The names of an export's files in formats 1 and 2, whose manifests did not list them."""
     model_base: type | None = None
     """What users subclass for `SearchSpace(model=...)`."""
     backends: tuple[str, ...] = ()
