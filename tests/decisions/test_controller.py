@@ -14,7 +14,7 @@ from support.simulation import (
 
 from tuneyard.core.domains import Choice
 from tuneyard.decisions.controller import RETRIES, Controller
-from tuneyard.decisions.selection import BestTrial
+from tuneyard.decisions.sources import SampledTrials
 from tuneyard.decisions.tasks import TaskResult
 from tuneyard.errors import SearchFailed
 from tuneyard.store.folder import FolderStore
@@ -183,7 +183,7 @@ def test_export_has_more_of_the_budget_left_for_an_ensemble_and_more_still_for_a
         folder = make_folder(tmp_path / name, time_budget=200, trials=99, rows=rows, **fields)
         with closing(FolderStore(folder)) as store:
             state = folder.read_state()
-            controller = Controller(state, store, BestTrial(), print, clock=lambda: now)
+            controller = Controller(state, store, SampledTrials(state), print, clock=lambda: now)
             controller.begin([])
             while (task := controller.next_task()).task == "train":
                 while task.trial.number in controller.running:

@@ -12,7 +12,7 @@ from tuneyard.core.script import Script
 from tuneyard.engine import ray_compat
 from tuneyard.engine.adapters import ModelAdapter
 from tuneyard.engine.results import as_row
-from tuneyard.engine.worker import adapter_for
+from tuneyard.engine.workspace import adapter_for
 from tuneyard.spec.space import find_space
 
 SCRIPT = [

@@ -13,7 +13,7 @@ from tuneyard.decisions.tasks import TaskResult, TrialTask
 from tuneyard.decisions.trial import Trial
 from tuneyard.engine.job import Job
 from tuneyard.engine.ray_worker import RayWorker
-from tuneyard.engine.worker import Worker
+from tuneyard.engine.training import Training
 from tuneyard.spec.search_spec import Code
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
@@ -60,9 +60,9 @@ def test_failure_on_a_gpu_retires_the_worker(work, tmp_path, monkeypatch, gpus, 
 
 
 def test_warning_that_a_model_logs_goes_to_the_driver(work, tmp_path, monkeypatch):
-    def advance(worker, stretch):
+    def advance(training, stretch):
         logging.getLogger("tuneyard.models.any").warning("No bf16.")
         logging.getLogger("tuneyard.models.any").info("Loaded.")
 
-    monkeypatch.setattr(Worker, "_advance", advance)
+    monkeypatch.setattr(Training, "advance", advance)
     assert step(RayWorker(work(make_folder(tmp_path / "s").path))).notices == ["No bf16."]

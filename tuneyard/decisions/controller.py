@@ -4,12 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import filterfalse
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from tuneyard.core.domains import Complete
-from tuneyard.decisions.observer import Observer
 from tuneyard.decisions.records import (
     Checkpoint,
     Committed,
@@ -20,22 +18,17 @@ from tuneyard.decisions.records import (
     Part,
     Record,
     Rewound,
-    Started,
-    key,
 )
-from tuneyard.decisions.samplers import Avoid, as_it_is, repeat_seed, sampler_of, trial_seed
-from tuneyard.decisions.schedulers import scheduler_of
-from tuneyard.decisions.selection import Selector, begun_repeats
+from tuneyard.decisions.samplers import Avoid, as_it_is
+from tuneyard.decisions.schedulers import Scheduler, ToTheEnd, scheduler_of
+from tuneyard.decisions.sources import TrialSource
 from tuneyard.decisions.state import SearchState
-from tuneyard.decisions.tasks import Rival, Rungs, TaskResult, TrialTask
+from tuneyard.decisions.tasks import TaskResult, TrialTask
 from tuneyard.decisions.trial import Trial, ending_of, needs_last
 from tuneyard.errors import SearchFailed, TrialsFailed
 
 RETRIES = 3
 """How often a trial may lose its worker without committing anything in between."""
-
-Retry = Literal["go on", "restart"]
-"""What a resume does with failed trials."""
 
 
 class Store(Protocol):
@@ -60,76 +53,50 @@ class Controller:
         self,
         state: SearchState,
         store: Store,
-        selector: Selector,
+        source: TrialSource,
         warn: Callable[[str], None],
         complete: Complete = as_it_is,
-        observer: Observer | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._complete, self._observer = complete, observer or Observer()
         self.state, self.spec = state, state.spec
         self.running: dict[Key, TrialTask] = {}
         """The tasks that workers hold, by trial."""
-        self._store, self._selector, self._warn, self._clock = store, selector, warn, clock
-        listed = selector.shortlist
-        self._repeats = {key(*planned): planned for planned in listed.repeats} if listed else {}
+        self._store, self._source, self._observer = store, source, source.observer
+        self._warn, self._complete, self._clock = warn, complete, clock
         self._kept: dict[Key, Trial] = {}
         """The trials whose checkpoints are on disk."""
-        self._proposal: Issued | None = None
-        self._losses: Counter[Key] = Counter()
+        self._lost_workers: Counter[Key] = Counter()
+        self._damaged_checkpoints: Counter[Key] = Counter()
         self._halt: str | None = None
-        self._damages: Counter[Key] = Counter()
-        self._noticed: set[str] = set()
+        """Why no more tasks go out, once a worker has said so."""
+        self._notices_shown: set[str] = set()
 
-    def begin(self, notices: list[str], retry: Retry | None = None) -> None:
-        state, budget, listed = self.state, self.spec.time_budget, self._selector.shortlist
-        reopened, retried = self._reopened(retry)
-        self._record(
-            Started(notices=notices, reopened=reopened, retried=retried or None, shortlist=listed)
-        )
-        for trial in map(state.find, reopened):
+    def begin(self, notices: list[str]) -> None:
+        state, budget = self.state, self._source.time_budget
+        started = self._source.start(self._can_go_on)
+        self._record(started.model_copy(update={"notices": notices}))
+        for trial in map(state.find, started.reopened):
             if trial.extended and not self._can_go_on(trial):
                 self._record(Rewound(**_ref(trial), epoch=0))
-        self._select()
-        self._end = budget and state.last_at + budget - state.seconds
+        self._conclude()
+        self._budget_end = budget and state.last_at + budget - state.seconds
         self._kept = {trial.key: trial for trial in state.kept()}
         whole, retained = _checkpoints(self._kept.values())
         self._store.keep_only(whole.keys() | retained)
-        self._forks = sum(trial.parent is not None for trial in state.trials.values())
-        self._sampler, self._scheduler = sampler_of(state), scheduler_of(state)
+        self._scheduler = scheduler_of(state)
 
     @property
-    def _deadline(self) -> float | None:
+    def _training_end(self) -> float | None:
         """When training ends, so that the export can end with the budget."""
-        return self._end and self._end - self.state.closing_seconds
-
-    def _reopened(self, retry: Retry | None) -> tuple[list[Key], list[Key]]:
-        """The ended trials that go on, as `Started.reopened` and `Started.retried`."""
-        state = self.state
-        if listed := self._selector.shortlist:
-            # A failure may be the machine's, and must not count against a setting for ever.
-            begun = begun_repeats(state, listed)
-            return [one.key for one in begun if state.cut_short(one) or one.ending == "failed"], []
-        # A later epoch may be worse. Where that counts, no trial may stay behind and then win.
-        all_go_on = self.spec.rank == "last" and self.spec.policy.loads_checkpoints
-        extended = [
-            trial.key
-            for trial in (state.trials.values() if all_go_on else state.kept())
-            if trial.ending in ("stop", "time_budget")
-            and not trial.repeat
-            and trial.history
-            and self.spec.policy.epochs(trial.history[-1]) < self.spec.stop
-            and state.has_time
-            and state.goal_met != "target_score"
-            and (self._can_go_on(trial) or (all_go_on and trial.ending == "stop"))
-        ]
-        failed = [trial for trial in state.trials.values() if retry and trial.ending == "failed"]
-        retried = [trial.key for trial in failed if retry == "go on" and self._can_go_on(trial)]
-        return extended + [trial.key for trial in failed if trial.key not in retried], retried
+        return self._budget_end and self._budget_end - self.state.closing_seconds
 
     def _can_go_on(self, trial: Trial) -> bool:
         has_state = any(self._store.has(saved, "last") for saved in trial.checkpoints)
         return has_state and self.spec.policy.loads_checkpoints
+
+    def _scheduler_for(self, trial: Trial) -> Scheduler:
+        """A repeat is never pruned or paused, and is no other trial's rival."""
+        return ToTheEnd(self.state) if trial.repeat else self._scheduler
 
     def has_work(self) -> bool:
         return not self._halt and bool(self._idle() or self._next_new() or self._to_export())
@@ -142,7 +109,6 @@ class Controller:
         trial = self._waiting()
         new = None if trial and not self._is_resting(trial) else self._next_new(avoid)
         if new:
-            self._proposal = None
             self._issue(Trial(new.trial, new.config, new.seed, 0, new.repeat), new.attributes)
             trial = self._kept[new.key] = self.state.find(new.key)
         elif trial:
@@ -153,14 +119,14 @@ class Controller:
                     self._record(Rewound(**_ref(trial), epoch=saved_epoch))
         elif self.running or not (trial := self._to_export()):
             return None
-        latest = {at: trial.reports[at] for at in [trial.epoch] if at in trial.reports}
+        candidates = self.state.ensemble_candidates if trial.ending else []
         self.running[trial.key] = TrialTask(
             task="export" if trial.ending else "train",
-            trial=replace(trial, history=[*trial.history], reports=latest, times=[], retained=[]),
+            trial=trial.for_worker(),
             is_new=bool(new),
-            rungs=Rungs() if trial.repeat else self._scheduler.rungs_of(trial),
+            rungs=self._scheduler_for(trial).rungs_of(trial),
             deadline=self._deadline_of(trial),
-            rivals=[*map(Rival.of, self.state.rivals)] if trial.ending else [],
+            candidates=[one.for_worker() for one in candidates],
         )
         return self.running[trial.key]
 
@@ -170,16 +136,24 @@ class Controller:
         self._record(Issued(**_ref(trial), config=trial.config, seed=trial.seed, **given))
 
     def _deadline_of(self, trial: Trial) -> float | None:
-        if self._selector.shortlist or trial.repeat or (trial.verdict and not trial.ending):
+        """A repeat has none, and nor has a trial that is training its lost epochs again."""
+        if trial.repeat or (trial.earlier_ending and not trial.ending):
             return None
-        return self._end if trial.ending else self._deadline
+        return self._budget_end if trial.ending else self._training_end
 
     def _idle(self) -> list[Trial]:
         """The unfinished trials that no worker has."""
         unfinished = (trial for trial in self._kept.values() if not trial.ending)
-        return [one for one in unfinished if one.key not in self.running and self._is_due(one)]
+        return [one for one in unfinished if one.key not in self.running and self._is_wanted(one)]
+
+    def _is_wanted(self, trial: Trial) -> bool:
+        """A repeat runs only if the source asks for it, or if it has won and must be rebuilt."""
+        winner = self.state.confirmed and self.state.confirmed.key
+        return not trial.repeat or trial.key in self._source.repeats or trial.key == winner
 
     def _waiting(self) -> Trial | None:
+        """The idle trial whose turn it is."""
+
         def turn(trial: Trial) -> tuple[float, ...]:
             # The weakest rests longest, and so is compared with others that have come as far.
             rest = (
@@ -192,7 +166,7 @@ class Controller:
         return min(filterfalse(self._is_paused, self._idle()), key=turn, default=None)
 
     def _is_paused(self, trial: Trial) -> bool:
-        return not trial.repeat and self._scheduler.is_paused(trial)
+        return self._scheduler_for(trial).is_paused(trial)
 
     def _is_resting(self, trial: Trial) -> bool:
         """Whether it has just ended a round of its own. It then lets the others have their turn."""
@@ -207,47 +181,15 @@ class Controller:
             exchanged = self._scheduler.exchange(self._complete)
             with self._tidying():
                 self._record(exchanged)
-                self._forks += len(exchanged.forks)
                 self._kept |= {one.trial: self.state.trials[one.trial] for one in exchanged.forks}
 
-    def _is_due(self, trial: Trial) -> bool:
-        """Repeats run only under `confirm`, except a winner whose checkpoint must be rebuilt."""
-        winner = self.state.confirmed and self.state.confirmed.key
-        return not trial.repeat or trial.key in self._repeats or trial.key == winner
-
     def _next_new(self, avoid: Avoid | None = None) -> Issued | None:
-        return self._next_repeat() if self._selector.shortlist else self._next_trial(avoid)
-
-    def _next_repeat(self) -> Issued | None:
-        for planned, (number, repeat) in self._repeats.items():
-            if planned not in self.state.repeats:
-                config = self.state.trials[number].config
-                seed = repeat_seed(self.spec.seed, number, repeat)
-                return Issued(trial=number, repeat=repeat, config=config, seed=seed)
-        return None
-
-    def _next_trial(self, avoid: Avoid | None) -> Issued | None:
-        number, limit = len(self.state.trials), self.spec.trials
-        latest = self._deadline and self._deadline - self.state.trial_seconds
-        out_of_time = number and latest and self._clock() >= latest
-        enough = (limit and number - self._forks >= limit) or self.state.goal_met
+        """The source's next trial, if there is time and room for one."""
+        latest = self._training_end and self._training_end - self.state.trial_seconds
+        out_of_time = self.state.trials and latest and self._clock() >= latest
         most = self.spec.policy.most_unfinished
         crowded = most and sum(not trial.ending for trial in self._kept.values()) >= most
-        if out_of_time or enough or crowded or self._observer.stops_all():
-            return None
-        if not (self._proposal and self._proposal.trial == number):
-            self._proposal = self._propose(number, avoid)
-        return self._proposal
-
-    def _propose(self, number: int, avoid: Avoid | None) -> Issued | None:
-        config = self._observer.propose()
-        if config is None:
-            config = self._sampler.propose(number, self._complete, avoid)
-        if config is None:
-            return None
-        noted = getattr(config, "attributes", None)
-        seed = trial_seed(self.spec.seed, number)
-        return Issued(trial=number, config=config, seed=seed, attributes=noted)
+        return None if out_of_time or crowded else self._source.next_trial(avoid)
 
     def _to_export(self) -> Trial | None:
         return None if self.state.export and self._store.has_export() else self.state.winner
@@ -256,8 +198,8 @@ class Controller:
         """Commits a worker's result. Returns whether the worker goes on with its task."""
         trial = self.state.find(key)
         for notice in result.notices:
-            if notice not in self._noticed:
-                self._noticed.add(notice)
+            if notice not in self._notices_shown:
+                self._notices_shown.add(notice)
                 self._warn(notice)
         if result.fatal:
             raise SearchFailed(result.fatal)
@@ -268,8 +210,9 @@ class Controller:
         if result.epochs:
             self._commit(trial, result.epochs)
         elif result.damaged:
-            holders = (one for one in self.state.rivals if result.damaged in one.checkpoints)
-            self._fall_back(next(holders, trial) if trial.ending else trial, result.damaged)
+            candidates = self.state.ensemble_candidates if trial.ending else []
+            holders = (one for one in candidates if result.damaged in one.checkpoints)
+            self._fall_back(next(holders, trial), result.damaged)
         elif result.exported:
             self._record(result.exported.model_copy(update=_ref(trial)))
         if not result.epochs or result.epochs.error or not self._keeps_worker(trial):
@@ -288,9 +231,9 @@ class Controller:
     def lose(self, key: Key, reason: str, retry: bool, with_node: bool = False) -> None:
         """A worker died. Its task goes out again, from the trial's last checkpoint."""
         task, trial = self.running.pop(key), self.state.find(key)
-        self._losses[key] = 1 if with_node else self._losses[key] + 1
+        losses = self._lost_workers[key] = 1 if with_node else self._lost_workers[key] + 1
         blamed = self.spec.policy.lost_worker_fails and task.task == "train" and not with_node
-        if retry and not blamed and self._losses[key] <= RETRIES:
+        if retry and not blamed and losses <= RETRIES:
             name = trial.name.capitalize()
             self._warn(f"{name} lost its worker and continues from its last checkpoint.")
         elif task.task == "export":
@@ -307,9 +250,9 @@ class Controller:
         with self._tidying(trial, saved):
             self._record(epochs.model_copy(update=_ref(trial) | {"ending": ending}))
             if ending:
-                self._select()
+                self._conclude()
         if saved:
-            del self._losses[trial.key]
+            del self._lost_workers[trial.key]
         if failed and retried:
             self._warn(f"Trying {trial.name} again, which failed:\n{epochs.error}")
         elif failed and trial.extended:
@@ -327,23 +270,27 @@ class Controller:
             self.spec,
             self.state.objective,
             told=epochs.ending if epochs.ending in ("done", "pruned", "failed") else None,
-            pruned=not trial.repeat and self._scheduler.decide(trial) == "stop",
-            outrun=self._outrun(trial),
+            pruned=self._scheduler_for(trial).decide(trial) == "stop",
+            target_met=self._target_met(trial),
             out_of_time=late or epochs.ending == "time_budget",
             stopped=not trial.repeat and self._observer.stops(trial),
         )
 
-    def _outrun(self, trial: Trial) -> bool:
+    def _target_met(self, trial: Trial) -> bool:
         """Whether another trial has met the target. One that is being rebuilt goes on."""
-        if self.spec.target_score is None or trial.repeat or trial.verdict:
+        if self.spec.target_score is None or trial.repeat or trial.earlier_ending:
             return False
         return self.state.goal_met == "target_score"
 
     @contextmanager
     def _tidying(self, trial: Trial | None = None, new: Checkpoint | None = None) -> Iterator[None]:
-        """Around a record about a trial, or about any. Afterwards it deletes what that replaces.
+        """Deletes the checkpoints that the records made inside leave unneeded.
 
-        Of a checkpoint that is only retained for the user from then on, the last state stays.
+        Of one that is only retained for the user from then on, the last state stays.
+
+        Args:
+            trial: The trial that the records are about, if they are about only one.
+            new: The checkpoint that they commit.
         """
         whole, retained = _checkpoints([trial] if trial else self._kept.values())
         whole |= {new.name: new} if new else {}
@@ -362,8 +309,8 @@ class Controller:
                 self._store.remove(name, part)
 
     def _fall_back(self, trial: Trial, damaged: Checkpoint) -> None:
-        self._damages[trial.key] += 1
-        if self._damages[trial.key] > RETRIES:
+        self._damaged_checkpoints[trial.key] += 1
+        if self._damaged_checkpoints[trial.key] > RETRIES:
             raise SearchFailed("The search's checkpoints keep going bad. Check the disk.")
         epoch = max((s.epoch for s in trial.checkpoints if s.epoch < damaged.epoch), default=0)
         self._record(Rewound(**_ref(trial), epoch=epoch))
@@ -373,8 +320,8 @@ class Controller:
         name = trial.name.capitalize()
         self._warn(f"Checkpoint {damaged.name} is damaged or missing. {name} {fix}.")
 
-    def _select(self) -> None:
-        if choice := self._selector.select(self.state):
+    def _conclude(self) -> None:
+        if choice := self._source.conclude():
             self._record(choice)
 
     def finish(self) -> None:
@@ -407,11 +354,12 @@ class Controller:
 
 
 def _ref(trial: Trial) -> dict[str, Any]:
+    """The fields by which a record names the trial."""
     return {"trial": trial.number, "repeat": trial.repeat}
 
 
 def _checkpoints(trials: Iterable[Trial]) -> tuple[dict[str, Checkpoint], set[str]]:
-    """Those to go on from, by name; and the names of those that are retained for the user."""
+    """The trials' checkpoints to go on from, by name; and the names of those kept for the user."""
     whole, retained = dict[str, Checkpoint](), set[str]()
     for trial in trials:
         whole |= {saved.name: saved for saved in trial.checkpoints}

@@ -22,7 +22,7 @@ class Objective:
         self._signs = {name: 1 if mode == "min" else -1 for name, mode in spec.objectives.items()}
         self.limits = [*map(Limit.parse, spec.constraint)]
         self.metrics = [*dict.fromkeys([*self._signs, *(limit.metric for limit in self.limits)])]
-        """All that it reads."""
+        """The names of all the metrics that it reads."""
 
     def score(self, row: Row) -> float | None:
         """The number that an epoch is ranked by. None if it is missing or not finite."""
@@ -36,7 +36,7 @@ class Objective:
         return best is None or self.cost(score) < self.cost(best)
 
     def costs(self, row: Row) -> tuple[float, ...]:
-        """One for each objective."""
+        """The cost of each objective. One that is missing is infinite."""
         return tuple(
             math.inf if (value := row.get(name)) is None else sign * value
             for name, sign in self._signs.items()

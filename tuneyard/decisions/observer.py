@@ -8,7 +8,7 @@ from tuneyard.decisions.trial import Trial
 
 
 class Observer:
-    """This one has no opinions. A subclass rebuilds any state from the journal, in `begin`."""
+    """By default it does nothing. A subclass rebuilds any state from the journal, in `begin`."""
 
     def begin(self, state: SearchState, folder: str) -> None:
         """`state` goes on changing as the search runs."""

@@ -71,9 +71,10 @@ class Shortlist(BaseModel):
     """The `top` best in the leaderboard's order, then the default point if it is not among them."""
 
     @property
-    def repeats(self) -> list[tuple[int, int]]:
-        """Each as (trial, repeat), round by round, so that the finalists advance together."""
-        return [(trial, repeat) for repeat in range(1, self.seeds + 1) for trial in self.trials]
+    def repeats(self) -> dict[Key, tuple[int, int]]:
+        """Each one's trial and number, round by round, so that the finalists advance together."""
+        rounds = range(1, self.seeds + 1)
+        return {key(trial, repeat): (trial, repeat) for repeat in rounds for trial in self.trials}
 
 
 class Finalist(BaseModel):
@@ -162,7 +163,7 @@ class Committed(_TrialRecord):
     @model_validator(mode="before")
     @classmethod
     def _from_format2(cls, fields: Any) -> Any:
-        """Its field `reported` held the last epoch's report alone."""
+        """Format 2 has no `reports`, but the last epoch's report as `reported`."""
         if isinstance(fields, dict) and fields.get("reported") and fields["rows"]:
             return fields | {"reports": {fields["rows"][-1]["epoch"]: fields["reported"]}}
         return fields

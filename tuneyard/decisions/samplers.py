@@ -5,7 +5,7 @@ import math
 import pkgutil
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from tuneyard.core.domains import (
     PENDING,
@@ -44,34 +44,18 @@ def as_it_is(config: Config, seed: int) -> Config:
     return config
 
 
-class Sampler(Protocol):
-    """Its proposals depend only on the search's seed, its trials and what it is told to avoid.
+class Sampler:
+    """Proposes the default point, then its `candidates`, then the grid. None is proposed twice.
 
-    A new sampler over the same journal therefore carries on where the old one stopped.
+    It goes only by the search's seed, its trials and what it is told to avoid. A new sampler over
+    the same journal therefore carries on where the old one stopped.
     """
 
     description: str
-    """Ends the plan's "16 trials ..."."""
+    """What the plan says of it, after "16 trials"."""
 
     def __init__(self, state: SearchState) -> None:
         """`state` goes on changing as the search runs."""
-
-    def propose(
-        self, number: int, complete: Complete = as_it_is, avoid: Avoid | None = None
-    ) -> Config | None:
-        """The config of the trial with this number, or None if the space is used up."""
-
-
-def sampler_of(state: SearchState) -> Sampler:
-    return pkgutil.resolve_name(SAMPLERS[state.spec.sampler])(state)
-
-
-class GridSampler(Sampler):
-    """The default point, and then the grid. No config is proposed twice."""
-
-    description = "from the grid"
-
-    def __init__(self, state: SearchState) -> None:
         self._state, self._spec = state, state.spec
         self._used = {identity(trial.config) for trial in state.trials.values()}
         self._grid = grid(self._spec.params)
@@ -84,6 +68,7 @@ class GridSampler(Sampler):
     def propose(
         self, number: int, complete: Complete = as_it_is, avoid: Avoid | None = None
     ) -> Config | None:
+        """The config of the trial with this number, or None if the space is used up."""
         spec, first = self._spec, []
         if number < len(self._listed) and (point := self._listed[number]) is not None:
             # What the point leaves out is drawn, or takes the grid's first value.
@@ -98,11 +83,19 @@ class GridSampler(Sampler):
         return None
 
     def candidates(self, number: int) -> Iterator[Config]:
-        """What a subclass tries first. If all are used, the grid finds a point that is left."""
+        """The configs to try, in order. If all are used, the grid finds a point that is left."""
         return iter(())
 
 
-class RandomSampler(GridSampler):
+def sampler_of(state: SearchState) -> Sampler:
+    return pkgutil.resolve_name(SAMPLERS[state.spec.sampler])(state)
+
+
+class GridSampler(Sampler):
+    description = "from the grid"
+
+
+class RandomSampler(Sampler):
     description = "drawn at random"
 
     def candidates(self, number: int) -> Iterator[Config]:

@@ -5,7 +5,7 @@ import pkgutil
 from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
-from typing import Literal, Protocol
+from typing import Literal
 
 from tuneyard.core.domains import Complete
 from tuneyard.core.registry import SCHEDULERS
@@ -19,15 +19,15 @@ from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 Decision = Literal["continue", "stop"]
 
 
-class Scheduler(Protocol):
-    """Its decisions depend on the search's seed and its trials, and never on the clock."""
+class Scheduler:
+    """Prunes or pauses trials. It goes by the search's seed and trials, and never by the clock."""
 
     rungs: Sequence[int] = ()
     """The times at which a worker saves, and waits for `decide`. The usual clock counts epochs."""
     synchronous: bool = True
     """Whether a paused trial waits for all the others."""
     description: str = ""
-    """Its part of the plan."""
+    """What the plan says of it."""
     flags: tuple[str, ...] = ()
     """The search flags that only schedulers read, and this one does."""
 
@@ -61,8 +61,6 @@ def rungs(spec: SearchSpec) -> Sequence[int]:
 class ToTheEnd(Scheduler):
     """Runs every trial to its last epoch."""
 
-    def __init__(self, state: SearchState) -> None: ...
-
 
 class Asha(Scheduler):
     """Stops a trial at a rung unless its score so far is among the best to have come there.
@@ -83,7 +81,7 @@ class Asha(Scheduler):
         self._costs: dict[int, dict[int, tuple[float, ...] | None]] = {}
         """By rung, and then by trial: its excess over the limits, and each objective's cost."""
         self._seen: Counter[int] = Counter()
-        """How many of each trial's epochs have been judged."""
+        """How many of each trial's epochs have been entered at the rungs."""
         self._unfinished: set[int] = set()
         clock, rung = spec.policy.clock, spec.grace_period
         limit = spec.stop if clock == "epoch" else spec.policy.stop_at[clock]

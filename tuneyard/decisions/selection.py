@@ -1,4 +1,4 @@
-"""Selectors decide what is exported: the best trial, or the one that a confirmation picks."""
+"""Which settings a confirmation repeats, and what it concludes from their scores."""
 
 import functools
 import json
@@ -6,65 +6,13 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from tuneyard.core.family import LEVEL
-from tuneyard.decisions.records import JACKKNIFE, Confirmed, Finalist, Gain, Shortlist, key
+from tuneyard.decisions.records import JACKKNIFE, Confirmed, Finalist, Gain, Shortlist
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
-from tuneyard.errors import SearchFailed, TrialsFailed
 
 TOP, SEEDS = 3, 5
-
-FIRST_FAILURES = 3
-"""When the first trials all fail, the fault is in the code and not in their settings."""
-
-
-class Selector(Protocol):
-    shortlist: Shortlist | None = None
-    """The settings to train again on fresh seeds. A run that has some samples no new trial."""
-
-    def select(self, state: SearchState) -> Confirmed | None:
-        """Called as a run begins, and whenever a trial has ended.
-
-        A record that it returns is journalled, and changes `state.winner`. It raises
-        `SearchFailed` if there will be nothing to select.
-        """
-
-
-class BestTrial(Selector):
-    """Leaves the winner to the leaderboard."""
-
-    def select(self, state: SearchState) -> None:
-        gives_up = state.spec.policy.gives_up
-        for trial in state.trials.values() if gives_up == "any" else ():
-            if trial.ending == "failed" and trial.run == len(state.runs):
-                raise TrialsFailed(f"Trial {trial.number} failed:\n{trial.error}")
-        first = [state.trials.get(number) for number in range(FIRST_FAILURES)]
-        if gives_up == "first" and all(trial and trial.ending == "failed" for trial in first):
-            error = state.trials[0].error
-            raise SearchFailed(f"The first {FIRST_FAILURES} trials all failed. Trial 0:\n{error}")
-
-
-class BestOnFreshSeeds(Selector):
-    """A confirmation: picks the finalist whose repeats have the best mean."""
-
-    def __init__(self, listed: Shortlist) -> None:
-        self.shortlist = self._listed = listed
-
-    def select(self, state: SearchState) -> Confirmed | None:
-        if state.concluded:
-            return None
-        repeats = [state.repeats.get(key(*planned)) for planned in self._listed.repeats]
-        failed: list[Trial] = []
-        for repeat in repeats:
-            failed = [*failed, repeat] if repeat and repeat.ending == "failed" else []
-            # When every finalist fails in turn, no setting is to blame.
-            if len(failed) >= max(2, len(self._listed.trials)):
-                name, error = failed[0].name.capitalize(), failed[0].error
-                raise SearchFailed(f"The repeats of every finalist fail. {name}:\n{error}")
-        ended = all(repeat and repeat.ending for repeat in repeats)
-        return judge(state, self._listed) if ended else None
 
 
 def default_trial(state: SearchState) -> Trial | None:
@@ -76,7 +24,7 @@ def default_trial(state: SearchState) -> Trial | None:
 
 
 def shortlist(state: SearchState, top: int, seeds: int) -> Shortlist:
-    """A trial that is further outside the limits than the best could win on its mean."""
+    """The best trials and the default point, less any that is further outside the limits."""
     trials, default = state.ranked()[:top], default_trial(state)
     if default and default.ending != "failed" and default not in trials:
         trials.append(default)
@@ -85,8 +33,7 @@ def shortlist(state: SearchState, top: int, seeds: int) -> Shortlist:
 
 
 def begun_repeats(state: SearchState, listed: Shortlist) -> list[Trial]:
-    found = (state.repeats.get(key(*planned)) for planned in listed.repeats)
-    return [repeat for repeat in found if repeat]
+    return [state.repeats[key] for key in listed.repeats if key in state.repeats]
 
 
 def tally(state: SearchState, listed: Shortlist) -> list[Finalist]:
@@ -130,8 +77,8 @@ def finalists(state: SearchState) -> list[Finalist]:
 Interval = tuple[float, float]
 
 
-def judge(state: SearchState, listed: Shortlist) -> Confirmed:
-    """Sees the ranked metric on validation rows, and nothing else."""
+def compare_finalists(state: SearchState, listed: Shortlist) -> Confirmed:
+    """Picks the winner, by the ranked metric on validation rows and by nothing else."""
     finalists = tally(state, listed)
     leader, first = finalists[0], listed.trials[0]
     if not leader.scores:
@@ -250,7 +197,7 @@ def step_down(
 
 @functools.cache
 def _critical(among: int, freedom: int) -> float:
-    """In standard errors of a difference. Each takes a numerical integration to find."""
+    """The least clear margin, in standard errors. Each takes a numerical integration to find."""
     from scipy import stats
 
     return float(stats.studentized_range.ppf(LEVEL, among, freedom)) / math.sqrt(2)

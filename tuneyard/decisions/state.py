@@ -19,7 +19,6 @@ from tuneyard.decisions.records import (
     Rewound,
     Shortlist,
     Started,
-    key,
 )
 from tuneyard.decisions.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
@@ -27,7 +26,7 @@ from tuneyard.spec.search_spec import SearchSpec
 _CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5
 """Shares of a time budget: to choose and write an ensemble, and the most for all of the export."""
 _LATEST_START = 0.15
-"""The most that a new trial needs to have left, as a share. Compiling cannot be cut short."""
+"""The largest share of the budget that a new trial needs, since compiling cannot be cut short."""
 FRONT_KEPT = 20
 """The most trials of the Pareto front that keep their checkpoints."""
 
@@ -43,7 +42,7 @@ class SearchState:
         """Held apart from the trials, so that no leaderboard, rung or sampler sees them."""
         self.runs: list[Started] = []
         self.shortlist: Shortlist | None = None
-        """That of the latest confirmation, finished or not."""
+        """The finalists of the latest confirmation, finished or not."""
         self.concluded: Confirmed | None = None
         """The result of that confirmation, once it has one."""
         self.confirmed: Confirmed | None = None
@@ -51,8 +50,11 @@ class SearchState:
         self.exported: Exported | None = None
         self.ended: Ended | None = None
         self._front_kept: list[int] = []
+        """The trials of the Pareto front that keep their checkpoints."""
         self.exchanged: float = 0
         """The time of the latest round of PBT that all trials joined."""
+        self.forks = 0
+        """How many of the trials are copies that PBT has made."""
         self._returns_differ = False
         """Whether a trial has returned a score that is not one of those that it reported."""
         self.seconds = 0.0
@@ -125,7 +127,7 @@ class SearchState:
                 fresh.retained_epochs = [0] * len(trial.retained_epochs)
             self._home(trial.key)[trial.key] = fresh
         else:
-            trial.ending, trial.verdict, trial.extended = None, None, True
+            trial.ending, trial.earlier_ending, trial.extended = None, None, True
 
     def _retry(self, failed: Trial) -> None:
         failed.ending, failed.error, failed.failures = None, None, 0
@@ -167,7 +169,7 @@ class SearchState:
             self._front_kept = [one.number for one in self._thinned(self.front(rivals))]
 
     def _thinned(self, front: list[Trial]) -> list[Trial]:
-        """Without its most crowded trial, if it has too many. The two ends stay."""
+        """The front, less its most crowded trial if it has too many. The two ends stay."""
         if len(front) > FRONT_KEPT:
             costs = [self.objective.costs(trial.best_metrics) for trial in front]
             spans = [max(column) - min(column) or 1 for column in zip(*costs, strict=True)]
@@ -186,6 +188,7 @@ class SearchState:
         child.history, child.times = parent.history[:epoch], parent.times[:epoch]
         child.reports = {at: report for at, report in parent.reports.items() if at <= epoch}
         child.exchanged = parent.exchanged
+        self.forks += 1
         replaced.ending, replaced.replaced_by = "pruned", child.number
         self._end(replaced)
 
@@ -199,8 +202,8 @@ class SearchState:
         return [*(self.ancestry(self.find(trial.parent or 0)) if inherits else []), trial]
 
     def _rewind(self, trial: Trial, epoch: int) -> None:
-        trial.judged = max(trial.judged, trial.epoch)
-        trial.verdict, trial.ending = trial.ending or trial.verdict, None
+        trial.rewound_from = max(trial.rewound_from, trial.epoch)
+        trial.earlier_ending, trial.ending = trial.ending or trial.earlier_ending, None
         del trial.history[epoch:], trial.times[epoch:]
         trial.checkpoints = [saved for saved in trial.checkpoints if saved.epoch <= epoch]
         trial.reports = {at: report for at, report in trial.reports.items() if at <= epoch}
@@ -217,7 +220,7 @@ class SearchState:
         return trial.excess, self.objective.cost(trial.best_score)
 
     def ranked(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
-        """Those that can win, best first.
+        """The trials that can win, best first.
 
         Where trials return another measure than they report, such as the mean of their folds, those
         that have returned none come last. A tie goes by any further objectives, and then to the
@@ -237,7 +240,7 @@ class SearchState:
         )
 
     def front(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
-        """Those within the limits that no other matches in every objective, best first."""
+        """The Pareto front of the trials that are within the limits, best first."""
         inside = (trial for trial in self.ranked(trials) if not trial.excess)
         scored = [(self.objective.costs(trial.best_metrics), trial) for trial in inside]
         front: dict[tuple[float, ...], Trial] = {}
@@ -286,33 +289,31 @@ class SearchState:
         if not (first and self.confirmed):
             return first
         chosen, listed = self.find(self.confirmed.key), self.confirmed.shortlist
-        short = any(self.cut_short(self.repeats[key(*planned)]) for planned in listed.repeats)
+        short = any(self.cut_short(self.repeats[key]) for key in listed.repeats)
         return chosen if chosen.can_win and first.number in listed.trials and not short else first
 
     @property
     def export(self) -> Exported | None:
         """The record of `best/`, unless a better trial or epoch has come since."""
         winner, exported = self.winner, self.exported
-        current = (
-            winner
-            and exported
-            and ((exported.key, exported.epoch) == (winner.key, winner.best_epoch))
-            and (exported.rivals or []) == [(one.number, one.best_epoch) for one in self.rivals]
-        )
-        return exported if current else None
+        if not (winner and exported):
+            return None
+        same_winner = (exported.key, exported.epoch) == (winner.key, winner.best_epoch)
+        candidates = [(one.number, one.best_epoch) for one in self.ensemble_candidates]
+        return exported if same_winner and (exported.rivals or []) == candidates else None
 
     @property
     def ensemble(self) -> Blend | None:
         return export.ensemble if (export := self.export) else None
 
     @property
-    def rivals(self) -> list[Trial]:
+    def ensemble_candidates(self) -> list[Trial]:
         """The trials that may join the winner in an ensemble."""
-        pool, winner = self._pool(self.trials.values()), self.winner
+        pool, winner = self._ensemble_pool(self.trials.values()), self.winner
         return [trial for trial in pool if winner and trial.number != winner.number]
 
-    def _pool(self, trials: Iterable[Trial]) -> list[Trial]:
-        """The best, and the portfolio's, which differ from each other most."""
+    def _ensemble_pool(self, trials: Iterable[Trial]) -> list[Trial]:
+        """The best trials; and those of the portfolio, since they differ from each other most."""
         if self.spec.ensemble == 1:
             return []
         ended = self.ranked(
@@ -329,7 +330,8 @@ class SearchState:
             spec.ensemble > 1 or spec.refit or spec.refits_on_test_rows
         ):
             return 0
-        # A row takes about as long to predict as to learn. A refit is one fold's work, and some.
+        # In units of the members' training time. A row takes about as long to predict as to learn,
+        # and a refit a little longer than one fold took.
         work = (spec.rows.get("test_rows") or 0) / (spec.rows.get("train_rows") or 1)
         refits = (
             spec.refit
@@ -345,7 +347,7 @@ class SearchState:
 
     @property
     def trial_seconds(self) -> float:
-        """Where time is kept back, no trial starts with less than this left for training."""
+        """The training time that must be left for a trial to start, if time is kept back."""
         if not self.closing_seconds:
             return 0
         longest = max((trial.seconds for trial in self.trials.values()), default=0)
@@ -357,7 +359,7 @@ class SearchState:
         return budget is None or self.seconds + self.closing_seconds + self.trial_seconds < budget
 
     def kept(self, trials: Iterable[Trial] | None = None) -> list[Trial]:
-        """Those whose checkpoints stay on disk.
+        """The trials whose checkpoints stay on disk.
 
         They are the unfinished and the failed, the `keep` best trials, the Pareto front, those that
         may join an ensemble, PBT's population, each setting's best repeat, and whatever a
@@ -368,7 +370,7 @@ class SearchState:
         kept = [trial for trial in among if trial.ending in (None, "failed") or trial.abandoned]
         unscored = [trial for trial in among if trial.retained and not trial.can_win]
         kept += [trial for trial in ended + unscored if not trial.repeat][: self.spec.keep]
-        kept += self._pool(ended) + [self.trials[number] for number in self._front_kept]
+        kept += self._ensemble_pool(ended) + [self.trials[number] for number in self._front_kept]
         if self.spec.pbt:  # The whole population goes on when a limit is raised.
             kept += [trial for trial in ended if trial.ending in ("stop", "time_budget")]
         if self.spec.policy.retention:  # Its user may go by the last epoch, whatever the rank.

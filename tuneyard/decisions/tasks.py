@@ -1,6 +1,6 @@
 """What the controller and a worker send each other."""
 
-from typing import Any, Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -9,38 +9,18 @@ from tuneyard.decisions.trial import Trial
 
 
 class Rungs(BaseModel):
-    """The times on the scheduler's clock at which a trial is to be judged, the earliest first."""
+    """The times on the scheduler's clock at which it decides on a trial, the earliest first."""
 
     times: list[float] = []
     every: float | None = None
     """If it is set, each rung is followed by another, this long after it was reached."""
 
     def take(self, time: float | None) -> bool:
-        """Whether an epoch at this time is judged. It then uses up one rung."""
+        """Whether an epoch at this time has reached a rung. It then uses that rung up."""
         if time is None or not self.times or time < self.times[0]:
             return False
         self.times = [time + self.every] if self.every else self.times[1:]
         return True
-
-
-class Rival(BaseModel):
-    """A trial that may join the winner in an ensemble."""
-
-    trial: int
-    config: dict[str, Any]
-    seed: int
-    best_epoch: int
-    checkpoint: Checkpoint
-
-    @classmethod
-    def of(cls, trial: Trial) -> Self:
-        same: dict[str, Any] = {"config": trial.config, "seed": trial.seed}
-        return cls(
-            trial=trial.number,
-            best_epoch=trial.best_epoch,
-            checkpoint=trial.checkpoints[-1],
-            **same,
-        )
 
 
 class TrialTask(BaseModel):
@@ -54,7 +34,8 @@ class TrialTask(BaseModel):
     rungs: Rungs = Rungs()
     deadline: float | None = None
     """The time, in seconds since 1970, at which the search's budget runs out."""
-    rivals: list[Rival] = []
+    candidates: list[Trial] = []
+    """For an export: the trials that may join this one in an ensemble."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 

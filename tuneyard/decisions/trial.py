@@ -66,11 +66,12 @@ class Trial:
     Each changes the trial's seed, or a failure by chance would come again in every retry.
     """
     disqualified: bool = False
+    """Whether the way in which it ended keeps it from winning."""
     run: int = 0
     """The run of the search that last issued it."""
-    judged: int = 0
-    """The epoch it had reached before a rewind. The scheduler does not judge those epochs again."""
-    verdict: Ending | None = None
+    rewound_from: int = 0
+    """The epoch that it had reached before a rewind. Up to there, it is not pruned again."""
+    earlier_ending: Ending | None = None
     """How it had ended before a rewind. It ends the same way when it gets there again."""
     extended: bool = False
     """Whether it had finished once, before its limit was raised."""
@@ -125,6 +126,15 @@ class Trial:
     def result(self, epoch: int) -> dict[str, Any]:
         """All that is known of an epoch, by flat names."""
         return self.history[epoch - 1] | flatten(self.reports.get(epoch, {}))
+
+    def best_saved_epoch(self, saved: Checkpoint) -> int:
+        """The epoch whose weights are in the `best` part of one of its checkpoints."""
+        return saved.best[0] if saved.best else self.best_epoch
+
+    def for_worker(self) -> "Trial":
+        """A copy to send, without the earlier reports and other things that no worker reads."""
+        latest = {at: self.reports[at] for at in [self.epoch] if at in self.reports}
+        return replace(self, history=[*self.history], reports=latest, times=[], retained=[])
 
     def after(self, objective: Objective, commit: Committed) -> "Trial":
         """A copy that has trained those epochs too."""
@@ -190,9 +200,9 @@ class Trial:
 
 def needs_last(trial: Trial, spec: SearchSpec, saved: Checkpoint | None = None) -> bool:
     """Whether a trial that has ended keeps its last state, besides its best weights."""
-    is_all = saved is not None and "best" not in saved.checksums
+    is_only_part = saved is not None and "best" not in saved.checksums
     wanted = spec.checkpoint_at_end and not trial.repeat
-    return bool(is_all or wanted or trial.returned or spec.policy.retention)
+    return bool(is_only_part or wanted or trial.returned or spec.policy.retention)
 
 
 def ending_of(
@@ -202,7 +212,7 @@ def ending_of(
     told: Ending | None,
     *,
     pruned: bool = False,
-    outrun: bool = False,
+    target_met: bool = False,
     out_of_time: bool = False,
     stopped: bool = False,
 ) -> Ending | None:
@@ -214,7 +224,7 @@ def ending_of(
     Args:
         told: How the code itself ended it, if it did.
         pruned: The scheduler would end it.
-        outrun: Another trial has met the target.
+        target_met: Another trial has met the target.
         stopped: The user's stopper would end it.
     """
     if told == "failed" or not trial.history:
@@ -229,13 +239,13 @@ def ending_of(
         return "done"
     if spec.patience and trial.epoch - trial.peak[1] >= spec.patience:
         return "patience"
-    if trial.verdict:
-        return trial.verdict if trial.epoch >= trial.judged else None
+    if trial.earlier_ending:
+        return trial.earlier_ending if trial.epoch >= trial.rewound_from else None
     on_target = objective.meets_target(objective.standing(row)) and not trial.repeat
     if on_target or policy.epochs(row) >= spec.stop:
         return "stop"
-    if pruned and trial.epoch > trial.judged:
+    if pruned and trial.epoch > trial.rewound_from:
         return "pruned"
-    if outrun:
+    if target_met:
         return "stop"
     return "time_budget" if out_of_time else "done" if stopped else None

@@ -28,6 +28,15 @@ from tuneyard.core.scratch import passing_folder
 from tuneyard.decisions.records import JACKKNIFE
 from tuneyard.engine import faults, ray_compat
 
+_FORMAT2_NOTES = ".tuneyard.json"
+"""In a checkpoint of format 2, a `SelfSavingAdapter`'s notes are among the code's own files."""
+
+
+def copy_saved(saved: Path, target: Path) -> None:
+    """Copies the code's own files out of a part of a checkpoint."""
+    ours = shutil.ignore_patterns(_FORMAT2_NOTES)
+    shutil.copytree(saved, target, dirs_exist_ok=True, ignore=ours)
+
 
 class TrainableAdapter(Protocol):
     """One trial. Its numbers depend on its config and its seed, and never on earlier trials."""
@@ -81,9 +90,6 @@ class TrainableAdapter(Protocol):
 class SelfSavingAdapter(TrainableAdapter):
     """For code that runs its own loop, and saves when it sees fit."""
 
-    FORMAT2_NOTES = ".tuneyard.json"
-    """In a checkpoint of format 2, the notes are among the code's own files."""
-
     def __init__(self, code: Any, config: Config, context: TrialContext, logdir: str) -> None:
         self._code, self._config, self._context, self._logdir = code, config, context, logdir
         self._open = ExitStack()
@@ -106,15 +112,11 @@ class SelfSavingAdapter(TrainableAdapter):
 
     def load(self, folder: Path, epoch: int) -> None:
         self.start_from(folder, epoch)
-        self.notes = self.notes or json.loads((folder / self.FORMAT2_NOTES).read_bytes())
+        self.notes = self.notes or json.loads((folder / _FORMAT2_NOTES).read_bytes())
 
     def start_from(self, weights: Path, epoch: int) -> None:
-        shutil.copytree(weights, self._latest, ignore=shutil.ignore_patterns(self.FORMAT2_NOTES))
+        copy_saved(weights, self._latest)
         self._latest_epoch = epoch
-
-    def keep_best(self, kept: Path) -> None:
-        shutil.rmtree(kept)
-        shutil.copytree(self._latest, kept)
 
     def close(self) -> None:
         self._open.close()
@@ -188,43 +190,40 @@ class ClassAdapter(TrainableAdapter):
 class ModelAdapter(ClassAdapter):
     """A model family's Trainable, which holds its best weights in memory and exports a model."""
 
+    _instance: FamilyTrainable
     _snapshot: Any = None
-
-    @property
-    def _model(self) -> FamilyTrainable:
-        return self._instance
 
     def _members(self) -> dict[str, Any]:
         return {"trial_context": self._context}
 
     def _seed(self, epoch: int) -> None:
-        """A trainer has generators of its own."""
+        """Seeds nothing, since a trainer has generators of its own."""
 
     def train(self, epoch: int, progress: Progress) -> Mapping[str, Any]:
-        self._model.epoch_progress = progress
+        self._instance.epoch_progress = progress
         scores = super().train(epoch, progress)
         if isinstance(self._context.trial, int) or not np.isfinite(scores.get("val_loss", 0)):
             return scores
-        return {**scores, JACKKNIFE: json.dumps(self._model.model_trainer.val_jackknife())}
+        return {**scores, JACKKNIFE: json.dumps(self._instance.model_trainer.val_jackknife())}
 
     def start_from(self, weights: Path, epoch: int) -> None:
-        self._model.model_trainer.load_weights(weights)
+        self._instance.model_trainer.load_weights(weights)
 
     def keep_best(self, kept: Path) -> None:
-        self._snapshot = self._model.model_trainer.snapshot()
+        self._snapshot = self._instance.model_trainer.snapshot()
 
     def write_best(self, kept: Path, folder: Path) -> None:
         if self._snapshot is None:  # The best epoch came before the trial was resumed.
             super().write_best(kept, folder)
         else:
-            self._model.model_trainer.write_weights(self._snapshot, folder)
+            self._instance.model_trainer.write_weights(self._snapshot, folder)
 
     def export(
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
     ) -> Evaluation:
         """Turns what `write_best` wrote into `best/`, as `Trainer.finish` describes."""
-        family = self._model.model_family
-        found = self._model.model_trainer.finish(trials, folder, deadline)
+        family = self._instance.model_family
+        found = self._instance.model_trainer.finish(trials, folder, deadline)
         found.inputs = family.inputs(folder)
         found.baselines = found.baselines or family.baselines(self._context.worker.data)
         return found
@@ -242,7 +241,7 @@ def seed_globals(trial_seed: int, epoch: int) -> None:
 
 
 def import_frameworks(function: Any) -> None:
-    """Those that it imports, so that they can be seeded before it runs."""
+    """Imports the frameworks that a function would, so that they can be seeded before it runs."""
     names = {name.partition(".")[0] for code in own_code(function) for name in code.co_names}
     for name in ("torch", "keras"):
         if name in names and importlib.util.find_spec(name):
@@ -250,7 +249,7 @@ def import_frameworks(function: Any) -> None:
 
 
 def own_code(function: Any) -> list[CodeType]:
-    """The function's, and that of any function that it wraps. Ray's wrappers are left out."""
+    """The code of a function and of those that it wraps. Ray's wrappers are left out."""
     cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
     functions = filter(inspect.isfunction, (function, getattr(function, "func", None), *cells))
     return [one.__code__ for one in functions if not str(one.__module__).startswith("ray.")]
@@ -270,7 +269,7 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: Mapping[str, Any]) -> None:
-    """`state` may have been through JSON."""
+    """Sets the global generators to a `random_state`, which may have been through JSON."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(state["numpy"])

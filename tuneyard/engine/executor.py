@@ -11,9 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from tuneyard.core.process import environment
 from tuneyard.decisions.controller import Controller
-from tuneyard.decisions.observer import Observer
 from tuneyard.decisions.records import Key
-from tuneyard.decisions.selection import BestOnFreshSeeds, BestTrial
+from tuneyard.decisions.sources import RepeatedFinalists, SampledTrials, TrialSource
 from tuneyard.decisions.state import SearchState
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import this_machine
@@ -57,7 +56,6 @@ class Executor(Protocol):
 
 def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> SearchState:
     """One run of a search, to its end. The caller holds the folder's lock."""
-    selector = BestOnFreshSeeds(plan.shortlist) if plan.shortlist else BestTrial()
     state = plan.folder.read_state()
     if script := plan.spec.code.script:
         sources = [
@@ -67,16 +65,16 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
         ]
         job.script_sources = {str(n): os.path.relpath(one, script.folder) for n, one in sources}
     with closing(FolderStore(plan.folder)) as store:
-        observer = Observer() if plan.shortlist else plan.observer
-        controller = Controller(state, store, selector, watcher.warn, plan.complete, observer)
+        source = _source(plan, state)
+        controller = Controller(state, store, source, watcher.warn, plan.complete)
         try:
-            observer.begin(state, str(plan.folder.path))
-            controller.begin([*executor.resources.notices, *plan.notices], plan.retry)
+            source.observer.begin(state, str(plan.folder.path))
+            controller.begin([*executor.resources.notices, *plan.notices])
             try:
                 if controller.has_work():
                     executor.run(controller, job, watcher)
             finally:
-                observer.finish()
+                source.observer.finish()
             controller.finish()
         except (SearchFailed, InputError, OSError) as error:
             message = storage_failure(error) if isinstance(error, OSError) else str(error)
@@ -86,6 +84,12 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
             kind = TrialsFailed if isinstance(error, TrialsFailed) else SearchFailed
             raise kind(message) from None
     return state
+
+
+def _source(plan: Plan, state: SearchState) -> TrialSource:
+    if plan.shortlist:
+        return RepeatedFinalists(state, plan.shortlist)
+    return SampledTrials(state, plan.complete, plan.observer, plan.retry)
 
 
 class InProcessExecutor(Executor):

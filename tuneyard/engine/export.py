@@ -9,47 +9,31 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.family import Evaluation, SavedTrial
-from tuneyard.core.manifest import FORMAT, MANIFEST
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, live_config
 from tuneyard.decisions.records import Blend, Exported, Member, Part
-from tuneyard.decisions.tasks import Rival, TrialTask
-from tuneyard.decisions.trial import Trial
-from tuneyard.engine.adapters import ModelAdapter, SelfSavingAdapter
-from tuneyard.engine.job import Job, enter
+from tuneyard.engine.adapters import ModelAdapter, copy_saved
+from tuneyard.engine.job import enter
 from tuneyard.engine.results import finite
-from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.store.folder import SearchFolder
+from tuneyard.engine.workspace import Workspace
 from tuneyard.store.storage import on_disk
 
 _LOG = logging.getLogger(__name__)
 
 
-def manifest(spec: SearchSpec, trial: Trial, epoch: int) -> dict[str, Any]:
-    """What a checkpoint or an export says about itself."""
-    return {
-        "format": FORMAT,
-        "kind": spec.code.kind,
-        "trial": trial.number,
-        **({"repeat": trial.repeat} if trial.repeat else {}),
-        "epoch": epoch,
-        "config": trial.config,
-        "seed": spec.seed,
-        "fingerprint": spec.fingerprint,
-        **({"held_out": spec.held_out} if spec.held_out else {}),
-    }
+def export(workspace: Workspace) -> Exported:
+    """A family's model is also scored on the test rows, which no other trial ever sees.
 
-
-def export(job: Job, task: TrialTask, model: ModelAdapter | None) -> Exported:
-    """A `model` also scores the test rows, which no other trial ever sees."""
-    trial, code, folder = task.trial, job.spec.code, SearchFolder(job.folder)
-    about, found = manifest(job.spec, trial, trial.best_epoch), Evaluation()
+    A user's own code is not loaded: what it saved is only copied.
+    """
+    job, folder, trial = workspace.job, workspace.folder, workspace.task.trial
+    code, about, found = job.spec.code, workspace.manifest(trial.best_epoch), Evaluation()
+    model = workspace.load_code(workspace.open()) if code.family else None
     with folder.new_best() as best:
-        if model and task.checkpoint:
-            with ExitStack() as opened:
-                trials = [_saved(folder, one, opened) for one in (Rival.of(trial), *task.rivals)]
-                found = model.export(trials, best, task.deadline)
+        if isinstance(model, ModelAdapter) and trial.checkpoints:
+            found = _export_model(workspace, model, best)
         else:
-            about |= _copy_weights(folder, task, job.spec, best)
+            about |= _copy_weights(workspace, best)
         if found.inputs is not None:
             about["inputs"] = found.inputs
         if code.file and (code.model or found.inputs is None):
@@ -81,7 +65,7 @@ def export(job: Job, task: TrialTask, model: ModelAdapter | None) -> Exported:
         test=test,
         fit=found.fit,
         baselines=baselines,
-        rivals=[(rival.trial, rival.best_epoch) for rival in task.rivals] or None,
+        rivals=[(one.number, one.best_epoch) for one in workspace.task.candidates] or None,
         ensemble=blend,
         refitted=found.refitted or None,
         new_entities=found.new_entities and finite(found.new_entities) or None,
@@ -89,16 +73,20 @@ def export(job: Job, task: TrialTask, model: ModelAdapter | None) -> Exported:
     )
 
 
-def _saved(folder: SearchFolder, one: Rival, opened: ExitStack) -> SavedTrial:
-    weights = opened.enter_context(folder.checkpoints.open(one.checkpoint, "best"))
-    return SavedTrial(one.trial, live_config(one.config), one.seed, one.best_epoch, weights)
+def _export_model(workspace: Workspace, model: ModelAdapter, best: Path) -> Evaluation:
+    task, checkpoints = workspace.task, workspace.folder.checkpoints
+    with ExitStack() as opened:
+        trials = []
+        for one in (task.trial, *task.candidates):
+            weights = opened.enter_context(checkpoints.open(one.checkpoints[-1], "best"))
+            config = live_config(one.config)
+            trials.append(SavedTrial(one.number, config, one.seed, one.best_epoch, weights))
+        return model.export(trials, best, task.deadline)
 
 
-def _copy_weights(
-    folder: SearchFolder, task: TrialTask, spec: SearchSpec, best: Path
-) -> Mapping[str, Any]:
-    """Whatever a user's own code saved. Returns what the manifest must say of it."""
-    ranked, saved = task.trial.best_epoch, task.checkpoint
+def _copy_weights(workspace: Workspace, best: Path) -> Mapping[str, Any]:
+    """Copies whatever a user's own code saved. Returns what the manifest must say of it."""
+    spec, trial, saved = workspace.job.spec, workspace.task.trial, workspace.task.checkpoint
     if saved is None:
         if spec.code.script and "checkpoint" in spec.code.script.placeholders:
             _LOG.warning(
@@ -106,17 +94,16 @@ def _copy_weights(
                 "later epochs before they could be copied."
             )
         return {}
-    is_final = spec.metric in (task.trial.returned or ()) and ranked == task.trial.epoch
+    is_final = spec.metric in (trial.returned or ()) and trial.best_epoch == trial.epoch
     from_last = "best" not in saved.checksums or (is_final and "last" in saved.checksums)
     part: Part = "last" if from_last else "best"
-    with folder.checkpoints.open(saved, part) as weights:
-        ours = shutil.ignore_patterns(SelfSavingAdapter.FORMAT2_NOTES)
-        shutil.copytree(weights, best, dirs_exist_ok=True, ignore=ours)
-    epoch = saved.epoch if from_last else saved.best[0] if saved.best else ranked
-    if epoch == ranked:
+    with workspace.folder.checkpoints.open(saved, part) as weights:
+        copy_saved(weights, best)
+    epoch = saved.epoch if from_last else trial.best_saved_epoch(saved)
+    if epoch == trial.best_epoch:
         return {}
     _LOG.warning(
-        f"The winner saved no checkpoint at epoch {ranked}, which has its score. best/ holds epoch "
-        f"{epoch}, the {'last' if from_last else 'best'} that it saved."
+        f"The winner saved no checkpoint at epoch {trial.best_epoch}, which has its score. best/ "
+        f"holds epoch {epoch}, the {'last' if from_last else 'best'} that it saved."
     )
     return {"weights_epoch": epoch}

@@ -70,8 +70,7 @@ class RayExecutor(Executor):
         return self._cluster.resources
 
     def prepare(self, plan: Plan, scratch: Path) -> Job:
-        self._folder, self._cluster = plan.folder, Cluster(plan.spec, scratch, self._stack)
-        self._plan = plan
+        self._plan, self._cluster = plan, Cluster(plan.spec, scratch, self._stack)
         self._signals.install()
         checks, dry_run = Preflight(self._cluster, self._signals, self._warn), plan.command.dry_run
         job = checks.run(
@@ -85,50 +84,15 @@ class RayExecutor(Executor):
         self._cluster.start(self._signals, self._warn)
 
     def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
-        cluster, signals, state = self._cluster, self._signals, controller.state
-        heartbeats = Heartbeats(job.spec.id)
-        spare = Thread(target=self._during_export, args=[state])
-        shown_at, explained = 0.0, 0.0
-        dashboard: str | None = None
-
-        def tick() -> None:
-            nonlocal shown_at, explained, dashboard
-            signals.install()
-            if signals.received and cluster.borrowed:
-                raise _Unwind
-            signals.check()
-            if not (controller.running or controller.has_work()):
-                raise _Unwind  # Left to end by itself, Ray would save a snapshot of every trial.
-            if not spare.ident and any(t.task == "export" for t in controller.running.values()):
-                spare.start()
-            if time.monotonic() - shown_at < _REFRESH:
-                return
-            shown_at = time.monotonic()
-            if dashboard is None:
-                dashboard = self._announce_dashboard(job, watcher)
-            working = {key: heartbeats.read(key) for key in controller.running}
-            watcher.show(state, working)
-            cluster.recount(watcher.warn)
-            stalled = not any(working.values()) and state.last_at < time.time() - _PATIENCE
-            if explained < state.last_at and (stalled or not cluster.has_room()):
-                explained = state.last_at
-                watcher.warn(f"No trial is training. {cluster.explain_wait()}")
-
+        cluster, signals = self._cluster, self._signals
+        during_export = Thread(target=self._during_export, args=[controller.state])
+        bridge = _Bridge(controller, self._plan, job, cluster, signals, watcher, during_export)
         quick = ray_compat.without_runtime_env() if cluster.local else nullcontext()
         with signals.held(), suppress(_Unwind), quick:
-            _tune(_Bridge(controller, self._plan, job, cluster, signals, tick), job)
+            _tune(bridge, job)
         signals.check()
         if controller.running or controller.has_work():
             raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.
-
-    def _announce_dashboard(self, job: Job, watcher: Watcher) -> str | None:
-        cluster = self._cluster
-        if address := cluster.dashboard():
-            self._folder.announce(address)
-            watcher.say(f"Ray dashboard: http://{address} (to log in, {cluster.login()})")
-        elif address == "" and cluster.local and job.spec.dashboard:
-            watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs says why.")
-        return address
 
     def linger(self, say: Callable[[str], None]) -> None:
         with suppress(KeyboardInterrupt):
@@ -142,8 +106,8 @@ class RayExecutor(Executor):
         self._stack.close()
 
 
-class _Bridge:
-    """What Ray's searcher, scheduler and callback share."""
+class _Bridge(Searcher):
+    """Joins Tune's loop to the controller. As Tune's searcher, it suggests tasks as configs."""
 
     def __init__(
         self,
@@ -152,12 +116,17 @@ class _Bridge:
         job: Job,
         cluster: Cluster,
         signals: Signals,
-        tick: Callable[[], None],
+        watcher: Watcher,
+        during_export: Thread,
     ) -> None:
-        self._controller, self._cluster, self._tick = controller, cluster, tick
-        self._plan, self._job, self._signals = plan, job, signals
+        super().__init__()
+        self._controller, self._plan, self._job, self._cluster = controller, plan, job, cluster
+        self._signals, self._watcher, self._during_export = signals, watcher, during_export
+        self._shown_at = self._explained_at = 0.0
+        self._dashboard: str | None = None
         self._heartbeats = Heartbeats(job.spec.id)
         self._keys: dict[str, Key] = {}
+        """The trial that each of Ray's trials works on, by Ray's id."""
         self._nodes_at_issue: dict[Key, list[Node]] = {}
         self._error: Exception | None = None
         self._memory_kills = memory_kills()
@@ -174,7 +143,7 @@ class _Bridge:
         except Exception as error:
             self._error = self._error or error
 
-    def suggest(self, ray_id: str) -> Any:
+    def suggest(self, trial_id: str) -> Any:
         if self._error:
             return Searcher.FINISHED
         # One trial may wait for a card, and take over a worker. More would outlast the time budget.
@@ -188,20 +157,23 @@ class _Bridge:
                     copied = Worker(self._job, task, lambda beat: None).step()
                     self._controller.receive(task.key, copied)
                     continue
-                self._keys[ray_id] = task.key
+                self._keys[trial_id] = task.key
                 self._nodes_at_issue[task.key] = self._cluster.nodes
                 name = f"trial_{task.key}" if task.task == "train" else "export"
                 job, driver = self._job_for(task).model_dump_json(), process_name(os.getpid())
                 return {"name": name, "job": job, "task": task.model_dump_json(), "driver": driver}
         return None if self._controller.running and not self._error else Searcher.FINISHED
 
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The scheduler has told the controller already."""
+
     def _job_for(self, task: TrialTask) -> Job:
-        """With what the code asks for; or without a GPU, if none of the task's models uses one."""
+        """The job, with the resources that the code asks for, or no GPU if no model needs one."""
         if asked := self._plan.placement(task.trial.config):
             self._cluster.check_room(asked.required_resources)
             given = {"bundles": asked.bundles, "strategy": asked.strategy}
             return self._job.model_copy(update=given | {"gpus": asked.bundles[0].get("GPU", 0)})
-        on_gpu = any(map(self._uses_gpu, [task.trial.config, *(r.config for r in task.rivals)]))
+        on_gpu = any(self._uses_gpu(trial.config) for trial in (task.trial, *task.candidates))
         return self._job if on_gpu else self._job.model_copy(update={"gpus": 0})
 
     def _uses_gpu(self, config: Config) -> bool:
@@ -245,27 +217,49 @@ class _Bridge:
                 self._controller.lose(key, reason, retry=True, with_node=bool(gone))
 
     def tick(self) -> None:
+        """Called several times a second. It raises when Tune's loop is to end."""
         if self._error:
             raise self._error
-        self._tick()
+        controller, signals = self._controller, self._signals
+        signals.install()
+        if signals.received and self._cluster.borrowed:
+            raise _Unwind
+        signals.check()
+        if not (controller.running or controller.has_work()):
+            raise _Unwind  # Left to end by itself, Ray would save a snapshot of every trial.
+        exporting = any(task.task == "export" for task in controller.running.values())
+        if exporting and not self._during_export.ident:
+            self._during_export.start()
+        if time.monotonic() - self._shown_at >= _REFRESH:
+            self._shown_at = time.monotonic()
+            self._show_progress()
+
+    def _show_progress(self) -> None:
+        cluster, state, watcher = self._cluster, self._controller.state, self._watcher
+        if self._dashboard is None:
+            self._announce_dashboard()
+        working = {key: self._heartbeats.read(key) for key in self._controller.running}
+        watcher.show(state, working)
+        cluster.recount(watcher.warn)
+        stalled = not any(working.values()) and state.last_at < time.time() - _PATIENCE
+        if self._explained_at < state.last_at and (stalled or not cluster.has_room()):
+            self._explained_at = state.last_at
+            watcher.warn(f"No trial is training. {cluster.explain_wait()}")
+
+    def _announce_dashboard(self) -> None:
+        cluster, watcher = self._cluster, self._watcher
+        address = self._dashboard = cluster.dashboard()
+        if address:
+            self._plan.folder.announce(address)
+            watcher.say(f"Ray dashboard: http://{address} (to log in, {cluster.login()})")
+        elif address == "" and cluster.local and self._job.spec.dashboard:
+            watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs says why.")
 
 
 def _outran(last: Heartbeat, timeout: float) -> bool:
     """Ray may take longer than the timeout to notice a dead node. That is not the epoch's fault."""
     overdue = time.time() - last.started_at >= timeout
     return overdue and any(node.id == last.node for node in live_nodes())
-
-
-class _Searcher(Searcher):
-    def __init__(self, bridge: _Bridge) -> None:
-        super().__init__()
-        self._bridge = bridge
-
-    def suggest(self, trial_id: str) -> Any:
-        return self._bridge.suggest(trial_id)
-
-    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The scheduler has told the controller already."""
 
 
 class _Scheduler(FIFOScheduler):
@@ -303,7 +297,7 @@ class _Ticker(tune.Callback):
 
 
 def _tune(bridge: _Bridge, job: Job) -> None:
-    """Returns when the controller has no work left. `tick` is called several times a second."""
+    """Runs Tune until the controller has no work left."""
     worker = tune.with_resources(RayWorker, _placement)
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2] or job.spec.space
@@ -312,7 +306,7 @@ def _tune(bridge: _Bridge, job: Job) -> None:
         Tuner(
             worker,
             tune_config=tune.TuneConfig(
-                search_alg=_Searcher(bridge),
+                search_alg=bridge,
                 scheduler=_Scheduler(bridge),
                 num_samples=-1,
                 max_concurrent_trials=_NO_LIMIT,
@@ -340,14 +334,8 @@ def _placement(config: dict[str, Any]) -> tune.PlacementGroupFactory:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Ray logs each lost worker at length. The controller says what matters about it."""
-    loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train", "ray.air")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for logger in loggers:
+    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        for logger in map(logging.getLogger, ("ray", "ray.tune", "ray.train", "ray.air")):
+            stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        yield

@@ -38,7 +38,7 @@ class ResultReader:
         """The result from which this task went on."""
 
     def read(self, result: Mapping[str, Any], seconds: float) -> tuple[Row, Report]:
-        """For the trial's next epoch."""
+        """The row and the report of the trial's next epoch."""
         policy, row = self._policy, as_row(result, self._trial.epoch + 1)
         if not policy.whole_results:
             return row, {name: one for name, one in flatten(result).items() if isinstance(one, str)}
@@ -49,16 +49,11 @@ class ResultReader:
         row |= finite({OWN_EPOCH: result.get("epoch")})
         return row, _stored(whole)
 
-    def read_error(self, error: BaseException) -> Any:
-        """The exception as the journal holds it. If that is too large, only its class's name."""
-        raised = _stored(error) if self._policy.whole_results else None
-        return raised if len(str(raised)) <= _LARGEST_ERROR else type(error).__name__
-
     def _before(self) -> dict[str, Any]:
         return self._trial.result(self._trial.epoch) if self._trial.epoch else {}
 
     def _filled(self, result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-        """With the counters and the times that Ray's `Trainable.train` adds."""
+        """The result, with the counters and the times that Ray's `Trainable.train` adds."""
         before, epoch = self._before(), self._trial.epoch + 1
         totals = {
             total: (before.get(total) or 0) + (result.get(step) or 0)
@@ -142,6 +137,12 @@ def _stored(value: Any) -> Any:
         return {PICKLE: base64.b64encode(pickled(value, allow_stale=True)).decode()}
     except Exception:  # An object's own hooks may raise anything.
         return str(value)
+
+
+def stored_error(error: BaseException) -> Any:
+    """The exception as the journal holds it. If that is too large, only its class's name."""
+    raised = _stored(error)
+    return raised if len(str(raised)) <= _LARGEST_ERROR else type(error).__name__
 
 
 def restored(value: Any) -> Any:

@@ -13,7 +13,7 @@ from ray.tune import ResumeConfig, schedulers, search
 
 from tuneyard.api import carry_out
 from tuneyard.core.s3 import place
-from tuneyard.decisions.controller import Retry
+from tuneyard.decisions.sources import Retry
 from tuneyard.engine import ray_compat
 from tuneyard.engine.plan import Plan, plan_search
 from tuneyard.errors import InputError, SearchFailed, TrialsFailed

@@ -42,11 +42,15 @@ Namer = Callable[[Any], str] | None
 
 
 class RayObserver(Observer):
-    """It is pickled with its space, before the search begins."""
+    """Calls Ray's searcher, stopper and callbacks as Tune would.
+
+    It is pickled with its space, before the search begins. The defaults below also serve a pickle
+    of format 2, which lacks those attributes.
+    """
 
     searcher: Searcher | None = None
     namers: tuple[Namer, Namer] = None, None
-    """Those of a trial and of its folder."""
+    """The functions that name a trial and its folder."""
     writes_logs = False
     """Whether each trial's folder gets the files of Ray's default loggers."""
 
@@ -65,11 +69,12 @@ class RayObserver(Observer):
         self._state, self._folder = state, SearchFolder(place(folder))
         self._views: dict[int, TrialView] = {}
         self._is_first_run = not state.trials
-        self._steps, self._judged, self._logged = itertools.count(), Counter[int](), set[int]()
-        home = self._folder.path
-        self._staging = (
-            home if isinstance(home, Path) else lasting_scratch() / state.spec.id
-        ) / "callbacks"
+        self._steps, self._logged = itertools.count(), set[int]()
+        self._stopper_saw = Counter[int]()
+        """How many of each trial's epochs the stopper has been shown."""
+        path = self._folder.path
+        on_disk = path if isinstance(path, Path) else lasting_scratch() / state.spec.id
+        self._staging = on_disk / "callbacks"
         if state.spec.params.keys() & set(state.spec.typed):
             self.searcher = None  # It does not know the values that a flag has added.
         for one in filter(is_stale, [*self._callbacks, self._stopper] if state.trials else ()):
@@ -125,9 +130,8 @@ class RayObserver(Observer):
         if of_trial:
             names.name = str(_guarded(of_trial, self._view(named)))
         if of_folder:
-            wanted = re.sub(
-                r'[/()<>:"\\|?*\0]|^\.|^$', "_", str(_guarded(of_folder, self._view(named)))
-            )
+            given = str(_guarded(of_folder, self._view(named)))
+            wanted = re.sub(r'[/()<>:"\\|?*\0]|^\.|^$', "_", given)
             taken = OWN_NAMES | {one.folder for one in self._state.trials.values()}
             names.folder = f"{wanted}_{trial.number}" if wanted in taken else wanted
         return names
@@ -136,8 +140,8 @@ class RayObserver(Observer):
         if not self._stopper:
             return False
         view = self._view(trial)
-        results = view.results_after(max(self._judged[trial.number], trial.inherited))
-        self._judged[trial.number] = max(self._judged[trial.number], trial.epoch)
+        results = view.results_after(max(self._stopper_saw[trial.number], trial.inherited))
+        self._stopper_saw[trial.number] = max(self._stopper_saw[trial.number], trial.epoch)
         if trial.returned is not None:  # Ray shows it the last result once more.
             results += view.results_after(max(0, trial.epoch - 1))[-1:]
         answers = [_guarded(self._stopper, trial.named.id, result) for result in results]
@@ -245,19 +249,16 @@ class RayObserver(Observer):
                 self._link_checkpoints(trial, trial.retained if trial in kept else [], folder)
 
     def _link_checkpoints(self, trial: Trial, retained: list[Checkpoint], folder: Path) -> None:
-        """Under the names that they have in a trial's folder in Ray."""
+        """Links them into the trial's folder, under the names that they have there in Ray."""
         for link in filter(Path.is_symlink, folder.glob("checkpoint_" + "[0-9]" * 6)):
             if link.readlink().match("checkpoints/*/last"):
                 link.unlink()
-        home, view = (
-            os.path.relpath(str(self._folder.checkpoints.folder), folder),
-            self._view(trial),
-        )
+        home = os.path.relpath(str(self._folder.checkpoints.folder), folder)
+        view = self._view(trial)
         for saved in retained:
+            link = folder / str(view.checkpoint_name(saved.epoch))
             with suppress(OSError):  # The trial may have used the name, or the disk has no links.
-                (folder / str(view.checkpoint_name(saved.epoch))).symlink_to(
-                    f"{home}/{saved.name}/last"
-                )
+                link.symlink_to(f"{home}/{saved.name}/last")
 
 
 def _status(trial: Trial) -> str:
@@ -265,7 +266,7 @@ def _status(trial: Trial) -> str:
 
 
 def _merge(logs: Path, target: Place) -> None:
-    """Unless it is an earlier log of Ray's, a file that is there already is the trial's own."""
+    """Copies logs into a trial's folder. They replace earlier logs, but no file of the trial's."""
     sign = b"iterations_since_restore"  # Ray's logs have this column, and users' files do not.
 
     def is_free(name: str) -> bool:

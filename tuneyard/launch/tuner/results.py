@@ -93,14 +93,11 @@ class TrialView:
         Path(self.local_path).mkdir(parents=True, exist_ok=True)
 
     def result(self, epoch: int) -> dict[str, Any]:
-        """As Ray would hold it. What the code returned is its result after the last epoch."""
+        """An epoch's result, as in Ray. The one after the last is what the code returned."""
         trial = self.trial
         found = restored(trial.reports.get(RETURNED if epoch > trial.epoch else epoch, {}))
-        if "training_iteration" not in found:  # Format 2 kept a whole result for the last at most.
-            row = {name: _or_nan(one) for name, one in trial.history[epoch - 1].items()}
-            row |= {"epoch": row.pop(OWN_EPOCH)} if OWN_EPOCH in row else {}
-            times = {"time_total_s": trial.seconds * epoch / trial.epoch}
-            found = row | found | times | {"training_iteration": epoch}
+        if "training_iteration" not in found:
+            found = self._format2_result(epoch, found)
         was_stopped = trial.ending not in (None, "failed") and trial.returned is None
         found["done"] = bool(found.get("done") or (was_stopped and epoch == trial.epoch))
         if self._spec.code.kind == "function":
@@ -142,15 +139,9 @@ class TrialView:
         )
 
     def find_checkpoints(self) -> None:
-        """Those that the policy retains; or in a search of format 2, its best and its last."""
-        trial, store = self.trial, self._folder.checkpoints
-        parts: list[tuple[Checkpoint, Part, int]] = [
-            (one, "last", one.epoch) for one in trial.retained
-        ]
-        for saved in (one for one in trial.checkpoints[-1:] if one.retained is None):
-            best = saved.best[0] if saved.best else trial.best_epoch
-            older: list[Any] = [(saved, "best", best), (saved, "last", saved.epoch)]
-            parts = [one for one in older if store.has(*one[:2])] + parts
+        """Sets `kept` to those that the policy retains, and `checkpoint` to the latest of them."""
+        store = self._folder.checkpoints
+        parts = self._format2_parts() + [(one, "last", one.epoch) for one in self.trial.retained]
         self.kept = [
             (tune.Checkpoint(*located(store.folder / saved.name / part)[::-1]), epoch)
             for saved, part, epoch in parts
@@ -175,6 +166,23 @@ class TrialView:
         return read_error(text, self._folder.path / self.trial.folder) if text else None
 
     get_error = get_pickled_error
+
+    def _format2_result(self, epoch: int, report: dict[str, Any]) -> dict[str, Any]:
+        """Format 2 kept no whole results, so one is made from the epoch's row."""
+        trial = self.trial
+        row = {n: math.nan if one is None else one for n, one in trial.history[epoch - 1].items()}
+        row |= {"epoch": row.pop(OWN_EPOCH)} if OWN_EPOCH in row else {}
+        seconds = trial.seconds * epoch / trial.epoch
+        return row | report | {"time_total_s": seconds, "training_iteration": epoch}
+
+    def _format2_parts(self) -> list[tuple[Checkpoint, Part, int]]:
+        """Format 2 retained no checkpoints, so the best and last parts of its one stand in."""
+        trial = self.trial
+        if not trial.checkpoints or (saved := trial.checkpoints[-1]).retained is not None:
+            return []
+        epochs: dict[Part, int] = {"best": trial.best_saved_epoch(saved), "last": saved.epoch}
+        has = self._folder.checkpoints.has
+        return [(saved, part, epoch) for part, epoch in epochs.items() if has(saved, part)]
 
 
 class Analysis(tune.ExperimentAnalysis):
@@ -240,14 +248,10 @@ class ResultGrid(tune.ResultGrid):
 
 
 def _frame(results: list[dict[str, Any]]) -> pd.DataFrame:
-    """Ray reads its frames back from `result.json`."""
+    """The results as Ray has them, once it has read them back from `result.json`."""
     return pd.json_normalize(json.loads(json.dumps(results, cls=SafeFallbackEncoder)), sep="/")
 
 
 def _is_nan(result: Mapping[str, Any], metric: str) -> bool:
     score = flatten(result).get(metric)
     return score != score
-
-
-def _or_nan(value: float | None) -> float:
-    return math.nan if value is None else value

@@ -5,7 +5,6 @@ A search stores its searcher as it was before the first trial. A resume replays 
 
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from ray.tune.search.optuna import OptunaSearch
 from ray.tune.utils import merge_dicts
 
 from tuneyard.core.domains import PENDING, NotedConfig, flatten, unflatten
+from tuneyard.core.process import private_randomness
 from tuneyard.decisions.trial import Trial
 from tuneyard.engine import ray_compat
 from tuneyard.spec.functions import compute, value_at
@@ -21,9 +21,10 @@ from tuneyard.spec.space import StoredSpace
 
 
 class Searcher:
-    """Subclasses write `_suggest`. Ray computes each `sample_from` after the searcher has drawn."""
+    """One of Ray's searchers, followed as in Ray by the space's `sample_from` functions."""
 
     learns = False
+    """Whether its draws depend on the results that it is told."""
 
     def __init__(self, space: StoredSpace, seed: int | None, has_asha: bool) -> None:
         """With no seed, it goes on from the state of the global generators, as Ray would."""
@@ -38,12 +39,15 @@ class Searcher:
     def propose(self) -> NotedConfig:
         """The same config, until `issue` is called."""
         if self._next is None:
-            with self._own_generators():
+            # Ray draws from the global generators, which go on from where they stood at the start.
+            with private_randomness():
+                self._set_generators()
                 drawn = self._suggest(str(len(self._ids)))
                 self._next = NotedConfig(compute(self._space, drawn, None))
                 self._next.attributes = drawn.attributes
                 if self._has_asha:
                     np.random.random()  # Ray's ASHA draws a bracket for each trial.
+                self._generators = random.getstate(), np.random.get_state()
         return self._next
 
     def is_new(self, trial: Trial) -> bool:
@@ -59,8 +63,11 @@ class Searcher:
     def hand_back_generators(self) -> None:
         """If it has drawn on the script's seed, the script goes on from after those draws."""
         if self._is_borrowed:
-            random.setstate(self._generators[0])
-            np.random.set_state(self._generators[1])
+            self._set_generators()
+
+    def _set_generators(self) -> None:
+        random.setstate(self._generators[0])
+        np.random.set_state(self._generators[1])
 
     def _suggest(self, trial_id: str) -> NotedConfig:
         raise NotImplementedError
@@ -71,22 +78,6 @@ class Searcher:
             waits = holds_function(declared)
             config[name] = PENDING if waits else to_json(name, value_at(nested, name))
         return config
-
-    @contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        """Ray draws from the global ones. These go on from where those stood at the start."""
-
-        def swap(python: Any, numpy: Any) -> tuple[Any, Any]:
-            before = random.getstate(), np.random.get_state()
-            random.setstate(python)
-            np.random.set_state(numpy)
-            return before
-
-        users = swap(*self._generators)
-        try:
-            yield
-        finally:
-            self._generators = swap(*users)
 
 
 def drawable(space: StoredSpace) -> dict[str, Any]:

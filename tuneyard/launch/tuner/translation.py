@@ -51,7 +51,7 @@ _SAMPLERS = {"GPSampler": "bayes", "RandomSampler": "random"}
 _STEERING_FLAGS = {"sampler", "warm_start", "constraint", "metric", "mode"}
 """With one of these, Tuneyard's own sampler draws the trials."""
 _SEARCHES = itertools.count()
-"""Counts those that this process has begun."""
+"""Counts the searches that this process has begun."""
 
 
 def translate(
@@ -102,7 +102,14 @@ def _in_rows(name: str) -> str:
     return {"epoch": OWN_EPOCH, "training_iteration": "epoch"}.get(name, name)
 
 
+def _first(given: Any) -> Any:
+    """The first objective's metric or mode, where `OptunaSearch` lists several."""
+    return given[0] if isinstance(given, list) else given
+
+
 class _Translation:
+    """Builds a space from Ray's settings, one group of them at a time."""
+
     def __init__(self, trainable: Any, param_space: Any, typed: Mapping[str, Any]) -> None:
         space = self.space = StoredSpace(trainable, gpu=0, stop=NO_LIMIT, sampler="random")
         space.name, space.objects, space.warnings = name_of(trainable), {}, []
@@ -125,6 +132,7 @@ class _Translation:
 
     def read(self, tune_config: tune.TuneConfig, run_config: tune.RunConfig) -> None:
         self._earlier = next(_SEARCHES)
+        """How many searches this process has begun before. It seeds an unseeded one."""
         self._observer = self.space.observer = RayObserver(self.space, run_config)
         self._flags |= {"metric": tune_config.metric, "mode": tune_config.mode}
         self._variables()
@@ -143,7 +151,7 @@ class _Translation:
         self._flags.setdefault("seed", self._seed())
 
     def _seed(self) -> int:
-        """That of the trials' own draws. As in Ray, they differ among the searches of a loop."""
+        """The seed of the trials' own draws. As in Ray, it differs among the searches of a loop."""
         if not _numpy_is_seeded():
             return self._earlier
         # Ray's searcher undoes this draw, so the next search may draw the same.
@@ -191,10 +199,10 @@ class _Translation:
         return hyperparameters.Labelled(label)
 
     def _own_metric(self, settings: Mapping[str, Any], name: str) -> None:
-        """Where `OptunaSearch` lists several objectives, the others may name only the first."""
+        """Takes a searcher's or a scheduler's metric and mode, which must agree with others."""
         for flag in ("metric", "mode"):
             given, had = settings.get(flag), self._flags[flag]
-            first, theirs = (one[0] if isinstance(one, list) else one for one in (given, had))
+            first, theirs = _first(given), _first(had)
             if first and theirs and first not in (theirs, "_metric"):
                 raise InputError(f'{name} has the {flag} "{first}", not "{theirs}". Use only one.')
             self._flags[flag] = given if isinstance(given, list) else had or given
@@ -312,19 +320,12 @@ class _Translation:
         if settings["require_attrs"] and settings["time_attr"] != "training_iteration":
             self._policy.required = [settings["time_attr"]]
         self._flags |= {"schedule": "pbt", "grace_period": settings["perturbation_interval"]}
-        draws = {
-            name: tune.choice(self._storable(list(one), f"{name} "))
-            if isinstance(one, list | tuple)
-            else one
-            if isinstance(one, sample.Domain)
-            else tune.sample_from(one)
-            for name, one in flatten(settings["hyperparam_mutations"]).items()
-        }
+        mutations = flatten(settings["hyperparam_mutations"])
+        draws = {name: self._mutation(name, one) for name, one in mutations.items()}
         self.space.resamplers = draws
         # As in Ray, a mutation also draws the first value of what the space leaves out.
-        self.space.params = unflatten(
-            flatten(self.space.params) | draws | flatten(self.space.params)
-        )
+        given = flatten(self.space.params)
+        self.space.params = unflatten(given | draws | given)
         self.space.pbt = PbtSettings(
             mutations={name: hyperparameters.from_ray(name, one) for name, one in draws.items()},
             burn_in=math.ceil(settings["burn_in_period"]),
@@ -333,6 +334,11 @@ class _Translation:
             factors=settings["perturbation_factors"],
             synchronous=settings["synch"],
         )
+
+    def _mutation(self, name: str, given: Any) -> sample.Domain:
+        if isinstance(given, list | tuple):
+            return tune.choice(self._storable(list(given), f"{name} "))
+        return given if isinstance(given, sample.Domain) else tune.sample_from(given)
 
     def _tune_config(self, config: tune.TuneConfig) -> None:
         flags, policy, budget = self._flags, self._policy, config.time_budget_s
@@ -395,10 +401,7 @@ class _Translation:
         self._policy.loads_checkpoints = bool(self.space.pbt) or not lacks
         self._flags["keep"] = NO_LIMIT
         if "keep" in self._typed and not retention.count:  # Each keeps its best and its last.
-            first = (
-                one[0] if isinstance(one, list) else one
-                for one in map(self._flags.get, ("metric", "mode"))
-            )
             retention.count = 1
             if not retention.metric:
-                retention.metric, retention.mode = map(str, first)
+                retention.metric = str(_first(self._flags["metric"]))
+                retention.mode = str(_first(self._flags["mode"]))
