@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
+from support.running import WALK
 
 from tuneyard.engine import pickling, ray_compat
 
@@ -18,14 +19,12 @@ import json, os, subprocess, sys, time, urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-import psutil, ray
-from ray import tune
+import psutil, ray, tuneyard
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import local_ray, private_settings
 
 seen = {"detected": ray_compat.detected_resources()}
 with local_ray(Path.cwd(), include_dashboard=True) as context:
-    seen["address at once"] = context.dashboard_url or None
     seen["found"] = [ray.cluster_resources().get(name, 0) for name in ("CPU", "GPU")]
     seen["node"] = ray.util.get_node_ip_address()
     seen["head"] = ray_compat.started_the_head()
@@ -34,13 +33,9 @@ with local_ray(Path.cwd(), include_dashboard=True) as context:
     seen["stored"] = [ray_compat.kv_get("key", namespace="test").decode()]
     ray_compat.kv_delete("key", namespace="test")
     seen["stored"].append(ray_compat.kv_get("key", namespace="test"))
-    config = tune.RunConfig(storage_path=str(Path.cwd()), callbacks=[tune.Callback()], verbose=0)
-    with ray_compat.without_usage_tags():
-        tune.Tuner(lambda config: {"score": 1}, run_config=config).fit()
-    seen["imported"] = sorted({"mlflow", "ray.dashboard.optional_deps"} & set(sys.modules))
-    while (address := ray_compat.dashboard_address()) is None:
-        time.sleep(0.1)
-    seen["page"] = urllib.request.urlopen(f"http://{address}").status
+    tuneyard.search(sys.argv[1], trials=1, stop=1, mlflow="off", output="s")
+    seen["imported"] = sorted({"mlflow"} & set(sys.modules))
+    seen["page"] = urllib.request.urlopen(f"http://{context.dashboard_url}").status
     ray_start = "from tuneyard.engine import ray_compat; ray_compat.run_command_line()"
     options = ["--block", "--node-ip-address=127.0.0.1", "--dashboard-agent-listen-port=0"]
     options += [f"--address={ray.get_runtime_context().gcs_address}"]
@@ -55,10 +50,6 @@ with local_ray(Path.cwd(), include_dashboard=True) as context:
     second.wait()
     children = psutil.Process().children()
     seen["commands"] = [" ".join(child.cmdline()[:3]) for child in children]
-    next(child for child in children if "dashboard.py" in " ".join(child.cmdline()[:3])).kill()
-    while ray_compat.dashboard_address():
-        time.sleep(0.1)
-    seen["address when dead"] = ray_compat.dashboard_address()
 seen["left"] = len(psutil.wait_procs(children, timeout=5)[1])
 Path("seen.json").write_text(json.dumps(seen))
 """
@@ -67,7 +58,7 @@ Path("seen.json").write_text(json.dumps(seen))
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probe")
-    subprocess.run([sys.executable, "-c", PROBE], cwd=folder, check=True, timeout=180)
+    subprocess.run([sys.executable, "-c", PROBE, WALK], cwd=folder, check=True, timeout=180)
     return json.loads((folder / "seen.json").read_text())
 
 
@@ -92,8 +83,8 @@ def test_key_value_store(seen):
 
 
 @pytest.mark.slow
-def test_start_does_not_wait_for_the_dashboard(seen):
-    assert (seen["address at once"], seen["page"], seen["address when dead"]) == (None, 200, "")
+def test_dashboard_is_up_once_ray_has_started(seen):
+    assert seen["page"] == 200
 
 
 @pytest.mark.slow

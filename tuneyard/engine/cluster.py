@@ -46,7 +46,7 @@ def pinned_to(node_id: str) -> dict[str, Any]:
 
 
 def run_on(node_id: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Gives Ray's reference to the result."""
+    """Runs a function on that node, and gives Ray's reference to the result."""
     return ray.remote(function).options(**pinned_to(node_id)).remote(*arguments)
 
 
@@ -60,14 +60,6 @@ def wait_for(references: list[Any], waiting: Waiting) -> None:
         waiting(time.monotonic() - began)
 
 
-def autoscaler_question() -> Any:
-    """A reference to whether the cluster really autoscales, or None if it plainly does not."""
-    if not ray_compat.has_autoscaler():
-        return None
-    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
-    return run_on(ray_compat.head_node_id(), _head_autoscales, port)
-
-
 def _head_autoscales(port: str) -> bool:
     return not any(
         is_idle_monitor(process.info["cmdline"] or [], port)
@@ -76,7 +68,7 @@ def _head_autoscales(port: str) -> bool:
 
 
 def is_idle_monitor(command: list[str], port: str) -> bool:
-    """A real one has a config. KubeRay's runs in another container, where it is not seen."""
+    """Whether it is an autoscaler with no config. KubeRay's is unseen, in another container."""
     return (
         any("/autoscaler/" in word and word.endswith("/monitor.py") for word in command)
         and any(word.startswith("--gcs-address=") and word.endswith(f":{port}") for word in command)
@@ -89,14 +81,14 @@ _SUBMIT = "From a machine outside the cluster, use `ray job submit`."
 
 @contextmanager
 def joined(address: str, scratch: Path) -> Iterator[Any]:
-    """Gives Ray's context."""
+    """Joins a cluster that exists, and gives Ray's context."""
     _check_address(address)
     code = copy_package(scratch / "modules" / "tuneyard")
     variables = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}  # Sets keep their order.
-    try:
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with warnings.catch_warnings(action="ignore"):
                 context = ray.init(
                     address=address,
                     runtime_env={"py_modules": [str(code)], "env_vars": variables},
@@ -109,12 +101,10 @@ def joined(address: str, scratch: Path) -> Iterator[Any]:
                 f"of its nodes, with its token in RAY_AUTH_TOKEN or ~/.ray/auth_token. {_SUBMIT}"
             ) from None
         yield context
-    finally:
-        ray.shutdown()
 
 
 def _check_address(address: str) -> None:
-    """Ray itself tries a dead address for minutes."""
+    """Refuses a dead address, which Ray itself would try for minutes."""
     if address == "auto":
         return
     parts = re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)
@@ -134,7 +124,7 @@ def _check_address(address: str) -> None:
 
 @contextmanager
 def local_ray(scratch: Path, include_dashboard: bool, **options: Any) -> Iterator[Any]:
-    """Gives Ray's context, while the dashboard is still starting. `options` go to `ray.init`."""
+    """Starts a cluster on loopback, and gives Ray's context. `options` go to `ray.init`."""
     others = set(psutil.Process().children())
     started: set[psutil.Process] | None = None
     with ray_compat.loopback_only():
@@ -142,11 +132,12 @@ def local_ray(scratch: Path, include_dashboard: bool, **options: Any) -> Iterato
             with (
                 environment(**private_settings(scratch)),
                 warnings.catch_warnings(action="ignore"),
-                ray_compat.quick_start(include_dashboard),
+                ray_compat.starting(include_dashboard),
             ):
                 context = ray.init(
                     address="local",
-                    include_dashboard=include_dashboard,
+                    # Given True, Ray would not start at all if its dashboard does not.
+                    include_dashboard=None if include_dashboard else False,
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                     **options,
@@ -208,7 +199,7 @@ def _ensure_token(file: Path) -> Path:
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
-    """Ray's agents and busy workers can outlive `ray.shutdown` by a minute."""
+    """Ends Ray, and its agents and busy workers, which can outlive `ray.shutdown` by a minute."""
     processes = set(started)
     for process in started:
         with suppress(psutil.Error):
@@ -236,13 +227,14 @@ class Cluster:
         self._spec, self._scratch = spec, scratch
         self.stack = stack
         """What is entered here is left before Ray stops."""
-        self._dashboard = ""
+        self.dashboard: str | None = None
+        """The dashboard's address, once Ray has started with one."""
         address = spec.address or os.environ.get("RAY_ADDRESS")
         self.borrowed = ray.is_initialized()
         """Whether the caller started Ray, which then outlives the search."""
         self.local = not self.borrowed and address in (None, "", "local")
         if not self.local and not self.borrowed:
-            self._dashboard = stack.enter_context(joined(str(address), scratch)).dashboard_url or ""
+            self.dashboard = stack.enter_context(joined(str(address), scratch)).dashboard_url
         self._started = not self.local
         self.nodes = [this_machine()] if self.local else live_nodes()
         self.alone = self.local or (len(self.nodes) == 1 and ray_compat.started_the_head())
@@ -253,12 +245,12 @@ class Cluster:
 
     def allot(self, waiting: Waiting) -> None:
         """Settles what each trial gets, or refuses."""
-        if not self.alone and (question := autoscaler_question()):
-            wait_for([question], waiting)
-            try:
-                self.autoscales = ray.get(question)
-            except ray.exceptions.RayError:
-                self.autoscales = False  # The check of the nodes says what is wrong.
+        if not self.alone and ray_compat.has_autoscaler():
+            port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+            answer = run_on(ray_compat.head_node_id(), _head_autoscales, port)
+            wait_for([answer], waiting)
+            with suppress(ray.exceptions.RayError):  # The check of the nodes says what is wrong.
+                self.autoscales = ray.get(answer)
         self.resources = allot(self._spec, self.nodes, self.local, self.autoscales)
 
     def do_without_gpus(self, notice: str) -> None:
@@ -290,15 +282,10 @@ class Cluster:
         running = local_ray(self._scratch, include_dashboard=self._spec.dashboard, **options)
         try:
             with signals.held():
-                self.stack.enter_context(running)
+                self.dashboard = self.stack.enter_context(running).dashboard_url
         except SystemExit:
             raise Interrupted(signal.SIGTERM) from None  # From Ray's own handler.
         self._started = True
-
-    def dashboard(self) -> str | None:
-        """The dashboard's address: None while it starts, and "" if there is none."""
-        ours = self.local and self._started and self._spec.dashboard
-        return ray_compat.dashboard_address() if ours else self._dashboard
 
     @property
     def concurrency(self) -> int:
@@ -367,10 +354,7 @@ def open_cluster(spec: SearchSpec, scratch: Path) -> Iterator[Cluster]:
 
 
 def this_machine() -> Node:
-    """Counted as Ray would count it, without starting Ray."""
+    """This machine's CPUs and GPUs as Ray would count them, without starting Ray."""
     cpus, gpus = ray_compat.detected_resources()
-    return Node(max(1, min(cpus, _usable_cores())), gpus)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return Node(max(1, min(cpus, usable or 1)), gpus)

@@ -28,6 +28,8 @@ from tuneyard.store.folder import FolderStore
 
 
 class Watcher(Protocol):
+    """Shows the user how a run is going."""
+
     def say(self, text: str) -> None: ...
     def warn(self, text: str) -> None: ...
     def show(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> None: ...
@@ -58,12 +60,9 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
     """One run of a search, to its end. The caller holds the folder's lock."""
     state = plan.folder.read_state()
     if script := plan.spec.code.script:
-        sources = [
-            one
-            for one in script_sources(script).items()
-            if (job.scratch / "code" / one[0]).exists()
-        ]
-        job.script_sources = {str(n): os.path.relpath(one, script.folder) for n, one in sources}
+        for name, file in script_sources(script).items():
+            if (job.scratch / "code" / name).exists():
+                job.script_sources[str(name)] = os.path.relpath(file, script.folder)
     with closing(FolderStore(plan.folder)) as store:
         source = _source(plan, state)
         controller = Controller(state, store, source, watcher.warn, plan.complete)
@@ -146,7 +145,7 @@ class InProcessExecutor(Executor):
 
 @contextmanager
 def _threads(count: int) -> Iterator[None]:
-    """For the libraries that were loaded too early to read `OMP_NUM_THREADS`."""
+    """Limits the libraries that were loaded too early to read `OMP_NUM_THREADS`."""
     with ExitStack() as stack:
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())

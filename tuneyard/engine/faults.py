@@ -67,7 +67,7 @@ def memory_kills() -> int:
 
 
 def describe_death(error: BaseException | None, out_of_memory: bool) -> str:
-    """`error` is Ray's. Its own text guesses at memory whatever the cause was."""
+    """Why a worker died. The text of Ray's `error` guesses at memory whatever the cause was."""
     if out_of_memory or isinstance(error, ray.exceptions.OutOfMemoryError):
         return "Its worker ran out of memory. Lower --concurrency or the batch size."
     if "Traceback" in str(error):
@@ -84,6 +84,7 @@ class SaveFailed(TuneyardError):
 
 @contextmanager
 def saving(folder: Path) -> Iterator[None]:
+    """Around a write to this folder: turns any error into one that stops the search."""
     try:
         yield
     except bdb.BdbQuit:
@@ -117,12 +118,12 @@ def not_the_trials_fault(error: BaseException, task: TrialTask, job: Job) -> str
 
 
 def is_storage_fault(error: BaseException) -> bool:
-    """Such a fault stops the search. Failing the trial would throw away its work."""
+    """Whether it is one that stops the search, since failing the trial would throw away work."""
     return isinstance(error, UnwritableCheckpoint | SaveFailed | S3Error) or _is_full_disk(error)
 
 
 def _is_full_disk(error: BaseException | None) -> bool:
-    """Frameworks wrap the system's error in their own, or keep only its words."""
+    """Looks at its causes and its words too, since frameworks wrap the system's error."""
     while error is not None:
         if getattr(error, "errno", None) in _FULL or "No space left on device" in str(error):
             return True

@@ -105,7 +105,7 @@ def needed_files(job: Job) -> dict[str, Path]:
 
 
 def set_variables(job: Job) -> None:
-    """Enough to reach the search folder. The node's own settings for S3 come first."""
+    """Sets what is needed to reach the search folder. The node's own settings for S3 come first."""
     if job.home:
         os.environ["HOME"] = job.home
     for name, value in job.variables.items():
@@ -200,7 +200,7 @@ def _sees_script(job: Job) -> bool:
 
 
 def _sees_drivers_files(job: Job) -> bool:
-    """A shared temporary folder is not enough: the data may link to weights outside it."""
+    """Whether this node sees the scratch folder, and also the weights that its data links to."""
     try:
         paths = [*job.scratch.iterdir(), *(job.scratch / "data").rglob("*")]
         if job.space_file:
@@ -229,7 +229,7 @@ class Shipment:
 
 @contextmanager
 def shipped(files: Mapping[str, Path]) -> Iterator[str]:
-    """Gives the name to `unpack` by. A node that joins later can still fetch the files."""
+    """Offers the files to all nodes, also to later ones. Gives the name to `unpack` them by."""
     name = f"shipment-{uuid.uuid4().hex[:12]}"
     manifest = {relative: _put(path) for relative, path in files.items()}
     beside_driver = pinned_to(ray.get_runtime_context().get_node_id())

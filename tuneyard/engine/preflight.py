@@ -27,7 +27,7 @@ from tuneyard.store.storage import STAGING
 
 
 def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
-    """Each node reads what the driver wrote and writes back, so a namesake folder won't pass."""
+    """Refuses a folder in which some node cannot read what the driver wrote, and write back."""
     with _probe(job.folder) as probe:
         answers = {node: run_on(node.id, _answer, job, probe, node.id) for node in nodes}
         if answers:
@@ -153,9 +153,9 @@ class Preflight:
         dry_run: bool,
         gpu_backends: Sequence[str] = (),
     ) -> Job:
-        """A dry run starts no Ray and takes no GPU, so it does not try the GPUs.
+        """Makes the job, whose spec has the first of `gpu_backends` that can train on the GPUs.
 
-        The job's spec has the first of `gpu_backends` that can train on the GPUs, if any can.
+        A dry run starts no Ray and takes no GPU, so it does not try them.
         """
         cluster = self._cluster
         slow = "A node is slow to start a process. Its logs in Ray's dashboard may say why."

@@ -27,11 +27,11 @@ BY_VALUE = "trainable.txt"
 GLOBALS = "trainable_globals.txt"
 """The assignments that set what those functions read."""
 _EXPRESSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
-"""Their text is part of a function's."""
+"""The code objects whose text is part of a function's."""
 
 
 def script_sources(script: Script) -> dict[Path, Path]:
-    """By their paths in `code/`."""
+    """A script's program files, by their paths in `code/`."""
     return {
         file.resolve().relative_to(script.folder)
         if script.is_inside(file)
@@ -92,7 +92,7 @@ _parsed = lru_cache(maxsize=8)(ast.parse)
 
 
 def _assignments(node: ast.AST) -> Iterator[ast.stmt]:
-    """Those outside any function or class."""
+    """The assignments outside any function or class."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.Assign | ast.AnnAssign | ast.AugAssign):
             yield child
@@ -107,7 +107,7 @@ def _assigned(assignment: Any) -> set[str]:
 
 
 def changed_files(now: Path, kept: Path, space_file: str | None) -> list[str]:
-    """Those in both folders that may now give other scores."""
+    """The files in both folders that have changed so that they may give other scores."""
     names = (path.relative_to(now).as_posix() for path in now.rglob("*") if path.is_file())
     return sorted(
         name
@@ -119,7 +119,7 @@ def changed_files(now: Path, kept: Path, space_file: str | None) -> list[str]:
 
 
 def check_script(script: Script, copy: Path, names: Mapping[str, str]) -> None:
-    """`names` gives, for each file in `copy`, its path from the script's folder."""
+    """Raises if a file has changed. `names` has each copy's path from the script's folder."""
     for name, path in names.items():
         file = script.folder / path
         if not file.is_file() or _meaning(file) != _meaning(copy / name):

@@ -8,7 +8,6 @@ import functools
 import gc
 import itertools
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Number
@@ -22,7 +21,6 @@ from ray._private import utils as ray_utils
 from ray._private import worker as ray_worker
 from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
 from ray._private.node import Node
-from ray.air._internal import usage
 from ray.experimental import internal_kv
 from ray.train._internal import session as ray_session
 from ray.tune import PlacementGroupFactory, Trainable
@@ -165,11 +163,8 @@ def summary_of(results: list[dict[str, Any]]) -> Any:
 
 def fill_analysis(analysis: Any, filesystem: Any, path: str, frames: dict[str, Any]) -> None:
     """An `ExperimentAnalysis` reads these from a snapshot of Ray's, which a search has none of."""
-    analysis._fs, analysis._experiment_fs_path, analysis._trial_dataframes = (
-        filesystem,
-        path,
-        frames,
-    )
+    analysis._fs, analysis._experiment_fs_path = filesystem, path
+    analysis._trial_dataframes = frames
 
 
 def _skip(*arguments: Any, **options: Any) -> None:
@@ -205,68 +200,32 @@ def loopback_only() -> AbstractContextManager[None]:
     return patched(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-_NODE_PATIENCE = 60
-"""Seconds to wait for a new node, before Ray's own wait begins."""
-
-
 @contextmanager
-def quick_start(dashboard: bool) -> Iterator[None]:
-    """Around `ray.init`, which has no options for these. They save it over half of its time."""
-
-    def without_waiting(key: Any, **options: Any) -> Any:
-        # The dashboard takes seconds to name its address, and Ray starts nothing else until then.
-        return b"" if key == ray_constants.DASHBOARD_ADDRESS else kv_get(key, **options)
-
-    def start_and_wait(node: Node) -> None:
-        # Ray looks for its new node once a second, and gives up on a busy machine after 30.
-        start_node(node)
-        (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
-        deadline = time.monotonic() + _NODE_PATIENCE
-        while raylet.process.poll() is None and time.monotonic() < deadline:
-            if node.get_gcs_client().get_all_node_info():
-                return
-            time.sleep(0.02)
-
-    start_node = Node.start_ray_processes
-    # The log monitor only feeds `log_to_driver`; the other two only serve the dashboard.
-    unused = ["start_log_monitor", *([] if dashboard else ["start_monitor", "start_api_server"])]
+def starting(dashboard: bool) -> Iterator[None]:
+    """Around `ray.init`, which has no options for these."""
+    # Without a dashboard, Ray would still start that process, for its usage reports alone. The
+    # monitor only serves the dashboard, and the log monitor only `log_to_driver`.
+    unused = ["start_log_monitor", *([] if dashboard else ["start_api_server", "start_monitor"])]
     with ExitStack() as stack:
         for name in unused:
             stack.enter_context(patched(Node, name, _skip))
-        stack.enter_context(patched(Node, "start_ray_processes", start_and_wait))
         # They would move `with_parameters`' values into a cluster that ends with the search.
         stack.enter_context(patched(ray_worker, "_post_init_hooks", []))
-        stack.enter_context(patched(internal_kv, "_internal_kv_get", without_waiting))
-        # It imports the dashboard's libraries to see if they are installed. Tuneyard requires them.
-        stack.enter_context(patched(ray_utils, "get_dashboard_dependency_error", _skip))
         yield
-
-
-def dashboard_address() -> str | None:
-    """After `quick_start`: None until the dashboard is up, and "" if its process has ended."""
-    (dashboard,) = ray_worker._global_node.all_processes[ray_constants.PROCESS_TYPE_DASHBOARD]
-    if dashboard.process.poll() is not None:
-        return ""
-    found = kv_get(ray_constants.DASHBOARD_ADDRESS, namespace=ray_constants.KV_NAMESPACE_DASHBOARD)
-    return found and found.decode()
 
 
 def without_runtime_env() -> AbstractContextManager[None]:
     """Around a run of Tune, on a cluster that has this process's variables already.
 
     Tune passes a few on in a runtime environment, for which each worker starts Python twice.
+    That adds up where each trial has a worker of its own.
     """
     as_actor = functools.cache(ray.remote)
     return patched(_ActorClassCache, "get", lambda cache, trainable: as_actor(trainable))
 
 
-def without_usage_tags() -> AbstractContextManager[None]:
-    """Around a run of Tune. To count its callbacks for a usage report, Tune would import MLflow."""
-    return patched(usage, "tag_callbacks", _skip)
-
-
 def shut_down_at_once() -> None:
-    """`ray.shutdown` gives each process a second to finish, though none holds anything of ours."""
+    """Saves the second for which `ray.shutdown` waits on processes that hold nothing of ours."""
     if node := ray_worker._global_node:
         kill = node.kill_all_processes
         node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})

@@ -85,6 +85,11 @@ class RayExecutor(Executor):
 
     def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
         cluster, signals = self._cluster, self._signals
+        if address := cluster.dashboard:
+            self._plan.folder.announce(address)
+            watcher.say(f"Ray dashboard: http://{address} (to log in, {cluster.login()})")
+        elif cluster.local and job.spec.dashboard:
+            watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs says why.")
         during_export = Thread(target=self._during_export, args=[controller.state])
         bridge = _Bridge(controller, self._plan, job, cluster, signals, watcher, during_export)
         quick = ray_compat.without_runtime_env() if cluster.local else nullcontext()
@@ -95,10 +100,8 @@ class RayExecutor(Executor):
             raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.
 
     def linger(self, say: Callable[[str], None]) -> None:
-        with suppress(KeyboardInterrupt):
-            while (address := self._cluster.dashboard()) is None:
-                time.sleep(0.1)
-            if address:
+        if address := self._cluster.dashboard:
+            with suppress(KeyboardInterrupt):
                 say(f"\nThe dashboard stays at http://{address} until Ctrl-C.")
                 time.sleep(10**9)
 
@@ -123,7 +126,6 @@ class _Bridge(Searcher):
         self._controller, self._plan, self._job, self._cluster = controller, plan, job, cluster
         self._signals, self._watcher, self._during_export = signals, watcher, during_export
         self._shown_at = self._explained_at = 0.0
-        self._dashboard: str | None = None
         self._heartbeats = Heartbeats(job.spec.id)
         self._keys: dict[str, Key] = {}
         """The trial that each of Ray's trials works on, by Ray's id."""
@@ -144,7 +146,7 @@ class _Bridge(Searcher):
             self._error = self._error or error
 
     def suggest(self, trial_id: str) -> Any:
-        if self._error:
+        if self._error or self._signals.received:
             return Searcher.FINISHED
         # One trial may wait for a card, and take over a worker. More would outlast the time budget.
         waiting = self._waiting_for_cards()
@@ -236,8 +238,6 @@ class _Bridge(Searcher):
 
     def _show_progress(self) -> None:
         cluster, state, watcher = self._cluster, self._controller.state, self._watcher
-        if self._dashboard is None:
-            self._announce_dashboard()
         working = {key: self._heartbeats.read(key) for key in self._controller.running}
         watcher.show(state, working)
         cluster.recount(watcher.warn)
@@ -246,23 +246,16 @@ class _Bridge(Searcher):
             self._explained_at = state.last_at
             watcher.warn(f"No trial is training. {cluster.explain_wait()}")
 
-    def _announce_dashboard(self) -> None:
-        cluster, watcher = self._cluster, self._watcher
-        address = self._dashboard = cluster.dashboard()
-        if address:
-            self._plan.folder.announce(address)
-            watcher.say(f"Ray dashboard: http://{address} (to log in, {cluster.login()})")
-        elif address == "" and cluster.local and self._job.spec.dashboard:
-            watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs says why.")
-
 
 def _outran(last: Heartbeat, timeout: float) -> bool:
-    """Ray may take longer than the timeout to notice a dead node. That is not the epoch's fault."""
+    """Whether the epoch ran too long. On a dead node, it may be Ray that was slow to notice."""
     overdue = time.time() - last.started_at >= timeout
     return overdue and any(node.id == last.node for node in live_nodes())
 
 
 class _Scheduler(FIFOScheduler):
+    """Passes results and errors to the bridge. For a callback, Tune would import MLflow."""
+
     def __init__(self, bridge: _Bridge) -> None:
         super().__init__()
         self._bridge = bridge
@@ -270,30 +263,20 @@ class _Scheduler(FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if self._bridge.receive(trial.trial_id, result):
             return self.CONTINUE
-        trial.config.update(job="", task="")  # Ray holds them to the end, and then saves them all.
         ray_compat.clean_up_soon(trial)  # A pruned script would go on running.
         return self.STOP
+
+    def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
+        """Frees the task and its outcome, which Ray would hold until the search ends."""
+        trial.config.update(job="", task="")
+        trial.last_result.pop("outcome", None)
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         self._bridge.lose(trial.trial_id, trial.get_pickled_error() or trial.get_error())
 
     def choose_trial_to_run(self, tune_controller: Any) -> None:
-        """Ray starts pending trials anyway. The inherited choice scans every trial, every step."""
-
-
-class _Ticker(tune.Callback):
-    def __init__(self, bridge: _Bridge) -> None:
-        self._bridge = bridge
-
-    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        """Tune asks at each step of its loop. It starts pending trials even if none is chosen."""
         self._bridge.tick()
-
-    def on_trial_result(
-        self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
-    ) -> None:
-        # Ray keeps each trial's last result, and a copy of its config, until the search ends.
-        result.pop("outcome", None)
-        result.pop("config", None)
 
 
 def _tune(bridge: _Bridge, job: Job) -> None:
@@ -302,7 +285,7 @@ def _tune(bridge: _Bridge, job: Job) -> None:
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2] or job.spec.space
     worker.__name__ = worker.__qualname__ = name if name.isidentifier() else "Trainable"
-    with environment(**_TUNE_SETTINGS), _quiet(), ray_compat.without_usage_tags():
+    with environment(**_TUNE_SETTINGS), _quiet():
         Tuner(
             worker,
             tune_config=tune.TuneConfig(
@@ -317,7 +300,6 @@ def _tune(bridge: _Bridge, job: Job) -> None:
             run_config=tune.RunConfig(
                 name="tuneyard",
                 storage_path=str(job.scratch / "ray"),
-                callbacks=[_Ticker(bridge)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
@@ -333,7 +315,7 @@ def _placement(config: dict[str, Any]) -> tune.PlacementGroupFactory:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Ray logs each lost worker at length. The controller says what matters about it."""
+    """Silences Ray, which logs each lost worker at length. The controller says what matters."""
     with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
         for logger in map(logging.getLogger, ("ray", "ray.tune", "ray.train", "ray.air")):
             stack.callback(logger.setLevel, logger.level)
