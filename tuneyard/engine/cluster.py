@@ -98,7 +98,8 @@ def joined(address: str, scratch: Path) -> Iterator[Any]:
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(
                 f"Cannot join the Ray cluster at {address}: {str(error).strip()}\nRun this on one "
-                f"of its nodes, with its token in RAY_AUTH_TOKEN or ~/.ray/auth_token. {_SUBMIT}"
+                f"of its nodes, with its token in RAY_AUTH_TOKEN or ~/.ray/auth_token. {_SUBMIT}",
+                flag="address",
             ) from None
         yield context
 
@@ -111,14 +112,16 @@ def _check_address(address: str) -> None:
     if not parts:
         raise InputError(
             "--address (or RAY_ADDRESS) takes auto, local, or the head node's HOST:PORT, as "
-            f"`ray start --head` prints it. {_SUBMIT}"
+            f"`ray start --head` prints it. {_SUBMIT}",
+            flag="address",
         )
     try:
         socket.create_connection((parts[1], int(parts[2])), timeout=5).close()
     except (OSError, OverflowError) as error:
         raise InputError(
             f"No Ray cluster answers at {address} ({error}). Check --address and RAY_ADDRESS, or "
-            "run on this machine alone with --address local."
+            "run on this machine alone with --address local.",
+            flag="address",
         ) from None
 
 

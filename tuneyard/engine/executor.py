@@ -112,7 +112,7 @@ class InProcessExecutor(Executor):
         job.debug = True
         if job.gpus and not plan.command.dry_run and (problem := try_gpus(job)):
             if spec.gpu and spec.strict_resources:
-                raise InputError(problem)
+                raise InputError(problem, flag="gpu")
             job.gpus, notices = 0, [*notices, f"Trials run on the CPU. {problem}"]
         self.resources = TrialResources(job.gpus, 1, notices)
         return job

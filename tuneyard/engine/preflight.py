@@ -47,7 +47,8 @@ def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
                         if isinstance(job.folder, S3Path)
                         else "Give --output a folder that every node mounts at the same path, or "
                         "s3://BUCKET/NAME."
-                    )
+                    ),
+                    flag="output",
                 )
 
 
@@ -62,7 +63,7 @@ def _probe(folder: Place) -> Iterator[Place]:
             storage.make_folder(probe)
             storage.write_file(probe / "driver", "")
         except OSError as error:
-            raise InputError(f"{folder} cannot be written. {error}") from None
+            raise InputError(f"{folder} cannot be written. {error}", flag="output") from None
         yield probe
     finally:
         with suppress(OSError):
@@ -210,7 +211,7 @@ class Preflight:
             else:
                 return tried
         if spec.gpu and (spec.strict_resources or not cluster.local):
-            raise InputError(problems[0])
+            raise InputError(problems[0], flag="gpu")
         cluster.do_without_gpus(f"Trials run on the CPU. {problems[0]}")
         return job
 

@@ -39,7 +39,9 @@ def allot(
 ) -> TrialResources:
     """Refuses a trial that no node could hold, which Ray would leave waiting for ever."""
     if spec.gpu and spec.gpu > 1 and spec.gpu % 1:
-        raise InputError(f"--gpu {spec.gpu:g} must be a share of one GPU, or a whole number.")
+        raise InputError(
+            f"--gpu {spec.gpu:g} must be a share of one GPU, or a whole number.", flag="gpu"
+        )
     gpus = min(1.0, max(node.gpus for node in nodes)) if spec.gpu is None else spec.gpu
     notices: list[str] = []
     if not autoscales:
@@ -51,12 +53,13 @@ def allot(
     if fitting < span and not autoscales:
         size = f"{spec.cpu:g} CPUs and {_count(gpus)}"
         if not fitting:
-            raise InputError(f"No node has both {size}. Lower --cpu.")
+            raise InputError(f"No node has both {size}. Lower --cpu.", flag="cpu")
         raise InputError(
             f"--num_nodes {span} needs a cluster, and this machine is 1 node. Add --address."
             if local
             else f"--num_nodes {span} needs {span} nodes with {size} each, but the cluster has "
-            f"{fitting}. Lower --num_nodes, or add nodes."
+            f"{fitting}. Lower --num_nodes, or add nodes.",
+            flag="num_nodes",
         )
     given = TrialResources(gpus, 0, notices, span, bool(gpus) and _some_on_cpu(spec))
     return replace(given, concurrency=trials_at_once(spec, given, nodes))
@@ -73,13 +76,15 @@ def _within_one_node(
     cpus, available = max(node.cpus for node in nodes), max(node.gpus for node in nodes)
     where = "this machine has" if local else "the cluster's largest node has"
     if spec.cpu > cpus:
-        raise InputError(f"--cpu {spec.cpu:g} is more than {where} ({cpus:g}). Lower --cpu.")
+        raise InputError(
+            f"--cpu {spec.cpu:g} is more than {where} ({cpus:g}). Lower --cpu.", flag="cpu"
+        )
     if gpus <= available:
         return gpus, []
     shortfall = f"--gpu {gpus:g} asks for {gpus:g} per trial, but {where} {_count(available)}."
     if spec.strict_resources or not local:
         other = ", or leave out --strict_resources" if local else ""
-        raise InputError(f"{shortfall} Lower --gpu{other}.")
+        raise InputError(f"{shortfall} Lower --gpu{other}.", flag="gpu")
     return available, [
         f"{shortfall} Trials run on {_count(available) if available else 'the CPU'}."
     ]
