@@ -27,7 +27,7 @@ from tuneyard.store.storage import STAGING
 
 
 def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
-    """Each node reads what the driver wrote and writes back, so a namesake folder won't pass."""
+    """Refuses a folder in which some node cannot read what the driver wrote, and write back."""
     with _probe(job.folder) as probe:
         answers = {node: run_on(node.id, _answer, job, probe, node.id) for node in nodes}
         if answers:
@@ -47,7 +47,8 @@ def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
                         if isinstance(job.folder, S3Path)
                         else "Give --output a folder that every node mounts at the same path, or "
                         "s3://BUCKET/NAME."
-                    )
+                    ),
+                    flag="output",
                 )
 
 
@@ -62,7 +63,7 @@ def _probe(folder: Place) -> Iterator[Place]:
             storage.make_folder(probe)
             storage.write_file(probe / "driver", "")
         except OSError as error:
-            raise InputError(f"{folder} cannot be written. {error}") from None
+            raise InputError(f"{folder} cannot be written. {error}", flag="output") from None
         yield probe
     finally:
         with suppress(OSError):
@@ -153,9 +154,9 @@ class Preflight:
         dry_run: bool,
         gpu_backends: Sequence[str] = (),
     ) -> Job:
-        """A dry run starts no Ray and takes no GPU, so it does not try the GPUs.
+        """Makes the job, whose spec has the first of `gpu_backends` that can train on the GPUs.
 
-        The job's spec has the first of `gpu_backends` that can train on the GPUs, if any can.
+        A dry run starts no Ray and takes no GPU, so it does not try them.
         """
         cluster = self._cluster
         slow = "A node is slow to start a process. Its logs in Ray's dashboard may say why."
@@ -210,7 +211,7 @@ class Preflight:
             else:
                 return tried
         if spec.gpu and (spec.strict_resources or not cluster.local):
-            raise InputError(problems[0])
+            raise InputError(problems[0], flag="gpu")
         cluster.do_without_gpus(f"Trials run on the CPU. {problems[0]}")
         return job
 
