@@ -8,7 +8,7 @@ import numpy as np
 from tuneyard.core.domains import Choice, active
 from tuneyard.decisions.controller import Controller, Store
 from tuneyard.decisions.records import Checkpoint, Committed
-from tuneyard.decisions.selection import BestTrial
+from tuneyard.decisions.sources import SampledTrials
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.tasks import TaskResult
 from tuneyard.spec.search_spec import Code, SearchSpec
@@ -59,7 +59,7 @@ class Tuneyard:
         self.grace_period, self.reduction_factor = spec.grace_period, spec.reduction_factor
         self.state = SearchState(spec)
         self._controller = Controller(
-            self.state, _NoStore(), BestTrial(), print, clock=lambda: self.now
+            self.state, _NoStore(), SampledTrials(self.state), print, clock=lambda: self.now
         )
         self._controller.begin([])
 

@@ -7,7 +7,7 @@ from tuneyard.core.domains import Choice, Range
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.decisions.controller import Controller
 from tuneyard.decisions.records import Committed, Exported
-from tuneyard.decisions.selection import BestOnFreshSeeds, BestTrial
+from tuneyard.decisions.sources import RepeatedFinalists, SampledTrials
 from tuneyard.decisions.tasks import TaskResult
 from tuneyard.engine.plan import settle_shortlist
 from tuneyard.spec.search_spec import Code, SearchSpec
@@ -62,7 +62,8 @@ def stretch(folder, task, epoch, score, stop):
         except ValueError as error:
             commit.ending, commit.error = "failed", str(error)
             return TaskResult(epochs=commit)
-        commit.ending = "stop" if epoch >= (trial.judged if trial.verdict else stop) else None
+        last = trial.rewound_from if trial.earlier_ending else stop
+        commit.ending = "stop" if epoch >= last else None
         if commit.rows[-1]["val_loss"] is None:
             commit.ending = "diverged"
             return TaskResult(epochs=commit)
@@ -75,18 +76,19 @@ def stretch(folder, task, epoch, score, stop):
 
 
 @contextmanager
-def begun(folder, selector=None, warn=print):
-    """The controller of a new run."""
+def begun(folder, source=SampledTrials, warn=print):
+    """The controller of a new run. `source` is called with the state."""
     with closing(FolderStore(folder)) as store:
-        controller = Controller(folder.read_state(), store, selector or BestTrial(), warn)
+        state = folder.read_state()
+        controller = Controller(state, store, source(state), warn)
         controller.begin([])
         yield controller
 
 
-def simulate(folder, score=bowl, reports=None, workers=1, warnings=None, selector=None):
+def simulate(folder, score=bowl, reports=None, workers=1, warnings=None, source=SampledTrials):
     """Runs the search, or abandons it after so many reports. Returns the epochs that it ran."""
     ran = 0
-    with begun(folder, selector, ([] if warnings is None else warnings).append) as controller:
+    with begun(folder, source, ([] if warnings is None else warnings).append) as controller:
         while True:
             while len(controller.running) < workers and controller.next_task():
                 pass
@@ -106,7 +108,9 @@ def simulate(folder, score=bowl, reports=None, workers=1, warnings=None, selecto
 
 def simulate_confirm(folder, score=bowl, top=None, seeds=None, reports=None, workers=1):
     listed, _ = settle_shortlist(folder.read_state(), top, seeds)
-    return simulate(folder, score, reports, workers, selector=BestOnFreshSeeds(listed))
+    return simulate(
+        folder, score, reports, workers, source=lambda state: RepeatedFinalists(state, listed)
+    )
 
 
 def outcome(folder):

@@ -19,12 +19,12 @@ from tuneyard.core.flags import LIMITS
 from tuneyard.core.process import command
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import live_config
-from tuneyard.decisions.controller import Retry
 from tuneyard.decisions.observer import Observer
 from tuneyard.decisions.records import Shortlist
 from tuneyard.decisions.samplers import as_it_is, sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.selection import SEEDS, TOP, shortlist
+from tuneyard.decisions.sources import Retry
 from tuneyard.decisions.state import SearchState
 from tuneyard.engine import ray_compat
 from tuneyard.engine.packing import pack
