@@ -81,6 +81,26 @@ def test_each_space_has_the_boxes_of_its_family(space, boxes):
     assert "revisions" not in page.code[0].value
 
 
+def test_an_error_calls_a_flag_by_the_label_of_its_box_if_it_has_one():
+    assert "“Rank by” is set above" in said(opened(metric="val_loss", more="--metric val_f1"))
+    assert "--resume is on the Searches page" in said(opened(more="--resume it"))
+
+
+def test_an_empty_box_shows_the_spaces_value_even_if_that_is_zero():
+    shown = {box.label: box.placeholder for box in opened(space="auto").text_input}
+    assert shown["GPUs per trial"] == "0"
+
+
+def test_a_secret_is_known_in_another_box_after_its_own_was_hidden():
+    page, token = opened(space="text"), "sesame-sesame-sesame"
+    page.text_input(key="box--HF_TOKEN (masked)").set_value(token).run()
+    page.segmented_control(key="box--space-view").set_value("table").run()
+    page.text_input(key="box--output").set_value(token).run()
+    assert "looks like a secret" in said(page) and token not in page.code[0].value
+    page.segmented_control(key="box--space-view").set_value("text").run()
+    assert "With HF_TOKEN set" in said(page)
+
+
 def test_a_script_is_launched_with_a_warning_that_it_will_run():
     page = opened(space="script", script="sh a.sh {lr}", more="--lr [1,2]", metric="loss")
     assert "script 'sh a.sh {lr}'" in page.code[0].value and "--lr '[1,2]'" in page.code[0].value

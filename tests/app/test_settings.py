@@ -128,11 +128,6 @@ def test_an_error_of_the_whole_plan_names_its_box(flags, name, monkeypatch, caps
     assert flag_at_fault(output) == name and TELL_FLAG not in error_in(output)
 
 
-def test_the_form_calls_a_flag_by_the_label_of_its_box():
-    said = settings.in_the_forms_words("Name it with --label, or --set.", {"label": "Label column"})
-    assert said == "Name it with “Label column”, or --set."
-
-
 def test_the_boxes_stay_flags_whatever_a_users_file_calls_its_hyperparameters():
     form = {"space": "mine.py", "seed": "3", "output": "here", "more": "--seed2 4"}
     assert settings.arguments(form) == [

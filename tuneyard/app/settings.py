@@ -116,11 +116,6 @@ def own_problems(settings: Settings) -> Problems:
     return problems
 
 
-def in_the_forms_words(message: str, labels: Mapping[str, str]) -> str:
-    """An error's message, with each flag that has a box called by that box's label."""
-    return re.sub(r"--(\w+)", lambda m: f"“{labels[m[1]]}”" if m[1] in labels else m[0], message)
-
-
 def code_it_runs(settings: Settings) -> list[str]:
     """A link may come from anyone, so the form says what its buttons would trust."""
     words = [part for word in arguments(settings) for part in re.split("[=,]", word)]
@@ -131,28 +126,26 @@ def code_it_runs(settings: Settings) -> list[str]:
     return named + (["the pretrained model"] if remote else [])
 
 
-def destination(settings: Settings) -> tuple[SearchFolder, list[str]]:
-    """The new search's folder, and the flag that names it if the form does not."""
+def destination(settings: Settings) -> SearchFolder:
+    """The new search's folder."""
     if output := settings.get("output"):
-        return SearchFolder(place(output)), []
+        return SearchFolder(place(output))
     folder = new_folder(Path(settings[SPACE]).stem, None)
-    if settings.get(ON) == "sagemaker":
-        bucket = settings["bucket"].removeprefix("s3://").strip("/")
-        name = settings.get("job_name", folder.path.name)
-        folder = SearchFolder(place(f"s3://{bucket}/tuneyard/{name}"))
-    return folder, ["--output", str(folder)]
+    if settings.get(ON) != "sagemaker":
+        return folder
+    bucket = settings["bucket"].removeprefix("s3://").strip("/")
+    name = settings.get("job_name", folder.path.name)
+    return SearchFolder(place(f"s3://{bucket}/tuneyard/{name}"))
 
-
-Mode = Literal["Default", "Fixed", "Choices", "Range"]
 
 _RANGE = re.compile(r"(log)?(uniform|randint)\(([^,()]*),([^,()]*)\)")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Boxes:
     """One hyperparameter's input boxes, as typed and not yet checked."""
 
-    mode: Mode = "Default"
+    mode: Literal["Default", "Fixed", "Choices", "Range"] = "Default"
     value: str = ""
     choices: str = ""
     low: str = ""

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from tuneyard.core.flags import ReadFlags, TextFlags, checked
+from tuneyard.core.flags import TextFlags, checked
 from tuneyard.data.reading import Table, read_chunks
 from tuneyard.data.reading.source import PACKED_ENDINGS, locate
 from tuneyard.data.text.conll import read_sentences
@@ -86,8 +86,7 @@ def changed_at(name: str) -> float:
 
 def first_rows(settings: Mapping[str, str], tags: bool = False) -> Table:
     """Of `data` or `dataset_name`, as the search would read them."""
-    read = (*ReadFlags.model_fields, "subset_name", "hub")
-    flags = checked(TextFlags, {name: settings[name] for name in read if name in settings})
+    flags = checked(TextFlags, settings)
     name = settings.get("dataset_name") or settings["data"]
     if "dataset_name" in settings or Path(name).expanduser().is_dir():
         splits = read_dataset(name, flags).splits

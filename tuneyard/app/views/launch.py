@@ -12,9 +12,8 @@ from tuneyard.app.offer import SpaceOptions, space_options
 from tuneyard.app.searches import pulse
 from tuneyard.app.settings import SCRIPT, SPACE
 from tuneyard.app.views import launch_data, launch_search
-from tuneyard.app.views.widgets import Form, fill, note, notice, outline, shell
+from tuneyard.app.views.widgets import Form, note, notice, outline, shell
 from tuneyard.core.process import command
-from tuneyard.core.s3 import place
 from tuneyard.errors import TuneyardError
 from tuneyard.report.terminal import counted
 from tuneyard.spec.space import space_names
@@ -30,21 +29,27 @@ class _Attempt:
 
     arguments: list[str]
     process: processes.ShortCommand | processes.Launch
+    folder: SearchFolder | None = None
+    """Where Start puts the search. Check has none."""
     output: str | None = None
     """Once it has ended."""
 
+    def has_begun(self) -> bool:
+        return bool(self.folder and pulse(self.folder).changed_at is not None)
+
 
 def page(tracking: MlflowUi, show_search: Callable[[SearchFolder], None]) -> None:
-    if "given" not in st.session_state:
-        fill(st.query_params.to_dict())
     form = Form()
     left, right = st.columns([7, 4], gap="large")
     with left:
         offered = _form(form)
     if st.query_params.to_dict() != form.settings:
         st.query_params.from_dict(form.settings)
+    if (attempt := st.session_state.get("attempt")) and attempt.has_begun():
+        del st.session_state["attempt"]
+        show_search(attempt.folder)
     with right.container(key="outcome"):
-        _outcome(form, offered, tracking, show_search)
+        _outcome(form, offered, tracking)
 
 
 def _form(form: Form) -> SpaceOptions:
@@ -59,7 +64,7 @@ def _form(form: Form) -> SpaceOptions:
     if offered.family:
         section("Data")
         launch_data.data(form, offered)
-    if offered.takes("model_name_or_path"):
+    if "model_name_or_path" in offered.data_flags:
         section("Model")
         launch_data.model(form)
     section("Hyperparameters")
@@ -76,9 +81,8 @@ def _form(form: Form) -> SpaceOptions:
 
 def _space(form: Form) -> str:
     names = [*_TITLES, *(name for name in space_names() if name not in _TITLES), SCRIPT]
-    titles = (
-        {name: f"Space {name}" for name in names} | _TITLES | {SCRIPT: "A script", _OWN: "Your own"}
-    )
+    titles = _TITLES | {SCRIPT: "A script", _OWN: "Your own"}
+    titles = {name: f"Space {name}" for name in names} | titles
     linked = form.given(SPACE) or "auto"
     initial = linked if linked in names else _OWN
     space = form.view(SPACE, "Task", [*names, _OWN], initial, format_func=titles.get)
@@ -93,16 +97,11 @@ def _space(form: Form) -> str:
     return space
 
 
-def _outcome(
-    form: Form,
-    offered: SpaceOptions,
-    tracking: MlflowUi,
-    show_search: Callable[[SearchFolder], None],
-) -> None:
+def _outcome(form: Form, offered: SpaceOptions, tracking: MlflowUi) -> None:
     arguments = settings.arguments(form.settings)
     arguments += [] if "--mlflow" in " ".join(arguments) else tracking.flags
     attempt: _Attempt | None = st.session_state.get("attempt")
-    starting = bool(attempt and _is_start(attempt) and attempt.process.is_alive())
+    starting = bool(attempt and attempt.folder and attempt.process.is_alive())
     with st.container(horizontal=True):
         start = st.button("Start search", type="primary", width="stretch", disabled=starting)
         check = st.button("Check", width="stretch", disabled=starting)
@@ -118,17 +117,21 @@ def _outcome(
         first = next(iter(problems.values()))
         form.error(f"{counted(len(problems), 'setting')} to mend. {first}")
     waits = None
-    if attempt and (attempt.arguments == arguments or _is_start(attempt)):
-        problems |= _follow(attempt, form, arguments, show_search)
-        waits = attempt.process if attempt.output is None else None
-    form.complain({name: problem for name, problem in problems.items() if name in form.slots})
+    if attempt and (attempt.arguments == arguments or attempt.folder):
+        problems |= _follow(attempt, form, arguments)
+        waits = attempt if attempt.output is None else None
+    for name in problems.keys() & form.slots:
+        with form.slots[name]:
+            form.error(problems[name])
 
     if not (problems or attempt):
         note("Check reads the data and the model and shows the plan, without starting anything.")
     if trusted := settings.code_it_runs(form.settings):
         notice(f"Check and Start run the code in {', '.join(trusted)}.", "warning")
-    if unused := _unused(form):
+    unused = [name for name in form.link if name not in (*form.settings, *form.slots)]
+    if unused and "told" not in st.session_state:  # Only once: changing the task hides boxes too.
         notice(f"The link's {', '.join(unused)} had no box here, and was left out.", "warning")
+    st.session_state["told"] = True
     st.markdown("**The same from a terminal**")
     shell(command(*arguments))
     if form.secrets:
@@ -138,18 +141,6 @@ def _outcome(
         _wait(waits)
 
 
-def _unused(form: Form) -> list[str]:
-    """The link's settings that have no box. Reported once, as changing the task hides boxes too."""
-    given, told = st.session_state["given"], st.session_state.get("told")
-    st.session_state["told"] = st.session_state["edition"]
-    drawn = {*form.settings, *form.slots}
-    return [] if told == st.session_state["edition"] else [n for n in given if n not in drawn]
-
-
-def _is_start(attempt: _Attempt) -> bool:
-    return isinstance(attempt.process, processes.Launch)
-
-
 def _begin(form: Form, arguments: list[str], tracking: MlflowUi, start: bool) -> _Attempt | None:
     secrets = tracking.environment | form.secrets
     try:
@@ -157,29 +148,25 @@ def _begin(form: Form, arguments: list[str], tracking: MlflowUi, start: bool) ->
             return _Attempt(arguments, processes.ShortCommand([*arguments, "--dry_run"], secrets))
         if region := form.settings.get("region"):
             secrets["AWS_REGION"] = region  # Where the app will find the folder.
-        folder, output = settings.destination(form.settings)
-        return _Attempt(arguments, processes.start(folder, [*arguments, *output], secrets))
+        folder = settings.destination(form.settings)
+        output = [] if "output" in form.settings else ["--output", str(folder)]
+        return _Attempt(arguments, processes.start(folder, [*arguments, *output], secrets), folder)
     except (TuneyardError, OSError) as error:
         notice(error, "error")
         return None
 
 
-def _follow(
-    attempt: _Attempt, form: Form, arguments: list[str], show_search: Callable[[SearchFolder], None]
-) -> settings.Problems:
+def _follow(attempt: _Attempt, form: Form, arguments: list[str]) -> settings.Problems:
     process = attempt.process
-    if isinstance(process, processes.Launch) and _has_begun(process):
-        del st.session_state["attempt"]
-        show_search(SearchFolder(place(process.folder)))
     if process.is_alive():
         notice("Reading the data and checking the plan…", "info")
-        if isinstance(process, processes.Launch) and st.button("Cancel"):
-            processes.stop(SearchFolder(place(process.folder)))
+        if attempt.folder and st.button("Cancel"):
+            processes.stop(attempt.folder)
         return {}
     if (output := attempt.output) is None:
         output = attempt.output = process.output()
         # The error is shown here, so the list of searches need not keep it.
-        if isinstance(process, processes.Launch) and not _has_begun(process):
+        if isinstance(process, processes.Launch) and not attempt.has_begun():
             process.forget()
     if attempt.arguments != arguments:
         return {}
@@ -192,16 +179,10 @@ def _follow(
     return {processes.flag_at_fault(output): error}
 
 
-def _has_begun(process: processes.ShortCommand | processes.Launch) -> bool:
-    if not isinstance(process, processes.Launch):
-        return False
-    return pulse(SearchFolder(place(process.folder))).changed_at is not None
-
-
-def _wait(process: processes.ShortCommand | processes.Launch) -> None:
+def _wait(attempt: _Attempt) -> None:
     """Not a timed fragment: a tick that arrives after `st.switch_page` blanks the new page."""
     tick = st.empty()
-    while process.is_alive() and not _has_begun(process):
+    while attempt.process.is_alive() and not attempt.has_begun():
         time.sleep(0.2)
         tick.empty()  # Streamlit heeds a click only when something is drawn.
     st.rerun()

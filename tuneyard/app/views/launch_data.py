@@ -18,46 +18,37 @@ _PATH = "a path or s3://…, or upload it below"
 _FURTHER = ("val", "test", "split", "dataset_size", "cv", "val_size", "test_size")
 _SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
 
+_files = st.cache_data(sources.local_files, ttl=5, show_spinner=False)
+_models = st.cache_data(sources.local_models, ttl=5, show_spinner=False)
+_found = st.cache_data(sources.search_hub, ttl=30, show_spinner=False)
+
 
 def data(form: Form, offer: SpaceOptions) -> None:
-    hub, space = offer.takes("dataset_name"), offer.found.space
+    hub, space = "dataset_name" in offer.data_flags, offer.found.space
     views = [_SAMPLE] * ("data" in space.sample) + [_FILE] + [_HUB] * hub
     linked = _HUB if hub and form.given("dataset_name") else _FILE if form.given("data") else None
     view = form.view("source", "Data", views, linked or views[0])
     if view == _FILE and not _file(form, "data", placeholder=_PATH):
         form.missing["data"] = "Name the training file."
     elif view == _HUB:
-        _hub_data(form)
-    preset = space.flags | (space.sample if view == _SAMPLE else {})
-    form.usual = dict(preset)
+        with _beside_hub_search(form, "dataset_name", "datasets"):
+            if not form.box("dataset_name", placeholder="owner/name, or a folder"):
+                form.missing["dataset_name"] = "Name the data set."
+        form.boxes("subset_name", "hub")
+    form.usual = space.flags | (space.sample if view == _SAMPLE else {})
     preview, columns = st.container(), st.container()
     # Drawn last but asked first, since how the file is read decides what its columns are.
     is_open = any(map(form.given, (*_FURTHER, *fields(ReadFlags))))
     with st.expander("Validation, test and file format", is_open):
         _further(form, offer, view)
     with preview:
-        rows = _preview(form, offer, preset.get("data"))
+        rows = _preview(form, offer)
     with columns:
-        _columns(form, offer, preset, rows)
-
-
-@st.cache_data(ttl=5, show_spinner=False)
-def _files() -> list[str]:
-    return sources.local_files()
+        _columns(form, offer, rows)
 
 
 def _file(form: Form, name: str, **options: Any) -> str:
     return form.suggest(name, _files(), upload=sources.keep_upload, **options)
-
-
-def _hub_data(form: Form) -> None:
-    name, finder = st.columns([3, 1], vertical_alignment="top")
-    with name:
-        if not form.box("dataset_name", placeholder="owner/name, or a folder"):
-            form.missing["dataset_name"] = "Name the data set."
-    with finder:
-        hub_search(form, "dataset_name", "datasets")
-    form.boxes("subset_name", "hub")
 
 
 def _further(form: Form, offer: SpaceOptions, view: str) -> None:
@@ -65,7 +56,7 @@ def _further(form: Form, offer: SpaceOptions, view: str) -> None:
         _file(form, "val")
         _file(form, "test")
     form.boxes("split", "dataset_size")
-    if offer.takes("cv"):
+    if "cv" in offer.data_flags:
         form.boxes("cv", "val_size", "test_size")
     for name in {"val", "test"} & form.settings.keys():
         with reporting(name, form.problems):
@@ -84,11 +75,11 @@ def first_rows(settings: dict[str, str], tags: bool, changed_at: float | None) -
     return sources.first_rows(settings, tags)
 
 
-def _preview(form: Form, offer: SpaceOptions, sample: str | None) -> Table | None:
+def _preview(form: Form, offer: SpaceOptions) -> Table | None:
     names = ("data", "dataset_name", "subset_name", "hub", *fields(ReadFlags))
     read = {name: form.settings[name] for name in names if name in form.settings}
     source = "dataset_name" if "dataset_name" in read else "data"
-    if not (name := read.setdefault(source, sample or "")):
+    if not (name := read.setdefault(source, form.usual.get("data", ""))):
         return None
     harmless = source == "data" and sources.is_harmless(name)
     if not harmless and st.session_state.get("may_read") != read:
@@ -113,80 +104,67 @@ def _short(cell: Any) -> str:
     return text if len(text) <= 80 else text[:79] + "…"
 
 
-def _columns(form: Form, offer: SpaceOptions, preset: dict[str, Any], rows: Table | None) -> None:
+def _columns(form: Form, offer: SpaceOptions, rows: Table | None) -> None:
     names = list(rows.frame.columns) if rows else []
-    chosen: dict[str, list[str]] = {}
 
     def column(name: str, many: bool = False, **options: Any) -> None:
         typed = form.suggest(name, names, many, **options)
-        chosen[name] = [] if not typed else [*map(str.strip, typed.split(","))] if many else [typed]
+        several = many or (name == "label" and typed not in names)
+        if rows and typed:
+            with reporting(name, form.problems):
+                for one in typed.split(",") if several else [typed]:
+                    rows.column(one.strip())
 
     with form.row(2):
-        if offer.takes("target"):
-            form.usual.setdefault("target", "one, or several: A,B")
+        if "target" in form.usual:
             column("target", many=True)
-            if not chosen["target"] and "target" not in preset:
+        elif "target" in offer.data_flags:
+            column("target", many=True, placeholder="one, or several: A,B")
+            if "target" not in form.settings:
                 form.missing["target"] = "Choose the column to predict."
         if offer.tags:
             column("first_sequence", label="Words column")
             column("label", label="Tags column")
-        elif offer.takes("label"):
+        elif "label" in offer.data_flags:
             column("first_sequence")
             column("label")
         else:
-            form.box("task", ["classification", "regression"])
+            form.box("task", offer.data_flags["task"].choices)
     with form.row(2):
-        if offer.takes("features"):
+        if "features" in offer.data_flags:
             column("features", many=True)
             column("drop", many=True)
-        elif offer.takes("second_sequence") and not offer.tags:
+        elif "second_sequence" in offer.data_flags and not offer.tags:
             column("second_sequence")
-            form.box("task")
+            form.box("task", offer.data_flags["task"].choices)
     with form.row(3):
-        if offer.takes("sample_weight"):
+        if "sample_weight" in offer.data_flags:
             column("sample_weight")
         form.box("class_weight")
         if not offer.tags:
             form.box("threshold", placeholder="0.5, or best")
-    for name, picked in chosen.items():
-        with reporting(name, form.problems):
-            for one in picked if rows else ():
-                assert rows
-                several = name == "label" and one not in names
-                for part in one.split(",") if several else [one]:
-                    rows.column(part.strip())
 
 
 def model(form: Form) -> None:
-    name, finder = st.columns([3, 1])
-    with name:
+    with _beside_hub_search(form, "model_name_or_path", "models"):
         usual = FLAGS["model_name_or_path"].default
         form.suggest("model_name_or_path", [usual, *_SMALL_MODELS, *_models()])
-    with finder:
-        hub_search(form, "model_name_or_path", "models")
     form.boxes("preprocessor", "max_length", "precision")
     form.box("trust_remote_code")
 
 
-@st.cache_data(ttl=5, show_spinner=False)
-def _models() -> list[str]:
-    return sources.local_models()
+def _beside_hub_search(form: Form, name: str, kind: Literal["models", "datasets"]) -> Any:
+    """Draws a search of the Hub that fills a flag's box, and returns the place for that box.
 
-
-@st.cache_data(ttl=30, show_spinner=False)
-def _found(kind: Literal["models", "datasets"], words: str) -> list[str] | None:
-    return sources.search_hub(kind, words)
-
-
-def hub_search(form: Form, name: str, kind: Literal["models", "datasets"]) -> None:
-    """The search words are not a setting, so opening a link never contacts the Hub."""
-    key, scope = f"hub-{kind}", form.scope
+    The search words are not a setting, so opening a link never contacts the Hub.
+    """
+    key, box = f"hub-{kind}", form.key(name)
 
     def take(found: str) -> None:
-        form.replace(name, scope, found)
-        st.session_state[key] = False
+        st.session_state.update({box: found, key: False})
 
-    with st.popover("Search the Hub", width="stretch", key=key, on_change="rerun"):
+    left, right = st.columns([3, 1])
+    with right.popover("Search the Hub", width="stretch", key=key, on_change="rerun"):
         label = f"Hugging Face {'models' if kind == 'models' else 'data sets'}"
         words = st.text_input(label, placeholder="Type, then Enter").strip()
         found = _found(kind, words) if words and st.session_state.get(key) else []
@@ -197,3 +175,4 @@ def hub_search(form: Form, name: str, kind: Literal["models", "datasets"]) -> No
         with st.container(gap=None):
             for one in dict.fromkeys(found or ()):
                 st.button(literal(one), type="tertiary", on_click=take, args=[one])
+    return left

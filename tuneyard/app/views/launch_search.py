@@ -1,8 +1,7 @@
 """The Launch form's hyperparameters, schedule, machines and result."""
 
 import os
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import streamlit as st
 
@@ -10,7 +9,7 @@ from tuneyard.app import settings
 from tuneyard.app.offer import SpaceOptions
 from tuneyard.app.settings import FLAGS, MORE, ON
 from tuneyard.app.views.widgets import HIDDEN_LABEL, Form, note, say
-from tuneyard.core.domains import Domain, show_condition
+from tuneyard.core.domains import Domain, is_number, show_condition
 from tuneyard.core.flags import COMMON_FLAGS, LIMITS, RunFlags, SearchFlags
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.decisions.schedulers import scheduler_of
@@ -21,7 +20,6 @@ from tuneyard.report.page import describe_method
 _TITLES = {
     "lr": "Learning rate",
     "batch_size": "Train batch size",
-    "weight_decay": "Weight decay",
     "warmup": "Warm-up",
     "lora": "LoRA rank",
     "lr_factor": "Learning rate's factor",
@@ -37,12 +35,9 @@ _EPOCHS = FLAGS["stop"].default
 
 def hyperparameters(form: Form, offer: SpaceOptions) -> None:
     _epochs(form, offer)
-    for name, (domain, default) in offer.hyperparameters().items():
-        usual = "A range that suits the model" if name in offer.suited else _described(domain)
-        _hyperparameter(
-            form, name, domain, default, usual + show_condition(offer.only_if.get(name))
-        )
-        if name == "batch_size" and offer.takes("per_device_eval_batch_size"):
+    for name in offer.hyperparameters():
+        _hyperparameter(form, offer, name)
+        if name == "batch_size" and "per_device_eval_batch_size" in offer.data_flags:
             _eval_batch_size(form)
 
 
@@ -51,15 +46,15 @@ def _described(domain: Domain) -> str:
     return ", ".join(parts if len(parts) <= 5 else [*parts[:3], "…", parts[-1]])
 
 
-def _row(title: str) -> tuple[Any, Any]:
-    """The places of its switch and its boxes. In a narrow window the boxes take the next line."""
+def _row(form: Form, name: str, title: str, modes: list[str], initial: str) -> tuple[Any, Any]:
+    """Draws a title and a switch. Returns the chosen mode, and the place for that mode's boxes."""
     row = st.container(horizontal=True, vertical_alignment="center")
     with row.container(width=110):
         say(title, "ty-label")
-    switch = row.container(width=275)
-    return switch, row.container(
-        horizontal=True, vertical_alignment="center", wrap=False, width=290
-    )
+    with row.container(width=275):
+        mode = form.view(name, title, modes, initial)
+    # In a narrow window the boxes take the next line.
+    return mode, row.container(horizontal=True, vertical_alignment="center", wrap=False, width=290)
 
 
 def _box(form: Form, name: str, title: str, initial: str) -> str:
@@ -67,30 +62,27 @@ def _box(form: Form, name: str, title: str, initial: str) -> str:
     return form.draw(st.text_input, name, initial, title, **HIDDEN_LABEL).strip()
 
 
-def _hyperparameter(form: Form, name: str, domain: Domain, default: Any, usual: str) -> None:
+def _hyperparameter(form: Form, offer: SpaceOptions, name: str) -> None:
+    domain, default = offer.hyperparameters()[name]
     title = _TITLES.get(name, name.replace("_", " ").capitalize())
-    given = settings.from_flag(
-        form.given(name), settings.suggest(domain, default), isinstance(default, list)
-    )
-    numeric = isinstance(default, int | float) and not isinstance(default, bool)
-    modes = ["Default", "Fixed", "Choices"] + ["Range"] * (numeric or given.mode == "Range")
-    switch, cells = _row(title)
-    with switch:
-        mode = cast(settings.Mode, form.view(name, title, modes, given.mode))
-    boxes = replace(given, mode=mode)
+    suggested = settings.suggest(domain, default)
+    boxes = settings.from_flag(form.given(name), suggested, isinstance(default, list))
+    modes = ["Default", "Fixed", "Choices"]
+    if is_number(default) or boxes.mode == "Range":
+        modes.append("Range")
+    boxes.mode, cells = _row(form, name, title, modes, boxes.mode)
     with cells:
-        if mode == "Default":
-            note(usual)
-        elif mode == "Fixed":
-            boxes = replace(boxes, value=_box(form, name, title, given.value))
-        elif mode == "Choices":
-            typed = _box(form, f"{name}-choices", f"{title}: choices", given.choices)
-            boxes = replace(boxes, choices=typed)
+        if boxes.mode == "Default":
+            usual = "A range that suits the model" if name in offer.suited else _described(domain)
+            note(usual + show_condition(offer.only_if.get(name)))
+        elif boxes.mode == "Fixed":
+            boxes.value = _box(form, name, title, boxes.value)
+        elif boxes.mode == "Choices":
+            boxes.choices = _box(form, f"{name}-choices", f"{title}: choices", boxes.choices)
         else:
-            low = _box(form, f"{name}-low", f"{title}: from", given.low)
-            high = _box(form, f"{name}-high", f"{title}: to", given.high)
-            log = form.draw(st.checkbox, f"{name}-log", given.log, "log")
-            boxes = replace(boxes, low=low, high=high, log=log)
+            boxes.low = _box(form, f"{name}-low", f"{title}: from", boxes.low)
+            boxes.high = _box(form, f"{name}-high", f"{title}: to", boxes.high)
+            boxes.log = form.draw(st.checkbox, f"{name}-log", boxes.log, "log")
     whole = isinstance(default, int) or "randint(" in form.given(name)
     form.set(name, settings.as_flag(boxes, whole))
 
@@ -101,36 +93,29 @@ def _epochs(form: Form, offer: SpaceOptions) -> None:
     linked = "Range" if least else "Fixed" if most else "Default"
     sketch = offer.sketch(form.settings)
     usual, pruned = sketch.spec, scheduler_of(sketch).rungs
-    switch, cells = _row("Epochs")
-    with switch:
-        mode = form.view("epochs", "Epochs", ["Default", "Fixed", "Range"], linked)
+    mode, cells = _row(form, "epochs", "Epochs", ["Default", "Fixed", "Range"], linked)
     with cells:
-        if mode == "Default" and not offer.found.space.flags:
-            note(_OWN.capitalize())
-        elif mode == "Default":
+        if mode == "Default":
             span = f"{usual.grace_period} to {usual.stop}" if pruned else usual.stop
-            note(span if usual.limited else "No limit")
+            known = span if usual.limited else "No limit"
+            note(known if offer.found.space.flags else _OWN.capitalize())
+            return
         if mode == "Range":
             least = _box(form, "grace_period", "Epochs: from", least or str(usual.grace_period))
-        if mode != "Default":
-            label = "Epochs: to" if mode == "Range" else "Epochs"
-            most = _box(form, "stop", label, most or str(usual.stop if usual.limited else _EPOCHS))
+        label = "Epochs: to" if mode == "Range" else "Epochs"
+        most = _box(form, "stop", label, most or str(usual.stop if usual.limited else _EPOCHS))
     if mode == "Range":
         form.set("grace_period", least)
-    if mode != "Default":
-        form.set("stop", most)
-    if mode == "Range" and least.isdecimal() and most.isdecimal() and int(least) > int(most):
-        form.problems["grace_period"] = "Give the fewest epochs first, then the most."
+        if least.isdecimal() and most.isdecimal() and int(least) > int(most):
+            form.problems["grace_period"] = "Give the fewest epochs first, then the most."
+    form.set("stop", most)
 
 
 def _eval_batch_size(form: Form) -> None:
     name, title = "per_device_eval_batch_size", "Eval batch size"
     usual = FLAGS[name].default
-    switch, cells = _row(title)
-    with switch:
-        mode = form.view(
-            name, title, ["Default", "Fixed"], "Fixed" if form.given(name) else "Default"
-        )
+    linked = "Fixed" if form.given(name) else "Default"
+    mode, cells = _row(form, name, title, ["Default", "Fixed"], linked)
     with cells:
         if mode == "Default":
             note(f"{usual}. It changes no score, so has no range.")
@@ -195,6 +180,7 @@ def machines(form: Form, offer: SpaceOptions) -> None:
 
 def _sagemaker(form: Form) -> None:
     form.settings[ON] = "sagemaker"
+    form.usual["output"] = "s3://<bucket>/tuneyard/<name>"
     with form.row(2):
         if not form.box("role", label="IAM role", placeholder="its name or ARN"):
             form.missing["role"] = "Name the role that the job runs as."
@@ -220,14 +206,12 @@ def _sagemaker(form: Form) -> None:
 
 
 def result(form: Form, offer: SpaceOptions) -> None:
-    on_s3 = form.settings.get(ON) == "sagemaker"
-    form.usual = {"output": "s3://<bucket>/tuneyard/<name>" if on_s3 else None, **form.usual}
     form.box("output")
     if offer.family and offer.family.blends:
         with form.row(2):
             form.box("ensemble", label="Most trials to blend")
             form.box("refit", label="Train the result again, on the validation rows too")
-    if offer.own_file or offer.takes("model_name_or_path"):
+    if offer.own_file or "model_name_or_path" in offer.data_flags:
         with form.row(2):
             form.box("push", placeholder="owner/name; it will be private")
             form.secret("HF_TOKEN", "Hub token")

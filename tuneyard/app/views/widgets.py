@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from html import escape
 from typing import Any, Literal
@@ -12,14 +12,14 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from tuneyard.app.guard import HOST
-from tuneyard.app.settings import FLAGS, SPACE, Problems, holds_secret, in_the_forms_words
+from tuneyard.app.settings import FLAGS, SPACE, Problems, holds_secret
 from tuneyard.core.flags import label as label_of
 from tuneyard.report.plotting import CONFIG, Chart
 from tuneyard.report.tables import Table
 
-Tone = Literal["error", "warning", "success", "info"]
-
 HIDDEN_LABEL: dict[str, Any] = {"label_visibility": "collapsed"}
+_MASKED = " (masked)"
+"""Ends the keys of the boxes for secrets."""
 _MISPLACED = (
     "This looks like a secret, so it is kept out of the link and the command. Put it in its "
     "masked box, or in the environment of the app."
@@ -53,7 +53,7 @@ def note(text: object) -> None:
     say(text, "ty-note")
 
 
-def notice(text: object, tone: Tone) -> None:
+def notice(text: object, tone: Literal["error", "warning", "success", "info"]) -> None:
     role = "alert" if tone == "error" else "status"
     style = f"ty-text ty-notice ty-{tone}" + " ty-code" * ("Traceback (most" in str(text))
     st.html(f'<div class="{style}" role="{role}">{escape(str(text))}</div>')
@@ -115,23 +115,13 @@ def shell(line: str) -> None:
     st.code(line, language=None, wrap_lines=True)
 
 
-def session_secrets() -> dict[str, str]:
-    """Environment variables for what this tab starts. They live in its session's memory only."""
-    return st.session_state.setdefault("secrets", {})
-
-
-def fill(settings: Mapping[str, str]) -> None:
-    """Starts the form afresh from these."""
-    edition = st.session_state.get("edition", 0) + 1
-    st.session_state.update(edition=edition, given=dict(settings), typed={})
-
-
 class Form:
     """Draws boxes, and collects what those on the screen hold."""
 
     def __init__(self) -> None:
         self.settings: dict[str, str] = {}
         self.secrets: dict[str, str] = {}
+        """Environment variables for what this tab starts. They are kept in its memory only."""
         self.problems: Problems = {}
         self.missing: Problems = {}
         """Empty boxes that must be filled. They are not called wrong before a button is pressed."""
@@ -142,6 +132,9 @@ class Form:
         """What empty boxes come to, where the space or the other boxes decide that."""
         self.scope = ""
         """While set to a space, the boxes are that space's own."""
+        self.link: dict[str, str] = st.session_state.setdefault("link", st.query_params.to_dict())
+        """The settings in the address that this tab was opened with."""
+        self._typed: dict[str, Any] = st.session_state.setdefault("typed", {})
         self._cells: Iterator[DeltaGenerator] = iter(())
 
     @contextmanager
@@ -178,25 +171,26 @@ class Form:
     def _described(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
         """A box's label, help and placeholder, unless the `options` have them."""
         declared = FLAGS.get(name)
-        usual = self.usual.get(name) or (declared and declared.shown_default) or "auto"
+        usual = self.usual.get(name)
+        if usual in (None, "", []):
+            usual = (declared and declared.shown_default) or "auto"
         usual = ", ".join(usual) if isinstance(usual, list) else str(usual).removesuffix(".0")
         about = declared and f"`--{name}`: {declared.help}".replace("<", "\\<")
         options = {"label": label_of(name, declared), "placeholder": usual, "help": about} | options
         self.labels[name] = options["label"]
         return options
 
-    def _key(self, name: str) -> str:
-        return f"{st.session_state['edition']}-{self.scope}-{name}"
+    def key(self, name: str) -> str:
+        return f"box-{self.scope}-{name}"
 
     def given(self, name: str) -> str:
         """What the link said."""
-        given = st.session_state["given"]
-        applies = self.scope in ("", given.get(SPACE) or "auto")
-        return given.get(name, "").strip() if applies else ""
+        applies = self.scope in ("", self.link.get(SPACE) or "auto")
+        return self.link.get(name, "").strip() if applies else ""
 
     def draw(self, widget: Any, name: str, initial: Any, *args: Any, **options: Any) -> Any:
         """Streamlit forgets a widget that is hidden for a moment. This remembers it."""
-        key, typed = self._key(name), st.session_state["typed"]
+        key, typed = self.key(name), self._typed
         st.session_state.setdefault(key, typed.get(key, initial))
         if "choices" in options:  # What was linked is a choice too, right or wrong.
             held = filter(None, [st.session_state[key]])
@@ -207,19 +201,15 @@ class Form:
     def set(self, name: str, value: str | None) -> str:
         self.slots[name] = st.empty()
         value = (value or "").strip()
-        if holds_secret(value, self._all_secrets()):
+        held = [*self._typed.items(), *st.session_state.items()]
+        secrets = [typed.strip() for key, typed in held if key.endswith(_MASKED)]
+        if holds_secret(value, secrets):
             self.problems[name] = _MISPLACED
-            return ""
-        if "\0" in value:
+        elif "\0" in value:
             self.problems[name] = "This holds a null character. Type it again."
-            return ""
-        if value:
+        elif value:
             self.settings[name] = value
-        return value
-
-    def _all_secrets(self) -> list[str]:
-        typed = (v for k, v in st.session_state.items() if str(k).startswith("secret-"))
-        return [*session_secrets().values(), *(str(value).strip() for value in typed)]
+        return self.settings.get(name, "")
 
     def view(self, name: str, label: str, modes: Sequence[str], initial: str, **more: Any) -> str:
         """Chooses which boxes are shown. It is no setting itself."""
@@ -239,7 +229,7 @@ class Form:
         Streamlit's own such box drops what is typed unless Enter follows, and on Enter takes the
         closest choice even if another is exact. With `many`, a choice is added to the others.
         """
-        key, options = self._key(name), self._described(name, options)
+        key, options = self.key(name), self._described(name, options)
 
         def take() -> None:
             held = st.session_state[key].split(",") if many else []
@@ -268,30 +258,19 @@ class Form:
                 self.problems[name] = lost
             return self.set(name, value)
 
-    def replace(self, name: str, scope: str, value: str) -> None:
-        """For a callback, which runs before the boxes are drawn."""
-        st.session_state[f"{st.session_state['edition']}-{scope}-{name}"] = value
-
     def secret(self, variable: str, label: str) -> None:
-        key = f"secret-{variable}"
-        st.session_state.setdefault(key, session_secrets().get(variable, ""))
         about = f"Passed to the search as `{variable}`, and stored nowhere."
+        masked = {"type": "password", "help": about, "placeholder": "Optional"}
         with next(self._cells, nullcontext()):
-            value = st.text_input(
-                label, type="password", key=key, help=about, placeholder="Optional"
-            )
+            value = self.draw(st.text_input, variable + _MASKED, "", label, **masked).strip()
             self.slots[variable] = st.empty()
-        session_secrets().pop(variable, None)
         # An HTTP library would quote a malformed header in its error, and so in the log.
-        if not all("!" <= character <= "~" for character in value.strip()):
+        if not all("!" <= character <= "~" for character in value):
             self.problems[variable] = "This has a space or an unusual sign in it. Paste it again."
-        elif value.strip():
-            self.secrets[variable] = session_secrets()[variable] = value.strip()
+        elif value:
+            self.secrets[variable] = value
 
     def error(self, message: str) -> None:
-        notice(in_the_forms_words(message, self.labels), "error")
-
-    def complain(self, problems: Problems) -> None:
-        for name, problem in problems.items():
-            with self.slots[name]:
-                self.error(problem)
+        """Shows it with each flag that has a box called by that box's label."""
+        quoted = {f"--{name}": f"“{label}”" for name, label in self.labels.items()}
+        notice(re.sub(r"--\w+", lambda flag: quoted.get(flag[0], flag[0]), message), "error")
