@@ -8,9 +8,9 @@ import socket
 import subprocess
 import sys
 import threading
-import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -48,19 +48,12 @@ class MlflowUi:
         self.address = _link(store)
         self.served = False
         """Whether `address` is our own server, which asks for the token."""
-        self._named = named
         self._token = ""
-
-    @property
-    def flags(self) -> list[str]:
+        uri = store or "off"
+        has_password = uri != without_password(uri)
+        self.flags = ["--mlflow", uri] if named and not has_password else []
         """What sends a new search to this store. A password goes by `environment` instead."""
-        uri = self.store or "off"
-        return ["--mlflow", uri] if self._named and uri == without_password(uri) else []
-
-    @property
-    def environment(self) -> dict[str, str]:
-        secret = self.store and self.store != without_password(self.store)
-        return {"MLFLOW_TRACKING_URI": str(self.store)} if secret else {}
+        self.environment = {"MLFLOW_TRACKING_URI": uri} if has_password else {}
 
     @contextmanager
     def serving(self, port: int | None, token: str, warn: Callable[[str], None]) -> Iterator[None]:
@@ -71,7 +64,7 @@ class MlflowUi:
         with scratch_folder() as scratch:
             with listen(port, _PORT, "--mlflow_port") as listener:
                 process = subprocess.Popen(
-                    calling(run_server),
+                    calling(__name__, "run_server"),
                     env=os.environ | PRIVATE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
                     cwd=scratch,  # For whatever MLflow writes into its working folder.
                     stdin=subprocess.PIPE,
@@ -122,14 +115,11 @@ class MlflowUi:
         return self.address
 
     def _ask(self, question: str, **body: Any) -> Any:
-        request = urllib.request.Request(
-            f"{self.address}/api/2.0/mlflow/{question}",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json", "Authorization": f"Bearer {self._token}"},
-        )
-        unproxied = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with unproxied.open(request, timeout=1) as answer:
-            return json.load(answer)
+        """Not by `urllib`, which would send the token through the environment's proxy."""
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._token}"}
+        with closing(HTTPConnection(str(self.address).removeprefix("http://"), timeout=1)) as ours:
+            ours.request("POST", f"/api/2.0/mlflow/{question}", json.dumps(body), headers)
+            return json.load(ours.getresponse())
 
 
 def _link(uri: str | None) -> str | None:

@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,8 @@ from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.exported import open_export, predict_file
 
 SHOWN_ROWS = 200
+Export = tuple[str, float]
+"""A search's folder, and when its winner was exported."""
 
 
 @dataclass(frozen=True)
@@ -42,34 +43,32 @@ class ModelProcess:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._held: tuple[str, float] | None = None
+        self._held: Export | None = None
         self._process: subprocess.Popen[str] | None = None
 
-    def typed(self, folder: str, exported_at: float, row: Mapping[str, str]) -> Answer:
-        reply = self._ask((folder, exported_at), {"row": dict(row)})
+    def typed(self, model: Export, row: dict[str, str]) -> Answer:
+        reply = self._ask(model, {"row": row})
         return Answer(pd.DataFrame([reply["row"]]), 1, reply["warnings"])
 
-    def uploaded(
-        self, folder: str, exported_at: float, name: str, content: bytes, probabilities: bool
-    ) -> Answer:
+    def uploaded(self, model: Export, name: str, content: bytes, probabilities: bool) -> Answer:
         with passing_folder() as inputs, passing_folder() as outputs:
             # The name is kept for its ending and for messages.
             data = Path(inputs) / (Path(name).name.strip(".") or "upload")
             data.write_bytes(content)
             output = Path(outputs) / "predictions.csv"
             question = {"data": str(data), "output": str(output), "probabilities": probabilities}
-            reply = self._ask((folder, exported_at), question)
+            reply = self._ask(model, question)
             first = next(read_chunks(output, ReadFlags(sep=",", encoding="utf-8"))).frame
             shown = first.head(SHOWN_ROWS)
             return Answer(shown, reply["rows"], reply["warnings"], output.read_bytes())
 
-    def _ask(self, model: tuple[str, float], question: dict[str, Any]) -> dict[str, Any]:
+    def _ask(self, model: Export, question: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
             if model != self._held or not self._process or self._process.poll() is not None:
                 self.close()
                 self._held, pipe = model, subprocess.PIPE
                 self._process = subprocess.Popen(
-                    [*calling(answer), model[0]],
+                    [*calling(__name__, "answer"), model[0]],
                     env=child_environment(secrets_of(model[0])),
                     stdin=pipe,
                     stdout=pipe,

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from pydantic import BaseModel
 
 import tuneyard
 from tuneyard.core.process import command, environment
+from tuneyard.core.scratch import cache_folder
 from tuneyard.errors import TELL_FLAG, InputError
 from tuneyard.store.folder import SearchFolder
 
@@ -55,20 +56,17 @@ def using_secrets(folder: str) -> Iterator[None]:
         yield
 
 
-def calling(function: Callable[[], None]) -> list[str]:
+def calling(module: str, function: str) -> list[str]:
     """The command that runs one of our functions, with no working folder on its `sys.path`."""
-    return _python(f"from {function.__module__} import {function.__name__} as run; run()")
-
-
-def _python(code: str) -> list[str]:
     home = str(Path(tuneyard.__file__).parents[1])
-    return [sys.executable, "-P", "-c", f"import sys; sys.path.append({home!r}); {code}"]
+    code = f"import sys; sys.path.append({home!r}); from {module} import {function}; {function}()"
+    return [sys.executable, "-P", "-c", code]
 
 
 def _program() -> list[str]:
     if sys.argv[0].endswith("tune_main.py"):
         return [sys.executable, sys.argv[0]]
-    return _python("from tuneyard.cli.main import main; main()")
+    return calling("tuneyard.cli.main", "main")
 
 
 def _run(
@@ -142,14 +140,9 @@ class Launch(BaseModel):
         shutil.rmtree(_launch_folder(self.folder), ignore_errors=True)
 
 
-def _launches_folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache.resolve() / "tuneyard" / "launches"
-
-
 def _launch_folder(folder: str) -> Path:
     """Not in the search's folder, which must not exist before the search has been checked."""
-    return _launches_folder() / hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
+    return cache_folder() / "launches" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
 
 
 def _read(home: Path) -> Launch | None:
@@ -164,7 +157,7 @@ def launch_of(folder: SearchFolder) -> Launch | None:
 
 def launches() -> list[Launch]:
     """Those from this working folder."""
-    found = map(_read, _launches_folder().glob("*"))
+    found = map(_read, cache_folder().glob("launches/*"))
     return [launch for launch in found if launch and launch.started_in == Path.cwd()]
 
 
@@ -203,18 +196,17 @@ def _process_with(pid: int, file: Path) -> psutil.Process | None:
     return None
 
 
-def runner(folder: SearchFolder) -> psutil.Process | None:
-    """The process of this machine that runs the search, whoever started it."""
-    if (holder := folder.holder()) and (process := _process_with(holder.pid, holder.lock)):
-        return process
-    # Ours may not hold the lock yet. On S3 it never holds one of this machine's.
-    launch = launch_of(folder)
-    return _process_with(launch.pid, launch.log) if launch else None
-
-
 def stop(folder: SearchFolder) -> None:
-    """As Ctrl-C does, which a notebook that runs the search survives too."""
-    if process := runner(folder):
+    """Interrupts the process of this machine that runs the search, whoever started it.
+
+    It does as Ctrl-C does, which a notebook that runs the search survives too.
+    """
+    holder, launch = folder.holder(), launch_of(folder)
+    process = _process_with(holder.pid, holder.lock) if holder else None
+    # Ours may not hold the lock yet. On S3 it never holds one of this machine's.
+    if launch and not process:
+        process = _process_with(launch.pid, launch.log)
+    if process:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(signal.SIGINT)
     elif folder.is_running():

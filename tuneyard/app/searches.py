@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 from tuneyard.app.processes import Launch, error_in, launch_of, launches, using_secrets
 from tuneyard.core.flags import RunFlags, SearchFlags, checked
-from tuneyard.core.s3 import S3Path, place
-from tuneyard.decisions.records import Key
+from tuneyard.core.s3 import place
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.commands import domain_text
@@ -17,13 +16,11 @@ from tuneyard.report.page import charts
 from tuneyard.report.plotting import Chart
 from tuneyard.report.review import Review, data_name, population, trial_limit
 from tuneyard.report.steps import NextSteps
-from tuneyard.report.terminal import readable
 from tuneyard.report.verdict import exported_score
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import sort_flags, spelt
 from tuneyard.spec.resolve import check_change, extended_params
 from tuneyard.store.folder import SearchFolder, searches
-from tuneyard.store.logs import read_log
 from tuneyard.store.removal import sizes
 
 _LISTED = 4096
@@ -129,8 +126,6 @@ class Search:
 
     @property
     def on_sagemaker(self) -> bool:
-        if not isinstance(self.folder.path, S3Path):
-            return False
         if self.launch and self.launch.arguments[0] == "sagemaker":
             return True
         with suppress(OSError, TuneyardError), using_secrets(self.pulse.folder):
@@ -169,11 +164,6 @@ def entry(taken: Pulse) -> Entry:
     if (score := exported_score(state)) is None:
         return found
     return replace(found, metric=spec.metric, score=score, cost=state.objective.cost(score))
-
-
-def trial_log(search: Search, trial: Key) -> str:
-    with using_secrets(search.pulse.folder):
-        return readable(read_log(search.folder.log(trial)))
 
 
 def known() -> list[SearchFolder]:

@@ -1,7 +1,7 @@
 """Serves the app and MLflow's UI on loopback, until a signal ends both."""
 
 import secrets
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import streamlit as st
 from streamlit.web import bootstrap
@@ -39,27 +39,19 @@ _OPTIONS = {
 def serve(port: int | None, mlflow: str | None, mlflow_port: int | None) -> None:
     terminal, store = Terminal(), tracking_uri(mlflow)
     token = secrets.token_hex(24)  # It is printed, and put in no file, argument or variable.
-    with ExitStack() as stack:
-        listener = stack.enter_context(listen(port, _PORT, "--port"))
+    tracking = MlflowUi(store, named=mlflow is not None)
+    listener = listen(port, _PORT, "--port")
+    with listener, tracking.serving(mlflow_port, token, terminal.warn):
         port = listener.getsockname()[1]
-        tracking = MlflowUi(store, named=mlflow is not None)
-        stack.enter_context(tracking.serving(mlflow_port, token, terminal.warn))
-        app = _app(port, tracking)
+        # Not `streamlit run`, which puts the script's folder on `sys.path` and picks its own port.
+        bootstrap.load_config_options(_OPTIONS | {"server.port": port})
+
+        from tuneyard.app.views import pages  # Only now, or Streamlit would warn of its caches.
+
+        app = st.App(lambda: pages.draw(tracking))
         terminal.say(f"Tuneyard: http://{HOST}:{port}/?token={token}", "bold")
         if address := tracking.address:
             terminal.say(f"MLflow:   {address}" + (f"/?token={token}" if tracking.served else ""))
         terminal.say("Ctrl-C stops serving. Searches that are running go on.", "dim")
         with suppress(KeyboardInterrupt):  # The ordinary way to end.
             run_guarded(app, listener, token)
-
-
-def _app(port: int, tracking: MlflowUi) -> st.App:
-    """Not `streamlit run`, which puts the script's folder on `sys.path` and picks its own port."""
-    bootstrap.load_config_options(_OPTIONS | {"server.port": port})
-
-    from tuneyard.app.views import pages  # Only now, or Streamlit would warn of its caches.
-
-    def draw() -> None:
-        pages.draw(tracking)
-
-    return st.App(draw)

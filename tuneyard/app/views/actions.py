@@ -38,7 +38,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
     if search.busy and status not in ("finished", "failed"):
         st.button("Stop", on_click=_stop, args=[search], help="Committed work is kept.")
     elif unfinished:
-        arguments = [search, searches.resume(search), tracking]
+        arguments = [tracking, search, searches.resume(search)]
         st.button("Resume", type="primary", on_click=_run, args=arguments, disabled=search.busy)
     elif review is None and search.launch and not search.busy:
         st.button("Remove from the list", on_click=_forget, args=[search.launch])
@@ -50,10 +50,10 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
     steps = NextSteps(review.state, search.folder)
     if unfinished or status == "finished":
         with st.popover("Extend", disabled=search.busy, key="extend", on_change="rerun"):
-            _extend(search, review, steps, tracking)
+            _extend(search, review, steps)
     if status == "finished" and steps.can_confirm:
         with st.popover("Confirm", disabled=search.busy, key="confirm", on_change="rerun"):
-            _confirm(search, review, tracking)
+            _confirm(search, review)
     if dashboard := search.pulse.dashboard:
         st.link_button("Ray dashboard ↗", f"http://{dashboard}", help=_TOKEN)
     if link := tracking.link(review.spec):
@@ -65,7 +65,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
             _remove(search, review)
 
 
-def _run(search: Search, arguments: list[str], tracking: MlflowUi) -> None:
+def _run(tracking: MlflowUi, search: Search, arguments: list[str]) -> None:
     st.session_state.update(extend=False, confirm=False)
     _memory(search).clear()
     secrets = tracking.environment | processes.secrets_of(search.pulse.folder)
@@ -82,9 +82,8 @@ def _stop(search: Search) -> None:
         # A signal would end only the launcher, not the job. There is no job before the folder.
         if search.in_a_job and (search.review or search.problem):
             arguments = ["sagemaker", "stop", search.pulse.folder]
-            memory["stop_job"] = processes.ShortCommand(
-                arguments, processes.secrets_of(search.pulse.folder)
-            )
+            secrets = processes.secrets_of(search.pulse.folder)
+            memory["stop_job"] = processes.ShortCommand(arguments, secrets)
         else:
             processes.stop(search.folder)
         memory["stopping"] = True
@@ -116,7 +115,7 @@ def outcome(search: Search) -> None:
         notice("Stopping…", "info")
 
 
-def _extend(search: Search, review: Review, steps: NextSteps, tracking: MlflowUi) -> None:
+def _extend(search: Search, review: Review, steps: NextSteps) -> None:
     if steps.used_up:
         note(used_up_notice(review.state))
     note("Each limit counts from the start of the search.")
@@ -133,10 +132,10 @@ def _extend(search: Search, review: Review, steps: NextSteps, tracking: MlflowUi
         note("The learning rate has decayed to zero, so more epochs need a new search.")
     more = searches.extension(steps, raised, grown)
     refusal = _MEND if wrong else "" if more else "Raise a limit or add a value first."
-    _submit("Extend the search", search, [*searches.extend(search), *more], tracking, refusal)
+    _submit("Extend the search", search, [*searches.extend(search), *more], refusal)
 
 
-def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
+def _confirm(search: Search, review: Review) -> None:
     note("Retrains the best settings and the default on fresh seeds, and says which really wins.")
     if search.on_sagemaker:
         note("This runs on this machine, not on SageMaker.")
@@ -144,7 +143,7 @@ def _confirm(search: Search, review: Review, tracking: MlflowUi) -> None:
     top = _checked_box("Best trials", last.top if last else TOP, partial(_whole, 1), wrong)
     seeds = _checked_box("Seeds for each", last.seeds if last else SEEDS, partial(_whole, 2), wrong)
     arguments = ["confirm", search.argument, "--top", top, "--seeds", seeds]
-    _submit("Retrain the finalists", search, arguments, tracking, _MEND if wrong else "")
+    _submit("Retrain the finalists", search, arguments, _MEND if wrong else "")
 
 
 def _whole(least: int, typed: str) -> None:
@@ -194,19 +193,17 @@ def _delete(search: Search) -> None:
         _forget(search.launch)
 
 
-def _submit(
-    label: str, search: Search, arguments: list[str], tracking: MlflowUi, refusal: str
-) -> None:
+def _submit(label: str, search: Search, arguments: list[str], refusal: str) -> None:
     # Disabled or with a callback, it would miss a number typed just before the click.
     if st.button(label, type="primary"):
         if not refusal:
-            st.session_state["ordered"] = (search, arguments, tracking)
+            st.session_state["ordered"] = (search, arguments)
             st.rerun()
         notice(refusal, "error")
     shell(command(*arguments))
 
 
-def run_ordered() -> None:
+def run_ordered(tracking: MlflowUi) -> None:
     """Runs what `_submit` queued. Call it before drawing, while the pop-up can still be closed."""
     if order := st.session_state.pop("ordered", None):
-        _run(*order)
+        _run(tracking, *order)

@@ -11,20 +11,9 @@ from streamlit.navigation.page import Page
 from tuneyard.app import processes
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Pulse, Search, bytes_in, entry, known, pulse
-from tuneyard.app.views import actions, launch
+from tuneyard.app.views import actions, launch, widgets
 from tuneyard.app.views import search as search_page
-from tuneyard.app.views.widgets import (
-    as_browsed,
-    literal,
-    note,
-    notice,
-    pill,
-    plot,
-    say,
-    shell,
-    span,
-    titled_table,
-)
+from tuneyard.app.views.widgets import HIDDEN_LABEL, literal, note, notice, say
 from tuneyard.core.process import command
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.errors import InputError, TuneyardError
@@ -66,7 +55,7 @@ def draw(tracking: MlflowUi) -> None:
         st.page_link(form)
         st.page_link(listing)
         if tracking.address:
-            st.page_link(as_browsed(tracking.address), label="MLflow ↗")
+            st.page_link(widgets.as_browsed(tracking.address), label="MLflow ↗")
     try:
         chosen.run()
     except (TuneyardError, OSError) as error:
@@ -74,7 +63,7 @@ def draw(tracking: MlflowUi) -> None:
 
 
 def _searches_page(tracking: MlflowUi, form: Page) -> None:
-    actions.run_ordered()
+    actions.run_ordered(tracking)
     if len(names := [*dict.fromkeys(filter(None, st.query_params.get_all(_PARAMETER)))]) > 1:
         _comparison(names)
     elif names:
@@ -128,10 +117,10 @@ def _comparison(names: list[str]) -> None:
         notice(comparison.verdict, "warning")
     else:
         say(comparison.verdict, "ty-verdict")
-    plot("comparison", comparison.chart())
+    widgets.plot("comparison", comparison.chart())
     for title, content in comparison.tables().items():
-        titled_table(title, content)
-    shell(command("compare", *folders))
+        widgets.titled_table(title, content)
+    widgets.shell(command("compare", *folders))
 
 
 def _listing(folders: list[SearchFolder]) -> None:
@@ -140,14 +129,14 @@ def _listing(folders: list[SearchFolder]) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         st.subheader("Searches", anchor=False)
         hint = "Filter by name, state or data"
-        words = st.text_input("Filter", placeholder=hint, width=240, label_visibility="collapsed")
+        words = st.text_input("Filter", placeholder=hint, width=240, **HIDDEN_LABEL)
         order = st.segmented_control(
-            "Sort by", list(_ORDERS), default="Latest", required=True, label_visibility="collapsed"
+            "Sort by", list(_ORDERS), default="Latest", required=True, **HIDDEN_LABEL
         )
         about = "Tick two searches or more."
         st.button("Compare", on_click=_open, args=ticked, disabled=len(ticked) < 2, help=about)
     pulses = {str(folder): pulse(folder) for folder in folders}
-    matching = [name for name, taken in pulses.items() if _matches(words, name, taken)]
+    matching = [name for name in pulses if not words or _matches(words, name, pulses[name])]
     matching.sort(key=lambda name: _ORDERS[order or "Latest"](pulses[name]))
     most = st.session_state.setdefault("listed", _PAGE)
     with st.container(key="searches", gap=None):
@@ -166,10 +155,8 @@ def _listing(folders: list[SearchFolder]) -> None:
 
 
 def _matches(words: str, name: str, taken: Pulse) -> bool:
-    def text() -> str:
-        return f"{name} {entry(taken).status} {entry(taken).data}".casefold()
-
-    return all(word in text() for word in words.casefold().split())
+    text = f"{name} {entry(taken).status} {entry(taken).data}".casefold()
+    return all(word in text for word in words.casefold().split())
 
 
 def _row(where: str, taken: Pulse, ticked: list[str]) -> None:
@@ -177,13 +164,13 @@ def _row(where: str, taken: Pulse, ticked: list[str]) -> None:
     label, found = literal(where.removeprefix("results/")), entry(taken)
     with name.container(horizontal=True, vertical_alignment="center", wrap=False, gap="xsmall"):
         box = {"key": f"tick-{where}", "on_change": _tick, "args": [where, ticked]}
-        st.checkbox(f"Tick {label}", where in ticked, label_visibility="collapsed", **box)
+        st.checkbox(f"Tick {label}", where in ticked, **HIDDEN_LABEL, **box)
         st.button(label, key=f"open-{where}", type="tertiary", on_click=_open, args=[where])
-    state.html(pill(found.status))
+    state.html(widgets.pill(found.status))
     best = f"{found.metric} {number(found.score)}" if found.metric else ""
     facts = found.data, found.trials, best, size(bytes_in(taken)), _ago(taken.changed_at)
     for cell, text in zip(cells, facts, strict=True):
-        cell.html(span(text, "ty-cell"))
+        cell.html(widgets.span(text, "ty-cell"))
 
 
 def _tick(where: str, ticked: list[str]) -> None:
@@ -214,12 +201,8 @@ def _keep_fresh(busy: list[Pulse], paths: list[object], drawn_at: float) -> None
 
 def _elsewhere() -> None:
     with st.form("elsewhere", border=False), st.container(horizontal=True):
-        typed = st.text_input(
-            "Another search",
-            placeholder="A search from elsewhere: its folder, or s3://…",
-            label_visibility="collapsed",
-            width=420,
-        ).strip()
+        hint = "A search from elsewhere: its folder, or s3://…"
+        typed = st.text_input("Another search", placeholder=hint, width=420, **HIDDEN_LABEL).strip()
         if st.form_submit_button("Open") and typed:
             _open(typed)
             st.rerun()

@@ -8,6 +8,7 @@ import streamlit as st
 
 from tuneyard.app import searches
 from tuneyard.app.mlflow_ui import MlflowUi
+from tuneyard.app.processes import using_secrets
 from tuneyard.app.searches import Search, pulse
 from tuneyard.app.views import actions, trying
 from tuneyard.app.views.widgets import note, notice, pill, plot, say, shell, span, titled_table
@@ -16,8 +17,9 @@ from tuneyard.decisions.state import SearchState
 from tuneyard.report import tables
 from tuneyard.report.advice import advise
 from tuneyard.report.review import Review, failures, first_failure, notices, workload
-from tuneyard.report.terminal import counted, out_of
+from tuneyard.report.terminal import counted, out_of, readable
 from tuneyard.report.verdict import conditions, facts, pinned_revisions, verdict, winning_settings
+from tuneyard.store.logs import read_log
 
 _TABS = ("Leaderboard", "Plots", "Try the winner", "Log")
 _WHOLE_SEARCH = "The search"
@@ -41,21 +43,13 @@ def page(search: Search, tracking: MlflowUi) -> None:
         if search.review:
             _summary(search, search.review)
     pause = 2
-    if review := search.review:
-        leaderboard, drawn, tried, log = st.tabs(_TABS, key="tab", on_change="rerun")
-        with leaderboard:
-            if leaderboard.open:
-                _tables(search, review)
-        with drawn:
-            if drawn.open:
-                _plots(search)
-        with tried:
-            if tried.open:
-                trying.panel(search, review)
-        with log:
-            if log.open:
-                _logs(search, review)
-        pause = 10 if drawn.open else pause
+    if search.review:
+        tabs = st.tabs(_TABS, key="tab", on_change="rerun")
+        for tab, draw in zip(tabs, (_tables, _plots, trying.panel, _logs), strict=True):
+            if tab.open:
+                with tab:
+                    draw(search, search.review)
+                pause = 10 if draw is _plots else pause
     elif search.launch:
         _log(search)
     _keep_fresh(search, _log_size(search), time.time() + pause - 0.5)
@@ -127,15 +121,19 @@ def _progress(state: SearchState) -> None:
 def _logs(search: Search, review: Review) -> None:
     trials = [*review.state.trials.values(), *review.state.repeats.values()]
     keys = {trial.name.capitalize(): trial.key for trial in trials}
-    sources = [_WHOLE_SEARCH, *keys]
     # A search from a terminal has no log of its own here.
     first = None if search.launch else first_failure(review.state) or next(iter(trials), None)
     name = f"log-{search.pulse.folder}"
     st.session_state.setdefault(name, first.name.capitalize() if first else _WHOLE_SEARCH)
-    chosen = st.selectbox("Output of", sources, key=name, width=240, filter_mode=None)
+    chosen = st.selectbox(
+        "Output of", [_WHOLE_SEARCH, *keys], key=name, width=240, filter_mode=None
+    )
     if chosen == _WHOLE_SEARCH:
         _log(search)
-    elif printed := searches.trial_log(search, keys[chosen]):
+        return
+    with using_secrets(search.pulse.folder):
+        printed = readable(read_log(search.folder.log(keys[chosen])))
+    if printed:
         with st.container(height=480, border=False, autoscroll=search.busy):
             st.code(printed, language=None)
     else:
@@ -207,7 +205,7 @@ def _leaderboard(board: tables.Table) -> None:
     st.dataframe(styled, hide_index=True, placeholder="-", column_config=widths, key="board")
 
 
-def _plots(search: Search) -> None:
+def _plots(search: Search, review: Review) -> None:
     with st.spinner("Drawing…"):
         charts = searches.plots(search.pulse)
     free: list = []

@@ -46,26 +46,25 @@ def panel(search: Search, review: Review) -> None:
         asked = button.form_submit_button("Predict", type="primary", disabled=not row)
         with result:
             if asked:
-                answers["typed"] = row, _attempt(lambda: _MODEL.typed(*model, row))
-            if "typed" in answers:
-                _show_typed(family.takes_words, *answers["typed"])
+                answers.update(row=row, typed=_attempt(_MODEL.typed, model, row))
+            if answer := _answered(answers.get("typed")):
+                _show_typed(family.takes_words, answers["row"], answer)
     with right, st.form("upload"):
         file = st.file_uploader("Or a file of rows, in any format that a search reads")
         every = st.checkbox("With each class's probability")
         if st.form_submit_button("Predict the file"):
             answers["file"] = "Choose a file first."
             if file:
-                answers["file"] = _attempt(
-                    lambda: _MODEL.uploaded(*model, file.name, file.getvalue(), every)
-                )
-    if "file" in answers:
-        _show_file(answers["file"])
+                content = file.getvalue()
+                answers["file"] = _attempt(_MODEL.uploaded, model, file.name, content, every)
+    if answer := _answered(answers.get("file")):
+        _show_file(answer)
 
 
-def _attempt(predict: Callable[[], Answer]) -> Answer | str:
+def _attempt(predict: Callable[..., Answer], *arguments: object) -> Answer | str:
     try:
         with st.spinner(_LOADING):
-            return predict()
+            return predict(*arguments)
     except (TuneyardError, OSError) as error:
         return str(error)
 
@@ -99,18 +98,16 @@ def _example(review: Review) -> dict[str, str]:
     return {}
 
 
-def _answered(answer: Answer | str) -> Answer | None:
+def _answered(answer: Answer | str | None) -> Answer | None:
     if isinstance(answer, str):
         notice(answer, "error")
         return None
-    if answer.warnings:
+    if answer and answer.warnings:
         notice("\n".join(answer.warnings), "warning")
     return answer
 
 
-def _show_typed(tagged: bool, row: dict[str, str], given: Answer | str) -> None:
-    if not (answer := _answered(given)):
-        return
+def _show_typed(tagged: bool, row: dict[str, str], answer: Answer) -> None:
     predicted = answer.frame.astype(object).iloc[0].to_dict()
     if tagged:
         words, tags = lists_of(pd.Series(list(row.values())))[0], predicted["prediction"]
@@ -131,9 +128,7 @@ def _spelled(name: str, value: object) -> str:
     return f"{value:.1%}" if name.startswith("confidence") else number(value)
 
 
-def _show_file(given: Answer | str) -> None:
-    if not (answer := _answered(given)):
-        return
+def _show_file(answer: Answer) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         name = "predictions.csv"
         st.download_button("Download predictions.csv", answer.csv or b"", name, on_click="ignore")
