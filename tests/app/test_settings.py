@@ -3,16 +3,17 @@
 from pathlib import Path
 
 import pytest
+from ray import tune
 
 from tuneyard.app import settings
-from tuneyard.app.offer import space_options
+from tuneyard.app.offer import SpaceOptions, space_options
 from tuneyard.app.processes import error_in, flag_at_fault
 from tuneyard.cli.arguments import call
 from tuneyard.cli.main import run
 from tuneyard.core.domains import Choice, Range, is_number
-from tuneyard.errors import TELL_FLAG
+from tuneyard.errors import TELL_FLAG, InputError
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.space import space_names
+from tuneyard.spec.space import SearchSpace, find_space, space_names
 
 
 def problems(**given):
@@ -54,6 +55,17 @@ def test_a_mistake_is_laid_at_its_own_box(given, name, words):
     Path("taken/file").touch()
     found = problems(**given)
     assert list(found) == [name] and words in found[name]
+
+
+def test_a_conflict_with_the_spaces_own_flags_is_laid_at_the_one_box_that_causes_it():
+    def offer(**flags):
+        space = SearchSpace(len, {"x": tune.uniform(0, 1)}, plateau=3, **flags)
+        return SpaceOptions(find_space(space))
+
+    given = {"space": "table", "schedule": "pbt", "seed": "1", "cpu": "2"}
+    assert list(offer().problems(given)) == ["schedule"]
+    with pytest.raises(InputError, match="cannot use --plateau"):
+        offer(schedule="pbt").problems({"space": "table"})
 
 
 def test_checking_imports_no_space_file():

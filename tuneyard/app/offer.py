@@ -66,6 +66,10 @@ class SpaceOptions:
             try:
                 return resolve(self.found, flags), problems
             except InputError as error:
+                if not flags:
+                    raise  # The space itself is at fault.
+                # If the same error has come again, the setting that it was laid at is innocent.
+                problems = {name: said for name, said in problems.items() if said != str(error)}
                 name = error.flag if error.flag in flags else list(flags)[-1]
                 problems[name] = str(error)
                 del flags[name]
