@@ -134,10 +134,10 @@ def test_a_secret_is_recognised_in_an_ordinary_box(value, secret):
     ],
 )
 def test_an_error_of_the_whole_plan_names_its_box(flags, name, monkeypatch, capsys):
-    monkeypatch.setenv(TELL_FLAG, "1")
+    monkeypatch.setenv(TELL_FLAG, "The setting to mend: ")
     assert run([*flags.split(), "--dry_run"]) == 2
     output = capsys.readouterr().err
-    assert flag_at_fault(output) == name and TELL_FLAG not in error_in(output)
+    assert flag_at_fault(output) == name and "setting to mend" not in error_in(output)
 
 
 def test_the_boxes_stay_flags_whatever_a_users_file_calls_its_hyperparameters():

@@ -25,7 +25,8 @@ from tuneyard.store.folder import SearchFolder
 
 _TAIL = 60_000
 """Bytes of a log that are read."""
-_FOR_THE_APP = {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0", TELL_FLAG: "1"}
+_AT_FAULT = "The setting to mend: "
+_FOR_THE_APP = {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0", TELL_FLAG: _AT_FAULT}
 _secrets: dict[str, dict[str, str]] = {}
 """By folder, the secrets that each search was started with. They are never written anywhere."""
 _starting = threading.Lock()
@@ -90,7 +91,7 @@ def error_in(output: str) -> str | None:
 
 def flag_at_fault(output: str) -> str:
     """The flag that the program's last error carried. Empty if it had none."""
-    _, found, rest = output.rpartition(f"{TELL_FLAG}=")
+    _, found, rest = output.rpartition(_AT_FAULT)
     return rest.partition("\n")[0] if found else ""
 
 

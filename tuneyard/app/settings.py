@@ -74,7 +74,7 @@ def _more(settings: Settings) -> list[str]:
         name = word.lstrip("-").partition("=")[0].replace("-", "_")
         if reason := _NOT_MORE.get(name):
             raise InputError(f"--{name} {reason}. Leave it out here.")
-        if name in settings:
+        if name in settings and not settings.get(SPACE, "").endswith(".py"):
             raise InputError(f"--{name} is set above. Give it once.")
     return words
 

@@ -7,7 +7,7 @@ import streamlit as st
 
 from tuneyard.app import settings
 from tuneyard.app.offer import SpaceOptions
-from tuneyard.app.settings import FLAGS, MORE, ON
+from tuneyard.app.settings import FLAGS, MORE, ON, SCRIPT
 from tuneyard.app.views.widgets import HIDDEN_LABEL, Form, note, say
 from tuneyard.core.domains import Domain, is_number, show_condition
 from tuneyard.core.flags import COMMON_FLAGS, LIMITS, RunFlags, SearchFlags
@@ -48,6 +48,7 @@ def _described(domain: Domain) -> str:
 
 def _row(form: Form, name: str, title: str, modes: list[str], initial: str) -> tuple[Any, Any]:
     """Draws a title and a switch. Returns the chosen mode, and the place for that mode's boxes."""
+    form.labels[name] = title
     row = st.container(horizontal=True, vertical_alignment="center")
     with row.container(width=110):
         say(title, "ty-label")
@@ -58,7 +59,6 @@ def _row(form: Form, name: str, title: str, modes: list[str], initial: str) -> t
 
 
 def _box(form: Form, name: str, title: str, initial: str) -> str:
-    form.labels[name] = title
     return form.draw(st.text_input, name, initial, title, **HIDDEN_LABEL).strip()
 
 
@@ -129,8 +129,8 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
         sketch = offer.sketch(form.settings)
         spec = sketch.spec
         form.usual = spec.model_dump(include=spec.model_fields_set & COMMON_FLAGS.keys())
-        form.usual |= {"trials": spec.trials or "the whole grid", "patience": spec.patience or "no"}
-        if offer.own_file:
+        form.usual |= {"trials": spec.trials or "the whole grid", "patience": spec.patience or "off"}
+        if offer.own_file and offer.found.name != SCRIPT:
             form.usual = dict.fromkeys(SearchFlags.model_fields.keys() | LIMITS, _OWN)
         return sketch
 
@@ -147,7 +147,9 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
         if offer.backends:
             form.box("backend", offer.backends)
     form.boxes(*(name for name in LIMITS if name in RunFlags.model_fields))
-    form.boxes("constraint", "warm_start")
+    with form.row(2):
+        form.box("constraint", placeholder="such as predict_ms<=5")
+        form.box("warm_start", placeholder="their folders: DIR,DIR")
     if schedule not in SCHEDULERS:
         return
     sketch = show_usual()
@@ -217,7 +219,7 @@ def result(form: Form, offer: SpaceOptions) -> None:
             form.secret("HF_TOKEN", "Hub token")
     with form.row(2):
         if offer.family or offer.own_file:
-            form.box("register", label="Register the winner in MLflow as", placeholder="")
+            form.box("register", label="Name in MLflow's registry", placeholder="not registered")
         form.box("tensorboard")
     about = "Any other flag of the command line, as you would type it there."
     form.box(MORE, label="More flags", placeholder="--keep 5 --reduction_factor 2", help=about)

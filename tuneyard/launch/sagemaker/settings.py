@@ -21,12 +21,12 @@ from tuneyard.spec.search_spec import SearchSpec
 
 class SageMakerFlags(Flags):
     role: str | None = flag(None, "The IAM role that the job runs as: its name or ARN.")
-    region: str | None = flag(None, "The AWS region. Default: the bucket's.")
+    region: str | None = flag(None, "The AWS region.", unset="the bucket's")
     bucket: str | None = flag(None, "The S3 bucket for the search, unless --output is s3://...")
     instance_type: str = flag("ml.g4dn.xlarge", "The machines to rent.")
     instance_count: int | None = flag(None, "How many. Default: --num_nodes, else 1.", gt=0)
     spot: bool = flag(False, "Use spot instances. The search resumes after an interruption.")
-    job_name: str | None = flag(None, "Default: made from the model's or the space's name.")
+    job_name: str | None = flag(None, "Its name.", unset="made from the model's or space's name")
     image: str | None = flag(None, "An ECR image. Default: AWS's for PyTorch or TensorFlow.")
     max_hours: float = flag(24, "SageMaker stops the job after running this long.", gt=0)
 
