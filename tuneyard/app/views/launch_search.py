@@ -129,7 +129,7 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
         sketch = offer.sketch(form.settings)
         spec = sketch.spec
         form.usual = spec.model_dump(include=spec.model_fields_set & COMMON_FLAGS.keys())
-        form.usual |= {"trials": spec.trials or "the whole grid", "patience": spec.patience or "off"}
+        form.usual |= {"trials": spec.trials or "the whole grid", "patience": str(spec.patience)}
         if offer.own_file and offer.found.name != SCRIPT:
             form.usual = dict.fromkeys(SearchFlags.model_fields.keys() | LIMITS, _OWN)
         return sketch
