@@ -201,7 +201,8 @@ class ColumnReader:
             position = int(ambiguous.argmax())
             raise InputError(
                 f'{self.table.where(position)}: "{cells.iloc[position]}" in "{column}" may have '
-                "the day or the month first. Add --date_order dmy or --date_order mdy."
+                "the day or the month first. Add --date_order dmy or --date_order mdy.",
+                flag="date_order",
             )
         values, unread = parse_dates(cells, order or "mdy", self.na_values)
         self._refuse(column, unread, "date")
@@ -244,7 +245,8 @@ class ColumnReader:
         quoted = ",".join(missing).replace("'", "'\\''")
         raise InputError(
             f"{found} or, if it means a missing value, add --na_values '{quoted}'. "
-            "A feature can also be left out with --drop."
+            "A feature can also be left out with --drop.",
+            flag="na_values",
         )
 
 

@@ -19,8 +19,8 @@ from pandas.api.types import is_string_dtype
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.cells import Spelling
 from tuneyard.data.reading.json_rows import read_json
-from tuneyard.data.reading.layout import too_long, unique_names
-from tuneyard.data.reading.limits import check_limits, check_rows
+from tuneyard.data.reading.layout import unique_names
+from tuneyard.data.reading.limits import check_limits, check_rows, too_long
 from tuneyard.data.reading.lines import not_text, read_delimited
 from tuneyard.data.reading.sheets import read_excel
 from tuneyard.data.reading.source import (

@@ -10,16 +10,9 @@ import numpy as np
 import pandas as pd
 
 from tuneyard.core.flags import ReadFlags
-from tuneyard.data.reading.layout import too_wide
+from tuneyard.data.reading.limits import check_width
 from tuneyard.data.reading.lines import find_encoding, line_blocks, text_blocks
-from tuneyard.data.reading.source import (
-    CHUNK_ROWS,
-    COLUMNS,
-    LINE_ENDINGS,
-    Source,
-    Table,
-    typed_column,
-)
+from tuneyard.data.reading.source import CHUNK_ROWS, LINE_ENDINGS, Source, Table, typed_column
 from tuneyard.errors import InputError
 
 Numbered = Iterable[tuple[int, Any]]
@@ -113,7 +106,8 @@ def _objects(rows: Numbered, names: list[str] | None, where: str) -> Numbered:
         else:
             raise InputError(
                 f'{where} {number} is not an object such as {{"name": value}}. '
-                "For rows that are lists, name every column with --columns."
+                "For rows that are lists, name every column with --columns.",
+                flag="columns",
             )
 
 
@@ -136,8 +130,7 @@ def _tables(
     for number, row in _objects(rows(), flags.columns, where):
         for key, value in row.items():
             types.setdefault(key, set()).add(type(value))
-        if len(types) > COLUMNS:
-            raise too_wide(f"{where} {number}", len(types))
+        check_width(f"{where} {number}", len(types))
     objects = iter(_objects(rows(), flags.columns, where))
     while chunk := list(islice(objects, CHUNK_ROWS)):
         columns = {

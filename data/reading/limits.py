@@ -5,7 +5,14 @@ import zipfile
 from collections.abc import Iterator
 from functools import partial
 
-from tuneyard.data.reading.source import LINE_CHARACTERS, ROWS, SHEET_ROWS, Source
+from tuneyard.data.reading.source import (
+    CELL_CHARACTERS,
+    COLUMNS,
+    LINE_CHARACTERS,
+    ROWS,
+    SHEET_ROWS,
+    Source,
+)
 from tuneyard.errors import InputError
 
 _BLOCK = 2**26
@@ -21,6 +28,20 @@ def check_rows(source: Source, count: int, unit: str = "rows") -> None:
         raise InputError(
             f"{source.name} has more than the limit of {ROWS:,} {unit}. Use a part of it."
         )
+
+
+def check_width(where: str, count: int) -> None:
+    if count > COLUMNS:
+        raise InputError(
+            f"{where} has {count:,} columns; the limit is {COLUMNS:,}. Keep fewer of them."
+        )
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where} has a cell longer than the limit of {CELL_CHARACTERS:,} characters. "
+        "Shorten it, or look for a quote that is never closed."
+    )
 
 
 def too_many_sheet_rows(source: Source) -> InputError:

@@ -15,7 +15,8 @@ import pyarrow.csv
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.names import fold
 from tuneyard.data.numbers import looks_like_number
-from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, begins_with_data, find_layout
+from tuneyard.data.reading.body import Body
+from tuneyard.data.reading.layout import HEAD_ROWS, Record, begins_with_data, find_layout
 from tuneyard.data.reading.limits import line_too_long
 from tuneyard.data.reading.source import CELL_CHARACTERS, LINE_CHARACTERS, Source, Table
 from tuneyard.errors import InputError
@@ -24,31 +25,31 @@ _BLOCK = 2**22
 _SAMPLE = 200_000
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
+    *("cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
     *("cp932", "cp949", "gb18030"),
 )
-"""Unicode and the usual Windows code pages. Each further candidate makes wrong guesses likelier."""
+"""Unicode and the usual Windows code pages. Each further candidate makes wrong guesses likelier.
+
+So cp1250 needs --encoding: with it here, the far commoner cp1252 has its "São" read as "Săo".
+"""
 
 
 def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
-    """`given` is --encoding. A guess other than UTF-8 gets a note."""
+    """The file's encoding: `given` by --encoding, else chardet's guess, noted unless UTF-8."""
     if given:
         try:
             "".encode(given)
         except LookupError:
-            raise InputError(f'--encoding "{given}" is unknown. Try utf-8 or cp1252.') from None
+            raise InputError(
+                f'--encoding "{given}" is unknown. Try utf-8 or cp1252.', flag="encoding"
+            ) from None
         return given
     with source.open() as stream:
         head = stream.read(_SAMPLE)
         blocks = chain([head], iter(lambda: stream.read(_SAMPLE), b""))
         # ASCII is the same in all of them, so the first other letters are the sample.
         sample = next((block for block in blocks if not block.isascii()), head)
-    guesses = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False
-    )
-    # A lone £ or ñ fits several code pages about equally well, and cp1252 is the commonest.
-    best = max(guesses, key=lambda g: g["confidence"] * (2 if g["encoding"] == "cp1252" else 1))
-    encoding = best["encoding"]
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
     if encoding is None:
         raise not_text(source)
     if encoding in ("ascii", "utf-8", "utf-8-sig"):
@@ -62,7 +63,8 @@ def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
 def not_text(source: Source) -> InputError:
     return InputError(
         f"{source.name} is not a text file. Give it the ending of its format, such as .xlsx, "
-        ".parquet, .feather or, for a pickled DataFrame, .pkl. If it is text, set --encoding."
+        ".parquet, .feather or, for a pickled DataFrame, .pkl. If it is text, set --encoding.",
+        flag="encoding",
     )
 
 
@@ -79,7 +81,8 @@ def text_blocks(source: Source, encoding: str) -> Iterator[str]:
                 line += text.count("\n", 0, fault.start())
                 raise InputError(
                     f"{source.name} line {line} is not valid {encoding.upper()}. "
-                    "Save the file as UTF-8, or name its encoding with --encoding."
+                    "Save the file as UTF-8, or name its encoding with --encoding.",
+                    flag="encoding",
                 )
             line += text.count("\n")
             # A byte-order mark in the middle comes from joining files; Ctrl-Z from DOS.
@@ -183,7 +186,9 @@ class Splitter:
 def given_separator(text: str) -> str:
     separator = _NAMES.get(text.lower(), text.strip(" ") or " ")
     if len(separator) != 1 or separator in '"\n\r' or not separator.isascii():
-        raise InputError(f"--sep must be one character, such as ';' or tab. It is {text!r}.")
+        raise InputError(
+            f"--sep must be one character, such as ';' or tab. It is {text!r}.", flag="sep"
+        )
     return separator
 
 

@@ -11,7 +11,8 @@ import pandas as pd
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.names import fold
-from tuneyard.data.reading.layout import HEAD_ROWS, Body, Record, find_layout
+from tuneyard.data.reading.body import Body
+from tuneyard.data.reading.layout import HEAD_ROWS, Record, find_layout
 from tuneyard.data.reading.limits import check_workbook, too_many_sheet_rows
 from tuneyard.data.reading.source import SHEET_ROWS, Source, Table, cell_text, typed_column
 from tuneyard.errors import InputError, did_you_mean
@@ -142,7 +143,9 @@ def _choose(source: Source, sheets: dict[str, Any], flags: ReadFlags) -> str:
         for title in sheets:
             if fold(title) == fold(named):
                 return title
-        raise InputError(f'{source.name} has no sheet "{named}". {did_you_mean(named, sheets)}')
+        raise InputError(
+            f'{source.name} has no sheet "{named}". {did_you_mean(named, sheets)}', flag="sheet"
+        )
     visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
     heads = {title: _records(_rows(source, sheets[title], 50)[0]) for title in visible or sheets}
 

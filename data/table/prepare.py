@@ -123,15 +123,18 @@ def prepare_table(
 
 def _refuse_combinations(flags: TableFlags, restore: Path | None) -> None:
     folds = (flags.cv or 1) > 1
-    clashes = {
-        "--cv validates on every row in turn, so it takes no --val.": folds and flags.val,
-        "--cv validates on every row in turn, so it takes no --val_size.": folds and flags.val_size,
-        "--cv would validate on rows that the weights of --restore have seen.": folds and restore,
-        "--val and --val_size both give the validation rows.": flags.val and flags.val_size,
-        "--test and --test_size both give the test rows.": flags.test and flags.test_size,
-    }
-    for clash in filter(clashes.get, clashes):
-        raise InputError(f"{clash} Leave out one of them.")
+    if folds and (flags.val or flags.val_size):
+        other = "--val" if flags.val else "--val_size"
+        flag, clash = "cv", f"--cv validates on every row in turn, so it takes no {other}."
+    elif folds and restore:
+        flag, clash = "cv", "--cv would validate on rows that the weights of --restore have seen."
+    elif flags.val and flags.val_size:
+        flag, clash = "val", "--val and --val_size both give the validation rows."
+    elif flags.test and flags.test_size:
+        flag, clash = "test", "--test and --test_size both give the test rows."
+    else:
+        return
+    raise InputError(f"{clash} Leave out one of them.", flag=flag)
 
 
 def _roles(
@@ -151,7 +154,8 @@ def _roles(
         reasons = "".join(f" {line}." for line in describe([], left_out | roles.left_out))
         raise InputError(
             f"{reader.table.name} has no column to learn from.{reasons} "
-            "Name some with --features; for free text, use the text space."
+            "Name some with --features; for free text, use the text space.",
+            flag="features",
         )
     return roles
 

@@ -33,7 +33,10 @@ def fit_roles(reader: ColumnReader, columns: list[str], train: np.ndarray, named
     """Fits on the rows at `train`. Numbers `named` by --features are never taken for IDs."""
     if arrays := [column for column in columns if column in reader.table.arrays]:
         if len(arrays) > 1:
-            raise InputError(f"A model takes one array. Name {' or '.join(arrays)} in --features.")
+            raise InputError(
+                f"A model takes one array. Name {' or '.join(arrays)} in --features.",
+                flag="features",
+            )
         array = Array(name=arrays[0], shape=reader.table.frame[arrays[0]].iloc[0].shape)
         others = {column: "beside an array" for column in columns if column != array.name}
         return Roles([array], read_raws(reader, [array]), others)

@@ -10,9 +10,9 @@ import pytest
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.reading import (
+    body,
     content_hash,
     formats,
-    layout,
     limits,
     lines,
     read_chunks,
@@ -113,6 +113,21 @@ def test_a_file_that_cannot_be_read_says_why(read, content, name, message):
         read(content, name)
 
 
+@pytest.mark.parametrize(
+    ("content", "flags", "flag"),
+    [
+        ("1,a\n2,b\n", {}, "columns"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", {}, "ragged"),
+        ("a,b\n1,2\n", {"sep": "ab"}, "sep"),
+        ("a,b\né,2\n", {"encoding": "ascii"}, "encoding"),
+    ],
+)
+def test_a_refusal_carries_the_flag_that_mends_it(read, content, flags, flag):
+    with pytest.raises(InputError) as refusal:
+        read(content, **flags)
+    assert refusal.value.flag == flag
+
+
 def test_a_pickle_is_loaded_only_under_its_own_ending(read):
     content = pickle.dumps(pd.DataFrame({"a": [1, 2]}))
     assert rows(read(content, "data.p")) == [[1], [2]]
@@ -129,8 +144,8 @@ def test_other_scripts_in_old_encodings_are_read_with_a_note(read):
 @pytest.mark.parametrize(
     ("encoding", "names"),
     [
-        ("cp1250", "miasto Łódź Białystok Częstochowa"),
-        ("cp1252", "price £5 £12 £700"),
+        ("cp1252", "ciudad España Logroño Málaga"),
+        ("cp1254", "şehir İstanbul Şanlıurfa Muğla"),
         ("cp932", "駅名 東京 新宿 横浜"),
         ("cp949", "도시 서울 부산 대구"),
         ("gb18030", "城市 北京 上海 广州"),
@@ -142,6 +157,18 @@ def test_a_guessed_encoding_is_printed_and_named_when_a_column_is_missing(read, 
     assert table.frame[name].tolist() == cities * 9 and encoding in table.notes[0]
     with pytest.raises(InputError, match=f"no column.*{encoding}.*--encoding"):
         table.column("town")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"), [("cp1250", "Łódź Białystok Częstochowa"), ("cp1252", "£5 £12 £700")]
+)
+def test_a_doubtful_guess_shows_a_word_as_it_was_read_and_the_flag_mends_it(read, encoding, words):
+    cells = words.split() * 9
+    content = ("cell,n\n" + "".join(f"{cell},1\n" for cell in cells)).encode(encoding)
+    guessed = read(content)
+    first = guessed.frame["cell"][0]
+    assert f'gives "{first}". If that is wrong, set --encoding.' in guessed.notes[0]
+    assert read(content, encoding=encoding).frame["cell"].tolist() == cells
 
 
 def test_an_accent_far_into_a_file_settles_its_encoding(read):
@@ -174,8 +201,8 @@ def test_a_first_row_of_words_is_not_taken_for_a_second_header(read):
     ("module", "limit", "message"),
     [
         (limits, "ROWS", "limit of 2 rows"),
-        (layout, "COLUMNS", "3 columns; the limit is 2"),
-        (layout, "CELL_CHARACTERS", "line 3 has a cell longer"),
+        (limits, "COLUMNS", "3 columns; the limit is 2"),
+        (body, "CELL_CHARACTERS", "line 3 has a cell longer"),
         (lines, "LINE_CHARACTERS", "is longer than the limit"),
         (source, "UNPACKED_BYTES", "unpacks to more than"),
     ],
