@@ -270,6 +270,27 @@ def test_unlisted_copy_of_a_script_is_told_by_its_command():
     assert removal.remove_search(folder) == {"code/plot.py"}
 
 
+def test_unlisted_copy_of_a_pickled_spaces_modules_is_told_by_their_originals():
+    put(Path("project"), {"net.py": ""})
+    code = Code(trainable="t", kind="function", folder=str(Path("project").absolute()))
+    folder = make_folder(Path("s").absolute(), code=code)
+    put(folder.code, {"net.py": "", "plot.py": ""})
+    assert removal.remove_search(folder) == {"code/plot.py"}
+
+
+def test_unlisted_weights_that_a_released_search_began_from_are_its_own():
+    folder = released("format1/table")
+    shutil.copytree(folder.checkpoints.folder / "t0-e3/best", folder.start)
+    assert not removal.remove_search(folder)
+
+
+def test_released_checkpoint_that_a_killed_trial_wrote_after_the_journals_end_is_its_own():
+    folder = released("format1/plain")
+    saved = folder.checkpoints.folder
+    shutil.copytree(saved / "t1-e2", saved / "t1-e3", copy_function=shutil.copy)
+    assert not removal.remove_search(folder)
+
+
 @pytest.mark.parametrize(
     ("name", "own"),
     [

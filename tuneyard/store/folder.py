@@ -115,7 +115,7 @@ class SearchFolder:
         return JournalReader(self._journal, self.read_spec)
 
     def _named_folders(self) -> set[str]:
-        """The folders that a `Tuner` gave its trials. A damaged journal names none."""
+        """The trials' folders that a stored space's observer named. A damaged journal has none."""
         with suppress(InputError):
             records = self.journal_reader().read() if self.read_spec().code.stored else ()
             return {one.names.folder for one in records if isinstance(one, Issued) and one.names}
@@ -159,7 +159,7 @@ class SearchFolder:
         """
         with storage.on_disk(self.best) as whole, passing_folder() as passing:
             found, about = listing(whole), json.loads((whole / MANIFEST).read_bytes())
-            if (known := about.get("files")) is None:
+            if (known := about.get("files")) is None:  # Formats 1 and 2 listed none.
                 listed = self.ledger.read(exact=False)
                 known = [name for name in found if f"best/{name}" in listed]
             code = (n for n in found if n.startswith("code/") and "__pycache__/" not in n)

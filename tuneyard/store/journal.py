@@ -58,7 +58,7 @@ def _lines(content: bytes) -> list[bytes]:
 
 
 def _line_number(line: bytes) -> int | None:
-    """None for a line of the first release, which numbered none."""
+    """The number that a line begins with. None in format 1, which numbered no line."""
     match = re.match(rb'\{"line": ?(\d+)', line)
     return int(match[1]) if match else None
 
@@ -235,7 +235,7 @@ class JournalReader:
 
 
 def _can_follow(state: SearchState, record: Record) -> bool:
-    """Whether the first release could have written this record next."""
+    """Whether format 1 could have written this record next. Only that shows a lost line there."""
     unfinished = (trial for trial in state.trials.values() if not trial.ending)
     try:
         match record:

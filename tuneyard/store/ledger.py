@@ -2,30 +2,19 @@
 
 import hashlib
 import json
-import math
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tuneyard.core.manifest import MANIFEST, UNLISTED_EXPORT
+from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place, S3Path
-from tuneyard.core.script import Script
-from tuneyard.core.usercode import source_files
-from tuneyard.spec.search_spec import Code, SearchSpec
-from tuneyard.store import storage
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.store import storage, unlisted
 from tuneyard.store.checkpoints import START
-from tuneyard.store.journal import segments
 
 LEDGER = ".tuneyard.files"
 FOLDERS = ("best/", "code/", f"checkpoints/{START}/")
-
-_OF_A_TABLE = re.compile(
-    r"((trial|fold)\d+/)*((encoder|network|members)\.json|\w+\.npz|trees\.txt|model\.keras)"
-)
-"""Which of the names in `UNLISTED_EXPORT` are a table model's, and so no transformer's."""
-_BESIDE_SOURCES = re.compile(r"(model|space)\.pickle|trainable(_globals)?\.txt|elsewhere/.*")
 
 Versions = dict[str, list[str]]
 """By a file's path in the search folder: the size and SHA-256 of each version written there."""
@@ -48,7 +37,7 @@ class Ledger:
         return self._infer(exact)
 
     def foreign(self, found: storage.Contents, exact: bool = True) -> set[str]:
-        """Those that Tuneyard did not write, or that were edited. Unless `exact`, by size alone."""
+        """The files that are not Tuneyard's, or were edited. Unless `exact`, it goes by size."""
         known = self.read(exact)
         folders = storage.folders_of(known)
 
@@ -101,68 +90,21 @@ class Ledger:
         storage.write_file(self._file, json.dumps(known))
 
     def _infer(self, exact: bool) -> Versions:
-        """Lists what this search would have written. What changed after it ran counts as edited."""
+        """The list for a search that has none. What changed after it ran counts as edited."""
         found = storage.Contents()
         for folder in FOLDERS:
             found |= storage.contents(self._search / folder[:-1], folder[:-1])
         if not (found and (self._search / "spec.json").exists()):
             return {}
-        code, until = self._read_spec().code, last_run(self._search)[0]
-        ours = {f"best/{name}" for name in _exported(self._search, code)}
-        ours |= {name for name in found if name.startswith(f"checkpoints/{START}/")}
-        for home in {"code/", "best/code/"} & storage.folders_of(found):
-            with storage.on_disk(self._search / home[:-1]) as copy:
-                ours |= {home + name for name in _program(copy.resolve(), code)}
-        return {
-            name: [_version(self._search, name, found) if exact else str(entry.size)]
-            if entry.changed_at <= until
-            else []
-            for name, entry in found.items()
-            if name in ours
-        }
-
-
-def _exported(search: Place, code: Code) -> set[str]:
-    """The names in an export of this kind of model, and those in the winner's checkpoints."""
-    about, names = {}, {MANIFEST}
-    with suppress(OSError, ValueError):
-        about = json.loads((search / "best" / MANIFEST).read_bytes())
-    if "files" in about:
-        return names.union(about["files"])
-    trial = about.get("trial", r"\d+")
-    part = re.compile(rf"t{trial}[r-][^/]+/(?:best|last)/(.+)")
-    names |= {one[1] for one in map(part.match, storage.contents(search / "checkpoints")) if one}
-    for name in storage.contents(search / "best") if code.family else ():
-        fits = bool(_OF_A_TABLE.fullmatch(name)) != (code.kind == "transformer")
-        if fits and UNLISTED_EXPORT.fullmatch(name) and not name.startswith("code/"):
-            names.add(name)
-    return names
-
-
-def _program(copy: Path, code: Code) -> set[str]:
-    """The names in a `code/` that belong to the search's program."""
-    found, files = storage.contents(copy), []
-    if code.file and (file := copy / Path(code.file).name).is_file():
-        files = source_files(file)
-    elif code.command:
-        words = [word.replace(f"{code.folder}/", f"{copy}/") for word in code.command]
-        files = [file.resolve() for file in Script(words, copy).program_files()]
-    elif code.folder:  # A Tuner's program has no first file, only the folder that it came from.
-        files = [copy / n for n in found if n.endswith(".py") and Path(code.folder, n).exists()]
-    names = {file.relative_to(copy).as_posix() for file in files if file.is_relative_to(copy)}
-    return names | set(filter(_BESIDE_SOURCES.fullmatch, found))
-
-
-def last_run(search: Place) -> tuple[float, bool]:
-    """The latest time of change that the search gave a file, and whether its last run ended."""
-    for segment in reversed(segments(search / "journal")):
-        with suppress(ValueError, IndexError, KeyError):
-            record = json.loads(segment.read_bytes().splitlines()[-1])
-            written = storage.changed_at(segment)
-            # A copy's files came in any order. S3 rounds times down to the second.
-            was_copied = not -1 < written - record["at"] < 0.25
-            return written + 60 * was_copied, record["type"] == "ended"
-    return math.inf, False
+        known, until = Versions(), unlisted.driver_wrote_until(self._search)
+        for name in unlisted.own_files(self._search, self._read_spec().code, found):
+            if found[name].changed_at > until:
+                known[name] = []
+            elif exact:
+                known[name] = [_version(self._search, name, found)]
+            else:
+                known[name] = [str(found[name].size)]
+        return known
 
 
 def _version(folder: Place, name: str, found: storage.Contents) -> str:

@@ -1,6 +1,5 @@
 """Measures a search folder, and deletes what the search wrote there."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from tuneyard.core.s3 import is_s3, place, side_by_side
 from tuneyard.errors import InputError
-from tuneyard.store import ledger, storage
+from tuneyard.store import ledger, storage, unlisted
 from tuneyard.store.checkpoints import NAME
 from tuneyard.store.folder import OWN_NAMES, SPEC, SearchFolder
 from tuneyard.store.trial_ledger import LISTS
@@ -50,8 +49,7 @@ def foreign(folder: SearchFolder, exact: bool = False) -> set[str]:
         else:
             theirs.add(name)
     if exact:
-        until, ended = ledger.last_run(folder.path)
-        until = until if ended else math.inf  # A killed trial has written after the journal's end.
+        until = unlisted.trials_wrote_until(folder.path)
         theirs.update(*side_by_side(lambda one: folder.checkpoints.foreign(one, until), saved))
     return {name for name in theirs if not _OURS.fullmatch(name)}
 

@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tuneyard.core.s3 import Place
-from tuneyard.store import storage
-from tuneyard.store.ledger import last_run
+from tuneyard.store import storage, unlisted
 
 LISTS = ".tuneyard.trials"
 
@@ -17,14 +16,15 @@ _OF_A_TRIAL = re.compile(rf"((trials|callbacks)/{_TRIAL}|interrupted/[^/]+)/")
 
 
 class TrialLedger:
-    """A trial's code chooses its files' names, so they can only be listed afterwards.
+    """The lists of the files in the trials' folders.
 
-    `run.json` has the user's files while a run lasts, and the trials' once it is over. Until then,
-    a trial that has left its worker has a list of its own, which also outlasts a kill.
+    A trial's code chooses its files' names, so they can only be listed afterwards. `run.json` has
+    the user's files while a run lasts, and the trials' once it is over. Until then, a trial that
+    has left its worker has a list of its own, which also outlasts a kill.
     """
 
     def __init__(self, search: Place, named: Callable[[], Collection[str]]) -> None:
-        """`named` gives the folders that a `Tuner` chose for its trials, at the search's top."""
+        """`named` gives the trials' folders that have names of their own, at the search's top."""
         self._search, self._named = search, named
         self._run = search / LISTS / "run.json"
         self._begun = False
@@ -40,14 +40,13 @@ class TrialLedger:
         return found
 
     def foreign(self, found: storage.Contents) -> set[str]:
-        """The user's, among `contents`. A search from before the lists goes by their times."""
+        """The user's files among `contents`. Without the lists, it goes by their times."""
         run = _read(self._run)
         if "ours" in run:
             return _unlisted(found, run["ours"])
         if "theirs" not in run:
-            until, ended = last_run(self._search)
-            # A killed trial has written after the journal's end.
-            return {name for name, entry in found.items() if ended and entry.changed_at > until}
+            until = unlisted.trials_wrote_until(self._search)
+            return {name for name, entry in found.items() if entry.changed_at > until}
         theirs, by_folder = found.keys() & set(run["theirs"]), dict[str, list[str]]()
         for name in found:
             if name.startswith("trials/"):
@@ -69,7 +68,7 @@ class TrialLedger:
             _write(self._run, ours=found.keys() - self.foreign(found))
 
     def reopen(self, folder: str) -> set[str]:
-        """For a trial that writes again. Returns the user's files, by their paths in its folder."""
+        """Drops the list of a trial that writes again. Returns the user's files in its folder."""
         if folder.startswith("trials/"):
             storage.remove(self._list_of(folder))
         theirs = _read(self._run).get("theirs", ())
