@@ -30,9 +30,15 @@ def test_folder_opens(name, state):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["table", "plain"])
-def test_folder_resumes_from_its_checkpoints(name):
+def test_folder_resumes_from_its_checkpoints(name, monkeypatch, capsys):
     before = status(copy(name))["trials"]
-    said = tuneyard_run("--resume", name, "--stop", 8, "--debug").stdout
+    resume = ["--resume", name, "--stop", "8", "--debug"]
+    if name == "table":  # It fixes Keras's backend for its process.
+        said = tuneyard_run(*resume).stdout
+    else:
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # Its trials pause in each epoch.
+        assert run(resume) == 0
+        said = capsys.readouterr().out
     assert "damaged" not in said and ("Backend: tensorflow" in said) == (name == "table")
     for old, new in zip(before, status(name)["trials"], strict=True):
         assert (new["state"], len(new["history"])) == ("finished", 8)

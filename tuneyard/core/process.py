@@ -25,7 +25,11 @@ _is_own = "".join(sys.argv[:1]).endswith("ray/_private/workers/default_worker.py
 
 @contextmanager
 def short_lived() -> Iterator[None]:
-    """Around a whole program. Its imports make a million objects, and none of them is garbage."""
+    """Marks this process as Tuneyard's own, and has it collect garbage less often.
+
+    Put it around a whole program. Its imports make a million objects, and searching those for
+    garbage would take over a second.
+    """
     global _is_own
     _is_own = True
     gc.set_threshold(100_000)
@@ -36,12 +40,12 @@ def short_lived() -> Iterator[None]:
 
 
 UNUSED_BY_KERAS = ("matplotlib", "scipy.signal", "sklearn")
-"""Keras spends a quarter of its import on these, for features that only a user's model may want."""
+"""Keras takes about a second to import these, for features that only a user's model may want."""
 
 
 @contextmanager
 def importing(without: Iterable[str] = ()) -> Iterator[None]:
-    """Around a framework's import, which takes the modules in `without` to be absent.
+    """Speeds up a framework's import: it collects no garbage, and hides the modules in `without`.
 
     They can be imported afterwards as usual, but the framework does without them for good. So in a
     user's own process, this does nothing.

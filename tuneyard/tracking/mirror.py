@@ -29,6 +29,11 @@ from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status
 from tuneyard.tracking.model import log_winner, register
 
+_LOST_ARTIFACTS = re.compile(r"/tmp\w{8}/mlruns/\d+$")
+"""Where format 1 had an experiment keep its models: in a temporary folder, which is gone."""
+_MODEL_TAGS = ("tuneyard.winner", "tuneyard.ensemble", "tuneyard.signature")
+"""The model is logged again when one of them changes. Format 1's runs lack the last."""
+
 
 def connect(uri: str, artifacts: Path | None = None) -> mlflow.MlflowClient:
     """Creates the database's tables if need be. `artifacts` defaults to `artifact_folder`."""
@@ -63,16 +68,18 @@ def _experiment_id(client: mlflow.MlflowClient, artifacts: Path | None) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         raise MlflowException(f'The experiment "{name}" could not be created.')
-    # The first release left it the default location, inside the mirror's temporary folder.
-    if artifacts and re.search(r"/tmp\w{8}/mlruns/\d+$", experiment.artifact_location):
-        # MLflow has no call to change it.
-        moved = {"place": artifacts.as_uri(), "name": name}
-        with sqlalchemy.create_engine(client.tracking_uri).begin() as database:
-            update = "UPDATE experiments SET artifact_location = :place WHERE name = :name"
-            database.execute(sqlalchemy.text(update), moved)
+    if artifacts and _LOST_ARTIFACTS.search(experiment.artifact_location):
+        _move_artifacts(client, name, artifacts)
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)
     return experiment.experiment_id
+
+
+def _move_artifacts(client: mlflow.MlflowClient, experiment: str, artifacts: Path) -> None:
+    """Sets where an experiment's next models go. MLflow has no call for that."""
+    update = sqlalchemy.text("UPDATE experiments SET artifact_location = :place WHERE name = :name")
+    with sqlalchemy.create_engine(client.tracking_uri).begin() as database:
+        database.execute(update, {"place": artifacts.as_uri(), "name": experiment})
 
 
 def legal_name(name: str) -> str:
@@ -84,8 +91,6 @@ def legal_name(name: str) -> str:
 
 _BATCH = 800
 """Points in a request. With the params and tags that join them, MLflow takes 1,000 items."""
-_MODEL_TAGS = ("tuneyard.winner", "tuneyard.ensemble", "tuneyard.signature")
-"""The model is logged again when one of them changes. The first release had no typed signature."""
 _RUN_STATUS = {
     "running": "RUNNING",
     "finished": "FINISHED",

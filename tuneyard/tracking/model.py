@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import mlflow.models.utils
 import mlflow.pyfunc
 from mlflow.models import ModelSignature, infer_signature
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
-from mlflow.utils import environment
 
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.package import copy_package
@@ -20,12 +18,6 @@ from tuneyard.core.registry import family_named
 from tuneyard.tracking.served import WARNINGS
 
 _ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
-_SLOW_CHECKS = [
-    # It scans every installed package to check the pins, which were just read from them.
-    (environment, "warn_dependency_requirement_mismatches"),
-    # It loads the model, and so its framework, to try the example.
-    (mlflow.models.utils, "_validate_serving_input"),
-]
 
 
 def log_winner(
@@ -45,9 +37,9 @@ def log_winner(
     if example:
         doubts = ColSpec(Array(DataType.string), WARNINGS, required=False)
         outputs = Schema([*infer_signature(example[1]).inputs, doubts])
-    with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), ExitStack() as skipped:
-        for module, check in _SLOW_CHECKS:
-            skipped.enter_context(patched(module, check, lambda *given, **named: None))
+    # To try the example, MLflow would spend seconds on loading the model and its framework.
+    untried = patched(mlflow.models.utils, "_validate_serving_input", lambda *given, **named: None)
+    with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), untried:
         # Tuneyard is on no package index, so the model carries the code that it imports.
         code = copy_package(Path(folder) / "tuneyard", samples=False)
         return mlflow.pyfunc.log_model(

@@ -1,13 +1,11 @@
 """Runs the mirror in a process of its own, where no server can slow or fail the search."""
 
-import json
 import os
 import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir
 from pathlib import Path
 
 from filelock import FileLock
@@ -35,42 +33,22 @@ _PROGRAM = (
 )
 
 
-_started_early: list[subprocess.Popen[str]] = []
-
-
-@contextmanager
-def start_early() -> Iterator[None]:
-    """Lets the next mirror import MLflow while this process is still importing and reading data."""
-    _started_early.append(_start())
-    try:
-        yield
-    finally:
-        if _started_early:  # No search began, or it uses no MLflow.
-            with _started_early.pop() as unused:
-                unused.kill()
-
-
-def _start() -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        # -P keeps the user's own modules from shadowing MLflow's imports.
-        [sys.executable, "-P", "-c", _PROGRAM, Path(__file__).parents[2]],
-        env=_BRIEF_RETRIES | os.environ | PRIVATE,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-        start_new_session=True,  # Ctrl-C is for the search. The mirror then records it.
-    )
-
-
 class MirrorProcess:
+    """Starts the mirror of a folder, which follows its journal until `hurry` or `finish`."""
+
     def __init__(self, folder: SearchFolder, uri: str) -> None:
-        self._uri, self._process = uri, _started_early.pop() if _started_early else _start()
-        assert self._process.stdin
-        with suppress(BrokenPipeError):  # `finish` reports it.
-            os.write(
-                self._process.stdin.fileno(), f"{json.dumps([str(folder.path), uri])}\n".encode()
-            )
+        self._uri = uri
+        self._process = subprocess.Popen(
+            # -P keeps the user's own modules from shadowing MLflow's imports.
+            [sys.executable, "-P", "-c", _PROGRAM, Path(__file__).parents[2], str(folder.path)],
+            # The URI may hold a password, which any user could read among the arguments.
+            env=_BRIEF_RETRIES | os.environ | PRIVATE | {"MLFLOW_TRACKING_URI": uri},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for the search. The mirror then records it.
+        )
 
     @property
     def grace(self) -> float:
@@ -91,30 +69,24 @@ class MirrorProcess:
         except subprocess.TimeoutExpired:
             if leave_running:
                 return f"MLflow at {store} is slow, and is being caught up in the background."
-            self.kill()
+            self._process.kill()
+            self._process.communicate()
             return f"MLflow at {store} is behind."
         if self._process.returncode == 0:
             return None
         reason = said.strip().rpartition("\n")[2].replace(self._uri, store)
         return f"MLflow at {store} could not be written. {reason}".strip()
 
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.communicate()
-
 
 @short_lived()
 def main() -> None:
-    """The mirror's process: reads a folder and a URI, and follows the journal until input ends.
+    """The mirror's process: follows the journal until its standard input ends.
 
     The input closes however the search ends, a kill included, so no run is left as running.
     """
     from tuneyard.tracking.mirror import Mirror  # The search's process needs no MLflow.
 
-    if not (line := sys.stdin.readline()):
-        return  # It was started early, for a search that never began.
-    path, uri = json.loads(line)
-    folder, os.environ["MLFLOW_TRACKING_URI"] = SearchFolder(place(path)), uri
+    folder, uri = SearchFolder(place(sys.argv[2])), os.environ["MLFLOW_TRACKING_URI"]
     artifacts = artifact_folder(uri)  # Before leaving the user's working folder.
     lock = Path(tempfile.gettempdir()) / f"tuneyard-mirror-{folder.read_spec().id}.lock"
     # MLflow leaves an empty mlruns/ in the working folder.

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from tuneyard.core.s3 import Place, upload_file
+from tuneyard.core.s3 import Place
 from tuneyard.core.scratch import passing_folder
 from tuneyard.data.writing import write_table
 from tuneyard.errors import TuneyardError
@@ -21,6 +21,7 @@ from tuneyard.launch.design.plan import Run
 from tuneyard.launch.design.table import REQUIRED, Design
 from tuneyard.report.plotting import SERIES, Figure, Trace, axis, escape, figure, offline_page
 from tuneyard.report.terminal import counted, number
+from tuneyard.store import storage
 from tuneyard.store.results import search_status
 
 RESULTS_FILE, PLOT_FILE = "results.csv", "results.html"
@@ -131,12 +132,10 @@ def results_frame(design: Design, outcomes: Sequence[Outcome]) -> pd.DataFrame:
 
 
 def write_results(frame: pd.DataFrame, output: Place) -> None:
-    if isinstance(output, Path):
-        write_table([frame], output / RESULTS_FILE)
-        return
     with passing_folder() as folder:
-        write_table([frame], Path(folder) / RESULTS_FILE)
-        upload_file(Path(folder) / RESULTS_FILE, output / RESULTS_FILE)
+        file = Path(folder) / RESULTS_FILE
+        write_table([frame], file)
+        storage.write_file(output / RESULTS_FILE, file.read_bytes())
 
 
 _ACROSS = {"dataset_size": "Against the size of the data", "num_nodes": "Against the nodes"}
