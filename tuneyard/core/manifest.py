@@ -15,14 +15,13 @@ MANIFEST = "tuneyard.json"
 """The file in a checkpoint or in `best/` that says which trial and settings it holds."""
 
 UNLISTED_EXPORT = re.compile(
-    r"((trial|fold)\d+/)*((encoder|network|members)\.json|weights\.npz|forest\.npz|trees\.txt"
-    r"|model\.keras)|(tuneyard|config|hyperparameters|text_task|vocab|added_tokens)\.json"
+    r"(tuneyard|config|hyperparameters|text_task|vocab|added_tokens)\.json"
     r"|(tokenizer|tokenizer_config|special_tokens_map|generation_config)\.json"
     r"|(vocab|merges)\.txt|(spiece|spm|sentencepiece\.bpe|tokenizer)\.model|bpe\.codes"
     r"|chat_template\.jinja|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(modeling|configuration|tokenization)_\w+\.py|code/.*\.(py|pickle)"
 )
-"""A built-in model's files, in an export from before the manifest listed them."""
+"""A text model's files, in an export from before the manifest listed them."""
 
 
 def exported_files(best: Path) -> list[str] | None:

@@ -159,16 +159,20 @@ def test_a_guessed_encoding_is_printed_and_named_when_a_column_is_missing(read, 
         table.column("town")
 
 
-@pytest.mark.parametrize(
-    ("encoding", "words"), [("cp1250", "Łódź Białystok Częstochowa"), ("cp1252", "£5 £12 £700")]
-)
-def test_a_doubtful_guess_shows_a_word_as_it_was_read_and_the_flag_mends_it(read, encoding, words):
-    cells = words.split() * 9
-    content = ("cell,n\n" + "".join(f"{cell},1\n" for cell in cells)).encode(encoding)
+def test_a_wrong_guess_shows_a_word_as_it_was_read_and_the_flag_mends_it(read):
+    cells = ["Łódź", "Białystok", "Częstochowa"] * 9
+    content = ("cell,n\n" + "".join(f"{cell},1\n" for cell in cells)).encode("cp1250")
     guessed = read(content)
     first = guessed.frame["cell"][0]
     assert f'gives "{first}". If that is wrong, set --encoding.' in guessed.notes[0]
-    assert read(content, encoding=encoding).frame["cell"].tolist() == cells
+    assert read(content, encoding="cp1250").frame["cell"].tolist() == cells
+
+
+def test_amounts_in_an_encoding_that_cannot_be_told_are_refused_and_not_misread(read):
+    content = ("cell,n\n" + "£5,1\n£12,1\n£700,1\n" * 9).encode("cp1252")
+    with pytest.raises(InputError, match="set --encoding.*cp1252"):
+        read(content)
+    assert read(content, encoding="cp1252").frame["cell"][0] == "£5"
 
 
 def test_an_accent_far_into_a_file_settles_its_encoding(read):

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import os
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -24,7 +23,6 @@ from tuneyard.report.terminal import Terminal
 from tuneyard.spec.resume import read_stored_space
 from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import SearchFolder
-from tuneyard.tracking.process import start_early
 
 
 class Tuner:
@@ -67,10 +65,8 @@ class Tuner:
             self._folder = plan.folder
             return replace(plan, retry=self._retry)
 
-        tracked = flags.get("mlflow") != "off" and not (resumed or flags.get("dry_run"))
         try:
-            with start_early() if tracked else nullcontext():
-                carry_out(planner)
+            carry_out(planner)
         except TrialsFailed as error:
             if self._space.raises_failures and (failed := self._analysis().failed):
                 cause = getattr(failed[0].get_error(), "cause", None)
