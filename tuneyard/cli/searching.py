@@ -1,6 +1,5 @@
 """The commands that run searches, or list what can be searched."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from tuneyard.cli.command import COMMANDS, Command, expect_at_most
@@ -13,7 +12,6 @@ from tuneyard.launch.design.options import DesignFlags
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, split_flags
 from tuneyard.report.terminal import Terminal
 from tuneyard.spec.space import find_space, space_names
-from tuneyard.tracking.process import start_early
 
 
 def _space(words: tuple[str, ...], model: Any) -> str | None:
@@ -31,13 +29,9 @@ def search(*words: str, model: Any = None, **flags: Any) -> None:
         raise InputError(
             f'There is no space or command "{words[0]}". {did_you_mean(words[0], known)}'
         )
-    space = _space(words, model)
-    # A space file may turn MLflow off, and importing it takes as long as importing MLflow.
-    tracked = space in space_names() and flags.get("mlflow") != "off" and not flags.get("dry_run")
-    with start_early() if tracked else nullcontext():
-        from tuneyard import api
+    from tuneyard import api
 
-        api.search(space, **flags)
+    api.search(_space(words, model), **flags)
 
 
 @Command('script "COMMAND" [flags]', open_ended=True)

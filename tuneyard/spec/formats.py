@@ -36,12 +36,18 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     # Formats 1 and 2 stored no warnings. They split at random by default, and scored plainly.
     if "warnings" not in fields and fields.get("fingerprint"):
         fields["data"] = {"split": "random", "plain_scores": True} | fields["data"]
+    fields["fingerprint"] = unmarked(fields.get("fingerprint"))
     family = family_named(fields["code"].get("kind", "")) if fields["format"] == 1 else None
     if family:
         fields["data"] = fields["data"] | family.format1_flags
     if family and family.backends:
         fields.setdefault("backend", family.backends[0])  # Format 1 had no other.
     return fields
+
+
+def unmarked(fingerprint: str | None) -> str | None:
+    """Formats 2 and 3 ended some fingerprints in a mark, such as "-2"."""
+    return fingerprint and fingerprint.partition("-")[0]
 
 
 def _policy(tuner: Mapping[str, Any] | None, metric: str, mode: str) -> Policy:

@@ -10,6 +10,7 @@ from tuneyard.core.family import ModelFamily
 from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.errors import InputError
+from tuneyard.spec.formats import unmarked
 from tuneyard.spec.search_spec import Code, SearchSpec
 
 
@@ -25,7 +26,7 @@ class Start:
         return {path.relative_to(self.weights): path for path in found}
 
     def warnings(self, spec: SearchSpec) -> list[str]:
-        same_rows = spec.fingerprint and self.manifest["fingerprint"] == spec.fingerprint
+        same_rows = spec.fingerprint and unmarked(self.manifest["fingerprint"]) == spec.fingerprint
         if same_rows and (theirs := self.manifest.get("held_out", {})) != spec.held_out:
             ours = spec.held_out
             flags = ", ".join(f"--{n}" for n in theirs | ours if theirs.get(n) != ours.get(n))

@@ -1,10 +1,11 @@
 """Sets up a resumed search: finds its code, and checks that its code and data are the same."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from tuneyard.core.family import Prepared
 from tuneyard.core.manifest import FORMAT
 from tuneyard.core.s3 import Place, local_copy, place
 from tuneyard.core.usercode import PICKLED_SPACE, import_from_copy, source_files
@@ -23,6 +24,8 @@ class Folder(Protocol):
     path: Place
     code: Place
     start: Place
+
+    def saved_models(self) -> Iterator[list[Place]]: ...
 
 
 def resumed_setup(
@@ -60,7 +63,7 @@ def resumed_setup(
     )
     start = local_copy(folder.start) if old.restore else None
     prepared = prepare_data(family, spec, scratch, start)
-    if prepared and (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
+    if prepared and not _is_same_data(prepared, old, folder):
         raise InputError(
             f"The data has changed since {folder} began, or this version of Tuneyard reads it more "
             "correctly, so old and new trials could not be compared. Name the original with "
@@ -85,6 +88,12 @@ def resumed_setup(
         space_file=space_file,
         warnings=warnings,
     )
+
+
+def _is_same_data(prepared: Prepared, old: SearchSpec, folder: Folder) -> bool:
+    if (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
+        return False
+    return not prepared.is_read_as_before or prepared.is_read_as_before(folder.saved_models())
 
 
 def _stored_space(old: SearchSpec, folder: Folder) -> FoundSpace | None:
