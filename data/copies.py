@@ -1,6 +1,6 @@
 """Tells rows that are copies of each other from rows that are alike by chance."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ def first_copies(inputs: Sequence[np.ndarray], targets: np.ndarray) -> np.ndarra
     alone = np.arange(total)
     if ((first := _first_equal(columns)) == alone).all():
         return alone
-    first, labels = _beyond_chance(first, columns), _first_equal(targets.reshape(total, -1).T)
+    first, labels = _beyond_chance(first, columns), _first_equal([*targets.reshape(total, -1).T])
     later, counts = first != alone, np.bincount(labels)
     by_chance = np.square(counts / total).sum()
     if not later.any() or (labels == labels[first])[later].mean() < (1 + by_chance) / 2:
@@ -45,9 +45,8 @@ def codes_of(values: np.ndarray) -> np.ndarray:
     return pd.factorize(values, use_na_sentinel=False)[0]
 
 
-def _first_equal(columns: Iterable[np.ndarray]) -> np.ndarray:
+def _first_equal(columns: Sequence[np.ndarray]) -> np.ndarray:
     """For each row, the first that equals it. A row is looked at only while it has a match."""
-    columns = list(columns)
     first = np.arange(total := len(columns[0]))
     rows, groups = first.copy(), np.zeros(total, dtype=np.int64)
     for column in columns:

@@ -46,20 +46,7 @@ class Decision(BaseModel):
         return self.calibrated(logits) + (self.boosts or 0)
 
 
-def calibrate(
-    logits: np.ndarray,
-    truth: np.ndarray,
-    prior: np.ndarray,
-    balanced: bool,
-    weights: np.ndarray | None,
-) -> tuple[float, list[float]]:
-    """The scale and the offsets that suit these held-out rows. `Tuning` explains the others."""
-    learnt = 0 * prior if balanced else prior
-    scale, pull = _best_factors(logits - learnt, prior, truth, weights)
-    return scale, (pull * prior - scale * learnt).tolist()
-
-
-def _best_factors(
+def best_factors(
     evidence: np.ndarray, prior: np.ndarray, truth: np.ndarray, weights: np.ndarray | None
 ) -> tuple[float, float]:
     """The factors of the evidence and of the prior with the least log loss, by Newton's method."""

@@ -57,10 +57,6 @@ class HeldOut:
     def count(self) -> int:
         return int(self._codes.max()) + 1
 
-    @property
-    def whole(self) -> np.ndarray:
-        return np.ones(len(self.units), dtype=bool)
-
     def jackknife(self) -> list[np.ndarray]:
         """Masks that each leave out one block."""
         blocks = (np.random.default_rng(0).permutation(self.count) % _BLOCKS)[self._codes]
@@ -77,13 +73,6 @@ class HeldOut:
             return self.count
         counts = np.unique(self.classes, return_counts=True)[1]
         return min(self.count, len(counts) ** 2 / (1 / counts).sum())
-
-
-def jackknife(scoring: Scoring, rows: HeldOut, metric: str) -> list[float]:
-    """A `val_` metric, with each block left out in turn. Empty if it cannot be had so."""
-    with suppress(InputError, KeyError):
-        return [scoring("val", kept)[metric] for kept in rows.jackknife()]
-    return []
 
 
 def judge(
@@ -117,7 +106,7 @@ class _Draws:
             return {}
 
         self._held = held
-        self._whole = {split: scores(split, rows.whole) for split, rows in held.items()}
+        self._whole = {s: scores(s, np.ones(len(held[s].units), bool)) for s in held}
         self._blocks = {s: [scores(s, kept) for kept in held[s].jackknife()] for s in held}
         self._periods = [scores("val", kept) for kept in held["val"].periods() if by_time]
 

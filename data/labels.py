@@ -11,16 +11,8 @@ from tuneyard.data.cells import BLANK_WORDS, BLANKS
 from tuneyard.data.names import TRUTH, label_gaps, label_key, plain_name
 from tuneyard.errors import InputError
 
-_MEANINGS = TRUTH | {
-    "positive": 1,
-    "negative": 0,
-    "pos": 1,
-    "neg": 0,
-    "+1": 1,
-    "-1": 0,
-    "+": 1,
-    "-": 0,
-}
+_MEANINGS = TRUTH | dict.fromkeys(["positive", "pos", "+1", "+"], 1)
+_MEANINGS |= dict.fromkeys(["negative", "neg", "-1", "-"], 0)
 
 
 def clean_labels(

@@ -21,6 +21,7 @@ _ENTITY = f"{_WHO}|id|key"
 _STAMP = "date|datetime|timestamp|ts|day|week"
 _STEP = "time|t|step|period|month|year|at|created|dt|unix|epoch"
 """These may as well be a duration or an age. They are a time only if their values show it."""
+_TIME = f"{_STAMP}|{_STEP}"
 _CALENDAR = ("year", "month", "week", "day")
 _NOT_THE_ROWS_TIME = "birth|birthday|birthdate|born|dob|built|founded|expiry|expires|expiration"
 
@@ -54,7 +55,7 @@ class Labelled:
 
 def is_telling(name: str) -> bool:
     """Whether a column's name suggests an entity or a time."""
-    return _is_named(name, _ENTITY) or _has_word(name, f"{_STAMP}|{_STEP}")
+    return _is_named(name, _ENTITY) or _has_word(name, _TIME)
 
 
 def _words(name: str) -> list[str]:
@@ -67,9 +68,8 @@ def _has_word(name: str, words: str) -> bool:
 
 def _is_named(name: str, words: str) -> bool:
     """Whether it ends in one of the words, as `shop` and `shop_no` do and `shop_size` does not."""
-    return bool(
-        re.search(f"(^| )({words})( ?(id|name|no|nr|number|code))?$", " ".join(_words(name)))
-    )
+    ending = f"(^| )({words})( ?(id|name|no|nr|number|code))?$"
+    return bool(re.search(ending, " ".join(_words(name))))
 
 
 def choose_split(rows: Labelled, seed: int, found: FoundSplit | None) -> tuple[FoundSplit, Rule]:
@@ -146,11 +146,7 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
     if time:
         found.rule = f"time:{time.column}"
         found.findings.append(f'{time.finding} So the rows are split by time in "{time.column}".')
-    features = [
-        column
-        for column in rows.features
-        if not (column in times or _has_word(column, f"{_STAMP}|{_STEP}"))
-    ]
+    features = [name for name in rows.features if not (name in times or _has_word(name, _TIME))]
     if entity := entity or widest(_entity_columns(rows, features, distinct), False):
         found.entity = entity.column
         found.findings.append(f'{entity.finding} The test score is for a known "{entity.column}".')
@@ -186,7 +182,7 @@ def _time_columns(reader: ColumnReader, columns: Sequence[str]) -> dict[str, np.
             continue
         with suppress(InputError):  # A column that was dropped need not be readable.
             is_date = reader.kind(column) == "date" or (column in calendar and len(calendar) > 1)
-            if not (is_date or _has_word(column, f"{_STAMP}|{_STEP}")):
+            if not (is_date or _has_word(column, _TIME)):
                 continue
             times = _times(reader, column)
             known, order[column] = times[np.isfinite(times)], _order(times)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
-import pandas as pd
 
 from tuneyard.core.family import Fit, Scores
 
@@ -20,19 +19,12 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 def class_scores(
     truth: np.ndarray,
     probabilities: np.ndarray,
-    predicted: np.ndarray | None = None,
-    positive: int = 1,
-    weights: np.ndarray | None = None,
+    predicted: np.ndarray,
+    positive: int,
+    weights: np.ndarray | None,
 ) -> Scores:
-    """F1 is the mean over the classes present or predicted.
-
-    `predicted` defaults to each row's likeliest class. `positive` counts only if there are two.
-    """
-    truth, probabilities = np.asarray(truth, dtype=np.intp), np.asarray(probabilities)
+    """F1 is the mean over the classes present or predicted. `positive` counts if there are two."""
     n_classes = probabilities.shape[1]
-    if not np.isfinite(probabilities).all():
-        return dict.fromkeys(class_metrics(n_classes), float("nan"))
-    predicted = probabilities.argmax(axis=1) if predicted is None else predicted
     each = np.ones(len(truth)) if weights is None else weights
     hits = np.bincount(truth, each * (predicted == truth), n_classes)
     counts = np.bincount(truth, each, n_classes)
@@ -64,17 +56,6 @@ def _ranking_scores(positive: np.ndarray, score: np.ndarray, weights: np.ndarray
     return {
         "auc": float((yes * (no.cumsum() - no / 2)).sum() / (yes.sum() * no.sum())),
         "average_precision": float((yes * found / flagged).sum() / yes.sum()),
-    }
-
-
-def label_scores(truth: np.ndarray, predicted: np.ndarray) -> Scores:
-    """For a column of booleans per label. The macro mean is over those present or predicted."""
-    hits, uses = (truth & predicted).sum(axis=0), truth.sum(axis=0) + predicted.sum(axis=0)
-    used = uses > 0
-    return {
-        "micro_f1": float(2 * hits.sum() / max(uses.sum(), 1)),
-        "macro_f1": float((2 * hits[used] / uses[used]).sum() / max(used.sum(), 1)),
-        "accuracy": float((truth == predicted).all(axis=1).mean()),
     }
 
 
@@ -120,17 +101,6 @@ def number_scores(
     return scores
 
 
-def correlations(truth: np.ndarray, predicted: np.ndarray) -> Scores:
-    """Both are 0 for a constant: NaN would make a dull model look like a diverged one."""
-    if np.ptp(truth) == 0 or np.ptp(predicted) == 0:
-        return {"pearson": 0.0, "spearman": 0.0}
-    ranks = [pd.Series(values).rank() for values in (truth, predicted)]
-    return {
-        "pearson": float(np.corrcoef(truth, predicted)[0, 1]),
-        "spearman": float(np.corrcoef(*ranks)[0, 1]),
-    }
-
-
 def _by_target(values: np.ndarray, n_targets: int) -> np.ndarray:
     return np.ascontiguousarray(np.asarray(values).reshape(-1, n_targets).T, dtype=np.float64)
 
@@ -144,12 +114,6 @@ def merge_sets(sets: Mapping[str, Scores]) -> Scores:
     return merged
 
 
-def class_metrics(n_classes: int) -> list[str]:
-    """The names that `class_scores` gives."""
-    ranking = ["auc", "average_precision"] if n_classes == 2 else []
-    return ["accuracy", "f1", *ranking, "balanced_accuracy"]
-
-
 def number_metrics(names: Sequence[str]) -> list[str]:
     """The names that `number_scores` gives."""
     plain = ["rmse", "mae", "r2"]
@@ -161,20 +125,13 @@ _LONGEST_NAME = 200
 
 
 def confusion(
-    truth: np.ndarray,
-    logits: np.ndarray,
-    labels: Sequence[object],
-    unit: str = "rows",
-    predicted: np.ndarray | None = None,
-) -> Fit | None:
+    truth: np.ndarray, predicted: np.ndarray, labels: Sequence[object], unit: str = "rows"
+) -> Fit:
     """Counts by true and by predicted class.
 
     Of many classes, those in the commonest mistakes are kept, side by side. The others share one
     more row and column.
     """
-    if not np.isfinite(logits).all():
-        return None
-    predicted = logits.reshape(len(truth), -1).argmax(axis=1) if predicted is None else predicted
     wrong = predicted != truth
     mistakes = Counter(zip(truth[wrong].tolist(), predicted[wrong].tolist(), strict=True))
     kept = list(range(len(labels)))
@@ -199,10 +156,8 @@ def confusion(
     }
 
 
-def residuals(truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]) -> Fit | None:
+def residuals(truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]) -> Fit:
     """A sample of the rows, with a residual (true less predicted) for each target."""
-    if not np.isfinite(predicted).all():
-        return None
     truth, predicted = truth.reshape(-1, len(names)), predicted.reshape(-1, len(names))
     rows = np.random.default_rng(0).permutation(len(truth))[:MOST_POINTS]
     return {

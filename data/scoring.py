@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from tuneyard.core.family import Evaluation, Fit, Metric, Scores
 from tuneyard.data.decisions import Decision, Tuning
-from tuneyard.data.intervals import HeldOut, Scoring, jackknife, judge
+from tuneyard.data.intervals import HeldOut, Scoring, judge
 from tuneyard.data.metrics import merge_sets
-from tuneyard.data.targets import Answers, Selection, Target, Weights
+from tuneyard.data.targets import Answers, Target, Weights
 from tuneyard.errors import InputError
 
 Outputs = tuple[np.ndarray, np.ndarray | None]
@@ -76,11 +77,14 @@ class Scorer(Generic[AnyTarget]):
         return {"val": self.val_scores(val)} | ({"test": tested} if tested else {})
 
     def fit(self, outputs: np.ndarray) -> Fit | None:
-        return self.tuned(outputs).fit(self.truth, outputs)
+        return self.tuned(outputs).fit(self.truth, outputs) if np.isfinite(outputs).all() else None
 
     def val_jackknife(self, outputs: np.ndarray) -> list[float]:
-        """The ranked metric, with each block of the validation rows left out in turn."""
-        return jackknife(self.scoring(outputs), self.held_out()["val"], self._tuning.metric)
+        """The ranked metric, with each block of rows left out in turn. Empty if that fails."""
+        target, masks = self.tuned(outputs), self.held_out()["val"].jackknife()
+        with suppress(InputError, KeyError):
+            return [self._val_scores(target, outputs, kept)[self._tuning.metric] for kept in masks]
+        return []
 
     def evaluate(self, ours: Mapping[str, Outputs], baselines: Mapping[str, Outputs]) -> Evaluation:
         """Judges the export, which is the first of `ours`. One of them is named `winner`."""
@@ -131,17 +135,17 @@ class Scorer(Generic[AnyTarget]):
     def _val_scores(
         self, target: Target, outputs: np.ndarray, kept: np.ndarray | None = None
     ) -> Scores:
-        sets = {name: _kept_rows(part, kept) for name, part in self._sets.items()}
-        scores = {n: self.scores(target, self._val.take(at), outputs[at]) for n, at in sets.items()}
+        """`kept` is a mask over the rows of all the sets. It never leaves a set empty."""
+        scores = {}
+        for name, part in self._sets.items():
+            at: slice | np.ndarray = part
+            if kept is not None and kept[part].any():
+                at = part.start + np.flatnonzero(kept[part])
+            scores[name] = self.scores(target, self._val.take(at), outputs[at])
         return merge_sets(scores)
 
     def _weights(self, rows: Answers) -> Weights:
         return rows.array("weights") if self._weighs else None
-
-
-def _kept_rows(part: slice, kept: np.ndarray | None) -> Selection:
-    """Those of one validation set that a mask over all sets keeps. A set is never left empty."""
-    return part if kept is None or not kept[part].any() else part.start + np.flatnonzero(kept[part])
 
 
 def _own_score(
@@ -151,10 +155,9 @@ def _own_score(
     if truth.ndim > 1:
         truth, predicted = (x[:, 0] if x.shape[1] == 1 else x for x in (truth, predicted))
     weighed = weights is not None and "sample_weight" in inspect.signature(metric).parameters
+    options = {"sample_weight": weights} if weighed else {}
     try:
-        return float(
-            metric(truth.copy(), predicted, **{"sample_weight": weights} if weighed else {})
-        )
+        return float(metric(truth.copy(), predicted, **options))
     except Exception as error:
         what = "class indices and probabilities" if truth.dtype.kind == "i" else "numbers"
         raise InputError(

@@ -97,8 +97,10 @@ def split_table(
     `classes` holds each row's class, if the task has classes.
     """
     total = len(table.frame)
-    rows = sample_rows(total, flags.dataset_size, seed)
-    sampled = f"{len(rows):,} of {total:,} rows, " if len(rows) < total else ""
+    rows, sampled = np.arange(total), ""
+    if flags.dataset_size and flags.dataset_size < total:
+        rows = np.sort(_generator(seed, 0).choice(total, flags.dataset_size, replace=False))
+        sampled = f"{len(rows):,} of {total:,} rows, "
     if test_size is None:
         test_size = 0 if flags.val or flags.test else _HELD_OUT
     wanted = {1: 0 if flags.val else val_size or _HELD_OUT, 2: test_size}
@@ -151,13 +153,6 @@ def fold_splits(
         folds = (np.argsort(order) % k)[units]
         pairs = [(folds != fold, folds == fold) for fold in range(k)]
     return [Split(rows[train], rows[val], split.test, split.description) for train, val in pairs]
-
-
-def sample_rows(total: int, size: int | None, seed: int) -> np.ndarray:
-    """The positions that --dataset_size keeps, in order."""
-    if size is None or size >= total:
-        return np.arange(total)
-    return np.sort(_generator(seed, 0).choice(total, size, replace=False))
 
 
 def random_parts(

@@ -6,23 +6,21 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tuneyard.core.family import NO_PROBABILITIES, Fit, Scores
 from tuneyard.core.flags import SourceFlags
 from tuneyard.data import metrics
-from tuneyard.data.decisions import Decision, Tuning, calibrate
+from tuneyard.data.decisions import Decision, Tuning, best_factors
 from tuneyard.data.labels import positive_class
-from tuneyard.data.metrics import log_softmax
 from tuneyard.errors import InputError
 
 Weights = np.ndarray | None
 """One for each row, unless they all weigh the same."""
-Selection = slice | np.ndarray
 
 _NEVER = 1e-12
 
@@ -41,7 +39,7 @@ class Answers:
     def joined(cls, parts: Collection["Answers"]) -> Self:
         return cls(lambda name: np.concatenate([part.array(name) for part in parts]))
 
-    def take(self, part: Selection) -> Self:
+    def take(self, part: slice | np.ndarray) -> Self:
         return type(self)(lambda name: self.array(name)[part])
 
     @property
@@ -108,7 +106,7 @@ class Target(BaseModel):
 
     @abstractmethod
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> Fit | None:
-        """The report's picture of how the predictions meet the truth, if there is one."""
+        """The report's picture of how finite outputs meet the truth, if there is one."""
 
     @abstractmethod
     def constant(self, truth: np.ndarray, weights: Weights = None) -> np.ndarray:
@@ -215,7 +213,8 @@ class ClassTarget(Target, Decision):
 
     @property
     def metrics(self) -> list[str]:
-        return ["loss", *metrics.class_metrics(len(self.labels))]
+        ranking = ["auc", "average_precision"] if self.is_binary else []
+        return ["loss", "accuracy", "f1", *ranking, "balanced_accuracy"]
 
     def configured(self, flags: SourceFlags, truth: np.ndarray) -> Self:
         """Uncalibrated. A restored model keeps its threshold, and the class that it is about."""
@@ -239,7 +238,9 @@ class ClassTarget(Target, Decision):
             return self
         tuned = self.model_copy(update={"scale": 1, "offsets": None, "boosts": None})
         if how.prior is not None:
-            tuned.scale, tuned.offsets = calibrate(outputs, truth, how.prior, how.balanced, weights)
+            learnt = 0 * how.prior if how.balanced else how.prior
+            tuned.scale, pull = best_factors(outputs - learnt, how.prior, truth, weights)
+            tuned.offsets = (pull * how.prior - tuned.scale * learnt).tolist()
             # A fixed threshold says all that there is to say of the decision.
             if how.balanced and (how.finds_threshold or not self.threshold):
                 tuned.boosts = (-how.prior).tolist()
@@ -256,7 +257,7 @@ class ClassTarget(Target, Decision):
         return self.model_copy(update={"threshold": cut, "boosts": None})
 
     def loss(self, truth: np.ndarray, outputs: np.ndarray, weights: Weights = None) -> float:
-        logs = log_softmax(self.calibrated(outputs))[np.arange(len(truth)), truth]
+        logs = metrics.log_softmax(self.calibrated(outputs))[np.arange(len(truth)), truth]
         return float(-np.average(logs, weights=weights))
 
     def _scores(self, answers: Answers, outputs: np.ndarray, weights: Weights) -> Scores:
@@ -264,8 +265,8 @@ class ClassTarget(Target, Decision):
         return metrics.class_scores(answers.targets, given, predicted, self.positive, weights)
 
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> Fit | None:
-        fit = metrics.confusion(truth, outputs, self.labels, predicted=self.decide(outputs))
-        if fit and self.is_binary:
+        fit = metrics.confusion(truth, self.decide(outputs), self.labels)
+        if self.is_binary:
             given = self.natural(outputs)[:, self.positive]
             curve = metrics.calibration(truth == self.positive, given)
             fit |= {"calibration": curve, "positive": self.positive}
@@ -283,7 +284,7 @@ class ClassTarget(Target, Decision):
         return self._shares(self.calibrated(outputs))
 
     def _shares(self, logits: np.ndarray) -> np.ndarray:
-        return np.exp(log_softmax(logits))
+        return np.exp(metrics.log_softmax(logits))
 
     def logits_of(self, probabilities: np.ndarray) -> np.ndarray:
         return np.log(probabilities)
@@ -302,6 +303,10 @@ class ClassTarget(Target, Decision):
 
     def _typed_labels(self) -> Any:
         return pd.Series(self.labels).array
+
+
+TableTarget = Annotated[NumberTargets | ClassTarget, Field(discriminator="task")]
+"""The kinds of target that a table can have, as its encoder stores them."""
 
 
 def check_class_flags(flags: SourceFlags, column: str, target: Target | None) -> None:

@@ -50,6 +50,7 @@ def trivial(data: TableData) -> Model:
 
 def _boosting(data: TableData) -> Model:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+    from sklearn.multioutput import MultiOutputRegressor
 
     encoder, targets, weights = data.encoder, data.train.targets, data.weights()
     is_code = [False] * encoder.n_numbers + [True] * len(encoder.cardinalities)
@@ -61,25 +62,22 @@ def _boosting(data: TableData) -> Model:
         codes = np.minimum(rows.categories, _MOST_CODES)
         return np.hstack([rows.numbers("standard"), codes], dtype=np.float32, casting="unsafe")
 
+    if encoder.task == "regression":
+        model = MultiOutputRegressor(HistGradientBoostingRegressor(**settings))
+    else:
+        counts = np.bincount(targets)
+        if np.count_nonzero(counts) < 2:
+            return trivial(data)
+        # Its early stopping needs a stratified split, which a class of one row breaks.
+        can_stop = 1 not in counts and np.count_nonzero(counts) < len(targets) / 10
+        model = HistGradientBoostingClassifier(**settings, early_stopping=can_stop and "auto")
     with _thread_pools().limit(limits=threads, user_api="openmp"):
-        if encoder.task == "regression":
-            train = inputs(data.train)
-            models = [
-                HistGradientBoostingRegressor(**settings).fit(train, y, weights) for y in targets.T
-            ]
-        else:
-            counts = np.bincount(targets)
-            if np.count_nonzero(counts) < 2:
-                return trivial(data)
-            # Its early stopping needs a stratified split, which a class of one row breaks.
-            can_stop = 1 not in counts and np.count_nonzero(counts) < len(targets) / 10
-            model = HistGradientBoostingClassifier(**settings, early_stopping=can_stop and "auto")
-            model.fit(inputs(data.train), targets, weights)
+        model.fit(inputs(data.train), targets, weights)
 
     def predict(rows: Rows) -> np.ndarray:
         with _thread_pools().limit(limits=threads, user_api="openmp"):
             if encoder.task == "regression":
-                return np.column_stack([each.predict(inputs(rows)) for each in models])
+                return np.ascontiguousarray(model.predict(inputs(rows)))
             probabilities = np.zeros((len(rows), encoder.n_outputs))
             probabilities[:, model.classes_] = model.predict_proba(inputs(rows))
             return np.log(probabilities.clip(_NEVER))

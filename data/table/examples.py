@@ -1,24 +1,26 @@
 """A table's labelled rows: which columns and rows count, their target, and how they are split."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tuneyard.core.flags import TableFlags
 from tuneyard.data.columns import ColumnReader
-from tuneyard.data.names import fold, listed
+from tuneyard.data.labels import clean_labels
+from tuneyard.data.names import are_integers, distinct_names, fold, label_key, listed
+from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading import Table
+from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import Rule, Split, fold_splits, split_rule, split_table
-from tuneyard.data.table import targets as labels
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.targets import TableTarget
-from tuneyard.data.targets import ClassTarget, NumberTargets, check_class_flags
+from tuneyard.data.targets import ClassTarget, NumberTargets, TableTarget, check_class_flags
 from tuneyard.errors import InputError, did_you_mean
 
 SMALL, FOLDS = 50_000, 5
 """`auto` gives a table of up to so many rows so many folds."""
 DROPPED, UNWANTED, WEIGHS = "--drop", "not in --features", "weighs the rows"
+_FEW_CLASSES = 10
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,14 @@ def read_examples(table: Table, flags: TableFlags, restored: TableEncoder | None
         _refuse_conflicts(table, flags, restored)
     names = _target_names(table, flags, restored)
     candidates(table, flags, names)  # A mistyped column is refused before any is read.
-    task = restored.task if restored else flags.task or labels.infer_task(reader, names)
+    task = restored.task if restored else flags.task or _infer_task(reader, names)
     target: TableTarget | None = restored.target if restored else None
     if task == "classification" and len(names) > 1:
         raise InputError(
             "Several targets must be numbers. Name one --target to classify.", flag="target"
         )
     if task == "classification" and not target:
-        target = labels.find_classes(reader, names[0])
+        target = _find_classes(reader, names[0])
     check_class_flags(flags, names[0], target)
     reader, values, weights = read_targets(reader, flags, target, names)
     return Examples(reader, names, target, values, weights)
@@ -116,10 +118,15 @@ def read_targets(
 ) -> tuple[ColumnReader, np.ndarray, np.ndarray | None]:
     """A reader of the rows that have a target and a weight above 0, and those two."""
     if isinstance(target, ClassTarget):
-        values = labels.read_classes(reader, target)
+        values = _read_classes(reader, target)
     else:
-        values = labels.read_numbers(reader, names)
-    if len(kept := labels.labelled_rows(reader.table, values)) < len(values):
+        values = _read_numbers(reader, names)
+    missing = values < 0 if values.ndim == 1 else np.isnan(values).any(axis=1)
+    if missing.all():
+        raise InputError(f"No row of {reader.table.name} has a value for the target.")
+    if missing.any():
+        reader.table.note(np.flatnonzero(missing), "dropped, no target")
+        kept = np.flatnonzero(~missing)
         reader, values = ColumnReader(reader.table.take(kept), reader.na_values), values[kept]
     weights = _read_weights(reader, flags)
     if weights is None or weights.all() or flags.plain_scores:
@@ -130,6 +137,102 @@ def read_targets(
         )
     reader.table.note(np.flatnonzero(weights == 0), "dropped, weight 0")
     return ColumnReader(reader.table.take(kept), reader.na_values), values[kept], weights[kept]
+
+
+def _infer_task(reader: ColumnReader, names: list[str]) -> str:
+    """Names, and up to ten different whole numbers, are classes."""
+    if len(names) > 1:
+        return "regression"
+    kind = reader.kind(names[0])
+    if kind == "date":
+        raise InputError(
+            f'The target "{names[0]}" holds dates. Predict a number, such as the days until then.',
+            flag="target",
+        )
+    if kind == "name":
+        return "classification"
+    # Notes on how the numbers were read would be false of classes.
+    quiet = ColumnReader(replace(reader.table, notes=[]), reader.na_values)
+    values = quiet.numbers(names[0]).values
+    values = values[~np.isnan(values)]
+    distinct = np.unique(values)
+    few = len(distinct) <= min(_FEW_CLASSES, len(values) / 2)
+    return "classification" if few and (distinct % 1 == 0).all() else "regression"
+
+
+def _read_numbers(reader: ColumnReader, names: list[str]) -> np.ndarray:
+    """float64 [n, targets], with NaN for the missing."""
+    columns = [reader.table.column(name) for name in names]
+    for column in columns:
+        cells = reader.table.frame[column]
+        numeric = (isinstance(cell, bool) or looks_like_number(str(cell)) for cell in cells[:100])
+        if reader.kind(column) != "number" and not any(numeric):
+            fix = "Several targets must all be numbers" if len(names) > 1 else ""
+            raise InputError(
+                f'The target "{column}" of {reader.table.name} does not hold numbers '
+                f'("{cells.iloc[0]}"). {fix or "To predict it, use --task classification"}.',
+                flag="target",
+            )
+    return np.column_stack([reader.numbers(column).values for column in columns])
+
+
+def _find_classes(reader: ColumnReader, name: str) -> ClassTarget:
+    """The labels in order, each in its commonest spelling, or as an integer or a boolean."""
+    cleaned = _cleaned(reader, name)
+    labels = sorted(set(cleaned.values()) - {""}, key=label_key)
+    table, rows, count = reader.table, len(reader.table.frame), len(labels)
+    if count < 2:
+        raise InputError(
+            f'The target "{name}" has {"one value" if count else "no values"} in {table.name}, '
+            "so there is nothing to learn. Name another with --target.",
+            flag="target",
+        )
+    if count > CLASSES or count > max(20, rows / 2):
+        fix = "Use --task regression"
+        if reader.kind(name) != "number":
+            first = table.frame[name].iloc[0]
+            fix = f'Values such as "{first}" are not numbers either. Make them so'
+        raise InputError(
+            f'The target "{name}" has {count:,} different values in {rows:,} rows: too many for '
+            f"classes (at most {CLASSES:,}, with two rows each on average). "
+            f"{fix}, or name another --target.",
+            flag="target",
+        )
+    keys = list(map(label_key, labels))
+    if keys == ["false", "true"]:
+        return ClassTarget(names=[name], labels=[False, True])
+    if are_integers(keys):
+        return ClassTarget(names=[name], labels=sorted(map(int, keys)))
+    return ClassTarget(names=[name], labels=labels)
+
+
+def _cleaned(reader: ColumnReader, column: str, known: list[str] | None = None) -> dict[str, str]:
+    table = reader.table
+    codes, texts = distinct_names(table.frame[column])
+    counts = dict(zip(texts, np.bincount(codes), strict=True))
+
+    def where(text: str) -> str:
+        return table.where(int((codes == texts.index(text)).argmax()))
+
+    return clean_labels(counts, column, table.notes, reader.na_values, known, where)
+
+
+def _read_classes(reader: ColumnReader, target: ClassTarget) -> np.ndarray:
+    """Each row's class index, or -1 where the label is missing."""
+    table = reader.table
+    column = table.column(target.names[0])
+    codes, texts = distinct_names(table.frame[column])
+    labels = [str(label) for label in target.labels]
+    cleaned = _cleaned(reader, column, labels)
+    for code, text in enumerate(texts):
+        if text not in cleaned:
+            raise InputError(
+                f'{table.where(int((codes == code).argmax()))}: the label "{text}" is not among '
+                f'the training labels of "{column}". {did_you_mean(text, labels)} '
+                "Correct it, or skip such rows with --na_values."
+            )
+    indices = {label: index for index, label in enumerate(labels)} | {"": -1}
+    return np.array([indices[cleaned[text]] for text in texts], dtype=np.int32)[codes]
 
 
 def _read_weights(reader: ColumnReader, flags: TableFlags) -> np.ndarray | None:

@@ -9,8 +9,7 @@ from tuneyard.core.family import WorkerContext
 from tuneyard.data.decisions import Tuning
 from tuneyard.data.scoring import Scorer
 from tuneyard.data.table.rows import Rows, TableData
-from tuneyard.data.table.targets import TableTarget
-from tuneyard.data.targets import Target
+from tuneyard.data.targets import TableTarget, Target
 
 Model = Callable[[Rows], np.ndarray]
 """Gives a fold's rows their outputs: logits, or standardised numbers."""

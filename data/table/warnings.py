@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 
 from tuneyard.data.names import listed
 from tuneyard.data.table.encoder import TableEncoder
@@ -105,10 +106,8 @@ def _row_hashes(rows: RawRows) -> np.ndarray:
     hashes = np.zeros(len(rows.positions), dtype=np.uint64)
     for column in [*rows.columns, *rows.targets.reshape(len(rows.targets), -1).T]:
         values = column[rows.positions].astype(np.float64)
-        hashes ^= np.where(np.isnan(values), np.inf, values).view(np.uint64)
-        hashes ^= hashes >> np.uint64(32)
-        hashes *= np.uint64(0x9E3779B97F4A7C15)
-        hashes ^= hashes >> np.uint64(29)
+        bits = np.where(np.isnan(values), np.inf, values).view(np.uint64)
+        hashes = pd.util.hash_array(hashes ^ bits)
     return hashes
 
 

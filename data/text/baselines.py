@@ -1,7 +1,7 @@
 """What fine-tuning has to beat: a constant guess, and linear models or a table of words."""
 
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -41,14 +41,10 @@ def most_frequent_tag(data: TextData) -> Model:
     """Each word's tags in training. Those of all words break a tie, and serve for a new word."""
     tags, labels = data.truth, data.target.n_outputs
     shares = np.bincount(tags, minlength=labels) / len(tags)
-    seen: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    seen: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(labels))
     for word, tag in zip(chain(*data.train.inputs()[0]), tags.tolist(), strict=True):
         seen[word][tag] += 1
-
-    def counts(word: str) -> list[int]:
-        return [seen[word][tag] for tag in range(labels)]
-
-    return lambda part: np.log([*map(counts, chain(*part.inputs()[0]))] + shares.clip(_NEVER))
+    return lambda part: np.log([seen[w] for w in chain(*part.inputs()[0])] + shares.clip(_NEVER))
 
 
 def tf_idf(data: TextData) -> Model:
@@ -86,27 +82,25 @@ def linear(data: TextData, embed: Embed) -> Model:
     columns, truth = _sample(data)
     if not np.ptp(truth, axis=0).any():
         return trivial(data)
-    features = _features(embed, columns)
-    if not isinstance(target := data.target, Classes):
-        ridge = _fitted(Ridge(alpha=10), features, truth)
-        return lambda part: ridge.predict(_features(embed, part.inputs()))[:, None]
+    features, target = _features(embed, columns), data.target
     weight = "balanced" if data.training.balanced else None
-    if target.one_class_per_row and not sparse.issparse(features):
+    if not isinstance(target, Classes):
+        model = Ridge(alpha=10)
+    elif target.one_class_per_row and not sparse.issparse(features):
         model = LogisticRegression(C=10, class_weight=weight)
     else:
         dual = {"solver": "liblinear", "dual": True, "tol": 0.1, "random_state": 0}
         model = OneVsRestClassifier(LogisticRegression(C=30, class_weight=weight, **dual))
-    _fitted(model, features, truth)
-
-    def logits(part: Part) -> np.ndarray:
-        shares = np.zeros((len(part.answers), target.n_outputs))
-        shares[:, model.classes_] = model.predict_proba(_features(embed, part.inputs()))
-        return target.logits_of(shares.clip(_NEVER, 1 - _NEVER))
-
-    return logits
-
-
-def _fitted(model: Any, features: Any, truth: np.ndarray) -> Any:
     # On rare labels and on stopping early, which a user can do nothing about.
     with warnings.catch_warnings(action="ignore"):
-        return model.fit(features, truth)
+        model.fit(features, truth)
+
+    def outputs(part: Part) -> np.ndarray:
+        rows = _features(embed, part.inputs())
+        if not isinstance(target, Classes):
+            return model.predict(rows)[:, None]
+        shares = np.zeros((len(part.answers), target.n_outputs))
+        shares[:, model.classes_] = model.predict_proba(rows)
+        return target.logits_of(shares.clip(_NEVER, 1 - _NEVER))
+
+    return outputs

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,15 +93,12 @@ def _guess_texts(table: Table, columns: list[str]) -> list[str]:
         found = [name for part in pair for name in _named(columns, [part])]
         if len(found) == 2:
             return found
-    prose = [name for name in columns if _is_prose(table.frame[name])]
+    spaces = {name: as_text(spread(table.frame[name])).str.count(r"\s+").mean() for name in columns}
+    prose = [name for name in columns if spaces[name] + 1 >= PROSE_WORDS]
     for candidates in (_named(columns, TEXT_NAMES), prose, columns):
         if len(candidates) == 1:
             return candidates
     return []
-
-
-def _is_prose(cells: pd.Series) -> bool:
-    return bool(as_text(spread(cells)).str.count(r"\s+").mean() + 1 >= PROSE_WORDS)
 
 
 def _named(columns: list[str], names: Iterable[str]) -> list[str]:
@@ -149,9 +147,7 @@ def parsed_list(cell: Any) -> list[str] | None:
         if _ARRAY.fullmatch(text):
             text = f"[{','.join(_ITEM.findall(text))}]"
         for parse in (json.loads, ast.literal_eval):
-            try:
+            with suppress(ValueError, SyntaxError):
                 if isinstance(items := parse(text), list):
                     return parsed_list(items)
-            except (ValueError, SyntaxError):
-                continue
     return None

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -58,31 +59,26 @@ def _read_conll(source: Source, flags: ReadFlags) -> Table | None:
     sentences = _sentences(lines, _separator(lines, flags))
     if not sentences:
         raise InputError(f"{source.name} has no words.")
-    if _holds_sentences([cells for sentence in sentences for _, cells in sentence]):
-        return None
+    rows = [cells for _, cells in chain(*sentences)]
+    if sum(sum(" " in cell for cell in cells) > 1 for cells in rows) > len(rows) / 2:
+        return None  # A word may hold a space, but its tag does not.
     names = _column_names(sentences, source.name, flags)
     if names == CONLLU:  # Ranges such as 1-2 and empty nodes such as 1.1 are not words.
         sentences = [[line for line in lines if line[1][0].isdigit()] for lines in sentences]
     sentences = [sentence for sentence in sentences if sentence]
-    for sentence in sentences:
-        for number, cells in sentence:
-            if len(cells) != len(names):
-                raise InputError(
-                    f"{source.name} line {number} has {len(cells)} columns "
-                    f'("{lines[number - 1].strip()[:60]}"), and the other lines have '
-                    f"{len(names)}. Give each word its tag, on a line of its own."
-                )
+    for number, cells in chain(*sentences):
+        if len(cells) != len(names):
+            raise InputError(
+                f"{source.name} line {number} has {len(cells)} columns "
+                f'("{lines[number - 1].strip()[:60]}"), and the other lines have '
+                f"{len(names)}. Give each word its tag, on a line of its own."
+            )
     columns = {
         name: [[cells[at] for _, cells in sentence] for sentence in sentences]
         for at, name in enumerate(names)
     }
     first_lines = np.array([sentence[0][0] for sentence in sentences])
     return Table(pd.DataFrame(columns), source.name, notes, first_lines, UNIT)
-
-
-def _holds_sentences(rows: list[list[str]]) -> bool:
-    """A word may hold a space, but its tag does not."""
-    return sum(sum(" " in cell for cell in cells) > 1 for cells in rows) > len(rows) / 2
 
 
 def _separator(lines: list[str], flags: ReadFlags) -> str:
@@ -104,7 +100,7 @@ def _sentences(lines: list[str], separator: str) -> list[list[Line]]:
             sentences.append([])
         elif sentences[-1] or not _is_comment(line, separator):
             sentences[-1].append((number, [cell.strip(" ") for cell in split(line.strip(" \t"))]))
-    rows = [cells for sentence in sentences for _, cells in sentence]
+    rows = [cells for _, cells in chain(*sentences)]
     # A quotation mark is a word in CoNLL, unless a spreadsheet has put them round every cell.
     if all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cells in rows for cell in cells):
         for cells in rows:
@@ -121,7 +117,7 @@ def _is_comment(line: str, separator: str) -> bool:
 
 def _column_names(sentences: list[list[Line]], file: str, flags: ReadFlags) -> list[str]:
     """Takes the header out of `sentences`, if there is one."""
-    widths = Counter(len(cells) for sentence in sentences for _, cells in sentence)
+    widths = Counter(len(cells) for _, cells in chain(*sentences))
     width = widths.most_common(1)[0][0]
     first = sentences[0][0][1]
     folded = {cell.casefold() for cell in first}
@@ -140,13 +136,10 @@ def _column_names(sentences: list[list[Line]], file: str, flags: ReadFlags) -> l
         return first
     if width == len(CONLLU) and first[0][:1].isdigit():
         return CONLLU
-    start = ["id", WORDS] if width > 1 and _numbered(sentences) else [WORDS]
+    # The first column may hold the words' numbers, as in WikiNEuRal.
+    is_numbered = all(cells[0].isdecimal() for _, cells in chain(*sentences))
+    start = ["id", WORDS] if width > 1 and is_numbered else [WORDS]
     return [*start, *(f"column_{at}" for at in range(len(start) + 1, width)), TAGS][:width]
-
-
-def _numbered(sentences: list[list[Line]]) -> bool:
-    """Whether the first column holds the words' numbers, as in WikiNEuRal."""
-    return all(cells[0].isdecimal() for sentence in sentences for _, cells in sentence)
 
 
 def where_word(table: Table, row: int, word: int) -> str:

@@ -20,7 +20,7 @@ from tuneyard.data.splits import Rule, split_rule, split_table
 from tuneyard.data.text import multilabel
 from tuneyard.data.text.sources import Rows, Sources, read_sources
 from tuneyard.data.text.targets import TARGETS, Kind, TextTarget
-from tuneyard.data.text.task import Task, val_stem
+from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError, did_you_mean
 
 MOST_GRADES = 20
@@ -154,23 +154,35 @@ class Examples:
     found: FoundSplit | None = None
     """What `--split auto` found as it split them."""
     by_time: bool = False
+    description: str = ""
+    """How they were split."""
 
     @property
     def target(self) -> TextTarget:
         fields = {"names": [self.sources.train.columns.label], "labels": self.labels}
         return TARGETS[self.kind].model_validate(fields)
 
-    def stems(self) -> dict[str, Rows]:
-        """Each part, by the name that its files have."""
-        sources = self.sources
-        val = {val_stem(number): rows for number, rows in enumerate(sources.val.values())}
-        return {"train": sources.train} | val | ({"test": sources.test} if sources.test else {})
-
     def targets(self, rows: Rows) -> np.ndarray:
         return self.target.encode(rows.label_cells)
 
-    def split(self, flags: TextFlags, seed: int) -> tuple["Examples", str]:
-        """Holds out the parts that have no source of their own, and says how."""
+    def check_learnable(self) -> None:
+        rows = self.sources.train
+        if not np.ptp(self.targets(rows), axis=0).any():
+            raise InputError(
+                f'"{rows.columns.label}" is the same in all {len(rows):,} training rows of '
+                f"{rows.table.name}, so there is nothing to learn. Check --label and "
+                "--dataset_size.",
+                flag="label",
+            )
+
+    def fingerprint(self) -> str:
+        stems = self.sources.stems()
+        inputs = {stem: rows.inputs() for stem, rows in stems.items()}
+        answers = [self.targets(rows).tolist() for rows in stems.values()]
+        return hashlib.sha256(json.dumps([inputs, answers, self.labels]).encode()).hexdigest()
+
+    def split(self, flags: TextFlags, seed: int) -> "Examples":
+        """Holds out the parts that have no source of their own."""
         sources, train = self.sources, self.sources.train
         classes = self.targets(train) if self.target.one_class_per_row else None
         found, rule = None, Rule.given(train.table, flags)
@@ -185,27 +197,24 @@ class Examples:
         description = split.description
         if sources.val and not flags.val:
             description = description.replace("--val is given", "the data set has its own splits")
-        parts, by_time = Sources(train.take(split.train), val, test), rule.kind == "time"
-        by_time &= not sources.val
-        return replace(self, sources=parts, found=found, by_time=by_time), description
+        parts = Sources(train.take(split.train), val, test)
+        by_time = rule.kind == "time" and not sources.val
+        return Examples(self.kind, self.labels, parts, found, by_time, description)
 
     def _labelled(self) -> Labelled:
         """The training rows, as `--split auto` looks at them."""
         rows = self.sources.train
         columns = [[*map(" ".join, cells)] if rows.tags else cells for cells in rows.inputs()]
-        texts = np.array(
-            [" ".join(" ".join(row).casefold().split()) for row in zip(*columns, strict=True)],
-            object,
-        )
+        joined = map(" ".join, zip(*columns, strict=True))
+        texts = np.array([" ".join(text.casefold().split()) for text in joined], object)
 
         def probe(sample: np.ndarray, without: str) -> tuple[Any, Any]:
             from sklearn.feature_extraction.text import TfidfVectorizer
             from sklearn.linear_model import Ridge
 
             words = TfidfVectorizer(token_pattern=r"[\u3040-\u9fff]|\w+|\S", sublinear_tf=True)
-            return Ridge(0.3), words.fit_transform(
-                text[:_PROBED_CHARACTERS] for text in texts[sample]
-            )
+            starts = [text[:_PROBED_CHARACTERS] for text in texts[sample]]
+            return Ridge(0.3), words.fit_transform(starts)
 
         used = {*rows.columns.inputs, rows.columns.label, *rows.columns.label.split(",")}
         unused = [name for name in rows.table.frame if name not in used]
@@ -249,20 +258,6 @@ def _with_several_labels(sources: Sources, labels: list[str], origin: str) -> Ex
             flag="label",
         )
     return Examples("multilabel", labels, sources.map(lambda rows: rows.with_labels(lists(rows))))
-
-
-def check_learnable(rows: Rows, targets: np.ndarray) -> None:
-    if not np.ptp(targets, axis=0).any():
-        raise InputError(
-            f'"{rows.columns.label}" is the same in all {len(rows):,} training rows of '
-            f"{rows.table.name}, so there is nothing to learn. Check --label and --dataset_size.",
-            flag="label",
-        )
-
-
-def fingerprint(inputs: dict[str, list], targets: dict[str, np.ndarray], names: list[str]) -> str:
-    answers = [part.tolist() for part in targets.values()]
-    return hashlib.sha256(json.dumps([inputs, answers, names]).encode()).hexdigest()
 
 
 def _kind(flags: TextFlags, sources: Sources, restored: Task | None) -> Kind:

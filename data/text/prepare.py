@@ -1,7 +1,7 @@
 """Checks a text search's data and model, and writes out all that its workers need."""
 
-import json
 import shutil
+from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,33 +12,14 @@ from tuneyard.core.family import Prepared
 from tuneyard.core.flags import TextFlags, checked
 from tuneyard.data.leaks import found_flags
 from tuneyard.data.targets import check_class_flags
-from tuneyard.data.text import pretrained
-from tuneyard.data.text.examples import check_learnable, fingerprint, read_examples
+from tuneyard.data.text import pretrained, task, tokenise
+from tuneyard.data.text.examples import Examples, read_examples
 from tuneyard.data.text.pretrained import RATE_FACTORS
 from tuneyard.data.text.sources import Rows, Sources
 from tuneyard.data.text.staged import Staged, read_staged
 from tuneyard.data.text.targets import TextTarget
-from tuneyard.data.text.task import (
-    PRETRAINED_FOLDER,
-    TASK_FILE,
-    TOKENIZER_FOLDER,
-    Task,
-    TextData,
-    Training,
-    answers_file,
-    base_folder,
-    inputs_file,
-    restored_task,
-    tokens_file,
-)
-from tuneyard.data.text.tokenise import (
-    Facts,
-    Request,
-    request_for,
-    tokenise,
-    tokenizer_for,
-    tokenizer_identity,
-)
+from tuneyard.data.text.task import Part, Task, TextData, Training, tokens_file
+from tuneyard.data.text.tokenise import Facts, Request
 from tuneyard.errors import InputError
 
 LABEL_SMOOTHING = 0.1
@@ -47,24 +28,17 @@ _MODEL = "model_name_or_path"
 HARMLESS_REPEATS = 0.05
 
 
-def prepare_tokens(
-    flags: TextFlags, seed: int, folder: Path, restore: Path | None = None
-) -> Prepared:
-    return prepare_text(flags, seed, folder, restore, tags=True)
-
-
 def prepare_text(
     flags: TextFlags, seed: int, folder: Path, restore: Path | None = None, tags: bool = False
 ) -> Prepared:
     """Fills the empty `folder` for `TextData`. With `tags`, each word has an answer."""
-    restored = restored_task(restore, flags, tags) if restore else None
+    restored = task.restored_task(restore, flags, tags) if restore else None
     staged = None if tags else read_staged(flags, restored)
     whole = staged.examples if staged else read_examples(flags, tags, restored)
-    examples, split = (whole, "as staged") if staged else whole.split(flags, seed)
-    parts, stems = examples.sources, examples.stems()
+    examples = whole if staged else whole.split(flags, seed)
+    examples.check_learnable()
+    parts, stems = examples.sources, examples.sources.stems()
     inputs = {stem: rows.inputs() for stem, rows in stems.items()}
-    targets = {stem: examples.targets(rows) for stem, rows in stems.items()}
-    check_learnable(parts.train, targets["train"])
     if restored and len(restored.inputs) != len(parts.train.columns.inputs):
         wanted = "a pair of texts" if len(restored.inputs) == 2 else "one text"
         raise InputError(
@@ -73,7 +47,7 @@ def prepare_text(
 
     check_class_flags(flags, parts.train.columns.label, examples.target)
     recipe = _recipe(flags, examples.target)
-    target = (restored or examples).target.configured(flags, targets["train"])
+    target = (restored or examples).target.configured(flags, examples.targets(parts.train))
     decision = target.stored()
     if recipe["finds_threshold"]:
         decision["threshold"] = 0.5
@@ -84,25 +58,22 @@ def prepare_text(
     latest = ["val"] if whole.sources.test else ["val", "test"]
     lines, notes = [], []
     for number, base in enumerate(bases):
-        (into := base_folder(folder, number)).mkdir(exist_ok=True)
+        (into := task.base_folder(folder, number)).mkdir(exist_ok=True)
         request = _request(flags, base, revisions, tags, restore, restored)
         facts, said = _write_tokens(request, inputs, staged, into)
         hub_name = request.model_name if _MODEL in request.revisions else ""
-        task = Task(
+        Task(
             kind=examples.kind,
             inputs=parts.train.columns.inputs,
             label=parts.train.columns.label,
             labels=examples.labels,
             base_model=restored.base_model if restored else hub_name,
-            max_length=facts.max_length,
-            pad_id=facts.pad_id,
-            pad_left=facts.pad_left,
-            vocabulary=facts.vocabulary,
             trust_remote_code=flags.trust_remote_code,
+            **asdict(facts),
             **decision,
-        )
+        ).write(into)
         low, lr, high = (rate * target.rate_factor for rate in facts.learning_rates)
-        training = Training(
+        Training(
             val_sets=list(parts.val),
             eval_batch_size=flags.per_device_eval_batch_size,
             precision=flags.precision,
@@ -111,28 +82,25 @@ def prepare_text(
             lr=lr,
             bases=bases,
             **recipe,
-        )
-        task.write(into)
-        training.write(into)
-        _link_pretrained(request.model, into / PRETRAINED_FOLDER)
+        ).write(into)
+        _link_pretrained(request.model, into / task.PRETRAINED_FOLDER)
         for stem, rows in stems.items():
             units = np.arange(len(rows)) if rows.units is None else rows.units
-            np.savez(answers_file(into, stem), **target.answers(rows.label_cells, units))
-            inputs_file(into, stem).write_text(json.dumps(inputs[stem]))
+            Part.write(into, stem, target.answers(rows.label_cells, units), inputs[stem])
         written = TextData.read(into)
         lines.append(_describe_tokens(written, request.model_name))
-        notes += _warnings(written, whole.sources, parts) + said
+        notes += whole.sources.notes() + _warnings(written, parts) + said
     notes += _repeats(parts, examples.found is not None)
 
     guessed_kind = not (flags.task or flags.labels or restored or tags or staged)
-    summary = _describe(written, parts, split, guessed_kind) + lines
-    summary += [
-        f"{_pinned(flags, key)} is pinned to commit {sha}." for key, sha in revisions.items()
-    ]
+    summary = _describe(written, examples, guessed_kind) + lines
+    for key, commit in revisions.items():
+        name = getattr(flags, key) if key in TextFlags.model_fields else key
+        summary.append(f"{name} is pinned to commit {commit}.")
     # The plain accuracy would prefer the epochs that have learnt least from the weights.
     balanced = flags.class_weight and target.one_class_per_row
     return Prepared(
-        fingerprint=fingerprint(inputs, targets, examples.labels),
+        fingerprint=examples.fingerprint(),
         rows=row_counts(parts),
         metrics=written.metrics,
         metric="val_balanced_accuracy" if balanced else target.ranked,
@@ -184,13 +152,9 @@ def _request(
     pins = {flag: revisions[key] for flag, key in keys.items() if key in revisions}
     checked(TextFlags, base)
     own = flags.model_copy(update=base | {"revisions": pins})
-    request = request_for(own, tags, restore, restored)
+    request = tokenise.request_for(own, tags, restore, restored)
     revisions |= {keys[flag]: commit for flag, commit in request.revisions.items()}
     return request
-
-
-def _pinned(flags: TextFlags, key: str) -> str:
-    return getattr(flags, key) if key in TextFlags.model_fields else key
 
 
 def _write_tokens(
@@ -198,15 +162,15 @@ def _write_tokens(
 ) -> tuple[Facts, list[str]]:
     """Writes the tokenizer and each part's tokens. Gives warnings too."""
     if staged:
-        cached, facts = tokenizer_for(request, len(inputs["train"]))
-        if tokenizer_identity(request, facts) == staged.tokenizer:
-            shutil.copytree(cached / TOKENIZER_FOLDER, folder / TOKENIZER_FOLDER)
+        cached, facts = tokenise.tokenizer_for(request, len(inputs["train"]))
+        if tokenise.tokenizer_identity(request, facts) == staged.tokenizer:
+            shutil.copytree(cached / task.TOKENIZER_FOLDER, folder / task.TOKENIZER_FOLDER)
             for stem, sequences in staged.tokens.items():
                 sequences.write(tokens_file(folder, stem))
             return facts, []
-    cached, facts = tokenise(request, inputs)
+    cached, facts = tokenise.tokenise(request, inputs)
     # Copies, so that clearing the cache does not end a running search.
-    shutil.copytree(cached / TOKENIZER_FOLDER, folder / TOKENIZER_FOLDER)
+    shutil.copytree(cached / task.TOKENIZER_FOLDER, folder / task.TOKENIZER_FOLDER)
     for stem in inputs:
         shutil.copyfile(tokens_file(cached, stem), tokens_file(folder, stem))
     other = "The staged tokens are for another tokenizer or --max_length, so they were made anew."
@@ -215,15 +179,11 @@ def _write_tokens(
 
 def _link_pretrained(model: Path, folder: Path) -> None:
     folder.mkdir()
-    small = [
-        path
-        for path in pretrained.small_files(model)
-        if path.name in ("config.json", TASK_FILE) or path.name.endswith((".py", ".index.json"))
-    ]
     weights = pretrained.weight_files(model)
-    for path in small:
+    for path in pretrained.small_files(model):
         # An index for weights of another format would lead transformers to files that are absent.
-        if not path.name.endswith(".index.json") or weights[0].suffix in path.name:
+        is_their_index = path.name.endswith(".index.json") and weights[0].suffix in path.name
+        if is_their_index or path.suffix == ".py" or path.name in ("config.json", task.TASK_FILE):
             shutil.copyfile(path, folder / path.name)
     for path in weights:
         (folder / path.name).symlink_to(path.resolve())
@@ -237,11 +197,12 @@ def row_counts(rows: Sources) -> dict[str, int]:
     }
 
 
-def _describe(data: TextData, rows: Sources, split: str, guessed_kind: bool) -> list[str]:
+def _describe(data: TextData, examples: Examples, guessed_kind: bool) -> list[str]:
+    rows = examples.sources
     train, val, test = row_counts(rows).values()
     lines = [
         f"{rows.train.table.name}: {train:,} training, {val:,} validation and {test:,} test "
-        f"{'sentences' if data.target.per_word else 'rows'} ({split})."
+        f"{'sentences' if data.target.per_word else 'rows'} ({examples.description})."
     ]
     if len(rows.val) > 1:
         sets = ", ".join(f"{name} ({len(part):,})" for name, part in rows.val.items())
@@ -261,10 +222,8 @@ def _describe_tokens(data: TextData, model: str) -> str:
     )
 
 
-def _warnings(data: TextData, sources: Sources, rows: Sources) -> list[str]:
-    """`sources` are the files as they were read, and `rows` the same after splitting."""
-    warnings = [note for source in sources.all() for note in source.table.notes]
-    total = sum(row_counts(rows).values())
+def _warnings(data: TextData, rows: Sources) -> list[str]:
+    warnings, total = [], sum(row_counts(rows).values())
     if not data.target.per_word and (too_long := _too_long(data)):
         warnings.append(
             f"{too_long:,} of {total:,} rows are longer than {data.task.max_length} tokens and "
@@ -278,9 +237,10 @@ def _repeats(rows: Sources, copies_stay_together: bool) -> list[str]:
     def texts(part: Rows) -> list[str]:
         return list(map(repr, zip(*part.inputs(), strict=True)))
 
-    known = set(texts(rows.train))
+    train, *held_out = rows.stems().values()
+    known = set(texts(train))
     # Whatever `--split auto` has parted is alike by chance, as new texts will be.
-    apart = [part for part in rows.held_out() if part.units is None or not copies_stay_together]
+    apart = [part for part in held_out if part.units is None or not copies_stay_together]
     held = [text for part in apart for text in texts(part)]
     count = sum(text in known for text in held)
     if count <= HARMLESS_REPEATS * len(held):

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from tuneyard.errors import InputError
+from tuneyard.errors import InputError, about_flag
 
 SAFE_WEIGHTS = ["model*.safetensors"]
 OLD_WEIGHTS = ["pytorch_model*.bin"]
@@ -23,6 +23,7 @@ _COUNT_FROM_PAD = (
 )
 
 
+@about_flag("model_name_or_path")
 def fetch_model(name: str, revisions: dict[str, str]) -> Path:
     """The folder with the model's config, tokenizer and weights, downloaded if need be.
 
@@ -31,18 +32,15 @@ def fetch_model(name: str, revisions: dict[str, str]) -> Path:
     flag = "model_name_or_path"
     folder = _fetch(name, flag, SMALL_FILES + SAFE_WEIGHTS, revisions)
     if not (folder / "config.json").is_file():
-        raise InputError(
-            f"--{flag}: {name} has no config.json, so it is not a transformers model.", flag=flag
-        )
+        raise InputError(f"--{flag}: {name} has no config.json, so it is not a transformers model.")
     if not weight_files(folder):
         folder = _fetch(name, flag, SMALL_FILES + OLD_WEIGHTS, revisions)
     if not weight_files(folder):
-        raise InputError(
-            f"--{flag}: {name} has no model.safetensors or pytorch_model.bin.", flag=flag
-        )
+        raise InputError(f"--{flag}: {name} has no model.safetensors or pytorch_model.bin.")
     return folder
 
 
+@about_flag("preprocessor")
 def fetch_tokenizer(name: str, revisions: dict[str, str]) -> Path:
     return _fetch(name, "preprocessor", SMALL_FILES, revisions)
 
@@ -66,9 +64,7 @@ def _fetch(name: str, flag: str, patterns: list[str], revisions: dict[str, str])
         revisions.pop(flag, None)
         return path.resolve()
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(
-            f"--{flag}: {name} is not a folder. Give a model's folder or hub name.", flag=flag
-        )
+        raise InputError(f"--{flag}: {name} is not a folder. Give a model's folder or hub name.")
 
     from huggingface_hub import snapshot_download
 
@@ -83,30 +79,21 @@ def _fetch(name: str, flag: str, patterns: list[str], revisions: dict[str, str])
             raise InputError(
                 f'--{flag}: this search uses "{name}" at commit {pin}, which is not cached and '
                 f"could not be downloaded ({first_line(error)}). Check the connection and "
-                "HF_TOKEN. If the commit is gone, start a new search.",
-                flag=flag,
+                "HF_TOKEN. If the commit is gone, start a new search."
             ) from error
         raise InputError(
             f'--{flag}: "{name}" is not a folder and could not be downloaded from the Hugging Face '
             f"Hub ({first_line(error)}). Check the name and the connection; a private or gated "
-            "model needs `hf auth login` or HF_TOKEN.",
-            flag=flag,
+            "model needs `hf auth login` or HF_TOKEN."
         ) from error
     revisions[flag] = Path(folder).name  # The hub's cache names a snapshot by its commit.
     return Path(folder)
 
 
-@contextmanager
-def quiet_hub() -> Iterator[None]:
-    from huggingface_hub import utils
+def quiet_hub() -> AbstractContextManager:
+    from huggingface_hub.utils import disable_progress_bars
 
-    was_disabled = utils.are_progress_bars_disabled()
-    utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if not was_disabled:
-            utils.enable_progress_bars()
+    return disable_progress_bars()
 
 
 @contextmanager
@@ -149,21 +136,18 @@ def load_config(folder: Path, name: str, tags: bool, trust_remote_code: bool) ->
     return config
 
 
+@about_flag("preprocessor")
 def load_tokenizer(folder: Path, name: str, tags: bool, trust_remote_code: bool) -> Any:
     """A tokenizer that can pad, and for tags can tell which word a token is from."""
     from transformers import AutoTokenizer
 
     tokenizer = _load(AutoTokenizer, folder, name, trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(
-            f"{name} has no tokenizer files. Name a tokenizer with --preprocessor.",
-            flag="preprocessor",
-        )
+        raise InputError(f"{name} has no tokenizer files. Name a tokenizer with --preprocessor.")
     if tags and not tokenizer.is_fast:
         raise InputError(
             f"The tokenizer of {name} cannot map tokens to words, which tagging needs. "
-            "Name one that has a tokenizer.json with --preprocessor.",
-            flag="preprocessor",
+            "Name one that has a tokenizer.json with --preprocessor."
         )
     if tags and getattr(tokenizer, "add_prefix_space", None) is False:
         # Byte-level BPE would otherwise read each word as the continuation of the one before.

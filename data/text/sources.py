@@ -21,7 +21,7 @@ from tuneyard.data.text.columns import Columns, choose_columns, lists_of, matchi
 from tuneyard.data.text.conll import read_sentences, where_word
 from tuneyard.data.text.multilabel import gathered, holds_lists, switch_columns
 from tuneyard.data.text.pretrained import first_line, quiet_hub
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.task import Task, val_stem
 from tuneyard.errors import InputError
 
 VAL_SPLITS = ("val", "dev")
@@ -252,11 +252,13 @@ class Sources:
     """The label names in order, if the data set lists them."""
     revisions: dict[str, str] = field(default_factory=dict)
 
-    def all(self) -> list[Rows]:
-        return [self.train, *self.held_out()]
+    def stems(self) -> dict[str, Rows]:
+        """Each part, by the name that its files have."""
+        val = {val_stem(number): rows for number, rows in enumerate(self.val.values())}
+        return {"train": self.train} | val | ({"test": self.test} if self.test else {})
 
-    def held_out(self) -> list[Rows]:
-        return [*self.val.values(), *([self.test] if self.test else [])]
+    def notes(self) -> list[str]:
+        return [note for rows in self.stems().values() for note in rows.table.notes]
 
     def map(self, change: Callable[[Rows], Rows]) -> "Sources":
         train, val = change(self.train), {name: change(rows) for name, rows in self.val.items()}
@@ -278,8 +280,7 @@ def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources
         wanted = set(map(fold, [*columns.inputs, columns.label]))
         table = gathered(table, flags.val_label or columns.label)
         own = not is_val and wanted <= set(map(fold, table.frame.columns))
-        names = [None, None, None] if own else renamed
-        found = matching_columns(table, columns, list(names), tags)
+        found = matching_columns(table, columns, [None, None, None] if own else renamed, tags)
         return Rows(table, found, tags)
 
     if flags.val:

@@ -25,7 +25,7 @@ from tuneyard.core.scratch import passing_folder
 from tuneyard.data.reading import Table
 from tuneyard.data.splits import split_rule
 from tuneyard.data.text.columns import Columns
-from tuneyard.data.text.examples import Examples, check_learnable, fingerprint, read_examples
+from tuneyard.data.text.examples import Examples, read_examples
 from tuneyard.data.text.sources import Rows, Sources, quiet_datasets
 from tuneyard.data.text.task import Sequences, Task, tokens_file
 from tuneyard.data.text.tokenise import Request, tokenise
@@ -51,7 +51,7 @@ _CHUNK_ROWS = 10_000
 class Staged:
     examples: Examples
     tokens: dict[str, Sequences]
-    """By the stems of `examples`."""
+    """By the stems of its sources."""
     tokenizer: str
     """Its `tokenizer_identity`."""
 
@@ -134,16 +134,15 @@ def read_staged(flags: TextFlags, restored: Task | None) -> Staged | None:
     try:
         cut = about["truncated"] | test["truncated"]
         parts = [_read_part(where, about, cut[name]) for name, where in places.items()]
-    except InputError:
-        raise
     except (OSError, ValueError, LookupError, pa.ArrowException) as error:
         raise InputError(f"{folder.parent} is damaged ({error}). {_REMEDY}") from error
     (train, val, held), tokens = zip(*parts, strict=True)
     train = replace(train, table=replace(train.table, name=f"{folder.parent.name}/{folder.name}"))
-    examples = Examples(about["task"], about["labels"], Sources(train, {"val": val}, held))
+    sources = Sources(train, {"val": val}, held)
+    examples = Examples(about["task"], about["labels"], sources, description="as staged")
     if restored and (restored.kind, restored.labels) != (examples.kind, examples.labels):
         raise InputError(f"The model of --restore has other labels than {folder}. Leave it out.")
-    return Staged(examples, dict(zip(examples.stems(), tokens, strict=True)), about["tokenizer"])
+    return Staged(examples, dict(zip(sources.stems(), tokens, strict=True)), about["tokenizer"])
 
 
 def _read_part(where: Place, about: Mapping[str, Any], too_long: int) -> tuple[Rows, Sequences]:
@@ -163,7 +162,7 @@ def _read_part(where: Place, about: Mapping[str, Any], too_long: int) -> tuple[R
     frame = pd.DataFrame({name: table[name].to_pandas() for name in about["inputs"]})
     frame[about["label"]] = np.array(names, object)[answers] if names else answers
     rows = Rows(Table(frame, where.name), Columns(about["inputs"], about["label"]), tags=False)
-    return rows, Sequences(ids, lengths, types, np.empty(0, bool), too_long)
+    return rows, Sequences(ids, lengths, too_long, types)
 
 
 @dataclass(frozen=True)
@@ -188,9 +187,9 @@ class Pool:
             )
         order = np.random.default_rng([self.seed, 3]).permutation(len(rows))
         drawn = Sources(rows.take(np.sort(order[:size])), {}, self.test)
-        parts = replace(self.examples, sources=drawn).split(self.flags, self.seed)[0].sources
-        check_learnable(parts.train, self.examples.targets(parts.train))
-        return {"train": parts.train, "val": parts.val["val"]}
+        split = replace(self.examples, sources=drawn).split(self.flags, self.seed)
+        split.check_learnable()
+        return {"train": split.sources.train, **split.sources.val}
 
 
 def read_pool(flags: TextFlags, seed: int) -> Pool:
@@ -207,15 +206,15 @@ def read_pool(flags: TextFlags, seed: int) -> Pool:
         test, origin = val.pop(name), f'its split "{name}"'
     elif test is None:
         # Given any test rows, a split holds out one tenth alone.
-        cut = replace(whole, sources=Sources(train, {}, train)).split(flags, seed)[0]
+        cut = replace(whole, sources=Sources(train, {}, train)).split(flags, seed)
         train, test, found = cut.sources.train, cut.sources.val["val"], cut.found
         origin = "a tenth, held out since no --test is given"
-    notes = [note for rows in whole.sources.all() for note in rows.table.notes]
+    notes = whole.sources.notes()
     if val:
         notes.append(f"Each size validates on a tenth of its own rows, not on: {', '.join(val)}.")
     examples = replace(whole, sources=Sources(train, {}, test))
     rule = flags.split
-    if found := found or examples.split(flags, seed)[0].found:  # Every size is split alike.
+    if found := found or examples.split(flags, seed).found:  # Every size is split alike.
         flags, notes = flags.model_copy(update={"found_split": found}), found.findings + notes
         rule = "auto" if found.copies and found.rule == "random" else found.rule
     identity = _identity(examples, rule, seed)
@@ -223,11 +222,8 @@ def read_pool(flags: TextFlags, seed: int) -> Pool:
 
 
 def _identity(examples: Examples, split: str, seed: int) -> str:
-    stems, train = examples.stems(), examples.sources.train
-    inputs = {stem: rows.inputs() for stem, rows in stems.items()}
-    targets = {stem: examples.targets(rows) for stem, rows in stems.items()}
+    train = examples.sources.train
     rule, column = split_rule(split)
     keys = train.cells(train.table.column(column)) if column else None
-    content = fingerprint(inputs, targets, examples.labels)
-    facts = [content, train.columns.inputs, train.columns.label, rule, keys, seed]
+    facts = [examples.fingerprint(), train.columns.inputs, train.columns.label, rule, keys, seed]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

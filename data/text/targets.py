@@ -68,10 +68,9 @@ class TextTarget(Target):
         return []
 
 
-class Number(TextTarget, NumberTargets):
+class Number(NumberTargets, TextTarget):
     """The head answers in the number's own unit, so only the loss is standardised."""
 
-    task: Literal["regression"] = "regression"
     means: list[float] = [0]
     deviations: list[float] = [1]
 
@@ -96,8 +95,14 @@ class Number(TextTarget, NumberTargets):
         return float(np.mean(((self.natural(outputs)[:, 0] - truth) / self.spread) ** 2))
 
     def _scores(self, answers: Answers, outputs: np.ndarray, weights: Weights) -> Scores:
-        correlations = metrics.correlations(answers.targets, self.natural(outputs)[:, 0])
-        return super()._scores(answers, outputs, weights) | correlations
+        """A constant correlates at 0: NaN would make a dull model look like a diverged one."""
+        scores = super()._scores(answers, outputs, weights)
+        pair = answers.targets, self.natural(outputs)[:, 0]
+        if not np.ptp(pair, axis=1).all():
+            return scores | {"pearson": 0.0, "spearman": 0.0}
+        scores["pearson"] = float(np.corrcoef(*pair)[0, 1])
+        scores["spearman"] = float(np.corrcoef(*(pd.Series(one).rank() for one in pair))[0, 1])
+        return scores
 
     def stored(self) -> dict[str, Any]:
         return {"never_negative": self.never_negative == [True]}
@@ -108,10 +113,9 @@ class Number(TextTarget, NumberTargets):
         return f"Numbers from {truth.min():g} to {truth.max():g}{hint}."
 
 
-class Classes(TextTarget, ClassTarget):
+class Classes(ClassTarget, TextTarget):
     """One class for each text. Several labels and tags build on it."""
 
-    task: Literal["classification"] = "classification"
     labels: list[str]
 
     ranked = "val_accuracy"
@@ -132,10 +136,15 @@ class Classes(TextTarget, ClassTarget):
 
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> Fit | None:
         unit = "words" if self.per_word else "rows"
-        return metrics.confusion(truth, outputs, self.labels, unit, self.decide(outputs))
+        return metrics.confusion(truth, self.decide(outputs), self.labels, unit)
 
     def _typed_labels(self) -> np.ndarray:
-        return typed_labels(self.labels)
+        """The labels as predictions: integers or booleans if that is what they all spell."""
+        if are_integers(self.labels):
+            return np.array([int(label) for label in self.labels])
+        if set(self.labels) == {"True", "False"}:
+            return np.array([label == "True" for label in self.labels])
+        return np.array(self.labels, dtype=object)
 
     def describe(self, truth: np.ndarray, guessed: bool) -> str:
         numeric = guessed and all(map(str.isdigit, self.labels))
@@ -201,7 +210,15 @@ class SeveralLabels(Classes):
         return float(np.logaddexp(0, np.where(truth, -logits, logits)).mean())
 
     def _scores(self, answers: Answers, outputs: np.ndarray, weights: Weights) -> Scores:
-        return metrics.label_scores(answers.targets == 1, self.decide(outputs))
+        """The macro mean is over the labels that are present or predicted."""
+        truth, predicted = answers.targets == 1, self.decide(outputs)
+        hits, uses = (truth & predicted).sum(axis=0), truth.sum(axis=0) + predicted.sum(axis=0)
+        used = uses > 0
+        return {
+            "micro_f1": float(2 * hits.sum() / max(uses.sum(), 1)),
+            "macro_f1": float((2 * hits[used] / uses[used]).sum() / max(used.sum(), 1)),
+            "accuracy": float((truth == predicted).all(axis=1).mean()),
+        }
 
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> None:
         return None
@@ -274,15 +291,6 @@ TARGETS: dict[Kind, type[TextTarget]] = {
     "multilabel": SeveralLabels,
     "tags": Tags,
 }
-
-
-def typed_labels(labels: list[str]) -> np.ndarray:
-    """The labels as predictions: integers or booleans if that is what they all spell."""
-    if are_integers(labels):
-        return np.array([int(label) for label in labels])
-    if set(labels) == {"True", "False"}:
-        return np.array([label == "True" for label in labels])
-    return np.array(labels, dtype=object)
 
 
 def _row_numbers(cells: pd.Series) -> np.ndarray:

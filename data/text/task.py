@@ -1,7 +1,7 @@
 """A prepared text data set: its task, and its token sequences."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -114,12 +114,12 @@ class Sequences:
 
     ids: np.ndarray
     lengths: np.ndarray
-    types: np.ndarray
-    """Each token's segment. Empty if the tokenizer gives none."""
-    word_starts: np.ndarray
-    """Whether a token begins a word. Empty unless words are tagged."""
     too_long: int
     """How many rows were over the limit: truncated texts, or sentences cut into windows."""
+    types: np.ndarray = field(default_factory=lambda: np.empty(0, np.int8))
+    """Each token's segment. Empty if the tokenizer gives none."""
+    word_starts: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
+    """Whether a token begins a word. Empty unless words are tagged."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -159,11 +159,18 @@ class Part:
         """Each input column's texts, or for tags its lists of words."""
         return json.loads(self.inputs_file.read_bytes())
 
+    @staticmethod
+    def write(folder: Path, stem: str, answers: dict[str, Any], inputs: list[list[Any]]) -> None:
+        """All but the tokens, which come from the cache."""
+        np.savez(folder / f"{stem}.answers.npz", **answers)
+        (folder / f"{stem}.inputs.json").write_text(json.dumps(inputs))
+
     @classmethod
     def read(cls, folder: Path, stem: str) -> Self:
-        with np.load(answers_file(folder, stem)) as file:
+        with np.load(folder / f"{stem}.answers.npz") as file:
             answers = Answers(dict(file).__getitem__)
-        return cls(Sequences.read(tokens_file(folder, stem)), answers, inputs_file(folder, stem))
+        sequences = Sequences.read(tokens_file(folder, stem))
+        return cls(sequences, answers, folder / f"{stem}.inputs.json")
 
 
 @dataclass(frozen=True)
@@ -180,7 +187,7 @@ class TextData:
     def read(cls, folder: Path) -> Self:
         training = Training.read(folder)
         val = {name: Part.read(folder, val_stem(at)) for at, name in enumerate(training.val_sets)}
-        test = Part.read(folder, "test") if answers_file(folder, "test").exists() else None
+        test = Part.read(folder, "test") if tokens_file(folder, "test").exists() else None
         return cls(Task.read(folder), training, Part.read(folder, "train"), val, test)
 
     @property
@@ -234,14 +241,6 @@ def val_stem(number: int) -> str:
 
 def tokens_file(folder: Path, stem: str) -> Path:
     return folder / f"{stem}.tokens.npz"
-
-
-def answers_file(folder: Path, stem: str) -> Path:
-    return folder / f"{stem}.answers.npz"
-
-
-def inputs_file(folder: Path, stem: str) -> Path:
-    return folder / f"{stem}.inputs.json"
 
 
 def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:

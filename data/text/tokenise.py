@@ -52,13 +52,8 @@ def encode_texts(tokenizer: Any, columns: Sequence[list[str]], max_length: int) 
         if segments:
             types.append(np.fromiter(chain.from_iterable(row or [0] for row in segments), np.int8))
         lengths += map(len, rows)
-    return Sequences(
-        np.concatenate(ids),
-        np.array(lengths, np.int64),
-        np.concatenate(types),
-        np.empty(0, bool),
-        too_long,
-    )
+    sizes = np.array(lengths, np.int64)
+    return Sequences(np.concatenate(ids), sizes, too_long, types=np.concatenate(types))
 
 
 def encode_words(tokenizer: Any, sentences: list[list[str]], max_length: int) -> Sequences:
@@ -81,13 +76,8 @@ def encode_words(tokenizer: Any, sentences: list[list[str]], max_length: int) ->
             lengths.append(len(ids) - first)
     word_starts = np.zeros(len(ids), bool)
     word_starts[starts] = True
-    return Sequences(
-        np.array(ids, np.int32),
-        np.array(lengths, np.int64),
-        np.empty(0, np.int8),
-        word_starts,
-        too_long,
-    )
+    sizes = np.array(lengths, np.int64)
+    return Sequences(np.array(ids, np.int32), sizes, too_long, word_starts=word_starts)
 
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -100,10 +90,9 @@ def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
 def _word_pieces(tokenizer: Any, sentences: list[list[str]]) -> Iterator[list[list[int]]]:
     # Tokenizers drop some words whole, such as a zero-width space, yet those need a tag too.
     unknown = tokenizer.pad_token_id if tokenizer.unk_token_id is None else tokenizer.unk_token_id
-    for start in range(0, len(sentences), CHUNK_ROWS):
-        chunk = [words for words in sentences[start : start + CHUNK_ROWS] if words]
-        if not chunk:
-            continue
+    filled = [words for words in sentences if words]
+    for start in range(0, len(filled), CHUNK_ROWS):
+        chunk = filled[start : start + CHUNK_ROWS]
         encoded = tokenizer(
             chunk, is_split_into_words=True, add_special_tokens=False, verbose=False
         )
@@ -206,7 +195,11 @@ def request_for(
 
 def tokenise(request: Request, inputs: dict[str, list[list[Any]]]) -> tuple[Path, Facts]:
     """A cached folder with the tokenizer and the tokens of each part, given as its columns."""
-    folder = cached_folder(_key(request, inputs), lambda new: _fill(new, request, inputs))
+    libraries = [CACHE_FORMAT, version("transformers"), version("tokenizers")]
+    options = [request.tags, request.max_length, request.trust_remote_code]
+    files = [request.model / "config.json", *pretrained.small_files(request.tokenizer)]
+    key = _digest([libraries, options, inputs], files)
+    folder = cached_folder(key, lambda new: _fill(new, request, inputs))
     return folder, Facts(**json.loads((folder / FACTS_FILE).read_text()))
 
 
@@ -224,13 +217,6 @@ def tokenizer_identity(request: Request, facts: Facts) -> str:
     options = [config.get("model_type"), config.get("tokenizer_class"), facts.max_length]
     files = pretrained.small_files(request.tokenizer)
     return _digest(options, [path for path in files if not _OF_THE_MODEL.fullmatch(path.name)])
-
-
-def _key(request: Request, inputs: dict[str, list[list[Any]]]) -> str:
-    libraries = [CACHE_FORMAT, version("transformers"), version("tokenizers")]
-    options = [request.tags, request.max_length, request.trust_remote_code]
-    files = [request.model / "config.json", *pretrained.small_files(request.tokenizer)]
-    return _digest([libraries, options, inputs], files)
 
 
 def _digest(values: list[Any], files: list[Path]) -> str:

@@ -81,7 +81,7 @@ def test_weighted_scores_equal_scikit_learns():
     logits, truth, _ = drawn([0.2, 0.8], 300)
     given, weights = np.exp(log_softmax(logits)).round(1), np.linspace(0.1, 5, 300)
     guess, each = given.argmax(axis=1), {"sample_weight": weights}
-    assert class_scores(truth, given, None, 0, weights) == pytest.approx(
+    assert class_scores(truth, given, given.argmax(axis=1), 0, weights) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(truth, guess, **each),
             "f1": metrics.f1_score(truth, guess, average="macro", **each),

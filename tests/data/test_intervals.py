@@ -35,7 +35,7 @@ def test_an_interval_covers_the_truth_also_where_rows_come_in_groups(metric, cou
 
 def test_a_perfect_score_on_few_rows_is_not_certain():
     held = held_out(np.arange(10))
-    right = {split: rows.whole for split, rows in held.items()}
+    right = {split: np.ones(len(rows.units), bool) for split, rows in held.items()}
     low, high = judge({"model": means("accuracy", right)}, held).intervals["model"]["accuracy"]
     assert 0.6 < low < 0.75 and high == pytest.approx(1)
 

@@ -5,6 +5,7 @@ import pytest
 from sklearn import metrics
 
 from tuneyard.data.metrics import class_scores, confusion, merge_sets, number_scores, residuals
+from tuneyard.data.targets import Answers, ClassTarget
 
 
 @pytest.mark.parametrize("n_classes", [2, 3, 40])
@@ -21,7 +22,7 @@ def test_class_scores_equal_scikit_learns(n_classes):
         expected["auc"] = metrics.roc_auc_score(truth, probabilities[:, 1])
         expected["average_precision"] = metrics.average_precision_score(truth, probabilities[:, 1])
     expected["balanced_accuracy"] = metrics.balanced_accuracy_score(truth, probabilities.argmax(1))
-    assert class_scores(truth, probabilities) == pytest.approx(expected)
+    assert class_scores(truth, probabilities, predicted, 1, None) == pytest.approx(expected)
 
 
 def test_number_scores_equal_scikit_learns_for_each_target_and_their_mean():
@@ -38,9 +39,11 @@ def test_number_scores_equal_scikit_learns_for_each_target_and_their_mean():
 
 
 def test_nan_outputs_give_nan_scores_under_the_usual_names():
-    classes = class_scores(np.array([0, 1]), np.array([[np.nan, 0.5], [0.1, 0.9]]))
+    answers, outputs = Answers({"targets": np.array([0, 1])}.get), [[np.nan, 0.5], [0.1, 0.9]]
+    classes = ClassTarget(names=["y"], labels=[0, 1]).scores(answers, np.array(outputs))
     numbers = number_scores(np.array([1.0, 2.0]), np.array([np.nan, 2.0]), ["y"])
     assert [*classes, *numbers] == [
+        "loss",
         "accuracy",
         "f1",
         "auc",
@@ -62,7 +65,7 @@ def test_several_sets_get_their_own_names_and_a_plain_mean():
 def test_few_classes_give_the_whole_confusion_matrix():
     rng = np.random.default_rng(0)
     truth, logits = rng.integers(0, 4, 300), rng.normal(size=(300, 5))
-    fit = confusion(truth, logits, [3, 4, 5, 6, 7])
+    fit = confusion(truth, logits.argmax(axis=1), [3, 4, 5, 6, 7])
     assert fit["counts"] == metrics.confusion_matrix(truth, logits.argmax(axis=1)).tolist()
     assert fit["labels"] == ["3", "4", "5", "6", "7"]
     assert fit["wrong"] == (logits.argmax(axis=1) != truth).sum()
@@ -72,7 +75,7 @@ def test_of_many_classes_the_most_confused_are_kept_and_no_row_is_lost():
     truth = np.arange(6000) % 300
     predicted = np.where(truth == 250, 17, truth)
     predicted[0] = 299
-    fit = confusion(truth, np.eye(300)[predicted], [f"{n}" + "x" * n for n in range(300)])
+    fit = confusion(truth, predicted, [f"{n}" + "x" * n for n in range(300)])
     assert [label.rstrip("x") for label in fit["labels"][:4]] == ["250", "17", "0", "299"]
     assert fit["counts"][0][:2] == [0, 20] and np.sum(fit["counts"]) == 6000
     assert [count for *_, count in fit["mistakes"]] == [20, 1]
@@ -86,9 +89,3 @@ def test_residuals_are_true_less_predicted_and_bounded():
     for target in fit["targets"]:
         assert target["residual"] == pytest.approx(2 * np.array(target["predicted"]), rel=1e-3)
     assert len(json.dumps(fit)) < 70_000
-
-
-def test_diverged_outputs_have_no_summary():
-    outputs = np.array([[0, np.nan]])
-    assert confusion(np.array([0]), outputs, ["a", "b"]) is None
-    assert residuals(np.zeros((1, 2)), outputs, ["a", "b"]) is None

@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from tuneyard.core.flags import TextFlags
-from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+from tuneyard.data.text.prepare import prepare_text
 from tuneyard.errors import InputError
 
 ROWS = "text,label\n" + "a good film,pos\na bad film,neg\n" * 5
+
+prepare_tokens = partial(prepare_text, tags=True)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tuneyard.data.targets import Answers
 from tuneyard.data.text.columns import Columns
 from tuneyard.data.text.examples import find_labels, guess_kind, read_examples
 from tuneyard.data.text.sources import Rows
-from tuneyard.data.text.targets import Number, Tags, typed_labels
+from tuneyard.data.text.targets import Classes, Number, Tags
 from tuneyard.data.text.task import Task
 from tuneyard.errors import InputError
 
@@ -29,7 +29,8 @@ def rows(values):
 )
 def test_labels_are_ordered_and_predicted_as_they_were_given(values, predicted):
     names = find_labels(rows(values))
-    assert repr(typed_labels(names).tolist()) == repr(predicted)
+    decoded = Classes(names=["label"], labels=names).decode(np.eye(len(names)))
+    assert repr(decoded["prediction"].tolist()) == repr(predicted)
 
 
 @pytest.mark.parametrize(

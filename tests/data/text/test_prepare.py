@@ -2,6 +2,7 @@ import base64
 import json
 import shutil
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
@@ -12,12 +13,14 @@ import pytest
 
 from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.examples import read_examples
-from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+from tuneyard.data.text.prepare import prepare_text
 from tuneyard.data.text.pretrained import length_limit
 from tuneyard.data.text.task import Task, TextData
 from tuneyard.errors import InputError
 
 pytestmark = pytest.mark.slow
+
+prepare_tokens = partial(prepare_text, tags=True)
 
 
 @pytest.fixture
