@@ -107,12 +107,11 @@ def write_split(
 ) -> None:
     """Writes what `TableData` reads."""
     encoder, test = split.encoder, split.test
-    parts = {"train": split.train} | {
-        f"val{at}": rows for at, rows in enumerate(split.val.values())
-    }
+    val = {f"val{at}": rows for at, rows in enumerate(split.val.values())}
+    parts = {"train": split.train} | val | ({"test": test} if test else {})
     step = max(1 if encoder.array else 2000, _CHUNK_CELLS // (encoder.n_numbers + 1))
     folder.mkdir(exist_ok=True)
-    for part, rows in (parts | ({"test": test} if test else {})).items():
+    for part, rows in parts.items():
         for scaling in scalings[:1] if encoder.array else scalings:
             encode = partial(encoder.numbers, scaling=scaling)
             _write_in_chunks(folder / f"{part}-{scaling}.npy", rows, encode, step)

@@ -53,13 +53,16 @@ def prepare_text(
         decision["threshold"] = 0.5
 
     # Only now, with the rows known to be good, is anything downloaded or slow to import.
+    if restore and restored:
+        saved = {_MODEL: str(restore.absolute()), "max_length": restored.max_length}
+        flags = flags.model_copy(update=saved)
     bases = [dict(zip(flags.choices, one, strict=True)) for one in product(*flags.choices.values())]
     revisions = flags.revisions | whole.sources.revisions
     latest = ["val"] if whole.sources.test else ["val", "test"]
-    lines, notes = [], []
+    lines, notes = [], whole.sources.notes()
     for number, base in enumerate(bases):
         (into := task.base_folder(folder, number)).mkdir(exist_ok=True)
-        request = _request(flags, base, revisions, tags, restore, restored)
+        request = _request(flags, base, revisions, tags)
         facts, said = _write_tokens(request, inputs, staged, into)
         hub_name = request.model_name if _MODEL in request.revisions else ""
         Task(
@@ -88,8 +91,9 @@ def prepare_text(
             units = np.arange(len(rows)) if rows.units is None else rows.units
             Part.write(into, stem, target.answers(rows.label_cells, units), inputs[stem])
         written = TextData.read(into)
-        lines.append(_describe_tokens(written, request.model_name))
-        notes += whole.sources.notes() + _warnings(written, parts) + said
+        line, warnings = _describe_base(written, parts, request.model_name)
+        lines.append(line)
+        notes += warnings + said
     notes += _repeats(parts, examples.found is not None)
 
     guessed_kind = not (flags.task or flags.labels or restored or tags or staged)
@@ -139,20 +143,13 @@ def _recipe(flags: TextFlags, target: TextTarget) -> dict[str, Any]:
     return recipe
 
 
-def _request(
-    flags: TextFlags,
-    base: dict[str, Any],
-    revisions: dict[str, str],
-    tags: bool,
-    restore: Path | None,
-    restored: Task | None,
-) -> Request:
+def _request(flags: TextFlags, base: dict, revisions: dict[str, str], tags: bool) -> Request:
     """Downloads one base, and adds its commits to `revisions`."""
     keys = {"preprocessor": "preprocessor", _MODEL: base.get(_MODEL, _MODEL)}
     pins = {flag: revisions[key] for flag, key in keys.items() if key in revisions}
     checked(TextFlags, base)
     own = flags.model_copy(update=base | {"revisions": pins})
-    request = tokenise.request_for(own, tags, restore, restored)
+    request = tokenise.request_for(own, tags)
     revisions |= {keys[flag]: commit for flag, commit in request.revisions.items()}
     return request
 
@@ -213,24 +210,23 @@ def _describe(data: TextData, examples: Examples, guessed_kind: bool) -> list[st
     return [*lines, data.target.describe(data.truth, guessed_kind)]
 
 
-def _describe_tokens(data: TextData, model: str) -> str:
-    lengths = data.train.sequences.lengths
+def _describe_base(data: TextData, rows: Sources, model: str) -> tuple[str, list[str]]:
+    """A line of the summary on how this model reads the rows, and warnings."""
+    every, lengths = [data.train, *data.val.values(), data.test], data.train.sequences.lengths
+    too_long = sum(part.sequences.too_long for part in every if part)
     fate = "split into windows" if data.target.per_word else "truncated"
-    return (
+    line = (
         f"{model}: {lengths.mean():.0f} tokens per row on average, {lengths.max()} at most. "
-        f"Rows {fate} at {data.task.max_length} tokens: {_too_long(data):,}."
+        f"Rows {fate} at {data.task.max_length} tokens: {too_long:,}."
     )
-
-
-def _warnings(data: TextData, rows: Sources) -> list[str]:
     warnings, total = [], sum(row_counts(rows).values())
-    if not data.target.per_word and (too_long := _too_long(data)):
+    if not data.target.per_word and too_long:
         warnings.append(
             f"{too_long:,} of {total:,} rows are longer than {data.task.max_length} tokens and "
             "were truncated. The model never sees their ends."
         )
     val = {name: part.answers.targets for name, part in data.val.items()}
-    return warnings + data.target.warnings(data.truth, val)
+    return line, warnings + data.target.warnings(data.truth, val)
 
 
 def _repeats(rows: Sources, copies_stay_together: bool) -> list[str]:
@@ -249,8 +245,3 @@ def _repeats(rows: Sources, copies_stay_together: bool) -> list[str]:
         f"{count:,} of the {len(held):,} validation and test rows repeat a training text, which "
         "flatters their score. Remove them, or let --split auto divide one file."
     ]
-
-
-def _too_long(data: TextData) -> int:
-    every = [data.train, *data.val.values(), data.test]
-    return sum(part.sequences.too_long for part in every if part)

@@ -18,7 +18,7 @@ from tuneyard.core.flags import TextFlags
 from tuneyard.core.s3 import local_folder
 from tuneyard.core.scratch import cache_folder
 from tuneyard.data.text import pretrained
-from tuneyard.data.text.task import TOKENIZER_FOLDER, Sequences, Task, tokens_file
+from tuneyard.data.text.task import TOKENIZER_FOLDER, Sequences, tokens_file
 from tuneyard.errors import InputError
 
 # A tokenizer's output is many times the size of the arrays that are kept from it.
@@ -173,12 +173,9 @@ class Facts:
     learning_rates: list[float]
 
 
-def request_for(
-    flags: TextFlags, tags: bool, restore: Path | None = None, restored: Task | None = None
-) -> Request:
+def request_for(flags: TextFlags, tags: bool) -> Request:
     """Downloads the model and the tokenizer, if need be."""
-    name = str(restore.absolute()) if restore else flags.model_name_or_path
-    revisions = dict(flags.revisions)
+    name, revisions = flags.model_name_or_path, dict(flags.revisions)
     model = pretrained.fetch_model(local_folder(name), revisions)
     other = local_folder(flags.preprocessor)
     return Request(
@@ -187,7 +184,7 @@ def request_for(
         tokenizer=pretrained.fetch_tokenizer(other, revisions) if other else model,
         tokenizer_name=flags.preprocessor or name,
         tags=tags,
-        max_length=restored.max_length if restored else flags.max_length,
+        max_length=flags.max_length,
         trust_remote_code=flags.trust_remote_code,
         revisions=revisions,
     )

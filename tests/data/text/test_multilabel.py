@@ -46,7 +46,9 @@ def test_every_layout_gives_the_same_targets(tmp_path, ending, columns, flags):
     path = tmp_path / f"a.{ending}"
     examples = read(path, columns, test=str(path), **flags)
     assert (examples.kind, examples.labels) == ("multilabel", NAMES)
-    assert [examples.targets(rows).tolist() for rows in examples.sources.all()] == [MATRIX] * 2
+    assert [examples.targets(rows).tolist() for rows in examples.sources.stems().values()] == [
+        MATRIX
+    ] * 2
 
 
 @pytest.mark.parametrize(

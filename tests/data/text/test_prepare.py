@@ -236,7 +236,10 @@ def test_each_parquet_file_brings_its_class_names(local_datasets):
     write("b.parquet", ["ham", "spam"], [1, 0])
     examples = read_examples(TextFlags(data="a.parquet", val={"val": "b.parquet"}), tags=False)
     assert examples.labels == ["spam", "ham"]
-    assert [rows.labels() for rows in examples.sources.all()] == [["ham", "spam"], ["spam", "ham"]]
+    assert [rows.labels() for rows in examples.sources.stems().values()] == [
+        ["ham", "spam"],
+        ["spam", "ham"],
+    ]
 
 
 def test_a_folder_of_csv_files_is_read_as_each_file_would_be(local_datasets, tmp_path):
@@ -245,7 +248,9 @@ def test_a_folder_of_csv_files_is_read_as_each_file_would_be(local_datasets, tmp
     for name, rows in (files | {"test": "déjà vu|007\nmal|010\n"}).items():
         (folder / f"{name}.csv").write_text(rows, "cp850")
     flags = {"columns": "text,label", "sep": "|", "encoding": "cp850", "na_values": "tbd"}
-    train, test = read_examples(TextFlags(data="mails", **flags), tags=False).sources.all()
+    train, test = (
+        read_examples(TextFlags(data="mails", **flags), tags=False).sources.stems().values()
+    )
     assert (train.inputs(), train.labels()) == ([["très bien", "NA", "nul"]], ["007", "010", "010"])
     assert test.inputs() == [["déjà vu", "mal"]]
 
