@@ -18,7 +18,7 @@ from tuneyard.data.cells import BLANK_WORDS, Spelling, spread
 from tuneyard.data.names import distinct_names, find_column, listed, name_key
 from tuneyard.data.numbers import common_decimal, shown_decimal
 from tuneyard.data.table.features import NATIVE, Array, Category, Date, Feature, Number
-from tuneyard.data.table.targets import TableTarget
+from tuneyard.data.targets import TableTarget
 from tuneyard.errors import InputError
 
 FILE = "encoder.json"

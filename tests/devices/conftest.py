@@ -31,7 +31,7 @@ def bands(shop_files, tmp_path_factory):
 @pytest.fixture(scope="session")
 def texts(tiny_model, reviews_csv, names_conll, tmp_path_factory):
     """Prepared folders by kind. Tags have 96 training rows, and the others 160."""
-    from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+    from tuneyard.data.text.prepare import prepare_text
 
     base = {"model_name_or_path": str(tiny_model), "precision": "fp32"}
     base |= {"per_device_eval_batch_size": 5}
@@ -39,11 +39,11 @@ def texts(tiny_model, reviews_csv, names_conll, tmp_path_factory):
     ages = tmp_path_factory.mktemp("ages") / "ages.csv"
     pd.read_csv(reviews_csv).eval("age = year - 2000").to_csv(ages, index=False)
     folders = {}
-    for kind, prepare, flags in [
-        ("classes", prepare_text, {"data": str(reviews_csv)}),
-        ("number", prepare_text, {"data": str(ages), "label": "age", "first_sequence": "text"}),
-        ("tags", prepare_tokens, {"data": str(names_conll)}),
+    for kind, flags in [
+        ("classes", {"data": str(reviews_csv)}),
+        ("number", {"data": str(ages), "label": "age", "first_sequence": "text"}),
+        ("tags", {"data": str(names_conll)}),
     ]:
         folders[kind] = tmp_path_factory.mktemp(kind)
-        prepare(TextFlags(**base | flags), 0, folders[kind], None)
+        prepare_text(TextFlags(**base | flags), 0, folders[kind], tags=kind == "tags")
     return folders

@@ -48,7 +48,7 @@ def awkward_page(tmp_path_factory):
     trials.append(({SETTING: "$x$", "lr": 1}, [], "failed"))
     truth = np.arange(70) % 7
     exported = {
-        "fit": confusion(truth, np.eye(7)[truth // 2], AWKWARD),
+        "fit": confusion(truth, truth // 2, AWKWARD),
         "baselines": {"%{y}<b>": {"val": {METRIC: 3}}},
     }
     fields = {"params": params, "metric": METRIC, "stop": 2, "data": {"data": "/<b>$x$.csv"}}

@@ -2,7 +2,7 @@ import pytest
 
 from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import TextFlags
-from tuneyard.data.text.prepare import prepare_text, prepare_tokens
+from tuneyard.data.text.prepare import prepare_text
 
 
 @pytest.fixture
@@ -18,9 +18,9 @@ def make_trainer(tiny_model, reviews_csv, names_conll, topics_jsonl, tmp_path_fa
         }
         base = {"data": str(names_conll if kind == "tags" else reviews_csv), "precision": "fp32"}
         base |= {} if restore else {"model_name_or_path": str(tiny_model)}
-        prepare = prepare_tokens if kind == "tags" else prepare_text
         folder = tmp_path_factory.mktemp("prepared")
-        prepared = prepare(TextFlags(**base | columns.get(kind, {}) | flags), 0, folder, restore)
+        given = TextFlags(**base | columns.get(kind, {}) | flags)
+        prepared = prepare_text(given, 0, folder, restore, tags=kind == "tags")
         return TransformerTrainer(WorkerContext(folder, model, gpus=gpus)), prepared
 
     return make
