@@ -1,8 +1,7 @@
 """Several searches side by side: their results, what differed, and whether they compare."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict
 from typing import Any
 
 from tuneyard.core.domains import identity, show
@@ -36,86 +35,66 @@ def _basis(review: Review) -> dict[str, Any]:
     given = bool(data.get("val"))
     by_time = spec.split.startswith("time:")
     seeded = data and (data.get("dataset_size") or not (given or by_time))
-    split = {
-        name: usual if data.get(name) is None else data[name] for name, usual in _SPLIT.items()
-    }
+    sizes = _SPLIT | {name: data[name] for name in _SPLIT if data.get(name) is not None}
+    rule = [spec.split, spec.found_split.copies]
     weights = None if data.get("plain_scores") else data.get("sample_weight") or None
     winner = review.state.winner
     return {
         "data": [spec.fingerprint, data.get("target"), data.get("positive"), weights],
         "task": "val_rmse" in winner.best_metrics if winner and data else None,
-        "split": split
-        | {"seed": spec.seed if seeded else None, "rule": [spec.split, spec.found_split.copies]},
+        "split": sizes | {"seed": spec.seed if seeded else None, "rule": rule},
         "metric": [spec.metric, spec.mode],
     }
 
 
-@dataclass(frozen=True)
 class Comparison:
-    reviews: Sequence[Review]
-
-    @cached_property
-    def names(self) -> list[str]:
-        short = [review.folder.path.name for review in self.reviews]
-        return short if len(set(short)) == len(short) else [str(r.folder) for r in self.reviews]
-
-    @cached_property
-    def obstacles(self) -> list[str]:
+    def __init__(self, reviews: Sequence[Review]) -> None:
+        names = [review.folder.path.name for review in reviews]
+        if len(set(names)) < len(names):
+            names = [str(review.folder) for review in reviews]
+        self.reviews, self._first = dict(zip(names, reviews, strict=True)), reviews[0]
+        bases = _aligned([*map(_basis, reviews)])
+        known = {n: {identity(one) for one in row if one is not None} for n, row in bases.items()}
+        self.obstacles = [name for name, values in known.items() if len(values) > 1]
         """Which of the data, the task, the split and the metric differ."""
-        bases = [*map(_basis, self.reviews)]
-        known = {n: {identity(one[n]) for one in bases if one[n] is not None} for n in bases[0]}
-        return [name for name, values in known.items() if len(values) > 1]
-
-    @cached_property
-    def differences(self) -> dict[str, list[str | None]]:
-        rows = _aligned([_set_up(review.spec) for review in self.reviews])
-        return {name: values for name, values in rows.items() if len(set(values)) > 1}
+        set_ups = _aligned([_set_up(review.spec) for review in reviews])
+        self.differences = {name: row for name, row in set_ups.items() if len(set(row)) > 1}
 
     @property
     def verdict(self) -> str:
         if self.obstacles:
             differ = " and ".join(f"the {name}" for name in self.obstacles)
             return f"These scores cannot be compared: the searches differ in {differ}."
-        scores = {
-            name: score
-            for name, review in zip(self.names, self.reviews, strict=True)
-            if (score := exported_score(review.state)) is not None
-        }
+        exported = {name: exported_score(review.state) for name, review in self.reviews.items()}
+        scores = {name: score for name, score in exported.items() if score is not None}
         if not scores:
             return "None of these searches has a score yet."
-        first = self.reviews[0]
-        top = min(scores.values(), key=first.objective.cost)
+        spec, top = self._first.spec, min(scores.values(), key=self._first.objective.cost)
         leaders = [name for name, score in scores.items() if score == top]
         has = "has" if len(leaders) == 1 else "share"
-        said = f"{' and '.join(leaders)} {has} the best {first.spec.metric}, {number(top)}."
-        for name, review in zip(self.names, self.reviews, strict=True):
+        said = f"{' and '.join(leaders)} {has} the best {spec.metric}, {number(top)}."
+        for name, review in self.reviews.items():
             if (winner := review.state.winner) and winner.excess:
                 said += f" The winner of {name} is outside its limits."
-        if not first.spec.fingerprint:
+        if not spec.fingerprint:
             said += " Your own code reads the data, so make sure that all used the same rows."
         return said
 
     def tables(self) -> dict[str, Table]:
         """The tables by their titles."""
-        configs = [winning_settings(review.state) for review in self.reviews]
+        reviews, tables = self.reviews.values(), {}
         found = {
-            "Results": _aligned([*map(_results, self.reviews)]),
-            "The winners' settings": _aligned(configs),
+            "Results": _aligned([*map(_results, reviews)]),
+            "The winners' settings": _aligned([winning_settings(one.state) for one in reviews]),
             "What differed in the set-up": self.differences,
         }
-        return {
-            title: Table(
-                ["", *self.names],
-                [Row([Cell(n), *(Cell(one or "-") for one in row)]) for n, row in rows.items()],
-                words=range(len(self.names) + 1),
-            )
-            for title, rows in found.items()
-            if rows
-        }
+        for title, values in found.items():
+            rows = [Row([Cell(n), *(Cell(one or "-") for one in row)]) for n, row in values.items()]
+            tables[title] = Table(["", *self.reviews], rows, words=range(len(reviews) + 1))
+        return {title: table for title, table in tables.items() if table.rows}
 
     def chart(self) -> Chart:
-        title, first = "Best score against time", self.reviews[0]
-        named = dict(zip(self.names, self.reviews, strict=True))
+        title, first, named = "Best score against time", self._first, self.reviews
         others = [name for name, review in named.items() if review.spec.metric != first.spec.metric]
         curves = {n: best_so_far(r) for n, r in named.items() if r.ranked and n not in others}
         if not curves:
@@ -142,11 +121,11 @@ class Comparison:
             "differ_in": self.obstacles,
             "verdict": self.verdict,
             "differences": self.differences,
-            "searches": [*map(_as_json, self.reviews)],
+            "searches": [*map(_as_json, self.reviews.values())],
         }
 
 
-def _aligned(columns: Sequence[Mapping[str, str]]) -> dict[str, list[str | None]]:
+def _aligned(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {name: [one.get(name) for one in columns] for column in columns for name in column}
 
 

@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections import defaultdict
-from typing import Any
 
 from tuneyard.core.family import LEVEL
 from tuneyard.decisions.records import Row
@@ -22,6 +21,7 @@ _POINTS = 40_000
 """Of all curves together. Beyond that, long curves are thinned."""
 
 Curve = list[tuple[int, float]]
+Curves = dict[Trial, Curve]
 
 
 def _curve(spec: SearchSpec, trial: Trial, most: int, start: int = 1) -> Curve:
@@ -44,7 +44,7 @@ def learning_curves(review: Review) -> Chart:
     most = max(12, _POINTS // len(trials)) if crowded else _POINTS
     # A copy's curve branches off its parent's. Only the winner's is drawn from the start.
     curves = {
-        t.number: _curve(spec, t, 2000) if t is winner else _curve(spec, t, most, t.inherited or 1)
+        t: _curve(spec, t, 2000) if t is winner else _curve(spec, t, most, t.inherited or 1)
         for t in trials
     }
     cut = "replaced" if spec.pbt else "pruned"
@@ -57,13 +57,12 @@ def learning_curves(review: Review) -> Chart:
         ("diverged or failed", broken, ALARM, "x-thin"),
         (f"not {cut}" if pruned else "other trials", rest, ACCENT, "circle"),
     ]
-    traces = [
-        trace
-        for name, group, colour, symbol in groups
-        for trace in _bundle(spec, name, group, curves, colour, symbol)
-    ]
+    traces = []
+    for name, group, colour, symbol in groups:
+        if group:
+            traces += _bundle(spec, name, {trial: curves[trial] for trial in group}, colour, symbol)
     if winner:
-        traces += _winner_curve(spec, winner, curves[winner.number])
+        traces += _winner_curve(spec, winner, curves[winner])
 
     objective = review.objective
     bests = [trial.best_score for trial in trials if trial.best_score is not None]
@@ -76,57 +75,36 @@ def learning_curves(review: Review) -> Chart:
         min(every[9 * len(every) // 10], score_limit(objective, every), key=objective.cost),
     ]
     if winner:  # Enough of its curve to see the shape.
-        own = sorted((score for _, score in curves[winner.number]), key=objective.cost)
+        own = sorted((score for _, score in curves[winner]), key=objective.cost)
         shown.append(score_limit(objective, own) if len(own) > 8 else own[-1])
     beyond = sum(objective.cost(best) > max(map(objective.cost, shown)) for best in bests)
     note = f"A cross marks where a trial was {cut}. " if pruned else ""
     if beyond:
         note += f"{counted(beyond, 'trial')} never came within this range; double-click to see all."
     note = note or "Drag to zoom; double-click to see all."
-    epochs = _epoch_axis(trials, bool(pruned) and not spec.pbt)
+    longest = max(trial.epoch for trial in trials)
+    epochs = plot.axis("epoch", **({"dtick": 1} if longest <= 12 else {}))
+    if pruned and not spec.pbt and longest > 20:  # Or their curves would be too short to see.
+        epochs = plot.axis("epoch (log scale)", **log_ticks(1, longest, most=9))
     layout = {"xaxis": epochs, "yaxis": score_axis(spec, shown)}
     return Chart(title, note.strip(), plot.figure(traces, 340, **layout))
 
 
-def _epoch_axis(trials: list[Trial], pruned: bool) -> dict[str, Any]:
-    """Logarithmic if trials were pruned, since their curves would otherwise be too short to see."""
-    longest = max(trial.epoch for trial in trials)
-    if pruned and longest > 20:
-        return plot.axis("epoch (log scale)", **log_ticks(1, longest, most=9))
-    return plot.axis("epoch", **({"dtick": 1} if longest <= 12 else {}))
-
-
-def _bundle(
-    spec: SearchSpec,
-    name: str,
-    trials: list[Trial],
-    curves: dict[int, Curve],
-    colour: str,
-    symbol: str,
-) -> list[Trace]:
+def _bundle(spec: SearchSpec, name: str, curves: Curves, colour: str, symbol: str) -> list[Trace]:
     """Many curves as one trace with gaps, which draws far faster than a trace each."""
-    if not trials:
-        return []
-    points = [point for trial in trials for point in [*curves[trial.number], (None, None)]]
-    lines = plot.line(
-        points,
-        "Trial %{customdata}, epoch %{x}: %{y:.4g}",
-        {"color": colour, "width": 1 if len(trials) < 100 else 0.5},
-        customdata=[t.number for t in trials for _ in range(len(curves[t.number]) + 1)],
-        opacity=0.6 if len(trials) < 100 else 0.45,
-        showlegend=False,
-    )
+    points = [point for curve in curves.values() for point in [*curve, (None, None)]]
+    numbers = [trial.number for trial, curve in curves.items() for _ in range(len(curve) + 1)]
+    width, opacity = (1, 0.6) if len(curves) < 100 else (0.5, 0.45)
+    tip, style = "Trial %{customdata}, epoch %{x}: %{y:.4g}", {"color": colour, "width": width}
+    lines = plot.line(points, tip, style, customdata=numbers, opacity=opacity, showlegend=False)
     marker: Trace = {"color": colour, "symbol": symbol, "size": 4}
     if symbol == "x-thin":
         marker |= {"line": {"color": SOFT if colour == MUTED else colour, "width": 1.2}, "size": 6}
-    lasts, tips = [curves[trial.number][-1] for trial in trials], _tips(spec, trials)
-    opacity = 1 if len(trials) < 200 else 0.5
-    ends = plot.dots(lasts, tips, marker, name=f"{name} ({len(trials):,})", opacity=opacity)
+    lasts = [curve[-1] for curve in curves.values()]
+    tips = [plot.hover(spec, trial) for trial in curves]
+    opacity = 1 if len(curves) < 200 else 0.5
+    ends = plot.dots(lasts, tips, marker, name=f"{name} ({len(curves):,})", opacity=opacity)
     return [trace | {"legendgroup": name} for trace in (lines, ends)]
-
-
-def _tips(spec: SearchSpec, trials: list[Trial]) -> list[str]:
-    return [plot.hover(spec, trial) for trial in trials]
 
 
 def _winner_curve(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
@@ -135,7 +113,7 @@ def _winner_curve(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
     curve = plot.line(points, tip, {"color": LEADER, "width": 2.2}, name=name, legendrank=1)
     marker = {"color": LEADER, "size": 10, "line": {"color": "white", "width": 1.5}}
     best = (trial.best_epoch, trial.best_score)
-    peak = plot.dots([best], _tips(spec, [trial]), marker, showlegend=False)
+    peak = plot.dots([best], [plot.hover(spec, trial)], marker, showlegend=False)
     return [trace | {"legendgroup": "winner"} for trace in (curve, peak)]
 
 
@@ -186,7 +164,8 @@ def best_over_time(review: Review) -> Chart:
     bests = [trial.best_score or 0 for trial in review.ranked]
     points = [(clock[t.times[t.best_epoch - 1]] / unit, t.best_score) for t in review.ranked]
     marker = {"color": MUTED, "size": 6 if len(bests) < 200 else 4}
-    trials = plot.dots(points, _tips(spec, review.ranked), marker, name="each trial's best")
+    tips = [plot.hover(spec, trial) for trial in review.ranked]
+    trials = plot.dots(points, tips, marker, name="each trial's best")
     scores = bests if len(bests) > 2 else [*bests, *best_so_far(review).values()]
     shown = [bests[0], score_limit(review.objective, scores)]
     lines, far = _baselines(review, shown, (stairs["x"][0], stairs["x"][-1]))
@@ -233,7 +212,7 @@ def pareto_front(review: Review) -> Chart:
     traces = [
         plot.dots(
             [(trial.best_metrics[across], trial.best_score) for trial in trials],
-            _tips(spec, trials),
+            [plot.hover(spec, trial) for trial in trials],
             {"color": colour, "symbol": symbol, "size": 13 if symbol == "star" else 8},
             name=name,
         )
@@ -327,6 +306,6 @@ def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:
     traces.append(plot.dots(searched, "In the search: %{x:.4g}", diamond, name="in the search"))
     names = [f"trial {f.trial}{' (default)' if f.is_default else ''}" for f in finalists]
     better = "lower" if review.spec.mode == "min" else "higher"
-    axes = {"xaxis": plot.axis(review.spec.metric), "yaxis": plot.rows_axis(names)}
+    axes = {"xaxis": plot.axis(review.spec.metric), "yaxis": plot.named_axis(names)}
     note = f"Each setting retrained and scored on validation data; {better} is better."
     return Chart(title, note, plot.figure(traces, 90 + 40 * len(finalists), **axes), wide=True)

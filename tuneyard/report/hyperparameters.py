@@ -24,8 +24,6 @@ _ABSENT = -0.14
 """Where a line passes under the axis of a setting that its trial lacks."""
 _MOST_PANELS = 6
 
-Ticks = list[tuple[float, str]]
-
 
 def parallel_coordinates(review: Review) -> Chart:
     """One line for each trial, through its settings to its score.
@@ -68,13 +66,11 @@ def parallel_coordinates(review: Review) -> Chart:
             trace = plot.line(points, tips, {"color": colour, "width": width}, opacity=opacity)
             traces.append(trace | {"name": name, "legendgroup": name, "showlegend": at == 0})
 
-    axes = [
-        [(scale.place(value), spec.show(name, value)) for value in scale.ticks()]
-        for name, scale in scales.items()
-    ]
-    for name, ticks in zip(scales, axes, strict=True):
+    axes = []
+    for name, scale in scales.items():
+        axes.append([(scale.place(value), spec.show(name, value)) for value in scale.ticks()])
         if any(name not in trial.config for trial in ranked):
-            ticks.append((_ABSENT, "absent"))
+            axes[-1].append((_ABSENT, "absent"))
     cut = ("≥ " if spec.mode == "min" else "≤ ") if worst != scores[-1] else ""
     marks = [(0.0, cut + number(worst)), (0.5, number((best + worst) / 2))] if best != worst else []
     names = [*(plot.escape(name, 22) for name in scales), f"<b>{plot.escape(spec.metric, 22)}</b>"]
@@ -85,7 +81,7 @@ def parallel_coordinates(review: Review) -> Chart:
     return Chart(title, note, plot.figure(traces, 380, **layout), wide=True)
 
 
-def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
+def _frame(names: list[str], ticks: list[list[tuple[float, str]]]) -> dict[str, Any]:
     """The layout of parallel coordinates: an upright rule for each name, with its ticks."""
     last = len(names) - 1
     room = max(8, min(24, 130 // len(names)))
@@ -108,14 +104,7 @@ def _frame(names: list[str], ticks: list[Ticks]) -> dict[str, Any]:
     lowest = min(0, *(place for marks in ticks for place, _ in marks))
     widest = max(min(len(text), room) for _, text in ticks[0])
     return {
-        "xaxis": {
-            "tickvals": list(range(len(names))),
-            "ticktext": names,
-            "tickfont": {"color": INK},
-            "range": [-0.01, last + 0.01],
-            "showgrid": False,
-            "fixedrange": True,
-        },
+        "xaxis": plot.named_axis(names, range=[-0.01, last + 0.01], ticklabelstandoff=4),
         "yaxis": {"visible": False, "range": [lowest - 0.04, 1.04], "fixedrange": True},
         "margin": {"l": max(48, 14 + 7 * widest), "r": 84, "t": 8, "b": 8},
         "legend": LEGEND | {"traceorder": "reversed"},
@@ -181,10 +170,8 @@ def importance(review: Review) -> Chart:
     if len(spec.searched) < 2:
         return _left_out("it compares two or more hyperparameters")
     if scored < needed:
-        return _left_out(
-            f"with {len(spec.searched)} hyperparameters it needs {needed} scored trials, and "
-            f"there {'is' if scored == 1 else 'are'} {scored}"
-        )
+        needs = f"with {len(spec.searched)} hyperparameters it needs {needed} scored trials"
+        return _left_out(f"{needs}, and there {'is' if scored == 1 else 'are'} {scored}")
     if len(_varied(spec.searched, ended)) < 2:
         return _left_out("the trials differ in one setting only")
     if costs[0] == costs[-1]:
@@ -242,23 +229,15 @@ def _fanova(spec: SearchSpec, trials: list[Trial], ranks: list[float]) -> dict[s
 
     common = [name for name in spec.searched if all(name in trial.config for trial in trials)]
     scales, names = scales_of(spec, trials), _varied(common, trials)
-    within: dict[str, BaseDistribution] = {
-        name: CategoricalDistribution([*map(scale.place, scale.listed)])
-        if scale.listed
-        else FloatDistribution(0, 1)
-        for name, scale in scales.items()
-        if name in names
-    }
+    within: dict[str, BaseDistribution] = {}
+    for name in names:
+        places = [*map(scales[name].place, scales[name].listed)]
+        within[name] = CategoricalDistribution(places) if places else FloatDistribution(0, 1)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
-    study.add_trials(
-        optuna.trial.create_trial(
-            value=rank,
-            params={name: scales[name].place(trial.config[name]) for name in names},
-            distributions=within,
-        )
-        for rank, trial in zip(ranks, trials, strict=True)
-    )
+    for trial, rank in zip(trials, ranks, strict=True):
+        params = {name: scales[name].place(trial.config[name]) for name in names}
+        study.add_trial(optuna.trial.create_trial(value=rank, params=params, distributions=within))
     # Its time grows with the leaves, which by default grow with the trials.
     evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=16, max_depth=5, seed=0)
     shares = optuna.importance.get_param_importances(study, evaluator=evaluator, params=names)

@@ -3,12 +3,11 @@
 They are plain dicts: plotly's own objects take seconds to import and to check.
 """
 
-import importlib.util
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from importlib.metadata import distribution
 from typing import Any
 
 from tuneyard.decisions.trial import Trial
@@ -27,9 +26,6 @@ FONT = 'system-ui, -apple-system, "Segoe UI", Roboto, "Helvetica Neue", Arial, s
 LEGEND = {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"}
 CONFIG = {"displayModeBar": False, "responsive": True, "typesetMath": False, "showTips": False}
 
-_SPECIAL = re.compile(r"[&<>$%]")
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-
 
 @dataclass(frozen=True)
 class Chart:
@@ -43,12 +39,12 @@ class Chart:
 
 def escape(value: object, limit: int | None = None) -> str:
     """Text in which plotly finds no tag, formula or `%{field}`, of at most `limit` characters."""
-    text = _CONTROL.sub(" ", str(value))
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(value))
     if limit and len(text) > limit:
         # Long labels often share their start, so the end is kept too.
         tail = (limit - 1) // 3
         text = f"{text[: limit - 1 - tail]}…{text[len(text) - tail :]}"
-    return _SPECIAL.sub(lambda match: f"&#{ord(match[0])};", text)
+    return re.sub(r"[&<>$%]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def axis(title: str = "", **settings: Any) -> dict[str, Any]:
@@ -125,11 +121,11 @@ def bars(
         "hoverinfo": "skip",
     }
     xaxis = {"visible": False, "range": [0, 1.3 * max(values) or 1], "fixedrange": True}
-    return figure([trace], 16 + 32 * len(names), xaxis=xaxis, yaxis=rows_axis(names))
+    return figure([trace], 16 + 32 * len(names), xaxis=xaxis, yaxis=named_axis(names))
 
 
-def rows_axis(names: list[str]) -> dict[str, Any]:
-    """Rows by position, so that names may be numbers, dates or alike. `names` are plotly text."""
+def named_axis(names: list[str], **settings: Any) -> dict[str, Any]:
+    """Rows or columns by position, so that `names` (plotly text) may be numbers, dates or alike."""
     return {
         "tickvals": list(range(len(names))),
         "ticktext": names,
@@ -139,7 +135,7 @@ def rows_axis(names: list[str]) -> dict[str, Any]:
         "range": [len(names) - 0.5, -0.5],
         "showgrid": False,
         "fixedrange": True,
-    }
+    } | settings
 
 
 def hover(spec: SearchSpec, trial: Trial) -> str:
@@ -176,20 +172,9 @@ def page_of_charts(name: str, template: str, charts: Mapping[str, Chart], **cont
 def offline_page(title: str, body: str, figures: Mapping[str, Figure]) -> str:
     """Wraps the HTML `body`. Each figure is drawn into the element that has its name as `id`."""
     plots = json.dumps({"figures": figures, "config": CONFIG}, separators=(",", ":"))
-    page = _render(
-        "page.html",
-        title=title,
-        body=body,
-        plots=plots.replace("<", "\\u003c"),  # So that no text can end the script element.
-        plotly=_plotly_js() if figures else "",
-    )
+    plots = plots.replace("<", "\\u003c")  # So that no text can end the script element.
+    script = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
+    plotly = script.read_text(encoding="utf-8") if figures else ""
+    page = _render("page.html", title=title, body=body, plots=plots, plotly=plotly)
     # A path may hold bytes that are not UTF-8.
     return page.encode(errors="replace").decode()
-
-
-def _plotly_js() -> str:
-    """The copy in plotly's package, found without importing it."""
-    package = importlib.util.find_spec("plotly")
-    assert package and package.origin
-    file = Path(package.origin).parent / "package_data" / "plotly.min.js"
-    return file.read_text(encoding="utf-8")

@@ -3,20 +3,8 @@
 import math
 
 from tuneyard.core.family import Fit
-from tuneyard.report.plotting import (
-    ACCENT,
-    INK,
-    MUTED,
-    SOFT,
-    Chart,
-    Trace,
-    axis,
-    bars,
-    dots,
-    escape,
-    figure,
-    rows_axis,
-)
+from tuneyard.report import plotting as plot
+from tuneyard.report.plotting import ACCENT, INK, MUTED, SOFT, Chart, Trace, axis, escape
 from tuneyard.report.review import Review
 from tuneyard.report.tables import validation_sets
 from tuneyard.report.terminal import counted
@@ -55,14 +43,11 @@ def _confusion(fit: Fit, pooled: str) -> Chart:
         # Slanted names are hard to read, so numbers stand for them along the bottom.
         across = [str(at + 1) for at in range(len(fit["labels"]))] + ["…"] * bool(others)
         down = [f"{name}  {at}" for name, at in zip(down, across, strict=True)]
-    xaxis = rows_axis(across) | {"range": [-0.5, size - 0.5], "tickangle": 0}
-    drawn = figure(
-        _cells(fit, labels, pooled_corner=bool(others)),
-        max(240, min(520, 70 + 44 * size)),
-        showlegend=False,
-        xaxis=axis("predicted", **xaxis),
-        yaxis=axis("true", **rows_axis(down)),
-    )
+    xaxis = axis("predicted", **plot.named_axis(across, range=[-0.5, size - 0.5], tickangle=0))
+    yaxis = axis("true", **plot.named_axis(down))
+    cells = _cells(fit, labels, pooled_corner=bool(others))
+    height = max(240, min(520, 70 + 44 * size))
+    drawn = plot.figure(cells, height, showlegend=False, xaxis=xaxis, yaxis=yaxis)
     total = sum(map(sum, fit["counts"]))
     note = f"The model gets {fit['wrong']:,} of {total:,} validation {fit['unit']} wrong{pooled}. "
     if others:
@@ -104,18 +89,18 @@ def _cells(fit: Fit, labels: list[str], pooled_corner: bool) -> list[Trace]:
 def _mistakes(fit: Fit) -> Chart:
     names = [f"{escape(true, 44)}<br>→ {escape(other, 44)}" for true, other, _ in fit["mistakes"]]
     counts = [count for *_, count in fit["mistakes"]]
-    drawn = bars(names, counts, [f"{count:,}" for count in counts])
+    drawn = plot.bars(names, counts, [f"{count:,}" for count in counts])
     drawn["layout"]["height"] = 16 + 42 * len(names)
     return Chart("Commonest mistakes", f"True → predicted, in validation {fit['unit']}.", drawn)
 
 
 def _calibration(fit: Fit) -> Chart:
-    predicted, observed, rows = zip(*fit["calibration"], strict=True)
-    ideal: Trace = {"mode": "lines", "x": [0, 1], "y": [0, 1], "hoverinfo": "skip"}
-    ideal["line"] = {"color": SOFT, "dash": "dash"}
-    found: Trace = {"mode": "lines+markers", "x": predicted, "y": observed, "customdata": rows}
-    found["marker"] = {"color": ACCENT, "size": [5 + 13 * (n / max(rows)) ** 0.5 for n in rows]}
-    found["hovertemplate"] = "%{customdata:,} rows: %{x:.0%} said, %{y:.0%} true<extra></extra>"
+    points = [(predicted, observed) for predicted, observed, _ in fit["calibration"]]
+    rows = [count for *_, count in fit["calibration"]]
+    ideal = plot.line([(0, 0), (1, 1)], None, {"color": SOFT, "dash": "dash"}, hoverinfo="skip")
+    marker = {"color": ACCENT, "size": [5 + 13 * (n / max(rows)) ** 0.5 for n in rows]}
+    tip = "%{customdata:,} rows: %{x:.0%} said, %{y:.0%} true"
+    found = plot.dots(points, tip, marker, mode="lines+markers", customdata=rows)
     ends = {"range": [-0.04, 1.04], "tickformat": ".0%"}
     axes = {"xaxis": axis("predicted probability", **ends), "yaxis": axis("share of rows", **ends)}
     positive = fit["labels"][fit.get("positive", 1)]
@@ -123,20 +108,20 @@ def _calibration(fit: Fit) -> Chart:
         f"How often a validation row is “{positive}”, by the probability that it was "
         "given. On the dashed line, probabilities can be taken at their word."
     )
-    return Chart("Calibration", note, figure([ideal, found], 320, showlegend=False, **axes))
+    return Chart("Calibration", note, plot.figure([ideal, found], showlegend=False, **axes))
 
 
 def _columns(fit: Fit) -> Chart:
     shown = fit["importance"][:_MOST_COLUMNS]
     rises = [max(0, rise) for _, rise in shown]
-    drawn = bars([escape(name, 30) for name, _ in shown], rises, [f"{rise:.2g}" for rise in rises])
+    names, texts = [escape(name, 30) for name, _ in shown], [f"{rise:.2g}" for rise in rises]
     note = (
         "How much the best trial's loss rises on validation rows when one column is shuffled. "
         "Columns that say the same thing hide each other."
     )
     if len(shown) < len(fit["importance"]):
         note += f" The first {len(shown)} of {len(fit['importance'])}."
-    return Chart("Which columns matter", note, drawn)
+    return Chart("Which columns matter", note, plot.bars(names, rises, texts))
 
 
 def _residuals(fit: Fit, pooled: str) -> Chart:
@@ -145,22 +130,20 @@ def _residuals(fit: Fit, pooled: str) -> Chart:
     rows = math.ceil(len(targets) / columns)
     traces: list[Trace] = []
     layout = {}
-    for at, target in enumerate(targets, 1):
-        suffix = str(at) if at > 1 else ""
+    for at, target in enumerate(targets):
+        suffix = str(at + 1) if at else ""
         points = [*zip(target["predicted"], target["residual"], strict=True)]
         tip = "predicted %{x:.5g}<br>residual %{y:.4g}"
         marker = {"color": ACCENT, "size": 5, "opacity": 0.45}
-        traces.append(dots(points, tip, marker, xaxis=f"x{suffix}", yaxis=f"y{suffix}"))
+        traces.append(plot.dots(points, tip, marker, xaxis=f"x{suffix}", yaxis=f"y{suffix}"))
         zero = {"zeroline": True, "zerolinecolor": SOFT, "linecolor": MUTED}
         layout[f"xaxis{suffix}"] = axis(f"predicted {target['name']}")
-        layout[f"yaxis{suffix}"] = axis(
-            "true − predicted" if (at - 1) % columns == 0 else "", **zero
-        )
+        layout[f"yaxis{suffix}"] = axis("" if at % columns else "true − predicted", **zero)
     grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.2, "ygap": 0.35}
     drawn = len(targets[0]["residual"])
     some = f"A random {drawn:,} of " if drawn < fit["rows"] else "All "
     note = f"{some}{counted(fit['rows'], 'validation row')}{pooled}, in the target's units."
     if fit["all_targets"] > len(targets):
         note += f" The first {len(targets)} of {fit['all_targets']} targets."
-    height = 320 if rows == 1 else 220 * rows
-    return Chart("Residuals", note, figure(traces, height, showlegend=False, grid=grid, **layout))
+    figure = plot.figure(traces, max(320, 220 * rows), showlegend=False, grid=grid, **layout)
+    return Chart("Residuals", note, figure)

@@ -118,17 +118,11 @@ def pareto(state: SearchState) -> Table | None:
         return None
     metrics, winner = state.objective.metrics, state.winner
     kept = {one.key: one.checkpoints[-1].name for one in state.kept() if one.checkpoints}
-    rows = [
-        Row(
-            [
-                Cell(str(trial.number)),
-                *(_score(trial.best_metrics.get(name)) for name in metrics),
-                Cell(kept.get(trial.key, "not kept")),
-            ],
-            "winner" if winner and trial.number == winner.number else "",
-        )
-        for trial in front
-    ]
+    rows = []
+    for trial in front:
+        scores = [_score(trial.best_metrics.get(name)) for name in metrics]
+        cells = [Cell(str(trial.number)), *scores, Cell(kept.get(trial.key, "not kept"))]
+        rows.append(Row(cells, "winner" if winner and trial.number == winner.number else ""))
     return Table(["trial", *metrics, "in checkpoints/"], rows, words=(0, len(metrics) + 1))
 
 
@@ -137,18 +131,13 @@ def ancestry(state: SearchState) -> Table | None:
     spec, line = state.spec, lineage(state)
     if not (spec.pbt and line):
         return None
-    rows = [
-        Row(
-            [
-                Cell(str(trial.number)),
-                Cell(f"{epochs[0]} to {epochs[-1]}" if epochs[1:] else str(epochs[0])),
-                _score(line[-1][0].history[epochs[-1] - 1].get(spec.metric)),
-                *_settings(spec, trial.config, spec.pbt.mutations),
-            ],
-            "winner" if trial is state.winner else "",
-        )
-        for trial, epochs in line
-    ]
+    rows = []
+    for trial, epochs in line:
+        trained = f"{epochs[0]} to {epochs[-1]}" if epochs[1:] else str(epochs[0])
+        score = _score(line[-1][0].history[epochs[-1] - 1].get(spec.metric))
+        settings = _settings(spec, trial.config, spec.pbt.mutations)
+        cells = [Cell(str(trial.number)), Cell(trained), score, *settings]
+        rows.append(Row(cells, "winner" if trial is state.winner else ""))
     return Table(["trial", "epochs", spec.metric, *spec.pbt.mutations], rows, words=(0, 1))
 
 
@@ -220,18 +209,14 @@ def by_validation_set(state: SearchState) -> Table | None:
     if not metrics:
         return None
     metrics.sort(key=lambda name: not f"{state.spec.metric}/".startswith(f"{name}/"))
-    columns: list[tuple[str, Mapping[str, float | None], str]] = [
-        (name.removeprefix("val_"), ours, name) for name in metrics
-    ]
-    for name, splits in export.baselines.items() if export else ():
-        columns.append((f"{name} {columns[0][0]}", splits["val"], metrics[0]))
-
-    def row(title: str, suffix: str, style: str = "") -> Row:
-        scores = (_score(source.get(name + suffix)) for _, source, name in columns)
-        return Row([Cell(title), *scores], style)
-
-    rows = [*(row(name, f"/{name}") for name in sets), row("mean", "", "total")]
-    return Table(["set", *(heading for heading, *_ in columns)], rows)
+    headings = [name.removeprefix("val_") for name in metrics]
+    baselines = export.baselines if export else {}
+    rows = []
+    for title, suffix in [*((name, f"/{name}") for name in sets), ("mean", "")]:
+        scores = [ours.get(name + suffix) for name in metrics]
+        scores += [splits["val"].get(metrics[0] + suffix) for splits in baselines.values()]
+        rows.append(Row([Cell(title), *map(_score, scores)], "" if suffix else "total"))
+    return Table(["set", *headings, *(f"{name} {headings[0]}" for name in baselines)], rows)
 
 
 def finalists(state: SearchState, confirmation: Confirmation) -> Table:
