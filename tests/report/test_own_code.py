@@ -21,11 +21,10 @@ from tuneyard.core.process import command
 from tuneyard.report import tables
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import caveats, new_search
-from tuneyard.report.edges import edges
 from tuneyard.report.page import charts, report_page
 from tuneyard.report.progress import time_left
 from tuneyard.report.review import Review
-from tuneyard.report.steps import NextSteps
+from tuneyard.report.steps import NextSteps, edges
 from tuneyard.report.verdict import conditions, facts, verdict
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
 from tuneyard.store.folder import SearchFolder, latest

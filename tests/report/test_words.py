@@ -7,9 +7,9 @@ from support.journals import review_of
 
 from tuneyard.core.domains import Choice, Range
 from tuneyard.report.advice import advise
-from tuneyard.report.edges import edges, widened
 from tuneyard.report.hyperparameters import importance
 from tuneyard.report.page import charts
+from tuneyard.report.steps import edges, widened
 from tuneyard.report.tables import beside_baselines, by_validation_set
 from tuneyard.report.verdict import facts, verdict
 

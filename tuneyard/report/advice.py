@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from tuneyard.core.domains import Range
 from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.trial import Trial
 from tuneyard.report.commands import Commands, new_search
 from tuneyard.report.confirmation import Confirmation
 from tuneyard.report.review import Review, first_failure, population, trial_limit
-from tuneyard.report.steps import Confirm, NextSteps, TrainLonger, Widen
+from tuneyard.report.steps import Confirm, Edge, NextSteps
 from tuneyard.report.terminal import counted, duration, number, out_of
 
 _OBSTACLES = {
@@ -45,10 +46,10 @@ def advise(review: Review) -> list[Advice]:
 def _improvements(review: Review, steps: NextSteps, commands: Commands) -> Iterator[Advice]:
     if steps.used_up:
         yield Advice("No setting is left to try", used_up_notice(review.state))
-    if widen := steps.widen:
-        yield _at_an_edge(review, widen, commands)
-    if longer := steps.train_longer:
-        yield _still_improving(review, longer, commands)
+    if edges := steps.edges:
+        yield _at_an_edge(review, steps, edges, commands)
+    if winner := steps.still_improving:
+        yield _still_improving(review, steps, winner, commands)
     if steps.out_of_time:
         spec = review.spec
         ended = sum(one.ending not in (None, "time_budget") for one in population(review.state))
@@ -78,29 +79,27 @@ def used_up_notice(state: SearchState) -> str:
     )
 
 
-def _at_an_edge(review: Review, step: Widen, commands: Commands) -> Advice:
-    spec, places = review.spec, []
-    for edge in step.edges:
+def _at_an_edge(review: Review, steps: NextSteps, edges: list[Edge], commands: Commands) -> Advice:
+    spec, way, places = review.spec, steps.way_to_widen(edges), []
+    for edge in edges:
         near = "near" if isinstance(edge.wider, Range) else "at"
-        places.append(
-            f"{edge.name} {spec.show(edge.name, edge.value)} is {near} the "
-            f"{'top' if edge.upper else 'bottom'} of {spec.show_domain(edge.name)}"
-        )
+        value, end = spec.show(edge.name, edge.value), "top" if edge.upper else "bottom"
+        places.append(f"{edge.name} {value} is {near} the {end} of {spec.show_domain(edge.name)}")
     title = "The winner sits at a range's edge"
     text = f"Its {'; its '.join(places)}. Something better may lie beyond."
-    wider = {edge.name: edge.wider for edge in step.edges}
-    if step.by == "resume":
+    wider = {edge.name: edge.wider for edge in edges}
+    if way == "resume":
         text += " This adds to the same search."
-        return Advice(title, text, commands.resume(step.limits, wider))
-    if step.by == "new_search":
+        return Advice(title, text, commands.resume(steps.more_trials | steps.more_time, wider))
+    if way == "new_search":
         text += " A range cannot change within a search, so this starts a new one."
         return Advice(title, text, new_search(review, "wider", wider))
     wanted = "; ".join(f"{name} {domain}" for name, domain in wider.items())
     return Advice(title, f"{text} Try {wanted} in your code, and start a new search.")
 
 
-def _still_improving(review: Review, step: TrainLonger, commands: Commands) -> Advice:
-    spec, winner, title = review.spec, step.winner, "The winner was still improving"
+def _still_improving(review: Review, steps: NextSteps, winner: Trial, commands: Commands) -> Advice:
+    spec, title = review.spec, "The winner was still improving"
     text = f"Its best epoch was {winner.best_epoch} of {spec.stop}"
     earlier = winner.history[: min(winner.best_epoch - 1, spec.stop - max(1, spec.stop // 5))]
     if scores := [score for row in earlier if (score := row.get(spec.metric)) is not None]:
@@ -108,10 +107,11 @@ def _still_improving(review: Review, step: TrainLonger, commands: Commands) -> A
         last = spec.stop - len(earlier)
         span = "epoch" if last == 1 else counted(last, "epoch")
         text += f", and {spec.metric} improved by {number(gain)} in the last {span}"
-    if step.obstacle is None:
-        return Advice(title, f"{text}. This trains on.", commands.resume(step.limits))
-    text += f". {_OBSTACLES[step.obstacle]}, so more epochs need a new search."
-    return Advice(title, text, new_search(review, "longer", stop=step.limits["stop"]))
+    # The winner may be a repeat, and only the search's own trials go on.
+    if (obstacle := steps.obstacle_to_more_epochs(review.best_trial)) is None:
+        return Advice(title, f"{text}. This trains on.", commands.resume(steps.more_epochs))
+    text += f". {_OBSTACLES[obstacle]}, so more epochs need a new search."
+    return Advice(title, text, new_search(review, "longer", stop=steps.more_epochs["stop"]))
 
 
 def _in_doubt(review: Review, step: Confirm | None, commands: Commands) -> Iterator[Advice]:

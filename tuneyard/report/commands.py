@@ -181,14 +181,11 @@ def _space(review: Review) -> str | None:
     file = Path(str(spec.code.file))
     # The original may read files that lie beside it, but only the copy is sure to be as it was.
     copy = review.folder.code
-    if not isinstance(copy, Path):
-        return str(file)
-    kept = {path.relative_to(copy): path.read_bytes() for path in copy.rglob("*.py")}
-    originals = {name: file.parent / name for name in kept}
-    same = all(
-        path.is_file() and path.read_bytes() == kept[name] for name, path in originals.items()
-    )
-    return str(file if same else copy / file.name)
+    for kept in copy.rglob("*.py") if isinstance(copy, Path) else ():
+        original = file.parent / kept.relative_to(copy)
+        if not (original.is_file() and original.read_bytes() == kept.read_bytes()):
+            return str(copy / file.name)
+    return str(file)
 
 
 def _flags(review: Review) -> dict[str, Any]:
@@ -224,7 +221,7 @@ def _words(spec: SearchSpec, flags: Mapping[str, Any], params: Mapping[str, Doma
     for name, domain in params.items():
         text = domain_text(domain, spec.spellings.get(name, {}))
         usable = name.isidentifier() and name not in taken
-        words += _joined(name, text) if usable else ["--set", f"{name}={text}"]
+        words += _flag_words(name, text) if usable else ["--set", f"{name}={text}"]
     return words
 
 
@@ -245,10 +242,6 @@ def _flag_words(name: str, value: Any) -> list[str]:
         text = str(value).lower()
     else:
         text = _numeral(value) if is_number(value) else value
-    return _joined(name, text)
-
-
-def _joined(name: str, text: str) -> list[str]:
     return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
 
 

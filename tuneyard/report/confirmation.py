@@ -4,6 +4,7 @@ from tuneyard.core.family import LEVEL
 from tuneyard.decisions import selection
 from tuneyard.decisions.records import Finalist, Shortlist
 from tuneyard.decisions.state import SearchState
+from tuneyard.report.evidence import within
 from tuneyard.report.terminal import counted, number, trials_named
 
 
@@ -69,10 +70,8 @@ class Confirmation:
         gain = f"{number(self.gain.mean)} in {self._metric} over the default point"
         if self.gain.interval is None:
             return [f"Tuning gained {gain}, on too few scores for an interval."]
-        low, high = self.gain.interval
-        doubt = "" if low > 0 else ", which may be no gain at all"
-        within = f"{LEVEL:.0%} interval {number(low)} to {number(high)}"
-        return [f"Tuning gained {gain} ({within}){doubt}."]
+        doubt = "" if self.gain.interval[0] > 0 else ", which may be no gain at all"
+        return [f"Tuning gained {gain}{within(self.gain.interval)}{doubt}."]
 
     def _remarks(self, leader: Finalist) -> list[str]:
         said = []

@@ -1,7 +1,6 @@
 """What the held-out rows show of the export: its test score, and how the baselines compare."""
 
 from tuneyard.core.family import LEVEL
-from tuneyard.decisions.records import Exported
 from tuneyard.decisions.state import SearchState
 from tuneyard.report.terminal import counted, number
 from tuneyard.spec.search_spec import SearchSpec, known_mode
@@ -31,15 +30,15 @@ def span(interval: tuple[float, float] | None) -> str:
     return " to ".join(map(number, interval or ())) or "-"
 
 
-def _within(interval: tuple[float, float] | None) -> str:
+def within(interval: tuple[float, float] | None) -> str:
     return f" ({LEVEL:.0%} interval {span(interval)})" if interval else ""
 
 
-def _judged_metric(spec: SearchSpec, export: Exported) -> str:
+def _judged_metric(state: SearchState) -> str:
     """The ranked metric as the test rows name it, or else the loss."""
-    name, known = spec.metric.removeprefix("val_"), export.test or {}
-    names = [name, name.partition("/")[0]] if spec.metric.startswith("val_") else []
-    return next((one for one in names if one in known or not known), "loss")
+    name, known = state.spec.metric.removeprefix("val_"), state.export and state.export.test
+    names = [name, name.partition("/")[0]] if state.spec.metric.startswith("val_") else []
+    return next((one for one in names if not known or one in known), "loss")
 
 
 def _lead(state: SearchState, baseline: str, split: str, metric: str) -> tuple[float, float] | None:
@@ -71,7 +70,7 @@ def guessing(state: SearchState) -> list[str]:
     if not ((export := state.export) and "trivial" in export.leads) or export.has_learnt:
         return []
     split, rows = _deciding_rows(state)
-    for metric in {_judged_metric(state.spec, export), "loss"}:
+    for metric in {_judged_metric(state), "loss"}:
         contradicted = (_lead(state, "trivial", "test", metric) or (0, 0))[1] < 0
         if any(_is_ahead(state, "trivial", one, metric) for one in _ROWS) and not contradicted:
             return []
@@ -86,12 +85,12 @@ def guessing(state: SearchState) -> list[str]:
 def against_baselines(state: SearchState) -> str:
     """The clause that follows the winner's validation score, on the strongest baseline."""
     ours, baselines = on_ranked_metric(state, "val") or (0, {})
-    if not (baselines and state.export):
+    if not baselines:
         return ""
     name, theirs = next(iter(baselines.items()))
     if not state.objective.improves(ours, theirs):
         return f", but {'only matches' if ours == theirs else 'trails'} the {name} baseline"
-    split, metric = _deciding_rows(state)[0], _judged_metric(state.spec, state.export)
+    split, metric = _deciding_rows(state)[0], _judged_metric(state)
     is_clear = _is_ahead(state, name, split, metric) and not guessing(state)
     relation = "ahead of" if is_clear else "against"
     return f", {relation} the {name} baseline's {number(theirs)}"
@@ -100,18 +99,16 @@ def against_baselines(state: SearchState) -> str:
 def baseline_standing(state: SearchState) -> list[str]:
     """A sentence on whether the export beats the strongest baseline by more than luck."""
     _, baselines = on_ranked_metric(state, "val") or (0, {})
-    if not (baselines and state.export) or guessing(state):
+    if not baselines or guessing(state):
         return []
     (split, rows), name = _deciding_rows(state), next(iter(baselines))
-    metric = _judged_metric(state.spec, state.export)
+    metric = _judged_metric(state)
     if (lead := _lead(state, name, split, metric)) is None:
         return []
     how = "ahead of" if lead[0] > 0 else "behind" if lead[1] < 0 else "too close to tell from"
-    extent = (
-        f"{LEVEL:.0%} interval" if split == "test" else "as these rows chose it, a wide interval"
-    )
+    kind = f"{LEVEL:.0%} interval" if split == "test" else "as these rows chose it, a wide interval"
     return [
-        f"On the {rows}, it is {how} the {name} baseline (lead in {metric}: {extent} {span(lead)})."
+        f"On the {rows}, it is {how} the {name} baseline (lead in {metric}: {kind} {span(lead)})."
     ]
 
 
@@ -119,7 +116,7 @@ def tested(state: SearchState) -> tuple[str, float | None, tuple[float, float] |
     """The export's test score: its metric, its value and its interval."""
     if not ((export := state.export) and export.test):
         return None
-    metric, blend = _judged_metric(state.spec, export), export.ensemble
+    metric, blend = _judged_metric(state), export.ensemble
     score = ((blend.test if blend else export.test) or {}).get(metric)
     return metric, score, export.intervals.get("ensemble" if blend else "winner", {}).get(metric)
 
@@ -131,11 +128,11 @@ def expected_scores(state: SearchState) -> list[str]:
     said, entity = [], state.spec.found_split.entity
     if score := tested(state):
         which = f' for a known "{entity}"' if entity else ""
-        said.append(f"The test {score[0]}{which} is {number(score[1])}{_within(score[2])}.")
+        said.append(f"The test {score[0]}{which} is {number(score[1])}{within(score[2])}.")
     if new := export.new_entities:
-        metric = judged if (judged := _judged_metric(state.spec, export)) in new else "loss"
-        within = _within(export.intervals.get("new_entities", {}).get(metric))
-        said.append(f'For a new "{entity}", the {metric} is {number(new.get(metric))}{within}.')
+        metric = judged if (judged := _judged_metric(state)) in new else "loss"
+        interval = within(export.intervals.get("new_entities", {}).get(metric))
+        said.append(f'For a new "{entity}", the {metric} is {number(new.get(metric))}{interval}.')
     return said
 
 

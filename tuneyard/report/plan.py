@@ -76,13 +76,9 @@ def _shared_names(spec: SearchSpec) -> Iterator[str]:
 
 
 def _trial_limits(spec: SearchSpec, pruning: str) -> str:
-    epochs = f"At most {counted(spec.stop, 'epoch')} each"
-    limits = [
-        epochs if spec.limited else "Each runs to its end",
-        f"patience {spec.patience}" if spec.patience else "",
-        pruning,
-    ]
-    return "; ".join(filter(None, limits))
+    end = f"At most {counted(spec.stop, 'epoch')} each" if spec.limited else "Each runs to its end"
+    patience = f"patience {spec.patience}" if spec.patience else ""
+    return "; ".join(filter(None, [end, patience, pruning]))
 
 
 def _extras(spec: SearchSpec) -> list[str]:
@@ -104,12 +100,8 @@ def _retention(spec: SearchSpec) -> str:
         return ""
     which = "all checkpoints"
     if retention.count:
-        order = (
-            f"the latest and the best by {retention.metric}" if retention.metric else "the latest"
-        )
-        which = (
-            f"{counted(retention.count + bool(retention.metric), 'checkpoint')} at most: {order}"
-        )
+        best = f" and the best by {retention.metric}" if retention.metric else ""
+        which = f"{counted(retention.count + bool(best), 'checkpoint')} at most: the latest{best}"
     if spec.keep < NO_LIMIT:
         return f"The best {counted(spec.keep, 'trial')} will keep {which}. The others keep none."
     return f"As in Ray, each trial keeps {which}. With keep=3, only the 3 best would keep any."
@@ -139,7 +131,6 @@ def _confirmation(state: SearchState, listed: Shortlist) -> list[str]:
     ]
     for trial in map(state.find, listed.trials):
         role = " (the default point)" if trial is default else ""
-        lines.append(
-            f"{trial.name}{role}: {spec.show_config(trial.config, spec.searched)}".rstrip(": ")
-        )
+        settings = spec.show_config(trial.config, spec.searched)
+        lines.append(f"{trial.name}{role}: {settings}".rstrip(": "))
     return lines

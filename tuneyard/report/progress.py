@@ -86,8 +86,7 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._live.is_started:
-            self._live.stop()
+        self._live.stop()
 
     def show(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> None:
         overall = self._overall(state, working)

@@ -1,21 +1,40 @@
 """Decides what a user can do next with a search. The terminal, the report and the app word it."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from tuneyard.core.domains import Choice
+from tuneyard.core.domains import Choice, Domain, Range, extremes, is_number
 from tuneyard.decisions.samplers import RandomSampler, planned_trials, sampler_of
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
+from tuneyard.errors import InputError
 from tuneyard.report import goals
 from tuneyard.report.commands import Limits, needs_python
 from tuneyard.report.confirmation import read_confirmation
-from tuneyard.report.edges import Edge, edges
 from tuneyard.report.review import has_metric, population, trial_limit
+from tuneyard.report.scales import Scale
+from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
+
+_NEAR = 0.1
+"""The share of a range that counts as its edge."""
+_LEANING = 1 / 3
+"""How near that edge the other good trials must be, as one trial in five is there by chance."""
+_LEAST_TRIALS = 3
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A hyperparameter whose winning `value` is at one end of its domain."""
+
+    name: str
+    value: float
+    upper: bool
+    wider: Domain
 
 
 @dataclass(frozen=True)
@@ -23,22 +42,6 @@ class Confirm:
     reason: Literal["unconfirmed", "outdated", "tied"]
     top: int
     seeds: int
-
-
-@dataclass(frozen=True)
-class Widen:
-    edges: list[Edge]
-    by: Literal["resume", "new_search", "editing_code"]
-    limits: Limits
-    """The trials and the time that a resume needs for the new values."""
-
-
-@dataclass(frozen=True)
-class TrainLonger:
-    winner: Trial
-    limits: Limits
-    obstacle: Literal["decay", "no_state"] | None
-    """Why it takes a new search, if it does."""
 
 
 class NextSteps:
@@ -97,6 +100,10 @@ class NextSteps:
         return {"trials": max(self.spec.trials, 2 * len(self.state.trials))}
 
     @property
+    def more_epochs(self) -> Limits:
+        return {"stop": 2 * self.spec.stop} | self.more_time
+
+    @property
     def further(self) -> Limits:
         """The limits with which a resume tries more of the same space."""
         goal = goals.raised(self.state)
@@ -110,7 +117,7 @@ class NextSteps:
         """Every limit that is worth raising, with the value to propose. It may be as it is."""
         spec = self.spec
         limits = {} if self.used_up else self.more_trials
-        if spec.limited and not self._obstacle_to_more_epochs(self.state.winner):
+        if spec.limited and not self.obstacle_to_more_epochs(self.state.winner):
             limits["stop"] = spec.stop if "trials" in limits else 2 * spec.stop
         if spec.time_budget and (limits or self.out_of_time):
             limits |= self.more_time or {"time_budget": spec.time_budget}
@@ -127,29 +134,26 @@ class NextSteps:
         return [name for name in spec.searched if isinstance(spec.params[name], Choice)]
 
     @property
-    def widen(self) -> Widen | None:
-        """If the winner is at the edge of a range or a list."""
-        if not (self._seeks_better and (found := edges(self.state))):
-            return None
+    def edges(self) -> list[Edge]:
+        """The ranges and lists that are worth widening."""
+        return edges(self.state) if self._seeks_better else []
+
+    def way_to_widen(self, found: list[Edge]) -> Literal["resume", "new_search", "editing_code"]:
         if self.spec.has_functions:  # No flag can widen what a function asks for.
-            return Widen(found, "editing_code", {})
+            return "editing_code"
         if all(isinstance(edge.wider, Choice) for edge in found):
-            return Widen(found, "resume", self.more_trials | self.more_time)
-        return Widen(found, "editing_code" if self.spec.code.stored else "new_search", {})
+            return "resume"
+        return "editing_code" if self.spec.code.stored else "new_search"
 
     @property
-    def train_longer(self) -> TrainLonger | None:
-        """If `--stop` ended the winner, with its best epoch in the last tenth."""
+    def still_improving(self) -> Trial | None:
+        """The winner, if `--stop` ended it with its best epoch in the last tenth."""
         stop, winner = self.spec.stop, self.state.winner
         if not (self._seeks_better and winner and winner.ending == "stop"):
             return None
-        if winner.best_epoch < stop - stop // 10:
-            return None
-        # The winner may be a repeat, and only the search's own trials go on.
-        obstacle = self._obstacle_to_more_epochs(self.state.trials[winner.number])
-        return TrainLonger(winner, {"stop": 2 * stop} | self.more_time, obstacle)
+        return winner if winner.best_epoch >= stop - stop // 10 else None
 
-    def _obstacle_to_more_epochs(self, trial: Trial | None) -> Literal["decay", "no_state"] | None:
+    def obstacle_to_more_epochs(self, trial: Trial | None) -> Literal["decay", "no_state"] | None:
         if self.decays:
             return "decay"
         saved = self.spec.checkpoint_at_end and (trial is None or trial.checkpoints)
@@ -167,3 +171,94 @@ class NextSteps:
         if last.tied and len(set(last.finalists[0].scores)) > 1:
             return Confirm("tied", last.top, 2 * last.seeds)
         return None
+
+
+def edges(state: SearchState) -> list[Edge]:
+    spec, ranked, found = state.spec, state.ranked(), []
+    if state.winner is None or spec.pbt:  # A copy owes its score to its ancestors' settings too.
+        return []
+    best = state.trials[state.winner.number]
+    for name in spec.searched:
+        domain = spec.params[name]
+        trials = [trial for trial in ranked if name in trial.config]
+        if name not in best.config or len(trials) < _LEAST_TRIALS or not _has_edges(domain):
+            continue
+        upper = _favoured_end(name, domain, best, trials)
+        if upper is not None and (wider := widened(domain, upper)):
+            found.append(Edge(name, best.config[name], upper, wider))
+    return [edge for edge in found if _model_allows(spec, edge)]
+
+
+def _favoured_end(name: str, domain: Domain, best: Trial, ranked: list[Trial]) -> bool | None:
+    """True if the best trials press against the top, False if against the bottom, else None."""
+    if any(trial.config[name] not in domain for trial in ranked):
+        return None
+    scale = Scale(domain, [])
+    upper = scale.place(best.config[name]) > 0.5
+    own, *distances = (abs(upper - scale.place(trial.config[name])) for trial in [best, *ranked])
+    # With few trials the outer tenth may be empty, so the outermost gets more leeway.
+    near = 2 * _NEAR if own <= min(distances) else _NEAR
+    at_edge = own <= (near if isinstance(domain, Range) else 0)
+    leaders = min(50, max(5, len(ranked) // 5), len(ranked) // 3)
+    leaning = statistics.median(distances[:leaders]) <= _LEANING
+    # A setting further in that did as well shows that there is nothing to gain out there.
+    matched = any(
+        trial.best_score == best.best_score and distance > _LEANING
+        for trial, distance in zip(ranked, distances, strict=True)
+    )
+    return upper if at_edge and leaning and not matched else None
+
+
+def _model_allows(spec: SearchSpec, edge: Edge) -> bool:
+    if (family := spec.code.family) is None:
+        return True
+    furthest = extremes({edge.name: edge.wider})[-1 if edge.upper else 0]
+    try:
+        if edge.name in family.defaults:
+            family.check(edge.name, furthest[edge.name])
+    except InputError:
+        return False
+    return not (edge.upper and edge.name in family.listable)  # Only `prepare` knows their top.
+
+
+def _has_edges(domain: Domain) -> bool:
+    """Whether it is a range, or lists three numbers or more. Of two, each is at an edge."""
+    if isinstance(domain, Choice):
+        return len(domain.values) > 2 and all(map(is_number, domain.values))
+    return isinstance(domain, Range)
+
+
+def widened(domain: Domain, upper: bool) -> Domain | None:
+    """The domain with room beyond one end. None if that end looks like a natural limit."""
+    if isinstance(domain, Choice):
+        edge, inner, further = sorted(domain.values, reverse=upper)[:3]
+        whole = all(isinstance(value, int) for value in domain.values)
+        even = abs((edge - inner) / (inner - further) - 1) < 0.01
+        geometric = not even and edge * inner > 0
+        wanted = edge * edge / inner if geometric else 2 * edge - inner
+        value = _within_limits(edge, wanted, whole, geometric)
+        return None if value is None else Choice(values=sorted([*domain.values, value]))
+    assert isinstance(domain, Range)
+    edge, other = (domain.high, domain.low) if upper else (domain.low, domain.high)
+    wanted = edge * (10 if upper else 0.1) if domain.log else edge + (edge - other) / 2
+    if domain.log and domain.integer:
+        wanted = edge * (4 if upper else 0.25)
+    value = _within_limits(edge, wanted, domain.integer, domain.log, domain.step)
+    return None if value is None else domain.model_copy(update={"high" if upper else "low": value})
+
+
+def _within_limits(
+    edge: float, wanted: float, whole: bool, log: bool, step: float | None = None
+) -> float | None:
+    """Rates and sizes end at 0, and shares such as dropout at 1. Neither is crossed or reached."""
+    if edge == 0 or (edge == 1 and wanted > 1 and not (whole or log)):
+        return None
+    if edge > 0 >= wanted:
+        wanted = edge / 2
+    if 0 < edge < 1 <= wanted:
+        wanted = float(f"{edge**0.5:.2g}") if log else (edge + 1) / 2
+    step = step or (1 if whole else None)
+    value = float(f"{round(wanted / step) * step:.12g}" if step else f"{wanted:.3g}")
+    if (value - edge) * (wanted - edge) <= 0 or edge > 0 >= value or 0 < edge < 1 <= value:
+        return None
+    return round(value) if whole else value

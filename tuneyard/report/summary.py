@@ -12,20 +12,13 @@ from tuneyard.core.process import command, program
 from tuneyard.core.s3 import S3Path
 from tuneyard.decisions.selection import begun_repeats
 from tuneyard.decisions.state import SearchState
-from tuneyard.report import evidence, goals, tables
+from tuneyard.report import evidence, goals, tables, verdict
 from tuneyard.report.advice import used_up_notice
 from tuneyard.report.commands import Commands
 from tuneyard.report.confirmation import Confirmation, read_confirmation
 from tuneyard.report.review import failures, first_failure, notices
 from tuneyard.report.steps import NextSteps
 from tuneyard.report.terminal import Terminal, duration, number, plain
-from tuneyard.report.verdict import (
-    ancestry,
-    exported_model,
-    outside_limits,
-    pinned_revisions,
-    trial_counts,
-)
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.tracking import sqlite_file
 from tuneyard.store.folder import SearchFolder
@@ -62,7 +55,7 @@ def print_summary(
     running: bool = False,
     rows: int = 12,
 ) -> None:
-    doubts = [*outside_limits(state), *evidence.baselines_that_win(state)]
+    doubts = [*verdict.outside_limits(state), *evidence.baselines_that_win(state)]
     if in_full := not _warnings_only.get():
         _print_results(terminal, state, folder, running, rows)
         _paragraph(terminal, doubts, "yellow")
@@ -96,12 +89,12 @@ def _print_results(
     if state.confirming:
         confirming = duration(state.confirming_seconds)
         headline = f"searched for {took}; confirmation {status} after {confirming}"
-    trials = trial_counts(state, running) or "none yet"
+    trials = verdict.trial_counts(state, running) or "none yet"
     budget = "" if state.has_time else " The time budget is spent."
     terminal.say(f"\n{folder}: {headline}. Trials: {trials}.{budget}", "bold")
     for sentence in evidence.guessing(state):
         terminal.say(sentence, "bold yellow")
-    for line in [*goals.met(state), *pinned_revisions(state.spec), ""]:
+    for line in [*goals.met(state), *verdict.pinned_revisions(state.spec), ""]:
         terminal.say(line)
     if state.trials:
         terminal.draw(drawn(tables.leaderboard(state, running, rows)))
@@ -118,7 +111,7 @@ def _print_results(
             "bold yellow" if evidence.guessing(state) else "bold green",
         )
         terminal.say("  " + state.spec.show_config(winner.config, winner.config))
-        for sentence in [*ancestry(state), *exported_model(state)]:
+        for sentence in [*verdict.ancestry(state), *verdict.exported_model(state)]:
             terminal.say(sentence)
     for table in filter(None, [tables.beside_baselines(state), tables.by_validation_set(state)]):
         terminal.say("")
@@ -162,19 +155,23 @@ def _print_errors(terminal: Terminal, state: SearchState) -> None:
 
 
 def _next_commands(steps: NextSteps, folder: SearchFolder) -> Iterator[tuple[str, str]]:
-    """Each with its purpose."""
+    """What the user may type next, as (purpose, command)."""
     spec, commands = steps.spec, Commands.here(steps.spec, folder)
-    on_sagemaker = commands.on_sagemaker
-    here = " (on this machine, not on SageMaker)" if on_sagemaker else ""
+    here = " (on this machine, not on SageMaker)" if commands.on_sagemaker else ""
     if failed := first_failure(steps.state):
         yield f"see what {failed.name} printed", commands.logs(failed)
     if not steps.finished:
-        in_a_job = on_sagemaker and not steps.open_shortlist
+        in_a_job = commands.on_sagemaker and not steps.open_shortlist
         purpose = "follow its job, or go on in a new one" if in_a_job else f"go on{here}"
         yield purpose, commands.go_on(steps.open_shortlist, mended=steps.failed)
         return
     if folder.report.is_file():
-        yield _opening_the_report(folder)
+        report = f"{folder}/{folder.report.name}"
+        if isinstance(folder.path, S3Path):
+            download = shlex.join(["aws", "s3", "cp", report, "."])
+            yield "see it in pictures: download this, and open it in a browser", download
+        else:
+            yield "see it in pictures: open this in a browser", report
     if step := steps.confirm:
         yield _WHY_CONFIRM[step.reason] + here, commands.confirm(step.top, step.seeds)
     if steps.can_predict:
@@ -182,7 +179,7 @@ def _next_commands(steps: NextSteps, folder: SearchFolder) -> Iterator[tuple[str
         data = spec.data["data"] if sample else "NEW_ROWS.csv"
         yield "predict", command("predict", folder, "--data", data, "--output", "predictions.csv")
     if limits := steps.further:
-        purpose = "search further, in a new job" if on_sagemaker else "search further"
+        purpose = "search further, in a new job" if commands.on_sagemaker else "search further"
         yield purpose, commands.resume(limits)
     if spec.tensorboard:
         logs = f"{folder}/{folder.tensorboard.name}"
@@ -191,14 +188,6 @@ def _next_commands(steps: NextSteps, folder: SearchFolder) -> Iterator[tuple[str
     if spec.mlflow and sqlite_file(spec.mlflow):
         serve = [program("mlflow"), "ui", "--workers", "1", "--backend-store-uri", spec.mlflow]
         yield "browse it in MLflow", shlex.join(serve)
-
-
-def _opening_the_report(folder: SearchFolder) -> tuple[str, str]:
-    report = f"{folder}/{folder.report.name}"
-    if isinstance(folder.path, S3Path):
-        download = shlex.join(["aws", "s3", "cp", report, "."])
-        return "see it in pictures: download this, and open it in a browser", download
-    return "see it in pictures: open this in a browser", report
 
 
 def what_stays(spec: SearchSpec, folder: SearchFolder) -> str:

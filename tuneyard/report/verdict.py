@@ -44,14 +44,8 @@ def verdict(review: Review) -> Verdict:
     if confirmation and confirmation.complete and not confirmation.outdated:
         said = [" ".join([said[0], *standing]), *said[1:], *expected, *caveats]
     else:
-        said = [
-            _outcome(review, winner),
-            *expected,
-            *standing,
-            *caveats,
-            *_margins(review, winner),
-            *said,
-        ]
+        margins = _margins(review, winner)
+        said = [_outcome(review, winner), *expected, *standing, *caveats, *margins, *said]
     first, *remarks = [*evidence.guessing(state), *said]
     return Verdict(first, remarks)
 
@@ -71,10 +65,8 @@ def _outcome(review: Review, winner: Trial) -> str:
 
 def ranking(spec: SearchSpec) -> str:
     """The objectives and limits, in words that follow "ranked by"."""
-    first, *further = (
-        f"the {'lowest' if mode == 'min' else 'highest'} {name}"
-        for name, mode in spec.objectives.items()
-    )
+    ends = {"min": "lowest", "max": "highest"}
+    first, *further = (f"the {ends[mode]} {name}" for name, mode in spec.objectives.items())
     first += " at the last epoch" if spec.rank == "last" else ""
     traded = f", traded against {' and '.join(further)}" if further else ""
     return first + traded + (f", within {' and '.join(spec.constraint)}" if spec.constraint else "")
@@ -151,9 +143,8 @@ def _margins(review: Review, winner: Trial) -> list[str]:
     if default is winner:
         said.append("No setting beat the default point.")
     elif default and default.can_win and not default.excess:
-        cut = (
-            f" before it was pruned at epoch {default.epoch}" if default.ending == "pruned" else ""
-        )
+        pruned = default.ending == "pruned"
+        cut = f" before it was pruned at epoch {default.epoch}" if pruned else ""
         said.append(f"The default point reached {number(default.best_score)}{cut}.")
     if not review.confirmation:
         said.append("Each setting ran on one seed, so the lead is unconfirmed.")
