@@ -181,7 +181,9 @@ def _space(review: Review) -> str | None:
     file = Path(str(spec.code.file))
     # The original may read files that lie beside it, but only the copy is sure to be as it was.
     copy = review.folder.code
-    for kept in copy.rglob("*.py") if isinstance(copy, Path) else ():
+    if not isinstance(copy, Path):
+        return str(file)
+    for kept in copy.rglob("*.py"):
         original = file.parent / kept.relative_to(copy)
         if not (original.is_file() and original.read_bytes() == kept.read_bytes()):
             return str(copy / file.name)

@@ -69,14 +69,14 @@ class Comparison:
         scores = {name: score for name, score in exported.items() if score is not None}
         if not scores:
             return "None of these searches has a score yet."
-        spec, top = self._first.spec, min(scores.values(), key=self._first.objective.cost)
+        top = min(scores.values(), key=self._first.objective.cost)
         leaders = [name for name, score in scores.items() if score == top]
         has = "has" if len(leaders) == 1 else "share"
-        said = f"{' and '.join(leaders)} {has} the best {spec.metric}, {number(top)}."
+        said = f"{' and '.join(leaders)} {has} the best {self._first.spec.metric}, {number(top)}."
         for name, review in self.reviews.items():
             if (winner := review.state.winner) and winner.excess:
                 said += f" The winner of {name} is outside its limits."
-        if not spec.fingerprint:
+        if not self._first.spec.fingerprint:
             said += " Your own code reads the data, so make sure that all used the same rows."
         return said
 

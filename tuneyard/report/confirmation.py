@@ -81,11 +81,9 @@ class Confirmation:
                 "takes its place as the winner."
             )
         for finalist in (finalist for finalist in self.finalists if finalist.lost):
+            repeats = f"{finalist.lost} of trial {finalist.trial}'s {self.seeds} repeats"
             fate = ", which ranks it behind the leader" if finalist.lost > leader.lost else ""
-            said.append(
-                f"{finalist.lost} of trial {finalist.trial}'s {self.seeds} repeats "
-                f"{self._losses}{fate}."
-            )
+            said.append(f"{repeats} {self._losses}{fate}.")
         if all(len(set(finalist.scores)) == 1 and not finalist.lost for finalist in self.finalists):
             said.append(
                 "No score changed with the seed, so the intervals are the luck of the rows alone."

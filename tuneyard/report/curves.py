@@ -86,8 +86,8 @@ def learning_curves(review: Review) -> Chart:
     epochs = plot.axis("epoch", **({"dtick": 1} if longest <= 12 else {}))
     if pruned and not spec.pbt and longest > 20:  # Or their curves would be too short to see.
         epochs = plot.axis("epoch (log scale)", **log_ticks(1, longest, most=9))
-    layout = {"xaxis": epochs, "yaxis": score_axis(spec, shown)}
-    return Chart(title, note.strip(), plot.figure(traces, 340, **layout))
+    figure = plot.figure(traces, 340, xaxis=epochs, yaxis=score_axis(spec, shown))
+    return Chart(title, note.strip(), figure)
 
 
 def _bundle(spec: SearchSpec, name: str, curves: Curves, colour: str, symbol: str) -> list[Trace]:
@@ -209,30 +209,25 @@ def pareto_front(review: Review) -> Chart:
         ("the front", front * bool(spec.further_objectives), ACCENT, "circle"),
         ("the winner", [trial for trial in shown if trial is review.best_trial], LEADER, "star"),
     ]
-    traces = [
-        plot.dots(
-            [(trial.best_metrics[across], trial.best_score) for trial in trials],
-            [plot.hover(spec, trial) for trial in trials],
-            {"color": colour, "symbol": symbol, "size": 13 if symbol == "star" else 8},
-            name=name,
-        )
-        for name, trials, colour, symbol in groups
-        if trials
-    ]
+    traces = []
+    for name, trials, colour, symbol in groups:
+        if trials:
+            points = [(trial.best_metrics[across], trial.best_score) for trial in trials]
+            tips = [plot.hover(spec, trial) for trial in trials]
+            marker = {"color": colour, "symbol": symbol, "size": 13 if symbol == "star" else 8}
+            traces.append(plot.dots(points, tips, marker, name=name))
     bounds = [limit.bound for limit in review.objective.limits if limit.metric == across]
     rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": SOFT, "width": 1}}
     values = [trial.best_metrics[across] or 0 for trial in shown] + bounds
     low, high = min(values), max(values)
     scores = [trial.best_score or 0 for trial in shown]
     held = [min(scores, key=review.objective.cost), score_limit(review.objective, scores)]
-    layout = {
-        "xaxis": plot.axis(across, **(log_ticks(low, high) if high > 20 * low > 0 else {})),
-        "yaxis": score_axis(spec, held + [trial.best_score or 0 for trial in front + shown[:1]]),
-        "shapes": [rule | {"x0": bound, "x1": bound} for bound in bounds],
-    }
+    xaxis = plot.axis(across, **(log_ticks(low, high) if high > 20 * low > 0 else {}))
+    yaxis = score_axis(spec, held + [trial.best_score or 0 for trial in front + shown[:1]])
+    shapes = [rule | {"x0": bound, "x1": bound} for bound in bounds]
     note = "Each trial at its best epoch." + " The line is the limit." * bool(bounds)
     note += " No trial beats one of the front in every objective." * bool(spec.further_objectives)
-    return Chart(title, note, plot.figure(traces, 340, **layout))
+    return Chart(title, note, plot.figure(traces, 340, xaxis=xaxis, yaxis=yaxis, shapes=shapes))
 
 
 def time_spent(review: Review) -> Chart:

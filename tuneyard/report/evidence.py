@@ -31,6 +31,7 @@ def span(interval: tuple[float, float] | None) -> str:
 
 
 def within(interval: tuple[float, float] | None) -> str:
+    """The brackets that follow a score, if it has an interval."""
     return f" ({LEVEL:.0%} interval {span(interval)})" if interval else ""
 
 

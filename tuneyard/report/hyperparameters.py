@@ -132,8 +132,7 @@ def settings_over_time(review: Review) -> Chart:
         points = [(epoch, scale.place(trial.config[name])) for trial, epoch in steps]
         style = {"color": LEADER, "width": 2.2}
         traces.append(plot.line(points, tips, style, yaxis=f"y{suffix}", showlegend=False))
-        layout[f"yaxis{suffix}"] = {
-            "title": plot.axis(name)["title"],
+        layout[f"yaxis{suffix}"] = plot.axis(name) | {
             "domain": [(len(names) - at - 1) / len(names), (len(names) - at - 0.14) / len(names)],
             "range": [-0.06, 1.06],
             "tickvals": [scale.place(value) for value in scale.ticks()],

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
 from tuneyard.decisions.trial import Trial
@@ -174,7 +175,7 @@ def offline_page(title: str, body: str, figures: Mapping[str, Figure]) -> str:
     plots = json.dumps({"figures": figures, "config": CONFIG}, separators=(",", ":"))
     plots = plots.replace("<", "\\u003c")  # So that no text can end the script element.
     script = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-    plotly = script.read_text(encoding="utf-8") if figures else ""
+    plotly = Path(str(script)).read_text(encoding="utf-8") if figures else ""
     page = _render("page.html", title=title, body=body, plots=plots, plotly=plotly)
     # A path may hold bytes that are not UTF-8.
     return page.encode(errors="replace").decode()

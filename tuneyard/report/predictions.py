@@ -108,7 +108,7 @@ def _calibration(fit: Fit) -> Chart:
         f"How often a validation row is “{positive}”, by the probability that it was "
         "given. On the dashed line, probabilities can be taken at their word."
     )
-    return Chart("Calibration", note, plot.figure([ideal, found], showlegend=False, **axes))
+    return Chart("Calibration", note, plot.figure([ideal, found], 320, showlegend=False, **axes))
 
 
 def _columns(fit: Fit) -> Chart:
