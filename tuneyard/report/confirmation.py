@@ -4,6 +4,7 @@ from tuneyard.core.family import LEVEL
 from tuneyard.decisions import selection
 from tuneyard.decisions.records import Finalist, Shortlist
 from tuneyard.decisions.state import SearchState
+from tuneyard.report.evidence import within
 from tuneyard.report.terminal import counted, number, trials_named
 
 
@@ -69,10 +70,8 @@ class Confirmation:
         gain = f"{number(self.gain.mean)} in {self._metric} over the default point"
         if self.gain.interval is None:
             return [f"Tuning gained {gain}, on too few scores for an interval."]
-        low, high = self.gain.interval
-        doubt = "" if low > 0 else ", which may be no gain at all"
-        within = f"{LEVEL:.0%} interval {number(low)} to {number(high)}"
-        return [f"Tuning gained {gain} ({within}){doubt}."]
+        doubt = "" if self.gain.interval[0] > 0 else ", which may be no gain at all"
+        return [f"Tuning gained {gain}{within(self.gain.interval)}{doubt}."]
 
     def _remarks(self, leader: Finalist) -> list[str]:
         said = []
@@ -82,11 +81,9 @@ class Confirmation:
                 "takes its place as the winner."
             )
         for finalist in (finalist for finalist in self.finalists if finalist.lost):
+            repeats = f"{finalist.lost} of trial {finalist.trial}'s {self.seeds} repeats"
             fate = ", which ranks it behind the leader" if finalist.lost > leader.lost else ""
-            said.append(
-                f"{finalist.lost} of trial {finalist.trial}'s {self.seeds} repeats "
-                f"{self._losses}{fate}."
-            )
+            said.append(f"{repeats} {self._losses}{fate}.")
         if all(len(set(finalist.scores)) == 1 and not finalist.lost for finalist in self.finalists):
             said.append(
                 "No score changed with the seed, so the intervals are the luck of the rows alone."
