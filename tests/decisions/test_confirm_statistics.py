@@ -5,11 +5,11 @@ import pytest
 from scipy import stats
 from support.luck import confirmed_searches
 
-from tuneyard.decisions.selection import Margin, mean_interval, step_down
+from tuneyard.decisions.selection import margin_between, mean_interval, step_down
 
 
 def tied(leader, *rivals):
-    margins = step_down(leader, dict(enumerate(rivals)))
+    margins = step_down(leader, dict(enumerate(rivals)), {})
     return [rival for rival, margin in margins.items() if not margin.is_clear]
 
 
@@ -18,7 +18,7 @@ def test_intervals_are_students_and_for_one_pair_welchs():
     expected = stats.ttest_1samp(first, 0).confidence_interval()
     assert mean_interval(first) == pytest.approx(tuple(expected))
     expected = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
-    assert Margin.between(first, second, among=2).interval == pytest.approx(tuple(expected))
+    assert margin_between(first, second, among=2).interval == pytest.approx(tuple(expected))
 
 
 @pytest.mark.parametrize(

@@ -186,13 +186,9 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
     objective = Objective(spec)
     if not scored[0].best_metrics.keys() >= set(objective.metrics):
         objective = earlier.objective
-    lesson = _lesson(ended, standings(objective, [_rescored(one, objective) for one in ended], 0))
+    rescored = [replace(trial) for trial in ended]
+    for trial in rescored:
+        trial.rescore(objective)
+    lesson = _lesson(ended, standings(objective, rescored, 0))
     lesson.configs = [{name: one[name] for name in names if name in one} for one in lesson.configs]
     return lesson
-
-
-def _rescored(trial: Trial, objective: Objective) -> Trial:
-    """The trial with its best epoch by another objective."""
-    rescored = replace(trial)
-    rescored.rescore(objective)
-    return rescored

@@ -1,5 +1,6 @@
 """The controller: hands out a search's work, and journals each decision before it takes effect."""
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -8,17 +9,8 @@ from itertools import filterfalse
 from typing import Any, Protocol
 
 from tuneyard.core.domains import Complete
-from tuneyard.decisions.records import (
-    Checkpoint,
-    Committed,
-    Ended,
-    Ending,
-    Issued,
-    Key,
-    Part,
-    Record,
-    Rewound,
-)
+from tuneyard.decisions import records
+from tuneyard.decisions.records import Checkpoint, Committed, Ending, Key, Part
 from tuneyard.decisions.samplers import Avoid, as_it_is
 from tuneyard.decisions.schedulers import Scheduler, ToTheEnd, scheduler_of
 from tuneyard.decisions.sources import TrialSource
@@ -34,7 +26,7 @@ RETRIES = 3
 class Store(Protocol):
     """What the controller needs of the search folder."""
 
-    def append(self, record: Record) -> None:
+    def append(self, record: records.Record) -> None:
         """Returns once the record would survive a kill."""
 
     def has_export(self) -> bool: ...
@@ -69,7 +61,7 @@ class Controller:
         self._damaged_checkpoints: Counter[Key] = Counter()
         self._halt: str | None = None
         """Why no more tasks go out, once a worker has said so."""
-        self._notices_shown: set[str] = set()
+        self._warn_once = functools.cache(warn)
 
     def begin(self, notices: list[str]) -> None:
         state, budget = self.state, self._source.time_budget
@@ -77,7 +69,7 @@ class Controller:
         self._record(started.model_copy(update={"notices": notices}))
         for trial in map(state.find, started.reopened):
             if trial.extended and not self._can_go_on(trial):
-                self._record(Rewound(**_ref(trial), epoch=0))
+                self._record(records.Rewound(**_ref(trial), epoch=0))
         self._conclude()
         self._budget_end = budget and state.last_at + budget - state.seconds
         self._kept = {trial.key: trial for trial in state.kept()}
@@ -116,7 +108,7 @@ class Controller:
             loads = trial.checkpoints and self.spec.policy.loads_checkpoints
             if (saved_epoch := trial.checkpoints[-1].epoch if loads else 0) < trial.epoch:
                 with self._tidying(trial):
-                    self._record(Rewound(**_ref(trial), epoch=saved_epoch))
+                    self._record(records.Rewound(**_ref(trial), epoch=saved_epoch))
         elif self.running or not (trial := self._to_export()):
             return None
         candidates = self.state.ensemble_candidates if trial.ending else []
@@ -133,7 +125,7 @@ class Controller:
     def _issue(self, trial: Trial, attributes: dict[str, Any] | None = None) -> None:
         names = None if trial.run or trial.names or trial.repeat else self._observer.name(trial)
         given: dict[str, Any] = {"names": names, "attributes": attributes}
-        self._record(Issued(**_ref(trial), config=trial.config, seed=trial.seed, **given))
+        self._record(records.Issued(**_ref(trial), config=trial.config, seed=trial.seed, **given))
 
     def _deadline_of(self, trial: Trial) -> float | None:
         """A repeat has none, and nor has a trial that is training its lost epochs again."""
@@ -155,13 +147,10 @@ class Controller:
         """The idle trial whose turn it is."""
 
         def turn(trial: Trial) -> tuple[float, ...]:
+            if not self._is_resting(trial):
+                return trial.repeat or 0, 0, 0, trial.number
             # The weakest rests longest, and so is compared with others that have come as far.
-            rest = (
-                (trial.exchanged, self.state.last_cost(trial))
-                if self._is_resting(trial)
-                else (0, 0)
-            )
-            return trial.repeat or 0, *rest, trial.number
+            return trial.repeat or 0, trial.exchanged, self.state.last_cost(trial), trial.number
 
         return min(filterfalse(self._is_paused, self._idle()), key=turn, default=None)
 
@@ -183,7 +172,7 @@ class Controller:
                 self._record(exchanged)
                 self._kept |= {one.trial: self.state.trials[one.trial] for one in exchanged.forks}
 
-    def _next_new(self, avoid: Avoid | None = None) -> Issued | None:
+    def _next_new(self, avoid: Avoid | None = None) -> records.Issued | None:
         """The source's next trial, if there is time and room for one."""
         latest = self._training_end and self._training_end - self.state.trial_seconds
         out_of_time = self.state.trials and latest and self._clock() >= latest
@@ -198,9 +187,7 @@ class Controller:
         """Commits a worker's result. Returns whether the worker goes on with its task."""
         trial = self.state.find(key)
         for notice in result.notices:
-            if notice not in self._notices_shown:
-                self._notices_shown.add(notice)
-                self._warn(notice)
+            self._warn_once(notice)
         if result.fatal:
             raise SearchFailed(result.fatal)
         if result.lost:
@@ -313,7 +300,7 @@ class Controller:
         if self._damaged_checkpoints[trial.key] > RETRIES:
             raise SearchFailed("The search's checkpoints keep going bad. Check the disk.")
         epoch = max((s.epoch for s in trial.checkpoints if s.epoch < damaged.epoch), default=0)
-        self._record(Rewound(**_ref(trial), epoch=epoch))
+        self._record(records.Rewound(**_ref(trial), epoch=epoch))
         self._kept[trial.key] = trial
         self._store.remove(damaged.name)
         fix = f"falls back to epoch {epoch}" if epoch else "runs again from the start"
@@ -330,7 +317,7 @@ class Controller:
             raise SearchFailed(self._halt)
         if self.state.winner is None:
             raise TrialsFailed(self._why_no_winner())
-        self._record(Ended())
+        self._record(records.Ended())
 
     def _why_no_winner(self) -> str:
         trials = self.state.trials.values()
@@ -344,9 +331,9 @@ class Controller:
         )
 
     def fail(self, error: str) -> None:
-        self._record(Ended(error=error))
+        self._record(records.Ended(error=error))
 
-    def _record(self, record: Record) -> None:
+    def _record(self, record: records.Record) -> None:
         record.at = self._clock()
         self._store.append(record)
         self.state.apply(record)

@@ -5,15 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tuneyard.core.domains import (
-    PENDING,
-    Choice,
-    Computed,
-    Normal,
-    Range,
-    is_fixed,
-    is_number,
-)
+from tuneyard.core import domains
+from tuneyard.core.domains import PENDING, Choice, Computed, Normal, Range
 from tuneyard.core.family import Config
 from tuneyard.decisions.samplers import snap
 from tuneyard.spec.search_spec import SearchSpec
@@ -28,7 +21,7 @@ class _Listed:
     """Each value has an equal stretch of the axis. Numbers are in order."""
 
     def __init__(self, domain: Choice) -> None:
-        numbers = all(map(is_number, domain.values))
+        numbers = all(map(domains.is_number, domain.values))
         self._values = sorted(domain.values) if numbers else domain.values
         self._size = len(self._values)
         self._ordered = numbers or not 2 < self._size <= _MOST_CATEGORIES
@@ -57,7 +50,7 @@ class _Ranged:
 
     def place(self, value: Any) -> float:
         """A value from an earlier search's wider range counts as the nearer end."""
-        return self._places(value) if is_number(value) else np.nan
+        return self._places(value) if domains.is_number(value) else np.nan
 
     def value(self, place: float) -> Any:
         return snap(self._domain, float(f"{self._values(place):.12g}"))
@@ -82,7 +75,7 @@ class Cube:
         self.axes = {
             name: _Listed(domain) if isinstance(domain, Choice) else _Ranged(domain)
             for name, domain in spec.in_use.items()
-            if not (is_fixed(domain) or isinstance(domain, Computed))
+            if not (domains.is_fixed(domain) or isinstance(domain, Computed))
         }
 
     def points(self, configs: Iterable[Config]) -> np.ndarray:

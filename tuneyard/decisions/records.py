@@ -35,10 +35,6 @@ Key = int | str
 """A trial's number, or "3r2" for the second repeat of trial 3."""
 
 
-def trial_name(trial: int, repeat: int | None) -> str:
-    return f"trial {trial}" + (f" repeat {repeat}" if repeat else "")
-
-
 def key(trial: int, repeat: int | None) -> Key:
     return trial if repeat is None else f"{trial}r{repeat}"
 
@@ -94,10 +90,14 @@ class Finalist(BaseModel):
 
 
 class Gain(BaseModel):
-    """By how much the leader beats the default point. Positive is better, whatever the mode."""
+    """By how much the leader beats another finalist. Positive is better, whatever the mode."""
 
     mean: float
     interval: tuple[float, float] | None = None
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and self.interval[0] > 0
 
 
 class _Record(BaseModel):
@@ -204,6 +204,7 @@ class Confirmed(_TrialRecord):
     finalists: list[Finalist]
     """The leader first."""
     gain: Gain | None = None
+    """Over the default point."""
 
 
 class Member(BaseModel):

@@ -7,17 +7,8 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tuneyard.core.domains import (
-    PENDING,
-    Choice,
-    Complete,
-    Computed,
-    Domain,
-    Normal,
-    Range,
-    active,
-    identity,
-)
+from tuneyard.core import domains
+from tuneyard.core.domains import PENDING, Choice, Complete, Computed, Domain, Normal, Range
 from tuneyard.core.family import Config
 from tuneyard.core.registry import SAMPLERS
 from tuneyard.decisions.state import SearchState
@@ -57,7 +48,7 @@ class Sampler:
     def __init__(self, state: SearchState) -> None:
         """`state` goes on changing as the search runs."""
         self._state, self._spec = state, state.spec
-        self._used = {identity(trial.config) for trial in state.trials.values()}
+        self._used = {domains.identity(trial.config) for trial in state.trials.values()}
         self._grid = grid(self._spec.params)
         listed: Sequence[Config | None] = [state.spec.default_point, *state.spec.portfolio[1:]]
         policy = state.spec.policy
@@ -76,9 +67,9 @@ class Sampler:
         seeds = random.Random(f"complete/{spec.seed}/{number}")
         preferred = itertools.filterfalse(avoid, self.candidates(number)) if avoid else ()
         for drawn in itertools.chain(first, preferred, self.candidates(number), self._grid):
-            config = complete(active(drawn, spec.only_if), seeds.getrandbits(31))
-            if spec.policy.repeats_configs or identity(config) not in self._used:
-                self._used.add(identity(config))
+            config = complete(domains.active(drawn, spec.only_if), seeds.getrandbits(31))
+            if spec.policy.repeats_configs or domains.identity(config) not in self._used:
+                self._used.add(domains.identity(config))
                 return config
         return None
 
@@ -149,7 +140,8 @@ def planned_trials(spec: SearchSpec) -> int:
     if spec.policy.repeats_configs or not (points := math.prod(sizes)):
         return spec.trials or 0
     if spec.only_if and points <= 10_000:
-        points = len({identity(active(point, spec.only_if)) for point in grid(spec.params)})
+        configs = (domains.active(point, spec.only_if) for point in grid(spec.params))
+        points = len(set(map(domains.identity, configs)))
     return min(points, spec.trials or points)
 
 

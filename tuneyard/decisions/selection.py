@@ -5,7 +5,6 @@ import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tuneyard.core.family import LEVEL
 from tuneyard.decisions.records import JACKKNIFE, Confirmed, Finalist, Gain, Shortlist
@@ -58,13 +57,11 @@ def tally(state: SearchState, listed: Shortlist) -> list[Finalist]:
                 mean=statistics.mean(scores) if scores else None,
             )
         )
-    return sorted(
-        finalists,
-        key=lambda one: (
-            one.lost,
-            math.inf if one.mean is None else state.objective.cost(one.mean),
-        ),
-    )
+
+    def place(one: Finalist) -> tuple[int, float]:
+        return one.lost, math.inf if one.mean is None else state.objective.cost(one.mean)
+
+    return sorted(finalists, key=place)
 
 
 def finalists(state: SearchState) -> list[Finalist]:
@@ -99,13 +96,8 @@ def compare_finalists(state: SearchState, listed: Shortlist) -> Confirmed:
         margin = margins.get(finalist.trial)
         finalist.tied = margin is not None and not margin.is_clear
         if finalist.is_default and finalist is not leader and finalist.scores:
-            margin = margin or Margin.between(
-                costs[leader.trial],
-                costs[finalist.trial],
-                len(finalists),
-                shared.get(finalist.trial, ()),
-            )
-            gain = Gain(mean=margin.mean, interval=margin.interval)
+            own, luck = costs[finalist.trial], shared.get(finalist.trial, ())
+            gain = margin or margin_between(costs[leader.trial], own, len(finalists), luck)
 
     # Another finalist's own weights may be deleted, or pruned short. Its best repeat's are kept.
     repeats = (repeat for repeat in state.repeats.values() if repeat.number == leader.trial)
@@ -143,37 +135,26 @@ def mean_interval(scores: Sequence[float], rows: Sequence[float] = ()) -> Interv
     return _around(statistics.mean(scores), float(stats.t.ppf((1 + LEVEL) / 2, freedom)) * error)
 
 
-@dataclass(frozen=True)
-class Margin:
-    """By how much a rival's mean cost exceeds the leader's."""
+def margin_between(
+    leader: Sequence[float], rival: Sequence[float], among: int, rows: Sequence[float] = ()
+) -> Gain:
+    """By how much a rival's mean cost exceeds the leader's.
 
-    mean: float
-    interval: Interval | None
-
-    @classmethod
-    def between(
-        cls, leader: Sequence[float], rival: Sequence[float], among: int, rows: Sequence[float] = ()
-    ) -> "Margin":
-        """Games and Howell's interval: Welch's, widened for a pair picked from `among` settings.
-
-        `rows` is the margin's jackknife over the validation rows.
-        """
-        mean = statistics.mean(rival) - statistics.mean(leader)
-        if min(len(leader), len(rival)) < 2:
-            return cls(mean, None)
+    The interval is Games and Howell's: Welch's, widened for a pair picked from `among` settings.
+    `rows` is the margin's jackknife over the validation rows.
+    """
+    margin = Gain(mean=statistics.mean(rival) - statistics.mean(leader))
+    if min(len(leader), len(rival)) > 1:
         error, freedom = _joint_error([leader, rival], rows)
-        return cls(mean, _around(mean, error and _critical(among, freedom) * error))
-
-    @property
-    def is_clear(self) -> bool:
-        return self.interval is not None and self.interval[0] > 0
+        margin.interval = _around(margin.mean, error and _critical(among, freedom) * error)
+    return margin
 
 
 def step_down(
     leader: Sequence[float],
     rivals: Mapping[int, Sequence[float]],
-    rows: Mapping[int, Sequence[float]] | None = None,
-) -> dict[int, Margin]:
+    rows: Mapping[int, Sequence[float]],
+) -> dict[int, Gain]:
     """Each rival's margin. Those whose margin is not clear are tied with the leader.
 
     The leader is the lowest of several means, so it looks better than it is, and a plain t test
@@ -181,13 +162,11 @@ def step_down(
     settings in contention. A rival that is clearly behind leaves the contest, which narrows the
     others' margins: a hopeless default point must not hide a difference at the top.
     """
-    margins: dict[int, Margin] = {}
+    margins: dict[int, Gain] = {}
     left = dict(rivals)
     while left:
-        among = len(left) + 1
-        margins |= {
-            t: Margin.between(leader, left[t], among, (rows or {}).get(t, ())) for t in left
-        }
+        for trial, costs in left.items():
+            margins[trial] = margin_between(leader, costs, len(left) + 1, rows.get(trial, ()))
         if not (behind := [trial for trial in left if margins[trial].is_clear]):
             break
         # One at a time, the furthest first, so that each margin is as narrow as it may be.

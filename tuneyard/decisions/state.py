@@ -4,22 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from tuneyard.decisions import records
 from tuneyard.decisions.objective import UNSCORED, Objective, Standing, no_worse
-from tuneyard.decisions.records import (
-    Blend,
-    Committed,
-    Confirmed,
-    Ended,
-    Exchanged,
-    Exported,
-    Fork,
-    Issued,
-    Key,
-    Record,
-    Rewound,
-    Shortlist,
-    Started,
-)
+from tuneyard.decisions.records import Key
 from tuneyard.decisions.trial import Trial
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -34,21 +21,21 @@ FRONT_KEPT = 20
 class SearchState:
     """A pure function of the spec and the records applied so far."""
 
-    def __init__(self, spec: SearchSpec, records: Iterable[Record] = ()) -> None:
+    def __init__(self, spec: SearchSpec, journal: Iterable[records.Record] = ()) -> None:
         self.spec = spec
         self.objective = Objective(spec)
         self.trials: dict[int, Trial] = {}
         self.repeats: dict[Key, Trial] = {}
         """Held apart from the trials, so that no leaderboard, rung or sampler sees them."""
-        self.runs: list[Started] = []
-        self.shortlist: Shortlist | None = None
+        self.runs: list[records.Started] = []
+        self.shortlist: records.Shortlist | None = None
         """The finalists of the latest confirmation, finished or not."""
-        self.concluded: Confirmed | None = None
+        self.concluded: records.Confirmed | None = None
         """The result of that confirmation, once it has one."""
-        self.confirmed: Confirmed | None = None
+        self.confirmed: records.Confirmed | None = None
         """The latest result, which names the winner while a larger confirmation is under way."""
-        self.exported: Exported | None = None
-        self.ended: Ended | None = None
+        self.exported: records.Exported | None = None
+        self.ended: records.Ended | None = None
         self._front_kept: list[int] = []
         """The trials of the Pareto front that keep their checkpoints."""
         self.exchanged: float = 0
@@ -61,18 +48,18 @@ class SearchState:
         """Running time, summed over the runs that searched."""
         self.confirming_seconds = 0.0
         self.last_at = 0.0
-        for record in records:
+        for record in journal:
             self.apply(record)
 
-    def apply(self, record: Record) -> None:
-        passed = 0.0 if isinstance(record, Started) else max(0.0, record.at - self.last_at)
+    def apply(self, record: records.Record) -> None:
+        passed = 0.0 if isinstance(record, records.Started) else max(0.0, record.at - self.last_at)
         if self.confirming:
             self.confirming_seconds += passed
         else:
             self.seconds += passed
         self.last_at = record.at
         match record:
-            case Started():
+            case records.Started():
                 self.runs.append(record)
                 self.ended = None
                 if record.shortlist and (record.shortlist != self.shortlist or record.reopened):
@@ -81,29 +68,29 @@ class SearchState:
                     self._reopen(self.find(reopened), record.at)
                 for retried in record.retried or ():
                     self._retry(self.find(retried))
-            case Issued():
+            case records.Issued():
                 new = Trial(record.trial, record.config, record.seed, record.at, record.repeat)
                 trial = self._home(record.key).setdefault(record.key, new)
                 trial.run, trial.names = len(self.runs), record.names or trial.names
                 trial.attributes |= record.attributes or {}
-            case Committed():
+            case records.Committed():
                 self._commit(self.find(record.key), record)
-            case Exchanged():
+            case records.Exchanged():
                 if record.trial is None:
                     self.exchanged = record.epoch
                 else:
                     self.trials[record.trial].exchanged = record.epoch
                 for fork in record.forks:
                     self._fork(fork, record.at)
-            case Rewound():
+            case records.Rewound():
                 self._rewind(self.find(record.key), record.epoch)
-            case Confirmed():
+            case records.Confirmed():
                 self.concluded = self.confirmed = record
                 if self.exported and self.exported.key != record.key:
                     self.exported = None  # best/ may be replaced before that is recorded.
-            case Exported():
+            case records.Exported():
                 self.exported = record
-            case Ended():
+            case records.Ended():
                 self.ended = record
 
     def _home(self, key: Key) -> dict[Any, Trial]:
@@ -134,7 +121,7 @@ class SearchState:
         failed.attempt += 1
         self._rewind(failed, failed.checkpoints[-1].epoch)
 
-    def _commit(self, trial: Trial, record: Committed) -> None:
+    def _commit(self, trial: Trial, record: records.Committed) -> None:
         trial.add(self.objective, record)
         trial.times += [record.at] * len(record.rows)
         trial.ending, trial.error = record.ending, record.ending and record.error
@@ -153,12 +140,10 @@ class SearchState:
             self._end(trial)
 
     def _end(self, trial: Trial) -> None:
-        policy = self.spec.policy
-        trial.disqualified = trial.ending in ("diverged", "failed") and not policy.ranks_all
         trial.count_returned(self.objective)
-        self._returns_differ |= (
-            trial.returns_another_measure(self.objective) and not policy.ranks_all
-        )
+        if not self.spec.policy.ranks_all:
+            trial.disqualified = trial.ending in ("diverged", "failed")
+            self._returns_differ |= trial.returns_another_measure(self.objective)
         if trial.ending == "failed":
             trial.checkpoints = trial.checkpoints[-1:]
         else:
@@ -180,7 +165,7 @@ class SearchState:
             del front[1 + gaps.index(min(gaps))]
         return front
 
-    def _fork(self, fork: Fork, at: float) -> None:
+    def _fork(self, fork: records.Fork, at: float) -> None:
         parent, replaced = self.trials[fork.parent], self.trials[fork.replaces]
         child = self.trials[fork.trial] = Trial(fork.trial, fork.config, fork.seed, at)
         child.parent, child.checkpoints = parent.number, parent.checkpoints[-1:]
@@ -293,7 +278,7 @@ class SearchState:
         return chosen if chosen.can_win and first.number in listed.trials and not short else first
 
     @property
-    def export(self) -> Exported | None:
+    def export(self) -> records.Exported | None:
         """The record of `best/`, unless a better trial or epoch has come since."""
         winner, exported = self.winner, self.exported
         if not (winner and exported):
@@ -303,7 +288,7 @@ class SearchState:
         return exported if same_winner and (exported.rivals or []) == candidates else None
 
     @property
-    def ensemble(self) -> Blend | None:
+    def ensemble(self) -> records.Blend | None:
         return export.ensemble if (export := self.export) else None
 
     @property
@@ -316,9 +301,8 @@ class SearchState:
         """The best trials; and those of the portfolio, since they differ from each other most."""
         if self.spec.ensemble == 1:
             return []
-        ended = self.ranked(
-            one for one in trials if one.ending and one.checkpoints and not one.repeat
-        )
+        saved = (one for one in trials if one.ending and one.checkpoints and not one.repeat)
+        ended = self.ranked(saved)
         size, listed = 2 * self.spec.ensemble, len(self.spec.portfolio)
         return ended[:size] + [trial for trial in ended[size:] if trial.number < listed]
 
@@ -326,18 +310,14 @@ class SearchState:
     def closing_seconds(self) -> float:
         """The part of the time budget that is kept back for an ensemble and for a refit."""
         spec = self.spec
-        if not spec.time_budget or not (
-            spec.ensemble > 1 or spec.refit or spec.refits_on_test_rows
-        ):
+        trains_more = spec.ensemble > 1 or spec.refit or spec.refits_on_test_rows
+        if not (spec.time_budget and trains_more):
             return 0
         # In units of the members' training time. A row takes about as long to predict as to learn,
         # and a refit a little longer than one fold took.
         work = (spec.rows.get("test_rows") or 0) / (spec.rows.get("train_rows") or 1)
-        refits = (
-            spec.refit
-            + 2 * spec.refits_on_test_rows
-            + bool(spec.found_split.entity) / spec.ensemble
-        )
+        refits: float = spec.refit + 2 * spec.refits_on_test_rows
+        refits += bool(spec.found_split.entity) / spec.ensemble
         work += refits * 1.25 / (spec.data.get("cv") or 1)
         members = self.ranked()[: spec.ensemble]
         trained = sum(one.seconds * one.best_epoch / one.epoch for one in members)

@@ -7,17 +7,7 @@ from typing import Any
 
 from tuneyard.core.domains import agrees, flatten
 from tuneyard.decisions.objective import UNSCORED, Objective, Standing
-from tuneyard.decisions.records import (
-    Checkpoint,
-    Committed,
-    Ending,
-    Key,
-    Names,
-    Report,
-    Row,
-    key,
-    trial_name,
-)
+from tuneyard.decisions.records import Checkpoint, Committed, Ending, Key, Names, Report, Row, key
 from tuneyard.spec.policy import Retention
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -93,7 +83,7 @@ class Trial:
 
     @property
     def name(self) -> str:
-        return trial_name(self.number, self.repeat)
+        return f"trial {self.number}" + (f" repeat {self.repeat}" if self.repeat else "")
 
     @property
     def named(self) -> Names:
