@@ -27,16 +27,12 @@ from tuneyard.spec.search_spec import SearchSpec
 
 
 def live_nodes() -> list[Node]:
-    return [
-        Node(
-            node["Resources"].get("CPU", 0),
-            node["Resources"].get("GPU", 0),
-            node["NodeID"],
-            node["NodeManagerAddress"],
-        )
-        for node in ray.nodes()
-        if node["Alive"]
-    ]
+    nodes = []
+    for node in ray.nodes():
+        if node["Alive"]:
+            cpus, gpus = node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0)
+            nodes.append(Node(cpus, gpus, node["NodeID"], node["NodeManagerAddress"]))
+    return nodes
 
 
 def pinned_to(node_id: str) -> dict[str, Any]:
@@ -61,10 +57,8 @@ def wait_for(references: list[Any], waiting: Waiting) -> None:
 
 
 def _head_autoscales(port: str) -> bool:
-    return not any(
-        is_idle_monitor(process.info["cmdline"] or [], port)
-        for process in psutil.process_iter(["cmdline"])
-    )
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return not any(is_idle_monitor(command, port) for command in commands)
 
 
 def is_idle_monitor(command: list[str], port: str) -> bool:
@@ -76,6 +70,11 @@ def is_idle_monitor(command: list[str], port: str) -> bool:
     )
 
 
+def _init_quietly(**options: Any) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        return ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
 _SUBMIT = "From a machine outside the cluster, use `ray job submit`."
 
 
@@ -85,16 +84,11 @@ def joined(address: str, scratch: Path) -> Iterator[Any]:
     _check_address(address)
     code = copy_package(scratch / "modules" / "tuneyard")
     variables = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}  # Sets keep their order.
+    runtime_env = {"py_modules": [str(code)], "env_vars": variables}
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         try:
-            with warnings.catch_warnings(action="ignore"):
-                context = ray.init(
-                    address=address,
-                    runtime_env={"py_modules": [str(code)], "env_vars": variables},
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                )
+            context = _init_quietly(address=address, runtime_env=runtime_env)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(
                 f"Cannot join the Ray cluster at {address}: {str(error).strip()}\nRun this on one "
@@ -132,19 +126,10 @@ def local_ray(scratch: Path, include_dashboard: bool, **options: Any) -> Iterato
     started: set[psutil.Process] | None = None
     with ray_compat.loopback_only():
         try:
-            with (
-                environment(**private_settings(scratch)),
-                warnings.catch_warnings(action="ignore"),
-                ray_compat.starting(include_dashboard),
-            ):
-                context = ray.init(
-                    address="local",
-                    # Given True, Ray would not start at all if its dashboard does not.
-                    include_dashboard=None if include_dashboard else False,
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                    **options,
-                )
+            with environment(**private_settings(scratch)), ray_compat.starting(include_dashboard):
+                # Given True, Ray would not start at all if its dashboard does not.
+                dashboard = None if include_dashboard else False
+                context = _init_quietly(address="local", include_dashboard=dashboard, **options)
             started = set(psutil.Process().children()) - others
             yield context
         finally:
@@ -257,8 +242,7 @@ class Cluster:
         self.resources = allot(self._spec, self.nodes, self.local, self.autoscales)
 
     def do_without_gpus(self, notice: str) -> None:
-        on_cpu = self._spec.model_copy(update={"gpu": 0})
-        self.resources = allot(on_cpu, self.nodes, self.local, self.autoscales)
+        self.resources = allot(self._spec.changed(gpu=0), self.nodes, self.local, self.autoscales)
         self.resources.notices.append(notice)
 
     def start(self, signals: Signals, warn: Callable[[str], None]) -> None:
@@ -274,9 +258,8 @@ class Cluster:
                         f"Ray could not start: {reason}\nNothing was created or changed. Run the "
                         "same command again, or add --debug to search without Ray."
                     ) from error
-                warn(
-                    f"Ray did not start, and is tried again in {pause} s. {reason.splitlines()[0]}"
-                )
+                first_line = reason.splitlines()[0]
+                warn(f"Ray did not start, and is tried again in {pause} s. {first_line}")
                 time.sleep(pause)
         signals.check()
 

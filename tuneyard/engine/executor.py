@@ -35,19 +35,20 @@ class Watcher(Protocol):
     def show(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> None: ...
 
 
-class Executor(Protocol):
-    @property
-    def resources(self) -> TrialResources:
-        """What each trial gets. It is settled by `prepare`."""
+class Executor:
+    resources: TrialResources
+    """What each trial gets. It is set by `prepare`."""
 
     def prepare(self, plan: Plan, scratch: Path) -> Job:
         """Checks that the plan can run here, or refuses it. It leaves nothing behind."""
+        raise NotImplementedError
 
     def start(self) -> None:
         """Starts what its workers need. If that fails, the search folder is still untouched."""
 
     def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
         """Has workers do the controller's tasks, until it has none."""
+        raise NotImplementedError
 
     def linger(self, say: Callable[[str], None]) -> None:
         """For `--keep_alive`: keeps up whatever there is to look at, until Ctrl-C."""
@@ -63,8 +64,11 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
         for name, file in script_sources(script).items():
             if (job.scratch / "code" / name).exists():
                 job.script_sources[str(name)] = os.path.relpath(file, script.folder)
+    if plan.shortlist:
+        source: TrialSource = RepeatedFinalists(state, plan.shortlist)
+    else:
+        source = SampledTrials(state, plan.complete, plan.observer, plan.retry)
     with closing(FolderStore(plan.folder)) as store:
-        source = _source(plan, state)
         controller = Controller(state, store, source, watcher.warn, plan.complete)
         try:
             source.observer.begin(state, str(plan.folder.path))
@@ -85,24 +89,16 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
     return state
 
 
-def _source(plan: Plan, state: SearchState) -> TrialSource:
-    if plan.shortlist:
-        return RepeatedFinalists(state, plan.shortlist)
-    return SampledTrials(state, plan.complete, plan.observer, plan.retry)
-
-
 class InProcessExecutor(Executor):
     """Runs one trial at a time in this process, with no cluster."""
-
-    resources = TrialResources(gpus=0, concurrency=1, notices=[])
 
     def prepare(self, plan: Plan, scratch: Path) -> Job:
         asked = plan.spec
         # A resumed search, or the space, may have settings that were meant for Ray.
         for_ray = ("address", "distributed", "epoch_timeout")
         unused = [name for name in for_ray if getattr(asked, name)]
-        here = {"gpu": asked.gpu and min(asked.gpu, 1), "distributed": False, "num_nodes": None}
-        spec = asked.model_copy(update=here | {"epoch_timeout": None})
+        gpu = asked.gpu and min(asked.gpu, 1)
+        spec = asked.changed(gpu=gpu, distributed=False, num_nodes=None, epoch_timeout=None)
         given = allot(spec, [this_machine()], local=True)
         notices = [*given.notices, *(f"--debug runs without --{name}." for name in unused)]
         if not spec.policy.reuses_workers:
@@ -135,12 +131,6 @@ class InProcessExecutor(Executor):
                     with chdir("."):
                         worker.close()
                 watcher.show(controller.state, {})
-
-    def start(self) -> None: ...
-
-    def linger(self, say: Callable[[str], None]) -> None: ...
-
-    def close(self) -> None: ...
 
 
 @contextmanager

@@ -41,12 +41,6 @@ def is_pruning(error: BaseException) -> bool:
     return bool(optuna and isinstance(error, optuna.TrialPruned))
 
 
-def _port_from_optuna(error: BaseException) -> str:
-    """Advice for an `objective(trial)`, which has been given a dict for its trial."""
-    method = isinstance(error, AttributeError) and isinstance(error.obj, dict) and error.name
-    return f"\n\n{FROM_OPTUNA}" if _OPTUNA_METHOD.fullmatch(method or "") else ""
-
-
 def describe(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
     frames = error.__traceback__
@@ -54,7 +48,9 @@ def describe(error: BaseException) -> str:
         frames = frames.tb_next
     lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
     text = str(error) if isinstance(error, TuneyardError) else "".join(lines).rstrip()
-    text += _port_from_optuna(error)
+    method = isinstance(error, AttributeError) and isinstance(error.obj, dict) and error.name
+    if _OPTUNA_METHOD.fullmatch(method or ""):  # An `objective(trial)` got a dict for its trial.
+        text += f"\n\n{FROM_OPTUNA}"
     # A file name in another encoding would otherwise not go into JSON.
     return (text + hidden_library(text)).encode(errors="backslashreplace").decode()
 
@@ -101,12 +97,8 @@ def not_the_trials_fault(error: BaseException, task: TrialTask, job: Job) -> str
     if isinstance(error, UnfitNode) or (job.shipment and isinstance(error, ImportError)):
         return f"The node {ray.util.get_node_ip_address()} cannot run trials.\n{describe(error)}"
     copy = job.space_file.parent if job.space_file else None
-    if (
-        isinstance(error, FileNotFoundError)
-        and copy
-        and copy.name == "code"
-        and str(copy) in str(error)
-    ):
+    names_the_copy = copy and copy.name == "code" and str(copy) in str(error)
+    if isinstance(error, FileNotFoundError) and names_the_copy:
         return (
             "The search's copy of the code holds only its .py files. Name the original space file "
             f"before --resume, or put the missing file in code/.\n{describe(error)}"

@@ -20,15 +20,7 @@ from ray.util.queue import Queue
 
 from tuneyard.core.family import Config, Progress, TrialContext
 from tuneyard.core.usercode import name_of
-from tuneyard.engine import faults, ray_compat
-from tuneyard.engine.adapters import (
-    SelfSavingAdapter,
-    import_frameworks,
-    own_code,
-    random_state,
-    seed_globals,
-    set_random_state,
-)
+from tuneyard.engine import adapters, faults, ray_compat
 from tuneyard.engine.results import finite
 
 _GRACE_SECONDS = 10
@@ -44,7 +36,7 @@ def still_running() -> bool:
     return any(thread.is_alive() for thread in _stopped)
 
 
-class FunctionAdapter(SelfSavingAdapter):
+class FunctionAdapter(adapters.SelfSavingAdapter):
     """Also the session that `tune.report`, `get_checkpoint` and `get_context` talk to."""
 
     # They tell Ray that this is Tune, and not Train.
@@ -99,9 +91,8 @@ class FunctionAdapter(SelfSavingAdapter):
 
     def wind_up(self) -> bool:
         """Its next report ends it. That may cost an epoch, so its code must return something."""
-        if may_return := any(map(_returns_a_value, own_code(self._code))):
-            self._winding_up = True
-        return may_return
+        self._winding_up = any(map(_returns_a_value, adapters.own_code(self._code)))
+        return self._winding_up
 
     def no_score(self) -> faults.TrialFault:
         return faults.TrialFault(
@@ -111,8 +102,8 @@ class FunctionAdapter(SelfSavingAdapter):
 
     def _run(self) -> None:
         try:
-            import_frameworks(self._code)
-            seed_globals(self._context.seed, 0)
+            adapters.import_frameworks(self._code)
+            adapters.seed_globals(self._context.seed, 0)
             # A stopped function keeps its session, so that its next report ends it.
             with ray_compat.tune_session(self):
                 self._call()
@@ -160,7 +151,7 @@ class FunctionAdapter(SelfSavingAdapter):
         if checkpoint:
             with faults.saving(self._work):
                 copy = Path(checkpoint.to_directory(str(self._work / "new")))
-                self._keep(copy, self._epoch, random_state())
+                self._keep(copy, self._epoch, adapters.random_state())
         self._reports.put(metrics)
         self._go_on.get()
         _exit_if_stopped()
@@ -181,7 +172,7 @@ class FunctionAdapter(SelfSavingAdapter):
             return None
         if self._reported or not self.notes or self._context.draws_anew:
             return tune.Checkpoint(str(self._latest))
-        set_random_state(self.notes)
+        adapters.set_random_state(self.notes)
         return _Resumed(str(self._latest), self.notes)
 
 
@@ -190,7 +181,7 @@ class _Resumed(tune.Checkpoint):
 
     def __init__(self, path: str, state: Mapping[str, Any]) -> None:
         super().__init__(path)
-        self._restore = partial(set_random_state, state)
+        self._restore = partial(adapters.set_random_state, state)
 
     @contextmanager
     def as_directory(self) -> Iterator[str]:

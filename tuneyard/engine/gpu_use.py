@@ -38,9 +38,8 @@ def may_use_gpu(spec: SearchSpec, space_file: Path | None) -> bool:
         return space_file is None or _file_may(space_file)  # A notebook has no file to read.
     folder = Path(spec.code.folder or ".")
     script = Script(words, folder)
-    sources = [
-        file for file in filter(script.is_inside, script.files()) if file.suffix.lower() in _SOURCES
-    ]
+    inside = filter(script.is_inside, script.files())
+    sources = [file for file in inside if file.suffix.lower() in _SOURCES]
     arguments = words[1:] if _INTERPRETER.fullmatch(Path(words[0]).name) else words
     program = next((word for word in arguments if not word.startswith("-")), "")
     unread = folder / program not in sources

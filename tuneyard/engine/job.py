@@ -20,21 +20,14 @@ import ray
 from filelock import FileLock
 from pydantic import BaseModel, Field
 
+from tuneyard.core import usercode
 from tuneyard.core.domains import Normal, Range
 from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import COSTS
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, scratch_path
 from tuneyard.core.script import Script
-from tuneyard.core.usercode import (
-    PICKLED,
-    PICKLED_METRICS,
-    PICKLED_MODEL,
-    PICKLED_OBJECTS,
-    import_from_copy,
-    import_space_file,
-    load_class,
-)
+from tuneyard.core.usercode import PICKLED, PICKLED_METRICS, PICKLED_MODEL, PICKLED_OBJECTS
 from tuneyard.decisions.objective import Objective
 from tuneyard.engine.cluster import live_nodes, pinned_to, run_on
 from tuneyard.engine.pickling import pickled
@@ -124,10 +117,6 @@ def enter(job: Job) -> WorkerSetup:
     return _enter(job.model_dump_json())
 
 
-def worker_context(job: Job) -> WorkerContext:
-    return enter(job).context
-
-
 @functools.lru_cache(maxsize=1)
 def _enter(text: str) -> WorkerSetup:
     job = Job.model_validate_json(text)
@@ -147,7 +136,7 @@ def _enter(text: str) -> WorkerSetup:
         sys.path.append(str(code.folder))
     if space_file or code.stored:
         home = space_file.parent if space_file else Path(str(code.folder))
-        import_from_copy(home, scratch / "code")
+        usercode.import_from_copy(home, scratch / "code")
     if code.stored and not os.access(str(code.folder), os.R_OK):
         sys.path.append(str(scratch / "code"))  # For its packages that have no __init__.py.
     if space_file:
@@ -155,9 +144,9 @@ def _enter(text: str) -> WorkerSetup:
         random.seed(job.spec.seed)
         np.random.seed(job.spec.seed)
         with chdir(job.launched_in if os.access(job.launched_in, os.X_OK) else "."):
-            import_space_file(space_file)
-    model = load_class(code.model, scratch / PICKLED_MODEL) if code.model else None
-    metrics = load_class(code.metrics, scratch / PICKLED_METRICS) if code.metrics else {}
+            usercode.import_space_file(space_file)
+    model = usercode.load_class(code.model, scratch / PICKLED_MODEL) if code.model else None
+    metrics = usercode.load_class(code.metrics, scratch / PICKLED_METRICS) if code.metrics else {}
     context = WorkerContext(
         *(scratch / "data", model, job.threads, job.gpus, job.nodes, backend),
         metrics=tuple(metrics.items()),

@@ -7,17 +7,9 @@ from types import CodeType
 import cloudpickle
 import ray.cloudpickle
 
+from tuneyard.core import usercode
 from tuneyard.core.s3 import local_copy
 from tuneyard.core.script import is_settings
-from tuneyard.core.usercode import (
-    PICKLED,
-    PICKLED_METRICS,
-    PICKLED_MODEL,
-    PICKLED_OBJECTS,
-    PICKLED_SPACE,
-    PICKLED_TRAINABLE,
-    source_files,
-)
 from tuneyard.engine.pickling import pickled
 from tuneyard.engine.program import copy_sources, imported_sources, script_sources
 from tuneyard.errors import InputError
@@ -37,23 +29,23 @@ def pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> P
     """
     code, space, copy = setup.spec.code, setup.found and setup.found.space, scratch / "code"
     packed, by_value = {}, list[CodeType]()
-    if space and code.trainable == PICKLED:
-        packed[PICKLED_TRAINABLE] = setup.trainable
-    if space and code.model == PICKLED:
-        packed[PICKLED_MODEL] = space.model
-    if space and code.metrics == PICKLED:
-        packed[PICKLED_METRICS] = space.metrics
+    if space and code.trainable == usercode.PICKLED:
+        packed[usercode.PICKLED_TRAINABLE] = setup.trainable
+    if space and code.model == usercode.PICKLED:
+        packed[usercode.PICKLED_MODEL] = space.model
+    if space and code.metrics == usercode.PICKLED:
+        packed[usercode.PICKLED_METRICS] = space.metrics
     sources, is_own = _sources(setup, folder, is_named)
     try:
         for name, one in packed.items():
             # A model and its metrics go into the export, which loads without Ray.
-            library = ray.cloudpickle if name == PICKLED_TRAINABLE else cloudpickle
+            library = ray.cloudpickle if name == usercode.PICKLED_TRAINABLE else cloudpickle
             content = pickled(one, None if is_own else by_value, library=library)
             (scratch / name).write_bytes(content)
         copy_sources(sources, by_value, copy)
         if isinstance(space, StoredSpace):
-            (scratch / PICKLED_OBJECTS).write_bytes(pickled(space.objects))
-            (copy / PICKLED_SPACE).write_bytes(pickled(space, allow_stale=True))
+            (scratch / usercode.PICKLED_OBJECTS).write_bytes(pickled(space.objects))
+            (copy / usercode.PICKLED_SPACE).write_bytes(pickled(space, allow_stale=True))
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(
             f"{setup.spec.space} cannot be sent to the workers: {error}. Create that object "
@@ -66,7 +58,7 @@ def _sources(setup: Setup, folder: SearchFolder, is_named: bool) -> tuple[dict[P
     """The program's files by their paths in `code/`, and whether they are the search's own."""
     code = setup.spec.code
     if file := setup.space_file:
-        sources = {path.relative_to(file.parent): path for path in source_files(file)}
+        sources = {path.relative_to(file.parent): path for path in usercode.source_files(file)}
         return sources, file.parent == folder.code
     if code.stored and not is_named:
         own = local_copy(folder.code)
@@ -75,8 +67,6 @@ def _sources(setup: Setup, folder: SearchFolder, is_named: bool) -> tuple[dict[P
         return imported_sources(Path(str(code.folder))), False
     sources = script_sources(code.script) if code.script else {}
     # A settings file that a resumed search has no copy of may be one that the script writes.
-    resumed = folder.exists()
-    unknown = (
-        n for n in sources if resumed and is_settings(n) and not (folder.code / str(n)).exists()
-    )
-    return {name: sources[name] for name in sources.keys() - set(unknown)}, False
+    settings = filter(is_settings, sources) if folder.exists() else ()
+    unknown = {name for name in settings if not (folder.code / str(name)).exists()}
+    return {name: sources[name] for name in sources.keys() - unknown}, False

@@ -1,5 +1,6 @@
 """Readies a cluster for a search, or refuses it, before the search folder is made."""
 
+import functools
 import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,11 @@ from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.storage import STAGING
 
+_OWN_CREDENTIALS = "Each node needs credentials of its own, since Tuneyard sends none."
+_SHARED_FOLDER = (
+    "Give --output a folder that every node mounts at the same path, or s3://BUCKET/NAME."
+)
+
 
 def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
     """Refuses a folder in which some node cannot read what the driver wrote, and write back."""
@@ -40,16 +46,9 @@ def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
                     continue
                 raise InputError(_cannot_run(node, error)) from None
             if problem:
-                raise InputError(
-                    f"The node {node.address} cannot write to {job.folder}: {problem}\n"
-                    + (
-                        "Each node needs credentials of its own, since Tuneyard sends none."
-                        if isinstance(job.folder, S3Path)
-                        else "Give --output a folder that every node mounts at the same path, or "
-                        "s3://BUCKET/NAME."
-                    ),
-                    flag="output",
-                )
+                fix = _OWN_CREDENTIALS if isinstance(job.folder, S3Path) else _SHARED_FOLDER
+                text = f"The node {node.address} cannot write to {job.folder}: {problem}\n{fix}"
+                raise InputError(text, flag="output")
 
 
 @contextmanager
@@ -188,10 +187,8 @@ class Preflight:
                 job.script_files = [str(path.relative_to(script.folder)) for path in inside]
             job.shipment = cluster.stack.enter_context(shipped(needed_files(job)))
         if job.gpus and spec.code.family:
-            job = self._check_gpus(job, gpu_backends or [spec.backend])
-        return job.model_copy(
-            update={"gpus": cluster.resources.gpus, "nodes": cluster.resources.nodes}
-        )
+            return self._check_gpus(job, gpu_backends or [spec.backend])
+        return job
 
     def _check_gpus(self, job: Job, backends: Sequence[str]) -> Job:
         cluster, spec = self._cluster, job.spec
@@ -202,7 +199,7 @@ class Preflight:
         )
         problems = []
         for backend in backends:
-            tried = job.model_copy(update={"spec": spec.model_copy(update={"backend": backend})})
+            tried = job.model_copy(update={"spec": spec.changed(backend=backend)})
             has_fallback = spec.code.model and backend != backends[-1]
             if problem := gpu_problem(tried, waiting):
                 problems.append(problem)
@@ -213,15 +210,9 @@ class Preflight:
         if spec.gpu and (spec.strict_resources or not cluster.local):
             raise InputError(problems[0], flag="gpu")
         cluster.do_without_gpus(f"Trials run on the CPU. {problems[0]}")
+        job.gpus, job.nodes = cluster.resources.gpus, cluster.resources.nodes
         return job
 
     def _waiting(self, explanation: Callable[[], str], patience: float) -> Waiting:
-        explained = False
-
-        def waiting(seconds: float) -> None:
-            nonlocal explained
-            if not explained and seconds > patience:
-                explained = True
-                self._warn(explanation())
-
-        return waiting
+        explain_once = functools.cache(lambda: self._warn(explanation()))
+        return lambda seconds: explain_once() if seconds > patience else None

@@ -31,7 +31,7 @@ from tuneyard.engine.job import Job
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.preflight import Preflight
 from tuneyard.engine.ray_worker import Heartbeats, RayWorker, process_name
-from tuneyard.engine.resources import Node, TrialResources, trials_that_fit
+from tuneyard.engine.resources import Node, trials_that_fit
 from tuneyard.engine.worker import Heartbeat, Worker
 
 _REFRESH = 0.5
@@ -62,45 +62,40 @@ class RayExecutor(Executor):
         during_export: Callable[[SearchState], None],
     ) -> None:
         """`during_export` runs in a thread once the last trial has ended, when cores fall idle."""
-        self._signals, self._warn, self._during_export = signals, warn, during_export
+        self.signals, self._warn, self.during_export = signals, warn, during_export
         self._stack = ExitStack()
 
-    @property
-    def resources(self) -> TrialResources:
-        return self._cluster.resources
-
     def prepare(self, plan: Plan, scratch: Path) -> Job:
-        self._plan, self._cluster = plan, Cluster(plan.spec, scratch, self._stack)
-        self._signals.install()
-        checks, dry_run = Preflight(self._cluster, self._signals, self._warn), plan.command.dry_run
+        self.plan, self.cluster = plan, Cluster(plan.spec, scratch, self._stack)
+        self.signals.install()
+        checks, dry_run = Preflight(self.cluster, self.signals, self._warn), plan.command.dry_run
         job = checks.run(
             plan.spec, plan.folder, scratch, plan.space_file, dry_run, plan.gpu_backends
         )
         if asked := plan.placement(None):
-            self._cluster.check_room(asked.required_resources)
+            self.cluster.check_room(asked.required_resources)
+        self.resources = self.cluster.resources
         return job
 
     def start(self) -> None:
-        self._cluster.start(self._signals, self._warn)
+        self.cluster.start(self.signals, self._warn)
 
     def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
-        cluster, signals = self._cluster, self._signals
+        cluster, signals = self.cluster, self.signals
         if address := cluster.dashboard:
-            self._plan.folder.announce(address)
+            self.plan.folder.announce(address)
             watcher.say(f"Ray dashboard: http://{address} (to log in, {cluster.login()})")
         elif cluster.local and job.spec.dashboard:
             watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs says why.")
-        during_export = Thread(target=self._during_export, args=[controller.state])
-        bridge = _Bridge(controller, self._plan, job, cluster, signals, watcher, during_export)
         quick = ray_compat.without_runtime_env() if cluster.local else nullcontext()
         with signals.held(), suppress(_Unwind), quick:
-            _tune(bridge, job)
+            _tune(_Bridge(self, controller, job, watcher), job)
         signals.check()
         if controller.running or controller.has_work():
             raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.
 
     def linger(self, say: Callable[[str], None]) -> None:
-        if address := self._cluster.dashboard:
+        if address := self.cluster.dashboard:
             with suppress(KeyboardInterrupt):
                 say(f"\nThe dashboard stays at http://{address} until Ctrl-C.")
                 time.sleep(10**9)
@@ -113,18 +108,12 @@ class _Bridge(Searcher):
     """Joins Tune's loop to the controller. As Tune's searcher, it suggests tasks as configs."""
 
     def __init__(
-        self,
-        controller: Controller,
-        plan: Plan,
-        job: Job,
-        cluster: Cluster,
-        signals: Signals,
-        watcher: Watcher,
-        during_export: Thread,
+        self, executor: RayExecutor, controller: Controller, job: Job, watcher: Watcher
     ) -> None:
         super().__init__()
-        self._controller, self._plan, self._job, self._cluster = controller, plan, job, cluster
-        self._signals, self._watcher, self._during_export = signals, watcher, during_export
+        self._controller, self._job, self._watcher = controller, job, watcher
+        self._plan, self._cluster, self._signals = executor.plan, executor.cluster, executor.signals
+        self._during_export = Thread(target=executor.during_export, args=[controller.state])
         self._shown_at = self._explained_at = 0.0
         self._heartbeats = Heartbeats(job.spec.id)
         self._keys: dict[str, Key] = {}

@@ -61,13 +61,10 @@ def allot(
             f"{fitting}. Lower --num_nodes, or add nodes.",
             flag="num_nodes",
         )
-    given = TrialResources(gpus, 0, notices, span, bool(gpus) and _some_on_cpu(spec))
-    return replace(given, concurrency=trials_at_once(spec, given, nodes))
-
-
-def _some_on_cpu(spec: SearchSpec) -> bool:
     family = spec.code.family
-    return bool(family and not all(map(family.uses_gpu, extremes(spec.params))))
+    some_on_cpu = bool(gpus and family and not all(map(family.uses_gpu, extremes(spec.params))))
+    given = TrialResources(gpus, 0, notices, span, some_on_cpu)
+    return replace(given, concurrency=trials_at_once(spec, given, nodes))
 
 
 def _within_one_node(
@@ -85,9 +82,8 @@ def _within_one_node(
     if spec.strict_resources or not local:
         other = ", or leave out --strict_resources" if local else ""
         raise InputError(f"{shortfall} Lower --gpu{other}.", flag="gpu")
-    return available, [
-        f"{shortfall} Trials run on {_count(available) if available else 'the CPU'}."
-    ]
+    instead = _count(available) if available else "the CPU"
+    return available, [f"{shortfall} Trials run on {instead}."]
 
 
 def trials_that_fit(spec: SearchSpec, given: TrialResources, nodes: Sequence[Node]) -> int:

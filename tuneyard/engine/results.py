@@ -111,11 +111,10 @@ def finite(values: Mapping[str, Any]) -> dict[str, float | None]:
     """The entries that are single numbers, of any framework. A non-finite one becomes None."""
     numbers = {}
     for name, value in values.items():
-        numeric = (
-            hasattr(value, "__float__")
-            and getattr(getattr(value, "dtype", 0), "kind", "f") in "biufV"
-        )
-        if numeric and math.prod(getattr(value, "shape", ())) == 1:
+        if not hasattr(value, "__float__"):
+            continue
+        kind = getattr(getattr(value, "dtype", 0), "kind", "f")
+        if kind in "biufV" and math.prod(getattr(value, "shape", ())) == 1:
             number = float(value.item() if hasattr(value, "item") else value)
             numbers[str(name)] = number if math.isfinite(number) else None
     return numbers

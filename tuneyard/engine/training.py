@@ -220,15 +220,12 @@ class Training:
                 writers["files"] = self._files.write_snapshot
         parts = {part: partial(_write_part, write) for part, write in writers.items()}
         about = self._workspace.manifest(epoch) | {"best_epoch": self._best_row.get("epoch")}
-        checkpoint = self._folder.checkpoints.write(
-            f"{trial.key}{trial.suffix}", epoch, parts, about
-        )
+        owner = f"{trial.key}{trial.suffix}"
+        checkpoint = self._folder.checkpoints.write(owner, epoch, parts, about)
         checkpoint.retained = retained if self._policy.retention else None
         if self._best_row and self._saves_itself:
-            checkpoint.best = (
-                int(self._best_row["epoch"] or 0),
-                self._objective.score(self._best_row) or 0.0,
-            )
+            score = self._objective.score(self._best_row) or 0.0
+            checkpoint.best = int(self._best_row["epoch"] or 0), score
         self._saved_epoch, spent = epoch, time.monotonic() - began
         self._stretch_seconds = max(self._policy.shortest_stretch, TRAINING_PER_SAVE * spent)
         return checkpoint

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from tuneyard.decisions.tasks import TrialTask
 from tuneyard.engine import ray_compat
 from tuneyard.engine.adapters import ClassAdapter, ModelAdapter, TrainableAdapter
 from tuneyard.engine.function_adapter import FunctionAdapter
-from tuneyard.engine.job import Job, enter, set_variables, trial_code, worker_context
+from tuneyard.engine.job import Job, enter, set_variables, trial_code
 from tuneyard.engine.script_adapter import ScriptAdapter
 from tuneyard.errors import UnfitNode
 from tuneyard.store.folder import SearchFolder
@@ -54,7 +53,7 @@ class Workspace(ExitStack):
             seed=trial.seed + len(trial.raised_after),
             draws_anew=trial.raised_after[-1:] == [trial.epoch],
             epochs=spec.stop,
-            enter=partial(worker_context, job),
+            enter=lambda: enter(job).context,
             metric=spec.metric,
             space=policy.experiment or spec.space,
             trial_id=trial.named.id,

@@ -15,16 +15,9 @@ from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, passing_folder
+from tuneyard.decisions import records
 from tuneyard.decisions.observer import Observer
-from tuneyard.decisions.records import (
-    Checkpoint,
-    Committed,
-    Exchanged,
-    Issued,
-    Names,
-    Record,
-    Rewound,
-)
+from tuneyard.decisions.records import Checkpoint
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
 from tuneyard.engine.pickling import is_stale
@@ -88,10 +81,8 @@ class RayObserver(Observer):
             self._replay()
         for trial in state.trials.values() if self._callbacks else ():
             self._track(trial)
-        spec = state.spec
-        self._call(
-            "setup", stop=self._stopper, num_samples=spec.trials, total_num_samples=spec.trials
-        )
+        count = state.spec.trials
+        self._call("setup", stop=self._stopper, num_samples=count, total_num_samples=count)
 
     def _replay(self) -> None:
         """Brings the searcher and the stopper to where the earlier runs left them."""
@@ -99,7 +90,7 @@ class RayObserver(Observer):
         for record in self._folder.journal_reader().read():
             past.apply(record)
             self._teach(past, record)
-            if isinstance(record, Committed) and not record.repeat:
+            if isinstance(record, records.Committed) and not record.repeat:
                 self.stops(past.trials[record.trial])
 
     def _view(self, trial: Trial) -> TrialView:
@@ -108,25 +99,25 @@ class RayObserver(Observer):
     def propose(self) -> dict[str, Any] | None:
         return self.searcher.propose() if self.searcher else None
 
-    def _teach(self, state: SearchState, record: Record) -> None:
+    def _teach(self, state: SearchState, record: records.Record) -> None:
         if not (searcher := self.searcher) or getattr(record, "repeat", None):
             return
-        if isinstance(record, Issued) and searcher.is_new(state.trials[record.trial]):
+        if isinstance(record, records.Issued) and searcher.is_new(state.trials[record.trial]):
             if searcher.propose() != record.config and searcher.learns:
                 Terminal().warn("Optuna no longer draws as it did. Tuneyard's sampler takes over.")
                 self.searcher = None
             searcher.issue(record.trial)
-        elif isinstance(record, Committed) and record.ending and searcher.learns:
+        elif isinstance(record, records.Committed) and record.ending and searcher.learns:
             view = self._view(trial := state.trials[record.trial])
             last = view.results_after(max(0, trial.epoch - 1))[-1:] or [{}]
             searcher.tell(record.trial, None if record.error else last[0])
 
-    def name(self, trial: Trial) -> Names:
+    def name(self, trial: Trial) -> records.Names:
         """Ids differ between searches, as Ray's do: users name their own runs and files by them."""
         spec, named = self._state.spec, copy.copy(trial)
         trial_id = f"{spec.id[:5]}_{trial.number:05d}"
         name, (of_trial, of_folder) = f"{spec.space}_{trial_id}", self.namers
-        names = named.names = Names(id=trial_id, name=name, folder=trial.folder)
+        names = named.names = records.Names(id=trial_id, name=name, folder=trial.folder)
         if of_trial:
             names.name = str(_guarded(of_trial, self._view(named)))
         if of_folder:
@@ -150,19 +141,19 @@ class RayObserver(Observer):
     def stops_all(self) -> bool:
         return isinstance(self._stopper, tune.Stopper) and bool(_guarded(self._stopper.stop_all))
 
-    def see(self, record: Record) -> None:
+    def see(self, record: records.Record) -> None:
         state = self._state
         self._teach(state, record)
         match record:
-            case Issued(repeat=None) if self._callbacks:
+            case records.Issued(repeat=None) if self._callbacks:
                 view = self._track(state.trials[record.trial])
                 view.status = "RUNNING"
                 self._call("on_trial_start", trial=view)
                 if view.checkpoint:
                     self._call("on_trial_restore", trial=view)
-            case Rewound(repeat=None) if record.trial in self._views:
+            case records.Rewound(repeat=None) if record.trial in self._views:
                 del self._views[record.trial].results[record.epoch :]
-            case Committed(repeat=None):
+            case records.Committed(repeat=None):
                 if record.error:
                     folder = self._folder.path / state.trials[record.trial].folder
                     write_error(record.error, record.raised, folder)
@@ -170,7 +161,7 @@ class RayObserver(Observer):
                     self._show_commit(self._views[record.trial], record)
                 if record.ending:
                     self._end(state.trials[record.trial])
-            case Exchanged():
+            case records.Exchanged():
                 for fork in record.forks:
                     self._end(state.trials[fork.replaces])
 
@@ -183,7 +174,7 @@ class RayObserver(Observer):
         view.find_checkpoints()
         return view
 
-    def _show_commit(self, view: TrialView, record: Committed) -> None:
+    def _show_commit(self, view: TrialView, record: records.Committed) -> None:
         self._call("on_step_begin")
         for result in view.results_after(len(view.results)):
             self._call("on_trial_result", trial=view, result=result)

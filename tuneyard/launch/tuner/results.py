@@ -118,9 +118,8 @@ class TrialView:
     def last_result(self) -> dict[str, Any]:
         done = self.status == "TERMINATED" and self.trial.ending is not None
         if not self.results:
-            return {"trial_id": self.trial_id, "config": self.config} | (
-                {"done": True} if done else {}
-            )
+            known = {"trial_id": self.trial_id, "config": self.config}
+            return known | {"done": True} if done else known
         return self.results[-1] | {"done": done, "experiment_tag": self.experiment_tag}
 
     @property

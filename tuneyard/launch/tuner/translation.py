@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 from optuna.samplers import TPESampler
 from ray import air, tune
-from ray.tune import schedulers, search
+from ray.tune import search
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, PopulationBasedTraining
 from ray.tune.search import sample
 from ray.tune.search.optuna import OptunaSearch
 from ray.tune.search.variant_generator import parse_spec_vars
@@ -264,27 +265,23 @@ class _Translation:
         sampler = type(settings["sampler"]).__name__ if settings["sampler"] else "TPESampler"
         self._flags["sampler"] = _SAMPLERS.get(sampler, "tpe")
         self._flags |= {} if settings["seed"] is None else {"seed": settings["seed"]}
-        is_ready = searcher.metric and searcher.mode and ray_compat.settings_of(searcher)["space"]
-        if is_ready and not steered:
+        now = ray_compat.settings_of(searcher)  # It may just have got its space and its study.
+        draws = bool(searcher.metric and searcher.mode and now["space"] and not steered)
+        if draws:
             self._policy.searcher = f"Optuna's {sampler}"
             if not settings["sampler"] and settings["seed"] is None and not _numpy_is_seeded():
-                ray_compat.settings_of(searcher)["ot_study"].sampler = TPESampler(
-                    seed=self._earlier
-                )
+                now["ot_study"].sampler = TPESampler(seed=self._earlier)
         elif settings["evaluated_rewards"]:
             raise InputError("Tuneyard's samplers take no evaluated_rewards. Use warm_start=.")
-        return bool(is_ready and not steered)
+        return draws
 
     def _scheduler(self, scheduler: Any) -> None:
         self._flags["schedule"] = "random"
-        if scheduler is None or type(scheduler) is schedulers.FIFOScheduler:
+        if scheduler is None or type(scheduler) is FIFOScheduler:
             return
         name, settings = type(scheduler).__name__, ray_compat.settings_of(scheduler)
-        read = {
-            schedulers.ASHAScheduler: self._asha,
-            schedulers.PopulationBasedTraining: self._pbt,
-        }.get(type(scheduler))
-        if read is None:
+        readers = {ASHAScheduler: self._asha, PopulationBasedTraining: self._pbt}
+        if type(scheduler) not in readers:
             raise InputError(
                 f"The scheduler {name} is not supported, since its state could not be resumed "
                 "exactly. Use ASHAScheduler or PopulationBasedTraining."
@@ -299,7 +296,7 @@ class _Translation:
                 'exactly. Pass time_attr="training_iteration".'
             )
         self._policy.clock = _in_rows(clock)
-        read(settings)
+        readers[type(scheduler)](settings)
 
     def _stop_at(self, name: str, goal: float) -> None:
         if name == "epoch":
