@@ -1,33 +1,20 @@
-"""`search` and `confirm`: a search from its first step to its last."""
+"""A search from its first step to its last."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tuneyard.core.family import publisher
-from tuneyard.core.process import (
-    Interrupted,
-    Signals,
-    catching_signals,
-    check_no_library_is_hidden,
-    command,
-)
+from tuneyard.core.process import Interrupted, catching_signals, check_no_library_is_hidden, command
 from tuneyard.core.s3 import local_copy
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.core.usercode import import_from_copy
 from tuneyard.decisions.state import SearchState
 from tuneyard.engine.executor import Executor, InProcessExecutor, run_search
 from tuneyard.engine.faults import storage_failure
-from tuneyard.engine.plan import Plan, plan_confirm, plan_search
+from tuneyard.engine.plan import Plan, plan_search
 from tuneyard.engine.ray_executor import RayExecutor
 from tuneyard.errors import SearchFailed, TuneyardError, about_flag
 from tuneyard.report.commands import Commands
@@ -56,24 +43,26 @@ def search(space: SpaceRef | None = None, **flags: Any) -> Results:
     return carry_out(lambda scratch: plan_search(space, flags, scratch))
 
 
-def confirm(
-    folder: SearchFolder, top: int | None, seeds: int | None, flags: Mapping[str, Any]
-) -> Results:
-    return carry_out(lambda scratch: plan_confirm(folder, top, seeds, flags, scratch))
-
-
 def carry_out(planner: Callable[[Path], Plan]) -> Results:
     """Plans a search in a scratch folder, runs it and writes its report."""
     check_no_library_is_hidden()
     terminal = Terminal()
-    with catching_signals() as signals, scratch_folder() as scratch, ExitStack() as afterwards:
+    with (
+        catching_signals() as signals,
+        scratch_folder() as scratch,
+        ExitStack() as afterwards,
+    ):
         afterwards.callback(import_from_copy, scratch, None)
         plan = planner(scratch)
         folder, given = plan.folder, plan.command
         if given.push:
             with about_flag("push"):
                 publisher(plan.family).check_push(given.push)
-        with closing(_executor(plan, signals, terminal)) as executor:
+        if given.debug:
+            executor: Executor = InProcessExecutor()
+        else:
+            executor = RayExecutor(signals, terminal.warn, _prepare_report)
+        with closing(executor):
             job = executor.prepare(plan, scratch)
             plan = replace(plan, spec=plan.spec.changed(backend=job.spec.backend))
             print_plan(terminal, plan, executor.resources, scratch)
@@ -96,12 +85,6 @@ def carry_out(planner: Callable[[Path], Plan]) -> Results:
             if given.keep_alive:
                 executor.linger(terminal.say)
     return Results(folder.path, state)
-
-
-def _executor(plan: Plan, signals: Signals, terminal: Terminal) -> Executor:
-    if plan.command.debug:
-        return InProcessExecutor()
-    return RayExecutor(signals, terminal.warn, _prepare_report)
 
 
 def _prepare_report(state: SearchState) -> None:
@@ -136,14 +119,6 @@ def push_winner(folder: SearchFolder, repo: str, terminal: Terminal) -> None:
         ) from None
 
 
-def _event_files(plan: Plan, terminal: Terminal) -> AbstractContextManager[None]:
-    if not plan.spec.tensorboard:
-        return nullcontext()
-    from tuneyard.tracking.tensorboard import following
-
-    return following(plan.folder, terminal.warn)
-
-
 def _begun(folder: SearchFolder) -> bool:
     """Whether the folder exists. S3 being out of reach must not hide the command that resumes."""
     try:
@@ -157,15 +132,18 @@ def _held(plan: Plan, terminal: Terminal) -> Iterator[MirrorProcess | None]:
     """Writes and locks the folder, and mirrors it for as long as the search runs."""
     folder, mirror, interrupted = plan.folder, None, False
     try:
-        with folder.lock(terminal.say):
+        with folder.lock(terminal.say), ExitStack() as followers:
             try:
                 plan.write()
             except OSError as error:
                 raise SearchFailed(storage_failure(error)) from None
             remember(folder)
             mirror = MirrorProcess(folder, plan.tracking_uri) if plan.tracking_uri else None
-            with _event_files(plan, terminal):
-                yield mirror
+            if plan.spec.tensorboard:
+                from tuneyard.tracking.tensorboard import following
+
+                followers.enter_context(following(folder, terminal.warn))
+            yield mirror
     except Interrupted as interrupt:
         interrupted = True
         if _begun(folder):

@@ -52,6 +52,7 @@ from tuneyard.report.terminal import plain
         ("--resume nowhere", "does not exist"),
         ("--stop 3", "Name a space"),
         ("missing.py", "does not exist"),
+        ("sagemaker --model tabel", 'Did you mean "table"?'),
         ("status --jsno", "Did you mean --json?"),
         ("predict . --data x.csv", "needs all three"),
     ],

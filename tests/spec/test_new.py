@@ -9,7 +9,7 @@ from tuneyard.core.domains import Choice, Range
 from tuneyard.core.flags import COMMON_FLAGS
 from tuneyard.core.usercode import live_config
 from tuneyard.decisions.schedulers import rungs
-from tuneyard.engine.plan import plan_new
+from tuneyard.engine.plan import plan_new, plan_search
 from tuneyard.spec.resolve import resolve
 from tuneyard.spec.space import find_space
 
@@ -82,6 +82,20 @@ def test_hyperparameter_keeps_its_name_and_the_flag_takes_a_prefix(plan):
         spec = plan(space, search_seed=5, tag="2020", epochs=7, search_epochs=9, **typed)
         values = [spec.params[name].values for name in ("seed", "tag", "epochs")]
         assert (spec.seed, spec.stop, values) == (5, 9, [[2, 3], ["2020"], [7]])
+
+
+def test_flag_beside_a_set_of_its_name_is_refused_and_not_dropped(tmp_path):
+    flags = {"metric": "loss", "set": ["keep=[1,2]"], "keep": 5}
+    with pytest.raises(InputError, match="--search_keep"):
+        plan_search(SearchSpace(Plain, {"keep": 1}), flags, tmp_path)
+    with pytest.raises(InputError, match="--search_keep"):
+        plan_search("script", flags | {"command": "echo {keep}"}, tmp_path)
+
+
+def test_slip_in_the_default_point_is_answered_before_the_data_is_read(plan):
+    space = SearchSpace(find_space("a").trainable, {"lr": 0.1}, default_point={"lr_": 0.1})
+    with pytest.raises(InputError, match='default_point has "lr_"'):
+        plan(space, data="missing.csv", target="y")
 
 
 @pytest.mark.parametrize("name", sorted(COMMON_FLAGS.keys() - {"resume", "output", "dry_run"}))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tuneyard.cli.command import Command
+from tuneyard.cli.arguments import Command
 from tuneyard.cli.outputs import check_predictions_output
 from tuneyard.core.family import publisher
 from tuneyard.core.flags import ReadFlags, checked, fields, flag

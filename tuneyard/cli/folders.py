@@ -2,13 +2,17 @@
 
 import json
 
-from tuneyard.cli.command import Command
+from tuneyard.cli.arguments import Command
 from tuneyard.cli.outputs import check_output
 from tuneyard.core.flags import flag
 from tuneyard.core.s3 import place
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
 from tuneyard.report.terminal import Terminal, readable, size
+from tuneyard.spec.tracking import resumed_uri, without_password
+from tuneyard.store import removal, storage
 from tuneyard.store.folder import SearchFolder, latest
+from tuneyard.store.logs import read_log
+from tuneyard.store.results import status_json
 from tuneyard.tracking.process import MirrorProcess
 
 
@@ -25,7 +29,6 @@ def status(
 ) -> None:
     """Show a search's leaderboard, also while it runs. Without DIR: the latest search."""
     from tuneyard.report.summary import print_summary
-    from tuneyard.store.results import status_json
 
     folder = named_folder(named)
     if as_json:
@@ -42,8 +45,6 @@ def logs(
     trial: str | None = flag(None, "The trial's number. 3r2 is its second repeat under confirm."),
 ) -> None:
     """Print what a trial printed, up to 1 MB. Without DIR: the latest search."""
-    from tuneyard.store.logs import read_log
-
     folder = named_folder(named)
     state = folder.read_state()
     if trial not in (known := [*map(str, state.trials), *map(str, state.repeats)]):
@@ -84,7 +85,6 @@ def compare(
     from tuneyard.report.comparison import Comparison
     from tuneyard.report.review import Review
     from tuneyard.report.summary import drawn
-    from tuneyard.store.storage import write_file
 
     folders = {folder.path: folder for folder in map(SearchFolder.find, named)}
     if len(folders) < 2:
@@ -95,7 +95,7 @@ def compare(
             raise InputError(f"--output {page} would be a web page. Give a name ending in .html.")
         check_output(place(page))
         try:
-            write_file(place(page), comparison.page())
+            storage.write_file(place(page), comparison.page())
         except OSError as error:
             reason = error.strerror or error
             raise InputError(
@@ -115,7 +115,6 @@ def compare(
 def remove(named: str = "", *, yes: bool = flag(False, "Do not ask.")) -> None:
     """Delete a search's folder, after showing what that frees and asking."""
     from tuneyard.report.summary import what_stays
-    from tuneyard.store import removal
 
     terminal = Terminal()
     if not named:
@@ -144,8 +143,6 @@ def sync(
     mlflow: str | None = flag(None, "The tracking URI. Default: the search's own."),
 ) -> None:
     """Bring MLflow up to date from a search's folder."""
-    from tuneyard.spec.tracking import resumed_uri, without_password
-
     folder = named_folder(named)
     stored = folder.read_spec().mlflow
     uri = resumed_uri(mlflow, None if stored == "off" else stored)

@@ -3,7 +3,7 @@
 import importlib.util
 import json
 
-from tuneyard.cli.command import Command
+from tuneyard.cli.arguments import Command
 from tuneyard.core.flags import flag
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.terminal import Terminal, counted

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from tuneyard.core.process import catching_signals, check_no_library_is_hidden, short_lived
+from tuneyard.core.process import catching_signals, check_no_library_is_hidden, command, short_lived
 from tuneyard.errors import TELL_FLAG, InputError, TuneyardError
 
 
@@ -27,8 +27,6 @@ def run(argv: list[str]) -> int:
         Terminal(stderr=True).say(f"Error: {error}", "red")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
-        from tuneyard.core.process import command
-
         if not getattr(interrupt, "explained", False):
             print(f"\nInterrupted. To try again:\n  {command(*argv)}", file=sys.stderr)
         return 128 + getattr(interrupt, "number", signal.SIGINT)
@@ -41,8 +39,7 @@ def run(argv: list[str]) -> int:
 
 def _dispatch(argv: list[str]) -> None:
     from tuneyard.cli import exports, folders, machine, searching  # noqa: F401 (They register.)
-    from tuneyard.cli.arguments import call, print_help
-    from tuneyard.cli.command import COMMANDS
+    from tuneyard.cli.arguments import COMMANDS, call, print_help
 
     name = argv[0] if argv and argv[0] in COMMANDS else None
     if not argv or argv == ["help"] or {"--help", "-h"} & set(argv):

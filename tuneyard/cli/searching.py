@@ -1,9 +1,11 @@
 """The commands that run searches, or list what can be searched."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
-from tuneyard.cli.command import COMMANDS, Command, expect_at_most
+import tuneyard
+from tuneyard.cli.arguments import COMMANDS, Command, expect_at_most
 from tuneyard.cli.folders import named_folder
 from tuneyard.core.domains import show, show_condition
 from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS, SourceFlags, fields, flag
@@ -35,9 +37,7 @@ def search(*words: str, model: Any = None, **flags: Any) -> None:
     # A space file may turn MLflow off, and importing it takes as long as importing MLflow.
     tracked = space in space_names() and flags.get("mlflow") != "off" and not flags.get("dry_run")
     with start_early() if tracked else nullcontext():
-        from tuneyard import api
-
-        api.search(space, **flags)
+        tuneyard.search(space, **flags)
 
 
 @Command('script "COMMAND" [flags]', open_ended=True)
@@ -52,9 +52,7 @@ def script(command: str = "", /, **flags: Any) -> None:
 
       script "python train.py --lr {lr}" --lr 'loguniform(1e-4,1e-1)' --metric val_loss
     """
-    from tuneyard import api
-
-    api.search("script", **flags | {"command": command})
+    tuneyard.search("script", **flags | {"command": command})
 
 
 @Command("spaces [SPACE]")
@@ -74,14 +72,11 @@ def spaces(only: str = "") -> None:
             default = f" (first: {show(usual[param])})" if param in usual else ""
             terminal.say(f"  --{param} {domain}{default}{show_condition(only_if.get(param))}")
         for param, value in family.defaults.items() if family else ():
-            if param not in params:
-                suited = family and param in family.suited
-                terminal.say(
-                    f"  --{param} {'a range that suits the model' if suited else show(value)}"
-                )
-        terminal.say(
-            "  " + " ".join(f"--{k} {v}" for k, v in found.space.flags.items()) + "\n", "dim"
-        )
+            if family and param not in params:
+                shown = "a range that suits the model" if param in family.suited else show(value)
+                terminal.say(f"  --{param} {shown}")
+        presets = " ".join(f"--{flag} {value}" for flag, value in found.space.flags.items())
+        terminal.say(f"  {presets}\n", "dim")
 
 
 _SEARCH_FLAGS = fields(*COMMON_GROUPS, SourceFlags)
@@ -103,9 +98,10 @@ def confirm(
     larger --top or --seeds, run it again: only the missing repeats are trained.
     The other flags default to the search's own. Name a data file only if it has moved.
     """
-    from tuneyard import api
+    from tuneyard.api import carry_out
+    from tuneyard.engine.plan import plan_confirm
 
-    api.confirm(named_folder(named), top, seeds, flags)
+    carry_out(partial(plan_confirm, named_folder(named), top, seeds, flags))
 
 
 @Command("design FILE", fields(DesignFlags), open_ended=True)
@@ -132,7 +128,7 @@ def design(file: str = "", /, **flags: Any) -> None:
 
 
 @Command("sagemaker SPACE [flags]", fields(SageMakerFlags), open_ended=True)
-def sagemaker(*words: str, model: Any = None, **flags: Any) -> None:
+def sagemaker(*words: str, **flags: Any) -> None:
     """Run the search as a SageMaker training job, and follow it.
 
     It takes a search's flags too. --dry_run prints the request and calls nothing.
@@ -142,18 +138,16 @@ def sagemaker(*words: str, model: Any = None, **flags: Any) -> None:
       sagemaker stop DIR        stop its job
       sagemaker --resume DIR    continue or extend it in a new job
     """
+    from tuneyard.launch.sagemaker import launcher
+
+    verb, model = words[0] if words else None, flags.pop("model", None)
     search_flags, job = split_flags(flags)
-    if words and words[0] in ("follow", "stop"):
-        verb = words[0]
-        if len(words) != 2 or model or flags.keys() - {"region"}:
-            raise InputError(
-                f"sagemaker {verb} takes the search's folder, s3://BUCKET/NAME, and no flag but "
-                "--region."
-            )
-        from tuneyard.launch.sagemaker.launcher import follow_job, stop_job
-
-        (follow_job if verb == "follow" else stop_job)(words[1], job.region)
-        return
-    from tuneyard.launch.sagemaker.launcher import launch
-
-    launch("script" if words[:1] == ("script",) else _space(words, model), search_flags, job)
+    if verb not in ("follow", "stop"):
+        launcher.launch(verb if verb == "script" else _space(words, model), search_flags, job)
+    elif len(words) != 2 or model or flags.keys() - {"region"}:
+        raise InputError(
+            f"sagemaker {verb} takes the search's folder, s3://BUCKET/NAME, and no flag but "
+            "--region."
+        )
+    else:
+        (launcher.follow_job if verb == "follow" else launcher.stop_job)(words[1], job.region)

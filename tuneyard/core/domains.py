@@ -2,10 +2,15 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
+
+from tuneyard.errors import InputError
 
 IMPORT = "$import"
 """The key under which a class or function is stored, by its import path."""
@@ -16,10 +21,9 @@ PENDING = {"$pending": True}
 """Stands in a config for a value that the space's own function is yet to compute."""
 
 
-class Choice(BaseModel):
+class Choice(BaseModel, frozen=True):
     """Listed values. A fixed hyperparameter is a choice of one."""
 
-    model_config = ConfigDict(frozen=True)
     kind: Literal["choice"] = "choice"
     values: list[Any]
 
@@ -30,10 +34,9 @@ class Choice(BaseModel):
         return " | ".join(show(value) for value in self.values)
 
 
-class Range(BaseModel):
+class Range(BaseModel, frozen=True):
     """Numbers from `low` to `high`, both included, rounded to multiples of `step` if it is set."""
 
-    model_config = ConfigDict(frozen=True)
     kind: Literal["range"] = "range"
     low: float
     high: float
@@ -59,10 +62,9 @@ class Range(BaseModel):
         return f"{self.low:g} to {self.high:g}{steps}{scale}"
 
 
-class Normal(BaseModel):
+class Normal(BaseModel, frozen=True):
     """Normally distributed numbers, rounded to multiples of `step` if it is set."""
 
-    model_config = ConfigDict(frozen=True)
     kind: Literal["normal"] = "normal"
     mean: float
     sd: float
@@ -75,10 +77,9 @@ class Normal(BaseModel):
         return f"normal({self.mean:g}, {self.sd:g})"
 
 
-class Computed(BaseModel):
+class Computed(BaseModel, frozen=True):
     """Whatever a function of the space returns, as under `tune.sample_from`."""
 
-    model_config = ConfigDict(frozen=True)
     kind: Literal["computed"] = "computed"
 
     def __contains__(self, value: Any) -> bool:
@@ -104,6 +105,38 @@ class NotedConfig(dict[str, Any]):
 
     def note(self, attributes: Mapping[str, Any]) -> None:
         self.attributes = json.loads(json.dumps(attributes, default=str)) or None
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Stands for an object that travels beside the config."""
+
+    label: str
+
+
+def to_json(name: str, value: Any) -> Any:
+    """A constant as it is stored: tuples become lists, and classes their import path."""
+    if isinstance(value, Labelled):
+        return {OBJECT: value.label}
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: to_json(name, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(name, item) for item in value]
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return to_json(name, value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{name} cannot be {value}. Give a finite number.")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(Path(value).absolute())
+    path = getattr(value, "__qualname__", "<")
+    if callable(value) and "<" not in path and value.__module__ != "__main__":
+        return {IMPORT: f"{value.__module__}:{path}"}
+    raise InputError(
+        f"{name} holds {value!r}, which cannot be stored with the search. Use numbers, text, "
+        "lists, or a class or function that a module defines; build anything else in setup()."
+    )
 
 
 def active(config: Mapping[str, Any], only_if: Conditions) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, cast, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
@@ -98,6 +99,12 @@ def flag(default: Any, help: str, label: str = "", unset: str = "", **rules: Any
     return Field(default, json_schema_extra={"flag": declared}, **rules)
 
 
+_file = partial(flag, None, file=True)
+_limit = partial(flag, limit=True)
+_how_many = partial(flag, None, not_with="debug", harmless=1)
+"""A number of GPUs, nodes or trials at once. `--debug` allows one at most."""
+
+
 class Flags(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, validate_by_name=True
@@ -143,19 +150,11 @@ class FoundSplit(BaseModel):
 class SourceFlags(ReadFlags):
     """Where rows come from, how they are split, and how their classes count."""
 
-    data: str | None = flag(
-        None, "The rows to learn from.", "Training file", "the embedded sample", file=True
+    data: str | None = _file("The rows to learn from.", "Training file", "the embedded sample")
+    val: dict[str, str] | None = _file(
+        "Validation files: FILE, or en=a.csv,de=b.csv.", "Validation file", _SPLIT_OFF
     )
-    val: dict[str, str] | None = flag(
-        None,
-        "Validation files: FILE, or en=a.csv,de=b.csv.",
-        "Validation file",
-        _SPLIT_OFF,
-        file=True,
-    )
-    test: str | None = flag(
-        None, "A test file, scored for the winner only.", "Test file", _SPLIT_OFF, file=True
-    )
+    test: str | None = _file("A test file, scored for the winner only.", "Test file", _SPLIT_OFF)
     task: Literal["classification", "regression"] | None = _TASK
     split: str = flag("auto", "auto, random, group:COL or time:COL. auto looks for leaks.")
     dataset_size: int | None = flag(
@@ -262,12 +261,8 @@ class SearchFlags(Flags):
         unset=_PRESET,
     )
     sampler: str = flag("grid", "How to draw points: grid, random, tpe, bayes.", unset=_PRESET)
-    trials: int | None = flag(
-        None, "How many trials to run. A grid runs whole by default.", limit=True, gt=0
-    )
-    stop: int = flag(
-        100, "Most epochs per trial. Also --epochs.", "Most epochs", _PRESET, limit=True, gt=0
-    )
+    trials: int | None = _limit(None, "How many trials to run. A grid runs whole by default.", gt=0)
+    stop: int = _limit(100, "Most epochs per trial. Also --epochs.", "Most epochs", _PRESET, gt=0)
     patience: int = flag(
         0, "End a trial after N epochs without a better score; 0: never.", unset=_PRESET, ge=0
     )
@@ -321,15 +316,7 @@ class RunFlags(Flags):
     """Where and for how long a search runs. A resumed search may change any of these."""
 
     cpu: float = flag(1, "CPUs per trial.", "CPUs per trial", ge=0.01)
-    gpu: float | None = flag(
-        None,
-        "GPUs per trial.",
-        "GPUs per trial",
-        "1 if it can use one",
-        not_with="debug",
-        harmless=1,
-        ge=0,
-    )
+    gpu: float | None = _how_many("GPUs per trial.", "GPUs per trial", "1 if it can use one", ge=0)
     strict_resources: bool = flag(False, "Refuse to run on fewer GPUs than --gpu.")
     distributed: bool = flag(
         False,
@@ -337,37 +324,21 @@ class RunFlags(Flags):
         needs="spans_nodes",
         not_with="debug",
     )
-    num_nodes: int | None = flag(
-        None,
-        "Nodes per distributed trial.",
-        "Nodes per trial",
-        "all that fit",
-        needs="spans_nodes",
-        not_with="debug",
-        harmless=1,
-        gt=0,
+    num_nodes: int | None = _how_many(
+        "Nodes per distributed trial.", "Nodes per trial", "all that fit", needs="spans_nodes", gt=0
     )
-    concurrency: int | None = flag(
-        None,
-        "Trials at once.",
-        "Trials at once",
-        "all that fit",
-        not_with="debug",
-        harmless=1,
-        gt=0,
+    concurrency: int | None = _how_many("Trials at once.", "Trials at once", "all that fit", gt=0)
+    time_budget: float | None = _limit(
+        None, "Finish after S running seconds in all.", "Time budget (s)", "none", gt=0
     )
-    time_budget: float | None = flag(
-        None, "Finish after S running seconds in all.", "Time budget (s)", "none", limit=True, gt=0
+    target_score: float | None = _limit(
+        None, "Finish once a trial's score is as good as X.", unset="none"
     )
-    target_score: float | None = flag(
-        None, "Finish once a trial's score is as good as X.", unset="none", limit=True
-    )
-    plateau: int = flag(
+    plateau: int = _limit(
         0,
         "Finish after N trials in a row bring no gain.",
         "End after trials with no gain",
         "never",
-        limit=True,
         not_with="pbt",
         ge=0,
     )
@@ -423,12 +394,6 @@ class CommandFlags(Flags):
     debug: bool = flag(False, "Run trials one at a time in this process, for prints and debuggers.")
 
 
-ALIASES = {
-    "epochs": "stop",
-    "learning_rate": "lr",
-    "per_device_train_batch_size": "batch_size",
-}
-
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -469,6 +434,12 @@ COMMON_FLAGS = fields(*COMMON_GROUPS)
 LIMITS = {name: label(name, one) for name, one in COMMON_FLAGS.items() if one.limit}
 """The labels of the flags that end a search, and that a resume may raise."""
 FILE_FLAGS = [name for name, one in fields(SourceFlags).items() if one.file]
+
+
+def ruled_out(flags: Mapping[str, Any], way: str) -> list[str]:
+    """Those of the flags that ask for something which this way of running cannot give."""
+    useless = {name: one for name, one in COMMON_FLAGS.items() if one.not_with == way}
+    return [name for name, one in useless.items() if one.asks_for_something(flags.get(name))]
 
 
 def checked(group: type[Model], values: Mapping[str, Any]) -> Model:

@@ -22,7 +22,7 @@ from tuneyard.core.usercode import live_config
 from tuneyard.decisions.controller import Retry
 from tuneyard.decisions.observer import Observer
 from tuneyard.decisions.records import Shortlist
-from tuneyard.decisions.samplers import as_it_is, sampler_of
+from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.selection import SEEDS, TOP, shortlist
 from tuneyard.decisions.state import SearchState
@@ -31,10 +31,11 @@ from tuneyard.engine.packing import pack
 from tuneyard.engine.program import BY_VALUE, GLOBALS, changed_files
 from tuneyard.errors import CodeChanged, InputError, about_flag
 from tuneyard.spec import functions
-from tuneyard.spec.new import Setup, new_setup
+from tuneyard.spec.new import new_setup
 from tuneyard.spec.request import FLAG_PREFIX, prefixed
+from tuneyard.spec.resolve import Setup, resolve
 from tuneyard.spec.resume import resumed_setup
-from tuneyard.spec.script import script_space, spellings
+from tuneyard.spec.script import script_space, with_spellings
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import FoundSpace, SpaceRef, StoredSpace, find_space
 from tuneyard.store.folder import RESULTS, SearchFolder, latest
@@ -57,22 +58,22 @@ class Plan(Setup):
 
     @property
     def complete(self) -> Complete:
-        return partial(functions.complete, self.found.space) if self.found else as_it_is
+        return partial(functions.complete, self.found.space)
 
     @property
     def observer(self) -> Observer:
-        return (self.found and self.found.space.observer) or Observer()
+        return self.found.space.observer or Observer()
 
     def placement(self, config: Config | None) -> tune.PlacementGroupFactory | None:
         """What the code asks of Ray for a trial, if `--cpu` and `--gpu` do not say it all.
 
         With no config: what it asks for every trial.
         """
-        spec, objects = self.spec, self.found.space.objects if self.found else {}
-        asked = usual = _usual_resources(self.trainable, spec.code.stored)
+        spec, trainable = self.spec, self.found.trainable
+        asked = usual = _usual_resources(trainable, spec.code.stored)
         if config is not None:
-            live = live_config(config, objects)
-            asked = ray_compat.requested_resources(self.trainable, live, spec.code.stored)
+            live = live_config(config, self.found.space.objects)
+            asked = ray_compat.requested_resources(trainable, live, spec.code.stored)
         if not asked or spec.code.family:
             return None
         first, *more = asked.bundles
@@ -86,45 +87,41 @@ class Plan(Setup):
         folder = self.folder
         if (folder.read_spec() if folder.exists() else None) != self.earlier:
             raise folder.busy()
-        if self.code and (files := listing(self.code)):
-            folder.keep_files(folder.code, {Path(name): self.code / name for name in files})
-        if self.start_files:
-            folder.keep_files(folder.start, self.start_files)
+        for source, target in ((self.code, folder.code), (self.start, folder.start)):
+            if source and (files := listing(source)):
+                folder.keep_files(target, {Path(name): source / name for name in files})
         if self.spec != self.earlier:
             folder.write_spec(self.spec)
 
 
 def plan_search(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Plan:
     """A new search, or with `resume` among the flags the rest of one."""
-    return _with_spellings(_plan(space, dict(flags), scratch), flags)
-
-
-def _plan(space: SpaceRef | None, flags: dict[str, Any], scratch: Path) -> Plan:
-    resume = flags.pop("resume", None)
+    rest = dict(flags)
+    resume = rest.pop("resume", None)
     if space == "script":
-        space, flags = script_space(flags)
-    backend = flags.get(f"{FLAG_PREFIX}backend", flags.get("backend"))
+        space, rest = script_space(rest)
+    backend = rest.get(f"{FLAG_PREFIX}backend", rest.get("backend"))
     found = find_space(space, backend) if space is not None else None
-    if resume is True and flags.get("output"):
-        resume = flags["output"]
-    if resume is True:
-        return plan_resume(latest(found.name if found else None), found, flags, scratch)
     if resume:
-        return plan_resume(SearchFolder.find(resume), found, flags, scratch)
-    if found is None:
+        named = rest.get("output") if resume is True else resume
+        folder = SearchFolder.find(named) if named else latest(found.name if found else None)
+        plan = plan_resume(folder, found, rest, scratch)
+    elif found:
+        plan = plan_new(found, rest, scratch)
+    else:
         raise InputError(f"Name a space, as in `{command('a')}`, or a search to --resume.")
-    return plan_new(found, flags, scratch)
+    return replace(plan, spec=with_spellings(plan.spec, flags)) if plan.spec.code.command else plan
 
 
 def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan:
-    found = _with_resources(found)
-    setup = new_setup(found, flags, scratch, lambda given: new_folder(found.name, given.output))
+    setup = resolve(_with_resources(found), flags)
+    folder = new_folder(found.name, setup.command.output)
+    setup = new_setup(setup, scratch)
     for name in {"grace_period", "reduction_factor"} & {*setup.spec.typed}:
         if name not in scheduler_of(SearchState(setup.spec)).flags:
             setup.warnings.append(f"--{name} has no effect under --schedule {setup.spec.schedule}.")
     if setup.spec.warm_start:
         setup = replace(setup, spec=_with_lessons(setup.spec))
-    folder = new_folder(found.name, setup.command.output)
     plan = Plan(**vars(setup), folder=folder, code=pack(setup, folder, scratch, is_named=True))
     plan.warnings.extend(found.space.warnings)
     sampler_of(SearchState(plan.spec)).propose(0, plan.complete)  # The space's functions may fail.
@@ -158,18 +155,6 @@ def _with_resources(found: FoundSpace) -> FoundSpace:
     return replace(found, space=space)
 
 
-def _with_spellings(plan: Plan, flags: Mapping[str, Any]) -> Plan:
-    """A script gets each value as it was first typed."""
-    spec = plan.spec
-    if not spec.code.command:
-        return plan
-    typed = spellings(flags, spec.params)
-    merged = {
-        name: typed.get(name, {}) | spec.spellings.get(name, {}) for name in typed | spec.spellings
-    }
-    return replace(plan, spec=spec.changed(spellings=merged))
-
-
 def new_folder(space: str, output: str | None) -> SearchFolder:
     if not output:
         name = re.sub(r"[^\w.-]", "_", space) + time.strftime("-%Y%m%d-%H%M%S")
@@ -195,7 +180,9 @@ def plan_resume(
         setup.warnings.append(
             f"All {spec.trials} trials have run. Raise --trials to try the new values."
         )
-    listed = _unfinished_confirmation(state, spec)
+    # A plain resume finishes a confirmation. An extension sets it aside: the finalists may change.
+    finished, extended = state.ended and not state.ended.error, extends(spec, old)
+    listed = state.shortlist if state.confirming and not (finished or extended) else None
     code = pack(setup, folder, scratch, is_named=found is not None)
     plan = Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed, code=code)
     changed = _mended_files(plan, state)
@@ -206,7 +193,7 @@ def plan_resume(
         )
     plan.warnings.extend(plan.notices)
     # A search that had finished is resumed either to extend it, or for the sake of its failures.
-    ended = state.ended and not state.confirming and (state.ended.error or not extends(spec, old))
+    ended = state.ended and not state.confirming and (state.ended.error or not extended)
     return replace(plan, retry="go on" if changed or ended else None)
 
 
@@ -247,12 +234,6 @@ def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
 def extends(spec: SearchSpec, old: SearchSpec) -> bool:
     """Whether it allows work that the old one did not."""
     return any(getattr(spec, name) != getattr(old, name) for name in (*LIMITS, "params"))
-
-
-def _unfinished_confirmation(state: SearchState, spec: SearchSpec) -> Shortlist | None:
-    """A plain resume finishes it. An extension sets it aside, as the finalists may change."""
-    finished, extended = state.ended and not state.ended.error, extends(spec, state.spec)
-    return state.shortlist if state.confirming and not (finished or extended) else None
 
 
 def plan_confirm(

@@ -1,6 +1,5 @@
 """What the spec and the stored space of an earlier format need, to be read as today's."""
 
-import io
 import pickle
 import pkgutil
 from collections.abc import Mapping
@@ -18,14 +17,10 @@ _MOVED_CLASSES = {
 """Where the classes are now that a pickle of format 2 names."""
 
 
-class _Unpickler(pickle.Unpickler):
+class SpaceUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         moved = _MOVED_CLASSES.get(f"{module}:{name}")
         return pkgutil.resolve_name(moved) if moved else super().find_class(module, name)
-
-
-def unpickle_space(content: bytes) -> Any:
-    return _Unpickler(io.BytesIO(content)).load()
 
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:

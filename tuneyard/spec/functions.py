@@ -9,20 +9,11 @@ from typing import Any
 import numpy as np
 from ray.tune.search.variant_generator import generate_variants
 
-from tuneyard.core.domains import (
-    PENDING,
-    Choice,
-    Computed,
-    Domain,
-    NotedConfig,
-    Range,
-    choice,
-    flatten,
-)
+from tuneyard.core import domains
+from tuneyard.core.domains import PENDING, Choice, Domain, Range, choice, flatten, to_json
 from tuneyard.core.family import Config
 from tuneyard.core.usercode import live_config
 from tuneyard.errors import FROM_OPTUNA, InputError
-from tuneyard.spec.hyperparameters import to_json
 from tuneyard.spec.space import SearchSpace
 
 _EXPLORATIONS = 100
@@ -31,11 +22,9 @@ _EXPLORATIONS = 100
 def complete(space: SearchSpace, config: Config, seed: int) -> Config:
     """The config with its `PENDING` values computed. They depend on it and on the seed alone."""
     with _seeded(seed):
-        return (
-            run_define(space.define, config, seed)[1]
-            if space.define
-            else compute(space, config, seed)
-        )
+        if space.define:
+            return run_define(space.define, config, seed)[1]
+        return compute(space, config, seed)
 
 
 def compute(space: SearchSpace, config: Config, seed: int | None) -> Config:
@@ -87,7 +76,7 @@ def explore(define: Callable[[Any], Any]) -> dict[str, Domain]:
             elif name in suggested and isinstance(old, Choice) and isinstance(new, Choice):
                 params[name] = choice(old.values + new.values)
             elif old != new:
-                params[name] = Computed()
+                params[name] = domains.Computed()
     return params
 
 
@@ -102,7 +91,8 @@ def run_define(
             return choice(to_json(name, asked.choices))
         integer = isinstance(asked, optuna.distributions.IntDistribution)
         # Optuna counts steps from the low end, and Ray from zero.
-        step = asked.step if asked.step and _is_whole(asked.low / asked.step) else None
+        steps = asked.low / (asked.step or 1)
+        step = asked.step if math.isclose(steps, round(steps)) else None
         return Range(low=asked.low, high=asked.high, log=asked.log, integer=integer, step=step)
 
     class Proposing(optuna.samplers.RandomSampler):
@@ -127,12 +117,7 @@ def run_define(
             f"return None or a dict of constants.\n{FROM_OPTUNA}"
         )
     suggested = {name: stored(name, one) for name, one in trial.distributions.items()}
-    config = NotedConfig(
-        {n: to_json(n, one) for n, one in (trial.params | flatten(returned)).items()}
-    )
+    settings = trial.params | flatten(returned)
+    config = domains.NotedConfig({name: to_json(name, one) for name, one in settings.items()})
     config.note(trial.user_attrs)
     return {name: one for name, one in suggested.items() if name not in returned}, config
-
-
-def _is_whole(number: float) -> bool:
-    return math.isclose(number, round(number))

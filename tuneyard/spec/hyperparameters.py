@@ -2,69 +2,25 @@
 
 import ast
 import itertools
-import math
-import os
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from ray import tune
 from ray.tune.search import sample
 
-from tuneyard.core.domains import (
-    IMPORT,
-    OBJECT,
-    Choice,
-    Computed,
-    Conditions,
-    Domain,
-    Normal,
-    Range,
-    choice,
-    flatten,
-    identity,
-    is_fixed,
-    is_number,
-)
+from tuneyard.core import domains
+from tuneyard.core.domains import Choice, Computed, Domain, Normal, Range, choice, to_json
 from tuneyard.core.family import Config, ModelFamily
 from tuneyard.errors import InputError, about_flag, did_you_mean
+from tuneyard.spec.functions import explore
 from tuneyard.spec.space import SearchSpace
 
 
-@dataclass(frozen=True)
-class Labelled:
-    """Stands for an object that travels beside the config."""
-
-    label: str
-
-
-def to_json(name: str, value: Any) -> Any:
-    """A constant as it is stored: tuples become lists, and classes their import path."""
-    if isinstance(value, Labelled):
-        return {OBJECT: value.label}
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: to_json(name, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_json(name, item) for item in value]
-    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        return to_json(name, value.tolist())
-    if isinstance(value, float) and not math.isfinite(value):
-        raise InputError(f"{name} cannot be {value}. Give a finite number.")
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(Path(value).absolute())
-    path = getattr(value, "__qualname__", "<")
-    if callable(value) and "<" not in path and value.__module__ != "__main__":
-        return {IMPORT: f"{value.__module__}:{path}"}
-    raise InputError(
-        f"{name} holds {value!r}, which cannot be stored with the search. Use numbers, text, "
-        "lists, or a class or function that a module defines; build anything else in setup()."
-    )
+class Labelled(domains.Labelled):
+    """Stored spaces are pickles that name it by this module."""
 
 
 def from_ray(name: str, value: Any) -> Domain:
@@ -78,14 +34,11 @@ def from_ray(name: str, value: Any) -> Domain:
         )
     if isinstance(value, sample.Function) or holds_draws(value):
         return Computed()
-    if isinstance(value, Mapping) and set(value) == {"grid_search"}:
-        value = sample.Categorical(value["grid_search"])
-    if isinstance(value, sample.Categorical):
-        if not value.categories:
-            raise InputError(f"{name} lists no values. Give it at least one.")
-        return choice(to_json(name, [each for one in value.categories for each in points(one)]))
     if not isinstance(value, sample.Float | sample.Integer):
-        return choice(to_json(name, points(value)))
+        listed = value.categories if isinstance(value, sample.Categorical) else [value]
+        if not (values := points({"grid_search": listed})):
+            raise InputError(f"{name} lists no values. Give it at least one.")
+        return choice(to_json(name, values))
     sampler, step = value.get_sampler(), None
     if isinstance(sampler, sample.Quantized):
         sampler, step = sampler.sampler, sampler.q
@@ -137,7 +90,7 @@ def from_flag(name: str, value: Any, takes_lists: bool) -> Domain:
         value = _parse(name, value)
     if hasattr(value, "tolist") or isinstance(value, range):
         value = list(value) if isinstance(value, range) else value.tolist()
-    if is_number(value) and takes_lists:
+    if domains.is_number(value) and takes_lists:
         value = [value]
     if isinstance(value, list | tuple):
         nested = bool(value) and all(isinstance(item, list | tuple) for item in value)
@@ -177,7 +130,7 @@ def _call(name: str, text: str, node: ast.Call) -> Any:
         )
     arguments = [_literal(argument) for argument in node.args]
     listed = function in ("choice", "grid_search")
-    if node.keywords or not (listed or all(is_number(argument) for argument in arguments)):
+    if node.keywords or not (listed or all(map(domains.is_number, arguments))):
         raise ValueError(text)
     if listed and not (len(arguments) == 1 and isinstance(arguments[0], list)):
         arguments = [arguments]
@@ -190,12 +143,10 @@ def _call(name: str, text: str, node: ast.Call) -> Any:
 def declared(space: SearchSpace, family: ModelFamily | None) -> dict[str, Domain]:
     """The space's own hyperparameters."""
     if space.define:
-        from tuneyard.spec.functions import explore  # It imports this module.
-
         return {name: _valid(name, one, family) for name, one in explore(space.define).items()}
     if slashed := [name for name in space.params if "/" in str(name)]:
         raise InputError(f'Rename "{slashed[0]}": a slash marks a setting inside a nested dict.')
-    given = flatten(space.params)
+    given = domains.flatten(space.params)
     params = {name: _valid(name, from_ray(name, value), family) for name, value in given.items()}
     for name in grids(space) if space.policy.repeats_configs else ():
         params[name] = Choice(values=to_json(name, points(given[name])))  # With any repeats.
@@ -206,12 +157,12 @@ def typed(
     values: Mapping[str, Any], known: Mapping[str, Domain], family: ModelFamily | None
 ) -> dict[str, Domain]:
     """Those given as flags, read in the light of the values that each has otherwise."""
-    domains = {}
+    found, of_family = {}, family.defaults if family else {}
     for name, value in values.items():
-        usual = _examples(known[name]) if name in known else [_defaults(family).get(name)]
+        usual = _examples(known[name]) if name in known else [of_family.get(name)]
         with about_flag(name):
-            domains[name] = _valid(name, _like(name, value, usual, family), family)
-    return domains
+            found[name] = _valid(name, _like(name, value, usual, family), family)
+    return found
 
 
 def _like(name: str, value: Any, usual: list[Any], family: ModelFamily | None) -> Domain:
@@ -227,7 +178,7 @@ def _like(name: str, value: Any, usual: list[Any], family: ModelFamily | None) -
     domain = _named_classes(name, domain, usual, family)
     if all(isinstance(example, bool) for example in usual):
         domain = choice([_switch(name, example) for example in _examples(domain)])
-    if all(map(is_number, usual)) and not all(map(is_number, _examples(domain))):
+    if all(map(domains.is_number, usual)) and not all(map(domains.is_number, _examples(domain))):
         raise InputError(f'--{name} takes numbers, not "{value}".')
     return domain
 
@@ -243,17 +194,17 @@ def _named_classes(
     name: str, domain: Domain, usual: list[Any], family: ModelFamily | None
 ) -> Domain:
     """Where a space lists classes, a flag picks among them by name."""
-    classes = {
-        value[IMPORT].rpartition(":")[2]: value
-        for value in usual
-        if isinstance(value, dict) and IMPORT in value
-    }
+    classes = {one[domains.IMPORT].rpartition(":")[2]: one for one in usual if _is_import(one)}
     if not classes or not isinstance(domain, Choice):
         return domain
     for value in domain.values:
         if isinstance(value, str) and value not in classes and not family:
             raise InputError(f'--{name} has no "{value}". {did_you_mean(value, classes)}')
     return choice([classes.get(v, v) if isinstance(v, str) else v for v in domain.values])
+
+
+def _is_import(value: Any) -> bool:
+    return isinstance(value, dict) and domains.IMPORT in value
 
 
 def _examples(domain: Domain) -> list[Any]:
@@ -269,21 +220,19 @@ def _examples(domain: Domain) -> list[Any]:
 
 def _valid(name: str, domain: Domain, family: ModelFamily | None) -> Domain:
     """The domain with its values in normal form, if the family knows the name."""
-    if name not in _defaults(family):
-        return domain
     values = [_normal(name, value, family) for value in _examples(domain)]
     return choice(values) if isinstance(domain, Choice) else domain
 
 
 def _normal(name: str, value: Any, family: ModelFamily | None) -> Any:
-    imported = isinstance(value, dict) and IMPORT in value
-    return (
-        family.check(name, value) if family and name in family.defaults and not imported else value
-    )
+    if not family or name not in family.defaults or _is_import(value):
+        return value
+    return family.check(name, value)
 
 
-def _defaults(family: ModelFamily | None) -> Config:
-    return family.defaults if family else {}
+def check_declared(name: str, params: Mapping[str, Domain], where: str) -> None:
+    if name not in params:
+        raise InputError(f'{where} has "{name}", which params lacks. {did_you_mean(name, params)}')
 
 
 def defaults(
@@ -303,17 +252,15 @@ def portfolio(
     checked = [_checked_point(point, family, params) for point in given]
     allowed = [one for one in checked if all(one[n] in params[n] for n in one.keys() & deciding)]
     points = filter(None, (default_point(params, point) for point in allowed))
-    return list({identity(point): point for point in points}.values())
+    return list({domains.identity(point): point for point in points}.values())
 
 
 def _checked_point(
     given: Mapping[str, Any], family: ModelFamily | None, params: Mapping[str, Domain]
 ) -> Config:
     point = {}
-    for name, value in flatten(given).items():
-        if name not in params:
-            hint = did_you_mean(name, params)
-            raise InputError(f'default_point has "{name}", which params lacks. {hint}')
+    for name, value in domains.flatten(given).items():
+        check_declared(name, params, "default_point")
         point[name] = _normal(name, to_json(name, value), family)
     return point
 
@@ -322,7 +269,7 @@ def default_point(params: Mapping[str, Domain], usual: Config) -> Config | None:
     """Trial 0: the defaults, with what the flags fix. None if the flags rule a default out."""
     point = {}
     for name, domain in params.items():
-        if isinstance(domain, Choice) and is_fixed(domain):
+        if isinstance(domain, Choice) and domains.is_fixed(domain):
             point[name] = domain.values[0]
         elif name in usual:
             if usual[name] not in domain:
@@ -350,19 +297,18 @@ def as_grid(
 
 def grids(space: SearchSpace) -> list[str]:
     """The hyperparameters that are a `grid_search`, or have one inside."""
-    return [name for name, value in flatten(space.params).items() if len(points(value)) > 1]
+    return [name for name, value in domains.flatten(space.params).items() if len(points(value)) > 1]
 
 
-def conditions(space: SearchSpace, family: ModelFamily | None) -> Conditions:
+def conditions(space: SearchSpace, family: ModelFamily | None) -> domains.Conditions:
     """The space's `only_if`, checked, with each condition as a list of values."""
-    params, found = declared(space, family) if space.only_if else {}, Conditions()
+    params, found = declared(space, family) if space.only_if else {}, domains.Conditions()
     for name, needs in space.only_if.items():
         if not isinstance(needs, Mapping):
             raise InputError('only_if takes the form {"momentum": {"optimizer": "SGD"}}.')
-        for unknown in {name, *needs} - params.keys():
-            hint = did_you_mean(unknown, params)
-            raise InputError(f'only_if has "{unknown}", which params lacks. {hint}')
+        check_declared(name, params, "only_if")
         for other, given in needs.items():
+            check_declared(other, params, "only_if")
             domain, wanted = params[other], to_json(other, given)
             values = wanted if isinstance(wanted, list) and wanted not in domain else [wanted]
             values = [_normal(other, value, family) for value in values]

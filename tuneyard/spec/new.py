@@ -1,30 +1,22 @@
 """Makes the spec of a new search from its space, its flags and its data."""
 
 import uuid
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.domains import (
-    Choice,
-    Computed,
-    Conditions,
-    Domain,
-    Normal,
-    Range,
-    is_fixed,
-    show_condition,
-)
+from tuneyard.core.domains import Choice, Computed, Domain, Normal, Range, is_fixed, show_condition
 from tuneyard.core.family import ModelFamily, Prepared
-from tuneyard.core.flags import COSTS, CommandFlags, Limit
+from tuneyard.core.flags import COSTS, Limit
 from tuneyard.core.usercode import imported_modules
 from tuneyard.errors import InputError, about_flag, did_you_mean
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import Request
-from tuneyard.spec.resolve import refuse_under_pbt, resolve
-from tuneyard.spec.restore import find_start, shape_settings
+from tuneyard.spec.resolve import Setup, refuse_under_pbt
+from tuneyard.spec.restore import find_start, flattered_scores, shape_settings
 from tuneyard.spec.search_spec import PbtSettings, SearchSpec, known_mode
 from tuneyard.spec.space import FoundSpace, SearchSpace
 from tuneyard.spec.tracking import tracking_uri, without_password
@@ -35,76 +27,47 @@ _LIBRARIES = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """A checked spec, with what was learnt on the way. Nothing of the search exists yet."""
-
-    spec: SearchSpec
-    found: FoundSpace | None
-    """None if a resumed search can do without its space."""
-    trainable: Any
-    command: CommandFlags
-    family: ModelFamily | None
-    prepared: Prepared | None
-    tracking_uri: str | None
-    """MLflow's address with its password, which the spec never holds. None if it is off."""
-    space_file: Path | None
-    start_files: dict[Path, Path] = field(default_factory=dict)
-    """The weights of `--restore`, by their path in the search's copy."""
-    gpu_backends: list[str] = field(default_factory=list)
-    """For a new search: the first of these that can use the GPUs replaces the spec's backend."""
-    warnings: list[str] = field(default_factory=list)
-
-
-def new_setup(
-    found: FoundSpace, flags: Mapping[str, Any], scratch: Path, check: Callable[[CommandFlags], Any]
-) -> Setup:
-    """The cheap checks and the caller's `check` come first, so that a slip is answered at once."""
+def new_setup(setup: Setup, scratch: Path) -> Setup:
+    """Completes what `resolve` gave. The cheap checks come first, to answer a slip at once."""
+    found, spec, given, flagged = setup.found, setup.spec, setup.given, setup.flagged
     space, family = found.space, found.family
-    resolved = resolve(found, flags)
-    spec, given, flagged = resolved.spec, resolved.given, resolved.flagged
-    check(resolved.command)
+    usual = hyperparameters.defaults(space, family, spec.params)
     uri = tracking_uri(spec.mlflow)
-    refuse_unregistered(given, uri)
-    backends, gpu_backends = (find_backends(found, spec.backend, gpu) for gpu in (False, True))
-    start = find_start(spec.restore, spec.code) if spec.restore else None
-    if start and family:
+    spec = tracked(spec, given, uri)
+    backends, on_gpu = (find_backends(found, spec.backend, gpu) for gpu in (False, True))
+    weights, manifest = find_start(spec.restore, spec.code) if spec.restore else (None, {})
+    if weights and family:
         owned = family.left_to_models if space.model else ()
-        spec = spec.changed(params=spec.params | shape_settings(start, family, flagged, owned))
+        shape = shape_settings(manifest["config"], family, flagged, owned)
+        spec = spec.changed(params=spec.params | shape)
     spec = fitted_to_schedule(found, spec, flagged)
 
     listed = [name for name in family.listable if name in spec.params] if family else []
     spec = spec.changed(data=spec.data | choices(listed, spec.params))
-    prepared = prepare_data(family, spec, scratch, start.weights if start else None)
+    prepared = prepare_data(family, spec, scratch, weights)
     if family and prepared:
         prepared = _with_own_metrics(space, family, prepared, scratch / "data")
         spec = _with_data(spec, family, prepared)
+        usual = {name: default for name, (_, default, _) in prepared.ranges.items()} | usual
     elif space.metrics:
         raise InputError("Your own code reports its own metrics. Leave out metrics=.")
     spec = _with_ranking(spec, given, prepared)
-    spec = _with_first_trials(found, spec, prepared.ranges if prepared else {})
+    portfolio = hyperparameters.portfolio(space, family, spec.params)
+    first = portfolio[0] if portfolio else hyperparameters.default_point(spec.params, usual)
     takes_turns = spec.sampler in ("random", "bayes")  # The latter for one round.
     spec = spec.changed(
         id=uuid.uuid4().hex,
-        mlflow=without_password(uri) if uri else "off",
         backend=backends[0] if backends else spec.backend,
+        default_point=first,
+        portfolio=portfolio,
         has_functions=bool(space.define) or Computed() in spec.params.values(),
         crossed=_crossed(space, spec.params, flagged, listed) if takes_turns else [],
-        warnings=spec.warnings + (start.warnings(spec) if start else []),
+        warnings=spec.warnings + (flattered_scores(manifest, spec) if weights else []),
         versions=library_versions(),
     )
     _refuse_unused(spec, family, given)
-    return Setup(
-        spec=spec,
-        found=found,
-        trainable=found.trainable,
-        command=resolved.command,
-        family=family,
-        prepared=prepared,
-        tracking_uri=uri,
-        space_file=found.file,
-        start_files=start.files() if start else {},
-        gpu_backends=gpu_backends,
+    return replace(
+        setup, spec=spec, prepared=prepared, tracking_uri=uri, start=weights, gpu_backends=on_gpu
     )
 
 
@@ -118,7 +81,7 @@ def fitted_to_schedule(
     if spec.schedule != "pbt":
         return spec
     with about_flag("schedule"):
-        return spec.changed(pbt=_pbt_settings(found, spec.params, spec.only_if))
+        return spec.changed(pbt=_pbt_settings(found, spec))
 
 
 def _with_own_metrics(
@@ -149,16 +112,6 @@ def _with_data(spec: SearchSpec, family: ModelFamily, prepared: Prepared) -> Sea
     )
 
 
-def _with_first_trials(
-    found: FoundSpace, spec: SearchSpec, ranges: Mapping[str, tuple[float, float, float]]
-) -> SearchSpec:
-    usual = {name: default for name, (_, default, _) in ranges.items()}
-    usual |= hyperparameters.defaults(found.space, found.family, spec.params)
-    portfolio = hyperparameters.portfolio(found.space, found.family, spec.params)
-    first = portfolio[0] if portfolio else hyperparameters.default_point(spec.params, usual)
-    return spec.changed(default_point=first, portfolio=portfolio)
-
-
 def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request) -> None:
     for name in given.params.keys() - spec.in_use.keys():
         needs = show_condition(spec.only_if[name]).removeprefix(",")
@@ -179,10 +132,12 @@ def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request)
         raise InputError(message, "metric")
 
 
-def refuse_unregistered(given: Request, uri: str | None) -> None:
+def tracked(spec: SearchSpec, given: Request, uri: str | None) -> SearchSpec:
+    """The spec with MLflow's address."""
     if "register_as" in given.flags and not uri:
         message = "--register needs MLflow, which is off. Name a store with --mlflow."
         raise InputError(message, "register")
+    return spec.changed(mlflow=without_password(uri) if uri else "off")
 
 
 def find_backends(found: FoundSpace, wanted: str, gpu: bool) -> list[str]:
@@ -214,10 +169,8 @@ def prepare_data(
 def library_versions() -> dict[str, str]:
     versions = {}
     for name in _LIBRARIES:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 
@@ -231,10 +184,8 @@ def _crossed(
     return grids if drawn or space.policy.repeats_configs else []
 
 
-def _pbt_settings(
-    found: FoundSpace, params: Mapping[str, Domain], only_if: Conditions
-) -> PbtSettings:
-    space, family = found.space, found.family
+def _pbt_settings(found: FoundSpace, spec: SearchSpec) -> PbtSettings:
+    space, family, params = found.space, found.family, spec.params
     if space.pbt:
         return space.pbt
     if family and not family.mutable:
@@ -244,11 +195,9 @@ def _pbt_settings(
     # In a user's own code, any whole number or listed value may be a size.
     real = [name for name, one in params.items() if isinstance(one, Range | Normal)]
     safe = family.mutable if family else [n for n in real if not getattr(params[n], "integer", 0)]
-    deciding = {other for needs in only_if.values() for other in needs}
+    deciding = {other for needs in spec.only_if.values() for other in needs}
     for name in space.mutate or ():
-        if name not in params:
-            hint = did_you_mean(name, params)
-            raise InputError(f'mutate has "{name}", which params lacks. {hint}')
+        hyperparameters.check_declared(name, params, "mutate")
         if name in deciding or (family and name in family.defaults and name not in safe):
             raise InputError(f"PBT cannot change {name}: weights or other settings depend on it.")
     names = space.mutate or [name for name in safe if name in params and name not in deciding]

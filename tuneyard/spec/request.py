@@ -9,15 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.family import ModelFamily, family_of
-from tuneyard.core.flags import (
-    ALIASES,
-    COMMON_GROUPS,
-    FILE_FLAGS,
-    Flags,
-    checked,
-    fields,
-    unknown_flag,
-)
+from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS, Flags, checked, fields, unknown_flag
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.core.s3 import is_s3
 from tuneyard.core.scratch import cache_folder
@@ -28,6 +20,11 @@ FLAG_PREFIX = "search_"
 """`--search_seed` is always the flag, while `--seed` may be a hyperparameter of the space."""
 RESERVED = ("resume", "output", "dry_run")
 """They say where and whether anything runs, so no hyperparameter takes their names."""
+ALIASES = {
+    "epochs": "stop",
+    "learning_rate": "lr",
+    "per_device_train_batch_size": "batch_size",
+}
 _NAME_OR_PATH_FLAGS = ("model_name_or_path", "preprocessor", "dataset_name")
 _REGISTERED = {"schedule": SCHEDULERS, "sampler": SAMPLERS}
 _LACKING = {
@@ -91,15 +88,17 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     for name, value in assignments(flags.get("set")).items():
         if name not in (*params, *listable):
             raise InputError(f'There is no hyperparameter "{name}". {did_you_mean(name, params)}')
+        if (name, True) in values and name in groups and name not in listable:
+            fix = f"For the flag, give --{FLAG_PREFIX}{name}."
+            raise InputError(f"--{name} and --set both give the hyperparameter. {fix}", name)
         values[name, True] = value
 
     for (name, is_param), value in values.items():
         with about_flag(name):
             if not is_param:
-                request.flags |= (valid := _checked_flag(groups[name], name, value))
-                _check_usable(groups[name], name, valid, trainable)
+                request.flags |= _checked_flag(groups[name], name, value, trainable)
             elif name in listable:
-                each = (_checked_flag(groups[name], name, one) for one in _listed(value))
+                each = (_checked_flag(groups[name], name, one, trainable) for one in _listed(value))
                 request.params[name] = [one[name] for one in each]
             else:
                 request.params[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -116,20 +115,18 @@ def _meaning(typed: str, params: Collection[str], flags: Collection[str]) -> tup
     return name, name in params and name not in flags
 
 
-def _checked_flag(group: type[Flags], name: str, value: Any) -> dict[str, Any]:
+def _checked_flag(group: type[Flags], name: str, value: Any, trainable: Any) -> dict[str, Any]:
+    """The flag by the name of its field, if its value is valid and this trainable can use it."""
     valid = checked(group, {name: _located(name, value)}).model_dump(exclude_unset=True)
     if name == "warm_start":
         valid[name] = [*dict.fromkeys(map(locate, valid[name]))]
     if name in _REGISTERED and value not in _REGISTERED[name]:
         raise InputError(f'--{name} cannot be "{value}". {did_you_mean(value, _REGISTERED[name])}')
-    return valid
-
-
-def _check_usable(group: type[Flags], name: str, valid: Mapping[str, Any], trainable: Any) -> None:
-    declared, [value] = fields(group)[name], valid.values()
+    declared, [settled] = fields(group)[name], valid.values()
     able = not declared.needs or getattr(family_of(trainable), declared.needs, None)
-    if not able and declared.asks_for_something(value):
+    if not able and declared.asks_for_something(settled):
         raise InputError(f"--{name} {_LACKING[declared.needs].format(name_of(trainable))}")
+    return valid
 
 
 def _lists(value: Any) -> bool:
@@ -149,13 +146,13 @@ def _listed(given: Any) -> list[Any]:
 def assignments(given: Any) -> Mapping[str, Any]:
     if isinstance(given, Mapping):
         return given
-    pairs = [
-        str(item).partition("=") for item in ([given] if isinstance(given, str) else given or [])
-    ]
-    for name, equals, _ in pairs:
+    assigned = {}
+    for item in [given] if isinstance(given, str) else given or []:
+        name, equals, value = str(item).partition("=")
         if not equals:
             raise InputError(f'--set takes name=value, not "{name}".')
-    return {name.strip(): value for name, _, value in pairs}
+        assigned[name.strip()] = value
+    return assigned
 
 
 def _located(name: str, value: Any) -> Any:
@@ -166,7 +163,8 @@ def _located(name: str, value: Any) -> Any:
         return locate(value) if Path(locate(value)).exists() else value
     if name not in FILE_FLAGS or isinstance(value, bool):
         return value
-    if _holds_arrays(value):
+    parts = value.values() if isinstance(value, Mapping) else value
+    if isinstance(value, Mapping | tuple) and any(hasattr(part, "shape") for part in parts):
         value = _saved(value)
     if name == "val" and isinstance(value, str | Mapping):
         files = _named_files(value) if isinstance(value, str) else value
@@ -174,11 +172,6 @@ def _located(name: str, value: Any) -> Any:
     if not isinstance(value, str):
         raise InputError(f"--{name} takes a file. Save a DataFrame with to_parquet() first.")
     return locate(value)
-
-
-def _holds_arrays(given: Any) -> bool:
-    parts = given.values() if isinstance(given, Mapping) else given
-    return isinstance(given, Mapping | tuple) and any(hasattr(part, "shape") for part in parts)
 
 
 def _saved(arrays: Mapping[str, Any] | tuple[Any, ...]) -> str:

@@ -4,64 +4,71 @@ On a resume, the earlier spec takes the place of the defaults, and little of it 
 Nothing here reads data or runs a user's code, so a form can ask after every keystroke.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import Choice, Computed, Domain, choice
-from tuneyard.core.family import ModelFamily
-from tuneyard.core.flags import (
-    COMMON_FLAGS,
-    FILE_FLAGS,
-    LIMITS,
-    CommandFlags,
-    RunFlags,
-    SearchFlags,
-    fields,
-)
+from tuneyard.core.family import ModelFamily, Prepared
+from tuneyard.core.flags import FILE_FLAGS, LIMITS, CommandFlags, RunFlags, SearchFlags, ruled_out
 from tuneyard.errors import InputError
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import Request, among, flag_groups, prefixed, sort_flags
 from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 from tuneyard.spec.space import FoundSpace
 
-SAMPLED_TRIALS = 16
+_SAMPLED_TRIALS = 16
 _PBT_DEFAULTS = {"sampler": "random", "trials": 8, "grace_period": 4}
 
 
 @dataclass(frozen=True)
-class Resolved:
+class Setup:
+    """A checked spec, with what was learnt on the way. Nothing of the search exists yet."""
+
     spec: SearchSpec
-    """A new search's still lacks its id, and all that its data decides."""
+    found: FoundSpace
     command: CommandFlags
     given: Request
     """What the flags alone set."""
     flagged: dict[str, Domain]
     """The hyperparameters whose values a flag has replaced."""
 
+    # `resolve` leaves these to `new_setup` and `resumed_setup`, which read the data.
+    prepared: Prepared | None = None
+    tracking_uri: str | None = None
+    """MLflow's address with its password, which the spec never holds. None if it is off."""
+    start: Path | None = None
+    """The weights of `--restore`, which a new search keeps a copy of."""
+    gpu_backends: list[str] = field(default_factory=list)
+    """For a new search: the first of these that can use the GPUs replaces the spec's backend."""
+    warnings: list[str] = field(default_factory=list)
 
-def resolve(
-    found: FoundSpace, flags: Mapping[str, Any], previous: SearchSpec | None = None
-) -> Resolved:
-    """The settings of a new search, or with `previous` those of the rest of one."""
-    space, family = found.space, found.family
-    params = previous.params if previous else hyperparameters.declared(space, family)
+    @property
+    def family(self) -> ModelFamily | None:
+        return self.found.family
+
+    @property
+    def space_file(self) -> Path | None:
+        return self.found.file
+
+
+def resolve(found: FoundSpace, flags: Mapping[str, Any], old: SearchSpec | None = None) -> Setup:
+    """The settings of a new search, or of the rest of an `old` one, before any data is read."""
+    space = found.space
+    params = old.params if old else hyperparameters.declared(space, found.family)
     given = sort_flags(flags, found.trainable, params)
     preset = sort_flags(prefixed(space.flags), found.trainable, params)
-    if previous:
-        resolved = _continued(found, preset, given, previous)
-    else:
-        if not {"data", "dataset_name"} & {*preset.flags, *given.flags}:
-            preset = sort_flags(prefixed(space.flags | space.sample), found.trainable, params)
-        resolved = _new(found, preset, given, params)
-    for source in (preset, given):
-        if source.flags.get("debug"):
-            _refuse_under_debug(source.flags)
-    refuse_under_pbt(resolved.spec)
-    return resolved
+    if not (old or {"data", "dataset_name"} & {*preset.flags, *given.flags}):
+        preset = sort_flags(prefixed(space.flags | space.sample), found.trainable, params)
+    setup = _continued(found, preset, given, old) if old else _new(found, preset, given, params)
+    _refuse_under_debug(preset.flags)
+    _refuse_under_debug(given.flags)
+    refuse_under_pbt(setup.spec)
+    return setup
 
 
-def _new(found: FoundSpace, preset: Request, given: Request, params: dict[str, Domain]) -> Resolved:
+def _new(found: FoundSpace, preset: Request, given: Request, params: dict[str, Domain]) -> Setup:
     space, family, code = found.space, found.family, found.code
     listed = {name: one for name, one in preset.params.items() if name not in given.flags}
     flagged = hyperparameters.typed(listed | given.params, params, family)
@@ -85,7 +92,7 @@ def _new(found: FoundSpace, preset: Request, given: Request, params: dict[str, D
         typed=_names(given, family),
         data=among(flags, family.data_flags) if family else {},
     )
-    return Resolved(spec, CommandFlags(**among(flags, CommandFlags)), given, flagged)
+    return Setup(spec, found, CommandFlags(**among(flags, CommandFlags)), given, flagged)
 
 
 def _names(given: Request, family: ModelFamily | None) -> list[str]:
@@ -103,9 +110,8 @@ def _with_schedule(
     flags = preset | given
     listed = all(isinstance(domain, Choice) for domain in params.values())
     sampled = given.get("sampler", "grid") != "grid"
-    if "schedule" not in flags or (
-        sampled and "schedule" not in given and flags["schedule"] == "grid"
-    ):
+    overruled = sampled and "schedule" not in given and preset.get("schedule") == "grid"
+    if overruled or "schedule" not in flags:
         is_grid = listed and flags.get("sampler", "grid") == "grid"
         flags["schedule"] = "grid" if is_grid else "random"
     if flags["schedule"] == "pbt":
@@ -124,19 +130,14 @@ def _with_schedule(
         pruned_grid = flags["schedule"] == "asha" and listed and "trials" not in flags
         flags["sampler"] = "grid" if pruned_grid else "random"
     if flags["sampler"] != "grid":
-        flags.setdefault("trials", SAMPLED_TRIALS)
+        flags.setdefault("trials", _SAMPLED_TRIALS)
     elif "trials" not in given and "grid" in (given.get("schedule"), given.get("sampler")):
         flags["trials"] = None  # The space's number was meant for sampling.
     return flags
 
 
-def _conflicting(flags: Mapping[str, Any], way: str) -> list[str]:
-    ruled_out = {name: one for name, one in COMMON_FLAGS.items() if one.not_with == way}
-    return [name for name, one in ruled_out.items() if one.asks_for_something(flags.get(name))]
-
-
 def _refuse_under_debug(flags: Mapping[str, Any]) -> None:
-    for name in _conflicting(flags, "debug"):
+    for name in ruled_out(flags, "debug") if flags.get("debug") else ():
         raise InputError(
             f"--debug runs one trial at a time, in this process and on one device, so "
             f"--{name} {flags[name]} would have no effect. Leave out one of them.",
@@ -145,7 +146,7 @@ def _refuse_under_debug(flags: Mapping[str, Any]) -> None:
 
 
 def refuse_under_pbt(spec: SearchSpec) -> None:
-    refused = {name: f"--{name}" for name in _conflicting(dict(spec), "pbt")}
+    refused = {name: f"--{name}" for name in ruled_out(dict(spec), "pbt")}
     if spec.further_objectives:
         refused["metric"] = "several objectives"
     for name, what in refused.items() if spec.schedule == "pbt" else ():
@@ -156,7 +157,7 @@ def refuse_under_pbt(spec: SearchSpec) -> None:
         )
 
 
-def _continued(found: FoundSpace, preset: Request, given: Request, old: SearchSpec) -> Resolved:
+def _continued(found: FoundSpace, preset: Request, given: Request, old: SearchSpec) -> Setup:
     family = found.family
     edits = Request() if found.built_in else _edits(found, preset, old)
     flags = edits.flags | given.flags
@@ -175,7 +176,7 @@ def _continued(found: FoundSpace, preset: Request, given: Request, old: SearchSp
         "typed": list(dict.fromkeys([*old.typed, *_names(given, family)])),
     }
     command = CommandFlags(**among(given.flags, CommandFlags))
-    return Resolved(old.model_copy(update=changes), command, given, flagged)
+    return Setup(old.changed(**changes), found, command, given, flagged)
 
 
 def _edits(found: FoundSpace, preset: Request, old: SearchSpec) -> Request:
@@ -196,15 +197,12 @@ def _edits(found: FoundSpace, preset: Request, old: SearchSpec) -> Request:
         name: domain
         for name, domain in hyperparameters.declared(space, found.family).items()
         # A grid or --restore may have fixed what the space leaves open.
-        if name not in preset.params
+        if name not in (*overridden, *preset.params)
         and not old.restore
         and (old.sampler != "grid" or isinstance(domain, Choice | Computed))
     }
-    return Request(_without(preset.flags, overridden), _without(params, overridden))
-
-
-def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name not in names}
+    flags = {name: value for name, value in preset.flags.items() if name not in overridden}
+    return Request(flags, params)
 
 
 def _conflict(name: str, given: Any, had: Any, fix: str = "") -> InputError:
@@ -214,14 +212,13 @@ def _conflict(name: str, given: Any, had: Any, fix: str = "") -> InputError:
 
 def check_change(old: SearchSpec, name: str, value: Any, family: ModelFamily | None) -> None:
     """Refuses a search flag or a data flag that would make the old search another one."""
-    declared = fields(*flag_groups(family))[name]
-    if family and name not in COMMON_FLAGS:
+    if family and name in family.data_flags.model_fields:
         had = getattr(family.data_flags(**old.data), name)
     else:
         had = old.flag(name)
-    if value == had or (declared.file and had):  # A file may have moved. Its content is checked.
-        return
-    if not declared.limit:
+    if value == had or (name in FILE_FLAGS and had):
+        return  # A file may have moved, since its content is checked.
+    if name not in LIMITS:
         raise _conflict(name, value, had)
     if name == "trials" and old.pbt:
         raise _conflict(name, value, had, "PBT's population keeps its size. Raise --stop.")

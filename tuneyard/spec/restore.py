@@ -1,54 +1,19 @@
 """`--restore`: the weights that every trial of a new search starts from."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import Choice, Domain, show
-from tuneyard.core.family import ModelFamily
+from tuneyard.core.family import Config, ModelFamily
 from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.errors import InputError
 from tuneyard.spec.search_spec import Code, SearchSpec
 
 
-@dataclass(frozen=True)
-class Start:
-    """What `--restore` takes from a checkpoint."""
-
-    weights: Path
-    manifest: dict[str, Any]
-
-    def files(self) -> dict[Path, Path]:
-        found = (path for path in self.weights.rglob("*") if path.is_file())
-        return {path.relative_to(self.weights): path for path in found}
-
-    def warnings(self, spec: SearchSpec) -> list[str]:
-        same_rows = spec.fingerprint and self.manifest["fingerprint"] == spec.fingerprint
-        if same_rows and (theirs := self.manifest.get("held_out", {})) != spec.held_out:
-            ours = spec.held_out
-            flags = ", ".join(f"--{n}" for n in theirs | ours if theirs.get(n) != ours.get(n))
-            return [
-                f"The two searches differ in {flags}. The restored weights "
-                f"{'were' if theirs.get('refit') else 'may have been'} trained on this one's "
-                "validation or test rows, which would flatter its scores."
-            ]
-        if spec.fingerprint and not (same_rows or "val" in spec.data):
-            return [
-                "The restored weights were trained on other data or another split. Any of its rows "
-                "that now validate or test flatter the scores; --val and --test can name new ones."
-            ]
-        if not same_rows or self.manifest["seed"] == spec.seed or "val" in spec.data:
-            return []
-        return [
-            "The restored weights were trained on another split of this data, so scores will be "
-            f"too good. --seed {self.manifest['seed']} gives their split."
-        ]
-
-
-def find_start(given: str, code: Code) -> Start:
-    """A search or a checkpoint stands for its best weights; `CHECKPOINT/last` for the last."""
+def find_start(given: str, code: Code) -> tuple[Path, dict[str, Any]]:
+    """The weights and their manifest: a search's or a checkpoint's best, or `CHECKPOINT/last`."""
     path = place(given)
     if not path.is_dir():
         raise InputError(f"--restore {given} is not a folder. Name a checkpoint or a search.")
@@ -58,7 +23,7 @@ def find_start(given: str, code: Code) -> Start:
     if file is None:
         # A plain Trainable can also start from a checkpoint that Ray Tune itself wrote.
         if not code.family and not (path / "spec.json").exists() and any(path.iterdir()):
-            return Start(local_copy(path), {})
+            return local_copy(path), {}
         raise InputError(
             f"--restore {given} holds no weights. Name a search's best/ or a folder in its "
             "checkpoints/."
@@ -67,14 +32,37 @@ def find_start(given: str, code: Code) -> Start:
     kind = manifest["kind"]
     if kind != code.kind:
         raise InputError(f"--restore {given} holds a {kind} model; this space trains {code.kind}.")
-    return Start(local_copy(weights), manifest)
+    return local_copy(weights), manifest
+
+
+def flattered_scores(manifest: Mapping[str, Any], spec: SearchSpec) -> list[str]:
+    """A warning if the weights may have been trained on rows that this search scores them on."""
+    same_rows = spec.fingerprint and manifest["fingerprint"] == spec.fingerprint
+    if same_rows and (theirs := manifest.get("held_out", {})) != spec.held_out:
+        ours = spec.held_out
+        flags = ", ".join(f"--{n}" for n in theirs | ours if theirs.get(n) != ours.get(n))
+        return [
+            f"The two searches differ in {flags}. The restored weights "
+            f"{'were' if theirs.get('refit') else 'may have been'} trained on this one's "
+            "validation or test rows, which would flatter its scores."
+        ]
+    if spec.fingerprint and not (same_rows or "val" in spec.data):
+        return [
+            "The restored weights were trained on other data or another split. Any of its rows "
+            "that now validate or test flatter the scores; --val and --test can name new ones."
+        ]
+    if not same_rows or manifest["seed"] == spec.seed or "val" in spec.data:
+        return []
+    return [
+        "The restored weights were trained on another split of this data, so scores will be "
+        f"too good. --seed {manifest['seed']} gives their split."
+    ]
 
 
 def shape_settings(
-    start: Start, family: ModelFamily, flagged: Mapping[str, Domain], owned: Collection[str]
+    config: Config, family: ModelFamily, flagged: Mapping[str, Domain], owned: Collection[str]
 ) -> dict[str, Domain]:
     """The settings that the weights were made for. Those of a user's model may be among them."""
-    config = start.manifest["config"]
     fixed: dict[str, Domain] = {}
     for name in family.shape:
         value = config.get(name, family.defaults[name])

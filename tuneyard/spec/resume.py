@@ -1,7 +1,9 @@
 """Sets up a resumed search: finds its code, and checks that its code and data are the same."""
 
+import io
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,12 +11,12 @@ from tuneyard.core.manifest import FORMAT
 from tuneyard.core.s3 import Place, local_copy, place
 from tuneyard.core.usercode import PICKLED_SPACE, import_from_copy, source_files
 from tuneyard.errors import InputError
-from tuneyard.spec.formats import unpickle_space
-from tuneyard.spec.new import Setup, choices, library_versions, prepare_data, refuse_unregistered
-from tuneyard.spec.resolve import resolve
+from tuneyard.spec.formats import SpaceUnpickler
+from tuneyard.spec.new import choices, library_versions, prepare_data, tracked
+from tuneyard.spec.resolve import Setup, resolve
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import FoundSpace, SearchSpace, find_space, import_user_file
-from tuneyard.spec.tracking import resumed_uri, without_password
+from tuneyard.spec.tracking import resumed_uri
 
 
 class Folder(Protocol):
@@ -33,29 +35,21 @@ def resumed_setup(
     scratch: Path,
 ) -> Setup:
     warnings: list[str] = []
-    found = found or _stored_space(old, folder)
-    space_file = _space_file(folder, old, found, warnings)
-    named = found
-    if not found and space_file:
-        module = import_user_file(space_file, old.chosen_backend)
-        if old.has_functions and hasattr(module, "SPACE"):
-            found = find_space(space_file, old.chosen_backend)
-    if old.has_functions and not found:
-        raise _defined_elsewhere(old, folder)
-    trainable = found.trainable if found else old.code.load(scratch)
-    # With no space at hand there is no edit to heed, as with a built-in one.
-    unedited = FoundSpace(old.space, SearchSpace(), trainable, None, description="")
-    resolved, family = resolve(named or unedited, flags, old), unedited.family
-    if resolved.command.output and place(resolved.command.output) != folder.path:
+    named = found or _stored_space(old, folder)
+    if named:
+        _check_same_code(named, old, folder)
+    found = named or _unnamed_space(old, folder, scratch, warnings)
+    # Unless the space is named there is no edit to heed, as with a built-in one, which has no file.
+    setup = resolve(named or replace(found, space=SearchSpace(), file=None), flags, old)
+    spec, family = setup.spec, found.family
+    if setup.command.output and place(setup.command.output) != folder.path:
         raise InputError("A resumed search stays in its folder. Leave out --output.")
     if family:
         family.rank_backends(old.backend, None, (), False)  # It refuses one that is not installed.
-    uri = resumed_uri(resolved.given.flags.get("mlflow"), old.mlflow)
-    refuse_unregistered(resolved.given, uri)
-    spec = resolved.spec.changed(
+    uri = resumed_uri(setup.given.flags.get("mlflow"), old.mlflow)
+    spec = tracked(spec, setup.given, uri).changed(
         format=FORMAT,
-        mlflow=without_password(uri) if uri else "off",
-        data=resolved.spec.data | choices(old.data.get("choices", ()), resolved.spec.params),
+        data=spec.data | choices(old.data.get("choices", ()), spec.params),
         code=named.code if named else old.code,
     )
     start = local_copy(folder.start) if old.restore else None
@@ -70,20 +64,11 @@ def resumed_setup(
         kept = old.warnings or prepared.warnings  # Formats 1 and 2 stored none.
         spec = spec.changed(data=spec.data | prepared.settled, warnings=kept)
     for name, now in library_versions().items():
-        if old.versions.get(name, now) != now:
-            warnings.append(
-                f"{name} was {old.versions[name]} and is now {now}; numbers may differ."
-            )
-    return Setup(
-        spec=spec,
-        found=found,
-        trainable=trainable,
-        command=resolved.command,
-        family=family,
-        prepared=prepared,
-        tracking_uri=uri,
-        space_file=space_file,
-        warnings=warnings,
+        was = old.versions.get(name, now)
+        if was != now:
+            warnings.append(f"{name} was {was} and is now {now}; numbers may differ.")
+    return replace(
+        setup, spec=spec, found=found, prepared=prepared, tracking_uri=uri, warnings=warnings
     )
 
 
@@ -104,7 +89,7 @@ def read_stored_space(old: SearchSpec, folder: Folder) -> Any:
     if old.code.folder and old.code.folder not in sys.path:
         sys.path.append(old.code.folder)
     try:
-        space = unpickle_space((folder.code / PICKLED_SPACE).read_bytes())
+        space = SpaceUnpickler(io.BytesIO((folder.code / PICKLED_SPACE).read_bytes())).load()
         space.policy = old.policy
         return space
     except Exception as error:
@@ -114,50 +99,51 @@ def read_stored_space(old: SearchSpec, folder: Folder) -> Any:
         ) from None
 
 
-def _defined_elsewhere(old: SearchSpec, folder: Folder) -> InputError:
-    return InputError(
-        f"{old.space} was defined in a notebook or script. Define it again there, and call "
-        f"tuneyard.search(space, resume={str(folder)!r})."
-    )
+def _check_same_code(found: FoundSpace, old: SearchSpec, folder: Folder) -> None:
+    moved = {"file", "folder"}
+    same = found.code.model_dump(exclude=moved) == old.code.model_dump(exclude=moved)
+    if not same or (found.file is None and found.name != old.space):
+        other = "with other code" if found.name == old.space else f'not of "{found.name}"'
+        raise InputError(
+            f'{folder} is a search of "{old.space}", {other}. Resume it with its own space, or '
+            "start a new search."
+        )
 
 
-def _space_file(
-    folder: Folder, old: SearchSpec, found: FoundSpace | None, warnings: list[str]
-) -> Path | None:
-    """The file that the user names; else the original while it is unchanged; else our copy."""
-    code = local_copy(folder.code)
-    if found:
-        moved = {"file", "folder"}
-        same = found.code.model_dump(exclude=moved) == old.code.model_dump(exclude=moved)
-        if not same or (found.file is None and found.name != old.space):
-            other = "with other code" if found.name == old.space else f'not of "{found.name}"'
-            raise InputError(
-                f'{folder} is a search of "{old.space}", {other}. Resume it with its own space, or '
-                "start a new search."
-            )
-        return found.file
-    if old.code.pickled:
-        raise _defined_elsewhere(old, folder)
-    if old.code.file is None:
-        return None
-    file = Path(old.code.file)
-    if not _matches_copy(file, code):
-        if file.is_file():
-            warnings.append(
-                f"{file.name} has changed. The search goes on with its own copy in code/; name "
-                "the file before --resume to use it as it is now."
-            )
-        file = code / file.name
-        if not file.is_file():
-            raise InputError(
-                f"{folder.code / file.name} is missing. Name the space file before --resume."
-            )
-    return file
+def _unnamed_space(
+    old: SearchSpec, folder: Folder, scratch: Path, warnings: list[str]
+) -> FoundSpace:
+    """The search's code. Its space is empty, unless new trials need the space's functions."""
+    file = None
+    if old.code.file and not old.code.pickled:
+        file = _space_file(Path(old.code.file), folder, warnings)
+        module = import_user_file(file, old.chosen_backend)
+        if old.has_functions and hasattr(module, "SPACE"):
+            return replace(find_space(file, old.chosen_backend), file=file)
+    if old.code.pickled or old.has_functions:
+        raise InputError(
+            f"{old.space} was defined in a notebook or script. Define it again there, and call "
+            f"tuneyard.search(space, resume={str(folder)!r})."
+        )
+    return FoundSpace(old.space, SearchSpace(), old.code.load(scratch), file, description="")
 
 
-def _matches_copy(file: Path, code: Path) -> bool:
-    def contents(main: Path) -> dict[Path, bytes]:
-        return {path.relative_to(main.parent): path.read_bytes() for path in source_files(main)}
+def _space_file(original: Path, folder: Folder, warnings: list[str]) -> Path:
+    """The original while it is unchanged, or else the search's copy."""
+    copy = local_copy(folder.code) / original.name
+    if not copy.is_file():
+        raise InputError(
+            f"{folder.code / copy.name} is missing. Name the space file before --resume."
+        )
+    if original.is_file():
+        if _sources(original) == _sources(copy):
+            return original
+        warnings.append(
+            f"{copy.name} has changed. The search goes on with its own copy in code/; name "
+            "the file before --resume to use it as it is now."
+        )
+    return copy
 
-    copy = code / file.name
-    return file.is_file() and copy.is_file() and contents(file) == contents(copy)
+
+def _sources(main: Path) -> dict[Path, bytes]:
+    return {path.relative_to(main.parent): path.read_bytes() for path in source_files(main)}

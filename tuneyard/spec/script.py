@@ -4,7 +4,7 @@ import ast
 import difflib
 import shlex
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from tuneyard.core.flags import COMMON_FLAGS
 from tuneyard.core.script import OPTION, OWN_PLACEHOLDERS, Script
 from tuneyard.errors import InputError
 from tuneyard.spec.hyperparameters import from_flag
-from tuneyard.spec.request import FLAG_PREFIX, assignments
+from tuneyard.spec.request import FLAG_PREFIX, RESERVED, assignments
+from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import SearchSpace
 
 _SHELL = ("|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1")
@@ -38,6 +39,8 @@ def script_space(flags: Mapping[str, Any]) -> tuple[SearchSpace, dict[str, Any]]
                 f"braces that are no placeholder, write {{{{{name}}}}}."
             )
         params[name] = from_flag(name, _kept_apart(value), takes_lists=False)
+        if name in rest and name not in RESERVED:
+            assigned[name] = value  # So that `sort_flags` sees that it is given both ways.
     return SearchSpace(script, params), rest | {"set": assigned}
 
 
@@ -53,10 +56,14 @@ def _own_flags(flags: Mapping[str, Any]) -> list[str]:
     return own
 
 
-def spellings(flags: Mapping[str, Any], names: Collection[str]) -> dict[str, dict[str, str]]:
-    """How the values of these hyperparameters were typed, keyed by their JSON."""
+def with_spellings(spec: SearchSpec, flags: Mapping[str, Any]) -> SearchSpec:
+    """The spec with how each listed value was first typed, which is how the script gets it."""
     given = {**flags, **assignments(flags.get("set"))}
-    return {name: typed for name in names if (typed := dict(_literals(given.get(name))))}
+    spellings = {}
+    for name in spec.params:
+        if typed := dict(_literals(given.get(name))) | spec.spellings.get(name, {}):
+            spellings[name] = typed
+    return spec.changed(spellings=spellings)
 
 
 def _literals(typed: Any) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, model_validator
 
 from tuneyard.core.domains import Choice, Conditions, Domain, identity, is_fixed, show
 from tuneyard.core.family import ModelFamily
@@ -32,10 +32,9 @@ def known_mode(metric: str) -> str | None:
     return "min" if stem in _LOWER_IS_BETTER else "max" if stem in _HIGHER_IS_BETTER else None
 
 
-class Code(BaseModel):
+class Code(BaseModel, frozen=True):
     """The classes that a search trains."""
 
-    model_config = ConfigDict(frozen=True)
     trainable: str
     kind: str = "plain"
     """The name of its model family; else `plain` for a Trainable, `function` or `script`."""

@@ -12,17 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tuneyard.core import usercode
 from tuneyard.core.family import Metric, ModelFamily, family_of
 from tuneyard.core.process import hidden_library
 from tuneyard.core.registry import families
 from tuneyard.core.script import Script
-from tuneyard.core.usercode import (
-    PICKLED,
-    import_path,
-    import_space_file,
-    is_installed,
-    name_of,
-)
 from tuneyard.errors import FROM_OPTUNA, InputError, TuneyardError, did_you_mean
 from tuneyard.spec.policy import Policy
 from tuneyard.spec.search_spec import Code, PbtSettings
@@ -137,7 +131,7 @@ class FoundSpace:
             return Code(trainable="", kind="script", command=code.words, folder=str(code.folder))
         kind = self.family.name if self.family else "plain" if inspect.isclass(code) else "function"
         if isinstance(self.space, StoredSpace):
-            return Code(trainable=PICKLED, kind=kind, folder=self.space.folder)
+            return Code(trainable=usercode.PICKLED, kind=kind, folder=self.space.folder)
         return Code(
             trainable=self._path(self.trainable, "trainable"),
             kind=kind,
@@ -148,9 +142,9 @@ class FoundSpace:
 
     def _path(self, cls: Any, field: str) -> str:
         """A class that a space file makes on the fly is reached through that file's `SPACE`."""
-        path = import_path(cls)
+        path = usercode.import_path(cls)
         in_file = self.file and self.description is not None
-        return f"{self.name}:SPACE.{field}" if path == PICKLED and in_file else path
+        return f"{self.name}:SPACE.{field}" if path == usercode.PICKLED and in_file else path
 
 
 def space_names() -> list[str]:
@@ -164,13 +158,12 @@ def find_space(reference: SpaceRef, backend: str | None = None) -> FoundSpace:
     if isinstance(reference, SearchSpace):
         trainable = _checked_trainable(reference)
         own = reference.model or trainable
-        return FoundSpace(name_of(own), reference, trainable, _own_file(own))
+        return FoundSpace(usercode.name_of(own), reference, trainable, _own_file(own))
     if not isinstance(reference, str | os.PathLike):
+        hint = f"\n{FROM_OPTUNA}" if inspect.isfunction(reference) else ""
         raise InputError(
             f"{reference!r} is not a space. Give a name, a .py file, or "
-            "tuneyard.SearchSpace(trainable=..., params={...}, metric=...)."
-            + f"\n{FROM_OPTUNA}"
-            * inspect.isfunction(reference)
+            f"tuneyard.SearchSpace(trainable=..., params={{...}}, metric=...).{hint}"
         )
     name = os.fspath(reference)
     if name in space_names():
@@ -196,7 +189,7 @@ def import_user_file(file: Path, backend: str | None) -> ModuleType:
     for family in families():
         family.use_backend(backend)
     try:
-        return import_space_file(file)
+        return usercode.import_space_file(file)
     except TuneyardError:
         raise
     except Exception as error:
@@ -214,7 +207,7 @@ def _own_file(cls: Any) -> Path | None:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if not file or Path(file).stem != cls.__module__:
         return None
-    return None if is_installed(Path(file)) else Path(file).resolve()
+    return None if usercode.is_installed(Path(file)) else Path(file).resolve()
 
 
 def _checked_trainable(space: SearchSpace) -> Any:

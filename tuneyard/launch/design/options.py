@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.core.flags import (
-    ALIASES,
     COMMON_FLAGS,
     Flags,
     RunFlags,
@@ -22,7 +21,7 @@ from tuneyard.core.s3 import S3Path
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, s3_address, split_flags
 from tuneyard.models.transformer.family import SETTINGS
-from tuneyard.spec.request import among, sort_flags
+from tuneyard.spec.request import ALIASES, among, sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import find_space
 
@@ -83,13 +82,9 @@ class Options:
 def sort_options(typed: Mapping[str, Any]) -> Options:
     from tuneyard.data.text.staged import SETTLED_FLAGS
 
-    flags: dict[str, Any] = {}
-    for given, value in typed.items():
-        name = ALIASES.get(given, given)
-        _check_taken(given, name)
-        if name in flags:
-            raise InputError(f"--{name} is given twice, under two names. Give it once.")
-        flags[name] = value
+    flags = dict(typed)
+    for name in flags:
+        _check_taken(name)
     own = checked(DesignFlags, {n: flags.pop(n) for n in DesignFlags.model_fields if n in flags})
     for_jobs = [name for name in flags if name in _JOB_FLAGS]
     flags, job = split_flags(flags)
@@ -112,7 +107,8 @@ def sort_options(typed: Mapping[str, Any]) -> Options:
     )
 
 
-def _check_taken(given: str, name: str) -> None:
+def _check_taken(given: str) -> None:
+    name = ALIASES.get(given, given)
     if name in _SET_BY_COLUMN:
         raise InputError(f'The column "{_SET_BY_COLUMN[name]}" sets that. Leave out --{given}.')
     if name in _TAKEN:
