@@ -95,7 +95,7 @@ def test_flag_beside_a_set_of_its_name_is_refused_and_not_dropped(tmp_path):
 def test_slip_in_the_default_point_is_answered_before_the_data_is_read(plan):
     space = SearchSpace(find_space("a").trainable, {"lr": 0.1}, default_point={"lr_": 0.1})
     with pytest.raises(InputError, match='default_point has "lr_"'):
-        plan(space, data="missing.csv", target="y")
+        plan(space, data="missing.csv", target="y", schedule="random")
 
 
 @pytest.mark.parametrize("name", sorted(COMMON_FLAGS.keys() - {"resume", "output", "dry_run"}))
