@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 TELL_FLAG = "TUNEYARD_FLAG_AT_FAULT"
-"""With this variable set, the command line prints `TUNEYARD_FLAG_AT_FAULT=name` before an error."""
+"""If this variable is set, the command line prints its text and an error's flag, for the app."""
 
 FROM_OPTUNA = """\
 An Optuna objective(trial) runs here in two parts: one suggests the settings, and one trains.

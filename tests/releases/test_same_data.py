@@ -63,3 +63,19 @@ def test_export_that_was_refitted_on_all_rows_of_a_drifting_table_is_no_other_re
     misread("s")
     with pytest.raises(InputError, match="reads it more correctly"):
         plan_resume("s")
+
+
+@pytest.mark.slow
+def test_search_whose_encoding_was_guessed_otherwise_goes_on_once_it_is_named():
+    towns = ["Łódź", "Białystok", "Częstochowa"] * 40
+    rows = pd.DataFrame({"town": towns, "x": range(120), "y": np.sin(range(120))})
+    rows.to_csv("t.csv", index=False, encoding="cp1250")
+    flags = {"family": "lightgbm", "trials": 1, "stop": 1, "mlflow": "off", "debug": True}
+    tuneyard.search("auto", data="t.csv", target="y", encoding="cp1250", output="s", **flags)
+    spec = json.loads(Path("s/spec.json").read_text())
+    del spec["data"]["encoding"]  # As a release that guessed cp1250 would have stored it.
+    Path("s/spec.json").write_text(json.dumps(spec))
+    with pytest.raises(InputError, match="--encoding"):
+        plan_resume("s")
+    tuneyard.search(resume="s", encoding="cp1250", debug=True)
+    plan_resume("s")

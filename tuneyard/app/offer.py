@@ -18,7 +18,7 @@ from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.new import fitted_to_schedule
-from tuneyard.spec.resolve import Resolved, resolve
+from tuneyard.spec.resolve import Setup, resolve
 from tuneyard.spec.search_spec import NO_LIMIT
 from tuneyard.spec.space import FoundSpace, SearchSpace, find_space, space_names
 
@@ -56,7 +56,7 @@ class SpaceOptions:
             if name in domains and name not in (*COMMON_FLAGS, *_LAUNCH_SETTINGS)
         }
 
-    def _resolved(self, given: Settings) -> tuple[Resolved, Problems]:
+    def _resolved(self, given: Settings) -> tuple[Setup, Problems]:
         """What the settings come to once the faulty ones are left out, and what those are."""
         problems: Problems = {}
         flags = {name: value for name, value in given.items() if name not in _LAUNCH_SETTINGS}

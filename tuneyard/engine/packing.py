@@ -13,7 +13,7 @@ from tuneyard.core.script import is_settings
 from tuneyard.engine.pickling import pickled
 from tuneyard.engine.program import copy_sources, imported_sources, script_sources
 from tuneyard.errors import InputError
-from tuneyard.spec.new import Setup
+from tuneyard.spec.resolve import Setup
 from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import SearchFolder
 
@@ -27,13 +27,13 @@ def pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> P
     Returns:
         What is to become the search's `code/`. None if it came from there.
     """
-    code, space, copy = setup.spec.code, setup.found and setup.found.space, scratch / "code"
+    code, space, copy = setup.spec.code, setup.found.space, scratch / "code"
     packed, by_value = {}, list[CodeType]()
-    if space and code.trainable == usercode.PICKLED:
-        packed[usercode.PICKLED_TRAINABLE] = setup.trainable
-    if space and code.model == usercode.PICKLED:
+    if code.trainable == usercode.PICKLED:
+        packed[usercode.PICKLED_TRAINABLE] = setup.found.trainable
+    if code.model == usercode.PICKLED:
         packed[usercode.PICKLED_MODEL] = space.model
-    if space and code.metrics == usercode.PICKLED:
+    if code.metrics == usercode.PICKLED:
         packed[usercode.PICKLED_METRICS] = space.metrics
     sources, is_own = _sources(setup, folder, is_named)
     try:
