@@ -1,6 +1,7 @@
 """Whether a fast path does what the plain one does. It imports no framework."""
 
-from collections.abc import Mapping
+import timeit
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,3 +35,11 @@ class PathRun:
     """What its first epoch changed."""
     epoch_seconds: float
     """Of a later epoch, when compiling and capturing are over."""
+
+
+def run_path(name: str, train: Callable[[int], object], val: Callable[[], np.ndarray]) -> PathRun:
+    """`train` takes an epoch's number, and `val` gives the current validation outputs."""
+    before = val()
+    train(1)
+    changes = {"outputs": val() - before}
+    return PathRun(name, changes, min(timeit.repeat(lambda: train(2), number=1, repeat=3)))

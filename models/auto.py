@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import Domain
-from tuneyard.core.family import Config, Prepared, Trainer
+from tuneyard.core.family import Config, Prepared
 from tuneyard.core.flags import TableFlags
 from tuneyard.errors import InputError
 from tuneyard.models.keras.family import KerasFamily
@@ -19,6 +19,7 @@ class AutoFamily(KerasFamily):
     name = "auto"
     alternatives = "wider ranges"
     trainable = "tuneyard.trainables.auto:AutoTrainable"
+    trainer = "tuneyard.models.table.trainer:TableTrainer"
     mutable = ()
     model_base = None
     self_test = None
@@ -36,11 +37,6 @@ class AutoFamily(KerasFamily):
         if restore:
             raise InputError("auto trains every model afresh. Leave out --restore.")
         return prepare_table(flags, seed, folder, auto=True)
-
-    def trainer_class(self) -> type[Trainer]:
-        from tuneyard.models.table.trainer import TableTrainer
-
-        return TableTrainer
 
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         of_learners = [name for kind in learner_kinds().values() for name in kind.libraries]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tuneyard.core.domains import Choice, Computed, Domain, Range
+from tuneyard.core.domains import Choice, Domain, Normal, Range
 from tuneyard.errors import TuneyardError
 from tuneyard.models.driver import read_driver
 
@@ -61,14 +61,16 @@ def rows_do_not_fit(n_bytes: int, reason: str) -> TuneyardError:
     )
 
 
-def largest(params: Mapping[str, Domain], name: str, default: Any) -> float:
-    """The highest value that a numeric hyperparameter is likely to take."""
-    domain = params.get(name, Choice(values=[default]))
+def largest_batch(params: Mapping[str, Domain], defaults: Mapping[str, Any], n_rows: int) -> float:
+    """The most rows that a trial's batch is likely to have."""
+    domain, size = params.get("batch_size"), defaults["batch_size"]
     if isinstance(domain, Choice):
-        return max(domain.values)
-    if isinstance(domain, Computed):
-        return default
-    return domain.high if isinstance(domain, Range) else domain.mean + 2 * domain.sd
+        size = max(domain.values)
+    elif isinstance(domain, Range):
+        size = domain.high
+    elif isinstance(domain, Normal):
+        size = domain.mean + 2 * domain.sd
+    return min(size, n_rows)
 
 
 def too_small(weights: int, per_batch: float, unit: str) -> str | None:

@@ -6,15 +6,8 @@ from pathlib import Path
 
 from ray import tune
 
-from tuneyard.core.family import (
-    Config,
-    ModelFamily,
-    Progress,
-    Scores,
-    Trainer,
-    TrialContext,
-    WorkerContext,
-)
+from tuneyard.core import family
+from tuneyard.core.family import Config, ModelFamily, Scores, Trainer, TrialContext, WorkerContext
 from tuneyard.core.process import importing
 from tuneyard.errors import InputError
 
@@ -22,10 +15,10 @@ _TIMINGS = 7
 
 
 @functools.lru_cache(maxsize=1)
-def shared_trainer(family: ModelFamily, worker: WorkerContext) -> Trainer:
+def shared_trainer(model_family: ModelFamily, worker: WorkerContext) -> Trainer:
     """One trainer serves every trial of a worker. Its framework is imported here, not before."""
     with importing():
-        trainer = family.trainer_class()
+        trainer = model_family.trainer_class()
     return trainer(worker)
 
 
@@ -34,7 +27,7 @@ class ModelTrainable(tune.Trainable):
 
     model_family: ModelFamily
     trial_context: TrialContext | None = None
-    epoch_progress: Progress | None = None
+    epoch_progress: family.Progress | None = None
 
     def setup(self, config: Config) -> None:
         if (context := self.trial_context) is None:

@@ -8,8 +8,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import ray
@@ -30,10 +29,9 @@ def own_host(worker: WorkerContext) -> str:
 
 
 def rank_trainer(worker: WorkerContext, rank: int) -> "ParallelTrainer":
-    from tuneyard.models.transformer.parallel import ParallelTrainer, Rank
+    from tuneyard.models.transformer.parallel import ParallelTrainer
 
-    per_node = device_count(worker.gpus)
-    return ParallelTrainer(worker, Rank(rank, worker.nodes * per_node, per_node, own_host(worker)))
+    return ParallelTrainer(worker, rank)
 
 
 class RankWorker:
@@ -68,7 +66,8 @@ class RankWorker:
         return None
 
     def join(self) -> str | None:
-        return self._attempt(lambda: self._trainer.join(self._store))
+        host = own_host(self._trainer.worker)
+        return self._attempt(lambda: self._trainer.join(self._store, host))
 
     def start(self, config: Config, seed: int, epochs: int) -> str | None:
         return self._attempt(lambda: self._trainer.start(config, seed, epochs))
@@ -130,10 +129,8 @@ class WorkerGroup:
 
     def _assemble(self, worker: WorkerContext, enter: Callable[[], WorkerContext]) -> None:
         # Each rank sees the GPUs of its node's first rank, which holds them all.
-        visible = [os.environ.get(VISIBLE_GPUS)]
-        visible += _results(
-            [other.visible_gpus.remote() for other in self._workers], _PLACING_SECONDS
-        )
+        of_others = _results(self._call_each("visible_gpus"), _PLACING_SECONDS)
+        visible = [os.environ.get(VISIBLE_GPUS), *of_others]
         per_node = device_count(worker.gpus)
         preparing = [
             other.prepare.remote(enter, visible[rank - rank % per_node])
@@ -146,25 +143,24 @@ class WorkerGroup:
 
         # The data lies in the search's scratch folder, which is removed when the search ends.
         store, address = open_store(own_host(worker), worker.data.parent)
-        _raise_first(_results([other.reach.remote(address) for other in self._workers]))
-        self._together(
-            [other.join.remote() for other in self._workers], lambda: self.trainer.join(store)
-        )
+        _raise_first(_results(self._call_each("reach", address)))
+        self._together("join", lambda: self.trainer.join(store, own_host(worker)))
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         """The others load the model now, or the wait would count as the first epoch's time."""
-        _raise_first(
-            _results([other.start.remote(config, seed, epochs) for other in self._workers])
-        )
+        _raise_first(_results(self._call_each("start", config, seed, epochs)))
 
     def lead(self, epoch: Callable[[], Result]) -> Result:
         """Runs the leader's epoch while the others follow."""
-        return self._together([other.follow.remote() for other in self._workers], epoch)
+        return self._together("follow", epoch)
 
-    def _together(self, calls: list[Any], work: Callable[[], Result]) -> Result:
+    def _call_each(self, method: str, *arguments: Any) -> list[Any]:
+        return [getattr(other, method).remote(*arguments) for other in self._workers]
+
+    def _together(self, method: str, work: Callable[[], Result]) -> Result:
         from tuneyard.models.transformer.parallel import is_broken_link
 
-        returned = threading.Event()
+        calls, returned = self._call_each(method), threading.Event()
         watcher = threading.Thread(target=self._watch, args=(calls, returned), daemon=True)
         watcher.start()
         try:
@@ -208,8 +204,13 @@ class WorkerGroup:
         from tuneyard.models.transformer.parallel import leave
 
         self._stop()
-        with _or_give_up("The ranks of an earlier trial would not part."):
+        reason = "The ranks of an earlier trial would not part."
+        timer = threading.Timer(_GRACE_SECONDS, _give_up, [reason])
+        timer.start()
+        try:
             leave()
+        finally:
+            timer.cancel()
 
 
 def _launch(worker: WorkerContext) -> list[Any]:
@@ -240,16 +241,6 @@ def _results(calls: list[Any], timeout: float | None = None) -> list[Any]:
 def _raise_first(failures: list[str | None], kind: type[Exception] = TuneyardError) -> None:
     for failure in filter(None, failures):
         raise kind(failure)
-
-
-@contextmanager
-def _or_give_up(reason: str) -> Iterator[None]:
-    timer = threading.Timer(_GRACE_SECONDS, _give_up, [reason])
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
 
 
 def _give_up(reason: str) -> NoReturn:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pkgutil
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -56,7 +57,8 @@ class EpochRunner(Protocol):
         """Why the backend cannot compute on this many GPUs here, with the fix."""
 
     def share_programs(self, folder: Path) -> None:
-        """Keeps what it compiles there for other workers, if the backend can."""
+        """Keeps what it compiles there for other workers, if the backend can. TensorFlow cannot."""
+        return
 
     def resident(self, array: np.ndarray) -> Any:
         """The array on the devices. On a CPU, a memory-mapped file is shared, not copied."""
@@ -66,34 +68,17 @@ class EpochRunner(Protocol):
 
     def uses_xla(self, step: Step, n_batches: int) -> bool:
         """If so, each batch size is a program of its own."""
+        return True
 
     def compile(self, step: Step, xla: bool) -> CompiledEpoch: ...
 
     def free(self) -> None:
         """Returns the memory of compiled epochs that nothing refers to."""
+        gc.collect()  # A model and its trace are full of cycles.
 
 
 def installed() -> list[str]:
     return [name for name in RUNNERS if sys.modules.get(name) or find_spec(name)]
-
-
-def candidates(wanted: str, own_model: bool, imports: Collection[str], gpu: bool) -> list[str]:
-    """The backends for a new search, best first. `imports` are those of the user's files."""
-    present = installed()
-    if wanted != "auto" or not present:
-        return [require("jax" if wanted == "auto" else wanted)]
-    # Only a trial build shows whether a user's model runs on JAX. The check of the GPUs makes one.
-    needs_tensorflow = "tensorflow" in imports or ((own_model or "keras" in imports) and not gpu)
-    return ["tensorflow"] if needs_tensorflow and "tensorflow" in present else present
-
-
-def require(name: str) -> str:
-    if name not in installed():
-        raise InputError(
-            f"The {name} backend is not installed. Install it with `pip install {name}`, or "
-            "start a search with another --backend."
-        )
-    return name
 
 
 def prefer(name: str | None = None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import Choice, Domain
-from tuneyard.core.family import Metric, ModelFamily, Predictor, Prepared, Trainer, WorkerContext
+from tuneyard.core.family import Metric, ModelFamily, Prepared, WorkerContext
 from tuneyard.core.flags import TableFlags
 from tuneyard.errors import InputError
 from tuneyard.models import devices
@@ -20,9 +20,12 @@ from tuneyard.models.keras.settings import SETTINGS
 class KerasFamily(ModelFamily):
     name = "keras"
     trainable = "tuneyard.trainables.keras:KerasTrainable"
+    trainer = "tuneyard.models.keras.trainer:KerasTrainer"
+    predictor = "tuneyard.models.table.predictor:TablePredictor"
     alternatives = "wider ranges, or the space auto, which searches boosted trees too"
     data_flags = TableFlags
     defaults = SETTINGS.defaults
+    check = SETTINGS.check
     shape = ("layers", "scaling")
     mutable: Collection[str] = ("lr", "batch_size", "dropout", "weight_decay")
     left_to_models = ("average_weights",)
@@ -46,21 +49,13 @@ class KerasFamily(ModelFamily):
             )
         return prepare_table(flags, seed, folder, restore)
 
-    def trainer_class(self) -> type[Trainer]:
-        backend.prefer()
-        from tuneyard.models.keras.trainer import KerasTrainer
-
-        return KerasTrainer
-
-    def predictor_class(self, export: Path) -> type[Predictor]:
-        from tuneyard.models.table.predictor import TablePredictor
-
-        return TablePredictor
-
     def loading(self, export: Path) -> AbstractContextManager[None]:
-        from tuneyard.models.keras.files import backend_to_predict
+        """A user's model is only known to run on the backend that trained it, the MLP on any."""
+        from tuneyard.models.keras.files import RECIPE, Recipe
 
-        return backend.loading(backend_to_predict(export))
+        file = next(export.rglob(RECIPE), None)
+        recipe = file and Recipe.load(file.parent)
+        return backend.loading(recipe.backend if recipe and recipe.model else None)
 
     def inputs(self, export: Path) -> list[str]:
         from tuneyard.models.table.predictor import input_features
@@ -71,9 +66,6 @@ class KerasFamily(ModelFamily):
         from tuneyard.models.table.predictor import example
 
         return example(export)
-
-    def check(self, name: str, value: Any) -> Any:
-        return SETTINGS.check(name, value)
 
     def check_metrics(self, data: Path, metrics: Mapping[str, Metric]) -> list[str]:
         from tuneyard.data.table.baselines import outputs, trivial
@@ -90,7 +82,18 @@ class KerasFamily(ModelFamily):
     def rank_backends(
         self, wanted: str, model: type | None, imports: Collection[str], gpu: bool
     ) -> list[str]:
-        return backend.candidates(wanted, model is not None, imports, gpu)
+        present, name = backend.installed(), "jax" if wanted == "auto" else wanted
+        if wanted == "auto" and present:
+            # Only a trial build shows whether a user's model runs on JAX. A GPU's check makes one.
+            is_untried = (model is not None or "keras" in imports) and not gpu
+            needs_tensorflow = "tensorflow" in imports or is_untried
+            return ["tensorflow"] if needs_tensorflow and "tensorflow" in present else present
+        if name not in present:
+            raise InputError(
+                f"The {name} backend is not installed. Install it with `pip install {name}`, or "
+                "start a search with another --backend."
+            )
+        return [name]
 
     def use_backend(self, name: str | None) -> None:
         backend.prefer(name)
@@ -112,7 +115,5 @@ class KerasFamily(ModelFamily):
             sum((a + 1) * b for a, b in pairwise([n_inputs, *widths, table.encoder.n_outputs]))
             for widths in layers.values
         )
-        rows = min(
-            devices.largest(params, "batch_size", self.defaults["batch_size"]), len(table.train)
-        )
+        rows = devices.largest_batch(params, self.defaults, len(table.train))
         return devices.too_small(weights, rows, "rows")

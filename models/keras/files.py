@@ -17,13 +17,8 @@ MODEL = "model.keras"
 RECIPE = "network.json"
 
 
-def write_arrays(path: Path, arrays: list[np.ndarray]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    np.savez(path, *arrays)
-
-
 def read_into(variables: list[Any], path: Path) -> None:
-    """Assigns what `write_arrays` wrote, once all of it is known to fit."""
+    """Assigns the arrays that `np.savez` wrote, once all of it is known to fit."""
     if not path.is_file():
         raise InputError(f"{path.parent} has no {path.name}, so it is not a saved table model.")
     with np.load(path, allow_pickle=False) as file:
@@ -58,13 +53,6 @@ class Recipe:
     def load(cls, folder: Path) -> "Recipe":
         """As it is stored: a class in its config is still an import path."""
         return cls(**json.loads((folder / RECIPE).read_bytes()))
-
-
-def backend_to_predict(folder: Path) -> str | None:
-    """A user's model is only known to run on the backend that trained it. The MLP runs on any."""
-    file = next(folder.rglob(RECIPE), None)
-    recipe = file and Recipe.load(file.parent)
-    return recipe.backend if recipe and recipe.model else None
 
 
 def _to_json(value: Any) -> Any:

@@ -1,34 +1,9 @@
 """The built-in MLP as a learner of `auto`. It trains as in the Keras spaces, by trainer.py."""
 
-from __future__ import annotations
-
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 from tuneyard.core.domains import Range
-from tuneyard.core.family import WorkerContext
-from tuneyard.core.process import importing
 from tuneyard.models.keras.files import RECIPE
 from tuneyard.models.keras.settings import SETTINGS
-from tuneyard.models.table.learner import Learner, LearnerKind
-
-if TYPE_CHECKING:
-    from tuneyard.data.table.encoder import TableEncoder
-    from tuneyard.data.table.folds import Model
-    from tuneyard.data.table.rows import TableData
-
-
-def _new(worker: WorkerContext, data: TableData) -> Learner:
-    with importing():
-        from tuneyard.models.keras.trainer import KerasLearner
-    return KerasLearner(worker, data)
-
-
-def _open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
-    from tuneyard.models.keras.trainer import open_network
-
-    return open_network(folder, encoder, model)
-
+from tuneyard.models.table.learner import LearnerKind
 
 _SHAPE = {"layers": [128, 128], "scaling": "embedding"}  # One, so that a worker compiles it once.
 
@@ -44,8 +19,7 @@ MLP = LearnerKind(
         "optimizer": "AdamW",
     },
     portfolio={80: {**_SHAPE, "dropout": 0.1, "weight_decay": 1e-2, "lr": 3e-3}},
-    new=_new,
-    open=_open,
+    learner="tuneyard.models.keras.trainer:KerasLearner",
     file=RECIPE,
     libraries=("keras",),
     device_flags=("gpu", "backend"),

@@ -31,4 +31,4 @@ class KerasModel:
         """A new network for these hyperparameters. The default is a multilayer perceptron."""
         from tuneyard.models.keras.network import mlp
 
-        return mlp(self.n_inputs, config["layers"], self.n_outputs, config["dropout"])
+        return mlp(self.n_inputs, self.n_outputs, config)

@@ -5,7 +5,6 @@ An export of the built-in model has stock layers only, so that plain Keras opens
 
 import math
 import random
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +20,6 @@ from tuneyard.data.table.encoder import TableEncoder
 Inputs = dict[str, Any]
 """Arrays or tensors by input name: `numbers`, `categories` or both; in training, also `weights`."""
 
-_ROWS_PER_PASS = 4096
 _FREQUENCIES = 8
 _FREQUENCY_SPREAD = 0.3
 _NUMBER_WIDTH = 8
@@ -64,56 +62,26 @@ class Network:
         return keras.Model(inputs, self.body(self.matrix(inputs)))
 
 
-def column_scaling(config: Config) -> str:
-    """How the encoder scales numbers. Those that are embedded go in as quantiles."""
-    return "standard" if config["scaling"] == "standard" else "quantile"
-
-
-def named_inputs(numbers: np.ndarray, categories: np.ndarray) -> Inputs:
-    both = {"numbers": numbers, "categories": categories}
-    return {name: array for name, array in both.items() if array.shape[1]}
-
-
-def passes(inputs: Inputs) -> Iterator[Inputs]:
-    """The rows in parts, so that a forward pass over any number takes bounded memory."""
-    n_rows = len(next(iter(inputs.values())))
-    for start in range(0, max(n_rows, 1), _ROWS_PER_PASS):
-        yield {name: x[start : start + _ROWS_PER_PASS] for name, x in inputs.items()}
-
-
 def built_in_network(
-    encoder: TableEncoder,
-    config: Config,
-    seed: int,
-    dropout: Callable[[float], keras.Layer] = keras.layers.Dropout,
+    encoder: TableEncoder, config: Config, seed: int, dropout: type = keras.layers.Dropout
 ) -> Network:
     # Stock layers draw their seeds from `random`. Seeding TensorFlow as well would empty its
     # kernel cache, and every compiled function would be optimised again.
     with private_randomness():
         random.seed(seed)
         front, n_inputs = build_front(encoder, config)
-        body = mlp(n_inputs, config["layers"], encoder.n_outputs, config["dropout"], dropout)
+        body = mlp(n_inputs, encoder.n_outputs, config, dropout)
     return Network(front, body)
 
 
-def build_front(encoder: TableEncoder, config: Config) -> tuple[keras.Model | None, int]:
-    """The embeddings, if the table needs any, and the width of the matrix that the body gets."""
-    front = embeddings(encoder, embed_numbers=config["scaling"] == "embedding")
-    return front, encoder.n_numbers if front is None else front.output.shape[1]
-
-
 def mlp(
-    n_inputs: int,
-    widths: list[int],
-    n_outputs: int,
-    rate: float,
-    dropout: Callable[[float], keras.Layer] = keras.layers.Dropout,
+    n_inputs: int, n_outputs: int, config: Config, dropout: type = keras.layers.Dropout
 ) -> keras.Model:
     inputs = hidden = keras.Input((n_inputs,))
-    for width in widths:
+    for width in config["layers"]:
         hidden = _apply(keras.layers.Dense(width, activation="relu"), hidden)
-        if rate:
-            hidden = dropout(rate)(hidden)
+        if config["dropout"]:
+            hidden = dropout(config["dropout"])(hidden)
     return keras.Model(inputs, _apply(keras.layers.Dense(n_outputs), hidden), name="mlp")
 
 
@@ -126,11 +94,14 @@ def table_inputs(encoder: TableEncoder) -> dict[str, keras.KerasTensor]:
     return {name: keras.Input((n,), dtype=dtype, name=name) for name, n, dtype in kinds if n}
 
 
-def embeddings(encoder: TableEncoder, embed_numbers: bool) -> keras.Model | None:
-    """Turns a table's inputs into one float matrix. None if its numbers are that already."""
-    n_embedded = encoder.n_continuous if embed_numbers else 0
+def build_front(encoder: TableEncoder, config: Config) -> tuple[keras.Model | None, int]:
+    """The embeddings that turn a table's inputs into one float matrix, and that matrix's width.
+
+    There are none if the table's numbers are that matrix already.
+    """
+    n_embedded = encoder.n_continuous if config["scaling"] == "embedding" else 0
     if not n_embedded and not encoder.cardinalities:
-        return None
+        return None, encoder.n_numbers
     inputs = table_inputs(encoder)
     parts = []
     if n_embedded:
@@ -142,7 +113,7 @@ def embeddings(encoder: TableEncoder, embed_numbers: bool) -> keras.Model | None
         table = keras.layers.Embedding(levels, width)
         parts.append(_apply(table, inputs["categories"][:, column], "embeddings_initializer"))
     matrix = keras.layers.Concatenate()(parts) if len(parts) > 1 else parts[0]
-    return keras.Model(inputs, matrix, name="embeddings")
+    return keras.Model(inputs, matrix, name="embeddings"), matrix.shape[1]
 
 
 def _periodic(numbers: keras.KerasTensor, n: int) -> keras.KerasTensor:

@@ -1,7 +1,6 @@
 """Keras epochs on JAX: one jitted scan per epoch, with each batch sharded over the devices."""
 
 import contextlib
-import gc
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from tuneyard.errors import InputError, UnfitNode
 from tuneyard.models import devices as cards
 from tuneyard.models.agreement import Changes, disagreement
 from tuneyard.models.driver import gpu_advice
+from tuneyard.models.keras.backend import EpochRunner
 from tuneyard.models.keras.network import Inputs
 from tuneyard.models.keras.step import Step
 
@@ -44,9 +44,7 @@ with importing(without=["tensorflow"]), private_randomness():
     keras.utils.set_random_seed(0)
 
 
-class JaxRunner:
-    """The `EpochRunner` for JAX."""
-
+class JaxRunner(EpochRunner):
     def __init__(self, gpus: float, threads: int, devices: Sequence[jax.Device] = ()) -> None:
         # JAX reads these settings when it first computes.
         os.environ["PJRT_NPROC"] = str(threads)
@@ -84,17 +82,17 @@ class JaxRunner:
         except jax.errors.JaxRuntimeError as error:
             raise cards.rows_do_not_fit(array.nbytes, str(error)) from None
 
-    def scope(self) -> contextlib.AbstractContextManager:
-        return _suggesting_tensorflow()
-
-    def uses_xla(self, step: Step, n_batches: int) -> bool:
-        return True
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            doubt = "This ran on JAX. Was the model written for TensorFlow?"
+            error.add_note(f"{doubt} {_USE_TENSORFLOW}")
+            raise
 
     def compile(self, step: Step, xla: bool) -> "JaxEpoch":
         return JaxEpoch(step, self._mesh, self)
-
-    def free(self) -> None:
-        gc.collect()  # An executable lives as long as its function, and a model is full of cycles.
 
 
 class JaxEpoch:
@@ -106,7 +104,7 @@ class JaxEpoch:
         self._run = jax.jit(partial(_epoch, step, mesh), out_shardings=_sharding(mesh))
         self._forward = jax.jit(partial(_forward, step))
         if not step.takes_padding:
-            _check_traces(step)
+            _check_traces(step, runner)
 
     def train(self, inputs: Inputs, targets: jax.Array, batches: np.ndarray) -> tuple[float, int]:
         if not (self._runner.trusts_scan or self._eager):
@@ -149,7 +147,7 @@ class JaxEpoch:
         return jax.device_put(state, _sharding(self._mesh)) if self._mesh else state
 
 
-def _check_traces(step: Step) -> None:
+def _check_traces(step: Step, runner: JaxRunner) -> None:
     """A user's model may need TensorFlow. Tracing one batch shows that, and compiles nothing."""
     if step.has_train_step:
         raise InputError(f"This model's own train_step needs TensorFlow. {_USE_TENSORFLOW}")
@@ -158,17 +156,8 @@ def _check_traces(step: Step) -> None:
     classes = encoder.task == "classification"
     targets = np.zeros(2, "int32") if classes else np.zeros((2, encoder.n_outputs), "float32")
     state = [variable.value for variable in step.variables]
-    with _suggesting_tensorflow():
+    with runner.scope():
         jax.eval_shape(partial(_learn, step), state, inputs, targets, np.full(2, 0.5, "float32"))
-
-
-@contextlib.contextmanager
-def _suggesting_tensorflow() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"This ran on JAX. Was the model written for TensorFlow? {_USE_TENSORFLOW}")
-        raise
 
 
 def _sharding(mesh: Mesh | None, *axes: str) -> NamedSharding | None:

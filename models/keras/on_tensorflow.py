@@ -2,13 +2,11 @@
 
 import contextlib
 import ctypes
-import gc
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from tuneyard.errors import InputError, UnfitNode
 from tuneyard.models import devices as cards
 from tuneyard.models.driver import gpu_advice
 from tuneyard.models.keras import patches
+from tuneyard.models.keras.backend import EpochRunner
 from tuneyard.models.keras.network import Inputs
 from tuneyard.models.keras.step import Step
 
@@ -32,9 +31,7 @@ _TENSOR_ALIGNMENT = 64
 _SEED_STRIDE = 1_000_003
 
 
-class TensorFlowRunner:
-    """The `EpochRunner` for TensorFlow."""
-
+class TensorFlowRunner(EpochRunner):
     def __init__(self, gpus: float, threads: int, devices: Sequence[str] = ()) -> None:
         if gpus and (problem := _missing_gpus(gpus)):
             raise UnfitNode(problem)
@@ -62,9 +59,6 @@ class TensorFlowRunner:
             reason = error.message.strip().partition("\n")[0]
             return f"TensorFlow {tf.__version__} cannot run on this GPU ({reason}). {_advice()}"
         return None
-
-    def share_programs(self, folder: Path) -> None:
-        """TensorFlow cannot store a CPU's executables."""
 
     def resident(self, array: np.ndarray) -> tf.Tensor:
         on_cpu = not tf.config.list_logical_devices("GPU")
@@ -95,7 +89,7 @@ class TensorFlowRunner:
 
     def free(self) -> None:
         """TensorFlow still keeps some megabytes for each trace that XLA has run."""
-        gc.collect()  # A trace is full of cycles.
+        super().free()
         tf.random.set_seed(None)  # The one public call that empties the cache of kernels by shape.
         if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
             libc.malloc_trim(0)
@@ -176,9 +170,8 @@ def _learn(step: Step, inputs: Inputs, targets: tf.Tensor, shares: tf.Tensor) ->
         scaled = optimizer.scale_loss(loss)
     if weights:
         # An embedding's gradient is sparse, which not every optimizer takes.
-        dense = [
-            g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(scaled, weights)
-        ]
+        gradients = tape.gradient(scaled, weights)
+        dense = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
         optimizer.apply_gradients(zip(dense, weights, strict=True))
         step.update_average()
     if step.has_train_step:
@@ -222,14 +215,22 @@ def _mirrored(step: Step, strategy: tf.distribute.Strategy) -> Callable[..., tup
             )
 
         parts = strategy.experimental_distribute_values_from_function(part)
-        with (
-            _explained(),
-            patches.weighted_gradients(weights),
-            patches.whole_batch_statistics(weights),
-            patches.shared_seeds(seeds),
-            tf.variable_creator_scope(_outside_the_trace),
-        ):
-            results = strategy.run(lambda *batch: _learn(step, *batch), parts)
+        try:
+            with (
+                patches.weighted_gradients(weights),
+                patches.whole_batch_statistics(weights),
+                patches.shared_seeds(seeds),
+                tf.variable_creator_scope(_outside_the_trace),
+            ):
+                results = strategy.run(lambda *batch: _learn(step, *batch), parts)
+        except RuntimeError as error:
+            if "merge_call" not in str(error):
+                raise
+            raise InputError(
+                "This model cannot be split between devices: it applies gradients or batch "
+                "normalisation inside tf.cond or a tf.function, as gradient_accumulation_steps "
+                "does. Do without that, or use --gpu 1."
+            ) from None
         losses, outputs = zip(*strategy.experimental_local_results(results), strict=True)
         loss = tf.reduce_sum(tf.cast(tf.stack(losses), tf.float32) * weights)
         return loss, tf.concat(outputs, axis=0)[:n_rows]
@@ -245,20 +246,6 @@ def _follow_first_device(strategy: tf.distribute.Strategy, variables: list[tf.Va
             # With the same seed, each device would drop the same units from its rows.
             is_seed = "seed_generator_state" in first.name
             copy.assign(first + [device * _SEED_STRIDE, 0] if is_seed else first)
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "merge_call" not in str(error):
-            raise
-        raise InputError(
-            "This model cannot be split between devices: it applies gradients or batch "
-            "normalisation inside tf.cond or a tf.function, as gradient_accumulation_steps does. "
-            "Do without that, or use --gpu 1."
-        ) from None
 
 
 def _outside_the_trace(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
@@ -280,10 +267,9 @@ def _missing_gpus(gpus: float) -> str | None:
 def _cap_memory(gpus: float) -> None:
     megabytes = cards.memory_share(gpus, cards.card_bytes()) // 2**20
     limit = tf.config.LogicalDeviceConfiguration(memory_limit=megabytes)
+    card = tf.config.list_physical_devices("GPU")[0]
     try:
-        tf.config.set_logical_device_configuration(
-            tf.config.list_physical_devices("GPU")[0], [limit]
-        )
+        tf.config.set_logical_device_configuration(card, [limit])
     except RuntimeError:
         raise cards.limited_too_late("TensorFlow", gpus) from None
 

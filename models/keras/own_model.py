@@ -24,8 +24,11 @@ class OwnStep(Step):
         body = self.network.body
         optimizer = getattr(body, "optimizer", None) or new_optimizer(config)
         if getattr(body, "loss", None) is None:
+            loss = keras.losses.MeanSquaredError()
+            if encoder.task == "classification":
+                loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             # A subclass may have given `compile` other arguments.
-            keras.Model.compile(body, optimizer, _keras_loss(encoder.task))
+            keras.Model.compile(body, optimizer, loss)
         elif body.optimizer is None:
             body.optimizer = optimizer
         self.optimizers = [body.optimizer]
@@ -40,15 +43,8 @@ class OwnStep(Step):
         body, matrix = self.network.body, self.network.matrix(inputs)
         outputs = body(matrix, training=True)
         weights = inputs["weights"][:, 0] if self.weighted else None
-        return body.compute_loss(
-            x=matrix, y=targets, y_pred=outputs, sample_weight=weights
-        ), outputs
-
-
-def _keras_loss(task: str) -> keras.Loss:
-    if task == "classification":
-        return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    return keras.losses.MeanSquaredError()
+        loss = body.compute_loss(x=matrix, y=targets, y_pred=outputs, sample_weight=weights)
+        return loss, outputs
 
 
 def own_network(

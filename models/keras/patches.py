@@ -10,6 +10,7 @@ from keras.src.backend.common import global_state
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
+from keras.src.utils.module_utils import tensorflow as tf  # It is imported at its first use.
 
 from tuneyard.core.process import patched
 
@@ -53,8 +54,6 @@ def weighted_gradients(weights: Any) -> Iterator[None]:
     Keras divides its own losses by the number of devices and adds up the gradients. That is wrong
     for an uneven batch, and for a loss that the user computes. It also clips before it adds.
     """
-    import tensorflow as tf
-
     stock = keras.optimizers.Optimizer.apply
 
     def apply(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
@@ -80,8 +79,6 @@ def weighted_gradients(weights: Any) -> Iterator[None]:
 
 def whole_batch_statistics(weights: Any) -> contextlib.AbstractContextManager:
     """Batch normalisation over all devices. Keras's `synchronized` takes their shares as equal."""
-    import tensorflow as tf
-
     stock = keras.layers.BatchNormalization._moments
 
     def weighted_mean(value: Any) -> Any:
@@ -106,8 +103,6 @@ def whole_batch_statistics(weights: Any) -> contextlib.AbstractContextManager:
 
 
 def _times(gradient: Any, factor: Any) -> Any:
-    import tensorflow as tf
-
     return tf.convert_to_tensor(gradient) * tf.cast(factor, gradient.dtype)
 
 

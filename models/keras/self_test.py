@@ -1,6 +1,5 @@
 """For `doctor`: a tiny network, trained by the compiled epoch and by Keras's own `fit`."""
 
-import timeit
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import TableFlags
 from tuneyard.data.table.prepare import prepare_table
 from tuneyard.data.table.rows import TableData
-from tuneyard.models.agreement import PathRun
+from tuneyard.models.agreement import PathRun, run_path
 from tuneyard.models.keras.network import built_in_network
 from tuneyard.models.keras.settings import SETTINGS
 from tuneyard.models.keras.trainer import KerasLearner, shuffled_batches
@@ -24,23 +23,18 @@ def train_on_both_paths(folder: Path, gpus: float) -> tuple[PathRun, PathRun]:
     val = data.val["val"]
     learner = KerasLearner(WorkerContext(folder, gpus=gpus), data)
     learner.start(_CONFIG, seed=0, epochs=2)
-    before = learner.outputs(val)
-    learner.train_epoch(1)
-    change = learner.outputs(val) - before
-    seconds = min(timeit.repeat(lambda: learner.train_epoch(2), number=1, repeat=3))
-    fast = PathRun("one compiled epoch", {"outputs": change}, seconds)
+    fast = run_path("one compiled epoch", learner.train_epoch, lambda: learner.outputs(val))
 
     model = built_in_network(data.encoder, _CONFIG, seed=0).body
     model.compile("adam", "mse")
     order = shuffled_batches(len(data.train), _BATCH, seed=0, epoch=1).ravel()
     x, y = data.train.numbers("standard")[order], data.train.targets[order]
 
-    def fit() -> None:
+    def fit(epoch: int) -> None:
         model.fit(x, y, _BATCH, shuffle=False, verbose=0)
 
-    fit()
-    change = model.predict_on_batch(np.array(val.numbers("standard"))) - before
-    return fast, PathRun("fit", {"outputs": change}, min(timeit.repeat(fit, number=1, repeat=3)))
+    val_x = np.array(val.numbers("standard"))
+    return fast, run_path("fit", fit, lambda: model.predict_on_batch(val_x))
 
 
 def _prepared(folder: Path) -> TableData:

@@ -8,14 +8,8 @@ from keras import ops
 
 from tuneyard.core.family import Config
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.models.keras.network import (
-    Inputs,
-    Network,
-    VariableDropout,
-    attach_rate,
-    built_in_network,
-    table_inputs,
-)
+from tuneyard.models.keras import network
+from tuneyard.models.keras.network import Inputs, Network, VariableDropout, built_in_network
 
 AVERAGE_RECENCY = 9
 """After t steps, the average moves 9 / (t + 8) of the way to the weights. So it spans about the
@@ -65,7 +59,7 @@ class Step(ABC):
     @property
     def inputs(self) -> dict[str, keras.KerasTensor]:
         weights = {"weights": keras.KerasTensor((None, 1))} if self.weighted else {}
-        return table_inputs(self.encoder) | weights
+        return network.table_inputs(self.encoder) | weights
 
     def plain_loss(self, inputs: Inputs, targets: Any, outputs: Any, shares: Any) -> Any:
         if self.encoder.task == "classification":
@@ -93,7 +87,7 @@ class BuiltInStep(Step):
         if config["average_weights"]:
             self.average = built_in_network(encoder, config | {"dropout": 0}, seed)
         self.optimizers = [optimizer := new_optimizer(config)]
-        self._decay = attach_rate(optimizer, "weight_decay", config["weight_decay"])
+        self._decay = network.attach_rate(optimizer, "weight_decay", config["weight_decay"])
         if not config["weight_decay"]:
             optimizer.weight_decay = None
         optimizer.build(self.network.trainable_weights)
@@ -102,12 +96,8 @@ class BuiltInStep(Step):
     def variables(self) -> list[keras.Variable]:
         layers = self.network.body.layers
         rates = [layer.rate for layer in layers if isinstance(layer, VariableDropout)]
-        return [
-            *super().variables,
-            *rates,
-            self._decay,
-            *(self.average.weights if self.average else []),
-        ]
+        averaged = self.average.weights if self.average else []
+        return [*super().variables, *rates, self._decay, *averaged]
 
     def loss(self, inputs: Inputs, targets: Any, shares: Any) -> tuple[Any, Any]:
         outputs = self.network(inputs, training=True)

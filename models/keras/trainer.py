@@ -1,7 +1,7 @@
 """Trains Keras models on a prepared table, in terms that hold for either backend."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -20,24 +20,19 @@ from tuneyard.errors import InputError
 from tuneyard.models.keras import files
 from tuneyard.models.keras.backend import CompiledEpoch, runner_class
 from tuneyard.models.keras.model import KerasModel
-from tuneyard.models.keras.network import (
-    Inputs,
-    built_in_network,
-    column_scaling,
-    named_inputs,
-    passes,
-)
+from tuneyard.models.keras.network import Inputs, built_in_network
 from tuneyard.models.keras.own_model import OwnStep, own_network
 from tuneyard.models.keras.patches import private_seeds
 from tuneyard.models.keras.settings import SETTINGS
-from tuneyard.models.keras.step import BuiltInStep
+from tuneyard.models.keras.step import BuiltInStep, Step
 from tuneyard.models.settings import saved_config
-from tuneyard.models.table.learner import Learner, NewLearner
+from tuneyard.models.table.learner import Learner
 from tuneyard.models.table.trainer import TableTrainer
 
 MAX_PROGRAMS = 12
 MAX_WEIGHTS = 4_000_000
 """With more compiled epochs, or more weights in them, a worker drops them all."""
+_ROWS_PER_PASS = 4096
 _ONE_AT_A_TIME = threading.Lock()
 """Keras's layers store things on themselves during a call, and a user's layers may store more."""
 
@@ -49,14 +44,27 @@ def shuffled_batches(n_rows: int, size: int, seed: int, epoch: int) -> np.ndarra
     return np.pad(order, (0, -n_rows % size), mode="edge").reshape(-1, size)
 
 
-class KerasTrainer(TableTrainer):
-    def __init__(self, worker: WorkerContext, devices: Sequence[Any] = ()) -> None:
-        """`devices` are those that share each batch, if not the worker's GPUs."""
-        super().__init__(worker)
-        self._new_learner = partial(KerasLearner, devices=devices)
+def _column_scaling(config: Config) -> str:
+    """How the encoder scales numbers. Those that are embedded go in as quantiles."""
+    return "standard" if config["scaling"] == "standard" else "quantile"
 
-    def learner_for(self, config: Config) -> NewLearner:
-        return self._new_learner
+
+def input_arrays(rows: Rows, scaling: str) -> Inputs:
+    both = {"numbers": rows.numbers(scaling), "categories": rows.categories}
+    return {name: array for name, array in both.items() if array.shape[1]}
+
+
+def _passes(rows: Rows, scaling: str) -> Iterator[Inputs]:
+    """The rows in parts, so that a forward pass over any number takes bounded memory."""
+    inputs = input_arrays(rows, scaling)
+    n_rows = len(next(iter(inputs.values())))
+    for start in range(0, max(n_rows, 1), _ROWS_PER_PASS):
+        yield {name: x[start : start + _ROWS_PER_PASS] for name, x in inputs.items()}
+
+
+class KerasTrainer(TableTrainer):
+    def learner_for(self, config: Config) -> type[Learner]:
+        return KerasLearner
 
 
 class KerasLearner(Learner):
@@ -64,9 +72,9 @@ class KerasLearner(Learner):
 
     _epoch: CompiledEpoch
 
-    def __init__(self, worker: WorkerContext, data: TableData, devices: Sequence[Any] = ()) -> None:
+    def __init__(self, worker: WorkerContext, data: TableData) -> None:
         super().__init__(worker, data)
-        self._runner = runner_class(worker.backend)(worker.gpus, worker.threads, devices)
+        self._runner = runner_class(worker.backend)(worker.gpus, worker.threads)
         if worker.cache:
             self._runner.share_programs(worker.cache)
         self._encoder, weights = data.encoder, data.weights()
@@ -78,15 +86,45 @@ class KerasLearner(Learner):
         self._epochs: dict[Hashable, CompiledEpoch] = {}
         self._programs: set[Hashable] = set()
 
+    @staticmethod
+    def open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+        """The built-in MLP opens from model.keras; a user's model is built again by their class."""
+        recipe, on_device = files.Recipe.load(folder), _working_device()
+        if recipe.model is None:
+            with on_device():
+                network = keras.saving.load_model(folder / files.MODEL, compile=False)
+        elif model is None:
+            raise InputError(
+                f"The model in {folder} was built by the class {recipe.model}, and needs it to "
+                "predict. Pass that class as `model`."
+            )
+        else:
+            with on_device(), private_seeds():
+                network = own_network(model, encoder, _config_to_build(recipe.config), recipe.seed)
+                files.read_into(network.weights, folder / files.WEIGHTS)
+
+        def predict(rows: Rows) -> np.ndarray:
+            parts = _passes(rows, _column_scaling(recipe.config))
+            with on_device():
+                return np.concatenate([_eagerly(network, part) for part in parts])
+
+        return predict
+
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._config, self._seed = SETTINGS.complete(config), seed
-        self._scaling = column_scaling(self._config)
+        self._scaling = _column_scaling(self._config)
         if self._scaling not in self._inputs:
-            self._inputs[self._scaling] = self._resident(
-                self._arrays(self.data.train) | self._weights
-            )
+            arrays = input_arrays(self.data.train, self._scaling) | self._weights
+            self._inputs[self._scaling] = self._resident(arrays)
         vars(self).pop("_epoch", None)
-        self._epoch = self._built_in_epoch() if self._model is None else self._own_epoch()
+        if self._model:
+            self._runner.free()
+        new_step = partial(OwnStep, self._model) if self._model else BuiltInStep
+        with self._runner.scope():
+            step = new_step(self._encoder, self._config, self._seed)
+        step.weighted = bool(self._weights)
+        # `build` may turn any setting or random draw into a constant, so its trace is not reused.
+        self._epoch = self._runner.compile(step, xla=False) if self._model else self._reused(step)
 
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
         n_rows = len(self.data.train.targets)
@@ -99,17 +137,17 @@ class KerasLearner(Learner):
 
     def outputs(self, rows: Rows) -> np.ndarray:
         if self._scaling not in (parts := self._scored.setdefault(rows, {})):
-            parts[self._scaling] = [self._resident(part) for part in passes(self._arrays(rows))]
+            parts[self._scaling] = [self._resident(part) for part in _passes(rows, self._scaling)]
         return np.concatenate([self._epoch.forward(part) for part in parts[self._scaling]])
 
     def size_and_call(self) -> tuple[int, Callable[[], object]]:
         """Not compiled, as the export is not."""
-        network = self._epoch.step.scored
-        return network.n_weights, partial(_eagerly, network, self._arrays(self.data.train.first()))
+        network, row = self._epoch.step.scored, self.data.train.first()
+        return network.n_weights, partial(_eagerly, network, input_arrays(row, self._scaling))
 
     def save(self, folder: Path) -> None:
         self.write_weights(self.snapshot(), folder)
-        files.write_arrays(folder / files.STATE, [v.numpy() for v in self._other_state()])
+        np.savez(folder / files.STATE, *(variable.numpy() for variable in self._other_state()))
 
     def load(self, folder: Path) -> None:
         self.load_weights(folder)
@@ -119,7 +157,7 @@ class KerasLearner(Learner):
         return [weight.numpy() for weight in self._epoch.step.scored.weights]
 
     def write_weights(self, snapshot: list[np.ndarray], folder: Path) -> None:
-        files.write_arrays(folder / files.WEIGHTS, snapshot)
+        np.savez(folder / files.WEIGHTS, *snapshot)
         self._encoder.save(folder)
 
     def load_weights(self, folder: Path) -> None:
@@ -135,11 +173,9 @@ class KerasLearner(Learner):
             files.read_into(stock.weights, folder / files.WEIGHTS)
             stock.as_one_model(self._encoder).save(folder / files.MODEL)
 
-    def _built_in_epoch(self) -> CompiledEpoch:
+    def _reused(self, step: Step) -> CompiledEpoch:
+        """The built-in MLP's epoch. An earlier trial's serves, if it has the same program."""
         config = self._config
-        with self._runner.scope():
-            step = BuiltInStep(self._encoder, config, self._seed)
-        step.weighted = bool(self._weights)
         xla = self._runner.uses_xla(step, len(self.data.train.targets) // config["batch_size"])
         key = (
             tuple(config["layers"]),
@@ -171,15 +207,6 @@ class KerasLearner(Learner):
             self._runner.free()
         self._programs.add(program)
 
-    def _own_epoch(self) -> CompiledEpoch:
-        # `build` may turn any setting or random draw into a constant, so its trace is not reused.
-        assert self._model is not None
-        self._runner.free()
-        with self._runner.scope():
-            step = OwnStep(self._model, self._encoder, self._config, self._seed)
-        step.weighted = bool(self._weights)
-        return self._runner.compile(step, xla=False)
-
     def _other_state(self) -> list:
         weights = self._epoch.step.scored.weights
         # TensorFlow's epoch lists the `tf.Variable` inside each of Keras's, which is its `value`.
@@ -188,33 +215,6 @@ class KerasLearner(Learner):
 
     def _resident(self, inputs: Inputs) -> Inputs:
         return {name: self._runner.resident(x) for name, x in inputs.items()}
-
-    def _arrays(self, rows: Rows) -> Inputs:
-        return named_inputs(rows.numbers(self._scaling), rows.categories)
-
-
-def open_network(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
-    """The built-in MLP opens from model.keras; a user's model is built again by their class."""
-    recipe, on_device = files.Recipe.load(folder), _working_device()
-    if recipe.model is None:
-        with on_device():
-            network = keras.saving.load_model(folder / files.MODEL, compile=False)
-    elif model is None:
-        raise InputError(
-            f"The model in {folder} was built by the class {recipe.model}, and needs it to "
-            "predict. Pass that class as `model`."
-        )
-    else:
-        with on_device(), private_seeds():
-            network = own_network(model, encoder, _config_to_build(recipe.config), recipe.seed)
-            files.read_into(network.weights, folder / files.WEIGHTS)
-
-    def predict(rows: Rows) -> np.ndarray:
-        inputs = named_inputs(rows.numbers(column_scaling(recipe.config)), rows.categories)
-        with on_device():
-            return np.concatenate([_eagerly(network, part) for part in passes(inputs)])
-
-    return predict
 
 
 def _config_to_build(stored: Config) -> Config:

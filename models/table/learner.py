@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import pkgutil
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.core.family import Config, Scores, Trainer, WorkerContext
+from tuneyard.core.process import importing
 from tuneyard.models.settings import Settings
 
 if TYPE_CHECKING:
@@ -47,15 +49,21 @@ class LearnerKind:
     """Conditions among its own settings, as in `SearchSpace`."""
     portfolio: Mapping[int, Config]
     """Known good settings, by rank. `auto` begins with those of all learners, the lowest first."""
-    new: NewLearner
-    open: Callable[[Path, TableEncoder, type | None], Model]
-    """Opens an exported folder, given its encoder and the user's model class, if any."""
+    learner: type[Learner] | str
+    """Its class, or the import path of a class whose own file imports a framework."""
     file: str
     """A file that its exports hold, and those of no other learner."""
     libraries: tuple[str, ...] = ()
     """The packages that it needs besides Tuneyard's own."""
     device_flags: tuple[str, ...] = ()
     """Which of `gpu` and `backend` have an effect on it."""
+
+    @cached_property
+    def learner_class(self) -> type[Learner]:
+        if not isinstance(self.learner, str):
+            return self.learner
+        with importing():
+            return pkgutil.resolve_name(self.learner)
 
 
 def learner_kinds() -> dict[str, LearnerKind]:
@@ -69,6 +77,11 @@ class Learner(Trainer):
         super().__init__(worker)
         self.data = data
 
+    @staticmethod
+    @abstractmethod
+    def open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+        """Opens an exported folder, given its encoder and the user's model class, if any."""
+
     @abstractmethod
     def outputs(self, rows: Rows) -> np.ndarray:
         """Logits or standardised numbers, for the split's rows or others encoded like them."""
@@ -78,9 +91,6 @@ class Learner(Trainer):
         if self.data.encoder.task == "classification":
             scores["mean_accuracy"] = float((outputs.argmax(axis=1) == targets).mean())
         return scores
-
-
-NewLearner = Callable[[WorkerContext, "TableData"], Learner]
 
 
 def native_inputs(rows: Rows) -> np.ndarray:

@@ -75,12 +75,6 @@ class TablePredictor(Predictor):
     def _answers(
         self, frame: pd.DataFrame, doubts: Doubts, probabilities: bool, unusable: Unusable | None
     ) -> pd.DataFrame:
-        outputs = self._outputs(frame, doubts, unusable)
-        return self._encoder.target.decode(outputs, frame.index, probabilities)
-
-    def _outputs(
-        self, frame: pd.DataFrame, doubts: Doubts, unusable: Unusable | None
-    ) -> np.ndarray:
         outputs, weights = [], []
         for encoder, models in self._groups.values():
             if encoder is self._encoder:
@@ -90,14 +84,15 @@ class TablePredictor(Predictor):
             rows = Rows.encoded(encoder, raws)
             outputs += [encoder.matrix(model(rows)) for model, _ in models]
             weights += [weight for _, weight in models]
-        return self._encoder.target.blend(outputs, weights)
+        target = self._encoder.target
+        return target.decode(target.blend(outputs, weights), frame.index, probabilities)
 
 
 def _open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
     """Opens one model of an export, and so imports only the library that it needs."""
     for kind in learner_kinds().values():
         if (folder / kind.file).exists():
-            return kind.open(folder, encoder, model)
+            return kind.learner_class.open(folder, encoder, model)
     raise InputError(
         f"{folder} holds no model that this Tuneyard knows. Upgrade Tuneyard or, if the export is "
         "damaged, delete best/ and --resume."

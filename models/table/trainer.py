@@ -7,24 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tuneyard.core.family import (
-    Config,
-    Ensemble,
-    Evaluation,
-    Fit,
-    Progress,
-    SavedTrial,
-    Scores,
-    Trainer,
-    WorkerContext,
-)
+from tuneyard.core import family
+from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
 from tuneyard.data.intervals import judge
 from tuneyard.data.table.baselines import start_baselines
 from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, Folds, Model, fold_folder
 from tuneyard.data.table.rows import TableData
 from tuneyard.data.targets import Target
 from tuneyard.models.table.ensemble import greedy_weights, member_folders
-from tuneyard.models.table.learner import DEFAULT_LEARNER, Learner, NewLearner, learner_kinds
+from tuneyard.models.table.learner import DEFAULT_LEARNER, Learner, learner_kinds
 
 _VAL_OUTPUTS = "val.npy"
 
@@ -37,14 +28,14 @@ class TableTrainer(Trainer):
     def __init__(self, worker: WorkerContext) -> None:
         super().__init__(worker)
         self._folds = Folds(worker)
-        self._by_kind: dict[NewLearner, list[Learner]] = {}
+        self._by_kind: dict[type[Learner], list[Learner]] = {}
         """Trials of one kind share their learners, and so what those have compiled or binned."""
         self._val: np.ndarray | None = None
         """The current weights' validation outputs, once they are known."""
 
-    def learner_for(self, config: Config) -> NewLearner:
-        """What makes this trial's learners. By default, the trial's `family` says."""
-        return learner_kinds()[config.get("family", DEFAULT_LEARNER)].new
+    def learner_for(self, config: Config) -> type[Learner]:
+        """The class of this trial's learners. By default, the trial's `family` says."""
+        return learner_kinds()[config.get("family", DEFAULT_LEARNER)].learner_class
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         if (new := self.learner_for(config)) not in self._by_kind:
@@ -53,7 +44,7 @@ class TableTrainer(Trainer):
         for fold, learner in enumerate(self.learners):
             learner.start(config, seed + fold, epochs)
 
-    def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
+    def train_epoch(self, epoch: int, progress: family.Progress | None = None) -> Scores:
         trained, self._val = [learner.train_epoch(epoch) for learner in self.learners], None
         means = {name: sum(one[name] for one in trained) / len(trained) for name in trained[0]}
         return means | self._folds.val_scores(self._val_outputs())
@@ -83,17 +74,10 @@ class TableTrainer(Trainer):
         for learner, own in self._with_folders(folder):
             learner.load(own)
 
-    def test(self) -> Scores | None:
-        return self._folds.test_scores(self._folds.test_outputs(self._models), self._val_outputs())
-
     def size_and_call(self) -> tuple[int, Callable[[], object]]:
-        sizes, calls = zip(
-            *(one.size_and_call() for one in self.learners[self._folds.final]), strict=True
-        )
+        final = self.learners[self._folds.final]
+        sizes, calls = zip(*(learner.size_and_call() for learner in final), strict=True)
         return sum(sizes), lambda: [call() for call in calls]
-
-    def val_fit(self) -> Fit | None:
-        return self._folds.fit(self._val_outputs())
 
     def val_jackknife(self) -> list[float]:
         return self._folds.val_jackknife(self._val_outputs())
@@ -139,7 +123,7 @@ class TableTrainer(Trainer):
         if len(members) > 1:
             tested = [rows for rows in tests.values() if rows is not None]
             test = folds.target.blend(tested, list(weights.values())) if tested else None
-            ensemble = Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
+            ensemble = family.Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
             ours = {"ensemble": (val, test)} | ours
         result = folds.evaluate(ours, pending_baselines.result())
         result.ensemble, result.refitted = ensemble, refits

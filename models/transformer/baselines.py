@@ -16,8 +16,8 @@ from tuneyard.data.text.pretrained import first_line, load_tokenizer
 from tuneyard.data.text.task import PRETRAINED_FOLDER, TOKENIZER_FOLDER, TextData
 from tuneyard.data.text.tokenise import encode_texts
 from tuneyard.errors import TuneyardError
-from tuneyard.models.transformer import hardware, network
-from tuneyard.models.transformer.batches import Rows
+from tuneyard.models.transformer import network
+from tuneyard.models.transformer.batches import Batch, MemoryLimit, Rows
 
 Autocast = Callable[[], AbstractContextManager]
 
@@ -60,22 +60,21 @@ def _embedder(
     body = network.build(None, {}, prepared / PRETRAINED_FOLDER, task, device).base_model
     body = (body.get_encoder() if body.config.is_encoder_decoder else body).to(device).eval()
 
+    def means(pieces: list[Batch]) -> torch.Tensor:
+        found = []
+        for piece in pieces:
+            with autocast():
+                hidden = body(**piece.inputs).last_hidden_state.float()
+            real = piece.inputs["attention_mask"][..., None]
+            found.append((hidden * real).sum(dim=1) / real.sum(dim=1))
+        return torch.cat(found).cpu()
+
     @torch.no_grad()
     def embed(texts: list[str]) -> np.ndarray:
         rows = Rows(encode_texts(tokenizer, [texts], task.max_length), task, device)
-
-        def means(pieces: list[np.ndarray]) -> torch.Tensor:
-            found = []
-            for inputs in (rows.batch(piece).inputs for piece in pieces):
-                with autocast():
-                    hidden = body(**inputs).last_hidden_state.float()
-                real = inputs["attention_mask"][..., None]
-                found.append((hidden * real).sum(dim=1) / real.sum(dim=1))
-            return torch.cat(found).cpu()
-
-        order, memory = np.argsort(-rows.lengths, kind="stable"), hardware.MemoryLimit()
+        order, memory = np.argsort(-rows.lengths, kind="stable"), MemoryLimit()
         batches = np.split(order, range(size, len(order), size))
-        found = [memory.run(means, batch, rows.lengths) for batch in batches]
+        found = [memory.run(means, batch, rows) for batch in batches]
         return torch.cat(found).numpy()[np.argsort(order)]
 
     return embed

@@ -1,14 +1,17 @@
-"""Batches of similar length, cut from rows that stay on the device, and their logits."""
+"""Batches of similar length, cut from rows that stay on the device, with their logits and loss."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from tuneyard.data.text.task import Sequences, Task
+from tuneyard.data.text.task import Sequences, Task, TextData
+from tuneyard.errors import TuneyardError
 from tuneyard.models.transformer import hardware
 
 # Rows are sorted within pools of this many batches: little padding, yet new company each epoch.
@@ -16,6 +19,9 @@ POOL_BATCHES = 50
 
 FILLER = -1
 """The number of a row that only fills up a batch, and the position of an output with no answer."""
+NO_CLASS = -100  # The target that cross_entropy ignores.
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,67 @@ class Rows:
         return Batch(inputs, positions[kept], kept)
 
 
+class Loss:
+    """The loss that the target's `task` chooses. It holds the training targets on the device."""
+
+    def __init__(self, data: TextData, device: torch.device) -> None:
+        values, self._task, self._spread = data.truth, data.target.task, data.target.spread
+        self._weights, self._smoothing = None, data.training.label_smoothing
+        if data.training.balanced and self._task == "multilabel":
+            self._weights = (1 - values).sum(axis=0).clip(1) / values.sum(axis=0).clip(1)
+        elif data.training.balanced:
+            counts = np.bincount(values, minlength=data.target.n_outputs)
+            self._weights = len(values) / np.count_nonzero(counts) / counts.clip(1)
+        if self._weights is not None:
+            self._weights = torch.tensor(self._weights, dtype=torch.float32, device=device)
+        # The extra last target is that of FILLER.
+        held = torch.tensor(np.concatenate([values, np.full_like(values[:1], NO_CLASS)]))
+        self._targets = (held.float() if held.is_floating_point() else held).to(device)
+
+    def __call__(self, logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | int]:
+        """The sum over the answers, and how many of them have the right class."""
+        targets, unwanted = self._targets[positions], positions == FILLER
+        if self._task == "regression":
+            errors = (logits[:, 0] - targets).masked_fill(unwanted, 0)
+            return (errors / self._spread).square().sum(), 0
+        if self._task == "multilabel":
+            each = functional.binary_cross_entropy_with_logits(
+                logits, targets.float(), pos_weight=self._weights, reduction="none"
+            )
+            return each.mean(dim=1).masked_fill(unwanted, 0).sum(), 0
+        loss = functional.cross_entropy(
+            logits, targets, self._weights, reduction="sum", label_smoothing=self._smoothing
+        )
+        return loss, (logits.argmax(1) == targets).sum()
+
+
+class MemoryLimit:
+    """How many tokens one pass may hold. It starts unlimited and halves when memory runs out."""
+
+    tokens: int | None = None
+
+    def run(self, work: Callable[[list[Batch]], Result], numbers: np.ndarray, rows: Rows) -> Result:
+        """Calls `work` with these rows in as few batches as fit. It must be safe to call again."""
+        width = int(rows.lengths[numbers].max())
+        while True:
+            size = len(numbers) if self.tokens is None else max(self.tokens // width, 1)
+            pieces = np.array_split(numbers, -(-len(numbers) // size))
+            try:
+                return work([rows.batch(piece) for piece in pieces])
+            except (RuntimeError, MemoryError) as error:
+                if not hardware.is_out_of_memory(error):
+                    raise
+            # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
+            if len(pieces[0]) == 1:
+                raise TuneyardError(
+                    f"Out of memory on a single row of {width} tokens. "
+                    "Lower --max_length or --concurrency, raise a fractional --gpu, "
+                    "or choose a smaller model."
+                )
+            self.tokens = (len(pieces[0]) + 1) // 2 * width
+            torch.cuda.empty_cache()
+
+
 @dataclass(frozen=True)
 class Work:
     """What is done with each batch of one set of rows. On a batch of FILLER, it changes nothing."""
@@ -127,16 +194,16 @@ def logits_of(
     def fill(batch: Batch) -> None:
         rows.logits[batch.positions] = batch.outputs(network)
 
-    def fill_pieces(pieces: list[np.ndarray]) -> None:
-        for numbers in pieces:
-            fill(rows.batch(numbers))
+    def fill_pieces(pieces: list[Batch]) -> None:
+        for piece in pieces:
+            fill(piece)
 
     network.eval()
     rows.logits.zero_()
     order = _pieces(np.argsort(-rows.lengths, kind="stable"), batch_size)[share]
     answers = rows.logits[:-1]
     replay = replayer and replayer(Work(fill, rows, {"outputs": [answers]}), order)
-    run = replay or partial(hardware.MemoryLimit().run, fill_pieces, lengths=rows.lengths)
+    run = replay or partial(MemoryLimit().run, fill_pieces, rows=rows)
     for numbers in order:
         run(numbers)
     return answers.to("cpu", copy=True).numpy()

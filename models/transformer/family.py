@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import Domain
-from tuneyard.core.family import ModelFamily, Predictor, Prepared, Trainer
+from tuneyard.core.family import ModelFamily, Prepared
 from tuneyard.core.flags import TextFlags
 from tuneyard.core.manifest import UNLISTED_EXPORT
 from tuneyard.models import devices
@@ -20,10 +20,13 @@ _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_lay
 class TransformerFamily(ModelFamily):
     name = "transformer"
     trainable = "tuneyard.trainables.transformer:TransformerTrainable"
+    trainer = "tuneyard.models.transformer.trainer:TransformerTrainer"
+    predictor = "tuneyard.models.transformer.predictor:TransformerPredictor"
     takes_prose = True
     alternatives = "another pretrained model (--model_name_or_path)"
     data_flags = TextFlags
     defaults = SETTINGS.defaults
+    check = SETTINGS.check
     suited = ("lr",)
     listable = ("model_name_or_path", "max_length")
     left_to_models = ("lora", "lr_factor")
@@ -38,16 +41,6 @@ class TransformerFamily(ModelFamily):
         from tuneyard.data.text.prepare import prepare_text
 
         return prepare_text(flags, seed, folder, restore, tags=self.takes_words)
-
-    def trainer_class(self) -> type[Trainer]:
-        from tuneyard.models.transformer.trainer import TransformerTrainer
-
-        return TransformerTrainer
-
-    def predictor_class(self, export: Path) -> type[Predictor]:
-        from tuneyard.models.transformer.predictor import TransformerPredictor
-
-        return TransformerPredictor
 
     def inputs(self, export: Path) -> list[str]:
         from tuneyard.data.text.task import Task
@@ -66,9 +59,6 @@ class TransformerFamily(ModelFamily):
         if task.target.per_word:
             answer = pd.DataFrame({"prediction": [answer["prediction"].tolist()]})
         return pd.DataFrame([dict.fromkeys(task.inputs, "Some text")]), answer
-
-    def check(self, name: str, value: Any) -> Any:
-        return SETTINGS.check(name, value)
 
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         return ("torch", "transformers", "peft")
@@ -90,7 +80,7 @@ class TransformerFamily(ModelFamily):
         if width is None or depth is None:
             return None
         lengths = Sequences.read(tokens_file(data, "train")).lengths
-        rows = min(devices.largest(params, "batch_size", self.defaults["batch_size"]), len(lengths))
+        rows = devices.largest_batch(params, self.defaults, len(lengths))
         # Attention has four square matrices and the feed-forward part eight.
         return devices.too_small(12 * depth * width**2, rows * float(lengths.mean()), "tokens")
 

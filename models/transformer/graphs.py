@@ -6,8 +6,8 @@ that is updated in place, and no kernel's shape may depend on a value.
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -126,11 +126,15 @@ class Graphs:
     def _check(self, work: Work, numbers: np.ndarray, size: int, width: int) -> None:
         """Compares a replay with an eager run of the same batch, from the same state."""
         batch = work.rows.padded(_filled(numbers, size).to(self._device), width)
-        with _without_dropout(self._network):
+        training = self._network.training
+        self._network.eval()  # Without dropout.
+        try:
             # The eager run goes first, and returns its memory before the pool takes any.
             eager = _changes(self._network, work, lambda: work.run(batch))
             replay = self._graph(work, size, width)
             replayed = _changes(self._network, work, lambda: replay(numbers))
+        finally:
+            self._network.train(training)
         if difference := disagreement(replayed, eager):
             raise WrongReplay(f"a replay differed from an eager step {difference}")
         self._checked.add(work.rows)
@@ -138,16 +142,6 @@ class Graphs:
 
 def _filled(numbers: np.ndarray, size: int) -> Tensor:
     return torch.from_numpy(np.append(numbers, np.full(size - len(numbers), FILLER)))
-
-
-@contextmanager
-def _without_dropout(network: nn.Module) -> Iterator[None]:
-    training = network.training
-    network.eval()
-    try:
-        yield
-    finally:
-        network.train(training)
 
 
 def _changes(network: nn.Module, work: Work, run: Callable[[], None]) -> Changes:

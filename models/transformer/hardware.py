@@ -1,18 +1,13 @@
 """What the machine offers: a device, a precision, and only so much memory."""
 
 import logging
-from collections.abc import Callable
-from typing import TypeVar
 
-import numpy as np
 import torch
 
 from tuneyard.data.text.pretrained import first_line
-from tuneyard.errors import TuneyardError, UnfitNode
+from tuneyard.errors import UnfitNode
 from tuneyard.models.devices import memory_share, missing_gpus
 from tuneyard.models.driver import gpu_advice, read_driver
-
-Result = TypeVar("Result")
 
 
 def _advice() -> str:
@@ -82,35 +77,6 @@ def pick_dtype(precision: str, device: torch.device, fast: list[str] | None = No
         logging.getLogger(__name__).warning(message)
         precision = "fp32"
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-
-
-class MemoryLimit:
-    """How many tokens one pass may hold. It starts unlimited and halves when memory runs out."""
-
-    tokens: int | None = None
-
-    def run(
-        self, work: Callable[[list[np.ndarray]], Result], rows: np.ndarray, lengths: np.ndarray
-    ) -> Result:
-        """Calls `work` with the rows in as few pieces as fit. It must be safe to call again."""
-        width = int(lengths[rows].max())
-        while True:
-            size = len(rows) if self.tokens is None else max(self.tokens // width, 1)
-            pieces = np.array_split(rows, -(-len(rows) // size))
-            try:
-                return work(pieces)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
-            if len(pieces[0]) == 1:
-                raise TuneyardError(
-                    f"Out of memory on a single row of {width} tokens. "
-                    "Lower --max_length or --concurrency, raise a fractional --gpu, "
-                    "or choose a smaller model."
-                )
-            self.tokens = (len(pieces[0]) + 1) // 2 * width
-            torch.cuda.empty_cache()
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -6,6 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCardData
+from huggingface_hub.utils import validate_repo_id
+
 from tuneyard.core.manifest import MANIFEST, UNLISTED_EXPORT, exported_files
 from tuneyard.data.text.pretrained import first_line, quiet_hub
 from tuneyard.data.text.task import TASK_FILE, Task
@@ -16,9 +20,6 @@ CARD_FILE = "README.md"
 
 def check_push(repo: str) -> None:
     """Refuses what would fail at the end of a search, without contacting the hub."""
-    from huggingface_hub import get_token
-    from huggingface_hub.utils import validate_repo_id
-
     try:
         validate_repo_id(repo)
     except ValueError as error:
@@ -26,7 +27,7 @@ def check_push(repo: str) -> None:
             f'"{repo}" is not a repository name. Give NAME or OWNER/NAME, in letters, digits, '
             "hyphens, underscores and dots, at most 96 of them."
         ) from error
-    if not get_token():
+    if not huggingface_hub.get_token():
         raise InputError(
             f"Pushing to {repo} needs a Hugging Face token that may write. "
             "Set HF_TOKEN or run `hf auth login`."
@@ -43,19 +44,14 @@ def push(best: Path, repo: str, private: bool = True) -> str:
             "model. Delete its tuneyard.json and --resume, to export it again."
         )
     check_push(repo)
-
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-
     about = json.loads((best / MANIFEST).read_text(encoding="utf-8"))
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
-    files: dict[str, Path | bytes] = {n: best / n for n in names if not _is_litter(Path(n))}
+    files: dict[str, Path | bytes] = {n: best / n for n in names if not _is_litter(n)}
     # With a card's header, a README that the user has put there was written for the Hub.
     if (card := best / CARD_FILE).is_file() and card.read_bytes().startswith(b"---"):
         files[CARD_FILE] = card
     sent = {name.partition("/")[0] for name in files}
-    if left := sorted(
-        n for n in {p.name for p in best.iterdir()} - sent if not _is_litter(Path(n))
-    ):
+    if left := sorted(n for n in {p.name for p in best.iterdir()} - sent if not _is_litter(n)):
         logging.getLogger(__name__).warning(f"Not the model's, so not sent: {', '.join(left)}")
     try:
         with quiet_hub():
@@ -90,13 +86,11 @@ def push(best: Path, repo: str, private: bool = True) -> str:
     return str(created)
 
 
-def _is_litter(path: Path) -> bool:
-    return any(part.startswith(".") or part == "__pycache__" for part in path.parts)
+def _is_litter(name: str) -> bool:
+    return any(part.startswith(".") or part == "__pycache__" for part in Path(name).parts)
 
 
 def model_card(best: Path, repo: str, about: dict[str, Any]) -> str:
-    from huggingface_hub import ModelCardData
-
     header = ModelCardData(tags=["tuneyard"])
     facts = [f"Trial {about['trial']} of a Tuneyard search, after epoch {about['epoch']}."]
     usage = (

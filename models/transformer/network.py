@@ -22,14 +22,9 @@ from transformers import (
 from tuneyard.core.domains import IMPORT
 from tuneyard.core.family import Config
 from tuneyard.data.decisions import Decision
+from tuneyard.data.text import task as layout
 from tuneyard.data.text.pretrained import quiet_transformers
-from tuneyard.data.text.task import (
-    ADAPTERS_FILE,
-    PRETRAINED_FOLDER,
-    TASK_FILE,
-    TOKENIZER_FOLDER,
-    Task,
-)
+from tuneyard.data.text.task import ADAPTERS_FILE, TASK_FILE, Task
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.models.settings import saved_config
 from tuneyard.models.transformer import hardware, lora
@@ -243,8 +238,8 @@ class Weights:
 
     def write(self, folder: Path, prepared: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        shutil.copytree(prepared / TOKENIZER_FOLDER, folder, dirs_exist_ok=True)
-        for source in [prepared / TASK_FILE, *(prepared / PRETRAINED_FOLDER).glob("*.py")]:
+        shutil.copytree(prepared / layout.TOKENIZER_FOLDER, folder, dirs_exist_ok=True)
+        for source in [prepared / TASK_FILE, *(prepared / layout.PRETRAINED_FOLDER).glob("*.py")]:
             shutil.copyfile(source, folder / source.name)
         self.model_config.save_pretrained(folder)
         (folder / SETTINGS_FILE).write_text(json.dumps(self.settings, default=_plain))

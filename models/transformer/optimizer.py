@@ -1,10 +1,10 @@
 """Fused AdamW with clipping, which spends no time on words that training has not met."""
 
 import math
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
 from tuneyard.models.transformer import hardware
@@ -13,6 +13,9 @@ MAX_GRADIENT_NORM = 1.0
 # For fp16, as in torch's GradScaler, which cannot unscale the gradients that SeenRows gathers.
 FIRST_LOSS_SCALE = 2.0**16
 LOSS_SCALE_GROWTH_STEPS = 2000
+
+_Group = list[tuple[Tensor, ...]]
+"""Tensors that one fused call updates, each as (values, gradient, mean, square)."""
 
 
 def rate_factor(step: int, steps: int, warmup: float) -> float:
@@ -58,15 +61,6 @@ class SeenRows:
 
     def scatter(self) -> None:
         self.weight.index_copy_(0, self.rows, self.tensors()[0])
-
-
-@dataclass
-class _Group:
-    """Tensors that one fused call updates, each as (values, gradient, mean, square)."""
-
-    decays: bool
-    unit: float
-    members: list[tuple[Tensor, ...]] = field(default_factory=list)
 
 
 class Optimizer:
@@ -117,13 +111,17 @@ class Optimizer:
     def step(self, wanted: Tensor | bool = True) -> None:
         """Clips the gradients and applies them at `rate`. If not `wanted`, nothing changes."""
         groups = self._groups()
-        norm = _norm(groups).double() / self.loss_scale
+        norms = [
+            get_total_norm([member[1] for member in group], foreach=True) * unit
+            for (_, unit), group in groups.items()
+        ]
+        norm = torch.stack(norms).norm().double() / self.loss_scale
         finite, active = norm.isfinite(), ~self.diverged & wanted
         taken, overflow = active & finite, active & ~finite
         # The fused kernel divides by this as it reads the gradients, so clipping is free.
         divisor = self.loss_scale * (norm / MAX_GRADIENT_NORM).clamp(min=1.0)
-        for group in groups:
-            self._update(group, divisor, taken)
+        for (decays, unit), group in groups.items():
+            self._update(group, decays, unit, divisor, taken)
         if self._seen:
             self._seen.scatter()
         self._steps += taken
@@ -133,7 +131,8 @@ class Optimizer:
             overflow = self.loss_scale < 1
         self.diverged |= overflow
 
-    def _groups(self) -> list[_Group]:
+    def _groups(self) -> dict[tuple[bool, float], _Group]:
+        """By whether they decay, and by their unit."""
         groups: dict[tuple[bool, float], _Group] = {}
         for name, parameter in self._named.items():
             if parameter.grad is None:
@@ -143,23 +142,24 @@ class Optimizer:
             else:
                 member = (parameter, parameter.grad, *self._moments_of(name).unbind())
             decays = parameter.ndim > 1 and parameter not in self._embeddings
-            key = decays, self._units.get(parameter, 1.0)
-            groups.setdefault(key, _Group(*key)).members.append(member)
-        return list(groups.values())
+            groups.setdefault((decays, self._units.get(parameter, 1.0)), []).append(member)
+        return groups
 
     def _moments_of(self, name: str) -> Tensor:
         if name not in self._moments:
             self._moments[name] = self._named[name].new_zeros((2, *self._named[name].shape))
         return self._moments[name]
 
-    def _update(self, group: _Group, divisor: Tensor, taken: Tensor) -> None:
-        values, gradients, means, squares = map(list, zip(*group.members, strict=True))
-        rate, decay = self.rate * group.unit, 0.0
-        if group.decays and self._on_gpu:
+    def _update(
+        self, group: _Group, decays: bool, unit: float, divisor: Tensor, taken: Tensor
+    ) -> None:
+        values, gradients, means, squares = map(list, zip(*group, strict=True))
+        rate, decay = self.rate * unit, 0.0
+        if decays and self._on_gpu:
             # The kernel takes its decay as a Python number, which a graph would keep for good.
             torch._foreach_mul_(values, (1 - self.rate * self._weight_decay * taken).float())
-        elif group.decays:
-            decay = float(self._weight_decay) / group.unit
+        elif decays:
+            decay = float(self._weight_decay) / unit
         adamw(
             values,
             gradients,
@@ -169,7 +169,7 @@ class Optimizer:
             list(self._steps.float().repeat(len(values)).unbind()),
             fused=True,
             capturable=self._on_gpu,
-            grad_scale=(divisor / group.unit).float(),
+            grad_scale=(divisor / unit).float(),
             found_inf=(~taken).float(),
             amsgrad=False,
             beta1=0.9,
@@ -207,9 +207,8 @@ class Optimizer:
         for name, parameter in self._named.items():
             if (moments := state.get(f"moments/{name}")) is None:
                 continue
-            rows = torch.arange(len(parameter)) if parameter.ndim else None
             if name == self._words_name():
-                rows = state.get("seen_rows", rows)
+                rows = state.get("seen_rows", torch.arange(len(parameter)))
                 if self._seen:
                     self._seen.add(rows)
                     for packed, saved in zip(self._seen.tensors()[2:], moments, strict=True):
@@ -221,12 +220,3 @@ class Optimizer:
     def _words_name(self) -> str | None:
         words = getattr(self._network.get_input_embeddings(), "weight", None)
         return next((name for name, p in self._named.items() if p is words), None)
-
-
-def _norm(groups: list[_Group]) -> Tensor:
-    norms = [
-        torch.nn.utils.get_total_norm([member[1] for member in group.members], foreach=True)
-        * group.unit
-        for group in groups
-    ]
-    return torch.stack(norms).norm()

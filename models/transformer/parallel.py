@@ -5,7 +5,6 @@ import os
 import socket
 import uuid
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -18,27 +17,12 @@ from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from tuneyard.core.family import Config, Progress, Scores, WorkerContext
+from tuneyard.models.devices import device_count
 from tuneyard.models.transformer import hardware
-from tuneyard.models.transformer.batches import Rows, logits_of
+from tuneyard.models.transformer.batches import Batch, Rows, logits_of
 from tuneyard.models.transformer.trainer import TransformerTrainer
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
-
-
-@dataclass(frozen=True)
-class Rank:
-    """One of a trial's processes. Rank 0 leads: it alone saves, loads and reports."""
-
-    number: int
-    size: int
-    per_node: int
-    host: str
-    """The address at which the other ranks reach this one."""
-
-    @property
-    def device_index(self) -> int:
-        return self.number % self.per_node
-
 
 Address = str | tuple[str, int]
 """Where ranks find each other: a file, or a host and a port."""
@@ -71,17 +55,6 @@ def connect_store(address: Address) -> distributed.Store:
     return distributed.TCPStore(*address, timeout=_CONNECT_TIMEOUT)
 
 
-def _join_group(store: distributed.Store, rank: Rank, device: torch.device) -> None:
-    """Returns once every rank has called it."""
-    if interface := _interface_of(rank.host):
-        # gloo would take whichever address the host's name resolves to.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if ipaddress.ip_address(rank.host).is_loopback:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, store=store, rank=rank.number, world_size=rank.size)
-
-
 def leave() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
@@ -99,12 +72,6 @@ def _from_leader(value: Any) -> Any:
     return box[0]
 
 
-def _from_each(value: Any) -> list[Any]:
-    values = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
-
-
 def is_broken_link(error: BaseException) -> bool:
     """Whether another rank has gone or cannot be reached, and this one is not at fault."""
     # gloo raises a plain RuntimeError, which names its own source file.
@@ -113,17 +80,18 @@ def is_broken_link(error: BaseException) -> bool:
 
 
 class ParallelTrainer(TransformerTrainer):
-    """One rank. The leader is used like any trainer; for each of its epochs the others `follow`.
+    """One of a trial's processes. Rank 0 leads: it is used like any trainer, and it alone saves.
 
-    They get the trial's settings and state from the leader, so they never read a checkpoint.
+    For each of its epochs the others `follow`. They get the trial's settings and state from it.
     """
 
     packs_words = False  # DistributedDataParallel must know beforehand if a gradient is sparse.
 
-    def __init__(self, worker: WorkerContext, rank: Rank) -> None:
-        super().__init__(worker, rank.device_index)
-        torch.set_num_threads(max(1, worker.threads // rank.per_node))
-        self._rank = rank
+    def __init__(self, worker: WorkerContext, rank: int) -> None:
+        per_node = device_count(worker.gpus)
+        super().__init__(worker, rank % per_node)
+        torch.set_num_threads(max(1, worker.threads // per_node))
+        self._rank, self._n_ranks = rank, worker.nodes * per_node
         self._parallel: DistributedDataParallel | None = None
         self._in_step = self._in_epoch = False
         self._untrained: tuple[Config, int, int] | None = None
@@ -137,11 +105,18 @@ class ParallelTrainer(TransformerTrainer):
             words = np.append(0, sequences.word_numbers + 1)
             self._answers = words[sequences.offsets + sequences.lengths] - words[sequences.offsets]
 
-    def join(self, store: distributed.Store) -> None:
-        """Every rank calls it once, before the first trial."""
-        _join_group(store, self._rank, self._device)
+    def join(self, store: distributed.Store, host: str) -> None:
+        """Every rank calls it once, before the first trial. The others reach this one at `host`."""
+        if interface := _interface_of(host):
+            # gloo would take whichever address the host's name resolves to.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if ipaddress.ip_address(host).is_loopback:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        link = "cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo"
+        distributed.init_process_group(link, store=store, rank=self._rank, world_size=self._n_ranks)
         # Nodes may have different cards, and gradients add up only at one loss scale.
-        offered = _from_each(hardware.fast_precisions(self._device))
+        offered: list[Any] = [None] * self._n_ranks
+        distributed.all_gather_object(offered, hardware.fast_precisions(self._device))
         common = [name for name in offered[0] if all(name in each for each in offered)]
         self._best_dtype = hardware.pick_dtype(self._training.precision, self._device, common)
 
@@ -185,14 +160,17 @@ class ParallelTrainer(TransformerTrainer):
             _copy_leaders([*self.network.parameters(), *self.network.buffers()])
         self._in_step = self._in_epoch = True
         self._untrained = None
-        self._fits = _KnownFits()
+        # Each epoch learns anew what fits, so a resumed trial takes an unbroken one's passes.
+        self._fitted: list[tuple[int, int]] = []
+        """The width and the tokens of passes that did fit in memory."""
+        self._is_first_step = True
         try:
             return super().train_epoch(epoch, progress)
         finally:
             self._in_epoch = False
 
     def _dropout_source(self, random: np.random.Generator) -> np.random.Generator:
-        own = random.spawn(self._rank.size)[self._rank.number]
+        own = random.spawn(self._n_ranks)[self._rank]
         torch.manual_seed(int(own.integers(2**63)))
         return own
 
@@ -203,30 +181,30 @@ class ParallelTrainer(TransformerTrainer):
         may not fit are taken alone first, and the exchange follows in a pass that adds nothing.
         """
         assert self._parallel is not None
-        rank, lengths = self._rank, self._data.train.sequences.lengths
+        lengths = self._train.lengths
         # The exchange takes the mean over ranks.
-        weight = self._optimizer.loss_scale * rank.size / int(self._answers[rows].sum())
-        own = rows[rank.number :: rank.size]
+        weight = self._optimizer.loss_scale * self._n_ranks / int(self._answers[rows].sum())
+        own = rows[self._rank :: self._n_ranks]
         totals = torch.zeros(2, device=self._device)
         self._optimizer.zero_grad()
-        if len(own) and self._fits.holds(lengths[own]):
-            self._pass(self._parallel, self._train.batch(own), weight, totals)
-            return totals
         if len(own):
+            width = int(lengths[own].max())
+            if any(width <= w and width * len(own) <= tokens for w, tokens in self._fitted):
+                return self._backward(self._parallel, [self._train.batch(own)], weight)
             with self._parallel.no_sync():
-                totals = self._memory.run(partial(self._alone, weight), own, lengths)
-        self._fits.next_step()
+                totals = self._memory.run(partial(self._alone, weight), own, self._train)
+        self._is_first_step = False
         idle = self._train.batch(rows[[lengths[rows].argmin()]])
-        self._pass(self._parallel, idle, 0.0, torch.zeros_like(totals))
+        self._backward(self._parallel, [idle], 0.0)
         return totals
 
-    def _alone(self, weight: Tensor, pieces: list[np.ndarray]) -> Tensor:
-        totals = torch.zeros(2, device=self._device)
+    def _alone(self, weight: Tensor, pieces: list[Batch]) -> Tensor:
         self._optimizer.zero_grad()
-        for rows in pieces:
-            self._pass(self._parallel, self._train.batch(rows), weight, totals)
-        if len(pieces) == 1:
-            self._fits.note(self._data.train.sequences.lengths[pieces[0]])
+        totals = self._backward(self._parallel, pieces, weight)
+        # In the first step, the optimizer's state may not have taken its memory yet.
+        if len(pieces) == 1 and not self._is_first_step:
+            n_rows, width = pieces[0].inputs["input_ids"].shape
+            self._fitted.append((width, width * n_rows))
         return totals
 
     def _epoch_totals(self, totals: Tensor) -> Tensor:
@@ -237,32 +215,10 @@ class ParallelTrainer(TransformerTrainer):
     def _logits(self, rows: Rows) -> np.ndarray:
         if not self._in_epoch:
             return super()._logits(rows)
-        share = slice(self._rank.number, None, self._rank.size)
+        share = slice(self._rank, None, self._n_ranks)
         logits = logits_of(self.network, rows, self._training.eval_batch_size, share)
         distributed.all_reduce(torch.from_numpy(logits))
         return logits
-
-
-class _KnownFits:
-    """The sizes of pass that are known to fit in memory.
-
-    Each epoch learns them anew, so that a resumed trial takes the same passes as an unbroken one.
-    """
-
-    def __init__(self) -> None:
-        self._fitted: list[tuple[int, int]] = []
-        self._first_step = True
-
-    def holds(self, lengths: np.ndarray) -> bool:
-        width = int(lengths.max())
-        return any(width <= w and width * len(lengths) <= tokens for w, tokens in self._fitted)
-
-    def note(self, lengths: np.ndarray) -> None:
-        if not self._first_step:  # The optimizer's state may not have taken its memory yet.
-            self._fitted.append((int(lengths.max()), int(lengths.max()) * len(lengths)))
-
-    def next_step(self) -> None:
-        self._first_step = False
 
 
 def _copy_leaders(tensors: Iterable[Tensor]) -> None:

@@ -29,7 +29,7 @@ def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> None:
         return
     with torch.no_grad():
         expected = network.eval()(**probe).logits
-        hook = merge.register_forward_pre_hook(_first_token)
+        hook = merge.register_forward_pre_hook(lambda _, given: tuple(x[:, :1] for x in given))
         try:
             actual = network(**probe).logits
         except (RuntimeError, IndexError, TypeError, ValueError):
@@ -40,10 +40,6 @@ def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> None:
     )
     if not same:
         hook.remove()
-
-
-def _first_token(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(argument[:, :1] for argument in arguments)
 
 
 def skip_padding_checks() -> None:
@@ -63,32 +59,24 @@ def _unchecked_mask(make_mask: Any, *arguments: Any, **options: Any) -> Tensor:
 @contextmanager
 def fast_cpu(random: np.random.Generator) -> Iterator[None]:
     """Cheap dropout, and no denormal numbers, which Adam's moments for rare words decay into."""
+    stock = functional.dropout
+    pools: dict[tuple[float, torch.dtype], Tensor] = {}
+
+    def pooled(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        """Cuts each mask from a random place in one long one: drawing costs more than using it."""
+        if not (training and 0 < p < 1) or inplace:
+            return stock(input, p, training, inplace)
+        key, size = (p, input.dtype), input.numel()
+        if key not in pools or len(pools[key]) < 2 * size:
+            kept = random.random(max(3 * size, SMALLEST_MASK_POOL), np.float32) >= p
+            pools[key] = torch.from_numpy(kept).to(input.dtype).div_(1 - p)
+        start = int(random.integers(len(pools[key]) - size))
+        return input * pools[key][start : start + size].view(input.shape)
+
     # Attention calls the function directly, so replacing nn.Dropout modules would not be enough.
-    with patched(functional, "dropout", _PooledDropout(functional.dropout, random)):
+    with patched(functional, "dropout", pooled):
         torch.set_flush_denormal(True)
         try:
             yield
         finally:
             torch.set_flush_denormal(False)
-
-
-class _PooledDropout:
-    """Cuts each mask from a random place in one long mask: drawing it costs more than using it."""
-
-    def __init__(self, original: Any, random: np.random.Generator) -> None:
-        self._original = original
-        self._random = random
-        self._pools: dict[tuple[float, torch.dtype], Tensor] = {}
-
-    def __call__(
-        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-    ) -> Tensor:
-        if not (training and 0 < p < 1) or inplace:
-            return self._original(input, p, training, inplace)
-        key, size = (p, input.dtype), input.numel()
-        if key not in self._pools or len(self._pools[key]) < 2 * size:
-            kept = self._random.random(max(3 * size, SMALLEST_MASK_POOL), np.float32) >= p
-            self._pools[key] = torch.from_numpy(kept).to(input.dtype).div_(1 - p)
-        pool = self._pools[key]
-        start = int(self._random.integers(len(pool) - size))
-        return input * pool[start : start + size].view(input.shape)

@@ -52,7 +52,11 @@ class TransformerPredictor(Predictor):
         columns = [frame[name] for name in self._columns(frame, "The input")]
         if self.takes_words:
             return self._tag(columns[0], probabilities)
-        logits = self._text_logits(columns, doubts)
+        texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
+        logits, cut = self.logits(texts)
+        empty = [not "".join(row).strip() for row in zip(*texts, strict=True)]
+        doubts.add(f"text that was truncated to {self._task.max_length} tokens", frame.index[cut])
+        doubts.add("no text, whose prediction is a guess", frame.index[empty])
         return self._task.target.decode(logits, frame.index, probabilities)
 
     def predict_chunks(
@@ -71,12 +75,8 @@ class TransformerPredictor(Predictor):
             return words
         return [find_column(name, names, owner) for name in self._task.inputs]
 
-    def logits(self, columns: list[list[Any]]) -> np.ndarray:
-        """For each input column's texts, or for tags its lists of words."""
-        return self._run(columns)[0]
-
-    def _run(self, columns: list[list[Any]]) -> tuple[np.ndarray, np.ndarray]:
-        """The logits, and the positions of the texts that were truncated."""
+    def logits(self, columns: list[list[Any]]) -> tuple[np.ndarray, np.ndarray]:
+        """The logits for columns of texts or of word lists, and the rows that were truncated."""
         limit, cut = self._task.max_length, np.empty(0, np.intp)
         with _ONE_AT_A_TIME, quiet_transformers():
             if self.takes_words:
@@ -88,14 +88,6 @@ class TransformerPredictor(Predictor):
             rows = Rows(sequences, self._task, self._network.device)
             return logits_of(self._network, rows, BATCH_SIZE), cut
 
-    def _text_logits(self, columns: list[pd.Series], doubts: Doubts) -> np.ndarray:
-        texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
-        index, (logits, cut) = columns[0].index, self._run(texts)
-        empty = [not "".join(row).strip() for row in zip(*texts, strict=True)]
-        doubts.add(f"text that was truncated to {self._task.max_length} tokens", index[cut])
-        doubts.add("no text, whose prediction is a guess", index[empty])
-        return logits
-
     def _tag(self, cells: pd.Series, probabilities: bool) -> pd.DataFrame:
         sentences = lists_of(cells)
         distinct = {word for words in sentences for word in words}
@@ -104,7 +96,8 @@ class TransformerPredictor(Predictor):
                 f'"{cells.name}" holds tags, not words. For CoNLL, name the columns as in '
                 "training: --columns tags,tokens."
             )
-        by_word = self._task.target.decode(self.logits([sentences]), None, probabilities)
+        logits, _ = self.logits([sentences])
+        by_word = self._task.target.decode(logits, None, probabilities)
         tags = iter(by_word["prediction"].tolist())
         rows = [[next(tags) for _ in words] for words in sentences]
         return pd.Series(rows, cells.index, object).to_frame("prediction")

@@ -1,6 +1,5 @@
 """For `doctor`: a tiny BERT, trained with every shortcut of this machine and with none."""
 
-import timeit
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from transformers import BertConfig, BertModel, BertTokenizer
 from tuneyard.core.family import WorkerContext
 from tuneyard.core.flags import TextFlags
 from tuneyard.data.text.prepare import prepare_text
-from tuneyard.models.agreement import PathRun
+from tuneyard.models.agreement import PathRun, run_path
 from tuneyard.models.transformer.trainer import TransformerTrainer
 
 _ROWS = 800
@@ -19,19 +18,7 @@ _WORDS = [f"w{number}" for number in range(50)]
 _CONFIG = {"lr": 1e-3, "batch_size": 32}
 
 
-class _Probed(TransformerTrainer):
-    def run(self, name: str) -> PathRun:
-        self.start(_CONFIG, seed=0, epochs=4)
-        before = self._val_logits()
-        self.train_epoch(1)
-        change = self._val_logits() - before
-        seconds = min(timeit.repeat(lambda: self.train_epoch(2), number=1, repeat=3))
-        return PathRun(
-            f"{name} in {self._dtype}".replace("torch.", ""), {"outputs": change}, seconds
-        )
-
-
-class _Plain(_Probed):
+class _Plain(TransformerTrainer):
     """The whole model, step by step, with AdamW on every weight. The precision stays the same."""
 
     packs_words = False
@@ -42,8 +29,14 @@ class _Plain(_Probed):
 
 def train_on_both_paths(folder: Path, gpus: float) -> tuple[PathRun, PathRun]:
     worker = WorkerContext(_prepared(folder), gpus=gpus)
-    fast = _Probed(worker).run("CUDA graphs" if gpus else "the CPU's shortcuts")
-    return fast, _Plain(worker).run("plain steps")
+    fast = _run(TransformerTrainer(worker), "CUDA graphs" if gpus else "the CPU's shortcuts")
+    return fast, _run(_Plain(worker), "plain steps")
+
+
+def _run(trainer: TransformerTrainer, name: str) -> PathRun:
+    trainer.start(_CONFIG, seed=0, epochs=4)
+    name = f"{name} in {trainer._dtype}".replace("torch.", "")
+    return run_path(name, trainer.train_epoch, trainer._val_logits)
 
 
 def _prepared(folder: Path) -> Path:

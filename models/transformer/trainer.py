@@ -13,29 +13,13 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from tuneyard.core.family import (
-    Config,
-    Evaluation,
-    Fit,
-    Progress,
-    SavedTrial,
-    Scores,
-    Trainer,
-    WorkerContext,
-)
+from tuneyard.core import family
+from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
 from tuneyard.data.text.pretrained import first_line
-from tuneyard.data.text.task import PRETRAINED_FOLDER, Part, Task, TextData, Training, base_folder
+from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, TextData, Training, base_folder
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.models.transformer import graphs, hardware, lora, network, patches
-from tuneyard.models.transformer.batches import (
-    FILLER,
-    Batch,
-    Rows,
-    Work,
-    logits_of,
-    training_order,
-)
-from tuneyard.models.transformer.loss import Loss
+from tuneyard.models.transformer import batches, graphs, hardware, lora, network, patches
+from tuneyard.models.transformer.batches import FILLER, Batch, Loss, Rows, Work, logits_of
 from tuneyard.models.transformer.network import Weights
 from tuneyard.models.transformer.optimizer import Optimizer, rate_factor
 from tuneyard.models.transformer.settings import SETTINGS
@@ -72,13 +56,11 @@ class TransformerTrainer(Trainer):
         self._folder, self._scorer = folder, data.scorer(self.worker.metric)
         self._data = data = data.for_refit() if self._refits else data
         self._task, self._training = data.task, data.training
-        self._train, self._loss = self._resident(data.train), Loss(data, self._device)
-        self._val = [self._resident(part) for part in data.val.values()]
-        self._test = self._resident(data.test) if data.test else None
+        self._train = Rows(data.train.sequences, data.task, self._device)
+        self._val = [Rows(part.sequences, data.task, self._device) for part in data.val.values()]
+        self._test = Rows(data.test.sequences, data.task, self._device) if data.test else None
+        self._loss = Loss(data, self._device)
         self._graphs: graphs.Graphs | None = None
-
-    def _resident(self, part: Part) -> Rows:
-        return Rows(part.sequences, self._task, self._device)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         bases = self._training.bases
@@ -106,7 +88,7 @@ class TransformerTrainer(Trainer):
         else:
             self._units = network.class_head_units(self.network)
         self._units |= lora.adapter_units(self.network) if adapts else {}
-        self._memory = hardware.MemoryLimit()
+        self._memory = batches.MemoryLimit()
         self._new_optimizer()
 
     def _release(self) -> None:
@@ -165,9 +147,9 @@ class TransformerTrainer(Trainer):
         torch.manual_seed(int(random.integers(2**63)))
         return random
 
-    def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
+    def train_epoch(self, epoch: int, progress: family.Progress | None = None) -> Scores:
         random = self._seed_torch(epoch)
-        order = training_order(self._train.lengths, self._config["batch_size"], random)
+        order = batches.training_order(self._train.lengths, self._config["batch_size"], random)
         steps, optimizer = self._epochs * len(order), self._optimizer
         self.network.train(self._training.dropout or self.worker.model is not None)
         replay = self._graphs and self._graphs.replayer(self._training_work(), order)
@@ -232,40 +214,32 @@ class TransformerTrainer(Trainer):
 
     def _step(self, batch: Batch) -> None:
         """A whole training step, as a graph holds it. A batch with no answers changes nothing."""
-        self._totals += self._backward([batch])
+        self._totals += self._gradient([batch])
         self._optimizer.step(wanted=batch.answers() > 0)
         self._optimizer.zero_grad()  # The other graphs can use the gradients' memory.
 
     def _learn(self, rows: np.ndarray) -> torch.Tensor:
         """Computes one batch's gradient. Returns its summed loss and its right answers."""
+        return self._memory.run(self._gradient, rows, self._train)
 
-        def backward(pieces: list[np.ndarray]) -> torch.Tensor:
-            return self._backward([self._train.batch(piece) for piece in pieces])
-
-        return self._memory.run(backward, rows, self._train.lengths)
-
-    def _backward(self, batches: list[Batch]) -> torch.Tensor:
-        weight = self._optimizer.loss_scale / sum(batch.answers() for batch in batches)
-        totals = torch.zeros(2, device=self._device)
+    def _gradient(self, pieces: list[Batch]) -> torch.Tensor:
+        weight = self._optimizer.loss_scale / sum(piece.answers() for piece in pieces)
         self._optimizer.zero_grad()
-        for batch in batches:
-            self._pass(self.network, batch, weight, totals)
-        return totals
+        return self._backward(self.network, pieces, weight)
 
-    def _pass(
-        self,
-        module: torch.nn.Module,
-        batch: Batch,
-        weight: torch.Tensor | float,
-        totals: torch.Tensor,
-    ) -> None:
-        """Adds the gradient of the rows' summed loss, times `weight`, and adds to `totals`."""
-        with self._autocast():
-            logits = batch.outputs(module)
-        loss, right = self._loss(logits, batch.positions)
-        (loss * weight).backward()
-        totals[0].add_(loss.detach())
-        totals[1].add_(right)
+    def _backward(
+        self, module: torch.nn.Module, pieces: list[Batch], weight: torch.Tensor | float
+    ) -> torch.Tensor:
+        """Adds the gradient of the summed loss, times `weight`. Returns the same as `_learn`."""
+        totals = torch.zeros(2, device=self._device)
+        for piece in pieces:
+            with self._autocast():
+                logits = piece.outputs(module)
+            loss, right = self._loss(logits, piece.positions)
+            (loss * weight).backward()
+            totals[0].add_(loss.detach())
+            totals[1].add_(right)
+        return totals
 
     def _autocast(self) -> AbstractContextManager:
         if self._dtype == torch.float32:
@@ -306,14 +280,8 @@ class TransformerTrainer(Trainer):
         with self._autocast():
             return self._logits(self._test) if self._test else None
 
-    def test(self) -> Scores | None:
-        return self._scorer.test_scores(self._test_logits(), self._val_logits())
-
     def val_jackknife(self) -> list[float]:
         return self._scorer.val_jackknife(self._scored)
-
-    def val_fit(self) -> Fit | None:
-        return self._scorer.fit(self._val_logits())
 
     def export(self, folder: Path) -> None:
         self._export(folder, self._tuned_task(self._val_logits()))
@@ -373,7 +341,7 @@ class TransformerTrainer(Trainer):
 
         part = next(iter(self._data.val.values()))
         columns = [column[:CHECKED_ROWS] for column in part.inputs()]
-        loaded = TransformerPredictor(folder, self.worker.model, "cpu").logits(columns)
+        loaded, _ = TransformerPredictor(folder, self.worker.model, "cpu").logits(columns)
         batch = self._val[0].batch(np.arange(len(columns[0])))
         kept = batch.positions != FILLER
         ours = task.calibrated(batch.outputs(self.network.eval())[kept].cpu().numpy())

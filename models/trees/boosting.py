@@ -69,11 +69,6 @@ _COMMON: Config = {
 _LEAST_PROBABILITY = 1e-15
 
 
-def rounds_per_step(eta: float) -> int:
-    """A step goes about as far at any learning rate, so that ASHA does not favour the high ones."""
-    return max(1, round(1 / eta))
-
-
 @dataclass(frozen=True)
 class Boosted:
     """For each target, or for the classes together: the model of each step, as LightGBM's text."""
@@ -83,10 +78,6 @@ class Boosted:
     @classmethod
     def read(cls, folder: Path, encoder: TableEncoder) -> Boosted:
         return cls([[file.read_text()] for file in _files(folder, encoder)])
-
-    def write(self, folder: Path, encoder: TableEncoder) -> None:
-        for file, steps in zip(_files(folder, encoder), self.steps, strict=True):
-            file.write_text(_joined(steps))
 
     @cached_property
     def boosters(self) -> list[lightgbm.Booster]:
@@ -125,11 +116,6 @@ def _logits(raw: np.ndarray, encoder: TableEncoder) -> np.ndarray:
     return raw if raw.shape[1] == encoder.n_outputs else np.column_stack([np.zeros(len(raw)), raw])
 
 
-def open_trees(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
-    boosters = Boosted.read(folder, encoder).boosters
-    return lambda rows: _logits(_outputs(boosters, rows, threads=0), encoder)
-
-
 class TreeLearner(Learner):
     """Each step is a new booster with a seed of its own, which starts from the scores so far.
 
@@ -140,6 +126,11 @@ class TreeLearner(Learner):
         super().__init__(worker, data)
         self._binned: dict[int, list[lightgbm.Dataset]] = {}
         self._classes = data.encoder.n_outputs if data.encoder.task == "classification" else 0
+
+    @staticmethod
+    def open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+        boosters = Boosted.read(folder, encoder).boosters
+        return lambda rows: _logits(_outputs(boosters, rows, threads=0), encoder)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._params = _SETTINGS.values(config) | _COMMON | {"num_threads": self.worker.threads}
@@ -154,13 +145,15 @@ class TreeLearner(Learner):
         import lightgbm
 
         train, seed = self.data.train, random.Random(f"{self._seed}/{epoch}").getrandbits(30)
+        # A step goes about as far at any learning rate, so that ASHA does not favour the high ones.
+        rounds = max(1, round(1 / self._params["eta"]))
         boosters, scores = [], []
         for at, dataset in enumerate(self._datasets()):
             before = self._raw.get(train)
             own = before if before is None or self._classes > 2 else before[:, at].copy()
             dataset.set_field("init_score", own)
             booster = lightgbm.Booster(self._params | {"seed": seed}, dataset)
-            for _ in range(rounds_per_step(self._params["eta"])):
+            for _ in range(rounds):
                 booster.update()
             boosters.append(booster)
             scores.append(self._training_outputs(booster))
@@ -213,7 +206,8 @@ class TreeLearner(Learner):
         return self._boosted
 
     def write_weights(self, snapshot: Boosted, folder: Path) -> None:
-        snapshot.write(folder, self.data.encoder)
+        for file, steps in zip(_files(folder, self.data.encoder), snapshot.steps, strict=True):
+            file.write_text(_joined(steps))
 
     def load_weights(self, folder: Path) -> None:
         self._boosted, self._raw = Boosted.read(folder, self.data.encoder), {}
@@ -234,8 +228,7 @@ LIGHTGBM = LearnerKind(
     settings=_SETTINGS,
     ranges=_RANGES,
     portfolio={rank: dict(zip(_RANGES, row, strict=True)) for rank, row in _PORTFOLIO.items()},
-    new=TreeLearner,
-    open=open_trees,
+    learner=TreeLearner,
     file="trees.txt",
     libraries=("lightgbm",),
 )

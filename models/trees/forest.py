@@ -68,12 +68,12 @@ def _read(folder: Path) -> list[np.ndarray]:
         return list(file.values())
 
 
-def open_forest(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
-    trees = _read(folder)
-    return lambda rows: _outputs(_summed(trees, native_inputs(rows)), trees, encoder)
-
-
 class ForestLearner(Learner):
+    @staticmethod
+    def open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+        trees = _read(folder)
+        return lambda rows: _outputs(_summed(trees, native_inputs(rows)), trees, encoder)
+
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._params = FOREST.settings.values(config)
         self._seed = seed
@@ -138,7 +138,6 @@ FOREST = LearnerKind(
         "max_leaf_nodes": Range(low=64, high=1024, log=True, integer=True),
     },
     portfolio={100: {"max_features": 0.7, "max_leaf_nodes": 1024}},
-    new=ForestLearner,
-    open=open_forest,
+    learner=ForestLearner,
     file="forest.npz",
 )

@@ -8,9 +8,17 @@ from pathlib import Path
 from tuneyard.core.family import TrialContext, WorkerContext
 from tuneyard.engine.adapters import ModelAdapter
 from tuneyard.engine.results import as_row
+from tuneyard.models.table.trainer import TableTrainer
 from tuneyard.trainables.base import shared_trainer
 
 EPOCHS, HALFWAY = 4, 2
+
+
+def val_fit(trainer):
+    """As `finish` reports it, without the wait for its baselines."""
+    if isinstance(trainer, TableTrainer):
+        return trainer._folds.fit(trainer._val_outputs())
+    return trainer._scorer.fit(trainer._val_logits())
 
 
 def run(case, config, name, resume=None):
@@ -24,9 +32,8 @@ def run(case, config, name, resume=None):
         if epoch in (HALFWAY, EPOCHS):
             adapter.save(folder / f"{name}-{epoch}")
     (folder / f"{name}.json").write_text(json.dumps(row))
-    (folder / f"{name}-fit.json").write_text(
-        json.dumps(adapter._model.model_trainer.val_fit(), allow_nan=False)
-    )
+    fit = val_fit(adapter._model.model_trainer)
+    (folder / f"{name}-fit.json").write_text(json.dumps(fit, allow_nan=False))
     adapter.close()
 
 

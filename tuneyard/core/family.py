@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -232,17 +233,9 @@ class Trainer(ABC):
         """The current model's number of parameters, and a call that predicts one encoded row."""
         raise InputError("This kind of model measures neither its size nor its prediction time.")
 
-    def test(self) -> Scores | None:
-        """Scores the test rows, if there are any. The names have no `val_` prefix."""
-        return None
-
     def val_jackknife(self) -> list[float]:
         """The ranked metric, with each block of the validation rows left out in turn."""
         return []
-
-    def val_fit(self) -> Fit | None:
-        """How the predictions meet the rows of all validation sets. None if they have diverged."""
-        return None
 
     def finish(
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
@@ -253,7 +246,7 @@ class Trainer(ABC):
         """
         self.load_weights(trials[0].weights)
         self.export(folder)
-        return Evaluation(test=self.test(), fit=self.val_fit())
+        return Evaluation()
 
 
 class Predictor(ABC):
@@ -297,6 +290,9 @@ class ModelFamily(Protocol):
     """Its key in the registry. Search folders and exports store it as their `kind`."""
     trainable: str
     """The import path of its `ModelTrainable`."""
+    trainer: str
+    predictor: str
+    """The import paths of its `Trainer` and its `Predictor`, whose files may import a framework."""
     data_flags: type[SourceFlags]
     """Families with the same flags read the same data, so `--warm_start` works between them."""
     defaults: Config
@@ -342,11 +338,12 @@ class ModelFamily(Protocol):
     def prepare(self, flags: Any, seed: int, folder: Path, restore: Path | None) -> Prepared:
         """Checks the data and writes it into `folder`. `flags` is an instance of `data_flags`."""
 
-    @abstractmethod
-    def trainer_class(self) -> type[Trainer]: ...
+    def trainer_class(self) -> type[Trainer]:
+        self.use_backend(None)
+        return pkgutil.resolve_name(self.trainer)
 
-    @abstractmethod
-    def predictor_class(self, export: Path) -> type[Predictor]: ...
+    def predictor_class(self, export: Path) -> type[Predictor]:
+        return pkgutil.resolve_name(self.predictor)
 
     def loading(self, export: Path) -> AbstractContextManager[None]:
         """Around the import of the user's code in `export` and the making of its predictor."""

@@ -37,8 +37,8 @@ CHANGES = [
 )
 def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, table, batch_size, xla):
     from tuneyard.data.table.rows import TableData
-    from tuneyard.models.keras.network import built_in_network, named_inputs
-    from tuneyard.models.keras.trainer import shuffled_batches
+    from tuneyard.models.keras.network import built_in_network
+    from tuneyard.models.keras.trainer import input_arrays, shuffled_batches
 
     class DenseAdam(keras.optimizers.Adam):
         """Stock Adam treats an embedding's sparse gradient differently from the same one dense."""
@@ -57,7 +57,7 @@ def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, tabl
     logits_loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     loss, metrics = (logits_loss, ["accuracy"]) if table == "sizes" else ("mse", None)
     plain.compile(DenseAdam(config["lr"], weight_decay=0.1), loss, metrics=metrics)
-    inputs = named_inputs(data.train.numbers("standard"), data.train.categories)
+    inputs = input_arrays(data.train, "standard")
     n_rows = len(data.train.targets)
     order = shuffled_batches(n_rows, batch_size, 3, 1).ravel()[:n_rows]
     assert n_rows % batch_size and sorted(order) == list(range(n_rows))

@@ -24,3 +24,13 @@ def make_trainer(tiny_model, reviews_csv, names_conll, topics_jsonl, tmp_path_fa
         return TransformerTrainer(WorkerContext(folder, model, gpus=gpus)), prepared
 
     return make
+
+
+@pytest.fixture
+def tested():
+    """What `finish` would report of a trainer's current weights."""
+
+    def scores(trainer):
+        return trainer._scorer.test_scores(trainer._test_logits(), trainer._val_logits())
+
+    return scores

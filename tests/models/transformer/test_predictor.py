@@ -53,7 +53,9 @@ def test_pipeline_agrees_with_predict_alone_and_in_a_batch(exported, request, ki
             assert list(together["prediction"]) == list(answers["label"])
 
 
-def test_several_labels_score_alike_in_the_trial_predict_and_pipeline(exported, topics_jsonl):
+def test_several_labels_score_alike_in_the_trial_predict_and_pipeline(
+    exported, topics_jsonl, tested
+):
     from sklearn.metrics import f1_score
     from transformers import pipeline
 
@@ -66,12 +68,12 @@ def test_several_labels_score_alike_in_the_trial_predict_and_pipeline(exported, 
     truth, given = ([[x in row for x in labels] for row in each] for each in (rows.labels, theirs))
     for mean in ("micro", "macro"):
         assert (
-            1 > trainer.test()[f"{mean}_f1"] == pytest.approx(f1_score(truth, given, average=mean))
+            1 > tested(trainer)[f"{mean}_f1"] == pytest.approx(f1_score(truth, given, average=mean))
         )
 
 
 @pytest.mark.parametrize("threshold", [0.6, "best"])
-def test_the_threshold_goes_with_the_model(exported, reviews_csv, threshold):
+def test_the_threshold_goes_with_the_model(exported, reviews_csv, threshold, tested):
     slow = {"lr": 5e-4}
     predictor, trainer = exported(config=slow, threshold=threshold, test=str(reviews_csv))
     rows = pd.read_csv(reviews_csv)
@@ -79,7 +81,7 @@ def test_the_threshold_goes_with_the_model(exported, reviews_csv, threshold):
     cut = json.loads((predictor.folder / "text_task.json").read_text())["folded"]["threshold"]
     assert (given["prediction"] == "sad").equals(given["probability_sad"] > cut)
     assert not (given["prediction"] == "sad").equals(given["probability_sad"] > 0.5)
-    assert (given["prediction"] == rows["label"]).mean() == trainer.test()["accuracy"]
+    assert (given["prediction"] == rows["label"]).mean() == tested(trainer)["accuracy"]
 
 
 def test_pipeline_agrees_on_tags(exported):
@@ -156,14 +158,14 @@ class DeepHead(TransformerModel):
         return model
 
 
-def test_a_users_model_predicts_as_it_was_trained(exported, reviews_csv):
+def test_a_users_model_predicts_as_it_was_trained(exported, reviews_csv, tested):
     from torch import nn
 
     config = {"width": 7, "activation": nn.Tanh}
     predictor, trainer = exported("number", DeepHead, 2, config, test=str(reviews_csv))
     frame = pd.read_csv(reviews_csv)
     error = (predictor.predict(frame)["prediction"] - frame["year"]).abs().mean()
-    assert error == pytest.approx(trainer.test()["mae"], abs=1e-3)
+    assert error == pytest.approx(tested(trainer)["mae"], abs=1e-3)
     with pytest.raises(InputError, match="for another model"):
         type(predictor)(predictor.folder)
 

@@ -30,12 +30,12 @@ class NoDropout(TransformerModel):
 
 
 @pytest.mark.parametrize("kind", ["classes", "pairs", "number", "multilabel", "tags"])
-def test_each_kind_learns_and_reports_the_promised_metrics(make_trainer, kind, capfd):
+def test_each_kind_learns_and_reports_the_promised_metrics(make_trainer, kind, capfd, tested):
     trainer, prepared = make_trainer(kind)
     last = train(trainer, 12 if kind == "multilabel" else 6)[-1]
     assert list(last) == prepared.metrics
     assert last[prepared.metric] > 0.9
-    assert trainer.test()[prepared.metric.removeprefix("val_")] > 0.9
+    assert tested(trainer)[prepared.metric.removeprefix("val_")] > 0.9
     assert capfd.readouterr() == ("", "")
     if kind == "number":  # The targets lie around 2005, and spread by 5.
         assert last["val_rmse"] < 2.5
@@ -242,18 +242,18 @@ def test_progress_counts_the_batches(make_trainer):
 
 
 @pytest.mark.parametrize("kind", ["classes", "number"])
-def test_restore_continues_from_the_snapshot(make_trainer, kind, tmp_path):
+def test_restore_continues_from_the_snapshot(make_trainer, kind, tmp_path, tested):
     trainer, _ = make_trainer(kind)
     train(trainer, 1)
-    snapshot, expected = trainer.snapshot(), trainer.test()
+    snapshot, expected = trainer.snapshot(), tested(trainer)
     train(trainer, 1, seed=1)
     trainer.write_weights(snapshot, tmp_path)
 
     restored, _ = make_trainer(kind, restore=tmp_path)
     restored.start(CONFIG, 5, 1)
-    assert restored.test() == expected
+    assert tested(restored) == expected
     restored.load_weights(tmp_path)
-    assert restored.test() == expected
+    assert tested(restored) == expected
     for flags in [{"max_length": 9}, {"labels": "sad,happy"}, {"model_name_or_path": "a/b"}]:
         with pytest.raises(InputError, match="conflicts with the model of --restore"):
             make_trainer(kind, restore=tmp_path, **flags)
