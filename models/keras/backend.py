@@ -74,7 +74,7 @@ class EpochRunner(Protocol):
 
     def free(self) -> None:
         """Returns the memory of compiled epochs that nothing refers to."""
-        gc.collect()  # A model and its trace are full of cycles.
+        gc.collect()  # A program lives as long as its model and trace, which are full of cycles.
 
 
 def installed() -> list[str]:

@@ -82,12 +82,13 @@ class KerasFamily(ModelFamily):
     def rank_backends(
         self, wanted: str, model: type | None, imports: Collection[str], gpu: bool
     ) -> list[str]:
-        present, name = backend.installed(), "jax" if wanted == "auto" else wanted
+        present = backend.installed()
         if wanted == "auto" and present:
             # Only a trial build shows whether a user's model runs on JAX. A GPU's check makes one.
             is_untried = (model is not None or "keras" in imports) and not gpu
             needs_tensorflow = "tensorflow" in imports or is_untried
             return ["tensorflow"] if needs_tensorflow and "tensorflow" in present else present
+        name = "jax" if wanted == "auto" else wanted
         if name not in present:
             raise InputError(
                 f"The {name} backend is not installed. Install it with `pip install {name}`, or "

@@ -84,6 +84,7 @@ class JaxRunner(EpochRunner):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
+        """JAX needs none, but an error inside may mean that the model needs TensorFlow."""
         try:
             yield
         except Exception as error:

@@ -82,7 +82,8 @@ def is_broken_link(error: BaseException) -> bool:
 class ParallelTrainer(TransformerTrainer):
     """One of a trial's processes. Rank 0 leads: it is used like any trainer, and it alone saves.
 
-    For each of its epochs the others `follow`. They get the trial's settings and state from it.
+    For each of its epochs the others `follow`. They get the trial's settings and state from it,
+    so they never read a checkpoint.
     """
 
     packs_words = False  # DistributedDataParallel must know beforehand if a gradient is sparse.
