@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 from tuneyard.core.family import WorkerContext
-from tuneyard.models.keras.backend import prefer
+from tuneyard.models.keras.backend import prefer, runner_class
 from tuneyard.models.keras.model import KerasModel
 
 
@@ -109,7 +109,14 @@ def _trainer(data, devices, model):
     from tuneyard.models.keras.trainer import KerasTrainer
 
     cpus = backend.devices("cpu") if on_jax() else ["CPU:0", "CPU:1", "CPU:2"]
-    return KerasTrainer(WorkerContext(data, model), cpus[:devices])
+    runner = functools.partial(runner_class(), devices=cpus[:devices])
+
+    class OnCpus(KerasTrainer):
+        def start(self, config, seed, epochs):
+            with mock.patch("tuneyard.models.keras.trainer.runner_class", lambda wanted: runner):
+                super().start(config, seed, epochs)
+
+    return OnCpus(WorkerContext(data, model))
 
 
 def jax_program(data, devices, config):

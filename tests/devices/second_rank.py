@@ -7,9 +7,9 @@ _trainer = None
 
 
 def seated(data, model, rank):
-    from tuneyard.models.transformer.parallel import ParallelTrainer, Rank
+    from tuneyard.models.transformer.parallel import ParallelTrainer
 
-    return ParallelTrainer(WorkerContext(data, model), Rank(rank, 2, 1, HOST))
+    return ParallelTrainer(WorkerContext(data, model, nodes=2), rank)
 
 
 def join(data, model, place):
@@ -18,7 +18,7 @@ def join(data, model, place):
     global _trainer
     parallel.leave()
     _trainer = seated(data, model, 1)
-    _trainer.join(parallel.connect_store(place))
+    _trainer.join(parallel.connect_store(place), HOST)
 
 
 def follow():

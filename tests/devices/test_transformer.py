@@ -26,7 +26,7 @@ def two_ranks(child, texts, tmp_path_factory):
         meeting, place = parallel.open_store(host, tmp_path_factory.mktemp("meeting"))
         joined = child.submit(second_rank.join, texts[kind], Recording, place)
         leader = second_rank.seated(texts[kind], Recording, 0)
-        leader.join(meeting)
+        leader.join(meeting, second_rank.HOST)
         joined.result(60)
         lead = leader.train_epoch
 

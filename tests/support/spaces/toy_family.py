@@ -43,18 +43,14 @@ class ConstantPredictor(Predictor):
 class Constant(ModelFamily):
     name = "constant"
     trainable = "toy_family:ConstantTrainable"
+    trainer = "toy_family:ConstantTrainer"
+    predictor = "toy_family:ConstantPredictor"
     data_flags = SourceFlags
     defaults = {"rate": 0.5}
 
     def prepare(self, flags, seed, folder, restore):
         (folder / "rows.csv").write_text(text := Path(flags.data).read_text())
         return Prepared(text, {"train_rows": text.count("\n") - 1}, ["val_loss"], "val_loss")
-
-    def trainer_class(self):
-        return ConstantTrainer
-
-    def predictor_class(self, export):
-        return ConstantPredictor
 
     def inputs(self, export):
         return []

@@ -12,6 +12,11 @@ def inputs(rows):
 
 
 class RidgeLearner(Learner):
+    @staticmethod
+    def open(folder, encoder, model):
+        weights = np.load(folder / RIDGE.file)
+        return lambda rows: inputs(rows) @ weights
+
     def start(self, config, seed, epochs):
         settings = RIDGE.settings.values(config)
         self.penalty = settings["penalty"] if settings["penalised"] else 0
@@ -34,11 +39,6 @@ class RidgeLearner(Learner):
         self.weights = np.load(folder / RIDGE.file)
 
 
-def open_ridge(folder, encoder, model):
-    weights = np.load(folder / RIDGE.file)
-    return lambda rows: inputs(rows) @ weights
-
-
 RIDGE = LearnerKind(
     name="ridge",
     settings=Settings(penalised=(True, switch), penalty=(1.0, POSITIVE)),
@@ -48,7 +48,6 @@ RIDGE = LearnerKind(
     },
     only_if={"penalty": {"penalised": True}},
     portfolio={15: {"penalised": True, "penalty": 0.1}},
-    new=RidgeLearner,
-    open=open_ridge,
+    learner=RidgeLearner,
     file="ridge.npy",
 )
