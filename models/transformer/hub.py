@@ -30,7 +30,8 @@ def check_push(repo: str) -> None:
     if not huggingface_hub.get_token():
         raise InputError(
             f"Pushing to {repo} needs a Hugging Face token that may write. "
-            "Set HF_TOKEN or run `hf auth login`."
+            "Set HF_TOKEN or run `hf auth login`.",
+            flag="HF_TOKEN",
         )
 
 

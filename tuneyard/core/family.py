@@ -369,10 +369,6 @@ class ModelFamily(Protocol):
         """The flags that have no effect on any trial with these hyperparameters."""
         return ()
 
-    def baselines(self, data: Path) -> Baselines:
-        """Simple models to set beside the winner, unless the trainer's `finish` has some."""
-        return {}
-
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         """The packages that it needs besides Tuneyard's own, the framework first."""
         return ()

@@ -222,10 +222,8 @@ class ModelAdapter(ClassAdapter):
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
     ) -> Evaluation:
         """Turns what `write_best` wrote into `best/`, as `Trainer.finish` describes."""
-        family = self._instance.model_family
         found = self._instance.model_trainer.finish(trials, folder, deadline)
-        found.inputs = family.inputs(folder)
-        found.baselines = found.baselines or family.baselines(self._context.worker.data)
+        found.inputs = self._instance.model_family.inputs(folder)
         return found
 
 
