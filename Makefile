@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/python tune_main.py a
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) --fork-server
 
 quick: install
 	$(PYTEST) -m "not slow"

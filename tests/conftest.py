@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import runpy
@@ -13,12 +14,24 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 # Many images set it, and then each of the tests' hundreds of processes compiles Tuneyard afresh.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Idle threads of torch, LightGBM and NumPy would spin on the core that the other tests need.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 SITE = Path(__file__).parent / "support" / "site"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SITE)]))
 runpy.run_path(str(SITE / "sitecustomize.py"))
 
+LONG_FILES = ("test_kills.py", "test_jobs.py", "test_serving.py", "test_contract.py")
+"""They run first, so that pytest's two processes end together."""
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONG_FILES)
+
 
 def pytest_runtest_setup(item):
+    # Each `gc.collect` in a test would otherwise spend a second on the frameworks' objects.
+    gc.collect()
+    gc.freeze()
     if item.get_closest_marker("gpu"):
         from tuneyard.engine.cluster import this_machine
 
@@ -56,6 +69,12 @@ def shop_files(tmp_path_factory):
         frame.loc[rng.random(rows) < 0.05, "area"] = np.nan
         frame.to_csv(folder / f"{name}.csv", index=False)
     return {"data": folder / "train.csv", "val": folder / "val.csv", "test": folder / "test.csv"}
+
+
+@pytest.fixture
+def fresh_processes(monkeypatch):
+    """No process that this test starts is a fork of `support/fork_server.py`."""
+    monkeypatch.delenv("TEST_FORK_SERVER", raising=False)
 
 
 @pytest.fixture

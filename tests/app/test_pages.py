@@ -84,6 +84,14 @@ def command_on(page):
     return " ".join(page.get_by_test_id("stCode").last.inner_text().replace("\\\n", "").split())
 
 
+def expect_in_command(page, words):
+    """The page may still be drawn for the step before, so this looks until it is not."""
+    expect(page.get_by_test_id("stCode").last).to_contain_text(
+        re.compile(r"[\s\\]+".join(map(re.escape, words.split())))
+    )
+    settle(page)
+
+
 def assert_only_text(page):
     main = page.get_by_test_id("stMain")
     assert main.locator("img, .katex, a[href*='f.org']").count() == 0
@@ -101,7 +109,7 @@ def test_a_search_goes_from_the_form_to_a_prediction(app, home, page):
     expect(page.get_by_role("alert").first).to_contain_text('--trials cannot be "many"')
     write(page, "Trials", 2)
     expect(page.get_by_role("alert")).to_have_count(0)
-    assert "auto --target raining --drop precip --stop 2 --layers '[128,128]'" in command_on(page)
+    expect_in_command(page, "auto --target raining --drop precip --stop 2 --layers '[128,128]'")
 
     press(page, "Start search")
     expect(state(page)).to_have_text("finished")
@@ -243,11 +251,12 @@ def test_a_typed_name_is_taken_exactly_with_enter_or_without(app, home, page):
     (home / "wines.csv").write_bytes(WINES)
     visit(page, app.link(data="wines.csv"))
     write(page, "Columns to predict", "pH")
+    expect_in_command(page, "--target pH")
     box(page, "Columns to leave out").fill("alphabet")
     page.get_by_role("heading", name="Data").click()
-    expect(page.get_by_test_id("stCode").last).to_contain_text("--drop alphabet")
+    expect_in_command(page, "--drop alphabet")
     take(page, "Columns to leave out", "sulphates")
-    assert "--target pH --drop alphabet,sulphates" in command_on(page)
+    expect_in_command(page, "--target pH --drop alphabet,sulphates")
     # The lists that are left take no typing, so none can be dropped.
     for closed in page.get_by_role("combobox").filter(visible=True).all():
         closed.press_sequentially("ra")

@@ -1,11 +1,10 @@
 """A machine whose GPU Ray counts, and the framework cannot use."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from support.running import status
+from support.running import FORKED_PYTHON, status
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +32,7 @@ main()
 def search(shop_files, *flags):
     Path("blind.py").write_text(SPACE)
     flags = [*flags, "--data", shop_files["data"], "--target", "rent", "--output", "s"]
-    command = [sys.executable, "-c", PROGRAM, "blind.py", "--gpu", "1", *flags]
+    command = [*FORKED_PYTHON, "-c", PROGRAM, "blind.py", "--gpu", "1", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     return done.returncode, " ".join((done.stdout + done.stderr).split())
 

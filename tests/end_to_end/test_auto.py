@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from ray import tune
 from sklearn import metrics
-from support.running import ROOT, as_flags, assert_mirrored, status, tuneyard_run
+from support.running import FORKED_PYTHON, ROOT, as_flags, assert_mirrored, status, tuneyard_run
 
 import tuneyard
 from tuneyard.cli.main import run
@@ -72,7 +72,7 @@ def test_ensemble_of_both_families_is_one_model_to_predict_mlflow_and_the_report
 
     shutil.copytree(results.folder / "best", "alone")
     files = ["--data", bands["test"], "--output", "out.csv"]
-    assert tuneyard_run("predict", "alone", *files, "--probabilities").stderr == ""
+    assert tuneyard_run("predict", "alone", *files, "--probabilities", fresh=True).stderr == ""
     rows = pd.read_csv("out.csv")
     assert log_loss(rows) == pytest.approx(blend["test"]["loss"], rel=1e-5)
     assert (rows["prediction"] == rows["band"]).mean() == pytest.approx(blend["test"]["accuracy"])
@@ -80,7 +80,7 @@ def test_ensemble_of_both_families_is_one_model_to_predict_mlflow_and_the_report
     parent = assert_mirrored(uri, results.folder)
     assert parent.data.metrics["test_loss"] == pytest.approx(blend["test"]["loss"])
     model = f"runs:/{parent.info.run_id}/model"
-    subprocess.run([sys.executable, "-c", SERVE, uri, model, bands["test"]], check=True)
+    subprocess.run([*FORKED_PYTHON, "-c", SERVE, uri, model, bands["test"]], check=True)
     np.testing.assert_allclose(pd.read_csv("served.csv")["confidence"], rows["confidence"], 1e-5)
     page = (results.folder / "report.html").read_text()
     assert all(words in page for words in ("An ensemble of", "Calibration", "columns matter"))

@@ -4,11 +4,10 @@ import json
 import runpy
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from support.running import ROOT, status
+from support.running import FORKED_PYTHON, ROOT, status
 
 import tuneyard
 from tuneyard.cli.main import run
@@ -56,7 +55,7 @@ def test_tuner_script_learns_and_restores(monkeypatch, capsys):
 
 
 def test_script_learns_and_goes_on_from_its_checkpoint():
-    program = [sys.executable, str(EXAMPLES / "torch_script.py"), "--epochs", "4"]
+    program = [*FORKED_PYTHON, str(EXAMPLES / "torch_script.py"), "--epochs", "4"]
     command = shlex.join([*program, "--lr", "{lr}", "--checkpoint", "{checkpoint}"])
     flags = ["--lr", "0.03", "--metric", "val_loss", "--output", "s", *FLAGS]
     assert run(["script", command, *flags]) == 0

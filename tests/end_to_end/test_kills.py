@@ -45,14 +45,16 @@ SCRIPT = f"{sys.executable} {SPACES}/walk_script.py " + (
     "{lr} {seed} {checkpoint} {trial_dir} {log} {pause}"
 )
 CODES = {
-    "class": [SPACES / "walk.py", "--pause=0.03"],
-    "function": [SPACES / "walk_function.py", "--pause=0.03"],
+    "class": [SPACES / "walk.py"],
+    "function": [SPACES / "walk_function.py"],
     "script": ["script", SCRIPT, "--pause=0.2", "--metric=val_loss", "--dashboard=false"],
-    "jax": [SPACES / "counted_keras.py", "--pause=0.03", "--backend=jax"],
-    "tensorflow": [SPACES / "counted_keras.py", "--pause=0.03", "--backend=tensorflow"],
-    "auto": [SPACES / "counted_auto.py", "--pause=0.03", "--drop=band"],
+    "jax": [SPACES / "counted_keras.py", "--backend=jax"],
+    "tensorflow": [SPACES / "counted_keras.py", "--backend=tensorflow"],
+    "auto": [SPACES / "counted_auto.py", "--drop=band"],
     "text": [SPACES / "counted_text.py"],
 }
+SLOWED = ("class", "function", "jax", "tensorflow", "auto")
+"""These pause in each epoch while they are being killed. The script always does."""
 
 if os.environ.get("TUNEYARD_KILLS") == "long":
     CASES = [(code, name, 12) for code in ("class", "function") for name in SCHEDULES]
@@ -113,6 +115,8 @@ def kill(arguments, after_commits, delay, number):
 def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files, tmp_path, request):
     flags = SCHEDULES[schedule] | {"concurrency": 1, "checkpoint_freq": EVERY, "stop": 18}
     flags |= shop_files | {"target": "rent"} if code in ("jax", "tensorflow", "auto") else {}
+    if code == "script":  # Under a forked worker, its processes would not be the search's family.
+        request.getfixturevalue("fresh_processes")
     if code == "auto":
         del flags["val"]  # It has folds.
     if code == "text":
@@ -129,6 +133,8 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
     if Path("earlier").exists():
         Path("earlier").rename("lessons")
 
+    if code in SLOWED:
+        start.append("--pause=0.03")
     # On a fast machine a search may end before its last kills. Another one then takes those.
     chance = random.Random(f"{code}/{schedule}")
     for attempt in range(1, 7):

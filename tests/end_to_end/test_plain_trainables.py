@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from ray import tune
-from support.running import ROOT, SPACES, WALK, assert_mirrored, numbers, status
+from support.running import ROOT, SPACES, WALK, assert_mirrored, numbers, status, tuneyard_run
 
 import tuneyard
 from tuneyard.store.folder import SearchFolder
@@ -44,18 +44,19 @@ def test_each_fault_ends_its_own_trial_only(tmp_path, capsys):
     assert_mirrored(uri, "s")
 
 
-@on_ray
-def test_framework_that_a_later_trial_imports_is_no_leak():
-    tuneyard.search(
-        WALK, fault="late_import", schedule="random", trials=3, concurrency=1, output="s"
-    )
+# What counts as a leak depends on a worker's size, and a forked one is large from the start.
+ONE_WORKER = ["--schedule=random", "--concurrency=1", "--output=s"]
+
+
+def test_framework_that_a_later_trial_imports_is_no_leak(fresh_processes):
+    tuneyard_run(WALK, "--fault=late_import", "--trials=3", *ONE_WORKER)
     assert [trial["history"][2]["leaked"] for trial in status("s")["trials"]] == [1, 2, 3]
 
 
-def test_worker_is_reused_until_it_has_leaked_too_much(capsys):
-    tuneyard.search(WALK, fault="leak", schedule="random", trials=4, concurrency=1, output="s")
+def test_worker_is_reused_until_it_has_leaked_too_much(fresh_processes):
+    said = tuneyard_run(WALK, "--fault=leak", "--trials=4", *ONE_WORKER).stdout
     assert [trial["history"][2]["leaked"] for trial in status("s")["trials"]] == [1, 2, 3, 1]
-    assert "lost its worker" not in capsys.readouterr().out
+    assert "lost its worker" not in said
 
 
 def test_three_failures_stop_the_search_and_a_mended_file_resumes_it(tmp_path):

@@ -44,7 +44,8 @@ def test_winner_beats_the_trivial_baseline_and_a_nan_trial_diverges(rents):
 def test_predict_and_mlflow_reproduce_the_leaderboard_in_new_processes(rents, shop_files):
     results, uri = rents
     shutil.copytree(results.folder / "best", "alone")
-    done = tuneyard_run("predict", "alone", "--data", shop_files["val"], "--output", "out.csv")
+    files = ["--data", shop_files["val"], "--output", "out.csv"]
+    done = tuneyard_run("predict", "alone", *files, fresh=True)
     assert done.stderr == ""
     predicted = pd.read_csv("out.csv")
     rmse = np.sqrt(((predicted["prediction"] - predicted["rent"]) ** 2).mean())

@@ -13,16 +13,21 @@ from tuneyard.store.results import status_json
 ROOT = Path(__file__).parents[2]
 SPACES = Path(__file__).parent / "spaces"
 WALK = SPACES / "walk.py"
+FORKED_PYTHON = [sys.executable, "-X", "fork"]
+"""Runs a file, `-c` or `-m`. Not for a test of imports, of signals or of the process tree."""
 
 
 def program(*arguments):
     return [sys.executable, str(ROOT / "tune_main.py"), *map(str, arguments)]
 
 
-def tuneyard_run(*arguments, expect=0, **options):
-    done = subprocess.run(
-        program(*arguments), capture_output=True, text=True, timeout=600, **options
-    )
+def tuneyard_run(*arguments, expect=0, fresh=False, **options):
+    """Runs the program to its end, in a process of its own.
+
+    Under `--fork-server` that process has imported the libraries already, unless it is `fresh`.
+    """
+    command = program(*arguments) if fresh else [*FORKED_PYTHON, *program(*arguments)[1:]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == expect, done.stdout + done.stderr
     return done
 
@@ -40,6 +45,7 @@ def numbers(folder):
     found = status(folder)
     for entry in [found["best"], *found["trials"]]:
         del entry["config"]["log"]
+        entry["config"].pop("pause", None)  # Only a search that is to be killed needs one.
         for row in [entry.get("metrics") or {}, *entry.get("history", ())]:
             row.pop("rows_per_second", None)  # A measure of time.
     best = local_copy(place(folder) / "best")

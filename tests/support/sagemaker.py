@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 from support.cluster import SUPPORT
+from support.forks import fork_variables
 from support.nodes import kill_families
 from support.running import ROOT
 from tuneyard.core.s3 import download, place
@@ -42,6 +43,7 @@ class Container:
         python, script = request["AlgorithmSpecification"]["ContainerEntrypoint"]
         assert python == "python3"
         env = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+        env |= fork_variables()
         env |= request["Environment"] | {
             "PATH": os.environ["PATH"],
             "HOME": str(self.root / "home"),

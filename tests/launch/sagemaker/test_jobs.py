@@ -44,7 +44,10 @@ def test_two_hosts_are_interrupted_and_go_on_with_no_committed_epoch_lost(
             launcher.wait_until(lambda: "Starting" in launcher.said())
             (job,) = sagemaker.jobs
             shutil.rmtree(home)
-            job.start()
+            with pytest.MonkeyPatch.context() as patch:
+                # The sockets of a forked process would not be found among its container's.
+                patch.delenv("TEST_FORK_SERVER", raising=False)
+                job.start()
             meeting = place(output) / "sagemaker" / job.request["TrainingJobName"] / "head.json"
 
             def epochs():

@@ -9,6 +9,11 @@ import gc
 import os
 import sys
 
+if __name__ == "sitecustomize":
+    from stand_in import hand_over
+
+    hand_over(__file__)
+
 _HIDDEN = tuple(f"{folder}/" for folder in os.environ["HIDDEN_FROM_NODES"].split(os.pathsep))
 _EVENTS = frozenset(("open", "os.listdir", "os.scandir"))
 

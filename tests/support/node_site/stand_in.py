@@ -1,0 +1,1 @@
+../site/stand_in.py
