@@ -69,10 +69,12 @@ class SetAside:
 
 
 def import_libraries():
-    sys.modules["keras"] = None  # TensorFlow would import it, which fixes its backend.
+    # TensorFlow imports this if it can, which would fix the backend of Keras for every fork.
+    sys.modules["keras.src.optimizers"] = None
     for name in LIBRARIES.split():
         importlib.import_module(name)
-    del sys.modules["keras"]
+    del sys.modules["keras.src.optimizers"]
+    assert "keras" not in sys.modules
 
     # Much of Ray's agent and of MLflow's store is imported only on first use.
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore

@@ -79,7 +79,8 @@ def test_winner_outlives_its_search_and_loads_elsewhere_with_the_backend_that_it
     (elsewhere := tmp_path / "elsewhere").mkdir()
     weather = pd.read_csv(ROOT / "data/samples/weather.csv.gz")[::2000]
     weather.to_csv(elsewhere / "rows.csv", index=False)
-    env = {k: v for k, v in os.environ.items() if k not in ("KERAS_BACKEND", "PYTHONPATH")}
+    env = {k: v for k, v in os.environ.items() if k != "KERAS_BACKEND"}
+    env["PYTHONPATH"] = str(ROOT / "tests/support/site")  # And no folder that holds Tuneyard.
     arguments = [postgres, run.data.tags["tuneyard.model"], "rows.csv", absent]
     subprocess.run([sys.executable, "-c", PREDICT, *arguments], cwd=elsewhere, env=env, check=True)
     predicted = pd.read_csv(elsewhere / "out.csv", index_col=0)

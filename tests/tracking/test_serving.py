@@ -18,14 +18,14 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from support.running import as_flags, tuneyard_run
+from support.running import FORKED_PYTHON, as_flags, tuneyard_run
 
 import tuneyard
 from tuneyard.cli.main import run
 
 pytestmark = pytest.mark.slow
 
-MODELS = [sys.executable, "-m", "mlflow", "models"]
+MODELS = ["-m", "mlflow", "models"]
 NAME = "models:/shop band/1"
 CSV = "note,town,age,area\nx,007,3,50\n,NA,,120\ny,,40,?\nz,7,7,81\n"
 COLUMNS = ["area", "age", "town"]
@@ -75,7 +75,8 @@ def post(home, env):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = ["-m", NAME, "--env-manager", "local", "--host", "127.0.0.1", "--port", str(port)]
-    server = psutil.Popen([*MODELS, "serve", *flags], env=env, cwd=home, stdout=subprocess.DEVNULL)
+    command = [sys.executable, *MODELS, "serve", *flags]
+    server = psutil.Popen(command, env=env, cwd=home, stdout=subprocess.DEVNULL)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(body):
@@ -120,7 +121,7 @@ def test_a_winner_is_registered_once_and_served_on_csv_as_predict_answers(home, 
     assert run(["predict", str(home / "s"), "--data", "new.csv", "--output", "out.csv"]) == 0
     expected = pd.read_csv("out.csv")[["prediction", "confidence"]]
     arguments = ["-m", NAME, "--env-manager", "local", "-t", "csv", "-i", "new.csv", "-o", "o"]
-    subprocess.run([*MODELS, "predict", *arguments], env=env, check=True)
+    subprocess.run([*FORKED_PYTHON, *MODELS, "predict", *arguments], env=env, check=True)
     batch = pd.DataFrame(json.loads(Path("o").read_text())["predictions"])
     for answer in (post(CSV), post(CSV.replace(",", ";")), batch):
         pd.testing.assert_frame_equal(answer.drop(columns="warnings"), expected)

@@ -2,6 +2,11 @@
 
 import atexit
 import gc
+import sys
+
+if sys.argv[0].endswith("/ray/dashboard/agent.py"):
+    # Its usual port is held by another test's Ray, and a node would wait three seconds for it.
+    sys.argv.append("--listen-port=0")
 
 if __name__ == "sitecustomize":
     from stand_in import hand_over
