@@ -31,10 +31,14 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure(config):
-    # A fork cannot use CUDA once its parent has, and some imports do.
+def _is_on(config):
+    # A fork cannot use CUDA once its parent has, and some imports may.
     possible = sys.platform == "linux" and not shutil.which("nvidia-smi")
-    if config.getoption("--fork-server") and possible and not hasattr(config, "workerinput"):
+    return possible and config.getoption("--fork-server")
+
+
+def pytest_configure(config):
+    if _is_on(config) and not hasattr(config, "workerinput"):  # xdist's workers share the one.
         stack = ExitStack()
         stack.enter_context(fork_server())
         config.add_cleanup(stack.close)
@@ -62,8 +66,8 @@ def fork_server():
             yield
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     """Waits until the server is ready, or Ray's own waits for its processes might run out."""
-    if "TEST_FORK_SERVER" in os.environ:
+    if _is_on(session.config):
         forked = "import sys; assert 'ray' in sys.modules, 'The fork server is not serving.'"
         subprocess.run([*FORKED_PYTHON, "-c", forked], check=True)

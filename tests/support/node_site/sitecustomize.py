@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 
-if __name__ == "sitecustomize":
+if __name__ == "sitecustomize":  # Not where a fork runs this file.
     from stand_in import hand_over
 
     hand_over(__file__)

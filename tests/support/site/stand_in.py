@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 _RAYS_PROGRAMS = (
     "/ray/_private/workers/default_worker.py",
@@ -49,8 +50,13 @@ def hand_over(site_file):
         socket.send_fds(server, [marshal.dumps(request)], [0, 1, 2])
         if not (pid := server.recv(32)):
             return
+
+        def pass_on(number, frame):
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), number)
+
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda number, frame: os.kill(int(pid), number))
+            signal.signal(number, pass_on)
         code = int(server.recv(32) or 1)
     if code < 0:
         if code != -signal.SIGKILL:
