@@ -14,6 +14,14 @@ import pytest
 
 from support.cluster import AWS
 
+# Moto would look through all of its services twice for each request.
+_SERVER = """
+import functools
+from moto.server import DomainDispatcherApplication as Dispatcher, main
+Dispatcher.get_backend_for_host = functools.cache(Dispatcher.get_backend_for_host)
+main()
+"""
+
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
@@ -23,7 +31,7 @@ def s3_endpoint():
         return
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    program = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    program = [sys.executable, "-c", _SERVER, "-H", "127.0.0.1", "-p", str(port)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(program, env=os.environ | AWS, **quiet) as server:
         try:
