@@ -27,9 +27,6 @@ class App:
 
 @contextmanager
 def serving(folder, *flags, **options):
-    # Streamlit would search the whole process for garbage each time that it had drawn a page.
-    (folder / ".streamlit").mkdir(exist_ok=True)
-    (folder / ".streamlit/config.toml").write_text("[runner]\npostScriptGC = false\n")
     command = program("ui", "--port", 0, "--mlflow_port", 0, *flags)
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, **options) as ui:
         try:

@@ -3,12 +3,12 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from support.running import FORKED_PYTHON
 
 from tuneyard.core.usercode import import_path
 from tuneyard.engine.plan import plan_new
@@ -48,7 +48,7 @@ def cases(tmp_path_factory, shop_files, reviews_csv, names_conll, tiny_model, ti
     env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     for process in ("first", "second"):
         script = Path(__file__).with_name("run_trials.py")
-        subprocess.run([sys.executable, script, process, file], check=True, env=env)
+        subprocess.run([*FORKED_PYTHON, script, process, file], check=True, env=env)
     return found
 
 

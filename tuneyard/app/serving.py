@@ -21,6 +21,7 @@ _OPTIONS = {
     "client.toolbarMode": "minimal",
     "global.developmentMode": False,
     "logger.level": "error",
+    "runner.postScriptGC": False,  # It would search the whole process after each page.
     "server.address": HOST,
     "server.baseUrlPath": "",
     "server.enableAgentApi": False,
