@@ -1,6 +1,5 @@
 """Cells as text: their file's spelling, the gaps among them, and fast looks at a column."""
 
-import decimal
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,23 +43,6 @@ class Spelling:
         said = frame.attrs.get("spelling", {})
         words = tuple(word.strip().lower() for word in said.get("na_values", ()))
         return cls(said.get("decimal"), said.get("date_order"), words)
-
-
-class TypedNumber(str):
-    """A number of JSON or a sheet in a column that also has text. Its point is a decimal one."""
-
-
-def typed_numbers(cells: pd.Series) -> np.ndarray:
-    """A mask of the cells that hold a number itself, in a column that may also hold text."""
-    if cells.dtype != object and not isinstance(cells.dtype, pd.CategoricalDtype):
-        return np.zeros(len(cells), dtype=bool)
-    kinds = (TypedNumber, float, np.floating, decimal.Decimal)
-    return np.array([isinstance(cell, kinds) for cell in cells], dtype=bool)
-
-
-def written(cells: pd.Series) -> pd.Series:
-    """The cells with their typed numbers emptied, as those have no spelling to go by."""
-    return as_text(cells).mask(typed, "") if (typed := typed_numbers(cells)).any() else cells
 
 
 def bytes_as_text(cell: object) -> object:

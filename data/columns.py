@@ -10,41 +10,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
-from tuneyard.data.cells import (
-    BLANK_WORDS,
-    DateOrder,
-    Decimal,
-    Spelling,
-    any_match,
-    as_text,
-    is_missing,
-    spread,
-)
-from tuneyard.data.dates import (
-    EAST_ASIAN_DATE,
-    ambiguous_dates,
-    doubtful_centuries,
-    looks_like_date,
-    parse_dates,
-    shown_last_year,
-    shown_order,
-    up_to_year,
-)
-from tuneyard.data.names import distinct_names, name_key
-from tuneyard.data.numbers import (
-    DURATION,
-    SURE_AMOUNT,
-    Clock,
-    ambiguous_number,
-    are_plain_decimals,
-    common_decimal,
-    looks_like_number,
-    parse_numbers,
-    plain_numbers,
-    shown_clock,
-    shown_decimal,
-    units,
-)
+from tuneyard.data import dates, numbers
+from tuneyard.data.cells import DateOrder, Decimal, Spelling, any_match, as_text, is_missing, spread
+from tuneyard.data.names import distinct_names, is_filled
+from tuneyard.data.numbers import Clock, looks_like_number, parse_numbers, units
 from tuneyard.data.reading import Table
 from tuneyard.errors import InputError
 
@@ -53,7 +22,6 @@ Kind = Literal["number", "date", "name"]
 _FEW_WORDS, _MOST_BANDS = 20, 50
 _FEW_CODES = 10
 FEW_LEVELS = _FEW_CODES + _FEW_WORDS
-_GAPS = BLANK_WORDS | {""}
 _CODE = "^0[0-9]+$"
 """A leading zero marks a code, such as the postcode 02134."""
 _PLAIN_UNIT = re.compile("(?:[%$€£¥₹]|USD|EUR|GBP|CHF)*")
@@ -78,7 +46,7 @@ class ColumnReader:
         self.table = table
         self.said = Spelling.of(table.frame)
         self.na_values = tuple(dict.fromkeys(self.said.na_values + na_values))
-        self._parsed: tuple[str, np.ndarray] | None = None
+        self._parsed: dict[str, np.ndarray] = {}
         """The column that `kind` last read whole, which `numbers` need not read again."""
 
     def kind(self, column: str) -> Kind:
@@ -90,16 +58,14 @@ class ColumnReader:
         if is_numeric_dtype(cells):
             return "number"
         sample = spread(cells)
-        if (plain := plain_numbers(sample)) is not None and not np.isnan(plain).all():
-            self._parsed = (column, plain) if len(sample) == len(cells) else None
+        if (plain := numbers.plain_numbers(sample)) is not None and not np.isnan(plain).all():
+            self._parsed = {column: plain} if len(sample) == len(cells) else {}
             is_code = (whole := plain == plain.round()).any() and any_match(sample, _CODE)
             if not self._parsed and len(np.unique(plain[whole])) <= _FEW_CODES:
                 is_code = is_code or ((whole | np.isnan(plain)).all() and self._has_levels(cells))
             return "name" if is_code else "number"
         few = as_text(spread(sample, 40)).tolist()
-        if all(name_key(text, self.na_values) not in _GAPS for text in few) and not likely_kinds(
-            few
-        ):
+        if all(is_filled(text, self.na_values) for text in few) and not likely_kinds(few):
             return "name"
         texts = self._present(sample)
         if len(texts) < 100 and len(sample) < len(cells):
@@ -115,9 +81,9 @@ class ColumnReader:
                 is_name = is_name or (texts.nunique() <= FEW_LEVELS and self._has_levels(cells))
                 return "name" if is_name or _are_bands(texts, no_number) else "number"
         if "date" in likely:
-            no_date = parse_dates(texts, "mdy")[1]
+            no_date = dates.parse_dates(texts, "mdy")[1]
             if no_date.any():
-                no_date &= parse_dates(texts, "dmy")[1]
+                no_date &= dates.parse_dates(texts, "dmy")[1]
             if _mostly_read(texts, no_date):
                 return "date"
         return "name"
@@ -129,8 +95,8 @@ class ColumnReader:
             return False
         texts, counts = pd.Series(spellings, dtype="str"), np.bincount(codes)
         values, unread = parse_numbers(texts, na_values=self.na_values)
-        numbers = np.unique(values[read := np.isfinite(values)])
-        few = len(numbers) <= min(_FEW_CODES, counts[read].sum() / 5) and not (numbers % 1).any()
+        levels = np.unique(values[read := np.isfinite(values)])
+        few = len(levels) <= min(_FEW_CODES, counts[read].sum() / 5) and not (levels % 1).any()
         words = unread & ~texts.str.fullmatch("[-+]?[0-9.,' ]*[0-9]").to_numpy()
         return bool(few and (words == unread).all() and (counts[words] > 1).any())
 
@@ -143,13 +109,12 @@ class ColumnReader:
     ) -> Values:
         """`clock` and the `usual` decimal mark are the training file's. This one's mark wins."""
         cells = self.table.frame[column]
-        has_flags = self.na_values or self.said.decimal
-        plain = self._parsed[1] if self._parsed and self._parsed[0] == column else None
-        plain = plain_numbers(cells) if plain is None and not has_flags else plain
-        if not has_flags and plain is not None and are_plain_decimals(cells, plain):
-            return Values(plain)
-        decimal = self.said.decimal or shown_decimal(cells)
-        if not decimal and (position := ambiguous_number(cells)) is not None:
+        if not (self.na_values or self.said.decimal):
+            plain = self._parsed[column] if column in self._parsed else numbers.plain_numbers(cells)
+            if plain is not None and numbers.are_plain_decimals(cells, plain):
+                return Values(plain)
+        decimal = self.said.decimal or numbers.shown_decimal(cells)
+        if not decimal and (position := numbers.ambiguous_number(cells)) is not None:
             guess: Decimal = "comma" if self.table.separator == ";" else "point"
             text = str(cells.iloc[position]).strip()
             # 1.234 alone is far more often a decimal, even between semicolons.
@@ -172,7 +137,7 @@ class ColumnReader:
                 f"Such values ({infinite.sum():,}) count as missing."
             )
             values[infinite] = np.nan
-        return Values(values, decimal=decimal, clock=clock or shown_clock(cells))
+        return Values(values, decimal=decimal, clock=clock or numbers.shown_clock(cells))
 
     def _note_units(self, column: str, values: np.ndarray) -> None:
         cells, notes = self.table.frame[column], self.table.notes
@@ -196,22 +161,22 @@ class ColumnReader:
     ) -> Values:
         """The `usual` order and the `last_year` of two digits are the training file's."""
         cells = self.table.frame[column]
-        order = self.said.date_order or shown_order(cells) or usual
-        if not order and (ambiguous := ambiguous_dates(cells)).any():
+        order = self.said.date_order or dates.shown_order(cells) or usual
+        if not order and (ambiguous := dates.ambiguous_dates(cells)).any():
             position = int(ambiguous.argmax())
             raise InputError(
                 f'{self.table.where(position)}: "{cells.iloc[position]}" in "{column}" may have '
                 "the day or the month first. Add --date_order dmy or --date_order mdy.",
                 flag="date_order",
             )
-        values, unread = parse_dates(cells, order or "mdy", self.na_values)
+        values, unread = dates.parse_dates(cells, order or "mdy", self.na_values)
         self._refuse(column, unread, "date")
-        last_year = shown_last_year(cells, values) if last_year == "find" else last_year
+        last_year = dates.shown_last_year(cells, values) if last_year == "find" else last_year
         if last_year:
-            values = up_to_year(cells, values, last_year)
+            values = dates.up_to_year(cells, values, last_year)
             note = f'Two-digit years in "{column}" were read as {last_year - 99} to {last_year}.'
             self.table.notes.append(note)
-        elif (doubtful := doubtful_centuries(cells, values)).any():
+        elif (doubtful := dates.doubtful_centuries(cells, values)).any():
             at = int(doubtful.argmax())
             self.table.notes.append(
                 f'{self.table.where(at)}: "{cells.iloc[at]}" in "{column}" was read as a date in '
@@ -223,8 +188,8 @@ class ColumnReader:
     def _decimal(self) -> Decimal | None:
         """The decimal mark that the table's other numbers show."""
         frame = self.table.frame
-        return common_decimal(
-            shown_decimal(spread(frame[column]))
+        return numbers.common_decimal(
+            numbers.shown_decimal(spread(frame[column]))
             for column in frame
             if self.kind(column) == "number"
         )
@@ -254,7 +219,7 @@ def _may_be_codes(texts: pd.Series, values: np.ndarray) -> bool:
     """Tells a few names such as RM101, or 1 day beside 1 month, from amounts and durations."""
     if texts.nunique() > _FEW_WORDS or all(map(_PLAIN_UNIT.fullmatch, units(texts, values))):
         return False
-    return bool(np.isnan(values).any()) or not any_match(texts, SURE_AMOUNT)
+    return bool(np.isnan(values).any()) or not any_match(texts, numbers.SURE_AMOUNT)
 
 
 def _are_bands(texts: pd.Series, unread: np.ndarray) -> bool:
@@ -277,8 +242,8 @@ def likely_kinds(texts: list[str]) -> set[str]:
     """Whether any of a few cells may be a "number" or a "date". Parsing costs far more."""
     kinds = set()
     for text in {unicodedata.normalize("NFKC", text) for text in texts}:
-        if looks_like_date(text) or re.search(EAST_ASIAN_DATE, text):
+        if dates.looks_like_date(text) or re.search(dates.EAST_ASIAN_DATE, text):
             kinds.add("date")
-        elif looks_like_number(text) or re.fullmatch(DURATION, text):
+        elif looks_like_number(text) or re.fullmatch(numbers.DURATION, text):
             kinds.add("number")
     return kinds

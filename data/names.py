@@ -15,6 +15,7 @@ from tuneyard.data.numbers import looks_like_number
 from tuneyard.errors import InputError, did_you_mean
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
+_GAPS = BLANK_WORDS | {""}
 _WHOLE = re.compile(r"(-?[0-9]+)\.0+")
 _PAIRS = (
     "1/0 true/false yes/no y/n t/f y/no yes/n t/false true/f on/off wahr/falsch ja/nein ja/nee "
@@ -65,6 +66,11 @@ def name_key(text: str, na_values: tuple[str, ...] = ()) -> str:
     """What identifies a category. It is empty for a missing one."""
     key = label_key(text)
     return "" if key in BLANKS or key in na_values else key
+
+
+def is_filled(text: str, na_values: tuple[str, ...]) -> bool:
+    """Whether it is no spelling of a missing value, not even a word such as NA."""
+    return name_key(text, na_values) not in _GAPS
 
 
 def yes_no_keys(keys: Iterable[str]) -> dict[str, str]:

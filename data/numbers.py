@@ -1,5 +1,6 @@
 """Numbers as people write them: decimal marks, groups, currencies, percentages and durations."""
 
+import decimal
 import re
 from collections.abc import Iterable
 from typing import Literal
@@ -9,16 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_numeric_dtype
 
-from tuneyard.data.cells import (
-    Decimal,
-    any_match,
-    as_text,
-    cast_plain,
-    cast_texts,
-    is_missing,
-    typed_numbers,
-    written,
-)
+from tuneyard.data.cells import Decimal, any_match, as_text, cast_plain, cast_texts, is_missing
 
 Clock = Literal["hours", "minutes"]
 """What the 13 of 13:00 counts."""
@@ -68,6 +60,23 @@ _LOOSE = re.compile(
 )
 _PROVES_POINT = r"^ ?-?[0-9]*\.(?:[0-9]{1,2}|[0-9]{4,})$|^ ?-?0\."
 _NOT_PLAIN = "[^-+0-9.,eE ]"
+
+
+class TypedNumber(str):
+    """A number of JSON or a sheet in a column that also has text. Its point is a decimal one."""
+
+
+def typed_numbers(cells: pd.Series) -> np.ndarray:
+    """A mask of the cells that hold a number itself, in a column that may also hold text."""
+    if cells.dtype != object and not isinstance(cells.dtype, pd.CategoricalDtype):
+        return np.zeros(len(cells), dtype=bool)
+    kinds = (TypedNumber, float, np.floating, decimal.Decimal)
+    return np.array([isinstance(cell, kinds) for cell in cells], dtype=bool)
+
+
+def written(cells: pd.Series) -> pd.Series:
+    """The cells with their typed numbers emptied, as those have no spelling to go by."""
+    return as_text(cells).mask(typed, "") if (typed := typed_numbers(cells)).any() else cells
 
 
 def looks_like_number(text: str) -> bool:

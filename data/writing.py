@@ -38,15 +38,13 @@ def write_table(chunks: Iterable[pd.DataFrame], path: Path) -> int:
     write = _writer(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file, such as {path / 'predictions.csv'}.")
-    rows = 0
+    lengths = []
 
     def counted() -> Frames:
-        nonlocal rows
-        empty = True
         for chunk in chunks:
-            rows, empty = rows + len(chunk), False
+            lengths.append(len(chunk))
             yield chunk
-        if empty:
+        if not lengths:
             yield pd.DataFrame()
 
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
@@ -65,7 +63,7 @@ def write_table(chunks: Iterable[pd.DataFrame], path: Path) -> int:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    return rows
+    return sum(lengths)
 
 
 def _writer(path: Path) -> Callable[[Frames, IO[bytes]], None]:

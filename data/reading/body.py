@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tuneyard.data.reading.layout import Layout, Record, is_gap, is_value
-from tuneyard.data.reading.limits import too_long
-from tuneyard.data.reading.source import CELL_CHARACTERS, rows_note
+from tuneyard.data.reading.limits import CELL_CHARACTERS, too_long
+from tuneyard.data.reading.source import rows_note
 from tuneyard.errors import InputError
 
 _EMPTY, _FOOTNOTE = "skipped as empty", "skipped as a note below the table"

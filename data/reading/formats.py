@@ -20,25 +20,15 @@ from tuneyard.core.flags import ReadFlags
 from tuneyard.data.cells import Spelling
 from tuneyard.data.reading.json_rows import read_json
 from tuneyard.data.reading.layout import unique_names
-from tuneyard.data.reading.limits import check_limits, check_rows, too_long
+from tuneyard.data.reading.limits import CELL_CHARACTERS, check_limits, check_rows, too_long
 from tuneyard.data.reading.lines import not_text, read_delimited
 from tuneyard.data.reading.sheets import read_excel
-from tuneyard.data.reading.source import (
-    CELL_CHARACTERS,
-    CHUNK_ROWS,
-    LINE_ENDINGS,
-    PACKED_ENDINGS,
-    Source,
-    Table,
-    locate,
-)
+from tuneyard.data.reading.source import CHUNK_ROWS, LINE_ENDINGS, Source, Table, locate
 from tuneyard.data.reading.summaries import without_summaries
 from tuneyard.errors import InputError
 
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 """Without these, a missing value would turn a chunk's integers into floats and round them."""
-
-Reader = Callable[[Source, ReadFlags], Iterator[Table]]
 
 _DAMAGE = (
     *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
@@ -82,7 +72,7 @@ def _chunks(source: Source, flags: ReadFlags) -> Iterator[Table]:
     with refusing_damage(source):
         read = _reader(source)
         has_lines = read is read_delimited or source.ending in LINE_ENDINGS
-        if has_lines or read is read_json or source.path.suffix.lower() in PACKED_ENDINGS:
+        if has_lines or read is read_json or source.is_packed:
             check_limits(source, has_lines)
         for table in read(source, flags):
             if held is not None and table.frame.empty:
@@ -114,7 +104,7 @@ def refusing_damage(source: Source) -> Iterator[None]:
         ) from error
 
 
-def _reader(source: Source) -> Reader:
+def _reader(source: Source) -> Callable[[Source, ReadFlags], Iterator[Table]]:
     """By content, as endings are often wrong. A pickle runs code, so it needs its ending."""
     ending = source.ending
     if ending in (".p", ".pkl", ".pickle"):
@@ -174,7 +164,8 @@ def read_parquet(source: Source, flags: ReadFlags) -> Iterator[Table]:
         # That size leaves out repeated values. A cell takes at least its width, or a byte.
         kinds = file.schema_arrow.types
         bits = sum(kind.bit_width if pa.types.is_primitive(kind) else 8 for kind in kinds)
-        _check_batches(source, [(file.metadata.num_rows, file.metadata.num_rows * bits // 8)])
+        source.check_size(file.metadata.num_rows * bits // 8)
+        check_rows(source, file.metadata.num_rows)
         yield from _tables(source, file.iter_batches(CHUNK_ROWS))
 
 
@@ -187,16 +178,11 @@ def read_feather(source: Source, flags: ReadFlags) -> Iterator[Table]:
             file = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
             return map(file.get_batch, range(file.num_record_batches)) if is_file else file
 
-        _check_batches(source, ((batch.num_rows, batch.nbytes) for batch in batches()))
+        rows, size = 0, 0
+        for batch in batches():
+            source.check_size(size := size + batch.nbytes)
+            check_rows(source, rows := rows + batch.num_rows)
         yield from _tables(source, batches())
-
-
-def _check_batches(source: Source, batches: Iterable[tuple[int, int]]) -> None:
-    """Applies the limits to the rows and the bytes of each part of a file, added up."""
-    rows, size = 0, 0
-    for more_rows, more_bytes in batches:
-        source.check_size(size := size + more_bytes)
-        check_rows(source, rows := rows + more_rows)
 
 
 def _tables(source: Source, batches: Iterable[pa.RecordBatch]) -> Iterator[Table]:

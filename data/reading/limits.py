@@ -5,15 +5,14 @@ import zipfile
 from collections.abc import Iterator
 from functools import partial
 
-from tuneyard.data.reading.source import (
-    CELL_CHARACTERS,
-    COLUMNS,
-    LINE_CHARACTERS,
-    ROWS,
-    SHEET_ROWS,
-    Source,
-)
+from tuneyard.data.reading.source import SHEET_ROWS, Source
 from tuneyard.errors import InputError
+
+ROWS = 50_000_000
+"""For a table that is held whole. A file that is streamed may have any number."""
+COLUMNS = 20_000
+CELL_CHARACTERS = 1_000_000
+LINE_CHARACTERS = 16_000_000
 
 _BLOCK = 2**26
 """More bytes than the longest line takes in any encoding."""

@@ -17,8 +17,8 @@ from tuneyard.data.names import fold
 from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading.body import Body
 from tuneyard.data.reading.layout import HEAD_ROWS, Record, begins_with_data, find_layout
-from tuneyard.data.reading.limits import line_too_long
-from tuneyard.data.reading.source import CELL_CHARACTERS, LINE_CHARACTERS, Source, Table
+from tuneyard.data.reading.limits import CELL_CHARACTERS, LINE_CHARACTERS, line_too_long
+from tuneyard.data.reading.source import Source, Table
 from tuneyard.errors import InputError
 
 _BLOCK = 2**22
@@ -226,15 +226,12 @@ def find_separator(lines: list[str], n_columns: int | None, n_wanted: int) -> st
         lone = widths[0] == 1 and n_wanted < 2
         if lone and (count < 2 or count < 0.9 * len(body)):
             continue
-        if lone and width == 2 != n_columns and _only_in_prose(separator, lines):
+        is_prose = all(line.count(separator) == line.count(f"{separator} ") for line in lines)
+        if lone and width == 2 != n_columns and is_prose:
             continue
         if (score := (width == n_columns, share)) > best_score:
             best, best_score = separator, score
     return best
-
-
-def _only_in_prose(separator: str, lines: list[str]) -> bool:
-    return all(line.count(separator) == line.count(f"{separator} ") for line in lines)
 
 
 def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:

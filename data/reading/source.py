@@ -1,4 +1,4 @@
-"""A file's bytes, the table that is read from them, and the limits on both."""
+"""A file's bytes, and the table that is read from them."""
 
 import bz2
 import datetime
@@ -18,15 +18,10 @@ import pandas as pd
 import pyarrow as pa
 
 from tuneyard.core.s3 import S3Path, local_copy, place
-from tuneyard.data.cells import TypedNumber
 from tuneyard.data.names import find_column
+from tuneyard.data.numbers import TypedNumber
 from tuneyard.errors import InputError, did_you_mean
 
-ROWS = 50_000_000
-"""For a table that is held whole. A file that is streamed may have any number."""
-COLUMNS = 20_000
-CELL_CHARACTERS = 1_000_000
-LINE_CHARACTERS = 16_000_000
 UNPACKED_BYTES = 20 * 2**30
 CLASSES = 10_000
 SHEET_ROWS = 1_048_575
@@ -63,6 +58,10 @@ class Source:
             return ".csv" if inner in (".p", ".pkl", ".pickle") else inner
         return Path(name.stem).suffix if name.suffix in PACKED_ENDINGS else name.suffix
 
+    @property
+    def is_packed(self) -> bool:
+        return self.path.suffix.lower() in PACKED_ENDINGS
+
     def open(self, packed: IO[bytes] | None = None) -> IO[bytes]:
         """The unpacked bytes. Those of gz, bz2, xz and zst are read from `packed`, if given."""
         with self.path.open("rb") as file:
@@ -84,7 +83,7 @@ class Source:
 
     def seekable(self) -> IO[bytes]:
         """For formats that are read from the end. A packed file is unpacked into memory."""
-        if self.path.suffix.lower() not in PACKED_ENDINGS:
+        if not self.is_packed:
             return self.path.open("rb")
         with self.open() as stream:
             return io.BytesIO(stream.read())
@@ -121,7 +120,9 @@ def locate(path: str | Path) -> Source:
     if file.is_dir():
         raise InputError(f"{path} is a folder. Name a file in it.")
     if not file.exists():
-        others = file.parent.glob("*") if isinstance(file, Path) else _objects_beside(file)
+        if isinstance(file, S3Path):
+            file.check_bucket()
+        others = file.parent.glob("*") if isinstance(file, Path) else file.parent.iterdir()
         beside = sorted(other.name for other in others if "." in other.name)
         raise InputError(f"There is no file {path}. {did_you_mean(file.name, beside)}".strip())
     if not file.is_file():
@@ -129,11 +130,6 @@ def locate(path: str | Path) -> Source:
     source = Source(local_copy(file), file.name)
     source.check_size(source.path.stat().st_size)
     return source
-
-
-def _objects_beside(file: S3Path) -> list[S3Path]:
-    file.check_bucket()
-    return file.parent.iterdir()
 
 
 def content_hash(path: str | Path) -> str:

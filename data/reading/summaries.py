@@ -47,7 +47,8 @@ def without_summaries(table: Table) -> Table:
     is_large = (last > 3 * largest).sum() > np.isfinite(last).sum() / 2
     if is_large and len(frame) > _FEW and not found.any():
         skipped = np.array([len(frame) - 1])
-        if not _is_called_total(frame.iloc[-1]):
+        label = next(filter(None, as_text(frame.iloc[-1])), "")
+        if label.lower().rstrip(":") not in _TOTALS:
             table.note(
                 skipped, "kept, as it is not the sum of the others. If it is a total, delete it"
             )
@@ -91,10 +92,6 @@ def _is_statistic(cells: np.ndarray, data: np.ndarray) -> bool:
         is_deviation = np.isclose(cells, np.nanstd(data, axis=1, ddof=1), rtol=0.01)
     is_known = np.isclose(cells, known, rtol=1e-4).any(axis=0) | is_deviation
     return bool((is_known | np.isnan(cells)).all())
-
-
-def _is_called_total(row: pd.Series) -> bool:
-    return next(filter(None, as_text(row)), "").lower().rstrip(":") in _TOTALS
 
 
 def _as_arrays(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:

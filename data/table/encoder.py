@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.s3 import Place
-from tuneyard.data.cells import BLANK_WORDS, Spelling, spread
-from tuneyard.data.names import distinct_names, find_column, listed, name_key
+from tuneyard.data.cells import Spelling, spread
+from tuneyard.data.names import distinct_names, find_column, is_filled, listed
 from tuneyard.data.numbers import common_decimal, shown_decimal
 from tuneyard.data.table.features import NATIVE, Array, Category, Date, Feature, Number
 from tuneyard.data.table.targets import TableTarget
@@ -245,8 +245,7 @@ def _filled(cells: pd.Series, among: np.ndarray, said: Spelling) -> np.ndarray:
     filled = among.copy()
     if among.any():
         codes, texts = distinct_names(cells[among])
-        gaps = BLANK_WORDS | {""}
-        filled[among] = np.array([name_key(t, said.na_values) not in gaps for t in texts])[codes]
+        filled[among] = np.array([is_filled(text, said.na_values) for text in texts])[codes]
     return filled
 
 

@@ -3,18 +3,18 @@
 import math
 from functools import lru_cache
 from statistics import NormalDist
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 from pydantic import BaseModel, Field
 
-from tuneyard.data.cells import DateOrder, Decimal, Spelling, as_text, written
+from tuneyard.data.cells import DateOrder, Decimal, Spelling, as_text
 from tuneyard.data.columns import Values
 from tuneyard.data.dates import ambiguous_dates, parse_dates, shown_order, up_to_year
 from tuneyard.data.names import TRUTH, distinct_names, label_key, name_keys, yes_no_keys
-from tuneyard.data.numbers import Clock, parse_numbers, shown_decimal
+from tuneyard.data.numbers import Clock, parse_numbers, shown_decimal, written
 from tuneyard.errors import InputError
 
 Scaling = Literal["standard", "quantile"]
@@ -234,6 +234,7 @@ class Category(BaseModel):
     embedded: bool
     rare_share: float | None = None
     """The share of the training rows that have code 0. Format 1 did not save it."""
+    n_continuous: ClassVar[int] = 0
 
     @classmethod
     def fit(cls, name: str, codes: np.ndarray, keys: list[str]) -> Self:
@@ -247,10 +248,6 @@ class Category(BaseModel):
             order = order[counts[order] >= (2 if len(codes) < 10_000 else 5)][:_EMBEDDED_LEVELS]
         levels, rare = [keys[code] for code in seen[order]], 1 - counts[order].sum() / len(codes)
         return cls(name=name, levels=levels, embedded=embedded, rare_share=rare)
-
-    @property
-    def n_continuous(self) -> int:
-        return 0
 
     @property
     def n_binary(self) -> int:
@@ -288,14 +285,11 @@ class Array(BaseModel):
     kind: Literal["array"] = "array"
     name: str
     shape: tuple[int, ...]
+    n_binary: ClassVar[int] = 0
 
     @property
     def n_continuous(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def n_binary(self) -> int:
-        return 0
 
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:
         if other := {np.shape(cell) for cell in cells} - {self.shape}:

@@ -17,16 +17,8 @@ from tuneyard.data.names import fold, listed
 from tuneyard.data.reading import content_hash, read_table
 from tuneyard.data.scoring import epoch_metrics
 from tuneyard.data.splits import Rule, Split, split_rule
+from tuneyard.data.table import examples
 from tuneyard.data.table.encoder import TableEncoder, is_read_as_before
-from tuneyard.data.table.examples import (
-    WEIGHS,
-    candidates,
-    fit_target,
-    log_prior,
-    read_examples,
-    read_targets,
-    split_examples,
-)
 from tuneyard.data.table.features import NATIVE, SCALINGS
 from tuneyard.data.table.folds import fold_folder
 from tuneyard.data.table.leaks import extra_splits, labelled
@@ -51,22 +43,22 @@ def prepare_table(
     restored = TableEncoder.load(restore) if restore else None
     wanted = flags.target or (restored.target.names if restored else [])
     table = read_table(flags.data or SAMPLE, flags, wanted)
-    rows = read_examples(table, flags, restored)
-    columns, left_out = candidates(table, flags, rows.names)
+    rows = examples.read_examples(table, flags, restored)
+    columns, left_out = examples.candidates(table, flags, rows.names)
     reader, notes, rule = rows.reader, table.notes, Rule.given(rows.reader.table, flags)
-    splits, found = split_examples(rows, flags, rule, seed, auto), None
+    splits, found = examples.split_examples(rows, flags, rule, seed, auto), None
 
     @lru_cache(1)
     def roles_of(split: Split) -> Roles:
         return _roles(reader, columns, split, flags, restored, left_out)
 
     if flags.split == "auto" and not flags.val:
-        unused = [name for name, reason in left_out.items() if reason != WEIGHS]
+        unused = [name for name, reason in left_out.items() if reason != examples.WEIGHS]
         seen = labelled(reader, roles_of(splits[0]), rows.values, unused)
         found, rule = choose_split(seen, seed, flags.found_split)
         if rule.column or rule.copies:
-            splits = split_examples(rows, flags, rule, seed, auto)
-    target = fit_target(rows, flags, splits[-1].train)
+            splits = examples.split_examples(rows, flags, rule, seed, auto)
+    target = examples.fit_target(rows, flags, splits[-1].train)
     extra = extra_splits(reader, splits, rule, found, seed) if found and not restored else {}
     about = flags.model_dump(include={"class_weight", "sample_weight"}) | {
         "folds": len(splits),
@@ -74,22 +66,22 @@ def prepare_table(
         "by_time": rule.kind == "time",
         "finds_threshold": flags.threshold == "best",
         "weighs_scores": rows.weights is not None and not flags.plain_scores,
-        "prior": None if flags.plain_scores else log_prior(rows, splits[0]),
+        "prior": None if flags.plain_scores else examples.log_prior(rows, splits[0]),
     }
     # The last fold comes last, since the summary speaks of it.
     planned = [(folder / name, *pair) for name, pair in extra.items()]
     planned += [(fold_folder(folder, at), split, rule.keys) for at, split in enumerate(splits)]
+    targets = _standardised(rows.values, target)
     for home, split, units in planned:
         roles = roles_of(split)
         inputs, na_values = roles.features, reader.na_values
         encoder = TableEncoder(inputs=inputs, target=target, na_values=na_values)
         if isinstance(target, NumberTargets) and not len(split.val) and not flags.val:
             encoder.target = target.floored(rows.values[split.train])
-        train = _raw_rows(roles.raws, rows.values, target, rows.weights, units, split.train)
+        train = RawRows(roles.raws, rows.values, targets, rows.weights, units, split.train)
         val = {"val": replace(train, positions=split.val)} if len(split.val) else {}
-        val |= {
-            n: _other_file(p, flags, encoder, train, notes) for n, p in (flags.val or {}).items()
-        }
+        for name, path in (flags.val or {}).items():
+            val[name] = _other_file(path, flags, encoder, train, notes)
         test = replace(train, positions=split.test) if len(split.test) else None
         if flags.test and val:
             test = _other_file(flags.test, flags, encoder, train, notes)
@@ -183,27 +175,18 @@ def _other_file(
     ):
         table.notes.append(f"The rows of {table.name} all weigh the same.")
         flags = flags.model_copy(update={"sample_weight": None})
-    reader, values, weights = read_targets(
+    reader, values, weights = examples.read_targets(
         ColumnReader(table, encoder.na_values), flags, target, target.names
     )
     if weights is None and train.weights is not None:
         weights = np.full(len(values), train.weights.mean())
-    every = np.arange(len(values))
-    rows = _raw_rows(read_raws(reader, encoder.inputs), values, target, weights, every, every)
+    raws, every = read_raws(reader, encoder.inputs), np.arange(len(values))
     notes += table.notes
-    return rows
+    return RawRows(raws, values, _standardised(values, target), weights, every, every)
 
 
-def _raw_rows(
-    columns: list[np.ndarray],
-    values: np.ndarray,
-    target: Target,
-    weights: np.ndarray | None,
-    units: np.ndarray,
-    positions: np.ndarray,
-) -> RawRows:
-    standardised = target.standardise(values) if isinstance(target, NumberTargets) else values
-    return RawRows(columns, values, standardised, weights, units, positions)
+def _standardised(values: np.ndarray, target: Target) -> np.ndarray:
+    return target.standardise(values) if isinstance(target, NumberTargets) else values
 
 
 def _describe_target(target: Target, inferred: bool) -> str:

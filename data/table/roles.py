@@ -108,11 +108,8 @@ def _category(
     filled = train[np.array(list(map(bool, spellings)))[written[train]]]
     if len(filled) >= _ENOUGH_ROWS:
         distinct = len(np.unique(written[filled])) / len(filled)
-        if (
-            distinct > 0.5
-            and any_match(cells, r"\s")
-            and as_text(spread(cells.iloc[filled])).str.count(r"\s+").mean() >= 3
-        ):
+        may_be_text = distinct > 0.5 and any_match(cells, r"\s")
+        if may_be_text and as_text(spread(cells.iloc[filled])).str.count(r"\s+").mean() >= 3:
             return "free text"
         if distinct > _DISTINCT:
             _note_numbers(reader, column, spellings)
