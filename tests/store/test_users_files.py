@@ -15,7 +15,7 @@ from tuneyard.core.s3 import S3Path, place
 from tuneyard.spec.search_spec import Code
 from tuneyard.store import removal, storage
 from tuneyard.store.folder import FolderStore, SearchFolder
-from tuneyard.store.trial_ledger import LISTS, TrialLedger
+from tuneyard.store.ledger import LISTS, TrialLedger
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 

@@ -17,12 +17,11 @@ from tuneyard.errors import InputError
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import START, Checkpoints
-from tuneyard.store.journal import DiskWriter, JournalReader, JournalWriter, S3Writer, segments
-from tuneyard.store.ledger import Ledger
+from tuneyard.store.journal import JournalReader, JournalWriter, segments
+from tuneyard.store.ledger import Ledger, TrialLedger
 from tuneyard.store.lock import DiskLock, Held, Holder, Lease
 from tuneyard.store.logs import append_text
 from tuneyard.store.trial_files import copy_into, listing
-from tuneyard.store.trial_ledger import TrialLedger
 
 RESULTS = Path("results")
 SPEC = "spec.json"
@@ -122,9 +121,7 @@ class SearchFolder:
         return set()
 
     def journal_writer(self) -> JournalWriter:
-        if isinstance(self._journal, S3Path):
-            return S3Writer(self._journal, self._lock.check)
-        return DiskWriter(self._journal)
+        return JournalWriter(self._journal, self._lock.check)
 
     def changed_at(self) -> float:
         return max(map(storage.changed_at, [self.path / SPEC, *segments(self._journal)[-1:]]))
@@ -190,11 +187,12 @@ class SearchFolder:
 
     def announce(self, dashboard: str) -> None:
         """Tells `holder` where the dashboard is. The caller holds the lock."""
-        self._lock.announce(dashboard)
+        if isinstance(self._lock, DiskLock):
+            self._lock.announce(dashboard)
 
     def holder(self) -> Holder | None:
         """Who is running a folder on a disk."""
-        return self._lock.holder()
+        return self._lock.holder() if isinstance(self._lock, DiskLock) else None
 
     def check_idle(self) -> None:
         """Raises if another process runs it. On S3 this waits for a dead holder's lease to end."""

@@ -8,24 +8,16 @@ So the only loss that a reader accepts is the end of the last run, which is what
 
 import os
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from tuneyard.core.s3 import Place, S3Path, side_by_side
-from tuneyard.decisions.records import (
-    Committed,
-    Ended,
-    Exported,
-    Issued,
-    Record,
-    Rewound,
-    Started,
-    TrialRef,
-)
+from tuneyard.decisions import records
+from tuneyard.decisions.records import Record
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError
 from tuneyard.spec.search_spec import SearchSpec
@@ -74,63 +66,52 @@ def _count_lines(folder: Place, numbers: list[int]) -> int:
     return unnumbered
 
 
-class JournalWriter(ABC):
+class JournalWriter:
     """Starts a new segment, so that a line torn by a kill stays the last of its own."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: Place, check_lease: Callable[[], None]) -> None:
         numbers, _ = _listed(folder)
         self._folder, self._number = folder, max(numbers, default=0) + 1
+        self._check_lease = check_lease
         self._count = _count_lines(folder, numbers)
         self._mark: Place | None = folder / _name(self._number, "run")
+        self._file: FileIO | None = None
+        if isinstance(folder, Path):
+            folder.mkdir(exist_ok=True)
+            self._file = (folder / _name(self._number)).open("xb", buffering=0)
+            storage.flush(folder)
 
     def append(self, record: Record) -> None:
         """Returns once the record would survive a kill. After an error, it counts as unwritten."""
         fields = record.model_dump_json(exclude_none=True).removeprefix("{")
-        self._write(f'{{"line":{self._count + 1},{fields}\n'.encode())
+        line = f'{{"line":{self._count + 1},{fields}\n'.encode()
+        if self._file:
+            _append_whole(self._file, line)
+        else:
+            self._check_lease()
+            (self._folder / _name(self._number)).write_bytes(line)
+            self._number += 1
         self._count += 1
         if self._mark:
             with suppress(OSError):  # The record stands, and the next one tries again.
                 self._mark.write_bytes(b"")
                 self._mark = None
 
-    @abstractmethod
-    def _write(self, line: bytes) -> None: ...
-
     def close(self) -> None:
-        return
+        if self._file:
+            self._file.close()
 
 
-class DiskWriter(JournalWriter):
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        super().__init__(folder)
-        self._file = (folder / _name(self._number)).open("xb", buffering=0)
-        storage.flush(folder)
-
-    def _write(self, line: bytes) -> None:
-        size = self._file.tell()
-        try:
-            while line:
-                line = line[self._file.write(line) :]
-            os.fsync(self._file.fileno())
-        except OSError:
-            self._file.truncate(size)
-            self._file.seek(size)
-            raise
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class S3Writer(JournalWriter):
-    def __init__(self, folder: S3Path, check_lease: Callable[[], None]) -> None:
-        super().__init__(folder)
-        self._check_lease = check_lease
-
-    def _write(self, line: bytes) -> None:
-        self._check_lease()
-        (self._folder / _name(self._number)).write_bytes(line)
-        self._number += 1
+def _append_whole(file: FileIO, line: bytes) -> None:
+    size = file.tell()
+    try:
+        while line:
+            line = line[file.write(line) :]
+        os.fsync(file.fileno())
+    except OSError:
+        file.truncate(size)
+        file.seek(size)
+        raise
 
 
 class JournalReader:
@@ -149,14 +130,14 @@ class JournalReader:
     def read(self) -> list[Record]:
         """The records that are new since the last call. Raises if lines have been lost."""
         numbers, marked = (self._following(), []) if self._number else self._all()
-        records: list[Record] = []
+        found: list[Record] = []
         for number, content in self._fetch(numbers).items():
             if number in marked and b"\n" not in content:
                 raise self._lost(number, "is cut short", keep=number - 1)
             if number > self._number:
                 self._number, self._offset = number, 0
-            records += map(self._take, _lines(content))
-        return records
+            found += map(self._take, _lines(content))
+        return found
 
     def _all(self) -> tuple[list[int], list[int]]:
         numbers, marked = _listed(self._folder)
@@ -198,7 +179,7 @@ class JournalReader:
             record = _RECORD.validate_json(line)
         except ValidationError:
             raise self._damaged() from None
-        if isinstance(record, Started):
+        if isinstance(record, records.Started):
             self._run_began = self._number
         stated = _line_number(line)
         if not (stated or self._count):
@@ -239,23 +220,23 @@ def _can_follow(state: SearchState, record: Record) -> bool:
     unfinished = (trial for trial in state.trials.values() if not trial.ending)
     try:
         match record:
-            case Started():
+            case records.Started():
                 return all(map(state.find, record.reopened))
             case _ if not state.runs:
                 return False
-            case Issued(repeat=None) if record.trial not in state.trials:
+            case records.Issued(repeat=None) if record.trial not in state.trials:
                 # Trials are numbered in order, and a run takes up the unfinished ones first.
                 taken_up = len(state.runs) == 1 or all(t.run == len(state.runs) for t in unfinished)
                 return record.trial == len(state.trials) and taken_up
-            case Issued():
+            case records.Issued():
                 return record.trial in state.trials
-            case Committed(rows=[first, *_]):
+            case records.Committed(rows=[first, *_]):
                 return first["epoch"] == state.find(record.key).epoch + 1
-            case Ended():
+            case records.Ended():
                 return bool(record.error) or not any(unfinished)
-            case Rewound() | Exported():
+            case records.Rewound() | records.Exported():
                 return record.epoch <= state.find(record.key).epoch
             case _:
-                return isinstance(record, TrialRef) and bool(state.find(record.key))
+                return isinstance(record, records.TrialRef) and bool(state.find(record.key))
     except KeyError:  # It names a trial that was never issued.
         return False

@@ -1,9 +1,10 @@
-"""Tells Tuneyard's files in `best/`, `code/` and `checkpoints/start/` from a user's."""
+"""The lists that tell Tuneyard's files in a search folder, and its trials', from a user's."""
 
 import hashlib
 import json
+import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,14 +15,17 @@ from tuneyard.store import storage, unlisted
 from tuneyard.store.checkpoints import START
 
 LEDGER = ".tuneyard.files"
+LISTS = ".tuneyard.trials"
 FOLDERS = ("best/", "code/", f"checkpoints/{START}/")
+_TRIAL = r"trial_\d+(r\d+)?(-\d+)*"
+_OF_A_TRIAL = re.compile(rf"((trials|callbacks)/{_TRIAL}|interrupted/[^/]+)/")
 
 Versions = dict[str, list[str]]
 """By a file's path in the search folder: the size and SHA-256 of each version written there."""
 
 
 class Ledger:
-    """The list of every file that Tuneyard has put in these folders. A file enters it first."""
+    """The list of every file that Tuneyard has put in the `FOLDERS`. A file enters it first."""
 
     def __init__(self, search: Place, read_spec: Callable[[], SearchSpec]) -> None:
         self._search, self._file, self._read_spec = search, search / LEDGER, read_spec
@@ -29,7 +33,7 @@ class Ledger:
     def begin(self) -> None:
         """Gives an older search its list, while the checkpoints that explain `best/` are there."""
         if not self._file.exists():
-            self._write(self.read())
+            storage.write_file(self._file, json.dumps(self.read()))
 
     def read(self, exact: bool = True) -> Versions:
         with suppress(FileNotFoundError, ValueError):
@@ -65,7 +69,7 @@ class Ledger:
             for name in new:
                 versions = known.setdefault(f"{home}/{name}", [])
                 versions[:] = {*versions, _version(staged, name, new)}
-            self._write(known)
+            storage.write_file(self._file, json.dumps(known))
 
             theirs = self.foreign(storage.contents(target, home))
             needed = storage.folders_of(f"{home}/{name}" for name in new)
@@ -86,9 +90,6 @@ class Ledger:
             spared = [name.removeprefix(f"{home}/") for name in theirs - in_the_way]
             storage.merge(staged, target, spared)
 
-    def _write(self, known: Versions) -> None:
-        storage.write_file(self._file, json.dumps(known))
-
     def _infer(self, exact: bool) -> Versions:
         """The list for a search that has none. What changed after it ran counts as edited."""
         found = storage.Contents()
@@ -96,7 +97,7 @@ class Ledger:
             found |= storage.contents(self._search / folder[:-1], folder[:-1])
         if not (found and (self._search / "spec.json").exists()):
             return {}
-        known, until = Versions(), unlisted.driver_wrote_until(self._search)
+        known, until = Versions(), unlisted.wrote_until(self._search)
         for name in unlisted.own_files(self._search, self._read_spec().code, found):
             if found[name].changed_at > until:
                 known[name] = []
@@ -116,3 +117,86 @@ def _version(folder: Place, name: str, found: storage.Contents) -> str:
             file.read_into(opened)
             opened.seek(0)
         return f"{size} {hashlib.file_digest(opened, 'sha256').hexdigest()}"
+
+
+class TrialLedger:
+    """The lists of the files in the trials' folders.
+
+    A trial's code chooses its files' names, so they can only be listed afterwards. `run.json` has
+    the user's files while a run lasts, and the trials' once it is over. Until then, a trial that
+    has left its worker has a list of its own, which also outlasts a kill.
+    """
+
+    def __init__(self, search: Place, named: Callable[[], Collection[str]]) -> None:
+        """`named` gives the trials' folders that have names of their own, at the search's top."""
+        self._search, self._named = search, named
+        self._run = search / LISTS / "run.json"
+        self._begun = False
+
+    def contents(self) -> storage.Contents:
+        """All that is in the trials' folders, by its path in the search folder."""
+        found, named = storage.Contents(), self._named()
+        for path in self._search.iterdir():
+            is_named = path.name in named or re.sub(r"-\d+$", "", path.name) in named
+            if is_named or path.name in ("trials", "callbacks", "interrupted"):
+                inside = storage.contents(path, path.name).items()
+                found |= {name: one for name, one in inside if is_named or _OF_A_TRIAL.match(name)}
+        return found
+
+    def foreign(self, found: storage.Contents) -> set[str]:
+        """The user's files among `contents`. Without the lists, it goes by their times."""
+        run = _read(self._run)
+        if "ours" in run:
+            return _unlisted(found, run["ours"])
+        if "theirs" not in run:
+            until = unlisted.wrote_until(self._search, by_trials=True)
+            return {name for name, entry in found.items() if entry.changed_at > until}
+        theirs, by_folder = found.keys() & set(run["theirs"]), dict[str, list[str]]()
+        for name in found:
+            if name.startswith("trials/"):
+                by_folder.setdefault(name.split("/")[1], []).append(name)
+        for folder, names in by_folder.items():
+            if listed := _read(self._run.parent / f"{folder}.json"):
+                theirs |= _unlisted(names, listed["ours"])
+        return theirs
+
+    def begin(self) -> None:
+        self._write_run("theirs", self.foreign(self.contents()))
+        self._begun = True
+
+    def end(self, check_lock: Callable[[], None]) -> None:
+        """Lists the trials' files, if this process began a run. No worker may be left."""
+        if self._begun:
+            self._begun, found = False, self.contents()
+            check_lock()
+            self._write_run("ours", found.keys() - self.foreign(found))
+
+    def reopen(self, folder: str) -> set[str]:
+        """Drops the list of a trial that writes again. Returns the user's files in its folder."""
+        if folder.startswith("trials/"):
+            storage.remove(self._list_of(folder))
+        theirs = _read(self._run).get("theirs", ())
+        return {one.removeprefix(f"{folder}/") for one in theirs if one.startswith(f"{folder}/")}
+
+    def note(self, folder: str, local: Path) -> None:
+        """Lists what a trial leaves in `local`, its folder on this machine, if anything."""
+        if (names := storage.contents(local, folder)).keys() - {f"{folder}/"}:
+            storage.make_folder(self._run.parent)
+            self._list_of(folder).write_bytes(json.dumps({"ours": sorted(names)}).encode())
+
+    def _write_run(self, whose: str, names: Iterable[str]) -> None:
+        storage.make_folder(self._run.parent)
+        storage.write_file(self._run, json.dumps({whose: sorted(names)}))
+
+    def _list_of(self, folder: str) -> Place:
+        return self._run.parent / f"{folder.removeprefix('trials/')}.json"
+
+
+def _unlisted(names: Iterable[str], listed: list[str]) -> set[str]:
+    return set(names).difference(listed, storage.folders_of(listed))
+
+
+def _read(file: Place) -> dict[str, list[str]]:
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads(file.read_bytes())
+    return {}

@@ -7,15 +7,14 @@ import tempfile
 import threading
 import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tuneyard.core.s3 import Place, S3Error, S3Path
+from tuneyard.core.s3 import S3Error, S3Path
 from tuneyard.core.scratch import is_locked
 from tuneyard.store import storage
 
@@ -24,7 +23,7 @@ SECONDS = 30.0
 
 
 class Held(Exception):
-    """Another process has the folder."""
+    """Another process has the folder. Either kind of lock raises it from `hold`."""
 
 
 @dataclass(frozen=True)
@@ -36,32 +35,8 @@ class Holder:
     lock: Path
 
 
-class FolderLock(ABC):
-    place: Place
-
-    @abstractmethod
-    def hold(self, say: Callable[[str], None]) -> AbstractContextManager[None]:
-        """Raises `Held` if another process has the folder. `say` explains a wait."""
-
-    @abstractmethod
-    def is_held(self) -> bool: ...
-
-    def check(self) -> None:
-        """Called before each write. Raises if the folder has been lost to another process."""
-        return
-
-    def announce(self, dashboard: str | None) -> None:
-        """Records where this process's dashboard is, for `holder`."""
-        return
-
-    def holder(self) -> Holder | None:
-        return None
-
-
-class DiskLock(FolderLock):
+class DiskLock:
     """An `flock`, as in every release. The system frees it when its holder dies."""
-
-    place: Path
 
     def __init__(self, folder: Path) -> None:
         self.place = folder / ".tuneyard.lock"
@@ -88,6 +63,9 @@ class DiskLock(FolderLock):
             return is_locked(self.place)
         return False
 
+    def check(self) -> None:
+        """Unlike a lease, it cannot be lost."""
+
     def announce(self, dashboard: str | None) -> None:
         self._write(json.dumps({"pid": os.getpid(), "dashboard": dashboard}))
 
@@ -106,14 +84,12 @@ class DiskLock(FolderLock):
                 os.pwrite(descriptor, text.encode(), 0)
 
 
-class Lease(FolderLock):
+class Lease:
     """S3 has no locks, so a process writes a claim under a name of its own and lists the claims.
 
     Of two that do so at once, at least one sees the other. The holder keeps renewing its claim.
     One that has not been renewed for `SECONDS`, by the server's clock, has expired.
     """
-
-    place: S3Path
 
     def __init__(self, folder: S3Path) -> None:
         self.place = folder / ".tuneyard.lease"
@@ -144,6 +120,7 @@ class Lease(FolderLock):
         return any(time.time() - at <= SECONDS for at in self._claims().values())
 
     def check(self) -> None:
+        """Called before each write. Raises if the folder has been lost to another process."""
         if self._claim and self._lapsing():
             self._renew()
         if self._lost:

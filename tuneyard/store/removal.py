@@ -11,7 +11,6 @@ from tuneyard.errors import InputError
 from tuneyard.store import ledger, storage, unlisted
 from tuneyard.store.checkpoints import NAME
 from tuneyard.store.folder import OWN_NAMES, SPEC, SearchFolder
-from tuneyard.store.trial_ledger import LISTS
 
 _OURS = re.compile(
     rf"""{SPEC} | report\.html | \.tuneyard\..* | (.*/)?{storage.STAGING}.*
@@ -49,20 +48,16 @@ def foreign(folder: SearchFolder, exact: bool = False) -> set[str]:
         else:
             theirs.add(name)
     if exact:
-        until = unlisted.trials_wrote_until(folder.path)
+        until = unlisted.wrote_until(folder.path, by_trials=True)
         theirs.update(*side_by_side(lambda one: folder.checkpoints.foreign(one, until), saved))
     return {name for name in theirs if not _OURS.fullmatch(name)}
 
 
 def in_words(names: Collection[str], most: int = 8) -> str:
     """Paths for a message. A folder that the user made stands for all that is in it."""
-
-    def shown(name: str) -> str:
-        top = name.partition("/")[0]
-        return name if top in OWN_NAMES else top
-
-    first, more = (every := sorted({*map(shown, names)}))[:most], len(every) - most
-    return ", ".join(first) + (f" and {more} more" if more > 0 else "")
+    tops = {name: name.partition("/")[0] for name in names}
+    shown = sorted({name if top in OWN_NAMES else top for name, top in tops.items()})
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
 
 
 def removable(named: str) -> SearchFolder:
@@ -101,7 +96,7 @@ def remove_search(folder: SearchFolder) -> set[str]:
             with suppress(OSError):  # The disk may be full.
                 folder.ledger.begin()
             theirs = foreign(folder, exact=True)
-            held = {ledger.LEDGER, LISTS, ".tuneyard.lock", ".tuneyard.lease"}
+            held = {ledger.LEDGER, ledger.LISTS, ".tuneyard.lock", ".tuneyard.lease"}
             for later in ({"journal", SPEC}, {SPEC}, set()):
                 storage.remove_all_but(folder.path, theirs | held | later)
     except PermissionError:

@@ -63,7 +63,7 @@ class TrialFiles:
         _, changed, _ = filecmp.cmpfiles(saved, self.path, files, shallow=False)
         if changed:
             copy_into(changed, self.path, self._new_folder(home))
-        _copy(files, saved, self.path)
+        copy_into(files, saved, self.path)
 
     def take_snapshot(self) -> None:
         """Notes the files as they are now, for the next checkpoint. Only changes are copied."""
@@ -71,22 +71,7 @@ class TrialFiles:
         for name in sorted(every, key=lambda name: -every[name][1]):
             if len(files) < MOST_FILES and every[name][0] <= room:
                 files[name], room = every[name], room - every[name][0]
-        if len(files) < len(every):
-            self._tell_too_large()
-        for name in self._copied.keys() - files.keys():
-            (self._snapshot / name).unlink(missing_ok=True)
-        _copy(dict(files.items() - self._copied.items()), self.path, self._snapshot)
-        self._copied = files
-
-    @property
-    def has_snapshot(self) -> bool:
-        return bool(self._copied)
-
-    def write_snapshot(self, folder: Path) -> None:
-        _copy(self._copied, self._snapshot, folder)
-
-    def _tell_too_large(self) -> None:
-        if not self._told:
+        if len(files) < len(every) and not self._told:
             self._told = True
             text = (
                 f"A trial's folder holds over {MOST_BYTES // 2**20} MB or {MOST_FILES:,} files. "
@@ -95,6 +80,17 @@ class TrialFiles:
             )
             logging.getLogger(__name__).warning(text)
             print(text)
+        for name in self._copied.keys() - files.keys():
+            (self._snapshot / name).unlink(missing_ok=True)
+        copy_into(dict(files.items() - self._copied.items()), self.path, self._snapshot)
+        self._copied = files
+
+    @property
+    def has_snapshot(self) -> bool:
+        return bool(self._copied)
+
+    def write_snapshot(self, folder: Path) -> None:
+        copy_into(self._copied, self._snapshot, folder)
 
     def send(self) -> None:
         if isinstance(target := self._target, S3Path):
@@ -128,13 +124,9 @@ def copy_into(names: Iterable[str], source: Path, target: Place) -> None:
         with suppress(FileNotFoundError):
             s3.upload_file(source / name, target / name)  # type: ignore[arg-type]
 
-    if isinstance(target, Path):
-        _copy(names, source, target)
-    else:
+    if isinstance(target, S3Path):
         s3.side_by_side(upload, names)
-
-
-def _copy(names: Iterable[str], source: Path, target: Path) -> None:
+        return
     for name in names:
         if not (target / name).is_symlink():  # What it points to is not the trial's.
             (target / name).parent.mkdir(parents=True, exist_ok=True)

@@ -61,24 +61,18 @@ def _program(copy: Path, code: Code) -> set[str]:
     return names | set(filter(_BESIDE_SOURCES.fullmatch, found))
 
 
-def driver_wrote_until(search: Place) -> float:
-    """The latest time of change that the search's own process can have given a file."""
-    return _last_run(search)[0]
+def wrote_until(search: Place, by_trials: bool = False) -> float:
+    """The latest time of change that the search's own process, or a trial, can have given a file.
 
-
-def trials_wrote_until(search: Place) -> float:
-    """The same for its trials. If it was killed, they may have written after the journal's end."""
-    until, ended = _last_run(search)
-    return until if ended else math.inf
-
-
-def _last_run(search: Place) -> tuple[float, bool]:
-    """When the journal was last written, and whether that line ended its run."""
+    If the search was killed, its trials may have written after the journal's end.
+    """
     for segment in reversed(segments(search / "journal")):
         with suppress(ValueError, IndexError, KeyError):
             record = json.loads(segment.read_bytes().splitlines()[-1])
             written = storage.changed_at(segment)
             # A copy's files came in any order. S3 rounds times down to the second.
             was_copied = not -1 < written - record["at"] < 0.25
-            return written + 60 * was_copied, record["type"] == "ended"
-    return math.inf, False
+            if record["type"] != "ended" and by_trials:
+                return math.inf
+            return written + 60 * was_copied
+    return math.inf
