@@ -92,16 +92,14 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
 @contextmanager
 def environment(**variables: str) -> Iterator[None]:
     """Sets variables for what is started or imported inside, and then puts the old ones back."""
-    before = {name: os.environ.get(name) for name in variables}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        os.environ.update(before)
+        for name in variables.keys() - before.keys():
+            os.environ.pop(name, None)
 
 
 _SIGNALS = [signal.SIGINT, signal.SIGTERM]

@@ -40,8 +40,8 @@ def _first(names: tuple[str, ...]) -> str | None:
     return next(filter(None, map(os.environ.get, names)), None)
 
 
-def whereabouts() -> dict[str, str]:
-    """The variables that say where S3 is. They hold no secret, so they may go to other nodes."""
+def endpoint_variables() -> dict[str, str]:
+    """The variables for S3's address and region. They hold no secret, so other nodes get them."""
     endpoint, region = _first(_ENDPOINT), _first(_REGION)
     if endpoint and "@" in endpoint:
         raise S3Error(
@@ -66,7 +66,7 @@ def filesystem(bucket: str, delay_open: bool = True) -> Any:
 
     It is unsafe for a large one: if the server refuses to begin it, an empty object is published.
     """
-    where = whereabouts()
+    where = endpoint_variables()
     endpoint, region = where.get("AWS_ENDPOINT_URL"), where.get("AWS_DEFAULT_REGION")
     keys = hash(tuple(map(os.environ.get, _KEYS + _OTHER_CREDENTIALS)))
     return _connect(bucket, endpoint, region, delay_open, keys)

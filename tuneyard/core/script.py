@@ -115,9 +115,8 @@ class Script:
         files = []
         for before, word in zip(["", *words], words, strict=False):
             module, root = word.replace(".", "/"), self.folder if before == "-m" else None
-            for name in (
-                [f"{module}.py", f"{module}/__main__.py"] if root else [word.rpartition("=")[2]]
-            ):
+            names = [f"{module}.py", f"{module}/__main__.py"] if root else [word.rpartition("=")[2]]
+            for name in names:
                 with suppress(OSError):  # A word may be too long for a file's name.
                     if (path := self.folder / name).is_file():
                         files += source_files(path, root) if path.suffix == ".py" else [path]

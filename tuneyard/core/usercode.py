@@ -170,9 +170,8 @@ def import_space_file(file: Path) -> ModuleType:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     # A package with no __init__.py would lose to a namesake anywhere on the path, such as the
     # models/ and data/ of a Tuneyard clone.
-    for name in {
-        source.relative_to(folder).parts[0] for source in sources if source.parent != folder
-    }:
+    nested = (source for source in sources if source.parent != folder)
+    for name in {source.relative_to(folder).parts[0] for source in nested}:
         if name not in sys.modules and not (folder / name / "__init__.py").exists():
             sys.modules[name] = package = ModuleType(name)
             package.__path__ = [str(folder / name)]
