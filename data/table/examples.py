@@ -15,7 +15,7 @@ from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import Rule, Split, fold_splits, split_rule, split_table
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.data.targets import ClassTarget, NumberTargets, TableTarget, check_class_flags
-from tuneyard.errors import InputError, did_you_mean
+from tuneyard.errors import InputError, about_flag, did_you_mean
 
 SMALL, FOLDS = 50_000, 5
 """`auto` gives a table of up to so many rows so many folds."""
@@ -262,7 +262,7 @@ def _target_names(table: Table, flags: TableFlags, restored: TableEncoder | None
             f"{did_you_mean('', table.frame.columns)}",
             flag="target",
         )
-    names = list(dict.fromkeys(_resolve(table, given)))
+    names = list(dict.fromkeys(_resolve(table, given, "target")))
     if wide := set(names) & set(table.arrays):
         raise InputError(
             f'The target "{wide.pop()}" has several values in each row. Save one-hot labels as '
@@ -272,19 +272,21 @@ def _target_names(table: Table, flags: TableFlags, restored: TableEncoder | None
     return names
 
 
-def _resolve(table: Table, names: list[str] | None) -> list[str]:
+def _resolve(table: Table, names: list[str] | None, flag: str) -> list[str]:
     """The columns that a flag names. A name with commas in it was split, and is rejoined."""
     names = [name for name in names or () if name]
     whole = fold(",".join(names)).replace(" ", "")
     joined = [c for c in table.frame if "," in c and fold(c).replace(" ", "") == whole]
-    return joined[:1] or [table.column(name) for name in names]
+    with about_flag(flag):
+        return joined[:1] or [table.column(name) for name in names]
 
 
 def candidates(
     table: Table, flags: TableFlags, targets: list[str]
 ) -> tuple[list[str], dict[str, str]]:
     """The columns that may be features, in the file's order, and why the others may not."""
-    wanted, dropped = _resolve(table, flags.features), _resolve(table, flags.drop)
+    wanted = _resolve(table, flags.features, "features")
+    dropped = _resolve(table, flags.drop, "drop")
     kind, name = split_rule(flags.split)
     group = [table.column(name)] if name and kind == "group" else []
     if both := [column for column in wanted if column in targets + group]:
@@ -313,12 +315,13 @@ def _refuse_conflicts(table: Table, flags: TableFlags, restored: TableEncoder) -
     if flags.task and flags.task != restored.task:
         refuse(f"--task {flags.task}", f"does {restored.task}")
     targets = restored.target.names
-    if flags.target and list(map(fold, _resolve(table, flags.target))) != list(map(fold, targets)):
+    given = _resolve(table, flags.target, "target")
+    if flags.target and list(map(fold, given)) != list(map(fold, targets)):
         refuse(f"--target {','.join(flags.target)}", f"predicts {listed(targets)}")
     # The flags of the first search may have named columns that it then left out.
-    if flags.features and set(features) - set(_resolve(table, flags.features)):
+    if flags.features and set(features) - set(_resolve(table, flags.features, "features")):
         refuse(f"--features {','.join(flags.features)}", f"learns from {listed(features)}")
-    if needed := [column for column in _resolve(table, flags.drop) if column in features]:
+    if needed := [column for column in _resolve(table, flags.drop, "drop") if column in features]:
         refuse(f"--drop {needed[0]}", "learns from it")
     kind, name = split_rule(flags.split)
     if name and kind == "group" and table.column(name) in features:

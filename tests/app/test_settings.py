@@ -126,6 +126,8 @@ def test_a_secret_is_recognised_in_an_ordinary_box(value, secret):
     ("flags", "name"),
     [
         ("a --target tmep", "target"),
+        ("a --features tmep", "features"),
+        ("a --drop tmep", "drop"),
         ("a --metric f2", "metric"),
         ("a --constraint f2<=1", "constraint"),
         ("a --push me/it", "push"),

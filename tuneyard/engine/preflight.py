@@ -13,7 +13,7 @@ import ray
 from tuneyard.core.domains import extremes
 from tuneyard.core.family import family_of
 from tuneyard.core.process import Signals
-from tuneyard.core.s3 import Place, S3Path, whereabouts
+from tuneyard.core.s3 import Place, S3Path, endpoint_variables
 from tuneyard.core.usercode import live_config
 from tuneyard.engine.cluster import Cluster, Waiting, live_nodes, run_on, wait_for
 from tuneyard.engine.faults import describe
@@ -174,7 +174,7 @@ class Preflight:
             gpus=cluster.resources.gpus,
             nodes=cluster.resources.nodes,
             home=os.environ.get("HOME") if cluster.local else None,
-            variables=whereabouts() if isinstance(folder.path, S3Path) else {},
+            variables=endpoint_variables() if isinstance(folder.path, S3Path) else {},
         )
         if not cluster.alone or isinstance(folder.path, S3Path):
             useful = [node for node in cluster.nodes if node.slots(spec.cpu, job.gpus)]

@@ -12,7 +12,7 @@ from typing import Any
 
 from tuneyard.core.flags import Flags, RunFlags, checked, flag, unknown_flag
 from tuneyard.core.process import environment
-from tuneyard.core.s3 import S3Path, is_s3, place, whereabouts
+from tuneyard.core.s3 import S3Path, endpoint_variables, is_s3, place
 from tuneyard.engine.resources import Node, TrialResources, allot
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.launch.sagemaker import aws
@@ -165,7 +165,7 @@ def job_region(job: SageMakerFlags, of_bucket: str | None = None) -> str:
 
 
 def _region(given: str | None) -> str:
-    found = given or whereabouts().get("AWS_DEFAULT_REGION") or _region_of_profile()
+    found = given or endpoint_variables().get("AWS_DEFAULT_REGION") or _region_of_profile()
     if not found:
         raise InputError("Give --region, such as us-east-1, or set AWS_REGION.")
     if not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-[0-9]+", found):
