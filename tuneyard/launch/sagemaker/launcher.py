@@ -7,7 +7,6 @@ from typing import Any
 
 from tuneyard.api import push_winner
 from tuneyard.core.family import publisher
-from tuneyard.core.flags import CommandFlags, checked
 from tuneyard.core.process import catching_signals, command
 from tuneyard.core.s3 import place
 from tuneyard.core.scratch import scratch_folder
@@ -20,7 +19,8 @@ from tuneyard.launch.sagemaker.request import prepare, rehearse
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, in_region
 from tuneyard.report.summary import print_summary
 from tuneyard.report.terminal import Terminal
-from tuneyard.spec.request import locate
+from tuneyard.spec.request import FLAG_PREFIX, locate, sort_flags
+from tuneyard.spec.resolve import resolve
 from tuneyard.spec.space import FoundSpace, SpaceRef, find_space
 from tuneyard.spec.tracking import resumed_uri, without_password
 from tuneyard.store.folder import SearchFolder, latest
@@ -48,9 +48,9 @@ def launch(space: SpaceRef | None, flags: Mapping[str, Any], job: SageMakerFlags
                 example = command("sagemaker", "text", "--role", "ROLE", "--bucket", "BUCKET")
                 raise InputError(f"Name a space, as in `{example}`, or a search to --resume.")
             return _begin(found, flags, job, scratch)
-        if _command_flags(flags).dry_run:
+        if _given("dry_run", flags):
             raise InputError("--dry_run reads nothing from S3, so it cannot go with --resume.")
-        named = flags.get("output") if resume is True else resume
+        named = _given("output", flags) if resume is True else resume
         folder = SearchFolder.find(named) if named else latest(found.name if found else None)
         _resume(folder, found, flags, job, scratch)
         return folder
@@ -93,14 +93,14 @@ def check_account(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> tuple
 
 
 def _begin(found: FoundSpace, flags: dict, job: SageMakerFlags, scratch: Path) -> SearchFolder:
-    given = {name: value for name, value in flags.items() if value is not None}
-    merged = _without(found.space.flags | given, found.space.params)
     settings.refuse_misspelt(flags, found.space.params)
-    settings.check(job, merged)
-    dry_run = _command_flags(merged).dry_run
-    region, role_arn = (settings.job_region(job), "") if dry_run else check_account(job, merged)
-    record = _new_record(job, str(merged.get("model_name_or_path") or found.name), region)
-    output = settings.search_folder(job, merged.get("output"), record.name)
+    resolved = resolve(found, flags)
+    spec, dry_run = resolved.spec, resolved.command.dry_run
+    settled = dict(spec) | dict(resolved.command)
+    settings.check(job, settled)
+    region, role_arn = (settings.job_region(job), "") if dry_run else check_account(job, settled)
+    record = _new_record(job, spec.data.get("model_name_or_path") or found.name, region)
+    output = settings.search_folder(job, resolved.command.output, record.name)
     if dry_run:
         rehearse(found, flags, record, output, scratch)
         return SearchFolder(output)
@@ -117,7 +117,7 @@ def _resume(
     spec = folder.read_spec()
     if spec.code.stored or spec.code.command:
         raise InputError(_NO_TUNERS if spec.code.stored else _NO_SCRIPTS)
-    earlier, repo = latest_job(folder), _command_flags(flags).push
+    earlier, repo = latest_job(folder), _given("push", flags, spec.params)
     if repo:
         publisher(spec.code.family).check_push(repo)
     if earlier and (status := Account(earlier.region).status(earlier.name)) and not status.over:
@@ -131,8 +131,8 @@ def _resume(
         _conclude(folder, repo)
         return
     job = _inherited(job, earlier) if earlier else job
-    own_flags = _without(flags, state.spec.params) | {"output": str(folder)}
-    region, role_arn = check_account(job, own_flags)
+    given = sort_flags(flags, plan.trainable, spec.params).flags
+    region, role_arn = check_account(job, given | {"output": str(folder)})
     record = _new_record(job, earlier.subject if earlier else state.spec.space, region)
     record.uploaded, record.runs_before = earlier.uploaded if earlier else {}, len(state.runs)
     _run(plan, _with_free_name(record, earlier), earlier, role_arn, scratch)
@@ -177,13 +177,10 @@ def _job_of(search: str) -> tuple[SearchFolder, JobRecord]:
     return folder, record
 
 
-def _command_flags(flags: Mapping[str, Any]) -> CommandFlags:
-    return checked(CommandFlags, {n: flags[n] for n in ("dry_run", "push") if flags.get(n)})
-
-
-def _without(flags: Mapping[str, Any], hyperparameters: Collection[str]) -> dict[str, Any]:
-    """A hyperparameter may have the name of a flag that a job refuses, such as `debug`."""
-    return {name: value for name, value in flags.items() if name not in hyperparameters}
+def _given(name: str, flags: Mapping[str, Any], params: Collection[str] = ()) -> Any:
+    """One common flag's value. A resume needs a few before it has the space to `resolve` with."""
+    spellings = {typed: flags.get(typed) for typed in (name, FLAG_PREFIX + name)}
+    return sort_flags(spellings, None, params).flags.get(name)
 
 
 def _new_record(job: SageMakerFlags, subject: str, region: str) -> JobRecord:
@@ -226,11 +223,11 @@ def _plan_rest(
     flags = {
         name: value
         for name, value in flags.items()
-        if name not in uploaded or locate(str(value)) != uploaded[name]
+        if locate(str(value)) != uploaded.get(name.removeprefix(FLAG_PREFIX))
     }
     plan = plan_resume(folder, found, flags, scratch)
-    if earlier is None or flags.get("mlflow"):
+    if earlier is None or _given("mlflow", flags, plan.spec.params):
         return plan
     uri = resumed_uri(None, earlier.mlflow)
-    spec = plan.spec.model_copy(update={"mlflow": without_password(uri) if uri else "off"})
+    spec = plan.spec.changed(mlflow=without_password(uri) if uri else "off")
     return replace(plan, spec=spec, tracking_uri=uri)

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.flags import Flags, RunFlags, checked, flag, unknown_flag
+from tuneyard.core.flags import Flags, checked, flag, unknown_flag
 from tuneyard.core.process import environment
 from tuneyard.core.s3 import S3Path, is_s3, place, whereabouts
 from tuneyard.engine.resources import Node, TrialResources, allot
@@ -119,7 +119,7 @@ _NO_USE_IN_A_JOB = {
 
 
 def check(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> None:
-    """Refuses every mistake that can be found without asking AWS."""
+    """Refuses every mistake that can be found without asking AWS. The flags are by plain name."""
     aws.require_boto3()
     for name, reason in _NO_USE_IN_A_JOB.items():
         if search_flags.get(name):
@@ -188,8 +188,8 @@ def _region_of_profile() -> str | None:
     return None
 
 
-def instance_count(job: SageMakerFlags, num_nodes: Any) -> int:
-    needed = checked(RunFlags, {"num_nodes": num_nodes}).num_nodes or 1
+def instance_count(job: SageMakerFlags, num_nodes: int | None) -> int:
+    needed = num_nodes or 1
     if (job.instance_count or needed) < needed:
         raise InputError(
             f"--num_nodes {needed} needs as many instances, but --instance_count is "
