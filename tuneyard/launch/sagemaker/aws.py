@@ -116,9 +116,8 @@ class Account:
         patience = Config(connect_timeout=10, retries={"mode": "standard"})
         core = botocore.session.Session()
         core.register_component("data_loader", model_loader())
-        return boto3.Session(botocore_session=core, region_name=self._region).client(
-            service, config=patience
-        )
+        session = boto3.Session(botocore_session=core, region_name=self._region)
+        return session.client(service, config=patience)
 
     def role_arn(self, role: str) -> str:
         """Checks that the role exists. Without the right to look, an ARN is taken on trust."""

@@ -19,7 +19,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,9 +37,6 @@ PATIENCE = 20 * 60
 
 _REASON_LENGTH = 1000
 """SageMaker keeps the first 1,024 characters of a failure's reason."""
-
-_REACHES_OUT = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-"""On any system, 0 keeps Ray on 127.0.0.1, and 1 lets it use the machine's address."""
 
 _RAY_COMMAND = "from tuneyard.engine import ray_compat; ray_compat.run_command_line()"
 _Found = TypeVar("_Found")
@@ -146,25 +143,23 @@ def head(name: str, hosts: int, invitation: S3Path, signals: Signals) -> Iterato
         port = free.getsockname()[1]
     ours = {"host": own, "port": port, "token": token}
     options = ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor"]
-    with _node(own, token, options):
+    with _node(own, token, options), ExitStack() as afterwards:
         import ray
 
+        afterwards.callback(ray.shutdown)
         try:
-            try:
-                invitation.write_bytes(json.dumps(ours).encode())
-                with signals.held():
-                    ray.init(f"{own}:{port}", logging_level=logging.ERROR, log_to_driver=False)
-                signals.check()
-                _wait_for(
-                    lambda: sum(node["Alive"] for node in ray.nodes()) >= hosts,
-                    f"Not all {hosts} hosts joined the cluster",
-                )
-            finally:
-                invitation.remove()
-            print(f"All {hosts} hosts have joined the cluster.")
-            yield
+            invitation.write_bytes(json.dumps(ours).encode())
+            with signals.held():
+                ray.init(f"{own}:{port}", logging_level=logging.ERROR, log_to_driver=False)
+            signals.check()
+            _wait_for(
+                lambda: sum(node["Alive"] for node in ray.nodes()) >= hosts,
+                f"Not all {hosts} hosts joined the cluster",
+            )
         finally:
-            ray.shutdown()
+            invitation.remove()
+        print(f"All {hosts} hosts have joined the cluster.")
+        yield
 
 
 def join(name: str, invitation: S3Path) -> None:
@@ -215,26 +210,25 @@ def _wait_for(look: Callable[[], _Found | None], failure: str) -> _Found:
 
 
 def _answers(host: str, port: int) -> bool:
-    try:
-        socket.create_connection((host, port), timeout=20).close()
-    except OSError:
-        return False
-    return True
+    with suppress(OSError), socket.create_connection((host, port), timeout=20):
+        return True
+    return False
 
 
 @contextmanager
 def _node(address: str, token: str, options: list[str]) -> Iterator[Callable[[], bool]]:
     """Runs Ray on this host. Gives a way to ask whether it still does."""
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token, RAY_USAGE_STATS_ENABLED="0")
-    os.environ[_REACHES_OUT] = "0" if address == "127.0.0.1" else "1"
+    # On any system, 0 keeps Ray on 127.0.0.1, and 1 lets it use the machine's address.
+    reach = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if address == "127.0.0.1" else "1"}
+    os.environ.update(reach)
     from tuneyard.engine.cluster import private_settings
 
     program = [sys.executable, "-c", _RAY_COMMAND, "start", *options]
     program += [f"--node-ip-address={address}", "--dashboard-agent-listen-port=0"]
     program += ["--min-worker-port=0", "--max-worker-port=0", "--log-color=false"]
     with scratch_folder() as scratch, (scratch / "ray.log").open("w+") as log:
-        variables = os.environ | private_settings(scratch)
-        variables |= {_REACHES_OUT: os.environ[_REACHES_OUT]}
+        variables = os.environ | private_settings(scratch) | reach
         # Ray's processes outlive this command, but stay in its session.
         start = subprocess.Popen(
             program, env=variables, stdout=log, stderr=log, start_new_session=True
@@ -243,8 +237,7 @@ def _node(address: str, token: str, options: list[str]) -> Iterator[Callable[[],
             if start.wait():
                 log.seek(0)
                 raise SearchFailed(f"Ray could not start:\n{log.read().replace(token, '***')}")
-            raylets = _session(start.pid, "raylet")
-            yield lambda: any(map(_is_alive, raylets))
+            yield lambda: bool(_session(start.pid, "raylet"))
         finally:
             for process in _session(start.pid):
                 with suppress(psutil.Error):
@@ -252,18 +245,14 @@ def _node(address: str, token: str, options: list[str]) -> Iterator[Callable[[],
 
 
 def _session(leader: int, name: str | None = None) -> list[psutil.Process]:
+    """The live processes of that session."""
     found = []
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):
-            if os.getsid(process.pid) == leader and name in (None, process.name()):
+            ours = os.getsid(process.pid) == leader and name in (None, process.name())
+            if ours and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
     return found
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 if __name__ == "__main__":

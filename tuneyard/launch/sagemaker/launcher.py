@@ -11,9 +11,9 @@ from tuneyard.core.process import catching_signals, command
 from tuneyard.core.s3 import place
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.engine.plan import Plan, extends, plan_new, plan_resume
-from tuneyard.errors import InputError, SearchFailed
+from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker import settings
-from tuneyard.launch.sagemaker.aws import Account, AwsError
+from tuneyard.launch.sagemaker.aws import Account
 from tuneyard.launch.sagemaker.jobs import JobMonitor, JobRecord, is_finished, job_files, latest_job
 from tuneyard.launch.sagemaker.request import prepare, rehearse
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, in_region
@@ -141,15 +141,7 @@ def _resume(
 def _run(plan: Plan, record: JobRecord, earlier: JobRecord | None, arn: str, scratch: Path) -> None:
     terminal = Terminal()
     submission = prepare(plan, record, arn, scratch, terminal)
-    monitor = JobMonitor(plan.folder, submission.record)
-    with submission.uploaded(earlier, scratch, terminal), monitor.leaving_it_running():
-        try:
-            Account(record.region).create(submission.request)
-        except AwsError as error:
-            raise SearchFailed(
-                f"{error}\n\nThe search is uploaded. Try again, with other job flags if need be:\n"
-                f"  {monitor.command('--resume')}"
-            ) from None
+    submission.send(earlier, scratch, terminal)
     _follow(plan.folder, submission.record, plan.command.push, plan.tracking_uri)
 
 
@@ -219,12 +211,11 @@ def _plan_rest(
     scratch: Path,
 ) -> Plan:
     # The spec names the uploaded copy of a local folder. Naming the original again is no conflict.
-    uploaded = earlier.uploaded if earlier else {}
-    flags = {
-        name: value
-        for name, value in flags.items()
-        if locate(str(value)) != uploaded.get(name.removeprefix(FLAG_PREFIX))
-    }
+    flags = dict(flags)
+    for name, original in earlier.uploaded.items() if earlier else ():
+        for typed in flags.keys() & {name, FLAG_PREFIX + name}:
+            if locate(str(flags[typed])) == original:
+                del flags[typed]
     plan = plan_resume(folder, found, flags, scratch)
     if earlier is None or _given("mlflow", flags, plan.spec.params):
         return plan

@@ -5,8 +5,7 @@ The search's settings travel in its folder, not in the request.
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,10 @@ from tuneyard.core.s3 import S3Path, side_by_side, upload_file
 from tuneyard.decisions.samplers import planned_trials
 from tuneyard.engine.plan import Plan, plan_new
 from tuneyard.engine.resources import TrialResources
-from tuneyard.errors import InputError
+from tuneyard.errors import InputError, SearchFailed
 from tuneyard.launch.sagemaker import packing, settings
-from tuneyard.launch.sagemaker.aws import MOST_HOURS, check_request
-from tuneyard.launch.sagemaker.jobs import JobRecord, job_files, latest_job
+from tuneyard.launch.sagemaker.aws import MOST_HOURS, Account, AwsError, check_request
+from tuneyard.launch.sagemaker.jobs import JobMonitor, JobRecord, job_files, latest_job
 from tuneyard.launch.sagemaker.packing import needed_libraries
 from tuneyard.report.plan import print_plan
 from tuneyard.report.terminal import Terminal, counted
@@ -29,6 +28,7 @@ from tuneyard.spec.space import FoundSpace
 from tuneyard.store.folder import SearchFolder, remember
 
 _CHANNEL = "tuneyard"
+_UNKNOWN_ACCOUNT = "000000000000"
 _VOLUME_GB = 100
 """It may not exceed an instance's own disk, of which ml.g4dn.xlarge has 125 GB."""
 
@@ -75,10 +75,6 @@ def build_request(
     return request
 
 
-_IN_A_JOB = {"mlflow": "off", "dashboard": False, "address": None}
-"""A job cannot reach the user's MLflow store or cluster, nor the user the job's dashboard."""
-
-
 @dataclass(frozen=True)
 class Submission:
     plan: Plan
@@ -90,15 +86,13 @@ class Submission:
     gpus: float
     """For each trial, on each of its hosts."""
 
-    @contextmanager
-    def uploaded(
-        self, earlier: JobRecord | None, scratch: Path, terminal: Terminal
-    ) -> Iterator[None]:
-        """Inside, all that the job reads is on S3, and no other launcher can start a job."""
+    def send(self, earlier: JobRecord | None, scratch: Path, terminal: Terminal) -> None:
+        """Uploads all that the job reads, and creates it. No other launcher can do so meanwhile."""
         folder, channel = self.plan.folder, _channel(self.plan.folder, self.record)
         about = {"search": str(folder), "invitation": str(channel.parent / "head.json")}
         own = packing.channel_files(self.requirements, about | {"gpus": self.gpus}, scratch)
         files = self.inputs.files | {channel / file.name: file for file in own}
+        monitor = JobMonitor(folder, self.record)
         with folder.lock(terminal.say):
             if folder.exists() and (self.plan.earlier is None or latest_job(folder) != earlier):
                 raise folder.busy()
@@ -108,7 +102,14 @@ class Submission:
             folder.job_file.write_bytes(f"{self.record.model_dump_json(indent=2)}\n".encode())
             self.plan.write()
             remember(folder)
-            yield
+            try:
+                with monitor.leaving_it_running():
+                    Account(self.record.region).create(self.request)
+            except AwsError as error:
+                raise SearchFailed(
+                    f"{error}\n\nThe search is uploaded. Try again, with other job flags if need "
+                    f"be:\n  {monitor.command('--resume')}"
+                ) from None
 
 
 def prepare(
@@ -145,12 +146,13 @@ def prepare(
     if libraries.for_user:
         terminal.say(f"  For your code it installs {', '.join(libraries.for_user)}")
 
+    # A job cannot reach the user's MLflow store or cluster, nor the user the job's dashboard.
+    for_job = spec.changed(mlflow="off", dashboard=False, address=None)
     # Marked as typed, the copies' addresses override a space file that names the originals.
     typed = list(dict.fromkeys([*spec.typed, *inputs.folders]))
-    for_job = spec.model_copy(update={**_IN_A_JOB, "data": inputs.flags, "typed": typed})
+    plan = replace(plan, spec=for_job.changed(data=inputs.flags, typed=typed))
     known = {"uploaded": record.uploaded | inputs.folders, "mlflow": spec.mlflow or "off"}
     record = record.model_copy(update=known)
-    plan = replace(plan, spec=for_job)
     return Submission(plan, record, request, inputs, libraries.requirements, resources.gpus)
 
 
@@ -162,24 +164,13 @@ def _idle(trials: int, resources: TrialResources, instance_type: str, count: int
             f"At most {places} of the {count} instances can work, and all are billed. Lower "
             "--instance_count."
         ]
-    if (used := places * math.ceil(resources.gpus)) < (
-        rented := count * settings.machine(instance_type).gpus
-    ):
+    used, rented = places * math.ceil(resources.gpus), count * settings.machine(instance_type).gpus
+    if used < rented:
         return [
             f"The trials use {used} of the job's {counted(int(rented), 'GPU')}, and all are "
             "billed. Raise --gpu, or choose another --instance_type."
         ]
     return []
-
-
-_UNKNOWN_ACCOUNT = "000000000000"
-
-
-class _Unseen(SearchFolder):
-    """A dry run's folder, which is not looked up on S3."""
-
-    def exists(self) -> bool:
-        return False
 
 
 def rehearse(
@@ -199,7 +190,7 @@ def rehearse(
         count = settings.instance_count(job, spec.num_nodes)
         request = build_request(record, SearchFolder(output), arn, count, framework)
     else:
-        plan = replace(plan_new(found, flags, scratch), folder=_Unseen(output))
+        plan = replace(plan_new(found, flags, scratch), folder=SearchFolder(output))
         request = prepare(plan, record, arn, scratch, terminal).request
     print(json.dumps(request, indent=2), flush=True)
     stand_in = "" if arn == role else f" {_UNKNOWN_ACCOUNT} stands for your account."

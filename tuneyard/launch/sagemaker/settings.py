@@ -89,20 +89,6 @@ def trial_resources(spec: SearchSpec, instance_type: str, count: int = 1) -> Tri
         raise InputError(f"With --instance_type {instance_type}: {error}") from None
 
 
-def _check_stock_images_fit(instance_type: str, region: str) -> None:
-    for families, reason in _UNFIT_FAMILIES.items():
-        if re.fullmatch(families, instance_type.split(".")[1]):
-            raise InputError(
-                f"{instance_type} {reason}. Choose an ml.g4dn, ml.g5, ml.g6 or ml.p4d type, or "
-                "give --image."
-            )
-    if region not in _REGISTRY_REGIONS:
-        raise InputError(
-            f"Tuneyard does not know where AWS keeps its images in {region}. Give --image, or "
-            f"one of these as --region: {', '.join(_REGISTRY_REGIONS)}."
-        )
-
-
 def stock_image(framework: str, instance_type: str, region: str) -> str:
     torch = _TORCH_GPU if machine(instance_type).gpus else _TORCH_CPU
     name = _TENSORFLOW if framework == "tensorflow" else torch
@@ -110,6 +96,7 @@ def stock_image(framework: str, instance_type: str, region: str) -> str:
 
 
 _NAME_LENGTH = 63
+_ROLE_NAME = r"[\w+=,.@-]{1,64}"
 _ECR_IMAGE = r"\d{12}\.dkr\.ecr(-fips)?\.[a-z0-9-]+\.[a-z.]+/[a-z0-9][\w./:@-]*"
 _NO_USE_IN_A_JOB = {
     "address": "The job forms its own cluster, of --instance_count machines.",
@@ -119,12 +106,18 @@ _NO_USE_IN_A_JOB = {
 
 
 def check(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> None:
-    """Refuses every mistake that can be found without asking AWS. The flags are by plain name."""
+    """Refuses every mistake that can be found without asking AWS. The flags are resolved ones."""
     aws.require_boto3()
     for name, reason in _NO_USE_IN_A_JOB.items():
         if search_flags.get(name):
             raise InputError(f"Leave out --{name}. {reason}")
-    _check_role(job.role)
+    if not job.role:
+        raise InputError("Give --role: the name or ARN of the IAM role that the job runs as.")
+    if not (aws.allows("RoleArn", job.role) or re.fullmatch(_ROLE_NAME, job.role, re.ASCII)):
+        raise InputError(
+            f'--role cannot be "{job.role}". Give a role\'s name, or its ARN: '
+            "arn:aws:iam::123456789012:role/NAME."
+        )
     search_folder(job, search_flags.get("output"), "job")
     if job.instance_type not in (known := aws.instance_types()):
         raise InputError(
@@ -146,22 +139,23 @@ def check(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> None:
         )
 
 
-def _check_role(role: str | None) -> None:
-    if not role:
-        raise InputError("Give --role: the name or ARN of the IAM role that the job runs as.")
-    if not (aws.allows("RoleArn", role) or re.fullmatch(r"[\w+=,.@-]{1,64}", role, re.ASCII)):
-        raise InputError(
-            f'--role cannot be "{role}". Give a role\'s name, or its ARN: '
-            "arn:aws:iam::123456789012:role/NAME."
-        )
-
-
 def job_region(job: SageMakerFlags, of_bucket: str | None = None) -> str:
     """`--region`, else the bucket's, else the shell's. There must be an image for the job there."""
-    found = _region(job.region or of_bucket)
-    if job.image is None:
-        _check_stock_images_fit(job.instance_type, found)
-    return found
+    region = _region(job.region or of_bucket)
+    if job.image is not None:
+        return region
+    for families, reason in _UNFIT_FAMILIES.items():
+        if re.fullmatch(families, job.instance_type.split(".")[1]):
+            raise InputError(
+                f"{job.instance_type} {reason}. Choose an ml.g4dn, ml.g5, ml.g6 or ml.p4d type, or "
+                "give --image."
+            )
+    if region not in _REGISTRY_REGIONS:
+        raise InputError(
+            f"Tuneyard does not know where AWS keeps its images in {region}. Give --image, or "
+            f"one of these as --region: {', '.join(_REGISTRY_REGIONS)}."
+        )
+    return region
 
 
 def _region(given: str | None) -> str:
