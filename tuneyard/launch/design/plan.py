@@ -13,17 +13,9 @@ from tuneyard.core.flags import TextFlags
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place, S3Path
 from tuneyard.data.reading.source import PACKED_ENDINGS
-from tuneyard.data.text import pretrained
+from tuneyard.data.text import pretrained, staged
 from tuneyard.data.text.sources import Rows
-from tuneyard.data.text.staged import (
-    OF_TRAINING,
-    TEST,
-    Pool,
-    manifest_text,
-    read_pool,
-    staged_manifest,
-    write_staged,
-)
+from tuneyard.data.text.staged import OF_TRAINING, TEST, Pool, staged_manifest, write_staged
 from tuneyard.data.text.tokenise import Request, request_for, tokenizer_for, tokenizer_identity
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.launch.design.options import HYPERPARAMETERS, Options
@@ -67,7 +59,7 @@ class SourceCache:
         on_hub = _HUB_NAME.fullmatch(name) and not name.lower().endswith(_ENDINGS)
         source: dict[str, Any] = {"dataset_name" if on_hub else "data": name}
         flags = TextFlags(**self._options.reading, **source)
-        return self._once(("pool", name), lambda: read_pool(flags, self._options.own.seed))
+        return self._once(("pool", name), lambda: staged.read_pool(flags, self._options.own.seed))
 
     def parts(self, row: Row) -> dict[str, Rows]:
         pool, size = self.pool(row), row.dataset_size
@@ -124,7 +116,7 @@ class StagedSet:
         identity, named = _staging_key(self.pool, self.model), self.folder.parent
         if (claim := _identity_at(named)) is None:
             storage.make_folder(named)
-            storage.write_file(named / MANIFEST, manifest_text(identity))
+            storage.write_file(named / MANIFEST, staged.manifest_text(identity))
         elif claim != identity:
             raise InputError(f"Another design has just staged other data in {named}. Try again.")
         storage.remove_unfinished(named)
@@ -141,18 +133,7 @@ class DatasetFolders:
         """The folders that are taken, and by what. None stands for files that are not ours."""
         self.notes: list[str] = []
 
-    def sets_for(
-        self, root: Place, dataset: str, pool: Pool, model: Model, parts: Mapping[str, Rows]
-    ) -> tuple[StagedSet, StagedSet]:
-        """A row's test set, and its training and validation set."""
-        named = self._folder(root / "datasets", dataset, pool, model)
-        size = sum(map(len, parts.values()))
-        return (
-            StagedSet(named / TEST, pool, model, {TEST: pool.test}),
-            StagedSet(named / str(size), pool, model, parts),
-        )
-
-    def _folder(self, datasets: Place, dataset: str, pool: Pool, model: Model) -> Place:
+    def choose(self, datasets: Place, dataset: str, pool: Pool, model: Model) -> Place:
         name, wanted = short_name(dataset), _staging_key(pool, model)
         if datasets not in self._listed:
             self._listed[datasets] = sorted(datasets.iterdir()) if datasets.is_dir() else []
@@ -206,12 +187,9 @@ class Run:
 class Plan:
     runs: list[Run]
     pools: list[Pool]
+    staged_sets: list[StagedSet]
+    """Each once, in the order in which rows need them."""
     warnings: list[str]
-
-    @property
-    def staged_sets(self) -> list[StagedSet]:
-        """Each once, in the order in which rows need them."""
-        return list({p.folder: p for run in self.runs for p in (run.test, run.training)}.values())
 
 
 def plan_design(design: Design, options: Options, output: Place) -> Plan:
@@ -221,11 +199,11 @@ def plan_design(design: Design, options: Options, output: Place) -> Plan:
     runs = []
     seen: Counter[str] = Counter()
     for row in design.rows:
-        pool, model = sources.pool(row), sources.model(row)
+        pool, model, parts = sources.pool(row), sources.model(row), sources.parts(row)
         bucket = row.bucket or options.bucket
-        test, training = datasets.sets_for(
-            bucket or output, row.dataset_name, pool, model, sources.parts(row)
-        )
+        named = datasets.choose((bucket or output) / "datasets", row.dataset_name, pool, model)
+        test = StagedSet(named / TEST, pool, model, {TEST: pool.test})
+        training = StagedSet(named / str(sum(map(len, parts.values()))), pool, model, parts)
         settings = _settings(row, options)
         identity = _identity(settings, row, pool, model, options)
         # Equal rows are repeats, and each is run.
@@ -238,7 +216,8 @@ def plan_design(design: Design, options: Options, output: Place) -> Plan:
         flags |= {"schedule": "grid"} | options.training
         runs.append(Run(row, SearchFolder(home / "searches" / name), flags, test, training))
     pools = list({run.test.pool.identity: run.test.pool for run in runs}.values())
-    return Plan(runs, pools, [note for pool in pools for note in pool.notes] + datasets.notes)
+    sets = list({one.folder: one for run in runs for one in (run.test, run.training)}.values())
+    return Plan(runs, pools, sets, [note for pool in pools for note in pool.notes] + datasets.notes)
 
 
 def _check_rows(design: Design, options: Options, sources: SourceCache) -> None:

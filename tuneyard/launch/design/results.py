@@ -26,7 +26,6 @@ from tuneyard.store.results import search_status
 
 RESULTS_FILE, PLOT_FILE = "results.csv", "results.html"
 _FRAME = re.compile(r'^  File ".*\n(?:    .*\n)*', re.MULTILINE)
-_COUNTED = ("train_rows", "best_epoch")
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def results_frame(design: Design, outcomes: Sequence[Outcome]) -> pd.DataFrame:
             | {"global_batch_size": outcome.run.flags["batch_size"]}
             | asdict(outcome.measures)
         )
-    ours = pd.DataFrame(records).astype(dict.fromkeys(_COUNTED, "Int64"))
+    ours = pd.DataFrame(records).astype({"train_rows": "Int64", "best_epoch": "Int64"})
     given = design.table.frame.reset_index(drop=True)
     columns = {"row": ours["row"]}
     for name in given.columns:
@@ -131,11 +130,13 @@ def results_frame(design: Design, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     return pd.DataFrame(columns | {name: ours[name] for name in ours if name not in columns})
 
 
-def write_results(frame: pd.DataFrame, output: Place) -> None:
+def publish(design: Design, outcomes: Sequence[Outcome], output: Place) -> None:
+    """Writes the table and the page of plots."""
     with passing_folder() as folder:
         file = Path(folder) / RESULTS_FILE
-        write_table([frame], file)
+        write_table([results_frame(design, outcomes)], file)
         storage.write_file(output / RESULTS_FILE, file.read_bytes())
+    storage.write_file(output / PLOT_FILE, results_page(design.table.name, outcomes))
 
 
 _ACROSS = {"dataset_size": "Against the size of the data", "num_nodes": "Against the nodes"}

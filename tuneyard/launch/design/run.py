@@ -20,15 +20,7 @@ from tuneyard.engine.resources import allot
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
 from tuneyard.launch.design.options import Options, sort_options
 from tuneyard.launch.design.plan import Plan, Run, StagedSet, plan_design, short_name
-from tuneyard.launch.design.results import (
-    PLOT_FILE,
-    RESULTS_FILE,
-    Outcome,
-    read_outcome,
-    results_frame,
-    results_page,
-    write_results,
-)
+from tuneyard.launch.design.results import PLOT_FILE, RESULTS_FILE, Outcome, publish, read_outcome
 from tuneyard.launch.design.table import Design, Faults, read_design
 from tuneyard.launch.sagemaker import launcher
 from tuneyard.launch.sagemaker.jobs import LostTouch
@@ -163,7 +155,7 @@ def _run_rows(
     design: Design, outcomes: list[Outcome], options: Options, output: Place, terminal: Terminal
 ) -> None:
     """Replaces each outcome as it changes. The results are up to date after every row."""
-    _publish(design, outcomes, output)
+    publish(design, outcomes, output)
     for index, run in [(at, each.run) for at, each in enumerate(outcomes) if not each.is_final]:
         terminal.say(f"\nRow {run.row.number} of {len(outcomes)}", "bold reverse")
         try:
@@ -185,12 +177,7 @@ def _run_rows(
             outcomes[index] = read_outcome(run)
             raise
         finally:
-            _publish(design, outcomes, output)
-
-
-def _publish(design: Design, outcomes: Sequence[Outcome], output: Place) -> None:
-    write_results(results_frame(design, outcomes), output)
-    storage.write_file(output / PLOT_FILE, results_page(design.table.name, outcomes))
+            publish(design, outcomes, output)
 
 
 def _sum_up(outcomes: Sequence[Outcome], output: Place, terminal: Terminal) -> None:

@@ -41,12 +41,12 @@ class NumberCells:
     """Reads numbers that are spelled with a decimal point or a decimal comma."""
 
     def __init__(self, table: Table, columns: Iterable[str]) -> None:
-        self._table = table
+        self._separator = table.separator
         self._shown = common_decimal(shown_decimal(table.frame[column]) for column in columns)
 
-    def number(self, position: int, column: str) -> float | None:
+    def number(self, cell: pd.Series) -> float | None:
         """None for an empty cell."""
-        text, readings = self._readings(position, column)
+        text, readings = self._readings(cell)
         if not text:
             return None
         if not readings:
@@ -55,22 +55,20 @@ class NumberCells:
             )
         return self._choose(text, readings)
 
-    def count(self, position: int, column: str) -> int:
-        text, readings = self._readings(position, column)
+    def count(self, cell: pd.Series) -> int:
+        text, readings = self._readings(cell)
         whole = {mark: n for mark, n in readings.items() if n % 1 == 0 and 1 <= n <= _LARGEST_COUNT}
         if not whole:
             found = f'It is "{text}".' if text else "It is empty."
             raise InputError(f"It must be a whole number from 1 to {_LARGEST_COUNT:,}. {found}")
         return int(self._choose(text, whole))
 
-    def _readings(self, position: int, column: str) -> tuple[str, dict[Decimal, float]]:
+    def _readings(self, cell: pd.Series) -> tuple[str, dict[Decimal, float]]:
         """The cell's text, and its value under each decimal mark that gives one."""
-        cell: pd.Series = self._table.frame[column].iloc[[position]]
         if is_missing(texts := as_text(cell), ()).iloc[0]:
             return "", {}
-        stored = cell.iloc[0]
         # A cell that a workbook stores as a number is never ambiguous, even beside text cells.
-        marks = get_args(Decimal) if isinstance(stored, str) else ("point",)
+        marks = get_args(Decimal) if isinstance(cell.iloc[0], str) else ("point",)
         values = {mark: float(parse_numbers(texts, mark)[0][0]) for mark in marks}
         return texts.iloc[0], {mark: n for mark, n in values.items() if math.isfinite(n)}
 
@@ -79,7 +77,7 @@ class NumberCells:
         if len(values) == 1:
             return values[0]
         # Between commas, a quoted "10,000" comes from a spreadsheet that groups with commas.
-        usual: Decimal | None = "point" if "," in text and self._table.separator == "," else None
+        usual: Decimal | None = "point" if "," in text and self._separator == "," else None
         if mark := self._shown or usual:
             return readings[mark]
         low, high = values
@@ -108,9 +106,9 @@ class Faults:
         """Raises if anything was noted."""
         lines = []
         for (column, message), (row, *others) in sorted(self._found.items(), key=lambda f: f[1]):
-            rest = (
-                f"{', '.join(map(str, others[:_MOST_SHOWN]))}{' …' * (len(others) > _MOST_SHOWN)}"
-            )
+            rest = ", ".join(map(str, others[:_MOST_SHOWN]))
+            if len(others) > _MOST_SHOWN:
+                rest += " …"
             also = f" The same in row{'s' * (len(others) > 1)} {rest}." if others else ""
             where = self._table.where(row - 1)
             lines.append(f'Row {row} ({where}), column "{column}": {message}{also}')
@@ -181,13 +179,11 @@ def read_design(file: str) -> Design:
     headings = _headings(table)
     numeric = [headings[name] for name in (*COUNTS, *HYPERPARAMETERS) if name in headings]
     numbers, faults = NumberCells(table, numeric), Faults(table)
-    found = []
-    for at in range(len(table.frame)):
-        cells: dict = {}
+    found: list[dict] = [{} for _ in table.frame.index]
+    for at, cells in enumerate(found):
         for name, heading in headings.items():
             with faults.blaming(at + 1, heading):
-                cells[name] = _read_cell(table, numbers, at, name, heading)
-        found.append(cells)
+                cells[name] = _read_cell(name, table.frame[heading].iloc[[at]], numbers)
     faults.refuse()
     rows = [
         Row(
@@ -222,17 +218,17 @@ def _headings(table: Table) -> dict[str, str]:
     return headings
 
 
-def _read_cell(table: Table, numbers: NumberCells, at: int, name: str, heading: str) -> object:
-    text = as_text(table.frame[heading].iloc[[at]]).iloc[0]
+def _read_cell(name: str, cell: pd.Series, numbers: NumberCells) -> object:
+    text = as_text(cell).iloc[0]
     # The reader takes #REF! for a gap, which here would quietly mean the default.
     if text.startswith("#") and not name_key(text):
         raise InputError(f"{text} is a formula's error. Mend the formula, or empty the cell.")
     if control := re.search(r"[\x00-\x1f]", text):
         raise InputError(f"It holds the control character {control[0]!r}. Type it again.")
     if name in COUNTS:
-        return numbers.count(at, heading)
+        return numbers.count(cell)
     if name in HYPERPARAMETERS:
-        value = numbers.number(at, heading)
+        value = numbers.number(cell)
         return None if value is None else SETTINGS.check(name, value)
     if name == "s3_bucket":
         return s3_address(text) if name_key(text) else None
