@@ -12,23 +12,33 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import mlflow
+import mlflow.models.utils
+import mlflow.pyfunc
 import sqlalchemy
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature, infer_signature
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
+from tuneyard.core.manifest import MANIFEST
+from tuneyard.core.package import copy_package
+from tuneyard.core.process import patched
+from tuneyard.core.registry import family_named
 from tuneyard.decisions.records import Confirmed, Key, key
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
 from tuneyard.spec.tracking import SQLITE, artifact_folder, sqlite_file
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import search_status, trial_status
-from tuneyard.tracking.model import log_winner, register
+from tuneyard.tracking.served import WARNINGS
 
+_ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
 _LOST_ARTIFACTS = re.compile(r"/tmp\w{8}/mlruns/\d+$")
 """Where format 1 had an experiment keep its models: in a temporary folder, which is gone."""
 _MODEL_TAGS = ("tuneyard.winner", "tuneyard.ensemble", "tuneyard.signature")
@@ -69,17 +79,13 @@ def _experiment_id(client: mlflow.MlflowClient, artifacts: Path | None) -> str:
     if experiment is None:
         raise MlflowException(f'The experiment "{name}" could not be created.')
     if artifacts and _LOST_ARTIFACTS.search(experiment.artifact_location):
-        _move_artifacts(client, name, artifacts)
+        # MLflow has no call that sets where an experiment's next models go.
+        update = "UPDATE experiments SET artifact_location = :place WHERE name = :name"
+        with sqlalchemy.create_engine(client.tracking_uri).begin() as database:
+            database.execute(sqlalchemy.text(update), {"place": artifacts.as_uri(), "name": name})
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)
     return experiment.experiment_id
-
-
-def _move_artifacts(client: mlflow.MlflowClient, experiment: str, artifacts: Path) -> None:
-    """Sets where an experiment's next models go. MLflow has no call for that."""
-    update = sqlalchemy.text("UPDATE experiments SET artifact_location = :place WHERE name = :name")
-    with sqlalchemy.create_engine(client.tracking_uri).begin() as database:
-        database.execute(update, {"place": artifacts.as_uri(), "name": experiment})
 
 
 def legal_name(name: str) -> str:
@@ -136,18 +142,16 @@ class Mirror:
                 [self._experiment], ours, ViewType.ALL, page_token=token
             )
             for run in page:
-                trial, repeat = map(run.data.tags.get, ("tuneyard.trial", "tuneyard.repeat"))
-                yield (
-                    None if trial is None else key(int(trial), repeat and int(repeat)),
-                    _Run(
-                        run.info.run_id,
-                        dict(run.data.tags),
-                        run.info.status,
-                        int(run.data.metrics.get("epoch", 0)),
-                        has_params=bool(run.data.params),
-                        deleted=run.info.lifecycle_stage == "deleted",
-                    ),
+                known = _Run(
+                    run.info.run_id,
+                    dict(run.data.tags),
+                    run.info.status,
+                    int(run.data.metrics.get("epoch", 0)),
+                    has_params=bool(run.data.params),
+                    deleted=run.info.lifecycle_stage == "deleted",
                 )
+                trial, repeat = map(known.tags.get, ("tuneyard.trial", "tuneyard.repeat"))
+                yield None if trial is None else key(int(trial), repeat and int(repeat)), known
 
     def update(self, running: bool) -> None:
         state = self._state
@@ -238,13 +242,15 @@ class Mirror:
                 scores = scores | {f"test_{name}": value for name, value in (test or {}).items()}
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
                 with self._folder.exported() as best:
-                    if uri := log_winner(self._client, run.id, best, spec.chosen_backend):
+                    if uri := _log_winner(self._client, run.id, best, spec.chosen_backend):
                         tags["tuneyard.model"] = uri
                 run.status = ""  # Logging a model ends the run, whatever its true state.
         self._log(run, tags | {"tuneyard.state": status})
         self._set_status(run, status, state.last_at)
-        if spec.register_as and status == "finished" and run.tags.get("tuneyard.model"):
-            register(self._client, spec.register_as, run.tags["tuneyard.model"])
+        if spec.register_as and status == "finished" and (uri := run.tags.get("tuneyard.model")):
+            versions = self._client.search_model_versions(f"name = '{spec.register_as}'")
+            if all(version.source != uri for version in versions):
+                mlflow.register_model(uri, spec.register_as)
 
     def _run(self, trial: Key | None, name: str, at: float, tags: dict[str, str]) -> _Run:
         if trial not in self._runs:
@@ -275,6 +281,39 @@ class Mirror:
             else:
                 self._client.set_terminated(run.id, wanted, int(at * 1000))
             run.status = wanted
+
+
+def _log_winner(
+    client: mlflow.MlflowClient, run_id: str, best: Path, backend: str | None
+) -> str | None:
+    """Returns the model's URI. A plain Trainable cannot predict, so only its files are logged."""
+    manifest = json.loads((best / MANIFEST).read_bytes())
+    if (family := family_named(manifest["kind"])) is None:
+        client.log_artifacts(run_id, str(best), "best")
+        return None
+    needed = _ALWAYS_NEEDED + family.libraries(backend)
+    if "space_file" in manifest:
+        needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
+    example = family.example(best)
+    # A type would have MLflow refuse whole numbers among decimals, and "?" for a gap.
+    inputs, outputs = Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]]), None
+    if example:
+        doubts = ColSpec(Array(DataType.string), WARNINGS, required=False)
+        outputs = Schema([*infer_signature(example[1]).inputs, doubts])
+    # To try the example, MLflow would spend seconds on loading the model and its framework.
+    untried = patched(mlflow.models.utils, "_validate_serving_input", lambda *given, **named: None)
+    with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), untried:
+        # Tuneyard is on no package index, so the model carries the code that it imports.
+        code = copy_package(Path(folder) / "tuneyard", samples=False)
+        return mlflow.pyfunc.log_model(
+            name="model",
+            loader_module="tuneyard.tracking.served",
+            data_path=str(best),
+            code_paths=[str(code)],
+            signature=ModelSignature(inputs, outputs),
+            input_example=example[0] if example else None,
+            pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
+        ).model_uri
 
 
 def _attempt(run: _Run) -> int:

@@ -38,6 +38,8 @@ class MirrorProcess:
 
     def __init__(self, folder: SearchFolder, uri: str) -> None:
         self._uri = uri
+        self.grace = 120 if sqlite_file(uri) else 5
+        """Seconds to wait at a search's end. A file always answers; a server may never."""
         self._process = subprocess.Popen(
             # -P keeps the user's own modules from shadowing MLflow's imports.
             [sys.executable, "-P", "-c", _PROGRAM, Path(__file__).parents[2], str(folder.path)],
@@ -49,11 +51,6 @@ class MirrorProcess:
             text=True,
             start_new_session=True,  # Ctrl-C is for the search. The mirror then records it.
         )
-
-    @property
-    def grace(self) -> float:
-        """Seconds to wait at a search's end. A file always answers; a server may never."""
-        return 120 if sqlite_file(self._uri) else 5
 
     def hurry(self) -> None:
         """Says that the journal is complete, so that it catches up while the search winds down."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from tuneyard.core.domains import show
@@ -59,27 +59,24 @@ class EventFiles:
 
 def write_events(file: Path, trial: Trial, after: int | None = None, prefix: str = "") -> None:
     """The epochs after `after`; or with None, a whole file. `prefix` begins each metric's tag."""
-    writer = RecordWriter(str(file))
-    for event in _events(trial, after, prefix):
-        writer.write(event.SerializeToString())
-    writer.close()
-
-
-def _events(trial: Trial, after: int | None, prefix: str) -> Iterator[Event]:
+    events = []
     if after is None:
-        yield Event(wall_time=trial.started_at, file_version="brain.Event:2")
+        events.append(Event(wall_time=trial.started_at, file_version="brain.Event:2"))
         settings = {
             name: value if isinstance(value, str | int | float) else show(value)
             for name, value in trial.config.items()
         }
         # Without the other two summaries, TensorBoard takes its columns from all of the trials.
-        yield Event(wall_time=trial.started_at, summary=summary.hparams(settings, {})[1])
+        events.append(Event(wall_time=trial.started_at, summary=summary.hparams(settings, {})[1]))
     for at in range(after or 0, trial.epoch):
         event = Event(wall_time=trial.times[at], step=at + 1)
         for name, value in trial.history[at].items():
             if name != "epoch" and value is not None:
                 event.summary.value.add(tag=prefix + name, simple_value=value)
-        yield event
+        events.append(event)
+    with closing(RecordWriter(str(file))) as writer:
+        for event in events:
+            writer.write(event.SerializeToString())
 
 
 @contextmanager
