@@ -150,7 +150,7 @@ class Mirror:
                     has_params=bool(run.data.params),
                     deleted=run.info.lifecycle_stage == "deleted",
                 )
-                trial, repeat = map(known.tags.get, ("tuneyard.trial", "tuneyard.repeat"))
+                trial, repeat = map(run.data.tags.get, ("tuneyard.trial", "tuneyard.repeat"))
                 yield None if trial is None else key(int(trial), repeat and int(repeat)), known
 
     def update(self, running: bool) -> None:
