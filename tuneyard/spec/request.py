@@ -110,7 +110,8 @@ def _meaning(typed: str, params: Collection[str], flags: Collection[str]) -> tup
     for name in (typed, typed.replace("-", "_")):
         if name in params and name not in RESERVED:
             return name, True
-    name = name.removeprefix(FLAG_PREFIX)
+    if name.removeprefix(FLAG_PREFIX) not in RESERVED:  # Those have one spelling.
+        name = name.removeprefix(FLAG_PREFIX)
     name = name if name in params and name != "epochs" else ALIASES.get(name, name)
     return name, name in params and name not in flags
 

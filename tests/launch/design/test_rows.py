@@ -8,14 +8,7 @@ import pandas as pd
 import pytest
 from support.browser import browser_page
 
-from tuneyard.launch.design.results import (
-    Measures,
-    Outcome,
-    lines,
-    results_frame,
-    results_page,
-    write_results,
-)
+from tuneyard.launch.design.results import Measures, Outcome, lines, publish, results_page
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +56,7 @@ def test_a_cell_comes_before_a_flag_and_the_batch_is_per_device(plan):
 
 def test_other_columns_are_carried_and_formulas_stay_text(plan, tmp_path):
     design, planned = plan({"=note": "=1+1", "state": "Ohio", "code": "007", "learning_rate": ""})
-    write_results(results_frame(design, finished(planned.runs)), tmp_path)
+    publish(design, finished(planned.runs), tmp_path)
     (row,) = pd.read_csv("results.csv", dtype=str).to_dict("records")
     expected = {"'=note": "'=1+1", "given_state": "Ohio", "code": "007", "state": "finished"}
     assert (expected | {"learning_rate": "0.001", "global_batch_size": "8"}).items() <= row.items()

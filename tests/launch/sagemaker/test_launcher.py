@@ -116,6 +116,24 @@ def test_printed_sync_names_the_store_that_was_mirrored_to(
     assert f"sync {output} --mlflow {uri}" in said
 
 
+def test_resume_heeds_flags_with_the_search_prefix(sagemaker, launch, output, tmp_path):
+    sagemaker.on_create = lambda job: job.end("Stopped")
+    launch(WALK, output=output, mlflow="off", expect=1)
+    refusals = {
+        "--search_debug=true": "Leave out --debug",
+        "--search_address=auto": "Leave out --address",
+        "--search_push=me/model": "Only text models",
+        "--search_dry_run=true": "cannot go with --resume",
+    }
+    for flag, complaint in refusals.items():
+        assert complaint in launch("--resume", output, flag, expect=2), flag
+    assert len(sagemaker.jobs) == 1
+
+    sagemaker.refusal = ("ResourceLimitExceeded", "So that no mirror is started.")
+    launch("--resume", output, search_mlflow=(uri := f"sqlite:///{tmp_path}/own.db"), expect=1)
+    assert jobs.latest_job(SearchFolder.find(output)).mlflow == uri
+
+
 def test_job_that_aws_refuses_can_be_tried_again(sagemaker, launch, output):
     sagemaker.refusal = ("ResourceLimitExceeded", "The limit for ml.g4dn.xlarge is 0 Instances")
     said = launch(WALK, output=output, expect=1)

@@ -153,13 +153,16 @@ REFUSALS = [
     ({"instance_type": "ml.p3.2xlarge"}, "no longer supports"),
     ({"instance_type": "ml.m5.large", "gpu": 1}, "has no GPU"),
     ({"instance_count": 0}, "--instance_count cannot be"),
-    ({"instance_count": 1, "num_nodes": 2}, "needs as many instances"),
+    ({"num_nodes": 2}, "spreads one transformer trial"),
     ({"job_name": "org/model_v1"}, "--job_name cannot be"),
     ({"job_name": "x" * 64}, "--job_name cannot be"),
     ({"image": "python:3.12"}, "from ECR"),
     ({"max_hours": 700}, "28 days"),
     ({"address": "auto"}, "Leave out --address"),
     ({"debug": True}, "Leave out --debug. A debugger cannot be attached to a job"),
+    ({"search_address": "auto"}, "Leave out --address"),
+    ({"search_debug": True}, "Leave out --debug"),
+    ({"search_keep_alive": True}, "Leave out --keep_alive"),
     ({"push": "me/model"}, "Only text models"),
     ({"trails": 3}, "Did you mean --trials"),
     ({"instance_typ": "ml.m5.large"}, "Did you mean --instance_type"),
@@ -168,12 +171,15 @@ REFUSALS = [
 
 @pytest.mark.slow
 def test_bad_settings_are_refused_before_anything_is_uploaded(sagemaker, launch, bucket):
+    sagemaker.on_create = lambda job: job.end("Stopped")  # Or a missed refusal would hang.
     unfit = [
         ({"role": make_role("ec2.amazonaws.com")}, "trust policy"),
         ({"role": f"arn:aws:iam::123456789012:role/{sagemaker.role}"}, "role/service-role/"),
     ]
     for flags, complaint in REFUSALS + unfit:
         assert complaint in launch(WALK, **flags, expect=2), flags
+    for name in ("num_nodes", "search_num_nodes"):
+        assert "needs as many instances" in launch("text", instance_count=1, **{name: 2}, expect=2)
     assert not place(bucket).listing(recursive=True) and not sagemaker.jobs
 
 

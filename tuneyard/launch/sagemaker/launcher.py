@@ -131,7 +131,7 @@ def _resume(
         _conclude(folder, repo)
         return
     job = _inherited(job, earlier) if earlier else job
-    given = sort_flags(flags, plan.trainable, spec.params).flags
+    given = sort_flags(flags, plan.found.trainable, spec.params).flags
     region, role_arn = check_account(job, given | {"output": str(folder)})
     record = _new_record(job, earlier.subject if earlier else state.spec.space, region)
     record.uploaded, record.runs_before = earlier.uploaded if earlier else {}, len(state.runs)
