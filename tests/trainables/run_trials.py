@@ -32,7 +32,7 @@ def run(case, config, name, resume=None):
         if epoch in (HALFWAY, EPOCHS):
             adapter.save(folder / f"{name}-{epoch}")
     (folder / f"{name}.json").write_text(json.dumps(row))
-    fit = val_fit(adapter._model.model_trainer)
+    fit = val_fit(adapter._instance.model_trainer)
     (folder / f"{name}-fit.json").write_text(json.dumps(fit, allow_nan=False))
     adapter.close()
 

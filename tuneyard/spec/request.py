@@ -81,7 +81,7 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
         if value is None or name == "set":
             continue
         if not (is_param or name in groups):
-            raise unknown_flag(typed.removeprefix(FLAG_PREFIX), [*params, *groups, "epochs", "set"])
+            raise unknown_flag(name, [*params, *groups, "epochs", "set"])
         if (name, is_param) in values:
             raise InputError(f"--{name} is given twice, under two names. Give it once.")
         values[name, is_param] = value

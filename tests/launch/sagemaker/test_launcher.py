@@ -123,7 +123,7 @@ def test_resume_heeds_flags_with_the_search_prefix(sagemaker, launch, output, tm
         "--search_debug=true": "Leave out --debug",
         "--search_address=auto": "Leave out --address",
         "--search_push=me/model": "Only text models",
-        "--search_dry_run=true": "cannot go with --resume",
+        "--dry_run=true": "cannot go with --resume",
     }
     for flag, complaint in refusals.items():
         assert complaint in launch("--resume", output, flag, expect=2), flag
