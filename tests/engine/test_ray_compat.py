@@ -136,3 +136,11 @@ def test_parameters_are_pickled_by_value():
 def test_schedulers_arguments_are_read_back():
     read = ray_compat.settings_of(ASHAScheduler(max_t=50, grace_period=3, reduction_factor=2))
     assert (read["max_t"], read["grace_period"], read["reduction_factor"]) == (50, 3, 2)
+
+
+def test_ray_is_started_with_any_free_port_for_its_agent():
+    from ray._private import parameter
+
+    assert parameter.RayParams().dashboard_agent_listen_port == 52365
+    with ray_compat.starting(dashboard=False):
+        assert parameter.RayParams().dashboard_agent_listen_port == 0

@@ -16,7 +16,7 @@ from typing import Any
 
 import ray
 from pyarrow.fs import LocalFileSystem
-from ray._private import ray_constants, services
+from ray._private import parameter, ray_constants, services
 from ray._private import utils as ray_utils
 from ray._private import worker as ray_worker
 from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
@@ -211,6 +211,9 @@ def starting(dashboard: bool) -> Iterator[None]:
             stack.enter_context(patched(Node, name, _skip))
         # They would move `with_parameters`' values into a cluster that ends with the search.
         stack.enter_context(patched(ray_worker, "_post_init_hooks", []))
+        # Another search on this machine may hold the usual port, and Ray would wait 3 s for it.
+        any_port = functools.partial(parameter.RayParams, dashboard_agent_listen_port=0)
+        stack.enter_context(patched(parameter, "RayParams", any_port))
         yield
 
 
