@@ -12,7 +12,7 @@ from tuneyard.data.columns import ColumnReader
 from tuneyard.data.names import name_keys
 from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading import Table
-from tuneyard.errors import InputError
+from tuneyard.errors import InputError, about_flag
 
 _HELD_OUT = 0.1
 
@@ -40,6 +40,7 @@ class Rule:
     """Of folds by time: the least share of the rows that the first one trains on."""
 
     @classmethod
+    @about_flag("split")
     def given(cls, table: Table, flags: SourceFlags) -> Self:
         """That of --split. Until `auto` has looked at the rows, it is random."""
         kind, name = split_rule(flags.split)
@@ -56,8 +57,7 @@ class Rule:
         elif (gaps := np.isnan(keys := time_keys(reader, column))).any():
             raise InputError(
                 f'{table.where(int(gaps.argmax()))} has no "{column}", so --split time:{column} '
-                "cannot place it. Fill it in or remove the row.",
-                flag="split",
+                "cannot place it. Fill it in or remove the row."
             )
         return cls(kind, column, keys)
 
@@ -234,7 +234,6 @@ def time_keys(reader: ColumnReader, column: str) -> np.ndarray:
     if kind == "name" and not as_text(cells).map(looks_like_number).any():
         raise InputError(
             f'{reader.table.where(0)}: "{cells.iloc[0]}" in "{column}" is not a number or a date, '
-            "which --split time:COL needs. Write dates as 2024-01-31, or name another column.",
-            flag="split",
+            "which --split time:COL needs. Write dates as 2024-01-31, or name another column."
         )
     return (reader.dates(column) if kind == "date" else reader.numbers(column)).values

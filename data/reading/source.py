@@ -20,7 +20,7 @@ import pyarrow as pa
 from tuneyard.core.s3 import S3Path, local_copy, place
 from tuneyard.data.names import find_column
 from tuneyard.data.numbers import TypedNumber
-from tuneyard.errors import InputError, did_you_mean
+from tuneyard.errors import InputError, about_flag, did_you_mean
 
 UNPACKED_BYTES = 20 * 2**30
 CLASSES = 10_000
@@ -170,9 +170,10 @@ class Table:
         if len(positions):
             self.notes.append(rows_note(self.where(int(positions[0])), len(positions), event))
 
-    def column(self, name: str) -> str:
-        """The column of this name, whatever its padding or case."""
-        return find_column(name, self.frame.columns, self.name, self.hint)
+    def column(self, name: str, flag: str | None = None) -> str:
+        """The column of this name, whatever its padding or case. `flag` is what gave the name."""
+        with about_flag(flag):
+            return find_column(name, self.frame.columns, self.name, self.hint)
 
     def take(self, positions: np.ndarray) -> "Table":
         """These rows alone. They keep their line numbers, and the notes stay shared."""

@@ -44,16 +44,15 @@ def read_examples(table: Table, flags: TableFlags, restored: TableEncoder | None
     reader = ColumnReader(table, na_values)
     if restored:
         _refuse_conflicts(table, flags, restored)
-    names = _target_names(table, flags, restored)
-    candidates(table, flags, names)  # A mistyped column is refused before any is read.
-    task = restored.task if restored else flags.task or _infer_task(reader, names)
-    target: TableTarget | None = restored.target if restored else None
-    if task == "classification" and len(names) > 1:
-        raise InputError(
-            "Several targets must be numbers. Name one --target to classify.", flag="target"
-        )
-    if task == "classification" and not target:
-        target = _find_classes(reader, names[0])
+    with about_flag("target"):
+        names = _target_names(table, flags, restored)
+        candidates(table, flags, names)  # A mistyped column is refused before any is read.
+        task = restored.task if restored else flags.task or _infer_task(reader, names)
+        target: TableTarget | None = restored.target if restored else None
+        if task == "classification" and len(names) > 1:
+            raise InputError("Several targets must be numbers. Name one --target to classify.")
+        if task == "classification" and not target:
+            target = _find_classes(reader, names[0])
     check_class_flags(flags, names[0], target)
     reader, values, weights = read_targets(reader, flags, target, names)
     return Examples(reader, names, target, values, weights)
@@ -146,8 +145,7 @@ def _infer_task(reader: ColumnReader, names: list[str]) -> str:
     kind = reader.kind(names[0])
     if kind == "date":
         raise InputError(
-            f'The target "{names[0]}" holds dates. Predict a number, such as the days until then.',
-            flag="target",
+            f'The target "{names[0]}" holds dates. Predict a number, such as the days until then.'
         )
     if kind == "name":
         return "classification"
@@ -184,8 +182,7 @@ def _find_classes(reader: ColumnReader, name: str) -> ClassTarget:
     if count < 2:
         raise InputError(
             f'The target "{name}" has {"one value" if count else "no values"} in {table.name}, '
-            "so there is nothing to learn. Name another with --target.",
-            flag="target",
+            "so there is nothing to learn. Name another with --target."
         )
     if count > CLASSES or count > max(20, rows / 2):
         fix = "Use --task regression"
@@ -195,8 +192,7 @@ def _find_classes(reader: ColumnReader, name: str) -> ClassTarget:
         raise InputError(
             f'The target "{name}" has {count:,} different values in {rows:,} rows: too many for '
             f"classes (at most {CLASSES:,}, with two rows each on average). "
-            f"{fix}, or name another --target.",
-            flag="target",
+            f"{fix}, or name another --target."
         )
     keys = list(map(label_key, labels))
     if keys == ["false", "true"]:
@@ -235,15 +231,13 @@ def _read_classes(reader: ColumnReader, target: ClassTarget) -> np.ndarray:
     return np.array([indices[cleaned[text]] for text in texts], dtype=np.int32)[codes]
 
 
+@about_flag("sample_weight")
 def _read_weights(reader: ColumnReader, flags: TableFlags) -> np.ndarray | None:
     if not flags.sample_weight:
         return None
     column = reader.table.column(flags.sample_weight)
     if reader.kind(column) != "number":
-        raise InputError(
-            f'--sample_weight needs numbers, and "{column}" has others. Check it.',
-            flag="sample_weight",
-        )
+        raise InputError(f'--sample_weight needs numbers, and "{column}" has others. Check it.')
     weights = reader.numbers(column).values
     if (bad := ~(weights >= 0)).any():
         problem = "negative" if weights[bad.argmax()] < 0 else "missing"
@@ -259,15 +253,13 @@ def _target_names(table: Table, flags: TableFlags, restored: TableEncoder | None
     if not (given := flags.target or (restored.target.names if restored else usual)):
         raise InputError(
             f"Name the column of {table.name} to predict with --target. "
-            f"{did_you_mean('', table.frame.columns)}",
-            flag="target",
+            f"{did_you_mean('', table.frame.columns)}"
         )
     names = list(dict.fromkeys(_resolve(table, given, "target")))
     if wide := set(names) & set(table.arrays):
         raise InputError(
             f'The target "{wide.pop()}" has several values in each row. Save one-hot labels as '
-            "y.argmax(axis=1), and several numbers as an array each, named in --target.",
-            flag="target",
+            "y.argmax(axis=1), and several numbers as an array each, named in --target."
         )
     return names
 
@@ -277,8 +269,7 @@ def _resolve(table: Table, names: list[str] | None, flag: str) -> list[str]:
     names = [name for name in names or () if name]
     whole = fold(",".join(names)).replace(" ", "")
     joined = [c for c in table.frame if "," in c and fold(c).replace(" ", "") == whole]
-    with about_flag(flag):
-        return joined[:1] or [table.column(name) for name in names]
+    return joined[:1] or [table.column(name, flag) for name in names]
 
 
 def candidates(
@@ -288,7 +279,7 @@ def candidates(
     wanted = _resolve(table, flags.features, "features")
     dropped = _resolve(table, flags.drop, "drop")
     kind, name = split_rule(flags.split)
-    group = [table.column(name)] if name and kind == "group" else []
+    group = [table.column(name, "split")] if name and kind == "group" else []
     if both := [column for column in wanted if column in targets + group]:
         role = "the target" if both[0] in targets else "the group of --split"
         raise InputError(
@@ -299,7 +290,7 @@ def candidates(
     reasons |= {column: "derived" for column in table.derived if column not in wanted}
     reasons |= dict.fromkeys(dropped, DROPPED) | dict.fromkeys(group, "groups the split")
     if flags.sample_weight:
-        reasons[table.column(flags.sample_weight)] = WEIGHS
+        reasons[table.column(flags.sample_weight, "sample_weight")] = WEIGHS
     others = [column for column in table.frame if column not in targets]
     return [c for c in others if c not in reasons], {c: reasons[c] for c in others if c in reasons}
 
@@ -324,5 +315,5 @@ def _refuse_conflicts(table: Table, flags: TableFlags, restored: TableEncoder) -
     if needed := [column for column in _resolve(table, flags.drop, "drop") if column in features]:
         refuse(f"--drop {needed[0]}", "learns from it")
     kind, name = split_rule(flags.split)
-    if name and kind == "group" and table.column(name) in features:
+    if name and kind == "group" and table.column(name, "split") in features:
         refuse(f"--split {flags.split}", f'learns from "{name}"')

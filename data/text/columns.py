@@ -43,8 +43,9 @@ def choose_columns(
     if second and (tags or not first):
         problem = "has no meaning for tags" if tags else "needs --first_sequence too"
         raise InputError(f"--second_sequence {problem}.", flag="second_sequence")
-    inputs = [table.column(name) for name in (first, second) if name]
-    target = table.column(label) if label else None
+    named = {"first_sequence": first, "second_sequence": second}
+    inputs = [table.column(name, flag) for flag, name in named.items() if name]
+    target = table.column(label, "label") if label else None
     free = [name for name in table.frame.columns if name not in [*inputs, target]]
     inputs = inputs or (guess_words(free) if tags else _guess_texts(table, free))
     if not inputs:

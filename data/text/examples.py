@@ -21,7 +21,7 @@ from tuneyard.data.text import multilabel
 from tuneyard.data.text.sources import Rows, Sources, read_sources
 from tuneyard.data.text.targets import TARGETS, Kind, TextTarget
 from tuneyard.data.text.task import Task
-from tuneyard.errors import InputError, did_you_mean
+from tuneyard.errors import InputError, about_flag, did_you_mean
 
 MOST_GRADES = 20
 ROWS_PER_NUMBERED_CLASS = 5
@@ -260,16 +260,13 @@ def _with_several_labels(sources: Sources, labels: list[str], origin: str) -> Ex
     return Examples("multilabel", labels, sources.map(lambda rows: rows.with_labels(lists(rows))))
 
 
+@about_flag("task")
 def _kind(flags: TextFlags, sources: Sources, restored: Task | None) -> Kind:
     if flags.task == "regression" and (sources.train.tags or flags.labels):
         reason = "tags are classes" if sources.train.tags else "--labels lists classes"
-        raise InputError(
-            f"--task regression predicts a number, but {reason}. Leave it out.", flag="task"
-        )
+        raise InputError(f"--task regression predicts a number, but {reason}. Leave it out.")
     if flags.task == "multilabel" and sources.train.tags:
-        raise InputError(
-            "A word has one tag. For --task multilabel, use the text space.", flag="task"
-        )
+        raise InputError("A word has one tag. For --task multilabel, use the text space.")
     if restored:
         return restored.kind
     if sources.train.tags:

@@ -44,7 +44,7 @@ def gathered(table: Table, label: str | None) -> Table:
     if not label or "," not in label or label in table.frame.columns:
         return table
     names = [name.strip() for name in label.split(",")]
-    columns = [table.column(name) for name in names]
+    columns = [table.column(name, "label") for name in names]
     values = [_switches(table.frame[column]) for column in columns]
     for column, switches in zip(columns, values, strict=True):
         if None in switches:

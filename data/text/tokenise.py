@@ -19,7 +19,7 @@ from tuneyard.core.s3 import local_folder
 from tuneyard.core.scratch import cache_folder
 from tuneyard.data.text import pretrained
 from tuneyard.data.text.task import TOKENIZER_FOLDER, Sequences, tokens_file
-from tuneyard.errors import InputError
+from tuneyard.errors import InputError, about_flag
 
 # A tokenizer's output is many times the size of the arrays that are kept from it.
 CHUNK_ROWS = 4096
@@ -245,6 +245,7 @@ def _fill(folder: Path, request: Request, inputs: dict[str, list[list[Any]]]) ->
     (folder / FACTS_FILE).write_text(json.dumps(asdict(facts)))
 
 
+@about_flag("max_length")
 def _max_length(request: Request, config: Any, tokenizer: Any, columns: int) -> int:
     limit = pretrained.length_limit(config, tokenizer)
     if request.max_length is None:
@@ -252,14 +253,12 @@ def _max_length(request: Request, config: Any, tokenizer: Any, columns: int) -> 
     if limit and request.max_length > limit:
         raise InputError(
             f"--max_length {request.max_length} is more than {request.model_name} takes. "
-            f"Use at most {limit}.",
-            flag="max_length",
+            f"Use at most {limit}."
         )
     least = tokenizer.num_special_tokens_to_add(pair=columns == 2) + columns
     if request.max_length < least:
         raise InputError(
             f"--max_length {request.max_length} leaves no room for text beside the special "
-            f"tokens. Use at least {least}.",
-            flag="max_length",
+            f"tokens. Use at least {least}."
         )
     return request.max_length
