@@ -6,22 +6,23 @@ import re
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tuneyard.core.family import Prepared
-from tuneyard.core.flags import TableFlags
+from tuneyard.core.flags import FoundSplit, TableFlags
 from tuneyard.data.columns import ColumnReader
-from tuneyard.data.leaks import choose_split, found_flags
+from tuneyard.data.leaks import Labelled, choose_split, entity_keys, found_flags, is_telling
 from tuneyard.data.names import fold, listed
 from tuneyard.data.reading import content_hash, read_table
 from tuneyard.data.scoring import epoch_metrics
-from tuneyard.data.splits import Rule, Split, split_rule
+from tuneyard.data.splits import Rule, Split, group_parts, split_rule
 from tuneyard.data.table import examples
 from tuneyard.data.table.encoder import TableEncoder, is_read_as_before
-from tuneyard.data.table.features import NATIVE, SCALINGS
-from tuneyard.data.table.folds import fold_folder
-from tuneyard.data.table.leaks import extra_splits, labelled
+from tuneyard.data.table.features import NATIVE, SCALINGS, Array, Category, Date
+from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, fold_folder
 from tuneyard.data.table.roles import Roles, describe, fit_roles, read_raws
 from tuneyard.data.table.rows import RawRows, RawSplit, write_split
 from tuneyard.data.table.warnings import table_warnings
@@ -29,6 +30,8 @@ from tuneyard.data.targets import ClassTarget, NumberTargets, Target
 from tuneyard.errors import InputError
 
 SAMPLE = "sample:weather"
+_MOST_COLUMNS, _COLUMNS_PER_SPLIT = 400, 20
+_NEW_SHARE = 0.2
 
 
 def prepare_table(
@@ -54,12 +57,12 @@ def prepare_table(
 
     if flags.split == "auto" and not flags.val:
         unused = [name for name, reason in left_out.items() if reason != examples.WEIGHS]
-        seen = labelled(reader, roles_of(splits[0]), rows.values, unused)
+        seen = _labelled(reader, roles_of(splits[0]), rows.values, unused)
         found, rule = choose_split(seen, seed, flags.found_split)
         if rule.column or rule.copies:
             splits = examples.split_examples(rows, flags, rule, seed, auto)
     target = examples.fit_target(rows, flags, splits[-1].train)
-    extra = extra_splits(reader, splits, rule, found, seed) if found and not restored else {}
+    extra = _extra_splits(reader, splits, rule, found, seed) if found and not restored else {}
     about = flags.model_dump(include={"class_weight", "sample_weight"}) | {
         "folds": len(splits),
         "extra": list(extra),
@@ -148,6 +151,52 @@ def _roles(
             flag="features",
         )
     return roles
+
+
+def _labelled(
+    reader: ColumnReader, roles: Roles, targets: np.ndarray, unused: list[str]
+) -> Labelled:
+    """The rows, as `--split auto` looks at them."""
+
+    def probe(sample: np.ndarray, without: str) -> tuple[Any, np.ndarray]:
+        from sklearn.ensemble import ExtraTreesRegressor
+
+        inputs = zip(roles.features, roles.raws, strict=True)
+        matrix = np.column_stack([raw[sample] * (one.name != without) for one, raw in inputs])
+        ranks = pd.DataFrame(matrix[:, :: 1 + matrix.shape[1] // _MOST_COLUMNS]).rank().fillna(0)
+        width = min(ranks.shape[1], max(_COLUMNS_PER_SPLIT, ranks.shape[1] // 5))
+        return ExtraTreesRegressor(12, max_features=width, random_state=0), ranks.to_numpy()
+
+    features = [
+        reader.table.column(feature.name)
+        for feature in roles.features
+        if isinstance(feature, Date)
+        or (isinstance(feature, Category) and feature.embedded)
+        or (is_telling(feature.name) and not isinstance(feature, Array))
+    ]
+    ignored = [
+        name for name, reason in roles.left_out.items() if reason not in ("constant", "empty")
+    ]
+    return Labelled(reader, roles.raws, targets, probe, [*ignored, *unused], features)
+
+
+def _extra_splits(
+    reader: ColumnReader, splits: list[Split], rule: Rule, found: FoundSplit, seed: int
+) -> dict[str, tuple[Split, np.ndarray]]:
+    """Those that only the export trains on, each with the keys of its units. They validate on nothing."""
+    last, extra = splits[-1], {}
+    every, none = np.union1d(last.train, np.union1d(last.val, last.test)), last.test[:0]
+    if rule.kind == "time" and len(last.test):
+        extra[ALL_ROWS] = Split(every, none, none, ""), rule.keys
+    if found.entity:
+        keys = entity_keys(reader, found.entity)
+        new = every[group_parts(keys[every], [_NEW_SHARE], seed) == 1]
+        train, test = np.setdiff1d(every, new), new
+        if rule.kind == "time":
+            train, test = np.intersect1d(train, last.train), np.setdiff1d(test, last.train)
+        if len(train) > 1 and len(test):
+            extra[NEW_ENTITIES] = Split(train, none, test, ""), keys
+    return extra
 
 
 def _division(last: RawSplit, splits: list[Split], chosen: bool) -> tuple[dict[str, int], str]:

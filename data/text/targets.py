@@ -1,7 +1,9 @@
 """The kinds of answer that a text model learns: a class, a number, several labels, or tags."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import chain
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,11 +15,11 @@ from tuneyard.data import metrics
 from tuneyard.data.decisions import Decision
 from tuneyard.data.names import are_integers, listed
 from tuneyard.data.targets import Answers, ClassTarget, NumberTargets, Target, Weights
-from tuneyard.data.text.entities import entity_f1
 
 Kind = Literal["classes", "number", "tags", "multilabel"]
 
 _SHOWN_LABELS = 8
+_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 
 
 class TextTarget(Target):
@@ -272,7 +274,7 @@ class Tags(Classes):
 
     def _scores(self, answers: Answers, outputs: np.ndarray, weights: Weights) -> Scores:
         truth, predicted = answers.targets, self.decide(outputs)
-        f1 = entity_f1(self.labels, truth, predicted, answers.array("starts"))
+        f1 = _entity_f1(self.labels, truth, predicted, answers.array("starts"))
         return {"accuracy": float((predicted == truth).mean()), "f1": f1}
 
     def warnings(self, train: np.ndarray, val: Mapping[str, np.ndarray]) -> list[str]:
@@ -296,3 +298,56 @@ TARGETS: dict[Kind, type[TextTarget]] = {
 def _row_numbers(cells: pd.Series) -> np.ndarray:
     """For each item of these lists, the position of its list."""
     return np.repeat(np.arange(len(cells)), [*map(len, cells)])
+
+
+def _entity_f1(
+    labels: list[str], truth: np.ndarray, predicted: np.ndarray, first_words: np.ndarray
+) -> float:
+    """F1 by whole entities, on seqeval's rules. Its own loop is too slow for an interval."""
+    kinds, begins, ends = _entity_rules(tuple(labels))
+    breaks, outside = np.append(np.flatnonzero(first_words), len(truth)), len(labels)
+
+    def entities(numbers: np.ndarray) -> set[tuple[int, int, int]]:
+        tags = np.insert(numbers, breaks, outside)
+        pairs = tags[:-1], tags[1:]
+        first, last = np.flatnonzero(begins[pairs]) + 1, np.flatnonzero(ends[pairs])
+        starts = np.append(0, first)[first.searchsorted(last, "right")]
+        return set(zip(kinds[tags[last]].tolist(), starts.tolist(), last.tolist(), strict=True))
+
+    true, guessed = entities(truth), entities(predicted)
+    return 2 * len(true & guessed) / (len(true) + len(guessed) or 1)
+
+
+@cache
+def _entity_rules(labels: tuple[str, ...]) -> tuple[np.ndarray, ...]:
+    """Each tag's kind of entity, and between which tags one begins or ends. An O is added last."""
+    from seqeval.metrics.sequence_labeling import end_of_chunk, start_of_chunk
+
+    tags = [(tag[0], tag[2:] or "_") for tag in [*_as_entities(list(labels)), "O"]]
+    rules = (
+        np.array([[rule(a, b, one, other) for b, other in tags] for a, one in tags])
+        for rule in (start_of_chunk, end_of_chunk)
+    )
+    return np.unique([kind for _, kind in tags], return_inverse=True)[1], *rules
+
+
+def _as_entities(labels: list[str]) -> list[str]:
+    """Every tag in a scheme that seqeval reads.
+
+    Beside O, a run of one bare tag such as PER is an entity. With no O, as in parts of speech,
+    each word is one.
+    """
+    outside = {"O", "o", "0"} if any(map(_PREFIXED.fullmatch, labels)) else {"O"}
+    has_outside = not outside.isdisjoint(labels)
+    renamed = {"L": "E", "U": "S", "M": "I"}  # From BILOU and BMES.
+
+    def entity(tag: str) -> str:
+        if tag in outside:
+            return "O"
+        if prefixed := _PREFIXED.fullmatch(tag):
+            return f"{renamed.get(prefixed[1].upper(), prefixed[1].upper())}-{prefixed[2]}"
+        if has_outside:
+            return tag if tag in ("B", "I") else f"I-{tag}"
+        return f"S-{tag}"
+
+    return [entity(tag) for tag in labels]

@@ -20,9 +20,9 @@ from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, TextData, Training,
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.transformer import batches, graphs, hardware, lora, network, patches
 from tuneyard.models.transformer.batches import FILLER, Batch, Loss, Rows, Work, logits_of
+from tuneyard.models.transformer.family import SETTINGS
 from tuneyard.models.transformer.network import Weights
 from tuneyard.models.transformer.optimizer import Optimizer, rate_factor
-from tuneyard.models.transformer.settings import SETTINGS
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 STATE_FILE = "trainer.json"

@@ -34,7 +34,7 @@ def prepare(tiny_model, tmp_path_factory):
 
 
 def trivial_scores(folder):
-    from tuneyard.data.text.baselines import trivial
+    from tuneyard.models.transformer.baselines import trivial
 
     data = TextData.read(folder)
     model = trivial(data)
