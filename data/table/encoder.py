@@ -214,10 +214,6 @@ class TableEncoder(BaseModel):
         codes = [raw for f, raw in pairs if isinstance(f, Category) and f.embedded]
         return _side_by_side(codes, len(raws[0]), np.int32)
 
-    def decode(self, outputs: np.ndarray, index: pd.Index | None = None) -> pd.DataFrame:
-        """The prediction columns, in original units and labels."""
-        return self.target.decode(self.matrix(outputs), index)
-
     def matrix(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(outputs, dtype=np.float64).reshape(-1, self.n_outputs)
 

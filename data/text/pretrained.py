@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -67,10 +67,11 @@ def _fetch(name: str, flag: str, patterns: list[str], revisions: dict[str, str])
         raise InputError(f"--{flag}: {name} is not a folder. Give a model's folder or hub name.")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     pin = revisions.get(flag)
     try:
-        with quiet_hub():
+        with disable_progress_bars():
             folder = snapshot_download(
                 name, revision=pin, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
@@ -88,12 +89,6 @@ def _fetch(name: str, flag: str, patterns: list[str], revisions: dict[str, str])
         ) from error
     revisions[flag] = Path(folder).name  # The hub's cache names a snapshot by its commit.
     return Path(folder)
-
-
-def quiet_hub() -> AbstractContextManager:
-    from huggingface_hub.utils import disable_progress_bars
-
-    return disable_progress_bars()
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from tuneyard.data.reading.source import locate
 from tuneyard.data.text.columns import Columns, choose_columns, lists_of, matching_columns, texts_of
 from tuneyard.data.text.conll import read_sentences, where_word
 from tuneyard.data.text.multilabel import gathered, holds_lists, switch_columns
-from tuneyard.data.text.pretrained import first_line, quiet_hub
+from tuneyard.data.text.pretrained import first_line
 from tuneyard.data.text.task import Task, val_stem
 from tuneyard.errors import InputError
 
@@ -39,6 +39,7 @@ class Dataset:
 def read_dataset(name: str, flags: TextFlags, tags: bool = False) -> Dataset:
     """`name` is a folder, or else a name on the hub that `flags` choose."""
     from huggingface_hub import resolve_revision
+    from huggingface_hub.utils import disable_progress_bars
 
     folder = Path(name).expanduser()
     is_local = folder.is_dir()
@@ -55,7 +56,7 @@ def read_dataset(name: str, flags: TextFlags, tags: bool = False) -> Dataset:
 
     revisions = {}
     try:
-        with quiet_datasets() as datasets, quiet_hub():
+        with quiet_datasets() as datasets, disable_progress_bars():
             if saved:
                 loaded = datasets.load_from_disk(str(folder))
             elif folder.is_dir():

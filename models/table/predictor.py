@@ -38,7 +38,7 @@ def example(export: Path) -> tuple[pd.DataFrame, pd.DataFrame] | None:
         else:
             return None
     encoder, rows = TableEncoder.load(next(iter(members(export)))[0]), pd.DataFrame([row])
-    return rows, encoder.decode(np.zeros((1, encoder.n_outputs)), rows.index)
+    return rows, encoder.target.decode(np.zeros((1, encoder.n_outputs)), rows.index)
 
 
 class TablePredictor(Predictor):

@@ -8,10 +8,10 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCardData
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from tuneyard.core.manifest import MANIFEST, UNLISTED_EXPORT, exported_files
-from tuneyard.data.text.pretrained import first_line, quiet_hub
+from tuneyard.data.text.pretrained import first_line
 from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, TuneyardError
 
@@ -55,7 +55,7 @@ def push(best: Path, repo: str, private: bool = True) -> str:
     if left := sorted(n for n in {p.name for p in best.iterdir()} - sent if not _is_litter(n)):
         logging.getLogger(__name__).warning(f"Not the model's, so not sent: {', '.join(left)}")
     try:
-        with quiet_hub():
+        with disable_progress_bars():
             created = api.create_repo(repo, private=private, exist_ok=True)
             there = api.model_info(created.repo_id)
             # An existing repository keeps its visibility, whatever was asked for.

@@ -78,7 +78,7 @@ def test_labels_keep_their_names_and_types(whole, sales, labels):
     sales["won"] = [labels[won == "Yes"] for won in sales["won"]]
     data = whole(sales, target="won")
     logits = np.log(np.array([[0.8, 0.2], [0.2, 0.8]]))[data.train.targets] + 3
-    decoded = data.encoder.decode(logits, sales.index)
+    decoded = data.encoder.target.decode(logits, sales.index)
     pd.testing.assert_series_equal(decoded["prediction"], sales["won"], check_names=False)
     np.testing.assert_allclose(decoded["confidence"], 0.8)
 
@@ -88,7 +88,7 @@ def test_scores_and_predictions_are_in_original_units(whole, sales):
     outputs = np.random.default_rng(0).normal(size=(400, 2))
     scores, decoded = (
         data.encoder.target.scores(data.train, outputs),
-        data.encoder.decode(outputs),
+        data.encoder.target.decode(outputs),
     )
     rmse = root_mean_squared_error(sales["revenue"], decoded["prediction_revenue"])
     assert scores["rmse/revenue"] == pytest.approx(rmse)
@@ -115,7 +115,7 @@ def test_an_encoder_of_the_first_format_still_loads(tmp_path):
     encoded = encode(encoder, pd.DataFrame({"x": [7, -1], "c": ["A", "z"]}), "standard")
     assert encoded.numbers.tolist() == [[2, 0], [0, 1]]
     assert encoded.categories.tolist() == [[2], [0]]
-    assert encoder.decode(np.array([[2.0]]))["prediction"].tolist() == [20]
+    assert encoder.target.decode(np.array([[2.0]]))["prediction"].tolist() == [20]
 
 
 @pytest.mark.parametrize(
