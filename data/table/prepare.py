@@ -183,7 +183,7 @@ def _labelled(
 def _extra_splits(
     reader: ColumnReader, splits: list[Split], rule: Rule, found: FoundSplit, seed: int
 ) -> dict[str, tuple[Split, np.ndarray]]:
-    """Those that only the export trains on, each with the keys of its units. They validate on nothing."""
+    """The export's own splits, each with the keys of its units. They validate on nothing."""
     last, extra = splits[-1], {}
     every, none = np.union1d(last.train, np.union1d(last.val, last.test)), last.test[:0]
     if rule.kind == "time" and len(last.test):

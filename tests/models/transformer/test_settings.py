@@ -1,7 +1,7 @@
 import pytest
 
 from tuneyard.errors import InputError
-from tuneyard.models.transformer.settings import SETTINGS
+from tuneyard.models.transformer.family import SETTINGS
 
 
 @pytest.mark.parametrize(
