@@ -75,7 +75,7 @@ def _is_named(name: str, words: str) -> bool:
 def choose_split(rows: Labelled, seed: int, found: FoundSplit | None) -> tuple[FoundSplit, Rule]:
     """A resumed search has `found` already, and is not probed again."""
     quiet = ColumnReader(replace(rows.reader.table, notes=[]), rows.reader.na_values)
-    first = first_copies(rows.inputs, rows.targets)
+    first = _first_copies(rows.inputs, rows.targets)
     if found is None:
         found = _probe(replace(rows, reader=quiet), first, seed)
         found.copies = int((first != np.arange(len(first))).sum())
@@ -213,7 +213,7 @@ def _entity_columns(
             continue  # Matching the spellings of a million IDs would take seconds.
         keys = entity_keys(rows.reader, column)
         sample = _stretches(keys, distinct)
-        groups, targets = codes_of(keys[sample]), rows.targets[sample]
+        groups, targets = _codes_of(keys[sample]), rows.targets[sample]
         count, total = groups.max() + 1, len(sample)
         fewest = _FOLDS if _is_named(column, _WHO) else 2 * _FOLDS
         if not fewest <= count < _DISTINCT * total or _restates(column, groups, targets):
@@ -272,7 +272,7 @@ def _stretches(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
 def _outputs(targets: np.ndarray) -> np.ndarray:
     """Standardised numbers, or classes as one-hot rows. Very many classes share columns."""
     if targets.ndim == 1:
-        codes = codes_of(targets) % _MOST_OUTPUTS
+        codes = _codes_of(targets) % _MOST_OUTPUTS
         return np.eye(codes.max() + 1)[codes]
     numbers = targets[:, :_MOST_OUTPUTS]
     return (numbers - numbers.mean(axis=0)) / numbers.std(axis=0).clip(1e-300)
@@ -334,7 +334,7 @@ def _held_out(
     return predicted
 
 
-def first_copies(inputs: Sequence[np.ndarray], targets: np.ndarray) -> np.ndarray:
+def _first_copies(inputs: Sequence[np.ndarray], targets: np.ndarray) -> np.ndarray:
     """For each row, the position of the first row that it is a copy of, which may be itself.
 
     Where inputs have few values, rows are alike by chance, and so will new rows be. Holding those
@@ -358,7 +358,7 @@ def _beyond_chance(first: np.ndarray, columns: Sequence[np.ndarray]) -> np.ndarr
     """`first`, unless independent columns would give nearly as many equal rows."""
     alone, sizes = np.arange(total := len(first)), np.bincount(first)[first]
     matches = np.full(total, float(total))
-    for codes in map(codes_of, columns if sizes.max() > 1 else ()):
+    for codes in map(_codes_of, columns if sizes.max() > 1 else ()):
         matches *= (np.bincount(codes)[codes] - sizes) / total
     if (sizes > 1).sum() < 1.5 * -np.expm1(-matches).sum():
         return alone
@@ -367,7 +367,7 @@ def _beyond_chance(first: np.ndarray, columns: Sequence[np.ndarray]) -> np.ndarr
     return np.where(sizes > most, alone, first)
 
 
-def codes_of(values: np.ndarray) -> np.ndarray:
+def _codes_of(values: np.ndarray) -> np.ndarray:
     return pd.factorize(values, use_na_sentinel=False)[0]
 
 
@@ -376,7 +376,7 @@ def _first_equal(columns: Sequence[np.ndarray]) -> np.ndarray:
     first = np.arange(total := len(columns[0]))
     rows, groups = first.copy(), np.zeros(total, dtype=np.int64)
     for column in columns:
-        groups = codes_of(groups * total + codes_of(column[rows]))
+        groups = _codes_of(groups * total + _codes_of(column[rows]))
         matched = np.bincount(groups)[groups] > 1
         rows, groups = rows[matched], groups[matched]
         if not len(rows):

@@ -269,3 +269,22 @@ def test_models_with_no_encoder_or_a_damaged_one_are_passed_over(prepare, sales,
 def test_a_scale_with_open_ends_is_a_category(prepare, sales):
     years = np.resize(["<1", *map(str, range(1, 16)), ">15"], len(sales))
     assert "years (17)" in str(prepare(sales.assign(years=years), target="won")[0].summary)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("target", "nope"),
+        ("target", "day"),
+        ("drop", "nope"),
+        ("split", "group:nope"),
+        ("split", "time:nope"),
+        ("split", "time:region"),
+        ("sample_weight", "nope"),
+        ("sample_weight", "region"),
+    ],
+)
+def test_an_unknown_or_unfit_column_is_laid_at_its_flag(prepare, sales, flag, value):
+    with pytest.raises(InputError) as refusal:
+        prepare(sales, **{"target": "won", flag: value})
+    assert refusal.value.flag == flag

@@ -344,3 +344,10 @@ def test_auto_keeps_copies_and_an_authors_texts_on_one_side(prepare, tmp_path):
         == len(parts.test.answers.array("units")) / 2
         == 30
     )
+
+
+@pytest.mark.parametrize("flag", ["first_sequence", "second_sequence", "label"])
+def test_an_unknown_column_is_laid_at_its_flag(prepare, reviews_csv, flag):
+    with pytest.raises(InputError, match='no column "nope"') as refusal:
+        prepare(reviews_csv, **{"first_sequence": "text", flag: "nope"})
+    assert refusal.value.flag == flag
