@@ -48,7 +48,7 @@ class CodeChanged(TuneyardError):
 
 
 @contextmanager
-def about_flag(name: str) -> Iterator[None]:
+def about_flag(name: str | None) -> Iterator[None]:
     """Lays any `InputError` from inside at this flag, unless it names another."""
     try:
         yield
