@@ -7,21 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tuneyard.core.flags import (
-    COMMON_FLAGS,
-    Flags,
-    RunFlags,
-    SearchFlags,
-    TextFlags,
-    checked,
-    flag,
-    unknown_flag,
-)
+from tuneyard.core.flags import COMMON_FLAGS, Flags, TextFlags, checked, flag, unknown_flag
 from tuneyard.core.s3 import S3Path
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, s3_address, split_flags
 from tuneyard.models.transformer.family import SETTINGS
-from tuneyard.spec.request import ALIASES, among, sort_flags
+from tuneyard.spec.request import ALIASES, sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import find_space
 
@@ -93,15 +84,15 @@ def sort_options(typed: Mapping[str, Any]) -> Options:
     if job.role and "address" in flags:
         raise InputError("Rows run on a cluster or on SageMaker. Give --address or --role.")
     request = sort_flags(flags, find_space("text").trainable, ())
-    data = among(request.flags, TextFlags)
-    training = {name: value for name, value in data.items() if name not in SETTLED_FLAGS}
+    given = request.flags
     return Options(
         own=own,
-        reading={name: value for name, value in data.items() if name in SETTLED_FLAGS},
-        training=training | among(request.flags, SearchFlags),
+        reading={name: given[name] for name in given if name in SETTLED_FLAGS},
+        training={name: given[name] for name in given if name not in (*SETTLED_FLAGS, *_RUNNING)},
         hyperparameters={name: _one_number(name, value) for name, value in request.params.items()},
         # Making do with fewer GPUs would change the batch per device, and the times.
-        running=among(request.flags, RunFlags) | {"strict_resources": True},
+        running={name: given[name] for name in given if name in _RUNNING}
+        | {"strict_resources": True},
         job=job.model_copy(update={"bucket": None}) if job.role else None,
         bucket=s3_address(job.bucket) if job.bucket else None,
     )

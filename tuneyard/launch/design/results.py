@@ -19,6 +19,7 @@ from tuneyard.errors import TuneyardError
 from tuneyard.launch.design.options import HYPERPARAMETERS
 from tuneyard.launch.design.plan import Run
 from tuneyard.launch.design.table import REQUIRED, Design
+from tuneyard.report import plotting as plot
 from tuneyard.report.plotting import SERIES, Figure, Trace, axis, escape, figure, offline_page
 from tuneyard.report.terminal import counted, number
 from tuneyard.store import storage
@@ -161,8 +162,8 @@ def results_page(title: str, outcomes: Sequence[Outcome]) -> str:
     figures = {across: _figure(measured, across) for across in varied or _ACROSS if measured}
     body += [f'<p class="note">{_NOTE}</p>'] if figures else []
     for across in figures:
-        plot = f'<div class="plot" id="{across}"></div>'
-        body.append(f"<section><h2>{_ACROSS[across]}</h2>{plot}</section>")
+        place = f'<div class="plot" id="{across}"></div>'
+        body.append(f"<section><h2>{_ACROSS[across]}</h2>{place}</section>")
     return offline_page(title, "\n".join(body), figures)
 
 
@@ -224,24 +225,16 @@ def _figure(outcomes: Sequence[Outcome], across: str) -> Figure:
 
 def _traces(group: list[Outcome], across: str, measure: str, index: int) -> tuple[Trace, Trace]:
     drawn = [outcome for outcome in group if getattr(outcome.measures, measure) is not None]
-    xs = [getattr(outcome.run.row, across) for outcome in drawn]
-    ys = [getattr(outcome.measures, measure) for outcome in drawn]
-    steps, colour = sorted(set(xs)), SERIES[index % len(SERIES)]
-    means = [fmean(y for x, y in zip(xs, ys, strict=True) if x == step) for step in steps]
-    line = {"mode": "lines", "x": steps, "y": means, "line": {"color": colour, "width": 2}}
-    symbol = _SYMBOLS[index // len(SERIES) % len(_SYMBOLS)]
-    points = {
-        "mode": "markers",
-        "x": xs,
-        "y": ys,
-        "marker": {"color": colour, "size": 8, "symbol": symbol},
-        "hovertext": [_hover(outcome, measure, y) for outcome, y in zip(drawn, ys, strict=True)],
-        "hoverinfo": "text",
-        "cliponaxis": False,
-    }
-    return line | {"hoverinfo": "skip", "showlegend": False}, points
+    points = [(getattr(o.run.row, across), getattr(o.measures, measure)) for o in drawn]
+    steps, colour = sorted({x for x, _ in points}), SERIES[index % len(SERIES)]
+    means = [(step, fmean(y for x, y in points if x == step)) for step in steps]
+    line = plot.line(means, None, {"color": colour, "width": 2}, hoverinfo="skip", showlegend=False)
+    marker = {"color": colour, "size": 8, "symbol": _SYMBOLS[index // len(SERIES) % len(_SYMBOLS)]}
+    tips = [_hover(outcome, measure) for outcome in drawn]
+    return line, plot.dots(points, tips, marker, cliponaxis=False)
 
 
-def _hover(outcome: Outcome, measure: str, value: float) -> str:
+def _hover(outcome: Outcome, measure: str) -> str:
+    value = getattr(outcome.measures, measure)
     first = f"<b>Row {outcome.run.row.number}: {measure} {number(value)}</b>"
     return "<br>".join([first, *(escape(trait, 60) for trait in _traits(outcome).values())])

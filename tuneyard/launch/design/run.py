@@ -5,9 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
 from tuneyard import api
 from tuneyard.core.manifest import read_manifest
 from tuneyard.core.process import Interrupted, catching_signals
@@ -26,14 +23,14 @@ from tuneyard.launch.sagemaker import launcher
 from tuneyard.launch.sagemaker.jobs import LostTouch
 from tuneyard.launch.sagemaker.packing import check_public
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, in_region, trial_resources
-from tuneyard.report.summary import warnings_only
-from tuneyard.report.terminal import Terminal, counted, number, plain
+from tuneyard.report.summary import drawn, warnings_only
+from tuneyard.report.tables import Cell, Row, Table
+from tuneyard.report.terminal import Terminal, counted, number
 from tuneyard.spec.tracking import tracking_uri
 from tuneyard.store import storage
 from tuneyard.store.folder import RESULTS, SearchFolder
 
 MARKER = "design.json"
-_STYLES = {"failed": "red", "diverged": "red"}
 
 
 def run_design(file: str, flags: Mapping[str, Any]) -> None:
@@ -226,18 +223,14 @@ def print_rows(terminal: Terminal, outcomes: Sequence[Outcome], measured: bool) 
     """The names of data sets and models are shown where they differ, or before anything ran."""
     records = [_cells(outcome, measured) for outcome in outcomes]
     names = ("data", "model")
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     headings = [
         heading
         for heading in records[0]
         if not (measured and heading in names and len({each[heading] for each in records}) == 1)
     ]
-    for heading in headings:
-        words = heading in (*names, "state")
-        table.add_column(heading, justify="left" if words else "right", overflow="fold")
-    for record in records:
-        table.add_row(*(plain(record[h]) for h in headings), style=_STYLES.get(record["state"]))
-    terminal.draw(table)
+    rows = [Row([Cell(each[heading]) for heading in headings], each["state"]) for each in records]
+    words = [at for at, heading in enumerate(headings) if heading in (*names, "state")]
+    terminal.draw(drawn(Table(headings, rows, words)))
 
 
 def outcome_line(outcome: Outcome) -> str:
