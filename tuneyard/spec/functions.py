@@ -12,6 +12,7 @@ from ray.tune.search.variant_generator import generate_variants
 from tuneyard.core import domains
 from tuneyard.core.domains import PENDING, Choice, Domain, Range, choice, flatten, to_json
 from tuneyard.core.family import Config
+from tuneyard.core.process import private_randomness
 from tuneyard.core.usercode import live_config
 from tuneyard.errors import FROM_OPTUNA, InputError
 from tuneyard.spec.space import SearchSpace
@@ -51,14 +52,10 @@ def value_at(nested: Any, name: str) -> Any:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
+    with private_randomness():
+        random.seed(seed)
+        np.random.seed(seed)
         yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def explore(define: Callable[[Any], Any]) -> dict[str, Domain]:

@@ -1,4 +1,4 @@
-"""Makes the spec of a new search from its space, its flags and its data."""
+"""Makes the spec of a new search from its space, its flags, its data and any restored weights."""
 
 import uuid
 from collections.abc import Collection, Mapping
@@ -8,16 +8,19 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.domains import Choice, Computed, Domain, Normal, Range, is_fixed, show_condition
-from tuneyard.core.family import ModelFamily, Prepared
+from tuneyard.core import domains
+from tuneyard.core.domains import Choice, Computed, Domain, Normal, Range, is_fixed
+from tuneyard.core.family import Config, ModelFamily, Prepared
 from tuneyard.core.flags import COSTS, Limit
+from tuneyard.core.manifest import MANIFEST, read_manifest
+from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import imported_modules
 from tuneyard.errors import InputError, about_flag, did_you_mean
 from tuneyard.spec import hyperparameters
+from tuneyard.spec.formats import unmarked
 from tuneyard.spec.request import Request
 from tuneyard.spec.resolve import Setup, refuse_under_pbt
-from tuneyard.spec.restore import find_start, flattered_scores, shape_settings
-from tuneyard.spec.search_spec import PbtSettings, SearchSpec, known_mode
+from tuneyard.spec.search_spec import Code, PbtSettings, SearchSpec, known_mode
 from tuneyard.spec.space import FoundSpace, SearchSpace
 from tuneyard.spec.tracking import tracking_uri, without_password
 
@@ -35,10 +38,10 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
     uri = tracking_uri(spec.mlflow)
     spec = tracked(spec, given, uri)
     backends, on_gpu = (find_backends(found, spec.backend, gpu) for gpu in (False, True))
-    weights, manifest = find_start(spec.restore, spec.code) if spec.restore else (None, {})
+    weights, manifest = _find_start(spec.restore, spec.code) if spec.restore else (None, {})
     if weights and family:
         owned = family.left_to_models if space.model else ()
-        shape = shape_settings(manifest["config"], family, flagged, owned)
+        shape = _shape_settings(manifest["config"], family, flagged, owned)
         spec = spec.changed(params=spec.params | shape)
     spec = fitted_to_schedule(found, spec, flagged)
 
@@ -62,7 +65,7 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
         portfolio=portfolio,
         has_functions=bool(space.define) or Computed() in spec.params.values(),
         crossed=_crossed(space, spec.params, flagged, listed) if takes_turns else [],
-        warnings=spec.warnings + (flattered_scores(manifest, spec) if weights else []),
+        warnings=spec.warnings + (_flattered_scores(manifest, spec) if weights else []),
         versions=library_versions(),
     )
     _refuse_unused(spec, family, given)
@@ -114,7 +117,7 @@ def _with_data(spec: SearchSpec, family: ModelFamily, prepared: Prepared) -> Sea
 
 def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request) -> None:
     for name in given.params.keys() - spec.in_use.keys():
-        needs = show_condition(spec.only_if[name]).removeprefix(",")
+        needs = domains.show_condition(spec.only_if[name]).removeprefix(",")
         raise InputError(f"--{name} counts{needs}, which holds in no trial. Leave it out.", name)
     for name in filter(given.flags.get, family.unused_flags(spec.params) if family else ()):
         message = f"--{name} has no effect on the models that are searched. Leave it out."
@@ -250,3 +253,69 @@ def _objectives(spec: SearchSpec, prepared: Prepared | None) -> dict[str, Any]:
         unknown = metrics[modes.index(None)]
         raise InputError(f'Is a lower or a higher "{unknown}" better? Add --mode {fix}.', "mode")
     return dict(zip(metrics, modes, strict=True))
+
+
+def _find_start(given: str, code: Code) -> tuple[Path, dict[str, Any]]:
+    """The weights and their manifest: a search's or a checkpoint's best, or `CHECKPOINT/last`."""
+    path = place(given)
+    if not path.is_dir():
+        raise InputError(f"--restore {given} is not a folder. Name a checkpoint or a search.")
+    weights = next((path / part for part in ("best", "last") if (path / part).is_dir()), path)
+    described = [folder / MANIFEST for folder in (weights, weights.parent)]
+    file = next((file for file in described if file.is_file()), None)
+    if file is None:
+        # A plain Trainable can also start from a checkpoint that Ray Tune itself wrote.
+        if not code.family and not (path / "spec.json").exists() and any(path.iterdir()):
+            return local_copy(path), {}
+        raise InputError(
+            f"--restore {given} holds no weights. Name a search's best/ or a folder in its "
+            "checkpoints/."
+        )
+    manifest = read_manifest(file, "Restore from another checkpoint.")
+    kind = manifest["kind"]
+    if kind != code.kind:
+        raise InputError(f"--restore {given} holds a {kind} model; this space trains {code.kind}.")
+    return local_copy(weights), manifest
+
+
+def _flattered_scores(manifest: Mapping[str, Any], spec: SearchSpec) -> list[str]:
+    """A warning if the weights may have been trained on rows that this search scores them on."""
+    same_rows = spec.fingerprint and unmarked(manifest["fingerprint"]) == spec.fingerprint
+    if same_rows and (theirs := manifest.get("held_out", {})) != spec.held_out:
+        ours = spec.held_out
+        flags = ", ".join(f"--{n}" for n in theirs | ours if theirs.get(n) != ours.get(n))
+        return [
+            f"The two searches differ in {flags}. The restored weights "
+            f"{'were' if theirs.get('refit') else 'may have been'} trained on this one's "
+            "validation or test rows, which would flatter its scores."
+        ]
+    if spec.fingerprint and not (same_rows or "val" in spec.data):
+        return [
+            "The restored weights were trained on other data or another split. Any of its rows "
+            "that now validate or test flatter the scores; --val and --test can name new ones."
+        ]
+    if not same_rows or manifest["seed"] == spec.seed or "val" in spec.data:
+        return []
+    return [
+        "The restored weights were trained on another split of this data, so scores will be "
+        f"too good. --seed {manifest['seed']} gives their split."
+    ]
+
+
+def _shape_settings(
+    config: Config, family: ModelFamily, flagged: Mapping[str, Domain], owned: Collection[str]
+) -> dict[str, Domain]:
+    """The settings that the weights were made for. Those of a user's model may be among them."""
+    fixed: dict[str, Domain] = {}
+    for name in family.shape:
+        value = config.get(name, family.defaults[name])
+        fixed[name] = Choice(values=[value])
+        if flagged.get(name, fixed[name]) != fixed[name]:
+            raise InputError(
+                f"--{name} {flagged[name]} conflicts with --restore, whose weights have "
+                f"{name} {domains.show(value)}. Leave out --{name}."
+            )
+    built_in = {*family.defaults, *family.listable} - set(owned)
+    for name in config.keys() - built_in - flagged.keys():
+        fixed[name] = Choice(values=[config[name]])
+    return fixed
