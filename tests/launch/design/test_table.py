@@ -23,7 +23,8 @@ def test_the_example_is_a_design():
     design = read_design(str(ROOT / "examples" / "design.csv"))
     assert [row.dataset_size for row in design.rows] == [500, 2000, 500, 2000]
     assert design.rows[0].hyperparameters == {"lr": 0.001}
-    assert design.carried == ["question"] and design.warnings() == []
+    carried = design.table.frame.columns.drop([*design.headings.values()])
+    assert list(carried) == ["question"] and design.warnings() == []
 
 
 def test_a_european_spreadsheet_reads_like_a_plain_file():

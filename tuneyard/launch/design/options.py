@@ -85,14 +85,14 @@ def sort_options(typed: Mapping[str, Any]) -> Options:
         raise InputError("Rows run on a cluster or on SageMaker. Give --address or --role.")
     request = sort_flags(flags, find_space("text").trainable, ())
     given = request.flags
+    running = {name: given.pop(name) for name in _RUNNING if name in given}
     return Options(
         own=own,
         reading={name: given[name] for name in given if name in SETTLED_FLAGS},
-        training={name: given[name] for name in given if name not in (*SETTLED_FLAGS, *_RUNNING)},
+        training={name: given[name] for name in given if name not in SETTLED_FLAGS},
         hyperparameters={name: _one_number(name, value) for name, value in request.params.items()},
         # Making do with fewer GPUs would change the batch per device, and the times.
-        running={name: given[name] for name in given if name in _RUNNING}
-        | {"strict_resources": True},
+        running=running | {"strict_resources": True},
         job=job.model_copy(update={"bucket": None}) if job.role else None,
         bucket=s3_address(job.bucket) if job.bucket else None,
     )

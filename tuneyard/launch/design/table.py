@@ -141,11 +141,6 @@ class Design:
     """How the table spells each column that has a meaning."""
     rows: list[Row]
 
-    @property
-    def carried(self) -> list[str]:
-        """The other columns, which only go into the results."""
-        return [name for name in self.table.frame.columns if name not in self.headings.values()]
-
     def locate(self, name: str) -> str:
         """The path that a cell names, beside the table or here. Else the name as it is."""
         for folder in (self.folder, Path.cwd()):
@@ -155,9 +150,9 @@ class Design:
         return name
 
     def warnings(self) -> list[str]:
-        """What the reader assumed, and the carried columns that look as if they set something."""
+        """What the reader assumed, and the other columns that look as if they set something."""
         warnings = [_FLAG_ADVICE.sub("", note) for note in self.table.notes]
-        for column in self.carried:
+        for column in self.table.frame.columns.drop([*self.headings.values()]):
             name = re.sub("[- ]", "_", fold(column))
             close = difflib.get_close_matches(name, _OPTIONAL, 1, 0.65)
             if name in FLAG_NAMES or close:
