@@ -1,7 +1,7 @@
 """A search from its first step to its last."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tuneyard.engine.faults import storage_failure
 from tuneyard.engine.plan import Plan, plan_search
 from tuneyard.engine.ray_executor import RayExecutor
 from tuneyard.errors import SearchFailed, TuneyardError, about_flag
+from tuneyard.report import hyperparameters, page
 from tuneyard.report.commands import Commands
 from tuneyard.report.plan import print_plan
 from tuneyard.report.progress import Progress
@@ -61,7 +62,7 @@ def carry_out(planner: Callable[[Path], Plan]) -> Results:
         if given.debug:
             executor: Executor = InProcessExecutor()
         else:
-            executor = RayExecutor(signals, terminal.warn, _prepare_report)
+            executor = RayExecutor(signals, terminal.warn, hyperparameters.preload)
         with closing(executor):
             job = executor.prepare(plan, scratch)
             plan = replace(plan, spec=plan.spec.changed(backend=job.spec.backend))
@@ -87,20 +88,10 @@ def carry_out(planner: Callable[[Path], Plan]) -> Results:
     return Results(folder.path, state)
 
 
-def _prepare_report(state: SearchState) -> None:
-    """Imports the report's libraries while trials run, since that is nearly all of its time."""
-    with suppress(Exception):  # `_write_report` meets the same error, and words it.
-        from tuneyard.report.hyperparameters import preload
-
-        preload(state)
-
-
 def _write_report(folder: SearchFolder, terminal: Terminal) -> None:
     """Writes report.html. A fault here must not fail a finished search."""
     try:
-        from tuneyard.report.page import write_report
-
-        write_report(folder)
+        page.write_report(folder)
     except Exception as error:
         terminal.warn(
             f"The report could not be written ({type(error).__name__}: {error}). The results "

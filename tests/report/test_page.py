@@ -56,7 +56,9 @@ def awkward_page(tmp_path_factory):
         trials, exported=exported, code=Code(trainable="m:T", kind="keras"), **fields
     )
     review.records[-3].error = "ValueError: <img src=x>"
-    file = write_report(stored(review, tmp_path_factory.mktemp("page") / "<b> it's $x$"))
+    folder = stored(review, tmp_path_factory.mktemp("page") / "<b> it's $x$")
+    write_report(folder)
+    file = folder.report
     with browser() as chromium:
         page = chromium.new_context(
             offline=True, viewport={"width": 1280, "height": 900}
@@ -108,9 +110,11 @@ def test_leaderboard_sorts_by_value_with_the_unscored_last(awkward_page):
 @pytest.mark.parametrize("reports", [0, 5, None])
 def test_a_search_has_a_report_at_any_stage(tmp_path, reports):
     folder = make_folder(tmp_path / "s")
-    assert "before any trial had a score" in write_report(folder).read_text()
+    write_report(folder)
+    assert "before any trial had a score" in folder.report.read_text()
     simulate(folder, reports=reports)
-    page = write_report(folder).read_text()
+    write_report(folder)
+    page = folder.report.read_text()
     assert (f"--resume {folder.path}" in page) == (reports is not None)
     assert ("curves" in figures(page)) == (reports != 0)
     assert ("importance" in figures(page)) == (reports is None)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tuneyard.core.domains import Range
+from tuneyard.core.domains import Choice, Range
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
 from tuneyard.report.commands import Commands, new_search
@@ -80,7 +80,7 @@ def used_up_notice(state: SearchState) -> str:
 
 
 def _at_an_edge(review: Review, steps: NextSteps, edges: list[Edge], commands: Commands) -> Advice:
-    spec, way, places = review.spec, steps.way_to_widen(edges), []
+    spec, places = review.spec, []
     for edge in edges:
         near = "near" if isinstance(edge.wider, Range) else "at"
         value, end = spec.show(edge.name, edge.value), "top" if edge.upper else "bottom"
@@ -88,10 +88,11 @@ def _at_an_edge(review: Review, steps: NextSteps, edges: list[Edge], commands: C
     title = "The winner sits at a range's edge"
     text = f"Its {'; its '.join(places)}. Something better may lie beyond."
     wider = {edge.name: edge.wider for edge in edges}
-    if way == "resume":
+    by_flags = not spec.has_functions  # No flag can widen what a function asks for.
+    if by_flags and all(isinstance(domain, Choice) for domain in wider.values()):
         text += " This adds to the same search."
         return Advice(title, text, commands.resume(steps.more_trials | steps.more_time, wider))
-    if way == "new_search":
+    if by_flags and not spec.code.stored:
         text += " A range cannot change within a search, so this starts a new one."
         return Advice(title, text, new_search(review, "wider", wider))
     wanted = "; ".join(f"{name} {domain}" for name, domain in wider.items())

@@ -4,6 +4,7 @@ import bisect
 import importlib
 import math
 import statistics
+from contextlib import suppress
 from typing import Any
 
 from tuneyard.core.domains import Computed, identity
@@ -147,9 +148,10 @@ def settings_over_time(review: Review) -> Chart:
 
 
 def preload(state: SearchState) -> None:
-    """Imports scikit-learn for fANOVA, which takes a second, if there are trials enough for it."""
+    """Imports scikit-learn for fANOVA, which takes a second, while the trials still run."""
     if len(state.trials) >= _LEAST_TRIALS and not state.spec.pbt:
-        importlib.import_module("optuna.importance")
+        with suppress(Exception):  # Writing the report meets the same error, and words it.
+            importlib.import_module("optuna.importance")
 
 
 def importance(review: Review) -> Chart:

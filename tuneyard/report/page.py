@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from tuneyard.core.registry import families
-from tuneyard.core.s3 import Place
 from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.state import SearchState
@@ -25,10 +24,9 @@ from tuneyard.store.folder import SearchFolder
 _MOST_ERRORS = 5
 
 
-def write_report(folder: SearchFolder) -> Place:
+def write_report(folder: SearchFolder) -> None:
     """Works on a search in any state, and needs neither the lock, the data nor a framework."""
     storage.write_file(folder.report, report_page(Review.read(folder)))
-    return folder.report
 
 
 def report_page(review: Review) -> str:

@@ -138,13 +138,6 @@ class NextSteps:
         """The ranges and lists that are worth widening."""
         return edges(self.state) if self._seeks_better else []
 
-    def way_to_widen(self, found: list[Edge]) -> Literal["resume", "new_search", "editing_code"]:
-        if self.spec.has_functions:  # No flag can widen what a function asks for.
-            return "editing_code"
-        if all(isinstance(edge.wider, Choice) for edge in found):
-            return "resume"
-        return "editing_code" if self.spec.code.stored else "new_search"
-
     @property
     def still_improving(self) -> Trial | None:
         """The winner, if `--stop` ended it with its best epoch in the last tenth."""
