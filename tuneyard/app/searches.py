@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tuneyard.app.processes import Launch, error_in, launch_of, launches, using_secrets
-from tuneyard.core.flags import RunFlags, SearchFlags, checked
 from tuneyard.core.s3 import place
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, TuneyardError
@@ -17,9 +16,10 @@ from tuneyard.report.plotting import Chart
 from tuneyard.report.review import Review, data_name, population, trial_limit
 from tuneyard.report.steps import NextSteps
 from tuneyard.report.verdict import exported_score
-from tuneyard.spec import hyperparameters
-from tuneyard.spec.request import sort_flags, spelt
-from tuneyard.spec.resolve import check_change, extended_params
+from tuneyard.spec.request import prefixed, spelt
+from tuneyard.spec.resolve import resolve
+from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.space import FoundSpace, SearchSpace
 from tuneyard.store.folder import SearchFolder, searches
 from tuneyard.store.removal import sizes
 
@@ -196,27 +196,23 @@ def limits(steps: NextSteps) -> dict[str, tuple[float, float]]:
     return found
 
 
+def _resumed(old: SearchSpec, flags: dict[str, str]) -> SearchSpec:
+    """The spec after a `--resume` with these flags. It raises what that would."""
+    trainable = pkgutil.resolve_name(family.trainable) if (family := old.code.family) else None
+    return resolve(FoundSpace(old.space, SearchSpace(), trainable, None, ""), flags, old).spec
+
+
 def check_limit(review: Review, name: str, typed: str) -> None:
-    """Raises what `--resume` would, and also if the search would end at once."""
-    spec, flags = review.spec, SearchFlags if name in SearchFlags.model_fields else RunFlags
-    value = getattr(checked(flags, {name: typed}), name)
-    if flags is SearchFlags:
-        check_change(spec, name, value, None)
-    elif name == review.state.goal_met:
-        further = SearchState(spec.changed(**{name: value}), review.records)
-        if further.goal_met == name:
-            raise InputError("This is met already, so the search would end at once. Ask for more.")
-    elif name == "time_budget" and value < (spec.time_budget or 0):
-        raise InputError(
-            f"The seconds count from the start, so give at least {spec.time_budget:g}."
-        )
+    """Also raises if the search would end at once."""
+    spec, had = _resumed(review.spec, prefixed({name: typed})), review.spec.time_budget or 0
+    if name == review.state.goal_met and SearchState(spec, review.records).goal_met == name:
+        raise InputError("This is met already, so the search would end at once. Ask for more.")
+    if (spec.time_budget or 0) < had:
+        raise InputError(f"The seconds count from the start, so give at least {had:g}.")
 
 
 def check_values(review: Review, name: str, typed: str) -> None:
-    spec, family = review.spec, review.spec.code.family
-    trainable = pkgutil.resolve_name(family.trainable) if family else None
-    given = sort_flags({"set": f"{name}=[{typed}]"}, trainable, spec.params).params
-    extended_params(spec, hyperparameters.typed(given, spec.params, family), family)
+    _resumed(review.spec, {"set": f"{name}=[{typed}]"})
 
 
 def listed_values(steps: NextSteps) -> dict[str, str]:

@@ -13,6 +13,7 @@ from tuneyard.core.domains import Choice, Computed, Domain, Normal, Range, is_fi
 from tuneyard.core.family import Config, ModelFamily, Prepared
 from tuneyard.core.flags import COSTS, Limit
 from tuneyard.core.manifest import MANIFEST, read_manifest
+from tuneyard.core.registry import families
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import imported_modules
 from tuneyard.errors import InputError, about_flag, did_you_mean
@@ -23,11 +24,6 @@ from tuneyard.spec.resolve import Setup, refuse_under_pbt
 from tuneyard.spec.search_spec import Code, PbtSettings, SearchSpec, known_mode
 from tuneyard.spec.space import FoundSpace, SearchSpace
 from tuneyard.spec.tracking import tracking_uri, without_password
-
-_LIBRARIES = (
-    *("tuneyard", "ray", "optuna", "numpy", "pandas", "scikit-learn"),
-    *("tensorflow", "jax", "keras", "lightgbm", "torch", "transformers", "peft"),
-)
 
 
 def new_setup(setup: Setup, scratch: Path) -> Setup:
@@ -170,8 +166,11 @@ def prepare_data(
 
 
 def library_versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES:
+    versions, names = {}, ["tuneyard", "ray", "optuna", "numpy", "pandas", "scikit-learn"]
+    for family in families():
+        for backend in family.backends or [None]:
+            names += family.libraries(backend)
+    for name in dict.fromkeys(names):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions

@@ -167,11 +167,11 @@ def _continued(found: FoundSpace, preset: Request, given: Request, old: SearchSp
     if search.get("backend") == "auto":
         del search["backend"]
     for name, value in (search | data).items():
-        check_change(old, name, value, family)
+        _check_change(old, name, value, family)
     changes = {
         **among(flags, RunFlags),
         **{name: search[name] for name in search.keys() & LIMITS},
-        "params": extended_params(old, edits.params | flagged, family),
+        "params": _extended_params(old, edits.params | flagged, family),
         "data": old.data | {name: data[name] for name in data.keys() & {*FILE_FLAGS, "encoding"}},
         "typed": list(dict.fromkeys([*old.typed, *_names(given, family)])),
     }
@@ -210,7 +210,7 @@ def _conflict(name: str, given: Any, had: Any, fix: str = "") -> InputError:
     return InputError(f"--{name} {given} conflicts with the search's {name}, {had}. {fix}", name)
 
 
-def check_change(old: SearchSpec, name: str, value: Any, family: ModelFamily | None) -> None:
+def _check_change(old: SearchSpec, name: str, value: Any, family: ModelFamily | None) -> None:
     """Refuses a search flag or a data flag that would make the old search another one."""
     if family and name in family.data_flags.model_fields:
         had = getattr(family.data_flags(**old.data), name)
@@ -230,7 +230,7 @@ def check_change(old: SearchSpec, name: str, value: Any, family: ModelFamily | N
         raise _conflict(name, value, had, "A search can only be extended.")
 
 
-def extended_params(
+def _extended_params(
     old: SearchSpec, given: Mapping[str, Domain], family: ModelFamily | None
 ) -> dict[str, Domain]:
     params = dict(old.params)

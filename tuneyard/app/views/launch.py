@@ -53,28 +53,25 @@ def page(tracking: MlflowUi, show_search: Callable[[SearchFolder], None]) -> Non
 
 
 def _form(form: Form) -> SpaceOptions:
-    def section(title: str) -> None:
-        st.subheader(title, anchor=False)
-
-    section("Task")
+    st.subheader("Task", anchor=False)
     space = _space(form)
     offered = space_options(space)
     note(offered.found.title)
     form.scope = space if space != _OWN else ""
     if offered.family:
-        section("Data")
+        st.subheader("Data", anchor=False)
         launch_data.data(form, offered)
     if "model_name_or_path" in offered.data_flags:
-        section("Model")
+        st.subheader("Model", anchor=False)
         launch_data.model(form)
-    section("Hyperparameters")
+    st.subheader("Hyperparameters", anchor=False)
     launch_search.hyperparameters(form, offered)
-    section("Schedule")
+    st.subheader("Schedule", anchor=False)
     launch_search.schedule(form, offered)
     form.scope = ""
-    section("Run on")
+    st.subheader("Run on", anchor=False)
     launch_search.machines(form, offered)
-    section("Result")
+    st.subheader("Result", anchor=False)
     launch_search.result(form, offered)
     return offered
 
