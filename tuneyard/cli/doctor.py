@@ -23,7 +23,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from tuneyard.core.family import ModelFamily
-from tuneyard.core.process import UNUSED_BY_KERAS, command, importing, short_lived
+from tuneyard.core.process import command, importing, short_lived
 from tuneyard.core.registry import families, family_named
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.models.agreement import disagreement
@@ -167,7 +167,7 @@ def main() -> None:
     family = family_named(check.family)
     assert family
     family.use_backend(check.backend)
-    with importing(without=UNUSED_BY_KERAS):
+    with importing():
         family.trainer_class()
     if check.card is not None and (problem := family.gpu_problem(1)):
         check.can_use_card, check.problem = False, problem

@@ -8,7 +8,7 @@ from tuneyard.cli.outputs import check_predictions_output
 from tuneyard.core.family import publisher
 from tuneyard.core.flags import ReadFlags, checked, fields, flag
 from tuneyard.core.manifest import MANIFEST, read_manifest
-from tuneyard.core.process import UNUSED_BY_KERAS, importing
+from tuneyard.core.process import importing
 from tuneyard.core.registry import families, family_named
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.errors import InputError
@@ -40,7 +40,7 @@ def predict(
     best = find_export(place(folder))
     for family in families():
         family.use_backend(None)  # It quietens TensorFlow.
-    with importing(without=() if (best / "code").exists() else UNUSED_BY_KERAS):
+    with importing():
         predictor = open_export(best)
     rows, warnings = predict_file(predictor, source, target, reading, probabilities)
     terminal = Terminal()
