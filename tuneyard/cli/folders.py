@@ -7,6 +7,10 @@ from tuneyard.cli.outputs import check_output
 from tuneyard.core.flags import flag
 from tuneyard.core.s3 import place
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
+from tuneyard.report.comparison import Comparison
+from tuneyard.report.page import write_report
+from tuneyard.report.review import Review
+from tuneyard.report.summary import drawn, print_summary, what_stays
 from tuneyard.report.terminal import Terminal, readable, size
 from tuneyard.spec.tracking import resumed_uri, without_password
 from tuneyard.store import removal, storage
@@ -28,8 +32,6 @@ def status(
     as_json: bool = flag(False, "Print every trial's history as JSON.", alias="json"),
 ) -> None:
     """Show a search's leaderboard, also while it runs. Without DIR: the latest search."""
-    from tuneyard.report.summary import print_summary
-
     folder = named_folder(named)
     if as_json:
         print(json.dumps(status_json(folder), allow_nan=False))
@@ -59,8 +61,6 @@ def logs(
 @Command("report DIR")
 def report(named: str = "") -> None:
     """Write a search's report.html again, also while it runs. Without DIR: the latest search."""
-    from tuneyard.report.page import write_report
-
     folder = named_folder(named)
     shown = f"{folder}/{folder.report.name}"
     try:
@@ -82,10 +82,6 @@ def compare(
     ),
 ) -> None:
     """Set searches side by side: winners, scores, baselines, time, and what differed."""
-    from tuneyard.report.comparison import Comparison
-    from tuneyard.report.review import Review
-    from tuneyard.report.summary import drawn
-
     folders = {folder.path: folder for folder in map(SearchFolder.find, named)}
     if len(folders) < 2:
         raise InputError("compare needs two different searches or more: compare DIR DIR.")
@@ -114,8 +110,6 @@ def compare(
 @Command("remove DIR [--yes]")
 def remove(named: str = "", *, yes: bool = flag(False, "Do not ask.")) -> None:
     """Delete a search's folder, after showing what that frees and asking."""
-    from tuneyard.report.summary import what_stays
-
     terminal = Terminal()
     if not named:
         raise InputError("remove needs the search's folder: remove DIR.")
