@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.app.guard import HOST, run_guarded
-from tuneyard.app.processes import calling
+from tuneyard.core.process import calling
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.errors import InputError
 from tuneyard.spec.search_spec import SearchSpec

@@ -14,10 +14,11 @@ from typing import Any
 
 import pandas as pd
 
-from tuneyard.app.processes import calling, child_environment, secrets_of
+from tuneyard.app.processes import child_environment, secrets_of
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
+from tuneyard.core.process import calling
 from tuneyard.core.s3 import place
 from tuneyard.core.scratch import passing_folder
 from tuneyard.data.reading import read_chunks

@@ -17,8 +17,7 @@ from pathlib import Path
 import psutil
 from pydantic import BaseModel
 
-import tuneyard
-from tuneyard.core.process import command, environment
+from tuneyard.core.process import calling, command, environment
 from tuneyard.core.scratch import cache_folder
 from tuneyard.errors import TELL_FLAG, InputError
 from tuneyard.store.folder import SearchFolder
@@ -55,13 +54,6 @@ def using_secrets(folder: str) -> Iterator[None]:
         return
     with _environment_lock, environment(**_variables(secrets_of(folder))):
         yield
-
-
-def calling(module: str, function: str) -> list[str]:
-    """The command that runs one of our functions, with no working folder on its `sys.path`."""
-    home = str(Path(tuneyard.__file__).parents[1])
-    code = f"import sys; sys.path.append({home!r}); from {module} import {function}; {function}()"
-    return [sys.executable, "-P", "-c", code]
 
 
 def _program() -> list[str]:

@@ -23,7 +23,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from tuneyard.core.family import ModelFamily
-from tuneyard.core.process import command, importing, short_lived
+from tuneyard.core.process import calling, command, importing, short_lived
 from tuneyard.core.registry import families, family_named
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.models.agreement import disagreement
@@ -33,7 +33,6 @@ from tuneyard.spec.new import library_versions
 
 _TIMEOUT_SECONDS = 180
 """After this, a check is taken to hang. It includes waiting for the others on its card."""
-_PROGRAM = "import sys; sys.path.append(sys.argv[1]); from tuneyard.cli.doctor import main; main()"
 _RESULT = "check.json"
 _VARIABLES = ("CUDA_", "XLA_", "JAX_", "KERAS_", "TF_", "PYTORCH_", "NCCL_", "LD_LIBRARY_PATH")
 """The beginnings of those that a bug report needs. None of them holds a password."""
@@ -131,10 +130,9 @@ def _in_own_process(scratch: Path, check: Check) -> Check:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     card = "" if check.card is None else visible.split(",")[check.card] if visible else check.card
     variables = {"CUDA_VISIBLE_DEVICES": str(card), "XDG_CACHE_HOME": str(folder / "cache")}
-    arguments = [Path(__file__).parents[2], check.model_dump_json()]
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
+            [*calling(__name__, "main"), check.model_dump_json()],
             cwd=folder,
             env=os.environ | variables | {"OMP_NUM_THREADS": "1"},
             capture_output=True,
@@ -163,7 +161,7 @@ def _reinstall(check: Check) -> str:
 @short_lived()
 def main() -> None:
     """A check's process. It writes the result into its working folder."""
-    check = Check.model_validate_json(sys.argv[2])
+    check = Check.model_validate_json(sys.argv[1])
     family = family_named(check.family)
     assert family
     family.use_backend(check.backend)

@@ -39,10 +39,6 @@ def short_lived() -> Iterator[None]:
         gc.freeze()  # Or Python searches them all again as it exits.
 
 
-UNUSED_BY_KERAS = ("matplotlib", "scipy.signal", "sklearn")
-"""Keras takes about a second to import these, for features that only a user's model may want."""
-
-
 @contextmanager
 def importing(without: Iterable[str] = ()) -> Iterator[None]:
     """Speeds up a framework's import: it collects no garbage, and hides the modules in `without`.
@@ -189,6 +185,13 @@ def hidden_library(traceback: str) -> str:
 
 def _hides(file: Path) -> str:
     return f"{file} is imported in place of the library {file.stem}. Rename that file."
+
+
+def calling(module: str, function: str) -> list[str]:
+    """The command that runs one of our functions. -P keeps a user's modules from hiding any."""
+    home = str(Path(__file__).parents[2])
+    code = f"import sys; sys.path.append({home!r}); from {module} import {function}; {function}()"
+    return [sys.executable, "-P", "-c", code]
 
 
 def command(*arguments: object) -> str:
