@@ -23,8 +23,6 @@ from tuneyard.errors import InputError
 
 _BLOCK = 2**22
 _SAMPLE = 200_000
-_LEAST_CONFIDENCE = 0.01
-"""Below this, chardet takes a Western file's "£5" for a Cyrillic "Ј5" as readily as not."""
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
@@ -51,10 +49,12 @@ def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
         blocks = chain([head], iter(lambda: stream.read(_SAMPLE), b""))
         # ASCII is the same in all of them, so the first other letters are the sample.
         sample = next((block for block in blocks if not block.isascii()), head)
-    guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
-    if (encoding := guess["encoding"]) is None:
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if encoding is None:
         raise not_text(source)
-    if encoding != "cp1252" and guess["confidence"] < _LEAST_CONFIDENCE:
+    # Another script needs two of its letters in a row. A lone "й" may be the "é" of "café".
+    needs_no_proof = encoding.startswith(("ascii", "utf", "cp1252", "cp1254"))
+    if not (needs_no_proof or re.search(rb"[\x80-\xff]{2}", sample)):
         raise InputError(
             f"{source.name} is not UTF-8, and has too few special letters to tell what it is. "
             "Save it as UTF-8, or set --encoding. Excel writes cp1252 in most Western countries.",

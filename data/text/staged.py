@@ -134,6 +134,8 @@ def read_staged(flags: TextFlags, restored: Task | None) -> Staged | None:
     try:
         cut = about["truncated"] | test["truncated"]
         parts = [_read_part(where, about, cut[name]) for name, where in places.items()]
+    except InputError:
+        raise  # Such as S3 not answering, which is an OSError too.
     except (OSError, ValueError, LookupError, pa.ArrowException) as error:
         raise InputError(f"{folder.parent} is damaged ({error}). {_REMEDY}") from error
     (train, val, held), tokens = zip(*parts, strict=True)

@@ -168,11 +168,12 @@ def test_a_wrong_guess_shows_a_word_as_it_was_read_and_the_flag_mends_it(read):
     assert read(content, encoding="cp1250").frame["cell"].tolist() == cells
 
 
-def test_amounts_in_an_encoding_that_cannot_be_told_are_refused_and_not_misread(read):
-    content = ("cell,n\n" + "£5,1\n£12,1\n£700,1\n" * 9).encode("cp1252")
+@pytest.mark.parametrize("words", ["£5 £12 £700", "café thé eau"])
+def test_an_encoding_that_cannot_be_told_is_refused_and_not_misread(read, words):
+    content = ("cell,n\n" + "".join(f"{word},1\n" for word in words.split()) * 9).encode("cp1252")
     with pytest.raises(InputError, match="set --encoding.*cp1252"):
         read(content)
-    assert read(content, encoding="cp1252").frame["cell"][0] == "£5"
+    assert read(content, encoding="cp1252").frame["cell"][0] == words.split()[0]
 
 
 def test_an_accent_far_into_a_file_settles_its_encoding(read):

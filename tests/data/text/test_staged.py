@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tuneyard.core.flags import TextFlags
+from tuneyard.core.s3 import S3Error
 from tuneyard.data.text.prepare import prepare_text
 from tuneyard.data.text.staged import read_pool, write_staged
 from tuneyard.data.text.task import Task, TextData
@@ -88,3 +89,13 @@ def test_refusals(stage, prepare, lost, flags, said):
         shutil.rmtree(lost)
     with pytest.raises(InputError, match=said):
         prepare(**flags)
+
+
+def test_s3_being_out_of_reach_is_not_taken_for_damage(stage, prepare, monkeypatch):
+    def unreachable(*arguments):
+        raise S3Error("S3 does not answer.")
+
+    stage()
+    monkeypatch.setattr("tuneyard.data.text.staged._read_part", unreachable)
+    with pytest.raises(InputError, match=r"^S3 does not answer\.$"):
+        prepare()
