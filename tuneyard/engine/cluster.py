@@ -211,8 +211,15 @@ _LASTING = (ValueError, PermissionError, ImportError)
 class Cluster:
     """An existing cluster is joined at once, so that it can be checked. A local one starts late."""
 
-    def __init__(self, spec: SearchSpec, scratch: Path, stack: ExitStack) -> None:
-        self._spec, self._scratch = spec, scratch
+    def __init__(
+        self,
+        spec: SearchSpec,
+        scratch: Path,
+        stack: ExitStack,
+        signals: Signals,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.spec, self.scratch, self.signals, self.warn = spec, scratch, signals, warn
         self.stack = stack
         """What is entered here is left before Ray stops."""
         self.dashboard: str | None = None
@@ -230,6 +237,7 @@ class Cluster:
         self._counted_at = time.monotonic()
         self.autoscales = False
         self.resources = TrialResources(0, 1, [])
+        signals.install()
 
     def allot(self, waiting: Waiting) -> None:
         """Settles what each trial gets, or refuses."""
@@ -239,19 +247,19 @@ class Cluster:
             wait_for([answer], waiting)
             with suppress(ray.exceptions.RayError):  # The check of the nodes says what is wrong.
                 self.autoscales = ray.get(answer)
-        self.resources = allot(self._spec, self.nodes, self.local, self.autoscales)
+        self.resources = allot(self.spec, self.nodes, self.local, self.autoscales)
 
     def do_without_gpus(self, notice: str) -> None:
-        self.resources = allot(self._spec.changed(gpu=0), self.nodes, self.local, self.autoscales)
+        self.resources = allot(self.spec.changed(gpu=0), self.nodes, self.local, self.autoscales)
         self.resources.notices.append(notice)
 
-    def start(self, signals: Signals, warn: Callable[[str], None]) -> None:
+    def start(self) -> None:
         pauses = iter(_START_PAUSES)
         while not self._started:
             try:
-                self._start_once(signals)
+                self._start_once()
             except Exception as error:
-                signals.check()
+                self.signals.check()
                 reason = str(error).strip() or type(error).__name__
                 if isinstance(error, _LASTING) or (pause := next(pauses, None)) is None:
                     raise SearchFailed(
@@ -259,15 +267,15 @@ class Cluster:
                         "same command again, or add --debug to search without Ray."
                     ) from error
                 first_line = reason.splitlines()[0]
-                warn(f"Ray did not start, and is tried again in {pause} s. {first_line}")
+                self.warn(f"Ray did not start, and is tried again in {pause} s. {first_line}")
                 time.sleep(pause)
-        signals.check()
+        self.signals.check()
 
-    def _start_once(self, signals: Signals) -> None:
+    def _start_once(self) -> None:
         options = {"num_cpus": int(self.nodes[0].cpus), "num_gpus": int(self.nodes[0].gpus)}
-        running = local_ray(self._scratch, include_dashboard=self._spec.dashboard, **options)
+        running = local_ray(self.scratch, include_dashboard=self.spec.dashboard, **options)
         try:
-            with signals.held():
+            with self.signals.held():
                 self.dashboard = self.stack.enter_context(running).dashboard_url
         except SystemExit:
             raise Interrupted(signal.SIGTERM) from None  # From Ray's own handler.
@@ -276,7 +284,7 @@ class Cluster:
     @property
     def concurrency(self) -> int:
         """How many trials to have out, on the nodes as they were last counted."""
-        return trials_at_once(self._spec, self.resources, self.nodes, self.autoscales)
+        return trials_at_once(self.spec, self.resources, self.nodes, self.autoscales)
 
     def recount(self, say: Callable[[str], None]) -> None:
         """Follows the nodes as they come and go."""
@@ -288,14 +296,14 @@ class Cluster:
             f"The node {node.address} has joined." for node in self.nodes if node not in before
         ]
         if news:
-            fit = trials_that_fit(self._spec, self.resources, self.nodes)
+            fit = trials_that_fit(self.spec, self.resources, self.nodes)
             say(f"{' '.join(news)} Trials that fit now: {fit}.")
 
     def explain_wait(self) -> str:
         given, nodes = self.resources, self.nodes if self.local else live_nodes()
-        need = f"A trial needs {self._spec.cpu:g} CPU and {given.gpus:g} GPU"
+        need = f"A trial needs {self.spec.cpu:g} CPU and {given.gpus:g} GPU"
         need += f" on each of {given.nodes} nodes" if given.nodes > 1 else ""
-        if trials_that_fit(self._spec, given, nodes):
+        if trials_that_fit(self.spec, given, nodes):
             free = ray.available_resources()
             return (
                 f"{need}; {free.get('CPU', 0):g} and {free.get('GPU', 0):g} are not reserved. "
@@ -325,18 +333,12 @@ class Cluster:
                 )
 
     def has_room(self) -> bool:
-        return trials_that_fit(self._spec, self.resources, self.nodes) > 0
+        return trials_that_fit(self.spec, self.resources, self.nodes) > 0
 
     def login(self) -> str:
         """How to get the token that the dashboard asks for."""
-        file = token_file(self._scratch) if self.local else None
+        file = token_file(self.scratch) if self.local else None
         return f"the token is in {file}" if file else "`ray get-auth-token` prints the token"
-
-
-@contextmanager
-def open_cluster(spec: SearchSpec, scratch: Path) -> Iterator[Cluster]:
-    with ExitStack() as stack:
-        yield Cluster(spec, scratch, stack)
 
 
 def this_machine() -> Node:

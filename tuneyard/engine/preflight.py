@@ -12,7 +12,6 @@ import ray
 
 from tuneyard.core.domains import extremes
 from tuneyard.core.family import family_of
-from tuneyard.core.process import Signals
 from tuneyard.core.s3 import Place, S3Path, endpoint_variables
 from tuneyard.core.usercode import live_config
 from tuneyard.engine.cluster import Cluster, Waiting, live_nodes, run_on, wait_for
@@ -21,7 +20,6 @@ from tuneyard.engine.gpu_use import may_use_gpu
 from tuneyard.engine.job import Job, enter, needed_files, set_variables, shipped
 from tuneyard.engine.resources import Node
 from tuneyard.errors import InputError
-from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.storage import STAGING
@@ -94,16 +92,6 @@ def _cannot_run(node: Node, error: Exception) -> str:
     )
 
 
-def gpu_problem(job: Job, waiting: Waiting) -> str | None:
-    """Why the framework cannot use a trial's GPUs."""
-    return _ask_on_gpus(try_gpus, job, waiting)
-
-
-def model_problem(job: Job, waiting: Waiting) -> str | None:
-    """Why the job's backend cannot train the user's model."""
-    return _ask_on_gpus(_try_model, job, waiting)
-
-
 def _ask_on_gpus(question: Callable[[Job], str | None], job: Job, waiting: Waiting) -> str | None:
     # After one call the process exits, and so gives back the memory that the framework took.
     task = ray.remote(num_cpus=job.spec.cpu, num_gpus=job.gpus, max_calls=1)(question)
@@ -117,6 +105,7 @@ def _ask_on_gpus(question: Callable[[Job], str | None], job: Job, waiting: Waiti
 
 
 def try_gpus(job: Job) -> str | None:
+    """Why the framework cannot use a trial's GPUs."""
     try:
         family = family_of(enter(job).trainable)
         return family.gpu_problem(job.gpus) if family else None
@@ -125,6 +114,7 @@ def try_gpus(job: Job) -> str | None:
 
 
 def _try_model(job: Job) -> str | None:
+    """Why the job's backend cannot train the user's model."""
     try:
         on_cpu = replace(enter(job).context, gpus=0)  # Building and tracing need no card.
         assert job.spec.code.family
@@ -140,79 +130,64 @@ _PATIENCE = 20
 """Seconds after which a check's wait is explained."""
 
 
-class Preflight:
-    def __init__(self, cluster: Cluster, signals: Signals, warn: Callable[[str], None]) -> None:
-        self._cluster, self._signals, self._warn = cluster, signals, warn
-
-    def run(
-        self,
-        spec: SearchSpec,
-        folder: SearchFolder,
-        scratch: Path,
-        space_file: Path | None,
-        dry_run: bool,
-        gpu_backends: Sequence[str] = (),
-    ) -> Job:
-        """Makes the job, whose spec has the first of `gpu_backends` that can train on the GPUs.
-
-        A dry run starts no Ray and takes no GPU, so it does not try them.
-        """
-        cluster = self._cluster
-        slow = "A node is slow to start a process. Its logs in Ray's dashboard may say why."
-        slow_nodes = self._waiting(lambda: slow, _PATIENCE)
-        cluster.allot(slow_nodes)
-        guessed = spec.gpu is None and cluster.resources.gpus and not spec.code.family
-        if guessed and not may_use_gpu(spec, space_file):
-            cluster.do_without_gpus(
-                "Nothing in the code uses a GPU, so trials get none. --gpu 1 would give each one."
-            )
-        job = Job(
-            spec=spec,
-            output=str(folder.path),
-            scratch=scratch,
-            space_file=space_file,
-            gpus=cluster.resources.gpus,
-            nodes=cluster.resources.nodes,
-            home=os.environ.get("HOME") if cluster.local else None,
-            variables=endpoint_variables() if isinstance(folder.path, S3Path) else {},
+def make_job(cluster: Cluster, folder: SearchFolder, space_file: Path | None, dry_run: bool) -> Job:
+    """Checks that the cluster can run its search, and offers its nodes the files that they need."""
+    spec = cluster.spec
+    slow = "A node is slow to start a process. Its logs in Ray's dashboard may say why."
+    slow_nodes = _waiting(cluster, lambda: slow, _PATIENCE)
+    cluster.allot(slow_nodes)
+    guessed = spec.gpu is None and cluster.resources.gpus and not spec.code.family
+    if guessed and not may_use_gpu(spec, space_file):
+        cluster.do_without_gpus(
+            "Nothing in the code uses a GPU, so trials get none. --gpu 1 would give each one."
         )
-        if not cluster.alone or isinstance(folder.path, S3Path):
-            useful = [node for node in cluster.nodes if node.slots(spec.cpu, job.gpus)]
-            check_output(job, [] if cluster.alone else useful, slow_nodes)
-        if dry_run:
-            return job
-        if not cluster.alone:
-            if script := spec.code.script:
-                inside = filter(script.is_inside, script.files())
-                job.script_files = [str(path.relative_to(script.folder)) for path in inside]
-            job.shipment = cluster.stack.enter_context(shipped(needed_files(job)))
-        if job.gpus and spec.code.family:
-            return self._check_gpus(job, gpu_backends or [spec.backend])
-        return job
+    job = Job(
+        spec=spec,
+        output=str(folder.path),
+        scratch=cluster.scratch,
+        space_file=space_file,
+        gpus=cluster.resources.gpus,
+        nodes=cluster.resources.nodes,
+        home=os.environ.get("HOME") if cluster.local else None,
+        variables=endpoint_variables() if isinstance(folder.path, S3Path) else {},
+    )
+    if not cluster.alone or isinstance(folder.path, S3Path):
+        useful = [node for node in cluster.nodes if node.slots(spec.cpu, job.gpus)]
+        check_output(job, [] if cluster.alone else useful, slow_nodes)
+    if not (dry_run or cluster.alone):
+        if script := spec.code.script:
+            inside = filter(script.is_inside, script.files())
+            job.script_files = [str(path.relative_to(script.folder)) for path in inside]
+        job.shipment = cluster.stack.enter_context(shipped(needed_files(job)))
+    return job
 
-    def _check_gpus(self, job: Job, backends: Sequence[str]) -> Job:
-        cluster, spec = self._cluster, job.spec
-        cluster.start(self._signals, self._warn)
-        waiting = self._waiting(
-            lambda: f"The GPUs are yet to be tried. {cluster.explain_wait()}",
-            _PATIENCE if cluster.has_room() else 0,
-        )
-        problems = []
-        for backend in backends:
-            tried = job.model_copy(update={"spec": spec.changed(backend=backend)})
-            has_fallback = spec.code.model and backend != backends[-1]
-            if problem := gpu_problem(tried, waiting):
-                problems.append(problem)
-            elif has_fallback and (reason := model_problem(tried, waiting)):
-                self._warn(f"The model does not run on {backend}. {reason}")
-            else:
-                return tried
-        if spec.gpu and (spec.strict_resources or not cluster.local):
-            raise InputError(problems[0], flag="gpu")
-        cluster.do_without_gpus(f"Trials run on the CPU. {problems[0]}")
-        job.gpus, job.nodes = cluster.resources.gpus, cluster.resources.nodes
-        return job
 
-    def _waiting(self, explanation: Callable[[], str], patience: float) -> Waiting:
-        explain_once = functools.cache(lambda: self._warn(explanation()))
-        return lambda seconds: explain_once() if seconds > patience else None
+def check_gpus(cluster: Cluster, job: Job, backends: Sequence[str]) -> Job:
+    """Starts Ray. Gives the job with the first of these backends that can train on the GPUs."""
+    spec = job.spec
+    cluster.start()
+    waiting = _waiting(
+        cluster,
+        lambda: f"The GPUs are yet to be tried. {cluster.explain_wait()}",
+        _PATIENCE if cluster.has_room() else 0,
+    )
+    problems = []
+    for backend in backends:
+        tried = job.model_copy(update={"spec": spec.changed(backend=backend)})
+        has_fallback = spec.code.model and backend != backends[-1]
+        if problem := _ask_on_gpus(try_gpus, tried, waiting):
+            problems.append(problem)
+        elif has_fallback and (reason := _ask_on_gpus(_try_model, tried, waiting)):
+            cluster.warn(f"The model does not run on {backend}. {reason}")
+        else:
+            return tried
+    if spec.gpu and (spec.strict_resources or not cluster.local):
+        raise InputError(problems[0], flag="gpu")
+    cluster.do_without_gpus(f"Trials run on the CPU. {problems[0]}")
+    job.gpus, job.nodes = cluster.resources.gpus, cluster.resources.nodes
+    return job
+
+
+def _waiting(cluster: Cluster, explanation: Callable[[], str], patience: float) -> Waiting:
+    explain_once = functools.cache(lambda: cluster.warn(explanation()))
+    return lambda seconds: explain_once() if seconds > patience else None

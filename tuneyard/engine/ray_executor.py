@@ -29,7 +29,7 @@ from tuneyard.engine.executor import Executor, Watcher
 from tuneyard.engine.faults import describe_death, memory_kills
 from tuneyard.engine.job import Job
 from tuneyard.engine.plan import Plan
-from tuneyard.engine.preflight import Preflight
+from tuneyard.engine.preflight import check_gpus, make_job
 from tuneyard.engine.ray_worker import Heartbeats, RayWorker, process_name
 from tuneyard.engine.resources import Node, trials_that_fit
 from tuneyard.engine.worker import Heartbeat, Worker
@@ -66,19 +66,18 @@ class RayExecutor(Executor):
         self._stack = ExitStack()
 
     def prepare(self, plan: Plan, scratch: Path) -> Job:
-        self.plan, self.cluster = plan, Cluster(plan.spec, scratch, self._stack)
-        self.signals.install()
-        checks, dry_run = Preflight(self.cluster, self.signals, self._warn), plan.command.dry_run
-        job = checks.run(
-            plan.spec, plan.folder, scratch, plan.space_file, dry_run, plan.gpu_backends
-        )
+        self.plan, spec, dry_run = plan, plan.spec, plan.command.dry_run
+        self.cluster = Cluster(spec, scratch, self._stack, self.signals, self._warn)
+        job = make_job(self.cluster, plan.folder, plan.space_file, dry_run)
+        if job.gpus and spec.code.family and not dry_run:  # A dry run takes no GPU.
+            job = check_gpus(self.cluster, job, plan.gpu_backends or [spec.backend])
         if asked := plan.placement(None):
             self.cluster.check_room(asked.required_resources)
         self.resources = self.cluster.resources
         return job
 
     def start(self) -> None:
-        self.cluster.start(self.signals, self._warn)
+        self.cluster.start()
 
     def run(self, controller: Controller, job: Job, watcher: Watcher) -> None:
         cluster, signals = self.cluster, self.signals
