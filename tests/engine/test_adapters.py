@@ -45,7 +45,7 @@ def new_adapter(request, tmp_path):
 
     def make():
         earlier.close()
-        context = TrialContext(WorkerContext(tmp_path), 0, seed=5, epochs=4, metric="val_loss")
+        context = TrialContext(WorkerContext(tmp_path), 0, seed=5, epochs=4)
         adapter = adapter_for(code)(code, config, context, str(tmp_path))
         return earlier.enter_context(closing(adapter))
 

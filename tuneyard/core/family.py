@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pkgutil
 import re
 from abc import ABC, abstractmethod
@@ -9,7 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, runtime_checkable
+
+from pydantic import AfterValidator, BaseModel
 
 from tuneyard.errors import InputError
 
@@ -25,9 +28,6 @@ Config = dict[str, Any]
 Scores = dict[str, float]
 Fit = dict[str, Any]
 """A confusion matrix or some residuals, as JSON. `data/metrics.py` makes them for the report."""
-
-Baselines = dict[str, dict[str, Scores]]
-"""Scores by baseline, and then by `val` or `test`."""
 
 Intervals = dict[str, tuple[float, float]]
 """A confidence interval for each metric."""
@@ -116,8 +116,6 @@ class TrialContext:
     epochs: int
     enter: Callable[[], WorkerContext] | None = None
     """Sets up another Ray process for this search, on any node, and returns its context."""
-    metric: str = ""
-    """The one that the search ranks by."""
     space: str = ""
     trial_id: str = ""
     trial_name: str = ""
@@ -148,40 +146,49 @@ class SavedTrial:
     weights: Path
 
 
-@dataclass(frozen=True)
-class Ensemble:
-    weights: dict[int, float]
-    """By trial."""
-    val: Scores
-    test: Scores | None
+def _none_unless_finite(score: float | None) -> float | None:
+    return score if score is not None and math.isfinite(score) else None
 
 
-@dataclass
-class Judgement:
-    """How far an export's scores can be trusted."""
+StoredScores = Mapping[str, Annotated[float | None, AfterValidator(_none_unless_finite)]]
+"""Scores as JSON can hold them."""
 
-    intervals: dict[str, Intervals] = field(default_factory=dict)
+
+class Member(BaseModel):
+    trial: int
+    weight: float
+
+
+class Ensemble(BaseModel):
+    """A blend of trials, with its scores on the validation and the test rows."""
+
+    members: list[Member]
+    metrics: StoredScores
+    test: StoredScores | None = None
+
+
+class Evaluation(BaseModel):
+    """What a model family knows about the model that it has exported. The journal stores it."""
+
+    test: StoredScores | None = None
+    """The winner's, also where an ensemble was exported."""
+    baselines: Mapping[str, Mapping[str, StoredScores]] = {}
+    """By baseline, and then by `val` or `test`."""
+    fit: Fit | None = None
+    """How the model's predictions meet the validation rows, for the report."""
+    ensemble: Ensemble | None = None
+    refitted: list[int] | None = None
+    """The trials in the export that were trained again, with the validation rows."""
+    new_entities: StoredScores | None = None
+    """The winner's scores on shops, patients or the like that it was trained without."""
+
+    # How far those scores can be trusted. Formats 1 and 2 did not say.
+    intervals: dict[str, Intervals] = {}
     """Those of the test scores, by `winner`, `ensemble`, `new_entities` or a baseline's name."""
-    leads: dict[str, dict[str, Intervals]] = field(default_factory=dict)
+    leads: dict[str, dict[str, Intervals]] = {}
     """Those of the export's scores less a baseline's, by baseline and then by `val` or `test`."""
     has_learnt: bool = False
     """Whether its predictions follow the held-out targets more closely than chance would."""
-
-
-@dataclass
-class Evaluation:
-    """What a model family knows about the model that it has exported."""
-
-    inputs: list[str] | None = None
-    test: Scores | None = None
-    """The winner's, also where an ensemble was exported."""
-    fit: Fit | None = None
-    baselines: Baselines = field(default_factory=dict)
-    ensemble: Ensemble | None = None
-    refitted: list[int] = field(default_factory=list)
-    new_entities: Scores | None = None
-    """The winner's scores on shops, patients or the like that it was trained without."""
-    judgement: Judgement = field(default_factory=Judgement)
 
 
 class Trainer(ABC):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from tuneyard.core.family import Intervals
+from tuneyard.core.family import Evaluation
 
 Row = dict[str, int | float | None]
 """One epoch's metrics and its `epoch`. A non-finite number is None."""
@@ -207,39 +207,13 @@ class Confirmed(_TrialRecord):
     """Over the default point."""
 
 
-class Member(BaseModel):
-    trial: int
-    weight: float
-
-
-class Blend(BaseModel):
-    """An ensemble, with its scores on the validation and the test rows."""
-
-    members: list[Member]
-    metrics: dict[str, float | None]
-    test: dict[str, float | None] | None = None
-
-
-class Exported(_TrialRecord):
+class Exported(Evaluation, _TrialRecord):
     """`best/` holds this trial at this epoch, or an ensemble that beats it."""
 
     type: Literal["exported"] = "exported"
     epoch: int
-    test: dict[str, float | None] | None = None
-    baselines: dict[str, dict[str, dict[str, float | None]]] = {}
-    """Scores by baseline, then by `val` or `test`, then by metric."""
-    fit: dict[str, Any] | None = None
-    """How the model's predictions meet the validation rows, for the report."""
     rivals: list[tuple[int, int]] | None = None
     """The other trials that could have joined an ensemble, each with its best epoch."""
-    ensemble: Blend | None = None
-    refitted: list[int] | None = None
-    """The trials in `best/` that were trained again, with the validation rows."""
-    new_entities: dict[str, float | None] | None = None
-    intervals: dict[str, Intervals] = {}
-    leads: dict[str, dict[str, Intervals]] = {}
-    has_learnt: bool = False
-    """These three are as in `Judgement`. Formats 1 and 2 lack them."""
 
 
 class Ended(_Record):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from tuneyard.core.family import Ensemble
 from tuneyard.decisions import records
 from tuneyard.decisions.objective import UNSCORED, Objective, Standing, no_worse
 from tuneyard.decisions.records import Key
@@ -288,7 +289,7 @@ class SearchState:
         return exported if same_winner and (exported.rivals or []) == candidates else None
 
     @property
-    def ensemble(self) -> records.Blend | None:
+    def ensemble(self) -> Ensemble | None:
         return export.ensemble if (export := self.export) else None
 
     @property

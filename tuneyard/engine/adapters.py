@@ -16,14 +16,8 @@ from typing import Any, Protocol
 import numpy as np
 from ray.tune import PlacementGroupFactory, Trainable
 
-from tuneyard.core.family import (
-    Config,
-    Evaluation,
-    FamilyTrainable,
-    Progress,
-    SavedTrial,
-    TrialContext,
-)
+from tuneyard.core import family
+from tuneyard.core.family import Config, Evaluation, Progress, SavedTrial, TrialContext
 from tuneyard.core.scratch import passing_folder
 from tuneyard.decisions.records import JACKKNIFE
 from tuneyard.engine import faults, ray_compat
@@ -190,7 +184,7 @@ class ClassAdapter(TrainableAdapter):
 class ModelAdapter(ClassAdapter):
     """A model family's Trainable, which holds its best weights in memory and exports a model."""
 
-    _instance: FamilyTrainable
+    _instance: family.FamilyTrainable
     _snapshot: Any = None
 
     def _members(self) -> dict[str, Any]:
@@ -222,9 +216,7 @@ class ModelAdapter(ClassAdapter):
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
     ) -> Evaluation:
         """Turns what `write_best` wrote into `best/`, as `Trainer.finish` describes."""
-        found = self._instance.model_trainer.finish(trials, folder, deadline)
-        found.inputs = self._instance.model_family.inputs(folder)
-        return found
+        return self._instance.model_trainer.finish(trials, folder, deadline)
 
 
 def seed_globals(trial_seed: int, epoch: int) -> None:

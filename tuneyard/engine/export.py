@@ -11,10 +11,9 @@ from typing import Any
 from tuneyard.core.family import Evaluation, SavedTrial
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, live_config
-from tuneyard.decisions.records import Blend, Exported, Member, Part
+from tuneyard.decisions.records import Exported, Part
 from tuneyard.engine.adapters import ModelAdapter, copy_saved
 from tuneyard.engine.job import enter
-from tuneyard.engine.results import finite
 from tuneyard.engine.workspace import Workspace
 from tuneyard.store.storage import on_disk
 
@@ -30,47 +29,30 @@ def export(workspace: Workspace) -> Exported:
     code, about, found = job.spec.code, workspace.manifest(trial.best_epoch), Evaluation()
     model = workspace.load_code(workspace.open()) if code.family else None
     with folder.new_best() as best:
-        if isinstance(model, ModelAdapter) and trial.checkpoints:
+        if code.family and isinstance(model, ModelAdapter) and trial.checkpoints:
             found = _export_model(workspace, model, best)
+            about["inputs"] = code.family.inputs(best)
         else:
             about |= _copy_weights(workspace, best)
-        if found.inputs is not None:
-            about["inputs"] = found.inputs
-        if code.file and (code.model or found.inputs is None):
+        if code.file and (code.model or "inputs" not in about):
             with on_disk(folder.code) as sources:
                 shutil.copytree(sources, best / "code", dirs_exist_ok=True)
             about["space_file"] = Path(code.file).name
         if code.model == PICKLED:
             (best / "code").mkdir(exist_ok=True)
             shutil.copyfile(enter(job).scratch / PICKLED_MODEL, best / "code" / PICKLED_MODEL)
-        test = None if found.test is None else finite(found.test)
+        found.refitted = found.refitted or None
+        rivals = [(one.number, one.best_epoch) for one in workspace.task.candidates] or None
+        record = Exported(trial=trial.number, epoch=trial.best_epoch, rivals=rivals, **dict(found))
+        # `fit` holds validation rows, so it stays out of best/, which gets published.
         about |= {"model": code.model, "metric": job.spec.metric}
-        about |= {"metrics": trial.best_metrics, "test": test}
-        about |= {"intervals": known} if (known := found.judgement.intervals) else {}
-        blend = None
-        if ensemble := found.ensemble:
-            members = [Member(trial=n, weight=w) for n, w in ensemble.weights.items()]
-            tested = None if ensemble.test is None else finite(ensemble.test)
-            blend = Blend(members=members, metrics=finite(ensemble.val), test=tested)
-            about["ensemble"] = blend.model_dump()
+        about |= {"metrics": trial.best_metrics, "test": record.test}
+        if record.intervals:
+            about["intervals"] = record.intervals
+        if record.ensemble:
+            about["ensemble"] = record.ensemble.model_dump()
         (best / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-    baselines = {
-        name: {split: finite(scores) for split, scores in splits.items()}
-        for name, splits in found.baselines.items()
-    }
-    # `fit` holds validation rows, so it stays out of best/, which gets published.
-    return Exported(
-        trial=trial.number,
-        epoch=trial.best_epoch,
-        test=test,
-        fit=found.fit,
-        baselines=baselines,
-        rivals=[(one.number, one.best_epoch) for one in workspace.task.candidates] or None,
-        ensemble=blend,
-        refitted=found.refitted or None,
-        new_entities=found.new_entities and finite(found.new_entities) or None,
-        **vars(found.judgement),
-    )
+    return record
 
 
 def _export_model(workspace: Workspace, model: ModelAdapter, best: Path) -> Evaluation:

@@ -97,7 +97,7 @@ class FunctionAdapter(adapters.SelfSavingAdapter):
     def no_score(self) -> faults.TrialFault:
         return faults.TrialFault(
             f"{name_of(self._code)} ended without a score. Return it, or call "
-            f'tune.report({{"{self._context.metric}": ...}}).'
+            f'tune.report({{"{self._context.worker.metric}": ...}}).'
         )
 
     def _run(self) -> None:
@@ -128,7 +128,8 @@ class FunctionAdapter(adapters.SelfSavingAdapter):
                 "of metrics, or nothing."
             )
         # A search with no metric ranks by "epoch". Ray then calls a bare score "_metric".
-        name = "_metric" if self._context.metric == "epoch" else self._context.metric
+        metric = self._context.worker.metric
+        name = "_metric" if metric == "epoch" else metric
         return value if isinstance(value, Mapping) else {name: value}
 
     def _stop(self) -> None:

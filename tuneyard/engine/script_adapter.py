@@ -119,7 +119,7 @@ class ScriptAdapter(SelfSavingAdapter):
         deque(self._lines(stream), maxlen=0)
 
     def _read_metrics(self, stream: IO[bytes]) -> None:
-        reader = EpochReader(self._context.metric, self._context.reads_prose)
+        reader = EpochReader(self._context.worker.metric, self._context.reads_prose)
         for line in self._lines(stream):
             try:
                 if row := reader.read(line):
@@ -153,7 +153,7 @@ class ScriptAdapter(SelfSavingAdapter):
             raise faults.TrialFault(f"The command {how}. {self._tail()}")
 
     def no_score(self) -> faults.TrialFault:
-        metric = self._context.metric
+        metric = self._context.worker.metric
         return faults.TrialFault(
             f'The command printed no {metric}=NUMBER, {metric}: NUMBER or {{"{metric}": NUMBER}} '
             f"on its standard output. {self._tail()}"

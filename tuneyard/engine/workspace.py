@@ -54,7 +54,6 @@ class Workspace(ExitStack):
             draws_anew=trial.raised_after[-1:] == [trial.epoch],
             epochs=spec.stop,
             enter=lambda: enter(job).context,
-            metric=spec.metric,
             space=policy.experiment or spec.space,
             trial_id=trial.named.id,
             trial_name=trial.named.name,
