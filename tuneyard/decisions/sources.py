@@ -48,12 +48,12 @@ class SampledTrials(TrialSource):
         self,
         state: SearchState,
         complete: Complete = as_it_is,
-        observer: Observer = TrialSource.observer,
+        observer: Observer | None = None,
         retry: Retry | None = None,
     ) -> None:
         self._state, self._spec, self._sampler = state, state.spec, sampler_of(state)
         self._complete, self._retry = complete, retry
-        self.observer, self.time_budget = observer, state.spec.time_budget
+        self.observer, self.time_budget = observer or Observer(), state.spec.time_budget
         self._next: Issued | None = None
 
     def start(self, can_go_on: Callable[[Trial], bool]) -> Started:

@@ -67,7 +67,7 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
     if plan.shortlist:
         source: TrialSource = RepeatedFinalists(state, plan.shortlist)
     else:
-        source = SampledTrials(state, plan.complete, plan.observer, plan.retry)
+        source = SampledTrials(state, plan.complete, plan.found.space.observer, plan.retry)
     with closing(FolderStore(plan.folder)) as store:
         controller = Controller(state, store, source, watcher.warn, plan.complete)
         try:

@@ -1,7 +1,8 @@
-"""A plan: a checked spec, with the folder that it is to run in."""
+"""A plan: a checked spec, with the code that it is to run and the folder that it is to run in."""
 
 import copy
 import math
+import pickle
 import re
 import time
 import uuid
@@ -9,26 +10,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
+import cloudpickle
+import ray.cloudpickle
 from ray import tune
 
+from tuneyard.core import usercode
 from tuneyard.core.domains import Complete
 from tuneyard.core.family import Config
 from tuneyard.core.flags import LIMITS
 from tuneyard.core.process import command
 from tuneyard.core.s3 import local_copy, place
-from tuneyard.core.usercode import live_config
-from tuneyard.decisions.observer import Observer
+from tuneyard.core.script import is_settings
 from tuneyard.decisions.records import Shortlist
 from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.selection import SEEDS, TOP, shortlist
 from tuneyard.decisions.sources import Retry
 from tuneyard.decisions.state import SearchState
-from tuneyard.engine import ray_compat
-from tuneyard.engine.packing import pack
-from tuneyard.engine.program import BY_VALUE, GLOBALS, changed_files
+from tuneyard.engine import program, ray_compat
+from tuneyard.engine.pickling import pickled
 from tuneyard.errors import CodeChanged, InputError, about_flag
 from tuneyard.spec import functions
 from tuneyard.spec.new import new_setup
@@ -60,10 +63,6 @@ class Plan(Setup):
     def complete(self) -> Complete:
         return partial(functions.complete, self.found.space)
 
-    @property
-    def observer(self) -> Observer:
-        return self.found.space.observer or Observer()
-
     def placement(self, config: Config | None) -> tune.PlacementGroupFactory | None:
         """What the code asks of Ray for a trial, if `--cpu` and `--gpu` do not say it all.
 
@@ -72,7 +71,7 @@ class Plan(Setup):
         spec, trainable = self.spec, self.found.trainable
         asked = usual = _usual_resources(trainable, spec.code.stored)
         if config is not None:
-            live = live_config(config, self.found.space.objects)
+            live = usercode.live_config(config, self.found.space.objects)
             asked = ray_compat.requested_resources(trainable, live, spec.code.stored)
         if not asked or spec.code.family:
             return None
@@ -122,7 +121,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
             setup.warnings.append(f"--{name} has no effect under --schedule {setup.spec.schedule}.")
     if setup.spec.warm_start:
         setup = replace(setup, spec=_with_lessons(setup.spec))
-    plan = Plan(**vars(setup), folder=folder, code=pack(setup, folder, scratch, is_named=True))
+    plan = Plan(**vars(setup), folder=folder, code=_pack(setup, folder, scratch, is_named=True))
     plan.warnings.extend(found.space.warnings)
     sampler_of(SearchState(plan.spec)).propose(0, plan.complete)  # The space's functions may fail.
     return plan
@@ -166,6 +165,60 @@ def new_folder(space: str, output: str | None) -> SearchFolder:
     return folder
 
 
+def _pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> Path | None:
+    """Copies the program into the scratch folder, from where the workers take it.
+
+    Code from a notebook or a script has no import path, so it travels by value. Unless a space
+    `is_named`, the search's own copy is used.
+
+    Returns:
+        What is to become the search's `code/`. None if it came from there.
+    """
+    code, space, target = setup.spec.code, setup.found.space, scratch / "code"
+    packed, by_value = {}, list[CodeType]()
+    if code.trainable == usercode.PICKLED:
+        packed[usercode.PICKLED_TRAINABLE] = setup.found.trainable
+    if code.model == usercode.PICKLED:
+        packed[usercode.PICKLED_MODEL] = space.model
+    if code.metrics == usercode.PICKLED:
+        packed[usercode.PICKLED_METRICS] = space.metrics
+    sources, is_own = _sources(setup, folder, is_named)
+    try:
+        for name, one in packed.items():
+            # A model and its metrics go into the export, which loads without Ray.
+            library = ray.cloudpickle if name == usercode.PICKLED_TRAINABLE else cloudpickle
+            content = pickled(one, None if is_own else by_value, library=library)
+            (scratch / name).write_bytes(content)
+        program.copy_sources(sources, by_value, target)
+        if isinstance(space, StoredSpace):
+            (scratch / usercode.PICKLED_OBJECTS).write_bytes(pickled(space.objects))
+            (target / usercode.PICKLED_SPACE).write_bytes(pickled(space, allow_stale=True))
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"{setup.spec.space} cannot be sent to the workers: {error}. Create that object "
+            "inside it."
+        ) from None
+    return None if is_own else target
+
+
+def _sources(setup: Setup, folder: SearchFolder, is_named: bool) -> tuple[dict[Path, Path], bool]:
+    """The program's files by their paths in `code/`, and whether they are the search's own."""
+    code = setup.spec.code
+    if file := setup.space_file:
+        sources = {path.relative_to(file.parent): path for path in usercode.source_files(file)}
+        return sources, file.parent == folder.code
+    if code.stored and not is_named:
+        own = local_copy(folder.code)
+        return {path.relative_to(own): path for path in own.rglob("*.py")}, True
+    if code.stored:
+        return program.imported_sources(Path(str(code.folder))), False
+    sources = program.script_sources(code.script) if code.script else {}
+    # A settings file that a resumed search has no copy of may be one that the script writes.
+    settings = filter(is_settings, sources) if folder.exists() else ()
+    unknown = {name for name in settings if not (folder.code / str(name)).exists()}
+    return {name: sources[name] for name in sources.keys() - unknown}, False
+
+
 def plan_resume(
     folder: SearchFolder, found: FoundSpace | None, flags: Mapping[str, Any], scratch: Path
 ) -> Plan:
@@ -183,7 +236,7 @@ def plan_resume(
     # A plain resume finishes a confirmation. An extension sets it aside: the finalists may change.
     finished, extended = state.ended and not state.ended.error, extends(spec, old)
     listed = state.shortlist if state.confirming and not (finished or extended) else None
-    code = pack(setup, folder, scratch, is_named=found is not None)
+    code = _pack(setup, folder, scratch, is_named=found is not None)
     plan = Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed, code=code)
     changed = _mended_files(plan, state)
     if changed and state.ranked():
@@ -202,12 +255,12 @@ def _mended_files(plan: Plan, state: SearchState) -> list[str]:
     if plan.code is None:
         return []
     space_file = plan.space_file.name if plan.space_file else None
-    changed = changed_files(plan.code, local_copy(plan.folder.code), space_file)
+    changed = program.changed_files(plan.code, local_copy(plan.folder.code), space_file)
     error = state.ended and state.ended.error
     stopped = error and CodeChanged.SIGN not in error
     failed = any(trial.ending == "failed" for trial in state.trials.values())
     if changed and state.ranked() and not (stopped or failed):
-        name = "The trainable" if changed[0] in (BY_VALUE, GLOBALS) else changed[0]
+        name = "The trainable" if changed[0] in (program.BY_VALUE, program.GLOBALS) else changed[0]
         raise InputError(
             f"{name} {CodeChanged.SIGN}, so new scores could not be compared with the old. Put it "
             f"back as it is in {plan.folder}/code/{changed[0]}, or start a new search. If the edit "
