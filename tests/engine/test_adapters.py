@@ -89,7 +89,7 @@ def test_export_holds_the_best_epoch_and_not_the_last(new_adapter, tmp_path):
     rows(adapter, 3, 4)
     adapter.write_best(kept, best)
     if isinstance(adapter := new_adapter(), ModelAdapter):
-        adapter.export([SavedTrial(0, {}, 0, 1, best)], exported, None)
+        adapter.trainer.finish([SavedTrial(0, {}, 0, 1, best)], exported, None)
     else:
         exported = best
     files = [

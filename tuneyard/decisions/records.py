@@ -104,7 +104,9 @@ class _Record(BaseModel):
     at: float = Field(default_factory=time.time)
 
 
-class TrialRef(BaseModel):
+class TrialRecord(_Record):
+    """A line about one trial."""
+
     trial: int
     repeat: int | None = None
     """Set, from 1, if this is about a confirmation's repeat of the trial's settings."""
@@ -112,10 +114,6 @@ class TrialRef(BaseModel):
     @property
     def key(self) -> Key:
         return key(self.trial, self.repeat)
-
-
-class _TrialRecord(TrialRef, _Record):
-    """A line about one trial."""
 
 
 class Started(_Record):
@@ -132,7 +130,7 @@ class Started(_Record):
     """Set if this run is a confirmation."""
 
 
-class Issued(_TrialRecord):
+class Issued(TrialRecord):
     """A trial went to a worker, for the first time or again."""
 
     type: Literal["issued"] = "issued"
@@ -142,7 +140,7 @@ class Issued(_TrialRecord):
     attributes: dict[str, Any] | None = None
 
 
-class Committed(_TrialRecord):
+class Committed(TrialRecord):
     """Some epochs, the checkpoint that follows them and how the trial ended: all or nothing."""
 
     type: Literal["committed"] = "committed"
@@ -189,14 +187,14 @@ class Exchanged(_Record):
     """Set if the round is this trial's alone, as under asynchronous PBT."""
 
 
-class Rewound(_TrialRecord):
+class Rewound(TrialRecord):
     """The epochs after `epoch` have no usable checkpoint and will run again."""
 
     type: Literal["rewound"] = "rewound"
     epoch: int
 
 
-class Confirmed(_TrialRecord):
+class Confirmed(TrialRecord):
     """A confirmation's result. The winner is now this trial, or this repeat of it."""
 
     type: Literal["confirmed"] = "confirmed"
@@ -207,7 +205,7 @@ class Confirmed(_TrialRecord):
     """Over the default point."""
 
 
-class Exported(Evaluation, _TrialRecord):
+class Exported(Evaluation, TrialRecord):
     """`best/` holds this trial at this epoch, or an ensemble that beats it."""
 
     type: Literal["exported"] = "exported"

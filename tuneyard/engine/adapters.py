@@ -7,7 +7,7 @@ import pickle
 import random
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from types import CodeType
@@ -16,8 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 from ray.tune import PlacementGroupFactory, Trainable
 
-from tuneyard.core import family
-from tuneyard.core.family import Config, Evaluation, Progress, SavedTrial, TrialContext
+from tuneyard.core.family import Config, FamilyTrainable, Progress, Trainer, TrialContext
 from tuneyard.core.scratch import passing_folder
 from tuneyard.decisions.records import JACKKNIFE
 from tuneyard.engine import faults, ray_compat
@@ -184,8 +183,12 @@ class ClassAdapter(TrainableAdapter):
 class ModelAdapter(ClassAdapter):
     """A model family's Trainable, which holds its best weights in memory and exports a model."""
 
-    _instance: family.FamilyTrainable
+    _instance: FamilyTrainable
     _snapshot: Any = None
+
+    @property
+    def trainer(self) -> Trainer:
+        return self._instance.model_trainer
 
     def _members(self) -> dict[str, Any]:
         return {"trial_context": self._context}
@@ -198,25 +201,19 @@ class ModelAdapter(ClassAdapter):
         scores = super().train(epoch, progress)
         if isinstance(self._context.trial, int) or not np.isfinite(scores.get("val_loss", 0)):
             return scores
-        return {**scores, JACKKNIFE: json.dumps(self._instance.model_trainer.val_jackknife())}
+        return {**scores, JACKKNIFE: json.dumps(self.trainer.val_jackknife())}
 
     def start_from(self, weights: Path, epoch: int) -> None:
-        self._instance.model_trainer.load_weights(weights)
+        self.trainer.load_weights(weights)
 
     def keep_best(self, kept: Path) -> None:
-        self._snapshot = self._instance.model_trainer.snapshot()
+        self._snapshot = self.trainer.snapshot()
 
     def write_best(self, kept: Path, folder: Path) -> None:
         if self._snapshot is None:  # The best epoch came before the trial was resumed.
             super().write_best(kept, folder)
         else:
-            self._instance.model_trainer.write_weights(self._snapshot, folder)
-
-    def export(
-        self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
-    ) -> Evaluation:
-        """Turns what `write_best` wrote into `best/`, as `Trainer.finish` describes."""
-        return self._instance.model_trainer.finish(trials, folder, deadline)
+            self.trainer.write_weights(self._snapshot, folder)
 
 
 def seed_globals(trial_seed: int, epoch: int) -> None:

@@ -63,7 +63,7 @@ def _export_model(workspace: Workspace, model: ModelAdapter, best: Path) -> Eval
             weights = opened.enter_context(checkpoints.open(one.checkpoints[-1], "best"))
             config = live_config(one.config)
             trials.append(SavedTrial(one.number, config, one.seed, one.best_epoch, weights))
-        return model.export(trials, best, task.deadline)
+        return model.trainer.finish(trials, best, task.deadline)
 
 
 def _copy_weights(workspace: Workspace, best: Path) -> Mapping[str, Any]:

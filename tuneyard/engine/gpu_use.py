@@ -4,7 +4,6 @@ import re
 import sys
 from pathlib import Path
 
-from tuneyard.core.script import Script
 from tuneyard.core.usercode import imported_modules, source_files
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -34,10 +33,9 @@ def may_use_gpu(spec: SearchSpec, space_file: Path | None) -> bool:
     words = spec.code.command or []
     if _NAMES_A_GPU.search(f"{words} {spec.params}".encode()):
         return True
-    if not words:
+    if not (script := spec.code.script):
         return space_file is None or _file_may(space_file)  # A notebook has no file to read.
-    folder = Path(spec.code.folder or ".")
-    script = Script(words, folder)
+    folder = script.folder
     inside = filter(script.is_inside, script.files())
     sources = [file for file in inside if file.suffix.lower() in _SOURCES]
     arguments = words[1:] if _INTERPRETER.fullmatch(Path(words[0]).name) else words

@@ -21,6 +21,7 @@ from typing import Any
 from tuneyard.core.script import Script
 from tuneyard.core.usercode import PICKLED_SPACE, is_installed, source_files
 from tuneyard.errors import CodeChanged
+from tuneyard.store.trial_files import listing
 
 BY_VALUE = "trainable.txt"
 """The text of the functions that were defined in a notebook or script, and travel as a pickle."""
@@ -108,12 +109,10 @@ def _assigned(assignment: Any) -> set[str]:
 
 def changed_files(now: Path, kept: Path, space_file: str | None) -> list[str]:
     """The files in both folders that have changed so that they may give other scores."""
-    names = (path.relative_to(now).as_posix() for path in now.rglob("*") if path.is_file())
     return sorted(
         name
-        for name in names
-        if name != PICKLED_SPACE
-        and (kept / name).is_file()
+        for name in listing(now).keys() - {PICKLED_SPACE}
+        if (kept / name).is_file()
         and _meaning(now / name, name == space_file) != _meaning(kept / name, name == space_file)
     )
 

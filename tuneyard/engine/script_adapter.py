@@ -23,6 +23,7 @@ from tuneyard.core.script import Script
 from tuneyard.engine import faults
 from tuneyard.engine.adapters import SelfSavingAdapter
 from tuneyard.engine.printed import EpochReader, shown_lines
+from tuneyard.store.trial_files import listing
 
 _LONGEST_SAVE = 60
 _GRACE_SECONDS = 5
@@ -67,7 +68,7 @@ class ScriptAdapter(SelfSavingAdapter):
         if self._latest.exists():
             shutil.copytree(self._latest, self._live)
         self._live.mkdir(exist_ok=True)
-        self._copied, self._missed = _listing(self._live), False
+        self._copied, self._missed = listing(self._live), False
         # Most languages hold back their output in a pipe, but not on a terminal.
         ours, theirs = pty.openpty()
         output = os.fdopen(ours, "rb")
@@ -189,8 +190,8 @@ class ScriptAdapter(SelfSavingAdapter):
         give_up_at = time.monotonic() + _LONGEST_SAVE
         while self._printed == self._taken and time.monotonic() < give_up_at:
             with suppress(FileNotFoundError, shutil.Error, psutil.Error):  # It is still saving.
-                files = _listing(self._live)
-                changed_at = max((at for _, _, at in files), default=0)
+                files = listing(self._live)
+                changed_at = max((at for _, at in files.values()), default=0) / 1e9
                 earlier_epochs = missed and changed_at < (before + self._printed_at) / 2
                 if files == self._copied or earlier_epochs:
                     self._copied, self._missed = files, False
@@ -198,7 +199,7 @@ class ScriptAdapter(SelfSavingAdapter):
                 shutil.rmtree(copy, ignore_errors=True)
                 shutil.copytree(self._live, copy)
                 self._exited.wait(0.01)
-                whole = not self._is_writing() and files == _listing(self._live)
+                whole = not self._is_writing() and files == listing(self._live)
                 if whole and self._printed == self._taken:
                     self._keep(copy, epoch, {"first": self._first, "last": self._row})
                     self._copied, self._missed = files, False
@@ -206,10 +207,8 @@ class ScriptAdapter(SelfSavingAdapter):
             time.sleep(0.05)
 
     def _saved_well_before_printing(self) -> bool:
-        with suppress(FileNotFoundError):
-            new = _listing(self._live) - self._copied
-            return bool(new) and all(at < self._printed_at - 0.02 for _, _, at in new)
-        return False
+        new = listing(self._live).items() - self._copied.items()
+        return bool(new) and all(at / 1e9 < self._printed_at - 0.02 for _, (_, at) in new)
 
     def _is_writing(self) -> bool:
         if self._process is None or self._process.poll() is not None:
@@ -219,11 +218,6 @@ class ScriptAdapter(SelfSavingAdapter):
         # A file that is open for appending is a log, which stays open.
         writing = (file for file in opened if getattr(file, "mode", "r") == "w")
         return any(Path(file.path).is_relative_to(self._live) for file in writing)
-
-
-def _listing(folder: Path) -> set[tuple[Path, int, float]]:
-    stats = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
-    return {(path, stat.st_size, stat.st_mtime) for path, stat in stats.items()}
 
 
 def _spawn(work: Callable[..., None], *arguments: Any) -> threading.Thread:

@@ -216,7 +216,7 @@ class Training:
                 writers["notes"] = partial(_write_notes, adapter.notes)
             if not self._saves_itself:
                 self._files.take_snapshot()
-            if self._files.has_snapshot:
+            if self._files.copied:
                 writers["files"] = self._files.write_snapshot
         parts = {part: partial(_write_part, write) for part, write in writers.items()}
         about = self._workspace.manifest(epoch) | {"best_epoch": self._best_row.get("epoch")}

@@ -237,6 +237,6 @@ def _can_follow(state: SearchState, record: Record) -> bool:
             case records.Rewound() | records.Exported():
                 return record.epoch <= state.find(record.key).epoch
             case _:
-                return isinstance(record, records.TrialRef) and bool(state.find(record.key))
+                return isinstance(record, records.TrialRecord) and bool(state.find(record.key))
     except KeyError:  # It names a trial that was never issued.
         return False

@@ -189,15 +189,6 @@ def merge(staged: Path, target: Place, spared: Collection[str]) -> None:
 
 
 @contextmanager
-def new_folder(target: Place) -> Iterator[Path]:
-    """A folder to fill, which becomes `target` unless filling it fails."""
-    with staging(target) as staged:
-        staged.mkdir()
-        yield staged
-        publish(staged, target)
-
-
-@contextmanager
 def on_disk(folder: Place) -> Iterator[Path]:
     """The folder itself, or a temporary copy. A file that vanishes meanwhile is left out."""
     if isinstance(folder, Path):

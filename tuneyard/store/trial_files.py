@@ -28,7 +28,8 @@ class TrialFiles:
         self.path = target if isinstance(target, Path) else work / target.name
         self.path.mkdir(parents=True, exist_ok=True)
         self._sent: Listing = {}
-        self._copied: Listing = {}
+        self.copied: Listing = {}
+        """The files of the latest snapshot."""
         self._told = False
         if isinstance(target, S3Path):
             s3.download(target, self.path)
@@ -80,17 +81,13 @@ class TrialFiles:
             )
             logging.getLogger(__name__).warning(text)
             print(text)
-        for name in self._copied.keys() - files.keys():
+        for name in self.copied.keys() - files.keys():
             (self._snapshot / name).unlink(missing_ok=True)
-        copy_into(dict(files.items() - self._copied.items()), self.path, self._snapshot)
-        self._copied = files
-
-    @property
-    def has_snapshot(self) -> bool:
-        return bool(self._copied)
+        copy_into(dict(files.items() - self.copied.items()), self.path, self._snapshot)
+        self.copied = files
 
     def write_snapshot(self, folder: Path) -> None:
-        copy_into(self._copied, self._snapshot, folder)
+        copy_into(self.copied, self._snapshot, folder)
 
     def send(self) -> None:
         if isinstance(target := self._target, S3Path):
