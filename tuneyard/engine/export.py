@@ -29,9 +29,9 @@ def export(workspace: Workspace) -> Exported:
     code, about, found = job.spec.code, workspace.manifest(trial.best_epoch), Evaluation()
     model = workspace.load_code(workspace.open()) if code.family else None
     with folder.new_best() as best:
-        if code.family and isinstance(model, ModelAdapter) and trial.checkpoints:
+        if isinstance(model, ModelAdapter) and trial.checkpoints:
             found = _export_model(workspace, model, best)
-            about["inputs"] = code.family.inputs(best)
+            about["inputs"] = enter(job).trainable.model_family.inputs(best)
         else:
             about |= _copy_weights(workspace, best)
         if code.file and (code.model or "inputs" not in about):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.core.domains import flatten
-from tuneyard.core.family import LEVEL
+from tuneyard.core.family import LEVEL, StoredScores
 from tuneyard.core.s3 import Place
 from tuneyard.decisions.records import PICKLE, RETURNED
 from tuneyard.decisions.selection import finalists
@@ -25,7 +25,7 @@ class Best:
     epoch: int
     config: dict[str, Any]
     metrics: dict[str, float | None]
-    test: dict[str, float | None] | None
+    test: StoredScores | None
     repeat: int | None = None
     """Set if a confirmation chose it. The epoch and scores are then those of this repeat."""
 

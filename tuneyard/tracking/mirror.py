@@ -235,7 +235,7 @@ class Mirror:
             tags["tuneyard.signature"] = "typed"
             scores, test = winner.best_metrics, export.test
             if blend := export.ensemble:
-                scores, test = blend.metrics, blend.test
+                scores, test = dict(blend.metrics), blend.test
             if spec.ensemble > 1:
                 tags["tuneyard.ensemble"] = _text(blend and blend.model_dump(exclude={"test"}))
             if any(run.tags.get(name) != tags.get(name) for name in _MODEL_TAGS):
