@@ -172,7 +172,7 @@ class Evaluation(BaseModel):
 
     test: StoredScores | None = None
     """The winner's, also where an ensemble was exported."""
-    baselines: dict[str, Mapping[str, StoredScores]] = {}
+    baselines: dict[str, dict[str, StoredScores]] = {}
     """By baseline, and then by `val` or `test`."""
     fit: Fit | None = None
     """How the model's predictions meet the validation rows, for the report."""
