@@ -1,17 +1,9 @@
-"""The Tuneyard that is running, for other processes, other machines and logged models."""
+"""Copies the Tuneyard that is running, for other machines and for logged models."""
 
 import shutil
-import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
-
-
-def calling(module: str, function: str) -> list[str]:
-    """The command that runs one of our functions. No file in the working folder hides a library."""
-    home = str(PACKAGE.parent)
-    code = f"import sys; sys.path.append({home!r}); from {module} import {function}; {function}()"
-    return [sys.executable, "-P", "-c", code]
 
 
 def copy_package(target: Path, samples: bool = True) -> Path:

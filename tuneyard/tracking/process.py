@@ -10,7 +10,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tuneyard.core.package import calling
 from tuneyard.core.process import short_lived
 from tuneyard.core.s3 import place
 from tuneyard.spec.tracking import artifact_folder, sqlite_file, without_password
@@ -29,6 +28,9 @@ _BRIEF_RETRIES = {
 }
 """Under a second of pauses in all. MLflow's defaults would retry a dead server for minutes."""
 _PAUSE = 1.0
+_PROGRAM = (
+    "import sys; sys.path.append(sys.argv[1]); from tuneyard.tracking.process import main; main()"
+)
 
 
 class MirrorProcess:
@@ -39,7 +41,8 @@ class MirrorProcess:
         self.grace = 120 if sqlite_file(uri) else 5
         """Seconds to wait at a search's end. A file always answers; a server may never."""
         self._process = subprocess.Popen(
-            [*calling(__name__, "main"), str(folder.path)],
+            # -P keeps the user's own modules from shadowing MLflow's imports.
+            [sys.executable, "-P", "-c", _PROGRAM, Path(__file__).parents[2], str(folder.path)],
             # The URI may hold a password, which any user could read among the arguments.
             env=_BRIEF_RETRIES | os.environ | PRIVATE | {"MLFLOW_TRACKING_URI": uri},
             stdin=subprocess.PIPE,
@@ -80,7 +83,7 @@ def main() -> None:
     """
     from tuneyard.tracking.mirror import Mirror  # The search's process needs no MLflow.
 
-    folder, uri = SearchFolder(place(sys.argv[1])), os.environ["MLFLOW_TRACKING_URI"]
+    folder, uri = SearchFolder(place(sys.argv[2])), os.environ["MLFLOW_TRACKING_URI"]
     artifacts = artifact_folder(uri)  # Before leaving the user's working folder.
     lock = Path(tempfile.gettempdir()) / f"tuneyard-mirror-{folder.read_spec().id}.lock"
     # MLflow leaves an empty mlruns/ in the working folder.
