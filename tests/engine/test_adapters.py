@@ -45,7 +45,7 @@ def new_adapter(request, tmp_path):
 
     def make():
         earlier.close()
-        context = TrialContext(WorkerContext(tmp_path), 0, seed=5, epochs=4, metric="val_loss")
+        context = TrialContext(WorkerContext(tmp_path), 0, seed=5, epochs=4)
         adapter = adapter_for(code)(code, config, context, str(tmp_path))
         return earlier.enter_context(closing(adapter))
 
@@ -89,7 +89,7 @@ def test_export_holds_the_best_epoch_and_not_the_last(new_adapter, tmp_path):
     rows(adapter, 3, 4)
     adapter.write_best(kept, best)
     if isinstance(adapter := new_adapter(), ModelAdapter):
-        adapter.export([SavedTrial(0, {}, 0, 1, best)], exported, None)
+        adapter.trainer.finish([SavedTrial(0, {}, 0, 1, best)], exported, None)
     else:
         exported = best
     files = [

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from tuneyard.core.family import Intervals
+from tuneyard.core.family import Evaluation
 
 Row = dict[str, int | float | None]
 """One epoch's metrics and its `epoch`. A non-finite number is None."""
@@ -104,7 +104,9 @@ class _Record(BaseModel):
     at: float = Field(default_factory=time.time)
 
 
-class TrialRef(BaseModel):
+class TrialRecord(_Record):
+    """A line about one trial."""
+
     trial: int
     repeat: int | None = None
     """Set, from 1, if this is about a confirmation's repeat of the trial's settings."""
@@ -112,10 +114,6 @@ class TrialRef(BaseModel):
     @property
     def key(self) -> Key:
         return key(self.trial, self.repeat)
-
-
-class _TrialRecord(TrialRef, _Record):
-    """A line about one trial."""
 
 
 class Started(_Record):
@@ -132,7 +130,7 @@ class Started(_Record):
     """Set if this run is a confirmation."""
 
 
-class Issued(_TrialRecord):
+class Issued(TrialRecord):
     """A trial went to a worker, for the first time or again."""
 
     type: Literal["issued"] = "issued"
@@ -142,7 +140,7 @@ class Issued(_TrialRecord):
     attributes: dict[str, Any] | None = None
 
 
-class Committed(_TrialRecord):
+class Committed(TrialRecord):
     """Some epochs, the checkpoint that follows them and how the trial ended: all or nothing."""
 
     type: Literal["committed"] = "committed"
@@ -189,14 +187,14 @@ class Exchanged(_Record):
     """Set if the round is this trial's alone, as under asynchronous PBT."""
 
 
-class Rewound(_TrialRecord):
+class Rewound(TrialRecord):
     """The epochs after `epoch` have no usable checkpoint and will run again."""
 
     type: Literal["rewound"] = "rewound"
     epoch: int
 
 
-class Confirmed(_TrialRecord):
+class Confirmed(TrialRecord):
     """A confirmation's result. The winner is now this trial, or this repeat of it."""
 
     type: Literal["confirmed"] = "confirmed"
@@ -207,39 +205,13 @@ class Confirmed(_TrialRecord):
     """Over the default point."""
 
 
-class Member(BaseModel):
-    trial: int
-    weight: float
-
-
-class Blend(BaseModel):
-    """An ensemble, with its scores on the validation and the test rows."""
-
-    members: list[Member]
-    metrics: dict[str, float | None]
-    test: dict[str, float | None] | None = None
-
-
-class Exported(_TrialRecord):
+class Exported(Evaluation, TrialRecord):
     """`best/` holds this trial at this epoch, or an ensemble that beats it."""
 
     type: Literal["exported"] = "exported"
     epoch: int
-    test: dict[str, float | None] | None = None
-    baselines: dict[str, dict[str, dict[str, float | None]]] = {}
-    """Scores by baseline, then by `val` or `test`, then by metric."""
-    fit: dict[str, Any] | None = None
-    """How the model's predictions meet the validation rows, for the report."""
     rivals: list[tuple[int, int]] | None = None
     """The other trials that could have joined an ensemble, each with its best epoch."""
-    ensemble: Blend | None = None
-    refitted: list[int] | None = None
-    """The trials in `best/` that were trained again, with the validation rows."""
-    new_entities: dict[str, float | None] | None = None
-    intervals: dict[str, Intervals] = {}
-    leads: dict[str, dict[str, Intervals]] = {}
-    has_learnt: bool = False
-    """These three are as in `Judgement`. Formats 1 and 2 lack them."""
 
 
 class Ended(_Record):
