@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tuneyard.core.family import LEVEL, Intervals, Judgement, Scores
+from tuneyard.core.family import LEVEL, Evaluation, Intervals, Scores
 from tuneyard.errors import InputError
 
 Scoring = Callable[[str, np.ndarray], Scores]
@@ -77,12 +77,12 @@ class HeldOut:
 
 def judge(
     models: Mapping[str, Scoring], held: Mapping[str, HeldOut], by_time: bool = False
-) -> Judgement:
+) -> Evaluation:
     """The first model is the export. `held` has `val`, and may have `test`."""
     draws = {name: _Draws(scoring, held, by_time) for name, scoring in models.items()}
     first, *others = draws
     ours, trivial = draws[first], draws.get("trivial")
-    return Judgement(
+    return Evaluation(
         intervals={name: one.intervals() for name, one in draws.items() if "test" in held},
         leads={name: {split: ours.leads(draws[name], split) for split in held} for name in others},
         # Validation periods that differ in their level would pass for something learnt.

@@ -89,15 +89,12 @@ class Scorer(Generic[AnyTarget]):
     def evaluate(self, ours: Mapping[str, Outputs], baselines: Mapping[str, Outputs]) -> Evaluation:
         """Judges the export, which is the first of `ours`. One of them is named `winner`."""
         scorings = {name: self.scoring(*pair) for name, pair in {**ours, **baselines}.items()}
-        judgement = judge(scorings, self.held_out(), self.by_time)
-        judgement.leads.pop("winner", None)
+        found = judge(scorings, self.held_out(), self.by_time)
+        found.leads.pop("winner", None)
         (exported, _), (val, test) = next(iter(ours.values())), ours["winner"]
-        return Evaluation(
-            test=self.test_scores(test, val),
-            fit=self.fit(exported),
-            baselines={name: self.all_scores(*pair) for name, pair in baselines.items()},
-            judgement=judgement,
-        )
+        found.test, found.fit = self.test_scores(test, val), self.fit(exported)
+        found.baselines = {name: dict(self.all_scores(*pair)) for name, pair in baselines.items()}
+        return found
 
     def held_out(self, test: Answers | None = None) -> dict[str, HeldOut]:
         """The rows as `judge` takes them. `test` takes the place of the search's test rows."""

@@ -123,7 +123,11 @@ class TableTrainer(Trainer):
         if len(members) > 1:
             tested = [rows for rows in tests.values() if rows is not None]
             test = folds.target.blend(tested, list(weights.values())) if tested else None
-            ensemble = family.Ensemble(members, folds.val_scores(val), folds.test_scores(test, val))
+            ensemble = family.Ensemble(
+                members=[family.Member(trial=n, weight=weight) for n, weight in members.items()],
+                metrics=folds.val_scores(val),
+                test=folds.test_scores(test, val),
+            )
             ours = {"ensemble": (val, test)} | ours
         result = folds.evaluate(ours, pending_baselines.result())
         result.ensemble, result.refitted = ensemble, refits
@@ -139,7 +143,7 @@ class TableTrainer(Trainer):
             test = data.encoder.matrix(self._models[0](data.test))
             result.new_entities = folds.scores(folds.tuned(val), data.test, test)
             scoring = {NEW_ENTITIES: folds.scoring(val, test, data.test)}
-            result.judgement.intervals |= judge(scoring, folds.held_out(data.test)).intervals
+            result.intervals |= judge(scoring, folds.held_out(data.test)).intervals
 
     def _refit(self, trial: SavedTrial, data: TableData) -> bool:
         """Trains the trial afresh on `data`, up to its best epoch, in place of the folds' learners.

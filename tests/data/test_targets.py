@@ -95,9 +95,9 @@ def test_the_trivial_guess_is_the_best_constant(case):
 def test_a_model_that_has_learnt_is_judged_ahead_of_the_trivial_guess(case):
     ours, trivial = {"winner": (case.good, case.good)}, {"trivial": (case.trivial, case.trivial)}
     found = case.scorer().evaluate(ours, trivial)
-    low, high = found.judgement.intervals["winner"]["loss"]
+    low, high = found.intervals["winner"]["loss"]
     assert low < found.test["loss"] < high < found.baselines["trivial"]["test"]["loss"]
-    assert found.judgement.leads["trivial"]["test"]["loss"][1] < 0
+    assert found.leads["trivial"]["test"]["loss"][1] < 0
 
 
 def test_tuning_returns_a_copy_and_calibrates_whatever_has_probabilities(case):

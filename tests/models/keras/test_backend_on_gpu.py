@@ -1,13 +1,13 @@
 """Which backend a search takes on a GPU. Stand-ins answer for the processes that hold the card."""
 
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from tuneyard.core.domains import Choice, Normal, Range, extremes
 from tuneyard.engine import preflight
-from tuneyard.engine.cluster import Cluster, open_cluster
-from tuneyard.engine.preflight import Preflight
+from tuneyard.engine.cluster import Cluster
 from tuneyard.engine.resources import Node
 from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.store.folder import SearchFolder
@@ -26,21 +26,22 @@ from tuneyard.store.folder import SearchFolder
 def test_first_backend_that_can_use_the_gpu_and_run_the_model_is_taken(
     see_the_card, model_problem, backend, gpus, monkeypatch, tmp_path
 ):
-    def gpu_problem(job, waiting):
+    def answer(question, job, waiting):
+        if question is not preflight.try_gpus:
+            return model_problem
         return None if job.spec.backend in see_the_card else f"Install {job.spec.backend}."
 
-    monkeypatch.setattr(preflight, "gpu_problem", gpu_problem)
-    monkeypatch.setattr(preflight, "model_problem", lambda job, waiting: model_problem)
+    monkeypatch.setattr(preflight, "_ask_on_gpus", answer)
     monkeypatch.setattr("tuneyard.engine.cluster.this_machine", lambda: Node(cpus=2, gpus=1))
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr(Cluster, "start", lambda *args: None)
     code = Code(trainable="t:T", kind="keras", model="m:M")
     spec = SearchSpec(id="", space="", code=code, params={}, backend="tensorflow")
     warnings = []
-    with open_cluster(spec, tmp_path) as cluster:
-        job = Preflight(cluster, SimpleNamespace(), warnings.append).run(
-            spec, SearchFolder(tmp_path / "s"), tmp_path, None, False, ["jax", "tensorflow"]
-        )
+    signals = SimpleNamespace(install=lambda: None)
+    cluster = Cluster(spec, tmp_path, ExitStack(), signals, warnings.append)
+    job = preflight.make_job(cluster, SearchFolder(tmp_path / "s"), None, dry_run=False)
+    job = preflight.check_gpus(cluster, job, ["jax", "tensorflow"])
     assert (job.spec.backend, job.gpus) == (backend, gpus)
     assert warnings == [f"The model does not run on jax. {model_problem}"] * bool(model_problem)
     if not gpus:

@@ -120,8 +120,10 @@ class StagedSet:
         elif claim != identity:
             raise InputError(f"Another design has just staged other data in {named}. Try again.")
         storage.remove_unfinished(named)
-        with storage.new_folder(self.folder) as folder:
+        with storage.staging(self.folder) as folder:
+            folder.mkdir()
             write_staged(folder, self.pool.examples, self.parts, self.model.request, identity)
+            storage.publish(folder, self.folder)
 
 
 class DatasetFolders:

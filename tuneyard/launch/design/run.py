@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from tuneyard import api
@@ -10,9 +11,9 @@ from tuneyard.core.manifest import read_manifest
 from tuneyard.core.process import Interrupted, catching_signals
 from tuneyard.core.s3 import Place, S3Path, place
 from tuneyard.core.scratch import scratch_folder
-from tuneyard.engine.cluster import open_cluster
+from tuneyard.engine.cluster import Cluster
 from tuneyard.engine.faults import storage_failure
-from tuneyard.engine.preflight import Preflight
+from tuneyard.engine.preflight import make_job
 from tuneyard.engine.resources import allot
 from tuneyard.errors import InputError, SearchFailed, TuneyardError
 from tuneyard.launch.design.options import Options, sort_options
@@ -97,12 +98,8 @@ def _check_cluster(
 ) -> None:
     """The cluster must have the nodes for every row, and they must be able to write its folder."""
     spec, faults = options.bare_spec(), Faults(design.table)
-    with (
-        catching_signals() as signals,
-        scratch_folder() as scratch,
-        open_cluster(spec, scratch) as cluster,
-    ):
-        signals.install()
+    with catching_signals() as signals, scratch_folder() as scratch, ExitStack() as stack:
+        cluster = Cluster(spec, scratch, stack, signals, terminal.warn)
         try:
             cluster.allot(lambda seconds: None)
         except InputError as error:
@@ -112,9 +109,8 @@ def _check_cluster(
             with faults.blaming(run.row.number, design.headings["num_nodes"]):
                 allot(spanning, cluster.nodes, cluster.local, cluster.autoscales)
         faults.refuse()
-        preflight = Preflight(cluster, signals, terminal.warn)
         for home in {run.folder.path.parent.parent for run in runs}:
-            preflight.run(spec, SearchFolder(home), scratch, None, dry_run=True)
+            make_job(cluster, SearchFolder(home), None, dry_run=True)
 
 
 def _check_jobs(design: Design, runs: Sequence[Run], options: Options, job: SageMakerFlags) -> None:
