@@ -1,5 +1,6 @@
 """Text files: bytes into lines, and the lines of CSV, TSV and their like into a table."""
 
+import codecs
 import csv
 import io
 import re
@@ -36,20 +37,14 @@ So cp1250 needs --encoding: with it here, the far commoner cp1252 has its "São"
 
 def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
     """The file's encoding: `given` by --encoding, else chardet's guess, noted unless UTF-8."""
-    if given:
-        try:
-            "".encode(given)
-        except LookupError:
-            raise InputError(
-                f'--encoding "{given}" is unknown. Try utf-8 or cp1252.', flag="encoding"
-            ) from None
-        return given
     with source.open() as stream:
         head = stream.read(_SAMPLE)
         blocks = chain([head], iter(lambda: stream.read(_SAMPLE), b""))
         # ASCII is the same in all of them, so the first other letters are the sample.
         sample = next((block for block in blocks if not block.isascii()), head)
     encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if given:
+        return _named_encoding(source, given, encoding in ("utf-8", "utf-8-sig"), notes)
     if encoding is None:
         raise not_text(source)
     # Another script needs two of its letters in a row. A lone "й" may be the "é" of "café".
@@ -66,6 +61,20 @@ def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
     shown = f', which gives "{word[0]}"' if word else ""
     notes.append(f"{source.name} was read as {encoding}{shown}. If that is wrong, set --encoding.")
     return encoding
+
+
+def _named_encoding(source: Source, given: str, is_utf8: bool, notes: list[str]) -> str:
+    """--encoding holds for all of a search's files, of which some may be UTF-8 all the same."""
+    try:
+        "".encode(given)
+    except LookupError:
+        raise InputError(
+            f'--encoding "{given}" is unknown. Try utf-8 or cp1252.', flag="encoding"
+        ) from None
+    if is_utf8 and codecs.lookup(given).name.startswith("cp125"):
+        notes.append(f"{source.name} is UTF-8, and was read so in spite of --encoding.")
+        return "utf-8"
+    return given
 
 
 def not_text(source: Source) -> InputError:

@@ -146,7 +146,7 @@ def test_the_boxes_stay_flags_whatever_a_users_file_calls_its_hyperparameters():
     form = {"space": "mine.py", "seed": "3", "output": "here", "more": "--seed2 4"}
     assert settings.arguments(form) == [
         "mine.py",
-        "--search_seed",
+        "--tuneyard_seed",
         "3",
         "--output",
         "here",

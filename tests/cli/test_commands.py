@@ -20,7 +20,7 @@ from tuneyard.report.terminal import plain
     ("argv", "message"),
     [
         ("a --gpus 2", "Did you mean --gpu?"),
-        ("a --search_resume x", "Did you mean --resume?"),
+        ("a --tuneyard_resume x", "no flag --tuneyard_resume"),
         ("a --batchsize 3", "Did you mean --batch_size?"),
         ("tabel", 'Did you mean "table"?'),
         ("stats", 'Did you mean "status"?'),

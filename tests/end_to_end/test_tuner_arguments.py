@@ -180,3 +180,19 @@ def test_trial_that_reserves_no_gpu_sees_those_that_ray_would_leave_it(monkeypat
 def test_keys_that_would_come_back_changed_are_refused(space):
     with pytest.raises(tuneyard.InputError, match="must be text"):
         tuneyard.Tuner(lambda config: 1, param_space=space).fit()
+
+
+def test_a_flag_is_reached_past_a_hyperparameter_of_its_name():
+    def drawn(output, param_space, **flags):
+        config = tune.TuneConfig(metric="loss", mode="min", num_samples=2)
+        results = tuneyard.Tuner(
+            lambda config: {"loss": config["x"]},
+            param_space={"x": tune.uniform(0, 1), **param_space},
+            tune_config=config,
+            **{"debug": True, "mlflow": "off", "output": output} | flags,
+        ).fit()
+        return [result.config["x"] for result in results]
+
+    assert (
+        drawn("a", {"seed": 1}, tuneyard_seed=3) == drawn("b", {}, seed=3) != drawn("c", {}, seed=4)
+    )

@@ -192,11 +192,11 @@ def test_plan_and_commands_reach_a_flag_whose_name_a_hyperparameter_has(capsys):
         "params = {'seed': 1, 'trials': tune.uniform(0, 1)}\n"
         "SPACE = SearchSpace(train, params, metric='loss', trials=2, mlflow='off')"
     )
-    assert run(["named.py", "--seed", "4", "--search_seed", "7", "--debug", "--output", "s"]) == 0
+    assert run(["named.py", "--seed", "4", "--tuneyard_seed", "7", "--debug", "--output", "s"]) == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert "--seed is the hyperparameter. For the flag, give --search_seed" in said
+    assert "--seed is the hyperparameter. For the flag, give --tuneyard_seed" in said
     review = Review.read(SearchFolder.find("s"))
-    assert "--search_seed 7 --set seed=4" in new_search(review, "again")
+    assert "--tuneyard_seed 7 --set seed=4" in new_search(review, "again")
     more = Commands(review.spec, review.folder).resume({"trials": 3})
     assert run([*shlex.split(more)[1:], "--debug"]) == 0
     assert len(review.folder.read_state().trials) == 3

@@ -79,16 +79,16 @@ def test_hyperparameter_keeps_its_name_and_the_flag_takes_a_prefix(plan):
     space = SearchSpace(Plain, {"seed": 1, "tag": "a", "epochs": 2}, metric="loss", seed=4)
     assert (plan(space).seed, plan(space).params["seed"].values) == (4, [1])
     for typed in ({"seed": "[2,3]"}, {"set": ["seed=[2,3]"]}):
-        spec = plan(space, search_seed=5, tag="2020", epochs=7, search_epochs=9, **typed)
+        spec = plan(space, tuneyard_seed=5, tag="2020", epochs=7, tuneyard_epochs=9, **typed)
         values = [spec.params[name].values for name in ("seed", "tag", "epochs")]
         assert (spec.seed, spec.stop, values) == (5, 9, [[2, 3], ["2020"], [7]])
 
 
 def test_flag_beside_a_set_of_its_name_is_refused_and_not_dropped(tmp_path):
     flags = {"metric": "loss", "set": ["keep=[1,2]"], "keep": 5}
-    with pytest.raises(InputError, match="--search_keep"):
+    with pytest.raises(InputError, match="--tuneyard_keep"):
         plan_search(SearchSpace(Plain, {"keep": 1}), flags, tmp_path)
-    with pytest.raises(InputError, match="--search_keep"):
+    with pytest.raises(InputError, match="--tuneyard_keep"):
         plan_search("script", flags | {"command": "echo {keep}"}, tmp_path)
 
 
@@ -102,6 +102,19 @@ def test_slip_in_the_default_point_is_answered_before_the_data_is_read(plan):
 def test_no_flag_takes_a_hyperparameters_name(name):
     found = find_space(SearchSpace(Plain, {name: "a"}, metric="loss"))
     assert resolve(found, {name: "b"}).spec.params[name].values == ["b"]
+
+
+def test_a_spaces_own_keywords_are_flags_however_they_are_spelt():
+    params = {"search_mode": tune.choice(["a", "b"]), "seed": 1}
+    found = find_space(SearchSpace(Plain, params, metric="x", mode="max", tuneyard_seed=3))
+    spec = resolve(found, {}).spec
+    assert (spec.mode, spec.seed, spec.params["search_mode"].values) == ("max", 3, ["a", "b"])
+
+
+def test_epochs_beside_a_set_of_that_name_is_refused_and_not_dropped():
+    found = find_space(SearchSpace(Plain, {"epochs": 1}, metric="loss"))
+    with pytest.raises(InputError, match="--tuneyard_epochs"):
+        resolve(found, {"epochs": "5", "set": ["epochs=[3,4]"]})
 
 
 def test_no_hyperparameter_turns_a_dry_run_into_a_search():

@@ -78,7 +78,7 @@ class Plan(Setup):
         first, *more = asked.bundles
         if asked == usual and not (more or first.keys() - {"CPU", "GPU"}):
             return None
-        first |= {name.upper(): spec.flag(name) for name in ("cpu", "gpu") if name in spec.typed}
+        first |= {name.upper(): spec.flag(name) for name in spec.typed_flags & {"cpu", "gpu"}}
         return tune.PlacementGroupFactory([first, *more], asked.strategy)
 
     def write(self) -> None:
@@ -116,7 +116,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
     setup = resolve(_with_resources(found), flags)
     folder = new_folder(found.name, setup.command.output)
     setup = new_setup(setup, scratch)
-    for name in {"grace_period", "reduction_factor"} & {*setup.spec.typed}:
+    for name in {"grace_period", "reduction_factor"} & setup.spec.typed_flags:
         if name not in scheduler_of(SearchState(setup.spec)).flags:
             setup.warnings.append(f"--{name} has no effect under --schedule {setup.spec.schedule}.")
     if setup.spec.warm_start:

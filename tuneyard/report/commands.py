@@ -192,7 +192,7 @@ def _space(review: Review) -> str | None:
 
 def _flags(review: Review) -> dict[str, Any]:
     """What the user typed, which with the space's own values gives this spec."""
-    spec, names = review.spec, set(review.spec.typed)
+    spec, names = review.spec, {*review.spec.typed, *review.spec.typed_flags}
     sample_named = "data" in names and str(spec.data.get("data")).startswith("sample:")
     if spec.data and (spec.code.file or sample_named):
         # A space file's paths may be relative. And naming the data turns the space's `sample`

@@ -16,8 +16,8 @@ from tuneyard.core.scratch import cache_folder
 from tuneyard.core.usercode import name_of
 from tuneyard.errors import InputError, about_flag, did_you_mean
 
-FLAG_PREFIX = "search_"
-"""`--search_seed` is always the flag, while `--seed` may be a hyperparameter of the space."""
+FLAG_PREFIX = "tuneyard_"
+"""`--tuneyard_seed` is always the flag, while `--seed` may be a hyperparameter of the space."""
 RESERVED = ("resume", "output", "dry_run")
 """They say where and whether anything runs, so no hyperparameter takes their names."""
 ALIASES = {
@@ -58,7 +58,7 @@ def flag_groups(family: ModelFamily | None) -> tuple[type[Flags], ...]:
 
 def prefixed(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags, spelt so that no hyperparameter can take their names."""
-    return spelt(flags, flags.keys() - {"set"})
+    return spelt(flags, [name for name in flags if name != "set" and FLAG_PREFIX not in name])
 
 
 def spelt(flags: Mapping[str, Any], params: Collection[str]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     for name, value in assignments(flags.get("set")).items():
         if name not in (*params, *listable):
             raise InputError(f'There is no hyperparameter "{name}". {did_you_mean(name, params)}')
-        if (name, True) in values and name in groups and name not in listable:
+        if (name, True) in values and name in (*groups, "epochs") and name not in listable:
             fix = f"For the flag, give --{FLAG_PREFIX}{name}."
             raise InputError(f"--{name} and --set both give the hyperparameter. {fix}", name)
         values[name, True] = value

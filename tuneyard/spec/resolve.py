@@ -4,7 +4,7 @@ On a resume, the earlier spec takes the place of the defaults, and little of it 
 Nothing here reads data or runs a user's code, so a form can ask after every keystroke.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tuneyard.core.family import ModelFamily, Prepared
 from tuneyard.core.flags import FILE_FLAGS, LIMITS, CommandFlags, RunFlags, SearchFlags, ruled_out
 from tuneyard.errors import InputError
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.request import Request, among, flag_groups, prefixed, sort_flags
+from tuneyard.spec.request import Request, among, flag_groups, prefixed, sort_flags, spelt
 from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 from tuneyard.spec.space import FoundSpace
 
@@ -89,16 +89,16 @@ def _new(found: FoundSpace, preset: Request, given: Request, params: dict[str, D
         params=params | flagged,
         only_if=hyperparameters.conditions(space, family),
         policy=space.policy,
-        typed=_names(given, family),
+        typed=_names(given, family, params),
         data=among(flags, family.data_flags) if family else {},
     )
     return Setup(spec, found, CommandFlags(**among(flags, CommandFlags)), given, flagged)
 
 
-def _names(given: Request, family: ModelFamily | None) -> list[str]:
+def _names(given: Request, family: ModelFamily | None, params: Collection[str]) -> list[str]:
     """What the spec remembers as typed."""
     stored = [group for group in flag_groups(family) if group is not CommandFlags]
-    return [*among(given.flags, *stored), *given.params]
+    return [*spelt(among(given.flags, *stored), params), *given.params]
 
 
 def _with_schedule(
@@ -173,7 +173,7 @@ def _continued(found: FoundSpace, preset: Request, given: Request, old: SearchSp
         **{name: search[name] for name in search.keys() & LIMITS},
         "params": _extended_params(old, edits.params | flagged, family),
         "data": old.data | {name: data[name] for name in data.keys() & {*FILE_FLAGS, "encoding"}},
-        "typed": list(dict.fromkeys([*old.typed, *_names(given, family)])),
+        "typed": list(dict.fromkeys([*old.typed, *_names(given, family, old.params)])),
     }
     command = CommandFlags(**among(given.flags, CommandFlags))
     return Setup(old.changed(**changes), found, command, given, flagged)
@@ -184,7 +184,7 @@ def _edits(found: FoundSpace, preset: Request, old: SearchSpec) -> Request:
     space = found.space
     if hyperparameters.conditions(space, found.family) != old.only_if:
         raise InputError("The space's only_if has changed. Put it back, or start a new search.")
-    overridden = {*old.typed, *space.sample}
+    overridden = {*old.typed, *old.typed_flags, *space.sample}
     if overridden & {"schedule", "sampler"}:
         overridden |= {"schedule", "sampler", "trials"}
     if "metric" in overridden:

@@ -15,6 +15,7 @@ from tuneyard.core.script import Script
 from tuneyard.core.usercode import PICKLED, PICKLED_TRAINABLE, load_class
 from tuneyard.spec.formats import upgraded
 from tuneyard.spec.policy import Policy
+from tuneyard.spec.request import FLAG_PREFIX
 
 NO_LIMIT = 10**9
 """The `stop` of a search whose code ends each trial by itself."""
@@ -114,7 +115,7 @@ class SearchSpec(SearchFlags, RunFlags):
     portfolio: list[dict[str, Any]] = []
     """Known good settings, if the space lists several. They run first, and are never pruned."""
     typed: list[str] = []
-    """The flags that the user gave. The space's own values do not count for these."""
+    """The flags and hyperparameters given. The space's own values do not count for these."""
     data: dict[str, Any] = {}
     """The data flags. Which there are depends on the Trainable."""
     fingerprint: str | None = None
@@ -159,6 +160,11 @@ class SearchSpec(SearchFlags, RunFlags):
         if not isinstance(domain := self.params[name], Choice):
             return str(domain)
         return " | ".join(self.show(name, value) for value in domain.values)
+
+    @property
+    def typed_flags(self) -> set[str]:
+        """The names in `typed` that are no hyperparameter's, without any prefix."""
+        return {name.removeprefix(FLAG_PREFIX) for name in self.typed if name not in self.params}
 
     @property
     def chosen_backend(self) -> str | None:

@@ -310,3 +310,9 @@ def test_a_cell_of_several_lines_gets_a_note_only_if_they_look_like_rows(read, b
 def test_one_column_stays_whole_when_every_text_has_one_comma(read):
     texts = ["Hi, where is my card", "Thanks, that helped", "Ok, bye"]
     assert read("text\n" + "\n".join(texts)).frame["text"].tolist() == texts
+
+
+def test_a_utf8_file_is_not_garbled_by_the_encoding_that_another_file_needs(read):
+    table = read("town,n\nKraków,1\nŁódź,2\n".encode(), encoding="cp1250")
+    assert table.frame["town"].tolist() == ["Kraków", "Łódź"]
+    assert "in spite of --encoding" in table.notes[0]

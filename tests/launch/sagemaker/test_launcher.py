@@ -116,13 +116,13 @@ def test_printed_sync_names_the_store_that_was_mirrored_to(
     assert f"sync {output} --mlflow {uri}" in said
 
 
-def test_resume_heeds_flags_with_the_search_prefix(sagemaker, launch, output, tmp_path):
+def test_resume_heeds_flags_with_the_prefix(sagemaker, launch, output, tmp_path):
     sagemaker.on_create = lambda job: job.end("Stopped")
     launch(WALK, output=output, mlflow="off", expect=1)
     refusals = {
-        "--search_debug=true": "Leave out --debug",
-        "--search_address=auto": "Leave out --address",
-        "--search_push=me/model": "Only text models",
+        "--tuneyard_debug=true": "Leave out --debug",
+        "--tuneyard_address=auto": "Leave out --address",
+        "--tuneyard_push=me/model": "Only text models",
         "--dry_run=true": "cannot go with --resume",
     }
     for flag, complaint in refusals.items():
@@ -130,7 +130,7 @@ def test_resume_heeds_flags_with_the_search_prefix(sagemaker, launch, output, tm
     assert len(sagemaker.jobs) == 1
 
     sagemaker.refusal = ("ResourceLimitExceeded", "So that no mirror is started.")
-    launch("--resume", output, search_mlflow=(uri := f"sqlite:///{tmp_path}/own.db"), expect=1)
+    launch("--resume", output, tuneyard_mlflow=(uri := f"sqlite:///{tmp_path}/own.db"), expect=1)
     assert jobs.latest_job(SearchFolder.find(output)).mlflow == uri
 
 

@@ -160,9 +160,9 @@ REFUSALS = [
     ({"max_hours": 700}, "28 days"),
     ({"address": "auto"}, "Leave out --address"),
     ({"debug": True}, "Leave out --debug. A debugger cannot be attached to a job"),
-    ({"search_address": "auto"}, "Leave out --address"),
-    ({"search_debug": True}, "Leave out --debug"),
-    ({"search_keep_alive": True}, "Leave out --keep_alive"),
+    ({"tuneyard_address": "auto"}, "Leave out --address"),
+    ({"tuneyard_debug": True}, "Leave out --debug"),
+    ({"tuneyard_keep_alive": True}, "Leave out --keep_alive"),
     ({"push": "me/model"}, "Only text models"),
     ({"trails": 3}, "Did you mean --trials"),
     ({"instance_typ": "ml.m5.large"}, "Did you mean --instance_type"),
@@ -178,7 +178,7 @@ def test_bad_settings_are_refused_before_anything_is_uploaded(sagemaker, launch,
     ]
     for flags, complaint in REFUSALS + unfit:
         assert complaint in launch(WALK, **flags, expect=2), flags
-    for name in ("num_nodes", "search_num_nodes"):
+    for name in ("num_nodes", "tuneyard_num_nodes"):
         assert "needs as many instances" in launch("text", instance_count=1, **{name: 2}, expect=2)
     assert not place(bucket).listing(recursive=True) and not sagemaker.jobs
 

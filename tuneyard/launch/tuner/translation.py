@@ -31,6 +31,7 @@ from tuneyard.launch.tuner.observer import RayObserver
 from tuneyard.launch.tuner.searchers import Define, Optuna, Variants, drawable
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.policy import Policy, Retention
+from tuneyard.spec.request import FLAG_PREFIX
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
 from tuneyard.spec.space import StoredSpace
 
@@ -118,7 +119,10 @@ class _Translation:
         space.folder = str(Path(script).resolve().parent if script else Path.cwd())
         space.params = self._storable(dict(param_space), "")
         space.defaults = {"rank": "last"}
-        self._flags, self._warn, self._typed = space.flags, space.warnings.append, typed
+        self._flags, self._warn = space.flags, space.warnings.append
+        flags = typed.keys() - flatten(space.params).keys()
+        self._typed = {name.removeprefix(FLAG_PREFIX): typed[name] for name in flags}
+        self._sets_params = len(flags) < len(typed)
         self._policy = space.policy = Policy(
             repeats_configs=True,
             nan_ends=False,
@@ -225,7 +229,7 @@ class _Translation:
             for point in settings["points_to_evaluate"]
         ]
         self._policy.points = [hyperparameters.to_json("A point", flatten(one)) for one in points]
-        steered = bool(self._typed.keys() & {*_STEERING_FLAGS, *flatten(self.space.params)})
+        steered = self._sets_params or bool(self._typed.keys() & _STEERING_FLAGS)
         seed = self._typed.get("seed", None if _numpy_is_seeded() else self._earlier)
         basics = self.space, seed, self._flags["schedule"] == "asha"
         if type(searcher) is OptunaSearch:
