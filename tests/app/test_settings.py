@@ -43,6 +43,7 @@ def test_the_command_line_reads_the_settings_back():
         ({"space": "predict"}, "space", ".py file"),
         ({"space": "--resume=x.py"}, "space", ".py file"),
         ({"more": "--keep '5"}, "more", "No closing quotation"),
+        ({"more": "--tuneyard_keep_alive"}, "more", "needs a terminal"),
         ({"more": "status"}, "more", "not a flag"),
         ({"more": "--keep 1 --output=elsewhere"}, "more", "box of its own"),
         ({"seed": "1", "more": "--seed 2"}, "more", "set above"),
@@ -159,4 +160,6 @@ def test_the_boxes_stay_flags_whatever_a_users_file_calls_its_hyperparameters():
 def test_code_that_a_link_would_run_is_named():
     form = {"space": "x.py", "val": "a=v.PKL.gz,b=w.csv", "more": "--trust-remote-code"}
     assert settings.code_it_runs(form) == ["x.py", "v.PKL.gz", "the pretrained model"]
+    prefixed = {"space": "text", "more": "--tuneyard_trust_remote_code=true"}
+    assert settings.code_it_runs(prefixed) == ["the pretrained model"]
     assert settings.code_it_runs({"space": "table", "data": "a.csv"}) == []

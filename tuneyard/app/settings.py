@@ -16,7 +16,7 @@ from tuneyard.core.s3 import is_s3, place
 from tuneyard.engine.plan import new_folder
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
-from tuneyard.spec.request import spelt
+from tuneyard.spec.request import FLAG_PREFIX, spelt
 from tuneyard.spec.space import space_names
 from tuneyard.spec.tracking import without_password
 from tuneyard.store.folder import SearchFolder
@@ -72,7 +72,7 @@ def _more(settings: Settings) -> list[str]:
         raise InputError(f'"{words[0]}" is not a flag. Flags start with --.')
     for word in (word for word in words if word.startswith("-")):
         name = word.lstrip("-").partition("=")[0].replace("-", "_")
-        if reason := _NOT_MORE.get(name):
+        if reason := _NOT_MORE.get(name.removeprefix(FLAG_PREFIX)):
             raise InputError(f"--{name} {reason}. Leave it out here.")
         if name in settings and not settings.get(SPACE, "").endswith(".py"):
             raise InputError(f"--{name} is set above. Give it once.")
@@ -120,7 +120,7 @@ def code_it_runs(settings: Settings) -> list[str]:
     """A link may come from anyone, so the form says what its buttons would trust."""
     words = [part for word in arguments(settings) for part in re.split("[=,]", word)]
     files = [word for word in words if word.endswith(".py") or is_pickle(word)]
-    remote = any(word.lstrip("-").replace("-", "_") == "trust_remote_code" for word in words)
+    remote = any(word.replace("-", "_").endswith("trust_remote_code") for word in words)
     named = [file for file in files if SPACE in settings or file != "SPACE.py"]
     named = [settings[SCRIPT]] if SCRIPT in settings else named
     return named + (["the pretrained model"] if remote else [])

@@ -23,7 +23,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from tuneyard.core.family import ModelFamily
-from tuneyard.core.process import calling, command, importing, short_lived
+from tuneyard.core.process import calling, command, short_lived
 from tuneyard.core.registry import families, family_named
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.models.agreement import disagreement
@@ -165,8 +165,7 @@ def main() -> None:
     family = family_named(check.family)
     assert family
     family.use_backend(check.backend)
-    with importing():
-        family.trainer_class()
+    family.trainer_class()
     if check.card is not None and (problem := family.gpu_problem(1)):
         check.can_use_card, check.problem = False, problem
     else:

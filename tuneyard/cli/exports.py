@@ -8,7 +8,6 @@ from tuneyard.cli.outputs import check_predictions_output
 from tuneyard.core.family import publisher
 from tuneyard.core.flags import ReadFlags, checked, fields, flag
 from tuneyard.core.manifest import MANIFEST, read_manifest
-from tuneyard.core.process import importing
 from tuneyard.core.registry import families, family_named
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.errors import InputError
@@ -40,9 +39,7 @@ def predict(
     best = find_export(place(folder))
     for family in families():
         family.use_backend(None)  # It quietens TensorFlow.
-    with importing():
-        predictor = open_export(best)
-    rows, warnings = predict_file(predictor, source, target, reading, probabilities)
+    rows, warnings = predict_file(open_export(best), source, target, reading, probabilities)
     terminal = Terminal()
     for warning in warnings:
         terminal.warn(warning)
