@@ -23,7 +23,8 @@ LOOPBACK = ("127.", "::1", "::ffff:127.")
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    ignored = shutil.ignore_patterns(".*", "results", "ml*", "build", "*.egg-info", "__pycache__")
+    of_searches = ("results", "mlflow.db", "mlartifacts", "mlruns")
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", *of_searches)
     source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=ignored)
     pip = [
         sys.executable,

@@ -17,6 +17,7 @@ _RAYS_PROGRAMS = (
     "/ray/_private/runtime_env/agent/main.py",
     "/ray/dashboard/agent.py",
 )
+_OUR_HELPERS = ("tuneyard.tracking", "tuneyard.cli.doctor", "tuneyard.app.predicting")
 READ_ON_IMPORT = ("HF_", "JAX_", "TRANSFORMERS_")
 """A process does its own work if it sets a variable of these kinds otherwise than the server."""
 
@@ -26,9 +27,11 @@ def import_settings():
 
 
 def _is_wanted():
-    """Whether this is one of Ray's helpers, the mirror, or a process started with `-X fork`."""
-    is_mirror = sys.orig_argv[1:3] == ["-P", "-c"] and "tuneyard.tracking" in sys.orig_argv[3]
-    return is_mirror or "fork" in sys._xoptions or sys.argv[0].endswith(_RAYS_PROGRAMS)
+    """Whether Ray or Tuneyard started this process for its work, or a test with `-X fork`."""
+    if sys.orig_argv[1:3] == ["-P", "-c"] and any(n in sys.orig_argv[3] for n in _OUR_HELPERS):
+        return True
+    is_the_apps = "TUNEYARD_FLAG_AT_FAULT" in os.environ and sys.argv[0].endswith("tune_main.py")
+    return is_the_apps or "fork" in sys._xoptions or sys.argv[0].endswith(_RAYS_PROGRAMS)
 
 
 def hand_over(site_file):
