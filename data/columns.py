@@ -188,11 +188,8 @@ class ColumnReader:
     def _decimal(self) -> Decimal | None:
         """The decimal mark that the table's other numbers show."""
         frame = self.table.frame
-        return numbers.common_decimal(
-            numbers.shown_decimal(spread(frame[column]))
-            for column in frame
-            if self.kind(column) == "number"
-        )
+        samples = (spread(frame[column]) for column in frame if self.kind(column) == "number")
+        return numbers.common_decimal(map(numbers.shown_decimal, samples))
 
     def _refuse(self, column: str, unread: np.ndarray, kind: str) -> None:
         if not unread.any():

@@ -13,16 +13,14 @@ from tuneyard.data.cells import DateOrder, any_match, as_text, cast_plain, is_mi
 
 _MONTH = r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)\.?"
 _YEAR_LAST = r"^([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?([0-9]{4}|[0-9]{2})($|[ T,].*)"
-_DATE = "|".join(
-    [
-        r"^[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}(?:$|[ T,])",
-        r"^(?:19|20)[0-9]{2}-(?:0[1-9]|1[0-2])$",
-        r"^[0-9]{4} ?[年년] ?[0-9]{1,2} ?[月월] ?[0-9]",
-        r"^[0-9]{8}T[0-9]{4}",
-        r"^[0-9]{1,2}[-/.] ?[0-9]{1,2}[-/.] ?(?:[0-9]{4}|[0-9]{2})(?:$|[ T,])",
-        rf"^(?:[A-Za-z]+,? )?[0-9]{{1,2}}[a-z.]{{0,2}}[-/ ]?{_MONTH},?[-/ ]?[0-9]{{2}}",
-        rf"^(?:[A-Za-z]+,? )?{_MONTH}[- ](?:[0-9]{{1,2}}[a-z]{{0,2}},?[- ])?[0-9]{{4}}",
-    ]
+_DATE = (
+    r"^[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}(?:$|[ T,])"
+    r"|^(?:19|20)[0-9]{2}-(?:0[1-9]|1[0-2])$"
+    r"|^[0-9]{4} ?[年년] ?[0-9]{1,2} ?[月월] ?[0-9]"
+    r"|^[0-9]{8}T[0-9]{4}"
+    r"|^[0-9]{1,2}[-/.] ?[0-9]{1,2}[-/.] ?(?:[0-9]{4}|[0-9]{2})(?:$|[ T,])"
+    rf"|^(?:[A-Za-z]+,? )?[0-9]{{1,2}}[a-z.]{{0,2}}[-/ ]?{_MONTH},?[-/ ]?[0-9]{{2}}"
+    rf"|^(?:[A-Za-z]+,? )?{_MONTH}[- ](?:[0-9]{{1,2}}[a-z]{{0,2}},?[- ])?[0-9]{{4}}"
 )
 _QUIET = threading.Lock()
 """Two threads inside `catch_warnings` could leave the whole process without warnings."""
@@ -70,9 +68,8 @@ def parse_dates(
 def _from_east_asian(texts: pd.Series) -> pd.Series:
     """2024年3月5日(火) 午後2時30分 becomes 2024-3-5 2:30 PM, and likewise in Chinese and Korean."""
     texts = texts.str.normalize("NFKC").str.replace("元年", "1年")
-    texts = texts.str.replace(
-        f"^({'|'.join(_ERAS)}) ?([0-9]+)", lambda era: str(_ERAS[era[1]] + int(era[2])), regex=True
-    )
+    era_year = f"^({'|'.join(_ERAS)}) ?([0-9]+)"
+    texts = texts.str.replace(era_year, lambda era: str(_ERAS[era[1]] + int(era[2])), regex=True)
     for pattern, plain in {
         r"\(.\)|.曜日|.요일|星期.|[周週].": " ",
         "^([0-9]{4}) ?[年년] ?([0-9]+) ?[月월]$": r"\1-\2-1",
@@ -91,9 +88,8 @@ def _year_first(texts: pd.Series, order: DateOrder) -> pd.Series:
     year_last = texts.str.fullmatch(_YEAR_LAST)
     if not year_last.any():
         return texts
-    turned = texts.str.replace(
-        _YEAR_LAST, r"\3-\2-\1\4" if order == "dmy" else r"\3-\1-\2\4", regex=True
-    )
+    year_first = r"\3-\2-\1\4" if order == "dmy" else r"\3-\1-\2\4"
+    turned = texts.str.replace(_YEAR_LAST, year_first, regex=True)
     turned = turned.str.replace(r"^([0-6][0-9]-)", r"20\1", regex=True)
     return texts.mask(year_last, turned.str.replace(r"^([7-9][0-9]-)", r"19\1", regex=True))
 

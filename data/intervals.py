@@ -82,16 +82,13 @@ def judge(
     draws = {name: _Draws(scoring, held, by_time) for name, scoring in models.items()}
     first, *others = draws
     ours, trivial = draws[first], draws.get("trivial")
+    # Validation periods that differ in their level would pass for something learnt.
+    telling = [split for split in held if split == "test" or not by_time]
     return Evaluation(
         intervals={name: one.intervals() for name, one in draws.items() if "test" in held},
         leads={name: {split: ours.leads(draws[name], split) for split in held} for name in others},
-        # Validation periods that differ in their level would pass for something learnt.
         has_learnt=trivial is not None
-        and any(
-            ours.evidence(trivial, split) > _PROOF[split]
-            for split in held
-            if split == "test" or not by_time
-        ),
+        and any(ours.evidence(trivial, split) > _PROOF[split] for split in telling),
     )
 
 

@@ -120,9 +120,8 @@ def _probe(rows: Labelled, first: np.ndarray, seed: int) -> FoundSplit:
     if len(distinct) < _FEWEST_ROWS:
         return FoundSplit()
     frame, generator = rows.reader.table.frame, np.random.default_rng([seed % 2**64, 4])
-    unused = [
-        c for c in rows.unused[:_MOST_COLUMNS] if frame[c][:50].map(pd.api.types.is_scalar).all()
-    ]
+    looked_at = rows.unused[:_MOST_COLUMNS]
+    unused = [c for c in looked_at if frame[c][:50].map(pd.api.types.is_scalar).all()]
     times = _time_columns(rows.reader, [*rows.features, *unused])
 
     def widest(columns: dict[str, np.ndarray], by_time: bool) -> _Gap | None:

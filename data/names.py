@@ -96,9 +96,8 @@ def label_gaps(keys: Iterable[str]) -> frozenset[str]:
     """
     keys, gaps = set(keys), BLANKS | BLANK_WORDS
     others = keys - gaps
-    if len(others) > 1 and (
-        others <= {"true", "false", "yes", "no"} or all(map(looks_like_number, others))
-    ):
+    are_yes_no = others <= {"true", "false", "yes", "no"}
+    if len(others) > 1 and (are_yes_no or all(map(looks_like_number, others))):
         return gaps
     among_marks = any(not key.strip(string.punctuation) for key in others)
     return gaps - (keys & (BLANK_WORDS | {"-", "--", "?", "."} if among_marks else BLANK_WORDS))

@@ -143,9 +143,8 @@ def _parse(texts: pd.Series, decimal: Decimal, clock: Clock | None = None) -> np
     texts = texts.mask(texts.str.fullmatch(grouped), texts.str.replace(groups, "", regex=True))
     if decimal == "comma":
         texts = texts.mask(texts.str.contains(".", regex=False)).str.replace(",", ".", regex=False)
-    values = cast_texts(
-        pa.array(texts.where(texts.str.fullmatch(f"{_PLAIN}|{_INFINITE}"))), pa.float64()
-    )
+    readable = texts.where(texts.str.fullmatch(f"{_PLAIN}|{_INFINITE}"))
+    values = cast_texts(pa.array(readable), pa.float64())
     return np.where(np.isnan(values), seconds, np.where(percent, values / 100, values))
 
 

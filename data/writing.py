@@ -126,11 +126,10 @@ def _delimited(
             stream = stack.enter_context((bz2 if packing == ".bz2" else lzma).open(file, "wb"))
         text = stack.enter_context(io.TextIOWrapper(stream, encoding="utf-8", newline=""))
         for number, frame in enumerate(frames):
-            header = _escape_formulas(pd.Series(frame.columns, dtype="str")).tolist()
+            names = _escape_formulas(pd.Series(frame.columns, dtype="str")).tolist()
+            header = names if number == 0 else False
             cells = {at: _escape_formulas(column) for at, (_, column) in enumerate(frame.items())}
-            pd.DataFrame(cells).to_csv(
-                text, sep=separator, index=False, header=header if number == 0 else False
-            )
+            pd.DataFrame(cells).to_csv(text, sep=separator, index=False, header=header)
 
 
 def _arrow(frames: Frames, file: IO[bytes], parquet: bool) -> None:
@@ -192,10 +191,8 @@ def _sheet(frames: Frames, file: IO[bytes]) -> None:
     sheet = book.create_sheet()
 
     def cell(value: Any) -> Any:
-        if isinstance(value, pd.Timestamp) and value.tzinfo is None:
+        if value is None or (isinstance(value, pd.Timestamp) and value.tzinfo is None):
             return value
-        if value is None:
-            return None
         if isinstance(value, int | float) and abs(value) < 1e15:
             return value
         if len(str(value)) > _SHEET_CELL:

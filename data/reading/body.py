@@ -55,9 +55,8 @@ class Body:
         """The columns and line numbers of records that may have any number of cells."""
         rows, lines = [], []
         for record in records:
-            cells: list[str] | None = record.cells
-            if len(record.cells) != self.width or self.footnotes:
-                cells = self._fit(record)
+            is_regular = len(record.cells) == self.width and not self.footnotes
+            cells = record.cells if is_regular else self._fit(record)
             if cells is not None:
                 rows.append(cells)
                 lines.append(record.line)

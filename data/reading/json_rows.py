@@ -70,11 +70,8 @@ def _rows_of(document: Any, source: Source, notes: list[str]) -> list[Any]:
         return [document]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return [document["columns"], *document["data"]]
-    lists = [
-        key
-        for key, value in document.items()
-        if isinstance(value, list) and value and isinstance(value[0], dict)
-    ]
+    filled = {key: value for key, value in document.items() if isinstance(value, list) and value}
+    lists = [key for key, value in filled.items() if isinstance(value[0], dict)]
     if len(lists) > 1:
         raise InputError(
             f"{source.name} holds several tables ({', '.join(lists)}). Save each as a file."
@@ -133,9 +130,7 @@ def _tables(
         check_width(f"{where} {number}", len(types))
     objects = iter(_objects(rows(), flags.columns, where))
     while chunk := list(islice(objects, CHUNK_ROWS)):
-        columns = {
-            key: typed_column([row.get(key) for _, row in chunk], types[key]) for key in types
-        }
-        lines = np.array([number for number, _ in chunk])
-        yield Table(pd.DataFrame(columns), source.name, notes, lines, unit)
+        lines, batch = zip(*chunk, strict=True)
+        columns = {key: typed_column([row.get(key) for row in batch], types[key]) for key in types}
+        yield Table(pd.DataFrame(columns), source.name, notes, np.array(lines), unit)
         notes = []

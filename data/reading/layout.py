@@ -59,9 +59,8 @@ def find_layout(
         rows = [*rows[:skipped], joined, *rows[skipped + 2 :]]
     if skipped:
         title = " ".join(" ".join(rows[0].cells).split())[:60]
-        notes.append(
-            rows_note(f"{where} {rows[0].line}", skipped, f'skipped as a title ("{title}")')
-        )
+        event = f'skipped as a title ("{title}")'
+        notes.append(rows_note(f"{where} {rows[0].line}", skipped, event))
     first, *body = rows[skipped:]
     check_width(f"{where} {first.line}", len(first.cells))
     body = [row for row in body if row.cells != first.cells]
@@ -140,9 +139,8 @@ def _joined(upper: Record, lower: Record) -> Record:
     counts, group, names = Counter(lower.cells), "", []
     for above, below in zip_longest(upper.cells, lower.cells, fillvalue=""):
         group = above.strip() or group  # A merged cell has its text in its first column only.
-        names.append(
-            above if not below.strip() else below if counts[below] == 1 else f"{group} {below}"
-        )
+        name = below if counts[below] == 1 else f"{group} {below}"
+        names.append(name if below.strip() else above)
     return Record(upper.line, names, lower.line + lower.span - upper.line)
 
 

@@ -263,13 +263,8 @@ def read_delimited(source: Source, flags: ReadFlags) -> Iterator[Table]:
     spaced = len(head) % 2 == 0 and not any(record.cells for record in head[1::2])
     body = Body(layout, where, flags.ragged, source.predicting, layout.width == 1 and not spaced)
     splitter = Splitter(separator, layout.width)
-    padded = all(
-        cell.startswith(" ")
-        for record in head
-        if record.line >= layout.start
-        for cell in record.cells[1:]
-        if cell
-    )
+    rows = [record.cells for record in head if record.line >= layout.start]
+    padded = all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell)
     lines, first = lines[layout.start - 1 :], layout.start
     while True:
         following = next(blocks, None)

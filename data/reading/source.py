@@ -96,11 +96,8 @@ class Source:
             )
 
     def _member(self, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
-        files = [
-            member
-            for member in archive.infolist()
-            if not member.is_dir() and not Path(member.filename).name.startswith(".")
-        ]
+        files = [member for member in archive.infolist() if not member.is_dir()]
+        files = [member for member in files if not Path(member.filename).name.startswith(".")]
         if len(files) != 1:
             raise InputError(f"{self.name} holds {len(files)} files. Unpack it and name one.")
         if files[0].flag_bits & 1:

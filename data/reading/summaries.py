@@ -49,9 +49,8 @@ def without_summaries(table: Table) -> Table:
         skipped = np.array([len(frame) - 1])
         label = next(filter(None, as_text(frame.iloc[-1])), "")
         if label.lower().rstrip(":") not in _TOTALS:
-            table.note(
-                skipped, "kept, as it is not the sum of the others. If it is a total, delete it"
-            )
+            event = "kept, as it is not the sum of the others. If it is a total, delete it"
+            table.note(skipped, event)
             return table
     if not len(skipped):
         return table
@@ -110,9 +109,8 @@ def _has_an_odd_end(frame: pd.DataFrame) -> bool:
     emptier = content[:, ends] < np.median(content, axis=1, keepdims=True)
     larger = sizes[:, ends] > 2 * np.median(sizes, axis=1, keepdims=True)
     # In a table that no sheet holds, a search takes too long to start it for every gap.
-    return bool(
-        (emptier.any() and len(frame) <= SHEET_ROWS) or (2 * larger.sum(axis=0) > len(values)).any()
-    )
+    is_emptier = emptier.any() and len(frame) <= SHEET_ROWS
+    return bool(is_emptier or (2 * larger.sum(axis=0) > len(values)).any())
 
 
 def _has_numbers(cells: pd.Series) -> bool:

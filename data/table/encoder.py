@@ -42,11 +42,8 @@ class Unusable:
     def count(self, feature: Feature, cells: pd.Series, lost: np.ndarray, odd: np.ndarray) -> None:
         """`lost` marks the cells that gave no value, and `odd` those of them that are filled."""
         # A column with many rare levels has taught the model what to do with new ones.
-        if (
-            isinstance(feature, Category)
-            and feature.embedded
-            and (feature.rare_share is None or feature.rare_share > 0.25)
-        ):
+        rare_share = feature.rare_share if isinstance(feature, Category) and feature.embedded else 0
+        if rare_share is None or rare_share > 0.25:
             return
         self._usable[feature.name] += int((~lost).sum())
         if odd.any():
@@ -156,17 +153,15 @@ class TableEncoder(BaseModel):
         pass one `unusable` with them all, and call its `refuse` at the end.
         """
         positions = {str(name): at for at, name in enumerate(frame.columns)}
-        names = [
-            n if n in positions else self._find_column(n, list(positions)) for n in self.features
-        ]
+        columns = list(positions)
+        names = [n if n in positions else self._find_column(n, columns) for n in self.features]
         if twice := set(names).intersection(frame.columns[frame.columns.duplicated()]):
             raise InputError(f'The data has two columns named "{twice.pop()}". Leave one out.')
         pairs = [(f, frame.iloc[:, positions[n]]) for f, n in zip(self.inputs, names, strict=True)]
         shown = (shown_decimal(spread(cells)) for f, cells in pairs if isinstance(f, Number))
         said = Spelling.of(frame)
-        said = replace(
-            said, na_values=said.na_values + self.na_values, seen_decimal=common_decimal(shown)
-        )
+        na_values = said.na_values + self.na_values
+        said = replace(said, na_values=na_values, seen_decimal=common_decimal(shown))
         raws, tally, doubts = [], unusable or Unusable(), doubts or Doubts()
         for feature, cells in pairs:
             raw, oddities = feature.read(cells, said)
@@ -226,9 +221,8 @@ def is_read_as_before(prepared: Path, models: Iterable[Iterable[Place]]) -> bool
     """
     for files in models:
         with suppress(ValueError):  # A damaged checkpoint is trained again, and proves nothing.
-            saved = [
-                TableEncoder.model_validate_json(f.read_bytes()) for f in files if f.name == FILE
-            ]
+            stored = (file.read_bytes() for file in files if file.name == FILE)
+            saved = list(map(TableEncoder.model_validate_json, stored))
             if saved:
                 # Each fold has an encoder of its own, and so has a refit on all the rows.
                 fitted = [TableEncoder.load(file.parent) for file in prepared.rglob(FILE)]

@@ -62,10 +62,8 @@ def split_examples(
     rows: Examples, flags: TableFlags, rule: Rule, seed: int, auto: bool
 ) -> list[Split]:
     """One split, or the folds."""
-    classes, target = rows.classes, rows.target
-    split = split_table(
-        rows.reader.table, flags, rule, seed, classes, flags.val_size, flags.test_size
-    )
+    table, classes, target = rows.reader.table, rows.classes, rows.target
+    split = split_table(table, flags, rule, seed, classes, flags.val_size, flags.test_size)
     untested, rarest, fewest = np.union1d(split.train, split.val), None, np.inf
     if isinstance(target, ClassTarget):
         counts = np.bincount(rows.values[untested], minlength=target.n_outputs)

@@ -183,11 +183,8 @@ class Date(_Measured):
     def fit(cls, name: str, column: Values, train: np.ndarray) -> Self:
         values = column.values[train]
         known = values[~np.isnan(values)]
-        cycles = [
-            cycle
-            for cycle, period in _PERIODS.items()
-            if np.ptp(known) > period / 2 and np.ptp(known % period) > 0
-        ]
+        spanned = [cycle for cycle, period in _PERIODS.items() if np.ptp(known) > period / 2]
+        cycles = [cycle for cycle in spanned if np.ptp(known % _PERIODS[cycle]) > 0]
         return cls(
             name=name,
             scale=Scale.fit(values),

@@ -174,9 +174,8 @@ def _labelled(
         or (isinstance(feature, Category) and feature.embedded)
         or (is_telling(feature.name) and not isinstance(feature, Array))
     ]
-    ignored = [
-        name for name, reason in roles.left_out.items() if reason not in ("constant", "empty")
-    ]
+    uninformative = ("constant", "empty")
+    ignored = [name for name, reason in roles.left_out.items() if reason not in uninformative]
     return Labelled(reader, roles.raws, targets, probe, [*ignored, *unused], features)
 
 
@@ -219,9 +218,8 @@ def _other_file(
     if len(flags.val or ()) > 1:  # Their files often have one name, in different folders.
         table = replace(table, name=path)
     unscored = flags.plain_scores and path == flags.test
-    if train.weights is not None and (
-        unscored or fold(flags.sample_weight or "") not in map(fold, table.frame)
-    ):
+    has_weights = fold(flags.sample_weight or "") in map(fold, table.frame)
+    if train.weights is not None and (unscored or not has_weights):
         table.notes.append(f"The rows of {table.name} all weigh the same.")
         flags = flags.model_copy(update={"sample_weight": None})
     reader, values, weights = examples.read_targets(

@@ -107,9 +107,8 @@ def with_classes(rows: Rows, labels: list[str], origin: str, train: str) -> Rows
     if rows.tags:
         sentences = rows.cells(rows.columns.label)
         return rows.with_labels([[cleaned[tag] for tag in tags] for tags in sentences])
-    missing = ", ".join(
-        f'"{text}"' for text, label in cleaned.items() if text.strip() and not label
-    )
+    gaps = [text for text, label in cleaned.items() if text.strip() and not label]
+    missing = ", ".join(f'"{text}"' for text in gaps)
     what = f"label (--labels can make one of {missing})" if missing else "label"
     names = np.array([cleaned[text] for text in written], object)
     return rows.with_labels(names).without(names == "", what)

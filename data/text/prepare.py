@@ -187,11 +187,9 @@ def _link_pretrained(model: Path, folder: Path) -> None:
 
 
 def row_counts(rows: Sources) -> dict[str, int]:
-    return {
-        "train_rows": len(rows.train),
-        "val_rows": sum(map(len, rows.val.values())),
-        "test_rows": len(rows.test) if rows.test else 0,
-    }
+    val = sum(map(len, rows.val.values()))
+    test = len(rows.test) if rows.test else 0
+    return {"train_rows": len(rows.train), "val_rows": val, "test_rows": test}
 
 
 def _describe(data: TextData, examples: Examples, guessed_kind: bool) -> list[str]:
