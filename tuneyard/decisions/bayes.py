@@ -180,9 +180,8 @@ def lesson_from(folder: str, earlier: SearchState, spec: SearchSpec) -> Lesson:
     elif not any(t.config[n] in spec.params[n] for t in ended for n in shared if n in t.config):
         problem = f"all its values of {', '.join(shared)} lie outside this search's"
     if problem:
-        raise InputError(
-            f"--warm_start cannot learn from {folder}: {problem}. Leave it out.", flag="warm_start"
-        )
+        text = f"--warm_start cannot learn from {folder}: {problem}. Leave it out."
+        raise InputError(text, flag="warm_start")
     objective = Objective(spec)
     if not scored[0].best_metrics.keys() >= set(objective.metrics):
         objective = earlier.objective

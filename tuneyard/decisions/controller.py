@@ -325,10 +325,8 @@ class Controller:
             return f"No trial gave a result. Trial {failed.number}:\n{failed.error}"
         if any(trial.ending != "diverged" for trial in trials):
             return f"No trial ended with a finite {self.spec.metric}."
-        return (
-            f"Every trial diverged: its loss or {self.spec.metric} was not finite. Try a new "
-            "search with a lower learning rate."
-        )
+        fix = "Try a new search with a lower learning rate."
+        return f"Every trial diverged: its loss or {self.spec.metric} was not finite. {fix}"
 
     def fail(self, error: str) -> None:
         self._record(records.Ended(error=error))

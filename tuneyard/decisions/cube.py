@@ -79,9 +79,8 @@ class Cube:
         }
 
     def points(self, configs: Iterable[Config]) -> np.ndarray:
-        rows = [
-            [axis.place(one.get(n, PENDING)) for n, axis in self.axes.items()] for one in configs
-        ]
+        axes = self.axes.items()
+        rows = [[axis.place(one.get(name, PENDING)) for name, axis in axes] for one in configs]
         return np.reshape(rows, (len(rows), len(self.axes)))
 
     def config(self, point: np.ndarray) -> Config:
@@ -108,8 +107,6 @@ class Cube:
                     found &= any(value in self._params[other] for value in values) & holds(other)
             return found
 
-        columns = [
-            axis.features(np.where(holds(name), placed[name], np.nan))
-            for name, axis in self.axes.items()
-        ]
+        active = {name: np.where(holds(name), placed[name], np.nan) for name in self.axes}
+        columns = [axis.features(active[name]) for name, axis in self.axes.items()]
         return np.nan_to_num(np.hstack(columns, dtype=float), nan=0.5)

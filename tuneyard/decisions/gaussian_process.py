@@ -56,11 +56,9 @@ class GaussianProcess:
 
     def expect(self, pending: np.ndarray) -> None:
         """Takes these to score just as predicted, which leaves nothing to learn beside them."""
-        self._observe(
-            np.vstack([self.features, pending]),
-            np.append(self._costs, self.predict(pending)[0]),
-            np.append(self._noise, np.zeros(len(pending))),
-        )
+        features = np.vstack([self.features, pending])
+        costs = np.append(self._costs, self.predict(pending)[0])
+        self._observe(features, costs, np.append(self._noise, np.zeros(len(pending))))
 
     def predict(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the deviation of each one's cost."""

@@ -83,8 +83,7 @@ class Pbt(Scheduler):
         )
 
     def _perturb(self, domain: Domain, value: Any, generator: random.Random) -> Any:
-        listed = isinstance(domain, Choice)
-        can_step = value in domain if listed else is_number(value)
+        can_step = value in domain if isinstance(domain, Choice) else is_number(value)
         if not can_step or generator.random() < self._settings.resample:
             return draw(domain, generator)
         if isinstance(domain, Choice):

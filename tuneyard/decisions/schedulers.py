@@ -1,6 +1,5 @@
 """Schedulers decide whether a trial goes on."""
 
-import math
 import pkgutil
 from collections import Counter
 from collections.abc import Sequence
@@ -143,11 +142,9 @@ class Asha(Scheduler):
         """None for a NaN, which is neither pruned nor a rival."""
         objective, rows = self._state.objective, trial.history[:epoch]
         if objective.score(rows[-1]) is None:
-            infinite = _INFINITE.get(str(trial.result(epoch)[objective.metric]))
-            further = objective.costs(rows[-1])[1:]
-            return (0, objective.cost(infinite), *further) if infinite else None
+            reported = str(trial.result(epoch)[objective.metric])
+            if reported not in ("Infinity", "-Infinity"):
+                return None
+            return 0, objective.cost(float(reported)), *objective.costs(rows[-1])[1:]
         ranked = reduce(objective.ranked, rows)
         return objective.excess(ranked), *objective.costs(ranked)
-
-
-_INFINITE = {"Infinity": math.inf, "-Infinity": -math.inf}

@@ -47,16 +47,15 @@ def tally(state: SearchState, listed: Shortlist) -> list[Finalist]:
         own = [repeat for repeat in ended if repeat.number == trial.number]
         inside = [repeat for repeat in own if trial.excess or not repeat.excess]
         scores = [repeat.best_score or 0.0 for repeat in inside if repeat.can_win]
-        finalists.append(
-            Finalist(
-                trial=trial.number,
-                config=trial.config,
-                is_default=trial is default,
-                scores=scores,
-                lost=len(own) - len(scores),
-                mean=statistics.mean(scores) if scores else None,
-            )
+        finalist = Finalist(
+            trial=trial.number,
+            config=trial.config,
+            is_default=trial is default,
+            scores=scores,
+            lost=len(own) - len(scores),
+            mean=statistics.mean(scores) if scores else None,
         )
+        finalists.append(finalist)
 
     def place(one: Finalist) -> tuple[int, float]:
         return one.lost, math.inf if one.mean is None else state.objective.cost(one.mean)

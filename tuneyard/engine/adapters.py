@@ -170,9 +170,8 @@ class ClassAdapter(TrainableAdapter):
     def load(self, folder: Path, epoch: int) -> None:
         ray_compat.set_iteration(self._instance, epoch)
         pickled = folder / ray_compat.DICT_CHECKPOINT
-        self._instance.load_checkpoint(
-            pickle.loads(pickled.read_bytes()) if pickled.exists() else str(folder)
-        )
+        saved = pickle.loads(pickled.read_bytes()) if pickled.exists() else str(folder)
+        self._instance.load_checkpoint(saved)
         if self.notes and not self._context.draws_anew:
             set_random_state(self.notes)
 

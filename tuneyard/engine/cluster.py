@@ -292,9 +292,8 @@ class Cluster:
             return
         before, self.nodes, self._counted_at = self.nodes, live_nodes(), time.monotonic()
         news = [f"The node {node.address} has left." for node in before if node not in self.nodes]
-        news += [
-            f"The node {node.address} has joined." for node in self.nodes if node not in before
-        ]
+        arrived = (node for node in self.nodes if node not in before)
+        news += [f"The node {node.address} has joined." for node in arrived]
         if news:
             fit = trials_that_fit(self.spec, self.resources, self.nodes)
             say(f"{' '.join(news)} Trials that fit now: {fit}.")
@@ -310,11 +309,10 @@ class Cluster:
                 "Other jobs may hold the cluster, or a trial's setup is slow."
             )
         largest = max(nodes, key=lambda node: (node.gpus, node.cpus))
-        awaited = (
-            "the autoscaler to add a node; `ray status` shows whether it can"
-            if self.autoscales
-            else "a node to join; or stop the search, and resume it with less for each trial"
-        )
+        if self.autoscales:
+            awaited = "the autoscaler to add a node; `ray status` shows whether it can"
+        else:
+            awaited = "a node to join; or stop the search, and resume it with less for each trial"
         return (
             f"{need}. Live nodes: {len(nodes)}, the largest with {largest.cpus:g} CPU and "
             f"{largest.gpus:g} GPU. Waiting for {awaited}."

@@ -127,7 +127,6 @@ def storage_failure(error: BaseException) -> str:
     if isinstance(error, SaveFailed):
         return str(error)
     if _is_full_disk(error):
-        return (
-            f"The disk is full ({error}). Free some space, or move the search folder, and resume."
-        )
+        fix = "Free some space, or move the search folder, and resume."
+        return f"The disk is full ({error}). {fix}"
     return f"The search folder cannot be written ({error}). Mend that, and resume."

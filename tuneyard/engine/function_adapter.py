@@ -95,10 +95,8 @@ class FunctionAdapter(adapters.SelfSavingAdapter):
         return self._winding_up
 
     def no_score(self) -> faults.TrialFault:
-        return faults.TrialFault(
-            f"{name_of(self._code)} ended without a score. Return it, or call "
-            f'tune.report({{"{self._context.worker.metric}": ...}}).'
-        )
+        fix = f'Return it, or call tune.report({{"{self._context.worker.metric}": ...}}).'
+        return faults.TrialFault(f"{name_of(self._code)} ended without a score. {fix}")
 
     def _run(self) -> None:
         try:

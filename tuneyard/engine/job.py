@@ -180,12 +180,11 @@ def trial_code(job: Job) -> tuple[Any, dict[str, Any]]:
 
 def _sees_script(job: Job) -> bool:
     folder = Path(job.spec.code.folder or ".") if job.spec.code.command else Path()
-    try:
+    with suppress(OSError):
         for name in job.script_files:
             (folder / name).open("rb").close()
-    except OSError:
-        return False
-    return os.access(folder, os.R_OK)
+        return os.access(folder, os.R_OK)
+    return False
 
 
 def _sees_drivers_files(job: Job) -> bool:

@@ -65,11 +65,10 @@ def pickled(
 
 def is_stale(value: object) -> bool:
     """Whether it holds a stale reference."""
-    try:
+    with suppress(InputError):
         pickled(value)
-    except InputError:
-        return True
-    return False
+        return False
+    return True
 
 
 def _lifetime(is_actor: bool) -> tuple[str, ...] | None:

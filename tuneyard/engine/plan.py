@@ -194,10 +194,8 @@ def _pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> 
             (scratch / usercode.PICKLED_OBJECTS).write_bytes(pickled(space.objects))
             (target / usercode.PICKLED_SPACE).write_bytes(pickled(space, allow_stale=True))
     except (TypeError, pickle.PicklingError) as error:
-        raise InputError(
-            f"{setup.spec.space} cannot be sent to the workers: {error}. Create that object "
-            "inside it."
-        ) from None
+        problem = f"{setup.spec.space} cannot be sent to the workers: {error}."
+        raise InputError(f"{problem} Create that object inside it.") from None
     return None if is_own else target
 
 
@@ -272,10 +270,8 @@ def _mended_files(plan: Plan, state: SearchState) -> list[str]:
 def _check_continuable(state: SearchState, folder: SearchFolder) -> None:
     instead = f"Start a new search; --restore {folder} carries a network's weights over."
     if (family := state.spec.code.family) and family.decays:
-        raise InputError(
-            f"The learning rate of this search decays to zero at epoch {state.spec.stop}, so "
-            f"--stop cannot be raised. {instead}"
-        )
+        reason = f"The learning rate of this search decays to zero at epoch {state.spec.stop}"
+        raise InputError(f"{reason}, so --stop cannot be raised. {instead}")
     if state.winner and not state.winner.checkpoints:
         raise InputError("Without checkpoints, no trial can go on. Start a new search.")
     if not state.spec.checkpoint_at_end:
@@ -300,10 +296,9 @@ def plan_confirm(
     state = folder.read_state()
     status, spec = search_status(state, running=False), state.spec
     if status != "finished" and not state.confirming:
-        raise InputError(
-            f"{folder} {'has failed' if status == 'failed' else 'was interrupted'}, so its "
-            f"finalists are not known yet. Finish it first:\n  {command('--resume', folder)}"
-        )
+        ending = "has failed" if status == "failed" else "was interrupted"
+        fix = f"Finish it first:\n  {command('--resume', folder)}"
+        raise InputError(f"{folder} {ending}, so its finalists are not known yet. {fix}")
     if spec.pbt:
         raise InputError(
             "A PBT winner comes from a line of trials with changing settings, so its last settings "
@@ -324,10 +319,9 @@ def settle_shortlist(
 ) -> tuple[Shortlist, list[str]]:
     """A flag left out stays as it last was. Neither falls below a finished confirmation's."""
     last, finished = state.shortlist, state.confirmed and state.confirmed.shortlist
-    sizes = {
-        "top": top or (last.top if last else TOP),
-        "seeds": seeds or (last.seeds if last else SEEDS),
-    }
+    top = top or (last.top if last else TOP)
+    seeds = seeds or (last.seeds if last else SEEDS)
+    sizes = {"top": top, "seeds": seeds}
     warnings = []
     for name, size in sizes.items():
         if size < (had := getattr(finished, name, 0)):

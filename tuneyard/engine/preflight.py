@@ -42,7 +42,12 @@ def check_output(job: Job, nodes: Sequence[Node], waiting: Waiting) -> None:
             except ray.exceptions.RayError as error:
                 if node not in live_nodes():
                     continue
-                raise InputError(_cannot_run(node, error)) from None
+                reason = str(error).strip().splitlines()[-1]
+                raise InputError(
+                    f"The node {node.address} cannot run Tuneyard: {reason}\nInstall Tuneyard's "
+                    "libraries on it. If you called ray.init() yourself, pass address= to "
+                    "search() instead, so that Tuneyard's own code is sent to the nodes."
+                ) from None
             if problem:
                 fix = _OWN_CREDENTIALS if isinstance(job.folder, S3Path) else _SHARED_FOLDER
                 text = f"The node {node.address} cannot write to {job.folder}: {problem}\n{fix}"
@@ -82,14 +87,6 @@ def _answer(job: Job, probe: Place, name: str) -> str | None:
     except OSError as error:
         return str(error)
     return None
-
-
-def _cannot_run(node: Node, error: Exception) -> str:
-    return (
-        f"The node {node.address} cannot run Tuneyard: {str(error).strip().splitlines()[-1]}\n"
-        "Install Tuneyard's libraries on it. If you called ray.init() yourself, pass address= to "
-        "search() instead, so that Tuneyard's own code is sent to the nodes."
-    )
 
 
 def _ask_on_gpus(question: Callable[[Job], str | None], job: Job, waiting: Waiting) -> str | None:

@@ -164,9 +164,8 @@ def _trained(statements: list[ast.stmt]) -> Iterator[ast.expr]:
     for call in (node for one in statements for node in ast.walk(one)):
         if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("SearchSpace"):
             yield from call.args[:1]
-            yield from (
-                k.value for k in call.keywords if k.arg in ("trainable", "model", "metrics")
-            )
+            trained = ("trainable", "model", "metrics")
+            yield from (keyword.value for keyword in call.keywords if keyword.arg in trained)
 
 
 def _defined(statement: ast.stmt) -> set[str]:

@@ -167,10 +167,6 @@ def fill_analysis(analysis: Any, filesystem: Any, path: str, frames: dict[str, A
     analysis._trial_dataframes = frames
 
 
-def _skip(*arguments: Any, **options: Any) -> None:
-    """Stands in for a function of Ray's that need not run."""
-
-
 def detected_resources() -> tuple[int, int]:
     """The CPUs and GPUs that `ray.init` would find. A plan needs them before Ray starts."""
     gpus = Nvidia.get_current_node_num_accelerators()
@@ -208,7 +204,7 @@ def starting(dashboard: bool) -> Iterator[None]:
     unused = ["start_log_monitor", *([] if dashboard else ["start_api_server", "start_monitor"])]
     with ExitStack() as stack:
         for name in unused:
-            stack.enter_context(patched(Node, name, _skip))
+            stack.enter_context(patched(Node, name, lambda *arguments, **options: None))
         # They would move `with_parameters`' values into a cluster that ends with the search.
         stack.enter_context(patched(ray_worker, "_post_init_hooks", []))
         # Another search on this machine may hold the usual port, and Ray would wait 3 s for it.

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -54,20 +54,17 @@ class _Unwind(Exception):
     """Leaves Ray's loop through its clean-up, which it runs for an `Exception` only."""
 
 
+@dataclass(eq=False)
 class RayExecutor(Executor):
-    def __init__(
-        self,
-        signals: Signals,
-        warn: Callable[[str], None],
-        during_export: Callable[[SearchState], None],
-    ) -> None:
-        """`during_export` runs in a thread once the last trial has ended, when cores fall idle."""
-        self.signals, self._warn, self.during_export = signals, warn, during_export
-        self._stack = ExitStack()
+    signals: Signals
+    warn: Callable[[str], None]
+    during_export: Callable[[SearchState], None]
+    """Runs in a thread once the last trial has ended, when cores fall idle."""
+    _stack: ExitStack = field(default_factory=ExitStack, init=False)
 
     def prepare(self, plan: Plan, scratch: Path) -> Job:
         self.plan, spec, dry_run = plan, plan.spec, plan.command.dry_run
-        self.cluster = Cluster(spec, scratch, self._stack, self.signals, self._warn)
+        self.cluster = Cluster(spec, scratch, self._stack, self.signals, self.warn)
         job = make_job(self.cluster, plan.folder, plan.space_file, dry_run)
         if job.gpus and spec.code.family and not dry_run:  # A dry run takes no GPU.
             job = check_gpus(self.cluster, job, plan.gpu_backends or [spec.backend])

@@ -39,9 +39,8 @@ def allot(
 ) -> TrialResources:
     """Refuses a trial that no node could hold, which Ray would leave waiting for ever."""
     if spec.gpu and spec.gpu > 1 and spec.gpu % 1:
-        raise InputError(
-            f"--gpu {spec.gpu:g} must be a share of one GPU, or a whole number.", flag="gpu"
-        )
+        text = f"--gpu {spec.gpu:g} must be a share of one GPU, or a whole number."
+        raise InputError(text, flag="gpu")
     gpus = min(1.0, max(node.gpus for node in nodes)) if spec.gpu is None else spec.gpu
     notices: list[str] = []
     if not autoscales:
@@ -54,13 +53,11 @@ def allot(
         size = f"{spec.cpu:g} CPUs and {_count(gpus)}"
         if not fitting:
             raise InputError(f"No node has both {size}. Lower --cpu.", flag="cpu")
-        raise InputError(
-            f"--num_nodes {span} needs a cluster, and this machine is 1 node. Add --address."
-            if local
-            else f"--num_nodes {span} needs {span} nodes with {size} each, but the cluster has "
-            f"{fitting}. Lower --num_nodes, or add nodes.",
-            flag="num_nodes",
-        )
+        need = f"{span} nodes with {size} each, but the cluster has {fitting}"
+        fix = "Lower --num_nodes, or add nodes"
+        if local:
+            need, fix = "a cluster, and this machine is 1 node", "Add --address"
+        raise InputError(f"--num_nodes {span} needs {need}. {fix}.", flag="num_nodes")
     family = spec.code.family
     some_on_cpu = bool(gpus and family and not all(map(family.uses_gpu, extremes(spec.params))))
     given = TrialResources(gpus, 0, notices, span, some_on_cpu)
@@ -73,9 +70,8 @@ def _within_one_node(
     cpus, available = max(node.cpus for node in nodes), max(node.gpus for node in nodes)
     where = "this machine has" if local else "the cluster's largest node has"
     if spec.cpu > cpus:
-        raise InputError(
-            f"--cpu {spec.cpu:g} is more than {where} ({cpus:g}). Lower --cpu.", flag="cpu"
-        )
+        text = f"--cpu {spec.cpu:g} is more than {where} ({cpus:g}). Lower --cpu."
+        raise InputError(text, flag="cpu")
     if gpus <= available:
         return gpus, []
     shortfall = f"--gpu {gpus:g} asks for {gpus:g} per trial, but {where} {_count(available)}."

@@ -99,12 +99,11 @@ class Ledger:
             return {}
         known, until = Versions(), unlisted.wrote_until(self._search)
         for name in unlisted.own_files(self._search, self._read_spec().code, found):
-            if found[name].changed_at > until:
+            size, changed_at = found[name]
+            if changed_at > until:
                 known[name] = []
-            elif exact:
-                known[name] = [_version(self._search, name, found)]
             else:
-                known[name] = [str(found[name].size)]
+                known[name] = [_version(self._search, name, found) if exact else str(size)]
         return known
 
 

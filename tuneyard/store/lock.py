@@ -146,10 +146,8 @@ class Lease:
             if any(at > first_seen.get(name, at) for name, at in rivals.items()):
                 raise Held
             if not first_seen:
-                say(
-                    f"Another process has claimed {self.place.parent}. If it is dead, its lease "
-                    f"ends within {SECONDS:g} seconds."
-                )
+                wait = f"If it is dead, its lease ends within {SECONDS:g} seconds."
+                say(f"Another process has claimed {self.place.parent}. {wait}")
             first_seen |= rivals
             claim.remove()  # Or two that came at once would each take the other for the holder.
             time.sleep(random.uniform(1, 2) * SECONDS / 30)
@@ -170,8 +168,7 @@ class Lease:
             began, gone = _clocks(), self._lapsing() and not self._claim.is_file()
             if not gone:
                 self._claim.write_bytes(b"held\n")
-            if gone or (self._lapsing() and self._has_rival(self._claim)):
-                self._lost = True
+            self._lost = gone or (self._lapsing() and self._has_rival(self._claim))
             self._renewed_at = began
 
     def _has_rival(self, claim: S3Path) -> bool:

@@ -61,10 +61,7 @@ def logging_to(target: Place, echo: bool) -> Iterator[None]:
         tender.start()
         stack.callback(tender.join)
         stack.callback(done.set)
-        if echo:
-            stack.enter_context(copying_output(local, local))
-        else:
-            stack.enter_context(_redirected(file))
+        stack.enter_context(copying_output(local, local) if echo else _redirected(file))
         yield
 
 

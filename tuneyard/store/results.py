@@ -111,11 +111,8 @@ def _texts(trial: Trial) -> dict[str, str]:
     reports = (trial.reports.get(at, {}) for at in (trial.best_epoch or trial.epoch, RETURNED))
     found = {name: one for report in reports for name, one in flatten(report).items()}
     ours = ("trial", "state", "epochs", "best_epoch")
-    return {
-        name: one
-        for name, one in found.items()
-        if isinstance(one, str) and name not in ours and PICKLE not in name
-    }
+    texts = {name: one for name, one in found.items() if isinstance(one, str)}
+    return {name: text for name, text in texts.items() if name not in ours and PICKLE not in name}
 
 
 class Results:
