@@ -157,9 +157,8 @@ def agrees(one: float | None, other: float | None) -> bool:
     """Whether two numbers are the same but for rounding, to two decimals or more."""
     if one is None or other is None:
         return False
-    rounded = (
-        round(a, places) == b for a, b in ((one, other), (other, one)) for places in range(2, 7)
-    )
+    both_ways = (one, other), (other, one)
+    rounded = (round(a, places) == b for a, b in both_ways for places in range(2, 7))
     return math.isclose(one, other, rel_tol=1e-4) or any(rounded)
 
 

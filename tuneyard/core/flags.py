@@ -399,14 +399,13 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def fields(*groups: type[BaseModel]) -> dict[str, Flag]:
     """The flags of these groups, by the name that the user types. Other fields are left out."""
-    return {
-        field.alias or name: replace(
-            cast(Flag, field.json_schema_extra["flag"]), choices=_choices(field.annotation)
-        )
-        for group in groups
-        for name, field in group.model_fields.items()
-        if isinstance(field.json_schema_extra, dict)
-    }
+    found = {}
+    for group in groups:
+        for name, field in group.model_fields.items():
+            if isinstance(field.json_schema_extra, dict):
+                declared = cast(Flag, field.json_schema_extra["flag"])
+                found[field.alias or name] = replace(declared, choices=_choices(field.annotation))
+    return found
 
 
 def _choices(annotation: Any) -> tuple[str, ...]:

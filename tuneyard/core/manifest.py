@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +41,10 @@ def exported_files(best: Path) -> list[str] | None:
 
 def read_manifest(file: Place, if_damaged: str) -> dict[str, Any]:
     """`if_damaged` is the fix to suggest."""
-    try:
+    with suppress(ValueError, KeyError, TypeError):
         manifest = json.loads(file.read_bytes())
         if manifest["format"] > FORMAT:
             raise InputError(f"{file.parent} is from a newer Tuneyard. Upgrade Tuneyard.")
         if isinstance(manifest["kind"], str):
             return manifest
-    except (ValueError, KeyError, TypeError):
-        pass
     raise InputError(f"{file} is damaged. {if_damaged}")

@@ -197,9 +197,8 @@ def calling(module: str, function: str) -> list[str]:
 def command(*arguments: object) -> str:
     """Spelled the way this program was started."""
     script = sys.argv[0] if sys.argv else ""
-    start = (
-        [program("python"), script] if script.endswith("tune_main.py") else [program("tuneyard")]
-    )
+    by_script = script.endswith("tune_main.py")
+    start = [program("python"), script] if by_script else [program("tuneyard")]
     return shlex.join([*start, *map(str, arguments)])
 
 

@@ -128,16 +128,13 @@ class Script:
     def program_files(self) -> list[Path]:
         """Those of its files that hold code or settings. Any other may be one that it writes to."""
         data = set(self._json_data())
+        program = self.folder / self.words[0]
         return [
             file
             for file in self.files()
             if file.suffix.lower() in _SOURCES
             or (is_settings(file) and file not in data)
-            or (
-                file == self.folder / self.words[0]
-                and self.is_inside(file.parent)
-                and not file.is_symlink()
-            )
+            or (file == program and self.is_inside(file.parent) and not file.is_symlink())
         ]
 
     def _json_data(self) -> Iterator[Path]:

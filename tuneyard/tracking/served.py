@@ -98,9 +98,8 @@ def _untype_inputs() -> None:
     MLflow hands a loader no signature, so this finds the one that `load_model` has just read.
     """
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    loading = next(
-        (one for one in frames if one.f_globals.get("__name__") == "mlflow.pyfunc"), None
-    )
+    of_pyfunc = (one for one in frames if one.f_globals.get("__name__") == "mlflow.pyfunc")
+    loading = next(of_pyfunc, None)
     signature = getattr(loading and loading.f_locals.get("model_meta"), "signature", None)
     if signature and signature.inputs and signature.inputs.has_input_names():
         columns = signature.inputs.inputs

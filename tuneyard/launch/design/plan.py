@@ -152,11 +152,10 @@ class DatasetFolders:
         names += [f"{names[-1]}-{number}" for number in range(2, len(self._claims) + 2)]
         folder = next(datasets / free for free in names if datasets / free not in self._claims)
         if folder != plain:
-            why = (
-                f"these rows for another tokenizer or length limit than that of {model.name}"
-                if same_rows
-                else "other rows (the data, its flags or --seed differ)"
-            )
+            if same_rows:
+                why = f"these rows for another tokenizer or length limit than that of {model.name}"
+            else:
+                why = "other rows (the data, its flags or --seed differ)"
             self.notes.append(f"datasets/{name} is for {why}. These go to datasets/{folder.name}.")
         self._claims[folder] = wanted
         return folder
@@ -225,6 +224,7 @@ def plan_design(design: Design, options: Options, output: Place) -> Plan:
 def _check_rows(design: Design, options: Options, sources: SourceCache) -> None:
     """What is quick to check comes first, and what is downloaded last."""
     faults, headings = Faults(design.table), design.headings
+    metric = options.training.get("metric")
     reached = set()
     if options.bucket:
         _check_bucket(options.bucket)
@@ -234,7 +234,9 @@ def _check_rows(design: Design, options: Options, sources: SourceCache) -> None:
                 _check_bucket(row.bucket)
                 reached.add(row.bucket)
         with faults.blaming(row.number, headings["dataset_name"]):
-            _check_metric(options.training.get("metric"), sources.pool(row))
+            names = [f"val_{name}" for name in sources.pool(row).examples.target.metrics]
+            if metric and metric not in names:
+                raise InputError(f'It has no metric "{metric}". {did_you_mean(metric, names)}')
             with faults.blaming(row.number, headings["dataset_size"]):
                 sources.parts(row)
     faults.refuse()
@@ -247,12 +249,6 @@ def _check_rows(design: Design, options: Options, sources: SourceCache) -> None:
 def _check_bucket(bucket: S3Path) -> None:
     bucket.check_bucket()
     (bucket / "datasets").listing()  # This fails if the server or the credentials do.
-
-
-def _check_metric(metric: str | None, pool: Pool) -> None:
-    names = [f"val_{name}" for name in pool.examples.target.metrics]
-    if metric and metric not in names:
-        raise InputError(f'It has no metric "{metric}". {did_you_mean(metric, names)}')
 
 
 def _settings(row: Row, options: Options) -> dict[str, Any]:

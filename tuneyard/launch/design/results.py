@@ -111,12 +111,10 @@ def results_frame(design: Design, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     for outcome in outcomes:
         row = outcome.run.row
         known = {name: getattr(row, name) for name in REQUIRED} | dict(outcome.settings)
-        records.append(
-            {"row": row.number}
-            | {design.headings.get(name, name): value for name, value in known.items()}
-            | {"global_batch_size": outcome.run.flags["batch_size"]}
-            | asdict(outcome.measures)
-        )
+        record: dict[str, Any] = {"row": row.number}
+        record |= {design.headings.get(name, name): value for name, value in known.items()}
+        record["global_batch_size"] = outcome.run.flags["batch_size"]
+        records.append(record | asdict(outcome.measures))
     ours = pd.DataFrame(records).astype({"train_rows": "Int64", "best_epoch": "Int64"})
     given = design.table.frame.reset_index(drop=True)
     columns = {"row": ours["row"]}
@@ -209,11 +207,9 @@ def _figure(outcomes: Sequence[Outcome], across: str) -> Figure:
         domain = [panel * 0.36, panel * 0.36 + 0.28]
         layout[f"xaxis{suffix}"] = axis(across, domain=domain, anchor=f"y{suffix}", type=scale)
         layout[f"xaxis{suffix}"] |= ticks
-        layout[f"yaxis{suffix}"] = axis(
-            title or f"test {' or '.join(sorted(metrics))}",
-            anchor=f"x{suffix}",
-            rangemode="tozero" if title else "normal",
-        )
+        heading = title or f"test {' or '.join(sorted(metrics))}"
+        rangemode = "tozero" if title else "normal"
+        layout[f"yaxis{suffix}"] = axis(heading, anchor=f"x{suffix}", rangemode=rangemode)
         for index, (label, group) in enumerate(groups.items()):
             shared = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}", "legendgroup": str(index)}
             name = ", ".join(escape(trait, 40) for trait in label)

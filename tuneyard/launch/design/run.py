@@ -182,9 +182,8 @@ def _sum_up(outcomes: Sequence[Outcome], output: Place, terminal: Terminal) -> N
     if lost := [each for each in outcomes if each.measures.state != "finished"]:
         lines = [f"Row {o.run.row.number} {o.measures.state}: {o.measures.error}" for o in lost]
         again = "" if all(o.is_final for o in lost) else " The same command tries them again."
-        raise SearchFailed(
-            "\n".join([f"Rows with no result: {len(lost)} of {len(outcomes)}.{again}", *lines])
-        )
+        heading = f"Rows with no result: {len(lost)} of {len(outcomes)}.{again}"
+        raise SearchFailed("\n".join([heading, *lines]))
 
 
 def shown(folder: Place) -> str:
@@ -219,11 +218,8 @@ def print_rows(terminal: Terminal, outcomes: Sequence[Outcome], measured: bool) 
     """The names of data sets and models are shown where they differ, or before anything ran."""
     records = [_cells(outcome, measured) for outcome in outcomes]
     names = ("data", "model")
-    headings = [
-        heading
-        for heading in records[0]
-        if not (measured and heading in names and len({each[heading] for each in records}) == 1)
-    ]
+    hidden = [name for name in names if measured and len({each[name] for each in records}) == 1]
+    headings = [heading for heading in records[0] if heading not in hidden]
     rows = [Row([Cell(each[heading]) for heading in headings], each["state"]) for each in records]
     words = [at for at, heading in enumerate(headings) if heading in (*names, "state")]
     terminal.draw(drawn(Table(headings, rows, words)))

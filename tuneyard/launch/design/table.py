@@ -158,10 +158,8 @@ class Design:
             if name in FLAG_NAMES or close:
                 is_flag = name in FLAG_NAMES
                 hint = f"--{name} is a flag." if is_flag else f'Did you mean "{close[0]}"?'
-                warnings.append(
-                    f'The column "{column}" sets nothing, and is only carried into the results. '
-                    + hint
-                )
+                said = f'The column "{column}" sets nothing, and is only carried into the results.'
+                warnings.append(f"{said} {hint}")
         return warnings
 
 

@@ -152,10 +152,8 @@ def head(name: str, hosts: int, invitation: S3Path, signals: Signals) -> Iterato
             with signals.held():
                 ray.init(f"{own}:{port}", logging_level=logging.ERROR, log_to_driver=False)
             signals.check()
-            _wait_for(
-                lambda: sum(node["Alive"] for node in ray.nodes()) >= hosts,
-                f"Not all {hosts} hosts joined the cluster",
-            )
+            failure = f"Not all {hosts} hosts joined the cluster"
+            _wait_for(lambda: sum(node["Alive"] for node in ray.nodes()) >= hosts, failure)
         finally:
             invitation.remove()
         print(f"All {hosts} hosts have joined the cluster.")
@@ -165,9 +163,8 @@ def head(name: str, hosts: int, invitation: S3Path, signals: Signals) -> Iterato
 def join(name: str, invitation: S3Path) -> None:
     """Keeps this host in the cluster for as long as the head is there."""
     own = address_of(name)
-    found = _wait_for(
-        lambda: read_invitation(invitation), "The first host did not start the cluster"
-    )
+    failure = "The first host did not start the cluster"
+    found = _wait_for(lambda: read_invitation(invitation), failure)
     host, port = found["host"], found["port"]
     with _node(own, found["token"], [f"--address={host}:{port}"]) as is_alive:
         print(f"Joined the cluster at {host}:{port}.")

@@ -176,12 +176,8 @@ def _given(name: str, flags: Mapping[str, Any], params: Collection[str] = ()) ->
 
 
 def _new_record(job: SageMakerFlags, subject: str, region: str) -> JobRecord:
-    return JobRecord(
-        name=job.job_name or settings.unique_name(subject),
-        subject=job.job_name or subject,
-        region=region,
-        flags=job,
-    )
+    name = job.job_name or settings.unique_name(subject)
+    return JobRecord(name=name, subject=job.job_name or subject, region=region, flags=job)
 
 
 def _inherited(job: SageMakerFlags, earlier: JobRecord) -> SageMakerFlags:

@@ -76,11 +76,9 @@ def needed_libraries(
         ours["jax"].extras.add("cuda13")
     # Each framework is a large download, and torch's CUDA libraries would overwrite TensorFlow's.
     # The image's own is not pinned, or pip would replace the build that matches the image's CUDA.
-    lines = [
-        str(one) if name == in_image else _pinned(one) or str(one)
-        for name, one in ours.items()
-        if name not in optional - used
-    ]
+    needed = {name: one for name, one in ours.items() if name not in optional - used}
+    pins = {name: _pinned(one) for name, one in needed.items() if name != in_image}
+    lines = [pins.get(name) or str(one) for name, one in needed.items()]
     reads_hubs = family and "hub" in family.data_flags.model_fields
     if reads_hubs and (modelscope := _pinned(Requirement("modelscope-hub"))):
         lines.append(modelscope)
@@ -173,11 +171,8 @@ def _files_in(folder: Path, flag: str) -> list[Path]:
     """Of a model, only what is loaded. Its folder often holds the weights in three formats."""
     if _ON_THE_HUB.get(flag) == "model":
         return small_files(folder) + (weight_files(folder) if flag != "preprocessor" else [])
-    return [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
-    ]
+    inside = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    return [folder / path for path in inside if not any(p.startswith(".") for p in path.parts)]
 
 
 def check_public(data: Mapping[str, Any]) -> None:

@@ -139,10 +139,8 @@ def prepare(
     print_plan(terminal, replace(plan, warnings=warnings), resources, scratch)
     terminal.say("Job", "bold")
     terminal.say(f"  {record.name} in {record.region}, as {role_arn}")
-    terminal.say(
-        f"  {count} x {job.instance_type}, {'spot' if job.spot else 'on demand'}, for at most "
-        f"{job.max_hours:g} h"
-    )
+    pricing = "spot" if job.spot else "on demand"
+    terminal.say(f"  {count} x {job.instance_type}, {pricing}, for at most {job.max_hours:g} h")
     if libraries.for_user:
         terminal.say(f"  For your code it installs {', '.join(libraries.for_user)}")
 

@@ -120,10 +120,8 @@ def check(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> None:
         )
     search_folder(job, search_flags.get("output"), "job")
     if job.instance_type not in (known := aws.instance_types()):
-        raise InputError(
-            f'SageMaker trains on no "{job.instance_type}". '
-            + did_you_mean(job.instance_type, dict.fromkeys([*OFFERED, *known]))
-        )
+        fix = did_you_mean(job.instance_type, dict.fromkeys([*OFFERED, *known]))
+        raise InputError(f'SageMaker trains on no "{job.instance_type}". {fix}')
     instance_count(job, search_flags.get("num_nodes"))
     if job.job_name is not None and not aws.allows("TrainingJobName", job.job_name):
         raise InputError(

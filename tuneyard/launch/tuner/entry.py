@@ -202,9 +202,8 @@ def run(
         **fields_of(tune.TuneConfig),
     )
     failures = tune.FailureConfig(max_failures, fail_fast)
-    where = tune.RunConfig(
-        checkpoint_config=kept, failure_config=failures, **fields_of(tune.RunConfig)
-    )
+    nested = {"checkpoint_config": kept, "failure_config": failures}
+    where = tune.RunConfig(**nested, **fields_of(tune.RunConfig))
     trainable = run_or_experiment
     if resources_per_trial and callable(trainable):
         # `with_resources` would mark the user's own function, for later runs too.

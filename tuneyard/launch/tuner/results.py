@@ -154,11 +154,9 @@ class TrialView:
         # A search that has asked for no limit of Ray's lists the latest checkpoint too.
         count = retention.count if retention and self._spec.keep >= NO_LIMIT else None
         found = [SimpleNamespace(checkpoint=one, metrics=self.result(at)) for one, at in self.kept]
-        manager = {
-            "latest_checkpoint_result": self.latest_checkpoint_result,
-            "best_checkpoint_results": found[-(count or 0) :],
-        }
-        return SimpleNamespace(checkpoint_manager=SimpleNamespace(**manager))
+        latest, best = self.latest_checkpoint_result, found[-(count or 0) :]
+        manager = SimpleNamespace(latest_checkpoint_result=latest, best_checkpoint_results=best)
+        return SimpleNamespace(checkpoint_manager=manager)
 
     def get_pickled_error(self) -> Exception | None:
         text = self.trial.error
@@ -222,9 +220,7 @@ class Analysis(tune.ExperimentAnalysis):
         if scored := [one.trial.excess for one in among.trials if one.trial.can_win]:
             nearest = min(scored)
             among.trials = [one for one in among.trials if one.trial.excess <= nearest]
-        return tune.ExperimentAnalysis.get_best_trial(
-            among, metric, mode, scope, filter_nan_and_inf
-        )
+        return super(Analysis, among).get_best_trial(metric, mode, scope, filter_nan_and_inf)
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -108,8 +108,7 @@ class Optuna(Searcher):
         config = self._config(nested)
         if self._space.define:
             config.update({name: to_json(name, one) for name, one in flatten(nested).items()})
-        noted = ray_compat.settings_of(self.search)["ot_trials"][trial_id].user_attrs
-        config.note(noted)
+        config.note(ray_compat.settings_of(self.search)["ot_trials"][trial_id].user_attrs)
         return config
 
     def tell(self, number: int, result: dict[str, Any] | None) -> None:

@@ -191,9 +191,8 @@ class _Translation:
             return self._storable(plain, path)
         value = value.item() if getattr(value, "shape", None) == () else value
         finite = not isinstance(value, float) or math.isfinite(value)
-        if value is None or (type(value) in (str, int, float, bool) and finite):
-            return value
-        if isinstance(value, sample.Domain):
+        is_scalar = value is None or (type(value) in (str, int, float, bool) and finite)
+        if is_scalar or isinstance(value, sample.Domain):
             return value
         label = getattr(value, "__name__", type(value).__name__)
         if isinstance(value, tuple | float) and " at 0x" not in repr(value):
@@ -263,9 +262,8 @@ class _Translation:
             space.define = Define(given, flatten(space.params))
         elif not steered:
             ray_compat.set_points(searcher, points)
-            searcher.set_search_properties(
-                self._flags["metric"], self._flags["mode"], drawable(space)
-            )
+            metric, mode = self._flags["metric"], self._flags["mode"]
+            searcher.set_search_properties(metric, mode, drawable(space))
         sampler = type(settings["sampler"]).__name__ if settings["sampler"] else "TPESampler"
         self._flags["sampler"] = _SAMPLERS.get(sampler, "tpe")
         self._flags |= {} if settings["seed"] is None else {"seed": settings["seed"]}
