@@ -112,9 +112,7 @@ class KerasFamily(ModelFamily):
             return None
         table = TableData.read(data)
         n_inputs = table.encoder.n_numbers + len(table.encoder.cardinalities)
-        weights = max(
-            sum((a + 1) * b for a, b in pairwise([n_inputs, *widths, table.encoder.n_outputs]))
-            for widths in layers.values
-        )
+        networks = ([n_inputs, *widths, table.encoder.n_outputs] for widths in layers.values)
+        weights = max(sum((a + 1) * b for a, b in pairwise(sizes)) for sizes in networks)
         rows = devices.largest_batch(params, self.defaults, len(table.train))
         return devices.too_small(weights, rows, "rows")

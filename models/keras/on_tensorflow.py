@@ -100,8 +100,7 @@ class TensorFlowEpoch:
 
     def __init__(self, step: Step, strategy: tf.distribute.Strategy | None, xla: bool) -> None:
         self.step, self._strategy = step, strategy
-        shapes = step.inputs
-        inputs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in shapes.items()}
+        inputs = {name: tf.TensorSpec(x.shape, x.dtype) for name, x in step.inputs.items()}
         targets = tf.TensorSpec([None, step.encoder.n_outputs])
         if step.encoder.task == "classification":
             targets = tf.TensorSpec([None], tf.int32)
@@ -140,17 +139,14 @@ def _epoch(
         rows = tf.gather(batches, index) if xla else batches[index, :n_real]
         real = tf.range(tf.size(rows)) < n_real
         wanted = tf.gather(targets, rows)
-        loss, outputs = learn(
-            {name: tf.gather(x, rows) for name, x in inputs.items()},
-            wanted,
-            tf.cast(real, tf.float32) / tf.cast(n_real, tf.float32),
-        )
+        given = {name: tf.gather(x, rows) for name, x in inputs.items()}
+        shares = tf.cast(real, tf.float32) / tf.cast(n_real, tf.float32)
+        loss, outputs = learn(given, wanted, shares)
         loss, hits = step.totals(loss, outputs, wanted, real)
         return index + 1, total_loss + loss, total_hits + hits
 
-    loop = tf.while_loop(
-        lambda index, *_: index < n_batches, batch, (0, 0.0, 0), parallel_iterations=1
-    )
+    start = (0, 0.0, 0)
+    loop = tf.while_loop(lambda index, *_: index < n_batches, batch, start, parallel_iterations=1)
     return loop[1:]
 
 
@@ -208,11 +204,8 @@ def _mirrored(step: Step, strategy: tf.distribute.Strategy) -> Callable[..., tup
             device = context.replica_id_in_sync_group
             count = tf.maximum(counts[device], 1)
             rows = tf.minimum(starts[device], n_rows - 1) + tf.range(count)
-            return (
-                {name: tf.gather(x, rows) for name, x in inputs.items()},
-                tf.gather(targets, rows),
-                tf.fill([count], 1 / tf.cast(count, tf.float32)),
-            )
+            given = {name: tf.gather(x, rows) for name, x in inputs.items()}
+            return given, tf.gather(targets, rows), tf.fill([count], 1 / tf.cast(count, tf.float32))
 
         parts = strategy.experimental_distribute_values_from_function(part)
         try:

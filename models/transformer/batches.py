@@ -46,12 +46,10 @@ class Rows:
 
     def __init__(self, sequences: Sequences, task: Task, device: torch.device) -> None:
         self.lengths, self.device, self._task = sequences.lengths, device, task
-        self._ids, self._types, self._lengths, self._offsets = (
-            torch.as_tensor(array, device=device)
-            for array in (sequences.ids, sequences.types, sequences.lengths, sequences.offsets)
-        )
-        words = np.where(sequences.word_starts, sequences.word_numbers, FILLER)
-        self._words = torch.as_tensor(words, device=device)
+        on_device = partial(torch.as_tensor, device=device)
+        self._ids, self._types = on_device(sequences.ids), on_device(sequences.types)
+        self._lengths, self._offsets = on_device(sequences.lengths), on_device(sequences.offsets)
+        self._words = on_device(np.where(sequences.word_starts, sequences.word_numbers, FILLER))
         self._per_word = task.target.per_word
         answers = int(sequences.word_starts.sum()) if self._per_word else len(sequences)
         self.logits = torch.zeros((answers + 1, task.target.n_outputs), device=device)

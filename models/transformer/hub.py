@@ -68,14 +68,10 @@ def push(best: Path, repo: str, private: bool = True) -> str:
             # An earlier winner's tokenizer or code would be loaded with this one's weights.
             earlier = {file.rfilename for file in there.siblings or ()}
             stale = filter(UNLISTED_EXPORT.fullmatch, earlier - files.keys())
-            api.create_commit(
-                created.repo_id,
-                [
-                    *(CommitOperationAdd(name, content) for name, content in files.items()),
-                    *map(CommitOperationDelete, stale if MANIFEST in earlier else ()),
-                ],
-                commit_message=f"Upload trial {about['trial']}, epoch {about['epoch']}",
-            )
+            added = [CommitOperationAdd(name, content) for name, content in files.items()]
+            deleted = map(CommitOperationDelete, stale if MANIFEST in earlier else ())
+            message = f"Upload trial {about['trial']}, epoch {about['epoch']}"
+            api.create_commit(created.repo_id, [*added, *deleted], commit_message=message)
     except TuneyardError:
         raise
     except Exception as error:  # The hub's client passes on its HTTP library's errors too.
@@ -143,8 +139,6 @@ def _quoted(names: list[str]) -> str:
 
 
 def _table(title: str, values: dict[str, Any]) -> str:
-    rows = [
-        f"| `{name}` | {f'{value:.4g}' if isinstance(value, float) else value} |"
-        for name, value in values.items()
-    ]
+    texts = (f"{value:.4g}" if isinstance(value, float) else value for value in values.values())
+    rows = [f"| `{name}` | {text} |" for name, text in zip(values, texts, strict=True)]
     return "\n".join([f"## {title}\n", "| Name | Value |", "|---|---|", *rows]) if rows else ""

@@ -32,12 +32,8 @@ def adapt(network: nn.Module, rank: int) -> nn.Module:
     body = network.base_model
     linear = {layer for layer in body.modules() if isinstance(layer, nn.Linear | Conv1D)}
     head = [n for n, part in network.named_children() if part is not body and [*part.parameters()]]
-    config = LoraConfig(
-        r=rank,
-        lora_alpha=rank,
-        target_modules=[name for name, layer in network.named_modules() if layer in linear],
-        modules_to_save=head,
-    )
+    adapted = [name for name, layer in network.named_modules() if layer in linear]
+    config = LoraConfig(r=rank, lora_alpha=rank, target_modules=adapted, modules_to_save=head)
     with warnings.catch_warnings(action="ignore"):  # That it has noticed GPT-2's transposed layers.
         return get_peft_model(network, config)
 

@@ -230,10 +230,8 @@ class Weights:
         config = copy.deepcopy(network.config)
         config.architectures = [type(lora.unwrapped(network)).__name__]
         adapters = lora.is_adapted(network)
-        tensors = {
-            name: tensor.detach().to("cpu", copy=copied).contiguous()
-            for name, tensor in _own_tensors(network, adapters).items()
-        }
+        own = _own_tensors(network, adapters)
+        tensors = {name: x.detach().to("cpu", copy=copied).contiguous() for name, x in own.items()}
         return cls(tensors, config, settings, ADAPTERS_FILE if adapters else WEIGHTS_FILE)
 
     def write(self, folder: Path, prepared: Path) -> None:

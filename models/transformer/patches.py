@@ -35,10 +35,8 @@ def skip_unread_tokens(network: nn.Module, probe: dict[str, Tensor]) -> None:
         except (RuntimeError, IndexError, TypeError, ValueError):
             actual = torch.empty(0)
     # A head that starts at zero would give the same logits whatever it read.
-    same = actual.shape == expected.shape and bool(
-        (actual - expected).abs().max() < 1e-4 * expected.abs().max()
-    )
-    if not same:
+    tolerance = 1e-4 * expected.abs().max()
+    if not (actual.shape == expected.shape and (actual - expected).abs().max() < tolerance):
         hook.remove()
 
 

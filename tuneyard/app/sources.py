@@ -107,9 +107,8 @@ def search_hub(kind: Literal["models", "datasets"], words: str) -> list[str] | N
         with suppress(Exception):
             endpoint = os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/")
             query = {"search": words, "sort": "downloads", "limit": "20"}
-            answer = utils.get_session().get(
-                f"{endpoint}/api/{kind}", params=query, timeout=_HUB_SECONDS
-            )
+            url = f"{endpoint}/api/{kind}"
+            answer = utils.get_session().get(url, params=query, timeout=_HUB_SECONDS)
             found.append([str(entry["id"]) for entry in answer.raise_for_status().json()])
 
     # In a thread, since no timeout covers the look-up of a host's name.

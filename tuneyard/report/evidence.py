@@ -17,11 +17,8 @@ def on_ranked_metric(state: SearchState, split: str) -> tuple[float, dict[str, f
     ours = winner.best_score if split == "val" else (export.test or {}).get(name)
     if blend := export.ensemble:
         ours = (blend.metrics if split == "val" else blend.test or {}).get(name)
-    theirs = [
-        (baseline, score)
-        for baseline, splits in export.baselines.items()
-        if (score := splits.get(split, {}).get(name)) is not None
-    ]
+    scores = {one: splits.get(split, {}).get(name) for one, splits in export.baselines.items()}
+    theirs = [(baseline, score) for baseline, score in scores.items() if score is not None]
     theirs.sort(key=lambda named: state.objective.cost(named[1]))
     return None if ours is None else (ours, dict(theirs))
 
@@ -108,9 +105,8 @@ def baseline_standing(state: SearchState) -> list[str]:
         return []
     how = "ahead of" if lead[0] > 0 else "behind" if lead[1] < 0 else "too close to tell from"
     kind = f"{LEVEL:.0%} interval" if split == "test" else "as these rows chose it, a wide interval"
-    return [
-        f"On the {rows}, it is {how} the {name} baseline (lead in {metric}: {kind} {span(lead)})."
-    ]
+    detail = f"lead in {metric}: {kind} {span(lead)}"
+    return [f"On the {rows}, it is {how} the {name} baseline ({detail})."]
 
 
 def tested(state: SearchState) -> tuple[str, float | None, tuple[float, float] | None] | None:
@@ -151,11 +147,9 @@ def baselines_that_win(state: SearchState) -> list[str]:
             wins = state.objective.improves(theirs, ours) and not by_luck
             if wins or (split == "val" and theirs == ours):
                 unbeaten.append((split, name))
-                said.append(
-                    f"On the {rows} rows, the {name} baseline "
-                    f"{'matches' if theirs == ours else 'beats'} the winner: "
-                    f"{metric} {number(theirs)} against {number(ours)}."
-                )
+                verb = "matches" if theirs == ours else "beats"
+                scores = f"{metric} {number(theirs)} against {number(ours)}"
+                said.append(f"On the {rows} rows, the {name} baseline {verb} the winner: {scores}.")
     return [*said, _what_to_try(state.spec, unbeaten)] if said else []
 
 

@@ -99,11 +99,8 @@ class Progress:
         trials = workload(state)[0] if state.confirming else list(state.trials.values())
         if self._told is None:
             self._told = {t.key: (t.ending, t.epoch) for t in trials if t.run < len(state.runs)}
-        news = [
-            _outcome(state, trial)
-            for trial in trials
-            if trial.ending and self._told.get(trial.key) != (trial.ending, trial.epoch)
-        ]
+        untold = [t for t in trials if self._told.get(t.key) != (t.ending, t.epoch)]
+        news = [_outcome(state, trial) for trial in untold if trial.ending]
         if news or time.monotonic() - self._told_at >= _QUIET:
             self._told = {trial.key: (trial.ending, trial.epoch) for trial in trials}
             self._told_at = time.monotonic()

@@ -70,11 +70,8 @@ def lineage(state: SearchState) -> list[tuple[Trial, range]]:
         return []
     line = state.ancestry(winner)
     ends = [*(child.inherited for child in line[1:]), winner.best_epoch]
-    return [
-        (trial, range(trial.inherited + 1, end + 1))
-        for trial, end in zip(line, ends, strict=True)
-        if end > trial.inherited
-    ]
+    added = (range(trial.inherited + 1, end + 1) for trial, end in zip(line, ends, strict=True))
+    return [(trial, epochs) for trial, epochs in zip(line, added, strict=True) if epochs]
 
 
 @dataclass

@@ -195,10 +195,8 @@ def _favoured_end(name: str, domain: Domain, best: Trial, ranked: list[Trial]) -
     leaders = min(50, max(5, len(ranked) // 5), len(ranked) // 3)
     leaning = statistics.median(distances[:leaders]) <= _LEANING
     # A setting further in that did as well shows that there is nothing to gain out there.
-    matched = any(
-        trial.best_score == best.best_score and distance > _LEANING
-        for trial, distance in zip(ranked, distances, strict=True)
-    )
+    inner = [one for one, distance in zip(ranked, distances, strict=True) if distance > _LEANING]
+    matched = any(trial.best_score == best.best_score for trial in inner)
     return upper if at_edge and leaning and not matched else None
 
 

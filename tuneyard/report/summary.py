@@ -105,11 +105,10 @@ def _print_results(
     if confirmation := read_confirmation(state):
         _print_confirmation(terminal, state, confirmation)
     if winner := state.winner:
-        terminal.say(
-            f"\n{'Winner' if status == 'finished' else 'Best so far'}: {winner.name} at "
-            f"epoch {winner.best_epoch}, {state.spec.metric} {number(winner.best_score)}",
-            "bold yellow" if evidence.guessing(state) else "bold green",
-        )
+        title = "Winner" if status == "finished" else "Best so far"
+        score = f"{state.spec.metric} {number(winner.best_score)}"
+        style = "bold yellow" if evidence.guessing(state) else "bold green"
+        terminal.say(f"\n{title}: {winner.name} at epoch {winner.best_epoch}, {score}", style)
         terminal.say("  " + state.spec.show_config(winner.config, winner.config))
         for sentence in [*verdict.ancestry(state), *verdict.exported_model(state)]:
             terminal.say(sentence)
@@ -123,9 +122,8 @@ def _print_results(
 def drawn(content: tables.Table) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for at, heading in enumerate(content.headings):
-        table.add_column(
-            plain(heading), justify="left" if at in content.words else "right", overflow="fold"
-        )
+        is_words = at in content.words
+        table.add_column(plain(heading), justify="left" if is_words else "right", overflow="fold")
     for row in content.rows:
         cells = (plain(cell.text, "bold" if cell.best else "") for cell in row.cells)
         table.add_row(*cells, style=_STYLES.get(row.style))

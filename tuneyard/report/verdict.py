@@ -91,11 +91,9 @@ def exported_model(state: SearchState) -> list[str]:
         return []
     if blend:
         members = ", ".join(f"{one.trial} ({one.weight:.0%})" for one in blend.members)
-        said.append(
-            f"best/ is an ensemble of trials {members}, with {spec.metric} "
-            f"{number(blend.metrics[spec.metric])}. {winner.name.capitalize()} alone has "
-            f"{number(winner.best_score)}."
-        )
+        score = f"{spec.metric} {number(blend.metrics[spec.metric])}"
+        alone = f"{winner.name.capitalize()} alone has {number(winner.best_score)}"
+        said.append(f"best/ is an ensemble of trials {members}, with {score}. {alone}.")
     elif spec.ensemble > 1:
         said.append(f"No ensemble beat {winner.name}, so best/ holds it alone.")
     if (refitted := state.export.refitted or []) and spec.refits_on_test_rows:

@@ -84,9 +84,8 @@ def _preview(form: Form, offer: SpaceOptions) -> Table | None:
     harmless = source == "data" and sources.is_harmless(name)
     if not harmless and st.session_state.get("may_read") != read:
         with st.container(horizontal=True, vertical_alignment="center"):
-            st.button(
-                "Read its columns", on_click=st.session_state.update, args=[{"may_read": read}]
-            )
+            consent = {"may_read": read}
+            st.button("Read its columns", on_click=st.session_state.update, args=[consent])
             pickled = sources.is_pickle(name)
             note("Reading a pickle runs the code in it." if pickled else "This may download it.")
         return None

@@ -125,9 +125,8 @@ def _logs(search: Search, review: Review) -> None:
     first = None if search.launch else first_failure(review.state) or next(iter(trials), None)
     name = f"log-{search.pulse.folder}"
     st.session_state.setdefault(name, first.name.capitalize() if first else _WHOLE_SEARCH)
-    chosen = st.selectbox(
-        "Output of", [_WHOLE_SEARCH, *keys], key=name, width=240, filter_mode=None
-    )
+    choices = [_WHOLE_SEARCH, *keys]
+    chosen = st.selectbox("Output of", choices, key=name, width=240, filter_mode=None)
     if chosen == _WHOLE_SEARCH:
         _log(search)
         return
