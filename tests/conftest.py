@@ -20,8 +20,14 @@ SITE = Path(__file__).parent / "support" / "site"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SITE)]))
 runpy.run_path(str(SITE / "sitecustomize.py"))
 
-LONG_FILES = ("test_kills.py", "test_jobs.py", "test_serving.py", "test_contract.py")
-"""They run first, so that pytest's two processes end together."""
+LONG_FILES = (
+    "test_kills.py",
+    "test_jobs.py",
+    "test_pages.py",
+    "test_serving.py",
+    "test_backends.py",
+)
+"""They run first, so that pytest's processes end together."""
 
 
 def pytest_collection_modifyitems(items):
