@@ -30,7 +30,7 @@ class GatedSearch:
         deadline = time.monotonic() + 180
         while not condition():
             assert self.process.poll() is None and time.monotonic() < deadline, self.said()
-            time.sleep(0.05)
+            time.sleep(0.25)  # A condition may read a whole search from S3.
 
     def finish(self, expect=0):
         self._log.with_suffix(".gate").unlink()
