@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tuneyard.core.declaring import checked
 from tuneyard.core.family import Prepared
-from tuneyard.core.flags import TextFlags, checked
+from tuneyard.core.flags import TextFlags
 from tuneyard.data.leaks import found_flags
 from tuneyard.data.targets import check_class_flags
 from tuneyard.data.text import pretrained, task, tokenise

@@ -133,6 +133,13 @@ class Sequences:
         """For each token, the position of its word among all words."""
         return np.cumsum(self.word_starts) - 1
 
+    @cached_property
+    def answers(self) -> np.ndarray:
+        """How many answers each sequence has: one, unless single tokens are answered."""
+        if not len(self.word_starts):
+            return np.ones(len(self), np.int64)
+        return np.add.reduceat(self.word_starts, self.offsets, dtype=np.int64)
+
     def write(self, path: Path) -> None:
         np.savez(path, too_long=self.too_long, **{name: getattr(self, name) for name in _ARRAYS})
 

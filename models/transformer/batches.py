@@ -51,8 +51,8 @@ class Rows:
         self._lengths, self._offsets = on_device(sequences.lengths), on_device(sequences.offsets)
         self._words = on_device(np.where(sequences.word_starts, sequences.word_numbers, FILLER))
         self._per_word = task.target.per_word
-        answers = int(sequences.word_starts.sum()) if self._per_word else len(sequences)
-        self.logits = torch.zeros((answers + 1, task.target.n_outputs), device=device)
+        self.answers = sequences.answers
+        self.logits = torch.zeros((self.answers.sum() + 1, task.target.n_outputs), device=device)
         """Where scoring leaves its results. The extra last row takes those of FILLER."""
 
     def batch(self, numbers: np.ndarray) -> Batch:

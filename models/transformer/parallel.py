@@ -98,14 +98,6 @@ class ParallelTrainer(TransformerTrainer):
         self._untrained: tuple[Config, int, int] | None = None
         """What `start` was given, until the first epoch."""
 
-    def _use(self, folder: Path) -> None:
-        super()._use(folder)
-        sequences = self._data.train.sequences
-        self._answers = np.ones(len(sequences), np.int64)
-        if self._data.target.per_word:
-            words = np.append(0, sequences.word_numbers + 1)
-            self._answers = words[sequences.offsets + sequences.lengths] - words[sequences.offsets]
-
     def join(self, store: distributed.Store, host: str) -> None:
         """Every rank calls it once, before the first trial. The others reach this one at `host`."""
         if interface := _interface_of(host):
@@ -184,7 +176,7 @@ class ParallelTrainer(TransformerTrainer):
         assert self._parallel is not None
         lengths = self._train.lengths
         # The exchange takes the mean over ranks.
-        weight = self._optimizer.loss_scale * self._n_ranks / int(self._answers[rows].sum())
+        weight = self._optimizer.loss_scale * self._n_ranks / int(self._train.answers[rows].sum())
         own = rows[self._rank :: self._n_ranks]
         totals = torch.zeros(2, device=self._device)
         self._optimizer.zero_grad()

@@ -74,7 +74,7 @@ class TransformerTrainer(Trainer):
         if not (self._graphs and self._graphs.reusable and config["lora"] == self._config["lora"]):
             self._release()
         self._config, self._seed, self._epochs = config, seed, epochs
-        self._seed_torch(epoch=0)
+        self._seed_torch(0)
         folder, resets = base / PRETRAINED_FOLDER, self._training.resets_pooler
         built = network.build(self.worker.model, config, folder, self._task, self._device, resets)
         if adapts := config["lora"] and not self.worker.model:
@@ -142,22 +142,28 @@ class TransformerTrainer(Trainer):
         else:
             self._optimizer = Optimizer(self.network, decay, self._units, fp16, self.packs_words)
 
-    def _seed_torch(self, epoch: int) -> np.random.Generator:
-        random = np.random.default_rng([self._seed % 2**64, epoch])
+    def _seed_torch(self, *position: int) -> np.random.Generator:
+        random = np.random.default_rng([self._seed % 2**64, *position])
         torch.manual_seed(int(random.integers(2**63)))
         return random
 
     def train_epoch(self, epoch: int, progress: family.Progress | None = None) -> Scores:
-        random = self._seed_torch(epoch)
+        stretches = self.worker.evaluations
+        epochs_done, stretch = divmod(epoch - 1, stretches)
+        random = self._seed_torch(epochs_done + 1)
         order = batches.training_order(self._train.lengths, self._config["batch_size"], random)
         steps, optimizer = self._epochs * len(order), self._optimizer
+        first, last = (-(-at * len(order) // stretches) for at in (stretch, stretch + 1))
+        first_step, order = epochs_done * len(order) + first, order[first:last]
+        if stretch:  # Its dropout must not repeat that of the epoch's first stretch.
+            random = self._seed_torch(epochs_done + 1, stretch)
         self.network.train(self._training.dropout or self.worker.model is not None)
         replay = self._graphs and self._graphs.replayer(self._training_work(), order)
         self._totals.zero_()
         noise = self._dropout_source(random)
         with nullcontext() if self._on_gpu else patches.fast_cpu(noise):
             for done, rows in enumerate(order):
-                factor = rate_factor((epoch - 1) * len(order) + done, steps, self._config["warmup"])
+                factor = rate_factor(first_step + done, steps, self._config["warmup"])
                 optimizer.rate.fill_(self._lr * factor)
                 if replay:
                     replay(rows)
@@ -173,7 +179,10 @@ class TransformerTrainer(Trainer):
         if optimizer.diverged:
             return dict.fromkeys(names, math.nan)
         totals = self._epoch_totals(self._totals)
-        loss, accuracy = (totals / len(self._data.truth)).tolist()
+        answers = sum(int(self._train.answers[rows].sum()) for rows in order)
+        if not order:  # A batch is longer than a stretch, and this one had none.
+            names = [name for name in names if name not in ("loss", "mean_accuracy")]
+        loss, accuracy = (totals / answers).tolist()
         if "rows_per_second" in names and not self._has_scored:
             self._val_logits()  # Untimed, since a first pass captures graphs or compiles kernels.
             self._has_scored = True
@@ -321,8 +330,9 @@ class TransformerTrainer(Trainer):
         """The trial again, on one device and with the latest rows. None if it diverges."""
         again = TransformerTrainer(self.worker, refits=True)
         again.start(trial.config, trial.seed, self._epochs)
-        losses = [again.train_epoch(epoch)["loss"] for epoch in range(1, trial.epoch + 1)]
-        return again if math.isfinite(losses[-1]) else None
+        for epoch in range(1, trial.epoch + 1):
+            again.train_epoch(epoch)
+        return None if again._optimizer.diverged else again
 
     def _export_checked(self, folder: Path, task: Task) -> None:
         for folds in (True, False):  # A model may go on after its last linear layer.

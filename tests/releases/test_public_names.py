@@ -21,6 +21,7 @@ sep sheet split stop strict_resources subset_name target task test time_budget t
 trust_remote_code val val_first_sequence val_label val_second_sequence
 class_weight cv ensemble label_smoothing positive refit sample_weight test_size threshold val_size
 constraint plateau target_score warm_start register tensorboard rank
+eval_every prompt response messages
 """
 COMMAND_FLAGS = {
     "script": "",

@@ -8,8 +8,9 @@ from ray import tune
 
 from tuneyard.app import settings
 from tuneyard.app.settings import FLAGS, MORE, ON, SCRIPT, SPACE, Problems, Settings, reporting
+from tuneyard.core.declaring import fields
 from tuneyard.core.domains import Choice, Domain
-from tuneyard.core.flags import COMMON_FLAGS, fields
+from tuneyard.core.flags import COMMON_FLAGS
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3
 from tuneyard.decisions.state import SearchState

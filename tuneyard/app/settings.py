@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tuneyard.app.sources import is_pickle
+from tuneyard.core.declaring import checked, fields
 from tuneyard.core.domains import Choice, Domain, Range, is_number, show
-from tuneyard.core.flags import COMMON_FLAGS, COMMON_GROUPS, checked, fields
+from tuneyard.core.flags import COMMON_FLAGS, COMMON_GROUPS
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.engine.plan import new_folder

@@ -12,7 +12,8 @@ from typing import Literal
 
 import numpy as np
 
-from tuneyard.core.flags import TextFlags, checked
+from tuneyard.core.declaring import checked
+from tuneyard.core.flags import TextFlags
 from tuneyard.data.reading import Table, read_chunks
 from tuneyard.data.reading.source import PACKED_ENDINGS, locate
 from tuneyard.data.text.conll import read_sentences

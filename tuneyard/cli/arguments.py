@@ -11,7 +11,8 @@ from pydantic import create_model
 from rich.padding import Padding
 from rich.table import Table
 
-from tuneyard.core.flags import SECTIONS, Flag, Flags, checked, fields, unknown_flag
+from tuneyard.core.declaring import Flag, Flags, checked, fields, unknown_flag
+from tuneyard.core.flags import SECTIONS
 from tuneyard.core.process import command
 from tuneyard.errors import InputError
 from tuneyard.report.terminal import Terminal, plain

@@ -5,8 +5,9 @@ from typing import Any
 
 from tuneyard.cli.arguments import Command
 from tuneyard.cli.outputs import check_predictions_output
+from tuneyard.core.declaring import checked, fields, flag
 from tuneyard.core.family import publisher
-from tuneyard.core.flags import ReadFlags, checked, fields, flag
+from tuneyard.core.flags import ReadFlags
 from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.core.registry import families, family_named
 from tuneyard.core.s3 import is_s3, place

@@ -4,7 +4,7 @@ import json
 
 from tuneyard.cli.arguments import Command
 from tuneyard.cli.outputs import check_output
-from tuneyard.core.flags import flag
+from tuneyard.core.declaring import flag
 from tuneyard.core.s3 import place
 from tuneyard.errors import InputError, SearchFailed, did_you_mean
 from tuneyard.report.comparison import Comparison

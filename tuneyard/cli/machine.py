@@ -4,7 +4,7 @@ import importlib.util
 import json
 
 from tuneyard.cli.arguments import Command
-from tuneyard.core.flags import flag
+from tuneyard.core.declaring import flag
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.terminal import Terminal, counted
 

@@ -6,8 +6,9 @@ from typing import Any
 import tuneyard
 from tuneyard.cli.arguments import COMMANDS, Command, expect_at_most
 from tuneyard.cli.folders import named_folder
+from tuneyard.core.declaring import fields, flag
 from tuneyard.core.domains import show, show_condition
-from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS, SourceFlags, fields, flag
+from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS, SourceFlags
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.launch.design.options import DesignFlags

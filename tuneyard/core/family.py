@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Config = dict[str, Any]
 Scores = dict[str, float]
 Fit = dict[str, Any]
-"""A confusion matrix or some residuals, as JSON. `data/metrics.py` makes them for the report."""
+"""A confusion matrix, some residuals or sample answers, as JSON for the report."""
 
 Intervals = dict[str, tuple[float, float]]
 """A confidence interval for each metric."""
@@ -76,6 +76,10 @@ class Prepared:
     values just read. It is needed if `fingerprint` covers a file's bytes and not its reading."""
     wants_refit: bool = False
     """Whether the split keeps the latest rows from the trials, so that the export needs a refit."""
+    eval_every: int = 0
+    """The `--eval_every` that suits these rows."""
+    only_if: Mapping[str, dict[str, list[Any]]] = field(default_factory=dict)
+    """Conditions on hyperparameters, besides the space's own."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,8 @@ class WorkerContext:
     refit: bool = False
     costs: bool = False
     """Whether each epoch also reports the model's size and prediction time."""
+    evaluations: int = 1
+    """How many equal stretches an epoch has under `--eval_every`. Each ends with a score."""
     cache: Path | None = None
     """A folder, yet to be made, that this node's workers share until the run ends."""
 
@@ -172,6 +178,8 @@ class Evaluation(BaseModel):
 
     test: StoredScores | None = None
     """The winner's, also where an ensemble was exported."""
+    val: StoredScores | None = None
+    """The winner's validation scores that were too slow to compute for each epoch."""
     baselines: dict[str, dict[str, StoredScores]] = {}
     """By baseline, and then by `val` or `test`."""
     fit: Fit | None = None
@@ -209,6 +217,7 @@ class Trainer(ABC):
     def train_epoch(self, epoch: int, progress: Progress | None = None) -> Scores:
         """Trains epoch number `epoch`, counted from 1, then scores the validation rows.
 
+        Under `--eval_every` it trains one stretch, and `epoch` counts those from the trial's start.
         Weights that have diverged give NaN scores, not an exception.
         """
 
@@ -324,6 +333,9 @@ class ModelFamily(Protocol):
     """The values of `--backend`. A search that names none was trained by the first."""
     decays: bool = False
     """Whether the learning rate reaches zero at the last epoch, so that `stop` cannot be raised."""
+    first_rung: float = 0
+    """Under `--eval_every`, the share of a trial after which its score says enough to prune it.
+    With 0, the family cannot be scored inside an epoch."""
     spans_nodes: bool = False
     """Whether one trial can train on several nodes."""
     blends: bool = False
@@ -344,6 +356,10 @@ class ModelFamily(Protocol):
     @abstractmethod
     def prepare(self, flags: Any, seed: int, folder: Path, restore: Path | None) -> Prepared:
         """Checks the data and writes it into `folder`. `flags` is an instance of `data_flags`."""
+
+    def for_space(self, prepared: Prepared, params: Mapping[str, Domain]) -> Prepared:
+        """Changes the `ranges` and `only_if` that depend on a new search's hyperparameters."""
+        return prepared
 
     def trainer_class(self) -> type[Trainer]:
         self.use_backend(None)

@@ -1,30 +1,15 @@
 """Every flag, with its type, its help and its rules. `--help` and the form are derived."""
 
-import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, cast, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, field_validator
 
+from tuneyard.core.declaring import Flags, Joined, Names, fields, flag, label, split_commas
 from tuneyard.errors import InputError, did_you_mean
-
-
-def _split_commas(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return [str(part) for part in value] if isinstance(value, list | tuple) else value
-
-
-def _join_commas(value: Any) -> Any:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-
-
-Names = Annotated[list[str], BeforeValidator(_split_commas)]
-Joined = Annotated[str, BeforeValidator(_join_commas)]
 
 COSTS = ("parameters", "predict_ms")
 """What built-in models measure of themselves, if an objective or a limit names one of them."""
@@ -57,58 +42,10 @@ class Limit(NamedTuple):
         return max(0, beyond) / (abs(self.bound) or 1)
 
 
-@dataclass(frozen=True)
-class Flag:
-    """What is declared of a flag, besides its type."""
-
-    default: Any
-    help: str
-    label: str = ""
-    """The title of its box in a form, where its name would not do."""
-    unset: str = ""
-    """What leaving it out means, where the default would not say."""
-    limit: bool = False
-    """Whether it ends a search, which a resume can extend by raising it."""
-    file: bool = False
-    """Whether it names rows, which may have moved by the time of a resume."""
-    needs: str = ""
-    """The attribute that the `ModelFamily` must have for it to mean anything."""
-    not_with: Literal["debug", "pbt", None] = None
-    """The way of running under which it would have no effect."""
-    harmless: Any = None
-    """A value that asks for nothing, and so conflicts with nothing. For numbers, the largest."""
-    choices: tuple[str, ...] = ()
-    """Its values, if its type lists them all."""
-
-    @property
-    def shown_default(self) -> str:
-        if self.unset or self.default in (None, "") or self.default is False:
-            return self.unset
-        return "none" if self.default == [] else str(self.default)
-
-    def asks_for_something(self, value: Any) -> bool:
-        if isinstance(self.harmless, int):
-            return (value or 0) > self.harmless
-        return bool(value) and value != self.harmless
-
-
-def flag(default: Any, help: str, label: str = "", unset: str = "", **rules: Any) -> Any:
-    """Declares a field of `Flags`. `rules` are the rest of `Flag`, or pydantic's, such as `gt`."""
-    own = {name: rules.pop(name) for name in Flag.__annotations__ if name in rules}
-    declared: Any = Flag(default, help, label, unset, **own)
-    return Field(default, json_schema_extra={"flag": declared}, **rules)
-
-
 _file = partial(flag, None, file=True)
 _limit = partial(flag, limit=True)
 _how_many = partial(flag, None, not_with="debug", harmless=1)
 """A number of GPUs, nodes or trials at once. `--debug` allows one at most."""
-
-
-class Flags(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, validate_by_name=True
-    )
 
 
 class ReadFlags(Flags):
@@ -269,6 +206,14 @@ class SearchFlags(Flags):
     grace_period: int = flag(
         1, "Epochs before ASHA first judges a trial, or per PBT round.", unset=_PRESET, gt=0
     )
+    eval_every: int | None = flag(
+        None,
+        "Score, save and prune every N rows. 0: only at an epoch's end.",
+        "Rows between scores",
+        "chosen for the data",
+        needs="first_rung",
+        ge=0,
+    )
     reduction_factor: int = flag(3, "ASHA keeps one trial in N at each rung.", ge=2)
     metric: Joined = flag(
         "", "The metric to rank by, or several for a Pareto front: A,B.", "Rank by"
@@ -301,7 +246,7 @@ class SearchFlags(Flags):
     @field_validator("mode")
     @classmethod
     def _are_modes(cls, value: str) -> str:
-        for mode in (modes := _split_commas(value)):
+        for mode in (modes := split_commas(value)):
             if mode not in ("min", "max"):
                 raise InputError(f'--mode cannot be "{mode}". {did_you_mean(mode, ["min", "max"])}')
         return ",".join(modes)
@@ -394,31 +339,6 @@ class CommandFlags(Flags):
     debug: bool = flag(False, "Run trials one at a time in this process, for prints and debuggers.")
 
 
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def fields(*groups: type[BaseModel]) -> dict[str, Flag]:
-    """The flags of these groups, by the name that the user types. Other fields are left out."""
-    found = {}
-    for group in groups:
-        for name, field in group.model_fields.items():
-            if isinstance(field.json_schema_extra, dict):
-                declared = cast(Flag, field.json_schema_extra["flag"])
-                found[field.alias or name] = replace(declared, choices=_choices(field.annotation))
-    return found
-
-
-def _choices(annotation: Any) -> tuple[str, ...]:
-    kinds = [kind for kind in get_args(annotation) if kind is not type(None)]
-    if get_origin(annotation) is Literal:
-        return tuple(kinds)
-    return _choices(kinds[0]) if len(kinds) == 1 else ()
-
-
-def label(name: str, declared: Flag | None) -> str:
-    return (declared and declared.label) or name.replace("_", " ").capitalize()
-
-
 SECTIONS: dict[str, list[type[Flags]]] = {
     "Search": [SearchFlags],
     "Running": [CommandFlags, RunFlags],
@@ -439,28 +359,3 @@ def ruled_out(flags: Mapping[str, Any], way: str) -> list[str]:
     """Those of the flags that ask for something which this way of running cannot give."""
     useless = {name: one for name, one in COMMON_FLAGS.items() if one.not_with == way}
     return [name for name, one in useless.items() if one.asks_for_something(flags.get(name))]
-
-
-def checked(group: type[Model], values: Mapping[str, Any]) -> Model:
-    """Validates values as flags, and words any complaint for the person who typed them."""
-    known = fields(group)
-    for name, value in values.items():
-        if name not in known:
-            raise unknown_flag(name, known)
-        if isinstance(value, bool) and not isinstance(known[name].default, bool):
-            raise InputError(f"--{name} needs a value. {known[name].help}")
-    try:
-        return group.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name, given = str(problem["loc"][0]), str(problem["input"])
-        rule = problem["msg"].replace("Input should", "It should").split(", unable to")[0]
-        choices = re.findall(r"'(\w+)'", rule)
-        fix = did_you_mean(given, choices) if problem["type"] == "literal_error" else f"{rule}."
-        raise InputError(f'--{name} cannot be "{given}". {fix}') from None
-
-
-def unknown_flag(name: str, valid: Iterable[str]) -> InputError:
-    close = difflib.get_close_matches(name, list(valid), n=1)
-    fix = f"Did you mean --{close[0]}?" if close else "--help lists the flags."
-    return InputError(f"There is no flag --{name} here. {fix}", name)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from tuneyard.core.declaring import fields
 from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, identity, is_number
-from tuneyard.core.flags import RunFlags, SearchFlags, fields
+from tuneyard.core.flags import RunFlags, SearchFlags
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
 from tuneyard.decisions.records import Shortlist

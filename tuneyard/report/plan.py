@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from tuneyard.core.declaring import fields
 from tuneyard.core.domains import show_condition
-from tuneyard.core.flags import fields
 from tuneyard.decisions.records import Shortlist
 from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of

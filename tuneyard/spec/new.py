@@ -46,6 +46,7 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
     prepared = prepare_data(family, spec, scratch, weights)
     if family and prepared:
         prepared = _with_own_metrics(space, family, prepared, scratch / "data")
+        prepared = family.for_space(prepared, spec.params)
         spec = _with_data(spec, family, prepared)
         usual = {name: default for name, (_, default, _) in prepared.ranges.items()} | usual
     elif space.metrics:
@@ -104,6 +105,7 @@ def _with_data(spec: SearchSpec, family: ModelFamily, prepared: Prepared) -> Sea
             params.setdefault(name, Choice(values=[default]) if spec.sampler == "grid" else domain)
     return spec.changed(
         params=params,
+        only_if={**prepared.only_if, **spec.only_if},
         data=spec.data | prepared.settled,
         fingerprint=prepared.fingerprint,
         rows=prepared.rows,

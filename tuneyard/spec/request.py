@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tuneyard.core.declaring import Flags, checked, fields, unknown_flag
 from tuneyard.core.family import ModelFamily, family_of
-from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS, Flags, checked, fields, unknown_flag
+from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.core.s3 import is_s3
 from tuneyard.core.scratch import cache_folder
@@ -31,6 +32,7 @@ _LACKING = {
     "spans_nodes": "spreads one transformer trial over several nodes, which {} cannot do. Leave it "
     "out: with --address, different trials still use every node.",
     "backends": "chooses what runs a Keras model, and {} trains none. Leave it out.",
+    "first_rung": "is for transformers, and {} trains none. Leave it out.",
     "blends": "is for models of tables, and {} trains none.",
     "predictor_class": "needs a model that predicts, and {} is your own code.",
 }

@@ -8,7 +8,8 @@ from tuneyard.app import sources
 from tuneyard.app.offer import SpaceOptions
 from tuneyard.app.settings import FLAGS, reporting
 from tuneyard.app.views.widgets import Form, literal, note, table
-from tuneyard.core.flags import ReadFlags, fields
+from tuneyard.core.declaring import fields
+from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import locate
 from tuneyard.spec.request import sort_flags

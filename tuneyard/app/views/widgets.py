@@ -13,7 +13,7 @@ from streamlit.delta_generator import DeltaGenerator
 
 from tuneyard.app.guard import HOST
 from tuneyard.app.settings import FLAGS, SPACE, Problems, holds_secret
-from tuneyard.core.flags import label as label_of
+from tuneyard.core.declaring import label as label_of
 from tuneyard.report.plotting import CONFIG, Chart
 from tuneyard.report.tables import Table
 

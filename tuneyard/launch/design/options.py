@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tuneyard.core.flags import COMMON_FLAGS, Flags, TextFlags, checked, flag, unknown_flag
+from tuneyard.core.declaring import Flags, checked, flag, unknown_flag
+from tuneyard.core.flags import COMMON_FLAGS, TextFlags
 from tuneyard.core.s3 import S3Path
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags, s3_address, split_flags

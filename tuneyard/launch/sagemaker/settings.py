@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.flags import Flags, checked, flag, unknown_flag
+from tuneyard.core.declaring import Flags, checked, flag, unknown_flag
 from tuneyard.core.process import environment
 from tuneyard.core.s3 import S3Path, endpoint_variables, is_s3, place
 from tuneyard.engine.resources import Node, TrialResources, allot
