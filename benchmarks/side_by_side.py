@@ -1,9 +1,10 @@
 """Times whole commands, from start to exit: Tuneyard and its peers, in turn, on two cores.
 
-python benchmarks/side_by_side.py [keras] [text] [--only NAME ...]
+python benchmarks/side_by_side.py [keras] [text] [generate] [--only NAME ...]
 """
 
 import argparse
+import json
 import os
 
 import workloads
@@ -19,6 +20,24 @@ TEXT_GRID = [
     *("--lr", "[5e-5,1e-4,2e-4,4e-4]", "--batch_size", "32", "--stop", "2"),
     *("--warmup", "0", "--weight_decay", "0"),  # Trainer's defaults.
 ]
+WRITER = "distilbert/distilgpt2"
+LORA_GRID = {"lr": [3e-4, 6e-4, 1.2e-3, 2.4e-3], "lora": [8, 32]}
+
+
+def writing(model):
+    """The commands that tune LoRA on this model."""
+    ours = [
+        *(TUNE_MAIN, "generate", *ROWS, "--prompt", "mr", "--response", "ref"),
+        *("--model_name_or_path", model, "--lr", LORA_GRID["lr"], "--lora", LORA_GRID["lora"]),
+        *("--lora_alpha", 32, "--batch_size", 8, "--stop", 1, "--warmup", 0),  # As the peer trains.
+    ]
+    return {
+        "tuneyard": [*ours, "--sampler", "grid"],
+        "unpruned": [*ours, "--schedule", "grid"],
+        "sft-trainer": [PEERS / "sft_trainer.py", "--model", model, "--grid", json.dumps(LORA_GRID)],
+    }
+
+
 WORK = {
     "keras": (
         workloads.write_table,
@@ -37,8 +56,9 @@ WORK = {
             "trainer-fast": [PEERS / "hf_trainer.py", "fast"],
         },
     ),
+    "generate": (workloads.write_responses, writing(WRITER)),
 }
-LIBRARIES = "ray optuna keras-tuner tensorflow jax keras mlflow torch transformers accelerate"
+LIBRARIES = "ray optuna keras-tuner tensorflow jax keras mlflow torch transformers accelerate trl"
 
 
 def main():
@@ -53,8 +73,8 @@ def main():
     print(versions(LIBRARIES))
     for work in given.work or WORK:
         write_rows, commands = WORK[work]
-        if work == "text":
-            workloads.download_model()
+        if work != "keras":
+            workloads.download_model(WRITER if work == "generate" else None)
         ours = None
         for name, command in commands.items():
             if name in (given.only or commands):
@@ -63,7 +83,7 @@ def main():
                 ours = seconds if name == "tuneyard" else ours
                 ratio = f"{seconds / ours:5.1f}x" if ours else ""
                 print(
-                    f"{work:6} {name:13} {seconds:6.1f} s  score {score:.4f}  {ratio}", flush=True
+                    f"{work:8} {name:13} {seconds:6.1f} s  score {score:.4f}  {ratio}", flush=True
                 )
 
 

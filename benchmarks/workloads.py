@@ -32,6 +32,14 @@ def write_text(folder):
         rows[rows["category"].isin(classes)].to_csv(folder / f"{name}.csv", index=False)
 
 
+def write_responses(folder, train_rows=1024):
+    """Rows of E2E. An eighth as many validate, and are from its test file."""
+    sizes = {"train": ("devset", train_rows), "val": ("testset_w_refs", train_rows // 8)}
+    for name, (source, size) in sizes.items():
+        rows = pd.read_csv(public(f"e2e/{source}.csv")).sample(size, random_state=0)
+        rows.to_csv(folder / f"{name}.csv", index=False)
+
+
 def download_model(name=None):
     """Ahead of the clock, or the first command would pay for it."""
     from transformers import AutoModel, AutoTokenizer
