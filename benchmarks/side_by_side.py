@@ -34,7 +34,13 @@ def writing(model):
     return {
         "tuneyard": [*ours, "--sampler", "grid"],
         "unpruned": [*ours, "--schedule", "grid"],
-        "sft-trainer": [PEERS / "sft_trainer.py", "--model", model, "--grid", json.dumps(LORA_GRID)],
+        "sft-trainer": [
+            PEERS / "sft_trainer.py",
+            "--model",
+            model,
+            "--grid",
+            json.dumps(LORA_GRID),
+        ],
     }
 
 

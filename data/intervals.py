@@ -28,7 +28,7 @@ _TINY = 1e-12
 _Curve = Callable[[np.ndarray], np.ndarray]
 _PLAIN: tuple[_Curve, _Curve] = (np.positive, np.positive)
 _BY_CLASS = ("f1", "macro_f1", "auc", "average_precision", "balanced_accuracy")
-_SHARES = ("accuracy", "micro_f1", *_BY_CLASS)
+_SHARES = ("accuracy", "micro_f1", "exact_match", *_BY_CLASS)
 _SCALES: dict[str, tuple[_Curve, _Curve]] = {
     **dict.fromkeys(["loss", "rmse", "mae"], (lambda x: np.log(x.clip(_TINY)), np.exp)),
     **dict.fromkeys(

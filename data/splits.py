@@ -1,10 +1,11 @@
 """Which rows of --data train, validate and test: in one split, or in folds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from tuneyard.core.flags import SourceFlags
 from tuneyard.data.cells import as_text
@@ -60,6 +61,11 @@ class Rule:
                 "cannot place it. Fill it in or remove the row."
             )
         return cls(kind, column, keys)
+
+    def together(self, codes: np.ndarray) -> Self:
+        """Also keeps the rows of each code together, with the first or the earliest of them."""
+        keys = pd.Series(self.keys).groupby(codes).transform("min").to_numpy()
+        return replace(self, keys=keys, copies=len(codes) - len(np.unique(codes)))
 
     def keys_of(self, rows: np.ndarray, parts: int) -> np.ndarray:
         """The keys of these rows, which are to be divided into `parts`."""

@@ -108,17 +108,19 @@ class Target(BaseModel):
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> Fit | None:
         """The report's picture of how finite outputs meet the truth, if there is one."""
 
-    @abstractmethod
+    # A written text has none of the next three.
+
     def constant(self, truth: np.ndarray, weights: Weights = None) -> np.ndarray:
         """The outputs that the trivial baseline gives every row, from the training rows."""
+        raise NotImplementedError
 
-    @abstractmethod
     def blend(self, outputs: Sequence[np.ndarray], weights: Sequence[float] | None) -> np.ndarray:
         """The outputs of an ensemble, from those of its members."""
+        raise NotImplementedError
 
-    @abstractmethod
     def natural(self, outputs: np.ndarray) -> np.ndarray:
         """Probabilities, or numbers in their own units."""
+        raise NotImplementedError
 
     def decode(
         self, outputs: np.ndarray, index: pd.Index | None = None, probabilities: bool = False

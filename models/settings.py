@@ -24,6 +24,10 @@ class Settings:
         """Those of both. A name that is in both raises `TypeError`."""
         return Settings(**self._declared, **other._declared)
 
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        changed = {name: (default, self._declared[name][1]) for name, default in defaults.items()}
+        return Settings(**self._declared | changed)
+
     def check(self, name: str, value: Any) -> Any:
         if name not in self._declared:
             hint = did_you_mean(name, self._declared)

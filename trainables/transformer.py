@@ -2,7 +2,7 @@
 
 from tuneyard.core.family import Config, Scores, Trainer, TrialContext
 from tuneyard.models.devices import device_count
-from tuneyard.models.transformer.family import TaggerFamily, TransformerFamily
+from tuneyard.models.transformer.family import TaggerFamily, TransformerFamily, WriterFamily
 from tuneyard.trainables.base import ModelTrainable
 from tuneyard.trainables.worker_group import WorkerGroup, shared_group
 
@@ -32,3 +32,9 @@ class TaggerTrainable(TransformerTrainable):
     """Fine-tunes a pretrained model to give each word a tag."""
 
     model_family = TaggerFamily()
+
+
+class WriterTrainable(TransformerTrainable):
+    """Fine-tunes a causal or sequence-to-sequence model to write a response."""
+
+    model_family = WriterFamily()

@@ -29,9 +29,11 @@ def own_host(worker: WorkerContext) -> str:
 
 
 def rank_trainer(worker: WorkerContext, rank: int) -> "ParallelTrainer":
+    from tuneyard.data.text.task import Task
     from tuneyard.models.transformer.parallel import ParallelTrainer
+    from tuneyard.models.transformer.writing.trainer import ParallelWriter
 
-    return ParallelTrainer(worker, rank)
+    return (ParallelWriter if Task.read(worker.data).writing else ParallelTrainer)(worker, rank)
 
 
 class RankWorker:

@@ -23,8 +23,11 @@ PAIR_NAMES = [
     *[("question", "sentence"), ("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b")],
 ]
 LABEL_NAMES = ("label", "labels", "gold_label", "category", "class", "target", "score")
+RESPONSE_NAMES = ("response", "completion", "answer", "output")
 ID_NAMES = ("id", "idx", "index", "unnamed_1", "unnamed: 0")
 PROSE_WORDS = 3
+_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
+_TO_GENERATE = "To train a model that writes, use the generate space"
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9]++""")
 _ARRAY = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s++|(?=\])))++\]")
 
@@ -43,18 +46,18 @@ def choose_columns(
     if second and (tags or not first):
         problem = "has no meaning for tags" if tags else "needs --first_sequence too"
         raise InputError(f"--second_sequence {problem}.", flag="second_sequence")
-    named = {"first_sequence": first, "second_sequence": second}
-    inputs = [table.column(name, flag) for flag, name in named.items() if name]
+    given = {"first_sequence": first, "second_sequence": second}
+    inputs = [table.column(name, flag) for flag, name in given.items() if name]
     target = table.column(label, "label") if label else None
     free = [name for name in table.frame.columns if name not in [*inputs, target]]
     inputs = inputs or (guess_words(free) if tags else _guess_texts(table, free))
     if not inputs:
-        raise _unclear(table, "words" if tags else "text", "first_sequence")
+        raise unclear(table, "words" if tags else "text", "first_sequence")
     if target is None:
         rest = [name for name in free if name not in inputs and fold(name) not in ID_NAMES]
-        candidates = rest if len(rest) == 1 else _named(rest, TAG_NAMES if tags else LABEL_NAMES)
+        candidates = rest if len(rest) == 1 else named(rest, TAG_NAMES if tags else LABEL_NAMES)
         if len(candidates) != 1:
-            raise _unclear(table, "tags" if tags else "labels", "label")
+            raise unclear(table, "tags" if tags else "labels", "label")
         target = candidates[0]
     if len({*inputs, target}) <= len(inputs):
         raise InputError(
@@ -85,33 +88,71 @@ def matching_columns(
 
 
 def guess_words(columns: list[str]) -> list[str]:
-    named = columns if len(columns) == 1 else _named(columns, WORD_NAMES)
-    return named if len(named) == 1 else []
+    found = columns if len(columns) == 1 else named(columns, WORD_NAMES)
+    return found if len(found) == 1 else []
 
 
 def _guess_texts(table: Table, columns: list[str]) -> list[str]:
     for pair in PAIR_NAMES:
-        found = [name for part in pair for name in _named(columns, [part])]
+        found = [name for part in pair for name in named(columns, [part])]
         if len(found) == 2:
             return found
-    spaces = {name: as_text(spread(table.frame[name])).str.count(r"\s+").mean() for name in columns}
-    prose = [name for name in columns if spaces[name] + 1 >= PROSE_WORDS]
-    for candidates in (_named(columns, TEXT_NAMES), prose, columns):
+    for candidates in (named(columns, TEXT_NAMES), _prose(table, columns), columns):
         if len(candidates) == 1:
             return candidates
     return []
 
 
-def _named(columns: list[str], names: Iterable[str]) -> list[str]:
+def _prose(table: Table, columns: list[str]) -> list[str]:
+    spaces = {name: as_text(spread(table.frame[name])).str.count(r"\s+").mean() for name in columns}
+    return [name for name in columns if spaces[name] + 1 >= PROSE_WORDS]
+
+
+def named(columns: list[str], names: Iterable[str]) -> list[str]:
     return [column for column in columns if fold(column) in names]
 
 
-def _unclear(table: Table, role: str, flag: str) -> InputError:
+def unclear(table: Table, role: str, flag: str) -> InputError:
     return InputError(
         f"It is not clear which column of {table.name} holds the {role}. Name it with --{flag}. "
         f"The columns are: {', '.join(table.frame.columns[:20])}.",
         flag=flag,
     )
+
+
+def chat_columns(table: Table) -> list[str]:
+    """The columns whose first filled cell is a list of messages, or its text."""
+    firsts = {name: cells.dropna()[:1] for name, cells in table.frame.items()}
+    return [name for name, first in firsts.items() if any(_CHAT.match(str(x)) for x in first)]
+
+
+def refuse_responses(table: Table, columns: Columns | None) -> None:
+    """Refuses what `generate` is for. `columns` is None if it is not clear which they are."""
+    if chats := [name for name in chat_columns(table) if not columns or name in columns.inputs]:
+        raise InputError(
+            f'"{chats[0]}" in {table.name} holds chats. {_TO_GENERATE}: --messages {chats[0]}.'
+        )
+    names = [columns.label] if columns else list(table.frame)
+    written = [name for name in names if _is_written(name, table.frame[name])]
+    others = [name for name in names if fold(name) not in ID_NAMES]
+    is_all_prose = len(_prose(table, others)) == len(others) > 1
+    if written and (columns or named(written, RESPONSE_NAMES) or is_all_prose):
+        response = (named(written, RESPONSE_NAMES) or written)[-1]
+        raise InputError(
+            f'"{response}" in {table.name} holds texts that mostly differ, not labels. '
+            f"{_TO_GENERATE}: --prompt COL --response {response}. To classify, name the columns "
+            "with --first_sequence and --label, and insist with --task if need be.",
+            flag="label",
+        )
+
+
+def _is_written(name: str, cells: pd.Series) -> bool:
+    """Whether most cells differ, and they are sentences or go by a response's name."""
+    texts = spread(cells).dropna().map(str)
+    if texts.str.match(r"\s*(\[|[-+]?[\d.,]+\s*$)").mean() > 0.5:  # Lists or numbers.
+        return False
+    is_prose = texts.str.count(r"\s+").mean() + 1 >= PROSE_WORDS
+    return texts.nunique() > len(texts) / 2 and (is_prose or fold(name) in RESPONSE_NAMES)
 
 
 def texts_of(cells: pd.Series, where: Callable[[int], str]) -> list[str]:

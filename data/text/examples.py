@@ -8,8 +8,9 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from tuneyard.core.flags import FoundSplit, TextFlags
+from tuneyard.core.flags import FoundSplit, GenerateFlags, PretrainedFlags, TextFlags
 from tuneyard.data.cells import Spelling
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.labels import clean_labels
@@ -18,9 +19,10 @@ from tuneyard.data.names import label_key, listed, plain_name
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import Rule, split_rule, split_table
 from tuneyard.data.text import multilabel
+from tuneyard.data.text.chats import joined_prompts, read_responses
 from tuneyard.data.text.sources import Rows, Sources, read_sources
-from tuneyard.data.text.targets import TARGETS, Kind, TextTarget
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.targets import TextTarget
+from tuneyard.data.text.task import TARGETS, Kind, Task
 from tuneyard.errors import InputError, about_flag, did_you_mean
 
 MOST_GRADES = 20
@@ -165,13 +167,13 @@ class Examples:
         return self.target.encode(rows.label_cells)
 
     def check_learnable(self) -> None:
-        rows = self.sources.train
+        rows, flag = self.sources.train, "response" if self.target.writes else "label"
         if not np.ptp(self.targets(rows), axis=0).any():
             raise InputError(
                 f'"{rows.columns.label}" is the same in all {len(rows):,} training rows of '
-                f"{rows.table.name}, so there is nothing to learn. Check --label and "
+                f"{rows.table.name}, so there is nothing to learn. Check --{flag} and "
                 "--dataset_size.",
-                flag="label",
+                flag=flag,
             )
 
     def fingerprint(self) -> str:
@@ -180,13 +182,16 @@ class Examples:
         answers = [self.targets(rows).tolist() for rows in stems.values()]
         return hashlib.sha256(json.dumps([inputs, answers, self.labels]).encode()).hexdigest()
 
-    def split(self, flags: TextFlags, seed: int) -> "Examples":
+    def split(self, flags: PretrainedFlags, seed: int) -> "Examples":
         """Holds out the parts that have no source of their own."""
         sources, train = self.sources, self.sources.train
         classes = self.targets(train) if self.target.one_class_per_row else None
         found, rule = None, Rule.given(train.table, flags)
         if flags.split == "auto" and not sources.val:
             found, rule = choose_split(self._labelled(), seed, flags.found_split)
+        if self.target.writes:  # A prompt's other responses would give the answer away.
+            prompts = [" ".join(one.casefold().split()) for one in joined_prompts(train.inputs())]
+            rule = rule.together(pd.factorize(np.array(prompts, object))[0])
         # A data set's own splits count as --val and --test.
         given = {"val": dict.fromkeys(sources.val, "") or None, "test": sources.test and "given"}
         split = split_table(train.table, flags.model_copy(update=given), rule, seed, classes)
@@ -221,9 +226,14 @@ class Examples:
         return Labelled(ColumnReader(rows.table), [texts], values, probe, unused)
 
 
-def read_examples(flags: TextFlags, tags: bool, restored: Task | None = None) -> Examples:
+def read_examples(
+    flags: TextFlags | GenerateFlags, tags: bool, restored: Task | None = None
+) -> Examples:
     """The rows that the flags point to, with their labels checked. They are not split yet."""
     split_rule(flags.split)
+    if isinstance(flags, GenerateFlags):
+        sources, are_chats = read_responses(flags, restored)
+        return Examples("chat" if are_chats else "response", [], sources)
     sources = read_sources(flags, tags, restored)
     kind = _kind(flags, sources, restored)
     if kind == "number":

@@ -1,7 +1,8 @@
 """Checks a text search's data and model, and writes out all that its workers need."""
 
+import math
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from tuneyard.core.declaring import checked
 from tuneyard.core.family import Prepared
-from tuneyard.core.flags import TextFlags
+from tuneyard.core.flags import GenerateFlags, PretrainedFlags, TextFlags
 from tuneyard.data.leaks import found_flags
 from tuneyard.data.targets import check_class_flags
 from tuneyard.data.text import pretrained, task, tokenise
@@ -19,7 +20,7 @@ from tuneyard.data.text.pretrained import RATE_FACTORS
 from tuneyard.data.text.sources import Rows, Sources
 from tuneyard.data.text.staged import Staged, read_staged
 from tuneyard.data.text.targets import TextTarget
-from tuneyard.data.text.task import Part, Task, TextData, Training, tokens_file
+from tuneyard.data.text.task import Part, Sequences, Task, TextData, Training, tokens_file
 from tuneyard.data.text.tokenise import Facts, Request
 from tuneyard.errors import InputError
 
@@ -27,20 +28,29 @@ LABEL_SMOOTHING = 0.1
 _MODEL = "model_name_or_path"
 # Short texts such as "Thanks!" repeat by chance.
 HARMLESS_REPEATS = 0.05
+STRETCH_TOKENS = 1_000_000
+"""An epoch with more tokens is scored in stretches. MiniLM takes ten minutes for them on a core."""
+WRITING_STRETCHES, MOST_STRETCHES = 4, 8
 
 
 def prepare_text(
-    flags: TextFlags, seed: int, folder: Path, restore: Path | None = None, tags: bool = False
+    flags: TextFlags | GenerateFlags,
+    seed: int,
+    folder: Path,
+    restore: Path | None = None,
+    tags: bool = False,
 ) -> Prepared:
     """Fills the empty `folder` for `TextData`. With `tags`, each word has an answer."""
     restored = task.restored_task(restore, flags, tags) if restore else None
-    staged = None if tags else read_staged(flags, restored)
+    staged = None if tags or isinstance(flags, GenerateFlags) else read_staged(flags, restored)
     whole = staged.examples if staged else read_examples(flags, tags, restored)
     examples = whole if staged else whole.split(flags, seed)
     examples.check_learnable()
     parts, stems = examples.sources, examples.sources.stems()
     inputs = {stem: rows.inputs() for stem, rows in stems.items()}
-    if restored and len(restored.inputs) != len(parts.train.columns.inputs):
+    if writes := examples.target.writes:
+        inputs = {stem: [*inputs[stem], rows.labels()] for stem, rows in stems.items()}
+    elif restored and len(restored.inputs) != len(parts.train.columns.inputs):
         wanted = "a pair of texts" if len(restored.inputs) == 2 else "one text"
         raise InputError(
             f"The model of --restore takes {wanted}. Check --first_sequence and --second_sequence."
@@ -48,7 +58,8 @@ def prepare_text(
 
     check_class_flags(flags, parts.train.columns.label, examples.target)
     recipe = _recipe(flags, examples.target)
-    target = (restored or examples).target.configured(flags, examples.targets(parts.train))
+    target = (examples if writes else restored or examples).target
+    target = target.configured(flags, examples.targets(parts.train))
     decision = target.stored()
     if recipe["finds_threshold"]:
         decision["threshold"] = 0.5
@@ -63,7 +74,7 @@ def prepare_text(
     lines, notes = [], whole.sources.notes()
     for number, base in enumerate(bases):
         (into := task.base_folder(folder, number)).mkdir(exist_ok=True)
-        request = _request(flags, base, revisions, tags)
+        request = _request(flags, base, revisions, target)
         facts, said = _write_tokens(request, inputs, staged, into)
         hub_name = request.model_name if _MODEL in request.revisions else ""
         Task(
@@ -90,17 +101,21 @@ def prepare_text(
         _link_pretrained(request.model, into / task.PRETRAINED_FOLDER)
         for stem, rows in stems.items():
             units = np.arange(len(rows)) if rows.units is None else rows.units
-            Part.write(into, stem, target.answers(rows.label_cells, units), inputs[stem])
+            if writes:
+                answers = Sequences.read(tokens_file(into, stem)).as_answers(units)
+            else:
+                answers = target.answers(rows.label_cells, units)
+            Part.write(into, stem, answers, inputs[stem])
         written = TextData.read(into)
         line, warnings = _describe_base(written, parts, request.model_name)
         lines.append(line)
         notes += warnings + said
     notes += _repeats(parts, examples.found is not None)
 
-    guessed_kind = not (flags.task or flags.labels or restored or tags or staged)
+    guessed_kind = not (flags.task or getattr(flags, "labels", None) or restored or tags or staged)
     summary = _describe(written, examples, guessed_kind) + lines
     for key, commit in revisions.items():
-        name = getattr(flags, key) if key in TextFlags.model_fields else key
+        name = getattr(flags, key) if key in PretrainedFlags.model_fields else key
         summary.append(f"{name} is pinned to commit {commit}.")
     # The plain accuracy would prefer the epochs that have learnt least from the weights.
     balanced = flags.class_weight and target.one_class_per_row
@@ -113,17 +128,21 @@ def prepare_text(
         warnings=[*(examples.found.findings if examples.found else []), *dict.fromkeys(notes)],
         ranges={"lr_factor": RATE_FACTORS} if _MODEL in flags.choices else {"lr": (low, lr, high)},
         settled=({"revisions": revisions} if revisions else {}) | found_flags(examples.found),
+        eval_every=_eval_every(written, len(parts.train)),
     )
 
 
-def _recipe(flags: TextFlags, target: TextTarget) -> dict[str, Any]:
+def _eval_every(data: TextData, rows: int) -> int:
+    """A model that writes trains for few epochs, so each has several scores even if it is short."""
+    long = min(math.ceil(len(data.train.sequences.ids) / STRETCH_TOKENS), MOST_STRETCHES)
+    stretches = max(long, WRITING_STRETCHES if data.target.writes else 1)
+    return math.ceil(rows / stretches) if stretches > 1 else 0
+
+
+def _recipe(flags: TextFlags | GenerateFlags, target: TextTarget) -> dict[str, Any]:
     """The fields of `Training` that say how this target is learnt and calibrated."""
     # Weights would multiply the rare classes' share of every row's target.
     smooths = target.one_class_per_row and not flags.class_weight
-    if flags.label_smoothing and not smooths:
-        raise InputError(
-            "--label_smoothing needs one class for each text, and no --class_weight. Leave it out."
-        )
     recipe = {
         "balanced": bool(flags.class_weight),
         "finds_threshold": (flags.threshold or target.default_threshold) == "best",
@@ -132,6 +151,12 @@ def _recipe(flags: TextFlags, target: TextTarget) -> dict[str, Any]:
         "resets_pooler": target.one_class_per_row,
         "dropout": target.bears_dropout,
     }
+    if isinstance(flags, GenerateFlags):
+        return recipe
+    if flags.label_smoothing and not smooths:
+        raise InputError(
+            "--label_smoothing needs one class for each text, and no --class_weight. Leave it out."
+        )
     # A resumed search of an earlier format trains as it began, so that its trials compare.
     if flags.plain_recipe:
         recipe |= {"resets_pooler": False, "dropout": True}
@@ -144,15 +169,17 @@ def _recipe(flags: TextFlags, target: TextTarget) -> dict[str, Any]:
     return recipe
 
 
-def _request(flags: TextFlags, base: dict, revisions: dict[str, str], tags: bool) -> Request:
+def _request(
+    flags: PretrainedFlags, base: dict, revisions: dict[str, str], target: TextTarget
+) -> Request:
     """Downloads one base, and adds its commits to `revisions`."""
     keys = {"preprocessor": "preprocessor", _MODEL: base.get(_MODEL, _MODEL)}
     pins = {flag: revisions[key] for flag, key in keys.items() if key in revisions}
-    checked(TextFlags, base)
+    checked(PretrainedFlags, base)
     own = flags.model_copy(update=base | {"revisions": pins})
-    request = tokenise.request_for(own, tags)
+    request = tokenise.request_for(own, target.per_word)
     revisions |= {keys[flag]: commit for flag, commit in request.revisions.items()}
-    return request
+    return replace(request, writes=target.writes, are_chats=target.are_chats)
 
 
 def _write_tokens(
@@ -204,8 +231,12 @@ def _describe(data: TextData, examples: Examples, guessed_kind: bool) -> list[st
         sets = ", ".join(f"{name} ({len(part):,})" for name, part in rows.val.items())
         lines.append(f"Validation sets, whose mean is ranked: {sets}.")
     inputs = " and ".join(f'"{name}"' for name in data.task.inputs)
-    guessed = " (guessed; --first_sequence and --label choose others)" * rows.train.columns.guessed
-    lines.append(f'Predicts "{data.task.label}" from {inputs}{guessed}.')
+    flags, does = "--first_sequence and --label", f'Predicts "{data.task.label}" from'
+    if data.target.writes:
+        flags, does = "--prompt and --response, or --messages,", f'Writes "{data.task.label}" from'
+        does = "Writes the assistant's replies in" if data.target.are_chats else does
+    guessed = f" (guessed; {flags} choose others)" * rows.train.columns.guessed
+    lines.append(f"{does} {inputs}{guessed}.")
     return [*lines, data.target.describe(data.truth, guessed_kind)]
 
 
@@ -220,9 +251,16 @@ def _describe_base(data: TextData, rows: Sources, model: str) -> tuple[str, list
     )
     warnings, total = [], sum(row_counts(rows).values())
     if not data.target.per_word and too_long:
+        lost = "the middle of their prompts" if data.target.writes else "their ends"
         warnings.append(
             f"{too_long:,} of {total:,} rows are longer than {data.task.max_length} tokens and "
-            "were truncated. The model never sees their ends."
+            f"were truncated. The model never sees {lost}."
+        )
+    if (writing := data.task.writing) and writing.cut_responses:
+        warnings.append(
+            f"Responses too long for {data.task.max_length} tokens: {writing.cut_responses:,}. "
+            "Their ends are neither learnt nor scored. Raise --max_length, or choose a model that "
+            "takes more."
         )
     val = {name: part.answers.targets for name, part in data.val.items()}
     return line, warnings + data.target.warnings(data.truth, val)

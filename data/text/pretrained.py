@@ -11,7 +11,7 @@ from tuneyard.errors import InputError, about_flag
 
 SAFE_WEIGHTS = ["model*.safetensors"]
 OLD_WEIGHTS = ["pytorch_model*.bin"]
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.py"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.py", "*.jinja"]
 # The limit of a model with no position table, whose tokenizer names none either.
 FALLBACK_MAX_LENGTH = 512
 RATE_FACTORS = (0.25, 1.0, 2.5)
@@ -110,25 +110,39 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
-def load_config(folder: Path, name: str, tags: bool, trust_remote_code: bool) -> Any:
+def load_config(
+    folder: Path, name: str, tags: bool, trust_remote_code: bool, writes: bool = False
+) -> Any:
     """The model's config, if transformers can put the task's head on the model."""
     from transformers import AutoConfig
     from transformers.models.auto import modeling_auto as auto
 
     config = _load(AutoConfig, folder, name, trust_remote_code)
-    if tags:
-        head, known = "Token", auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
-    else:
-        head, known = "Sequence", auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    auto_class = f"AutoModelFor{head}Classification"
+    known = getattr(auto, auto_class := head_class(config, tags, writes))._model_mapping
     remote = trust_remote_code and auto_class in getattr(config, "auto_map", {})
-    if config.model_type not in known and not remote:
-        raise InputError(
-            f"{name} is a {config.model_type} model, for which transformers has no {auto_class}. "
-            "Choose another with --model_name_or_path.",
-            flag="model_name_or_path",
-        )
-    return config
+    problem = f"for which transformers has no {auto_class}"
+    # BERT has a causal head too, under which it would see the very tokens that it is to predict.
+    is_encoder = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if (
+        writes
+        and is_encoder
+        and not (config.is_encoder_decoder or getattr(config, "is_decoder", 0))
+    ):
+        problem = "which reads texts and does not write them"
+    elif type(config) in known or remote:
+        return config
+    raise InputError(
+        f"{name} is a {config.model_type} model, {problem}. "
+        "Choose another with --model_name_or_path.",
+        flag="model_name_or_path",
+    )
+
+
+def head_class(config: Any, tags: bool, writes: bool) -> str:
+    """The name of the Auto class that loads this model for the task."""
+    if writes:
+        return f"AutoModelFor{'Seq2Seq' if config.is_encoder_decoder else 'Causal'}LM"
+    return f"AutoModelFor{'Token' if tags else 'Sequence'}Classification"
 
 
 @about_flag("preprocessor")
@@ -183,13 +197,15 @@ def length_limit(config: Any, tokenizer: Any) -> int | None:
     return int(min(limits)) if limits else None
 
 
-def learning_rates(config: Any) -> tuple[float, float, float]:
+def learning_rates(config: Any, writes: bool = False) -> tuple[float, float, float]:
     """(low, default, high). Narrow, shallow models want far larger steps than large ones.
 
     The default is 1e-3 for BERT-Tiny, 1e-4 for MiniLM-L6, 4e-5 for BERT-base and 2e-5 for -large.
+    For a model that `writes` it is that of LoRA: 1e-3 for GPT-2, and 2e-4 at a width of 4,096.
     """
     text = config.get_text_config()
-    size = getattr(text, "hidden_size", 768) * getattr(text, "num_hidden_layers", 12)
-    default = float(f"{min(1e-3 * (256 / size) ** 0.9, 2e-3):.1g}")
+    width, depth = getattr(text, "hidden_size", 768), getattr(text, "num_hidden_layers", 12)
+    rate = 1e-3 * (768 / width if writes else (256 / (width * depth)) ** 0.9)
+    default = float(f"{min(rate, 2e-3):.1g}")
     low, _, high = (float(f"{default * factor:.2g}") for factor in RATE_FACTORS)
     return low, default, high

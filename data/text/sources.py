@@ -1,189 +1,30 @@
-"""Reads the files, folder or hub data set that a search's flags name, and finds their columns."""
+"""A text search's training, validation and test rows, with their columns found."""
 
-import contextlib
-import io
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tuneyard.core.flags import TextFlags
-from tuneyard.core.s3 import local_folder
-from tuneyard.data.cells import Spelling
+from tuneyard.core.flags import PretrainedFlags, TextFlags
 from tuneyard.data.names import fold
-from tuneyard.data.reading import Table, read_table
-from tuneyard.data.reading.source import locate
-from tuneyard.data.text.columns import Columns, choose_columns, lists_of, matching_columns, texts_of
-from tuneyard.data.text.conll import read_sentences, where_word
+from tuneyard.data.reading import Table
+from tuneyard.data.text.columns import (
+    Columns,
+    choose_columns,
+    lists_of,
+    matching_columns,
+    refuse_responses,
+    texts_of,
+)
+from tuneyard.data.text.conll import where_word
+from tuneyard.data.text.datasets import read_file, read_training
 from tuneyard.data.text.multilabel import gathered, holds_lists, switch_columns
-from tuneyard.data.text.pretrained import first_line
 from tuneyard.data.text.task import Task, val_stem
 from tuneyard.errors import InputError
 
 VAL_SPLITS = ("val", "dev")
-
-
-@dataclass(frozen=True)
-class Dataset:
-    splits: dict[str, Table]
-    class_names: dict[str, list[str]] = field(default_factory=dict)
-    """For the columns that list their classes, those in order. The cells hold the names."""
-    revisions: dict[str, str] = field(default_factory=dict)
-    """The commit that was read, if it is on the Hugging Face Hub, by flag."""
-
-
-def read_dataset(name: str, flags: TextFlags, tags: bool = False) -> Dataset:
-    """`name` is a folder, or else a name on the hub that `flags` choose."""
-    from huggingface_hub import resolve_revision
-    from huggingface_hub.utils import disable_progress_bars
-
-    folder = Path(name).expanduser()
-    is_local = folder.is_dir()
-    shown = folder.resolve().name if is_local else name
-    if not is_local and flags.hub == "modelscope":
-        folder = _download_from_modelscope(name)
-
-    saved = (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
-    if saved and flags.subset_name:
-        raise InputError(
-            f"{shown} was saved whole and has no subsets. Leave out --subset_name.",
-            flag="subset_name",
-        )
-
-    revisions = {}
-    try:
-        with quiet_datasets() as datasets, disable_progress_bars():
-            if saved:
-                loaded = datasets.load_from_disk(str(folder))
-            elif folder.is_dir():
-                builder = datasets.load_dataset_builder(str(folder.absolute()), flags.subset_name)
-                # Unless a data set card says how to read them, CSV files are read like any other.
-                described = builder.info.features or getattr(builder.config, "column_names", None)
-                if builder.name == "csv" and not described:
-                    files = builder.config.data_files.items()
-                    return Dataset({str(s): _read_files(paths, flags, tags) for s, paths in files})
-                builder.download_and_prepare()
-                loaded = builder.as_dataset()
-            else:
-                pin = flags.revisions.get("dataset_name")
-                commit = resolve_revision(name, repo_type="dataset", revision=pin).resolved
-                loaded = datasets.load_dataset(name, flags.subset_name, revision=commit)
-                revisions = {"dataset_name": commit}
-    except InputError:
-        raise
-    except Exception as error:  # Each file format and the network have errors of their own.
-        reason = " ".join(str(error).split())[:400].rstrip(".")
-        raise InputError(
-            f'Cannot load the data set "{name}": {reason}. Check the name, --subset_name and '
-            "--hub.",
-            flag="dataset_name",
-        ) from error
-    for flag in ("columns", "sep", "encoding", "sheet", "ragged"):
-        if getattr(flags, flag) and not (flags.val or flags.test):
-            raise InputError(f"--{flag} has no effect on the data set {shown}. Leave it out.")
-    splits = loaded if isinstance(loaded, dict) else {"train": loaded}
-    tables = {str(s): _table(rows, f"{shown} ({s})", flags) for s, rows in splits.items()}
-    train = splits.get("train") or next(iter(splits.values()))
-    return Dataset(tables, _class_names(train.features), revisions)
-
-
-def _read_files(paths: list[str], flags: TextFlags, tags: bool) -> Table:
-    """The files of one split, as one table."""
-    first, *others = tables = [_read_file(path, flags, tags) for path in paths]
-    if not others:
-        return first
-    for other in others:
-        if set(other.frame.columns) != set(first.frame.columns):
-            raise InputError(
-                f"{other.name} has other columns than {first.name}. Name them alike, or take it "
-                "out of the folder."
-            )
-    frame = pd.concat([table.frame for table in tables], ignore_index=True)
-    notes = [note for table in tables for note in table.notes]
-    return Table(frame, f"{first.name} and {len(others)} more", notes)
-
-
-@contextlib.contextmanager
-def quiet_datasets() -> Iterator[Any]:
-    """Gives the `datasets` module, with its progress bars off meanwhile."""
-    import datasets
-
-    bars = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()
-    try:
-        yield datasets
-    finally:
-        if bars:
-            datasets.enable_progress_bars()
-
-
-def _download_from_modelscope(name: str) -> Path:
-    # Otherwise the client probes an address that the server names.
-    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
-    try:
-        from modelscope_hub import HubApi
-    except ImportError as error:
-        raise InputError(
-            "--hub modelscope needs its client: pip install modelscope-hub, "
-            "or install Tuneyard with the modelscope extra.",
-            flag="hub",
-        ) from error
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars have no switch.
-            api = HubApi(endpoint=os.environ.get("MODELSCOPE_ENDPOINT"))
-            return Path(api.download_repo(name, repo_type="dataset"))
-    except Exception as error:
-        raise InputError(
-            f'Cannot download the data set "{name}" from ModelScope: {first_line(error)}. '
-            "Check the name and the connection.",
-            flag="dataset_name",
-        ) from error
-
-
-def _class_names(features: Any) -> dict[str, list[str]]:
-    items = {name: getattr(feature, "feature", feature) for name, feature in features.items()}
-    return {name: list(item.names) for name, item in items.items() if hasattr(item, "names")}
-
-
-def _parquet_class_names(path: str) -> dict[str, list[str]]:
-    """Those that `datasets` stores in the Parquet files that it writes. Other files have none."""
-    import pyarrow.parquet
-
-    if (source := locate(path)).ending not in (".parquet", ".pq"):
-        return {}
-    with source.seekable() as stream:
-        schema = pyarrow.parquet.read_schema(stream)
-    if b"huggingface" not in (schema.metadata or {}):
-        return {}
-    from datasets import Features
-
-    return _class_names(Features.from_arrow_schema(schema))
-
-
-def _table(rows: Any, name: str, flags: TextFlags) -> Table:
-    frame = rows.with_format("arrow")[:].to_pandas()
-    _name_classes(frame, _class_names(rows.features))
-    Spelling.mark(frame, flags)
-    return Table(frame, name)
-
-
-def _name_classes(frame: pd.DataFrame, class_names: dict[str, list[str]]) -> None:
-    for column in frame.columns.intersection(list(class_names)):
-        cells = [_named(cell, class_names[column]) for cell in frame[column]]
-        frame[column] = pd.Series(cells, frame.index, object)
-
-
-def _named(cell: Any, names: list[str]) -> Any:
-    if hasattr(cell, "__len__"):
-        return [_named(item, names) for item in cell]
-    # -1 is the custom for a label that is withheld.
-    if pd.isna(cell) or cell < 0:
-        return None
-    return names[int(cell)] if cell < len(names) else str(cell)
 
 
 @dataclass(frozen=True)
@@ -266,69 +107,71 @@ class Sources:
         return replace(self, train=train, val=val, test=change(self.test) if self.test else None)
 
 
-def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources:
-    """The rows that have a text. What was left out is in each table's notes."""
-    dataset = _read_training(flags, tags)
+ColumnsOf = Callable[[Table, Rows, bool], Rows]
+"""Finds the columns of a held-out table, given the training rows and whether it validates."""
+
+
+def read_parts(
+    flags: PretrainedFlags,
+    tags: bool,
+    training: Callable[[Table], Rows],
+    held_out: ColumnsOf,
+    has_answers: Callable[[Table, Rows], bool],
+) -> Sources:
+    """The training, validation and test rows of the flags' files or data set."""
+    dataset = read_training(flags, tags)
     splits = dataset.splits
     if "train" not in splits and len(splits) > 1:
         raise InputError(f'The data set has no "train" split. It has: {", ".join(splits)}.')
-    train = splits["train"] if "train" in splits else splits.pop(next(iter(splits)))
-    train, columns = _training_columns(train, flags, tags, restored)
+    train = training(splits["train"] if "train" in splits else splits.pop(next(iter(splits))))
+    notes = train.table.notes
+    if flags.val:
+        tables = {
+            name: read_file(path, flags, tags, name if len(flags.val) > 1 else None)
+            for name, path in flags.val.items()
+        }
+    else:
+        tables = {name: table for name, table in splits.items() if name.startswith(VAL_SPLITS)}
+    test = None
+    if flags.test:
+        test = held_out(read_file(flags.test, flags, tags), train, False)
+    elif "test" in splits and has_answers(splits["test"], train):
+        test = held_out(splits["test"], train, False)
+    elif "test" in splits:
+        notes.append(f"{splits['test'].name} has no labels, so it is not used.")
+    if unused := [n for n in splits if n not in ("train", "test") and not n.startswith(VAL_SPLITS)]:
+        notes.append(f"These splits are not used: {', '.join(unused)}.")
+    val = {name: held_out(table, train, True) for name, table in tables.items()}
+    class_names = dataset.class_names.get(train.columns.label, [])
+    return Sources(train, val, test, class_names, dataset.revisions)
+
+
+def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources:
+    """The labelled rows that have a text. What was left out is in each table's notes."""
     renamed = [flags.val_first_sequence, flags.val_second_sequence, flags.val_label]
 
-    def held_out(table: Table, is_val: bool) -> Rows:
+    def training(table: Table) -> Rows:
+        columns = None
+        try:
+            table, columns = _training_columns(table, flags, tags, restored)
+        finally:  # If the columns are not clear, this may be why.
+            if not (tags or restored or flags.task or flags.labels or flags.plain_scores):
+                refuse_responses(table, columns)
+        return Rows(table, columns, tags)
+
+    def held_out(table: Table, train: Rows, is_val: bool) -> Rows:
         # A test file has the training file's names, or else those of the validation files.
+        columns = train.columns
         wanted = set(map(fold, [*columns.inputs, columns.label]))
         table = gathered(table, flags.val_label or columns.label)
         own = not is_val and wanted <= set(map(fold, table.frame.columns))
         found = matching_columns(table, columns, [None, None, None] if own else renamed, tags)
         return Rows(table, found, tags)
 
-    if flags.val:
-        tables = {
-            name: _read_file(path, flags, tags, name if len(flags.val) > 1 else None)
-            for name, path in flags.val.items()
-        }
-    else:
-        tables = {name: table for name, table in splits.items() if name.startswith(VAL_SPLITS)}
-    if any(renamed) and not tables and not flags.test:
+    sources = read_parts(flags, tags, training, held_out, _has_labels)
+    if any(renamed) and not sources.val and not flags.test:
         raise InputError("--val_first_sequence, --val_second_sequence and --val_label need --val.")
-    test = None
-    if flags.test:
-        test = held_out(_read_file(flags.test, flags, tags), is_val=False)
-    elif "test" in splits and _has_labels(splits["test"], columns.label, tags):
-        test = held_out(splits["test"], is_val=False)
-    elif "test" in splits:
-        train.notes.append(f"{splits['test'].name} has no labels, so it is not used.")
-    if unused := [n for n in splits if n not in ("train", "test") and not n.startswith(VAL_SPLITS)]:
-        train.notes.append(f"These splits are not used: {', '.join(unused)}.")
-    val = {name: held_out(table, is_val=True) for name, table in tables.items()}
-    class_names = dataset.class_names.get(columns.label, [])
-    sources = Sources(Rows(train, columns, tags), val, test, class_names, dataset.revisions)
     return sources.map(_with_text)
-
-
-def _read_training(flags: TextFlags, tags: bool) -> Dataset:
-    if flags.dataset_name and flags.data:
-        raise InputError("Give --data or --dataset_name, not both.")
-    if flags.dataset_name:
-        return read_dataset(local_folder(flags.dataset_name), flags, tags)
-    if not flags.data:
-        kind = "a CoNLL or JSONL file of tagged words" if tags else "a file of labelled texts"
-        raise InputError(f"Give --data, {kind}, or --dataset_name.")
-    if Path(folder := local_folder(flags.data)).expanduser().is_dir():
-        return read_dataset(folder, flags, tags)
-    if flags.subset_name:
-        raise InputError("--subset_name needs --dataset_name.", flag="subset_name")
-    return Dataset({"train": _read_file(flags.data, flags, tags)}, _parquet_class_names(flags.data))
-
-
-def _read_file(path: str, flags: TextFlags, tags: bool, set_name: str | None = None) -> Table:
-    table = read_sentences(path, flags) if tags else read_table(path, flags)
-    if flags.task != "regression":
-        _name_classes(table.frame, _parquet_class_names(path))
-    # One file per language often means one file name for all.
-    return replace(table, name=f"{table.name} ({set_name})") if set_name else table
 
 
 def _training_columns(
@@ -360,7 +203,8 @@ def _has_column(table: Table, label: str) -> bool:
     return label in names or names.issuperset(label.split(","))
 
 
-def _has_labels(table: Table, column: str, tags: bool) -> bool:
+def _has_labels(table: Table, train: Rows) -> bool:
+    column, tags = train.columns.label, train.tags
     if not _has_column(table, column):
         return False
     if (cells := table.frame.get(column)) is None:  # Several 0/1 columns.

@@ -25,8 +25,9 @@ from tuneyard.core.scratch import passing_folder
 from tuneyard.data.reading import Table
 from tuneyard.data.splits import split_rule
 from tuneyard.data.text.columns import Columns
+from tuneyard.data.text.datasets import quiet_datasets
 from tuneyard.data.text.examples import Examples, read_examples
-from tuneyard.data.text.sources import Rows, Sources, quiet_datasets
+from tuneyard.data.text.sources import Rows, Sources
 from tuneyard.data.text.task import Sequences, Task, tokens_file
 from tuneyard.data.text.tokenise import Request, tokenise
 from tuneyard.errors import InputError

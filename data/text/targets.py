@@ -16,8 +16,6 @@ from tuneyard.data.decisions import Decision
 from tuneyard.data.names import are_integers, listed
 from tuneyard.data.targets import Answers, ClassTarget, NumberTargets, Target, Weights
 
-Kind = Literal["classes", "number", "tags", "multilabel"]
-
 _SHOWN_LABELS = 8
 _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 
@@ -35,6 +33,9 @@ class TextTarget(Target):
     """The metric that is ranked by default."""
     per_word: ClassVar[bool] = False
     """Whether each word has an answer, and not each row."""
+    writes: ClassVar[bool] = False
+    """Whether the answer is a text that the model writes."""
+    are_chats: ClassVar[bool] = False
     baselines: ClassVar[list[str]] = ["trivial", "TF-IDF", "frozen model"]
     rate_factor: ClassVar[float] = 1
     """Its learning rate, as a multiple of the one that suits the pretrained model for classes."""
@@ -285,14 +286,6 @@ class Tags(Classes):
                 "For entities, name them in order: --labels O,B-PER,I-PER."
             )
         return warnings
-
-
-TARGETS: dict[Kind, type[TextTarget]] = {
-    "classes": Classes,
-    "number": Number,
-    "multilabel": SeveralLabels,
-    "tags": Tags,
-}
 
 
 def _row_numbers(cells: pd.Series) -> np.ndarray:

@@ -4,24 +4,47 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import BaseModel
 
-from tuneyard.core.flags import TextFlags
+from tuneyard.core.flags import PretrainedFlags
 from tuneyard.data.decisions import Decision, Tuning
 from tuneyard.data.scoring import Scorer, epoch_metrics
 from tuneyard.data.targets import Answers
-from tuneyard.data.text.targets import TARGETS, Classes, Kind, TextTarget
+from tuneyard.data.text.responses import Replies, Responses
+from tuneyard.data.text.targets import Classes, Number, SeveralLabels, Tags, TextTarget
 from tuneyard.errors import InputError
 
+Kind = Literal["classes", "number", "tags", "multilabel", "response", "chat"]
+TARGETS: dict[Kind, type[TextTarget]] = {
+    "classes": Classes,
+    "number": Number,
+    "multilabel": SeveralLabels,
+    "tags": Tags,
+    "response": Responses,
+    "chat": Replies,
+}
 _FORMAT = 3
 TASK_FILE = "text_task.json"
 ADAPTERS_FILE = "adapters.safetensors"
 TRAINING_FILE = "training.json"
 PRETRAINED_FOLDER = "pretrained"
 TOKENIZER_FOLDER = "tokenizer"
-_ARRAYS = ("ids", "lengths", "types", "word_starts")
+_ARRAYS = ("ids", "lengths", "types", "answered", "rows")
+
+
+class Writing(BaseModel):
+    """What a model that writes needs to know of its data, besides the tokens."""
+
+    decoder_start: int | None = None
+    """The token that a sequence-to-sequence model begins with. None for a causal model."""
+    has_template: bool
+    end_tokens: list[int]
+    most_tokens: int
+    """The longest answer that it may write."""
+    cut_responses: int
 
 
 class Task(Decision):
@@ -44,6 +67,7 @@ class Task(Decision):
     vocabulary: int
     trust_remote_code: bool
     never_negative: bool = False
+    writing: Writing | None = None
     folded: Decision | None = None
     """The decision for the trained head, if the export's head has taken it in."""
 
@@ -118,8 +142,11 @@ class Sequences:
     """How many rows were over the limit: truncated texts, or sentences cut into windows."""
     types: np.ndarray = field(default_factory=lambda: np.empty(0, np.int8))
     """Each token's segment. Empty if the tokenizer gives none."""
-    word_starts: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
-    """Whether a token begins a word. Empty unless words are tagged."""
+    answered: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
+    """Whether a token has an answer: it begins a tagged word, or is of a response. Or empty."""
+
+    rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    """For responses, the row that each sequence is from. A chat may be several."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -129,16 +156,25 @@ class Sequences:
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
-    def word_numbers(self) -> np.ndarray:
-        """For each token, the position of its word among all words."""
-        return np.cumsum(self.word_starts) - 1
+    def answer_numbers(self) -> np.ndarray:
+        """For each token, the position of its answer among all answers."""
+        return np.cumsum(self.answered) - 1
 
     @cached_property
     def answers(self) -> np.ndarray:
         """How many answers each sequence has: one, unless single tokens are answered."""
-        if not len(self.word_starts):
+        if not len(self.answered):
             return np.ones(len(self), np.int64)
-        return np.add.reduceat(self.word_starts, self.offsets, dtype=np.int64)
+        return np.add.reduceat(self.answered, self.offsets, dtype=np.int64)
+
+    def as_answers(self, units: np.ndarray) -> dict[str, np.ndarray]:
+        """The arrays of `Answers` for the tokens of responses, from their rows' units."""
+        rows = np.repeat(self.rows, self.answers)
+        return {
+            "targets": self.ids[self.answered].astype(np.int64),
+            "rows": rows,
+            "units": units[rows],
+        }
 
     def write(self, path: Path) -> None:
         np.savez(path, too_long=self.too_long, **{name: getattr(self, name) for name in _ARRAYS})
@@ -163,7 +199,7 @@ class Part:
     inputs_file: Path
 
     def inputs(self) -> list[list[Any]]:
-        """Each input column's texts, or for tags its lists of words."""
+        """Each input column's texts, or for tags its lists of words. Responses come last."""
         return json.loads(self.inputs_file.read_bytes())
 
     @staticmethod
@@ -250,7 +286,7 @@ def tokens_file(folder: Path, stem: str) -> Path:
     return folder / f"{stem}.tokens.npz"
 
 
-def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
+def restored_task(folder: Path, flags: PretrainedFlags, tags: bool) -> Task:
     """The task of the saved model, unless a flag asks for something else."""
     task = Task.read(folder).unfolded()
     if tags != task.target.per_word:
@@ -262,12 +298,12 @@ def restored_task(folder: Path, flags: TextFlags, tags: bool) -> Task:
         )
     for flag in flags.choices:
         raise InputError(f"The model of --restore settles {flag}, so it cannot be searched.")
-    default_model = TextFlags.model_fields["model_name_or_path"].default
+    default_model = type(flags).model_fields["model_name_or_path"].default
     model = None if flags.model_name_or_path == default_model else flags.model_name_or_path
     fixed = {
         "model_name_or_path": (model, task.base_model),
         "preprocessor": (flags.preprocessor, None),
-        "labels": (flags.labels, task.labels),
+        "labels": (getattr(flags, "labels", None), task.labels),
         "max_length": (flags.max_length, task.max_length),
         "task": (flags.task, task.target.task),
     }

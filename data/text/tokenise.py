@@ -14,17 +14,19 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from tuneyard.core.flags import TextFlags
+from tuneyard.core.flags import PretrainedFlags
 from tuneyard.core.s3 import local_folder
 from tuneyard.core.scratch import cache_folder
 from tuneyard.data.text import pretrained
+from tuneyard.data.text.chats import joined_prompts
+from tuneyard.data.text.prompts import Prompter
 from tuneyard.data.text.task import TOKENIZER_FOLDER, Sequences, tokens_file
 from tuneyard.errors import InputError, about_flag
 
 # A tokenizer's output is many times the size of the arrays that are kept from it.
 CHUNK_ROWS = 4096
 # Raise it when the same inputs would give other files.
-CACHE_FORMAT = 3
+CACHE_FORMAT = 4
 FACTS_FILE = "facts.json"
 _OF_THE_MODEL = re.compile(r"(generation_)?config\.json|.*\.index\.json")
 
@@ -74,10 +76,10 @@ def encode_words(tokenizer: Any, sentences: list[list[str]], max_length: int) ->
                 ids += pieces
             ids += after
             lengths.append(len(ids) - first)
-    word_starts = np.zeros(len(ids), bool)
-    word_starts[starts] = True
+    answered = np.zeros(len(ids), bool)
+    answered[starts] = True
     sizes = np.array(lengths, np.int64)
-    return Sequences(np.array(ids, np.int32), sizes, too_long, word_starts=word_starts)
+    return Sequences(np.array(ids, np.int32), sizes, too_long, answered=answered)
 
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -160,6 +162,8 @@ class Request:
     trust_remote_code: bool
     revisions: dict[str, str]
     """The commits of those that came from the hub, by flag."""
+    writes: bool = False
+    are_chats: bool = False
 
 
 @dataclass(frozen=True)
@@ -171,9 +175,10 @@ class Facts:
     pad_left: bool
     vocabulary: int
     learning_rates: list[float]
+    writing: dict[str, Any] | None
 
 
-def request_for(flags: TextFlags, tags: bool) -> Request:
+def request_for(flags: PretrainedFlags, tags: bool) -> Request:
     """Downloads the model and the tokenizer, if need be."""
     name, revisions = flags.model_name_or_path, dict(flags.revisions)
     model = pretrained.fetch_model(local_folder(name), revisions)
@@ -193,7 +198,13 @@ def request_for(flags: TextFlags, tags: bool) -> Request:
 def tokenise(request: Request, inputs: dict[str, list[list[Any]]]) -> tuple[Path, Facts]:
     """A cached folder with the tokenizer and the tokens of each part, given as its columns."""
     libraries = [CACHE_FORMAT, version("transformers"), version("tokenizers")]
-    options = [request.tags, request.max_length, request.trust_remote_code]
+    options = [
+        request.tags,
+        request.writes,
+        request.are_chats,
+        request.max_length,
+        request.trust_remote_code,
+    ]
     files = [request.model / "config.json", *pretrained.small_files(request.tokenizer)]
     key = _digest([libraries, options, inputs], files)
     folder = cached_folder(key, lambda new: _fill(new, request, inputs))
@@ -225,23 +236,31 @@ def _digest(values: list[Any], files: list[Path]) -> str:
 
 def _fill(folder: Path, request: Request, inputs: dict[str, list[list[Any]]]) -> None:
     tags, trust = request.tags, request.trust_remote_code
-    config = pretrained.load_config(request.model, request.model_name, tags, trust)
+    config = pretrained.load_config(request.model, request.model_name, tags, trust, request.writes)
     tokenizer = pretrained.load_tokenizer(request.tokenizer, request.tokenizer_name, tags, trust)
     max_length = _max_length(request, config, tokenizer, columns=len(next(iter(inputs.values()))))
     # Padding on the left would shift the positions of most models. XLNet reads the last column.
     pad_left = getattr(config, "summary_type", None) == "last"
     tokenizer.padding_side = "left" if pad_left else "right"
     tokenizer.model_max_length = max_length
+    start, writing = (
+        config.decoder_start_token_id if request.writes and config.is_encoder_decoder else None,
+        None,
+    )
+    prompter = request.writes and Prompter(tokenizer, request.are_chats, start, max_length)
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     with pretrained.quiet_transformers():
         for stem, columns in inputs.items():
-            if tags:
+            if prompter:
+                sequences = prompter.encode(joined_prompts(columns[:-1]), columns[-1])
+                writing = prompter.writing().model_dump()
+            elif tags:
                 sequences = encode_words(tokenizer, columns[0], max_length)
             else:
                 sequences = encode_texts(tokenizer, columns, max_length)
             sequences.write(tokens_file(folder, stem))
-    rates = list(pretrained.learning_rates(config))
-    facts = Facts(max_length, tokenizer.pad_token_id, pad_left, len(tokenizer), rates)
+    rates = list(pretrained.learning_rates(config, request.writes))
+    facts = Facts(max_length, tokenizer.pad_token_id, pad_left, len(tokenizer), rates, writing)
     (folder / FACTS_FILE).write_text(json.dumps(asdict(facts)))
 
 

@@ -1,7 +1,6 @@
 """What fine-tuning has to beat: a constant guess, and linear models or a table of words."""
 
 import logging
-import os
 import time
 import warnings
 from collections import defaultdict
@@ -58,8 +57,7 @@ def baselines(
         "frozen model": frozen,
         "most frequent tag": most_frequent_tag,
     }
-    found, threads = {}, torch.get_num_threads()
-    torch.set_num_threads(min(2 * threads, os.cpu_count() or 1))  # The other workers are idle now.
+    found = {}
     for name in data.target.baselines:
         try:
             model = kinds[name](data)
@@ -67,7 +65,6 @@ def baselines(
             found[name] = val, model(data.test) if data.test else None
         except Exception as error:  # No comparison is worth losing the export for.
             logging.getLogger(__name__).warning(f"No {name} baseline: {first_line(error)}.")
-    torch.set_num_threads(threads)
     return found
 
 

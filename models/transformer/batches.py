@@ -44,12 +44,15 @@ class Batch:
 class Rows:
     """One set of tokenised rows on a device. A batch costs the host only its row numbers."""
 
+    most_tokens: int | None = None
+    """The most that one pass may hold, even if memory has not run out."""
+
     def __init__(self, sequences: Sequences, task: Task, device: torch.device) -> None:
         self.lengths, self.device, self._task = sequences.lengths, device, task
         on_device = partial(torch.as_tensor, device=device)
         self._ids, self._types = on_device(sequences.ids), on_device(sequences.types)
         self._lengths, self._offsets = on_device(sequences.lengths), on_device(sequences.offsets)
-        self._words = on_device(np.where(sequences.word_starts, sequences.word_numbers, FILLER))
+        self._positions = on_device(np.where(sequences.answered, sequences.answer_numbers, FILLER))
         self._per_word = task.target.per_word
         self.answers = sequences.answers
         self.logits = torch.zeros((self.answers.sum() + 1, task.target.n_outputs), device=device)
@@ -77,7 +80,7 @@ class Rows:
             inputs["token_type_ids"] = self._types[tokens].long() * real
         if not self._per_word:
             return Batch(inputs, numbers)
-        positions = self._words[tokens].masked_fill(~(real & wanted), FILLER).flatten()
+        positions = self._positions[tokens].masked_fill(~(real & wanted), FILLER).flatten()
         if hardware.is_gpu(self.device):  # Selecting by a mask would make the host wait.
             return Batch(inputs, positions)
         kept = positions != FILLER
@@ -103,6 +106,8 @@ class Loss:
 
     def __call__(self, logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | int]:
         """The sum over the answers, and how many of them have the right class."""
+        if self._task == "generation":  # Its outputs are losses already.
+            return logits.sum(), 0
         targets, unwanted = self._targets[positions], positions == FILLER
         if self._task == "regression":
             errors = (logits[:, 0] - targets).masked_fill(unwanted, 0)
@@ -121,13 +126,17 @@ class Loss:
 class MemoryLimit:
     """How many tokens one pass may hold. It starts unlimited and halves when memory runs out."""
 
-    tokens: int | None = None
+    def __init__(self, spare: Callable[[], bool] = bool) -> None:
+        """`spare` is called if even one row does not fit. It says whether it has found a way."""
+        self.tokens: int | None = None
+        self._spare = spare
 
     def run(self, work: Callable[[list[Batch]], Result], numbers: np.ndarray, rows: Rows) -> Result:
         """Calls `work` with these rows in as few batches as fit. It must be safe to call again."""
         width = int(rows.lengths[numbers].max())
         while True:
-            size = len(numbers) if self.tokens is None else max(self.tokens // width, 1)
+            limit = self.tokens or rows.most_tokens
+            size = len(numbers) if limit is None else max(limit // width, 1)
             pieces = np.array_split(numbers, -(-len(numbers) // size))
             try:
                 return work([rows.batch(piece) for piece in pieces])
@@ -135,7 +144,7 @@ class MemoryLimit:
                 if not hardware.is_out_of_memory(error):
                     raise
             # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
-            if len(pieces[0]) == 1:
+            if len(pieces[0]) == 1 and not self._spare():
                 raise TuneyardError(
                     f"Out of memory on a single row of {width} tokens. "
                     "Lower --max_length or --concurrency, raise a fractional --gpu, "

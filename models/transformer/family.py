@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.domains import Domain
+from tuneyard.core.domains import Choice, Conditions, Domain
 from tuneyard.core.family import ModelFamily, Prepared
-from tuneyard.core.flags import TextFlags
+from tuneyard.core.flags import GenerateFlags, PretrainedFlags, TextFlags
 from tuneyard.core.manifest import UNLISTED_EXPORT
 from tuneyard.models import devices
 from tuneyard.models.settings import COUNT, NOT_NEGATIVE, POSITIVE, Settings, is_count, number
@@ -21,6 +22,10 @@ SETTINGS = Settings(
     lora=(0, number("a rank, or 0 for none", lambda value: value == 0 or is_count(value), int)),
     lr_factor=(1.0, POSITIVE),
 )
+WRITING_SETTINGS = SETTINGS.with_defaults(batch_size=8, warmup=0.05, weight_decay=0.0, lora=16)
+WRITING_SETTINGS |= Settings(lora_alpha=(32.0, POSITIVE))
+FULL_RATE_FACTOR = 0.1
+"""The rate that suits all the weights of a model that writes, as a share of that for adapters."""
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
 
@@ -32,12 +37,12 @@ class TransformerFamily(ModelFamily):
     predictor = "tuneyard.models.transformer.predictor:TransformerPredictor"
     takes_prose = True
     alternatives = "another pretrained model (--model_name_or_path)"
-    data_flags = TextFlags
+    data_flags: type[PretrainedFlags] = TextFlags
     defaults = SETTINGS.defaults
     check = SETTINGS.check
     suited = ("lr",)
     listable = ("model_name_or_path", "max_length")
-    left_to_models = ("lora", "lr_factor")
+    left_to_models = ("lora", "lora_alpha", "lr_factor")
     format1_flags = {"one_label": True, "plain_recipe": True, "label_smoothing": 0}
     model_base = TransformerModel
     decays = True
@@ -46,7 +51,7 @@ class TransformerFamily(ModelFamily):
     spans_nodes = True
     self_test = "tuneyard.models.transformer.self_test:train_on_both_paths"
 
-    def prepare(self, flags: TextFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
+    def prepare(self, flags: Any, seed: int, folder: Path, restore: Path | None) -> Prepared:
         from tuneyard.data.text.prepare import prepare_text
 
         return prepare_text(flags, seed, folder, restore, tags=self.takes_words)
@@ -63,6 +68,9 @@ class TransformerFamily(ModelFamily):
         from tuneyard.data.text.task import Task
 
         task = Task.read(export)
+        if task.target.writes:
+            row = pd.DataFrame([dict.fromkeys(task.inputs, "Some text")])
+            return row, task.target.decode(np.array(["An answer"], object))
         sure_of_the_first = np.where(np.arange(task.target.n_outputs) == 0, 1e3, -1e3)
         answer = task.target.decode(sure_of_the_first[None])
         if task.target.per_word:
@@ -109,3 +117,40 @@ class TaggerFamily(TransformerFamily):
 
     trainable = "tuneyard.trainables.transformer:TaggerTrainable"
     takes_words = True
+
+
+class WriterFamily(TransformerFamily):
+    """Causal and sequence-to-sequence models, which write a response."""
+
+    name = "writer"
+    trainable = "tuneyard.trainables.transformer:WriterTrainable"
+    trainer = "tuneyard.models.transformer.writing.trainer:WritingTrainer"
+    predictor = "tuneyard.models.transformer.writing.predictor:WritingPredictor"
+    writes = True
+    data_flags = GenerateFlags
+    defaults = WRITING_SETTINGS.defaults
+    check = WRITING_SETTINGS.check
+    first_rung = 1 / 4
+    self_test = None
+
+    def conditions(self, params: Mapping[str, Domain]) -> Conditions:
+        if 0 not in (ranks := _ranks(params)) or "lora_alpha" not in params:
+            return {}
+        return {"lora_alpha": {"lora": [*filter(None, ranks)] or [self.defaults["lora"]]}}
+
+    def for_space(self, prepared: Prepared, params: Mapping[str, Domain]) -> Prepared:
+        """All the weights take smaller steps than adapters, so a mix searches `lr_factor`."""
+        from tuneyard.data.text.pretrained import RATE_FACTORS
+
+        if 0 not in (ranks := _ranks(params)) or "lr" not in prepared.ranges:
+            return prepared
+        low, lr, high = (float(f"{FULL_RATE_FACTOR * rate:.2g}") for rate in prepared.ranges["lr"])
+        ranges = {"lr_factor": RATE_FACTORS} if any(ranks) else {"lr": (low, lr, high)}
+        return replace(prepared, ranges=ranges)
+
+    def libraries(self, backend: str | None) -> tuple[str, ...]:
+        return (*super().libraries(backend), "sacrebleu")
+
+
+def _ranks(params: Mapping[str, Domain]) -> list[int]:
+    return domain.values if isinstance(domain := params.get("lora"), Choice) else []

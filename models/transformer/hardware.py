@@ -1,6 +1,9 @@
 """What the machine offers: a device, a precision, and only so much memory."""
 
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -77,6 +80,17 @@ def pick_dtype(precision: str, device: torch.device, fast: list[str] | None = No
         logging.getLogger(__name__).warning(message)
         precision = "fp32"
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+@contextmanager
+def more_threads() -> Iterator[None]:
+    """For the work after the last trial, while the other workers are idle."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(2 * threads, os.cpu_count() or 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def is_out_of_memory(error: Exception) -> bool:

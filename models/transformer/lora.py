@@ -25,15 +25,22 @@ def plain_name(name: str) -> str:
     return re.sub(r"^base_model\.model\.|\.(base_layer|modules_to_save\.default)\b", "", name)
 
 
-def adapt(network: nn.Module, rank: int) -> nn.Module:
-    """Freezes the body, and gives each of its linear layers an adapter. The head trains whole."""
+def adapt(network: nn.Module, rank: int, alpha: float | None = None) -> nn.Module:
+    """Freezes the body, and gives each of its linear layers an adapter.
+
+    A new head trains whole. One that writes is pretrained too, and stays as it is.
+    """
     from peft import LoraConfig, get_peft_model
 
-    body = network.base_model
-    linear = {layer for layer in body.modules() if isinstance(layer, nn.Linear | Conv1D)}
+    body, writer = network.base_model, network.get_output_embeddings()
+    linear = {layer for layer in body.modules() if isinstance(layer, nn.Linear | Conv1D)} - {writer}
     head = [n for n, part in network.named_children() if part is not body and [*part.parameters()]]
-    adapted = [name for name, layer in network.named_modules() if layer in linear]
-    config = LoraConfig(r=rank, lora_alpha=rank, target_modules=adapted, modules_to_save=head)
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=alpha or rank,
+        target_modules=[name for name, layer in network.named_modules() if layer in linear],
+        modules_to_save=None if writer else head,
+    )
     with warnings.catch_warnings(action="ignore"):  # That it has noticed GPT-2's transposed layers.
         return get_peft_model(network, config)
 

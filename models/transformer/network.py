@@ -10,20 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import (
-    AutoConfig,
-    AutoModelForSequenceClassification,
-    AutoModelForTokenClassification,
-)
+from transformers import AutoConfig
 
 from tuneyard.core.domains import IMPORT
 from tuneyard.core.family import Config
 from tuneyard.data.decisions import Decision
 from tuneyard.data.text import task as layout
-from tuneyard.data.text.pretrained import quiet_transformers
+from tuneyard.data.text.pretrained import head_class, quiet_transformers
 from tuneyard.data.text.task import ADAPTERS_FILE, TASK_FILE, Task
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.models.settings import saved_config
@@ -45,13 +42,14 @@ def build(
     task: Task,
     device: torch.device,
     reset_pooler: bool = False,
+    dtype: torch.dtype | str = torch.float32,
 ) -> nn.Module:
     """The user's model, or the plain one, on the pretrained files in `folder`.
 
     It is set up for `device`, but not moved there.
     """
     with quiet_transformers():
-        load = partial(_pretrained, folder, task, device, reset_pooler)
+        load = partial(_pretrained, folder, task, device, reset_pooler, dtype)
         builder = (model or TransformerModel)(load)
         network = builder.build(config)
     if not hasattr(network, "save_pretrained"):
@@ -65,7 +63,13 @@ def build(
 
 
 def _pretrained(
-    folder: Path, task: Task, device: torch.device, reset_pooler: bool, /, **changes: Any
+    folder: Path,
+    task: Task,
+    device: torch.device,
+    reset_pooler: bool,
+    dtype: Any,
+    /,
+    **changes: Any,
 ) -> nn.Module:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=task.trust_remote_code)
     for name, value in changes.items():
@@ -76,23 +80,23 @@ def _pretrained(
             )
         setattr(config, name, value)
     old_labels = [config.id2label[number] for number in sorted(config.id2label)]
-    config.id2label = dict(enumerate(task.labels or [task.label]))
-    config.label2id = {label: number for number, label in config.id2label.items()}
-    config.problem_type = _PROBLEMS.get(task.target.task, "single_label_classification")
-    config.get_text_config().pad_token_id = task.pad_id
-    if hasattr(config, "use_cache"):
-        config.use_cache = False
-    tags = task.target.per_word
-    auto = AutoModelForTokenClassification if tags else AutoModelForSequenceClassification
+    if not (writes := task.target.writes):
+        config.id2label = dict(enumerate(task.labels or [task.label]))
+        config.label2id = {label: number for number, label in config.id2label.items()}
+        config.problem_type = _PROBLEMS.get(task.target.task, "single_label_classification")
+        config.get_text_config().pad_token_id = task.pad_id
+        if hasattr(config, "use_cache"):
+            config.use_cache = False
+    auto = getattr(transformers, head_class(config, task.target.per_word, writes))
     network, loading = auto.from_pretrained(
         folder,
         config=config,
-        dtype=torch.float32,
+        dtype=dtype,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
         trust_remote_code=task.trust_remote_code,
         # With dropout, torch's fused attention falls back to something slower on a CPU.
-        attn_implementation=None if hardware.is_gpu(device) else "eager",
+        attn_implementation=None if hardware.is_gpu(device) or writes else "eager",
     )
     _check_body_loaded(network, loading, changes)
     for parameter in network.parameters():

@@ -1,4 +1,4 @@
-"""Every place where Tuneyard changes what torch or transformers does. Each saves work in a step."""
+"""Every place where Tuneyard changes what torch or transformers does. Each saves time or memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
+from transformers.activations import NewGELUActivation
 from transformers.masking_utils import AttentionMaskInterface, eager_mask, sdpa_mask
 
 from tuneyard.core.process import patched
@@ -52,6 +55,25 @@ def skip_padding_checks() -> None:
 def _unchecked_mask(make_mask: Any, *arguments: Any, **options: Any) -> Tensor:
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     return make_mask(*arguments, **options)
+
+
+def fuse_gelu(network: nn.Module) -> None:
+    """GPT-2 and T5 spell GELU out in eight passes, where torch has one for the same formula."""
+    for name, module in [*network.named_modules()]:
+        if isinstance(module, NewGELUActivation):
+            network.set_submodule(name, nn.GELU("tanh"))
+
+
+def recompute_activations(network: nn.Module) -> bool:
+    """Lets each layer keep only its input for the backward pass. False if that changes nothing.
+
+    transformers' own switch works only together with dropout.
+    """
+    layers = [one for one in network.modules() if isinstance(one, GradientCheckpointingLayer)]
+    plain = [layer for layer in layers if not isinstance(layer.forward, partial)]
+    for layer in plain:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return bool(plain)
 
 
 @contextmanager

@@ -24,11 +24,13 @@ from tuneyard.models.transformer import hardware, lora, network
 from tuneyard.models.transformer.batches import Rows, logits_of
 
 BATCH_SIZE = 64
-_ONE_AT_A_TIME = threading.Lock()
+ONE_AT_A_TIME = threading.Lock()
 """A tokenizer stores each call's truncation on itself, and some networks change as they run."""
 
 
 class TransformerPredictor(Predictor):
+    dtype: Any = torch.float32
+
     def __init__(self, folder: Path, model: type | None = None, where: str = "") -> None:
         super().__init__(folder, model)
         self._task = task = Task.read(folder)
@@ -39,9 +41,11 @@ class TransformerPredictor(Predictor):
         device = torch.device(where or ("cuda" if has_card and not self._gpu_problem else "cpu"))
         settings = network.read_settings(folder) if model else {}
         with torch.random.fork_rng(devices=[]):  # New layers draw weights, on the CPU.
-            built = lora.merged(network.build(model, settings, folder, task, device))
-        self._network = built.to(device)
-        network.load_weights(self._network, folder)
+            built = lora.merged(
+                network.build(model, settings, folder, task, device, dtype=self.dtype)
+            )
+        self.network = built.to(device)
+        network.load_weights(self.network, folder)
 
     def predict(
         self, frame: pd.DataFrame, doubts: Doubts | None = None, probabilities: bool = False
@@ -50,14 +54,20 @@ class TransformerPredictor(Predictor):
         if self._gpu_problem and note not in doubts.notes:
             doubts.notes.append(note)
         columns = [frame[name] for name in self._columns(frame, "The input")]
+        return self._predict(columns, doubts, probabilities)
+
+    def _predict(
+        self, columns: list[pd.Series], doubts: Doubts, probabilities: bool
+    ) -> pd.DataFrame:
         if self.takes_words:
             return self._tag(columns[0], probabilities)
+        index = columns[0].index
         texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
         logits, cut = self.logits(texts)
         empty = [not "".join(row).strip() for row in zip(*texts, strict=True)]
-        doubts.add(f"text that was truncated to {self._task.max_length} tokens", frame.index[cut])
-        doubts.add("no text, whose prediction is a guess", frame.index[empty])
-        return self._task.target.decode(logits, frame.index, probabilities)
+        doubts.add(f"text that was truncated to {self._task.max_length} tokens", index[cut])
+        doubts.add("no text, whose prediction is a guess", index[empty])
+        return self._task.target.decode(logits, index, probabilities)
 
     def predict_chunks(
         self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
@@ -78,15 +88,15 @@ class TransformerPredictor(Predictor):
     def logits(self, columns: list[list[Any]]) -> tuple[np.ndarray, np.ndarray]:
         """The logits for columns of texts or of word lists, and the rows that were truncated."""
         limit, cut = self._task.max_length, np.empty(0, np.intp)
-        with _ONE_AT_A_TIME, quiet_transformers():
+        with ONE_AT_A_TIME, quiet_transformers():
             if self.takes_words:
                 sequences = encode_words(self._tokenizer, columns[0], limit)
             elif (sequences := encode_texts(self._tokenizer, columns, limit)).too_long:
                 full = np.flatnonzero(sequences.lengths == limit)  # Some may just fit.
                 texts = [[column[row] for row in full] for column in columns]
                 cut = full[encode_texts(self._tokenizer, texts, limit + 1).lengths > limit]
-            rows = Rows(sequences, self._task, self._network.device)
-            return logits_of(self._network, rows, BATCH_SIZE), cut
+            rows = Rows(sequences, self._task, self.network.device)
+            return logits_of(self.network, rows, BATCH_SIZE), cut
 
     def _tag(self, cells: pd.Series, probabilities: bool) -> pd.DataFrame:
         sentences = lists_of(cells)

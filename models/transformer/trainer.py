@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,9 @@ CHECKED_RATE = 1e-4
 
 class TransformerTrainer(Trainer):
     _optimizer: Optimizer
+    settings = SETTINGS
+    rows_class = Rows
+    uses_graphs = True
     packs_words = True
     """Whether the optimizer may leave out the words that training has not met."""
 
@@ -47,7 +51,7 @@ class TransformerTrainer(Trainer):
         """The epoch's summed loss and its right answers."""
         self._config: Config = {}
         self._use(worker.data)
-        if self._on_gpu:
+        if self._on_gpu and self.uses_graphs:
             patches.skip_padding_checks()
 
     def _use(self, folder: Path) -> None:
@@ -56,9 +60,10 @@ class TransformerTrainer(Trainer):
         self._folder, self._scorer = folder, data.scorer(self.worker.metric)
         self._data = data = data.for_refit() if self._refits else data
         self._task, self._training = data.task, data.training
-        self._train = Rows(data.train.sequences, data.task, self._device)
-        self._val = [Rows(part.sequences, data.task, self._device) for part in data.val.values()]
-        self._test = Rows(data.test.sequences, data.task, self._device) if data.test else None
+        rows = partial(self.rows_class, task=data.task, device=self._device)
+        self._train = rows(data.train.sequences)
+        self._val = [rows(part.sequences) for part in data.val.values()]
+        self._test = rows(data.test.sequences) if data.test else None
         self._loss = Loss(data, self._device)
         self._graphs: graphs.Graphs | None = None
 
@@ -69,27 +74,43 @@ class TransformerTrainer(Trainer):
         if base != self._folder:
             self._use(base)
         relative = not (self.worker.model and "lr" in config)
-        config = SETTINGS.complete({"lr": self._training.lr} | config)
+        config = self.settings.complete({"lr": self._usual_rate(config)} | config)
         self._lr = config["lr"] * (config["lr_factor"] if relative else 1)
         if not (self._graphs and self._graphs.reusable and config["lora"] == self._config["lora"]):
             self._release()
         self._config, self._seed, self._epochs = config, seed, epochs
         self._seed_torch(0)
-        folder, resets = base / PRETRAINED_FOLDER, self._training.resets_pooler
-        built = network.build(self.worker.model, config, folder, self._task, self._device, resets)
-        if adapts := config["lora"] and not self.worker.model:
-            built = lora.adapt(built, config["lora"])
+        built = self._build()
         if self._graphs:  # They hold the addresses of the last trial's weights.
             self.network.load_state_dict(built.state_dict())
         else:
             self._adopt(built)
-        if self._data.target.task == "regression":
-            self._units = network.fit_head_to_numbers(self.network, self._data.truth, folder)
-        else:
-            self._units = network.class_head_units(self.network)
-        self._units |= lora.adapter_units(self.network) if adapts else {}
-        self._memory = batches.MemoryLimit()
+        self._units = self._step_units()
+        self._memory = batches.MemoryLimit(self._spare_memory)
         self._new_optimizer()
+
+    def _usual_rate(self, config: Config) -> float:
+        return self._training.lr
+
+    def _build(self) -> torch.nn.Module:
+        """The trial's model, with a new head and any adapters."""
+        model, config, resets = self.worker.model, self._config, self._training.resets_pooler
+        folder = self._folder / PRETRAINED_FOLDER
+        built = network.build(model, config, folder, self._task, self._device, resets)
+        return lora.adapt(built, config["lora"]) if config["lora"] and not model else built
+
+    def _step_units(self) -> dict[torch.Tensor, float]:
+        """Fits the head to the targets. Returns the weights that take larger steps than `lr`."""
+        if self._data.target.task == "regression":
+            folder = self._folder / PRETRAINED_FOLDER
+            units = network.fit_head_to_numbers(self.network, self._data.truth, folder)
+        else:
+            units = network.class_head_units(self.network)
+        return units if self.worker.model else units | lora.adapter_units(self.network)
+
+    def _spare_memory(self) -> bool:
+        """Called when even one row does not fit. Returns whether a pass will now take less."""
+        return False
 
     def _release(self) -> None:
         """Frees the trial's model, which need not fit on the card beside another."""
@@ -103,7 +124,7 @@ class TransformerTrainer(Trainer):
         """Makes it the trial's network, and finds out how fast a path it can take."""
         self.network: torch.nn.Module = built.to(self._device)
         self._has_scored, probe = False, self._median_row()
-        if not self._data.target.per_word:
+        if not (self._data.target.per_word or self._data.target.writes):
             patches.skip_unread_tokens(self.network, probe.inputs)
         self._dtype = self._best_dtype
         if self._dtype != torch.float32 and (problem := self._half_precision_problem(probe)):
@@ -112,7 +133,7 @@ class TransformerTrainer(Trainer):
                 raise InputError(f"{problem}. Pass --precision fp32.")
             logging.getLogger(__name__).warning(f"{problem}, so training uses fp32.")
             self._dtype = torch.float32
-        if self._on_gpu:
+        if self._on_gpu and self.uses_graphs:
             if reason := self._why_eager():
                 graphs.say_eager(reason)
             else:
@@ -128,7 +149,7 @@ class TransformerTrainer(Trainer):
         except RuntimeError as error:
             problem = first_line(error)
         # Precision is to blame only if fp32 does better.
-        return problem if probe.outputs(self.network).isfinite().all() else None
+        return problem if probe.outputs(self.network.float()).isfinite().all() else None
 
     def _why_eager(self) -> str | None:
         if self.worker.model:
@@ -321,18 +342,22 @@ class TransformerTrainer(Trainer):
             refitted = [trials[0].number]
             test = test if "test" in self._training.refits_on else again._test_logits()
             again._release()
-        simple = baselines(self._data, self._folder, self._device, self._autocast, deadline)
+        with hardware.more_threads():
+            simple = baselines(self._data, self._folder, self._device, self._autocast, deadline)
         found = self._scorer.evaluate({"winner": (val, test)}, simple)
         found.refitted = refitted
         return found
 
     def _refit(self, trial: SavedTrial) -> "TransformerTrainer | None":
         """The trial again, on one device and with the latest rows. None if it diverges."""
-        again = TransformerTrainer(self.worker, refits=True)
+        again = self._on_one_device()(self.worker, refits=True)
         again.start(trial.config, trial.seed, self._epochs)
         for epoch in range(1, trial.epoch + 1):
             again.train_epoch(epoch)
         return None if again._optimizer.diverged else again
+
+    def _on_one_device(self) -> "type[TransformerTrainer]":
+        return TransformerTrainer
 
     def _export_checked(self, folder: Path, task: Task) -> None:
         for folds in (True, False):  # A model may go on after its last linear layer.

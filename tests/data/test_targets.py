@@ -8,8 +8,8 @@ from tuneyard.core.flags import SourceFlags
 from tuneyard.data.decisions import Tuning
 from tuneyard.data.scoring import Scorer, epoch_metrics
 from tuneyard.data.targets import Answers, ClassTarget, NumberTargets, Target
-from tuneyard.data.text.targets import TARGETS, Classes, Number, SeveralLabels, Tags, TextTarget
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.targets import Classes, Number, SeveralLabels, Tags, TextTarget
+from tuneyard.data.text.task import TARGETS, Task
 from tuneyard.errors import InputError
 
 ROWS = 120

@@ -17,7 +17,7 @@ from tuneyard.core.flags import TextFlags
 from tuneyard.data.reading import Table, read_chunks
 from tuneyard.data.reading.source import PACKED_ENDINGS, locate
 from tuneyard.data.text.conll import read_sentences
-from tuneyard.data.text.sources import read_dataset
+from tuneyard.data.text.datasets import read_dataset
 from tuneyard.store import storage
 
 _PICKLES = (".p", ".pkl", ".pickle")

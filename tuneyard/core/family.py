@@ -19,7 +19,7 @@ from tuneyard.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from tuneyard.core.domains import Domain
+    from tuneyard.core.domains import Conditions, Domain
     from tuneyard.core.doubts import Doubts
     from tuneyard.core.flags import ReadFlags, SourceFlags
     from tuneyard.core.s3 import Place
@@ -78,8 +78,6 @@ class Prepared:
     """Whether the split keeps the latest rows from the trials, so that the export needs a refit."""
     eval_every: int = 0
     """The `--eval_every` that suits these rows."""
-    only_if: Mapping[str, dict[str, list[Any]]] = field(default_factory=dict)
-    """Conditions on hyperparameters, besides the space's own."""
 
 
 @dataclass(frozen=True)
@@ -344,6 +342,8 @@ class ModelFamily(Protocol):
     """Whether its inputs are whole texts, which need large boxes in a form."""
     takes_words: bool = False
     """Whether each input is a list of words, and each prediction a tag for every word."""
+    writes: bool = False
+    """Whether each prediction is a text that the model has written."""
     alternatives: str = "wider ranges"
     """What else to try when a baseline is as good as the winner."""
     self_test: str | None = None
@@ -358,8 +358,12 @@ class ModelFamily(Protocol):
         """Checks the data and writes it into `folder`. `flags` is an instance of `data_flags`."""
 
     def for_space(self, prepared: Prepared, params: Mapping[str, Domain]) -> Prepared:
-        """Changes the `ranges` and `only_if` that depend on a new search's hyperparameters."""
+        """Changes the `ranges` that depend on a new search's other hyperparameters."""
         return prepared
+
+    def conditions(self, params: Mapping[str, Domain]) -> Conditions:
+        """When each of these hyperparameters counts, besides what the space's `only_if` says."""
+        return {}
 
     def trainer_class(self) -> type[Trainer]:
         self.use_backend(None)

@@ -142,15 +142,15 @@ class TableFlags(SourceFlags):
     )
 
 
-class TextFlags(SourceFlags):
-    """The data flags of the text spaces."""
+def _model_flag(default: str) -> Any:
+    about = "A pretrained model: a hub name or a folder. A list is searched."
+    return flag(default, about, "Pretrained model")
 
-    task: Literal["classification", "regression", "multilabel"] | None = _TASK  # type: ignore[assignment]
-    model_name_or_path: str = flag(
-        "sentence-transformers/all-MiniLM-L6-v2",
-        "A pretrained model: a hub name or a folder. A list is searched.",
-        "Pretrained model",
-    )
+
+class PretrainedFlags(SourceFlags):
+    """The data flags that all transformer spaces have."""
+
+    model_name_or_path: str = _model_flag("sentence-transformers/all-MiniLM-L6-v2")
     preprocessor: str | None = flag(None, "The tokenizer to use.", "Tokenizer", "the model's own")
     trust_remote_code: bool = flag(False, "Run code that comes with the pretrained model.")
     dataset_name: str | None = flag(
@@ -158,20 +158,8 @@ class TextFlags(SourceFlags):
     )
     subset_name: str | None = flag(None, "The hub data set's subset.", "Subset", "none")
     hub: Literal["huggingface", "modelscope"] = flag("huggingface", "huggingface or modelscope.")
-    first_sequence: str | None = flag(None, "The text column.", "Text column")
-    second_sequence: str | None = flag(
-        None, "The second text of a pair.", "Second text column", "none"
-    )
-    label: str | None = flag(None, "The label column, or several 0/1 columns: A,B.", "Label column")
-    labels: Names | None = flag(None, "The label names, in order.")
-    val_first_sequence: str | None = flag(None, "--first_sequence in the validation files.")
-    val_second_sequence: str | None = flag(None, "--second_sequence in the validation files.")
-    val_label: str | None = flag(None, "--label in the validation files.")
     max_length: int | None = flag(
         None, "Most tokens per row, or a list.", "Most tokens", "the model's limit", gt=0
-    )
-    label_smoothing: float | None = flag(
-        None, "The share of a target spread over all classes. Default: 0.1.", ge=0, lt=1
     )
     per_device_eval_batch_size: int = flag(64, "Rows per batch when scoring.", gt=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto, fp32, bf16 or fp16.")
@@ -182,10 +170,44 @@ class TextFlags(SourceFlags):
     """
     choices: dict[str, list[Any]] = {}
     """The values of the flags that are searched."""
+
+
+class TextFlags(PretrainedFlags):
+    """The data flags of `text` and `tokens`."""
+
+    task: Literal["classification", "regression", "multilabel"] | None = _TASK  # type: ignore[assignment]
+    first_sequence: str | None = flag(None, "The text column.", "Text column")
+    second_sequence: str | None = flag(
+        None, "The second text of a pair.", "Second text column", "none"
+    )
+    label: str | None = flag(None, "The label column, or several 0/1 columns: A,B.", "Label column")
+    labels: Names | None = flag(None, "The label names, in order.")
+    val_first_sequence: str | None = flag(None, "--first_sequence in the validation files.")
+    val_second_sequence: str | None = flag(None, "--second_sequence in the validation files.")
+    val_label: str | None = flag(None, "--label in the validation files.")
+    label_smoothing: float | None = flag(
+        None, "The share of a target spread over all classes. Default: 0.1.", ge=0, lt=1
+    )
     one_label: bool = False
     """Whether a cell that lists labels is one class all the same, as it was in format 1."""
     plain_recipe: bool = False
     """Whether classes keep the pretrained pooler and numbers keep dropout, as in format 1."""
+
+
+class GenerateFlags(PretrainedFlags):
+    """The data flags of `generate`."""
+
+    model_name_or_path: str = _model_flag("HuggingFaceTB/SmolLM2-360M-Instruct")
+    prompt: str | None = flag(None, "The column of prompts.", "Prompt column")
+    response: str | None = flag(None, "The column of responses to learn.", "Response column")
+    messages: str | None = flag(
+        None, "A column of chats, in place of those two.", "Chat column", "none"
+    )
+    # A response has no classes, so these are no flags here.
+    task: None = None
+    class_weight: None = None
+    threshold: None = None
+    positive: None = None
 
 
 class SearchFlags(Flags):
@@ -345,6 +367,7 @@ SECTIONS: dict[str, list[type[Flags]]] = {
     "Data": [SourceFlags],
     "Tables": [TableFlags],
     "Text": [TextFlags],
+    "Writing": [GenerateFlags],
 }
 """As `--help` lists the flags."""
 COMMON_GROUPS = (SearchFlags, RunFlags, CommandFlags)

@@ -6,6 +6,7 @@ from tuneyard.core.family import ModelFamily
 
 FAMILIES = {
     "auto": "tuneyard.models.auto:AutoFamily",
+    "writer": "tuneyard.models.transformer.family:WriterFamily",
     "keras": "tuneyard.models.keras.family:KerasFamily",
     "transformer": "tuneyard.models.transformer.family:TransformerFamily",
 }

@@ -300,9 +300,15 @@ def grids(space: SearchSpace) -> list[str]:
     return [name for name, value in domains.flatten(space.params).items() if len(points(value)) > 1]
 
 
-def conditions(space: SearchSpace, family: ModelFamily | None) -> domains.Conditions:
-    """The space's `only_if`, checked, with each condition as a list of values."""
-    params, found = declared(space, family) if space.only_if else {}, domains.Conditions()
+def conditions(
+    space: SearchSpace, family: ModelFamily | None, searched: Mapping[str, Domain] | None = None
+) -> domains.Conditions:
+    """The space's `only_if`, checked, with each condition as a list of values.
+
+    The family adds those that follow from the `searched` values.
+    """
+    params = declared(space, family) if space.only_if else {}
+    found = family.conditions(searched or {}) if family else {}
     for name, needs in space.only_if.items():
         if not isinstance(needs, Mapping):
             raise InputError('only_if takes the form {"momentum": {"optimizer": "SGD"}}.')

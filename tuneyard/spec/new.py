@@ -105,7 +105,6 @@ def _with_data(spec: SearchSpec, family: ModelFamily, prepared: Prepared) -> Sea
             params.setdefault(name, Choice(values=[default]) if spec.sampler == "grid" else domain)
     return spec.changed(
         params=params,
-        only_if={**prepared.only_if, **spec.only_if},
         data=spec.data | prepared.settled,
         fingerprint=prepared.fingerprint,
         rows=prepared.rows,

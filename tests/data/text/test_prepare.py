@@ -119,7 +119,7 @@ def test_long_sentences_are_windowed_with_one_mark_per_word(prepare, names_conll
     prepared, folder = prepare(names_conll, prepare_tokens, max_length=6)
     train = TextData.read(folder).train
     assert train.sequences.lengths.max() == 6 and len(train.sequences) > prepared.rows["train_rows"]
-    assert train.sequences.word_starts.sum() == len(train.answers)
+    assert train.sequences.answered.sum() == len(train.answers)
 
 
 @pytest.mark.parametrize(("length", "message"), [(33, "at most 32"), (2, "at least 3")])

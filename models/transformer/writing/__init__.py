@@ -1,0 +1,1 @@
+"""Models that write: what `generate` changes in training, judging and predicting."""

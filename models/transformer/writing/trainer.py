@@ -1,0 +1,156 @@
+"""Fine-tunes a model that writes. Under LoRA, a worker loads the frozen model once."""
+
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tuneyard.core.family import Config, Evaluation, SavedTrial
+from tuneyard.data.scoring import Outputs
+from tuneyard.data.text.pretrained import first_line, load_tokenizer
+from tuneyard.data.text.task import PRETRAINED_FOLDER, TOKENIZER_FOLDER, Task
+from tuneyard.models.transformer import hardware, lora, network, patches
+from tuneyard.models.transformer.family import FULL_RATE_FACTOR, WRITING_SETTINGS
+from tuneyard.models.transformer.network import Weights
+from tuneyard.models.transformer.parallel import ParallelTrainer
+from tuneyard.models.transformer.trainer import CHECKED_ROWS, TransformerTrainer
+from tuneyard.models.transformer.writing import judging
+from tuneyard.models.transformer.writing.batches import ResponseRows
+from tuneyard.models.transformer.writing.predictor import WritingPredictor, generation_config, write
+
+SHORT_ROW = 256
+"""Up to this many tokens, plain attention is faster on a CPU than torch's fused one."""
+MOST_FP32_WEIGHTS = 2e9
+"""A larger model is exported in the precision that it was trained in, so that it fits a card."""
+_CPU = torch.device("cpu")
+
+
+class WritingTrainer(TransformerTrainer):
+    settings = WRITING_SETTINGS
+    rows_class = ResponseRows
+    packs_words = False  # The head shares their matrix, and gives every word a gradient.
+    uses_graphs = False  # The number of a batch's response tokens is not fixed.
+
+    def _use(self, folder: Path) -> None:
+        super()._use(folder)
+        self._frozen: nn.Module | None = None
+        """The last trial's model, if it had adapters."""
+
+    def _usual_rate(self, config: Config) -> float:
+        has_adapters = config.get("lora", self.settings.defaults["lora"]) and not self.worker.model
+        return self._training.lr * (1 if has_adapters else FULL_RATE_FACTOR)
+
+    def _build(self) -> nn.Module:
+        if self.worker.model or not self._config["lora"]:
+            self._frozen = None
+            return self._for_speed(self._load(self.worker.model, torch.float32))
+        if self._frozen is None:
+            body = self._for_speed(self._load(None, self._best_dtype))
+        else:
+            body, self._frozen = self._frozen.unload(), None
+        self._seed_torch(0)  # Loading may have drawn.
+        self._frozen = lora.adapt(body, self._config["lora"], self._config["lora_alpha"])
+        return self._frozen
+
+    def _load(self, model: type | None, dtype: torch.dtype) -> nn.Module:
+        folder = self._folder / PRETRAINED_FOLDER
+        return network.build(model, self._config, folder, self._task, self._device, dtype=dtype)
+
+    def _for_speed(self, built: Any) -> nn.Module:
+        patches.fuse_gelu(built)
+        if not self._on_gpu and self._train.lengths.max() <= SHORT_ROW:
+            lora.unwrapped(built).set_attn_implementation("eager")
+        return built
+
+    def _step_units(self) -> dict[Tensor, float]:
+        return {}
+
+    def _spare_memory(self) -> bool:
+        return patches.recompute_activations(self.network)
+
+    def _on_one_device(self) -> type[TransformerTrainer]:
+        return WritingTrainer
+
+    def _export(self, folder: Path, task: Task, folds: bool = True) -> None:
+        """What was learnt goes onto the pretrained weights as they came, not as they were rounded."""
+        dtype = torch.float32 if self._size() <= MOST_FP32_WEIGHTS else self._dtype
+        fresh = self._load(self.worker.model, dtype)
+        if self._frozen:
+            fresh = lora.adapt(fresh, self._config["lora"], self._config["lora_alpha"])
+        fresh.load_state_dict(Weights.of(self.network, {}, copied=False).tensors, strict=False)
+        plain = fresh.merge_and_unload() if lora.is_adapted(fresh) else fresh
+        plain.config.task_specific_params = None  # `pipeline` would sample, or add a prefix.
+        self.write_weights(Weights.of(plain, self._config, copied=False), folder)
+        generation_config(task).save_pretrained(folder)
+        task.write(folder)
+
+    @torch.no_grad()
+    def _export_agrees(self, folder: Path, task: Task) -> bool:
+        """Loads it as a user would, and compares its loss on a few rows with the trial's."""
+        sequences = next(iter(self._data.val.values())).sequences
+        shortest = np.argsort(sequences.lengths)[:CHECKED_ROWS]
+        loaded = WritingPredictor(folder, self.worker.model, "cpu").network.eval()
+        theirs = ResponseRows(sequences, task, _CPU).batch(shortest).outputs(loaded)
+        with self._autocast():
+            ours = self._val[0].batch(shortest).outputs(self.network.eval())
+        return bool(np.isclose(theirs.mean().item(), ours.mean().item(), rtol=0.05, atol=0.05))
+
+    def finish(
+        self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
+    ) -> Evaluation:
+        data, task, refits_on = self._data, self._task, self._training.refits_on
+        is_late = deadline and time.time() > deadline
+        most = judging.HURRIED_PROMPTS if is_late else judging.MOST_PROMPTS
+        shown, _ = judging.sample_prompts(data)
+
+        def exported(trainer: Any) -> tuple[Outputs, list[str]]:
+            """The texts are those of the export itself, as `predict` would write them."""
+            losses = trainer._val_logits(), trainer._test_logits()
+            trainer._export_checked(folder, task)
+            trainer._release()
+            trainer._frozen = None
+            model = WritingPredictor(folder, self.worker.model, self._device.type)
+            outputs = judging.written_outputs(
+                data, losses, lambda asked: model.write(asked).texts, most
+            )
+            return outputs, model.write(shown).texts
+
+        self.load_weights(trials[0].weights)
+        with hardware.more_threads():
+            (val, test), after = exported(self)
+            if again := refits_on and self._refit(trials[0]):
+                (_, later), _ = exported(again)
+                test = test if "test" in refits_on else later
+            nearest = judging.written_outputs(data, None, judging.nearest_prompt(data), most)
+            baselines, before = {"nearest prompt": nearest}, [""] * len(shown)
+            try:
+                untuned, before = self._untuned(shown, most)
+                baselines = {"untuned model": untuned} | baselines
+            except Exception as error:  # No comparison is worth losing the export for.
+                logging.getLogger(__name__).warning(f"No untuned baseline: {first_line(error)}.")
+        found = self._scorer.evaluate({"winner": (val, test)}, baselines)
+        found.val = None if data.test else self._scorer.val_scores(val)
+        found.fit = judging.samples(data, before, after)
+        found.refitted = [trials[0].number] if again else []
+        return found
+
+    def _untuned(self, shown: list[str], most: int) -> tuple[Outputs, list[str]]:
+        """The pretrained model's outputs, and its answers to the prompts that are shown."""
+        files, task = self._folder / TOKENIZER_FOLDER, self._task
+        tokenizer = load_tokenizer(files, "", False, task.trust_remote_code)
+        self.network = self._for_speed(self._load(None, self._dtype)).to(self._device)
+
+        def answer(prompts: list[str]) -> list[str]:
+            return write(self.network, tokenizer, task, prompts).texts
+
+        losses = self._val_logits(), self._test_logits()
+        return judging.written_outputs(self._data, losses, answer, most), answer(shown)
+
+
+class ParallelWriter(ParallelTrainer, WritingTrainer):
+    """One of the processes of a trial that spans several devices."""
