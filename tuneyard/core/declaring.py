@@ -21,6 +21,11 @@ def _join_commas(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
+def tidy(number: float) -> float:
+    """The number, as an int if it is whole, so that it is shown without ".0"."""
+    return int(number) if number == int(number) else number
+
+
 Names = Annotated[list[str], BeforeValidator(split_commas)]
 Joined = Annotated[str, BeforeValidator(_join_commas)]
 

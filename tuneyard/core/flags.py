@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, field_validator
+from pydantic import AfterValidator, BaseModel, field_validator
 
-from tuneyard.core.declaring import Flags, Joined, Names, fields, flag, label, split_commas
+from tuneyard.core.declaring import Flags, Joined, Names, fields, flag, label, split_commas, tidy
 from tuneyard.errors import InputError, did_you_mean
 
 COSTS = ("parameters", "predict_ms")
@@ -203,8 +203,11 @@ class SearchFlags(Flags):
     patience: int = flag(
         0, "End a trial after N epochs without a better score; 0: never.", unset=_PRESET, ge=0
     )
-    grace_period: int = flag(
-        1, "Epochs before ASHA first judges a trial, or per PBT round.", unset=_PRESET, gt=0
+    grace_period: Annotated[float | int, AfterValidator(tidy)] = flag(
+        1,
+        "Epochs before ASHA first judges a trial, or per PBT round. A fraction with --eval_every.",
+        unset=_PRESET,
+        gt=0,
     )
     eval_every: int | None = flag(
         None,
@@ -290,7 +293,9 @@ class RunFlags(Flags):
     epoch_timeout: float | None = flag(
         None, "Fail a trial whose epoch exceeds S seconds.", not_with="debug", gt=0
     )
-    checkpoint_freq: int | None = flag(None, "Save every N epochs. Default: by time.", gt=0)
+    checkpoint_freq: int | None = flag(
+        None, "Save every N epochs. Default: by time, or with each score of --eval_every.", gt=0
+    )
     checkpoint_at_end: bool = flag(True, "Kept trials retain their last state, to be continued.")
     keep: int = flag(3, "How many of the best trials keep their weights.", gt=0)
     address: str | None = flag(

@@ -22,7 +22,7 @@ class Scheduler:
     """Prunes or pauses trials. It goes by the search's seed and trials, and never by the clock."""
 
     rungs: Sequence[int] = ()
-    """The times at which a worker saves, and waits for `decide`. The usual clock counts epochs."""
+    """The times at which a worker saves, and waits for `decide`. Usually in evaluations."""
     synchronous: bool = True
     """Whether a paused trial waits for all the others."""
     description: str = ""
@@ -82,13 +82,13 @@ class Asha(Scheduler):
         self._seen: Counter[int] = Counter()
         """How many of each trial's epochs have been entered at the rungs."""
         self._unfinished: set[int] = set()
-        clock, rung = spec.policy.clock, spec.grace_period
-        limit = spec.stop if clock == "epoch" else spec.policy.stop_at[clock]
+        clock, rung = spec.policy.clock, spec.evaluations_in(spec.grace_period)
+        limit = spec.last_evaluation if clock == "epoch" else spec.policy.stop_at[clock]
         while rung <= limit:
             self._costs[rung] = {}
             rung *= spec.reduction_factor
         self.rungs = list(self._costs)
-        if early := [str(rung) for rung in self.rungs if rung < limit]:
+        if early := [str(spec.true_epoch(rung)) for rung in self.rungs if rung < limit]:
             shown = early if limit < NO_LIMIT else [*early[:4], "..."]
             self.description = f"ASHA prunes after {clock} {', '.join(shown)}"
         for trial in state.trials.values():

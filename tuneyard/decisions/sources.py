@@ -76,7 +76,7 @@ class SampledTrials(TrialSource):
             if trial.ending in ("stop", "time_budget")
             and not trial.repeat
             and trial.history
-            and spec.policy.epochs(trial.history[-1]) < spec.stop
+            and spec.policy.epochs(trial.history[-1]) < spec.last_evaluation
             and (can_go_on(trial) or (all_go_on and trial.ending == "stop"))
         ]
 

@@ -262,7 +262,7 @@ class SearchState:
 
     def cut_short(self, repeat: Trial) -> bool:
         """Whether it ended at a limit that has since been raised."""
-        return repeat.ending == "stop" and repeat.epoch < self.spec.stop
+        return repeat.ending == "stop" and repeat.epoch < self.spec.last_evaluation
 
     @property
     def winner(self) -> Trial | None:

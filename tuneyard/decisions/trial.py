@@ -1,4 +1,7 @@
-"""One trial: its epochs, the score that they give it, and the rule by which it ends."""
+"""One trial: its epochs, the score that they give it, and the rule by which it ends.
+
+Under `--eval_every`, an epoch here is one evaluation. `SearchSpec.true_epoch` converts for users.
+"""
 
 from bisect import insort
 from collections.abc import Iterable
@@ -32,7 +35,7 @@ class Trial:
     """When each epoch was committed."""
     seconds: float = 0
     best_epoch: int = 0
-    """The epoch that it is ranked by: its best, or under `--rank last` its latest."""
+    """The evaluation that it is ranked by: its best, or under `--rank last` its latest."""
     best_score: float | None = None
     excess: float = 0
     """How far that epoch is outside the limits. An epoch within them beats any other."""
@@ -101,6 +104,7 @@ class Trial:
 
     @property
     def epoch(self) -> int:
+        """How many evaluations it has had."""
         return len(self.history)
 
     @property
@@ -227,12 +231,12 @@ def ending_of(
         return told
     if any((got := row.get(name)) is not None and got >= at for name, at in policy.stop_at.items()):
         return "done"
-    if spec.patience and trial.epoch - trial.peak[1] >= spec.patience:
+    if spec.patience and trial.epoch - trial.peak[1] >= spec.evaluations_in(spec.patience):
         return "patience"
     if trial.earlier_ending:
         return trial.earlier_ending if trial.epoch >= trial.rewound_from else None
     on_target = objective.meets_target(objective.standing(row)) and not trial.repeat
-    if on_target or policy.epochs(row) >= spec.stop:
+    if on_target or policy.epochs(row) >= spec.last_evaluation:
         return "stop"
     if pruned and trial.epoch > trial.rewound_from:
         return "pruned"

@@ -152,6 +152,7 @@ def _enter(text: str) -> WorkerSetup:
         metrics=tuple(metrics.items()),
         cache=None if job.debug else scratch / "cache" / socket.gethostname(),
         costs=bool({*COSTS} & {*Objective(job.spec).metrics}),
+        evaluations=job.spec.evaluations,
         **job.spec.model_dump(include={"metric", "mode", "ensemble", "refit"}),
     )
     return WorkerSetup(code.load(scratch), context, scratch)

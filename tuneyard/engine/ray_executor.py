@@ -1,6 +1,7 @@
 """The executor of every real search: Ray Tune places the workers, and the controller decides."""
 
 import logging
+import math
 import os
 import signal
 import time
@@ -195,7 +196,8 @@ class _Bridge(Searcher):
             if last and last.retired:
                 del self._controller.running[key]
             elif timeout and last and last.timed and _outran(last, timeout):
-                reason = f"Epoch {last.epoch} ran longer than --epoch_timeout {timeout:g} seconds."
+                epoch = math.ceil(last.epoch / self._controller.spec.evaluations)
+                reason = f"Epoch {epoch} ran longer than --epoch_timeout {timeout:g} seconds."
                 self._controller.lose(key, reason, retry=False)
             else:
                 gone = not self._cluster.local and set(self._nodes_at_issue[key]) - {*live_nodes()}
@@ -234,7 +236,7 @@ class _Bridge(Searcher):
 
 def _outran(last: Heartbeat, timeout: float) -> bool:
     """Whether the epoch ran too long. On a dead node, it may be Ray that was slow to notice."""
-    overdue = time.time() - last.started_at >= timeout
+    overdue = time.time() - last.started_at + last.spent >= timeout
     return overdue and any(node.id == last.node for node in live_nodes())
 
 

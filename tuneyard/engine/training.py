@@ -112,7 +112,7 @@ class Training:
             if self._saves_itself:  # What it had saved is sound.
                 stretch.checkpoint = self._save(None, retained=False)
             raise
-        if stretch.ending == "stop" and self._trial.epoch >= self._spec.stop:
+        if stretch.ending == "stop" and self._trial.epoch >= self._spec.last_evaluation:
             self._await_score(stretch)
         if stretch.ending != "diverged":
             stretch.checkpoint = self._save(stretch.ending, retained)
@@ -135,7 +135,8 @@ class Training:
             stretch.ending = self._ending("done")
 
     def _save_is_due(self, stretch: Committed) -> bool:
-        every = self._spec.checkpoint_freq
+        spec = self._spec
+        every = spec.evaluations_in(spec.checkpoint_freq or 0) or int(spec.evaluations > 1)
         due = self._trial.epoch % every == 0 if every else stretch.seconds >= self._stretch_seconds
         return due and bool(stretch.rows)
 
@@ -219,7 +220,10 @@ class Training:
             if self._files.copied:
                 writers["files"] = self._files.write_snapshot
         parts = {part: partial(_write_part, write) for part, write in writers.items()}
-        about = self._workspace.manifest(epoch) | {"best_epoch": self._best_row.get("epoch")}
+        best = self._best_row.get("epoch")
+        about = self._workspace.manifest(epoch) | {
+            "best_epoch": best and self._spec.true_epoch(best)
+        }
         owner = f"{trial.key}{trial.suffix}"
         checkpoint = self._folder.checkpoints.write(owner, epoch, parts, about)
         checkpoint.retained = retained if self._policy.retention else None

@@ -29,11 +29,14 @@ class Heartbeat(BaseModel):
     """Where a worker is, between two commits."""
 
     epoch: int = 0
+    """The evaluation that it trains for."""
     started_at: float = 0
     batch: int = 0
     batches: int = 0
     timed: bool = False
     """Whether `--epoch_timeout` is running for this epoch."""
+    spent: float = 0
+    """The seconds that earlier evaluations of this epoch took."""
     node: str = ""
     retired: bool = False
     """The worker declined the trial, so that a new process takes its place."""
@@ -46,6 +49,7 @@ class Worker:
         self._job, self._task, self._beat = job, task, beat
         self._workspace = Workspace(job, task)
         self._training: Training | None = None
+        self._epoch_seconds = 0.0
 
     def step(self) -> TaskResult:
         """Trains one stretch of epochs, or exports. It may leave the process in another folder."""
@@ -95,9 +99,11 @@ class Worker:
 
     @contextmanager
     def _watching(self, epoch: int) -> Iterator[Progress]:
-        """Around one epoch: sends its heartbeats, and enforces `--epoch_timeout`."""
-        timeout = self._job.spec.epoch_timeout
-        beat = Heartbeat(epoch=epoch, started_at=time.time(), timed=bool(timeout))
+        """Around one evaluation: sends its heartbeats, and enforces `--epoch_timeout`."""
+        spec, began = self._job.spec, time.monotonic()
+        spent = self._epoch_seconds if (epoch - 1) % spec.evaluations else 0
+        timeout = spec.epoch_timeout and max(spec.epoch_timeout - spent, 1e-3)
+        beat = Heartbeat(epoch=epoch, started_at=time.time(), timed=bool(timeout), spent=spent)
         self._beat(beat)
 
         def progress(batch: int, batches: int) -> None:
@@ -110,6 +116,7 @@ class Worker:
         try:
             yield progress
         finally:
+            self._epoch_seconds = spent + time.monotonic() - began
             if timeout:
                 faulthandler.cancel_dump_traceback_later()
                 self._beat(beat.model_copy(update={"timed": False}))

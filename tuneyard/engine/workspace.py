@@ -91,15 +91,15 @@ class Workspace(ExitStack):
             self._cwd = None
             super().close()
 
-    def manifest(self, epoch: int) -> dict[str, Any]:
-        """What a checkpoint or an export of this epoch says about itself."""
+    def manifest(self, evaluation: int) -> dict[str, Any]:
+        """What a checkpoint or an export of this evaluation says about itself."""
         spec, trial = self.job.spec, self.task.trial
         return {
             "format": FORMAT,
             "kind": spec.code.kind,
             "trial": trial.number,
             **({"repeat": trial.repeat} if trial.repeat else {}),
-            "epoch": epoch,
+            "epoch": spec.true_epoch(evaluation),
             "config": trial.config,
             "seed": spec.seed,
             "fingerprint": spec.fingerprint,

@@ -25,7 +25,7 @@ class SpaceUnpickler(pickle.Unpickler):
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `spec.json`, with the settings under which its search goes on as it began."""
-    fields = dict(stored)
+    fields = {"eval_every": 0, **stored}
     if "tuner" in fields:
         fields["policy"] = _policy(fields.pop("tuner"), fields["metric"], fields["mode"])
     # Formats 1 and 2 stored no warnings. They split at random by default, and scored plainly.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core import domains
+from tuneyard.core.declaring import tidy
 from tuneyard.core.domains import Choice, Computed, Domain, Normal, Range, is_fixed
 from tuneyard.core.family import Config, ModelFamily, Prepared
 from tuneyard.core.flags import COSTS, Limit
@@ -51,7 +52,7 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
         usual = {name: default for name, (_, default, _) in prepared.ranges.items()} | usual
     elif space.metrics:
         raise InputError("Your own code reports its own metrics. Leave out metrics=.")
-    spec = _with_ranking(spec, given, prepared)
+    spec = _with_evaluations(_with_ranking(spec, given, prepared), setup, prepared)
     portfolio = hyperparameters.portfolio(space, family, spec.params)
     first = portfolio[0] if portfolio else hyperparameters.default_point(spec.params, usual)
     takes_turns = spec.sampler in ("random", "bayes")  # The latter for one round.
@@ -111,6 +112,27 @@ def _with_data(spec: SearchSpec, family: ModelFamily, prepared: Prepared) -> Sea
         rows=prepared.rows,
         warnings=prepared.warnings,
     )
+
+
+def _with_evaluations(spec: SearchSpec, setup: Setup, prepared: Prepared | None) -> SearchSpec:
+    """The spec with how often it scores, and with a first rung that suits that."""
+    if spec.eval_every is None:
+        spec = spec.changed(eval_every=prepared.eval_every if prepared else 0)
+    family, first = setup.family, spec.grace_period
+    is_preset = setup.found.built_in or "grace_period" not in spec.model_fields_set
+    if is_preset and "grace_period" not in setup.given.flags:
+        if family and spec.evaluations > 1 and not spec.pbt:
+            first = family.first_rung * spec.stop
+        return spec.changed(grace_period=tidy(spec.evaluations_in(first) / spec.evaluations))
+    if first % 1 and spec.evaluations == 1:
+        rows = spec.rows.get("train_rows") if family and family.first_rung else None
+        raise InputError(
+            f"--grace_period {first} ends inside an epoch, and these trials are scored only at an "
+            "epoch's end. Give a whole number"
+            + (f", or an --eval_every below the {rows:,} training rows." if rows else "."),
+            "grace_period",
+        )
+    return spec
 
 
 def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request) -> None:

@@ -1,11 +1,13 @@
 """The validated description of one search, as `spec.json` holds it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, model_validator
 
+from tuneyard.core.declaring import tidy
 from tuneyard.core.domains import Choice, Conditions, Domain, identity, is_fixed, show
 from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import COSTS, FoundSplit, RunFlags, SearchFlags
@@ -131,6 +133,28 @@ class SearchSpec(SearchFlags, RunFlags):
 
     def changed(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    @property
+    def evaluations(self) -> int:
+        """How many times an epoch is scored: once, unless `--eval_every` divides it.
+
+        The journal, the trials and the schedulers count evaluations, in fields that are named
+        `epoch`. Flags and all that users read are in true epochs. The next two methods convert.
+        """
+        return math.ceil(self.rows.get("train_rows", 1) / self.eval_every) if self.eval_every else 1
+
+    def evaluations_in(self, epochs: float) -> int:
+        """How many evaluations these true epochs take, rounded up."""
+        return math.ceil(epochs * self.evaluations * (1 - 1e-12))  # 0.07 * 100 is just over 7.
+
+    def true_epoch(self, evaluations: float) -> float:
+        """The epoch that so many evaluations reach, with the decimals that tell them apart."""
+        return tidy(round(evaluations / self.evaluations, len(str(self.evaluations)) + 1))
+
+    @property
+    def last_evaluation(self) -> int:
+        """The one with which a trial reaches `stop`."""
+        return self.stop * self.evaluations
 
     def time_of(self, row: Mapping[str, Any]) -> float | None:
         """What the scheduler's clock reads at an epoch. None if it lacks the time or the metric."""
