@@ -303,7 +303,8 @@ class Controller:
         self._record(records.Rewound(**_ref(trial), epoch=epoch))
         self._kept[trial.key] = trial
         self._store.remove(damaged.name)
-        fix = f"falls back to epoch {epoch}" if epoch else "runs again from the start"
+        shown = self.spec.true_epoch(epoch)
+        fix = f"falls back to epoch {shown}" if epoch else "runs again from the start"
         name = trial.name.capitalize()
         self._warn(f"Checkpoint {damaged.name} is damaged or missing. {name} {fix}.")
 

@@ -28,24 +28,21 @@ class Pbt(Scheduler):
     def __init__(self, state: SearchState) -> None:
         self._state, spec = state, state.spec
         self._settings = spec.pbt or PbtSettings(mutations=spec.params)
-        interval, clock = spec.evaluations_in(spec.grace_period), spec.policy.clock
-        self._interval = interval
+        interval, clock = int(spec.grace_period), spec.policy.clock
         self.synchronous = self._settings.synchronous
-        self.rungs = range(
-            max(interval, self._settings.burn_in), spec.last_evaluation + 1, interval
-        )
+        self.rungs = range(max(interval, self._settings.burn_in), spec.stop + 1, interval)
         unit = "epochs" if clock == "epoch" else f"of {clock}"
         self.description = (
-            f"every {spec.true_epoch(interval)} {unit}, PBT replaces the weakest trials by copies "
-            f"of the strongest with another {', '.join(self._settings.mutations)}"
+            f"every {interval} {unit}, PBT replaces the weakest trials by copies of the strongest "
+            f"with another {', '.join(self._settings.mutations)}"
         )
 
     def rungs_of(self, trial: Trial) -> Rungs:
-        return Rungs(times=[self._due(trial)], every=self._interval)
+        return Rungs(times=[self._due(trial)], every=self._state.spec.grace_period)
 
     def _due(self, trial: Trial) -> float:
         latest = max(self._state.exchanged, trial.exchanged)
-        return max(latest + self._interval, self._settings.burn_in)
+        return max(latest + self._state.spec.grace_period, self._settings.burn_in)
 
     def is_paused(self, trial: Trial) -> bool:
         return self._state.time(trial) >= self._due(trial)

@@ -220,10 +220,8 @@ class Training:
             if self._files.copied:
                 writers["files"] = self._files.write_snapshot
         parts = {part: partial(_write_part, write) for part, write in writers.items()}
-        best = self._best_row.get("epoch")
-        about = self._workspace.manifest(epoch) | {
-            "best_epoch": best and self._spec.true_epoch(best)
-        }
+        best = self._spec.shown_row(self._best_row)["epoch"] if self._best_row else None
+        about = self._workspace.manifest(epoch) | {"best_epoch": best}
         owner = f"{trial.key}{trial.suffix}"
         checkpoint = self._folder.checkpoints.write(owner, epoch, parts, about)
         checkpoint.retained = retained if self._policy.retention else None

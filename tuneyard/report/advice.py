@@ -101,11 +101,12 @@ def _at_an_edge(review: Review, steps: NextSteps, edges: list[Edge], commands: C
 
 def _still_improving(review: Review, steps: NextSteps, winner: Trial, commands: Commands) -> Advice:
     spec, title = review.spec, "The winner was still improving"
-    text = f"Its best epoch was {winner.best_epoch} of {spec.stop}"
-    earlier = winner.history[: min(winner.best_epoch - 1, spec.stop - max(1, spec.stop // 5))]
+    text = f"Its best epoch was {spec.true_epoch(winner.best_epoch)} of {spec.stop}"
+    end = spec.last_evaluation
+    earlier = winner.history[: min(winner.best_epoch - 1, end - max(1, end // 5))]
     if scores := [score for row in earlier if (score := row.get(spec.metric)) is not None]:
         gain = abs(min(scores, key=review.objective.cost) - (winner.best_score or 0))
-        last = spec.stop - len(earlier)
+        last = spec.true_epoch(end - len(earlier))
         span = "epoch" if last == 1 else counted(last, "epoch")
         text += f", and {spec.metric} improved by {number(gain)} in the last {span}"
     # The winner may be a repeat, and only the search's own trials go on.

@@ -198,7 +198,10 @@ def _flags(review: Review) -> dict[str, Any]:
     if spec.data and (spec.code.file or sample_named):
         # A space file's paths may be relative. And naming the data turns the space's `sample`
         # flags off, so those must be given too.
-        names |= {*spec.data, "schedule", "stop", "patience", "grace_period", "metric"}
+        names |= {*spec.data, "schedule", "stop", "patience", "metric"}
+        names |= {"eval_every"} if spec.eval_every else set()
+        # The usual first rung is left to move with --stop.
+        names |= {"grace_period"} if spec.grace_period != spec.usual_first_rung else set()
     names |= {"schedule", "sampler", "trials"} if names & {"schedule", "sampler"} else set()
     names |= {"mode"} if "metric" in names else set()
     names &= _flag_names(spec)  # `spec.data` also holds what is no flag, such as `revisions`.

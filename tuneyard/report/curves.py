@@ -14,13 +14,13 @@ from tuneyard.report.plotting import ACCENT, ALARM, LEADER, MUTED, SERIES, SOFT,
 from tuneyard.report.review import Review
 from tuneyard.report.scales import log_ticks, score_axis, score_limit
 from tuneyard.report.terminal import counted, duration, number
-from tuneyard.report.verdict import epochs_run, epochs_saved, pruned_trials
+from tuneyard.report.verdict import evaluations_run, evaluations_saved, pruned_trials
 from tuneyard.spec.search_spec import SearchSpec
 
 _POINTS = 40_000
 """Of all curves together. Beyond that, long curves are thinned."""
 
-Curve = list[tuple[int, float]]
+Curve = list[tuple[float, float]]
 Curves = dict[Trial, Curve]
 
 
@@ -28,10 +28,10 @@ def _curve(spec: SearchSpec, trial: Trial, most: int, start: int = 1) -> Curve:
     """About `most` of a trial's scores by epoch. The first, the best and the last are kept."""
     step = math.ceil((trial.epoch - start + 1) / most)
     return [
-        (epoch, score)
-        for epoch, row in enumerate(trial.history[start - 1 :], start)
+        (spec.true_epoch(at), score)
+        for at, row in enumerate(trial.history[start - 1 :], start)
         if (score := row.get(spec.metric)) is not None
-        and (epoch % step == 0 or epoch in (start, trial.best_epoch, trial.epoch))
+        and (at % step == 0 or at in (start, trial.best_epoch, trial.epoch))
     ]
 
 
@@ -40,7 +40,7 @@ def learning_curves(review: Review) -> Chart:
     trials = [trial for trial in review.state.trials.values() if trial.best_score is not None]
     if not trials:
         return Chart(title, "No trial has a score yet.")
-    crowded = epochs_run(review.state) > _POINTS
+    crowded = evaluations_run(review.state) > _POINTS
     most = max(12, _POINTS // len(trials)) if crowded else _POINTS
     # A copy's curve branches off its parent's. Only the winner's is drawn from the start.
     curves = {
@@ -82,10 +82,10 @@ def learning_curves(review: Review) -> Chart:
     if beyond:
         note += f"{counted(beyond, 'trial')} never came within this range; double-click to see all."
     note = note or "Drag to zoom; double-click to see all."
-    longest = max(trial.epoch for trial in trials)
-    epochs = plot.axis("epoch", **({"dtick": 1} if longest <= 12 else {}))
+    longest = spec.true_epoch(max(trial.epoch for trial in trials))
+    epochs = plot.axis("epoch", **({"dtick": 1} if longest <= 12 and spec.evaluations == 1 else {}))
     if pruned and not spec.pbt and longest > 20:  # Or their curves would be too short to see.
-        epochs = plot.axis("epoch (log scale)", **log_ticks(1, longest, most=9))
+        epochs = plot.axis("epoch (log scale)", **log_ticks(spec.true_epoch(1), longest, most=9))
     figure = plot.figure(traces, 340, xaxis=epochs, yaxis=score_axis(spec, shown))
     return Chart(title, note.strip(), figure)
 
@@ -112,7 +112,7 @@ def _winner_curve(spec: SearchSpec, trial: Trial, points: Curve) -> list[Trace]:
     tip = f"Trial {trial.number}, epoch %{{x}}: %{{y:.4g}}"
     curve = plot.line(points, tip, {"color": LEADER, "width": 2.2}, name=name, legendrank=1)
     marker = {"color": LEADER, "size": 10, "line": {"color": "white", "width": 1.5}}
-    best = (trial.best_epoch, trial.best_score)
+    best = (spec.true_epoch(trial.best_epoch), trial.best_score)
     peak = plot.dots([best], [plot.hover(spec, trial)], marker, showlegend=False)
     return [trace | {"legendgroup": "winner"} for trace in (curve, peak)]
 
@@ -257,25 +257,23 @@ def time_spent(review: Review) -> Chart:
 
 
 def _pruning(state: SearchState) -> str:
-    trials = list(state.trials.values())
-    ran, saved, pruned = epochs_run(state), epochs_saved(state), pruned_trials(state)
-    start = f"{counted(ran, 'epoch')} ran"
-    if state.spec.pbt:
+    spec, trials = state.spec, list(state.trials.values())
+    ran, saved, pruned = evaluations_run(state), evaluations_saved(state), pruned_trials(state)
+    start = f"{counted(spec.true_epoch(ran), 'epoch')} ran"
+    most = counted(spec.true_epoch(saved), "epoch")
+    if spec.pbt:
         return f"{start}. Those that a copy inherited count once."
     if not pruned:
         return f"{start}, and no trial was pruned."
     start += f". Pruning {counted(len(pruned), 'trial')} saved"
     whole = [trial.epoch for trial in trials if trial.ending in ("stop", "patience", "done")]
-    if state.spec.limited and all(length == state.spec.stop for length in whole):
-        return f"{start} {counted(saved, 'epoch')}, {saved / (ran + saved):.0%} of the work."
+    if spec.limited and all(length == spec.last_evaluation for length in whole):
+        return f"{start} {most}, {saved / (ran + saved):.0%} of the work."
     usual = statistics.mean(whole or [max(trial.epoch for trial in trials)])
-    likely = round(sum(max(0, usual - trial.epoch) for trial in pruned))
-    if not state.spec.limited:
+    likely = spec.true_epoch(round(sum(max(0, usual - trial.epoch) for trial in pruned)))
+    if not spec.limited:
         return f"{start} about {counted(likely, 'epoch')}, if they had run as long as the others."
-    return (
-        f"{start} up to {counted(saved, 'epoch')}, or about {likely:,} if they had ended as early "
-        "as the others."
-    )
+    return f"{start} up to {most}, or about {likely:,} if they had ended as early as the others."
 
 
 def finalist_intervals(review: Review, confirmation: Confirmation) -> Chart:

@@ -78,7 +78,9 @@ def _shared_names(spec: SearchSpec) -> Iterator[str]:
 def _trial_limits(spec: SearchSpec, pruning: str) -> str:
     end = f"At most {counted(spec.stop, 'epoch')} each" if spec.limited else "Each runs to its end"
     patience = f"patience {spec.patience}" if spec.patience else ""
-    return "; ".join(filter(None, [end, patience, pruning]))
+    rows = round(spec.rows.get("train_rows", 0) / spec.evaluations)
+    scored = f"scored every {counted(rows, 'row')}" if spec.evaluations > 1 else ""
+    return "; ".join(filter(None, [end, scored, patience, pruning]))
 
 
 def _extras(spec: SearchSpec) -> list[str]:

@@ -28,23 +28,23 @@ def time_left(
 ) -> float | None:
     """The work still to come, at the pace so far, within the budget.
 
-    `reached` has the epochs that running trials have done, which may be ahead of the journal.
+    `reached` has the evaluations that running trials have done, which may be ahead of the journal.
     """
     spec, (trials, planned) = state.spec, workload(state)
     unlimited = spec.time_budget is None or state.confirming
     budget = None if unlimited else max(0, (spec.time_budget or 0) - elapsed)
-    paces = [_seconds_per_epoch(trial) for trial in trials if trial.seconds]
+    paces = [_seconds_per_evaluation(trial) for trial in trials if trial.seconds]
     ended = [trial for trial in trials if trial.ending and trial.times]
     if planned is None or not paces or ((spec.patience or not spec.limited) and not ended):
         return budget
     pace = sum(paces) / len(paces)
     # Wall time counts saving too, but must not count start-up or a pause before a resume.
     spans = [min(t.times[-1] - t.started_at, 2 * t.seconds + 1) for t in ended]
-    usual = sum(spans) / len(spans) if spans else spec.stop * pace
+    usual = sum(spans) / len(spans) if spans else spec.last_evaluation * pace
 
     running = []
     for trial in (trial for trial in trials if not trial.ending):
-        own = _seconds_per_epoch(trial) if trial.seconds else pace
+        own = _seconds_per_evaluation(trial) if trial.seconds else pace
         done = max(trial.epoch, reached.get(trial.key, 0))
         running.append(max(usual - done * own, (_likely_end(spec, trial, ended) - done) * own, 0))
     coming = max(0, planned - len(trials))
@@ -53,16 +53,16 @@ def time_left(
     return left if budget is None else min(budget, left)
 
 
-def _seconds_per_epoch(trial: Trial) -> float:
+def _seconds_per_evaluation(trial: Trial) -> float:
     return trial.seconds / max(1, trial.epoch - trial.inherited)
 
 
 def _likely_end(spec: SearchSpec, trial: Trial, ended: list[Trial]) -> float:
-    """The epoch at which a trial may next end; or later, if those that came as far ran longer."""
-    chances = [spec.stop] if spec.limited else []
+    """The evaluation at which it may next end; or later, if those that came as far ran longer."""
+    chances = [spec.last_evaluation] if spec.limited else []
     if not (trial.repeat or spec.pbt):
         chances += [rung for rung in rungs(spec) if rung > trial.epoch]
-    chances += [trial.best_epoch + spec.patience] if spec.patience else []
+    chances += [trial.best_epoch + spec.evaluations_in(spec.patience)] if spec.patience else []
     further = [other for other in ended if other.epoch > trial.epoch]
     chances += [other.epoch for other in further if other.ending == "done"]
     fared = sum(other.epoch for other in further) / max(1, len(further))
@@ -122,12 +122,12 @@ class Progress:
         text = f"{ended}/{planned} {noun}s" if planned else counted(ended, noun)
         text += f", {duration(elapsed)}"
         self._concurrency = max(self._concurrency, len(working))  # A cluster may have grown.
-        reached = {key: _epochs_done(beat) for key, beat in working.items() if beat}
+        reached = {key: _evaluations_done(beat) for key, beat in working.items() if beat}
         left = time_left(state, elapsed, self._concurrency, reached)
         return text if left is None or left < 1 else f"{text}, about {duration(left)} left"
 
 
-def _epochs_done(beat: Heartbeat) -> float:
+def _evaluations_done(beat: Heartbeat) -> float:
     return beat.epoch - 1 + (beat.batch / beat.batches if beat.batches else 0)
 
 
@@ -136,17 +136,18 @@ def _activity(state: SearchState, trial: Trial, beat: Heartbeat | None) -> str:
         return f"{trial.name}: exporting the winner"
     if beat is None and not trial.epoch:
         return f"{trial.name}: starting"
-    epoch = max(trial.epoch + 1, beat.epoch if beat else 0)
-    text = f"{trial.name}: epoch {epoch}"
-    text += f" of at most {state.spec.stop}" if state.spec.limited else ""
-    if beat and beat.batches and beat.epoch == epoch:
+    spec, coming = state.spec, max(trial.epoch + 1, beat.epoch if beat else 0)
+    since = f"{spec.true_epoch(coming - 1)} to " if spec.evaluations > 1 else ""
+    text = f"{trial.name}: epoch {since}{spec.true_epoch(coming)}"
+    text += f" of at most {spec.stop}" if spec.limited else ""
+    if beat and beat.batches and beat.epoch == coming:
         text += f", batch {beat.batch}/{beat.batches}"
     return text
 
 
 def _outcome(state: SearchState, trial: Trial) -> str:
-    spec = state.spec
-    text = f"{trial.name} {shown_status(state, trial, True)} at epoch {trial.epoch}"
+    spec, status = state.spec, shown_status(state, trial, True)
+    text = f"{trial.name} {status} at epoch {spec.true_epoch(trial.epoch)}"
     if trial.replaced_by:
         text += f" by a copy of trial {state.trials[trial.replaced_by].parent}"
     if trial.can_win:

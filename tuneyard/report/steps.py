@@ -141,10 +141,10 @@ class NextSteps:
     @property
     def still_improving(self) -> Trial | None:
         """The winner, if `--stop` ended it with its best epoch in the last tenth."""
-        stop, winner = self.spec.stop, self.state.winner
+        last, winner = self.spec.last_evaluation, self.state.winner
         if not (self._seeks_better and winner and winner.ending == "stop"):
             return None
-        return winner if winner.best_epoch >= stop - stop // 10 else None
+        return winner if winner.best_epoch >= last - last // 10 else None
 
     def obstacle_to_more_epochs(self, trial: Trial | None) -> Literal["decay", "no_state"] | None:
         if self.decays:

@@ -108,7 +108,8 @@ def _print_results(
         title = "Winner" if status == "finished" else "Best so far"
         score = f"{state.spec.metric} {number(winner.best_score)}"
         style = "bold yellow" if evidence.guessing(state) else "bold green"
-        terminal.say(f"\n{title}: {winner.name} at epoch {winner.best_epoch}, {score}", style)
+        epoch = state.spec.true_epoch(winner.best_epoch)
+        terminal.say(f"\n{title}: {winner.name} at epoch {epoch}, {score}", style)
         terminal.say("  " + state.spec.show_config(winner.config, winner.config))
         for sentence in [*verdict.ancestry(state), *verdict.exported_model(state)]:
             terminal.say(sentence)

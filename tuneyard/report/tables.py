@@ -69,7 +69,7 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
         status = shown_status(state, trial, running)
         scores = trial.best_metrics | {spec.metric: trial.best_score} if trial.can_win else {}
         parent = Cell(str(trial.parent), trial.parent) if trial.inherited else _ABSENT
-        epoch = trial.best_epoch if trial.can_win else ""
+        epoch = spec.true_epoch(trial.best_epoch) if trial.can_win else ""
         cells = [
             Cell(str(rank), rank) if trial.can_win else _ABSENT,
             Cell(str(trial.number)),
@@ -78,7 +78,7 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
             *_settings(spec, trial.config, named),
             *([Cell(_conditional(spec, trial.config))] if folded else []),
             *([parent] if spec.pbt else []),
-            Cell(f"{epoch or '-'} of {trial.epoch}", epoch),
+            Cell(f"{epoch or '-'} of {spec.true_epoch(trial.epoch)}", epoch),
             Cell(f"{trial.seconds:,.{digits}f}", round(trial.seconds, 3)),
         ]
         rows.append(Row(cells, "winner" if trial is best else status))

@@ -53,7 +53,7 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if least <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: float, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

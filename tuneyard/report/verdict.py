@@ -141,8 +141,8 @@ def _margins(review: Review, winner: Trial) -> list[str]:
     if default is winner:
         said.append("No setting beat the default point.")
     elif default and default.can_win and not default.excess:
-        pruned = default.ending == "pruned"
-        cut = f" before it was pruned at epoch {default.epoch}" if pruned else ""
+        epoch = review.spec.true_epoch(default.epoch)
+        cut = f" before it was pruned at epoch {epoch}" if default.ending == "pruned" else ""
         said.append(f"The default point reached {number(default.best_score)}{cut}.")
     if not review.confirmation:
         said.append("Each setting ran on one seed, so the lead is unconfirmed.")
@@ -159,7 +159,7 @@ def ancestry(state: SearchState) -> list[str]:
     ]
 
 
-def epochs_run(state: SearchState) -> int:
+def evaluations_run(state: SearchState) -> int:
     return sum(trial.epoch - trial.inherited for trial in state.trials.values())
 
 
@@ -168,10 +168,10 @@ def pruned_trials(state: SearchState) -> list[Trial]:
     return [t for t in state.trials.values() if t.ending == "pruned" and not t.replaced_by]
 
 
-def epochs_saved(state: SearchState) -> int:
+def evaluations_saved(state: SearchState) -> int:
     """What the pruned trials had left to `stop`. With patience, they might have ended sooner."""
     pruned = pruned_trials(state) if state.spec.limited else []
-    return sum(max(0, state.spec.stop - trial.epoch) for trial in pruned)
+    return sum(max(0, state.spec.last_evaluation - trial.epoch) for trial in pruned)
 
 
 def trial_counts(state: SearchState, running: bool) -> str:
@@ -207,7 +207,8 @@ def winning_settings(state: SearchState) -> dict[str, str]:
 def facts(review: Review) -> list[Fact]:
     state, spec, found = review.state, review.spec, []
     if winner := state.winner:
-        source = "the ensemble" if state.ensemble else f"{winner.name}, epoch {winner.best_epoch}"
+        epoch = spec.true_epoch(winner.best_epoch)
+        source = "the ensemble" if state.ensemble else f"{winner.name}, epoch {epoch}"
         found.append(Fact(spec.metric, number(exported_score(state)), source))
     if tested := evidence.tested(state):
         rows = counted(spec.rows.get("test_rows") or 0, "row")
@@ -216,10 +217,10 @@ def facts(review: Review) -> list[Fact]:
         found.append(Fact(f"test {metric}", number(score), detail))
     trials = state.trials.values()
     found.append(Fact("trials", f"{len(trials):,}", trial_counts(state, review.running)))
-    ran = epochs_run(state)
-    pruning = f"instead of up to {ran + epochs_saved(state):,}" if epochs_saved(state) else ""
+    ran, saved = evaluations_run(state), evaluations_saved(state)
+    pruning = f"instead of up to {spec.true_epoch(ran + saved):,}" if saved else ""
     limit = f"at most {spec.stop:,} a trial" if spec.limited else "no limit"
-    found.append(Fact("epochs", f"{ran:,}", pruning or limit))
+    found.append(Fact("epochs", f"{spec.true_epoch(ran):,}", pruning or limit))
     confirming = state.confirming_seconds
     more = f"and {duration(confirming)} to confirm" if confirming else ""
     return [*found, Fact("time", duration(state.seconds), more)]

@@ -1,5 +1,6 @@
 """Makes the spec of a new search from its space, its flags, its data and any restored weights."""
 
+import math
 import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core import domains
-from tuneyard.core.declaring import tidy
 from tuneyard.core.domains import Choice, Computed, Domain, Normal, Range, is_fixed
 from tuneyard.core.family import Config, ModelFamily, Prepared
 from tuneyard.core.flags import COSTS, Limit
@@ -116,14 +116,20 @@ def _with_data(spec: SearchSpec, family: ModelFamily, prepared: Prepared) -> Sea
 
 def _with_evaluations(spec: SearchSpec, setup: Setup, prepared: Prepared | None) -> SearchSpec:
     """The spec with how often it scores, and with a first rung that suits that."""
+    by_ray = spec.policy.whole_results
+    if spec.eval_every and by_ray:
+        raise InputError("A Tuner counts each result as an epoch. Leave out eval_every.")
     if spec.eval_every is None:
-        spec = spec.changed(eval_every=prepared.eval_every if prepared else 0)
+        spec = spec.changed(eval_every=prepared.eval_every if prepared and not by_ray else 0)
+    elif spec.eval_every and spec.evaluations == 1 and "eval_every" in setup.given.flags:
+        setup.warnings.append(
+            f"--eval_every {spec.eval_every} has no effect, since an epoch has only "
+            f"{spec.rows['train_rows']:,} rows."
+        )
     family, first = setup.family, spec.grace_period
     is_preset = setup.found.built_in or "grace_period" not in spec.model_fields_set
     if is_preset and "grace_period" not in setup.given.flags:
-        if family and spec.evaluations > 1 and not spec.pbt:
-            first = family.first_rung * spec.stop
-        return spec.changed(grace_period=tidy(spec.evaluations_in(first) / spec.evaluations))
+        return spec.changed(grace_period=spec.usual_first_rung or math.ceil(first))
     if first % 1 and spec.evaluations == 1:
         rows = spec.rows.get("train_rows") if family and family.first_rung else None
         raise InputError(

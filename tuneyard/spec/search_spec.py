@@ -156,6 +156,16 @@ class SearchSpec(SearchFlags, RunFlags):
         """The one with which a trial reaches `stop`."""
         return self.stop * self.evaluations
 
+    @property
+    def usual_first_rung(self) -> float | None:
+        """The `grace_period` that the model's family advises, if epochs are divided."""
+        family = self.code.family if self.evaluations > 1 else None
+        return tidy(family.first_rung * self.stop) if family else None
+
+    def shown_row(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A row of a trial's history, with its true epoch."""
+        return {**row, "epoch": self.true_epoch(row["epoch"])}
+
     def time_of(self, row: Mapping[str, Any]) -> float | None:
         """What the scheduler's clock reads at an epoch. None if it lacks the time or the metric."""
         policy = self.policy

@@ -22,7 +22,8 @@ class Best:
     """The winning trial at its best epoch."""
 
     trial: int
-    epoch: int
+    epoch: float
+    """A fraction, if `--eval_every` scored it inside an epoch."""
     config: dict[str, Any]
     metrics: dict[str, float | None]
     test: StoredScores | None
@@ -47,8 +48,8 @@ def best(state: SearchState) -> Best | None:
     if (winner := state.winner) is None:
         return None
     test = state.export.test if state.export else None
-    metrics = winner.best_metrics
-    return Best(winner.number, winner.best_epoch, winner.config, metrics, test, winner.repeat)
+    epoch = state.spec.true_epoch(winner.best_epoch)
+    return Best(winner.number, epoch, winner.config, winner.best_metrics, test, winner.repeat)
 
 
 def standings(state: SearchState) -> list[Trial]:
@@ -97,7 +98,7 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
                 "trial": trial.number,
                 "state": trial_status(state, trial, running),
                 "config": trial.config,
-                "history": trial.history,
+                "history": [*map(state.spec.shown_row, trial.history)],
                 "error": trial.error,
                 **({"parent": trial.parent, "inherited": trial.inherited} if pbt else {}),
             }
@@ -131,8 +132,8 @@ class Results:
             {
                 "trial": trial.number,
                 "state": trial_status(self._state, trial, running=False),
-                "epochs": trial.epoch,
-                "best_epoch": trial.best_epoch,
+                "epochs": self._state.spec.true_epoch(trial.epoch),
+                "best_epoch": self._state.spec.true_epoch(trial.best_epoch),
                 **{f"config/{name}": value for name, value in trial.config.items()},
                 **_texts(trial),
                 **trial.best_metrics,

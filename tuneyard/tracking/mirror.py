@@ -115,7 +115,7 @@ class _Run:
     id: str
     tags: dict[str, str]
     status: str = "RUNNING"
-    epoch: int = 0
+    evaluations: int = 0
     has_params: bool = False
     deleted: bool = False
 
@@ -146,7 +146,7 @@ class Mirror:
                     run.info.run_id,
                     dict(run.data.tags),
                     run.info.status,
-                    int(run.data.metrics.get("epoch", 0)),
+                    round(run.data.metrics.get("epoch", 0) * self._state.spec.evaluations),
                     has_params=bool(run.data.params),
                     deleted=run.info.lifecycle_stage == "deleted",
                 )
@@ -188,10 +188,11 @@ class Mirror:
         if run.deleted:
             return
         batch: list[Metric] = []
+        spec = self._state.spec
         # The epochs that a copy inherited are in its ancestors' runs.
-        for index in range(max(run.epoch, trial.inherited), trial.epoch):
+        for index in range(max(run.evaluations, trial.inherited), trial.epoch):
             # An epoch's points share a batch with its `epoch`, which marks how far MLflow is.
-            points = _points(trial.history[index], trial.times[index], index + 1)
+            points = _points(spec.shown_row(trial.history[index]), trial.times[index], index + 1)
             if batch and len(batch) + len(points) > _BATCH:
                 self._client.log_batch(run.id, metrics=batch)
                 batch = []
@@ -200,12 +201,12 @@ class Mirror:
         if trial.replaced_by:
             tags["tuneyard.replaced_by"] = str(trial.replaced_by)
         if trial.ending and trial.best_epoch:
-            tags["tuneyard.best_epoch"] = str(trial.best_epoch)
-            if run.tags.get("tuneyard.best_epoch") != str(trial.best_epoch):
-                best = {f"best_{self._state.spec.metric}": trial.best_score}
+            tags["tuneyard.best_epoch"] = str(spec.true_epoch(trial.best_epoch))
+            if run.tags.get("tuneyard.best_epoch") != tags["tuneyard.best_epoch"]:
+                best = {f"best_{spec.metric}": trial.best_score}
                 batch += _points(best, trial.times[-1], trial.best_epoch)
         self._log(run, tags | {"tuneyard.state": status}, batch, trial.config)
-        run.epoch = max(run.epoch, trial.epoch)
+        run.evaluations = max(run.evaluations, trial.epoch)
         self._set_status(run, status, max([trial.started_at, *trial.times[-1:]]))
 
     def _update_confirmation(self, run: _Run, confirmed: Confirmed) -> None:
@@ -225,13 +226,13 @@ class Mirror:
     def _update_search(self, run: _Run, status: str) -> None:
         state, spec = self._state, self._state.spec
         names = ["space", "schedule", "sampler", "metric", "mode", "seed"]
-        names += [name for name in ("constraint", "warm_start") if spec.flag(name)]
+        names += [name for name in ("constraint", "warm_start", "eval_every") if spec.flag(name)]
         self._log(run, {}, params={name: spec.flag(name) for name in names} | spec.rows)
         tags = {"tuneyard.folder": str(self._folder.path)}
         if spec.further_objectives:
             tags["tuneyard.pareto"] = json.dumps([trial.number for trial in state.front()])
         if (export := state.export) and (winner := state.winner):
-            tags["tuneyard.winner"] = f"{winner.name}, epoch {export.epoch}"
+            tags["tuneyard.winner"] = f"{winner.name}, epoch {spec.true_epoch(export.epoch)}"
             tags["tuneyard.signature"] = "typed"
             scores, test = winner.best_metrics, export.test
             if blend := export.ensemble:

@@ -49,7 +49,7 @@ class EventFiles:
         storage.make_folder(file.parent)
         after = after if isinstance(file, Path) else None
         with storage.staging(file) as staged:
-            write_events(staged, trial, after)
+            write_events(staged, trial, after, evaluations=self._state.spec.evaluations)
             if isinstance(file, Path) and after is not None:
                 with file.open("ab") as events:
                     events.write(staged.read_bytes())
@@ -57,8 +57,13 @@ class EventFiles:
                 file.write_bytes(staged.read_bytes())
 
 
-def write_events(file: Path, trial: Trial, after: int | None = None, prefix: str = "") -> None:
-    """The epochs after `after`; or with None, a whole file. `prefix` begins each metric's tag."""
+def write_events(
+    file: Path, trial: Trial, after: int | None = None, prefix: str = "", evaluations: int = 1
+) -> None:
+    """The epochs after `after`; or with None, a whole file. `prefix` begins each metric's tag.
+
+    Steps count evaluations. If an epoch has several, the true epoch is one more metric.
+    """
     events = []
     if after is None:
         events.append(Event(wall_time=trial.started_at, file_version="brain.Event:2"))
@@ -73,6 +78,8 @@ def write_events(file: Path, trial: Trial, after: int | None = None, prefix: str
         for name, value in trial.history[at].items():
             if name != "epoch" and value is not None:
                 event.summary.value.add(tag=prefix + name, simple_value=value)
+        if evaluations > 1:
+            event.summary.value.add(tag="epoch", simple_value=(at + 1) / evaluations)
         events.append(event)
     with closing(RecordWriter(str(file))) as writer:
         for event in events:

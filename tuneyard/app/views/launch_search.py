@@ -12,6 +12,7 @@ from tuneyard.app.views.widgets import HIDDEN_LABEL, Form, note, say
 from tuneyard.core.domains import Domain, is_number, show_condition
 from tuneyard.core.flags import COMMON_FLAGS, LIMITS, RunFlags, SearchFlags
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
+from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.state import SearchState
 from tuneyard.launch.sagemaker.settings import OFFERED
@@ -106,7 +107,7 @@ def _epochs(form: Form, offer: SpaceOptions) -> None:
         most = _box(form, "stop", label, most or str(usual.stop if usual.limited else _EPOCHS))
     if mode == "Range":
         form.set("grace_period", least)
-        if least.isdecimal() and most.isdecimal() and int(least) > int(most):
+        if least.replace(".", "", 1).isdecimal() and most.isdecimal() and float(least) > int(most):
             form.problems["grace_period"] = "Give the fewest epochs first, then the most."
     form.set("stop", most)
 
@@ -150,18 +151,32 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
     with form.row(2):
         form.box("constraint", placeholder="such as predict_ms<=5")
         form.box("warm_start", placeholder="their folders: DIR,DIR")
+    if offer.family.first_rung if offer.family else offer.own_file and offer.found.name != SCRIPT:
+        form.box("eval_every", width=220)
     if schedule not in SCHEDULERS:
         return
     sketch = show_usual()
     if not offer.own_file and (sketch.spec.pbt or schedule != "pbt"):
         with explanation:
-            note(describe_method(sketch))
+            note(_method(sketch, "grace_period" in form.settings))
     if "grace_period" in form.settings and not scheduler_of(sketch).rungs:
         form.problems.setdefault(
             "grace_period",
             f"A range of epochs needs a schedule that prunes, and {schedule} does not. Choose "
             "another, or fix the epochs.",
         )
+
+
+def _method(sketch: SearchState, typed_rung: bool) -> str:
+    """The method in words. Until the data is read, it is open whether epochs are divided."""
+    spec, family = sketch.spec, sketch.spec.code.family
+    if not (family and family.first_rung and spec.schedule == "asha") or spec.eval_every == 0:
+        return describe_method(sketch)
+    first = spec.grace_period if typed_rung else family.first_rung * spec.stop
+    if spec.eval_every or spec.grace_period % 1:
+        return f"Trials {sampler_of(sketch).description}; ASHA prunes from epoch {first:.3g} on."
+    other = f" If epochs are long, ASHA prunes from epoch {first:.3g} on."
+    return describe_method(sketch) + other * (first != spec.grace_period)
 
 
 def machines(form: Form, offer: SpaceOptions) -> None:

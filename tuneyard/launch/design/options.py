@@ -109,6 +109,7 @@ def _check_taken(given: str) -> None:
         "val": "Each size validates on a tenth of its own rows.",
         "resume": "A design goes on when the same command is run again.",
         "debug": "To debug a row, give its folder to --resume, with --debug.",
+        "eval_every": "Every row is scored once an epoch, so that their times can be compared.",
         "job_name": "Each row's job gets a name of its own.",
     }
     if name in reasons or name in COMMON_FLAGS:

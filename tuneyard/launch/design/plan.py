@@ -214,7 +214,8 @@ def plan_design(design: Design, options: Options, output: Place) -> Plan:
         # A row with a bucket keeps its search there too, as its nodes may not see this disk.
         home = bucket / output.name if bucket and not isinstance(output, S3Path) else output
         flags = settings | {"data": str(training.folder), "model_name_or_path": model.name}
-        flags |= {"schedule": "grid"} | options.training
+        # Scores inside an epoch would add to the time of the large sizes alone.
+        flags |= {"schedule": "grid", "eval_every": 0} | options.training
         runs.append(Run(row, SearchFolder(home / "searches" / name), flags, test, training))
     pools = list({run.test.pool.identity: run.test.pool for run in runs}.values())
     sets = list({one.folder: one for run in runs for one in (run.test, run.training)}.values())
