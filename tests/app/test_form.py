@@ -63,6 +63,13 @@ def test_a_range_of_epochs_needs_a_schedule_with_rungs():
     assert "a schedule that prunes" in said(opened(schedule="random", grace_period="2", stop="9"))
 
 
+def test_a_range_of_epochs_may_begin_inside_an_epoch():
+    page = opened(space="text", grace_period="0.25", stop="1", eval_every="500")
+    assert "ASHA prunes from epoch 0.25 on." in said(page)
+    assert "--grace_period 0.25" in page.code[0].value and "--eval_every 500" in page.code[0].value
+    assert "fewest epochs first" in said(opened(space="text", grace_period="1.5", stop="1"))
+
+
 @pytest.mark.parametrize(
     ("space", "boxes"),
     [
