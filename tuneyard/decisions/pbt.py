@@ -28,7 +28,7 @@ class Pbt(Scheduler):
     def __init__(self, state: SearchState) -> None:
         self._state, spec = state, state.spec
         self._settings = spec.pbt or PbtSettings(mutations=spec.params)
-        interval, clock = spec.grace_period, spec.policy.clock
+        interval, clock = int(spec.grace_period), spec.policy.clock
         self.synchronous = self._settings.synchronous
         self.rungs = range(max(interval, self._settings.burn_in), spec.stop + 1, interval)
         unit = "epochs" if clock == "epoch" else f"of {clock}"

@@ -1,5 +1,6 @@
 """Makes the spec of a new search from its space, its flags, its data and any restored weights."""
 
+import math
 import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -51,7 +52,7 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
         usual = {name: default for name, (_, default, _) in prepared.ranges.items()} | usual
     elif space.metrics:
         raise InputError("Your own code reports its own metrics. Leave out metrics=.")
-    spec = _with_ranking(spec, given, prepared)
+    spec = _with_evaluations(_with_ranking(spec, given, prepared), setup, prepared)
     portfolio = hyperparameters.portfolio(space, family, spec.params)
     first = portfolio[0] if portfolio else hyperparameters.default_point(spec.params, usual)
     takes_turns = spec.sampler in ("random", "bayes")  # The latter for one round.
@@ -110,6 +111,33 @@ def _with_data(spec: SearchSpec, family: ModelFamily, prepared: Prepared) -> Sea
         rows=prepared.rows,
         warnings=prepared.warnings,
     )
+
+
+def _with_evaluations(spec: SearchSpec, setup: Setup, prepared: Prepared | None) -> SearchSpec:
+    """The spec with how often it scores, and with a first rung that suits that."""
+    by_ray = spec.policy.whole_results
+    if spec.eval_every and by_ray:
+        raise InputError("A Tuner counts each result as an epoch. Leave out eval_every.")
+    if spec.eval_every is None:
+        spec = spec.changed(eval_every=prepared.eval_every if prepared and not by_ray else 0)
+    elif spec.eval_every and spec.evaluations == 1 and "eval_every" in setup.given.flags:
+        setup.warnings.append(
+            f"--eval_every {spec.eval_every} has no effect, since an epoch has only "
+            f"{spec.rows['train_rows']:,} rows."
+        )
+    family, first = setup.family, spec.grace_period
+    is_preset = setup.found.built_in or "grace_period" not in spec.model_fields_set
+    if is_preset and "grace_period" not in setup.given.flags:
+        return spec.changed(grace_period=spec.usual_first_rung or math.ceil(first))
+    if first % 1 and spec.evaluations == 1:
+        rows = spec.rows.get("train_rows") if family and family.first_rung else None
+        raise InputError(
+            f"--grace_period {first} ends inside an epoch, and these trials are scored only at an "
+            "epoch's end. Give a whole number"
+            + (f", or an --eval_every below the {rows:,} training rows." if rows else "."),
+            "grace_period",
+        )
+    return spec
 
 
 def _refuse_unused(spec: SearchSpec, family: ModelFamily | None, given: Request) -> None:
