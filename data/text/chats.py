@@ -163,7 +163,7 @@ def _message(given: Any) -> dict[str, str]:
     fields = {_SHAREGPT_KEYS.get(key, key): one for key, one in given.items() if one is not None}
     role, content = fields.pop("role", None), fields.pop("content", None)
     if fields:  # Such as tool calls, or a weight.
-        raise ValueError(f'a message has "{min(fields)}", which would not be learnt')
+        raise ValueError(f'a message has "{[*fields][0]}", which would not be learnt')
     if str(role).lower() not in _ROLES:
         raise ValueError(f'a message has the role "{role}"')
     if not isinstance(content, str):

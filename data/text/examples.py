@@ -199,6 +199,8 @@ class Examples:
         val = sources.val or {"val": train.take(split.val)}
         test = sources.test or (train.take(split.test) if len(split.test) else None)
         description = split.description
+        if self.target.writes:
+            description = description.replace("repeated rows", "rows that repeat a prompt")
         if sources.val and not flags.val:
             description = description.replace("--val is given", "the data set has its own splits")
         parts = Sources(train.take(split.train), val, test)

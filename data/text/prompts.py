@@ -60,7 +60,8 @@ class Prompter:
         """
         ids: list[list[int]] = []
         answered: list[list[bool]] = []
-        rows, too_long = [], 0
+        rows: list[int] = []
+        too_long = 0
         for row, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
             chat, is_cut = [*self._chat(prompt), {"role": "assistant", "content": response}], False
             for whole, reply in self._turns(chat):

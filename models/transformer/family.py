@@ -49,7 +49,7 @@ class TransformerFamily(ModelFamily):
     unlisted_export = UNLISTED_EXPORT
     first_rung = 1 / 3
     spans_nodes = True
-    self_test = "tuneyard.models.transformer.self_test:train_on_both_paths"
+    self_test: str | None = "tuneyard.models.transformer.self_test:train_on_both_paths"
 
     def prepare(self, flags: Any, seed: int, folder: Path, restore: Path | None) -> Prepared:
         from tuneyard.data.text.prepare import prepare_text

@@ -1,4 +1,4 @@
-"""Batches of prompts with their responses, whose outputs are the losses of the responses' tokens."""
+"""Batches of prompts and responses, whose outputs are the losses of the responses' tokens."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +23,7 @@ class ResponseBatch(Batch):
     """The token that is to follow each of those that are `kept`."""
 
     def outputs(self, network: nn.Module) -> Tensor:
-        """The loss of each target. The head, which is much of a small model, sees no other token."""
+        """The loss of each target. The head, which is much of the work, sees no other token."""
         head = getattr(network, "module", network).get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, given: (given[0][self.kept][None],)):
             logits = network(**self.inputs, use_cache=False).logits[0]

@@ -77,7 +77,7 @@ class WritingTrainer(TransformerTrainer):
         return WritingTrainer
 
     def _export(self, folder: Path, task: Task, folds: bool = True) -> None:
-        """What was learnt goes onto the pretrained weights as they came, not as they were rounded."""
+        """Adapters are merged into the pretrained weights as they came, before any rounding."""
         dtype = torch.float32 if self._size() <= MOST_FP32_WEIGHTS else self._dtype
         fresh = self._load(self.worker.model, dtype)
         if self._frozen:

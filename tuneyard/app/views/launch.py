@@ -20,7 +20,13 @@ from tuneyard.spec.space import space_names
 from tuneyard.store.folder import SearchFolder
 
 _OWN = ".py"
-_TITLES = {"auto": "Table", "table": "Table, network only", "text": "Text", "tokens": "Word tags"}
+_TITLES = {
+    "auto": "Table",
+    "table": "Table, network only",
+    "text": "Text",
+    "tokens": "Word tags",
+    "generate": "Writing",
+}
 
 
 @dataclass
