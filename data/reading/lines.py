@@ -6,6 +6,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 
 import chardet
@@ -24,40 +25,51 @@ from tuneyard.errors import InputError
 
 _BLOCK = 2**22
 _SAMPLE = 200_000
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
-    *("cp932", "cp949", "gb18030"),
-)
-"""Unicode and the usual Windows code pages. Each further candidate makes wrong guesses likelier.
-
-So cp1250 needs --encoding: with it here, the far commoner cp1252 has its "São" read as "Săo".
-"""
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_LATIN = ("cp1250", "cp1252", "cp1254", "cp1257")
+_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5")
+_WESTERN_BONUS = 1.1
+"""cp1252 is by far the commonest, so it wins a near tie."""
+_LEAD, _LEAST_CONFIDENCE = 1.5, 0.005
+"""Any other guess must be this many times likelier than the next reading, and this likely."""
 
 
 def find_encoding(source: Source, given: str | None, notes: list[str]) -> str:
     """The file's encoding: `given` by --encoding, else chardet's guess, noted unless UTF-8."""
     with source.open() as stream:
-        head = stream.read(_SAMPLE)
-        blocks = chain([head], iter(lambda: stream.read(_SAMPLE), b""))
+        blocks = iter(lambda: stream.read(_SAMPLE) + stream.readline(_SAMPLE), b"")
+        head = next(blocks, b"")
         # ASCII is the same in all of them, so the first other letters are the sample.
-        sample = next((block for block in blocks if not block.isascii()), head)
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+        sample = next((block for block in chain([head], blocks) if not block.isascii()), head)
+    if not sample.isascii() and b"\0" not in sample:
+        # chardet knows prose, so it gets each word once, and no numbers. UTF-16 must stay whole.
+        sample = b" ".join(dict.fromkeys(re.findall(rb"[@-\xff]+", sample)))
+    # Another script needs two of its letters in a row. A lone "й" may be the "é" of "café".
+    candidates = _UNICODE + _LATIN + (_SCRIPTS if re.search(rb"[\x80-\xff]{2}", sample) else ())
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=candidates, compat_names=False
+    )
+    encoding, confidence = guesses[0]["encoding"], guesses[0]["confidence"]
     if given:
         return _named_encoding(source, given, encoding in ("utf-8", "utf-8-sig"), notes)
     if encoding is None:
         raise not_text(source)
-    # Another script needs two of its letters in a row. A lone "й" may be the "é" of "café".
-    needs_no_proof = encoding.startswith(("ascii", "utf", "cp1252", "cp1254"))
-    if not (needs_no_proof or re.search(rb"[\x80-\xff]{2}", sample)):
-        raise InputError(
-            f"{source.name} is not UTF-8, and has too few special letters to tell what it is. "
-            "Save it as UTF-8, or set --encoding. Excel writes cp1252 in most Western countries.",
-            flag="encoding",
-        )
     if encoding in ("ascii", "utf-8", "utf-8-sig"):
         return "utf-8"
-    word = re.search(r"\w{0,9}[^\0-\x7f\ufeff]\w{0,9}", sample.decode(encoding, "ignore"))
+    read = partial(sample.decode, errors="replace")
+    # Code pages that give the same text are one reading, with the confidence of the best.
+    readings = {read(str(one["encoding"])): one["confidence"] for one in reversed(guesses)}
+    rival = max((score for text, score in readings.items() if text != read(encoding)), default=0)
+    if _WESTERN_BONUS * readings.get(read("cp1252"), -1) >= confidence:
+        encoding = "cp1252"
+    elif confidence < max(_LEAD * rival, _LEAST_CONFIDENCE):
+        raise InputError(
+            f"{source.name} is not UTF-8, and its letters do not tell what it is. Save it as "
+            "UTF-8, or set --encoding. Excel writes cp1252 in most Western countries, and cp1250 "
+            "in Central Europe.",
+            flag="encoding",
+        )
+    word = re.search(r"\w{0,9}[^\0-\x7f\ufeff]\w{0,9}", read(encoding))
     shown = f', which gives "{word[0]}"' if word else ""
     notes.append(f"{source.name} was read as {encoding}{shown}. If that is wrong, set --encoding.")
     return encoding

@@ -71,11 +71,11 @@ def test_search_whose_encoding_was_guessed_otherwise_goes_on_once_it_is_named():
     rows = pd.DataFrame({"town": towns, "x": range(120), "y": np.sin(range(120))})
     rows.to_csv("t.csv", index=False, encoding="cp1250")
     flags = {"family": "lightgbm", "trials": 1, "stop": 1, "mlflow": "off", "debug": True}
-    tuneyard.search("auto", data="t.csv", target="y", encoding="cp1250", output="s", **flags)
+    tuneyard.search("auto", data="t.csv", target="y", encoding="cp1252", output="s", **flags)
     spec = json.loads(Path("s/spec.json").read_text())
-    del spec["data"]["encoding"]  # As a release that guessed cp1250 would have stored it.
+    del spec["data"]["encoding"]  # As a release that guessed cp1252 would have stored it.
     Path("s/spec.json").write_text(json.dumps(spec))
     with pytest.raises(InputError, match="--encoding"):
         plan_resume("s")
-    tuneyard.search(resume="s", encoding="cp1250", debug=True)
+    tuneyard.search(resume="s", encoding="cp1252", debug=True)
     plan_resume("s")

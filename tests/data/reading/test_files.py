@@ -159,21 +159,43 @@ def test_a_guessed_encoding_is_printed_and_named_when_a_column_is_missing(read, 
         table.column("town")
 
 
-def test_a_wrong_guess_shows_a_word_as_it_was_read_and_the_flag_mends_it(read):
-    cells = ["Łódź", "Białystok", "Częstochowa"] * 9
-    content = ("cell,n\n" + "".join(f"{cell},1\n" for cell in cells)).encode("cp1250")
-    guessed = read(content)
-    first = guessed.frame["cell"][0]
-    assert f'gives "{first}". If that is wrong, set --encoding.' in guessed.notes[0]
-    assert read(content, encoding="cp1250").frame["cell"].tolist() == cells
+def one_column(words, encoding):
+    return ("cell,n\n" + "".join(f"{word},1\n" for word in words.split()) * 9).encode(encoding)
 
 
-@pytest.mark.parametrize("words", ["£5 £12 £700", "café thé eau"])
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1250", "Łódź Białystok Częstochowa"),
+        ("cp1250", "Plzeň Děčín Třebíč"),
+        ("cp1250", "Győr Pécs Hódmezővásárhely"),
+        ("cp1257", "Rīga Liepāja Jēkabpils"),
+        ("cp1252", "£ £12 £700"),
+        ("cp1252", "café thé eau"),
+        ("cp1252", "São Zürich"),
+        ("cp874", "ระยอง กรุงเทพ เชียงใหม่ ภูเก็ต"),
+        ("big5", "臺北 高雄 臺中 新竹"),
+    ],
+)
+def test_a_few_words_tell_the_code_page_and_the_note_shows_one(read, encoding, words):
+    table = read(one_column(words, encoding))
+    assert table.frame["cell"].tolist() == words.split() * 9
+    assert f"read as {encoding}" in table.notes[0]
+    assert f'gives "{words.split()[0]}". If that is wrong, set --encoding.' in table.notes[0]
+
+
+@pytest.mark.parametrize("words", ["Nièvre", "½ ¼"])
 def test_an_encoding_that_cannot_be_told_is_refused_and_not_misread(read, words):
-    content = ("cell,n\n" + "".join(f"{word},1\n" for word in words.split()) * 9).encode("cp1252")
+    content = one_column(words, "cp1252")
     with pytest.raises(InputError, match="set --encoding.*cp1252"):
         read(content)
     assert read(content, encoding="cp1252").frame["cell"][0] == words.split()[0]
+
+
+@pytest.mark.parametrize("offset", [199_998, 199_999])
+def test_a_first_special_letter_at_the_end_of_the_sample_is_not_cut_in_two(read, offset):
+    content = ("city,n\n" + "Bern,1\n" * 28_500).ljust(offset, "a") + "東,2\n"
+    assert read(content.encode()).frame["city"].iloc[-1].endswith("a東")
 
 
 def test_an_accent_far_into_a_file_settles_its_encoding(read):
