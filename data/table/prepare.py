@@ -101,6 +101,7 @@ def prepare_table(
     ]
     return Prepared(
         fingerprint=_fingerprint(flags),
+        values_hash=raw.values_hash(),
         is_read_as_before=partial(is_read_as_before, folder),
         rows=counts,
         metrics=epoch_metrics(encoder.target, raw.val, flags.threshold == "best"),

@@ -1,5 +1,6 @@
 """The encoded rows of one split on disk, as the workers map them."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -100,6 +101,22 @@ class RawSplit:
     train: RawRows
     val: Mapping[str, RawRows]
     test: RawRows | None
+
+    def values_hash(self) -> str:
+        """A hash of each part's rows, before any scaling, whose rounding depends on the machine.
+
+        Searches store it, so a change in how it is computed would keep them from resuming.
+        """
+        names = [getattr(feature, "levels", []) for feature in self.encoder.inputs]
+        names.append(getattr(self.encoder.target, "labels", []))
+        digest = hashlib.sha256(json.dumps(names).encode())
+        for rows in filter(None, [self.train, *self.val.values(), self.test]):
+            weights = [] if rows.weights is None else [rows.weights]
+            for array in (*rows.columns, rows.values, *weights):
+                for chunk in np.array_split(rows.positions, 1 + array.size // _CHUNK_CELLS):
+                    # NaN has many bit patterns, so each becomes infinity.
+                    digest.update(np.fmin(array[chunk], np.inf, order="C"))
+        return digest.hexdigest()
 
 
 def write_split(

@@ -79,3 +79,24 @@ def test_search_whose_encoding_was_guessed_otherwise_goes_on_once_it_is_named():
         plan_resume("s")
     tuneyard.search(resume="s", encoding="cp1252", debug=True)
     plan_resume("s")
+
+
+@pytest.mark.slow
+def test_trees_with_no_export_are_not_resumed_on_test_rows_that_are_read_otherwise():
+    rows = pd.DataFrame({"town": ["Łódź", "Kraków"] * 60, "x": range(120), "y": np.sin(range(120))})
+    rows.to_csv("t.csv", index=False)
+    rows.to_csv("test.csv", index=False, encoding="cp1250")
+    flags = {"family": "lightgbm", "trials": 1, "stop": 1, "mlflow": "off", "debug": True}
+    tuneyard.search("auto", data="t.csv", test="test.csv", target="y", output="s", **flags)
+    shutil.rmtree("s/best")
+    plan_resume("s")
+    with pytest.raises(InputError, match="reads it more correctly"):
+        tuneyard.search(resume="s", encoding="cp1252", dry_run=True, debug=True)
+
+
+@pytest.mark.slow
+def test_search_with_no_hash_of_its_values_gets_one_at_its_first_resume():
+    file = shutil.copytree(RELEASES / "format2/auto", Path("s")) / "spec.json"
+    tuneyard.search(resume="s", mlflow="off", debug=True)
+    assert json.loads(file.read_text())["values_hash"]
+    plan_resume("s")

@@ -71,9 +71,11 @@ class Prepared:
     """Fields of the data flags that the spec is to keep, so that a resume reads the same."""
     needs_own_model: bool = False
     """Whether the rows are arrays, which no built-in model takes."""
+    values_hash: str | None = None
+    """A hash of the values as they were read, if `fingerprint` covers only a file's bytes."""
     is_read_as_before: Callable[[Iterable[Iterable[Place]]], bool] | None = None
     """Given the files of each model that a search has saved, whether those were trained on the
-    values just read. It is needed if `fingerprint` covers a file's bytes and not its reading."""
+    values just read. It is all that a search which stored no `values_hash` has to go by."""
     wants_refit: bool = False
     """Whether the split keeps the latest rows from the trials, so that the export needs a refit."""
     eval_every: int = 0

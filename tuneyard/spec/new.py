@@ -108,6 +108,7 @@ def _with_data(spec: SearchSpec, family: ModelFamily, prepared: Prepared) -> Sea
         params=params,
         data=spec.data | prepared.settled,
         fingerprint=prepared.fingerprint,
+        values_hash=prepared.values_hash,
         rows=prepared.rows,
         warnings=prepared.warnings,
     )

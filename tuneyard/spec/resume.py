@@ -66,7 +66,8 @@ def resumed_setup(
         )
     if prepared:
         kept = old.warnings or prepared.warnings  # Formats 1 and 2 stored none.
-        spec = spec.changed(data=spec.data | prepared.settled, warnings=kept)
+        data = spec.data | prepared.settled
+        spec = spec.changed(data=data, warnings=kept, values_hash=prepared.values_hash)
     for name, now in library_versions().items():
         was = old.versions.get(name, now)
         if was != now:
@@ -78,6 +79,8 @@ def resumed_setup(
 
 def _is_same_data(prepared: Prepared, old: SearchSpec, folder: Folder) -> bool:
     if (prepared.fingerprint, prepared.rows) != (old.fingerprint, old.rows):
+        return False
+    if old.values_hash not in (None, prepared.values_hash):
         return False
     return not prepared.is_read_as_before or prepared.is_read_as_before(folder.saved_models())
 

@@ -121,6 +121,7 @@ class SearchSpec(SearchFlags, RunFlags):
     data: dict[str, Any] = {}
     """The data flags. Which there are depends on the Trainable."""
     fingerprint: str | None = None
+    values_hash: str | None = None
     rows: dict[str, int] = {}
     warnings: list[str] = []
     """About the data. They are shown wherever the scores are."""

@@ -246,6 +246,31 @@ def test_a_model_that_was_trained_on_another_reading_is_noticed(prepare, sales, 
     assert not prepared.is_read_as_before([other.rglob("*")])
 
 
+@pytest.mark.parametrize("restored", [False, True])
+@pytest.mark.parametrize("column", ["size", "region", "revenue"])
+@pytest.mark.parametrize("part", ["data", "val", "test"])
+def test_one_cell_in_any_part_changes_the_hash_of_the_values(
+    prepare, save, sales, part, column, restored
+):
+    flags = {"target": "revenue", "drop": "won"}
+    restore = prepare(sales, **flags)[2] if restored else None
+
+    def values_hash(rows, **options):
+        files = {name: save(sales, f"{name}.csv") for name in ("data", "val", "test")}
+        save(rows, f"{part}.csv", **options)
+        val = {"val": files.pop("val")}
+        return prepare(**files, val=val, restore=restore, **flags)[0].values_hash
+
+    other = sales.copy()
+    other.loc[0, column] = sales[column][sales[column] != sales[column][0]].iloc[0]
+    assert values_hash(sales) == values_hash(sales, sep=";") != values_hash(other)
+
+
+def test_the_hash_of_the_values_is_the_one_that_searches_have_stored(prepare):
+    stored = "c8f648d35cb15b96e223670706a0eed202a33e794c092631f6b03cfac8189fb0"
+    assert prepare("sample:weather", target="temp")[0].values_hash == stored
+
+
 def test_a_merged_cell_counts_as_another_reading_only_if_it_is_used(prepare, sales, tmp_path):
     with pd.ExcelWriter(path := str(tmp_path / "t.xlsx"), engine="openpyxl") as writer:
         sales[:60].to_excel(writer, index=False)
