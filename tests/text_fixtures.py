@@ -142,3 +142,79 @@ def names_conll(tmp_path_factory) -> Path:
     path = tmp_path_factory.mktemp("tokens") / "names.conll"
     path.write_text("\n\n".join(sentences) + "\n")
     return path
+
+
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m['role'] }}\n"
+    "{% if m['role'] == 'assistant' %}{% generation %}{{ m['content'] }}<|end|>{% endgeneration %}"
+    "{% else %}{{ m['content'] }}<|end|>{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{{ '\\n' }}{% endif %}"
+)
+"""Only TRL reads the marks around what is generated."""
+
+
+@pytest.fixture(scope="session")
+def tiny_writers(tiny_decoder, tmp_path_factory) -> dict[str, Path]:
+    """A plain GPT-2, a Llama whose turns end in another token than its texts, and a T5."""
+    import torch
+    import transformers
+
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("plain", "chat", "seq2seq")}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_decoder)
+    tokenizer.save_pretrained(folders["plain"])
+    config = transformers.AutoConfig.from_pretrained(
+        tiny_decoder, n_layer=2, n_positions=128, initializer_range=0.1
+    )
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folders["plain"])
+
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|start|>", "<|end|>"]})
+    tokenizer.chat_template = CHATML
+    tokenizer.save_pretrained(folders["chat"])
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    ends = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), num_attention_heads=2, initializer_range=0.2, **sizes, **ends
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folders["chat"])
+
+    words = [f"▁{word}" for word in GOOD + BAD + PEOPLE + PLACES + FILLER]
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *words, *string.ascii_letters, ":"]
+    tokenizer = transformers.T5Tokenizer(vocab=[(one, -1.0) for one in pieces], extra_ids=0)
+    tokenizer.save_pretrained(folders["seq2seq"])
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=len(tokenizer), decoder_start_token_id=0, feed_forward_proj="gated-gelu", **sizes
+    )
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folders["seq2seq"])
+    return folders
+
+
+def _exchange(draw):
+    """The answer is where the person in the prompt lives."""
+    person = draw.randrange(len(PEOPLE))
+    prompt = " ".join([*draw.choices(FILLER, k=draw.randint(1, 3)), PEOPLE[person]])
+    return prompt, " " + " ".join([*["very"] * person, "good in", PLACES[person]])
+
+
+@pytest.fixture(scope="session")
+def answers_jsonl(tmp_path_factory) -> Path:
+    """200 rows of prompt and completion. Some prompts come several times."""
+    draw, path = random.Random(0), tmp_path_factory.mktemp("text") / "answers.jsonl"
+    rows = (dict(zip(["prompt", "completion"], _exchange(draw), strict=True)) for _ in range(200))
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="session")
+def chats_jsonl(tmp_path_factory) -> Path:
+    """120 chats of one or two exchanges. Every third has a system message."""
+    draw, path = random.Random(0), tmp_path_factory.mktemp("text") / "chats.jsonl"
+    with path.open("w") as file:
+        for row in range(120):
+            chat = [("system", "so fine")] * (row % 3 == 0)
+            for _ in range(1 + row % 2):
+                chat += zip(["user", "assistant"], map(str.strip, _exchange(draw)), strict=True)
+            messages = [{"role": role, "content": text} for role, text in chat]
+            print(json.dumps({"messages": messages}), file=file)
+    return path

@@ -72,6 +72,9 @@ def _rows_of(document: Any, source: Source, notes: list[str]) -> list[Any]:
         return [document["columns"], *document["data"]]
     filled = {key: value for key, value in document.items() if isinstance(value, list) and value}
     lists = [key for key, value in filled.items() if isinstance(value[0], dict)]
+    speakers = {"role", "from"}.intersection(key for name in lists for key in filled[name][0])
+    if speakers and source.ending in LINE_ENDINGS:  # A file of one chat.
+        return [document]
     if len(lists) > 1:
         raise InputError(
             f"{source.name} holds several tables ({', '.join(lists)}). Save each as a file."

@@ -23,7 +23,7 @@ PLAIN_TEMPLATE = (
 _LONGER = 1.5
 """An answer may be this many times as long as the longest response."""
 _SPARED_SHARE = 0.25
-"""A row over the limit loses its prompt's middle, but the prompt keeps this share of the limit."""
+"""The share of the limit that a prompt keeps beside a long response, and the other way round."""
 
 
 class Prompter:
@@ -47,10 +47,11 @@ class Prompter:
         if are_chats and not tokenizer.chat_template:
             tokenizer.chat_template = PLAIN_TEMPLATE.replace("add_ends", str(not self._seq2seq))
 
-    def prompt(self, prompt: str, room: int) -> tuple[list[int], bool]:
-        """A new prompt's tokens, and whether it was cut to leave this much room for an answer."""
+    def prompt(self, prompt: str, most_tokens: int) -> tuple[list[int], bool]:
+        """A new prompt's tokens, and whether it was cut to leave room for an answer."""
         ids = self._tokens(self._text(self._chat(prompt))) or [self._tokenizer.eos_token_id]
-        return (kept := self._fitted(ids, room)), len(kept) < len(ids)
+        kept = self._fitted(ids, min(most_tokens, math.ceil(self._limit * _SPARED_SHARE)))
+        return kept, len(kept) < len(ids)
 
     def encode(self, prompts: list[str], responses: list[str]) -> Sequences:
         """Sequences in which the replies' tokens are `answered`.

@@ -8,6 +8,7 @@ from tuneyard.core.flags import SourceFlags
 from tuneyard.data.decisions import Tuning
 from tuneyard.data.scoring import Scorer, epoch_metrics
 from tuneyard.data.targets import Answers, ClassTarget, NumberTargets, Target
+from tuneyard.data.text.responses import Replies, Responses
 from tuneyard.data.text.targets import Classes, Number, SeveralLabels, Tags, TextTarget
 from tuneyard.data.text.task import TARGETS, Task
 from tuneyard.errors import InputError
@@ -73,7 +74,11 @@ def test_every_kind_has_a_case():
     def kinds(base):
         return {base}.union(*map(kinds, base.__subclasses__()))
 
-    assert {type(one) for one, _ in CASES.values()} == kinds(Target) - {Target, TextTarget}
+    written = {Responses, Replies}  # They have no logits. text/test_responses.py has their tests.
+    assert {type(one) for one, _ in CASES.values()} | written == kinds(Target) - {
+        Target,
+        TextTarget,
+    }
 
 
 def test_scores_have_the_promised_names_and_are_nan_after_divergence(case):

@@ -4,7 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pandas as pd
 import pytest
 
-from tuneyard.core.flags import TableFlags, TextFlags
+from tuneyard.core.flags import GenerateFlags, TableFlags, TextFlags
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def bands(shop_files, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def texts(tiny_model, reviews_csv, names_conll, tmp_path_factory):
+def texts(tiny_model, reviews_csv, names_conll, tiny_writers, chats_jsonl, tmp_path_factory):
     """Prepared folders by kind. Tags have 96 training rows, and the others 160."""
     from tuneyard.data.text.prepare import prepare_text
 
@@ -46,4 +46,7 @@ def texts(tiny_model, reviews_csv, names_conll, tmp_path_factory):
     ]:
         folders[kind] = tmp_path_factory.mktemp(kind)
         prepare_text(TextFlags(**base | flags), 0, folders[kind], tags=kind == "tags")
+    folders["chats"] = tmp_path_factory.mktemp("chats")
+    chats = base | {"data": str(chats_jsonl), "model_name_or_path": str(tiny_writers["chat"])}
+    prepare_text(GenerateFlags(**chats), 0, folders["chats"])
     return folders

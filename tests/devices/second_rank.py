@@ -7,9 +7,9 @@ _trainer = None
 
 
 def seated(data, model, rank):
-    from tuneyard.models.transformer.parallel import ParallelTrainer
+    from tuneyard.trainables.worker_group import rank_trainer
 
-    return ParallelTrainer(WorkerContext(data, model, nodes=2), rank)
+    return rank_trainer(WorkerContext(data, model, nodes=2), rank)
 
 
 def join(data, model, place):

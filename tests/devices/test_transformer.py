@@ -22,10 +22,10 @@ def two_ranks(child, texts, tmp_path_factory):
 
     process = psutil.Process(child.submit(os.getpid).result())
 
-    def make(kind, host=second_rank.HOST):
+    def make(kind, host=second_rank.HOST, model=Recording):
         meeting, place = parallel.open_store(host, tmp_path_factory.mktemp("meeting"))
-        joined = child.submit(second_rank.join, texts[kind], Recording, place)
-        leader = second_rank.seated(texts[kind], Recording, 0)
+        joined = child.submit(second_rank.join, texts[kind], model, place)
+        leader = second_rank.seated(texts[kind], model, 0)
         leader.join(meeting, second_rank.HOST)
         joined.result(60)
         lead = leader.train_epoch
@@ -83,6 +83,16 @@ def test_two_ranks_equal_one_device(two_ranks, one_device, tmp_path, kind, batch
     assert_scores_agree(actual, expected, rel=1e-4)
     assert distance(two, one) < 1e-4
     np.testing.assert_allclose(outputs(two), outputs(one), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_two_ranks_write_as_one_device_does(two_ranks, texts, lora):
+    from tuneyard.models.transformer.writing.trainer import WritingTrainer
+
+    two, one = two_ranks("chats", model=None), WritingTrainer(WorkerContext(texts["chats"]))
+    for config in (CONFIG | {"lora": lora}, CONFIG | {"lora": 2}):
+        assert_scores_agree(train(two, config, [1, 2]), train(one, config, [1, 2]), rel=1e-4)
+        assert distance(two, one) < 1e-3
 
 
 def test_a_checkpoint_moves_between_one_device_and_two_ranks(two_ranks, one_device, tmp_path):

@@ -52,21 +52,23 @@ CODES = {
     "tensorflow": [SPACES / "counted_keras.py", "--backend=tensorflow"],
     "auto": [SPACES / "counted_auto.py", "--drop=band"],
     "text": [SPACES / "counted_text.py"],
+    "generate": [SPACES / "counted_writer.py"],
 }
-SLOWED = ("class", "function", "jax", "tensorflow", "auto")
+SLOWED = ("class", "function", "jax", "tensorflow", "auto", "generate")
 """These pause in each epoch while they are being killed. The script always does."""
 
 if os.environ.get("TUNEYARD_KILLS") == "long":
     CASES = [(code, name, 12) for code in ("class", "function") for name in SCHEDULES]
     CASES += [(code, name, 6) for code in ("jax", "tensorflow") for name in SCHEDULES]
     CASES += [("script", "grid", 6), ("auto", "asha", 6), ("auto", "tpe", 6)]
-    CASES += [("text", "grid", 6), ("text", "asha", 6)]
+    CASES += [("text", "grid", 6), ("text", "asha", 6), ("generate", "asha", 6)]
 else:
     CASES = [
         ("class", "bayes", 4),
         ("auto", "asha", 2),
         ("tensorflow", "grid", 1),
         ("text", "grid", 1),
+        ("generate", "asha", 2),
     ]
     CASES += [("function", "tpe", 2), ("script", "grid", 2), ("class", "pbt", 2)]
 
@@ -123,6 +125,10 @@ def test_killed_search_equals_unbroken_search(code, schedule, kills, shop_files,
         fixtures = map(request.getfixturevalue, ["topics_jsonl", "tiny_model", "tiny_decoder"])
         data, *models = map(str, fixtures)
         flags |= {"data": data, "model_name_or_path": ",".join(models), "lr": 0.001, "stop": 6}
+    if code == "generate":  # It is scored, saved and killed inside its one epoch.
+        data, models = map(request.getfixturevalue, ["chats_jsonl", "tiny_writers"])
+        flags |= {"data": data, "model_name_or_path": models["chat"], "eval_every": 12, "stop": 1}
+        del flags["checkpoint_freq"]
     if (code, schedule) == ("class", "bayes"):
         tuneyard.search(WALK, debug=True, output="earlier")
         flags |= {"warm_start": "earlier", "metric": "val_loss,speed", "mode": "min,min"}
@@ -180,7 +186,9 @@ def kill_and_compare(start, code, kills, chance, attempt):
     whole, broken = (Counter(Path(f"{n}.log").read_text().splitlines()) for n in ("whole", "s"))
     assert set(broken) == set(whole)
     # A script is not held back while its epochs are committed.
-    assert (broken - whole).total() <= (EVERY + (code == "script")) * struck
+    assert (broken - whole).total() <= {"script": EVERY + 1, "generate": 1}.get(
+        code, EVERY
+    ) * struck
     assert_mirrored(uri, "s")
     print(f"{struck} kills; {(broken - whole).total()} epochs rerun")
     return struck

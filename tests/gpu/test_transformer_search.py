@@ -31,3 +31,14 @@ def test_a_killed_text_search_ends_as_an_unbroken_one(reviews_csv, tiny_model):
     assert len(losses("s")) == 6 * 4 * 2
     assert losses("s") == pytest.approx(losses("whole"), rel=1e-3)
     tuneyard_run("predict", "s", "--data", reviews_csv, "--output", "out.csv")
+
+
+@pytest.mark.parametrize(("model", "gpu"), [("chat", 0.5), ("seq2seq", 1)])
+def test_a_model_learns_to_write_in_half_precision(chats_jsonl, tiny_writers, model, gpu):
+    flags = {"data": chats_jsonl, "model_name_or_path": tiny_writers[model], "gpu": gpu}
+    flags |= {"lr": 0.01, "trials": 2, "stop": 6, "mlflow": "off", "dashboard": "false"}
+    run = tuneyard_run("generate", *as_flags(flags), "--output", "s")
+    assert "uses fp32" not in run.stdout + run.stderr
+    found = status("s")
+    assert found["best"]["test"]["loss"] < 0.9 * found["baselines"]["untuned model"]["test"]["loss"]
+    tuneyard_run("predict", "s", "--data", chats_jsonl, "--output", "out.csv")

@@ -89,6 +89,6 @@ def assert_mirrored(uri, folder):
         assert len(run.data.params) == len(trial["config"])
         points = client.get_metric_history(run.info.run_id, found["metric"])
         logged = sorted((p.step, None if np.isnan(p.value) else p.value) for p in points)
-        own = trial["history"][trial.get("inherited", 0) :]
-        assert logged == [(row["epoch"], row[found["metric"]]) for row in own]
+        own = [*enumerate(trial["history"], 1)][trial.get("inherited", 0) :]
+        assert logged == [(step, row[found["metric"]]) for step, row in own]
     return parent

@@ -21,10 +21,24 @@ TEXT = {"lr": 1e-3, "batch_size": 16}
 TREES = {"family": "lightgbm", "eta": 0.3, "bagging_fraction": 0.7, "feature_fraction": 0.7}
 OTHER = {"lr": 0.02, "batch_size": 32, "weight_decay": 0.1, "num_leaves": 4, "max_leaf_nodes": 4}
 CASES = ["regression", "classification", "trees", "forest", "classes", "number", "decoder", "tags"]
+WRITERS = ["adapters", "seq2seq"]
 
 
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory, shop_files, reviews_csv, names_conll, tiny_model, tiny_decoder):
+def cases(
+    tmp_path_factory,
+    shop_files,
+    reviews_csv,
+    names_conll,
+    tiny_model,
+    tiny_decoder,
+    tiny_writers,
+    chats_jsonl,
+):
+    chat, seq2seq = (
+        {"data": chats_jsonl, "model_name_or_path": tiny_writers[name]}
+        for name in ("chat", "seq2seq")
+    )
     reviews = {"data": reviews_csv, "first_sequence": "text", "model_name_or_path": tiny_model}
     searches = {
         "regression": ("a", shop_files | {"target": "rent"}, KERAS),
@@ -35,6 +49,8 @@ def cases(tmp_path_factory, shop_files, reviews_csv, names_conll, tiny_model, ti
         "number": ("text", reviews | {"label": "year", "second_sequence": "reply"}, TEXT),
         "decoder": ("text", reviews | {"label": "label", "model_name_or_path": tiny_decoder}, TEXT),
         "tags": ("tokens", {"data": names_conll, "model_name_or_path": tiny_model}, TEXT),
+        "adapters": ("generate", chat, TEXT),
+        "seq2seq": ("generate", seq2seq, TEXT | {"lora": 0}),
     }
     found = {}
     for name, (space, flags, config) in searches.items():
@@ -61,7 +77,7 @@ def result(case, name):
         with np.load(archives[0]) as file:
             arrays = dict(file)
     else:
-        arrays = safetensors.numpy.load_file(saved / "model.safetensors")
+        arrays = safetensors.numpy.load_file(min(saved.glob("*.safetensors")))
     weights = {key: array.tobytes() for key, array in arrays.items()}
     return weights, json.loads((folder / f"{name}.json").read_text())
 
@@ -71,18 +87,18 @@ def test_every_built_in_trainable_has_a_case(cases):
     assert built_in == {case["trainable"] for case in cases.values()}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES + WRITERS)
 def test_loaded_in_a_new_process_and_continued_equals_never_stopping(cases, name):
     assert result(cases[name], "continued") == result(cases[name], "unbroken")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES + WRITERS)
 def test_reused_worker_equals_a_new_one(cases, name):
     assert result(cases[name], "reused") == result(cases[name], "unbroken")
     assert result(cases[name], "other")[0] != result(cases[name], "unbroken")[0]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES + WRITERS)
 def test_epoch_reports_the_metrics_that_were_announced(cases, name):
     assert set(result(cases[name], "unbroken")[1]) == {"epoch", *cases[name]["metrics"]}
 
