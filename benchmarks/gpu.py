@@ -1,5 +1,7 @@
 """Times a MiniLM search on Banking77 on one card: beside Trainer, and on shares of the card.
 
+Then it times `generate` on E2E beside SFTTrainer.
+
 python benchmarks/gpu.py [--gpus 1 0.5 0.25] [--no-peer] [--trials 8] [--epochs 4] [--limit 1200]
 
 Without a card, `--gpus 0 --rows 200 --trials 2 --epochs 1` rehearses it.
@@ -9,6 +11,7 @@ import argparse
 import os
 import re
 import sys
+from functools import partial
 from importlib import util
 from typing import NamedTuple
 
@@ -16,9 +19,12 @@ import numpy as np
 import pandas as pd
 import torch
 from searches import PEERS, ROWS, TUNE_MAIN, best_score, printed, timed, versions
-from workloads import download_model, public
+from side_by_side import writing
+from workloads import download_model, public, write_responses
 
 from tuneyard.core.flags import TextFlags
+
+UNTRACKED = [] if util.find_spec("mlflow") else ["--mlflow", "off", "--dashboard", "false"]
 
 
 class Result(NamedTuple):
@@ -35,7 +41,7 @@ def tuneyard(given, gpu):
         *("--model_name_or_path", given.model, "--schedule", "grid", "--lr", given.rates),
         *("--batch_size", 32, "--stop", given.epochs, "--gpu", gpu),
         *("--warmup", 0, "--weight_decay", 0),  # Trainer's defaults.
-        *([] if util.find_spec("mlflow") else ["--mlflow", "off", "--dashboard", "false"]),
+        *UNTRACKED,
     ]
 
 
@@ -64,6 +70,21 @@ def measure(name, command, given):
     return Result(run.seconds, epoch, score)
 
 
+def measure_writing(given):
+    download_model(given.writer)
+    rows, ours = partial(write_responses, train_rows=given.rows or 4096), None
+    for name, command in writing(given.writer).items():
+        if (is_peer := name == "sft-trainer") and given.no_peer:
+            continue
+        flags = [] if is_peer else ["--gpu", min(given.gpus), *UNTRACKED]
+        run = timed(*command, *flags, rows=rows, limit=given.limit)
+        ours = ours or run.seconds
+        score, ratio = best_score(run), run.seconds / ours
+        print(
+            f"generate {name:11} {run.seconds:6.1f} s  loss {score:.4f}  {ratio:5.1f}x", flush=True
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpus", type=float, nargs="+", default=[1, 0.5, 0.25], help="per trial")
@@ -71,6 +92,7 @@ def main():
     parser.add_argument(
         "--model", default=TextFlags().model_name_or_path, help="or an absolute path"
     )
+    parser.add_argument("--writer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--trials", type=int, default=8)
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--rows", type=int, help="train and validate on about this many")
@@ -95,6 +117,7 @@ def main():
         scores = f"score {ours.score:.4f} against {peer.score:.4f}"
         print(f"An epoch      {peer.epoch / ours.epoch:5.1f}x  {scores}")
         print(f"Whole command {peer.seconds / ours.seconds:5.1f}x  {scores}")
+    measure_writing(given)
 
 
 if __name__ == "__main__":
