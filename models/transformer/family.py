@@ -47,7 +47,7 @@ class TransformerFamily(ModelFamily):
     model_base = TransformerModel
     decays = True
     unlisted_export = UNLISTED_EXPORT
-    first_rung = 1 / 3
+    first_rung = 1 / 2
     spans_nodes = True
     self_test: str | None = "tuneyard.models.transformer.self_test:train_on_both_paths"
 

@@ -175,7 +175,8 @@ class TransformerTrainer(Trainer):
         order = batches.training_order(self._train.lengths, self._config["batch_size"], random)
         steps, optimizer = self._epochs * len(order), self._optimizer
         first, last = (-(-at * len(order) // stretches) for at in (stretch, stretch + 1))
-        first_step, order = epochs_done * len(order) + first, order[first:last]
+        first_step, latest = epochs_done * len(order) + first, order[last - 1]
+        order = order[first:last]
         if stretch:  # Its dropout must not repeat that of the epoch's first stretch.
             random = self._seed_torch(epochs_done + 1, stretch)
         self.network.train(self._training.dropout or self.worker.model is not None)
@@ -195,14 +196,15 @@ class TransformerTrainer(Trainer):
                     break
                 if progress:
                     progress(done + 1, len(order))
+            if not order:  # A batch is longer than this stretch, whose loss is that of the latest.
+                order = [latest]
+                self._totals += self._learn(latest)
         optimizer.zero_grad()
         names = self._data.metrics
         if optimizer.diverged:
             return dict.fromkeys(names, math.nan)
         totals = self._epoch_totals(self._totals)
         answers = sum(int(self._train.answers[rows].sum()) for rows in order)
-        if not order:  # A batch is longer than a stretch, and this one had none.
-            names = [name for name in names if name not in ("loss", "mean_accuracy")]
         loss, accuracy = (totals / answers).tolist()
         if "rows_per_second" in names and not self._has_scored:
             self._val_logits()  # Untimed, since a first pass captures graphs or compiles kernels.
