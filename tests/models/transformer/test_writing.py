@@ -105,12 +105,14 @@ def test_a_worker_keeps_the_frozen_weights_in_half_precision_and_saves_none(make
     assert {name for name in saved if "lora_" not in name} == {"steps"}
 
 
-def test_stretches_train_as_whole_epochs_do(make_writer):
+@pytest.mark.parametrize(("batch_size", "distinct"), [(8, 6), (100, 4)])
+def test_stretches_train_as_whole_epochs_do(make_writer, batch_size, distinct):
     whole, divided = make_writer(), make_writer(evaluations=3)
     for trainer in (whole, divided):
-        trainer.start(CONFIG, 0, 2)
-    losses = [divided.train_epoch(stretch)["val_loss"] for stretch in range(1, 7)]
-    assert len(set(losses)) == 6
+        trainer.start(CONFIG | {"batch_size": batch_size}, 0, 2)
+    scores = pd.DataFrame(map(divided.train_epoch, range(1, 7)))
+    losses = scores["val_loss"].tolist()
+    assert len(set(losses)) == distinct and scores["loss"].notna().all()
     assert losses[2::3] == [whole.train_epoch(epoch)["val_loss"] for epoch in (1, 2)]
 
 
