@@ -16,6 +16,7 @@ from tuneyard.data.text.task import TASK_FILE, Task
 from tuneyard.errors import InputError, TuneyardError
 
 CARD_FILE = "README.md"
+_CHAT = '[{"role": "user", "content": "Your text"}]'
 
 
 def check_push(repo: str) -> None:
@@ -97,22 +98,22 @@ def model_card(best: Path, repo: str, about: dict[str, Any]) -> str:
     if (best / TASK_FILE).is_file():
         task = Task.read(best)
         header.library_name = "transformers"
-        header.pipeline_tag = f"{'token' if task.target.per_word else 'text'}-classification"
+        classifies = f"{'token' if task.target.per_word else 'text'}-classification"
+        header.pipeline_tag = "text-generation" if task.writing else classifies
         if task.base_model:
             header.base_model = task.base_model
             facts.append(f"Fine-tuned from `{task.base_model}`.")
-        facts.append(f"It predicts `{task.label}` from {_quoted(task.inputs)}.")
+        verb, joined = "writes" if task.writing else "predicts", task.writing and task.inputs[1:]
+        does = f"{verb} `{task.label}` from {_quoted(task.inputs)}"
+        facts.append(f"It {'writes the next reply of a chat' if task.kind == 'chat' else does}.")
+        facts += ["The prompt has an empty line between them."] if joined else []
         if task.labels:
             facts.append(f"Labels: {_quoted(task.labels)}.")
         if task.threshold:
             which = f"`{task.labels[task.positive]}`" if task.kind == "classes" else "A label"
             facts.append(f"{which} is predicted above a probability of {task.threshold:.4g}.")
         if not (best / "code").is_dir():
-            usage = (
-                "from transformers import pipeline\n\n"
-                f'model = pipeline("{header.pipeline_tag}", model="{repo}")\n'
-                f"model({_example(task)})"
-            )
+            usage = _usage(task, repo, header.pipeline_tag)
     sections = [
         f"---\n{header.to_yaml()}\n---",
         f"# {repo.rpartition('/')[2]}",
@@ -126,12 +127,37 @@ def model_card(best: Path, repo: str, about: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _example(task: Task) -> str:
+def _usage(task: Task, repo: str, pipeline: str) -> str:
+    """Code that needs only transformers, and answers as `predict` does."""
+    if not task.writing or task.writing.decoder_start is None:
+        return (
+            "from transformers import pipeline\n\n"
+            f'model = pipeline("{pipeline}", model="{repo}")\n{_call(task)}'
+        )
+    encode = 'tokenizer("Your text", return_tensors="pt")'
+    if task.writing.has_template:
+        options = 'add_generation_prompt=True, return_tensors="pt"'
+        encode = f"tokenizer.apply_chat_template({_CHAT}, {options})"
+    return (
+        "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\n"
+        f'tokenizer = AutoTokenizer.from_pretrained("{repo}")\n'
+        f'model = AutoModelForSeq2SeqLM.from_pretrained("{repo}")\n'
+        f"inputs = {encode}\n"
+        "answer = tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"
+    )
+
+
+def _call(task: Task) -> str:
+    if task.writing:
+        prompt = _CHAT if task.writing.has_template else '"Your text"'
+        options = "return_full_text=False, clean_up_tokenization_spaces=False"
+        return f'answer = model({prompt}, {options})[0]["generated_text"]'
     if task.target.per_word:
-        return '"Your text", aggregation_strategy="first"'
+        return 'model("Your text", aggregation_strategy="first")'
     pair = '{"text": "One text", "text_pair": "Another"}'
     every = ", top_k=None" if task.threshold else ""
-    return (pair if len(task.inputs) == 2 else '"Your text"') + f", truncation=True{every}"
+    text = pair if len(task.inputs) == 2 else '"Your text"'
+    return f"model({text}, truncation=True{every})"
 
 
 def _quoted(names: list[str]) -> str:

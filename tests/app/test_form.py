@@ -88,6 +88,22 @@ def test_each_space_has_the_boxes_of_its_family(space, boxes):
     assert "revisions" not in page.code[0].value
 
 
+def test_generate_asks_for_prompts_or_chats_and_nothing_about_classes(tmp_path):
+    (file := tmp_path / "pairs.csv").write_text("task,context,answer\na,b,c\n")
+    page = opened(space="generate", data=str(file), prompt="task,context", response="answer")
+    labels = {box.label for box in (*page.selectbox, *page.text_input)}
+    assert {"Prompt column", "Response column", "Chat column"} <= labels
+    assert not {"Label column", "Kind of target", "Class weights", "Threshold"} & labels
+    assert "--prompt task,context" in page.code[0].value and "to mend" not in said(page)
+    assert "no column" in said(opened(space="generate", data=str(file), messages="chat"))
+
+
+@pytest.mark.parametrize(("space", "model"), [("text", "MiniLM"), ("generate", "SmolLM2")])
+def test_each_space_shows_its_own_default_model(space, model):
+    shown = {box.label: box.placeholder for box in opened(space=space).text_input}
+    assert model in shown["Pretrained model"]
+
+
 def test_an_error_calls_a_flag_by_the_label_of_its_box_if_it_has_one():
     assert "“Rank by” is set above" in said(opened(metric="val_loss", more="--metric val_f1"))
     assert "--resume is on the Searches page" in said(opened(more="--resume it"))

@@ -1,31 +1,24 @@
 """The winner in MLflow's registry, behind MLflow's own server."""
 
 import json
-import os
 import random
 import shutil
-import socket
 import subprocess
-import sys
-import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 from support.running import FORKED_PYTHON, as_flags, tuneyard_run
+from support.served import MODELS, environment, served
 
 import tuneyard
 from tuneyard.cli.main import run
 
 pytestmark = pytest.mark.slow
 
-MODELS = ["-m", "mlflow", "models"]
 NAME = "models:/shop band/1"
 CSV = "note,town,age,area\nx,007,3,50\n,NA,,120\ny,,40,?\nz,7,7,81\n"
 COLUMNS = ["area", "age", "town"]
@@ -65,44 +58,13 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def env(home):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{home}/mlflow.db", "PATH": path}
+    return environment(home)
 
 
 @pytest.fixture(scope="module")
-def post(home, env):
-    """Sends a CSV text or a JSON object. Returns the predictions, or the message of a 400."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = ["-m", NAME, "--env-manager", "local", "--host", "127.0.0.1", "--port", str(port)]
-    command = [sys.executable, *MODELS, "serve", *flags]
-    server = psutil.Popen(command, env=env, cwd=home, stdout=subprocess.DEVNULL)
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def post(body):
-        kind = {"Content-Type": "text/csv" if isinstance(body, str) else "application/json"}
-        text = body if isinstance(body, str) else json.dumps(body)
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/invocations", text.encode(), kind
-        )
-        try:
-            return pd.DataFrame(json.load(direct.open(request, timeout=120))["predictions"])
-        except urllib.error.HTTPError as error:
-            assert error.code == 400
-            return json.load(error)["message"]
-
-    try:
-        while True:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            assert server.poll() is None
-            time.sleep(0.2)
+def post(home):
+    with served(home, NAME) as post:
         yield post
-    finally:
-        for process in [*server.children(recursive=True), server]:
-            process.kill()
-        server.wait()
 
 
 def test_a_winner_is_registered_once_and_served_on_csv_as_predict_answers(home, env, post):

@@ -41,6 +41,7 @@ class SpaceOptions:
         """The hyperparameters whose range is chosen once the model is known."""
         self.data_flags = fields(family.data_flags) if family else {}
         self.tags = bool(family and family.takes_words)
+        self.writes = bool(family and family.writes)
         self.own_file = found.trainable is _Unread
         """Whether it is a user's file, whose family is unknown until Check or Start imports it."""
         possible = families() if self.own_file else filter(None, [family])

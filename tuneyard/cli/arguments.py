@@ -147,11 +147,12 @@ def print_help(name: str | None) -> None:
     ]
     _section(terminal, "Commands", usages)
     _section(terminal, "Hyperparameters", _HYPERPARAMETERS)
-    listed: dict[str, Flag] = {}
+    listed: set[tuple[str, str]] = set()
     for title, groups in SECTIONS.items():
-        new = {name: one for name, one in fields(*groups).items() if name not in listed}
+        # A flag is listed again where it has another default.
+        new = {n: one for n, one in fields(*groups).items() if (n, one.shown_default) not in listed}
         _section(terminal, title, _rows(new))
-        listed |= new
+        listed |= {(name, one.shown_default) for name, one in new.items()}
 
 
 def _rows(flags: Mapping[str, Flag]) -> Iterable[tuple[str, str]]:

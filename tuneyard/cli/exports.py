@@ -54,7 +54,7 @@ def push(
     repo: str | None = flag(None, "The repository: NAME or OWNER/NAME."),
     public: bool = flag(False, "Let anyone see it. Default: private."),
 ) -> None:
-    """Upload a text search's winner to the Hugging Face Hub, with a model card."""
+    """Upload a transformer search's winner to the Hugging Face Hub, with a model card."""
     from tuneyard.models.exported import find_export
 
     if not (folder and repo):

@@ -70,7 +70,9 @@ def spaces(only: str = "") -> None:
             if family and param not in params:
                 shown = "a range that suits the model" if param in family.suited else show(value)
                 terminal.say(f"  --{param} {shown}")
-        presets = " ".join(f"--{flag} {value}" for flag, value in found.space.flags.items())
+        model = fields(family.data_flags).get("model_name_or_path") if family else None
+        flags = ({"model_name_or_path": model.default} if model else {}) | found.space.flags
+        presets = " ".join(f"--{flag} {value}" for flag, value in flags.items())
         terminal.say(f"  {presets}\n", "dim")
 
 

@@ -14,6 +14,7 @@ from tuneyard.report.scales import score_axis, score_limit
 from tuneyard.report.tables import Cell, Row, Table
 from tuneyard.report.terminal import duration, number
 from tuneyard.report.verdict import exported_score, winning_settings
+from tuneyard.report.written import text_scores
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.results import best
 
@@ -59,6 +60,8 @@ class Comparison:
         """Which of the data, the task, the split and the metric differ."""
         set_ups = _aligned([_set_up(review.spec) for review in reviews])
         self.differences = {name: row for name, row in set_ups.items() if len(set(row)) > 1}
+        family, models = self._first.spec.code.family, {"model_name_or_path", "preprocessor"}
+        self._tokens_differ = bool(family and family.writes and models & self.differences.keys())
 
     @property
     def verdict(self) -> str:
@@ -66,13 +69,18 @@ class Comparison:
             differ = " and ".join(f"the {name}" for name in self.obstacles)
             return f"These scores cannot be compared: the searches differ in {differ}."
         exported = {name: exported_score(review.state) for name, review in self.reviews.items()}
+        metric, cost, said = self._first.spec.metric, self._first.objective.cost, ""
+        if self._tokens_differ:
+            said = "A loss per token does not compare between pretrained models. "
+            texts = {name: text_scores(one.state, "chrf") for name, one in self.reviews.items()}
+            metric, exported = "chrf", {name: one[1] for name, one in texts.items() if one}
         scores = {name: score for name, score in exported.items() if score is not None}
         if not scores:
-            return "None of these searches has a score yet."
-        top = min(scores.values(), key=self._first.objective.cost)
+            return f"{said}None of these searches has a {'chrf' if said else 'score'} yet."
+        top = max(scores.values()) if self._tokens_differ else min(scores.values(), key=cost)
         leaders = [name for name, score in scores.items() if score == top]
         has = "has" if len(leaders) == 1 else "share"
-        said = f"{' and '.join(leaders)} {has} the best {self._first.spec.metric}, {number(top)}."
+        said += f"{' and '.join(leaders)} {has} the best {metric}, {number(top)}."
         for name, review in self.reviews.items():
             if (winner := review.state.winner) and winner.excess:
                 said += f" The winner of {name} is outside its limits."
@@ -140,9 +148,14 @@ def _results(review: Review) -> dict[str, str]:
         found["winner"] = f"an ensemble of {len(blend.members)}" if blend else winner.name
         found["winner"] += ", outside the limits" * bool(winner.excess)
         found |= {name: number(winner.best_metrics.get(name)) for name in state.objective.metrics}
-    for split, name in {"val": spec.metric, "test": f"test {spec.metric}"}.items():
-        if scored := on_ranked_metric(state, split):
-            found[name := name.replace("test val_", "test ")] = number(scored[0])
+    names = {"val": spec.metric, "test": f"test {spec.metric.removeprefix('val_')}"}
+    scores = {name: on_ranked_metric(state, split) for split, name in names.items()}
+    for metric in ("chrf", "exact_match"):
+        if texts := text_scores(state, metric):
+            scores[f"test {metric}" if texts[0] == "test" else f"val_{metric}"] = texts[1:]
+    for name, scored in scores.items():
+        if scored:
+            found[name] = number(scored[0])
             found |= {f"{name}, {one} baseline": number(x) for one, x in scored[1].items()}
     return found
 

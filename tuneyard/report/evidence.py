@@ -3,9 +3,14 @@
 from tuneyard.core.family import LEVEL
 from tuneyard.decisions.state import SearchState
 from tuneyard.report.terminal import counted, number
+from tuneyard.report.written import text_scores
 from tuneyard.spec.search_spec import SearchSpec, known_mode
 
 _ROWS = {"val": "validation", "test": "test"}
+_IN_WORDS = {
+    "nearest prompt": "Copying the response of the nearest training prompt",
+    "untuned model": "The untuned model",
+}
 
 
 def on_ranked_metric(state: SearchState, split: str) -> tuple[float, dict[str, float]] | None:
@@ -88,6 +93,10 @@ def against_baselines(state: SearchState) -> str:
     name, theirs = next(iter(baselines.items()))
     if not state.objective.improves(ours, theirs):
         return f", but {'only matches' if ours == theirs else 'trails'} the {name} baseline"
+    if unbeaten := _write_as_well(state):
+        name, chrf, other = unbeaten[0]
+        verb = "only matches" if chrf == other else "trails"
+        return f", but its chrf of {number(chrf)} {verb} the {name} baseline's {number(other)}"
     split, metric = _deciding_rows(state)[0], _judged_metric(state)
     is_clear = _is_ahead(state, name, split, metric) and not guessing(state)
     relation = "ahead of" if is_clear else "against"
@@ -95,18 +104,33 @@ def against_baselines(state: SearchState) -> str:
 
 
 def baseline_standing(state: SearchState) -> list[str]:
-    """A sentence on whether the export beats the strongest baseline by more than luck."""
+    """Sentences on whether the export beats the strongest baseline by more than luck."""
     _, baselines = on_ranked_metric(state, "val") or (0, {})
-    if not baselines or guessing(state):
+    if guessing(state):
         return []
-    (split, rows), name = _deciding_rows(state), next(iter(baselines))
-    metric = _judged_metric(state)
-    if (lead := _lead(state, name, split, metric)) is None:
-        return []
-    how = "ahead of" if lead[0] > 0 else "behind" if lead[1] < 0 else "too close to tell from"
+    (split, rows), metric, said = _deciding_rows(state), _judged_metric(state), []
     kind = f"{LEVEL:.0%} interval" if split == "test" else "as these rows chose it, a wide interval"
-    detail = f"lead in {metric}: {kind} {span(lead)}"
-    return [f"On the {rows}, it is {how} the {name} baseline ({detail})."]
+    for name in list(baselines)[:1]:
+        if lead := _lead(state, name, split, metric):
+            detail = f"lead in {metric}: {kind} {span(lead)}"
+            said.append(f"On the {rows}, it is {_how(lead)} the {name} baseline ({detail}).")
+    _, ours, baselines = text_scores(state, "chrf") or ("", 0, {})
+    if (theirs := baselines.get(name := "nearest prompt")) is not None and state.export:
+        lead = state.export.leads.get(name, {}).get(split, {}).get("chrf")
+        how, detail = (_how(lead), f" (lead: {kind} {span(lead)})") if lead else ("against", "")
+        scores = f"{number(ours)}, {how} the {name} baseline's {number(theirs)}"
+        said.append(f"Its answers have a chrf of {scores}{detail}.")
+    return said
+
+
+def _how(lead: tuple[float, float]) -> str:
+    return "ahead of" if lead[0] > 0 else "behind" if lead[1] < 0 else "too close to tell from"
+
+
+def _write_as_well(state: SearchState) -> list[tuple[str, float, float]]:
+    """Each baseline whose chrF is as high as the export's, as (name, the export's, its own)."""
+    _, ours, baselines = text_scores(state, "chrf") or ("", 0, {})
+    return [(name, ours, theirs) for name, theirs in baselines.items() if theirs >= ours]
 
 
 def tested(state: SearchState) -> tuple[str, float | None, tuple[float, float] | None] | None:
@@ -150,6 +174,11 @@ def baselines_that_win(state: SearchState) -> list[str]:
                 verb = "matches" if theirs == ours else "beats"
                 scores = f"{metric} {number(theirs)} against {number(ours)}"
                 said.append(f"On the {rows} rows, the {name} baseline {verb} the winner: {scores}.")
+    for name, ours, theirs in _write_as_well(state):
+        unbeaten.append(("texts", name))
+        how = "as well as" if theirs == ours else "better than"
+        scores = f"chrf {number(theirs)} against {number(ours)}"
+        said.append(f"{_IN_WORDS.get(name, name)} answers {how} the winner: {scores}.")
     return [*said, _what_to_try(state.spec, unbeaten)] if said else []
 
 
@@ -167,8 +196,14 @@ def _what_to_try(spec: SearchSpec, unbeaten: list[tuple[str, str]]) -> str:
             "that the columns are the right ones, then try a new search with other learning "
             "rates or more epochs (--stop)."
         )
-    model = spec.code.family.alternatives if spec.code.family else "wider ranges"
+    if ("val", "untuned model") in unbeaten:
+        return "Tuning has not helped. Try a new search with lower learning rates, or more rows."
+    family = spec.code.family
+    model = family.alternatives if family else "wider ranges"
+    then = "a model of its kind suits this data better"
+    if family and family.writes:
+        then = "read the report's sample answers: chrf counts shared letters, not meaning"
     return (
         f"Try a new search with more epochs (--stop), more training rows or {model}. If the "
-        "baseline stays ahead, a model of its kind suits this data better."
+        f"baseline stays ahead, {then}."
     )

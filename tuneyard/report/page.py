@@ -10,7 +10,7 @@ from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
-from tuneyard.report import curves, tables, verdict
+from tuneyard.report import curves, tables, verdict, written
 from tuneyard.report.advice import advise
 from tuneyard.report.commands import caveats, new_search
 from tuneyard.report.hyperparameters import importance, parallel_coordinates, settings_over_time
@@ -50,6 +50,7 @@ def report_page(review: Review) -> str:
         ancestry=tables.ancestry(state),
         baselines=tables.beside_baselines(state),
         sets=tables.by_validation_set(state),
+        written=written,
         advice=advise(review),
         reproduce=new_search(review, "again"),
         caveats=caveats(review),

@@ -19,6 +19,8 @@ def prediction_charts(review: Review) -> dict[str, Chart]:
     if review.spec.code.family is None:
         return {}
     fit = export.fit if export and export.fit else {}
+    if fit.get("kind") == "samples":  # They are text, which `written.py` has.
+        return {}
     pooled = ", all sets together" if validation_sets(review.spec) else ""
     more = {"calibration": _calibration(fit)} if fit.get("calibration") else {}
     more |= {"columns": _columns(fit)} if fit.get("importance") else {}

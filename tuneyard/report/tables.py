@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.core.domains import is_number
-from tuneyard.core.family import LEVEL
+from tuneyard.core.family import LEVEL, StoredScores
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
 from tuneyard.report.confirmation import Confirmation
@@ -13,7 +13,8 @@ from tuneyard.report.evidence import span
 from tuneyard.report.review import has_metric, lineage, shown_status
 from tuneyard.report.terminal import number
 from tuneyard.spec.search_spec import SearchSpec, known_mode
-from tuneyard.store.results import standings
+from tuneyard.store.results import best as best_of
+from tuneyard.store.results import exported_scores, standings
 
 
 @dataclass(frozen=True)
@@ -156,15 +157,17 @@ def _means_over_targets(spec: SearchSpec, names: list[str]) -> set[str]:
 
 def beside_baselines(state: SearchState) -> Table | None:
     """Each of the winner's scores, on validation and on test rows, beside each baseline's."""
-    winner, export = state.winner, state.export
+    winner, export = best_of(state), state.export
     if not (winner and export and export.baselines):
         return None
-    models = {"winner": {"val": winner.best_metrics, "test": export.test or {}}} | export.baselines
-    if blend := export.ensemble:
-        models = {"ensemble": {"val": blend.metrics, "test": blend.test or {}}} | models
+    own: dict[str, StoredScores] = {"val": winner.metrics, "test": export.test or {}}
+    models = {"winner": own} | export.baselines
+    if export.ensemble:
+        models = {"ensemble": exported_scores(state)} | models
     by_set = tuple(f"/{name}" for name in validation_sets(state.spec))
     names = [name for name in models["winner"]["val"] if name.startswith("val_")]
-    names = [name for name in names if not name.endswith(by_set)]
+    names += [f"val_{name}" for name in export.test or ()]  # Texts are scored on one split only.
+    names = [name for name in dict.fromkeys(names) if not name.endswith(by_set)]
     means = _means_over_targets(state.spec, names) - {state.spec.metric}
     splits = {"val": "validation"} | ({"test": "test"} if export.test else {})
     if export.new_entities:  # The first column has the intervals.
@@ -178,7 +181,8 @@ def beside_baselines(state: SearchState) -> Table | None:
     if with_intervals := any(intervals.values()):
         headings.insert(3, f"{LEVEL:.0%} interval")
     for split, title in splits.items():
-        for at, name in enumerate(name for name in names if name not in means):
+        shown = [n for n in names if n not in means and (split != "val" or n in winner.metrics)]
+        for at, name in enumerate(shown):
             short = name.removeprefix("val_")
             key = name if split == "val" else short
             scores = [model.get(split, {}).get(key) for model in models.values()]
@@ -200,10 +204,10 @@ def _bold_best(spec: SearchSpec, metric: str, scores: list[float | None]) -> lis
 
 def by_validation_set(state: SearchState) -> Table | None:
     """The winner on each validation set, with the baselines on the ranked metric."""
-    winner, sets, export = state.winner, validation_sets(state.spec), state.export
+    winner, sets, export = best_of(state), validation_sets(state.spec), state.export
     if not (winner and sets):
         return None
-    ours, ending = winner.best_metrics, f"/{sets[0]}"
+    ours, ending = winner.metrics, f"/{sets[0]}"
     metrics = [name.removesuffix(ending) for name in ours if name.endswith(ending)]
     metrics = [name for name in metrics if all(f"{name}/{each}" in ours for each in sets)]
     if not metrics:

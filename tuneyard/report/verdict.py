@@ -8,7 +8,7 @@ from tuneyard.core.family import LEVEL
 from tuneyard.decisions.selection import default_trial
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
-from tuneyard.report import evidence, goals
+from tuneyard.report import evidence, goals, written
 from tuneyard.report.review import Review, lineage, shown_status
 from tuneyard.report.terminal import counted, duration, number, trials_named
 from tuneyard.spec.search_spec import SearchSpec
@@ -215,6 +215,12 @@ def facts(review: Review) -> list[Fact]:
         metric, score, interval = tested
         detail = f"{LEVEL:.0%}: {evidence.span(interval)}, on {rows}" if interval else rows
         found.append(Fact(f"test {metric}", number(score), detail))
+    for metric in ("chrf", "exact_match"):
+        if scored := written.text_scores(state, metric):
+            split, score, theirs = scored
+            beside = ", ".join(f"{name} {number(one)}" for name, one in theirs.items())
+            name = f"test {metric}" if split == "test" else f"val_{metric}"
+            found.append(Fact(name, number(score), beside))
     trials = state.trials.values()
     found.append(Fact("trials", f"{len(trials):,}", trial_counts(state, review.running)))
     ran, saved = evaluations_run(state), evaluations_saved(state)

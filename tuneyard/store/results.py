@@ -47,9 +47,15 @@ def trial_status(state: SearchState, trial: Trial, running: bool) -> str:
 def best(state: SearchState) -> Best | None:
     if (winner := state.winner) is None:
         return None
-    test = state.export.test if state.export else None
-    epoch = state.spec.true_epoch(winner.best_epoch)
-    return Best(winner.number, epoch, winner.config, winner.best_metrics, test, winner.repeat)
+    val, test = (state.export.val, state.export.test) if state.export else (None, None)
+    metrics, epoch = dict(val or {}) | winner.best_metrics, state.spec.true_epoch(winner.best_epoch)
+    return Best(winner.number, epoch, winner.config, metrics, test, winner.repeat)
+
+
+def exported_scores(state: SearchState) -> dict[str, StoredScores]:
+    """Those of the ensemble, or else of the winner, under `val` and `test` as a baseline's are."""
+    scored = state.ensemble or best(state)
+    return {"val": scored.metrics, "test": scored.test or {}} if scored else {}
 
 
 def standings(state: SearchState) -> list[Trial]:

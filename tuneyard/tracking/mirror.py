@@ -26,6 +26,7 @@ from mlflow.models import ModelSignature, infer_signature
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
+from tuneyard.core.family import StoredScores
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.package import copy_package
 from tuneyard.core.process import patched
@@ -35,7 +36,7 @@ from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
 from tuneyard.spec.tracking import SQLITE, artifact_folder, sqlite_file
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.results import search_status, trial_status
+from tuneyard.store.results import exported_scores, search_status, trial_status
 from tuneyard.tracking.served import WARNINGS
 
 _ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
@@ -234,13 +235,14 @@ class Mirror:
         if (export := state.export) and (winner := state.winner):
             tags["tuneyard.winner"] = f"{winner.name}, epoch {spec.true_epoch(export.epoch)}"
             tags["tuneyard.signature"] = "typed"
-            scores, test = winner.best_metrics, export.test
-            if blend := export.ensemble:
-                scores, test = dict(blend.metrics), blend.test
             if spec.ensemble > 1:
+                blend = export.ensemble
                 tags["tuneyard.ensemble"] = _text(blend and blend.model_dump(exclude={"test"}))
             if any(run.tags.get(name) != tags.get(name) for name in _MODEL_TAGS):
-                scores = scores | {f"test_{name}": value for name, value in (test or {}).items()}
+                scores = _flat(exported_scores(state))
+                for baseline, splits in export.baselines.items():
+                    known = ((name, x) for name, x in _flat(splits).items() if x is not None)
+                    scores |= {f"{baseline}/{name}": x for name, x in known}
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
                 with self._folder.exported() as best:
                     if uri := _log_winner(self._client, run.id, best, spec.chosen_backend):
@@ -319,6 +321,12 @@ def _log_winner(
 
 def _attempt(run: _Run) -> int:
     return int(run.tags.get("tuneyard.attempt", 0))
+
+
+def _flat(splits: Mapping[str, StoredScores]) -> dict[str, float | None]:
+    """The validation scores, whose names say so, and the test scores as `test_<name>`."""
+    tested = {f"test_{name}": score for name, score in splits.get("test", {}).items()}
+    return {**splits.get("val", {}), **tested}
 
 
 def _points(values: Mapping[str, float | None], at: float, step: int) -> list[Metric]:

@@ -66,16 +66,23 @@ class _Winner:
             return pd.concat(answers for _, answers in chunks)
 
     def _unfolded(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """MLflow folds a dict of text columns into one row, whose cells are lists."""
+        """Undoes what MLflow makes of a dict: a row of lists, or a row for each chat message."""
+        if frame.size and frame.shape[1] == 1 and isinstance(frame.iloc[0, 0], dict):
+            return _frame(frame.to_dict("list"))
         if len(frame) != 1 or self._predictor.takes_words or self._predictor.array:
             return frame
         cells = {name: column.iloc[0] for name, column in frame.items()}
-        return _frame(cells) if any(map(is_list_like, cells.values())) else frame
+        return _frame(cells) if any(map(_is_column, cells.values())) else frame
+
+
+def _is_column(cells: Any) -> bool:
+    """A list of messages is not: it is one cell, which holds a chat."""
+    return is_list_like(cells) and not isinstance(next(iter(cells), None), dict)
 
 
 def _frame(rows: Any) -> pd.DataFrame:
     """From records, from a dict of columns, or from a dict of one row's cells."""
-    if isinstance(rows, dict) and not any(map(is_list_like, rows.values())):
+    if isinstance(rows, dict) and not any(map(_is_column, rows.values())):
         rows = [rows]
     try:
         return pd.DataFrame(rows)

@@ -65,6 +65,11 @@ def test_dry_run_prints_a_request_that_fits_the_service_model(dry_run, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+def test_generate_gets_torchs_image(dry_run):
+    request = dry_run("generate", "--role", ARN, "--data", "s3://lab/a.jsonl", "--messages", "chat")
+    assert "/pytorch:" in request["AlgorithmSpecification"]["TrainingImage"]
+
+
 def test_dry_run_leaves_data_on_s3_unread_and_picks_the_frameworks_image(dry_run):
     table = ["table", "--role", "Trainer", "--data", "s3://lab/a.csv", "--target", "y"]
     for backend, image in {"auto": "/pytorch:", "tensorflow": "/tensorflow-training:"}.items():

@@ -69,7 +69,7 @@ def _form(form: Form) -> SpaceOptions:
         launch_data.data(form, offered)
     if "model_name_or_path" in offered.data_flags:
         st.subheader("Model", anchor=False)
-        launch_data.model(form)
+        launch_data.model(form, offered)
     st.subheader("Hyperparameters", anchor=False)
     launch_search.hyperparameters(form, offered)
     st.subheader("Schedule", anchor=False)

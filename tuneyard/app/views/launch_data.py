@@ -6,7 +6,7 @@ import streamlit as st
 
 from tuneyard.app import sources
 from tuneyard.app.offer import SpaceOptions
-from tuneyard.app.settings import FLAGS, reporting
+from tuneyard.app.settings import reporting
 from tuneyard.app.views.widgets import Form, literal, note, table
 from tuneyard.core.declaring import fields
 from tuneyard.core.flags import ReadFlags
@@ -18,6 +18,7 @@ _SAMPLE, _FILE, _HUB = "Embedded sample", "File", "Hub data set"
 _PATH = "a path or s3://…, or upload it below"
 _FURTHER = ("val", "test", "split", "dataset_size", "cv", "val_size", "test_size")
 _SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
+_SMALL_WRITERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small")
 
 _files = st.cache_data(sources.local_files, ttl=5, show_spinner=False)
 _models = st.cache_data(sources.local_models, ttl=5, show_spinner=False)
@@ -109,12 +110,17 @@ def _columns(form: Form, offer: SpaceOptions, rows: Table | None) -> None:
 
     def column(name: str, many: bool = False, **options: Any) -> None:
         typed = form.suggest(name, names, many, **options)
-        several = many or (name == "label" and typed not in names)
+        several = many or (name in ("label", "prompt") and typed not in names)
         if rows and typed:
             with reporting(name, form.problems):
                 for one in typed.split(",") if several else [typed]:
                     rows.column(one.strip())
 
+    if offer.writes:
+        with form.row(3):
+            for name in ("prompt", "response", "messages"):
+                column(name)
+        return
     with form.row(2):
         if "target" in form.usual:
             column("target", many=True)
@@ -145,10 +151,12 @@ def _columns(form: Form, offer: SpaceOptions, rows: Table | None) -> None:
             form.box("threshold", placeholder="0.5, or best")
 
 
-def model(form: Form) -> None:
+def model(form: Form, offer: SpaceOptions) -> None:
     with _beside_hub_search(form, "model_name_or_path", "models"):
-        usual = FLAGS["model_name_or_path"].default
-        form.suggest("model_name_or_path", [usual, *_SMALL_MODELS, *_models()])
+        default = offer.data_flags["model_name_or_path"].default  # Each family has its own.
+        usual = form.usual.setdefault("model_name_or_path", default)
+        small = _SMALL_WRITERS if offer.writes else _SMALL_MODELS
+        form.suggest("model_name_or_path", [*dict.fromkeys([usual, *small, *_models()])])
     form.boxes("preprocessor", "max_length", "precision")
     form.box("trust_remote_code")
 

@@ -14,7 +14,7 @@ from tuneyard.app.views import actions, trying
 from tuneyard.app.views.widgets import note, notice, pill, plot, say, shell, span, titled_table
 from tuneyard.core.domains import is_number
 from tuneyard.decisions.state import SearchState
-from tuneyard.report import tables
+from tuneyard.report import tables, written
 from tuneyard.report.advice import advise
 from tuneyard.report.review import Review, failures, first_failure, notices, workload
 from tuneyard.report.terminal import counted, out_of, readable
@@ -179,6 +179,16 @@ def _tables(search: Search, review: Review) -> None:
             note(step.text)
             if step.command:
                 shell(step.command)
+    _samples(review.state)
+
+
+def _samples(state: SearchState) -> None:
+    if samples := written.samples(state):
+        say(written.SAMPLES_TITLE, "ty-heading")
+        note(written.SAMPLES_NOTE)
+    for sample in samples:
+        cells = (span(name, "ty-note") + span(text, "ty-text") for name, text in sample.items())
+        st.html(f'<div class="ty-sample">{"".join(f"<div>{cell}</div>" for cell in cells)}</div>')
 
 
 def _leaderboard(board: tables.Table) -> None:

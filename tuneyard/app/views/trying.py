@@ -12,7 +12,8 @@ from tuneyard.app.predicting import SHOWN_ROWS, Answer, ModelProcess
 from tuneyard.app.processes import using_secrets
 from tuneyard.app.searches import Search
 from tuneyard.app.views.launch_data import first_rows
-from tuneyard.app.views.widgets import literal, note, notice, span, table
+from tuneyard.app.views.widgets import literal, note, notice, say, span, table
+from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.data.text.columns import lists_of
@@ -48,17 +49,17 @@ def panel(search: Search, review: Review) -> None:
             if asked:
                 answers.update(row=row, typed=_attempt(_MODEL.typed, model, row))
             if answer := _answered(answers.get("typed")):
-                _show_typed(family.takes_words, answers["row"], answer)
+                _show_typed(family, answers["row"], answer)
     with right, st.form("upload"):
         file = st.file_uploader("Or a file of rows, in any format that a search reads")
-        every = st.checkbox("With each class's probability")
+        every = not family.writes and st.checkbox("With each class's probability")
         if st.form_submit_button("Predict the file"):
             answers["file"] = "Choose a file first."
             if file:
                 content = file.getvalue()
                 answers["file"] = _attempt(_MODEL.uploaded, model, file.name, content, every)
     if answer := _answered(answers.get("file")):
-        _show_file(answer)
+        _show_file(answer, family.writes)
 
 
 def _attempt(predict: Callable[..., Answer], *arguments: object) -> Answer | str:
@@ -107,9 +108,12 @@ def _answered(answer: Answer | str | None) -> Answer | None:
     return answer
 
 
-def _show_typed(tagged: bool, row: dict[str, str], answer: Answer) -> None:
+def _show_typed(family: ModelFamily, row: dict[str, str], answer: Answer) -> None:
     predicted = answer.frame.astype(object).iloc[0].to_dict()
-    if tagged:
+    if family.writes:
+        say(predicted["prediction"].strip("\n").rstrip() or "(blank)", "ty-prediction")
+        return
+    if family.takes_words:
         words, tags = lists_of(pd.Series(list(row.values())))[0], predicted["prediction"]
         table(["word", "tag"], zip(words, tags, strict=True), "ty-prediction")
         return
@@ -128,7 +132,7 @@ def _spelled(name: str, value: object) -> str:
     return f"{value:.1%}" if name.startswith("confidence") else number(value)
 
 
-def _show_file(answer: Answer) -> None:
+def _show_file(answer: Answer, is_text: bool) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         name = "predictions.csv"
         st.download_button("Download predictions.csv", answer.csv or b"", name, on_click="ignore")
@@ -137,8 +141,9 @@ def _show_file(answer: Answer) -> None:
     names = list(answer.frame.columns)
     first = [name for name in names if name.startswith(("prediction", "confidence"))]
     frame = answer.frame[first + [name for name in names if name not in first]]
-    # Labels stay as they are written, even those that look like numbers.
-    for name in [name for name in first if name.startswith("confidence")] or first:
+    # Labels and answers stay as they are written, even those that look like numbers.
+    confidences = [name for name in first if name.startswith("confidence")]
+    for name in confidences if confidences or is_text else first:
         with suppress(ValueError):
             frame[name] = frame[name].astype(float)
     st.dataframe(frame, hide_index=True)
