@@ -179,3 +179,10 @@ def test_quick_answers_import_no_framework(argv, tmp_path):
     assert done.returncode == (2 if "--gpus" in argv else 0), done.stderr[-2000:]
     assert "pydantic" in imported
     assert not imported & {"tensorflow", "keras", "torch", "transformers", "mlflow"}
+
+
+@pytest.mark.parametrize("words", [["--help"], ["spaces"]])
+def test_each_transformer_space_is_listed_with_its_own_default_model(words, capsys):
+    assert run(words) == 0
+    said = capsys.readouterr().out
+    assert "all-MiniLM-L6-v2" in said and "SmolLM2" in said

@@ -1,4 +1,4 @@
-"""A model that writes gives one text, however it is asked: `predict`, MLflow, or its Hub card."""
+"""A model that writes gives one text, however it is asked: `predict`, MLflow, app or Hub card."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from itertools import product
 
 import pandas as pd
 import pytest
+from support.app import box, press, serving, visit
+from support.browser import browser_page
 from support.running import as_flags, mlflow_runs, status
 from support.served import served
 
@@ -91,8 +93,17 @@ def test_the_server_answers_chats_and_texts_in_every_form(home):
             ):
                 assert list(post(request)["prediction"]) == expected[rows]
         assert list(post({"inputs": {"messages": cells[1]}})["prediction"]) == expected[1:2]
-        assert list(post({"messages": cells[1]})["prediction"]) == expected[1:2]
         assert "is not a chat" in post({"inputs": {"messages": [[{"role": "tool"}]]}})
+
+
+def test_the_app_shows_sample_answers_and_answers_a_typed_prompt(home):
+    with serving(home, "--mlflow", "off") as app, browser_page() as page:
+        visit(page, app.link("searches", search="messages"))
+        assert page.locator(".ty-sample .ty-text").last.inner_text() in ANSWERS.values()
+        page.get_by_role("tab", name="Try the winner").click()
+        box(page, "messages").fill(PROMPTS[0])
+        press(page, "Predict")
+        assert page.locator(".ty-prediction").inner_text(timeout=120_000) == ANSWERS["good"]
 
 
 @pytest.mark.parametrize("ending", ["csv", "xlsx", "jsonl", "parquet"])

@@ -218,7 +218,7 @@ def facts(review: Review) -> list[Fact]:
     for metric in ("chrf", "exact_match"):
         if scored := written.text_scores(state, metric):
             split, score, theirs = scored
-            beside = ", ".join(f"{name} {number(one)}" for name, one in theirs.items())
+            beside = next((f"{name} {number(one)}" for name, one in theirs.items()), "")
             name = f"test {metric}" if split == "test" else f"val_{metric}"
             found.append(Fact(name, number(score), beside))
     trials = state.trials.values()
