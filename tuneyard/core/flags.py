@@ -371,6 +371,7 @@ SECTIONS: dict[str, list[type[Flags]]] = {
     "Running": [CommandFlags, RunFlags],
     "Data": [SourceFlags],
     "Tables": [TableFlags],
+    "Pretrained models, in text, tokens and generate": [PretrainedFlags],
     "Text": [TextFlags],
     "Writing": [GenerateFlags],
 }

@@ -46,7 +46,9 @@ def export(workspace: Workspace) -> Exported:
         record = Exported(trial=trial.number, epoch=trial.best_epoch, rivals=rivals, **dict(found))
         # `fit` holds validation rows, so it stays out of best/, which gets published.
         about |= {"model": code.model, "metric": job.spec.metric}
-        about |= {"metrics": trial.best_metrics, "test": record.test}
+        about |= {"metrics": dict(record.val or {}) | trial.best_metrics, "test": record.test}
+        if record.baselines:
+            about["baselines"] = record.baselines
         if record.intervals:
             about["intervals"] = record.intervals
         if record.ensemble:

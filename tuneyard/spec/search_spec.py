@@ -26,7 +26,7 @@ _LOWER_IS_BETTER = ("loss", "val_loss", "val_rmse", "val_mae", *COSTS)
 _HIGHER_IS_BETTER = (
     *("mean_accuracy", "val_accuracy", "val_f1", "val_auc"),
     *("val_average_precision", "val_balanced_accuracy", "val_micro_f1", "val_macro_f1"),
-    *("val_r2", "val_pearson", "val_spearman", "rows_per_second"),
+    *("val_r2", "val_pearson", "val_spearman", "val_exact_match", "val_chrf", "rows_per_second"),
 )
 
 
