@@ -35,6 +35,10 @@ _SCALES: dict[str, tuple[_Curve, _Curve]] = {
         _SHARES,
         (lambda x: np.arcsin(x.clip(0, 1) ** 0.5), lambda x: np.sin(x.clip(0, np.pi / 2)) ** 2),
     ),
+    "chrf": (
+        lambda x: np.arcsin((x / 100).clip(0, 1) ** 0.5),
+        lambda x: 100 * np.sin(x.clip(0, np.pi / 2)) ** 2,
+    ),
     "r2": (lambda x: -np.log((1 - x).clip(_TINY)), lambda x: 1 - np.exp(-x)),
     **dict.fromkeys(["pearson", "spearman"], (lambda x: np.arctanh(x * (1 - _TINY)), np.tanh)),
 }

@@ -149,6 +149,8 @@ def chats_of(cells: pd.Series, where: Callable[[int], str]) -> list[Chat]:
 def _messages(cell: Any) -> list[Any]:
     if isinstance(cell, list | tuple | np.ndarray):
         return list(cell)
+    if isinstance(cell, dict):
+        return [cell]
     if pd.isna(cell):
         return []
     if not re.match(r"\s*\[\s*[{\]]", text := str(cell)):

@@ -107,6 +107,8 @@ def prepare_text(
                 answers = target.answers(rows.label_cells, units)
             Part.write(into, stem, answers, inputs[stem])
         written = TextData.read(into)
+        if number and writes:
+            _check_losses_compare(TextData.read(folder), written, [bases[0], base])
         line, warnings = _describe_base(written, parts, request.model_name)
         lines.append(line)
         notes += warnings + said
@@ -130,6 +132,18 @@ def prepare_text(
         settled=({"revisions": revisions} if revisions else {}) | found_flags(examples.found),
         eval_every=_eval_every(written, len(parts.train)),
     )
+
+
+def _check_losses_compare(first: TextData, other: TextData, bases: list[dict[str, Any]]) -> None:
+    pairs = zip(first.val.values(), other.val.values(), strict=True)
+    if not all(np.array_equal(a.answers.targets, b.answers.targets) for a, b in pairs):
+        flag = next(name for name in bases[0] if bases[0][name] != bases[1][name])
+        raise InputError(
+            f"With --{flag} {bases[0][flag]} and {bases[1][flag]}, the responses have different "
+            "tokens, so losses per token would not compare. Run a search for each, and "
+            "`tuneyard compare` them by chrF.",
+            flag=flag,
+        )
 
 
 def _eval_every(data: TextData, rows: int) -> int:

@@ -200,9 +200,7 @@ class GenerateFlags(PretrainedFlags):
     model_name_or_path: str = _model_flag("HuggingFaceTB/SmolLM2-360M-Instruct")
     prompt: str | None = flag(None, "The column of prompts.", "Prompt column")
     response: str | None = flag(None, "The column of responses to learn.", "Response column")
-    messages: str | None = flag(
-        None, "A column of chats, in place of those two.", "Chat column", "none"
-    )
+    messages: str | None = flag(None, "A column of chats, in place of those two.", "Chat column")
     # A response has no classes, so these are no flags here.
     task: None = None
     class_weight: None = None

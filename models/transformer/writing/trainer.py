@@ -2,6 +2,7 @@
 
 import logging
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,8 @@ class WritingTrainer(TransformerTrainer):
         if self._frozen:
             fresh = lora.adapt(fresh, self._config["lora"], self._config["lora_alpha"])
         fresh.load_state_dict(Weights.of(self.network, {}, copied=False).tensors, strict=False)
-        plain = fresh.merge_and_unload() if lora.is_adapted(fresh) else fresh
+        with warnings.catch_warnings(action="ignore"):  # That Flan-T5's head is not tied.
+            plain = fresh.merge_and_unload() if lora.is_adapted(fresh) else fresh
         plain.config.task_specific_params = None  # `pipeline` would sample, or add a prefix.
         self.write_weights(Weights.of(plain, self._config, copied=False), folder)
         generation_config(task).save_pretrained(folder)

@@ -1,6 +1,7 @@
 """Training and exporting models that write, beside TRL's and transformers' own results."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -247,6 +248,17 @@ def test_full_fine_tuning_searches_lower_rates_and_no_alpha(tiny_writers, answer
     assert "lr_factor" in both.searched and "lr" not in both.params
     with pytest.raises(InputError, match="lora_alpha"):
         spec(lora=0, lora_alpha=8)
+
+
+def test_models_are_searched_together_only_if_their_tokens_agree(tiny_writers, answers_jsonl):
+    flags = {"data": answers_jsonl, "dry_run": True} | SEARCH
+    models = [str(tiny_writers[name]) for name in ("chat", "seq2seq")]
+    with pytest.raises(InputError, match="losses per token would not compare"):
+        tuneyard.search("generate", model_name_or_path=models, **flags)
+    copy = str(shutil.copytree(models[0], Path("copy").resolve()))
+    flags |= {"dry_run": False, "trials": 2, "stop": 1, "eval_every": 0}
+    results = tuneyard.search("generate", model_name_or_path=[models[0], copy], **flags)
+    assert set(results.dataframe()["model_name_or_path"]) == {models[0], copy}
 
 
 def test_a_model_that_only_reads_is_refused(tiny_model, answers_jsonl):
