@@ -13,6 +13,7 @@ _HOMES = {
     "load": "models.exported",
     "Tuner": "launch.tuner.entry",
     "run": "launch.tuner.entry",
+    "hyperparameter_search": "launch.trainer.entry",
     "SearchSpace": "spec.space",
     "KerasModel": "models.keras.model",
     "KerasTrainable": "trainables.keras",

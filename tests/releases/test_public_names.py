@@ -9,7 +9,7 @@ from tuneyard.cli.main import run
 
 NAMES = """
 InputError KerasModel KerasTrainable SearchFailed SearchSpace TransformerModel TransformerTrainable
-Tuner TuneyardError load run search
+Tuner TuneyardError hyperparameter_search load run search
 """
 SEARCH_FLAGS = """
 address backend checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data debug

@@ -4,6 +4,7 @@ import dis
 import inspect
 import itertools
 import logging
+import shutil
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,8 @@ from tuneyard.core.usercode import name_of
 from tuneyard.engine import adapters, faults, ray_compat
 from tuneyard.engine.results import finite
 
+RESUME_STATE = "tuneyard_resume"
+"""A folder in a checkpoint, for what only a resume needs. The best weights are kept without it."""
 _GRACE_SECONDS = 10
 """For a stopped function's `finally` blocks."""
 _POLL_SECONDS = 0.05
@@ -93,6 +96,10 @@ class FunctionAdapter(adapters.SelfSavingAdapter):
         """Its next report ends it. That may cost an epoch, so its code must return something."""
         self._winding_up = any(map(_returns_a_value, adapters.own_code(self._code)))
         return self._winding_up
+
+    def keep_best(self, kept: Path) -> None:
+        shutil.rmtree(kept)
+        shutil.copytree(self._latest, kept, ignore=shutil.ignore_patterns(RESUME_STATE))
 
     def no_score(self) -> faults.TrialFault:
         fix = f'Return it, or call tune.report({{"{self._context.worker.metric}": ...}}).'

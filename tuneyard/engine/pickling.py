@@ -2,16 +2,22 @@
 
 import io
 import pickle
+import sys
+import tempfile
 from contextlib import suppress
 from types import CodeType, ModuleType
 from typing import Any
 
+import pyarrow
 import ray
 import ray.cloudpickle
 from ray.exceptions import RaySystemError
 
 from tuneyard.engine import ray_compat
 from tuneyard.errors import InputError
+
+_LARGEST_COPY = 2**30
+"""Bytes of Arrow rows. Larger data sets stay in their files, unless those are temporary."""
 
 
 class StaleReference:
@@ -56,11 +62,31 @@ def pickled(
                 )
             if type(one).__name__ == "LazyRandomState":
                 _ = one.rng  # An Optuna sampler with no seed must draw alike in a later run.
+            if state := _in_memory(one):
+                return object.__new__, (type(one),), state
             parameters = ray_compat.registered_parameters(one)
             return super().reducer_override(one) if parameters is None else (dict, (parameters,))
 
     Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
+
+
+def _in_memory(one: Any) -> dict[str, Any] | None:
+    """The state of a Hugging Face data set with its rows. Its own names files that may go."""
+    datasets = sys.modules.get("datasets.arrow_dataset")
+    if not (datasets and type(one) is datasets.Dataset and one.cache_files and len(one)):
+        return None
+    is_temporary = any(
+        file["filename"].startswith(tempfile.gettempdir()) for file in one.cache_files
+    )
+    if one.data.nbytes * len(one) > _LARGEST_COPY * len(one.data) and not is_temporary:
+        return None
+    # A slice of a table would be pickled with the whole of its buffers.
+    tables = (t.take([*range(len(t))]) for t in one.with_format("arrow").iter(1000))
+    return vars(one) | {
+        "_data": datasets.InMemoryTable(pyarrow.concat_tables(tables)),
+        "_indices": None,
+    }
 
 
 def is_stale(value: object) -> bool:

@@ -43,7 +43,7 @@ class TrialView:
         self.trial_id, self.trainable_name = trial.named.id, state.spec.space
         self.config = live_config(trial.config, space.objects)
         asked = ray_compat.requested_resources(space.trainable, self.config, True)
-        usual = [{"CPU": state.spec.cpu, "GPU": state.spec.gpu}]
+        usual = [{"CPU": state.spec.cpu, "GPU": state.spec.gpu or 0}]
         self.placement_group_factory = asked or tune.PlacementGroupFactory(usual)
         varied = {n: one for n, one in flatten(self.config).items() if n in state.spec.searched}
         self.evaluated_params = varied

@@ -1,0 +1,1 @@
+"""`tuneyard.hyperparameter_search`: a search of any Hugging Face `Trainer`."""

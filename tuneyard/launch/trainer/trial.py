@@ -1,0 +1,225 @@
+"""One trial of a Hugging Face `Trainer`, as a training function that reports each evaluation.
+
+Search folders hold these classes as pickles, so they cannot move without a migration.
+"""
+
+import copy
+import dataclasses
+import itertools
+import os
+import pickle
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import optuna
+from ray import tune
+from transformers import PrinterCallback, TrainerCallback, set_seed
+from transformers.trainer_pt_utils import LabelSmoother
+from transformers.trainer_utils import default_compute_objective
+
+from tuneyard.core.scratch import passing_folder
+from tuneyard.engine.adapters import random_state, set_random_state
+from tuneyard.engine.function_adapter import RESUME_STATE
+
+OVERRIDDEN = {
+    "save_strategy": "no",
+    "save_only_model": False,
+    "save_total_limit": None,
+    "load_best_model_at_end": False,
+    "ignore_data_skip": False,
+    "restore_callback_states_from_checkpoint": True,
+    "push_to_hub": False,
+    "report_to": "none",
+}
+"""The training arguments of every trial. The search saves, keeps and logs in their place."""
+_PASSING = ("_runtime", "_per_second", "_preparation_time", "_num_tokens")
+"""The endings of the metrics that differ from run to run. TRL counts tokens anew on a resume."""
+_FROM_TRL = ("eval_entropy", "_mean_token_accuracy")
+_GENERATORS = "generators.pickle"
+
+
+def objective_names(count: int) -> list[str]:
+    return ["objective", *(f"objective_{at}" for at in range(2, count + 1))]
+
+
+def adapter_fields(model: Any) -> dict[str, str]:
+    """The fields of a PEFT model's config, by the names under which they can be searched."""
+    config = getattr(model, "active_peft_config", None)
+    names = [field.name for field in dataclasses.fields(config)] if config else []
+    return {prefix + name: name for name in names for prefix in ("", "lora_")}
+
+
+def is_untrained_lora(model: Any) -> bool:
+    """Whether it has a LoRA adapter that changes nothing yet, and so can be made anew."""
+    outputs = [weight for name, weight in model.named_parameters() if "lora_B" in name]
+    return bool(outputs) and not any(weight.any() for weight in outputs)
+
+
+def typed(args: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with whole numbers for the training arguments that take no others."""
+    whole = {one.name for one in dataclasses.fields(args) if one.type in (int, int | None)}
+    return {n: int(v) if n in whole and isinstance(v, float) else v for n, v in settings.items()}
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class TrainerFunction:
+    """Trains the trainer with a config. Each trial gets a copy of its own."""
+
+    trainer: Any
+    model: Any
+    """What every trial starts from, if the trainer has no `model_init`."""
+    hp_space: Callable[[Any], Any] | None
+    """Optuna's. With Ray's, the config is the settings themselves."""
+    compute_objective: Callable[[dict[str, float]], Any] | None
+    folder: Path
+    """Where the script's relative paths start."""
+    digests: dict[str, str]
+    """Those of the things that must be the same on a resume, by their names."""
+
+    def __call__(self, config: dict[str, Any]) -> None:
+        with suppress(OSError):
+            os.chdir(self.folder)
+        trainer = self.trainer
+        self._configure(config)
+        with passing_folder() as scratch:
+            reporter = _Reporter(trainer, self._report, Path(scratch))
+            trainer.add_callback(PrinterCallback)
+            trainer.add_callback(reporter)
+            trainer.train(resume_from_checkpoint=reporter.restore())
+            metrics = reporter.metrics() or trainer.evaluate()
+            trainer.save_model(final := f"{scratch}/final")
+            self._report(metrics | {"done": True}, final)
+
+    def _configure(self, config: dict[str, Any]) -> None:
+        trainer, args, call = self.trainer, self.trainer.args, type(self.trainer).call_model_init
+        trial = optuna.trial.FixedTrial(config) if self.hp_space else config
+        settings = typed(args, (self.hp_space(trial) or {}) if self.hp_space else config)
+        if self.model is not None:
+            model = self._with_adapter(settings)
+            trainer.model_init = lambda: model
+        trainer.call_model_init = lambda _=None: call(trainer, trial)
+        for name in settings.keys() & vars(args).keys():
+            if vars(trainer).get(name, ...) == getattr(args, name):  # The trainer took a copy.
+                setattr(trainer, name, settings[name])
+            setattr(args, name, settings[name])
+        vars(args).update(OVERRIDDEN, output_dir=tune.get_context().get_trial_dir())
+        vars(args).pop("_setup_devices", None)  # They were the driver's.
+        args.__post_init__()
+        if (smoothing := settings.get("label_smoothing_factor")) is not None:
+            trainer.label_smoother = LabelSmoother(smoothing) if smoothing else None
+        trainer._train_batch_size = args.train_batch_size
+        trainer.create_accelerator_and_postprocess()
+
+    def _with_adapter(self, settings: Mapping[str, Any]) -> Any:
+        """The model, with its adapter made as TRL would make it for these settings."""
+        model, args, fields = self.model, self.trainer.args, adapter_fields(self.model)
+        changes = {fields[name]: settings[name] for name in settings.keys() & fields.keys()}
+        if not (changes or ("seed" in settings and fields and is_untrained_lora(model))):
+            return model
+        from peft import get_peft_model
+
+        config, base = dataclasses.replace(model.active_peft_config, **changes), model.unload()
+        set_seed(settings.get("seed", args.seed))
+        return get_peft_model(base, config)
+
+    def _report(self, metrics: dict[str, Any], saved: str | Path) -> None:
+        done = metrics.pop("done", False)
+        lasting = {name: one for name, one in metrics.items() if not name.endswith(_PASSING)}
+        if self.compute_objective:
+            score = self.compute_objective(copy.copy(metrics))
+        elif self.trainer.compute_metrics:
+            own = {name: one for name, one in lasting.items() if not name.endswith(_FROM_TRL)}
+            score = default_compute_objective(own)
+        elif losses := [one for name, one in metrics.items() if name.endswith("_loss")]:
+            score = metrics.get("eval_loss", sum(losses))
+        else:
+            raise ValueError("The evaluation gave no loss. Give TrainingArguments label_names.")
+        scores = score if isinstance(score, list | tuple) else [score]
+        lasting |= dict(zip(objective_names(len(scores)), scores, strict=True))
+        tune.report(lasting | {"done": done}, checkpoint=tune.Checkpoint.from_directory(saved))
+
+
+class _Reporter(TrainerCallback):
+    """Saves and reports after each evaluation but the last, and makes a resume exact.
+
+    A trainer that resumes inside an epoch skips batches without loading them. Random crops, masks
+    and orders would then differ, so those batches are loaded again, with the generators as they
+    were.
+    """
+
+    def __init__(self, trainer: Any, report: Callable[[Any, Path], None], scratch: Path) -> None:
+        self._trainer, self._report, self._saved = trainer, report, scratch / "checkpoint"
+        self._evaluations: list[dict[str, Any]] = []
+        self._generators: dict[str, Any] = {}
+        """Their states as the epoch began, as the last step's batches were loaded, and now."""
+        self._resumes = False
+
+    def metrics(self) -> dict[str, Any]:
+        """Those of the current weights, from all evaluation sets. Empty if there are none."""
+        return dict(itertools.chain(*(one.items() for one in self._evaluations)))
+
+    def restore(self) -> str | None:
+        """The checkpoint for the trainer to go on from, if the trial has one."""
+        if not (checkpoint := tune.get_checkpoint()):
+            return None
+        checkpoint.to_directory(str(self._saved))
+        for file in [*(self._saved / RESUME_STATE).iterdir()]:
+            file.rename(self._saved / file.name)
+        self._generators = pickle.loads((self._saved / _GENERATORS).read_bytes())
+        self._resumes, self._trainer.args.eval_on_start = True, False
+        self._trainer.get_resumed_dataloader = self._rest_of_epoch
+        return str(self._saved)
+
+    def _rest_of_epoch(self, loader: Any, skipped: int) -> Iterator[Any]:
+        trainer, then = self._trainer, self._before_resume
+        loader.set_epoch(int(trainer.state.epoch))
+        set_random_state(then["epoch"])
+        batches, self._generators["epoch"] = iter(loader), then["epoch"]
+        for at in range(skipped):
+            if at == skipped - trainer.args.gradient_accumulation_steps:
+                set_random_state(then["loaded"])
+            next(batches)
+        set_random_state(then["now"])
+        yield from batches
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        if self._resumes:
+            self._resumes, self._before_resume = False, dict(self._generators)
+            set_random_state(self._generators["now"])
+        self._generators["epoch"] = self._generators["now"] = random_state()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._evaluations = []
+        self._generators |= {"loaded": self._generators["now"], "now": random_state()}
+
+    def on_evaluate(self, _: Any, state: Any, control: Any, metrics: Any, **__: Any) -> None:
+        self._generators["now"] = random_state()
+        if state.global_step and any(name.startswith("eval_") for name in metrics):
+            self._evaluations.append(metrics)  # A subclass's `evaluate` may yet add to it.
+            control.should_save = not control.should_training_stop
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        shutil.rmtree(saved := self._saved, ignore_errors=True)
+        shutil.move(f"{args.output_dir}/checkpoint-{state.global_step}", saved)
+        if control.should_training_stop or not self._evaluations:
+            return
+        (saved / "rng_state.pth").unlink()
+        (saved / _GENERATORS).write_bytes(pickle.dumps(self._generators))
+        (saved / RESUME_STATE).mkdir()
+        for name in (
+            "optimizer.pt",
+            "scheduler.pt",
+            "scaler.pt",
+            "trainer_state.json",
+            _GENERATORS,
+        ):
+            with suppress(FileNotFoundError):
+                (saved / name).rename(saved / RESUME_STATE / name)
+        try:
+            self._report(self.metrics(), saved)
+        except SystemExit:  # The trial is pruned.
+            self._trainer.callback_handler.on_train_end(args, state, control)
+            raise
