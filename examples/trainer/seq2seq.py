@@ -51,7 +51,7 @@ best = tuneyard.hyperparameter_search(
     trainer,
     hp_space=lambda _: {
         "learning_rate": tune.loguniform(1e-4, 3e-3),
-        "label_smoothing_factor": tune.uniform(0, 0.1),
+        "gradient_accumulation_steps": tune.choice([1, 2]),
     },
     compute_objective=lambda metrics: metrics["eval_chrf"],
     direction="maximize",

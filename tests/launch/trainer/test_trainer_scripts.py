@@ -116,7 +116,8 @@ def test_winner_is_what_plain_training_gives(script, run_script, monkeypatch):
     assert not [*Path("s/best").rglob("*.pt")]
     if task:
         served = hf.pipeline(task, "s/best")
-        assert served(made["images"][0] if script == "images" else "the film")
+        limit = {"max_new_tokens": 3} if script == "sft_lora" else {}
+        assert served(made["images"][0] if script == "images" else "the film", **limit)
         model = served.model
     else:
         model = hf.AutoModelForSeq2SeqLM.from_pretrained("s/best")

@@ -5,17 +5,18 @@ Search folders hold these classes as pickles, so they cannot move without a migr
 
 import copy
 import dataclasses
-import itertools
 import os
-import pickle
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import optuna
+import torch
 from ray import tune
+from safetensors import safe_open
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.trainer_utils import default_compute_objective
@@ -38,7 +39,8 @@ OVERRIDDEN = {
 _PASSING = ("_runtime", "_per_second", "_preparation_time", "_num_tokens")
 """The endings of the metrics that differ from run to run. TRL counts tokens anew on a resume."""
 _FROM_TRL = ("eval_entropy", "_mean_token_accuracy")
-_GENERATORS = "generators.pickle"
+_OWN_STATE = "tuneyard.pt"
+_STATE_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "trainer_state.json", _OWN_STATE)
 
 
 def objective_names(count: int) -> list[str]:
@@ -145,21 +147,21 @@ class TrainerFunction:
 class _Reporter(TrainerCallback):
     """Saves and reports after each evaluation but the last, and makes a resume exact.
 
-    A trainer that resumes inside an epoch skips batches without loading them. Random crops, masks
-    and orders would then differ, so those batches are loaded again, with the generators as they
-    were.
+    A trainer's own resume has two gaps. It skips batches without loading them, so that random
+    crops, masks and orders differ. And it leaves out the weights that `save_model` renames, such
+    as ViT's.
     """
 
     def __init__(self, trainer: Any, report: Callable[[Any, Path], None], scratch: Path) -> None:
         self._trainer, self._report, self._saved = trainer, report, scratch / "checkpoint"
         self._evaluations: list[dict[str, Any]] = []
         self._generators: dict[str, Any] = {}
-        """Their states as the epoch began, as the last step's batches were loaded, and now."""
-        self._resumes = False
+        """Their states as the epoch began, before the last step loaded its batches, and now."""
+        self._restored: dict[str, Any] = {}
 
     def metrics(self) -> dict[str, Any]:
         """Those of the current weights, from all evaluation sets. Empty if there are none."""
-        return dict(itertools.chain(*(one.items() for one in self._evaluations)))
+        return {name: one for found in self._evaluations for name, one in found.items()}
 
     def restore(self) -> str | None:
         """The checkpoint for the trainer to go on from, if the trial has one."""
@@ -168,27 +170,28 @@ class _Reporter(TrainerCallback):
         checkpoint.to_directory(str(self._saved))
         for file in [*(self._saved / RESUME_STATE).iterdir()]:
             file.rename(self._saved / file.name)
-        self._generators = pickle.loads((self._saved / _GENERATORS).read_bytes())
-        self._resumes, self._trainer.args.eval_on_start = True, False
-        self._trainer.get_resumed_dataloader = self._rest_of_epoch
+        self._restored = torch.load(self._saved / _OWN_STATE, "cpu", weights_only=False)
+        self._trainer.args.eval_on_start = False
+        then = self._restored["generators"]
+        self._trainer.get_resumed_dataloader = partial(self._rest_of_epoch, then)
         return str(self._saved)
 
-    def _rest_of_epoch(self, loader: Any, skipped: int) -> Iterator[Any]:
-        trainer, then = self._trainer, self._before_resume
-        loader.set_epoch(int(trainer.state.epoch))
+    def _rest_of_epoch(self, then: dict[str, Any], loader: Any, skipped: int) -> Iterator[Any]:
+        """Loads the epoch's batches again. A loader is one ahead of the step that it feeds."""
+        loader.set_epoch(int(self._trainer.state.epoch))
         set_random_state(then["epoch"])
-        batches, self._generators["epoch"] = iter(loader), then["epoch"]
+        batches, self._generators = iter(loader), dict(then)
         for at in range(skipped):
-            if at == skipped - trainer.args.gradient_accumulation_steps:
+            if at == skipped - self._trainer.args.gradient_accumulation_steps:
                 set_random_state(then["loaded"])
             next(batches)
         set_random_state(then["now"])
         yield from batches
 
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        if self._resumes:
-            self._resumes, self._before_resume = False, dict(self._generators)
-            set_random_state(self._generators["now"])
+    def on_epoch_begin(self, *_: Any, model: Any, **__: Any) -> None:
+        if self._restored:
+            model.load_state_dict(self._restored.pop("weights"), strict=False)
+            set_random_state(self._restored.pop("generators")["now"])
         self._generators["epoch"] = self._generators["now"] = random_state()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -201,23 +204,19 @@ class _Reporter(TrainerCallback):
             self._evaluations.append(metrics)  # A subclass's `evaluate` may yet add to it.
             control.should_save = not control.should_training_stop
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         shutil.rmtree(saved := self._saved, ignore_errors=True)
         shutil.move(f"{args.output_dir}/checkpoint-{state.global_step}", saved)
         if control.should_training_stop or not self._evaluations:
             return
+        named = {n for file in saved.glob("*.safetensors") for n in safe_open(file, "pt").keys()}  # noqa: SIM118
+        trained = [(name, one) for name, one in model.named_parameters() if one.requires_grad]
+        weights = {n: one for n, one in (*trained, *model.named_buffers()) if n not in named}
+        torch.save({"weights": weights, "generators": self._generators}, saved / _OWN_STATE)
         (saved / "rng_state.pth").unlink()
-        (saved / _GENERATORS).write_bytes(pickle.dumps(self._generators))
         (saved / RESUME_STATE).mkdir()
-        for name in (
-            "optimizer.pt",
-            "scheduler.pt",
-            "scaler.pt",
-            "trainer_state.json",
-            _GENERATORS,
-        ):
-            with suppress(FileNotFoundError):
-                (saved / name).rename(saved / RESUME_STATE / name)
+        for file in filter(Path.exists, map(saved.joinpath, _STATE_FILES)):
+            file.rename(saved / RESUME_STATE / file.name)
         try:
             self._report(self.metrics(), saved)
         except SystemExit:  # The trial is pruned.
