@@ -32,6 +32,12 @@ _POLL_SECONDS = 0.05
 
 _stopped: WeakSet[threading.Thread] = WeakSet()
 """A function that catches being stopped must not report into the next trial."""
+_own = threading.local()
+
+
+def trial_context() -> TrialContext:
+    """That of the trial whose function calls this."""
+    return _own.context
 
 
 def still_running() -> bool:
@@ -106,6 +112,7 @@ class FunctionAdapter(adapters.SelfSavingAdapter):
         return faults.TrialFault(f"{name_of(self._code)} ended without a score. {fix}")
 
     def _run(self) -> None:
+        _own.context = self._context
         try:
             adapters.import_frameworks(self._code)
             adapters.seed_globals(self._context.seed, 0)

@@ -155,9 +155,13 @@ def test_optunas_arguments_keep_their_meaning(make):
     assert (state.spec.schedule, state.spec.time_budget) == ("random", 600)
     assert state.trials[1].named.name == "run 1"
 
+    search(make(), rates, sampler=optuna.samplers.TPESampler(seed=3), resume=True, n_trials=3)
+    study.optimize(lambda trial: rates(trial)["learning_rate"], 1)
+    assert status("s")["trials"][2]["config"]["rate"] == pytest.approx(study.trials[2].value)
+
 
 def test_rays_arguments_keep_their_meaning(make):
-    scheduler = tune.schedulers.ASHAScheduler(metric="objective", mode="min", max_t=2, grace_period=2)
+    scheduler = tune.schedulers.ASHAScheduler(max_t=2, grace_period=2)
     grid = {"learning_rate": tune.grid_search([1e-3, 1e-2])}
     flags = {"scheduler": scheduler, "resources_per_trial": {"cpu": 0.5}, "n_trials": 1}
     best = search(make(num_train_epochs=5), lambda _: grid, **flags)
@@ -175,7 +179,7 @@ def test_rays_arguments_keep_their_meaning(make):
             fixed(per_device_train_batch_size=4),
             "No trial is pruned",
         ),
-        ({"report_to": "tensorboard"}, RATES, "Trials do without report_to"),
+        ({"report_to": "mlflow"}, RATES, "Trials do without report_to"),
     ],
 )
 def test_plan_says_how_trials_are_pruned_and_logged(make, capsys, given, space, said):
@@ -195,7 +199,8 @@ def test_plan_says_how_trials_are_pruned_and_logged(make, capsys, given, space, 
         ({}, {"schedule": "pbt"}, "PBT is not supported"),
         ({}, {"scheduler": tune.schedulers.HyperBandScheduler()}, "is not supported"),
         ({}, {"trails": 3}, "trials"),
-        ({"compute_metrics": len}, {}, "Is a higher one better"),
+        ({"compute_metrics": len}, {}, "Is a higher score better"),
+        ({}, {"direction": "maximize", "mode": "min"}, "Omit them"),
         ({"eval_dataset": None, "eval_strategy": "no"}, {}, "eval_dataset"),
     ],
 )
@@ -250,3 +255,32 @@ def test_resume_starts_trials_from_the_weights_that_the_search_began_with(make):
     torch.manual_seed(0)
     search(make(model=make.load()), output="whole")
     assert status("s")["trials"] == status("whole")["trials"]
+
+
+def test_confirmation_trains_on_fresh_seeds(make):
+    from tuneyard.cli.main import run
+    from tuneyard.store.folder import SearchFolder
+
+    search(make(eval_strategy="no", hub_token="hf_secret"))
+    assert run(["confirm", "s", "--top", "2", "--seeds", "2", "--debug"]) == 0
+    repeats = SearchFolder.find("s").read_state().repeats.values()
+    assert len({trial.best_score for trial in repeats}) == 4
+    files = filter(Path.is_file, Path("s").rglob("*"))
+    assert not any(b"hf_secret" in file.read_bytes() for file in files)
+
+
+def test_callback_may_hold_the_trainer_and_score_other_rows_beside_several_sets(make):
+    import transformers as hf
+
+    class OnTrainingRows(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                trainer.evaluate(trainer.train_dataset, metric_key_prefix="train")
+
+    rows = make().eval_dataset
+    trainer = make(eval_dataset={"a": rows.take(8), "b": rows}, callbacks=[OnTrainingRows()])
+    best = search(trainer, fixed(seed=42), n_trials=1)
+    assert len(status("s")["trials"][0]["history"]) == 2
+    trainer.train()
+    plain = trainer.evaluate()
+    assert best.objective == plain["eval_a_loss"] + plain["eval_b_loss"]

@@ -5,8 +5,9 @@ import difflib
 import hashlib
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import optuna
 import torch
 from ray import tune
 from ray.tune.search.optuna import OptunaSearch
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers import trainer_utils as hf
 
 from tuneyard.api import search
@@ -29,7 +30,7 @@ from tuneyard.launch.tuner.translation import translate
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.policy import Policy
 from tuneyard.spec.resume import read_stored_space
-from tuneyard.spec.space import SearchSpace, StoredSpace
+from tuneyard.spec.space import StoredSpace
 from tuneyard.store.folder import SearchFolder, latest
 
 _RENAMED = {"timeout": "time_budget_s", "n_jobs": "max_concurrent_trials", "study_name": "name"}
@@ -41,6 +42,10 @@ _REFUSED = {
     "pruner": "Leave it out: ASHA prunes, as grace_period= and reduction_factor= say.",
     "restore": "Load those weights in model_init.",
     "num_samples": "Give n_trials.",
+}
+_FROM_RAYS_POLICY = {
+    *("points", "searcher", "clock", "stop_at", "whole_results"),
+    *("max_failures", "output_files", "experiment"),
 }
 _BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
@@ -65,37 +70,38 @@ def hyperparameter_search(
         those of the Pareto front. None after a dry run.
     """
     _check_trainer(trainer)
-    modes = _modes(trainer, direction, compute_objective)
-    params, settings = _read_space(hp_space, backend)
-    _check_names(trainer, settings)
+    goal = _goal(trainer, direction, compute_objective, flags)
+    params, names = _read_space(hp_space, backend)
+    _check_names(trainer, names)
+    model, define = None if trainer.model_init else trainer.model, callable(params) and params
     function = trials.TrainerFunction(
-        trainer,
-        None if trainer.model_init else trainer.model,
-        params if callable(params) else None,
-        compute_objective,
-        Path.cwd(),
-        _digests(trainer),
+        trainer, model, define or None, compute_objective, Path.cwd(), _digests(trainer)
     )
-    if callable(params):
-        params = partial(_suggest, params, _asked_by_model(trainer, params))
-    space = _translated(function, params, n_trials, modes, hp_name, flags)
-    _choose_pruning(space, trainer, settings)
+    if define:
+        params = partial(_suggest, define, Define(_asked_by_model(trainer, define), {}))
+    if hp_name:
+        flags["trial_name_creator"] = partial(_name, hp_name, bool(define))
+    space = _translated(function, params, n_trials, goal, flags)
+    _fit_to_trainer(space, trainer, names, flags.get("schedule"))
     if resume := flags.get("resume"):
         named = flags.get("output", space.flags.get("output")) if resume is True else resume
         folder = SearchFolder.find(named) if named else latest(space.name)
         space, flags["resume"] = _resumed(space, folder), str(folder.path)
+        flags.setdefault("trials", folder.read_spec().trials and space.flags["trials"])
     with _portable(trainer):
         results = search(space, **flags)
-    if results.best is None:
+    if flags.get("dry_run"):
         return None
     state = SearchFolder.find(results.folder).read_state()
-    runs = []
-    for one in state.front() if len(modes) > 1 else [state.trials[results.best.trial]]:
-        scores = [one.best_metrics[name] for name in state.spec.objectives]
-        config = trials.typed(trainer.args, live_config(one.config, space.objects))
-        score = scores if isinstance(direction, list) else scores[0]
-        runs.append(hf.BestRun(str(one.number), score, config, results))
-    return runs if len(modes) > 1 else runs[0]
+
+    def best_run(trial: Any) -> hf.BestRun:
+        scores = [trial.best_metrics[name] for name in state.spec.objectives]
+        settings = trials.typed(trainer.args, live_config(trial.config, space.objects))
+        return hf.BestRun(str(trial.number), scores if scores[1:] else scores[0], settings, results)
+
+    if state.spec.further_objectives:
+        return [*map(best_run, state.front())]
+    return state.winner and best_run(state.winner)
 
 
 def _check_trainer(trainer: Any) -> None:
@@ -118,21 +124,25 @@ def _check_trainer(trainer: Any) -> None:
         )
 
 
-def _modes(trainer: Any, direction: Any, compute_objective: Any) -> list[str]:
-    if direction is None and trainer.compute_metrics and not compute_objective:
-        raise InputError(
-            "Trials rank by the sum of what compute_metrics returns. Is a higher one better? Give "
-            'direction="maximize" or "minimize".'
-        )
-    directions = direction if isinstance(direction, list) else [direction or "minimize"]
-    for one in directions:
+def _goal(trainer: Any, direction: Any, objective: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """The search's metric and mode. It takes those of Ray's backend out of `flags`."""
+    metric, mode = flags.pop("metric", "objective"), flags.pop("mode", None)
+    if not (direction or mode) and trainer.compute_metrics and not objective:
+        raise InputError('Is a higher score better? Give direction="maximize" or "minimize".')
+    given = direction if isinstance(direction, list) else [direction or mode or "minimize"]
+    for one in given:
         if one not in (valid := ("minimize", "maximize", "min", "max")):
             raise InputError(f'direction cannot be "{one}". {did_you_mean(str(one), valid)}')
-    if len(directions) > 1 and not compute_objective:
+    modes = [one[:3] for one in given]
+    if (mode and [mode] != modes) or (objective and metric != "objective"):
         raise InputError(
-            "Several directions need a compute_objective that returns a score for each."
+            "metric= and mode= differ from compute_objective and direction. Omit them."
         )
-    return [one[:3] for one in directions]
+    if len(modes) == 1:
+        return {"metric": metric, "mode": modes[0]}
+    if not objective:
+        raise InputError("Several directions need a compute_objective that returns as many scores.")
+    return {"metric": trials.objective_names(len(modes)), "mode": modes}
 
 
 def _random_trial(seed: int) -> optuna.Trial:
@@ -186,13 +196,12 @@ def _check_names(trainer: Any, names: set[str]) -> None:
 def _source_if_it_reads_trial(model_init: Any) -> str:
     if not (model_init and hf.number_of_arguments(model_init)):
         return ""
-    with suppress(OSError, TypeError):
-        source, trial = (
-            inspect.getsource(model_init),
-            next(iter(inspect.signature(model_init).parameters)),
-        )
-        return source if source.count(trial) > 1 else ""
-    return "unknown"
+    try:
+        source = inspect.getsource(model_init)
+    except (OSError, TypeError):
+        return "unknown"
+    trial, *_ = inspect.signature(model_init).parameters
+    return source if re.findall(r"\w+", source).count(trial) > 1 else ""
 
 
 def _asked_by_model(trainer: Any, hp_space: Any) -> dict[str, Any]:
@@ -210,126 +219,115 @@ def _asked_by_model(trainer: Any, hp_space: Any) -> dict[str, Any]:
     return dict(sorted(asked.items()))
 
 
-def _suggest(hp_space: Any, asked_by_model: dict[str, Any], trial: Any) -> None:
+def _suggest(hp_space: Any, for_model: Define, trial: Any) -> None:
+    """It returns no settings, so that a config holds what Optuna's `params` would."""
     hp_space(trial)
-    Define(asked_by_model, {})(trial)
-
-
-def _translated(
-    function: Any, params: Any, count: int, modes: list[str], hp_name: Any, flags: dict[str, Any]
-) -> StoredSpace:
-    """Takes the backend's arguments out of `flags`, which leaves Tuneyard's own."""
-    trainer, args, notes = function.trainer, function.trainer.args, []
-    function.__name__ = type(trainer).__name__
-    if type(flags.get("pruner")) is optuna.pruners.NopPruner:
-        flags["scheduler"], flags["pruner"] = tune.schedulers.FIFOScheduler(), None
-    for names, fix in _REFUSED.items():
-        for name in names.split():
-            if flags.pop(name, None):
-                raise InputError(f"{name}= is not supported. {fix}")
-    for name in {"gc_after_trial", "catch"} & flags.keys():
-        notes.append(f"{name}={flags.pop(name)} is not needed: trials end and fail by themselves.")
-    for old in _RENAMED.keys() & flags.keys():
-        flags[_RENAMED[old]] = None if (value := flags.pop(old)) == -1 else value
-    if resources := flags.pop("resources_per_trial", None):
-        tune.with_resources(function, resources)
-
-    metrics = trials.objective_names(len(modes))
-    goal = (
-        {"metric": metrics, "mode": modes}
-        if modes[1:]
-        else {"metric": metrics[0], "mode": modes[0]}
-    )
-    sampler = None if isinstance(flags.get("sampler"), str) else flags.pop("sampler", None)
-    if flags.get("search_alg") and (sampler or callable(params)):
-        raise InputError("search_alg goes with Ray's kind of hp_space, and sampler with Optuna's.")
-    is_grid = not callable(params) and hyperparameters.grids(SearchSpace(None, params))
-    own = {} if sampler or is_grid or flags.get("search_alg") else {"sampler": "bayes"}
-    if sampler or callable(params):
-        define, params = (params, {}) if callable(params) else (None, params)
-        flags["search_alg"] = OptunaSearch(define, sampler=sampler, **goal)
-    if hp_name:
-        flags["trial_name_creator"] = partial(_name, hp_name, bool(function.hp_space))
-    if failures := {name: flags.pop(name) for name in {"max_failures", "fail_fast"} & flags.keys()}:
-        flags["failure_config"] = tune.FailureConfig(**failures)
-
-    def fields_of(kind: Any) -> dict[str, Any]:
-        names = (kind.__dataclass_fields__.keys() & flags.keys()) - goal.keys()
-        return {n: flags.pop(n) for n in names if not (n == "stop" and isinstance(flags[n], int))}
-
-    tuning = tune.TuneConfig(num_samples=count, **goal, **fields_of(tune.TuneConfig))
-    space = translate(
-        function, params, tuning, tune.RunConfig(**fields_of(tune.RunConfig)), own | flags
-    )
-    if space.pbt or flags.get("schedule") == "pbt":
-        raise InputError("PBT is not supported: a trainer's checkpoint holds its rate. Use ASHA.")
-    kept = {"points", "searcher", "clock", "stop_at", "max_failures", "output_files", "experiment"}
-    kept |= {"whole_results", *(() if own else ("repeats_configs",))}
-    gives_up = "any" if space.policy.gives_up == "any" else "first"
-    space.policy = Policy(
-        **space.policy.model_dump(include=kept), gives_up=gives_up, shortest_stretch=0
-    )
-    space.observer.writes_logs = False
-    space.defaults = {"rank": "best" if args.load_best_model_at_end else "last"}
-    # As in transformers, a trial has all the GPUs under Optuna, and one under Ray.
-    gpu = 0 if args.use_cpu else (args.n_gpu if function.hp_space and args.n_gpu > 1 else None)
-    del space.flags["keep"]
-    space.flags |= own | {"gpu": gpu, "seed": args.seed, "checkpoint_freq": 1}
-    if not tuning.scheduler:
-        del space.flags["schedule"]
-    for name in ("report_to", "push_to_hub"):
-        notes += [f"Trials do without {name}. The search logs them itself."] * bool(
-            getattr(args, name)
-        )
-    space.warnings += notes
-    return space
+    for_model(trial)
 
 
 def _name(hp_name: Any, is_optuna: bool, view: Any) -> str:
-    return hp_name(
-        optuna.trial.FixedTrial(view.config, view.trial.number) if is_optuna else view.config
+    fixed = optuna.trial.FixedTrial(view.config, view.trial.number)
+    return hp_name(fixed if is_optuna else view.config)
+
+
+def _translated(
+    function: Any, params: Any, count: int, goal: dict[str, Any], flags: dict[str, Any]
+) -> StoredSpace:
+    """Takes the backend's arguments out of `flags`, which leaves Tuneyard's own."""
+    if type(flags.get("pruner")) is optuna.pruners.NopPruner:
+        flags |= {"schedule": "random", "pruner": None}
+    for names, fix in _REFUSED.items():
+        for name in filter(lambda name: flags.pop(name, None), names.split()):
+            raise InputError(f"{name}= is not supported. {fix}")
+    needless = [name for name in ("gc_after_trial", "catch") if flags.pop(name, None)]
+    for old in _RENAMED.keys() & flags.keys():
+        flags[_RENAMED[old]] = None if (value := flags.pop(old)) == -1 else value
+    function.__name__ = type(function.trainer).__name__
+    if resources := flags.pop("resources_per_trial", None):
+        tune.with_resources(function, resources)
+
+    define, params = (params, {}) if callable(params) else (None, params)
+    sampler = None if isinstance(flags.get("sampler"), str) else flags.pop("sampler", None)
+    if flags.get("search_alg") and (sampler or define):
+        raise InputError("search_alg goes with Ray's kind of hp_space, and sampler with Optuna's.")
+    by_backend = sampler or flags.get("search_alg") or len(hyperparameters.points(params)) > 1
+    own = {} if by_backend else {"sampler": "bayes"}
+    if sampler or define:
+        flags["search_alg"] = OptunaSearch(define, sampler=sampler, **goal)
+
+    def taken(kind: Any, **more: Any) -> Any:
+        names = kind.__dataclass_fields__.keys() & flags.keys()
+        names -= {"stop"} if isinstance(flags.get("stop"), int) else set()
+        return kind(**more | {name: flags.pop(name) for name in names})
+
+    tuning = taken(tune.TuneConfig, num_samples=count, **goal)
+    running = taken(tune.RunConfig, failure_config=taken(tune.FailureConfig))
+    space = translate(function, params, tuning, running, own | flags)
+    if space.pbt or flags.get("schedule") == "pbt":
+        raise InputError("PBT is not supported: a trainer's checkpoint holds its rate. Use ASHA.")
+    # What no argument has set is as in any search, and not as in Ray.
+    space.policy = Policy(
+        **space.policy.model_dump(include=_FROM_RAYS_POLICY),
+        repeats_configs=bool(by_backend),
+        gives_up="any" if running.failure_config.fail_fast else "first",
     )
+    for name in ("keep", *(() if tuning.scheduler else ["schedule"])):
+        del space.flags[name]
+    space.flags |= own
+    space.observer.writes_logs = False
+    space.warnings += [f"{name}= is not needed: each trial ends by itself." for name in needless]
+    return space
 
 
-def _choose_pruning(space: StoredSpace, trainer: Any, names: set[str]) -> None:
-    """ASHA from a fifth of the way, if the same evaluation of any two trials can be compared."""
-    if "schedule" in space.flags:
-        return
-    args, space.flags["schedule"] = trainer.args, "random"
-    by_steps = args.eval_strategy == "steps"
-    uneven = names & {
-        "eval_strategy",
-        "eval_steps",
-        *(_BATCH if by_steps and args.eval_steps >= 1 else ()),
-    }
-    if args.eval_strategy == "no" or uneven:
-        cause = (
-            f"with {min(uneven)} searched, evaluations come at different times"
-            if uneven
-            else "the trainer evaluates only at the end"
-        )
-        space.warnings.append(f'No trial is pruned by default: {cause}. Try eval_strategy="epoch".')
+def _fit_to_trainer(space: StoredSpace, trainer: Any, names: set[str], schedule: Any) -> None:
+    """Sets the defaults that follow from the training arguments, and from which are searched."""
+    args, warn = trainer.args, space.warnings.append
+    space.defaults = {"rank": "best" if args.load_best_model_at_end else "last"}
+    # As in transformers, a trial has all the GPUs under Optuna, and one under Ray.
+    several = args.n_gpu if space.trainable.hp_space and args.n_gpu > 1 else None
+    space.flags |= {"gpu": 0 if args.use_cpu else several, "seed": args.seed, "checkpoint_freq": 1}
+    for one in filter(_is_integration, trainer.callback_handler.callbacks):
+        warn(f"Trials do without report_to's {type(one).__name__}. The search logs them itself.")
+    if args.push_to_hub:
+        warn("Trials do without push_to_hub. The winner is in best/, to be pushed from there.")
+    if by_steps := args.eval_strategy == "steps":
+        warn("The trainer evaluates by steps, so what is called an epoch here is one evaluation.")
+    if "schedule" in space.flags or schedule not in (None, "asha"):
         return
     rows = len(trainer.train_dataset) if hf.has_length(trainer.train_dataset) else math.inf
     per_epoch = rows / (args.train_batch_size * args.gradient_accumulation_steps)
     steps = args.max_steps if args.max_steps > 0 else per_epoch * args.num_train_epochs
     every = args.eval_steps * (steps if args.eval_steps < 1 else 1) if by_steps else per_epoch
     space.flags |= {"schedule": "asha", "grace_period": max(1, int(steps / every / 5))}
+    shifting = {
+        "eval_strategy",
+        "eval_steps",
+        *(_BATCH if by_steps and args.eval_steps >= 1 else ()),
+    }
+    if not schedule and (args.eval_strategy == "no" or names & shifting):
+        space.flags["schedule"] = "random"
+        warn(
+            "No trial is pruned, since the trials have no evaluations at the same points of their "
+            'training. With eval_strategy="epoch" they would.'
+        )
+
+
+def _is_integration(callback: Any) -> bool:
+    return type(callback).__module__.startswith("transformers.integrations")
 
 
 def _digests(trainer: Any) -> dict[str, str]:
     """Those of the trainer's data and settings."""
-    sets = (
-        trainer.eval_dataset
-        if isinstance(trainer.eval_dataset, dict)
-        else {"": trainer.eval_dataset}
-    )
-    found = {"train_dataset": _digest(trainer.train_dataset)}
-    found["eval_dataset"] = repr({name: _digest(one) for name, one in sets.items()})
+    sets = trainer.eval_dataset
     configs = [getattr(trainer.model, name, None) for name in ("config", "active_peft_config")]
-    found["model"] = _digest([one.to_dict() for one in configs if one and hasattr(one, "to_dict")])
-    unused = {*trials.OVERRIDDEN, "output_dir", "run_name", "disable_tqdm", "hub_token"}
-    return found | {n: repr(one) for n, one in trainer.args.to_dict().items() if n not in unused}
+    collating = getattr(trainer.data_collator, "__dict__", {}).items()
+    unused = {*trials.OVERRIDDEN, "output_dir", "run_name", "disable_tqdm"}
+    return {
+        "train_dataset": _digest(trainer.train_dataset),
+        "eval_dataset": str([*map(_digest, sets.values() if isinstance(sets, dict) else [sets])]),
+        "model": _digest([one.to_dict() for one in configs if hasattr(one, "to_dict")]),
+        "data_collator": str([pair for pair in collating if isinstance(pair[1], int | float)]),
+    } | {name: repr(one) for name, one in trainer.args.to_dict().items() if name not in unused}
 
 
 def _digest(rows: Any) -> str:
@@ -366,13 +364,11 @@ def _portable(trainer: Any) -> Iterator[None]:
     A copy would not do, since callbacks may refer to the trainer itself.
     """
     before, model, handler = dict(vars(trainer)), trainer.model, copy.copy(trainer.callback_handler)
-    ours = ("transformers.integrations", "transformers.utils.notebook")
-    handler.callbacks = [
-        one
-        for one in handler.callbacks
-        if type(one) not in (PrinterCallback, ProgressCallback)
-        and not type(one).__module__.startswith(ours)
-    ]
+    printers = ("PrinterCallback", "ProgressCallback", "NotebookProgressCallback")
+    quiet = (one for one in handler.callbacks if type(one).__name__ not in printers)
+    handler.callbacks = [one for one in quiet if not _is_integration(one)]
+    trainer.args = copy.copy(trainer.args)
+    vars(trainer.args).update(trials.OVERRIDDEN)
     live = dict.fromkeys(["model", "optimizer", "lr_scheduler"])
     vars(handler).update(live, train_dataloader=None, eval_dataloader=None)
     vars(trainer).update(live, model_wrapped=None, accelerator=None, gather_function=None)
@@ -380,9 +376,9 @@ def _portable(trainer: Any) -> Iterator[None]:
     vars(trainer).pop("_eval_dataloaders", None)
     moves = trainer.place_model_on_device and not getattr(model, "is_quantized", False)
     try:
-        if moves and trainer.args.device.type != "cpu":
+        if moves:
             model.to("cpu")
-            torch.accelerator.empty_cache()
+        torch.cuda.empty_cache()
         yield
     finally:
         vars(trainer).update(before)

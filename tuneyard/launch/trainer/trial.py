@@ -23,7 +23,7 @@ from transformers.trainer_utils import default_compute_objective
 
 from tuneyard.core.scratch import passing_folder
 from tuneyard.engine.adapters import random_state, set_random_state
-from tuneyard.engine.function_adapter import RESUME_STATE
+from tuneyard.engine.function_adapter import RESUME_STATE, trial_context
 
 OVERRIDDEN = {
     "save_strategy": "no",
@@ -33,6 +33,7 @@ OVERRIDDEN = {
     "ignore_data_skip": False,
     "restore_callback_states_from_checkpoint": True,
     "push_to_hub": False,
+    "hub_token": None,
     "report_to": "none",
 }
 """The training arguments of every trial. The search saves, keeps and logs in their place."""
@@ -97,8 +98,11 @@ class TrainerFunction:
 
     def _configure(self, config: dict[str, Any]) -> None:
         trainer, args, call = self.trainer, self.trainer.args, type(self.trainer).call_model_init
-        trial = optuna.trial.FixedTrial(config) if self.hp_space else config
+        number, _, repeat = str(trial_context().trial).partition("r")
+        trial = optuna.trial.FixedTrial(config, int(number)) if self.hp_space else config
         settings = typed(args, (self.hp_space(trial) or {}) if self.hp_space else config)
+        if repeat:  # `confirm` is to tell skill from luck.
+            settings["seed"] = trial_context().seed % 2**32
         if self.model is not None:
             model = self._with_adapter(settings)
             trainer.model_init = lambda: model
@@ -107,7 +111,7 @@ class TrainerFunction:
             if vars(trainer).get(name, ...) == getattr(args, name):  # The trainer took a copy.
                 setattr(trainer, name, settings[name])
             setattr(args, name, settings[name])
-        vars(args).update(OVERRIDDEN, output_dir=tune.get_context().get_trial_dir())
+        args.output_dir = tune.get_context().get_trial_dir()
         vars(args).pop("_setup_devices", None)  # They were the driver's.
         args.__post_init__()
         if (smoothing := settings.get("label_smoothing_factor")) is not None:
