@@ -143,3 +143,23 @@ def test_interrupted_search_goes_on_exactly(script, run_script, monkeypatch):
     assert len(status("s")["trials"][0]["history"]) == 1
     assert run_script(searching(output="s", resume=True))["best"][:3] == whole[:3]
     assert status("s")["trials"] == status("whole")["trials"]
+
+
+@pytest.mark.parametrize("script", ["sft_lora"])
+def test_sft_trainer_takes_a_model_init_that_is_set_on_it(script, arguments, run_script):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    def model_init(trial):
+        shape = {name: trial.params[name] for name in ("r", "lora_alpha")}
+        config = LoraConfig(task_type="CAUSAL_LM", **shape)
+        return get_peft_model(AutoModelForCausalLM.from_pretrained(arguments[1]), config)
+
+    search = searching(output="s")
+
+    def with_model_init(trainer, *given, **named):
+        trainer.model_init = model_init
+        return search(trainer, *given, **named)
+
+    best = run_script(with_model_init)["best"]
+    assert LoraConfig.from_pretrained("s/best").r == best.hyperparameters["r"]

@@ -74,8 +74,9 @@ def hyperparameter_search(
     params, names = _read_space(hp_space, backend)
     _check_names(trainer, names)
     model, define = None if trainer.model_init else trainer.model, callable(params) and params
+    count = len(direction) if isinstance(direction, list) else 1
     function = trials.TrainerFunction(
-        trainer, model, define or None, compute_objective, Path.cwd(), _digests(trainer)
+        trainer, model, define or None, compute_objective, count, Path.cwd(), _digests(trainer)
     )
     if define:
         params = partial(_suggest, define, Define(_asked_by_model(trainer, define), {}))
@@ -319,7 +320,9 @@ def _is_integration(callback: Any) -> bool:
 def _digests(trainer: Any) -> dict[str, str]:
     """Those of the trainer's data and settings."""
     sets = trainer.eval_dataset
-    configs = [getattr(trainer.model, name, None) for name in ("config", "active_peft_config")]
+    configs: list[Any] = [
+        getattr(trainer.model, name, 0) for name in ("config", "active_peft_config")
+    ]
     collating = getattr(trainer.data_collator, "__dict__", {}).items()
     unused = {*trials.OVERRIDDEN, "output_dir", "run_name", "disable_tqdm"}
     return {
@@ -331,6 +334,8 @@ def _digests(trainer: Any) -> dict[str, str]:
 
 
 def _digest(rows: Any) -> str:
+    if isinstance(rows, datasets.IterableDataset):
+        rows = [*rows.take(100)]
     if not isinstance(rows, datasets.Dataset):
         return datasets.fingerprint.Hasher.hash(rows)
     digest = hashlib.sha256()

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -77,6 +78,7 @@ class TrainerFunction:
     hp_space: Callable[[Any], Any] | None
     """Optuna's. With Ray's, the config is the settings themselves."""
     compute_objective: Callable[[dict[str, float]], Any] | None
+    directions: int
     folder: Path
     """Where the script's relative paths start."""
     digests: dict[str, str]
@@ -97,7 +99,7 @@ class TrainerFunction:
             self._report(metrics | {"done": True}, final)
 
     def _configure(self, config: dict[str, Any]) -> None:
-        trainer, args, call = self.trainer, self.trainer.args, type(self.trainer).call_model_init
+        trainer, args = self.trainer, self.trainer.args
         number, _, repeat = str(trial_context().trial).partition("r")
         trial = optuna.trial.FixedTrial(config, int(number)) if self.hp_space else config
         settings = typed(args, (self.hp_space(trial) or {}) if self.hp_space else config)
@@ -106,7 +108,7 @@ class TrainerFunction:
         if self.model is not None:
             model = self._with_adapter(settings)
             trainer.model_init = lambda: model
-        trainer.call_model_init = lambda _=None: call(trainer, trial)
+        trainer.call_model_init = lambda _=None: self._build(trial)
         for name in settings.keys() & vars(args).keys():
             if vars(trainer).get(name, ...) == getattr(args, name):  # The trainer took a copy.
                 setattr(trainer, name, settings[name])
@@ -118,6 +120,16 @@ class TrainerFunction:
             trainer.label_smoother = LabelSmoother(smoothing) if smoothing else None
         trainer._train_batch_size = args.train_batch_size
         trainer.create_accelerator_and_postprocess()
+
+    def _build(self, trial: Any) -> Any:
+        """Calls `model_init`. `SFTTrainer` has given its own head only to its first model."""
+        model = type(self.trainer).call_model_init(self.trainer, trial)
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        sft = sys.modules.get("trl.trainer.sft_trainer")
+        is_sft = sft and isinstance(self.trainer, sft.SFTTrainer) and "forward" not in vars(base)
+        if is_sft and (add_head := getattr(sft, "add_fused_lm_head", None)):
+            add_head(base, outputs=("log_probs", "entropy", "is_top1"))
+        return model
 
     def _with_adapter(self, settings: Mapping[str, Any]) -> Any:
         """The model, with its adapter made as TRL would make it for these settings."""
@@ -144,6 +156,8 @@ class TrainerFunction:
         else:
             raise ValueError("The evaluation gave no loss. Give TrainingArguments label_names.")
         scores = score if isinstance(score, list | tuple) else [score]
+        if len(scores) != self.directions:
+            raise ValueError(f"compute_objective gave {score}. Give one score for each direction.")
         lasting |= dict(zip(objective_names(len(scores)), scores, strict=True))
         tune.report(lasting | {"done": done}, checkpoint=tune.Checkpoint.from_directory(saved))
 
