@@ -5,11 +5,12 @@ Search folders hold these classes as pickles, so they cannot move without a migr
 
 import copy
 import dataclasses
+import gc
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -89,7 +90,10 @@ class TrainerFunction:
             os.chdir(self.folder)
         trainer = self.trainer
         self._configure(config)
-        with passing_folder() as scratch:
+        with passing_folder() as scratch, ExitStack() as afterwards:
+            # A trainer is full of cycles, and the next trial needs its memory on the GPU.
+            for release in (gc.collect, vars(trainer).clear, vars(self).clear):
+                afterwards.callback(release)
             reporter = _Reporter(trainer, self._report, Path(scratch))
             trainer.add_callback(PrinterCallback)
             trainer.add_callback(reporter)
