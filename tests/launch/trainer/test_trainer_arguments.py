@@ -279,8 +279,8 @@ def test_callback_may_hold_the_trainer_and_score_other_rows_beside_several_sets(
 
     rows = make().eval_dataset
     trainer = make(eval_dataset={"a": rows.take(8), "b": rows}, callbacks=[OnTrainingRows()])
-    best = search(trainer, fixed(seed=42), n_trials=1)
-    assert len(status("s")["trials"][0]["history"]) == 2
     trainer.train()
     plain = trainer.evaluate()
+    best = search(trainer, fixed(seed=42), n_trials=1)
+    assert len(status("s")["trials"][0]["history"]) == 2
     assert best.objective == plain["eval_a_loss"] + plain["eval_b_loss"]
