@@ -13,6 +13,7 @@ from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, live_config
 from tuneyard.decisions.records import Exported, Part
 from tuneyard.engine.adapters import ModelAdapter, copy_saved
+from tuneyard.engine.function_adapter import RESUME_STATE
 from tuneyard.engine.job import enter
 from tuneyard.engine.workspace import Workspace
 from tuneyard.store.storage import on_disk
@@ -83,6 +84,7 @@ def _copy_weights(workspace: Workspace, best: Path) -> Mapping[str, Any]:
     part: Part = "last" if from_last else "best"
     with workspace.folder.checkpoints.open(saved, part) as weights:
         copy_saved(weights, best)
+    shutil.rmtree(best / RESUME_STATE, ignore_errors=True)
     epoch = saved.epoch if from_last else trial.best_saved_epoch(saved)
     if epoch == trial.best_epoch:
         return {}

@@ -284,3 +284,9 @@ def test_callback_may_hold_the_trainer_and_score_other_rows_beside_several_sets(
     best = search(trainer, fixed(seed=42), n_trials=1)
     assert len(status("s")["trials"][0]["history"]) == 2
     assert best.objective == plain["eval_a_loss"] + plain["eval_b_loss"]
+
+
+def test_winner_that_was_cut_short_is_exported_without_its_optimizer(make):
+    search(make(), stop=1)
+    assert Path("s/best/model.safetensors").exists()
+    assert not [*Path("s/best").rglob("*.pt")]
