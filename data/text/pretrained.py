@@ -201,11 +201,11 @@ def learning_rates(config: Any, writes: bool = False) -> tuple[float, float, flo
     """(low, default, high). Narrow, shallow models want far larger steps than large ones.
 
     The default is 1e-3 for BERT-Tiny, 1e-4 for MiniLM-L6, 4e-5 for BERT-base and 2e-5 for -large.
-    For a model that `writes` it is that of LoRA: 1e-3 for GPT-2, and 2e-4 at a width of 4,096.
+    For a model that `writes` it is that of LoRA: 2e-3 for GPT-2, and 3e-4 at a width of 4,096.
     """
     text = config.get_text_config()
     width, depth = getattr(text, "hidden_size", 768), getattr(text, "num_hidden_layers", 12)
-    rate = 1e-3 * (768 / width if writes else (256 / (width * depth)) ** 0.9)
+    rate = 1.5e-3 * 768 / width if writes else 1e-3 * (256 / (width * depth)) ** 0.9
     default = float(f"{min(rate, 2e-3):.1g}")
     low, _, high = (float(f"{default * factor:.2g}") for factor in RATE_FACTORS)
     return low, default, high
