@@ -27,6 +27,14 @@ class Split:
     test: np.ndarray
     description: str
 
+    def without_strays(self, groups: np.ndarray, keys: np.ndarray) -> "Split":
+        """Leaves out the rows that were split by `keys` into another part than their group's."""
+        parts = self.train, self.val, self.test
+        train, val, test = (rows[np.isin(groups[rows], keys[rows])] for rows in parts)
+        lost = sum(map(len, parts)) - len(train) - len(val) - len(test)
+        said = f"; {lost:,} that this parts from their group are left out" * bool(lost)
+        return Split(train, val, test, self.description + said)
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -26,6 +26,8 @@ LABEL_NAMES = ("label", "labels", "gold_label", "category", "class", "target", "
 RESPONSE_NAMES = ("response", "completion", "answer", "output")
 ID_NAMES = ("id", "idx", "index", "unnamed_1", "unnamed: 0")
 PROSE_WORDS = 3
+SEPARATOR = re.compile(r"\s*[,;|]\s*")
+"""What stands between several labels in one cell."""
 _CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 _TO_GENERATE = "To train a model that writes, use the generate space"
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9]++""")
@@ -148,11 +150,15 @@ def refuse_responses(table: Table, columns: Columns | None) -> None:
 
 def _is_written(name: str, cells: pd.Series) -> bool:
     """Whether most cells differ, and they are sentences or go by a response's name."""
-    texts = spread(cells).dropna().map(str)
-    if texts.str.match(r"\s*(\[|[-+]?[\d.,]+\s*$)").mean() > 0.5:  # Lists or numbers.
+    texts = cells.dropna().astype("str")
+    if texts.nunique() <= len(texts) / 2:  # In a sample, many classes would seem to differ too.
         return False
-    is_prose = texts.str.count(r"\s+").mean() + 1 >= PROSE_WORDS
-    return texts.nunique() > len(texts) / 2 and (is_prose or fold(name) in RESPONSE_NAMES)
+    texts = spread(texts)
+    if texts.str.match(r"\s*(\[|[-+]?[\d.,]+([eE][-+]?\d+)?\s*$)").mean() > 0.5:
+        return False  # Lists or numbers.
+    if texts.str.split(SEPARATOR).explode().nunique() <= len(texts) / 2:
+        return False  # Several labels in each cell.
+    return texts.str.count(r"\s+").mean() + 1 >= PROSE_WORDS or fold(name) in RESPONSE_NAMES
 
 
 def texts_of(cells: pd.Series, where: Callable[[int], str]) -> list[str]:

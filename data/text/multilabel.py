@@ -12,10 +12,9 @@ from tuneyard.data.cells import Spelling
 from tuneyard.data.labels import clean_labels
 from tuneyard.data.names import label_key
 from tuneyard.data.reading import Table
-from tuneyard.data.text.columns import parsed_list
+from tuneyard.data.text.columns import SEPARATOR, parsed_list
 from tuneyard.errors import InputError, did_you_mean
 
-_SEPARATOR = re.compile(r"\s*[,;|]\s*")
 _WORDS = {"false": False, "no": False, "": False, "true": True, "yes": True}
 
 
@@ -76,7 +75,7 @@ def refuse_joined(labels: list[str], column: str) -> None:
     """Joined labels could also be classes, so the user is asked."""
     alone = set(labels)
     for label in labels:
-        if len(parts := _SEPARATOR.split(label)) > 1 and alone.issuperset(parts):
+        if len(parts := SEPARATOR.split(label)) > 1 and alone.issuperset(parts):
             raise InputError(
                 f'"{label}" in {column} looks like several labels. Add --task multilabel, or '
                 "--task classification to make it a class of its own.",
@@ -88,7 +87,7 @@ def _items(cell: Any) -> list[str]:
     if (items := parsed_list(cell)) is not None:
         return items
     text = "" if pd.isna(cell) else str(cell).strip()
-    return _SEPARATOR.split(text[1:-1] if re.fullmatch(r"\[.*]", text) else text)
+    return SEPARATOR.split(text[1:-1] if re.fullmatch(r"\[.*]", text) else text)
 
 
 def _positions(table: Table, rows: list[list[str]], width: int | None) -> list[list[str]]:

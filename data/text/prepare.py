@@ -276,6 +276,14 @@ def _describe_base(data: TextData, rows: Sources, model: str) -> tuple[str, list
             "Their ends are neither learnt nor scored. Raise --max_length, or choose a model that "
             "takes more."
         )
+    if writing and writing.misspelt_responses:
+        problem = (
+            f"{model} has no tokens for some characters of {writing.misspelt_responses:,} "
+            "responses, so it can never write those. Choose another with --model_name_or_path."
+        )
+        if writing.misspelt_responses > sum(len(part.sequences) for part in every if part) / 2:
+            raise InputError(problem, flag=_MODEL)
+        warnings.append(problem)
     val = {name: part.answers.targets for name, part in data.val.items()}
     return line, warnings + data.target.warnings(data.truth, val)
 

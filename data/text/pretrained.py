@@ -123,11 +123,8 @@ def load_config(
     problem = f"for which transformers has no {auto_class}"
     # BERT has a causal head too, under which it would see the very tokens that it is to predict.
     is_encoder = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    if (
-        writes
-        and is_encoder
-        and not (config.is_encoder_decoder or getattr(config, "is_decoder", 0))
-    ):
+    has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if writes and is_encoder and not has_decoder:
         problem = "which reads texts and does not write them"
     elif type(config) in known or remote:
         return config
@@ -143,6 +140,19 @@ def head_class(config: Any, tags: bool, writes: bool) -> str:
     if writes:
         return f"AutoModelFor{'Seq2Seq' if config.is_encoder_decoder else 'Causal'}LM"
     return f"AutoModelFor{'Token' if tags else 'Sequence'}Classification"
+
+
+def decoder_start(config: Any, name: str) -> int | None:
+    """The token that a sequence-to-sequence model begins with. None for a causal model."""
+    if not config.is_encoder_decoder:
+        return None
+    if (start := getattr(config, "decoder_start_token_id", None)) is None:
+        raise InputError(
+            f"The config.json of {name} has no decoder_start_token_id. Add it in a copy of the "
+            "model, or choose another with --model_name_or_path.",
+            flag="model_name_or_path",
+        )
+    return start
 
 
 @about_flag("preprocessor")

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -20,6 +21,7 @@ PLAIN_TEMPLATE = (
     "{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
 """For chats on a model that has no template. The export keeps it."""
+_ANY_REPLY = "Any reply"
 _LONGER = 1.5
 """An answer may be this many times as long as the longest response."""
 _SPARED_SHARE = 0.25
@@ -35,9 +37,8 @@ class Prompter:
         self._tokenizer, self._are_chats = tokenizer, are_chats
         self._start, self._limit = decoder_start, max_length
         self._seq2seq = decoder_start is not None
-        self._cut_responses = self._longest = 0
-        self._end_tokens: set[int] = set()
-        self._marks = set(tokenizer.added_tokens_decoder)
+        self._cut_responses = self._misspelt = self._longest = 0
+        self._end_tokens = {tokenizer.eos_token_id}
         if tokenizer.eos_token is None:
             raise InputError(
                 "The tokenizer has no end token, so a model could not learn to stop. Choose "
@@ -92,6 +93,7 @@ class Prompter:
             end_tokens=sorted(self._end_tokens),
             most_tokens=min(math.ceil(_LONGER * self._longest), self._limit - 1),
             cut_responses=self._cut_responses,
+            misspelt_responses=self._misspelt,
         )
 
     def _chat(self, prompt: str) -> Chat:
@@ -102,21 +104,43 @@ class Prompter:
         for at, message in enumerate(chat):
             if message["role"] != "assistant" or not at:
                 continue
-            before, reply = self._text(chat[:at]), message["content"]
-            prompt = self._tokens(before) or [self._tokenizer.eos_token_id]
+            before, end = self._text(chat[:at]), self._tokenizer.eos_token_id
+            prompt = self._tokens(before) or [end]
             if self._seq2seq:
-                yield prompt, self._tokenizer(text_target=reply, verbose=False)["input_ids"]
+                reply = self._target(message["content"])
+                yield prompt, reply if end in reply else [*reply, end]
                 continue
-            if self._tokenizer.chat_template:
-                whole = self._text(chat[: at + 1], asks=False).rstrip()
-                start = len(before) if whole.startswith(before) else whole.rfind(reply.strip())
-                reply = whole[start:]
+            text, mark = self._reply(before, chat[: at + 1])
             # A tokenizer may read a text's start otherwise than its middle.
-            together = self._tokens(before + reply)
+            together = self._tokens(before + text + mark)
             goes_on = together[: len(prompt)] == prompt
-            tokens = together[len(prompt) :] if goes_on else self._tokens(reply, special=False)
-            has_end = self._tokenizer.chat_template and self._marks.intersection(tokens[-1:])
-            yield prompt, tokens if has_end else [*tokens, self._tokenizer.eos_token_id]
+            reply = together[len(prompt) :] if goes_on else self._tokens(text + mark, special=False)
+            yield prompt, reply if mark else [*reply, end]
+
+    def _target(self, text: str) -> list[int]:
+        """The tokens for a decoder. Some, such as T5's, have none for many characters."""
+        ids = self._tokenizer(text_target=text, verbose=False)["input_ids"]
+        spelt = self._tokenizer.decode(ids, skip_special_tokens=True)
+        self._misspelt += "".join(spelt.split()) != "".join(text.split())
+        return ids
+
+    def _reply(self, before: str, chat: Chat) -> tuple[str, str]:
+        """The last message as the template writes it after `before`, and any mark that ends it."""
+        content = chat[-1]["content"]
+        if not self._tokenizer.chat_template:
+            return content, ""
+        whole, (tail, mark) = self._text(chat, asks=False), self._ending
+        text = whole[len(before) :].removesuffix(tail)
+        # A template may drop a reply's reasoning, or open it otherwise than when it asks for one.
+        return text if whole.startswith(before) and content.strip() in text else content, mark
+
+    @cached_property
+    def _ending(self) -> tuple[str, str]:
+        """All that the template writes after a last reply, and that up to its first added token."""
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANY_REPLY}]
+        tail = self._text(chat, asks=False).partition(_ANY_REPLY)[2]
+        marks = (mark for mark in self._tokenizer.get_added_vocab() if mark.strip())
+        return tail, tail[: min((tail.find(m) + len(m) for m in marks if m in tail), default=0)]
 
     def _text(self, chat: Chat, asks: bool = True) -> str:
         """If it `asks`, the text ends where a reply begins."""

@@ -45,6 +45,8 @@ class Writing(BaseModel):
     most_tokens: int
     """The longest answer that it may write."""
     cut_responses: int
+    misspelt_responses: int = 0
+    """How many have characters that the tokenizer lacks."""
 
 
 class Task(Decision):

@@ -26,7 +26,7 @@ from tuneyard.errors import InputError, about_flag
 # A tokenizer's output is many times the size of the arrays that are kept from it.
 CHUNK_ROWS = 4096
 # Raise it when the same inputs would give other files.
-CACHE_FORMAT = 4
+CACHE_FORMAT = 5
 FACTS_FILE = "facts.json"
 _OF_THE_MODEL = re.compile(r"(generation_)?config\.json|.*\.index\.json")
 
@@ -243,23 +243,22 @@ def _fill(folder: Path, request: Request, inputs: dict[str, list[list[Any]]]) ->
     pad_left = getattr(config, "summary_type", None) == "last"
     tokenizer.padding_side = "left" if pad_left else "right"
     tokenizer.model_max_length = max_length
-    start, writing = (
-        config.decoder_start_token_id if request.writes and config.is_encoder_decoder else None,
-        None,
-    )
-    prompter = request.writes and Prompter(tokenizer, request.are_chats, start, max_length)
+    prompter = None
+    if request.writes:
+        start = pretrained.decoder_start(config, request.model_name)
+        prompter = Prompter(tokenizer, request.are_chats, start, max_length)
     tokenizer.save_pretrained(folder / TOKENIZER_FOLDER)
     with pretrained.quiet_transformers():
         for stem, columns in inputs.items():
             if prompter:
                 sequences = prompter.encode(joined_prompts(columns[:-1]), columns[-1])
-                writing = prompter.writing().model_dump()
             elif tags:
                 sequences = encode_words(tokenizer, columns[0], max_length)
             else:
                 sequences = encode_texts(tokenizer, columns, max_length)
             sequences.write(tokens_file(folder, stem))
     rates = list(pretrained.learning_rates(config, request.writes))
+    writing = prompter.writing().model_dump() if prompter else None
     facts = Facts(max_length, tokenizer.pad_token_id, pad_left, len(tokenizer), rates, writing)
     (folder / FACTS_FILE).write_text(json.dumps(asdict(facts)))
 

@@ -48,6 +48,17 @@ def test_rows_with_one_prompt_stay_on_one_side(split):
     assert len(prompts) == 3 and all(prompts) and sum(map(len, prompts)) == 50
 
 
+def test_a_prompt_that_groups_share_puts_no_group_on_two_sides():
+    rows = PAIRS.assign(shop=PAIRS.index // 20)
+    rows.loc[::20, "ask"] = "Hello"
+    flags = GenerateFlags(data=saved(rows), prompt="ask", response="say", split="group:shop")
+    examples = read_examples(flags, False).split(flags, 0)
+    frames = [part.table.frame for part in examples.sources.stems().values()]
+    assert sum(frame["shop"].nunique() for frame in frames) == 10
+    assert sum(frame["ask"].nunique() for frame in frames) == 51
+    assert f"; {200 - sum(map(len, frames))} that this parts from" in examples.description
+
+
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
 def test_a_chat_reads_alike_in_any_format(name):
     rows = train_rows({"id": [1, 2, 3], "messages": [HI, TWICE, TWICE[:3]]}, name)
@@ -113,6 +124,17 @@ def test_text_still_takes_long_labels_and_pairs():
     assert len(read_examples(insisted, False).labels) == 200
 
 
+def test_text_takes_many_classes_and_small_numbers_and_knows_joined_labels():
+    many = [f"all about topic {row % 1999}" for row in range(8000)]
+    rows = {"text": [f"Tell me about {row}" for row in range(8000)], "label": many}
+    assert len(read_examples(TextFlags(data=saved(rows)), False).labels) == 1999
+    rows = {"text": PAIRS["ask"], "output": [f"{row + 1}e-07" for row in range(200)]}
+    assert read_examples(TextFlags(data=saved(rows, "r.csv")), False).kind == "number"
+    joined = [", ".join(f"tag{bit}" for bit in range(8) if row >> bit & 1) for row in range(1, 201)]
+    with pytest.raises(InputError, match="Add --task multilabel"):
+        read_examples(TextFlags(data=saved({"text": PAIRS["ask"], "label": joined})), False)
+
+
 @pytest.fixture
 def tokenizer(tiny_writers):
     from transformers import AutoTokenizer
@@ -137,6 +159,54 @@ def test_a_chat_is_one_sequence_unless_the_template_rewrites_earlier_turns(token
     )
     assert learnt(tokenizer, encoded()) == ["(thought)Hello<|end|>", "(thought)Bye<|end|>"]
     assert encoded().rows.tolist() == [0, 0]
+
+
+TURNS = "{% for m in messages %}<|start|>{{ m.role }}:{{ CONTENT }}<|end|> {% endfor %}"
+ASKS = "{{ '<|start|>assistant:' if add_generation_prompt }}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("content", "after", "sequences"),
+    [
+        pytest.param(
+            "m.content", ASKS + "{{ eos_token * (not add_generation_prompt) }}", 1, id="Phi"
+        ),
+        pytest.param("m.content", "<|start|>assistant:", 1, id="always asks"),
+        pytest.param("m.content", ASKS + "{{ '(think)' * add_generation_prompt }}", 2, id="R1"),
+        pytest.param("m.content.split('</think>')[-1]", ASKS, 2, id="drops reasoning"),
+    ],
+)
+def test_a_reply_is_learnt_whole_and_only_up_to_its_end(tokenizer, content, after, sequences):
+    tokenizer.chat_template = TURNS.replace("CONTENT", content) + after
+    chat = [HI[0], HI[1] | {"content": "so</think>fine"}, HI[0]]
+    prompter = Prompter(tokenizer, True, None, 200)
+    texts = learnt(tokenizer, prompter.encode([json.dumps(chat)], ["end"]))
+    assert "".join(texts) == "so</think>fine<|end|>end<|end|>" and len(texts) == sequences
+    ends = tokenizer.convert_ids_to_tokens(prompter.writing().end_tokens)
+    assert set(ends) == {"<|end|>", tokenizer.eos_token}
+
+
+@pytest.mark.slow
+def test_a_decoders_response_ends_even_if_the_tokenizer_adds_no_end(tokenizer):
+    tokenizer.chat_template = None
+    prompter = Prompter(tokenizer, False, 0, 200)
+    assert learnt(tokenizer, prompter.encode(["Hi"], ["Bye"])) == ["Bye" + tokenizer.eos_token]
+    assert prompter.writing().end_tokens == [tokenizer.eos_token_id]
+
+
+@pytest.mark.slow
+def test_responses_that_the_tokenizer_cannot_spell_are_counted_or_refused(tiny_writers, tmp_path):
+    def prepared(*responses):
+        data = saved({"prompt": ["a", "b", "c"], "response": responses})
+        model = str(tiny_writers["seq2seq"])
+        (folder := tmp_path / responses[1]).mkdir()
+        flags = GenerateFlags(data=data, val={"val": data}, model_name_or_path=model)
+        return prepare_text(flags, 0, folder)
+
+    assert "characters of 2 responses" in " ".join(prepared("{a}", "so\n fine", "c").warnings)
+    with pytest.raises(InputError, match="no tokens for some characters of 4 responses"):
+        prepared("{a}", "日本", "c")
 
 
 @pytest.mark.slow
