@@ -33,6 +33,9 @@ _USUAL_NAMES = {
     "response": (*RESPONSE_NAMES, "target"),
     "prompt": ("prompt", "instruction", "question", "input", "query"),
 }
+_PROMPT_PARTS = ("context", "system", "system_prompt")
+"""Beside a prompt, a guess must not leave out columns of these names."""
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s++(?=\{)""")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant")}
 _ROLES |= {"human": "user", "gpt": "assistant"}
@@ -80,6 +83,13 @@ def _columns(table: Table, flags: GenerateFlags, restored: Task | None) -> Colum
         taken = {name for names in found.values() for name in names}
         free = [name for name in table.frame if name not in taken and fold(name) not in ID_NAMES]
         guess = free if found and len(free) == 1 else named(free, usual)
+        parts = named(free, (*usual, *_PROMPT_PARTS))
+        if role == "prompt" and role not in found and len(parts) > 1:
+            raise InputError(
+                f"Several columns of {table.name} may belong to the prompt. Name those that do, "
+                f"in order, as in --prompt {','.join(parts)}.",
+                flag="prompt",
+            )
         if role not in found and len(guess) != 1:
             raise unclear(table, f"{role}s", role)
         found.setdefault(role, guess)
@@ -105,6 +115,13 @@ def _rows(table: Table, columns: Columns) -> Rows:
             replies.append(chat[last]["content"] if last else "")
         frame = table.frame.assign(**{columns.inputs[0]: prompts, _REPLY: replies})
         table = replace(table, frame=frame)
+    for name in [*columns.inputs, columns.label]:
+        for row, cell in enumerate(table.frame[name]):
+            if isinstance(cell, dict | list | np.ndarray):
+                raise InputError(
+                    f'{table.where(row)}: "{name}" holds a list or an object. Save it as the text '
+                    "that the model is to read or write, and give each response a row of its own."
+                )
     rows = Rows(table, columns, tags=False)
     rows = rows.without(_blank(rows.labels()), "response")
     return rows.without(_blank(joined_prompts(rows.inputs())), "prompt")
@@ -155,8 +172,10 @@ def _messages(cell: Any) -> list[Any]:
         return []
     if not re.match(r"\s*\[\s*[{\]]", text := str(cell)):
         return [{"role": "user", "content": text}]
-    # pandas writes a list to CSV as Python does.
-    return literal_eval(text.strip()) if re.match(r"\W*?\{\s*'", text) else json.loads(text)
+    if not re.match(r"\W*?\{\s*'", text):
+        return json.loads(text)
+    # pandas writes a list to CSV as Python does, and `datasets` as NumPy does, without commas.
+    return literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", text.strip()))
 
 
 def _message(given: Any) -> dict[str, str]:

@@ -138,11 +138,12 @@ class WriterFamily(TransformerFamily):
             return {}
         return {"lora_alpha": {"lora": [*filter(None, ranks)] or [self.defaults["lora"]]}}
 
-    def for_space(self, prepared: Prepared, params: Mapping[str, Domain]) -> Prepared:
+    def for_space(self, prepared: Prepared, params: Mapping[str, Domain], own: bool) -> Prepared:
         """All the weights take smaller steps than adapters, so a mix searches `lr_factor`."""
         from tuneyard.data.text.pretrained import RATE_FACTORS
 
-        if 0 not in (ranks := _ranks(params)) or "lr" not in prepared.ranges:
+        ranks = [0] if own and "lora" not in params else _ranks(params)
+        if 0 not in ranks or "lr" not in prepared.ranges:
             return prepared
         low, lr, high = (float(f"{FULL_RATE_FACTOR * rate:.2g}") for rate in prepared.ranges["lr"])
         ranges = {"lr_factor": RATE_FACTORS} if any(ranks) else {"lr": (low, lr, high)}

@@ -359,8 +359,8 @@ class ModelFamily(Protocol):
     def prepare(self, flags: Any, seed: int, folder: Path, restore: Path | None) -> Prepared:
         """Checks the data and writes it into `folder`. `flags` is an instance of `data_flags`."""
 
-    def for_space(self, prepared: Prepared, params: Mapping[str, Domain]) -> Prepared:
-        """Changes the `ranges` that depend on a new search's other hyperparameters."""
+    def for_space(self, prepared: Prepared, params: Mapping[str, Domain], own: bool) -> Prepared:
+        """Changes the `ranges` that depend on a new search's `params`, or on an `own` model."""
         return prepared
 
     def conditions(self, params: Mapping[str, Domain]) -> Conditions:

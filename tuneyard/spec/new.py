@@ -47,7 +47,7 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
     prepared = prepare_data(family, spec, scratch, weights)
     if family and prepared:
         prepared = _with_own_metrics(space, family, prepared, scratch / "data")
-        prepared = family.for_space(prepared, spec.params)
+        prepared = family.for_space(prepared, spec.params, own=space.model is not None)
         spec = _with_data(spec, family, prepared)
         usual = {name: default for name, (_, default, _) in prepared.ranges.items()} | usual
     elif space.metrics:

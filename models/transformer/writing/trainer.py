@@ -43,7 +43,7 @@ class WritingTrainer(TransformerTrainer):
         """The last trial's model, if it had adapters."""
 
     def _usual_rate(self, config: Config) -> float:
-        has_adapters = config.get("lora", self.settings.defaults["lora"]) and not self.worker.model
+        has_adapters = config.get("lora", not self.worker.model)  # A user's model has none unasked.
         return self._training.lr * (1 if has_adapters else FULL_RATE_FACTOR)
 
     def _build(self) -> nn.Module:

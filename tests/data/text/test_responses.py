@@ -66,6 +66,12 @@ def test_a_chat_reads_alike_in_any_format(name):
     assert rows.labels() == ["Hello", "Bye", "Hello"]
 
 
+def test_chats_read_from_the_csv_that_datasets_writes():
+    chat = [HI[0] | {"content": "It's {a} {b}"}, HI[1]]
+    rows = train_rows({"messages": [np.array(chat), np.array(TWICE)]}, "rows.csv")
+    assert [*map(json.loads, rows.inputs()[0])] == [chat[:1], TWICE[:3]]
+
+
 def test_sharegpts_names_are_understood():
     chat = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
     assert json.loads(train_rows({"conversations": [chat]}).inputs()[0][0]) == HI[:1]
@@ -81,6 +87,8 @@ def test_rows_with_nothing_to_learn_are_left_out_with_a_note():
     [
         (PAIRS, {}, "holds the responses. Name it with --response"),
         (PAIRS, {"response": "say"}, "holds the prompts. Name it with --prompt"),
+        ({"instruction": ["a"], "context": "b", "response": "c"}, {}, "instruction,context"),
+        ({"prompt": ["a"], "response": [["b", "c"]]}, {}, "each response a row of its own"),
         (PAIRS, {"prompt": "ask", "response": "ask"}, "different columns"),
         (PAIRS, {"messages": "ask", "prompt": "ask"}, "not both"),
         (PAIRS, {"messages": "ask"}, "No row of rows.jsonl has"),

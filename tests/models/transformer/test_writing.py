@@ -233,13 +233,15 @@ def test_a_search_starts_from_an_earlier_ones_weights(tiny_writers, answers_json
 
 
 def test_full_fine_tuning_searches_lower_rates_and_no_alpha(tiny_writers, answers_jsonl):
+    from tuneyard import SearchSpace, TransformerModel
     from tuneyard.engine.plan import plan_new
     from tuneyard.spec.space import find_space
+    from tuneyard.trainables.transformer import WriterTrainable
 
-    def spec(**flags):
+    def spec(space="generate", **flags):
         (scratch := Path(f"scratch{len([*Path().iterdir()])}")).mkdir()
         given = {"data": answers_jsonl, "model_name_or_path": tiny_writers["chat"]} | flags
-        return plan_new(find_space("generate"), given, scratch).spec
+        return plan_new(find_space(space), given, scratch).spec
 
     adapted, full, both = spec(), spec(lora=0), spec(lora=[0, 8])
     assert sorted(adapted.searched) == ["batch_size", "lora", "lora_alpha", "lr"]
@@ -248,6 +250,8 @@ def test_full_fine_tuning_searches_lower_rates_and_no_alpha(tiny_writers, answer
     assert "lr_factor" in both.searched and "lr" not in both.params
     with pytest.raises(InputError, match="lora_alpha"):
         spec(lora=0, lora_alpha=8)
+    own = spec(SearchSpace(trainable=WriterTrainable, model=TransformerModel, params={}))
+    assert own.params["lr"].values == [pytest.approx(adapted.params["lr"].high / 25)]
 
 
 def test_models_are_searched_together_only_if_their_tokens_agree(tiny_writers, answers_jsonl):
