@@ -175,7 +175,8 @@ def test_the_export_has_learnt_and_writes_as_transformers_does(
     import transformers
 
     flags = {"data": files[rows], "model_name_or_path": tiny_writers[model], "lora": lora}
-    results = tuneyard.search("generate", **flags, **SEARCH, lr=0.01, stop=12, eval_every=0)
+    flags |= {"lr": 0.003, "stop": 30} if model == "seq2seq" else {"lr": 0.01, "stop": 12}
+    results = tuneyard.search("generate", **flags, **SEARCH, eval_every=0)
     assert results.best.test["exact_match"] > 0.6
 
     frame = pd.DataFrame(read(files[rows])[:12])
@@ -262,7 +263,7 @@ def test_models_are_searched_together_only_if_their_tokens_agree(tiny_writers, a
     copy = str(shutil.copytree(models[0], Path("copy").resolve()))
     flags |= {"dry_run": False, "trials": 2, "stop": 1, "eval_every": 0}
     results = tuneyard.search("generate", model_name_or_path=[models[0], copy], **flags)
-    assert set(results.dataframe()["model_name_or_path"]) == {models[0], copy}
+    assert set(results.dataframe()["config/model_name_or_path"]) == {models[0], copy}
 
 
 def test_a_model_that_only_reads_is_refused(tiny_model, answers_jsonl):
