@@ -175,7 +175,8 @@ def test_the_export_has_learnt_and_writes_as_transformers_does(
     import transformers
 
     flags = {"data": files[rows], "model_name_or_path": tiny_writers[model], "lora": lora}
-    results = tuneyard.search("generate", **flags, **SEARCH, lr=0.01, stop=12, eval_every=0)
+    flags |= {"lr": 0.003, "stop": 30} if model == "seq2seq" else {"lr": 0.01, "stop": 12}
+    results = tuneyard.search("generate", **flags, **SEARCH, eval_every=0)
     assert results.best.test["exact_match"] > 0.6
 
     frame = pd.DataFrame(read(files[rows])[:12])
@@ -233,13 +234,15 @@ def test_a_search_starts_from_an_earlier_ones_weights(tiny_writers, answers_json
 
 
 def test_full_fine_tuning_searches_lower_rates_and_no_alpha(tiny_writers, answers_jsonl):
+    from tuneyard import SearchSpace, TransformerModel
     from tuneyard.engine.plan import plan_new
     from tuneyard.spec.space import find_space
+    from tuneyard.trainables.transformer import WriterTrainable
 
-    def spec(**flags):
+    def spec(space="generate", **flags):
         (scratch := Path(f"scratch{len([*Path().iterdir()])}")).mkdir()
         given = {"data": answers_jsonl, "model_name_or_path": tiny_writers["chat"]} | flags
-        return plan_new(find_space("generate"), given, scratch).spec
+        return plan_new(find_space(space), given, scratch).spec
 
     adapted, full, both = spec(), spec(lora=0), spec(lora=[0, 8])
     assert sorted(adapted.searched) == ["batch_size", "lora", "lora_alpha", "lr"]
@@ -248,6 +251,8 @@ def test_full_fine_tuning_searches_lower_rates_and_no_alpha(tiny_writers, answer
     assert "lr_factor" in both.searched and "lr" not in both.params
     with pytest.raises(InputError, match="lora_alpha"):
         spec(lora=0, lora_alpha=8)
+    own = spec(SearchSpace(trainable=WriterTrainable, model=TransformerModel, params={}))
+    assert own.params["lr"].values == [pytest.approx(adapted.params["lr"].high / 25)]
 
 
 def test_models_are_searched_together_only_if_their_tokens_agree(tiny_writers, answers_jsonl):
@@ -258,7 +263,7 @@ def test_models_are_searched_together_only_if_their_tokens_agree(tiny_writers, a
     copy = str(shutil.copytree(models[0], Path("copy").resolve()))
     flags |= {"dry_run": False, "trials": 2, "stop": 1, "eval_every": 0}
     results = tuneyard.search("generate", model_name_or_path=[models[0], copy], **flags)
-    assert set(results.dataframe()["model_name_or_path"]) == {models[0], copy}
+    assert set(results.dataframe()["config/model_name_or_path"]) == {models[0], copy}
 
 
 def test_a_model_that_only_reads_is_refused(tiny_model, answers_jsonl):
