@@ -4,7 +4,8 @@ import io
 import pickle
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -69,6 +70,23 @@ def pickled(
 
     Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
+
+
+@contextmanager
+def classes_restored(*instances: object) -> Iterator[None]:
+    """Gives the classes of these objects their own attributes back afterwards.
+
+    Loading a pickle in the process that made it overwrites a script's classes with copies of their
+    methods, which refer to copies of the script's variables.
+    """
+    before = {kind: dict(vars(kind)) for one in instances for kind in type(one).__mro__}
+    try:
+        yield
+    finally:
+        for kind, attributes in before.items():
+            for name, value in attributes.items():
+                if vars(kind).get(name) is not value:
+                    setattr(kind, name, value)
 
 
 def _in_memory(one: Any) -> dict[str, Any] | None:

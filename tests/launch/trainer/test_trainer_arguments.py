@@ -188,13 +188,29 @@ def test_plan_says_how_trials_are_pruned_and_logged(make, capsys, given, space, 
 
 
 @pytest.mark.parametrize(
+    "flags",
+    [
+        {"pruner": optuna.pruners.MedianPruner()},
+        {"pruner": optuna.pruners.HyperbandPruner()},
+        {"keep_checkpoints_num": 1, "checkpoint_score_attr": "training_iteration"},
+        {"raise_on_failed_trial": False},
+    ],
+    ids=lambda flags: next(iter(flags)),
+)
+def test_plan_says_what_takes_the_place_of_a_backends_argument(make, capsys, flags):
+    search(make(), dry_run=True, **flags)
+    plan = " ".join("".join(capsys.readouterr()).split())
+    assert "ASHA prunes after epoch 1" in plan
+    assert all(f"{name}= is not used" in plan for name in flags)
+
+
+@pytest.mark.parametrize(
     ("given", "flags", "said"),
     [
         ({}, {"hp_space": fixed(warmup_ration=0.1)}, "no training argument"),
         ({}, {"hp_space": fixed(save_total_limit=1)}, "cannot be searched"),
         ({}, {"backend": "wandb"}, "backend cannot be"),
         ({}, {"direction": "maximise"}, 'Did you mean "maximize"'),
-        ({}, {"pruner": optuna.pruners.MedianPruner()}, "pruner= is not supported"),
         ({}, {"storage": "sqlite:///a.db"}, "storage= is not supported"),
         ({}, {"schedule": "pbt"}, "PBT is not supported"),
         ({}, {"scheduler": tune.schedulers.HyperBandScheduler()}, "is not supported"),
@@ -284,6 +300,13 @@ def test_callback_may_hold_the_trainer_and_score_other_rows_beside_several_sets(
     best = search(trainer, fixed(seed=42), n_trials=1)
     assert len(status("s")["trials"][0]["history"]) == 2
     assert best.objective == plain["eval_a_loss"] + plain["eval_b_loss"]
+
+    search(trainer, n_trials=1, output="resumed", schedule="random")
+    search(trainer, n_trials=2, output="resumed", resume=True, schedule="random")
+    assert len(status("resumed")["trials"][1]["history"]) == 2
+    trainer.train()
+    assert any("train_runtime" in row and row["step"] == 1 for row in trainer.state.log_history)
+    assert trainer.evaluate()["eval_a_loss"] == plain["eval_a_loss"]
 
 
 def test_winner_that_was_cut_short_is_exported_without_its_optimizer(make):

@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,15 @@ from transformers import trainer_utils as hf
 from tuneyard.api import search
 from tuneyard.core.process import command
 from tuneyard.core.usercode import live_config
+from tuneyard.engine.pickling import classes_restored
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.launch.trainer import trial as trials
+from tuneyard.launch.trainer.trial import (
+    OVERRIDDEN,
+    TrainerFunction,
+    adapter_fields,
+    is_untrained_lora,
+    with_whole_numbers,
+)
 from tuneyard.launch.tuner.searchers import Define
 from tuneyard.launch.tuner.translation import translate
 from tuneyard.spec import hyperparameters
@@ -35,19 +41,22 @@ from tuneyard.store.folder import SearchFolder, latest
 
 _RENAMED = {"timeout": "time_budget_s", "n_jobs": "max_concurrent_trials", "study_name": "name"}
 _REFUSED = {
-    "storage load_if_exists": "The search folder stores all. Give output=DIR, and resume=True.",
-    "checkpoint_config keep_checkpoints_num checkpoint_score_attr checkpoint_freq": (
-        "Each evaluation is a checkpoint. keep=N says how many trials keep theirs."
-    ),
-    "pruner": "Leave it out: ASHA prunes, as grace_period= and reduction_factor= say.",
+    "storage": "The search folder stores all. Give output=DIR, and resume=True.",
     "restore": "Load those weights in model_init.",
     "num_samples": "Give n_trials.",
 }
+_REPLACED = {
+    "pruner": "ASHA does any pruning, as grace_period= and reduction_factor= say.",
+    "checkpoint_config keep_checkpoints_num checkpoint_score_attr checkpoint_freq": (
+        "each evaluation is a checkpoint, and keep=N says how many trials keep theirs."
+    ),
+    "gc_after_trial catch raise_on_failed_trial": "a trial ends by itself, and the search goes on.",
+}
+"""The backends' arguments for what a search does in its own way. The plan says so."""
 _FROM_RAYS_POLICY = {
     *("points", "searcher", "clock", "stop_at", "whole_results"),
     *("max_failures", "output_files", "experiment"),
 }
-_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
 def hyperparameter_search(
@@ -73,23 +82,27 @@ def hyperparameter_search(
     goal = _goal(trainer, direction, compute_objective, flags)
     params, names = _read_space(hp_space, backend)
     _check_names(trainer, names)
-    model, define = None if trainer.model_init else trainer.model, callable(params) and params
-    count = len(direction) if isinstance(direction, list) else 1
-    function = trials.TrainerFunction(
-        trainer, model, define or None, compute_objective, count, Path.cwd(), _digests(trainer)
+    define = params if callable(params) else None
+    model = None if trainer.model_init else trainer.model
+    function = TrainerFunction(
+        trainer, model, define, compute_objective, goal["metric"], Path.cwd(), _digests(trainer)
     )
     if define:
-        params = partial(_suggest, define, Define(_asked_by_model(trainer, define), {}))
+        params = _with_models_suggestions(trainer, define)
     if hp_name:
-        flags["trial_name_creator"] = partial(_name, hp_name, bool(define))
+        flags["trial_name_creator"] = lambda view: hp_name(
+            optuna.trial.FixedTrial(view.config, view.trial.number) if define else view.config
+        )
     space = _translated(function, params, n_trials, goal, flags)
     _fit_to_trainer(space, trainer, names, flags.get("schedule"))
+    callbacks = trainer.callback_handler.callbacks
     if resume := flags.get("resume"):
         named = flags.get("output", space.flags.get("output")) if resume is True else resume
         folder = SearchFolder.find(named) if named else latest(space.name)
-        space, flags["resume"] = _resumed(space, folder), str(folder.path)
+        with classes_restored(trainer, *callbacks):
+            space, flags["resume"] = _resumed(space, folder), str(folder.path)
         flags.setdefault("trials", folder.read_spec().trials and space.flags["trials"])
-    with _portable(trainer):
+    with classes_restored(trainer, *callbacks), _picklable(trainer):
         results = search(space, **flags)
     if flags.get("dry_run"):
         return None
@@ -97,7 +110,7 @@ def hyperparameter_search(
 
     def best_run(trial: Any) -> hf.BestRun:
         scores = [trial.best_metrics[name] for name in state.spec.objectives]
-        settings = trials.typed(trainer.args, live_config(trial.config, space.objects))
+        settings = with_whole_numbers(trainer.args, live_config(trial.config, space.objects))
         return hf.BestRun(str(trial.number), scores if scores[1:] else scores[0], settings, results)
 
     if state.spec.further_objectives:
@@ -143,7 +156,10 @@ def _goal(trainer: Any, direction: Any, objective: Any, flags: dict[str, Any]) -
         return {"metric": metric, "mode": modes[0]}
     if not objective:
         raise InputError("Several directions need a compute_objective that returns as many scores.")
-    return {"metric": trials.objective_names(len(modes)), "mode": modes}
+    return {
+        "metric": ["objective", *(f"objective_{at + 1}" for at in range(1, len(modes)))],
+        "mode": modes,
+    }
 
 
 def _random_trial(seed: int) -> optuna.Trial:
@@ -171,11 +187,12 @@ def _read_space(hp_space: Any, backend: Any) -> tuple[Any, set[str]]:
 def _check_names(trainer: Any, names: set[str]) -> None:
     """Refuses a setting that would reach nothing."""
     args, model_init = trainer.args, trainer.model_init
-    adapter = {} if model_init else trials.adapter_fields(trainer.model)
-    if names & adapter.keys() and not trials.is_untrained_lora(trainer.model):
+    adapter = {} if model_init else adapter_fields(trainer.model)
+    if names & adapter.keys() and not is_untrained_lora(trainer.model):
         raise InputError("Only a LoRA adapter that is untrained can be made anew. Use model_init.")
-    for name in names & {*trials.OVERRIDDEN, "output_dir"}:
+    for name in names & {*OVERRIDDEN, "output_dir"}:
         raise InputError(f"{name} cannot be searched, since the search saves and logs by itself.")
+    # A subclass may use its own arguments as it is made. A trial can replace only a float it kept.
     classes = type(trainer).__mro__[: type(trainer).__mro__.index(Trainer)]
     makers = [vars(one).get(name) for one in classes for name in ("__init__", "_prepare_dataset")]
     early = {name for one in filter(None, makers) for name in inspect.unwrap(one).__code__.co_names}
@@ -195,6 +212,7 @@ def _check_names(trainer: Any, names: set[str]) -> None:
 
 
 def _source_if_it_reads_trial(model_init: Any) -> str:
+    """The source of `model_init`, or nothing if it makes no use of a trial."""
     if not (model_init and hf.number_of_arguments(model_init)):
         return ""
     try:
@@ -205,8 +223,8 @@ def _source_if_it_reads_trial(model_init: Any) -> str:
     return source if re.findall(r"\w+", source).count(trial) > 1 else ""
 
 
-def _asked_by_model(trainer: Any, hp_space: Any) -> dict[str, Any]:
-    """The distributions that `model_init(trial)` suggests from. It is too slow to ask each time."""
+def _with_models_suggestions(trainer: Any, hp_space: Any) -> Callable[[Any], None]:
+    """The space, with what `model_init(trial)` suggests. That is too slow to call for each draw."""
     asked: dict[str, Any] = {}
     for seed in range(6 if _source_if_it_reads_trial(trainer.model_init) else 0):
         hp_space(trial := _random_trial(seed))
@@ -217,30 +235,29 @@ def _asked_by_model(trainer: Any, hp_space: Any) -> dict[str, Any]:
                 raise InputError(f"The range of {name} varies. Suggest it in hp_space as well.")
         if not asked:
             break
-    return dict(sorted(asked.items()))
 
+    def suggest(trial: Any) -> None:  # With nothing returned, a config is Optuna's `params`.
+        hp_space(trial)
+        Define(dict(sorted(asked.items())), {})(trial)
 
-def _suggest(hp_space: Any, for_model: Define, trial: Any) -> None:
-    """It returns no settings, so that a config holds what Optuna's `params` would."""
-    hp_space(trial)
-    for_model(trial)
-
-
-def _name(hp_name: Any, is_optuna: bool, view: Any) -> str:
-    fixed = optuna.trial.FixedTrial(view.config, view.trial.number)
-    return hp_name(fixed if is_optuna else view.config)
+    return suggest
 
 
 def _translated(
     function: Any, params: Any, count: int, goal: dict[str, Any], flags: dict[str, Any]
 ) -> StoredSpace:
-    """Takes the backend's arguments out of `flags`, which leaves Tuneyard's own."""
+    """The space as `Tuner` would make it. Only Tuneyard's own flags are left in `flags`."""
     if type(flags.get("pruner")) is optuna.pruners.NopPruner:
         flags |= {"schedule": "random", "pruner": None}
-    for names, fix in _REFUSED.items():
-        for name in filter(lambda name: flags.pop(name, None), names.split()):
-            raise InputError(f"{name}= is not supported. {fix}")
-    needless = [name for name in ("gc_after_trial", "catch") if flags.pop(name, None)]
+    for name in filter(lambda name: flags.pop(name, None), _REFUSED):
+        raise InputError(f"{name}= is not supported. {_REFUSED[name]}")
+    flags.pop("load_if_exists", None)  # It means nothing without a storage.
+    notes = [
+        f"{name}= is not used: {reason}"
+        for names, reason in _REPLACED.items()
+        for name in names.split()
+        if flags.pop(name, None) is not None
+    ]
     for old in _RENAMED.keys() & flags.keys():
         flags[_RENAMED[old]] = None if (value := flags.pop(old)) == -1 else value
     function.__name__ = type(function.trainer).__name__
@@ -251,32 +268,32 @@ def _translated(
     sampler = None if isinstance(flags.get("sampler"), str) else flags.pop("sampler", None)
     if flags.get("search_alg") and (sampler or define):
         raise InputError("search_alg goes with Ray's kind of hp_space, and sampler with Optuna's.")
-    by_backend = sampler or flags.get("search_alg") or len(hyperparameters.points(params)) > 1
-    own = {} if by_backend else {"sampler": "bayes"}
+    backend_draws = sampler or flags.get("search_alg") or len(hyperparameters.points(params)) > 1
+    own_sampler = {} if backend_draws else {"sampler": "bayes"}
     if sampler or define:
         flags["search_alg"] = OptunaSearch(define, sampler=sampler, **goal)
 
-    def taken(kind: Any, **more: Any) -> Any:
+    def from_flags(kind: Any, **more: Any) -> Any:
         names = kind.__dataclass_fields__.keys() & flags.keys()
         names -= {"stop"} if isinstance(flags.get("stop"), int) else set()
         return kind(**more | {name: flags.pop(name) for name in names})
 
-    tuning = taken(tune.TuneConfig, num_samples=count, **goal)
-    running = taken(tune.RunConfig, failure_config=taken(tune.FailureConfig))
-    space = translate(function, params, tuning, running, own | flags)
+    tuning = from_flags(tune.TuneConfig, num_samples=count, **goal)
+    running = from_flags(tune.RunConfig, failure_config=from_flags(tune.FailureConfig))
+    space = translate(function, params, tuning, running, own_sampler | flags)
     if space.pbt or flags.get("schedule") == "pbt":
         raise InputError("PBT is not supported: a trainer's checkpoint holds its rate. Use ASHA.")
     # What no argument has set is as in any search, and not as in Ray.
     space.policy = Policy(
         **space.policy.model_dump(include=_FROM_RAYS_POLICY),
-        repeats_configs=bool(by_backend),
+        repeats_configs=bool(backend_draws),
         gives_up="any" if running.failure_config.fail_fast else "first",
     )
     for name in ("keep", *(() if tuning.scheduler else ["schedule"])):
         del space.flags[name]
-    space.flags |= own
+    space.flags |= own_sampler
     space.observer.writes_logs = False
-    space.warnings += [f"{name}= is not needed: each trial ends by itself." for name in needless]
+    space.warnings += notes
     return space
 
 
@@ -285,8 +302,8 @@ def _fit_to_trainer(space: StoredSpace, trainer: Any, names: set[str], schedule:
     args, warn = trainer.args, space.warnings.append
     space.defaults = {"rank": "best" if args.load_best_model_at_end else "last"}
     # As in transformers, a trial has all the GPUs under Optuna, and one under Ray.
-    several = args.n_gpu if space.trainable.hp_space and args.n_gpu > 1 else None
-    space.flags |= {"gpu": 0 if args.use_cpu else several, "seed": args.seed, "checkpoint_freq": 1}
+    gpus = args.n_gpu if space.trainable.hp_space and args.n_gpu > 1 else None
+    space.flags |= {"gpu": 0 if args.use_cpu else gpus, "seed": args.seed, "checkpoint_freq": 1}
     for one in filter(_is_integration, trainer.callback_handler.callbacks):
         warn(f"Trials do without report_to's {type(one).__name__}. The search logs them itself.")
     if args.push_to_hub:
@@ -300,12 +317,11 @@ def _fit_to_trainer(space: StoredSpace, trainer: Any, names: set[str], schedule:
     steps = args.max_steps if args.max_steps > 0 else per_epoch * args.num_train_epochs
     every = args.eval_steps * (steps if args.eval_steps < 1 else 1) if by_steps else per_epoch
     space.flags |= {"schedule": "asha", "grace_period": max(1, int(steps / every / 5))}
-    shifting = {
-        "eval_strategy",
-        "eval_steps",
-        *(_BATCH if by_steps and args.eval_steps >= 1 else ()),
-    }
-    if not schedule and (args.eval_strategy == "no" or names & shifting):
+    # Searching one of these would put the trials' evaluations at different points of training.
+    uneven = {"eval_strategy", "eval_steps"}
+    if by_steps and args.eval_steps >= 1:
+        uneven |= {"per_device_train_batch_size", "gradient_accumulation_steps"}
+    if not schedule and (args.eval_strategy == "no" or names & uneven):
         space.flags["schedule"] = "random"
         warn(
             "No trial is pruned, since the trials have no evaluations at the same points of their "
@@ -318,13 +334,13 @@ def _is_integration(callback: Any) -> bool:
 
 
 def _digests(trainer: Any) -> dict[str, str]:
-    """Those of the trainer's data and settings."""
+    """A digest of each of the trainer's data sets and settings, for a resume to compare."""
     sets = trainer.eval_dataset
     configs: list[Any] = [
         getattr(trainer.model, name, 0) for name in ("config", "active_peft_config")
     ]
     collating = getattr(trainer.data_collator, "__dict__", {}).items()
-    unused = {*trials.OVERRIDDEN, "output_dir", "run_name", "disable_tqdm"}
+    unused = {*OVERRIDDEN, "output_dir", "run_name", "disable_tqdm"}
     return {
         "train_dataset": _digest(trainer.train_dataset),
         "eval_dataset": str([*map(_digest, sets.values() if isinstance(sets, dict) else [sets])]),
@@ -348,7 +364,7 @@ def _resumed(space: StoredSpace, folder: SearchFolder) -> StoredSpace:
     """The space, with the searcher and the starting weights that the search began with."""
     spec = folder.read_spec()
     stored = read_stored_space(spec, folder) if spec.code.stored else None
-    if stored is None or not isinstance(old := stored.trainable, trials.TrainerFunction):
+    if stored is None or not isinstance(old := stored.trainable, TrainerFunction):
         raise InputError(f"{folder} holds no search that hyperparameter_search began.")
     for name, digest in space.trainable.digests.items():
         if old.digests.get(name, digest) != digest:
@@ -363,7 +379,7 @@ def _resumed(space: StoredSpace, folder: SearchFolder) -> StoredSpace:
 
 
 @contextmanager
-def _portable(trainer: Any) -> Iterator[None]:
+def _picklable(trainer: Any) -> Iterator[None]:
     """Takes from the trainer what cannot be pickled, and its model off the GPU, for a while.
 
     A copy would not do, since callbacks may refer to the trainer itself.
@@ -373,7 +389,7 @@ def _portable(trainer: Any) -> Iterator[None]:
     quiet = (one for one in handler.callbacks if type(one).__name__ not in printers)
     handler.callbacks = [one for one in quiet if not _is_integration(one)]
     trainer.args = copy.copy(trainer.args)
-    vars(trainer.args).update(trials.OVERRIDDEN)
+    vars(trainer.args).update(OVERRIDDEN)
     live = dict.fromkeys(["model", "optimizer", "lr_scheduler"])
     vars(handler).update(live, train_dataloader=None, eval_dataloader=None)
     vars(trainer).update(live, model_wrapped=None, accelerator=None, gather_function=None)

@@ -3,7 +3,6 @@
 Search folders hold these classes as pickles, so they cannot move without a migration.
 """
 
-import copy
 import dataclasses
 import gc
 import os
@@ -39,15 +38,11 @@ OVERRIDDEN = {
     "report_to": "none",
 }
 """The training arguments of every trial. The search saves, keeps and logs in their place."""
-_PASSING = ("_runtime", "_per_second", "_preparation_time", "_num_tokens")
+_UNREPEATABLE = ("_runtime", "_per_second", "_preparation_time", "_num_tokens")
 """The endings of the metrics that differ from run to run. TRL counts tokens anew on a resume."""
 _FROM_TRL = ("eval_entropy", "_mean_token_accuracy")
 _OWN_STATE = "tuneyard.pt"
 _STATE_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "trainer_state.json", _OWN_STATE)
-
-
-def objective_names(count: int) -> list[str]:
-    return ["objective", *(f"objective_{at}" for at in range(2, count + 1))]
 
 
 def adapter_fields(model: Any) -> dict[str, str]:
@@ -63,7 +58,7 @@ def is_untrained_lora(model: Any) -> bool:
     return bool(outputs) and not any(weight.any() for weight in outputs)
 
 
-def typed(args: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+def with_whole_numbers(args: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, with whole numbers for the training arguments that take no others."""
     whole = {one.name for one in dataclasses.fields(args) if one.type in (int, int | None)}
     return {n: int(v) if n in whole and isinstance(v, float) else v for n, v in settings.items()}
@@ -77,13 +72,14 @@ class TrainerFunction:
     model: Any
     """What every trial starts from, if the trainer has no `model_init`."""
     hp_space: Callable[[Any], Any] | None
-    """Optuna's. With Ray's, the config is the settings themselves."""
+    """Optuna's function from a trial to its settings. With Ray's, the config is the settings."""
     compute_objective: Callable[[dict[str, float]], Any] | None
-    directions: int
+    metric: str | list[str]
+    """What the search ranks by. For several directions, a name for each score."""
     folder: Path
     """Where the script's relative paths start."""
     digests: dict[str, str]
-    """Those of the things that must be the same on a resume, by their names."""
+    """A digest of each thing that must be the same on a resume, by its name."""
 
     def __call__(self, config: dict[str, Any]) -> None:
         with suppress(OSError):
@@ -100,13 +96,16 @@ class TrainerFunction:
             trainer.train(resume_from_checkpoint=reporter.restore())
             metrics = reporter.metrics() or trainer.evaluate()
             trainer.save_model(final := f"{scratch}/final")
-            self._report(metrics | {"done": True}, final)
+            self._report(metrics, final, done=True)
 
     def _configure(self, config: dict[str, Any]) -> None:
+        """Makes the trainer what it would be, had the settings been typed into the script."""
         trainer, args = self.trainer, self.trainer.args
         number, _, repeat = str(trial_context().trial).partition("r")
         trial = optuna.trial.FixedTrial(config, int(number)) if self.hp_space else config
-        settings = typed(args, (self.hp_space(trial) or {}) if self.hp_space else config)
+        settings = with_whole_numbers(
+            args, (self.hp_space(trial) or {}) if self.hp_space else config
+        )
         if repeat:  # `confirm` is to tell skill from luck.
             settings["seed"] = trial_context().seed % 2**32
         if self.model is not None:
@@ -147,23 +146,25 @@ class TrainerFunction:
         set_seed(settings.get("seed", args.seed))
         return get_peft_model(base, config)
 
-    def _report(self, metrics: dict[str, Any], saved: str | Path) -> None:
-        done = metrics.pop("done", False)
-        lasting = {name: one for name, one in metrics.items() if not name.endswith(_PASSING)}
+    def _report(self, metrics: dict[str, Any], saved: str | Path, done: bool = False) -> None:
+        repeatable = {
+            name: one for name, one in metrics.items() if not name.endswith(_UNREPEATABLE)
+        }
         if self.compute_objective:
-            score = self.compute_objective(copy.copy(metrics))
+            score = self.compute_objective(dict(metrics))
         elif self.trainer.compute_metrics:
-            own = {name: one for name, one in lasting.items() if not name.endswith(_FROM_TRL)}
+            own = {name: one for name, one in repeatable.items() if not name.endswith(_FROM_TRL)}
             score = default_compute_objective(own)
         elif losses := [one for name, one in metrics.items() if name.endswith("_loss")]:
             score = metrics.get("eval_loss", sum(losses))
         else:
             raise ValueError("The evaluation gave no loss. Give TrainingArguments label_names.")
         scores = score if isinstance(score, list | tuple) else [score]
-        if len(scores) != self.directions:
+        names = self.metric if isinstance(self.metric, list) else ["objective"]
+        if len(scores) != len(names):
             raise ValueError(f"compute_objective gave {score}. Give one score for each direction.")
-        lasting |= dict(zip(objective_names(len(scores)), scores, strict=True))
-        tune.report(lasting | {"done": done}, checkpoint=tune.Checkpoint.from_directory(saved))
+        repeatable |= dict(zip(names, scores, strict=True))
+        tune.report(repeatable | {"done": done}, checkpoint=tune.Checkpoint.from_directory(saved))
 
 
 class _Reporter(TrainerCallback):
@@ -178,11 +179,11 @@ class _Reporter(TrainerCallback):
         self._trainer, self._report, self._saved = trainer, report, scratch / "checkpoint"
         self._evaluations: list[dict[str, Any]] = []
         self._generators: dict[str, Any] = {}
-        """Their states as the epoch began, before the last step loaded its batches, and now."""
+        """Random states: as the epoch began, before the last step loaded its batches, and now."""
         self._restored: dict[str, Any] = {}
 
     def metrics(self) -> dict[str, Any]:
-        """Those of the current weights, from all evaluation sets. Empty if there are none."""
+        """The current weights' metrics on all evaluation sets. Empty before they are scored."""
         return {name: one for found in self._evaluations for name, one in found.items()}
 
     def restore(self) -> str | None:
