@@ -24,13 +24,7 @@ from tuneyard.core.process import command
 from tuneyard.core.usercode import live_config
 from tuneyard.engine.pickling import classes_restored
 from tuneyard.errors import InputError, did_you_mean
-from tuneyard.launch.trainer.trial import (
-    OVERRIDDEN,
-    TrainerFunction,
-    adapter_fields,
-    is_untrained_lora,
-    with_whole_numbers,
-)
+from tuneyard.launch.trainer import trial as trials
 from tuneyard.launch.tuner.searchers import Define
 from tuneyard.launch.tuner.translation import translate
 from tuneyard.spec import hyperparameters
@@ -84,7 +78,7 @@ def hyperparameter_search(
     _check_names(trainer, names)
     define = params if callable(params) else None
     model = None if trainer.model_init else trainer.model
-    function = TrainerFunction(
+    function = trials.TrainerFunction(
         trainer, model, define, compute_objective, goal["metric"], Path.cwd(), _digests(trainer)
     )
     if define:
@@ -110,7 +104,7 @@ def hyperparameter_search(
 
     def best_run(trial: Any) -> hf.BestRun:
         scores = [trial.best_metrics[name] for name in state.spec.objectives]
-        settings = with_whole_numbers(trainer.args, live_config(trial.config, space.objects))
+        settings = trials.with_whole_numbers(trainer.args, live_config(trial.config, space.objects))
         return hf.BestRun(str(trial.number), scores if scores[1:] else scores[0], settings, results)
 
     if state.spec.further_objectives:
@@ -122,9 +116,7 @@ def _check_trainer(trainer: Any) -> None:
     if not isinstance(trainer, Trainer):
         raise InputError(f"Give the Trainer first, and not a {type(trainer).__name__}.")
     if trainer.train_dataset is None or trainer.eval_dataset is None:
-        raise InputError(
-            "Trials need both a train_dataset and an eval_dataset. Give the trainer both."
-        )
+        raise InputError("Give the trainer both a train_dataset and an eval_dataset.")
     if trainer.args.world_size > 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         raise InputError(
             "A trial is one process. Start the script with plain python, without DeepSpeed or "
@@ -149,17 +141,13 @@ def _goal(trainer: Any, direction: Any, objective: Any, flags: dict[str, Any]) -
             raise InputError(f'direction cannot be "{one}". {did_you_mean(str(one), valid)}')
     modes = [one[:3] for one in given]
     if (mode and [mode] != modes) or (objective and metric != "objective"):
-        raise InputError(
-            "metric= and mode= differ from compute_objective and direction. Omit them."
-        )
+        raise InputError("metric= and mode= contradict compute_objective or direction. Omit them.")
     if len(modes) == 1:
         return {"metric": metric, "mode": modes[0]}
     if not objective:
         raise InputError("Several directions need a compute_objective that returns as many scores.")
-    return {
-        "metric": ["objective", *(f"objective_{at + 1}" for at in range(1, len(modes)))],
-        "mode": modes,
-    }
+    further = [f"objective_{at}" for at in range(2, len(modes) + 1)]
+    return {"metric": ["objective", *further], "mode": modes}
 
 
 def _random_trial(seed: int) -> optuna.Trial:
@@ -187,10 +175,10 @@ def _read_space(hp_space: Any, backend: Any) -> tuple[Any, set[str]]:
 def _check_names(trainer: Any, names: set[str]) -> None:
     """Refuses a setting that would reach nothing."""
     args, model_init = trainer.args, trainer.model_init
-    adapter = {} if model_init else adapter_fields(trainer.model)
-    if names & adapter.keys() and not is_untrained_lora(trainer.model):
+    adapter = {} if model_init else trials.adapter_fields(trainer.model)
+    if names & adapter.keys() and not trials.is_untrained_lora(trainer.model):
         raise InputError("Only a LoRA adapter that is untrained can be made anew. Use model_init.")
-    for name in names & {*OVERRIDDEN, "output_dir"}:
+    for name in names & {*trials.OVERRIDDEN, "output_dir"}:
         raise InputError(f"{name} cannot be searched, since the search saves and logs by itself.")
     # A subclass may use its own arguments as it is made. A trial can replace only a float it kept.
     classes = type(trainer).__mro__[: type(trainer).__mro__.index(Trainer)]
@@ -251,7 +239,6 @@ def _translated(
         flags |= {"schedule": "random", "pruner": None}
     for name in filter(lambda name: flags.pop(name, None), _REFUSED):
         raise InputError(f"{name}= is not supported. {_REFUSED[name]}")
-    flags.pop("load_if_exists", None)  # It means nothing without a storage.
     notes = [
         f"{name}= is not used: {reason}"
         for names, reason in _REPLACED.items()
@@ -336,15 +323,13 @@ def _is_integration(callback: Any) -> bool:
 def _digests(trainer: Any) -> dict[str, str]:
     """A digest of each of the trainer's data sets and settings, for a resume to compare."""
     sets = trainer.eval_dataset
-    configs: list[Any] = [
-        getattr(trainer.model, name, 0) for name in ("config", "active_peft_config")
-    ]
+    configs = [getattr(trainer.model, name, None) for name in ("config", "active_peft_config")]
     collating = getattr(trainer.data_collator, "__dict__", {}).items()
-    unused = {*OVERRIDDEN, "output_dir", "run_name", "disable_tqdm"}
+    unused = {*trials.OVERRIDDEN, "output_dir", "run_name", "disable_tqdm"}
     return {
         "train_dataset": _digest(trainer.train_dataset),
         "eval_dataset": str([*map(_digest, sets.values() if isinstance(sets, dict) else [sets])]),
-        "model": _digest([one.to_dict() for one in configs if hasattr(one, "to_dict")]),
+        "model": _digest([one.to_dict() for one in configs if one and hasattr(one, "to_dict")]),
         "data_collator": str([pair for pair in collating if isinstance(pair[1], int | float)]),
     } | {name: repr(one) for name, one in trainer.args.to_dict().items() if name not in unused}
 
@@ -364,7 +349,7 @@ def _resumed(space: StoredSpace, folder: SearchFolder) -> StoredSpace:
     """The space, with the searcher and the starting weights that the search began with."""
     spec = folder.read_spec()
     stored = read_stored_space(spec, folder) if spec.code.stored else None
-    if stored is None or not isinstance(old := stored.trainable, TrainerFunction):
+    if stored is None or not isinstance(old := stored.trainable, trials.TrainerFunction):
         raise InputError(f"{folder} holds no search that hyperparameter_search began.")
     for name, digest in space.trainable.digests.items():
         if old.digests.get(name, digest) != digest:
@@ -389,7 +374,7 @@ def _picklable(trainer: Any) -> Iterator[None]:
     quiet = (one for one in handler.callbacks if type(one).__name__ not in printers)
     handler.callbacks = [one for one in quiet if not _is_integration(one)]
     trainer.args = copy.copy(trainer.args)
-    vars(trainer.args).update(OVERRIDDEN)
+    vars(trainer.args).update(trials.OVERRIDDEN)
     live = dict.fromkeys(["model", "optimizer", "lr_scheduler"])
     vars(handler).update(live, train_dataloader=None, eval_dataloader=None)
     vars(trainer).update(live, model_wrapped=None, accelerator=None, gather_function=None)
