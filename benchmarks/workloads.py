@@ -32,7 +32,7 @@ def write_text(folder):
         rows[rows["category"].isin(classes)].to_csv(folder / f"{name}.csv", index=False)
 
 
-def write_responses(folder, train_rows=1024):
+def write_responses(folder, train_rows=768):
     """Rows of E2E. An eighth as many validate, and are from its test file."""
     sizes = {"train": ("devset", train_rows), "val": ("testset_w_refs", train_rows // 8)}
     for name, (source, size) in sizes.items():

@@ -72,6 +72,7 @@ class Worker:
         task, stretch = self._task, Committed(trial=self._task.trial.number, rows=[])
         try:
             if task.task == "export":
+                self._beat(Heartbeat(started_at=time.time()))  # Or it would seem to be waiting.
                 return TaskResult(exported=export(self._workspace))
             self._training = self._training or Training(self._workspace, self._watching)
             self._training.advance(stretch)
