@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections import Counter
 
+import pandas as pd
 import psutil
 import pytest
 from support.cluster import KEYS
@@ -79,3 +80,17 @@ def test_search_is_restored_from_s3_into_s3_and_synced(two_nodes, bucket, tmp_pa
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     assert run(["sync", f"{bucket}/b", "--mlflow", uri]) == 0
     assert_mirrored(uri, f"{bucket}/b")
+
+
+def test_a_model_that_writes_is_searched_on_s3_and_predicts_from_it(
+    bucket, tiny_writers, chats_jsonl
+):
+    flags = {"data": chats_jsonl, "model_name_or_path": tiny_writers["chat"], "mlflow": "off"}
+    flags |= {"trials": 2, "stop": 1, "concurrency": 1}
+    tuneyard.search("generate", **flags, output=f"{bucket}/writer")
+    tuneyard.search("generate", **flags, output="local", debug=True)
+    assert numbers(f"{bucket}/writer") == numbers("local")
+    rows = pd.DataFrame({"messages": ["so anna"]})
+    assert (
+        tuneyard.load(f"{bucket}/writer").predict(rows).equals(tuneyard.load("local").predict(rows))
+    )

@@ -64,3 +64,14 @@ def test_two_gpus_are_two_ranks_and_an_error_in_one_fails_only_its_trial(search,
     assert {rank: sorted(sizes[-6:]) for rank, sizes in rows.items()} == SHARES
     assert nodes[0][-1] == nodes[1][-1]
     assert sorted(gpus[0][-1].split(",")) == ["0", "1"] and gpus[1][-1] == gpus[0][-1]
+
+
+def test_a_model_that_writes_spans_two_nodes(two_nodes, tiny_writers, chats_jsonl):
+    flags = {"data": chats_jsonl, "model_name_or_path": tiny_writers["chat"], "trials": 1}
+    start = ["generate", *as_flags(flags | {"stop": 1, "precision": "fp32", "mlflow": "off"})]
+    spread = ["--address", two_nodes.address, "--distributed", "--num_nodes=2", "--gpu=0"]
+    tuneyard_run(*start, *spread, "--output", Path("two").resolve(), env=two_nodes.env)
+    tuneyard_run(*start, "--debug", "--output", "one")
+    two, one = (status(name) for name in ("two", "one"))
+    assert_scores_agree(two["trials"][0]["history"], one["trials"][0]["history"], rel=1e-4)
+    assert two["best"]["test"]["loss"] == pytest.approx(one["best"]["test"]["loss"], rel=1e-4)

@@ -39,8 +39,8 @@ class WritingTrainer(TransformerTrainer):
 
     def _use(self, folder: Path) -> None:
         super()._use(folder)
-        self._frozen: nn.Module | None = None
-        """The last trial's model, if it had adapters."""
+        self._adapted: nn.Module | None = None
+        """The latest trial's model, if it has adapters. The next trial takes its frozen body."""
 
     def _usual_rate(self, config: Config) -> float:
         has_adapters = config.get("lora", not self.worker.model)  # A user's model has none unasked.
@@ -48,15 +48,15 @@ class WritingTrainer(TransformerTrainer):
 
     def _build(self) -> nn.Module:
         if self.worker.model or not self._config["lora"]:
-            self._frozen = None
+            self._adapted = None
             return self._for_speed(self._load(self.worker.model, torch.float32))
-        if self._frozen is None:
+        if self._adapted is None:
             body = self._for_speed(self._load(None, self._best_dtype))
         else:
-            body, self._frozen = self._frozen.unload(), None
+            body, self._adapted = self._adapted.unload(), None
         self._seed_torch(0)  # Loading may have drawn.
-        self._frozen = lora.adapt(body, self._config["lora"], self._config["lora_alpha"])
-        return self._frozen
+        self._adapted = lora.adapt(body, self._config["lora"], self._config["lora_alpha"])
+        return self._adapted
 
     def _load(self, model: type | None, dtype: torch.dtype) -> nn.Module:
         folder = self._folder / PRETRAINED_FOLDER
@@ -81,7 +81,7 @@ class WritingTrainer(TransformerTrainer):
         """Adapters are merged into the pretrained weights as they came, before any rounding."""
         dtype = torch.float32 if self._size() <= MOST_FP32_WEIGHTS else self._dtype
         fresh = self._load(self.worker.model, dtype)
-        if self._frozen:
+        if self._adapted:
             fresh = lora.adapt(fresh, self._config["lora"], self._config["lora_alpha"])
         fresh.load_state_dict(Weights.of(self.network, {}, copied=False).tensors, strict=False)
         with warnings.catch_warnings(action="ignore"):  # That Flan-T5's head is not tied.
@@ -105,33 +105,20 @@ class WritingTrainer(TransformerTrainer):
     def finish(
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
     ) -> Evaluation:
-        data, task, refits_on = self._data, self._task, self._training.refits_on
+        data, refits_on = self._data, self._training.refits_on
         is_late = deadline and time.time() > deadline
         most = judging.HURRIED_PROMPTS if is_late else judging.MOST_PROMPTS
-        shown, _ = judging.sample_prompts(data)
-
-        def exported(trainer: Any) -> tuple[Outputs, list[str]]:
-            """The texts are those of the export itself, as `predict` would write them."""
-            losses = trainer._val_logits(), trainer._test_logits()
-            trainer._export_checked(folder, task)
-            trainer._release()
-            trainer._frozen = None
-            model = WritingPredictor(folder, self.worker.model, self._device.type)
-            outputs = judging.written_outputs(
-                data, losses, lambda asked: model.write(asked).texts, most
-            )
-            return outputs, model.write(shown).texts
-
         self.load_weights(trials[0].weights)
         with hardware.more_threads():
-            (val, test), after = exported(self)
-            if again := refits_on and self._refit(trials[0]):
-                (_, later), _ = exported(again)
+            (val, test), after = self._exported(folder, most)
+            again = self._refit(trials[0]) if refits_on else None
+            if isinstance(again, WritingTrainer):
+                (_, later), _ = again._exported(folder, most)
                 test = test if "test" in refits_on else later
             nearest = judging.written_outputs(data, None, judging.nearest_prompt(data), most)
-            baselines, before = {"nearest prompt": nearest}, [""] * len(shown)
+            baselines, before = {"nearest prompt": nearest}, [""] * len(after)
             try:
-                untuned, before = self._untuned(shown, most)
+                untuned, before = self._untuned(most)
                 baselines = {"untuned model": untuned} | baselines
             except Exception as error:  # No comparison is worth losing the export for.
                 logging.getLogger(__name__).warning(f"No untuned baseline: {first_line(error)}.")
@@ -141,16 +128,27 @@ class WritingTrainer(TransformerTrainer):
         found.refitted = [trials[0].number] if again else []
         return found
 
-    def _untuned(self, shown: list[str], most: int) -> tuple[Outputs, list[str]]:
-        """The pretrained model's outputs, and its answers to the prompts that are shown."""
+    def _exported(self, folder: Path, most: int) -> tuple[Outputs, list[str]]:
+        """Exports the model and frees it. Its texts are then scored as `predict` writes them."""
+        losses = self._val_logits(), self._test_logits()
+        self._export_checked(folder, self._task)
+        self._adapted = None
+        self._release()
+        model = WritingPredictor(folder, self.worker.model, self._device.type)
+        return self._judged(losses, lambda prompts: model.write(prompts).texts, most)
+
+    def _untuned(self, most: int) -> tuple[Outputs, list[str]]:
         files, task = self._folder / TOKENIZER_FOLDER, self._task
         tokenizer = load_tokenizer(files, "", False, task.trust_remote_code)
-        self.network = self._for_speed(self._load(None, self._dtype)).to(self._device)
-
-        def answer(prompts: list[str]) -> list[str]:
-            return write(self.network, tokenizer, task, prompts).texts
-
+        self.network = model = self._for_speed(self._load(None, self._dtype)).to(self._device)
         losses = self._val_logits(), self._test_logits()
+        return self._judged(losses, lambda asked: write(model, tokenizer, task, asked).texts, most)
+
+    def _judged(
+        self, losses: Outputs, answer: judging.Write, most: int
+    ) -> tuple[Outputs, list[str]]:
+        """A model's outputs with `most` prompts answered, and its answers to the report's."""
+        shown, _ = judging.sample_prompts(self._data)
         return judging.written_outputs(self._data, losses, answer, most), answer(shown)
 
 

@@ -226,6 +226,28 @@ def test_text_scores_are_sacrebleus_on_what_predict_writes(tiny_writers, answers
     assert untuned[f"{prefix}chrf"] < nearest[f"{prefix}chrf"]
 
 
+def test_after_a_split_by_time_the_export_knows_the_latest_responses(tiny_writers, tmp_path):
+    from tuneyard.core.family import SavedTrial
+    from tuneyard.models.transformer.writing.predictor import WritingPredictor
+    from tuneyard.models.transformer.writing.trainer import WritingTrainer
+
+    asked = [f"{day} " + ("wei" if day >= 160 else "anna") for day in range(200)]
+    rows = pd.DataFrame({"prompt": asked, "response": ["paris"] * 160 + ["oslo"] * 40})
+    rows.assign(day=pd.date_range("2024", periods=200)).to_csv("rows.csv", index=False)
+    given = {"data": "rows.csv", "found_split": {"rule": "time:day"}, "precision": "fp32"}
+    (folder := tmp_path / "prepared").mkdir()
+    prepare_text(GenerateFlags(model_name_or_path=str(tiny_writers["chat"]), **given), 0, folder)
+    trainer, config = WritingTrainer(WorkerContext(folder)), {"lr": 0.01, "lora": 0}
+    trainer.start(config, 0, 3)
+    for epoch in (1, 2, 3):
+        trainer.train_epoch(epoch)
+    trainer.save(tmp_path / "saved")
+
+    found = trainer.finish([SavedTrial(0, config, 0, 3, tmp_path / "saved")], Path("best"), None)
+    assert found.test["exact_match"] == 0 and found.refitted == [0]
+    assert WritingPredictor(Path("best")).predict(rows)["prediction"].equals(rows["response"])
+
+
 def test_a_search_starts_from_an_earlier_ones_weights(tiny_writers, answers_jsonl):
     flags = {"data": answers_jsonl, "eval_every": 0, "stop": 1} | SEARCH
     first = tuneyard.search("generate", model_name_or_path=tiny_writers["chat"], lr=0.01, **flags)
