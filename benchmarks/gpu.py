@@ -4,7 +4,7 @@ Then it times `generate` on E2E beside SFTTrainer.
 
 python benchmarks/gpu.py [--gpus 1 0.5 0.25] [--no-peer] [--trials 8] [--epochs 4] [--limit 1200]
 
-Without a card, `--gpus 0 --rows 200 --trials 2 --epochs 1` rehearses it.
+Without a card, `--gpus 0 --rows 16 --trials 2 --epochs 1` rehearses it.
 """
 
 import argparse

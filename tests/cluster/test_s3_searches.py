@@ -89,7 +89,8 @@ def test_a_model_that_writes_is_searched_on_s3_and_predicts_from_it(
     flags |= {"trials": 2, "stop": 1, "concurrency": 1}
     tuneyard.search("generate", **flags, output=f"{bucket}/writer")
     tuneyard.search("generate", **flags, output="local", debug=True)
-    assert numbers(f"{bucket}/writer") == numbers("local")
+    there, here = (status(folder)["trials"] for folder in (f"{bucket}/writer", "local"))
+    assert [trial["history"] for trial in there] == [trial["history"] for trial in here]
     rows = pd.DataFrame({"messages": ["so anna"]})
     assert (
         tuneyard.load(f"{bucket}/writer").predict(rows).equals(tuneyard.load("local").predict(rows))

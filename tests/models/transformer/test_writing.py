@@ -231,8 +231,9 @@ def test_after_a_split_by_time_the_export_knows_the_latest_responses(tiny_writer
     from tuneyard.models.transformer.writing.predictor import WritingPredictor
     from tuneyard.models.transformer.writing.trainer import WritingTrainer
 
-    asked = [f"{day} " + ("wei" if day >= 160 else "anna") for day in range(200)]
-    rows = pd.DataFrame({"prompt": asked, "response": ["paris"] * 160 + ["oslo"] * 40})
+    people, places = ["anna", "omar"] * 80 + ["wei"] * 40, ["paris", "lima"] * 80 + ["oslo"] * 40
+    asked = [f"{day} {person}" for day, person in enumerate(people)]
+    rows = pd.DataFrame({"prompt": asked, "response": places})
     rows.assign(day=pd.date_range("2024", periods=200)).to_csv("rows.csv", index=False)
     given = {"data": "rows.csv", "found_split": {"rule": "time:day"}, "precision": "fp32"}
     (folder := tmp_path / "prepared").mkdir()
