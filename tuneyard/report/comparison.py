@@ -14,7 +14,7 @@ from tuneyard.report.scales import score_axis, score_limit
 from tuneyard.report.tables import Cell, Row, Table
 from tuneyard.report.terminal import duration, number
 from tuneyard.report.verdict import exported_score, winning_settings
-from tuneyard.report.written import text_scores
+from tuneyard.report.written import named_text_scores, text_scores
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.results import best
 
@@ -150,10 +150,7 @@ def _results(review: Review) -> dict[str, str]:
         found |= {name: number(winner.best_metrics.get(name)) for name in state.objective.metrics}
     names = {"val": spec.metric, "test": f"test {spec.metric.removeprefix('val_')}"}
     scores = {name: on_ranked_metric(state, split) for split, name in names.items()}
-    for metric in ("chrf", "exact_match"):
-        if texts := text_scores(state, metric):
-            scores[f"test {metric}" if texts[0] == "test" else f"val_{metric}"] = texts[1:]
-    for name, scored in scores.items():
+    for name, scored in (scores | named_text_scores(state)).items():
         if scored:
             found[name] = number(scored[0])
             found |= {f"{name}, {one} baseline": number(x) for one, x in scored[1].items()}

@@ -110,10 +110,9 @@ def baseline_standing(state: SearchState) -> list[str]:
         return []
     (split, rows), metric, said = _deciding_rows(state), _judged_metric(state), []
     kind = f"{LEVEL:.0%} interval" if split == "test" else "as these rows chose it, a wide interval"
-    for name in list(baselines)[:1]:
-        if lead := _lead(state, name, split, metric):
-            detail = f"lead in {metric}: {kind} {span(lead)}"
-            said.append(f"On the {rows}, it is {_how(lead)} the {name} baseline ({detail}).")
+    if (name := next(iter(baselines), "")) and (lead := _lead(state, name, split, metric)):
+        detail = f"lead in {metric}: {kind} {span(lead)}"
+        said.append(f"On the {rows}, it is {_how(lead)} the {name} baseline ({detail}).")
     _, ours, baselines = text_scores(state, "chrf") or ("", 0, {})
     if (theirs := baselines.get(name := "nearest prompt")) is not None and state.export:
         lead = state.export.leads.get(name, {}).get(split, {}).get("chrf")

@@ -215,12 +215,9 @@ def facts(review: Review) -> list[Fact]:
         metric, score, interval = tested
         detail = f"{LEVEL:.0%}: {evidence.span(interval)}, on {rows}" if interval else rows
         found.append(Fact(f"test {metric}", number(score), detail))
-    for metric in ("chrf", "exact_match"):
-        if scored := written.text_scores(state, metric):
-            split, score, theirs = scored
-            beside = next((f"{name} {number(one)}" for name, one in theirs.items()), "")
-            name = f"test {metric}" if split == "test" else f"val_{metric}"
-            found.append(Fact(name, number(score), beside))
+    for name, (ours, theirs) in written.named_text_scores(state).items():
+        beside = next((f"{baseline} {number(one)}" for baseline, one in theirs.items()), "")
+        found.append(Fact(name, number(ours), beside))
     trials = state.trials.values()
     found.append(Fact("trials", f"{len(trials):,}", trial_counts(state, review.running)))
     ran, saved = evaluations_run(state), evaluations_saved(state)

@@ -28,12 +28,23 @@ def text_scores(state: SearchState, metric: str) -> tuple[str, float, dict[str, 
     return split, ours, dict(sorted(scores.items(), key=lambda named: -named[1]))
 
 
+def named_text_scores(state: SearchState) -> dict[str, tuple[float, dict[str, float]]]:
+    """The export's and the baselines' scores, under names such as "test chrf" or "val_chrf"."""
+    found = {}
+    for metric in ("chrf", "exact_match"):
+        if scored := text_scores(state, metric):
+            found[f"test {metric}" if scored[0] == "test" else f"val_{metric}"] = scored[1:]
+    return found
+
+
+def shown(text: str) -> str:
+    """A text without empty lines around it. Its first line keeps any indent."""
+    return text.strip("\n").rstrip() or "(blank)"
+
+
 def samples(state: SearchState) -> list[dict[str, str]]:
     """Each sample's texts, by their headings."""
     if not ((export := state.export) and export.fit and export.fit.get("kind") == "samples"):
         return []
     keys = [key for key in _HEADINGS if key != "before" or "untuned model" in export.baselines]
-    return [
-        {_HEADINGS[key]: row[key].strip("\n").rstrip() or "(blank)" for key in keys}
-        for row in export.fit["rows"]
-    ]
+    return [{_HEADINGS[key]: shown(row[key]) for key in keys} for row in export.fit["rows"]]

@@ -18,6 +18,7 @@ from tuneyard.core.flags import ReadFlags
 from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.data.text.columns import lists_of
 from tuneyard.errors import TuneyardError
+from tuneyard.report import written
 from tuneyard.report.review import Review
 from tuneyard.report.terminal import counted, number
 
@@ -111,7 +112,7 @@ def _answered(answer: Answer | str | None) -> Answer | None:
 def _show_typed(family: ModelFamily, row: dict[str, str], answer: Answer) -> None:
     predicted = answer.frame.astype(object).iloc[0].to_dict()
     if family.writes:
-        say(predicted["prediction"].strip("\n").rstrip() or "(blank)", "ty-prediction")
+        say(written.shown(predicted["prediction"]), "ty-prediction")
         return
     if family.takes_words:
         words, tags = lists_of(pd.Series(list(row.values())))[0], predicted["prediction"]
