@@ -27,12 +27,24 @@ class Split:
     test: np.ndarray
     description: str
 
-    def without_strays(self, groups: np.ndarray, keys: np.ndarray) -> "Split":
-        """Leaves out the rows that were split by `keys` into another part than their group's."""
-        parts = self.train, self.val, self.test
-        train, val, test = (rows[np.isin(groups[rows], keys[rows])] for rows in parts)
-        lost = sum(map(len, parts)) - len(train) - len(val) - len(test)
-        said = f"; {lost:,} that this parts from their group are left out" * bool(lost)
+    def without_strays(self, own: "Rule", keys: np.ndarray) -> "Split":
+        """Leaves out the rows that `keys` have put into another part than their `own` rule would.
+
+        By time, those are the rows from a later part's period.
+        """
+        parts, kept = [self.train, self.val, self.test], []
+        for at, rows in enumerate(parts):
+            if own.kind == "time":
+                end = min(
+                    (keys[later].min() for later in parts[at + 1 :] if len(later)), default=np.inf
+                )
+                kept.append(rows[own.keys[rows] < end])
+            else:
+                kept.append(rows[np.isin(own.keys[rows], keys[rows])])
+        lost = sum(map(len, parts)) - sum(map(len, kept))
+        place = "period" if own.kind == "time" else "group"
+        said = f"; {lost:,} that this parts from their {place} are left out" * bool(lost)
+        train, val, test = kept
         return Split(train, val, test, self.description + said)
 
 

@@ -189,15 +189,15 @@ class Examples:
         found, rule = None, Rule.given(train.table, flags)
         if flags.split == "auto" and not sources.val:
             found, rule = choose_split(self._labelled(), seed, flags.found_split)
-        own_keys = rule.keys
+        own = rule
         if self.target.writes:  # A prompt's other responses would give the answer away.
             prompts = [" ".join(one.casefold().split()) for one in joined_prompts(train.inputs())]
             rule = rule.together(pd.factorize(np.array(prompts, object))[0])
         # A data set's own splits count as --val and --test.
         given = {"val": dict.fromkeys(sources.val, "") or None, "test": sources.test and "given"}
         split = split_table(train.table, flags.model_copy(update=given), rule, seed, classes)
-        if self.target.writes and rule.kind == "group":
-            split = split.without_strays(own_keys, rule.keys)
+        if self.target.writes and rule.column:
+            split = split.without_strays(own, rule.keys)
         train = replace(train, units=rule.keys)
         val = sources.val or {"val": train.take(split.val)}
         test = sources.test or (train.take(split.test) if len(split.test) else None)

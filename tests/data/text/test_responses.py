@@ -59,6 +59,19 @@ def test_a_prompt_that_groups_share_puts_no_group_on_two_sides():
     assert f"; {200 - sum(map(len, frames))} that this parts from" in examples.description
 
 
+def test_a_repeated_prompt_brings_no_later_row_into_training():
+    rows = PAIRS.assign(ask=PAIRS["ask"].where(PAIRS.index % 10 > 0, "Asked all along"))
+    flags = GenerateFlags(data=saved(rows), prompt="ask", response="say", split="time:day")
+    examples = read_examples(flags, False).split(flags, 0)
+    train, val, test = (
+        part.table.frame["day"].astype(int) for part in examples.sources.stems().values()
+    )
+    assert train.max() < val.min() and val.max() < test.min()
+    assert sorted(train) == [*range(val.min())]
+    lost = 200 - len(train) - len(val) - len(test)
+    assert lost and f"; {lost} that this parts from their period" in examples.description
+
+
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
 def test_a_chat_reads_alike_in_any_format(name):
     rows = train_rows({"id": [1, 2, 3], "messages": [HI, TWICE, TWICE[:3]]}, name)
