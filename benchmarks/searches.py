@@ -29,7 +29,7 @@ class Run(NamedTuple):
     """Of the search that the command left in its folder's `results/`."""
 
 
-def timed(*command, rows=None, limit=float("inf"), watch=None):
+def timed(*command, rows=None, limit=float("inf"), watch=None, python=sys.executable):
     """Runs `python *command` in an empty folder, with empty caches but for downloaded models.
 
     `rows(folder)` writes its data first. `watch(pid)` is called ten times a second while it runs.
@@ -44,7 +44,7 @@ def timed(*command, rows=None, limit=float("inf"), watch=None):
             "XDG_CACHE_HOME": str(folder / "cache"),
         }
         variables |= _for_peer(folder) if Path(command[0]).parent == PEERS else {}
-        program, log = [sys.executable, *map(str, command)], folder / "output"
+        program, log = [python, *map(str, command)], folder / "output"
         began = time.monotonic()
         with log.open("w") as said:
             process = subprocess.Popen(program, cwd=folder, env=variables, stdout=said, stderr=said)
