@@ -5,7 +5,7 @@ import sys
 import pandas as pd
 from autogluon.tabular import TabularPredictor
 
-target, metric, seconds = sys.argv[1:4]
+target, metric, seconds = sys.argv[1:]
 train, test = pd.read_csv("train.csv"), pd.read_csv("test.csv")
 task, told = {
     "auc": ("binary", "roc_auc"),
@@ -17,7 +17,8 @@ model = TabularPredictor(target, problem_type=task, eval_metric=told).fit(
     presets="best_quality_v150",
     time_limit=int(seconds),
     num_bag_folds=5,
-    ag_args_ensemble={"fold_fitting_strategy": (sys.argv[4:] or ["sequential_local"])[0]},
+    # On two cores, this fits more models than the default, a Ray task for each fold.
+    ag_args_ensemble={"fold_fitting_strategy": "sequential_local"},
 )
 score = model.evaluate(test, auxiliary_metrics=False)[told]
 print("error", 1 - score if metric == "auc" else -score)
