@@ -22,6 +22,7 @@ def run_auto(name, budget):
     """The test error, the whole command's seconds, and the number of trials."""
     table = TABLES[name]
     flags = ["--data", "train.csv", "--test", "test.csv", "--target", table.target]
+    flags += ["--split", "random"]  # As the test rows and AutoGluon's folds are.
     flags += ["--task", "regression" if table.metric == "rmse" else "classification"]
     done = timed(TUNE_MAIN, "auto", *flags, "--time_budget", budget, rows=partial(write, name))
     score = (done.state.export.ensemble or done.state.export).test[table.metric]

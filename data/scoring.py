@@ -66,6 +66,11 @@ class Scorer(Generic[AnyTarget]):
             return self.tuned(outputs).loss(self.truth, outputs, self._weights(self._val))
         return self.val_scores(outputs)[metric]
 
+    def val_weights(self) -> np.ndarray:
+        """Those of the validation rows, with a mean of 1."""
+        weights = self._weights(self._val)
+        return np.ones(len(self.truth)) if weights is None else weights / weights.mean()
+
     def test_scores(self, outputs: np.ndarray | None, val_outputs: np.ndarray) -> Scores | None:
         if outputs is None or self._test is None:
             return None

@@ -1,5 +1,6 @@
 """The family behind `auto`: its hyperparameter `family` names the learner of each trial."""
 
+import math
 from collections.abc import Collection, Container, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ class AutoFamily(KerasFamily):
     trainable = "tuneyard.trainables.auto:AutoTrainable"
     trainer = "tuneyard.models.table.trainer:TableTrainer"
     mutable = ()
+    restores = False
     model_base = None
     self_test = None
 
@@ -37,6 +39,20 @@ class AutoFamily(KerasFamily):
         if restore:
             raise InputError("auto trains every model afresh. Leave out --restore.")
         return prepare_table(flags, seed, folder, auto=True)
+
+    def ordered(self, portfolio: list[Config], data: Path, budget: float | None) -> list[Config]:
+        """Those that would take over a sixth of the budget come last, the quickest first."""
+        from tuneyard.data.table.rows import TableData
+
+        table, kinds = TableData.read(data), learner_kinds()
+        encoder, rows = table.encoder, len(table.train) * table.about["folds"]
+        outputs = encoder.n_outputs if encoder.n_outputs > 2 else 1
+
+        def seconds(point: Config) -> float:
+            kind = kinds[point.get("family", DEFAULT_LEARNER)]
+            return max(kind.seconds(rows, len(encoder.inputs), outputs), (budget or math.inf) / 6)
+
+        return sorted(portfolio, key=seconds)
 
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         of_learners = [name for kind in learner_kinds().values() for name in kind.libraries]

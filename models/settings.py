@@ -21,8 +21,11 @@ class Settings:
         self.defaults: Config = {name: default for name, (default, _) in settings.items()}
 
     def __or__(self, other: "Settings") -> "Settings":
-        """Those of both. A name that is in both raises `TypeError`."""
-        return Settings(**self._declared, **other._declared)
+        """Those of both. A name that each declares in its own way raises `TypeError`."""
+        new = {
+            name: one for name, one in other._declared.items() if one != self._declared.get(name)
+        }
+        return Settings(**self._declared, **new)
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         changed = {name: (default, self._declared[name][1]) for name, default in defaults.items()}

@@ -1,4 +1,4 @@
-"""The best model for any table: trees and networks compete, and the best are blended."""
+"""The best model for any table: trees, linear models and networks compete, and are blended."""
 
 from ray import tune
 
@@ -14,7 +14,8 @@ RANKED_POINTS = []
 for family, learner in LEARNERS.items():
     PARAMS |= learner.ranges
     for name in learner.ranges:
-        ONLY_IF[name] = {"family": family, **learner.only_if.get(name, {})}
+        families = [other for other in LEARNERS if name in LEARNERS[other].ranges]
+        ONLY_IF[name] = {"family": families, **learner.only_if.get(name, {})}
     for rank, point in learner.portfolio.items():
         RANKED_POINTS.append((rank, {"family": family, **point}))
 RANKED_POINTS.sort(key=lambda ranked: ranked[0])
@@ -31,7 +32,7 @@ SPACE = SearchSpace(
     stop=150,
     grace_period=5,
     patience=6,
-    ensemble=5,
+    ensemble=8,
     gpu=0,
     sample={
         "data": "sample:weather",

@@ -1,5 +1,6 @@
 """A search from its first step to its last."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -47,7 +48,7 @@ def search(space: SpaceRef | None = None, **flags: Any) -> Results:
 def carry_out(planner: Callable[[Path], Plan]) -> Results:
     """Plans a search in a scratch folder, runs it and writes its report."""
     check_no_library_is_hidden()
-    terminal = Terminal()
+    terminal, began = Terminal(), time.time()
     with (
         catching_signals() as signals,
         scratch_folder() as scratch,
@@ -74,7 +75,7 @@ def carry_out(planner: Callable[[Path], Plan]) -> Results:
             progress = Progress(terminal, executor.resources.concurrency, live=not given.debug)
             with _held(plan, terminal) as mirror, ExitStack() as before_unlocking, progress:
                 before_unlocking.callback(executor.close)  # No worker may outlive the lock.
-                state = run_search(plan, executor, job, progress)
+                state = run_search(plan, executor, job, progress, began)
                 if mirror:
                     mirror.hurry()
                 _write_report(folder, terminal)

@@ -1,33 +1,22 @@
 """What a model has to beat: a constant guess, and untuned gradient boosting."""
 
-import importlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from tuneyard.data.scoring import Outputs
 from tuneyard.data.table.folds import Folds, Model
+from tuneyard.data.table.regression import as_logits
 from tuneyard.data.table.rows import Rows, TableData
 
-_MOST_CODES = 254
-"""scikit-learn's limit. Codes go by frequency, so it is the rarest levels that share one."""
-_NEVER = 1e-12
+_ROUNDS, _FEWEST_ROUNDS, _MOST_TREES = 100, 10, 500
+"""A round grows a tree for each class. Many classes get fewer rounds, with longer steps."""
 
 
 def start_baselines(folds: Folds) -> Future[dict[str, Outputs]]:
     """In a thread, since the other workers are idle while the winner is exported."""
-    _thread_pools()
     return ThreadPoolExecutor(1).submit(baselines, folds)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    """Listing them can deadlock with an import in another thread, so it is done once, before."""
-    importlib.import_module("sklearn.ensemble")
-    return ThreadpoolController()
 
 
 def baselines(folds: Folds) -> dict[str, Outputs]:
@@ -49,37 +38,33 @@ def trivial(data: TableData) -> Model:
 
 
 def _boosting(data: TableData) -> Model:
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-    from sklearn.multioutput import MultiOutputRegressor
+    """LightGBM with its defaults."""
+    import lightgbm
 
-    encoder, targets, weights = data.encoder, data.train.targets, data.weights()
-    is_code = [False] * encoder.n_numbers + [True] * len(encoder.cardinalities)
-    settings = {"random_state": 0, "categorical_features": is_code}
+    encoder, targets = data.encoder, data.train.targets
+    classes = encoder.n_outputs if encoder.task == "classification" else 0
+    rounds = int(np.clip(_MOST_TREES // max(classes, 1), _FEWEST_ROUNDS, _ROUNDS))
     # On a small table, threads that wait for a busy core cost far more than they save.
-    threads = 1 if len(targets) < 200_000 else None
+    threads = 1 if len(targets) < 200_000 else 0
+    params = {"objective": "binary" if classes else "regression", "num_threads": threads}
+    params |= {"eta": min(0.1 * _ROUNDS / rounds, 0.3), "deterministic": True}
+    params |= {"force_col_wise": True, "verbosity": -1}
+    if classes > 2:  # Without a penalty, the leaves of a rare class take huge values.
+        params |= {"objective": "multiclass", "num_class": classes, "lambda_l2": 1}
 
     def inputs(rows: Rows) -> np.ndarray:
-        codes = np.minimum(rows.categories, _MOST_CODES)
-        return np.hstack([rows.numbers("standard"), codes], dtype=np.float32, casting="unsafe")
+        return np.hstack(
+            [rows.categories, rows.numbers("standard")], dtype=np.float32, casting="unsafe"
+        )
 
-    if encoder.task == "regression":
-        model = MultiOutputRegressor(HistGradientBoostingRegressor(**settings))
-    else:
-        counts = np.bincount(targets)
-        if np.count_nonzero(counts) < 2:
-            return trivial(data)
-        # Its early stopping needs a stratified split, which a class of one row breaks.
-        can_stop = 1 not in counts and np.count_nonzero(counts) < len(targets) / 10
-        model = HistGradientBoostingClassifier(**settings, early_stopping=can_stop and "auto")
-    with _thread_pools().limit(limits=threads, user_api="openmp"):
-        model.fit(inputs(data.train), targets, weights)
+    given = {"weight": data.weights(), "categorical_feature": [*range(len(encoder.cardinalities))]}
+    boosters = [
+        lightgbm.train(params, lightgbm.Dataset(inputs(data.train), one.copy(), **given), rounds)
+        for one in targets.reshape(len(targets), -1).T
+    ]
 
     def predict(rows: Rows) -> np.ndarray:
-        with _thread_pools().limit(limits=threads, user_api="openmp"):
-            if encoder.task == "regression":
-                return np.ascontiguousarray(model.predict(inputs(rows)))
-            probabilities = np.zeros((len(rows), encoder.n_outputs))
-            probabilities[:, model.classes_] = model.predict_proba(inputs(rows))
-            return np.log(probabilities.clip(_NEVER))
+        raw = [one.predict(inputs(rows), raw_score=True, num_threads=threads) for one in boosters]
+        return as_logits(np.column_stack(raw)) if classes else np.column_stack(raw)
 
     return predict

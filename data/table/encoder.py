@@ -17,7 +17,7 @@ from tuneyard.core.s3 import Place
 from tuneyard.data.cells import Spelling, spread
 from tuneyard.data.names import distinct_names, find_column, is_filled, listed
 from tuneyard.data.numbers import common_decimal, shown_decimal
-from tuneyard.data.table.features import NATIVE, Array, Category, Date, Feature, Number
+from tuneyard.data.table.features import NATIVE, Array, Category, Date, Feature, Number, Text
 from tuneyard.data.targets import TableTarget
 from tuneyard.errors import InputError
 
@@ -77,7 +77,8 @@ class TableEncoder(BaseModel):
 
     @property
     def features(self) -> list[str]:
-        return [feature.name for feature in self.inputs]
+        """The columns. One may be two inputs: a category, and the text of its names."""
+        return list(dict.fromkeys(feature.name for feature in self.inputs))
 
     @property
     def array(self) -> Array | None:
@@ -95,15 +96,17 @@ class TableEncoder(BaseModel):
     @property
     def cardinalities(self) -> list[int]:
         """How many codes each embedded category has, counting 0 for the unseen and rare."""
-        return [len(f.levels) + 1 for f in self.inputs if isinstance(f, Category) and f.embedded]
+        return [f.n_common + 1 for f in self.inputs if isinstance(f, Category) and f.embedded]
 
     @property
     def n_outputs(self) -> int:
         return self.target.n_outputs
 
     def owners(self, matrix: str) -> np.ndarray:
-        """The position of the feature behind each column of "categories", or of a scaling."""
+        """The position of the feature behind each column of "categories", "texts" or a scaling."""
         features = list(enumerate(self.inputs))
+        if matrix == "texts":
+            return np.array([at for at, f in features if isinstance(f, Text)])
         if matrix == "categories":
             return np.array([at for at, f in features if isinstance(f, Category) and f.embedded])
         if matrix == NATIVE:
@@ -154,7 +157,8 @@ class TableEncoder(BaseModel):
         """
         positions = {str(name): at for at, name in enumerate(frame.columns)}
         columns = list(positions)
-        names = [n if n in positions else self._find_column(n, columns) for n in self.features]
+        wanted = (feature.name for feature in self.inputs)
+        names = [n if n in positions else self._find_column(n, columns) for n in wanted]
         if twice := set(names).intersection(frame.columns[frame.columns.duplicated()]):
             raise InputError(f'The data has two columns named "{twice.pop()}". Leave one out.')
         pairs = [(f, frame.iloc[:, positions[n]]) for f, n in zip(self.inputs, names, strict=True)]
@@ -166,7 +170,7 @@ class TableEncoder(BaseModel):
         for feature, cells in pairs:
             raw, oddities = feature.read(cells, said)
             raws.append(raw)
-            if isinstance(feature, Array):
+            if isinstance(feature, Array | Text):
                 continue
             lost = raw == 0 if isinstance(feature, Category) else np.isnan(raw)
             odd = _filled(cells, lost, said)
@@ -206,8 +210,12 @@ class TableEncoder(BaseModel):
 
     def categories(self, raws: Sequence[np.ndarray]) -> np.ndarray:
         pairs = zip(self.inputs, raws, strict=True)
-        codes = [raw for f, raw in pairs if isinstance(f, Category) and f.embedded]
+        embedded = ((f, raw) for f, raw in pairs if isinstance(f, Category) and f.embedded)
+        codes = [raw * (raw <= f.n_common) for f, raw in embedded]
         return _side_by_side(codes, len(raws[0]), np.int32)
+
+    def texts(self, raws: Sequence[np.ndarray]) -> np.ndarray:
+        return _side_by_side([raws[at] for at in self.owners("texts")], len(raws[0]), object)
 
     def matrix(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(outputs, dtype=np.float64).reshape(-1, self.n_outputs)

@@ -10,7 +10,7 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 from pydantic import BaseModel, Field
 
-from tuneyard.data.cells import DateOrder, Decimal, Spelling, as_text
+from tuneyard.data.cells import DateOrder, Decimal, Spelling, as_text, is_missing
 from tuneyard.data.columns import Values
 from tuneyard.data.dates import ambiguous_dates, parse_dates, shown_order, up_to_year
 from tuneyard.data.names import TRUTH, distinct_names, label_key, name_keys, yes_no_keys
@@ -96,7 +96,7 @@ Cycle = Literal["year", "week", "day"]
 _DAY = 86_400
 _PERIODS: dict[Cycle, float] = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 _ONE_HOT_LEVELS = 20
-_EMBEDDED_LEVELS = 50_000
+_MOST_LEVELS = 50_000
 _PANDAS_GAPS = ("", "na", "none")
 """`pandas.read_csv` reads all of these as missing, so a typed frame cannot tell them apart."""
 
@@ -230,21 +230,32 @@ class Category(BaseModel):
     """The commonest first. The empty one is the missing value."""
     embedded: bool
     rare_share: float | None = None
-    """The share of the training rows that have code 0. Format 1 did not save it."""
+    """The share of the training rows whose level is rare. Format 1 did not save it."""
+    n_rare: int = 0
+    """How many of the last levels are too rare for a network, which takes them as unseen."""
     n_continuous: ClassVar[int] = 0
 
     @classmethod
-    def fit(cls, name: str, codes: np.ndarray, keys: list[str]) -> Self:
+    def fit(cls, name: str, codes: np.ndarray, keys: list[str], keeps_rare: bool = False) -> Self:
         """`codes` are those of the training rows, and index `keys`."""
         seen, first, counts = np.unique(codes, return_index=True, return_counts=True)
         # Ties go by first appearance, so that the order does not depend on spelling.
         order = np.lexsort((first, -counts))
-        embedded = len(seen) > _ONE_HOT_LEVELS
-        if embedded:
-            # Rare levels share code 0, which thereby learns what to make of an unseen one.
-            order = order[counts[order] >= (2 if len(codes) < 10_000 else 5)][:_EMBEDDED_LEVELS]
-        levels, rare = [keys[code] for code in seen[order]], 1 - counts[order].sum() / len(codes)
-        return cls(name=name, levels=levels, embedded=embedded, rare_share=rare)
+        embedded, order = len(seen) > _ONE_HOT_LEVELS, order[:_MOST_LEVELS]
+        # Rare levels share a network's code 0, which thereby learns what to make of an unseen one.
+        common = order[counts[order] >= (2 if len(codes) < 10_000 else 5)] if embedded else order
+        kept = order if keeps_rare else common
+        return cls(
+            name=name,
+            levels=[keys[code] for code in seen[kept]],
+            embedded=embedded,
+            rare_share=1 - counts[common].sum() / len(codes),
+            n_rare=len(kept) - len(common),
+        )
+
+    @property
+    def n_common(self) -> int:
+        return len(self.levels) - self.n_rare
 
     @property
     def n_binary(self) -> int:
@@ -252,7 +263,7 @@ class Category(BaseModel):
 
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:
         raw = self.recode(*name_keys(cells, said.na_values))
-        what = "unseen or rare" if self.embedded else "unseen"
+        what = "unseen or rare" if self.embedded and not self.n_rare else "unseen"
         return raw, {f'{what} categories in "{self.name}"': raw == 0}
 
     def recode(self, codes: np.ndarray, keys: list[str]) -> np.ndarray:
@@ -274,6 +285,28 @@ class Category(BaseModel):
 
     def native(self, raw: np.ndarray) -> list[np.ndarray]:
         return [raw]
+
+
+class Text(BaseModel):
+    """Prose, whose raw values are strings. A model that reads no n-grams gets its length."""
+
+    kind: Literal["text"] = "text"
+    name: str
+    n_continuous: ClassVar[int] = 1
+    n_binary: ClassVar[int] = 0
+
+    def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:
+        texts = as_text(cells)
+        return texts.mask(is_missing(texts, said.na_values), "").to_numpy(dtype=object), {}
+
+    def continuous(self, raw: np.ndarray, scaling: str) -> list[np.ndarray]:
+        return [np.log1p(self.native(raw)[0]) / 2 - 2]  # Near 0 for a sentence.
+
+    def binary(self, raw: np.ndarray) -> list[np.ndarray]:
+        return []
+
+    def native(self, raw: np.ndarray) -> list[np.ndarray]:
+        return [np.fromiter(map(len, raw), float, len(raw))]
 
 
 class Array(BaseModel):
@@ -306,4 +339,9 @@ class Array(BaseModel):
         return raw, {}
 
 
-Feature = Annotated[Number | Date | Category | Array, Field(discriminator="kind")]
+Feature = Annotated[Number | Date | Category | Text | Array, Field(discriminator="kind")]
+
+
+def as_numbers(raw: np.ndarray) -> np.ndarray:
+    """Raw values in a form that can be compared and hashed: each text becomes a number."""
+    return pd.util.hash_array(raw).astype(np.float64) if raw.dtype == object else raw

@@ -1,6 +1,7 @@
 """A prepared table's folds, and the scores of models on them. One split counts as one fold."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ Model = Callable[[Rows], np.ndarray]
 """Gives a fold's rows their outputs: logits, or standardised numbers."""
 
 ALL_ROWS, NEW_ENTITIES = "all_rows", "new_entities"
+RAW_SAMPLE = "sample.pickle"
+"""Some rows as the file has them, on which `auto` times its export."""
 
 _SHUFFLED_ROWS, _FEWEST_ROWS, _MOST_ROWS = 20_000, 200, 2000
 """For `importance`: the rows that are predicted in all, and the range for each column."""
@@ -29,7 +32,7 @@ class Folds(Scorer[TableTarget]):
     """Validation outputs are one matrix: each fold's rows in turn, or each validation set's."""
 
     def __init__(self, worker: WorkerContext) -> None:
-        first = TableData.read(worker.data)
+        first = replace(TableData.read(worker.data), name="fold0")
         about, others = first.about, range(1, first.about["folds"])
         self.splits = [first, *(TableData.read(fold_folder(worker.data, at)) for at in others)]
         self.extra = {name: TableData.read(worker.data / name) for name in about["extra"]}
@@ -62,21 +65,23 @@ class Folds(Scorer[TableTarget]):
     def importance(self, model: Model, target: Target) -> list[tuple[str, float]]:
         """By how much the last fold's validation loss rises when each column is shuffled."""
         split, generator = self.splits[-1], np.random.default_rng(0)
-        encoder, sets, count = split.encoder, split.val.values(), len(split.encoder.inputs)
+        encoder, sets, count = split.encoder, split.val.values(), len(split.encoder.features)
         if not 1 < count <= _MOST_COLUMNS:
             return []
         size = np.clip(_SHUFFLED_ROWS // count, _FEWEST_ROWS, _MOST_ROWS)
         chosen = generator.permutation(sum(map(len, sets)))[:size]
         sample = Rows.joined(sets).take(chosen)
 
-        def loss(feature: int) -> float:
+        def loss(column: str | None) -> float:
+            inputs = [at for at, one in enumerate(encoder.inputs) if one.name == column]
+
             def shuffled(name: str) -> np.ndarray:
                 x = sample.array(name)
-                return np.where(encoder.owners(name) == feature, np.roll(x, 1, axis=0), x)
+                return np.where(np.isin(encoder.owners(name), inputs), np.roll(x, 1, axis=0), x)
 
             outputs = encoder.matrix(model(Rows(shuffled)))
             return target.loss(sample.targets, outputs, self._weights(sample))
 
-        plain = loss(-1)
-        rises = [(name, loss(at) - plain) for at, name in enumerate(encoder.features)]
+        plain = loss(None)
+        rises = [(name, loss(name) - plain) for name in encoder.features]
         return sorted(rises, key=lambda named: -named[1])

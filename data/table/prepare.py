@@ -21,8 +21,8 @@ from tuneyard.data.scoring import epoch_metrics
 from tuneyard.data.splits import Rule, Split, group_parts, split_rule
 from tuneyard.data.table import examples
 from tuneyard.data.table.encoder import TableEncoder, is_read_as_before
-from tuneyard.data.table.features import NATIVE, SCALINGS, Array, Category, Date
-from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, fold_folder
+from tuneyard.data.table.features import NATIVE, SCALINGS, Array, Category, Date, Text, as_numbers
+from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, RAW_SAMPLE, fold_folder
 from tuneyard.data.table.roles import Roles, describe, fit_roles, read_raws
 from tuneyard.data.table.rows import RawRows, RawSplit, write_split
 from tuneyard.data.table.warnings import table_warnings
@@ -31,6 +31,7 @@ from tuneyard.errors import InputError
 
 SAMPLE = "sample:weather"
 _MOST_COLUMNS, _COLUMNS_PER_SPLIT = 400, 20
+_TIMED_ROWS = 1000
 _NEW_SHARE = 0.2
 
 
@@ -50,10 +51,11 @@ def prepare_table(
     columns, left_out = examples.candidates(table, flags, rows.names)
     reader, notes, rule = rows.reader, table.notes, Rule.given(rows.reader.table, flags)
     splits, found = examples.split_examples(rows, flags, rule, seed, auto), None
+    rich = auto and not flags.plain_inputs
 
     @lru_cache(1)
     def roles_of(split: Split) -> Roles:
-        return _roles(reader, columns, split, flags, restored, left_out)
+        return _roles(reader, columns, split, flags, restored, left_out, rich)
 
     if flags.split == "auto" and not flags.val:
         unused = [name for name, reason in left_out.items() if reason != examples.WEIGHS]
@@ -91,6 +93,9 @@ def prepare_table(
         raw = RawSplit(encoder, train, val, test)
         write_split(home, raw, [*SCALINGS, *[NATIVE] * auto], about)
 
+    if auto:
+        timed = np.resize(splits[-1].train, _TIMED_ROWS)
+        reader.table.frame.iloc[timed].reset_index(drop=True).to_pickle(folder / RAW_SAMPLE)
     left_out |= roles.left_out
     counts, division = _division(raw, splits, chosen=not flags.cv)
     summary = [
@@ -109,7 +114,8 @@ def prepare_table(
         metric="val_balanced_accuracy" if flags.class_weight else "val_loss",
         summary=summary,
         warnings=[*(found.findings if found else []), *table_warnings(raw, found is not None)],
-        settled=({"cv": len(splits)} if auto else {}) | found_flags(found),
+        settled=({"cv": len(splits), "plain_inputs": not rich} if auto else {})
+        | found_flags(found),
         wants_refit=found is not None and rule.kind == "time",
         needs_own_model=encoder.array is not None,
     )
@@ -138,17 +144,18 @@ def _roles(
     flags: TableFlags,
     restored: TableEncoder | None,
     left_out: dict[str, str],
+    rich: bool,
 ) -> Roles:
     if restored:
         used = {reader.table.column(name) for name in restored.features}
         unused = {c: "not in the restored model" for c in columns if c not in used}
         return Roles(restored.inputs, read_raws(reader, restored.inputs), unused)
-    roles = fit_roles(reader, columns, split.train, named=bool(flags.features))
+    roles = fit_roles(reader, columns, split.train, bool(flags.features), rich)
     if not roles.features:
         reasons = "".join(f" {line}." for line in describe([], left_out | roles.left_out))
         raise InputError(
             f"{reader.table.name} has no column to learn from.{reasons} "
-            "Name some with --features; for free text, use the text space.",
+            "Name some with --features; for free text, use auto or the text space.",
             flag="features",
         )
     return roles
@@ -163,7 +170,8 @@ def _labelled(
         from sklearn.ensemble import ExtraTreesRegressor
 
         inputs = zip(roles.features, roles.raws, strict=True)
-        matrix = np.column_stack([raw[sample] * (one.name != without) for one, raw in inputs])
+        columns = [as_numbers(raw[sample]) * (one.name != without) for one, raw in inputs]
+        matrix = np.column_stack(columns)
         ranks = pd.DataFrame(matrix[:, :: 1 + matrix.shape[1] // _MOST_COLUMNS]).rank().fillna(0)
         width = min(ranks.shape[1], max(_COLUMNS_PER_SPLIT, ranks.shape[1] // 5))
         return ExtraTreesRegressor(12, max_features=width, random_state=0), ranks.to_numpy()
@@ -173,10 +181,12 @@ def _labelled(
         for feature in roles.features
         if isinstance(feature, Date)
         or (isinstance(feature, Category) and feature.embedded)
-        or (is_telling(feature.name) and not isinstance(feature, Array))
+        or (is_telling(feature.name) and not isinstance(feature, Array | Text))
     ]
     uninformative = ("constant", "empty")
     ignored = [name for name, reason in roles.left_out.items() if reason not in uninformative]
+    # Rows that share a text may be one case, as those that share an ID may.
+    ignored += [f.name for f in roles.features if isinstance(f, Text) and f.name not in features]
     return Labelled(reader, roles.raws, targets, probe, [*ignored, *unused], features)
 
 

@@ -1,7 +1,7 @@
 """Which role each input column gets, and why some are left out."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from tuneyard.data.cells import any_match, as_text, is_missing, spread
 from tuneyard.data.columns import FEW_LEVELS, ColumnReader, likely_kinds
 from tuneyard.data.names import distinct_names, listed, name_keys, yes_no_keys
 from tuneyard.data.numbers import looks_like_number, parse_numbers
-from tuneyard.data.table.features import Array, Category, Date, Feature, Number
+from tuneyard.data.table.features import Array, Category, Date, Feature, Number, Text
 from tuneyard.errors import InputError
 
 _ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|index|key|no|nr|row|uuid|unnamed.*)$)|[a-z]I[dD]$")
@@ -18,6 +18,8 @@ _ENOUGH_ROWS = 20
 """In fewer rows, any column's values may all differ by chance."""
 _DISTINCT = 0.9
 """The share of an identifier's values that differ: some may be missing or repeated."""
+_WORD_BREAK = r"[\s|;,]+|[\x{0E00}-\x{0E7F}\x{3040}-\x{9FFF}]{2}"
+"""Two characters count as a word in the scripts that have no spaces: Thai, Japanese and Chinese."""
 
 
 @dataclass
@@ -29,8 +31,13 @@ class Roles:
     """The reason, by column."""
 
 
-def fit_roles(reader: ColumnReader, columns: list[str], train: np.ndarray, named: bool) -> Roles:
-    """Fits on the rows at `train`. Numbers `named` by --features are never taken for IDs."""
+def fit_roles(
+    reader: ColumnReader, columns: list[str], train: np.ndarray, named: bool, rich: bool = False
+) -> Roles:
+    """Fits on the rows at `train`. Numbers `named` by --features are never taken for IDs.
+
+    `rich` keeps what only `auto` learns from: prose, and the rare levels of categories.
+    """
     if arrays := [column for column in columns if column in reader.table.arrays]:
         if len(arrays) > 1:
             raise InputError(
@@ -44,15 +51,33 @@ def fit_roles(reader: ColumnReader, columns: list[str], train: np.ndarray, named
     for column in columns:
         kind = reader.kind(column)
         if kind == "name":
-            fitted = _category(reader, column, train)
+            fitted = _category(reader, column, train, rich)
         else:
             fitted = _measured(reader, column, kind, train, named)
-        if isinstance(fitted, str):
-            roles.left_out[column] = fitted
-        else:
+        if not isinstance(fitted, str):
             roles.features.append(fitted[0])
             roles.raws.append(fitted[1])
+        if rich and kind == "name" and _has_words(reader, column, train, fitted):
+            roles.features.append(text := Text(name=column))
+            roles.raws += read_raws(reader, [text])
+        elif isinstance(fitted, str):
+            roles.left_out[column] = fitted
     return roles
+
+
+def _has_words(
+    reader: ColumnReader, column: str, train: np.ndarray, fitted: tuple[Feature, np.ndarray] | str
+) -> bool:
+    """Whether it is prose, or a category of many names that may share words.
+
+    Values that nearly all differ need three words each, since "Invoice 1041" is an ID.
+    """
+    if isinstance(fitted, tuple):
+        fewest = 0.5 if isinstance(fitted[0], Category) and fitted[0].embedded else np.inf
+    else:
+        fewest = {"free text": 0, "ID-like": 2}.get(fitted, np.inf)
+    texts = as_text(spread(reader.table.frame[column].iloc[train])).drop_duplicates()
+    return bool(texts.str.count(_WORD_BREAK).mean() >= fewest)
 
 
 def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]:
@@ -65,8 +90,9 @@ def read_raws(reader: ColumnReader, features: list[Feature]) -> list[np.ndarray]
             raws.append(reader.numbers(column, feature.decimal, feature.clock).values)
         elif isinstance(feature, Date):
             raws.append(reader.dates(column, feature.order, feature.last_year).values)
-        elif isinstance(feature, Array):
-            raws.append(feature.read(reader.table.frame[column], reader.said)[0])
+        elif isinstance(feature, Array | Text):
+            said = replace(reader.said, na_values=reader.na_values)
+            raws.append(feature.read(reader.table.frame[column], said)[0])
         else:
             raws.append(feature.recode(*name_keys(reader.table.frame[column], reader.na_values)))
     return raws
@@ -101,7 +127,7 @@ def _is_identifier(name: str, values: np.ndarray, total: int) -> bool:
 
 
 def _category(
-    reader: ColumnReader, column: str, train: np.ndarray
+    reader: ColumnReader, column: str, train: np.ndarray, keeps_rare: bool
 ) -> tuple[Feature, np.ndarray] | str:
     cells = reader.table.frame[column]
     written, spellings = distinct_names(cells)
@@ -120,7 +146,7 @@ def _category(
         codes = np.array([keys.index(same.get(key, key)) for key in keys])[codes]
         note = f'"{same[other]}" and "{other}" in "{column}" were read as one value.'
         reader.table.notes.append(note)
-    feature = Category.fit(column, codes[train], keys)
+    feature = Category.fit(column, codes[train], keys, keeps_rare)
     if not feature.embedded and len(feature.levels) == 1:
         return "constant" if feature.levels[0] else "empty"
     if not feature.levels:
@@ -160,11 +186,13 @@ def _note_numbers(reader: ColumnReader, column: str, spellings: list[str]) -> No
 
 def describe(features: list[Feature], left_out: dict[str, str]) -> list[str]:
     """A line for each role, with its columns."""
-    roles: dict[str, list[str]] = {"Numbers": [], "Dates": [], "Categories": [], "Array": []}
+    roles = {role: list[str]() for role in ("Numbers", "Dates", "Categories", "Text", "Array")}
     for feature in features:
         if isinstance(feature, Category):
             embedded = ", embedded" if feature.embedded else ""
             roles["Categories"].append(f"{feature.name} ({len(feature.levels):,}{embedded})")
+        elif isinstance(feature, Text):
+            roles["Text"].append(feature.name)
         elif isinstance(feature, Array):
             roles["Array"].append(f"{feature.name} {feature.shape}")
         else:

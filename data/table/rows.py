@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from tuneyard.data.table.encoder import TableEncoder
+from tuneyard.data.table.features import as_numbers
 from tuneyard.data.targets import Answers
 
 _SETS = "sets.json"
@@ -26,9 +28,8 @@ class Rows(Answers):
     @classmethod
     def encoded(cls, encoder: TableEncoder, raws: Sequence[np.ndarray]) -> Self:
         """New rows, which have no targets."""
-        return cls(
-            lambda n: encoder.categories(raws) if n == "categories" else encoder.numbers(raws, n)
-        )
+        named = {"categories": encoder.categories, "texts": encoder.texts}
+        return cls(lambda name: named[name](raws) if name in named else encoder.numbers(raws, name))
 
     def first(self) -> "Rows":
         return self.take(slice(1))
@@ -45,6 +46,8 @@ class Rows(Answers):
 
 @dataclass(frozen=True)
 class TableData:
+    name: str
+    """Tells it from the search's other splits."""
     encoder: TableEncoder
     train: Rows
     val: dict[str, Rows]
@@ -57,16 +60,19 @@ class TableData:
         about, encoder = json.loads((folder / _SETS).read_bytes()), TableEncoder.load(folder)
 
         def mapped(part: str, name: str) -> np.ndarray:
+            if name == "texts":
+                return pd.read_parquet(folder / f"{part}-texts.parquet").to_numpy(dtype=object)
             name = "standard" if encoder.array and name == "quantile" else name
             return np.asarray(np.load(folder / f"{part}-{name}.npy", mmap_mode="r"))
 
         val = {name: Rows(partial(mapped, f"val{at}")) for at, name in enumerate(about["val"])}
         test = Rows(partial(mapped, "test")) if about["test"] else None
-        return cls(encoder, Rows(partial(mapped, "train")), val, test, about)
+        return cls(folder.name, encoder, Rows(partial(mapped, "train")), val, test, about)
 
     def joined(self) -> Self:
         """The validation rows train too."""
-        return replace(self, train=Rows.joined([self.train, *self.val.values()]), val={})
+        train = Rows.joined([self.train, *self.val.values()])
+        return replace(self, name=f"{self.name}_joined", train=train, val={})
 
     def weights(self) -> np.ndarray | None:
         """Those of the training rows, with a mean of 1. None if they all weigh the same."""
@@ -115,7 +121,7 @@ class RawSplit:
             for array in (*rows.columns, rows.values, *weights):
                 for chunk in np.array_split(rows.positions, 1 + array.size // _CHUNK_CELLS):
                     # NaN has many bit patterns, so each becomes infinity.
-                    digest.update(np.fmin(array[chunk], np.inf, order="C"))
+                    digest.update(np.fmin(as_numbers(array[chunk]), np.inf, order="C"))
         return digest.hexdigest()
 
 
@@ -133,6 +139,8 @@ def write_split(
             encode = partial(encoder.numbers, scaling=scaling)
             _write_in_chunks(folder / f"{part}-{scaling}.npy", rows, encode, step)
         _write_in_chunks(folder / f"{part}-categories.npy", rows, encoder.categories, step)
+        if texts := {str(at): rows.columns[at][rows.positions] for at in encoder.owners("texts")}:
+            pd.DataFrame(texts).to_parquet(folder / f"{part}-texts.parquet")
         for name in ("values", "targets", "weights", "units"):
             if (array := getattr(rows, name)) is not None:
                 np.save(folder / f"{part}-{name}.npy", array[rows.positions])

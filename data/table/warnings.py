@@ -7,7 +7,7 @@ import pandas as pd
 
 from tuneyard.data.names import listed
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.features import Category
+from tuneyard.data.table.features import Category, as_numbers
 from tuneyard.data.table.rows import RawRows, RawSplit
 from tuneyard.data.targets import ClassTarget
 
@@ -40,7 +40,7 @@ def _leaks(encoder: TableEncoder, train: RawRows) -> list[str]:
     targets = train.targets[rows].reshape(len(rows), -1)
     warnings = []
     for feature, column in zip(encoder.inputs, train.columns, strict=True):
-        values, is_category = column[rows], isinstance(feature, Category)
+        values, is_category = as_numbers(column[rows]), isinstance(feature, Category)
         groups = values if is_category else _bins(values)
         if np.count_nonzero(np.bincount(groups)) > len(rows) / 5:
             continue
@@ -55,7 +55,7 @@ def _leaks(encoder: TableEncoder, train: RawRows) -> list[str]:
                     f'"{feature.name}" alone all but gives "{name}" away. If it is not known when '
                     "you predict, add it to --drop."
                 )
-    return warnings
+    return list(dict.fromkeys(warnings))
 
 
 def _bins(values: np.ndarray) -> np.ndarray:
@@ -105,7 +105,7 @@ def _duplicates(train: RawRows, held: Mapping[str, RawRows]) -> list[str]:
 def _row_hashes(rows: RawRows) -> np.ndarray:
     hashes = np.zeros(len(rows.positions), dtype=np.uint64)
     for column in [*rows.columns, *rows.targets.reshape(len(rows.targets), -1).T]:
-        values = column[rows.positions].astype(np.float64)
+        values = as_numbers(column[rows.positions]).astype(np.float64)
         bits = np.where(np.isnan(values), np.inf, values).view(np.uint64)
         hashes = pd.util.hash_array(hashes ^ bits)
     return hashes

@@ -18,7 +18,8 @@ MLP = LearnerKind(
         "batch_size": 128,
         "optimizer": "AdamW",
     },
-    portfolio={80: {**_SHAPE, "dropout": 0.1, "weight_decay": 1e-2, "lr": 3e-3}},
+    portfolio={180: {**_SHAPE, "dropout": 0.1, "weight_decay": 1e-2, "lr": 3e-3}},
+    seconds=lambda rows, columns, outputs: 8 + rows * 6e-5,  # It is compiled for each fold.
     learner="tuneyard.models.keras.trainer:KerasLearner",
     file=RECIPE,
     libraries=("keras",),

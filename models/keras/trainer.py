@@ -86,8 +86,8 @@ class KerasLearner(Learner):
         self._epochs: dict[Hashable, CompiledEpoch] = {}
         self._programs: set[Hashable] = set()
 
-    @staticmethod
-    def open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+    @classmethod
+    def open(cls, folder: Path, encoder: TableEncoder, model: type | None) -> Model:
         """The built-in MLP opens from model.keras; a user's model is built again by their class."""
         recipe, on_device = files.Recipe.load(folder), _working_device()
         if recipe.model is None:

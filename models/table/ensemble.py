@@ -8,21 +8,96 @@ from pathlib import Path
 import numpy as np
 
 from tuneyard.core.family import WorkerContext
+from tuneyard.data.metrics import log_softmax
 from tuneyard.data.table.folds import Folds
 
 MEMBERS = "members.json"
 """In an export that is a blend: the weight of each folder beside it, which may be a blend too."""
 
+DERIVED_FOLDER, DERIVED_LIST = "derived", "derived.json"
+"""At the top of an export, the fitted derivations; beside a model, the names of those it takes."""
+
 _ROUNDS = 20
+_LEAST_WEIGHT = 0.01
+_EVENNESS = 10
+"""A normal prior on the weights, with this precision. It keeps a few rows from choosing them."""
 
 
-def greedy_weights(
+def ensemble_weights(
     folds: Folds, outputs: Sequence[np.ndarray], worker: WorkerContext
 ) -> dict[int, float]:
-    """Weights by position in `outputs`, the heaviest first. Caruana et al. (2004) give the method.
+    """Weights by position in `outputs`, the heaviest first. The first outputs are the winner's.
+
+    The loss chooses the members. Unless a blend beats the winner, that stays alone.
+    """
+    weights = dict.fromkeys(range(len(outputs)), 1.0)
+    for _ in range(2 if outputs[1:] else 0):  # Those that are kept are weighed again.
+        fitted = Counter(
+            dict(zip(weights, _least_loss(folds, [outputs[at] for at in weights]), strict=True))
+        )
+        weights = {
+            at: w for at, w in fitted.most_common(worker.ensemble) if w >= _LEAST_WEIGHT
+        } or {0: 1}
+    if worker.metric != "val_loss":
+        shortlist = list(dict.fromkeys([0, *weights]))
+        greedy = _greedy_weights(folds, [outputs[at] for at in shortlist], worker)
+        return {shortlist[at]: weight for at, weight in greedy.items()}
+    blend = folds.target.blend([outputs[at] for at in weights], list(weights.values()))
+    if len(weights) < 2 or not folds.val_score(blend, worker.metric) < folds.val_score(
+        outputs[0], worker.metric
+    ):
+        return {0: 1.0}
+    return {at: weight / sum(weights.values()) for at, weight in weights.items()}
+
+
+def _least_loss(folds: Folds, outputs: Sequence[np.ndarray]) -> list[float]:
+    """The weights of the blend that is likeliest on the validation rows, to three decimals."""
+    from scipy.optimize import minimize
+
+    count, truth = len(outputs), folds.truth
+    each = folds.val_weights()
+    if truth.ndim > 1:
+        errors = ((np.array(outputs) - truth) * each[:, None] ** 0.5).reshape(count, -1)
+        products = errors @ errors.T
+        products /= 2 * max(products[0, 0], 1e-12)
+    else:
+        shares = np.exp([log_softmax(one).ravel() for one in outputs]) + 1e-12
+
+    def loss(weights: np.ndarray, scale: float) -> tuple[float, np.ndarray, float]:
+        """Of a row, with its slopes in the weights and in the scale that calibrates classes."""
+        if truth.ndim > 1:
+            return weights @ products @ weights, 2 * products @ weights, 0
+        mixed, own = weights @ shares, (np.arange(len(truth)), truth)
+        logs = log_softmax(scale * np.log(mixed).reshape(len(truth), -1))
+        slopes = np.exp(logs)
+        slopes[own] -= 1
+        slopes = (slopes * each[:, None]).ravel() / len(truth)
+        return -np.mean(logs[own] * each), shares @ (scale * slopes / mixed), slopes @ np.log(mixed)
+
+    def cost(point: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, prior = point[:-1], _EVENNESS / len(truth)
+        value, slopes, of_scale = loss(weights, point[-1])
+        return value + prior / 2 * weights @ weights, np.append(slopes + prior * weights, of_scale)
+
+    found = minimize(
+        cost,
+        [*[1 / count] * count, 1],
+        jac=True,
+        method="SLSQP",
+        bounds=[*[(0, 1)] * count, (0.05, 20)],
+        constraints={"type": "eq", "fun": lambda point: point[:-1].sum() - 1},
+        options={"ftol": 1e-7},
+    )
+    return found.x[:-1].round(3).tolist()
+
+
+def _greedy_weights(
+    folds: Folds, outputs: Sequence[np.ndarray], worker: WorkerContext
+) -> dict[int, float]:
+    """Weights for any metric, by the method of Caruana et al. (2004).
 
     It starts from the first, the winner, and in each round adds the one that helps most on the
-    validation rows, be it a member already. Unless a blend beats the winner, that stays alone.
+    validation rows, be it a member already.
     """
     sign = 1 if worker.mode == "min" else -1
 

@@ -1,5 +1,6 @@
 """Predicts from raw rows with an exported table model: one network, some trees, or a blend."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,13 +11,17 @@ from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.reading import read_chunks
+from tuneyard.data.table.derived import Derived, with_derived
 from tuneyard.data.table.encoder import TableEncoder, Unusable
-from tuneyard.data.table.features import Category, Date, Feature, Number
+from tuneyard.data.table.features import Category, Date, Feature, Number, Text
 from tuneyard.data.table.folds import Model
 from tuneyard.data.table.rows import Rows
 from tuneyard.errors import InputError
-from tuneyard.models.table.ensemble import members
+from tuneyard.models.table.ensemble import DERIVED_FOLDER, DERIVED_LIST, members
 from tuneyard.models.table.learner import learner_kinds
+
+_Member = tuple[Model, list[Derived], float]
+"""A single model of an export, the derived columns that it takes, and its weight."""
 
 
 def input_features(export: Path) -> dict[str, Feature]:
@@ -33,6 +38,8 @@ def example(export: Path) -> tuple[pd.DataFrame, pd.DataFrame] | None:
             row[name] = next(filter(None, feature.levels), "")
         elif isinstance(feature, Date):
             row[name] = pd.Timestamp(round(feature.scale.median), unit="s").isoformat()
+        elif isinstance(feature, Text):
+            row[name] = ""
         elif isinstance(feature, Number):
             row[name] = feature.scale.median
         else:
@@ -44,19 +51,24 @@ def example(export: Path) -> tuple[pd.DataFrame, pd.DataFrame] | None:
 class TablePredictor(Predictor):
     def __init__(self, folder: Path, model: type | None = None) -> None:
         super().__init__(folder, model)
-        self._groups: dict[str, tuple[TableEncoder, list[tuple[Model, float]]]] = {}
+        self._groups: dict[str, tuple[TableEncoder, list[_Member]]] = {}
         """The models of one fold share their encoder, so that the rows are read once for all."""
+        derived: dict[str, Derived] = {}
         for home, weight in members(folder):
             encoder = TableEncoder.load(home)
             encoder, models = self._groups.setdefault(encoder.model_dump_json(), (encoder, []))
-            models.append((_open(home, encoder, model), weight))
+            listed = home / DERIVED_LIST
+            names = json.loads(listed.read_bytes()) if listed.exists() else []
+            for name in set(names) - derived.keys():
+                derived[name] = Derived(folder / DERIVED_FOLDER / name, encoder)
+            models.append((_open(home, encoder, model), [derived[name] for name in names], weight))
         self._encoder = encoder
         self.array = encoder.array.name if encoder.array else None
 
     def predict(
         self, frame: pd.DataFrame, doubts: Doubts | None = None, probabilities: bool = False
     ) -> pd.DataFrame:
-        return self._answers(frame, doubts or Doubts(), probabilities, None)
+        return self.answers(frame, doubts or Doubts(), probabilities, None)
 
     def predict_chunks(
         self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
@@ -67,14 +79,15 @@ class TablePredictor(Predictor):
                 doubts.notes += table.notes
                 # A wrong encoding or sheet shows as a missing column or as unseen values.
                 hint = table.hint
-                yield table.frame, self._answers(table.frame, doubts, probabilities, unusable)
+                yield table.frame, self.answers(table.frame, doubts, probabilities, unusable)
             unusable.refuse()
         except InputError as error:
             raise InputError(f"{error} {hint}".strip()) from None
 
-    def _answers(
+    def answers(
         self, frame: pd.DataFrame, doubts: Doubts, probabilities: bool, unusable: Unusable | None
     ) -> pd.DataFrame:
+        """As `predict`. With `unusable`, it is left to the caller to refuse the rows."""
         outputs, weights = [], []
         for encoder, models in self._groups.values():
             if encoder is self._encoder:
@@ -82,8 +95,10 @@ class TablePredictor(Predictor):
             else:  # What is odd is counted once, not for each fold.
                 raws, _ = encoder.read(frame, Unusable(), Doubts(doubts.strict))
             rows = Rows.encoded(encoder, raws)
-            outputs += [encoder.matrix(model(rows)) for model, _ in models]
-            weights += [weight for _, weight in models]
+            outputs += [
+                encoder.matrix(model(with_derived(rows, more))) for model, more, _ in models
+            ]
+            weights += [weight for _, _, weight in models]
         target = self._encoder.target
         return target.decode(target.blend(outputs, weights), frame.index, probabilities)
 

@@ -1,21 +1,31 @@
 """Trains a trial on each fold of a table, and turns the best trials into the exported model."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tuneyard.core import family
+from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
 from tuneyard.data.intervals import judge
 from tuneyard.data.table.baselines import start_baselines
-from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, Folds, Model, fold_folder
+from tuneyard.data.table.encoder import Unusable
+from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, RAW_SAMPLE, Folds, Model, fold_folder
 from tuneyard.data.table.rows import TableData
 from tuneyard.data.targets import Target
-from tuneyard.models.table.ensemble import greedy_weights, member_folders
+from tuneyard.models.table.ensemble import (
+    DERIVED_FOLDER,
+    DERIVED_LIST,
+    ensemble_weights,
+    member_folders,
+)
 from tuneyard.models.table.learner import DEFAULT_LEARNER, Learner, learner_kinds
+from tuneyard.models.table.predictor import TablePredictor
 
 _VAL_OUTPUTS = "val.npy"
 
@@ -46,8 +56,13 @@ class TableTrainer(Trainer):
 
     def train_epoch(self, epoch: int, progress: family.Progress | None = None) -> Scores:
         trained, self._val = [learner.train_epoch(epoch) for learner in self.learners], None
+        ended = [one.pop("done", False) for one in trained]
         means = {name: sum(one[name] for one in trained) / len(trained) for name in trained[0]}
-        return means | self._folds.val_scores(self._val_outputs())
+        return (
+            means
+            | ({"done": True} if all(ended) else {})
+            | self._folds.val_scores(self._val_outputs())
+        )
 
     def snapshot(self) -> tuple[list[Any], np.ndarray | None]:
         return [learner.snapshot() for learner in self.learners], self._val
@@ -83,7 +98,7 @@ class TableTrainer(Trainer):
         return self._folds.val_jackknife(self._val_outputs())
 
     def export(self, folder: Path) -> None:
-        self._export(folder, self._folds.tuned(self._val_outputs()))
+        self._export(folder, folder, self._folds.tuned(self._val_outputs()))
 
     def finish(
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
@@ -96,7 +111,7 @@ class TableTrainer(Trainer):
             vals = [np.load(trial.weights / _VAL_OUTPUTS) for trial in trials]
         else:
             vals = [self._val_outputs()]
-        weights = greedy_weights(folds, vals, worker)
+        weights = ensemble_weights(folds, vals, worker)
         members = {trials[at].number: weight for at, weight in weights.items()}
         val = folds.target.blend([vals[at] for at in weights], list(weights.values()))
 
@@ -117,7 +132,7 @@ class TableTrainer(Trainer):
                 refits.append(trial.number)
                 if every_row := folds.extra.get(ALL_ROWS):
                     self._refit(trial, every_row)
-            self._export(home, target)
+            self._export(folder, home, target)
 
         ours, ensemble = {"winner": (vals[0], tests[0])}, None
         if len(members) > 1:
@@ -134,6 +149,8 @@ class TableTrainer(Trainer):
         if result.fit:
             result.fit["importance"] = importance
         self._score_new_entities(winner, vals[0], result)
+        if (sample := worker.data / RAW_SAMPLE).exists():
+            result.costs = _costs(folder, pd.read_pickle(sample))
         return result
 
     def _score_new_entities(self, trial: SavedTrial, val: np.ndarray, result: Evaluation) -> None:
@@ -157,11 +174,16 @@ class TableTrainer(Trainer):
             self.learners = [learner]
         return finite
 
-    def _export(self, folder: Path, target: Target) -> None:
+    def _export(self, top: Path, folder: Path, target: Target) -> None:
+        """Writes the trial's models into `folder`, and what all trials share into `top`."""
         final = self.learners[self._folds.final]
         homes = member_folders(folder, {f"fold{at}": 1 / len(final) for at in range(len(final))})
         for learner, home in zip(final, homes, strict=True):
             learner.export(home)
+            for derived in learner.derived:
+                derived.export(top / DERIVED_FOLDER)
+            if names := [derived.file.name for derived in learner.derived]:
+                (home / DERIVED_LIST).write_text(json.dumps(names))
             tuned = {"target": target} if target.task == "classification" else {}
             learner.data.encoder.model_copy(update=tuned).save(home)
 
@@ -176,3 +198,11 @@ class TableTrainer(Trainer):
 
     def _with_folders(self, folder: Path) -> Iterator[tuple[Learner, Path]]:
         return ((learner, fold_folder(folder, at)) for at, learner in enumerate(self.learners))
+
+
+def _costs(export: Path, raw: pd.DataFrame) -> family.Costs:
+    """Opens the export as a user would, and times it on the sample of raw rows."""
+    size = sum(file.stat().st_size for file in export.rglob("*") if file.is_file())
+    predictor, began = TablePredictor(export), time.perf_counter()
+    predictor.answers(raw, Doubts(), False, Unusable())
+    return family.Costs(size=size, rows=len(raw), seconds=time.perf_counter() - began)

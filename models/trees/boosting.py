@@ -15,7 +15,13 @@ import numpy as np
 from tuneyard.core.domains import Choice, Range
 from tuneyard.core.family import Config, Progress, Scores, WorkerContext
 from tuneyard.models.settings import COUNT, NOT_NEGATIVE, SEVERAL, SHARE, Settings, switch
-from tuneyard.models.table.learner import Learner, LearnerKind, native_inputs
+from tuneyard.models.table.learner import (
+    DERIVED,
+    DERIVED_RANGE,
+    Learner,
+    LearnerKind,
+    native_inputs,
+)
 
 if TYPE_CHECKING:
     import lightgbm
@@ -24,35 +30,47 @@ if TYPE_CHECKING:
     from tuneyard.data.table.folds import Model
     from tuneyard.data.table.rows import Rows, TableData
 
-_SETTINGS = Settings(
-    eta=(0.1, SHARE),
-    num_leaves=(31, SEVERAL),
-    min_data_in_leaf=(20, COUNT),
-    feature_fraction=(1.0, SHARE),
-    bagging_fraction=(1.0, SHARE),
-    lambda_l2=(0.0, NOT_NEGATIVE),
-    max_bin=(255, SEVERAL),
-    extra_trees=(False, switch),
+_SETTINGS = (
+    Settings(
+        eta=(0.1, SHARE),
+        num_leaves=(31, SEVERAL),
+        min_data_in_leaf=(20, COUNT),
+        feature_fraction=(1.0, SHARE),
+        bagging_fraction=(1.0, SHARE),
+        lambda_l2=(0.0, NOT_NEGATIVE),
+        max_bin=(255, SEVERAL),
+        extra_trees=(False, switch),
+        max_cat_to_onehot=(4, COUNT),
+        max_levels=(50_000, COUNT),
+    )
+    | DERIVED
 )
 _RANGES = {
     "eta": Range(low=0.03, high=0.15, log=True),
-    "num_leaves": Range(low=4, high=256, log=True, integer=True),
+    "num_leaves": Range(low=3, high=256, log=True, integer=True),
     "min_data_in_leaf": Range(low=1, high=100, log=True, integer=True),
-    "feature_fraction": Range(low=0.3, high=1, step=0.1),
+    "feature_fraction": Range(low=0.2, high=1, step=0.1),
     "bagging_fraction": Choice(values=[0.7, 1.0]),
-    "lambda_l2": Range(low=0.01, high=30, log=True),
+    "lambda_l2": Range(low=0.1, high=30, log=True),
     "max_bin": Choice(values=[255, 1023]),
     "extra_trees": Choice(values=[False, True]),
+    "max_cat_to_onehot": Choice(values=[4, 20]),
+    "max_levels": Choice(values=[20, 50_000]),
+    "derived": DERIVED_RANGE,
 }
 _PORTFOLIO = {  # The columns are in the order of the ranges.
-    10: (0.1, 31, 20, 1.0, 1.0, 0.01, 255, False),
-    20: (0.1, 8, 5, 0.5, 1.0, 1, 1023, False),
-    30: (0.05, 64, 5, 0.6, 1.0, 5, 1023, False),
-    40: (0.1, 96, 3, 0.8, 1.0, 1, 255, True),
-    50: (0.04, 24, 10, 0.4, 0.7, 3, 1023, False),
-    60: (0.05, 256, 1, 0.5, 0.7, 5, 255, False),
-    70: (0.15, 16, 10, 1.0, 0.7, 10, 1023, True),
-    90: (0.1, 256, 1, 1.0, 1.0, 0.01, 255, True),
+    10: (0.1, 8, 5, 0.3, 1.0, 1, 255, False, 4, 20, "linear+means+arithmetic"),
+    40: (0.1, 8, 5, 0.5, 1.0, 1, 255, False, 4, 50_000, "none"),
+    50: (0.1, 200, 1, 0.9, 1.0, 3, 255, True, 20, 50_000, "none"),
+    70: (0.1, 16, 10, 0.5, 1.0, 10, 255, True, 4, 20, "linear+means+pairs"),
+    90: (0.1, 3, 10, 0.3, 0.7, 1, 255, False, 4, 20, "means"),
+    100: (0.05, 48, 5, 0.4, 1.0, 5, 255, False, 20, 50_000, "none"),
+    110: (0.1, 32, 3, 0.5, 1.0, 1, 255, True, 4, 20, "linear+means+arithmetic"),
+    120: (0.1, 8, 5, 0.5, 1.0, 1, 255, False, 4, 50_000, "linear+means"),
+    130: (0.04, 6, 2, 0.2, 0.7, 0.1, 255, False, 20, 50_000, "none"),
+    140: (0.04, 24, 2, 0.4, 0.7, 1, 255, True, 4, 20, "means+arithmetic"),
+    150: (0.05, 48, 5, 0.4, 1.0, 5, 255, False, 4, 20, "means"),
+    170: (0.05, 48, 5, 0.2, 1.0, 5, 255, False, 4, 20, "linear+means+pairs+arithmetic"),
 }
 
 _STATE = "scores.npz"
@@ -67,6 +85,10 @@ _COMMON: Config = {
     "feature_pre_filter": False,
 }
 _LEAST_PROBABILITY = 1e-15
+_STATISTICS = re.compile(r"\n(?:tree_sizes|split_gain|leaf_(?:weight|count)|internal_\w+)=.*")
+"""Over half of a model's text, and no prediction needs it."""
+_MOST_LEAVES_PER_ROW, _FEW_LEAVES = 20, 10_000
+"""A trial ends at this size. It may still creep forward, but would take hundreds of megabytes."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +96,18 @@ class Boosted:
     """For each target, or for the classes together: the model of each step, as LightGBM's text."""
 
     steps: Sequence[Sequence[str]]
+    leaves: int = 0
 
     @classmethod
     def read(cls, folder: Path, encoder: TableEncoder) -> Boosted:
-        return cls([[file.read_text()] for file in _files(folder, encoder)])
+        files = _files(folder, encoder)
+        return cls([[] for _ in files]).then([file.read_text() for file in files])
+
+    def then(self, step: Sequence[str]) -> Boosted:
+        """With one more step, given as a text for each target."""
+        leaves = sum(int(n) for text in step for n in re.findall(r"\nnum_leaves=(\d+)", text))
+        steps = [[*earlier, text] for earlier, text in zip(self.steps, step, strict=True)]
+        return Boosted(steps, self.leaves + leaves)
 
     @cached_property
     def boosters(self) -> list[lightgbm.Booster]:
@@ -105,8 +135,7 @@ def _joined(steps: Sequence[str]) -> str:
     return "".join([head, *numbered, "end of trees\n\npandas_categorical:null\n"])
 
 
-def _outputs(boosters: Sequence[lightgbm.Booster], rows: Rows, threads: int) -> np.ndarray:
-    inputs = native_inputs(rows)
+def _outputs(boosters: Sequence[lightgbm.Booster], inputs: np.ndarray, threads: int) -> np.ndarray:
     raw = (booster.predict(inputs, raw_score=True, num_threads=threads) for booster in boosters)
     return np.column_stack([np.asarray(each) for each in raw])
 
@@ -124,16 +153,18 @@ class TreeLearner(Learner):
 
     def __init__(self, worker: WorkerContext, data: TableData) -> None:
         super().__init__(worker, data)
-        self._binned: dict[int, list[lightgbm.Dataset]] = {}
+        self._binned: dict[tuple[int, int, str], list[lightgbm.Dataset]] = {}
         self._classes = data.encoder.n_outputs if data.encoder.task == "classification" else 0
 
-    @staticmethod
-    def open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+    @classmethod
+    def open(cls, folder: Path, encoder: TableEncoder, model: type | None) -> Model:
         boosters = Boosted.read(folder, encoder).boosters
-        return lambda rows: _logits(_outputs(boosters, rows, threads=0), encoder)
+        return lambda rows: _logits(_outputs(boosters, native_inputs(rows), threads=0), encoder)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._params = _SETTINGS.values(config) | _COMMON | {"num_threads": self.worker.threads}
+        self._columns = self._params.pop("max_levels"), self._params.pop("derived")
+        self.derive(self._columns[1])
         self._params |= {"objective": "binary" if self._classes else "regression"}
         if self._classes > 2:
             self._params |= {"objective": "multiclass", "num_class": self._classes}
@@ -159,10 +190,13 @@ class TreeLearner(Learner):
             scores.append(self._training_outputs(booster))
         self._raw[train] = np.column_stack(scores)
         for rows in self.data.val.values():
-            self._raw[rows] = self._raw.get(rows, 0) + _outputs(boosters, rows, self.worker.threads)
-        pairs = zip(self._boosted.steps, boosters, strict=True)
-        self._boosted = Boosted([[*steps, booster.model_to_string()] for steps, booster in pairs])
-        return self.training_scores(train.targets, self.outputs(train))
+            added = _outputs(boosters, self.tree_inputs(rows), self.worker.threads)
+            self._raw[rows] = self._raw.get(rows, 0) + added
+        texts = [_STATISTICS.sub("", booster.model_to_string()) for booster in boosters]
+        self._boosted = self._boosted.then(texts)
+        most = max(_FEW_LEAVES, _MOST_LEAVES_PER_ROW * self._raw[train].size)
+        done = {"done": True} if self._boosted.leaves >= most else {}
+        return self.training_scores(train.targets, self.outputs(train)) | done
 
     def _training_outputs(self, booster: lightgbm.Booster) -> np.ndarray:
         """LightGBM has them, and shows them only to a metric, for classes as probabilities."""
@@ -173,34 +207,35 @@ class TreeLearner(Learner):
         return logs if self._classes > 2 else logs - np.log((1 - scores).clip(_LEAST_PROBABILITY))
 
     def _datasets(self) -> list[lightgbm.Dataset]:
-        """The training rows in bins, for each target. They are kept for the next trial."""
+        """The training rows in bins, for each target. The next trial may reuse them."""
         import lightgbm
 
         from tuneyard.data.table.features import NATIVE, Category
 
-        if (bins := self._params["max_bin"]) not in self._binned:
+        bins, most_levels, _ = key = self._params["max_bin"], *self._columns
+        if key not in self._binned:
+            self._binned.clear()
             encoder, train = self.data.encoder, self.data.train
             features = enumerate(encoder.inputs[at] for at in encoder.owners(NATIVE))
+            levels = {at: len(one.levels) for at, one in features if isinstance(one, Category)}
             given = {
                 "weight": self.data.weights(),
-                "categorical_feature": [at for at, one in features if isinstance(one, Category)],
+                "categorical_feature": [at for at in levels if levels[at] <= most_levels],
                 "params": _COMMON | {"max_bin": bins},
             }
-            self._binned[bins] = [
-                lightgbm.Dataset(native_inputs(train), targets.copy(), **given).construct()
+            self._binned[key] = [
+                lightgbm.Dataset(self.tree_inputs(train), targets.copy(), **given).construct()
                 for targets in train.targets.reshape(len(train), -1).T
             ]
-        return self._binned[bins]
+        return self._binned[key]
 
     def outputs(self, rows: Rows) -> np.ndarray:
         if (raw := self._raw.get(rows)) is None:
-            raw = _outputs(self._boosted.boosters, rows, self.worker.threads)
+            raw = _outputs(self._boosted.boosters, self.tree_inputs(rows), self.worker.threads)
         return _logits(raw, self.data.encoder)
 
     def size_and_call(self) -> tuple[int, Callable[[], object]]:
-        texts = (text for steps in self._boosted.steps for text in steps)
-        leaves = sum(int(n) for text in texts for n in re.findall(r"\nnum_leaves=(\d+)", text))
-        return leaves, partial(self.outputs, self.data.train.first())
+        return self._boosted.leaves, partial(self.outputs, self.data.train.first())
 
     def snapshot(self) -> Boosted:
         return self._boosted
@@ -228,6 +263,7 @@ LIGHTGBM = LearnerKind(
     settings=_SETTINGS,
     ranges=_RANGES,
     portfolio={rank: dict(zip(_RANGES, row, strict=True)) for rank, row in _PORTFOLIO.items()},
+    seconds=lambda rows, columns, outputs: rows * (columns + 10) * outputs * 1.5e-6,
     learner=TreeLearner,
     file="trees.txt",
     libraries=("lightgbm",),

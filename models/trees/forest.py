@@ -16,7 +16,13 @@ import numpy as np
 from tuneyard.core.domains import Range
 from tuneyard.core.family import Config, Progress, Scores
 from tuneyard.models.settings import SEVERAL, SHARE, Settings
-from tuneyard.models.table.learner import Learner, LearnerKind, native_inputs
+from tuneyard.models.table.learner import (
+    DERIVED,
+    DERIVED_RANGE,
+    Learner,
+    LearnerKind,
+    native_inputs,
+)
 
 if TYPE_CHECKING:
     from tuneyard.data.table.encoder import TableEncoder
@@ -69,13 +75,14 @@ def _read(folder: Path) -> list[np.ndarray]:
 
 
 class ForestLearner(Learner):
-    @staticmethod
-    def open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+    @classmethod
+    def open(cls, folder: Path, encoder: TableEncoder, model: type | None) -> Model:
         trees = _read(folder)
         return lambda rows: _outputs(_summed(trees, native_inputs(rows)), trees, encoder)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._params = FOREST.settings.values(config)
+        self.derive(self._params.pop("derived"))
         self._seed = seed
         self._trees: list[np.ndarray] = []
         self._sums: dict[Rows, np.ndarray] = {}
@@ -88,7 +95,7 @@ class ForestLearner(Learner):
         random = np.random.default_rng([self._seed, epoch])
         usable = np.arange(len(train)) if weights is None else np.flatnonzero(weights)
         chosen = np.sort(random.permutation(usable)[:_MOST_ROWS])
-        inputs, targets = native_inputs(train)[chosen], train.targets[chosen]
+        inputs, targets = self.tree_inputs(train)[chosen], train.targets[chosen]
         classes = encoder.task == "classification"
         grown = (ExtraTreesClassifier if classes else ExtraTreesRegressor)(
             _TREES_PER_EPOCH,
@@ -106,14 +113,14 @@ class ForestLearner(Learner):
         self._trees = [*self._trees, *new]
         for rows in self.data.val.values():
             unsummed = new if rows in self._sums else self._trees
-            self._sums[rows] = _summed(unsummed, native_inputs(rows), self._sums.get(rows, 0.0))
+            self._sums[rows] = _summed(unsummed, self.tree_inputs(rows), self._sums.get(rows, 0.0))
 
         outputs = _outputs(_summed(new, inputs), new, encoder)
         return self.training_scores(targets, outputs) | {"done": epoch >= _EPOCHS}
 
     def outputs(self, rows: Rows) -> np.ndarray:
         if (summed := self._sums.get(rows)) is None:
-            summed = _summed(self._trees, native_inputs(rows))
+            summed = _summed(self._trees, self.tree_inputs(rows))
         return _outputs(summed, self._trees, self.data.encoder)
 
     def size_and_call(self) -> tuple[int, Callable[[], object]]:
@@ -132,12 +139,17 @@ class ForestLearner(Learner):
 
 FOREST = LearnerKind(
     name="forest",
-    settings=Settings(max_features=(0.7, SHARE), max_leaf_nodes=(1024, SEVERAL)),
+    settings=Settings(max_features=(0.7, SHARE), max_leaf_nodes=(1024, SEVERAL)) | DERIVED,
     ranges={
         "max_features": Range(low=0.3, high=1, step=0.1),
         "max_leaf_nodes": Range(low=64, high=1024, log=True, integer=True),
+        "derived": DERIVED_RANGE,
     },
-    portfolio={100: {"max_features": 0.7, "max_leaf_nodes": 1024}},
+    portfolio={
+        80: {"max_features": 0.7, "max_leaf_nodes": 1024, "derived": "none"},
+        160: {"max_features": 0.3, "max_leaf_nodes": 1024, "derived": "linear+means+arithmetic"},
+    },
+    seconds=lambda rows, columns, outputs: min(rows, 5 * _MOST_ROWS) * (columns + 10) * 3e-6,
     learner=ForestLearner,
     file="forest.npz",
 )

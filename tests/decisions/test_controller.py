@@ -197,3 +197,16 @@ def test_export_has_more_of_the_budget_left_for_an_ensemble_and_more_still_for_a
     assert (
         10 < left_at_export("blend", ensemble=3) < left_at_export("refit", ensemble=3, refit=True)
     )
+
+
+@pytest.mark.parametrize(("ensemble", "start", "spent"), [(3, 7, 7), (3, 90, 20), (1, 7, 0)])
+def test_start_counts_against_the_budget_of_an_ensemble_up_to_a_fifth(
+    tmp_path, ensemble, start, spent
+):
+    folder = make_folder(tmp_path / "s", time_budget=100, ensemble=ensemble)
+    with closing(FolderStore(folder)) as store:
+        state = folder.read_state()
+        controller = Controller(state, store, SampledTrials(state), print, clock=lambda: 1000)
+        controller.begin([], planned_at=1000 - start)
+        assert controller.next_task().deadline == 1100 - spent - state.closing_seconds
+    assert folder.read_state().seconds == spent

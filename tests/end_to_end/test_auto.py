@@ -103,6 +103,43 @@ def test_trees_alone_need_no_keras_and_predict_their_leaderboards_scores(shop_fi
     assert exported.fit["importance"][0][0] in ("area", "band")
 
 
+def test_prose_is_learnt_named_in_the_report_refitted_and_its_costs_are_told(capsys):
+    rows = pd.read_csv(ROOT / "data/samples/sentiment.csv.gz")
+    rows["noise"] = np.random.default_rng(0).normal(size=len(rows))
+    rows[::2].to_csv("train.csv", index=False)
+    rows[1::2].to_csv("test.csv", index=False)
+    flags = {"data": "train.csv", "test": "test.csv", "target": "label", "trials": 3, "cv": 2}
+    results = tuneyard.search("auto", **flags, **QUIET, refit=True)
+    said, export = " ".join(capsys.readouterr().out.split()), results_export(results)
+    predicted = tuneyard.load(results.folder).predict(rows[1::2])["prediction"]
+    accuracy = (predicted == rows["label"][1::2]).mean()
+    assert (
+        accuracy == pytest.approx((export.ensemble or export).test["accuracy"]) and accuracy > 0.72
+    )
+    assert [name for name, _ in export.fit["importance"]] == ["text", "noise"]
+    size = sum(file.stat().st_size for file in (results.folder / "best").rglob("*.*"))
+    assert export.costs.size == pytest.approx(size, rel=0.05)
+    assert f"It takes {export.costs.size / 1e6:.1f} MB, and predicts 1,000 rows in" in said
+
+
+def results_export(results):
+    return SearchFolder(results.folder).read_state().export
+
+
+def test_many_classes_get_a_sane_baseline_and_on_a_short_budget_the_quick_learners_first(tmp_path):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(2000, 10))
+    y = (x @ random.normal(size=(10, 50)) + random.gumbel(size=(2000, 50))).argmax(axis=1)
+    pd.DataFrame(x).add_prefix("x").assign(y=[f"k{n}" for n in y]).to_csv("rows.csv", index=False)
+    flags = {"data": "rows.csv", "target": "y", "cv": 1, "trials": 1, "stop": 2, **QUIET}
+    short, long = (tuneyard.search("auto", **flags, time_budget=one) for one in (9, 900))
+    assert (short.best.config["family"], long.best.config["family"]) == ("linear", "lightgbm")
+    baselines = results_export(long).baselines
+    assert (
+        baselines["gradient boosting"]["test"]["loss"] < 0.8 * baselines["trivial"]["test"]["loss"]
+    )
+
+
 def test_small_table_gets_folds_and_is_told(bands, capsys):
     assert run(["auto", *as_flags(bands), "--dry_run"]) == 0
     said = " ".join(capsys.readouterr().out.split())

@@ -19,8 +19,11 @@ pytestmark = pytest.mark.slow
 KERAS = {"layers": [8, 8], "dropout": 0.2, "weight_decay": 0.01, "batch_size": 64}
 TEXT = {"lr": 1e-3, "batch_size": 16}
 TREES = {"family": "lightgbm", "eta": 0.3, "bagging_fraction": 0.7, "feature_fraction": 0.7}
+TREES |= {"derived": "linear+pairs+arithmetic"}
 OTHER = {"lr": 0.02, "batch_size": 32, "weight_decay": 0.1, "num_leaves": 4, "max_leaf_nodes": 4}
-CASES = ["regression", "classification", "trees", "forest", "classes", "number", "decoder", "tags"]
+OTHER |= {"derived": "means", "knots": 4, "bandwidth": 2}
+CASES = ["regression", "classification", "trees", "forest", "linear", "kernel"]
+CASES += ["classes", "number", "decoder", "tags"]
 WRITERS = ["adapters", "seq2seq"]
 
 
@@ -45,6 +48,8 @@ def cases(
         "classification": ("b", shop_files | {"target": "band"}, KERAS | {"scaling": "embedding"}),
         "trees": ("auto", {"data": shop_files["data"], "target": "town", "cv": 2}, TREES),
         "forest": ("auto", shop_files | {"target": "rent"}, {"family": "forest"}),
+        "linear": ("auto", shop_files | {"target": "town"}, {"family": "linear"}),
+        "kernel": ("auto", shop_files | {"target": "rent"}, {"family": "kernel"}),
         "classes": ("text", reviews | {"label": "label"}, TEXT),
         "number": ("text", reviews | {"label": "year", "second_sequence": "reply"}, TEXT),
         "decoder": ("text", reviews | {"label": "label", "model_name_or_path": tiny_decoder}, TEXT),
@@ -73,7 +78,7 @@ def result(case, name):
     saved = folder / f"{name}-4"
     if trees := sorted(saved.rglob("trees.txt")):
         arrays = {at: np.fromfile(file, np.uint8) for at, file in enumerate(trees)}
-    elif archives := [*saved.glob("weights.npz"), *saved.glob("forest.npz")]:
+    elif archives := [file for file in saved.glob("*.npz") if file.stem != "state"]:
         with np.load(archives[0]) as file:
             arrays = dict(file)
     else:

@@ -173,6 +173,14 @@ class Ensemble(BaseModel):
     test: StoredScores | None = None
 
 
+class Costs(BaseModel):
+    """An export's size in bytes, and how long it took to predict some raw rows."""
+
+    size: int
+    rows: int
+    seconds: float
+
+
 class Evaluation(BaseModel):
     """What a model family knows about the model that it has exported. The journal stores it."""
 
@@ -189,6 +197,7 @@ class Evaluation(BaseModel):
     """The trials in the export that were trained again, with the validation rows."""
     new_entities: StoredScores | None = None
     """The winner's scores on shops, patients or the like that it was trained without."""
+    costs: Costs | None = None
 
     # How far those scores can be trusted. Formats 1 and 2 did not say.
     intervals: dict[str, Intervals] = {}
@@ -340,6 +349,8 @@ class ModelFamily(Protocol):
     """Whether one trial can train on several nodes."""
     blends: bool = False
     """Whether its trainer's `finish` does `--ensemble` and `--refit`."""
+    restores: bool = True
+    """Whether `--restore` can start from a trial's last state."""
     takes_prose: bool = False
     """Whether its inputs are whole texts, which need large boxes in a form."""
     takes_words: bool = False
@@ -362,6 +373,10 @@ class ModelFamily(Protocol):
     def for_space(self, prepared: Prepared, params: Mapping[str, Domain], own: bool) -> Prepared:
         """Changes the `ranges` that depend on a new search's `params`, or on an `own` model."""
         return prepared
+
+    def ordered(self, portfolio: list[Config], data: Path, budget: float | None) -> list[Config]:
+        """The known good settings, in the order that suits the prepared data and the budget."""
+        return portfolio
 
     def conditions(self, params: Mapping[str, Domain]) -> Conditions:
         """When each of these hyperparameters counts, besides what the space's `only_if` says."""

@@ -140,6 +140,8 @@ class TableFlags(SourceFlags):
     sample_weight: str | None = flag(
         None, "The column with each row's weight.", "Column of weights", "none"
     )
+    plain_inputs: bool = False
+    """Whether `auto` leaves out prose and rare levels, as it did in format 2."""
 
 
 def _model_flag(default: str) -> Any:

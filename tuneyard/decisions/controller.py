@@ -21,6 +21,8 @@ from tuneyard.errors import SearchFailed, TrialsFailed
 
 RETRIES = 3
 """How often a trial may lose its worker without committing anything in between."""
+_MOST_START_UP = 0.2
+"""The share of a time budget that the start can take. A slower one leaves the trials their time."""
 
 
 class Store(Protocol):
@@ -63,9 +65,12 @@ class Controller:
         """Why no more tasks go out, once a worker has said so."""
         self._warn_once = functools.cache(warn)
 
-    def begin(self, notices: list[str]) -> None:
+    def begin(self, notices: list[str], planned_at: float | None = None) -> None:
+        """A search that keeps time back for its export also counts the time since `planned_at`."""
         state, budget = self.state, self._source.time_budget
         started = self._source.start(self._can_go_on)
+        if budget and planned_at and state.closing_seconds:
+            started.spent = min(self._clock() - planned_at, _MOST_START_UP * budget)
         self._record(started.model_copy(update={"notices": notices}))
         for trial in map(state.find, started.reopened):
             if trial.extended and not self._can_go_on(trial):

@@ -128,6 +128,8 @@ class Started(_Record):
     """Failed trials that go on from their checkpoints."""
     shortlist: Shortlist | None = None
     """Set if this run is a confirmation."""
+    spent: float | None = None
+    """The seconds of the time budget that reading the data and starting Ray have taken."""
 
 
 class Issued(TrialRecord):

@@ -53,7 +53,10 @@ class SearchState:
             self.apply(record)
 
     def apply(self, record: records.Record) -> None:
-        passed = 0.0 if isinstance(record, records.Started) else max(0.0, record.at - self.last_at)
+        passed = max(0.0, record.at - self.last_at)
+        if isinstance(record, records.Started):
+            passed = 0.0
+            self.seconds += record.spent or 0
         if self.confirming:
             self.confirming_seconds += passed
         else:

@@ -195,7 +195,9 @@ class Trial:
 def needs_last(trial: Trial, spec: SearchSpec, saved: Checkpoint | None = None) -> bool:
     """Whether a trial that has ended keeps its last state, besides its best weights."""
     is_only_part = saved is not None and "best" not in saved.checksums
-    wanted = spec.checkpoint_at_end and not trial.repeat
+    family, may_go_on = spec.code.family, trial.ending in (None, "stop", "time_budget")
+    has_use = may_go_on or not family or family.restores
+    wanted = spec.checkpoint_at_end and has_use and not trial.repeat
     return bool(is_only_part or wanted or trial.returned or spec.policy.retention)
 
 

@@ -57,7 +57,9 @@ class Executor:
         """Ends its workers. It may be called twice."""
 
 
-def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> SearchState:
+def run_search(
+    plan: Plan, executor: Executor, job: Job, watcher: Watcher, planned_at: float | None = None
+) -> SearchState:
     """One run of a search, to its end. The caller holds the folder's lock."""
     state = plan.folder.read_state()
     if script := plan.spec.code.script:
@@ -72,7 +74,7 @@ def run_search(plan: Plan, executor: Executor, job: Job, watcher: Watcher) -> Se
         controller = Controller(state, store, source, watcher.warn, plan.complete)
         try:
             source.observer.begin(state, str(plan.folder.path))
-            controller.begin([*executor.resources.notices, *plan.notices])
+            controller.begin([*executor.resources.notices, *plan.notices], planned_at)
             try:
                 if controller.has_work():
                     executor.run(controller, job, watcher)

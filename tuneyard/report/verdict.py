@@ -103,6 +103,9 @@ def exported_model(state: SearchState) -> list[str]:
     held = [one.trial for one in blend.members] if blend else [winner.number]
     if spec.refit and (left := ", ".join(str(one) for one in held if one not in refitted)):
         said.append(f"Not refitted, for lack of time or as the refit diverged: trial {left}.")
+    if costs := state.export.costs:
+        size, rows = f"{costs.size / 1e6:,.1f} MB", counted(costs.rows, "row")
+        said.append(f"It takes {size}, and predicts {rows} in {costs.seconds:.2f} s.")
     if threshold := (blend.metrics if blend else winner.best_metrics).get("threshold"):
         said += [f"Its threshold is {number(threshold)}."] if spec.code.family else []
     return said

@@ -31,6 +31,8 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     # Formats 1 and 2 stored no warnings. They split at random by default, and scored plainly.
     if "warnings" not in fields and fields.get("fingerprint"):
         fields["data"] = {"split": "random", "plain_scores": True} | fields["data"]
+    if fields["code"].get("kind") == "auto":
+        fields["data"] = {"plain_inputs": True} | fields["data"]
     fields["fingerprint"] = unmarked(fields.get("fingerprint"))
     family = family_named(fields["code"].get("kind", "")) if fields["format"] == 1 else None
     if family:

@@ -54,6 +54,8 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
         raise InputError("Your own code reports its own metrics. Leave out metrics=.")
     spec = _with_evaluations(_with_ranking(spec, given, prepared), setup, prepared)
     portfolio = hyperparameters.portfolio(space, family, spec.params)
+    if family:
+        portfolio = family.ordered(portfolio, scratch / "data", spec.time_budget)
     first = portfolio[0] if portfolio else hyperparameters.default_point(spec.params, usual)
     takes_turns = spec.sampler in ("random", "bayes")  # The latter for one round.
     spec = spec.changed(

@@ -9,15 +9,22 @@ import pytest
 from support.running import ROOT
 
 import tuneyard
-from tuneyard.models.table.learner import LEARNERS, learner_kinds
+from tuneyard.data.table.derivations import DERIVATIONS
+from tuneyard.models.table.learner import DERIVED, LEARNERS, learner_kinds
 
 KINDS = learner_kinds()
 
 
-def test_no_two_learners_share_a_name_a_file_or_a_hyperparameter():
+def test_no_two_learners_share_a_name_or_a_file_and_a_shared_setting_has_one_range():
     assert len(KINDS) == len({kind.file for kind in KINDS.values()}) == len(LEARNERS)
-    names = [name for kind in KINDS.values() for name in kind.settings.defaults]
-    assert len(names) == len(set(names))
+    ranges = {name: one for kind in KINDS.values() for name, one in kind.ranges.items()}
+    assert all(ranges[name] == one for kind in KINDS.values() for name, one in kind.ranges.items())
+
+
+def test_every_derivation_can_be_named_in_any_order_and_no_other():
+    assert DERIVED.check("derived", "+".join(reversed(DERIVATIONS))) == "+".join(DERIVATIONS)
+    with pytest.raises(tuneyard.InputError, match='no derived "mean". Did you mean "means"'):
+        DERIVED.check("derived", "linear+mean")
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)

@@ -1,5 +1,7 @@
 """Boosted trees, forests, and the choice of an ensemble."""
 
+from dataclasses import replace
+
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -12,7 +14,7 @@ from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.data.table.features import NATIVE
 from tuneyard.data.table.folds import Folds
 from tuneyard.data.table.prepare import prepare_table
-from tuneyard.models.table.ensemble import greedy_weights
+from tuneyard.models.table.ensemble import ensemble_weights
 from tuneyard.models.table.predictor import TablePredictor
 from tuneyard.models.table.trainer import TableTrainer
 
@@ -69,7 +71,7 @@ def test_exported_forest_predicts_rows_with_gaps_as_scikit_learn_does(
     grown, fit = [], kind.fit
     monkeypatch.setattr(kind, "fit", lambda *a: grown.append(fit(*a)) or a[0])
     trainer, scores = trained(WorkerContext(tmp_path), 5, family="forest", max_leaf_nodes=16)
-    assert [bool(one["done"]) for one in scores] == [False] * 4 + [True]
+    assert ["done" in one for one in scores] == [False] * 4 + [True]
     trainer.export(tmp_path / "best")
 
     encoder, rows = trainer.learners[0].data.encoder, rows.assign(b=rows["b"].mask(rows["z"] > 0))
@@ -87,11 +89,11 @@ def test_exported_forest_predicts_rows_with_gaps_as_scikit_learn_does(
         np.testing.assert_allclose(predictor.predict(rows), encoder.target.natural(mean), atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["lightgbm", "forest"])
+@pytest.mark.parametrize("family", ["lightgbm", "forest", "linear", "kernel"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_loaded_and_continued_equals_never_stopping(worker, target, family, tmp_path):
     context, config = worker(target), {"eta": 0.25, "bagging_fraction": 0.5, "extra_trees": True}
-    config |= {"family": family, "max_leaf_nodes": 8}
+    config |= {"family": family, "max_leaf_nodes": 8, "derived": "linear+pairs+arithmetic"}
     trained(context, 2, **config)[0].save(tmp_path / "saved")
     resumed, _ = trained(context, 0, **config)
     resumed.load(tmp_path / "saved")
@@ -122,10 +124,19 @@ def test_gaps_and_categories_are_learnt_as_they_are(tmp_path):
     assert np.abs(predicted - shop % 2 - 2 * gap).mean() < 0.05
 
 
-def test_ensemble_takes_the_models_whose_errors_cancel_and_no_more_than_allowed(worker):
-    context = worker("rent", ensemble=2)
+@pytest.mark.parametrize("metric", ["val_loss", "val_mae"])
+def test_ensemble_takes_the_models_whose_errors_cancel_and_no_more_than_allowed(worker, metric):
+    context = replace(worker("rent", ensemble=2), metric=metric)
     folds = Folds(context)
     noise, other = np.random.default_rng(0).normal(size=(2, *folds.truth.shape))
     outputs = [folds.truth + error for error in (noise, 1.1 * noise, 2 * other, -2 * noise)]
-    assert greedy_weights(folds, outputs, context) == pytest.approx({0: 2 / 3, 3: 1 / 3})
-    assert greedy_weights(folds, outputs[:2], context) == {0: 1}
+    assert ensemble_weights(folds, outputs, context) == pytest.approx(
+        {0: 2 / 3, 3: 1 / 3}, abs=0.01
+    )
+    assert ensemble_weights(folds, outputs[:2], context) == {0: 1}
+
+
+def test_trial_that_would_grow_without_bound_ends(worker):
+    config = {"num_leaves": 256, "min_data_in_leaf": 1, "eta": 0.1}
+    _, scores = trained(worker("rent"), 12, **config)
+    assert "done" not in scores[0] and scores[-1]["done"]

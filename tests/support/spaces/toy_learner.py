@@ -12,8 +12,8 @@ def inputs(rows):
 
 
 class RidgeLearner(Learner):
-    @staticmethod
-    def open(folder, encoder, model):
+    @classmethod
+    def open(cls, folder, encoder, model):
         weights = np.load(folder / RIDGE.file)
         return lambda rows: inputs(rows) @ weights
 

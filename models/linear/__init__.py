@@ -1,0 +1,1 @@
+"""Linear and kernel models, as learners of `auto`."""
