@@ -8,6 +8,7 @@ Without --set-aside, it takes the tables for development. Choose defaults on tho
 
 import argparse
 import json
+import math
 import os
 from functools import partial
 from statistics import geometric_mean
@@ -51,7 +52,8 @@ def main():
             recorded[key] = run_autogluon(name, given.budget, given.record)
             RECORD.write_text(json.dumps(recorded, indent=1, sort_keys=True) + "\n")
             continue
-        (error, seconds, trials), theirs = run_auto(name, given.budget), recorded[key]
+        error, seconds, trials = run_auto(name, given.budget)
+        theirs = recorded.get(key, {"error": math.nan, "seconds": math.nan})
         ratios.append(error / theirs["error"])
         print(
             f"{key:18} {error:<9.5g} against {theirs['error']:<9.5g} ratio {ratios[-1]:.3f}  "

@@ -61,6 +61,9 @@ class AutoFamily(KerasFamily):
     def uses_gpu(self, config: Config) -> bool:
         return "gpu" in _device_flags([config.get("family", DEFAULT_LEARNER)])
 
+    def starts_slowly(self, config: Config) -> bool:
+        return "backend" in _device_flags([config.get("family", DEFAULT_LEARNER)])
+
     def unused_flags(self, params: Mapping[str, Domain]) -> Collection[str]:
         used = _device_flags(params.get("family", [DEFAULT_LEARNER]))
         return [flag for flag in ("gpu", "backend") if flag not in used]

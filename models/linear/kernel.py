@@ -90,7 +90,7 @@ KERNEL = LearnerKind(
         "bandwidth": Range(low=0.3, high=10, log=True),
         "relevance": Range(low=0, high=0.75, step=0.25),
     },
-    portfolio={30: {"bandwidth": 1, "relevance": 0.5}, 60: {"bandwidth": 3, "relevance": 0.25}},
+    portfolio={30: {"bandwidth": 1, "relevance": 0.25}, 60: {"bandwidth": 4, "relevance": 0.5}},
     seconds=lambda rows, columns, outputs: 1 + rows * (outputs + 10) * 5e-6,
     learner=KernelLearner,
     file="kernel.npz",

@@ -431,6 +431,10 @@ class ModelFamily(Protocol):
         """Whether a trial with these settings needs the search's `--gpu`."""
         return True
 
+    def starts_slowly(self, config: Config) -> bool:
+        """Whether such a trial takes seconds to load or compile, which no budget can cut short."""
+        return True
+
     def gpu_problem(self, gpus: float) -> str | None:
         """Why the framework cannot use the GPUs that this process holds, with the fix."""
         return f"{self.name} models use no GPU. Pass --gpu 0."

@@ -1,6 +1,7 @@
 """The controller: hands out a search's work, and journals each decision before it takes effect."""
 
 import functools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -23,6 +24,8 @@ RETRIES = 3
 """How often a trial may lose its worker without committing anything in between."""
 _MOST_START_UP = 0.2
 """The share of a time budget that the start can take. A slower one leaves the trials their time."""
+_QUICK_START = 0.25
+"""The share of `trial_seconds` that a model needs if it has nothing to compile."""
 
 
 class Store(Protocol):
@@ -179,11 +182,17 @@ class Controller:
 
     def _next_new(self, avoid: Avoid | None = None) -> records.Issued | None:
         """The source's next trial, if there is time and room for one."""
-        latest = self._training_end and self._training_end - self.state.trial_seconds
-        out_of_time = self.state.trials and latest and self._clock() >= latest
+        end, needed = self.state.trials and self._training_end, self.state.trial_seconds
+        left = end - self._clock() if end else math.inf
         most = self.spec.policy.most_unfinished
         crowded = most and sum(not trial.ending for trial in self._kept.values()) >= most
-        return None if out_of_time or crowded else self._source.next_trial(avoid)
+        if crowded or left <= _QUICK_START * needed:
+            return None
+        if left > needed:
+            return self._source.next_trial(avoid)
+        family = self.spec.code.family
+        new = family and self._source.next_trial(family.starts_slowly)
+        return new if family and new and not family.starts_slowly(new.config) else None
 
     def _to_export(self) -> Trial | None:
         return None if self.state.export and self._store.has_export() else self.state.winner

@@ -102,7 +102,7 @@ def test_levels_of_four_rows_each_are_learnt(config):
 
 
 def test_kernel_beats_trees_on_a_smooth_table_and_holds_no_training_row():
-    x, y = make_friedman1(400, noise=0.3, random_state=0)
+    x, y = make_friedman1(1000, noise=0.3, random_state=0)
     rows = pd.DataFrame(x).add_prefix("x").assign(y=y)
     trainer, kernel = best_of(rows, {"family": "kernel", "bandwidth": 3}, 10)
     assert kernel["val_rmse"] < 0.7 * best_of(rows, {"num_leaves": 4}, 30)[1]["val_rmse"]
