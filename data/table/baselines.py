@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from tuneyard.core.family import Config
 from tuneyard.data.scoring import Outputs
 from tuneyard.data.table.folds import Folds, Model
 from tuneyard.data.table.regression import as_logits
@@ -46,7 +47,7 @@ def _boosting(data: TableData) -> Model:
     rounds = int(np.clip(_MOST_TREES // max(classes, 1), _FEWEST_ROUNDS, _ROUNDS))
     # On a small table, threads that wait for a busy core cost far more than they save.
     threads = 1 if len(targets) < 200_000 else 0
-    params = {"objective": "binary" if classes else "regression", "num_threads": threads}
+    params: Config = {"objective": "binary" if classes else "regression", "num_threads": threads}
     params |= {"eta": min(0.1 * _ROUNDS / rounds, 0.3), "deterministic": True}
     params |= {"force_col_wise": True, "verbosity": -1}
     if classes > 2:  # Without a penalty, the leaves of a rare class take huge values.

@@ -20,7 +20,7 @@ _MOST_MEANS, _MOST_PAIRS, _MOST_FORMULAS = 48, 16, 24
 _PRIOR_ROWS = 4
 """A level's mean is drawn to the overall mean, as if it had this many more rows."""
 _BINS = 16
-_RIDGE_PENALTY = 3
+_RIDGE_PENALTY = 1
 _OPERATIONS = (np.subtract, np.divide, np.multiply, np.add)
 
 
@@ -53,8 +53,7 @@ class RidgeScore(Derivation):
 
     def fit(self, inputs: Any, answers: np.ndarray, weights: np.ndarray) -> Arrays:
         start = np.zeros((inputs.shape[1], answers.shape[1]))
-        centred = answers - np.average(answers, axis=0, weights=weights)
-        return {"ridge": fit_linear(inputs, centred, weights, _RIDGE_PENALTY, start)}
+        return {"ridge": fit_linear(inputs, answers, weights, _RIDGE_PENALTY, start)}
 
     def apply(self, inputs: Any, fitted: Arrays) -> np.ndarray:
         return inputs @ fitted["ridge"]

@@ -20,7 +20,7 @@ RAW_SAMPLE = "sample.pickle"
 """Some rows as the file has them, on which `auto` times its export."""
 
 _SHUFFLED_ROWS, _FEWEST_ROWS, _MOST_ROWS = 20_000, 200, 2000
-"""For `importance`: the rows that are predicted in all, and the range for each column."""
+"""For `importance`: the most rows that are predicted in all, and the range for each column."""
 _MOST_COLUMNS = 200
 
 
@@ -68,7 +68,9 @@ class Folds(Scorer[TableTarget]):
         encoder, sets, count = split.encoder, split.val.values(), len(split.encoder.features)
         if not 1 < count <= _MOST_COLUMNS:
             return []
-        size = np.clip(_SHUFFLED_ROWS // count, _FEWEST_ROWS, _MOST_ROWS)
+        size = np.clip(
+            _SHUFFLED_ROWS // count // (1 + encoder.n_outputs // 5), _FEWEST_ROWS, _MOST_ROWS
+        )
         chosen = generator.permutation(sum(map(len, sets)))[:size]
         sample = Rows.joined(sets).take(chosen)
 

@@ -116,7 +116,8 @@ class TableTrainer(Trainer):
         val = folds.target.blend([vals[at] for at in weights], list(weights.values()))
 
         # The test rows are predicted only now that the members are chosen.
-        tests, refits, target = {}, [], folds.tuned(val)
+        tests = {} if 0 in weights else {0: folds.test_outputs(self._models)}
+        refits, target = [], folds.tuned(val)
         homes = member_folders(folder, {f"trial{n}": weight for n, weight in members.items()})
         for rank, (at, home) in enumerate(zip(weights, homes, strict=True)):
             trial, refitted = trials[at], False
@@ -136,7 +137,7 @@ class TableTrainer(Trainer):
 
         ours, ensemble = {"winner": (vals[0], tests[0])}, None
         if len(members) > 1:
-            tested = [rows for rows in tests.values() if rows is not None]
+            tested = [rows for at in weights if (rows := tests[at]) is not None]
             test = folds.target.blend(tested, list(weights.values())) if tested else None
             ensemble = family.Ensemble(
                 members=[family.Member(trial=n, weight=weight) for n, weight in members.items()],

@@ -59,7 +59,7 @@ _RANGES = {
     "derived": DERIVED_RANGE,
 }
 _PORTFOLIO = {  # The columns are in the order of the ranges.
-    10: (0.1, 8, 5, 0.3, 1.0, 1, 255, False, 4, 20, "linear+means+arithmetic"),
+    10: (0.1, 8, 5, 0.5, 1.0, 1, 255, False, 4, 20, "linear+means+arithmetic"),
     40: (0.1, 8, 5, 0.5, 1.0, 1, 255, False, 4, 50_000, "none"),
     50: (0.1, 200, 1, 0.9, 1.0, 3, 255, True, 20, 50_000, "none"),
     70: (0.1, 16, 10, 0.5, 1.0, 10, 255, True, 4, 20, "linear+means+pairs"),
@@ -162,7 +162,8 @@ class TreeLearner(Learner):
         return lambda rows: _logits(_outputs(boosters, native_inputs(rows), threads=0), encoder)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
-        self._params = _SETTINGS.values(config) | _COMMON | {"num_threads": self.worker.threads}
+        self._params = _SETTINGS.values(config) | _COMMON
+        self._params["num_threads"] = self.worker.threads
         self._columns = self._params.pop("max_levels"), self._params.pop("derived")
         self.derive(self._columns[1])
         self._params |= {"objective": "binary" if self._classes else "regression"}

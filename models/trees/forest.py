@@ -131,7 +131,9 @@ class ForestLearner(Learner):
         return self._trees
 
     def write_weights(self, snapshot: list[np.ndarray], folder: Path) -> None:
-        np.savez(folder / FOREST.file, *snapshot)
+        # Of many classes, a node holds few.
+        save = np.savez_compressed if self.data.encoder.n_outputs > 4 else np.savez
+        save(folder / FOREST.file, *snapshot)
 
     def load_weights(self, folder: Path) -> None:
         self._trees, self._sums = _read(folder), {}
@@ -149,7 +151,9 @@ FOREST = LearnerKind(
         80: {"max_features": 0.7, "max_leaf_nodes": 1024, "derived": "none"},
         160: {"max_features": 0.3, "max_leaf_nodes": 1024, "derived": "linear+means+arithmetic"},
     },
-    seconds=lambda rows, columns, outputs: min(rows, 5 * _MOST_ROWS) * (columns + 10) * 3e-6,
+    seconds=lambda rows, columns, outputs: (
+        min(rows, 5 * _MOST_ROWS) * (columns + 10 + 2 * outputs) * 3e-6
+    ),
     learner=ForestLearner,
     file="forest.npz",
 )

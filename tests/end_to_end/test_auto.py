@@ -61,8 +61,9 @@ def log_loss(rows):
 
 
 def test_ensemble_of_both_families_is_one_model_to_predict_mlflow_and_the_report(bands, tmp_path):
-    uri, flags = f"sqlite:///{tmp_path}/mlflow.db", {"cv": 2, "stop": 12, "trials": 8}
+    uri, flags = f"sqlite:///{tmp_path}/mlflow.db", {"cv": 2, "stop": 12}
     flags |= {"layers": [16], "lr": 0.02, "backend": "tensorflow", "mlflow": uri, "debug": True}
+    flags |= {"family": ["lightgbm", "mlp"], "trials": 13}
     results = tuneyard.search("auto", **bands, **flags)
     found = status(results.folder)
     blend = found["ensemble"]

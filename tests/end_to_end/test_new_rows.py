@@ -65,7 +65,8 @@ def test_a_feature_that_names_shops_gets_a_score_on_known_and_on_new_ones(random
 
 
 def test_noise_is_called_guessing_first_and_confirm_counts_the_rows_luck(random, capsys):
-    search(numbers(random, 200).assign(y=random.choice(["a", "b"], 200)), trials=1)
+    noise = numbers(random, 200).assign(y=random.choice(["a", "b"], 200))
+    search(noise, trials=1, feature_fraction=1)
     printed = capsys.readouterr().out
     assert printed.index("No better than guessing") < printed.index("Winner")
     low, high = status("search")["intervals"]["winner"]["accuracy"]

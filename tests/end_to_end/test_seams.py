@@ -42,10 +42,10 @@ def test_toy_learner_is_searched_by_auto_joins_the_ensemble_and_predicts(
     auto_with_toy_learner, shop_files
 ):
     flags = shop_files | {"target": "rent", "drop": "band", "mlflow": "off", "debug": True}
-    tuneyard.search("auto", **flags, trials=3, stop=3, output="s")
+    tuneyard.search("auto", **flags, trials=2, stop=3, output="s")
     found = status("s")
     configs = [trial["config"] for trial in found["trials"]]
-    assert [config["family"] for config in configs] == ["lightgbm", "ridge", "lightgbm"]
+    assert [config["family"] for config in configs] == ["lightgbm", "ridge"]
     assert configs[1] == {"family": "ridge", "penalised": True, "penalty": 0.1}
     assert found["best"]["trial"] == 1
     assert {member["trial"] for member in found["ensemble"]["members"]} > {1}

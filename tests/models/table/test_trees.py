@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
 
-from tuneyard.core.family import WorkerContext
+from tuneyard.core.family import SavedTrial, WorkerContext
 from tuneyard.core.flags import TableFlags
 from tuneyard.data.table.encoder import TableEncoder, Unusable
 from tuneyard.data.table.features import NATIVE
@@ -140,3 +140,19 @@ def test_trial_that_would_grow_without_bound_ends(worker):
     config = {"num_leaves": 256, "min_data_in_leaf": 1, "eta": 0.1}
     _, scores = trained(worker("rent"), 12, **config)
     assert "done" not in scores[0] and scores[-1]["done"]
+
+
+def test_blend_that_leaves_out_the_winner_is_exported_and_both_are_tested(shop_files, tmp_path):
+    flags = TableFlags(data=str(shop_files["data"]), target="rent", cv=1)
+    prepare_table(flags, 0, tmp_path, auto=True)
+    context, saved = WorkerContext(tmp_path, ensemble=2), []
+    truth = Folds(context).truth
+    noise, other = np.random.default_rng(0).normal(size=(2, *truth.shape))
+    for number, error in enumerate([other / 2, noise, -noise]):
+        trainer, _ = trained(context, number + 1)
+        trainer.save(folder := tmp_path / f"trial{number}")
+        np.save(folder / "val.npy", truth + error)
+        saved.append(SavedTrial(number, {}, 0, number + 1, folder))
+    found = trainer.finish(saved, tmp_path / "best", None)
+    assert {member.trial for member in found.ensemble.members} == {1, 2}
+    assert found.ensemble.test["loss"] < found.test["loss"]  # They have trained for longer.
