@@ -27,7 +27,7 @@ class Derived:
         self.file, self._encoder, self._data = file, encoder, data
         self._kind = DERIVATIONS[file.stem.rpartition("-")[2]]
         self._known = WeakKeyDictionary[Rows, np.ndarray]()
-        self._arrays: Arrays = {} if data else _read(file)
+        self._arrays: Arrays = {} if data else dict(np.load(file))
 
     @classmethod
     def of(cls, data: TableData, kind: str, cache: Path) -> Self:
@@ -40,7 +40,7 @@ class Derived:
         return self._known[rows]
 
     def _applied(self, rows: Rows) -> np.ndarray:
-        arrays = self._arrays = self._arrays or _read(self.file)
+        arrays = self._arrays = self._arrays or dict(np.load(self.file))
         return self._kind.apply(self._kind.inputs(self._encoder, arrays, rows), arrays)
 
     def _share(self) -> None:
@@ -85,11 +85,6 @@ def with_derived(rows: Rows, derived: Sequence[Derived]) -> Rows:
         return np.hstack([rows.array(name), *added]) if added else rows.array(name)
 
     return Rows(load) if derived else rows
-
-
-def _read(file: Path) -> Arrays:
-    with np.load(file) as arrays:
-        return dict(arrays)
 
 
 def _answers(data: TableData) -> np.ndarray:

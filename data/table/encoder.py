@@ -167,6 +167,7 @@ class TableEncoder(BaseModel):
         na_values = said.na_values + self.na_values
         said = replace(said, na_values=na_values, seen_decimal=common_decimal(shown))
         raws, tally, doubts = [], unusable or Unusable(), doubts or Doubts()
+        worded = {feature.name for feature in self.inputs if isinstance(feature, Text)}
         for feature, cells in pairs:
             raw, oddities = feature.read(cells, said)
             raws.append(raw)
@@ -180,7 +181,8 @@ class TableEncoder(BaseModel):
                     f'"{feature.name}" cannot be read as a {feature.kind}. Write it as in training '
                     "or, to predict without it, leave the cell empty."
                 )
-            tally.count(feature, cells, lost, odd)
+            if feature.name not in worded:  # Or a new level is still read, by its words.
+                tally.count(feature, cells, lost, odd)
             for what, rows in oddities.items():
                 doubts.add(what, cells.index[rows])
         if unusable is None:

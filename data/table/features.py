@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_numeric_dtype
+from pandas.api.types import is_list_like, is_numeric_dtype
 from pydantic import BaseModel, Field
 
 from tuneyard.data.cells import DateOrder, Decimal, Spelling, as_text, is_missing
@@ -97,6 +97,8 @@ _DAY = 86_400
 _PERIODS: dict[Cycle, float] = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 _ONE_HOT_LEVELS = 20
 _MOST_LEVELS = 50_000
+_MOST_CHARACTERS, _LEAST_REACH = 40_000_000, 40
+"""What is read of a text column's training rows in all, with one fold, and at least of each."""
 _PANDAS_GAPS = ("", "na", "none")
 """`pandas.read_csv` reads all of these as missing, so a typed frame cannot tell them apart."""
 
@@ -240,8 +242,10 @@ class Category(BaseModel):
         """`codes` are those of the training rows, and index `keys`."""
         seen, first, counts = np.unique(codes, return_index=True, return_counts=True)
         # Ties go by first appearance, so that the order does not depend on spelling.
-        order = np.lexsort((first, -counts))
-        embedded, order = len(seen) > _ONE_HOT_LEVELS, order[:_MOST_LEVELS]
+        embedded = len(seen) > _ONE_HOT_LEVELS
+        if embedded and keeps_rare:  # In a sorted file, that order would tell trees the target.
+            first = np.random.RandomState(0).permutation(len(seen))
+        order = np.lexsort((first, -counts))[:_MOST_LEVELS]
         # Rare levels share a network's code 0, which thereby learns what to make of an unseen one.
         common = order[counts[order] >= (2 if len(codes) < 10_000 else 5)] if embedded else order
         kept = order if keeps_rare else common
@@ -292,11 +296,21 @@ class Text(BaseModel):
 
     kind: Literal["text"] = "text"
     name: str
+    reach: int
+    """How many characters of each text are read."""
     n_continuous: ClassVar[int] = 1
     n_binary: ClassVar[int] = 0
 
+    @classmethod
+    def fit(cls, name: str, n_rows: int, folds: int) -> Self:
+        return cls(
+            name=name, reach=max(_LEAST_REACH, _MOST_CHARACTERS // (n_rows * (1 + folds // 2)))
+        )
+
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:
-        texts = as_text(cells)
+        if cells.dtype == object:
+            cells = cells.map(lambda one: " ".join(map(str, one)) if is_list_like(one) else one)
+        texts = as_text(cells).str[: self.reach]
         return texts.mask(is_missing(texts, said.na_values), "").to_numpy(dtype=object), {}
 
     def continuous(self, raw: np.ndarray, scaling: str) -> list[np.ndarray]:

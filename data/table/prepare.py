@@ -55,7 +55,7 @@ def prepare_table(
 
     @lru_cache(1)
     def roles_of(split: Split) -> Roles:
-        return _roles(reader, columns, split, flags, restored, left_out, rich)
+        return _roles(reader, columns, split, flags, restored, left_out, rich, len(splits))
 
     if flags.split == "auto" and not flags.val:
         unused = [name for name, reason in left_out.items() if reason != examples.WEIGHS]
@@ -145,12 +145,13 @@ def _roles(
     restored: TableEncoder | None,
     left_out: dict[str, str],
     rich: bool,
+    folds: int,
 ) -> Roles:
     if restored:
         used = {reader.table.column(name) for name in restored.features}
         unused = {c: "not in the restored model" for c in columns if c not in used}
         return Roles(restored.inputs, read_raws(reader, restored.inputs), unused)
-    roles = fit_roles(reader, columns, split.train, bool(flags.features), rich)
+    roles = fit_roles(reader, columns, split.train, bool(flags.features), rich, folds)
     if not roles.features:
         reasons = "".join(f" {line}." for line in describe([], left_out | roles.left_out))
         raise InputError(

@@ -32,11 +32,17 @@ class Roles:
 
 
 def fit_roles(
-    reader: ColumnReader, columns: list[str], train: np.ndarray, named: bool, rich: bool = False
+    reader: ColumnReader,
+    columns: list[str],
+    train: np.ndarray,
+    named: bool,
+    rich: bool = False,
+    folds: int = 1,
 ) -> Roles:
     """Fits on the rows at `train`. Numbers `named` by --features are never taken for IDs.
 
-    `rich` keeps what only `auto` learns from: prose, and the rare levels of categories.
+    `rich` keeps what only `auto` learns from: prose, and the rare levels of categories. With
+    more `folds`, less of a long text is read.
     """
     if arrays := [column for column in columns if column in reader.table.arrays]:
         if len(arrays) > 1:
@@ -58,7 +64,7 @@ def fit_roles(
             roles.features.append(fitted[0])
             roles.raws.append(fitted[1])
         if rich and kind == "name" and _has_words(reader, column, train, fitted):
-            roles.features.append(text := Text(name=column))
+            roles.features.append(text := Text.fit(column, len(train), folds))
             roles.raws += read_raws(reader, [text])
         elif isinstance(fitted, str):
             roles.left_out[column] = fitted
@@ -149,7 +155,7 @@ def _category(
     feature = Category.fit(column, codes[train], keys, keeps_rare)
     if not feature.embedded and len(feature.levels) == 1:
         return "constant" if feature.levels[0] else "empty"
-    if not feature.levels:
+    if not feature.levels or (not feature.n_common and _ID_NAME.search(column)):
         return "ID-like"
     _note_numbers(reader, column, spellings)
     if (merged := len(spellings) - len(keys)) > 0:

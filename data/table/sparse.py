@@ -9,33 +9,32 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from tuneyard.data.table.encoder import TableEncoder
-from tuneyard.data.table.features import NATIVE, Category
+from tuneyard.data.table.features import NATIVE, Category, Text
 from tuneyard.data.table.rows import Rows, TableData
 
 Arrays = Mapping[str, np.ndarray]
 
 _SLOTS = 2**18
-"""N-grams are hashed, so an export holds no word of the training rows. Each kind has so many."""
-_MOST_CHARACTERS = 40_000_000
-"""What is read of all the training texts together. Character n-grams take an eighth as much."""
+"""N-grams are hashed, and no vocabulary is stored. Each kind of each column has so many slots."""
+_CHARACTER_SHARE, _MOST_FOR_CHARACTERS = 8, 500
+"""Character n-grams cost the most. They get an eighth of a text's reach, up to this length."""
 _MOST_WEIGHTS = 1_000_000
-"""Of a linear model, over all its outputs. The rarest n-grams are left out to keep to it."""
+"""Of a linear model, over all its outputs. It leaves out the rarest n-grams and levels."""
 _INTERCEPT = 100
 """A large constant needs only a small weight, which a penalty then hardly touches."""
 
-_counted = WeakKeyDictionary[Rows, dict[int, sparse.csr_array]]()
+_counted = WeakKeyDictionary[Rows, sparse.csr_array]()
 
 
 def fit_vocabulary(data: TableData) -> Arrays:
     """The n-grams that recur in the training rows, with their inverse document frequencies."""
-    if not (n_texts := len(data.encoder.owners("texts"))):
+    if not len(data.encoder.owners("texts")):
         return {}
-    reach = _MOST_CHARACTERS // (len(data.train) * n_texts) + 8
-    rows = np.bincount(_counts(data.train, reach).indices, minlength=1)
+    rows = np.bincount(_counts(data.encoder, data.train).indices, minlength=1)
     commonest = np.argsort(-rows, kind="stable")[: _MOST_WEIGHTS // data.encoder.n_outputs]
     slots = np.sort(commonest[rows[commonest] > 1]).astype(np.int32)
     idf = 1 + np.log(len(data.train) / rows[slots], dtype=np.float32)
-    return {"reach": np.array(reach), "slots": slots, "idf": idf}
+    return {"slots": slots, "idf": idf}
 
 
 def sparse_inputs(
@@ -46,14 +45,16 @@ def sparse_inputs(
     blocks = [sparse.csr_array(np.pad(numbers, [(0, 0), (1, 0)], constant_values=_INTERCEPT))]
     for codes, at in zip(native.T, encoder.owners(NATIVE), strict=True):
         if isinstance(feature := encoder.inputs[at], Category) and feature.embedded:
-            blocks.append(_one_each(codes, codes > 0, len(feature.levels) + 1))
+            levels = min(len(feature.levels), _MOST_WEIGHTS // encoder.n_outputs)
+            known = (codes > 0) & (codes <= levels)
+            blocks.append(_one_each(codes * known, known, levels + 1))
     for normal in rows.numbers("quantile").T[: encoder.n_continuous] if knots else ():
         below, beyond = np.divmod((normal / 5 + 0.5).clip(0, 1) * (knots - 1), 1)
         blocks += [
             _one_each(below, 1 - beyond, knots + 1) + _one_each(below + 1, beyond, knots + 1)
         ]
     if "slots" in vocabulary:
-        blocks.append(_tf_idf(_counts(rows, int(vocabulary["reach"])), vocabulary))
+        blocks.append(_tf_idf(_counts(encoder, rows), vocabulary))
     return sparse.hstack(blocks, format="csr", dtype=np.float32)
 
 
@@ -73,19 +74,22 @@ def _tf_idf(counts: sparse.csr_array, vocabulary: Arrays) -> sparse.csr_array:
     return found
 
 
-def _counts(rows: Rows, reach: int) -> sparse.csr_array:
-    """The n-grams in the first `reach` characters of each text. They last as long as the rows."""
-    if reach not in (known := _counted.setdefault(rows, {})):
-        blocks = []
-        for texts in map(pa.array, rows.array("texts").T):
-            blocks += [_word_ngrams(texts, reach), _character_ngrams(texts, reach // 8)]
-        known[reach] = sparse.hstack(blocks, format="csr", dtype=np.float32)
-    return known[reach]
+def _counts(encoder: TableEncoder, rows: Rows) -> sparse.csr_array:
+    """The n-grams of each text column. They are remembered for as long as the rows exist."""
+    if rows not in _counted:
+        blocks, features = [], [one for one in encoder.inputs if isinstance(one, Text)]
+        for feature, cells in zip(features, rows.array("texts").T, strict=True):
+            texts = pa.array(cells, pa.large_string())
+            reach = min(feature.reach // _CHARACTER_SHARE, _MOST_FOR_CHARACTERS)
+            beginnings = pc.utf8_slice_codeunits(texts, 0, reach)
+            blocks += [_word_ngrams(texts), _character_ngrams(beginnings)]
+        _counted[rows] = sparse.hstack(blocks, format="csr", dtype=np.float32)
+    return _counted[rows]
 
 
-def _words(texts: pa.Array, reach: int) -> tuple[np.ndarray, np.ndarray, list[str]]:
+def _words(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Each word's row and code, and the words that the codes stand for. A mark is a word too."""
-    folded = pc.utf8_lower(pc.utf8_slice_codeunits(texts.cast(pa.large_string()), 0, reach))
+    folded = pc.utf8_lower(texts)
     split = pc.utf8_split_whitespace(pc.replace_substring_regex(folded, r"[\pP\pS]", r" \0 "))
     rows, words = pc.list_parent_indices(split), pc.list_flatten(split)
     filled = pc.not_equal(words, "")
@@ -93,22 +97,22 @@ def _words(texts: pa.Array, reach: int) -> tuple[np.ndarray, np.ndarray, list[st
     return rows.filter(filled).to_numpy(), coded.indices.to_numpy(), coded.dictionary.to_pylist()
 
 
-def _word_ngrams(texts: pa.Array, reach: int) -> sparse.csr_array:
+def _word_ngrams(texts: pa.Array) -> sparse.csr_array:
     """Words, and pairs of neighbours."""
     from sklearn.utils import murmurhash3_32
 
-    rows, codes, words = _words(texts, reach)
+    rows, codes, words = _words(texts)
     hashes = np.array([murmurhash3_32(word, positive=True) for word in words], np.int64)[codes]
     joined = rows[1:] == rows[:-1]
     slots = np.append(hashes, (hashes[:-1] * 1_000_003 + hashes[1:])[joined]) % _SLOTS
     return _tally(np.append(rows, rows[1:][joined]), slots, (len(texts), _SLOTS))
 
 
-def _character_ngrams(texts: pa.Array, reach: int) -> sparse.csr_array:
+def _character_ngrams(texts: pa.Array) -> sparse.csr_array:
     """Those of each different word are found once, which is several times faster than by text."""
     from sklearn.feature_extraction.text import HashingVectorizer
 
-    rows, codes, words = _words(texts, reach)
+    rows, codes, words = _words(texts)
     hasher = HashingVectorizer(
         analyzer="char_wb", ngram_range=(2, 4), n_features=_SLOTS, alternate_sign=False, norm=None
     )

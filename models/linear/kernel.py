@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _FEWEST_CENTRES, _MOST_CENTRES, _MOST_CELLS = 8, 600, 4_000_000
 """A large table has fewer centres, so that the matrix of its rows by its centres stays small."""
 _NEIGHBOURS = 3
-"""A centre is the mean of so many rows, so that the export holds no training row."""
-_SAMPLE, _MOST_COLUMNS = 3000, 256
+"""A centre is the mean of so many different rows, so that the export is no copy of any."""
+_SAMPLE, _MOST_COLUMNS, _BLOCK = 3000, 256, 1000
 
 
 class KernelLearner(LinearLearner):
@@ -37,6 +37,13 @@ class KernelLearner(LinearLearner):
         points = rows.numbers("standard")[:, arrays["columns"]] * arrays["scales"]
         return _matern(points, arrays["centres"])
 
+    @classmethod
+    def products(cls, encoder: TableEncoder, arrays: dict[str, np.ndarray], rows: Rows) -> Any:
+        """In blocks, so that any number of rows takes bounded memory."""
+        of_block, count = super().products, len(rows.numbers("standard"))
+        blocks = (rows.take(slice(at, at + _BLOCK)) for at in range(0, max(count, 1), _BLOCK))
+        return np.vstack([of_block(encoder, arrays, block) for block in blocks])
+
     def start(self, config: Config, seed: int, epochs: int) -> None:
         super().start(config, seed, epochs)
         self._rotation: tuple[np.ndarray, ...] = ()
@@ -45,8 +52,8 @@ class KernelLearner(LinearLearner):
         """The centres, and a scale for each column that grows with its importance to a forest."""
         from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
 
-        train = self.data.train
-        sample = train.take(np.random.default_rng(self.seed).permutation(len(train))[:_SAMPLE])
+        train, random = self.data.train, np.random.default_rng(self.seed)
+        sample = train.take(random.permutation(len(train))[:_SAMPLE])
         numbers, targets = sample.numbers("standard"), sample.targets
         importance = np.zeros(0)
         if numbers.size:  # It has none if every column is a category with many levels.
@@ -57,8 +64,9 @@ class KernelLearner(LinearLearner):
         scales = importance[columns] ** self.settings["relevance"]
         spread = np.linalg.norm(numbers[:, columns].std(axis=0) * scales) or 1
         scales /= spread * self.settings["bandwidth"]
-        points = numbers[:, columns] * scales
-        count = np.clip(_MOST_CELLS // len(train), _FEWEST_CENTRES, _MOST_CENTRES)
+        points = random.permutation(np.unique(numbers[:, columns], axis=0)) * scales
+        held = len(train) + sum(map(len, self.data.val.values()))
+        count = np.clip(_MOST_CELLS // held, _FEWEST_CENTRES, _MOST_CENTRES)
         nearest = np.argsort(-_matern(points[:count], points), axis=1)[:, :_NEIGHBOURS]
         centres = points[np.unique(np.sort(nearest), axis=0)].mean(axis=1)
         return {"columns": columns, "scales": scales, "centres": centres}

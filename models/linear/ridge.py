@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from tuneyard.core.domains import Choice
 from tuneyard.core.family import Config, Progress, Scores
 from tuneyard.models.settings import Settings, number
-from tuneyard.models.table.learner import Learner, LearnerKind
+from tuneyard.models.table.learner import Learner, LearnerKind, as_outputs
 
 if TYPE_CHECKING:
     from tuneyard.data.table.encoder import TableEncoder
@@ -43,14 +42,13 @@ class LinearLearner(Learner):
         return {"knots": np.array(self.settings["knots"]), **fit_vocabulary(self.data)}
 
     @classmethod
-    def open(cls, folder: Path, encoder: TableEncoder, model: type | None) -> Model:
-        arrays = cls._read(folder)
-        return lambda rows: _outputs(cls.inputs_of(encoder, arrays, rows), arrays, encoder)
+    def products(cls, encoder: TableEncoder, arrays: dict[str, np.ndarray], rows: Rows) -> Any:
+        return cls.inputs_of(encoder, arrays, rows) @ arrays["coefficients"]
 
     @classmethod
-    def _read(cls, folder: Path) -> dict[str, np.ndarray]:
-        with np.load(folder / cls.kind().file) as file:
-            return dict(file)
+    def open(cls, folder: Path, encoder: TableEncoder, model: type | None) -> Model:
+        arrays = dict(np.load(folder / cls.kind().file))
+        return lambda rows: as_outputs(cls.products(encoder, arrays, rows), encoder)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self.settings, self.seed, self.arrays = self.kind().settings.values(config), seed, {}
@@ -82,12 +80,13 @@ class LinearLearner(Learner):
         return sum(loss(rows.targets, self.outputs(rows)) for rows in self.data.val.values())
 
     def outputs(self, rows: Rows) -> np.ndarray:
-        if (inputs := self._inputs.get(rows)) is None:
-            inputs = self.inputs_of(self.data.encoder, self.arrays, rows)
-        return _outputs(inputs, self.arrays, self.data.encoder)
+        encoder, arrays = self.data.encoder, self.arrays
+        if rows in self._inputs:
+            return as_outputs(self._inputs[rows] @ arrays["coefficients"], encoder)
+        return as_outputs(self.products(encoder, arrays, rows), encoder)
 
     def size_and_call(self) -> tuple[int, Callable[[], object]]:
-        return self.arrays["coefficients"].size, partial(self.outputs, self.data.train.first())
+        return self.arrays["coefficients"].size, self.predict_one
 
     def snapshot(self) -> dict[str, np.ndarray]:
         return self.arrays
@@ -96,14 +95,7 @@ class LinearLearner(Learner):
         np.savez(folder / self.kind().file, allow_pickle=False, **snapshot)
 
     def load_weights(self, folder: Path) -> None:
-        self.arrays, self._inputs = self._read(folder), {}
-
-
-def _outputs(inputs: Any, arrays: dict[str, np.ndarray], encoder: TableEncoder) -> np.ndarray:
-    from tuneyard.data.table.regression import as_logits
-
-    outputs = inputs @ arrays["coefficients"]
-    return as_logits(outputs) if encoder.task == "classification" else outputs
+        self.arrays, self._inputs = dict(np.load(folder / self.kind().file)), {}
 
 
 _KNOTS = number("0, or a whole number from 2 to 256", lambda n: n in (0, *range(2, 257)), int)

@@ -19,6 +19,8 @@ DERIVED_FOLDER, DERIVED_LIST = "derived", "derived.json"
 
 _ROUNDS = 20
 _LEAST_WEIGHT = 0.01
+_MOST_CELLS = 10_000_000
+"""Of all the candidates' outputs. Beyond it, the weights are fitted to a sample of the rows."""
 _EVENNESS = 10
 """A normal prior on the weights, with this precision. It keeps a few rows from choosing them."""
 
@@ -54,8 +56,9 @@ def _least_loss(folds: Folds, outputs: Sequence[np.ndarray]) -> list[float]:
     """The weights of the blend that is likeliest on the validation rows, to three decimals."""
     from scipy.optimize import minimize
 
-    count, truth = len(outputs), folds.truth
-    each = folds.val_weights()
+    count = len(outputs)
+    rows = slice(None, None, 1 + count * outputs[0].size // _MOST_CELLS)
+    truth, each, outputs = folds.truth[rows], folds.val_weights()[rows], [x[rows] for x in outputs]
     if truth.ndim > 1:
         errors = ((np.array(outputs) - truth) * each[:, None] ** 0.5).reshape(count, -1)
         products = errors @ errors.T

@@ -136,6 +136,10 @@ class Learner(Trainer):
     def outputs(self, rows: Rows) -> np.ndarray:
         """Logits or standardised numbers, for the split's rows or others encoded like them."""
 
+    def predict_one(self) -> np.ndarray:
+        """For timing. The row is taken anew, so that nothing derived from it is remembered."""
+        return self.outputs(self.data.train.first())
+
     def training_scores(self, targets: np.ndarray, outputs: np.ndarray) -> Scores:
         scores = {"loss": self.data.encoder.target.loss(targets, outputs)}
         if self.data.encoder.task == "classification":
@@ -148,3 +152,10 @@ def native_inputs(rows: Rows) -> np.ndarray:
     from tuneyard.data.table.features import NATIVE
 
     return rows.numbers(NATIVE)
+
+
+def as_outputs(raw: np.ndarray, encoder: TableEncoder) -> np.ndarray:
+    """A model's raw scores as `outputs`. For two classes, it has only the second's logit."""
+    from tuneyard.data.table.regression import as_logits
+
+    return as_logits(raw) if encoder.task == "classification" else raw

@@ -108,7 +108,7 @@ class TableTrainer(Trainer):
         pending_baselines = start_baselines(folds)
         importance = folds.importance(self._models[-1], folds.tuned(self._val_outputs()))
         if worker.ensemble > 1:
-            vals = [np.load(trial.weights / _VAL_OUTPUTS) for trial in trials]
+            vals = [np.load(trial.weights / _VAL_OUTPUTS, "r") for trial in trials]
         else:
             vals = [self._val_outputs()]
         weights = ensemble_weights(folds, vals, worker)

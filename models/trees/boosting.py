@@ -6,9 +6,9 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tuneyard.models.table.learner import (
     DERIVED_RANGE,
     Learner,
     LearnerKind,
+    as_outputs,
     native_inputs,
 )
 
@@ -85,6 +86,8 @@ _COMMON: Config = {
     "feature_pre_filter": False,
 }
 _LEAST_PROBABILITY = 1e-15
+_TREES_AT_ONCE, _LEAST_WORK = 32, 20_000
+"""For each call that predicts. The second, in rows times rounds, outweighs the call's own cost."""
 _STATISTICS = re.compile(r"\n(?:tree_sizes|split_gain|leaf_(?:weight|count)|internal_\w+)=.*")
 """Over half of a model's text, and no prediction needs it."""
 _MOST_LEAVES_PER_ROW, _FEW_LEAVES = 20, 10_000
@@ -136,13 +139,19 @@ def _joined(steps: Sequence[str]) -> str:
 
 
 def _outputs(boosters: Sequence[lightgbm.Booster], inputs: np.ndarray, threads: int) -> np.ndarray:
-    raw = (booster.predict(inputs, raw_score=True, num_threads=threads) for booster in boosters)
-    return np.column_stack([np.asarray(each) for each in raw])
+    """The rows go through a few trees at a time, which then stay in the processor's cache."""
 
+    def summed(booster: lightgbm.Booster) -> Any:
+        rounds = 1 + max(
+            _TREES_AT_ONCE // booster.num_model_per_iteration(), _LEAST_WORK // (len(inputs) + 1)
+        )
+        starts = range(0, max(1, booster.current_iteration()), rounds)
+        return sum(
+            booster.predict(inputs, at, rounds, raw_score=True, num_threads=threads)
+            for at in starts
+        )
 
-def _logits(raw: np.ndarray, encoder: TableEncoder) -> np.ndarray:
-    """For two classes, LightGBM gives only the second's."""
-    return raw if raw.shape[1] == encoder.n_outputs else np.column_stack([np.zeros(len(raw)), raw])
+    return np.column_stack([summed(booster) for booster in boosters])
 
 
 class TreeLearner(Learner):
@@ -159,7 +168,7 @@ class TreeLearner(Learner):
     @classmethod
     def open(cls, folder: Path, encoder: TableEncoder, model: type | None) -> Model:
         boosters = Boosted.read(folder, encoder).boosters
-        return lambda rows: _logits(_outputs(boosters, native_inputs(rows), threads=0), encoder)
+        return lambda rows: as_outputs(_outputs(boosters, native_inputs(rows), threads=0), encoder)
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         self._params = _SETTINGS.values(config) | _COMMON
@@ -233,10 +242,10 @@ class TreeLearner(Learner):
     def outputs(self, rows: Rows) -> np.ndarray:
         if (raw := self._raw.get(rows)) is None:
             raw = _outputs(self._boosted.boosters, self.tree_inputs(rows), self.worker.threads)
-        return _logits(raw, self.data.encoder)
+        return as_outputs(raw, self.data.encoder)
 
     def size_and_call(self) -> tuple[int, Callable[[], object]]:
-        return self._boosted.leaves, partial(self.outputs, self.data.train.first())
+        return self._boosted.leaves, self.predict_one
 
     def snapshot(self) -> Boosted:
         return self._boosted

@@ -7,7 +7,6 @@ from the node's, so deep nodes seldom split.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -125,7 +124,7 @@ class ForestLearner(Learner):
 
     def size_and_call(self) -> tuple[int, Callable[[], object]]:
         leaves = sum(int((tree["feature"] < 0).sum()) for tree in self._trees)
-        return leaves, partial(self.outputs, self.data.train.first())
+        return leaves, self.predict_one
 
     def snapshot(self) -> list[np.ndarray]:
         return self._trees

@@ -118,10 +118,10 @@ def test_keras_search_runs_from_private_data_into_s3_and_announces_the_cpu(
     assert (frame["prediction"] - frame["rent"]).abs().mean() == pytest.approx(tested["mae"], 1e-4)
 
 
-def test_ensemble_of_trees_is_chosen_from_checkpoints_on_s3(two_nodes, bucket, shop_files):
+def test_ensemble_of_cpu_learners_is_chosen_from_checkpoints_on_s3(two_nodes, bucket, shop_files):
     data, test = (shutil.copy(shop_files[part], two_nodes.private) for part in ("data", "test"))
     flags = ["--data", data, "--test", test, "--target", "rent", "--mlflow", "off", "--cv", 2]
-    flags += ["--family", "[lightgbm,forest]", "--trials", 9, "--stop", 12, "--refit"]
+    flags += ["--family", "[lightgbm,forest,linear,kernel]", "--trials", 9, "--stop", 12, "--refit"]
     flags += ["--address", two_nodes.address, "--output", f"{bucket}/s"]
     env = two_nodes.env | {"AWS_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL"]}
     tuneyard_run("auto", *flags, env=env)

@@ -42,7 +42,7 @@ def test_toy_learner_is_searched_by_auto_joins_the_ensemble_and_predicts(
     auto_with_toy_learner, shop_files
 ):
     flags = shop_files | {"target": "rent", "drop": "band", "mlflow": "off", "debug": True}
-    tuneyard.search("auto", **flags, trials=2, stop=3, output="s")
+    tuneyard.search("auto", **flags, derived="none", trials=2, stop=3, output="s")
     found = status("s")
     configs = [trial["config"] for trial in found["trials"]]
     assert [config["family"] for config in configs] == ["lightgbm", "ridge"]

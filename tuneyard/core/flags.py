@@ -141,7 +141,7 @@ class TableFlags(SourceFlags):
         None, "The column with each row's weight.", "Column of weights", "none"
     )
     plain_inputs: bool = False
-    """Whether `auto` leaves out prose and rare levels, as it did in format 2."""
+    """Whether `auto` leaves out prose and rare levels, as a search that began without them must."""
 
 
 def _model_flag(default: str) -> Any:

@@ -317,14 +317,16 @@ class SearchState:
         trains_more = spec.ensemble > 1 or spec.refit or spec.refits_on_test_rows
         if not (spec.time_budget and trains_more):
             return 0
-        # In units of the members' training time. A row is predicted in a third of the time that
+        # In units of the members' training time. A row is predicted in a quarter of the time that
         # it is learnt in, and a refit takes a little longer than one fold took.
-        work = (spec.rows.get("test_rows") or 0) / (spec.rows.get("train_rows") or 1) / 3
+        work = (spec.rows.get("test_rows") or 0) / (spec.rows.get("train_rows") or 1) / 4
         refits: float = spec.refit + 2 * spec.refits_on_test_rows
         refits += bool(spec.found_split.entity) / spec.ensemble
         work += refits * 1.25 / (spec.data.get("cv") or 1)
-        members = self.ranked()[: spec.ensemble]
-        trained = sum(one.seconds * one.best_epoch / one.epoch for one in members)
+        # The slowest candidates may well be the members.
+        pool = {*self.ranked()[: spec.ensemble], *self._ensemble_pool(self.trials.values())}
+        times = sorted(one.seconds * one.best_epoch / one.epoch for one in pool)
+        trained = sum(times[-spec.ensemble :])
         # The baselines are fitted meanwhile, in about the time of a trial's first 20 epochs.
         first = self.trials.get(0)
         needed = max(work * trained, first.seconds * 20 / max(first.epoch, 20) if first else 0)

@@ -109,3 +109,22 @@ def test_kernel_beats_trees_on_a_smooth_table_and_holds_no_training_row():
     arrays, train = trainer.learners[0].arrays, trainer.learners[0].data.train
     points = train.numbers("standard")[:, arrays["columns"]] * arrays["scales"]
     assert np.linalg.norm(points[:, None] - arrays["centres"], axis=2).min() > 1e-3
+
+
+def test_new_names_of_a_category_are_read_by_their_words_in_any_container():
+    rows = reviews(400).assign(
+        note=lambda rows: rows["y"] + " job " + (rows.index % 30).astype(str)
+    )
+    best_of(rows, {"family": "linear"}, features=["note"])[0].export(Path("best"))
+    predict = TablePredictor(Path("best")).predict
+    new = rows.assign(note=rows["note"].str.replace("job", "post"))
+    assert (predict(new)["prediction"] == rows["y"]).all()
+    listed = new.assign(note=new["note"].str.split().map(np.array))
+    pd.testing.assert_frame_equal(predict(listed), predict(new))
+
+
+def test_codes_of_rare_levels_say_nothing_of_a_file_that_is_sorted_by_its_target():
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"shop": [f"s{n}" for n in random.integers(1500, size=1000)]})
+    train = best_of(rows.assign(y=np.arange(1000)), {}, 1)[0].learners[0].data.train
+    assert abs(np.corrcoef(train.numbers("native")[:, 0], train.targets[:, 0])[0, 1]) < 0.15
