@@ -70,6 +70,7 @@ class KerasTrainer(TableTrainer):
 class KerasLearner(Learner):
     """The built-in MLP, or the worker's `KerasModel`."""
 
+    compiles = True
     _epoch: CompiledEpoch
 
     def __init__(self, worker: WorkerContext, data: TableData) -> None:

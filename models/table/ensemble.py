@@ -80,7 +80,9 @@ def _least_loss(folds: Folds, outputs: Sequence[np.ndarray]) -> list[float]:
     def cost(point: np.ndarray) -> tuple[float, np.ndarray]:
         weights, prior = point[:-1], _EVENNESS / len(truth)
         value, slopes, of_scale = loss(weights, point[-1])
-        return value + prior / 2 * weights @ weights, np.append(slopes + prior * weights, of_scale)
+        total, slopes = value + prior / 2 * weights @ weights, slopes + prior * weights
+        # Close candidates have slopes so small that SLSQP would not take a first step.
+        return 100 * total, 100 * np.append(slopes, of_scale)
 
     found = minimize(
         cost,
@@ -89,7 +91,7 @@ def _least_loss(folds: Folds, outputs: Sequence[np.ndarray]) -> list[float]:
         method="SLSQP",
         bounds=[*[(0, 1)] * count, (0.05, 20)],
         constraints={"type": "eq", "fun": lambda point: point[:-1].sum() - 1},
-        options={"ftol": 1e-7},
+        options={"ftol": 1e-6},
     )
     return found.x[:-1].round(3).tolist()
 

@@ -101,6 +101,9 @@ def learner_kinds() -> dict[str, LearnerKind]:
 class Learner(Trainer):
     """Trains one kind of model on one split. Its `train_epoch` gives the training scores alone."""
 
+    compiles = False
+    """Whether a worker keeps it during other learners' trials, for what it has compiled."""
+
     def __init__(self, worker: WorkerContext, data: TableData) -> None:
         super().__init__(worker)
         self.data = data

@@ -49,6 +49,7 @@ class TableTrainer(Trainer):
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
         if (new := self.learner_for(config)) not in self._by_kind:
+            self._by_kind = {kind: one for kind, one in self._by_kind.items() if kind.compiles}
             self._by_kind[new] = [new(self.worker, split) for split in self._folds.splits]
         self.learners, self._val = self._by_kind[new], None
         for fold, learner in enumerate(self.learners):
