@@ -40,7 +40,7 @@ class KerasFamily(ModelFamily):
 
     def prepare(self, flags: TableFlags, seed: int, folder: Path, restore: Path | None) -> Prepared:
         from tuneyard.data.table.prepare import prepare_table
-        from tuneyard.models.table.ensemble import MEMBERS
+        from tuneyard.models.table.members import MEMBERS
 
         if restore and (restore / MEMBERS).exists():
             raise InputError(

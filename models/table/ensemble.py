@@ -1,21 +1,13 @@
-"""Chooses an ensemble's members and weights, and writes and lists those of an export."""
+"""Chooses an ensemble's members and their weights, on the validation rows."""
 
-import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tuneyard.core.family import WorkerContext
 from tuneyard.data.metrics import log_softmax
 from tuneyard.data.table.folds import Folds
-
-MEMBERS = "members.json"
-"""In an export that is a blend: the weight of each folder beside it, which may be a blend too."""
-
-DERIVED_FOLDER, DERIVED_LIST = "derived", "derived.json"
-"""At the top of an export, the fitted derivations; beside a model, the names of those it takes."""
 
 _ROUNDS = 20
 _LEAST_WEIGHT = 0.01
@@ -32,31 +24,24 @@ def ensemble_weights(
 
     The loss chooses the members. Unless a blend beats the winner, that stays alone.
     """
-    weights = dict.fromkeys(range(len(outputs)), 1.0)
-    for _ in range(2 if outputs[1:] else 0):  # Those that are kept are weighed again.
-        fitted = Counter(
-            dict(zip(weights, _least_loss(folds, [outputs[at] for at in weights]), strict=True))
-        )
-        weights = {
-            at: w for at, w in fitted.most_common(worker.ensemble) if w >= _LEAST_WEIGHT
-        } or {0: 1}
+    weights = _least_loss(folds, dict(enumerate(outputs)))
+    weights = _least_loss(folds, {at: outputs[at] for at in list(weights)[: worker.ensemble]})
     if worker.metric != "val_loss":
         shortlist = list(dict.fromkeys([0, *weights]))
         greedy = _greedy_weights(folds, [outputs[at] for at in shortlist], worker)
         return {shortlist[at]: weight for at, weight in greedy.items()}
     blend = folds.target.blend([outputs[at] for at in weights], list(weights.values()))
-    if len(weights) < 2 or not folds.val_score(blend, worker.metric) < folds.val_score(
-        outputs[0], worker.metric
-    ):
-        return {0: 1.0}
-    return {at: weight / sum(weights.values()) for at, weight in weights.items()}
+    blended, alone = (folds.val_score(one, worker.metric) for one in (blend, outputs[0]))
+    return weights if len(weights) > 1 and blended < alone else {0: 1.0}
 
 
-def _least_loss(folds: Folds, outputs: Sequence[np.ndarray]) -> list[float]:
-    """The weights of the blend that is likeliest on the validation rows, to three decimals."""
+def _least_loss(folds: Folds, candidates: Mapping[int, np.ndarray]) -> dict[int, float]:
+    """The weights of the likeliest blend, the heaviest first, without those that are slight."""
     from scipy.optimize import minimize
 
-    count = len(outputs)
+    outputs, count = list(candidates.values()), len(candidates)
+    if count == 1:
+        return dict.fromkeys(candidates, 1.0)
     rows = slice(None, None, 1 + count * outputs[0].size // _MOST_CELLS)
     truth, each, outputs = folds.truth[rows], folds.val_weights()[rows], [x[rows] for x in outputs]
     if truth.ndim > 1:
@@ -93,7 +78,10 @@ def _least_loss(folds: Folds, outputs: Sequence[np.ndarray]) -> list[float]:
         constraints={"type": "eq", "fun": lambda point: point[:-1].sum() - 1},
         options={"ftol": 1e-6},
     )
-    return found.x[:-1].round(3).tolist()
+    fitted = Counter(dict(zip(candidates, found.x[:-1].round(3).tolist(), strict=True)))
+    heaviest, *others = fitted.most_common()
+    kept = dict([heaviest, *(one for one in others if one[1] >= _LEAST_WEIGHT)])
+    return {at: weight / sum(kept.values()) for at, weight in kept.items()}
 
 
 def _greedy_weights(
@@ -123,22 +111,3 @@ def _greedy_weights(
         if costs[added] < lowest and len(set(chosen)) > 1:
             best, lowest = Counter(chosen), costs[added]
     return {at: count / best.total() for at, count in best.most_common()}
-
-
-def member_folders(folder: Path, weights: Mapping[str, float]) -> list[Path]:
-    """Makes a folder for each model of a blend. A model that is alone takes `folder` itself."""
-    homes = [folder / name for name in weights] if len(weights) > 1 else [folder]
-    for home in homes:
-        home.mkdir(parents=True, exist_ok=True)
-    if len(weights) > 1:
-        (folder / MEMBERS).write_text(json.dumps(weights, indent=2) + "\n")
-    return homes
-
-
-def members(folder: Path, weight: float = 1) -> Iterator[tuple[Path, float]]:
-    """The folder and the weight of each single model in an export."""
-    if not (folder / MEMBERS).is_file():
-        yield folder, weight
-        return
-    for name, share in json.loads((folder / MEMBERS).read_bytes()).items():
-        yield from members(folder / name, weight * share)

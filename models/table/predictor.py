@@ -17,8 +17,8 @@ from tuneyard.data.table.features import Category, Date, Feature, Number, Text
 from tuneyard.data.table.folds import Model
 from tuneyard.data.table.rows import Rows
 from tuneyard.errors import InputError
-from tuneyard.models.table.ensemble import DERIVED_FOLDER, DERIVED_LIST, members
 from tuneyard.models.table.learner import learner_kinds
+from tuneyard.models.table.members import DERIVED_FOLDER, DERIVED_LIST, members
 
 _Member = tuple[Model, list[Derived], float]
 """A single model of an export, the derived columns that it takes, and its weight."""

@@ -18,13 +18,9 @@ from tuneyard.data.table.encoder import Unusable
 from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, RAW_SAMPLE, Folds, Model, fold_folder
 from tuneyard.data.table.rows import TableData
 from tuneyard.data.targets import Target
-from tuneyard.models.table.ensemble import (
-    DERIVED_FOLDER,
-    DERIVED_LIST,
-    ensemble_weights,
-    member_folders,
-)
+from tuneyard.models.table.ensemble import ensemble_weights
 from tuneyard.models.table.learner import DEFAULT_LEARNER, Learner, learner_kinds
+from tuneyard.models.table.members import DERIVED_FOLDER, DERIVED_LIST, member_folders
 from tuneyard.models.table.predictor import TablePredictor
 
 _VAL_OUTPUTS = "val.npy"

@@ -158,7 +158,7 @@ def test_extended_search_chooses_its_ensemble_again_within_bounded_disk(bands):
 
 
 def test_damaged_member_is_trained_again(bands):
-    flags = bands | TREES | QUIET | {"cv": 2, "trials": 4}
+    flags = bands | TREES | QUIET | {"cv": 2, "trials": 4, "derived": "none"}
     before = status(tuneyard.search("auto", **flags, output="s").folder)
     member = next(m for m in before["ensemble"]["members"] if m["trial"] != before["best"]["trial"])
     for file in Path("s/checkpoints").glob(f"t{member['trial']}-*/*/trees.txt"):

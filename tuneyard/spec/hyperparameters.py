@@ -116,10 +116,16 @@ def _parse(name: str, text: str) -> Any:
 
 def _literal(node: ast.expr) -> Any:
     if isinstance(node, ast.List | ast.Tuple):
-        return [_literal(item) for item in node.elts]
+        return [_joined_words(item) or _literal(item) for item in node.elts]
     if isinstance(node, ast.Name):
         return _WORDS.get(node.id, node.id)
     return ast.literal_eval(node)
+
+
+def _joined_words(node: ast.expr) -> str | None:
+    """A listed value such as `linear+means`, which Python reads as a sum."""
+    text = ast.unparse(node).replace(" + ", "+")
+    return text if "+" in text and all(map(str.isidentifier, text.split("+"))) else None
 
 
 def _call(name: str, text: str, node: ast.Call) -> Any:
