@@ -23,6 +23,10 @@ class Table(NamedTuple):
     codes: str = ""
     """The columns whose numbers are names."""
 
+    @property
+    def task(self):
+        return "regression" if self.metric == "rmse" else "classification"
+
 
 TABLES = {
     "credit_g": Table("tabarena", "credit_g.csv", "class", "auc"),

@@ -23,8 +23,12 @@ def run_auto(name, budget):
     """The test error, the whole command's seconds, and the number of trials."""
     table = TABLES[name]
     flags = ["--data", "train.csv", "--test", "test.csv", "--target", table.target]
-    flags += ["--split", "random"]  # As the test rows and AutoGluon's folds are.
-    flags += ["--task", "regression" if table.metric == "rmse" else "classification"]
+    flags += [
+        "--task",
+        table.task,
+        "--split",
+        "random",
+    ]  # As the test rows and the peer's folds are.
     done = timed(TUNE_MAIN, "auto", *flags, "--time_budget", budget, rows=partial(write, name))
     score = (done.state.export.ensemble or done.state.export).test[table.metric]
     return 1 - score if table.metric == "auc" else score, done.seconds, len(done.state.trials)
@@ -54,10 +58,11 @@ def main():
             continue
         error, seconds, trials = run_auto(name, given.budget)
         theirs = recorded.get(key, {"error": math.nan, "seconds": math.nan})
-        ratios.append(error / theirs["error"])
+        ratio = error / theirs["error"]
+        ratios += [ratio] if key in recorded else []
         print(
-            f"{key:18} {error:<9.5g} against {theirs['error']:<9.5g} ratio {ratios[-1]:.3f}  "
-            f"{seconds:.0f} s against {theirs['seconds']:.0f} s  {trials} trials",
+            f"{key:18} {error:<9.5g} against {theirs['error']:<9.5g} ratio {ratio:.3f}  "
+            f"{seconds:.1f} s against {theirs['seconds']:.1f} s  {trials} trials",
             flush=True,
         )
     if ratios:

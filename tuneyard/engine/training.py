@@ -229,7 +229,11 @@ class Training:
             score = self._objective.score(self._best_row) or 0.0
             checkpoint.best = int(self._best_row["epoch"] or 0), score
         self._saved_epoch, spent = epoch, time.monotonic() - began
-        self._stretch_seconds = max(self._policy.shortest_stretch, TRAINING_PER_SAVE * spent)
+        wanted = TRAINING_PER_SAVE * spent
+        if self._task.deadline and self._spec.ensemble > 1:
+            # The controller brings the deadline forward as trials grow, but only at a commit.
+            wanted = min(wanted, (self._task.deadline - time.time()) / 4)
+        self._stretch_seconds = max(self._policy.shortest_stretch, wanted)
         return checkpoint
 
 
