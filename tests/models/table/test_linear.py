@@ -15,6 +15,8 @@ from tuneyard.data.table.regression import fit_linear
 from tuneyard.models.table.predictor import TablePredictor
 from tuneyard.models.table.trainer import TableTrainer
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = "linear+means+pairs+arithmetic"
 CONFIGS = {
     "linear": {"family": "linear", "knots": 4},
