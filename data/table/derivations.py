@@ -63,7 +63,7 @@ class Means(Derivation):
     """For each level of a category with many: its share of the rows, and their mean target."""
 
     def choose(self, data: TableData, answers: np.ndarray) -> Arrays:
-        features = enumerate(data.encoder.inputs[at] for at in data.encoder.owners(NATIVE))
+        features = enumerate(data.encoder.native_features)
         many = [at for at, one in features if isinstance(one, Category) and one.embedded]
         return {"columns": np.array([[at, at] for at in many[:_MOST_MEANS]], int).reshape(-1, 2)}
 
@@ -147,7 +147,7 @@ def _keys(native: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 def _numbers(encoder: TableEncoder, native: np.ndarray) -> dict[int, np.ndarray]:
     """The numbers with more than two values, in their own units, by their column."""
-    features = enumerate(encoder.inputs[at] for at in encoder.owners(NATIVE))
+    features = enumerate(encoder.native_features)
     scales = {at: one.scale for at, one in features if isinstance(one, Number)}
     return {
         at: native[:, at] + np.float32(one.median) for at, one in scales.items() if one.knots[2:]
@@ -173,8 +173,7 @@ def _bins(values: np.ndarray) -> np.ndarray:
 
 def _unexplained(data: TableData, native: np.ndarray, answers: np.ndarray) -> np.ndarray:
     """The residuals of an additive model of the levels, and of the numbers in bins."""
-    features = (data.encoder.inputs[at] for at in data.encoder.owners(NATIVE))
-    for feature, values in zip(features, native.T, strict=True):
+    for feature, values in zip(data.encoder.native_features, native.T, strict=True):
         codes = values.astype(np.intp) if isinstance(feature, Category) else _bins(values)
         counts = np.bincount(codes) + _PRIOR_ROWS
         answers = (

@@ -114,6 +114,11 @@ class TableEncoder(BaseModel):
         continuous = [at for at, f in features for _ in range(f.n_continuous)]
         return np.array(continuous + [at for at, f in features for _ in range(f.n_binary)])
 
+    @property
+    def native_features(self) -> list[Feature]:
+        """The feature behind each column that trees take."""
+        return [self.inputs[at] for at in self.owners(NATIVE)]
+
     def has_seen_the_same(self, other: Self) -> bool:
         """Whether both were fitted to the same columns, with the same values."""
         if self.model_dump(include=_EXACT_FIELDS) != other.model_dump(include=_EXACT_FIELDS):

@@ -79,9 +79,11 @@ def _has_words(
     Values that nearly all differ need three words each, since "Invoice 1041" is an ID.
     """
     if isinstance(fitted, tuple):
-        fewest = 0.5 if isinstance(fitted[0], Category) and fitted[0].embedded else np.inf
+        fewest = 0.5 if isinstance(fitted[0], Category) and fitted[0].embedded else None
     else:
-        fewest = {"free text": 0, "ID-like": 2}.get(fitted, np.inf)
+        fewest = {"free text": 0, "ID-like": 2}.get(fitted)
+    if fewest is None:
+        return False
     texts = as_text(spread(reader.table.frame[column].iloc[train])).drop_duplicates()
     return bool(texts.str.count(_WORD_BREAK).mean() >= fewest)
 

@@ -43,8 +43,8 @@ def sparse_inputs(
     """With `knots`, each number also has a broken line, through so many evenly spaced points."""
     numbers, native = rows.numbers("standard"), rows.numbers(NATIVE)
     blocks = [sparse.csr_array(np.pad(numbers, [(0, 0), (1, 0)], constant_values=_INTERCEPT))]
-    for codes, at in zip(native.T, encoder.owners(NATIVE), strict=True):
-        if isinstance(feature := encoder.inputs[at], Category) and feature.embedded:
+    for codes, feature in zip(native.T, encoder.native_features, strict=True):
+        if isinstance(feature, Category) and feature.embedded:
             levels = min(len(feature.levels), _MOST_WEIGHTS // encoder.n_outputs)
             known = (codes > 0) & (codes <= levels)
             blocks.append(_one_each(codes * known, known, levels + 1))

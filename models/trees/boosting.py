@@ -220,13 +220,13 @@ class TreeLearner(Learner):
         """The training rows in bins, for each target. The next trial may reuse them."""
         import lightgbm
 
-        from tuneyard.data.table.features import NATIVE, Category
+        from tuneyard.data.table.features import Category
 
         bins, most_levels, _ = key = self._params["max_bin"], *self._columns
         if key not in self._binned:
             self._binned.clear()
             encoder, train = self.data.encoder, self.data.train
-            features = enumerate(encoder.inputs[at] for at in encoder.owners(NATIVE))
+            features = enumerate(encoder.native_features)
             levels = {at: len(one.levels) for at, one in features if isinstance(one, Category)}
             given = {
                 "weight": self.data.weights(),
