@@ -10,6 +10,7 @@ if sys.platform == "win32":
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
     "search": "api",
+    "export": "api",
     "load": "models.exported",
     "Tuner": "launch.tuner.entry",
     "run": "launch.tuner.entry",

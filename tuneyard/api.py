@@ -1,33 +1,43 @@
 """A search from its first step to its last."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from tuneyard.core.declaring import unknown_flag
 from tuneyard.core.family import publisher
+from tuneyard.core.flags import EXPORT_FLAGS
 from tuneyard.core.process import Interrupted, catching_signals, check_no_library_is_hidden, command
-from tuneyard.core.s3 import local_copy
+from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.core.usercode import import_from_copy
 from tuneyard.decisions.state import SearchState
 from tuneyard.engine.executor import Executor, InProcessExecutor, run_search
 from tuneyard.engine.faults import storage_failure
+from tuneyard.engine.job import Job
 from tuneyard.engine.plan import Plan, plan_search
 from tuneyard.engine.ray_executor import RayExecutor
-from tuneyard.errors import SearchFailed, TuneyardError, about_flag
+from tuneyard.engine.trial_export import plan_export
+from tuneyard.errors import InputError, SearchFailed, TrialsFailed, TuneyardError, about_flag
 from tuneyard.report import hyperparameters, page
-from tuneyard.report.commands import Commands
+from tuneyard.report.commands import Commands, needs_python
 from tuneyard.report.plan import print_plan
 from tuneyard.report.progress import Progress
 from tuneyard.report.summary import print_summary
 from tuneyard.report.terminal import Terminal
-from tuneyard.spec.space import SpaceRef
+from tuneyard.report.trial_export import print_export, print_export_plan
+from tuneyard.spec.space import SpaceRef, find_space
+from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder, remember
-from tuneyard.store.results import Results
+from tuneyard.store.results import Best, Results, best
 from tuneyard.tracking.process import MirrorProcess
+
+_Plan = TypeVar("_Plan", bound=Plan)
 
 
 def search(space: SpaceRef | None = None, **flags: Any) -> Results:
@@ -47,46 +57,94 @@ def search(space: SpaceRef | None = None, **flags: Any) -> Results:
 
 def carry_out(planner: Callable[[Path], Plan]) -> Results:
     """Plans a search in a scratch folder, runs it and writes its report."""
-    check_no_library_is_hidden()
     terminal, began = Terminal(), time.time()
-    with (
-        catching_signals() as signals,
-        scratch_folder() as scratch,
-        ExitStack() as afterwards,
-    ):
+    with _prepared(planner, terminal) as (plan, executor, job):
+        folder, given = plan.folder, plan.command
+        print_plan(terminal, plan, executor.resources, job.scratch)
+        if given.dry_run:
+            terminal.say("Dry run: nothing was started or created.")
+            return Results(folder.path, SearchState(plan.spec))
+        executor.start()
+        progress = Progress(terminal, executor.resources.concurrency, live=not given.debug)
+        with _held(plan, terminal) as mirror, ExitStack() as before_unlocking, progress:
+            before_unlocking.callback(executor.close)  # No worker may outlive the lock.
+            state = run_search(plan, executor, job, progress, began)
+            if mirror:
+                mirror.hurry()
+            _write_report(folder, terminal)
+            if given.keep_alive:
+                before_unlocking.pop_all()
+        print_summary(terminal, state, folder)
+        if given.push:
+            push_winner(folder, given.push, terminal)
+        if given.keep_alive:
+            executor.linger(terminal.say)
+    return Results(folder.path, state)
+
+
+def export(
+    folder: str | os.PathLike[str],
+    trial: int | str,
+    output: str | os.PathLike[str],
+    space: SpaceRef | None = None,
+    **flags: Any,
+) -> Best:
+    """Writes any trial of a search as a model, and returns its scores.
+
+    If its checkpoint is gone, the trial is trained again. After a kill, the same call goes on.
+
+    Args:
+        space: Needed only if the search's space was defined in a notebook or a script.
+        **flags: Those of the command `export`.
+    """
+    origin, terminal = SearchFolder.find(folder), Terminal()
+    for name in flags.keys() - set(EXPORT_FLAGS):
+        raise unknown_flag(name, EXPORT_FLAGS)
+    if space is None and needs_python(spec := origin.read_spec(), origin):
+        raise InputError(
+            f"{spec.space} was defined in a notebook or script. Define it again there, and call "
+            f"{Commands(spec, origin).export(trial, output)}."
+        )
+    found = None if space is None else find_space(space, origin.read_spec().chosen_backend)
+    planner = partial(plan_export, origin, str(trial), place(output), found, flags)
+    with _prepared(planner, terminal) as (plan, executor, job):
+        print_export_plan(terminal, plan, executor.resources)
+        executor.start()
+        progress = Progress(terminal, 1, live=not plan.runs_here)
+        try:
+            with plan.folder.lock(terminal.say), closing(executor), progress:
+                plan.write()
+                state = run_search(plan, executor, job, progress)
+                plan.deliver()
+        except OSError as error:
+            raise SearchFailed(storage_failure(error)) from None
+        except TrialsFailed:
+            storage.remove(plan.folder.path)  # There is nothing to go on from.
+            raise
+    storage.remove(plan.folder.path)
+    print_export(terminal, state, plan.trial, str(output))
+    return cast(Best, best(state))
+
+
+@contextmanager
+def _prepared(
+    planner: Callable[[Path], _Plan], terminal: Terminal
+) -> Iterator[tuple[_Plan, Executor, Job]]:
+    """Makes the plan in a scratch folder, and checks that it can run. Nothing is created yet."""
+    check_no_library_is_hidden()
+    with catching_signals() as signals, scratch_folder() as scratch, ExitStack() as afterwards:
         afterwards.callback(import_from_copy, scratch, None)
         plan = planner(scratch)
-        folder, given = plan.folder, plan.command
-        if given.push:
+        if plan.command.push:
             with about_flag("push"):
-                publisher(plan.family).check_push(given.push)
-        if given.debug:
+                publisher(plan.family).check_push(plan.command.push)
+        if plan.runs_here:
             executor: Executor = InProcessExecutor()
         else:
             executor = RayExecutor(signals, terminal.warn, hyperparameters.preload)
         with closing(executor):
             job = executor.prepare(plan, scratch)
-            plan = replace(plan, spec=plan.spec.changed(backend=job.spec.backend))
-            print_plan(terminal, plan, executor.resources, scratch)
-            if given.dry_run:
-                terminal.say("Dry run: nothing was started or created.")
-                return Results(folder.path, SearchState(plan.spec))
-            executor.start()
-            progress = Progress(terminal, executor.resources.concurrency, live=not given.debug)
-            with _held(plan, terminal) as mirror, ExitStack() as before_unlocking, progress:
-                before_unlocking.callback(executor.close)  # No worker may outlive the lock.
-                state = run_search(plan, executor, job, progress, began)
-                if mirror:
-                    mirror.hurry()
-                _write_report(folder, terminal)
-                if given.keep_alive:
-                    before_unlocking.pop_all()
-            print_summary(terminal, state, folder)
-            if given.push:
-                push_winner(folder, given.push, terminal)
-            if given.keep_alive:
-                executor.linger(terminal.say)
-    return Results(folder.path, state)
+            yield replace(plan, spec=plan.spec.changed(backend=job.spec.backend)), executor, job
 
 
 def _write_report(folder: SearchFolder, terminal: Terminal) -> None:

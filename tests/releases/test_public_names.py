@@ -9,7 +9,7 @@ from tuneyard.cli.main import run
 
 NAMES = """
 InputError KerasModel KerasTrainable SearchFailed SearchSpace TransformerModel TransformerTrainable
-Tuner TuneyardError hyperparameter_search load run search
+Tuner TuneyardError export hyperparameter_search load run search
 """
 SEARCH_FLAGS = """
 address backend checkpoint_at_end checkpoint_freq columns concurrency cpu dashboard data debug
@@ -31,6 +31,7 @@ COMMAND_FLAGS = {
     "predict": "data output columns sep encoding sheet na_values decimal date_order ragged "
     "probabilities",
     "confirm": "top seeds cpu gpu concurrency address mlflow dashboard debug data val test",
+    "export": "trial output cpu gpu address debug data val test",
     "report": "",
     "compare": "json output",
     "remove": "yes",

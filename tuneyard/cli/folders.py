@@ -6,7 +6,7 @@ from tuneyard.cli.arguments import Command
 from tuneyard.cli.outputs import check_output
 from tuneyard.core.declaring import flag
 from tuneyard.core.s3 import place
-from tuneyard.errors import InputError, SearchFailed, did_you_mean
+from tuneyard.errors import InputError, SearchFailed
 from tuneyard.report.comparison import Comparison
 from tuneyard.report.page import write_report
 from tuneyard.report.review import Review
@@ -48,11 +48,9 @@ def logs(
 ) -> None:
     """Print what a trial printed, up to 1 MB. Without DIR: the latest search."""
     folder = named_folder(named)
-    state = folder.read_state()
-    if trial not in (known := [*map(str, state.trials), *map(str, state.repeats)]):
-        problem = f'There is no trial "{trial}".' if trial else "logs needs --trial N."
-        raise InputError(f"{problem} {did_you_mean('', known)}")
-    if log := read_log(folder.log(str(trial))):
+    if not trial:
+        raise InputError("logs needs --trial N.")
+    if log := read_log(folder.log(folder.read_state().named(trial).key)):
         Terminal().say(readable(log))
     else:
         Terminal(stderr=True).say(f"Trial {trial} has printed nothing.")

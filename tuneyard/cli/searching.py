@@ -8,7 +8,7 @@ from tuneyard.cli.arguments import COMMANDS, Command, expect_at_most
 from tuneyard.cli.folders import named_folder
 from tuneyard.core.declaring import fields, flag
 from tuneyard.core.domains import show, show_condition
-from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS, SourceFlags
+from tuneyard.core.flags import COMMON_GROUPS, EXPORT_FLAGS, SourceFlags
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.launch.design.options import DesignFlags
@@ -77,7 +77,7 @@ def spaces(only: str = "") -> None:
 
 
 _SEARCH_FLAGS = fields(*COMMON_GROUPS, SourceFlags)
-_RESUMING = ("cpu", "gpu", "concurrency", "address", "mlflow", "dashboard", "debug", *FILE_FLAGS)
+_RESUMING = (*EXPORT_FLAGS, "concurrency", "mlflow", "dashboard")
 
 
 @Command("confirm DIR [--top 3] [--seeds 5]", {name: _SEARCH_FLAGS[name] for name in _RESUMING})
@@ -99,6 +99,25 @@ def confirm(
     from tuneyard.engine.plan import plan_confirm
 
     carry_out(partial(plan_confirm, named_folder(named), top, seeds, flags))
+
+
+@Command("export DIR --trial N --output OUT", {name: _SEARCH_FLAGS[name] for name in EXPORT_FLAGS})
+def export(
+    named: str = "",
+    /,
+    *,
+    trial: str | None = flag(None, "The trial's number. 3r2 is its second repeat under confirm."),
+    output: str | None = flag(None, "A new folder for the model."),
+    **flags: Any,
+) -> None:
+    """Write any trial as a model, also while its search runs.
+
+    If its checkpoint is gone, it is trained again from its own seed. After a kill, run it again.
+    The other flags default to the search's own. Name a data file only if it has moved.
+    """
+    if not (named and trial and output):
+        raise InputError("export needs all three: export DIR --trial N --output OUT.")
+    tuneyard.export(named, trial, output, **flags)
 
 
 @Command("design FILE", fields(DesignFlags), open_ended=True)

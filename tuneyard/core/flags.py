@@ -382,6 +382,8 @@ COMMON_FLAGS = fields(*COMMON_GROUPS)
 LIMITS = {name: label(name, one) for name, one in COMMON_FLAGS.items() if one.limit}
 """The labels of the flags that end a search, and that a resume may raise."""
 FILE_FLAGS = [name for name, one in fields(SourceFlags).items() if one.file]
+EXPORT_FLAGS = ["cpu", "gpu", "address", "debug", *FILE_FLAGS]
+"""What `export` may change of a search: where the trial runs, and where its data is now."""
 
 
 def ruled_out(flags: Mapping[str, Any], way: str) -> list[str]:

@@ -83,7 +83,7 @@ class Controller:
         self._kept = {trial.key: trial for trial in state.kept()}
         whole, retained = _checkpoints(self._kept.values())
         self._store.keep_only(whole.keys() | retained)
-        self._scheduler = scheduler_of(state)
+        self._scheduler = self._source.scheduler or scheduler_of(state)
 
     @property
     def _training_end(self) -> float | None:

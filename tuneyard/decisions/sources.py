@@ -7,6 +7,7 @@ from tuneyard.core.domains import Complete
 from tuneyard.decisions.observer import Observer
 from tuneyard.decisions.records import Confirmed, Issued, Key, Shortlist, Started
 from tuneyard.decisions.samplers import Avoid, as_it_is, repeat_seed, sampler_of, trial_seed
+from tuneyard.decisions.schedulers import Scheduler
 from tuneyard.decisions.selection import begun_repeats, compare_finalists
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
@@ -23,6 +24,8 @@ class TrialSource(Protocol):
     """Gives one run its trials, and concludes from them. It reads only the spec and the journal."""
 
     observer: Observer = Observer()
+    scheduler: Scheduler | None = None
+    """Takes the place of the spec's."""
     time_budget: float | None = None
     repeats: Collection[Key] = ()
     """The repeats that it asks for. Any other that is unfinished is left as it is."""

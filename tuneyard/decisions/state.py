@@ -9,6 +9,7 @@ from tuneyard.decisions import records
 from tuneyard.decisions.objective import UNSCORED, Objective, Standing, no_worse
 from tuneyard.decisions.records import Key
 from tuneyard.decisions.trial import Trial
+from tuneyard.errors import InputError, did_you_mean
 from tuneyard.spec.search_spec import SearchSpec
 
 _CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5
@@ -102,6 +103,19 @@ class SearchState:
 
     def find(self, key: Key) -> Trial:
         return self._home(key)[key]
+
+    def named(self, key: str) -> Trial:
+        """The trial or the repeat that a user has named with `--trial`."""
+        known = {str(one.key): one for one in (*self.trials.values(), *self.repeats.values())}
+        if key not in known:
+            raise InputError(f'There is no trial "{key}". {did_you_mean("", known)}', "trial")
+        return known[key]
+
+    def obstacle_to_export(self, trial: Trial) -> str | None:
+        """Why the trial has no model, as the rest of a sentence about it."""
+        if not trial.can_win:
+            return f"has {trial.ending}" if trial.disqualified else "has no score"
+        return None if self.spec.code.family or trial.checkpoints else "saved no checkpoint"
 
     def _reopen(self, trial: Trial, at: float) -> None:
         if trial.repeat and trial.ending == "stop":

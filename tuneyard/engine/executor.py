@@ -12,7 +12,6 @@ from threadpoolctl import threadpool_limits
 from tuneyard.core.process import environment
 from tuneyard.decisions.controller import Controller
 from tuneyard.decisions.records import Key
-from tuneyard.decisions.sources import RepeatedFinalists, SampledTrials, TrialSource
 from tuneyard.decisions.state import SearchState
 from tuneyard.engine import ray_compat
 from tuneyard.engine.cluster import this_machine
@@ -66,10 +65,7 @@ def run_search(
         for name, file in script_sources(script).items():
             if (job.scratch / "code" / name).exists():
                 job.script_sources[str(name)] = os.path.relpath(file, script.folder)
-    if plan.shortlist:
-        source: TrialSource = RepeatedFinalists(state, plan.shortlist)
-    else:
-        source = SampledTrials(state, plan.complete, plan.found.space.observer, plan.retry)
+    source = plan.source(state)
     with closing(FolderStore(plan.folder)) as store:
         controller = Controller(state, store, source, watcher.warn, plan.complete)
         try:

@@ -28,7 +28,7 @@ from tuneyard.decisions.records import Shortlist
 from tuneyard.decisions.samplers import sampler_of
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.selection import SEEDS, TOP, shortlist
-from tuneyard.decisions.sources import Retry
+from tuneyard.decisions.sources import RepeatedFinalists, Retry, SampledTrials, TrialSource
 from tuneyard.decisions.state import SearchState
 from tuneyard.engine import program, ray_compat
 from tuneyard.engine.pickling import pickled
@@ -62,6 +62,16 @@ class Plan(Setup):
     @property
     def complete(self) -> Complete:
         return partial(functions.complete, self.found.space)
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether it runs in this process, with no cluster."""
+        return self.command.debug
+
+    def source(self, state: SearchState) -> TrialSource:
+        if self.shortlist:
+            return RepeatedFinalists(state, self.shortlist)
+        return SampledTrials(state, self.complete, self.found.space.observer, self.retry)
 
     def placement(self, config: Config | None) -> tune.PlacementGroupFactory | None:
         """What the code asks of Ray for a trial, if `--cpu` and `--gpu` do not say it all.
@@ -121,7 +131,7 @@ def plan_new(found: FoundSpace, flags: Mapping[str, Any], scratch: Path) -> Plan
             setup.warnings.append(f"--{name} has no effect under --schedule {setup.spec.schedule}.")
     if setup.spec.warm_start:
         setup = replace(setup, spec=_with_lessons(setup.spec))
-    plan = Plan(**vars(setup), folder=folder, code=_pack(setup, folder, scratch, is_named=True))
+    plan = Plan(**vars(setup), folder=folder, code=pack(setup, folder, scratch, is_named=True))
     plan.warnings.extend(found.space.warnings)
     sampler_of(SearchState(plan.spec)).propose(0, plan.complete)  # The space's functions may fail.
     return plan
@@ -165,7 +175,7 @@ def new_folder(space: str, output: str | None) -> SearchFolder:
     return folder
 
 
-def _pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> Path | None:
+def pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> Path | None:
     """Copies the program into the scratch folder, from where the workers take it.
 
     Code from a notebook or a script has no import path, so it travels by value. Unless a space
@@ -234,7 +244,7 @@ def plan_resume(
     # A plain resume finishes a confirmation. An extension sets it aside: the finalists may change.
     finished, extended = state.ended and not state.ended.error, extends(spec, old)
     listed = state.shortlist if state.confirming and not (finished or extended) else None
-    code = _pack(setup, folder, scratch, is_named=found is not None)
+    code = pack(setup, folder, scratch, is_named=found is not None)
     plan = Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed, code=code)
     changed = _mended_files(plan, state)
     if changed and state.ranked():

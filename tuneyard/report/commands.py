@@ -15,7 +15,7 @@ from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, identit
 from tuneyard.core.flags import RunFlags, SearchFlags
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
-from tuneyard.decisions.records import Shortlist
+from tuneyard.decisions.records import Key, Shortlist
 from tuneyard.decisions.schedulers import rungs
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.decisions.trial import Trial
@@ -62,6 +62,13 @@ class Commands:
         words = [] if top == TOP else ["--top", top]
         words += [] if seeds == SEEDS else ["--seeds", seeds]
         return self._line("confirm", self._path, *words)
+
+    def export(self, trial: Key, output: object = None) -> str:
+        """By default, the model goes beside the search."""
+        output = str(output or f"{self._path}-trial{trial}")
+        if needs_python(self.spec, self.folder):
+            return f"tuneyard.export({self._path!r}, {trial}, {output!r}, space)"
+        return self._line("export", self._path, "--trial", trial, "--output", output)
 
     def resume(self, limits: Limits, params: Mapping[str, Domain] = {}) -> str:
         if needs_python(self.spec, self.folder):

@@ -12,11 +12,12 @@ from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
 from tuneyard.report import curves, tables, verdict, written
 from tuneyard.report.advice import advise
-from tuneyard.report.commands import caveats, new_search
+from tuneyard.report.commands import Commands, caveats, new_search
 from tuneyard.report.hyperparameters import importance, parallel_coordinates, settings_over_time
 from tuneyard.report.plotting import Chart, page_of_charts
 from tuneyard.report.predictions import prediction_charts
 from tuneyard.report.review import Review, data_name, failures, notices
+from tuneyard.report.steps import NextSteps
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
@@ -30,7 +31,7 @@ def write_report(folder: SearchFolder) -> None:
 
 
 def report_page(review: Review) -> str:
-    state = review.state
+    state, commands = review.state, Commands(review.spec, review.folder, portable=True)
     return page_of_charts(
         review.folder.path.name,
         "report.html",
@@ -45,6 +46,7 @@ def report_page(review: Review) -> str:
         finalists=review.confirmation and tables.finalists(state, review.confirmation),
         leaderboard=tables.leaderboard(state, review.running),
         pareto=tables.pareto(state),
+        exports=[commands.export(one.key) for one in NextSteps(state, review.folder).exportable],
         ranking=verdict.ranking(review.spec),
         conditions=verdict.conditions(review.spec),
         ancestry=tables.ancestry(state),

@@ -133,7 +133,7 @@ def _evaluations_done(beat: Heartbeat) -> float:
 
 def _activity(state: SearchState, trial: Trial, beat: Heartbeat | None) -> str:
     if trial.ending:
-        return f"{trial.name}: exporting the winner"
+        return f"{trial.name}: exporting its model"
     if beat is None and not trial.epoch:
         return f"{trial.name}: starting"
     spec, coming = state.spec, max(trial.epoch + 1, beat.epoch if beat else 0)

@@ -153,6 +153,14 @@ class NextSteps:
         return None if saved else "no_state"
 
     @property
+    def exportable(self) -> list[Trial]:
+        """The trials that a user may want as models: the Pareto front, or else the runner-up."""
+        state, winner = self.state, self.state.winner
+        others = [one for one in state.ranked() if winner and one.number != winner.number]
+        trials = state.front() if self.spec.further_objectives else others[:1]
+        return [trial for trial in trials if not state.obstacle_to_export(trial)]
+
+    @property
     def confirm(self) -> Confirm | None:
         """If fresh seeds may still change which trial wins."""
         if not (self.can_confirm and has_metric(self.spec) and len(self.state.ranked()) > 1):

@@ -55,7 +55,7 @@ class Checkpoints:
         self,
         trial: Key,
         epoch: int,
-        parts: Mapping[Part, Callable[[Path], None]],
+        parts: Mapping[Part, Callable[[Path], object]],
         manifest: Mapping[str, Any],
     ) -> Checkpoint:
         """Calls each part's function with a folder to fill. It counts once the journal names it."""

@@ -76,9 +76,9 @@ class SearchFolder:
         """Whether it has run as a SageMaker job. Then `--resume` starts another job."""
         return isinstance(self.path, S3Path) and self.job_file.is_file()
 
-    def check_unused(self) -> None:
-        """Raises unless a new search may be written here. Creates nothing."""
-        if self.exists():
+    def check_unused(self, resumable: bool = True) -> None:
+        """Raises unless a new search, or else a model, may be written here. Creates nothing."""
+        if resumable and self.exists():
             raise InputError(
                 f"{self} already holds a search. Continue it with --resume, or name a new --output."
             )
@@ -86,7 +86,7 @@ class SearchFolder:
         names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
         foreign = any(not name.startswith(storage.STAGING) for name in names)
         # With our lock and no spec, it is a search that was killed while being created.
-        if foreign and self._lock.place.name not in names:
+        if foreign and not (resumable and self._lock.place.name in names):
             raise InputError(f"{self} is not empty. Name a new folder with --output.")
 
     def read_spec(self) -> SearchSpec:
