@@ -42,7 +42,9 @@ def print_export(terminal: Terminal, state: SearchState, listed: Trial, output: 
 
 
 def _is_same(now: float | None, before: float | None) -> bool:
-    return now == before or (None not in (now, before) and math.isclose(now, before, rel_tol=1e-6))
+    if now is None or before is None:
+        return now == before
+    return math.isclose(now, before, rel_tol=1e-6)
 
 
 def _in_words(names: list[str], scores: list[float | None], digits: int = 0) -> str:
