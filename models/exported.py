@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tuneyard.core.doubts import Doubts
+from tuneyard.core.extras import require, require_for
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.manifest import MANIFEST, read_manifest
@@ -46,6 +47,8 @@ def open_export(path: Place) -> Predictor:
             f"{path} trained a plain Trainable, a function or a script, which Tuneyard cannot "
             "predict with. Its best/ holds the winner's checkpoint, as your code wrote it."
         )
+    if family.extra:
+        require(family.extra, "This model", only=family.export_libraries(folder))
     with _LOADING, private_randomness(), family.loading(folder), ExitStack() as own_code:
         predictor, model = family.predictor_class(folder), None
         if manifest["model"]:
@@ -55,6 +58,7 @@ def open_export(path: Place) -> Predictor:
                     own_code.enter_context(privately_imported(file))
                 model = load_class(manifest["model"], folder / "code" / PICKLED_MODEL)
             except Exception as error:
+                require_for(error, "This model")
                 raise InputError(
                     f"The model's code in {folder}/code cannot be imported: {error!r}. Install or "
                     "copy there what it needs."

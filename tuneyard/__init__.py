@@ -14,7 +14,7 @@ _HOMES = {
     "load": "models.exported",
     "Tuner": "launch.tuner.entry",
     "run": "launch.tuner.entry",
-    "hyperparameter_search": "launch.trainer.entry",
+    "hyperparameter_search": "launch.trainer",
     "SearchSpace": "spec.space",
     "KerasModel": "models.keras.model",
     "KerasTrainable": "trainables.keras",

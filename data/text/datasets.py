@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from tuneyard.core.extras import require
 from tuneyard.core.flags import PretrainedFlags
 from tuneyard.core.s3 import local_folder
 from tuneyard.data.cells import Spelling
@@ -31,6 +32,7 @@ class Dataset:
 
 def read_dataset(name: str, flags: PretrainedFlags, tags: bool = False) -> Dataset:
     """`name` is a folder, or else a name on the hub that `flags` choose."""
+    require("text", "Reading a data set", only=["datasets"])
     from huggingface_hub import resolve_revision
     from huggingface_hub.utils import disable_progress_bars
 
@@ -117,14 +119,9 @@ def quiet_datasets() -> Iterator[Any]:
 def _download_from_modelscope(name: str) -> Path:
     # Otherwise the client probes an address that the server names.
     os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
-    try:
-        from modelscope_hub import HubApi
-    except ImportError as error:
-        raise InputError(
-            "--hub modelscope needs its client: pip install modelscope-hub, "
-            "or install Tuneyard with the modelscope extra.",
-            flag="hub",
-        ) from error
+    require("modelscope", "--hub modelscope", "hub")
+    from modelscope_hub import HubApi
+
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars have no switch.
             api = HubApi(endpoint=os.environ.get("MODELSCOPE_ENDPOINT"))

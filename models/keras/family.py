@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.domains import Choice, Domain
+from tuneyard.core.extras import require
 from tuneyard.core.family import Metric, ModelFamily, Prepared, WorkerContext
 from tuneyard.core.flags import TableFlags
 from tuneyard.errors import InputError
@@ -50,12 +51,7 @@ class KerasFamily(ModelFamily):
         return prepare_table(flags, seed, folder, restore)
 
     def loading(self, export: Path) -> AbstractContextManager[None]:
-        """A user's model is only known to run on the backend that trained it, the MLP on any."""
-        from tuneyard.models.keras.files import RECIPE, Recipe
-
-        file = next(export.rglob(RECIPE), None)
-        recipe = file and Recipe.load(file.parent)
-        return backend.loading(recipe.backend if recipe and recipe.model else None)
+        return backend.loading(_own_backend(export))
 
     def inputs(self, export: Path) -> list[str]:
         from tuneyard.models.table.predictor import input_features
@@ -79,22 +75,24 @@ class KerasFamily(ModelFamily):
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         return (backend or self.backends[0], "keras")
 
+    def export_libraries(self, export: Path) -> tuple[str, ...]:
+        from tuneyard.models.table.predictor import learner_of, members
+
+        kinds = [learner_of(folder) for folder, _ in members(export)]
+        names = dict.fromkeys(name for kind in kinds for name in kind.libraries)
+        return (*([_own_backend(export) or "jax"] if "keras" in names else []), *names)
+
     def rank_backends(
         self, wanted: str, model: type | None, imports: Collection[str], gpu: bool
     ) -> list[str]:
+        if wanted != "auto":
+            require("tensorflow", f"--backend {wanted}", "backend", only=[wanted])
+            return [wanted]
         present = backend.installed()
-        if wanted == "auto" and present:
-            # Only a trial build shows whether a user's model runs on JAX. A GPU's check makes one.
-            is_untried = (model is not None or "keras" in imports) and not gpu
-            needs_tensorflow = "tensorflow" in imports or is_untried
-            return ["tensorflow"] if needs_tensorflow and "tensorflow" in present else present
-        name = "jax" if wanted == "auto" else wanted
-        if name not in present:
-            raise InputError(
-                f"The {name} backend is not installed. Install it with `pip install {name}`, or "
-                "start a search with another --backend."
-            )
-        return [name]
+        # Only a trial build shows whether a user's model runs on JAX. A GPU's check makes one.
+        is_untried = (model is not None or "keras" in imports) and not gpu
+        needs_tensorflow = "tensorflow" in imports or is_untried
+        return ["tensorflow"] if needs_tensorflow and "tensorflow" in present else present
 
     def use_backend(self, name: str | None) -> None:
         backend.prefer(name)
@@ -116,3 +114,12 @@ class KerasFamily(ModelFamily):
         weights = max(sum((a + 1) * b for a, b in pairwise(sizes)) for sizes in networks)
         rows = devices.largest_batch(params, self.defaults, len(table.train))
         return devices.too_small(weights, rows, "rows")
+
+
+def _own_backend(export: Path) -> str | None:
+    """A user's model is only known to run on the backend that trained it, the MLP on any."""
+    from tuneyard.models.keras.files import RECIPE, Recipe
+
+    file = next(export.rglob(RECIPE), None)
+    recipe = file and Recipe.load(file.parent)
+    return recipe.backend if recipe and recipe.model else None

@@ -17,7 +17,7 @@ from tuneyard.data.table.features import Category, Date, Feature, Number, Text
 from tuneyard.data.table.folds import Model
 from tuneyard.data.table.rows import Rows
 from tuneyard.errors import InputError
-from tuneyard.models.table.learner import learner_kinds
+from tuneyard.models.table.learner import LearnerKind, learner_kinds
 from tuneyard.models.table.members import DERIVED_FOLDER, DERIVED_LIST, members
 
 _Member = tuple[Model, list[Derived], float]
@@ -61,7 +61,8 @@ class TablePredictor(Predictor):
             names = json.loads(listed.read_bytes()) if listed.exists() else []
             for name in set(names) - derived.keys():
                 derived[name] = Derived(folder / DERIVED_FOLDER / name, encoder)
-            models.append((_open(home, encoder, model), [derived[name] for name in names], weight))
+            opened = learner_of(home).learner_class.open(home, encoder, model)
+            models.append((opened, [derived[name] for name in names], weight))
         self._encoder = encoder
         self.array = encoder.array.name if encoder.array else None
 
@@ -103,11 +104,11 @@ class TablePredictor(Predictor):
         return target.decode(target.blend(outputs, weights), frame.index, probabilities)
 
 
-def _open(folder: Path, encoder: TableEncoder, model: type | None) -> Model:
-    """Opens one model of an export, and so imports only the library that it needs."""
+def learner_of(folder: Path) -> LearnerKind:
+    """The learner that trained one model of an export."""
     for kind in learner_kinds().values():
         if (folder / kind.file).exists():
-            return kind.learner_class.open(folder, encoder, model)
+            return kind
     raise InputError(
         f"{folder} holds no model that this Tuneyard knows. Upgrade Tuneyard or, if the export is "
         "damaged, delete best/ and --resume."

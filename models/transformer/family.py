@@ -45,6 +45,7 @@ class TransformerFamily(ModelFamily):
     left_to_models = ("lora", "lora_alpha", "lr_factor")
     format1_flags = {"one_label": True, "plain_recipe": True, "label_smoothing": 0}
     model_base = TransformerModel
+    extra = "text"
     decays = True
     unlisted_export = UNLISTED_EXPORT
     first_rung = 1 / 2
@@ -79,6 +80,10 @@ class TransformerFamily(ModelFamily):
 
     def libraries(self, backend: str | None) -> tuple[str, ...]:
         return ("torch", "transformers", "peft")
+
+    def export_libraries(self, export: Path) -> tuple[str, ...]:
+        """Adapters are merged into an export, but a user's own model builds them again."""
+        return ("torch", "transformers", *(["peft"] if (export / "code").exists() else []))
 
     def gpu_problem(self, gpus: float) -> str | None:
         from tuneyard.models.transformer.hardware import gpu_problem

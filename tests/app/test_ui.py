@@ -20,7 +20,7 @@ def test_a_busy_port_is_passed_over_unless_it_was_asked_for():
 def test_without_streamlit_the_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "streamlit", None)
     assert run(["ui"]) == 2
-    assert "'.[ui]'" in capsys.readouterr().err
+    assert "[ui]" in capsys.readouterr().err
 
 
 def test_a_stores_password_reaches_searches_by_the_environment_only():

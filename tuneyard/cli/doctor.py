@@ -22,6 +22,7 @@ import psutil
 from filelock import FileLock
 from pydantic import BaseModel
 
+from tuneyard.core.extras import lacking
 from tuneyard.core.family import ModelFamily
 from tuneyard.core.process import calling, command, short_lived
 from tuneyard.core.registry import families, family_named
@@ -70,7 +71,7 @@ def examine() -> dict[str, Any]:
         Check(family=one.name, backend=backend, libraries=[*one.libraries(backend)[:2]], card=card)
         for card in range(len(driver.cards)) or [None]
         for one in families()
-        if one.self_test
+        if one.self_test and not lacking(one.extra)
         for backend in one.rank_backends("auto", None, (), gpu=True) or [""]
     ]
     with scratch_folder() as scratch, ThreadPoolExecutor(len(checks)) as pool:
@@ -83,6 +84,11 @@ def examine() -> dict[str, Any]:
         "cores": psutil.cpu_count(),
         "memory": psutil.virtual_memory().total,
         "versions": library_versions(),
+        "unchecked": [
+            f"A check of {what} needs {lack}"
+            for what, extra in (("transformers", "text"), ("TensorFlow", "tensorflow"))
+            if (lack := lacking(extra))
+        ],
         "gpu_packages": {n: installed[n] for n in installed if str(n).startswith(_GPU_PACKAGES)},
         "variables": {n: value for n, value in os.environ.items() if n.startswith(_VARIABLES)},
         "driver": asdict(driver),
@@ -119,6 +125,8 @@ def print_findings(terminal: Terminal, found: dict[str, Any]) -> None:
         terminal.say(f"\n{check.name}: {verdict if check.can_use_card else 'no use of it'}", "bold")
         for path, milliseconds in check.epoch_ms.items():
             terminal.say(f"  {milliseconds:8,.1f} ms an epoch  {path}")
+    for line in found["unchecked"]:
+        terminal.say(f"\n{line}")
     for problem in found["problems"]:
         terminal.say(f"\nProblem: {problem}", "red")
     if not found["problems"]:

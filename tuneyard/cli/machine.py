@@ -1,11 +1,11 @@
 """The commands about this machine: its check, and its web app."""
 
-import importlib.util
 import json
 
 from tuneyard.cli.arguments import Command
 from tuneyard.core.declaring import flag
-from tuneyard.errors import InputError, TuneyardError
+from tuneyard.core.extras import require
+from tuneyard.errors import TuneyardError
 from tuneyard.report.terminal import Terminal, counted
 
 
@@ -42,12 +42,7 @@ def ui(
     ),
 ) -> None:
     """Serve the web app and MLflow's UI on loopback, until Ctrl-C."""
-    if importlib.util.find_spec("streamlit") is None:
-        raise InputError(
-            "ui needs Streamlit. Install Tuneyard with the ui extra: pip install '.[ui]' in its "
-            "clone."
-        )
-
+    require("ui", "The web app")
     from tuneyard.app.serving import serve
 
     serve(port, mlflow, mlflow_port)

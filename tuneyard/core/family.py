@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol, runtime_checkable
 
 from pydantic import AfterValidator, BaseModel
 
+from tuneyard.core.extras import require
 from tuneyard.errors import InputError
 
 if TYPE_CHECKING:
@@ -338,6 +339,8 @@ class ModelFamily(Protocol):
     """The names of an export's files in formats 1 and 2, whose manifests did not list them."""
     model_base: type | None = None
     """What users subclass for `SearchSpace(model=...)`."""
+    extra: str | None = None
+    """The extra in pyproject.toml that brings its libraries, if a plain install does not."""
     backends: tuple[str, ...] = ()
     """The values of `--backend`. A search that names none was trained by the first."""
     decays: bool = False
@@ -417,6 +420,10 @@ class ModelFamily(Protocol):
         """The packages that it needs besides Tuneyard's own, the framework first."""
         return ()
 
+    def export_libraries(self, export: Path) -> tuple[str, ...]:
+        """Those that predicting with this export needs."""
+        return self.libraries(None)
+
     def rank_backends(
         self, wanted: str, model: type | None, imports: Collection[str], gpu: bool
     ) -> list[str]:
@@ -470,4 +477,5 @@ def publisher(family: ModelFamily | None) -> ModelFamily:
     """The family to ask about `--push`."""
     if family is None:
         raise InputError(NOT_PUSHABLE)
+    require(family.extra, "Pushing", only=["huggingface-hub"])
     return family

@@ -11,6 +11,7 @@ from typing import Any
 
 from tuneyard.core import domains
 from tuneyard.core.domains import Choice, Computed, Domain, Normal, Range, is_fixed
+from tuneyard.core.extras import require
 from tuneyard.core.family import Config, ModelFamily, Prepared
 from tuneyard.core.flags import COSTS, Limit
 from tuneyard.core.manifest import MANIFEST, read_manifest
@@ -193,6 +194,7 @@ def prepare_data(
 ) -> Prepared | None:
     if family is None:
         return None
+    require(family.extra, f"The space {spec.space}")
     (scratch / "data").mkdir()
     return family.prepare(family.data_flags(**spec.data), spec.seed, scratch / "data", restore)
 

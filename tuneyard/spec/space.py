@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from tuneyard.core import usercode
+from tuneyard.core.extras import require_for
 from tuneyard.core.family import Metric, ModelFamily, family_of
 from tuneyard.core.process import hidden_library
 from tuneyard.core.registry import families
@@ -193,6 +194,7 @@ def import_user_file(file: Path, backend: str | None) -> ModuleType:
     except TuneyardError:
         raise
     except Exception as error:
+        require_for(error, file.name)
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if Path(frame.filename).is_relative_to(file.parent)]
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""

@@ -12,7 +12,6 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,9 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature, infer_signature
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
+from packaging.requirements import Requirement
 
+from tuneyard.core.extras import pinned
 from tuneyard.core.family import StoredScores
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.package import copy_package
@@ -245,7 +246,7 @@ class Mirror:
                     scores |= {f"{baseline}/{name}": x for name, x in known}
                 self._client.log_batch(run.id, _points(scores, export.at, len(state.runs)))
                 with self._folder.exported() as best:
-                    if uri := _log_winner(self._client, run.id, best, spec.chosen_backend):
+                    if uri := _log_winner(self._client, run.id, best):
                         tags["tuneyard.model"] = uri
                 run.status = ""  # Logging a model ends the run, whatever its true state.
         self._log(run, tags | {"tuneyard.state": status})
@@ -286,15 +287,13 @@ class Mirror:
             run.status = wanted
 
 
-def _log_winner(
-    client: mlflow.MlflowClient, run_id: str, best: Path, backend: str | None
-) -> str | None:
+def _log_winner(client: mlflow.MlflowClient, run_id: str, best: Path) -> str | None:
     """Returns the model's URI. A plain Trainable cannot predict, so only its files are logged."""
     manifest = json.loads((best / MANIFEST).read_bytes())
     if (family := family_named(manifest["kind"])) is None:
         client.log_artifacts(run_id, str(best), "best")
         return None
-    needed = _ALWAYS_NEEDED + family.libraries(backend)
+    needed = _ALWAYS_NEEDED + family.export_libraries(best)
     if "space_file" in manifest:
         needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
     example = family.example(best)
@@ -315,7 +314,7 @@ def _log_winner(
             code_paths=[str(code)],
             signature=ModelSignature(inputs, outputs),
             input_example=example[0] if example else None,
-            pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in needed],
+            pip_requirements=[pinned(Requirement(name)) for name in needed],
         ).model_uri
 
 

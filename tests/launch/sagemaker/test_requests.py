@@ -195,7 +195,7 @@ def test_missing_boto3_or_credentials_are_explained(sagemaker, launch, monkeypat
     monkeypatch.setenv("HOME", str(tmp_path))
     assert "No AWS credentials" in launch(WALK, expect=2)
     monkeypatch.setitem(sys.modules, "boto3", None)
-    assert "pip install boto3" in launch(WALK, expect=2)
+    assert "[sagemaker]" in launch(WALK, expect=2)
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def test_backend_follows_the_flag_and_the_models_code(plan, space, flag, on_cpu,
 def test_missing_backend_is_passed_over_or_named(plan, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     assert plan("keras").spec.backend == "jax"
-    with pytest.raises(InputError, match="pip install tensorflow"):
+    with pytest.raises(InputError, match=r"pip install .*\[tensorflow\]"):
         plan("a", backend="tensorflow")
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from tuneyard import api
+from tuneyard.core.extras import require
 from tuneyard.core.manifest import read_manifest
 from tuneyard.core.process import Interrupted, catching_signals
 from tuneyard.core.s3 import Place, S3Path, place
@@ -35,6 +36,7 @@ MARKER = "design.json"
 
 
 def run_design(file: str, flags: Mapping[str, Any]) -> None:
+    require("text", "A design")
     options = sort_options(flags)
     with in_region(options.job.region if options.job else None):
         _run(file, options, Terminal())

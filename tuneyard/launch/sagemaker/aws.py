@@ -8,20 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from tuneyard.core.extras import require
 from tuneyard.core.s3 import avoid_instance_metadata
 from tuneyard.errors import InputError
 
 MOST_HOURS = 28 * 24
-
-
-def require_boto3() -> None:
-    try:
-        import boto3  # noqa: F401
-    except ImportError:
-        raise InputError(
-            "SageMaker needs boto3: pip install boto3, or install Tuneyard with the sagemaker "
-            "extra."
-        ) from None
 
 
 @functools.cache
@@ -103,7 +94,7 @@ class Status:
 
 class Account:
     def __init__(self, region: str | None = None) -> None:
-        require_boto3()
+        require("sagemaker", "SageMaker")
         self._region = region
         self._client = functools.cache(self._connect)
 

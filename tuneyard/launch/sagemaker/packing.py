@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tomllib
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,9 +12,10 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tuneyard.core.extras import lacking, pinned, requirements
 from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import FILE_FLAGS
-from tuneyard.core.package import PACKAGE, copy_package
+from tuneyard.core.package import copy_package
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import S3Path
 from tuneyard.core.usercode import imported_modules
@@ -24,10 +24,10 @@ from tuneyard.data.text.staged import TEST, staged_manifest
 from tuneyard.errors import InputError
 
 
-def channel_files(requirements: list[str], about: Mapping[str, Any], scratch: Path) -> list[Path]:
+def channel_files(lines: list[str], about: Mapping[str, Any], scratch: Path) -> list[Path]:
     """`bootstrap.py`, and the files that it and `host.py` expect beside it."""
     listed, job = scratch / "requirements.txt", scratch / "job.json"
-    listed.write_text("".join(f"{line}\n" for line in requirements))
+    listed.write_text("".join(f"{line}\n" for line in lines))
     job.write_text(json.dumps(about))
     return [Path(__file__).with_name("bootstrap.py"), zip_package(scratch), listed, job]
 
@@ -71,24 +71,24 @@ def needed_libraries(
     # JAX runs in torch's image, whose CUDA it shares.
     in_image = "tensorflow" if frameworks == {"tensorflow"} else "torch"
 
-    ours = {name: Requirement(name) for name in trains} | _dependencies()
+    ours = {name: Requirement(name) for name in sorted(used)} | requirements()
+    ours |= requirements("tensorflow") | (requirements("text") if "transformers" in used else {})
     if backend == "jax" and gpus:
         ours["jax"].extras.add("cuda13")
     # Each framework is a large download, and torch's CUDA libraries would overwrite TensorFlow's.
     # The image's own is not pinned, or pip would replace the build that matches the image's CUDA.
     needed = {name: one for name, one in ours.items() if name not in optional - used}
-    pins = {name: _pinned(one) for name, one in needed.items() if name != in_image}
-    lines = [pins.get(name) or str(one) for name, one in needed.items()]
+    lines = [str(one) if name == in_image else pinned(one) for name, one in needed.items()]
     reads_hubs = family and "hub" in family.data_flags.model_fields
-    if reads_hubs and (modelscope := _pinned(Requirement("modelscope-hub"))):
-        lines.append(modelscope)
+    if reads_hubs and not lacking("modelscope"):
+        lines += map(pinned, requirements("modelscope").values())
 
     providers = metadata.packages_distributions() if imported else {}
     others = {canonicalize_name(one) for module in imported for one in providers.get(module, [])}
     for_user = []
     for name in sorted(others - {"tuneyard", *ours}):
         if _is_from_an_index(name):
-            for_user.append(_pinned(Requirement(name)) or name)
+            for_user.append(pinned(Requirement(name)))
         elif not own_image:
             raise InputError(
                 f"The space imports {name}, which was not installed from a package index, so the "
@@ -96,27 +96,6 @@ def needed_libraries(
                 "that holds it."
             )
     return Libraries(in_image, lines + for_user, for_user)
-
-
-def _dependencies() -> dict[str, Requirement]:
-    """Tuneyard's own, by name. In a clone, pyproject.toml may be newer than what is installed."""
-    file = PACKAGE.parent / "pyproject.toml"
-    project = tomllib.loads(file.read_text("utf-8")).get("project", {}) if file.is_file() else {}
-    if project.get("name") == "tuneyard":
-        lines = project["dependencies"]
-    else:
-        lines = [line for line in metadata.requires("tuneyard") or [] if "extra ==" not in line]
-    return {canonicalize_name(one.name): one for one in map(Requirement, lines)}
-
-
-def _pinned(requirement: Requirement) -> str | None:
-    """At the version that is installed here. None if it is not installed."""
-    try:
-        version = metadata.version(requirement.name).partition("+")[0]
-    except metadata.PackageNotFoundError:
-        return None
-    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
-    return f"{requirement.name}{extras}=={version}"
 
 
 def _is_from_an_index(name: str) -> bool:
@@ -177,18 +156,18 @@ def _files_in(folder: Path, flag: str) -> list[Path]:
 
 def check_public(data: Mapping[str, Any]) -> None:
     """The job downloads a hub's model or data set itself, and has no token."""
-    from huggingface_hub import HfApi, get_token
-    from huggingface_hub.errors import RepositoryNotFoundError
-
-    named = [(flag, data.get(flag)) for flag in _ON_THE_HUB]
+    named = [(flag, data[flag]) for flag in _ON_THE_HUB if data.get(flag)]
     for name in data.get("choices", {}).get("model_name_or_path", ()):
         if Path(name).is_dir():
             raise InputError(f"Listed models are not uploaded. Copy {name} to S3, and list that.")
         named.append(("model_name_or_path", name))
     for flag, name in named:
+        from huggingface_hub import HfApi, get_token
+        from huggingface_hub.errors import RepositoryNotFoundError
+
         kind = _ON_THE_HUB[flag]
         elsewhere = kind == "dataset" and data.get("hub") == "modelscope"
-        if not name or "://" in name or Path(name).is_absolute() or elsewhere or not get_token():
+        if "://" in name or Path(name).is_absolute() or elsewhere or not get_token():
             continue
         try:
             closed = bool(HfApi().repo_info(name, repo_type=kind, token=False, timeout=10).gated)

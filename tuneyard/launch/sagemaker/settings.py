@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.declaring import Flags, checked, flag, unknown_flag
+from tuneyard.core.extras import require
 from tuneyard.core.process import environment
 from tuneyard.core.s3 import S3Path, endpoint_variables, is_s3, place
 from tuneyard.engine.resources import Node, TrialResources, allot
@@ -107,7 +108,7 @@ _NO_USE_IN_A_JOB = {
 
 def check(job: SageMakerFlags, search_flags: Mapping[str, Any]) -> None:
     """Refuses every mistake that can be found without asking AWS. The flags are resolved ones."""
-    aws.require_boto3()
+    require("sagemaker", "SageMaker")
     for name, reason in _NO_USE_IN_A_JOB.items():
         if search_flags.get(name):
             raise InputError(f"Leave out --{name}. {reason}")

@@ -53,25 +53,17 @@ _FROM_RAYS_POLICY = {
 }
 
 
-def hyperparameter_search(
+def search_trainer(
     trainer: Trainer,
-    hp_space: Any = None,
-    compute_objective: Callable[[dict[str, float]], Any] | None = None,
-    n_trials: int = 20,
-    direction: str | list[str] | None = None,
-    backend: str | None = None,
-    hp_name: Callable[[Any], str] | None = None,
-    **flags: Any,
+    hp_space: Any,
+    compute_objective: Callable[[dict[str, float]], Any] | None,
+    n_trials: int,
+    direction: str | list[str] | None,
+    backend: str | None,
+    hp_name: Callable[[Any], str] | None,
+    flags: dict[str, Any],
 ) -> Any:
-    """Takes the place of `trainer.hyperparameter_search`. docs/trainer.md says how each is read.
-
-    Args:
-        **flags: The backend's arguments, and any of Tuneyard's search flags, such as `output=`.
-
-    Returns:
-        The `BestRun`, with the search's `Results` as its `run_summary`. For a list of directions,
-        those of the Pareto front. None after a dry run.
-    """
+    """Does the work of `hyperparameter_search`, once its libraries are known to be installed."""
     _check_trainer(trainer)
     goal = _goal(trainer, direction, compute_objective, flags)
     params, names = _read_space(hp_space, backend)

@@ -1,0 +1,101 @@
+"""What works, and what is said, where no extra is installed."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.running import ROOT
+
+import tuneyard
+from tuneyard.cli.main import run
+from tuneyard.core import extras
+
+EXTRAS = ("text", "tensorflow", "ui", "sagemaker", "modelscope")
+MODULES = [name.replace("-", "_") for extra in EXTRAS for name in extras.requirements(extra)]
+PLAIN_USE = f"""
+import sys
+from importlib.machinery import PathFinder
+
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *more: None if name in {MODULES} else find(name, *more)
+from tuneyard import *
+from tuneyard.cli.main import run
+
+small = ["--stop", "1", "--trials", "1", "--debug", "--mlflow", "off"]
+for command in (
+    ["spaces"],
+    ["auto", "--data", sys.argv[1], "--target", "band", "--family", "mlp", *small, "--output", "s"],
+    ["predict", "s", "--data", sys.argv[1], "--output", "out.csv"],
+    ["report", "s"],
+    ["script", "echo loss={{x}}", "--x", "1", "--metric", "loss", *small[4:]],
+):
+    assert run(command) == 0, command
+"""
+
+
+@pytest.fixture
+def plain(monkeypatch):
+    for name in MODULES:
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+@pytest.mark.slow
+def test_tables_and_scripts_import_no_extras_package(shop_files):
+    command = [sys.executable, "-c", PLAIN_USE, shop_files["val"]]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "could not" not in done.stdout + done.stderr, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("extra", "command"),
+    [
+        ("text", ["text"]),
+        ("text", ["generate", "--data", "chats.jsonl"]),
+        ("text", ["design", "rows.csv"]),
+        ("text", ["uses_transformers.py"]),
+        ("tensorflow", ["uses_tensorflow.py"]),
+        ("tensorflow", ["a", "--backend", "tensorflow"]),
+        ("ui", ["ui"]),
+        ("sagemaker", ["sagemaker", "a", "--role", "r", "--bucket", "b", "--dry_run"]),
+    ],
+)
+def test_missing_extra_gets_one_line_and_nothing_is_created(extra, command, plain, capsys):
+    for name in ("transformers", "tensorflow"):
+        Path(f"uses_{name}.py").write_text(f"import {name}")
+    assert run(command) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert shlex.split(line.partition("with: ")[2])[-3:] == ["install", "-e", f"{ROOT}[{extra}]"]
+    assert {path.suffix for path in Path().iterdir() if path.name != "__pycache__"} == {".py"}
+
+
+def test_trainer_search_names_its_extra_when_it_is_called(plain):
+    search = tuneyard.hyperparameter_search
+    with pytest.raises(tuneyard.InputError, match="needs the text extra"):
+        search(None)
+
+
+def test_library_outside_its_range_is_named_with_both_versions(monkeypatch):
+    Path("transformers-4.40.0.dist-info").mkdir()
+    Path("transformers-4.40.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 4.40.0")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert extras.lacking("text").startswith("transformers<6,>=5")
+    assert ", not 4.40.0. Install it with: " in extras.lacking("text")
+    assert extras.lacking("text", only=["torch"]) is None
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_installed_copy_names_its_wheel_or_else_the_libraries(kept, plain, monkeypatch, tmp_path):
+    about, wheel = tmp_path / "tuneyard-1.dist-info", tmp_path / "my tuneyard-1.whl"
+    about.mkdir()
+    needs = ["numpy", 'boto3>=1; extra == "sagemaker"', 'streamlit; extra == "ui"']
+    (about / "METADATA").write_text("\nRequires-Dist: ".join(["Name: tuneyard", *needs]))
+    (about / "direct_url.json").write_text(f'{{"url": "{wheel.as_uri()}"}}')
+    if kept:
+        wheel.touch()
+    monkeypatch.setattr(extras, "PACKAGE", tmp_path / "tuneyard")
+    assert [*extras.requirements()] == ["numpy"]
+    typed = shlex.split(extras.lacking("sagemaker").partition("with: ")[2])
+    assert typed[-2:] == ["install", f"{wheel}[sagemaker]" if kept else "boto3>=1"]
