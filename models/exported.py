@@ -1,5 +1,6 @@
 """Opens an exported model of any kind, and predicts with it."""
 
+import json
 import os
 import threading
 import warnings
@@ -14,6 +15,7 @@ from tuneyard.core.doubts import Doubts
 from tuneyard.core.extras import require, require_for
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
+from tuneyard.core.frames import as_table
 from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.core.process import private_randomness
 from tuneyard.core.registry import family_named
@@ -67,10 +69,28 @@ def open_export(path: Place) -> Predictor:
 
 
 class ExportedModel:
-    """What `tuneyard.load` returns."""
+    """What `tuneyard.load` returns. A pickle or a copy of it holds the export's files."""
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
+        self._manifest = (predictor.folder / MANIFEST).read_bytes()
+
+    def __getstate__(self) -> dict[str, bytes]:
+        folder = self._predictor.folder
+        if not (folder / MANIFEST).is_file() or (folder / MANIFEST).read_bytes() != self._manifest:
+            raise InputError(f"{folder} has changed since the model was loaded. Load it again.")
+        found = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+        code = {name for name in found if name.startswith("code/") and "__pycache__" not in name}
+        own = json.loads(self._manifest).get("files", found)  # Formats 1 and 2 listed none.
+        return {name: (folder / name).read_bytes() for name in found & {MANIFEST, *own, *code}}
+
+    def __setstate__(self, files: dict[str, bytes]) -> None:
+        self._home = passing_folder()  # It is removed with this object.
+        folder = Path(self._home.name)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        self._predictor, self._manifest = open_export(folder), files[MANIFEST]
 
     def predict(
         self, frame: pd.DataFrame | np.ndarray, probabilities: bool = False
@@ -84,7 +104,7 @@ class ExportedModel:
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"predict takes a pandas DataFrame, not a {type(frame).__name__}.")
         doubts = Doubts()
-        predictions = self._predictor.predict(frame.reset_index(drop=True), doubts, probabilities)
+        predictions = self._predictor.predict(as_table(frame), doubts, probabilities)
         for oddity in doubts.summary():
             warnings.warn(oddity, stacklevel=2)
         return _with_predictions(self._predictor, frame, predictions.set_axis(frame.index))

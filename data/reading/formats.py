@@ -17,6 +17,7 @@ from numpy.lib.npyio import NpzFile
 from pandas.api.types import is_string_dtype
 
 from tuneyard.core.flags import ReadFlags
+from tuneyard.core.frames import with_named_index
 from tuneyard.data.cells import Spelling
 from tuneyard.data.reading.json_rows import read_json
 from tuneyard.data.reading.layout import unique_names
@@ -189,7 +190,7 @@ def _tables(source: Source, batches: Iterable[pa.RecordBatch]) -> Iterator[Table
     rows, size = 0, 0
     for batch in batches:
         source.check_size(size := size + batch.nbytes)
-        frame = _with_named_index(batch.to_pandas(date_as_object=False, types_mapper=_NULLABLE.get))
+        frame = with_named_index(batch.to_pandas(date_as_object=False, types_mapper=_NULLABLE.get))
         yield Table(frame, source.name, lines=np.arange(rows, rows + len(frame)) + 1)
         rows += len(frame)
 
@@ -204,7 +205,7 @@ def read_pickle(source: Source, flags: ReadFlags) -> Iterator[Table]:
             ) from error
     if not isinstance(frame, pd.DataFrame):
         raise InputError(f"{source.name} holds a {type(frame).__name__}, not a pandas DataFrame.")
-    yield Table(_with_named_index(frame), source.name)
+    yield Table(with_named_index(frame), source.name)
 
 
 def read_npz(source: Source, flags: ReadFlags) -> Iterator[Table]:
@@ -224,9 +225,3 @@ def read_npz(source: Source, flags: ReadFlags) -> Iterator[Table]:
             raise InputError(f'"{name}" in {source.name} must hold numbers. Encode it first.')
     columns = {name: list(x) if name in wide else x.ravel() for name, x in arrays.items()}
     yield Table(pd.DataFrame(columns), source.name, arrays=wide)
-
-
-def _with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """An index with a name is a column. One without is only a row count."""
-    named = [name for name in frame.index.names if name is not None and name not in frame]
-    return (frame.reset_index(named) if named else frame).reset_index(drop=True)

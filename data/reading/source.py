@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from tuneyard.core.frames import is_frame_name
 from tuneyard.core.s3 import S3Path, local_copy, place
 from tuneyard.data.names import find_column
 from tuneyard.data.numbers import TypedNumber
@@ -124,7 +125,8 @@ def locate(path: str | Path) -> Source:
         raise InputError(f"There is no file {path}. {did_you_mean(file.name, beside)}".strip())
     if not file.is_file():
         raise InputError(f"{path} is not a regular file. Save its rows to one first.")
-    source = Source(local_copy(file), file.name)
+    stem = Path(file.name).stem
+    source = Source(local_copy(file), stem if is_frame_name(stem) else file.name)
     source.check_size(source.path.stat().st_size)
     return source
 

@@ -13,6 +13,7 @@ import pandas as pd
 
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import FoundSplit, TableFlags
+from tuneyard.core.frames import is_frame_name
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.leaks import Labelled, choose_split, entity_keys, found_flags, is_telling
 from tuneyard.data.names import fold, listed
@@ -227,7 +228,8 @@ def _other_file(
     path: str, flags: TableFlags, encoder: TableEncoder, train: RawRows, notes: list[str]
 ) -> RawRows:
     table, target = read_table(path, flags, encoder.target.names), encoder.target
-    if len(flags.val or ()) > 1:  # Their files often have one name, in different folders.
+    # The files of several sets often have one name, in different folders.
+    if len(flags.val or ()) > 1 and not is_frame_name(table.name):
         table = replace(table, name=path)
     unscored = flags.plain_scores and path == flags.test
     has_weights = fold(flags.sample_weight or "") in map(fold, table.frame)

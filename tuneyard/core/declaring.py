@@ -12,8 +12,8 @@ from tuneyard.errors import InputError, did_you_mean
 
 
 def split_commas(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
+    if isinstance(value, str | int):  # A DataFrame's columns may have numbers for names.
+        return [part.strip() for part in str(value).split(",")]
     return [str(part) for part in value] if isinstance(value, list | tuple) else value
 
 
@@ -74,7 +74,11 @@ def flag(default: Any, help: str, label: str = "", unset: str = "", **rules: Any
 
 class Flags(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, validate_by_name=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        validate_by_name=True,
+        coerce_numbers_to_str=True,
     )
 
 

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = "tuneyard-scratch-"
@@ -49,7 +49,7 @@ def lasting_scratch(name: str | None = None) -> Path:
     return stack.enter_context(scratch_folder(name))
 
 
-def passing_folder() -> AbstractContextManager[str]:
+def passing_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(dir=lasting_scratch(), ignore_cleanup_errors=True)
 
 

@@ -99,6 +99,8 @@ class Plan(Setup):
         for source, target in ((self.code, folder.code), (self.start, folder.start)):
             if source and (files := listing(source)):
                 folder.keep_files(target, {Path(name): source / name for name in files})
+        if self.frame_files:
+            folder.keep_files(folder.frames, {Path(file.name): file for file in self.frame_files})
         if self.spec != self.earlier:
             folder.write_spec(self.spec)
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from tuneyard.core.declaring import fields
 from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, identity, is_number
 from tuneyard.core.flags import RunFlags, SearchFlags
+from tuneyard.core.frames import with_paths
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.process import command
 from tuneyard.decisions.records import Key, Shortlist
@@ -213,7 +214,8 @@ def _flags(review: Review) -> dict[str, Any]:
     names |= {"mode"} if "metric" in names else set()
     names &= _flag_names(spec)  # `spec.data` also holds what is no flag, such as `revisions`.
     own = (*SearchFlags.model_fields, *RunFlags.model_fields)
-    values = spec.data | {name: spec.flag(name) for name in own}
+    data = with_paths(spec.data, lambda file: review.folder.frames / file)
+    values = data | {name: spec.flag(name) for name in own}
     flags = {
         name: value for name, value in values.items() if name in names and value not in (None, [])
     }

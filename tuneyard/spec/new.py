@@ -21,6 +21,7 @@ from tuneyard.core.usercode import imported_modules
 from tuneyard.errors import InputError, about_flag, did_you_mean
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.formats import unmarked
+from tuneyard.spec.frames import with_files
 from tuneyard.spec.request import Request
 from tuneyard.spec.resolve import Setup, refuse_under_pbt
 from tuneyard.spec.search_spec import Code, PbtSettings, SearchSpec, known_mode
@@ -45,7 +46,8 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
 
     listed = [name for name in family.listable if name in spec.params] if family else []
     spec = spec.changed(data=spec.data | choices(listed, spec.params))
-    prepared = prepare_data(family, spec, scratch, weights)
+    located, files = with_files(spec, setup.frames, scratch)
+    prepared = prepare_data(family, located, scratch, weights)
     if family and prepared:
         prepared = _with_own_metrics(space, family, prepared, scratch / "data")
         prepared = family.for_space(prepared, spec.params, own=space.model is not None)
@@ -70,6 +72,7 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
         versions=library_versions(),
     )
     _refuse_unused(spec, family, given)
+    setup = replace(setup, frame_files=files)
     return replace(
         setup, spec=spec, prepared=prepared, tracking_uri=uri, start=weights, gpu_backends=on_gpu
     )

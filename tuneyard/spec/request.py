@@ -11,6 +11,7 @@ from typing import Any
 from tuneyard.core.declaring import Flags, checked, fields, unknown_flag
 from tuneyard.core.family import ModelFamily, family_of
 from tuneyard.core.flags import COMMON_GROUPS, FILE_FLAGS
+from tuneyard.core.frames import is_frame_name, set_aside
 from tuneyard.core.registry import SAMPLERS, SCHEDULERS
 from tuneyard.core.s3 import is_s3
 from tuneyard.core.scratch import cache_folder
@@ -47,6 +48,8 @@ class Request:
     """Checked, by the names of their fields."""
     params: dict[str, Any] = field(default_factory=dict)
     """Hyperparameters, as they were given."""
+    frames: dict[str, Any] = field(default_factory=dict)
+    """DataFrames, by the names that stand for them in `flags`."""
 
 
 def among(flags: Mapping[str, Any], *groups: type[Flags]) -> dict[str, Any]:
@@ -98,6 +101,8 @@ def sort_flags(flags: Mapping[str, Any], trainable: Any, params: Collection[str]
     for (name, is_param), value in values.items():
         with about_flag(name):
             if not is_param:
+                if name in FILE_FLAGS and not isinstance(value, str):
+                    value = set_aside(name, value, request.frames)
                 request.flags |= _checked_flag(groups[name], name, value, trainable)
             elif name in listable:
                 each = (_checked_flag(groups[name], name, one, trainable) for one in _listed(value))
@@ -173,7 +178,9 @@ def _located(name: str, value: Any) -> Any:
         files = _named_files(value) if isinstance(value, str) else value
         return {part: locate(os.fspath(path)) for part, path in files.items()}
     if not isinstance(value, str):
-        raise InputError(f"--{name} takes a file. Save a DataFrame with to_parquet() first.")
+        raise InputError(
+            f"--{name} takes a file or a pandas DataFrame, not a {type(value).__name__}."
+        )
     return locate(value)
 
 
@@ -194,7 +201,7 @@ def _saved(arrays: Mapping[str, Any] | tuple[Any, ...]) -> str:
 
 
 def locate(path: str) -> str:
-    if path.startswith("sample:") or "://" in path:
+    if path.startswith("sample:") or "://" in path or is_frame_name(path):
         return path
     try:
         return str(Path(path).expanduser().absolute())

@@ -5,7 +5,7 @@ Nothing here reads data or runs a user's code, so a form can ask after every key
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,13 @@ class Setup:
     """What the flags alone set."""
     flagged: dict[str, Domain]
     """The hyperparameters whose values a flag has replaced."""
+    frames: dict[str, Any] = field(default_factory=dict)
+    """The DataFrames that were given, by the names that stand for them in the spec."""
 
     # `resolve` leaves these to `new_setup` and `resumed_setup`, which read the data.
     prepared: Prepared | None = None
+    frame_files: list[Path] = field(default_factory=list)
+    """What is to become the search's `frames/`. Empty if that needs no change."""
     tracking_uri: str | None = None
     """MLflow's address with its password, which the spec never holds. None if it is off."""
     start: Path | None = None
@@ -65,7 +69,7 @@ def resolve(found: FoundSpace, flags: Mapping[str, Any], old: SearchSpec | None 
     _refuse_under_debug(preset.flags)
     _refuse_under_debug(given.flags)
     refuse_under_pbt(setup.spec)
-    return setup
+    return replace(setup, frames=preset.frames | given.frames)
 
 
 def _new(found: FoundSpace, preset: Request, given: Request, params: dict[str, Domain]) -> Setup:

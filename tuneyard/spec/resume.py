@@ -13,6 +13,7 @@ from tuneyard.core.s3 import Place, local_copy, place
 from tuneyard.core.usercode import PICKLED_SPACE, import_from_copy, source_files
 from tuneyard.errors import InputError
 from tuneyard.spec.formats import SpaceUnpickler
+from tuneyard.spec.frames import with_files
 from tuneyard.spec.new import choices, library_versions, prepare_data, tracked
 from tuneyard.spec.resolve import Setup, resolve
 from tuneyard.spec.search_spec import SearchSpec
@@ -21,10 +22,11 @@ from tuneyard.spec.tracking import resumed_uri
 
 
 class Folder(Protocol):
-    """Where a search is, with its copies of the user's code and of the weights it began from."""
+    """Where a search is, with its copies of the user's code, DataFrames and first weights."""
 
     path: Place
     code: Place
+    frames: Place
     start: Place
 
     def saved_models(self) -> Iterator[list[Place]]: ...
@@ -56,7 +58,8 @@ def resumed_setup(
         code=named.code if named else old.code,
     )
     start = local_copy(folder.start) if old.restore else None
-    prepared = prepare_data(family, spec, scratch, start)
+    located, files = with_files(spec, setup.frames, scratch, folder.frames)
+    prepared = prepare_data(family, located, scratch, start)
     if prepared and not _is_same_data(prepared, old, folder):
         raise InputError(
             f"The data has changed since {folder} began, or this version of Tuneyard reads it more "
@@ -72,6 +75,7 @@ def resumed_setup(
         was = old.versions.get(name, now)
         if was != now:
             warnings.append(f"{name} was {was} and is now {now}; numbers may differ.")
+    setup = replace(setup, frame_files=files)
     return replace(
         setup, spec=spec, found=found, prepared=prepared, tracking_uri=uri, warnings=warnings
     )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tuneyard.core.frames import FRAMES
 from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import Place, S3Path, place
 from tuneyard.core.scratch import cache_folder, passing_folder
@@ -27,7 +28,7 @@ RESULTS = Path("results")
 SPEC = "spec.json"
 OWN_NAMES = {
     *(SPEC, "journal", "checkpoints", "trials", "logs", "code", "best", "report.html"),
-    *("callbacks", "tensorboard", "sagemaker", "interrupted", "kept"),
+    *("callbacks", "tensorboard", "sagemaker", "interrupted", "kept", FRAMES),
 }
 """What Tuneyard may put at the top of a search folder, besides names that begin with a dot."""
 
@@ -39,6 +40,7 @@ class SearchFolder:
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
         self.code = path / "code"
+        self.frames = path / FRAMES
         self.interrupted = path / "interrupted"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START

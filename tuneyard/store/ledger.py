@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tuneyard.core.frames import FRAMES
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import Place, S3Path
 from tuneyard.spec.search_spec import SearchSpec
@@ -16,7 +17,7 @@ from tuneyard.store.checkpoints import START
 
 LEDGER = ".tuneyard.files"
 LISTS = ".tuneyard.trials"
-FOLDERS = ("best/", "code/", f"checkpoints/{START}/")
+FOLDERS = ("best/", "code/", f"{FRAMES}/", f"checkpoints/{START}/")
 _TRIAL = r"trial_\d+(r\d+)?(-\d+)*"
 _OF_A_TRIAL = re.compile(rf"((trials|callbacks)/{_TRIAL}|interrupted/[^/]+)/")
 

@@ -119,6 +119,8 @@ def prepare(
     spec, job, folder = plan.spec, record.flags, plan.folder
     if spec.code.pickled:
         raise InputError(f"A job cannot import {spec.space}. Define it in a space file.")
+    if plan.frame_files:
+        raise InputError("A job reads files. Save the DataFrame with to_parquet(), and name that.")
     if plan.command.push:
         publisher(plan.family).check_push(plan.command.push)
     count = settings.instance_count(job, spec.num_nodes)
