@@ -60,6 +60,9 @@ def test_moved_folder_goes_on_without_the_frames_and_only_it_holds_their_rows(sh
     shutil.move("s", "moved")
     tuneyard_run("--resume", "moved", "--trials", 2, "--debug")
     tuneyard_run("confirm", "moved", "--seeds", 2, "--debug")
+    tuneyard_run("export", "moved", "--trial", 1, "--output", "second", "--debug")
+    assert len(tuneyard.load("second").predict(shops["test"])) == 150
+    assert not list(Path("second").rglob("*.parquet"))
     assert len(status("moved")["trials"]) == 2 and status("moved")["confirmation"]["complete"]
 
     folder = SearchFolder.find("moved")
