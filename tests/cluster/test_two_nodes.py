@@ -129,6 +129,12 @@ def test_ensemble_of_cpu_learners_is_chosen_from_checkpoints_on_s3(two_nodes, bu
     frame, tested = pd.read_csv("out.csv"), status(f"{bucket}/s")["ensemble"]["test"]
     assert (frame["prediction"] - frame["rent"]).abs().mean() == pytest.approx(tested["mae"], 1e-4)
 
+    place(f"{bucket}/s/checkpoints").remove()
+    export = ["export", f"{bucket}/s", "--trial", 3, "--output", f"{bucket}/three"]
+    assert "it reached the same score" in tuneyard_run(*export, env=env).stdout
+    assert not place(f"{bucket}/three/.unfinished").exists()
+    assert run(["predict", f"{bucket}/three", "--data", test, "--output", "three.csv"]) == 0
+
 
 def test_script_travels_to_the_nodes_gets_its_gpus_and_logs_to_s3(two_nodes, bucket, capsys):
     (home := two_nodes.private / "mine").mkdir()
