@@ -1,10 +1,11 @@
 """A user's own code keeps its checkpoints and files, and one leaderboard has one program."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
 from ray import tune
-from support.running import status, trial_files
+from support.running import FORKED_PYTHON, status, trial_files, tuneyard_run
 
 import tuneyard
 from tuneyard.cli.main import run
@@ -218,3 +219,27 @@ def test_script_that_changes_starts_no_more_trials_until_it_is_put_back(capsys):
     Path("s/code/train.sh").replace("train.sh")
     assert run(["--resume", "s", "--debug"]) == 0
     assert [trial["history"][0]["loss"] for trial in status("s")["trials"]] == [1, 2]
+
+
+@pytest.mark.slow
+def test_credentials_in_a_scripts_variables_reach_the_trials_but_not_the_folder(monkeypatch):
+    hub, key = "hf_" + "x7" * 17, "first-key-0123456789"
+    monkeypatch.setenv("SHOP_API_KEY", key)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    Path("train.py").write_text(
+        f"import os, tuneyard\nfrom ray import tune\nHUB = {hub!r}\n"
+        "HEADERS = {'auth': 'Bearer ' + os.environ['SHOP_API_KEY'], 'rest': 'é' * 100_000}\n"
+        "def train(config):\n"
+        "    tune.report({'loss': len(HEADERS['auth']), 'hub': len(HUB or '')})\n"
+        "tuneyard.Tuner(train, param_space={'x': tune.uniform(0, 1)}, output='s', debug=True,\n"
+        "    mlflow='off', tune_config=tune.TuneConfig(metric='loss', mode='min')).fit()\n"
+    )
+    subprocess.run([*FORKED_PYTHON, "train.py"], check=True, capture_output=True)
+    stored = b"".join(file.read_bytes() for file in Path("s").rglob("*") if file.is_file())
+    assert hub.encode() not in stored and key.encode() not in stored
+
+    monkeypatch.setenv("SHOP_API_KEY", "a-shorter-key")
+    said = tuneyard_run("--resume", "s", "--trials", 2, "--debug").stderr
+    assert "set HF_TOKEN" in said
+    rows = [one["history"][0] for one in status("s")["trials"]]
+    assert [(row["loss"], row["hub"]) for row in rows] == [(7 + 20, 37), (7 + 13, 0)]

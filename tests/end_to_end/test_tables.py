@@ -88,6 +88,8 @@ def test_own_keras_model_example_keeps_data_handling_export_and_predict(shop_fil
 
 def test_model_from_a_notebook_is_exported_with_its_class(shop_files):
     class Linear(tuneyard.KerasModel):
+        token = "hf_" + "a1" * 17
+
         def build(self, config):
             import keras
 
@@ -95,6 +97,7 @@ def test_model_from_a_notebook_is_exported_with_its_class(shop_files):
 
     space = tuneyard.SearchSpace(model=Linear, params={"lr": 0.05}, stop=20, mlflow="off")
     results = tuneyard.search(space, **shop_files, target="rent", drop="band")
+    assert b"hf_a1" not in (results.folder / "best/code/model.pickle").read_bytes()
     rows = pd.read_csv(shop_files["test"]).iloc[::-1]
     predicted = tuneyard.load(results.folder).predict(rows)
     assert predicted.index.equals(rows.index)

@@ -28,6 +28,8 @@ PICKLED = "<notebook>"
 PICKLED_MODEL, PICKLED_TRAINABLE = "model.pickle", "trainable.pickle"
 PICKLED_OBJECTS, PICKLED_SPACE = "objects.pickle", "space.pickle"
 PICKLED_METRICS = "metrics.pickle"
+MASKED_MODEL = "masked-model.pickle"
+"""`PICKLED_MODEL` as an export gets it: without credentials."""
 
 
 def name_of(code: object) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tuneyard.core.family import Evaluation, SavedTrial
 from tuneyard.core.manifest import MANIFEST
-from tuneyard.core.usercode import PICKLED, PICKLED_MODEL, live_config
+from tuneyard.core.usercode import MASKED_MODEL, PICKLED, PICKLED_MODEL, live_config
 from tuneyard.decisions.records import Exported, Part
 from tuneyard.engine.adapters import ModelAdapter, copy_saved
 from tuneyard.engine.function_adapter import RESUME_STATE
@@ -41,7 +41,7 @@ def export(workspace: Workspace) -> Exported:
             about["space_file"] = Path(code.file).name
         if code.model == PICKLED:
             (best / "code").mkdir(exist_ok=True)
-            shutil.copyfile(enter(job).scratch / PICKLED_MODEL, best / "code" / PICKLED_MODEL)
+            shutil.copyfile(enter(job).scratch / MASKED_MODEL, best / "code" / PICKLED_MODEL)
         found.refitted = found.refitted or None
         rivals = [(one.number, one.best_epoch) for one in workspace.task.candidates] or None
         record = Exported(trial=trial.number, epoch=trial.best_epoch, rivals=rivals, **dict(found))

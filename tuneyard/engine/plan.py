@@ -18,6 +18,7 @@ import ray.cloudpickle
 from ray import tune
 
 from tuneyard.core import usercode
+from tuneyard.core.credentials import masked_pickle
 from tuneyard.core.domains import Complete
 from tuneyard.core.family import Config
 from tuneyard.core.flags import LIMITS
@@ -201,10 +202,13 @@ def pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> P
             library = ray.cloudpickle if name == usercode.PICKLED_TRAINABLE else cloudpickle
             content = pickled(one, None if is_own else by_value, library=library)
             (scratch / name).write_bytes(content)
+            if name == usercode.PICKLED_MODEL:
+                (scratch / usercode.MASKED_MODEL).write_bytes(masked_pickle(content))
         program.copy_sources(sources, by_value, target)
         if isinstance(space, StoredSpace):
             (scratch / usercode.PICKLED_OBJECTS).write_bytes(pickled(space.objects))
-            (target / usercode.PICKLED_SPACE).write_bytes(pickled(space, allow_stale=True))
+            stored = masked_pickle(pickled(space, allow_stale=True))
+            (target / usercode.PICKLED_SPACE).write_bytes(stored)
     except (TypeError, pickle.PicklingError) as error:
         problem = f"{setup.spec.space} cannot be sent to the workers: {error}."
         raise InputError(f"{problem} Create that object inside it.") from None

@@ -18,6 +18,7 @@ from tokenize import TokenError
 from types import CodeType
 from typing import Any
 
+from tuneyard.core.credentials import masked
 from tuneyard.core.script import Script
 from tuneyard.core.usercode import PICKLED_SPACE, is_installed, source_files
 from tuneyard.errors import CodeChanged
@@ -64,7 +65,7 @@ def copy_sources(sources: Mapping[Path, Path], by_value: Iterable[CodeType], cop
         shutil.copy(source, copy / relative)
     own = [code for code in by_value if not is_installed(Path(code.co_filename))]
     for name, read in (BY_VALUE, _source), (GLOBALS, _globals_set):
-        if texts := {text for code in own for text in read(code)}:
+        if texts := {masked(text) for code in own for text in read(code)}:
             (copy / name).write_text("\n\n".join(sorted(texts)) + "\n", encoding="utf-8")
 
 
@@ -132,6 +133,8 @@ def check_script(script: Script, copy: Path, names: Mapping[str, str]) -> None:
 def _meaning(file: Path, is_space_file: bool = False) -> object:
     """The content without comments and layout; and without a space's grid and flags."""
     content = file.read_bytes()
+    if file.name in (BY_VALUE, GLOBALS):  # Earlier formats did not mask them.
+        content = masked(content.decode()).encode()
     if file.name == BY_VALUE:
         return re.sub(rb"(?m)(^|\s)#.*", b"", content).split()
     if file.suffix != ".py":

@@ -1,0 +1,45 @@
+"""Keeps the tokens and passwords that a user's code refers to out of the files that we write."""
+
+import logging
+import os
+import pickle
+import pickletools
+import re
+from itertools import pairwise
+
+_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_?KEY)$", re.IGNORECASE)
+_SHORTEST = 12
+_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
+_PLACEHOLDER = re.compile(r"<credential (\S+?)>")
+
+
+def masked(text: str) -> str:
+    """The text with each credential replaced by the name of its environment variable."""
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST and _VARIABLE.search(name):
+            text = text.replace(value, f"<credential {name}>")
+    return _HUB_TOKEN.sub("<credential HF_TOKEN>", text)
+
+
+def masked_pickle(content: bytes) -> bytes:
+    """The pickle without credentials. As it is loaded, it takes them from the environment."""
+    if masked(whole := content.decode("latin-1")) == whole:
+        return content
+    pieces = []
+    for (opcode, value, start), (_, _, end) in pairwise(pickletools.genops(content)):
+        if "UNICODE" in opcode.name and (text := masked(str(value))) != value:
+            data = text.encode(errors="surrogatepass")
+            pieces += [pickle.GLOBAL, f"{__name__}\nunmasked\n".encode(), pickle.BINUNICODE8]
+            pieces += [len(data).to_bytes(8, "little"), data, pickle.TUPLE1, pickle.REDUCE]
+        elif opcode.name != "FRAME":  # Frames are optional, and their lengths would be wrong.
+            pieces.append(content[start:end])
+    return b"".join([*pieces, pickle.STOP])
+
+
+def unmasked(text: str) -> str | None:
+    """None for a lone credential that is not set. Pickles name this function, so it cannot move."""
+    for name in set(_PLACEHOLDER.findall(text)) - os.environ.keys():
+        logging.getLogger(__name__).warning(
+            f"Your code refers to a credential, which was not stored. If it needs it, set {name}."
+        )
+    return _PLACEHOLDER.sub(lambda found: os.environ.get(found[1], ""), text) or None
