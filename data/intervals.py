@@ -142,7 +142,8 @@ class _Draws:
             middle, error, quantile = self._estimate(metric, split, other, level)
             there, back = _scale(metric)
             ends = there(np.array(theirs)) + middle + np.array([-1, 1]) * quantile * error
-            found[metric] = back(ends) - back(there(np.array(theirs)))
+            with np.errstate(over="ignore"):  # A few rows can give an end that is infinite.
+                found[metric] = back(ends) - back(there(np.array(theirs)))
         return _finite(found)
 
     @np.errstate(all="ignore")

@@ -12,6 +12,8 @@ _HOMES = {
     "search": "api",
     "export": "api",
     "load": "models.exported",
+    "AutoClassifier": "launch.estimators",
+    "AutoRegressor": "launch.estimators",
     "Tuner": "launch.tuner.entry",
     "run": "launch.tuner.entry",
     "hyperparameter_search": "launch.trainer",

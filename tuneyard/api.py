@@ -55,9 +55,9 @@ def search(space: SpaceRef | None = None, **flags: Any) -> Results:
     return carry_out(lambda scratch: plan_search(space, flags, scratch))
 
 
-def carry_out(planner: Callable[[Path], Plan]) -> Results:
+def carry_out(planner: Callable[[Path], Plan], terminal: Terminal | None = None) -> Results:
     """Plans a search in a scratch folder, runs it and writes its report."""
-    terminal, began = Terminal(), time.time()
+    terminal, began = terminal or Terminal(), time.time()
     with _prepared(planner, terminal) as (plan, executor, job):
         folder, given = plan.folder, plan.command
         print_plan(terminal, plan, executor.resources, job.scratch)
@@ -71,7 +71,8 @@ def carry_out(planner: Callable[[Path], Plan]) -> Results:
             state = run_search(plan, executor, job, progress, began)
             if mirror:
                 mirror.hurry()
-            _write_report(folder, terminal)
+            if not folder.is_temporary:
+                _write_report(folder, terminal)
             if given.keep_alive:
                 before_unlocking.pop_all()
         print_summary(terminal, state, folder)
@@ -170,9 +171,9 @@ def push_winner(folder: SearchFolder, repo: str, terminal: Terminal) -> None:
 
 
 def _begun(folder: SearchFolder) -> bool:
-    """Whether the folder exists. S3 being out of reach must not hide the command that resumes."""
+    """Whether there is a folder to resume. S3 being out of reach must not hide how to."""
     try:
-        return folder.exists()
+        return folder.exists() and not folder.is_temporary
     except OSError:
         return True
 

@@ -130,7 +130,7 @@ def read_targets(
         return reader, values, weights
     if not len(kept := np.flatnonzero(weights)):
         raise InputError(
-            f'Every row of {reader.table.name} has 0 in "{flags.sample_weight}". Check it.'
+            f'Every weight of {reader.table.name}, in "{flags.sample_weight}", is zero. Check it.'
         )
     reader.table.note(np.flatnonzero(weights == 0), "dropped, weight 0")
     return ColumnReader(reader.table.take(kept), reader.na_values), values[kept], weights[kept]

@@ -6,10 +6,12 @@ import pickle
 import shlex
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
+from ray import tune
 from support.running import status, tuneyard_run
 
 import tuneyard
@@ -163,3 +165,19 @@ def test_pickled_model_holds_its_own_files_alone_and_never_another_model(shops):
     twice = pickle.loads(pickle.dumps(pickle.loads(pickled)))
     gc.collect()
     pd.testing.assert_frame_equal(twice.predict(shops["test"]), expected)
+
+
+def test_notebooks_show_the_best_trials_with_users_text_as_text():
+    space = tuneyard.SearchSpace(
+        lambda config: {"loss": len(config["<i>"])}, {"<i>": tune.choice(["<script>", "<b>"])}
+    )
+    results = tuneyard.search(space, metric="loss", mlflow="off", debug=True)
+    table = ElementTree.fromstring(results._repr_html_())
+    rows = [[cell.text for cell in row] for row in table.iter("tr")]
+    assert [row[2:] for row in rows] == [
+        ["loss", "config/<i>"],
+        ["3.0", "<b>"],
+        ["8.0", "<script>"],
+    ]
+    with pytest.raises(tuneyard.InputError, match="search of a table"):
+        results.importance()

@@ -8,6 +8,7 @@ import tuneyard
 from tuneyard.cli.main import run
 
 NAMES = """
+AutoClassifier AutoRegressor
 InputError KerasModel KerasTrainable SearchFailed SearchSpace TransformerModel TransformerTrainable
 Tuner TuneyardError export hyperparameter_search load run search
 """

@@ -65,7 +65,7 @@ def print_summary(
     for notice in notices(state):
         terminal.say("")
         terminal.alert(notice)
-    if running or not in_full:
+    if running or not in_full or folder.is_temporary:
         return
     steps = NextSteps(state, folder)
     if steps.finished and steps.used_up:

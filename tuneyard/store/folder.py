@@ -11,7 +11,7 @@ from pathlib import Path
 from tuneyard.core.frames import FRAMES
 from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import Place, S3Path, place
-from tuneyard.core.scratch import cache_folder, passing_folder
+from tuneyard.core.scratch import cache_folder, passing_folder, scratch_path
 from tuneyard.decisions.records import Committed, Issued, Key, Record
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError
@@ -73,6 +73,11 @@ class SearchFolder:
 
     def exists(self) -> bool:
         return (self.path / SPEC).exists()
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether it goes when its search ends, as an estimator's does."""
+        return str(self.path).startswith(str(scratch_path("").resolve()))
 
     def on_sagemaker(self) -> bool:
         """Whether it has run as a SageMaker job. Then `--resume` starts another job."""
@@ -243,7 +248,7 @@ def _index() -> Path:
 
 def remember(folder: SearchFolder) -> None:
     """Notes a search outside `results/`. Without the note, the user has to name its folder."""
-    if folder.path.parent != RESULTS.resolve():
+    if folder.path.parent != RESULTS.resolve() and not folder.is_temporary:
         with suppress(OSError):
             _index().parent.mkdir(parents=True, exist_ok=True)
             with _index().open("a") as file:

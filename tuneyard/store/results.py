@@ -11,6 +11,7 @@ from tuneyard.decisions.records import PICKLE, RETURNED
 from tuneyard.decisions.selection import finalists
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
+from tuneyard.errors import InputError
 from tuneyard.store.folder import SearchFolder
 
 if TYPE_CHECKING:
@@ -147,6 +148,28 @@ class Results:
             }
             for trial in standings(self._state)
         )
+
+    def importance(self) -> "pd.DataFrame":
+        """By how much the best trial's validation loss rises when each column is shuffled."""
+        import pandas as pd
+
+        export = self._state.export
+        if not (rises := export and export.fit and export.fit.get("importance")):
+            raise InputError(
+                "Importance is measured at the end of a search of a table with 2 to 200 input "
+                "columns. For others, use sklearn.inspection.permutation_importance."
+            )
+        return pd.DataFrame(rises, columns=["column", "importance"])
+
+    def _repr_html_(self) -> str:
+        """For notebooks: the best trials, with their scores and the settings that differ."""
+        spec, trials = self._state.spec, self.dataframe()
+        settings = [f"config/{name}" for name in spec.searched]
+        shown = trials.head(10).filter(["trial", "state", *spec.objectives, *settings])
+        table = shown.dropna(axis=1, how="all").to_html(index=False, na_rep="", border=0)
+        title = f"The best {len(shown)} of {len(trials)} trials"
+        # Without these classes, a text between two dollar signs would be drawn as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{title}</p>{table}</div>'
 
     def __repr__(self) -> str:
         return f"Results(folder={str(self.folder)!r}, best={self.best!r})"
