@@ -13,6 +13,15 @@ from tuneyard.core.flags import ReadFlags
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["dmy", "mdy"]
 
+TEXT = (
+    pd.StringDtype("pyarrow_numpy")
+    if pd.__version__.startswith("2.2.")
+    else pd.StringDtype("pyarrow", np.nan)
+)
+"""The dtype "str" of pandas 3. In pandas 2 that name gives objects, and turns a gap into "nan"."""
+TEXT_TYPES = {pa.string(): TEXT, pa.large_string(): TEXT}
+"""For the `types_mapper` of Arrow's `to_pandas`."""
+
 BLANKS = frozenset(
     {"", "?", "-", "--", "---", "–", "—", ".", "n/a", "n.a.", "nan", "null", "<na>", "\\n"}
     | {"#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "(null)", "(blank)"}
@@ -57,7 +66,7 @@ def bytes_as_text(cell: object) -> object:
 
 def as_text(cells: pd.Series) -> pd.Series:
     """Any cells as strings without padding, on a fresh index; a null is empty."""
-    return pd.Series(arrow_text(cells), dtype="str")
+    return pd.Series(arrow_text(cells), dtype=TEXT)
 
 
 def arrow_text(cells: pd.Series) -> pa.Array:
@@ -70,7 +79,7 @@ def _arrow(cells: pd.Series) -> pa.Array:
     if cells.dtype == object:
         cells = pd.Series([bytes_as_text(cell) for cell in cells], dtype=object)
     texts = pa.array(
-        (cells if isinstance(cells.dtype, pd.StringDtype) else cells.astype("str")).array
+        (cells if isinstance(cells.dtype, pd.StringDtype) else cells.astype(TEXT)).array
     )
     return texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
 
@@ -92,6 +101,11 @@ def any_match(cells: pd.Series, pattern: str) -> bool:
     texts = _arrow(cells)
     parts = texts[:20], texts  # If there is a match, one is usually near the top.
     return any(pc.match_substring_regex(part, pattern).true_count for part in parts)
+
+
+def full_match(texts: pd.Series, pattern: str) -> pd.Series:
+    """Which texts match whole. Alone, pandas 2 would anchor only the ends of "a|b"."""
+    return texts.str.fullmatch(f"(?:{pattern})", na=False)
 
 
 def cast_plain(cells: pd.Series, dtype: pa.DataType) -> np.ndarray | None:

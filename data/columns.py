@@ -11,7 +11,17 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
 from tuneyard.data import dates, numbers
-from tuneyard.data.cells import DateOrder, Decimal, Spelling, any_match, as_text, is_missing, spread
+from tuneyard.data.cells import (
+    TEXT,
+    DateOrder,
+    Decimal,
+    Spelling,
+    any_match,
+    as_text,
+    full_match,
+    is_missing,
+    spread,
+)
 from tuneyard.data.names import distinct_names, is_filled
 from tuneyard.data.numbers import Clock, looks_like_number, parse_numbers, units
 from tuneyard.data.reading import Table
@@ -93,11 +103,11 @@ class ColumnReader:
         codes, spellings = distinct_names(cells)
         if len(spellings) > FEW_LEVELS:
             return False
-        texts, counts = pd.Series(spellings, dtype="str"), np.bincount(codes)
+        texts, counts = pd.Series(spellings, dtype=TEXT), np.bincount(codes)
         values, unread = parse_numbers(texts, na_values=self.na_values)
         levels = np.unique(values[read := np.isfinite(values)])
         few = len(levels) <= min(_FEW_CODES, counts[read].sum() / 5) and not (levels % 1).any()
-        words = unread & ~texts.str.fullmatch("[-+]?[0-9.,' ]*[0-9]").to_numpy()
+        words = unread & ~full_match(texts, "[-+]?[0-9.,' ]*[0-9]").to_numpy()
         return bool(few and (words == unread).all() and (counts[words] > 1).any())
 
     def _present(self, cells: pd.Series) -> pd.Series:
@@ -222,7 +232,7 @@ def _may_be_codes(texts: pd.Series, values: np.ndarray) -> bool:
 def _are_bands(texts: pd.Series, unread: np.ndarray) -> bool:
     """Whether they are a form's choices, such as <1, 1, 2 and so on up to >20."""
     few = unread.any() and texts.nunique() <= min(_MOST_BANDS, len(texts) / 5)
-    return bool(few and texts[unread].str.fullmatch(r"[<>≤≥]=? ?[0-9]+|[0-9]+ ?\+").all())
+    return bool(few and full_match(texts[unread], r"[<>≤≥]=? ?[0-9]+|[0-9]+ ?\+").all())
 
 
 def _mostly_read(texts: pd.Series, unread: np.ndarray) -> bool:

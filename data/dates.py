@@ -9,7 +9,15 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_datetime64_any_dtype
 
-from tuneyard.data.cells import DateOrder, any_match, as_text, cast_plain, is_missing
+from tuneyard.data.cells import (
+    TEXT,
+    DateOrder,
+    any_match,
+    as_text,
+    cast_plain,
+    full_match,
+    is_missing,
+)
 
 _MONTH = r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)\.?"
 _YEAR_LAST = r"^([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?([0-9]{4}|[0-9]{2})($|[ T,].*)"
@@ -47,14 +55,14 @@ def parse_dates(
         elapsed = (plain - np.datetime64(0, "us")) / np.timedelta64(1, "s")
         return elapsed, np.zeros(len(cells), dtype=bool)
     codes, distinct = pd.factorize(as_text(cells))
-    texts = pd.Series(distinct, dtype="str")
+    texts = pd.Series(distinct, dtype=TEXT)
     missing = is_missing(texts, na_values)
     if any_match(texts, EAST_ASIAN_DATE):
         texts = _from_east_asian(texts)
     texts = _year_first(texts.where(texts.str.contains(_DATE) & ~missing), order)
     seconds = _seconds(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
     # The rest goes cell by cell. 2024-13-01 is left out, or it would be read as 13 January.
-    rest = np.isnan(seconds) & texts.str.contains("[A-Za-z,]").to_numpy()
+    rest = np.isnan(seconds) & texts.str.contains("[A-Za-z,]", na=False).to_numpy()
     if rest.any():
         zoned = texts[rest]
         for zone, offset in _ZONES.items():
@@ -85,7 +93,7 @@ def _from_east_asian(texts: pd.Series) -> pd.Series:
 
 
 def _year_first(texts: pd.Series, order: DateOrder) -> pd.Series:
-    year_last = texts.str.fullmatch(_YEAR_LAST)
+    year_last = full_match(texts, _YEAR_LAST)
     if not year_last.any():
         return texts
     year_first = r"\3-\2-\1\4" if order == "dmy" else r"\3-\1-\2\4"
@@ -108,7 +116,7 @@ def shown_order(cells: pd.Series) -> DateOrder | None:
     if not _has_year_last(cells):
         return None
     texts = as_text(cells)
-    texts = texts[texts.str.fullmatch(_YEAR_LAST)]
+    texts = texts[full_match(texts, _YEAR_LAST)]
     over_12 = "(?:1[3-9]|2[0-9]|3[01])[-/.]"
     day_first = texts.str.match(over_12).sum()
     month_first = texts.str.match(f"[0-9]{{1,2}}[-/.] ?{over_12}").sum()

@@ -72,7 +72,7 @@ def best_factors(
         slope = (means * counts).sum(axis=1) + _STIFFNESS * (factors - 1)
         centred = terms - means[:, None]
         curvature = np.einsum("ikn,jkn->ij", centred * (shares * counts), centred)
-        step = np.linalg.lstsq(curvature + _STIFFNESS * np.eye(2), slope)[0]
+        step = np.linalg.lstsq(curvature + _STIFFNESS * np.eye(2), slope, rcond=None)[0]
         while np.abs(step).max() > 1e-4 and (tried := cost(factors - step))[0] > lowest:
             step /= 2
         factors -= step

@@ -10,7 +10,16 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_numeric_dtype
 
-from tuneyard.data.cells import Decimal, any_match, as_text, cast_plain, cast_texts, is_missing
+from tuneyard.data.cells import (
+    TEXT,
+    Decimal,
+    any_match,
+    as_text,
+    cast_plain,
+    cast_texts,
+    full_match,
+    is_missing,
+)
 
 Clock = Literal["hours", "minutes"]
 """What the 13 of 13:00 counts."""
@@ -140,10 +149,11 @@ def _parse(texts: pd.Series, decimal: Decimal, clock: Clock | None = None) -> np
     grouped = (
         f"[-+]?[1-9][0-9]{{0,2}}(?:{groups}[0-9]{{2,3}})*{groups}[0-9]{{3}}(?:[{mark}][0-9]*)?"
     )
-    texts = texts.mask(texts.str.fullmatch(grouped), texts.str.replace(groups, "", regex=True))
+    texts = texts.mask(full_match(texts, grouped), texts.str.replace(groups, "", regex=True))
     if decimal == "comma":
-        texts = texts.mask(texts.str.contains(".", regex=False)).str.replace(",", ".", regex=False)
-    readable = texts.where(texts.str.fullmatch(f"{_PLAIN}|{_INFINITE}"))
+        has_point = texts.str.contains(".", regex=False, na=False)
+        texts = texts.mask(has_point).str.replace(",", ".", regex=False)
+    readable = texts.where(full_match(texts, f"{_PLAIN}|{_INFINITE}"))
     values = cast_texts(pa.array(readable), pa.float64())
     return np.where(np.isnan(values), seconds, np.where(percent, values / 100, values))
 
@@ -158,7 +168,8 @@ def _durations(texts: pd.Series, clock: Clock | None) -> np.ndarray:
         texts = texts[found].str.replace("([0-9]),([0-9])", r"\1.\2", regex=True)
         if (clock or shown_clock(texts)) == "hours":
             texts = texts.str.replace("^(-?[0-9]+:[0-9]+)$", r"\1:00", regex=True)
-        texts = texts.str.replace(r"^(-?)([0-9]+:[0-9.]+)$", r"\g<1>0:\2", regex=True)
+        for sign in ("", "-"):
+            texts = texts.str.replace(f"^{sign}([0-9]+:[0-9.]+)$", rf"{sign}0:\1", regex=True)
         texts = texts.str.replace("(?i)(hr|min|sec)s", r"\1", regex=True)
         texts = texts.str.replace("(?i)w(?:eeks?)?", "W", regex=True)
         texts = texts.str.replace("([0-9] ?)d($|[^a])", r"\1D\2", regex=True)
@@ -177,7 +188,7 @@ def shown_clock(cells: pd.Series) -> Clock | None:
 def are_durations(cells: pd.Series) -> np.ndarray:
     if is_numeric_dtype(cells) or not any_match(cells, "[:a-zA-Z]"):
         return np.zeros(len(cells), dtype=bool)
-    return as_text(cells).str.fullmatch(f"(?:{DURATION})").to_numpy()
+    return full_match(as_text(cells), DURATION).to_numpy()
 
 
 def shown_decimal(cells: pd.Series) -> Decimal | None:
@@ -186,7 +197,7 @@ def shown_decimal(cells: pd.Series) -> Decimal | None:
         return None
     if not any_match(cells, ",") and any_match(cells, _PROVES_POINT):
         return "point"
-    marked = cells[cells.astype("str").str.contains("[.,]").to_numpy()]
+    marked = cells[cells.astype(TEXT).str.contains("[.,]", na=False).to_numpy()]
     marked = as_text(marked.drop_duplicates())
     point, comma = (int(np.isfinite(_parse(marked, mark)).sum()) for mark in _MARKS)
     return None if point == comma else "point" if point > comma else "comma"
@@ -202,7 +213,9 @@ def ambiguous_number(cells: pd.Series) -> int | None:
     """The position of the first cell such as 1,234, whose value depends on the decimal mark."""
     if is_numeric_dtype(cells) or not any_match(cells := written(cells), "[.,]"):
         return None
-    found = np.flatnonzero(cells.astype("str").str.contains("^[^:]*[1-9][0-9]{0,2}[.,][0-9]{3}"))
+    found = np.flatnonzero(
+        cells.astype(TEXT).str.contains("^[^:]*[1-9][0-9]{0,2}[.,][0-9]{3}", na=False)
+    )
     return int(found[0]) if len(found) else None
 
 

@@ -21,7 +21,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_string_dtype
 
-from tuneyard.data.cells import bytes_as_text
+from tuneyard.data.cells import TEXT, bytes_as_text, full_match
 from tuneyard.data.reading.source import SHEET_ROWS
 from tuneyard.errors import InputError
 
@@ -102,11 +102,11 @@ def _escape_formulas(cells: pd.Series) -> pd.Series:
         return cells
     if cells.dtype == object:
         cells = pd.Series([_plain(cell) for cell in cells], cells.index, dtype=object)
-    texts = cells.astype("str")
+    texts = cells.astype(TEXT)
     # The csv module leaves a lone carriage return unquoted, and it would start a new row.
-    if (returns := texts.str.contains("\r", regex=False)).any():
+    if (returns := texts.str.contains("\r", regex=False, na=False)).any():
         cells = texts = texts.mask(returns, texts.str.replace("\r\n?", "\n", regex=True))
-    active = texts.str.contains(_FORMULA) & ~texts.str.fullmatch(_HARMLESS)
+    active = texts.str.contains(_FORMULA, na=False) & ~full_match(texts, _HARMLESS)
     return texts.mask(active, "'" + texts) if active.any() else cells
 
 
@@ -126,7 +126,7 @@ def _delimited(
             stream = stack.enter_context((bz2 if packing == ".bz2" else lzma).open(file, "wb"))
         text = stack.enter_context(io.TextIOWrapper(stream, encoding="utf-8", newline=""))
         for number, frame in enumerate(frames):
-            names = _escape_formulas(pd.Series(frame.columns, dtype="str")).tolist()
+            names = _escape_formulas(pd.Series(frame.columns, dtype=TEXT)).tolist()
             header = names if number == 0 else False
             cells = {at: _escape_formulas(column) for at, (_, column) in enumerate(frame.items())}
             pd.DataFrame(cells).to_csv(text, sep=separator, index=False, header=header)
@@ -149,7 +149,7 @@ def _arrow_table(frame: pd.DataFrame) -> pa.Table:
         try:
             column = pa.array(cells, from_pandas=True)
         except (pa.ArrowInvalid, pa.ArrowTypeError):  # Objects of several types.
-            column = pa.array(cells.astype("str"))
+            column = pa.array(cells.astype(TEXT))
         # Later chunks may have other categories, or values where this one has none.
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)

@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tuneyard.data.cells import TEXT, TEXT_TYPES
 from tuneyard.data.reading.layout import Layout, Record, is_gap, is_value
 from tuneyard.data.reading.limits import CELL_CHARACTERS, too_long
 from tuneyard.data.reading.source import rows_note
@@ -129,7 +130,8 @@ class Body:
             filled = np.asarray(pc.not_equal(pc.utf8_trim_whitespace(columns[at]), ""))
             self.count(f"left out a value in column {at + 1}, which has no name", lines[filled])
         table = pa.table({name: columns[at] for at, name in self.layout.columns.items()})
-        return (table if keep.all() else table.filter(keep)).to_pandas(), lines[keep]
+        kept = table if keep.all() else table.filter(keep)
+        return kept.to_pandas(types_mapper=TEXT_TYPES.get), lines[keep]
 
     def without_footer(
         self, frame: pd.DataFrame, lines: np.ndarray
@@ -157,7 +159,7 @@ class Body:
         if not (due := empty <= self._end).any():
             return frame, lines
         self._empty, every = empty[~due].tolist(), np.union1d(lines, empty[due])
-        texts = dict.fromkeys(frame.columns[frame.dtypes == "str"], "")
+        texts = dict.fromkeys(frame.columns[frame.dtypes == TEXT], "")
         return frame.set_axis(lines).reindex(every).fillna(texts), every
 
     def _rows_like(self, cells: list[str], columns: list[pa.Array]) -> np.ndarray:

@@ -18,7 +18,7 @@ from pandas.api.types import is_string_dtype
 
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.frames import with_named_index
-from tuneyard.data.cells import Spelling
+from tuneyard.data.cells import TEXT_TYPES, Spelling
 from tuneyard.data.reading.json_rows import read_json
 from tuneyard.data.reading.layout import unique_names
 from tuneyard.data.reading.limits import CELL_CHARACTERS, check_limits, check_rows, too_long
@@ -28,7 +28,7 @@ from tuneyard.data.reading.source import CHUNK_ROWS, LINE_ENDINGS, Source, Table
 from tuneyard.data.reading.summaries import without_summaries
 from tuneyard.errors import InputError
 
-_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()} | TEXT_TYPES
 """Without these, a missing value would turn a chunk's integers into floats and round them."""
 
 _DAMAGE = (

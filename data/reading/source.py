@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from tuneyard.core.frames import is_frame_name
 from tuneyard.core.s3 import S3Path, local_copy, place
+from tuneyard.data.cells import TEXT
 from tuneyard.data.names import find_column
 from tuneyard.data.numbers import TypedNumber
 from tuneyard.errors import InputError, about_flag, did_you_mean
@@ -209,4 +210,4 @@ def typed_column(values: Sequence[Any], types: set[type]) -> pd.Series:
     if float in types:
         texts = [TypedNumber(v) if isinstance(v, float) else cell_text(v) for v in values]
         return pd.Series(texts, dtype=object)
-    return pd.Series([cell_text(value) for value in values], dtype="str")
+    return pd.Series([cell_text(value) for value in values], dtype=TEXT)

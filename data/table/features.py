@@ -10,7 +10,7 @@ import pandas as pd
 from pandas.api.types import is_list_like, is_numeric_dtype
 from pydantic import BaseModel, Field
 
-from tuneyard.data.cells import DateOrder, Decimal, Spelling, as_text, is_missing
+from tuneyard.data.cells import TEXT, DateOrder, Decimal, Spelling, as_text, is_missing
 from tuneyard.data.columns import Values
 from tuneyard.data.dates import ambiguous_dates, parse_dates, shown_order, up_to_year
 from tuneyard.data.names import TRUTH, distinct_names, label_key, name_keys, yes_no_keys
@@ -154,7 +154,7 @@ class Number(_Measured):
         if self.scale.knots != [0, 1] or is_numeric_dtype(cells):
             return cells
         codes, texts = distinct_names(cells)
-        digits = pd.array([str(TRUTH.get(label_key(text), text)) for text in texts], dtype="str")
+        digits = pd.array([str(TRUTH.get(label_key(text), text)) for text in texts], dtype=TEXT)
         return pd.Series(digits.take(codes), index=cells.index)
 
     def read(self, cells: pd.Series, said: Spelling) -> tuple[np.ndarray, Oddities]:

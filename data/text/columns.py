@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tuneyard.data.cells import as_text, bytes_as_text, spread
+from tuneyard.data.cells import TEXT, as_text, bytes_as_text, spread
 from tuneyard.data.names import fold
 from tuneyard.data.reading import Table
 from tuneyard.data.text.conll import TAG_NAMES, WORD_NAMES
@@ -150,7 +150,7 @@ def refuse_responses(table: Table, columns: Columns | None) -> None:
 
 def _is_written(name: str, cells: pd.Series) -> bool:
     """Whether most cells differ, and they are sentences or go by a response's name."""
-    texts = cells.dropna().astype("str")
+    texts = cells.dropna().astype(TEXT)
     if texts.nunique() <= len(texts) / 2:  # In a sample, many classes would seem to differ too.
         return False
     texts = spread(texts)
@@ -173,7 +173,7 @@ def texts_of(cells: pd.Series, where: Callable[[int], str]) -> list[str]:
                     flag="task",
                 )
         cells = pd.Series([bytes_as_text(cell) for cell in cells], dtype=object)
-    return cells.astype("str").fillna("").tolist()
+    return cells.astype(TEXT).fillna("").tolist()
 
 
 def lists_of(cells: pd.Series) -> list[list[str]]:

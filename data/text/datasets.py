@@ -13,7 +13,7 @@ import pandas as pd
 from tuneyard.core.extras import require
 from tuneyard.core.flags import PretrainedFlags
 from tuneyard.core.s3 import local_folder
-from tuneyard.data.cells import Spelling
+from tuneyard.data.cells import TEXT_TYPES, Spelling
 from tuneyard.data.reading import Table, read_table
 from tuneyard.data.reading.source import locate
 from tuneyard.data.text.conll import read_sentences
@@ -155,7 +155,7 @@ def _parquet_class_names(path: str) -> dict[str, list[str]]:
 
 
 def _table(rows: Any, name: str, flags: PretrainedFlags) -> Table:
-    frame = rows.with_format("arrow")[:].to_pandas()
+    frame = rows.with_format("arrow")[:].to_pandas(types_mapper=TEXT_TYPES.get)
     _name_classes(frame, _class_names(rows.features))
     Spelling.mark(frame, flags)
     return Table(frame, name)

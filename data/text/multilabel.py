@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tuneyard.data.cells import Spelling
+from tuneyard.data.cells import TEXT, Spelling, full_match
 from tuneyard.data.labels import clean_labels
 from tuneyard.data.names import label_key
 from tuneyard.data.reading import Table
@@ -27,7 +27,7 @@ def _switch(text: str) -> bool | None:
 
 
 def _switches(cells: pd.Series) -> list[bool | None]:
-    texts = cells.astype("str").fillna("")
+    texts = cells.astype(TEXT).fillna("")
     meanings = {text: _switch(text) for text in set(texts)}
     return [meanings[text] for text in texts]
 
@@ -62,9 +62,9 @@ def holds_lists(cells: pd.Series) -> bool:
     """Beside lists, a single label may stand bare. One such as (10,20] makes them all ranges."""
     if any(isinstance(cell, list | np.ndarray) for cell in cells):
         return True
-    texts = cells.dropna().astype("str").str.strip()
+    texts = cells.dropna().astype(TEXT).str.strip()
     listed = texts.map(parsed_list).notna()
-    unquoted = texts.str.fullmatch(r"\[[^]\d]*\]")
+    unquoted = full_match(texts, r"\[[^]\d]*\]")
     if texts[unquoted].str.contains(",").any():  # [a, b] is a list, but [a] alone may be a class.
         listed |= unquoted
     bare = texts[~listed & (texts != "")]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from tuneyard.core.family import Scores
 from tuneyard.core.flags import SourceFlags
+from tuneyard.data.cells import TEXT
 from tuneyard.data.targets import Answers, Weights
 from tuneyard.data.text.targets import TextTarget
 
@@ -35,13 +36,13 @@ class Responses(TextTarget):
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         """A digest of each text. Which tokens it has depends on the model."""
-        return pd.util.hash_pandas_object(cells.astype("str"), index=False).to_numpy()
+        return pd.util.hash_pandas_object(cells.astype(TEXT), index=False).to_numpy()
 
     def by_row(self, cells: pd.Series) -> np.ndarray:
         """A response stands for its words, hashed to a few numbers."""
         from sklearn.feature_extraction.text import HashingVectorizer
 
-        return HashingVectorizer(n_features=_HASHED_WORDS).transform(cells.astype("str")).toarray()
+        return HashingVectorizer(n_features=_HASHED_WORDS).transform(cells.astype(TEXT)).toarray()
 
     def describe(self, truth: np.ndarray, guessed: bool) -> str:
         return f"The loss is on the responses' {len(truth):,} tokens, end tokens included."

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tuneyard.core.flags import PretrainedFlags, TextFlags
+from tuneyard.data.cells import TEXT
 from tuneyard.data.names import fold
 from tuneyard.data.reading import Table
 from tuneyard.data.text.columns import (
@@ -220,7 +221,7 @@ def _with_text(rows: Rows) -> Rows:
     if rows.tags:
         _check_sentences(rows)
         return rows.without(np.array([not words for words in rows.inputs()[0]]), "words")
-    blank = [pd.Series(texts, dtype="str").str.strip() == "" for texts in rows.inputs()]
+    blank = [pd.Series(texts, dtype=TEXT).str.strip() == "" for texts in rows.inputs()]
     return rows.without(np.all(blank, axis=0), "text")
 
 

@@ -67,7 +67,7 @@ def test_missing_extra_gets_one_line_and_nothing_is_created(extra, command, plai
         Path(f"uses_{name}.py").write_text(f"import {name}")
     assert run(command) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert shlex.split(line.partition("with: ")[2])[-3:] == ["install", "-e", f"{ROOT}[{extra}]"]
+    assert shlex.split(line.partition("with: ")[2])[-2:] == ["-e", f"{ROOT}[{extra}]"]
     assert {path.suffix for path in Path().iterdir() if path.name != "__pycache__"} == {".py"}
 
 
@@ -98,4 +98,4 @@ def test_installed_copy_names_its_wheel_or_else_the_libraries(kept, plain, monke
     monkeypatch.setattr(extras, "PACKAGE", tmp_path / "tuneyard")
     assert [*extras.requirements()] == ["numpy"]
     typed = shlex.split(extras.lacking("sagemaker").partition("with: ")[2])
-    assert typed[-2:] == ["install", f"{wheel}[sagemaker]" if kept else "boto3>=1"]
+    assert typed[-1] == (f"{wheel}[sagemaker]" if kept else "boto3>=1")

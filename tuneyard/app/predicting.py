@@ -21,6 +21,7 @@ from tuneyard.core.flags import ReadFlags
 from tuneyard.core.process import calling
 from tuneyard.core.s3 import place
 from tuneyard.core.scratch import passing_folder
+from tuneyard.data.cells import TEXT
 from tuneyard.data.reading import read_chunks
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.exported import open_export, predict_file
@@ -108,7 +109,7 @@ def answer() -> None:
 def _predict(predictor: Predictor, question: dict[str, Any]) -> dict[str, Any]:
     if "row" in question:
         doubts = Doubts()
-        predicted = predictor.predict(pd.DataFrame([question["row"]], dtype="str"), doubts)
+        predicted = predictor.predict(pd.DataFrame([question["row"]], dtype=TEXT), doubts)
         row = json.loads(predicted.iloc[0].to_json(double_precision=15))
         return {"row": row, "warnings": doubts.summary()}
     data, output = Path(question["data"]), Path(question["output"])
