@@ -52,8 +52,11 @@ class Values:
 class ColumnReader:
     """Reads the columns of one table. It refuses what is ambiguous and notes what it assumes."""
 
-    def __init__(self, table: Table, na_values: tuple[str, ...] = ()) -> None:
-        self.table = table
+    def __init__(
+        self, table: Table, na_values: tuple[str, ...] = (), usual: Decimal | None = None
+    ) -> None:
+        """The `usual` decimal mark serves for a column that shows none."""
+        self.table, self._usual = table, usual
         self.said = Spelling.of(table.frame)
         self.na_values = tuple(dict.fromkeys(self.said.na_values + na_values))
         self._parsed: dict[str, np.ndarray] = {}
@@ -118,8 +121,8 @@ class ColumnReader:
         self, column: str, usual: Decimal | None = None, clock: Clock | None = None
     ) -> Values:
         """`clock` and the `usual` decimal mark are the training file's. This one's mark wins."""
-        cells = self.table.frame[column]
-        if not (self.na_values or self.said.decimal):
+        cells, usual = self.table.frame[column], usual or self._usual
+        if not (self.na_values or self.said.decimal or self._usual):
             plain = self._parsed[column] if column in self._parsed else numbers.plain_numbers(cells)
             if plain is not None and numbers.are_plain_decimals(cells, plain):
                 return Values(plain)

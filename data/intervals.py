@@ -82,7 +82,7 @@ class HeldOut:
 def judge(
     models: Mapping[str, Scoring], held: Mapping[str, HeldOut], by_time: bool = False
 ) -> Evaluation:
-    """The first model is the export. `held` has `val`, and may have `test`."""
+    """The first model is the export. `held` has `val`, `test` or both."""
     draws = {name: _Draws(scoring, held, by_time) for name, scoring in models.items()}
     first, *others = draws
     ours, trivial = draws[first], draws.get("trivial")
@@ -109,7 +109,7 @@ class _Draws:
         self._held = held
         self._whole = {s: scores(s, np.ones(len(held[s].units), bool)) for s in held}
         self._blocks = {s: [scores(s, kept) for kept in held[s].jackknife()] for s in held}
-        self._periods = [scores("val", kept) for kept in held["val"].periods() if by_time]
+        self._periods = [scores("val", kept) for kept in held["val"].periods()] if by_time else []
 
     def intervals(self) -> Intervals:
         found = {}
@@ -163,7 +163,9 @@ class _Draws:
 
         held, middle = self._held, values(lambda draws: [draws._whole[split]])
         source = split if held[split].count >= _FEW_UNITS else "val"
-        if len(blocks := values(lambda draws: draws._blocks[source])) < 2 or not len(middle):
+        if len(blocks := values(lambda draws: draws._blocks.get(source, []))) < 2 or not len(
+            middle
+        ):
             return np.nan, np.nan, np.nan
         per_unit = blocks.var() * (len(blocks) - 1) * held[source].count
         variance, freedom = per_unit / held[split].count, len(blocks) - 1.0

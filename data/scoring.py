@@ -125,14 +125,7 @@ class Scorer(Generic[AnyTarget]):
         return scores
 
     def scores(self, target: Target, rows: Answers, outputs: np.ndarray) -> Scores:
-        """The target's metrics and the user's own, on any rows."""
-        weights = self._weights(rows)
-        scores = target.scores(rows, outputs, weights)
-        for name, metric in self._own.items():
-            truth, predicted = rows.array("values"), target.natural(outputs)
-            finite = np.isfinite(outputs).all()
-            scores[name] = _own_score(name, metric, truth, predicted, weights) if finite else np.nan
-        return scores
+        return scores_of(target, rows, outputs, self._weights(rows), self._own)
 
     def _val_scores(
         self, target: Target, outputs: np.ndarray, kept: np.ndarray | None = None
@@ -148,6 +141,18 @@ class Scorer(Generic[AnyTarget]):
 
     def _weights(self, rows: Answers) -> Weights:
         return rows.array("weights") if self._weighs else None
+
+
+def scores_of(
+    target: Target, rows: Answers, outputs: np.ndarray, weights: Weights, own: Mapping[str, Metric]
+) -> Scores:
+    """The target's metrics and the user's own, on any rows."""
+    scores = target.scores(rows, outputs, weights)
+    for name, metric in own.items():
+        truth, predicted = rows.array("values"), target.natural(outputs)
+        finite = np.isfinite(outputs).all()
+        scores[name] = _own_score(name, metric, truth, predicted, weights) if finite else np.nan
+    return scores
 
 
 def _own_score(

@@ -16,6 +16,7 @@ from tuneyard.core.family import NO_PROBABILITIES, Fit, Scores
 from tuneyard.core.flags import SourceFlags
 from tuneyard.data import metrics
 from tuneyard.data.decisions import Decision, Tuning, best_factors
+from tuneyard.data.drift import Columns
 from tuneyard.data.labels import positive_class
 from tuneyard.errors import InputError
 
@@ -108,6 +109,10 @@ class Target(BaseModel):
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> Fit | None:
         """The report's picture of how finite outputs meet the truth, if there is one."""
 
+    @abstractmethod
+    def profiled(self, values: Any) -> Columns:
+        """Some rows' answers as they were read, in the form that profiles take."""
+
     # A written text has none of the next three.
 
     def constant(self, truth: np.ndarray, weights: Weights = None) -> np.ndarray:
@@ -169,6 +174,10 @@ class NumberTargets(Target):
 
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> Fit | None:
         return metrics.residuals(self.unscaled(truth), self.natural(outputs), self.names)
+
+    def profiled(self, values: Any) -> Columns:
+        columns = np.asarray(values, float).reshape(-1, len(self.names)).T
+        return {(name, "number"): one for name, one in zip(self.names, columns, strict=True)}
 
     def constant(self, truth: np.ndarray, weights: Weights = None) -> np.ndarray:
         return np.average(truth.astype(np.float64), axis=0, weights=weights)
@@ -273,6 +282,9 @@ class ClassTarget(Target, Decision):
             curve = metrics.calibration(truth == self.positive, given)
             fit |= {"calibration": curve, "positive": self.positive}
         return fit
+
+    def profiled(self, values: Any) -> Columns:
+        return {(self.names[0], "name"): np.array([*map(str, self.labels)], object)[values]}
 
     def constant(self, truth: np.ndarray, weights: Weights = None) -> np.ndarray:
         return np.log(np.bincount(truth, weights, self.n_outputs).clip(_NEVER))

@@ -2,11 +2,13 @@
 
 import json
 import os
+import pkgutil
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -71,8 +73,9 @@ def open_export(path: Place) -> Predictor:
 class ExportedModel:
     """What `tuneyard.load` returns. A pickle or a copy of it holds the export's files."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
+    def __init__(self, predictor: Predictor, place: Place | None = None) -> None:
+        """`place` is where it was loaded from, if that is not the predictor's folder."""
+        self._predictor, self._place = predictor, place or predictor.folder
         self._manifest = (predictor.folder / MANIFEST).read_bytes()
 
     def __getstate__(self) -> dict[str, bytes]:
@@ -91,6 +94,7 @@ class ExportedModel:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
         self._predictor, self._manifest = open_export(folder), files[MANIFEST]
+        self._place = folder
 
     def predict(
         self, frame: pd.DataFrame | np.ndarray, probabilities: bool = False
@@ -109,10 +113,18 @@ class ExportedModel:
             warnings.warn(oddity, stacklevel=2)
         return _with_predictions(self._predictor, frame, predictions.set_axis(frame.index))
 
+    def evaluate(self, frame: pd.DataFrame) -> dict[str, Any]:
+        """Scores labelled rows, and returns what the command `evaluate` prints with `--json`."""
+        if not isinstance(frame, pd.DataFrame):
+            raise InputError(f"evaluate takes a pandas DataFrame, not a {type(frame).__name__}.")
+        # It reads the search's folder, which a model needs for nothing else.
+        evaluate = pkgutil.resolve_name("tuneyard.evaluation:evaluate")
+        return evaluate(self._predictor, self._place, frame, ReadFlags())
+
 
 def load(folder: str | os.PathLike[str]) -> ExportedModel:
     """The winner of a search, given its folder or its `best/`. Needs no Ray."""
-    return ExportedModel(open_export(place(folder)))
+    return ExportedModel(open_export(place(folder)), place(folder))
 
 
 def predict_file(

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.s3 import Place
 from tuneyard.data.cells import Spelling, spread
+from tuneyard.data.drift import Columns, of_texts
 from tuneyard.data.names import distinct_names, find_column, is_filled, listed
 from tuneyard.data.numbers import common_decimal, shown_decimal
 from tuneyard.data.table.features import NATIVE, Array, Category, Date, Feature, Number, Text
@@ -223,6 +224,20 @@ class TableEncoder(BaseModel):
 
     def texts(self, raws: Sequence[np.ndarray]) -> np.ndarray:
         return _side_by_side([raws[at] for at in self.owners("texts")], len(raws[0]), object)
+
+    def profiled(self, raws: Sequence[np.ndarray], values: np.ndarray | None = None) -> Columns:
+        """The features' raw values, and any `values` of the target, as profiles take them."""
+        columns = Columns()
+        for feature, raw in zip(self.inputs, raws, strict=True):
+            if isinstance(feature, Category):
+                columns[feature.name, "name"] = np.array([None, *feature.levels], object)[raw]
+            elif isinstance(feature, Text):
+                columns |= of_texts(feature.name, raw.tolist())
+            elif isinstance(feature, Array):
+                columns[feature.name, "mean"] = raw.mean(axis=1, dtype=float)
+            else:
+                columns[feature.name, feature.kind] = raw
+        return columns if values is None else columns | self.target.profiled(values)
 
     def matrix(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(outputs, dtype=np.float64).reshape(-1, self.n_outputs)

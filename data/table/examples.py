@@ -136,6 +136,21 @@ def read_targets(
     return ColumnReader(reader.table.take(kept), reader.na_values), values[kept], weights[kept]
 
 
+def read_held_out(
+    reader: ColumnReader, flags: TableFlags, target: TableTarget, weighs: bool = True
+) -> tuple[ColumnReader, np.ndarray, np.ndarray | None]:
+    """As `read_targets`, for a file besides --data. It need not have the weights."""
+    table = reader.table
+    if flags.sample_weight and not (weighs and fold(flags.sample_weight) in map(fold, table.frame)):
+        table.notes.append(f"The rows of {table.name} all weigh the same.")
+        flags = flags.model_copy(update={"sample_weight": None})
+    return read_targets(reader, flags, target, target.names)
+
+
+def standardised(values: np.ndarray, target: TableTarget) -> np.ndarray:
+    return target.standardise(values) if isinstance(target, NumberTargets) else values
+
+
 def _infer_task(reader: ColumnReader, names: list[str]) -> str:
     """Names, and up to ten different whole numbers, are classes."""
     if len(names) > 1:

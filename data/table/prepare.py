@@ -16,8 +16,9 @@ from tuneyard.core.flags import FoundSplit, TableFlags
 from tuneyard.core.frames import is_frame_name
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.leaks import Labelled, choose_split, entity_keys, found_flags, is_telling
-from tuneyard.data.names import fold, listed
+from tuneyard.data.names import listed
 from tuneyard.data.reading import content_hash, read_table
+from tuneyard.data.reference import Reference
 from tuneyard.data.scoring import epoch_metrics
 from tuneyard.data.splits import Rule, Split, group_parts, split_rule
 from tuneyard.data.table import examples
@@ -77,7 +78,7 @@ def prepare_table(
     # The last fold comes last, since the summary speaks of it.
     planned = [(folder / name, *pair) for name, pair in extra.items()]
     planned += [(fold_folder(folder, at), split, rule.keys) for at, split in enumerate(splits)]
-    targets = _standardised(rows.values, target)
+    targets = examples.standardised(rows.values, target)
     for home, split, units in planned:
         roles = roles_of(split)
         inputs, na_values = roles.features, reader.na_values
@@ -94,6 +95,11 @@ def prepare_table(
         raw = RawSplit(encoder, train, val, test)
         write_split(home, raw, [*SCALINGS, *[NATIVE] * auto], about)
 
+    known = extra[ALL_ROWS][0].train if ALL_ROWS in extra else np.union1d(split.train, split.val)
+    rule_used = found.rule if found else flags.split
+    Reference.fit(
+        flags, rule_used, units[known], lambda at: train.profiled(encoder, known[at])
+    ).save(folder)
     if auto:
         timed = np.resize(splits[-1].train, _TIMED_ROWS)
         reader.table.frame.iloc[timed].reset_index(drop=True).to_pickle(folder / RAW_SAMPLE)
@@ -232,22 +238,13 @@ def _other_file(
     if len(flags.val or ()) > 1 and not is_frame_name(table.name):
         table = replace(table, name=path)
     unscored = flags.plain_scores and path == flags.test
-    has_weights = fold(flags.sample_weight or "") in map(fold, table.frame)
-    if train.weights is not None and (unscored or not has_weights):
-        table.notes.append(f"The rows of {table.name} all weigh the same.")
-        flags = flags.model_copy(update={"sample_weight": None})
-    reader, values, weights = examples.read_targets(
-        ColumnReader(table, encoder.na_values), flags, target, target.names
-    )
+    reader = ColumnReader(table, encoder.na_values)
+    reader, values, weights = examples.read_held_out(reader, flags, target, weighs=not unscored)
     if weights is None and train.weights is not None:
         weights = np.full(len(values), train.weights.mean())
     raws, every = read_raws(reader, encoder.inputs), np.arange(len(values))
     notes += table.notes
-    return RawRows(raws, values, _standardised(values, target), weights, every, every)
-
-
-def _standardised(values: np.ndarray, target: Target) -> np.ndarray:
-    return target.standardise(values) if isinstance(target, NumberTargets) else values
+    return RawRows(raws, values, examples.standardised(values, target), weights, every, every)
 
 
 def _describe_target(target: Target, inferred: bool) -> str:

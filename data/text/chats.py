@@ -53,8 +53,7 @@ def read_responses(flags: GenerateFlags, restored: Task | None) -> tuple[Sources
         return _rows(table, _columns(table, flags, restored))
 
     def held_out(table: Table, train: Rows, is_val: bool) -> Rows:
-        inputs, label = [*map(table.column, train.columns.inputs)], train.columns.label
-        return _rows(table, Columns(inputs, label if label == _REPLY else table.column(label)))
+        return held_out_rows(table, train.columns.inputs, train.columns.label)
 
     def has_answers(table: Table, train: Rows) -> bool:
         column = train.columns.inputs[0] if train.columns.label == _REPLY else train.columns.label
@@ -62,6 +61,12 @@ def read_responses(flags: GenerateFlags, restored: Task | None) -> tuple[Sources
 
     sources = read_parts(flags, False, training, held_out, has_answers)
     return sources, sources.train.columns.label == _REPLY
+
+
+def held_out_rows(table: Table, prompts: list[str], response: str) -> Rows:
+    """The rows of another table, given the training rows' columns."""
+    inputs = [*map(table.column, prompts)]
+    return _rows(table, Columns(inputs, response if response == _REPLY else table.column(response)))
 
 
 def _columns(table: Table, flags: GenerateFlags, restored: Task | None) -> Columns:

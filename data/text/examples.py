@@ -16,11 +16,13 @@ from tuneyard.data.columns import ColumnReader
 from tuneyard.data.labels import clean_labels
 from tuneyard.data.leaks import Labelled, choose_split
 from tuneyard.data.names import label_key, listed, plain_name
+from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import Rule, split_rule, split_table
 from tuneyard.data.text import multilabel
-from tuneyard.data.text.chats import joined_prompts, read_responses
-from tuneyard.data.text.sources import Rows, Sources, read_sources
+from tuneyard.data.text.chats import held_out_rows, joined_prompts, read_responses
+from tuneyard.data.text.columns import Columns, choose_columns
+from tuneyard.data.text.sources import Rows, Sources, read_sources, with_text
 from tuneyard.data.text.targets import TextTarget
 from tuneyard.data.text.task import TARGETS, Kind, Task
 from tuneyard.errors import InputError, about_flag, did_you_mean
@@ -258,6 +260,23 @@ def read_examples(
             flag="label",
         )
     return Examples(kind, labels, sources)
+
+
+def labelled_rows(table: Table, task: Task) -> Rows:
+    """New rows for an exported model, with their labels spelt as its own are."""
+    if task.target.writes:
+        return held_out_rows(table, task.inputs, task.label)
+    tags, origin = task.target.per_word, "the model's labels"
+    table = multilabel.gathered(table, task.label)
+    if tags and task.inputs[0] not in table.frame:  # CoNLL has no names to agree with a JSONL's.
+        columns = choose_columns(table, None, None, None, tags)
+    else:
+        columns = Columns([*map(table.column, task.inputs)], table.column(task.label))
+    rows = with_text(Rows(table, columns, tags))
+    if task.kind == "multilabel":
+        lists = multilabel.label_lists(rows.table, columns.label, task.labels, origin)
+        return rows.with_labels(lists)
+    return with_classes(rows, task.labels, origin, "") if task.labels else with_numbers(rows)
 
 
 def _with_several_labels(sources: Sources, labels: list[str], origin: str) -> Examples:

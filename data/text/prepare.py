@@ -13,6 +13,7 @@ from tuneyard.core.declaring import checked
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import GenerateFlags, PretrainedFlags, TextFlags
 from tuneyard.data.leaks import found_flags
+from tuneyard.data.reference import Reference
 from tuneyard.data.targets import check_class_flags
 from tuneyard.data.text import pretrained, task, tokenise
 from tuneyard.data.text.examples import Examples, read_examples
@@ -113,6 +114,7 @@ def prepare_text(
         lines.append(line)
         notes += warnings + said
     notes += _repeats(parts, examples.found is not None)
+    _reference(flags, examples, written).save(folder)
 
     guessed_kind = not (flags.task or getattr(flags, "labels", None) or restored or tags or staged)
     summary = _describe(written, examples, guessed_kind) + lines
@@ -132,6 +134,13 @@ def prepare_text(
         settled=({"revisions": revisions} if revisions else {}) | found_flags(examples.found),
         eval_every=_eval_every(written, len(parts.train)),
     )
+
+
+def _reference(flags: PretrainedFlags, examples: Examples, data: TextData) -> Reference:
+    train, rule = examples.sources.train, examples.found.rule if examples.found else flags.split
+    units = np.arange(len(train)) if train.units is None else train.units
+    reference = Reference.fit(flags, rule, units, lambda at: train.take(at).profiled(data.task))
+    return reference.model_copy(update={"spread": data.target.spread})
 
 
 def _check_losses_compare(first: TextData, other: TextData, bases: list[dict[str, Any]]) -> None:

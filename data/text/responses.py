@@ -9,6 +9,7 @@ import pandas as pd
 from tuneyard.core.family import Scores
 from tuneyard.core.flags import SourceFlags
 from tuneyard.data.cells import TEXT
+from tuneyard.data.drift import Columns, of_texts
 from tuneyard.data.targets import Answers, Weights
 from tuneyard.data.text.targets import TextTarget
 
@@ -64,6 +65,9 @@ class Responses(TextTarget):
 
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> None:
         return None
+
+    def profiled(self, values: Any) -> Columns:
+        return of_texts(self.names[0], [*map(str, values)])
 
     def _predictions(self, outputs: np.ndarray) -> dict[str, Any]:
         """Here the outputs are the texts that a model has written."""

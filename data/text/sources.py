@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tuneyard.core.flags import PretrainedFlags, TextFlags
+from tuneyard.data import drift
 from tuneyard.data.cells import TEXT
 from tuneyard.data.names import fold
 from tuneyard.data.reading import Table
@@ -77,6 +78,10 @@ class Rows:
         """One for each row, or for tags each word, as written."""
         cells = self.cells(self.columns.label)
         return [tag for tags in cells for tag in tags] if self.tags else cells
+
+    def profiled(self, task: Task) -> drift.Columns:
+        """The inputs and the cleaned labels, under the names that the task has for them."""
+        return task.profiled(self.inputs()) | task.target.profiled(self.label_cells)
 
     def where_label(self, position: int) -> str:
         if not self.tags:
@@ -172,7 +177,7 @@ def read_sources(flags: TextFlags, tags: bool, restored: Task | None) -> Sources
     sources = read_parts(flags, tags, training, held_out, _has_labels)
     if any(renamed) and not sources.val and not flags.test:
         raise InputError("--val_first_sequence, --val_second_sequence and --val_label need --val.")
-    return sources.map(_with_text)
+    return sources.map(with_text)
 
 
 def _training_columns(
@@ -217,7 +222,7 @@ def _has_labels(table: Table, train: Rows) -> bool:
     return len(set(labels)) > 1
 
 
-def _with_text(rows: Rows) -> Rows:
+def with_text(rows: Rows) -> Rows:
     if rows.tags:
         _check_sentences(rows)
         return rows.without(np.array([not words for words in rows.inputs()[0]]), "words")

@@ -13,6 +13,7 @@ import pandas as pd
 from tuneyard.core.family import Fit, Scores
 from tuneyard.data import metrics
 from tuneyard.data.decisions import Decision
+from tuneyard.data.drift import Columns
 from tuneyard.data.names import are_integers, listed
 from tuneyard.data.targets import Answers, ClassTarget, NumberTargets, Target, Weights
 
@@ -140,6 +141,9 @@ class Classes(ClassTarget, TextTarget):
     def fit(self, truth: np.ndarray, outputs: np.ndarray) -> Fit | None:
         unit = "words" if self.per_word else "rows"
         return metrics.confusion(truth, self.decide(outputs), self.labels, unit)
+
+    def profiled(self, values: Any) -> Columns:
+        return {(self.names[0], "name" if self.one_class_per_row else "labels"): list(values)}
 
     def _typed_labels(self) -> np.ndarray:
         """The labels as predictions: integers or booleans if that is what they all spell."""

@@ -1,6 +1,7 @@
 """A prepared text data set: its task, and its token sequences."""
 
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 
 from tuneyard.core.flags import PretrainedFlags
 from tuneyard.data.decisions import Decision, Tuning
+from tuneyard.data.drift import Columns, of_texts
 from tuneyard.data.scoring import Scorer, epoch_metrics
 from tuneyard.data.targets import Answers
 from tuneyard.data.text.responses import Replies, Responses
@@ -79,6 +81,13 @@ class Task(Decision):
         fields = dict(self) | {"names": [self.label], "never_negative": [self.never_negative]}
         return TARGETS[self.kind].model_validate(fields)
 
+    def profiled(self, inputs: list[list[Any]]) -> Columns:
+        """Each input column's texts, or its lists of words, as profiles take them."""
+        columns = Columns()
+        for name, cells in zip(self.inputs, inputs, strict=True):
+            columns |= of_texts(name, [*map(" ".join, cells)] if self.kind == "tags" else cells)
+        return columns
+
     def unfolded(self) -> Self:
         """With the decision for the head as it was trained."""
         return self.model_copy(update=dict(self.folded or {}))
@@ -125,6 +134,11 @@ class Training:
     """The rate that suits this pretrained model."""
     bases: list[dict[str, Any]]
     """Each searched pairing of a pretrained model and a length limit. See `base_folder`."""
+
+    def folder_for(self, prepared: Path, config: Mapping[str, Any]) -> Path:
+        """Where the rows are as the pretrained model of a trial with this config reads them."""
+        wanted = {name: config.get(name, first) for name, first in self.bases[0].items()}
+        return base_folder(prepared, self.bases.index(wanted))
 
     def write(self, folder: Path) -> None:
         (folder / TRAINING_FILE).write_text(json.dumps(asdict(self)))
@@ -198,11 +212,8 @@ class Part:
 
     sequences: Sequences
     answers: Answers
-    inputs_file: Path
-
-    def inputs(self) -> list[list[Any]]:
-        """Each input column's texts, or for tags its lists of words. Responses come last."""
-        return json.loads(self.inputs_file.read_bytes())
+    inputs: Callable[[], list[list[Any]]]
+    """Gives each input column's texts, or for tags its lists of words. Responses come last."""
 
     @staticmethod
     def write(folder: Path, stem: str, answers: dict[str, Any], inputs: list[list[Any]]) -> None:
@@ -215,7 +226,8 @@ class Part:
         with np.load(folder / f"{stem}.answers.npz") as file:
             answers = Answers(dict(file).__getitem__)
         sequences = Sequences.read(tokens_file(folder, stem))
-        return cls(sequences, answers, folder / f"{stem}.inputs.json")
+        texts = folder / f"{stem}.inputs.json"
+        return cls(sequences, answers, lambda: json.loads(texts.read_bytes()))
 
 
 @dataclass(frozen=True)

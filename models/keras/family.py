@@ -23,6 +23,7 @@ class KerasFamily(ModelFamily):
     trainable = "tuneyard.trainables.keras:KerasTrainable"
     trainer = "tuneyard.models.keras.trainer:KerasTrainer"
     predictor = "tuneyard.models.table.predictor:TablePredictor"
+    evaluator = "tuneyard.models.table.evaluator:TableEvaluator"
     alternatives = "wider ranges, or the space auto, which searches boosted trees too"
     data_flags = TableFlags
     defaults = SETTINGS.defaults

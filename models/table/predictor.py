@@ -63,7 +63,7 @@ class TablePredictor(Predictor):
                 derived[name] = Derived(folder / DERIVED_FOLDER / name, encoder)
             opened = learner_of(home).learner_class.open(home, encoder, model)
             models.append((opened, [derived[name] for name in names], weight))
-        self._encoder = encoder
+        self.encoder = encoder
         self.array = encoder.array.name if encoder.array else None
 
     def predict(
@@ -76,7 +76,7 @@ class TablePredictor(Predictor):
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         unusable, hint = Unusable(), ""
         try:
-            for table in read_chunks(path, flags, self._encoder.features):
+            for table in read_chunks(path, flags, self.encoder.features):
                 doubts.notes += table.notes
                 # A wrong encoding or sheet shows as a missing column or as unseen values.
                 hint = table.hint
@@ -89,9 +89,13 @@ class TablePredictor(Predictor):
         self, frame: pd.DataFrame, doubts: Doubts, probabilities: bool, unusable: Unusable | None
     ) -> pd.DataFrame:
         """As `predict`. With `unusable`, it is left to the caller to refuse the rows."""
+        outputs = self.outputs(frame, doubts, unusable)
+        return self.encoder.target.decode(outputs, frame.index, probabilities)
+
+    def outputs(self, frame: pd.DataFrame, doubts: Doubts, unusable: Unusable | None) -> np.ndarray:
         outputs, weights = [], []
         for encoder, models in self._groups.values():
-            if encoder is self._encoder:
+            if encoder is self.encoder:
                 raws, _ = encoder.read(frame, unusable, doubts)
             else:  # What is odd is counted once, not for each fold.
                 raws, _ = encoder.read(frame, Unusable(), Doubts(doubts.strict))
@@ -100,8 +104,7 @@ class TablePredictor(Predictor):
                 encoder.matrix(model(with_derived(rows, more))) for model, more, _ in models
             ]
             weights += [weight for _, _, weight in models]
-        target = self._encoder.target
-        return target.decode(target.blend(outputs, weights), frame.index, probabilities)
+        return self.encoder.target.blend(outputs, weights)
 
 
 def learner_of(folder: Path) -> LearnerKind:

@@ -13,6 +13,7 @@ from tuneyard.core import family
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
 from tuneyard.data.intervals import judge
+from tuneyard.data.reference import Reference
 from tuneyard.data.table.baselines import start_baselines
 from tuneyard.data.table.encoder import Unusable
 from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, RAW_SAMPLE, Folds, Model, fold_folder
@@ -142,7 +143,8 @@ class TableTrainer(Trainer):
                 test=folds.test_scores(test, val),
             )
             ours = {"ensemble": (val, test)} | ours
-        result = folds.evaluate(ours, pending_baselines.result())
+        result = folds.evaluate(ours, baselines := pending_baselines.result())
+        Reference.load(worker.data).completed(folds, baselines["trivial"]).save(folder)
         result.ensemble, result.refitted = ensemble, refits
         if result.fit:
             result.fit["importance"] = importance

@@ -35,6 +35,7 @@ class TransformerFamily(ModelFamily):
     trainable = "tuneyard.trainables.transformer:TransformerTrainable"
     trainer = "tuneyard.models.transformer.trainer:TransformerTrainer"
     predictor = "tuneyard.models.transformer.predictor:TransformerPredictor"
+    evaluator = "tuneyard.models.transformer.evaluator:TransformerEvaluator"
     takes_prose = True
     alternatives = "another pretrained model (--model_name_or_path)"
     data_flags: type[PretrainedFlags] = TextFlags
@@ -131,6 +132,7 @@ class WriterFamily(TransformerFamily):
     trainable = "tuneyard.trainables.transformer:WriterTrainable"
     trainer = "tuneyard.models.transformer.writing.trainer:WritingTrainer"
     predictor = "tuneyard.models.transformer.writing.predictor:WritingPredictor"
+    evaluator = "tuneyard.models.transformer.writing.evaluator:WritingEvaluator"
     writes = True
     data_flags = GenerateFlags
     defaults = WRITING_SETTINGS.defaults

@@ -33,7 +33,7 @@ class TransformerPredictor(Predictor):
 
     def __init__(self, folder: Path, model: type | None = None, where: str = "") -> None:
         super().__init__(folder, model)
-        self._task = task = Task.read(folder)
+        self.task = task = Task.read(folder)
         self.takes_words = tags = task.target.per_word
         self._tokenizer = load_tokenizer(folder, str(folder), tags, task.trust_remote_code)
         has_card = not where and torch.cuda.is_available()
@@ -65,9 +65,9 @@ class TransformerPredictor(Predictor):
         texts = [texts_of(cells, lambda row: f"Row {row + 1}") for cells in columns]
         logits, cut = self.logits(texts)
         empty = [not "".join(row).strip() for row in zip(*texts, strict=True)]
-        doubts.add(f"text that was truncated to {self._task.max_length} tokens", index[cut])
+        doubts.add(f"text that was truncated to {self.task.max_length} tokens", index[cut])
         doubts.add("no text, whose prediction is a guess", index[empty])
-        return self._task.target.decode(logits, index, probabilities)
+        return self.task.target.decode(logits, index, probabilities)
 
     def predict_chunks(
         self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
@@ -81,13 +81,13 @@ class TransformerPredictor(Predictor):
     def _columns(self, frame: pd.DataFrame, owner: str) -> list[str]:
         names = [name for name in frame.columns if isinstance(name, str)]
         # A CoNLL file has no column names to agree with those of a JSONL file.
-        if self.takes_words and self._task.inputs[0] not in names and (words := guess_words(names)):
+        if self.takes_words and self.task.inputs[0] not in names and (words := guess_words(names)):
             return words
-        return [find_column(name, names, owner) for name in self._task.inputs]
+        return [find_column(name, names, owner) for name in self.task.inputs]
 
     def logits(self, columns: list[list[Any]]) -> tuple[np.ndarray, np.ndarray]:
         """The logits for columns of texts or of word lists, and the rows that were truncated."""
-        limit, cut = self._task.max_length, np.empty(0, np.intp)
+        limit, cut = self.task.max_length, np.empty(0, np.intp)
         with ONE_AT_A_TIME, quiet_transformers():
             if self.takes_words:
                 sequences = encode_words(self._tokenizer, columns[0], limit)
@@ -95,19 +95,19 @@ class TransformerPredictor(Predictor):
                 full = np.flatnonzero(sequences.lengths == limit)  # Some may just fit.
                 texts = [[column[row] for row in full] for column in columns]
                 cut = full[encode_texts(self._tokenizer, texts, limit + 1).lengths > limit]
-            rows = Rows(sequences, self._task, self.network.device)
+            rows = Rows(sequences, self.task, self.network.device)
             return logits_of(self.network, rows, BATCH_SIZE), cut
 
     def _tag(self, cells: pd.Series, probabilities: bool) -> pd.DataFrame:
         sentences = lists_of(cells)
         distinct = {word for words in sentences for word in words}
-        if len(distinct) > 1 and distinct <= set(self._task.labels):
+        if len(distinct) > 1 and distinct <= set(self.task.labels):
             raise InputError(
                 f'"{cells.name}" holds tags, not words. For CoNLL, name the columns as in '
                 "training: --columns tags,tokens."
             )
         logits, _ = self.logits([sentences])
-        by_word = self._task.target.decode(logits, None, probabilities)
+        by_word = self.task.target.decode(logits, None, probabilities)
         tags = iter(by_word["prediction"].tolist())
         rows = [[next(tags) for _ in words] for words in sentences]
         return pd.Series(rows, cells.index, object).to_frame("prediction")

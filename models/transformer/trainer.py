@@ -16,8 +16,9 @@ from safetensors.torch import load_file, save_file
 
 from tuneyard.core import family
 from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
+from tuneyard.data.reference import Reference
 from tuneyard.data.text.pretrained import first_line
-from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, TextData, Training, base_folder
+from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, TextData, Training
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.transformer import batches, graphs, hardware, lora, network, patches
 from tuneyard.models.transformer.batches import FILLER, Batch, Loss, Rows, Work, logits_of
@@ -68,9 +69,7 @@ class TransformerTrainer(Trainer):
         self._graphs: graphs.Graphs | None = None
 
     def start(self, config: Config, seed: int, epochs: int) -> None:
-        bases = self._training.bases
-        wanted = {name: config.get(name, first) for name, first in bases[0].items()}
-        base = base_folder(self.worker.data, bases.index(wanted))
+        base = self._training.folder_for(self.worker.data, config)
         if base != self._folder:
             self._use(base)
         relative = not (self.worker.model and "lr" in config)
@@ -347,6 +346,7 @@ class TransformerTrainer(Trainer):
         with hardware.more_threads():
             simple = baselines(self._data, self._folder, self._device, self._autocast, deadline)
         found = self._scorer.evaluate({"winner": (val, test)}, simple)
+        Reference.load(self.worker.data).completed(self._scorer, simple["trivial"]).save(folder)
         found.refitted = refitted
         return found
 

@@ -31,6 +31,7 @@ COMMAND_FLAGS = {
     "status": "json",
     "predict": "data output columns sep encoding sheet na_values decimal date_order ragged "
     "probabilities",
+    "evaluate": "data json columns sep encoding sheet na_values decimal date_order ragged",
     "confirm": "top seeds cpu gpu concurrency address mlflow dashboard debug data val test",
     "export": "trial output cpu gpu address debug data val test",
     "report": "",

@@ -319,6 +319,8 @@ class ModelFamily(Protocol):
     trainer: str
     predictor: str
     """The import paths of its `Trainer` and its `Predictor`, whose files may import a framework."""
+    evaluator: str | None = None
+    """The import path of its `Evaluator`, if `evaluate` can score its exports."""
     data_flags: type[SourceFlags]
     """Families with the same flags read the same data, so `--warm_start` works between them."""
     defaults: Config

@@ -15,6 +15,9 @@ FORMAT = 3
 MANIFEST = "tuneyard.json"
 """The file in a checkpoint or in `best/` that says which trial and settings it holds."""
 
+ORIGIN = ".tuneyard.search"
+"""In the export of a trial, the place of its search. It is no part of what gets published."""
+
 UNLISTED_EXPORT = re.compile(
     r"(tuneyard|config|hyperparameters|text_task|vocab|added_tokens)\.json"
     r"|(tokenizer|tokenizer_config|special_tokens_map|generation_config)\.json"

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Mapping
@@ -205,6 +206,8 @@ def pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> P
             if name == usercode.PICKLED_MODEL:
                 (scratch / usercode.MASKED_MODEL).write_bytes(masked_pickle(content))
         program.copy_sources(sources, by_value, target)
+        if code.metrics == usercode.PICKLED:  # For `evaluate`.
+            shutil.copy(scratch / usercode.PICKLED_METRICS, target)
         if isinstance(space, StoredSpace):
             (scratch / usercode.PICKLED_OBJECTS).write_bytes(pickled(space.objects))
             stored = masked_pickle(pickled(space, allow_stale=True))

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tuneyard.core.manifest import ORIGIN
 from tuneyard.core.s3 import Place
 from tuneyard.decisions.records import Checkpoint, Committed, Issued, Part
 from tuneyard.decisions.replay import Replay
@@ -88,6 +89,7 @@ class TrialPlan(Plan):
         output = self.folder.path.parent
         with storage.on_disk(self.folder.best) as best:
             storage.merge(best, output, spared=[path.name for path in output.iterdir()])
+        storage.write_file(output / ORIGIN, str(self.origin.path))
 
 
 def plan_export(

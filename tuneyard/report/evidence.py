@@ -112,17 +112,17 @@ def baseline_standing(state: SearchState) -> list[str]:
     kind = f"{LEVEL:.0%} interval" if split == "test" else "as these rows chose it, a wide interval"
     if (name := next(iter(baselines), "")) and (lead := _lead(state, name, split, metric)):
         detail = f"lead in {metric}: {kind} {span(lead)}"
-        said.append(f"On the {rows}, it is {_how(lead)} the {name} baseline ({detail}).")
+        said.append(f"On the {rows}, it is {how_far(lead)} the {name} baseline ({detail}).")
     _, ours, baselines = text_scores(state, "chrf") or ("", 0, {})
     if (theirs := baselines.get(name := "nearest prompt")) is not None and state.export:
         lead = state.export.leads.get(name, {}).get(split, {}).get("chrf")
-        how, detail = (_how(lead), f" (lead: {kind} {span(lead)})") if lead else ("against", "")
+        how, detail = (how_far(lead), f" (lead: {kind} {span(lead)})") if lead else ("against", "")
         scores = f"{number(ours)}, {how} the {name} baseline's {number(theirs)}"
         said.append(f"Its answers have a chrf of {scores}{detail}.")
     return said
 
 
-def _how(lead: tuple[float, float]) -> str:
+def how_far(lead: tuple[float, float]) -> str:
     return "ahead of" if lead[0] > 0 else "behind" if lead[1] < 0 else "too close to tell from"
 
 

@@ -186,7 +186,8 @@ def beside_baselines(state: SearchState) -> Table | None:
             short = name.removeprefix("val_")
             key = name if split == "val" else short
             scores = [model.get(split, {}).get(key) for model in models.values()]
-            cells = [Cell("" if at else title), Cell(short), *_bold_best(state.spec, name, scores)]
+            mode = state.spec.mode if name == state.spec.metric else known_mode(name)
+            cells = [Cell("" if at else title), Cell(short), *bold_best(mode, scores)]
             if with_intervals:
                 known = intervals.get(split)
                 cells.insert(3, Cell(span(known.get(short)) if known else ""))
@@ -194,8 +195,8 @@ def beside_baselines(state: SearchState) -> Table | None:
     return Table(headings, rows, words=(0, 1))
 
 
-def _bold_best(spec: SearchSpec, metric: str, scores: list[float | None]) -> list[Cell]:
-    if not (mode := spec.mode if metric == spec.metric else known_mode(metric)):
+def bold_best(mode: str | None, scores: list[float | None]) -> list[Cell]:
+    if not mode:
         return [_score(score) for score in scores]
     pick = min if mode == "min" else max
     best = pick((score for score in scores if score is not None), default=None)

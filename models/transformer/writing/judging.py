@@ -39,20 +39,21 @@ def _references(part: Part, most: int) -> tuple[list[str], dict[int, list[str]]]
     return [prompts[row] for row in references], references
 
 
+def with_answers(part: Part, losses: np.ndarray, write: Write, most: int) -> np.ndarray:
+    """Adds to a part's losses the scores of what is written to `most` of its prompts."""
+    prompts, references = _references(part, most)
+    return with_texts(losses, part.answers, references, write(prompts))
+
+
 def written_outputs(data: TextData, losses: Outputs | None, write: Write, most: int) -> Outputs:
     """Adds the texts' scores to the test rows' losses, or without those to the validation rows'."""
-
-    def widened(part: Part, losses: np.ndarray) -> np.ndarray:
-        prompts, references = _references(part, most)
-        return with_texts(losses, part.answers, references, write(prompts))
-
     sizes = [len(part.answers) for part in data.val.values()]
     tested = len(data.test.answers) if data.test else 0
     val, test = losses or (np.full((size, 1), np.nan) for size in (sum(sizes), tested))
     if data.test and test is not None:
-        return val, widened(data.test, test)
+        return val, with_answers(data.test, test, write, most)
     each = zip(data.val.values(), np.split(val, np.cumsum(sizes[:-1], dtype=int)), strict=True)
-    return np.concatenate([widened(part, some) for part, some in each]), None
+    return np.concatenate([with_answers(part, some, write, most) for part, some in each]), None
 
 
 def nearest_prompt(data: TextData) -> Write:

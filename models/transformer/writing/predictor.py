@@ -9,10 +9,10 @@ import torch
 from transformers import GenerationConfig
 
 from tuneyard.core.doubts import Doubts
-from tuneyard.data.text.chats import prompts_to_answer
+from tuneyard.data.text.chats import joined_prompts, prompts_to_answer
 from tuneyard.data.text.pretrained import quiet_transformers
 from tuneyard.data.text.prompts import Prompter
-from tuneyard.data.text.task import Task
+from tuneyard.data.text.task import Sequences, Task
 from tuneyard.models.transformer.predictor import BATCH_SIZE, ONE_AT_A_TIME, TransformerPredictor
 
 _BATCH_TOKENS = 16_384
@@ -33,19 +33,26 @@ class WritingPredictor(TransformerPredictor):
     def _predict(
         self, columns: list[pd.Series], doubts: Doubts, probabilities: bool
     ) -> pd.DataFrame:
-        target, index = self._task.target, columns[0].index
+        target, index = self.task.target, columns[0].index
         target.decode(np.empty(0, object), None, probabilities)  # It refuses before the long wait.
         prompts = prompts_to_answer(columns, target.are_chats)
         written = self.write(prompts)
-        limit, empty = self._task.max_length, [not prompt.strip() for prompt in prompts]
+        limit, empty = self.task.max_length, [not prompt.strip() for prompt in prompts]
         doubts.add(f"a prompt whose middle was cut to fit {limit} tokens", index[written.cut])
         doubts.add("an answer that was too long to finish", index[written.unfinished])
         doubts.add("no text, whose prediction is a guess", index[empty])
         return target.decode(np.array(written.texts, object), index)
 
+    def sequences(self, columns: list[list[str]]) -> Sequences:
+        """The tokens of prompts with their responses, which are the last column."""
+        with ONE_AT_A_TIME, quiet_transformers():
+            return _prompter(self._tokenizer, self.task).encode(
+                joined_prompts(columns[:-1]), columns[-1]
+            )
+
     def write(self, prompts: list[str]) -> Written:
         with ONE_AT_A_TIME:
-            return write(self.network, self._tokenizer, self._task, prompts)
+            return write(self.network, self._tokenizer, self.task, prompts)
 
 
 def generation_config(task: Task) -> GenerationConfig:
@@ -61,13 +68,18 @@ def generation_config(task: Task) -> GenerationConfig:
     )
 
 
+def _prompter(tokenizer: Any, task: Task) -> Prompter:
+    assert task.writing
+    return Prompter(tokenizer, task.target.are_chats, task.writing.decoder_start, task.max_length)
+
+
 @torch.no_grad()
 def write(network: Any, tokenizer: Any, task: Task, prompts: list[str]) -> Written:
     """Answers each distinct prompt once, in batches of similar length."""
     writing = task.writing
     assert writing
     network.eval().generation_config = generation_config(task)
-    prompter = Prompter(tokenizer, task.target.are_chats, writing.decoder_start, task.max_length)
+    prompter = _prompter(tokenizer, task)
     encoded = {prompt: prompter.prompt(prompt, writing.most_tokens) for prompt in set(prompts)}
     is_causal = writing.decoder_start is None
 

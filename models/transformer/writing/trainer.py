@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tuneyard.core.family import Config, Evaluation, SavedTrial
+from tuneyard.data.reference import Reference
 from tuneyard.data.scoring import Outputs
 from tuneyard.data.text.pretrained import first_line, load_tokenizer
 from tuneyard.data.text.task import PRETRAINED_FOLDER, TOKENIZER_FOLDER, Task
@@ -123,6 +124,7 @@ class WritingTrainer(TransformerTrainer):
             except Exception as error:  # No comparison is worth losing the export for.
                 logging.getLogger(__name__).warning(f"No untuned baseline: {first_line(error)}.")
         found = self._scorer.evaluate({"winner": (val, test)}, baselines)
+        Reference.load(self.worker.data).save(folder)
         found.val = None if data.test else self._scorer.val_scores(val)
         found.fit = judging.samples(data, before, after)
         found.refitted = [trials[0].number] if again else []
