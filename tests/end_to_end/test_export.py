@@ -83,6 +83,16 @@ def test_member_of_the_front_has_its_score_with_and_without_its_checkpoint(
         assert not Path(folder, ".unfinished").exists()
 
 
+def test_trial_that_was_pruned_inside_an_epoch_is_trained_again_to_there(
+    chats_jsonl, tiny_writers, capsys
+):
+    flags = {"data": chats_jsonl, "model_name_or_path": tiny_writers["chat"], "eval_every": 12}
+    tuneyard.search("generate", **flags, stop=1, trials=4, keep=1, **QUICK)
+    pruned = next(one["trial"] for one in status("s")["trials"] if one["state"] == "pruned")
+    assert tuneyard.export("s", pruned, "out", debug=True).epoch == listed(pruned)["epoch"] < 1
+    assert SAME in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("code", ["class", "function", "script"])
 @pytest.mark.parametrize("schedule", ["asha", "pbt"])
 def test_own_code_is_trained_again_to_the_weights_that_it_had(code, schedule, capsys):
