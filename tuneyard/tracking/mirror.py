@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
-import mlflow.models.utils
 import mlflow.pyfunc
 import sqlalchemy
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
-from mlflow.models import ModelSignature, infer_signature
+from mlflow.models import Model, ModelSignature, infer_signature
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 from packaging.requirements import Requirement
@@ -40,7 +39,10 @@ from tuneyard.store.folder import SearchFolder
 from tuneyard.store.results import exported_scores, search_status, trial_status
 from tuneyard.tracking.served import WARNINGS
 
-_ALWAYS_NEEDED = ("numpy", "pandas", "pyarrow", "pydantic", "cloudpickle", "chardet")
+_ALWAYS_NEEDED = (
+    *("numpy", "pandas", "pyarrow", "scipy", "scikit-learn"),
+    *("chardet", "cloudpickle", "filelock", "packaging", "pydantic"),
+)
 _LOST_ARTIFACTS = re.compile(r"/tmp\w{8}/mlruns/\d+$")
 """Where format 1 had an experiment keep its models: in a temporary folder, which is gone."""
 _MODEL_TAGS = ("tuneyard.winner", "tuneyard.ensemble", "tuneyard.signature")
@@ -295,7 +297,7 @@ def _log_winner(client: mlflow.MlflowClient, run_id: str, best: Path) -> str | N
         return None
     needed = _ALWAYS_NEEDED + family.export_libraries(best)
     if "space_file" in manifest:
-        needed += ("ray",)  # The user's space file is imported whole, and it imports ray.tune.
+        needed += ("ray[tune]",)  # The user's space file is imported whole.
     example = family.example(best)
     # A type would have MLflow refuse whole numbers among decimals, and "?" for a gap.
     inputs, outputs = Schema([ColSpec(AnyType(), name) for name in manifest["inputs"]]), None
@@ -303,7 +305,7 @@ def _log_winner(client: mlflow.MlflowClient, run_id: str, best: Path) -> str | N
         doubts = ColSpec(Array(DataType.string), WARNINGS, required=False)
         outputs = Schema([*infer_signature(example[1]).inputs, doubts])
     # To try the example, MLflow would spend seconds on loading the model and its framework.
-    untried = patched(mlflow.models.utils, "_validate_serving_input", lambda *given, **named: None)
+    untried = patched(Model, "get_serving_input", lambda model, path: None)
     with tempfile.TemporaryDirectory() as folder, mlflow.start_run(run_id), untried:
         # Tuneyard is on no package index, so the model carries the code that it imports.
         code = copy_package(Path(folder) / "tuneyard", samples=False)

@@ -71,6 +71,7 @@ def test_compiled_epoch_matches_train_on_batch(request, keras, new_trainer, tabl
     for start in range(0, len(order), batch_size):
         rows = order[start : start + batch_size]
         batch = {name: x[rows] for name, x in inputs.items()}
+        plain.reset_metrics()
         logs = plain.train_on_batch(batch, data.train.targets[rows], return_dict=True)
         means.update({name: value * len(rows) / len(order) for name, value in logs.items()})
     scores = trainer.train_epoch(1)
