@@ -5,7 +5,7 @@ holding a word. Exports are published, so every cut and name stands for several 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -75,6 +75,11 @@ class Profile(BaseModel):
         found.shares = found.traits(values).mean(axis=0).round(5).tolist()
         return found
 
+    @property
+    def key(self) -> tuple[str, Kind]:
+        """Its key in `Columns`."""
+        return self.column, self.kind
+
     def traits(self, values: Any) -> np.ndarray:
         """Whether each row has each trait."""
         if self.kind in _ABOVE:
@@ -120,9 +125,7 @@ def _cuts(ordered: np.ndarray) -> list[float]:
     return cuts[first[np.minimum(below, len(ordered) - below) >= _FEWEST_ROWS]].tolist()
 
 
-def drifted(
-    profiles: Iterable[Profile], trained: int, columns: Mapping[Any, Any], units: int
-) -> list[Drift]:
+def drifted(profiles: Iterable[Profile], trained: int, columns: Columns, units: int) -> list[Drift]:
     """The columns that have shifted by more than a little and more than chance, the most first.
 
     `trained` and `units` count the independent rows on each side. Each trait gets Fisher's exact
@@ -130,19 +133,19 @@ def drifted(
     """
     from scipy.stats import hypergeom
 
-    profiles = [one for one in profiles if (one.column, one.kind) in columns]
+    profiles = [one for one in profiles if one.key in columns]
     limit = _FALSE_ALARMS / 2 / max(1, sum(len(one.shares) for one in profiles))
     found = []
     for profile in profiles:
-        values = columns[profile.column, profile.kind]
-        now, was = profile.traits(values).mean(axis=0), np.array(profile.shares)
+        now, was = profile.traits(columns[profile.key]).mean(axis=0), np.array(profile.shares)
         shifts = 2 * np.abs(np.arcsin(now**0.5) - np.arcsin(was**0.5))
-        for at in np.flatnonzero(shifts >= _LEAST_SHIFT):
+        for at in np.flatnonzero(shifts >= _LEAST_SHIFT).tolist():
             have = round(now[at] * units)
             both = trained + units, have + round(was[at] * trained), units
             if min(hypergeom.cdf(have, *both), hypergeom.sf(have - 1, *both)) < limit:
-                found.append(profile.drift(values, at, float(now[at])))
+                found.append((shifts[at], profile, at, float(now[at])))
     greatest: dict[str, Drift] = {}
-    for drift in sorted(found, key=lambda one: -abs(one.share - one.training_share)):
-        greatest.setdefault(drift.column, drift)
+    for _, profile, at, share in sorted(found, key=lambda one: -one[0]):
+        if profile.column not in greatest:
+            greatest[profile.column] = profile.drift(columns[profile.key], at, share)
     return list(greatest.values())

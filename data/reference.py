@@ -1,5 +1,6 @@
-"""What an export remembers of its search's rows, for `evaluate`. It holds none of them."""
+"""What an export remembers of its search's rows, for drift and intervals. It holds none of them."""
 
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -8,15 +9,21 @@ import numpy as np
 from pydantic import BaseModel
 
 from tuneyard.core.flags import ReadFlags, SourceFlags
+from tuneyard.data.conformal import Conformal, folds_of
 from tuneyard.data.decisions import Decision
 from tuneyard.data.drift import Columns, Profile
 from tuneyard.data.scoring import Outputs, Scorer
+from tuneyard.data.targets import NumberTargets
 from tuneyard.errors import InputError
 
 FILE = "reference.json"
 _KEPT_FLAGS = {*ReadFlags.model_fields, "task", "sample_weight"}
-_MOST_ROWS = 10_000
-"""The profiles are those of a sample of the training rows."""
+_VAL_INPUTS = "val-inputs.pickle"
+_MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS = 10_000, 2000, 1_000_000
+"""Profiles and intervals rest on a sample of the rows, which is smaller for a wide table."""
+
+_Take = Callable[[np.ndarray], Columns]
+"""Gives the columns of the rows at some positions."""
 
 
 class Reference(BaseModel):
@@ -33,6 +40,8 @@ class Reference(BaseModel):
     """The outputs that the trivial baseline gives every row."""
     decision: dict[str, Any] = {}
     """Its calibration and threshold."""
+    conformal: list[Conformal] = []
+    """For each target that is a number."""
 
     @classmethod
     def fit(
@@ -40,21 +49,15 @@ class Reference(BaseModel):
         flags: SourceFlags,
         split: str,
         units: np.ndarray,
-        columns: Callable[[np.ndarray], Columns],
+        columns: _Take,
     ) -> Self:
-        """`units` has a key for each training row, and `columns` gives those at some positions."""
-        rows = np.random.default_rng(0).permutation(len(units))[:_MOST_ROWS]
+        """`units` has a key for each training row, shared by those that are not independent."""
+        rows = _sample(len(units), columns)
         kept = flags.model_dump(include=_KEPT_FLAGS, exclude_none=True) | {"split": split}
         if flags.plain_scores:
             kept.pop("sample_weight", None)
         profiles = [Profile.fit(*key, values, units[rows]) for key, values in columns(rows).items()]
         return cls(flags=kept, units=len(np.unique(units[rows])), profiles=profiles)
-
-    def completed(self, scorer: Scorer, trivial: Outputs) -> Self:
-        val, test = trivial
-        decision = scorer.tuned(val).model_dump(include=set(Decision.model_fields))
-        constant = (val if test is None else test)[-1].tolist()
-        return self.model_copy(update={"constant": constant, "decision": decision})
 
     def save(self, folder: Path) -> None:
         (folder / FILE).write_text(self.model_dump_json(exclude_defaults=True), encoding="utf-8")
@@ -68,3 +71,35 @@ class Reference(BaseModel):
             return cls.model_validate_json(file.read_bytes())
         except ValueError as error:
             raise InputError(f"{file} is damaged. Restore it from a copy.") from error
+
+
+def _sample(count: int, columns: _Take) -> np.ndarray:
+    width = len(columns(np.arange(1)))
+    size = np.clip(_MOST_CELLS // width, _FEWEST_ROWS, _MOST_ROWS)
+    return np.random.default_rng(0).permutation(count)[:size]
+
+
+def keep_val_inputs(prepared: Path, count: int, inputs: _Take) -> None:
+    """Writes a sample of the validation rows' inputs, which the intervals of numbers need."""
+    rows = _sample(count, inputs)
+    (prepared / _VAL_INPUTS).write_bytes(pickle.dumps((rows, inputs(rows))))
+
+
+def export_reference(
+    prepared: Path, export: Path, scorer: Scorer, val: np.ndarray, trivial: Outputs
+) -> None:
+    """Completes the prepared reference. `val` has the exported model's validation outputs."""
+    reference, target = Reference.load(prepared), scorer.target
+    reference.constant = (trivial[0] if trivial[1] is None else trivial[1])[-1].tolist()
+    reference.decision = scorer.tuned(trivial[0]).model_dump(include=set(Decision.model_fields))
+    if isinstance(target, NumberTargets) and np.isfinite(val).all():
+        rows, columns = pickle.loads((prepared / _VAL_INPUTS).read_bytes())
+        folds = folds_of(scorer.held_out()["val"].units[rows], scorer.by_time)
+        predicted = target.natural(val[rows])
+        truth = target.unscaled(scorer.truth[rows].reshape(predicted.shape))
+        floors = target.never_negative or [False] * target.n_outputs
+        reference.conformal = [
+            Conformal.fit(reference.profiles, columns, predicted[:, at], truth[:, at], folds, floor)
+            for at, floor in enumerate(floors)
+        ]
+    reference.save(export)

@@ -5,8 +5,9 @@ import os
 import pkgutil
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from tuneyard.core.registry import family_named
 from tuneyard.core.s3 import Place, local_copy, place, upload_file
 from tuneyard.core.scratch import passing_folder
 from tuneyard.core.usercode import PICKLED_MODEL, load_class, privately_imported
+from tuneyard.data.reference import Reference
 from tuneyard.data.writing import write_table
 from tuneyard.errors import InputError
 
@@ -97,18 +99,22 @@ class ExportedModel:
         self._place = folder
 
     def predict(
-        self, frame: pd.DataFrame | np.ndarray, probabilities: bool = False
+        self,
+        frame: pd.DataFrame | np.ndarray,
+        probabilities: bool = False,
+        interval: float | None = None,
     ) -> pd.DataFrame:
         """The rows, in order, with `prediction` and, for classes, `confidence` added.
 
-        A model that was trained on an array takes one too.
+        For numbers, `interval=0.9` adds `prediction_low` and `prediction_high`, between which
+        90% of the true values lie. A model that was trained on an array takes one too.
         """
         if isinstance(frame, np.ndarray) and self._predictor.array:
             frame = pd.DataFrame({self._predictor.array: list(frame)})
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"predict takes a pandas DataFrame, not a {type(frame).__name__}.")
-        doubts = Doubts()
-        predictions = self._predictor.predict(as_table(frame), doubts, probabilities)
+        doubts, rows, bounded = Doubts(), as_table(frame), _bounder(self._predictor, interval)
+        predictions = bounded(rows, self._predictor.predict(rows, doubts, probabilities))
         for oddity in doubts.summary():
             warnings.warn(oddity, stacklevel=2)
         return _with_predictions(self._predictor, frame, predictions.set_axis(frame.index))
@@ -128,14 +134,21 @@ def load(folder: str | os.PathLike[str]) -> ExportedModel:
 
 
 def predict_file(
-    predictor: Predictor, data: Place, output: Place, flags: ReadFlags, probabilities: bool = False
+    predictor: Predictor,
+    data: Place,
+    output: Place,
+    flags: ReadFlags,
+    probabilities: bool = False,
+    interval: float | None = None,
 ) -> tuple[int, list[str]]:
     """Streams a file through the model. Returns the number of rows, and what was odd about them."""
-    doubts = Doubts()
+    doubts, bounded = Doubts(), _bounder(predictor, interval)
 
     def chunks() -> Iterator[pd.DataFrame]:
-        for pair in predictor.predict_chunks(local_copy(data), flags, doubts, probabilities):
-            yield _with_predictions(predictor, *pair)
+        for rows, predictions in predictor.predict_chunks(
+            local_copy(data), flags, doubts, probabilities
+        ):
+            yield _with_predictions(predictor, rows, bounded(rows, predictions))
 
     if isinstance(output, Path):
         return write_table(chunks(), output), doubts.summary()
@@ -144,6 +157,33 @@ def predict_file(
         rows = write_table(chunks(), Path(folder) / output.name)
         upload_file(Path(folder) / output.name, output)
     return rows, doubts.summary()
+
+
+def _bounder(
+    predictor: Predictor, level: float | None
+) -> Callable[[pd.DataFrame, pd.DataFrame], pd.DataFrame]:
+    """What adds intervals to some rows' predictions. It refuses a level before any is made."""
+    if level is None:
+        return lambda rows, predictions: predictions
+    if not predictor.predicts_numbers:
+        raise InputError("Only a model of numbers gives intervals. Ask for none.", "interval")
+    if not (isinstance(level, Real) and 0 < level < 1):
+        raise InputError(f"An interval's level is between 0 and 1, such as 0.9. It is {level!r}.")
+    if not (targets := Reference.load(predictor.folder).conformal):
+        raise InputError(
+            "This export is from an earlier release, and kept no errors to make intervals from. "
+            "For a new one, delete its search's best/ and --resume, or use tuneyard export."
+        )
+    targets[0].rank(level)
+
+    def bounded(rows: pd.DataFrame, predictions: pd.DataFrame) -> pd.DataFrame:
+        inputs, columns = predictor.profiled(rows), {}
+        for (name, predicted), conformal in zip(predictions.items(), targets, strict=True):
+            low, high = conformal.bounds(inputs, predicted.to_numpy(float), level)
+            columns |= {name: predicted, f"{name}_low": low, f"{name}_high": high}
+        return pd.DataFrame(columns)
+
+    return bounded
 
 
 def _with_predictions(

@@ -134,7 +134,9 @@ def _read(
     stored, given = rows.reference.flags, reading.model_dump(exclude_none=True)
     layout = stored.keys() & {"sep", "encoding", "sheet", "columns", "ragged"}
     given["na_values"] = [*stored.get("na_values", ()), *given.get("na_values", ())] or None
-    searched = family.data_flags(**stored | {"decimal": None, "date_order": None} | given)
+    searched = family.data_flags.model_validate(
+        stored | {"decimal": None, "date_order": None} | given
+    )
     if isinstance(data, pd.DataFrame):
         return Table(as_table(data), "the data"), searched
     inputs = set(map(fold, family.inputs(rows.predictor.folder)))

@@ -225,8 +225,8 @@ class TableEncoder(BaseModel):
     def texts(self, raws: Sequence[np.ndarray]) -> np.ndarray:
         return _side_by_side([raws[at] for at in self.owners("texts")], len(raws[0]), object)
 
-    def profiled(self, raws: Sequence[np.ndarray], values: np.ndarray | None = None) -> Columns:
-        """The features' raw values, and any `values` of the target, as profiles take them."""
+    def profiled(self, raws: Sequence[np.ndarray]) -> Columns:
+        """The features' raw values, as profiles take them."""
         columns = Columns()
         for feature, raw in zip(self.inputs, raws, strict=True):
             if isinstance(feature, Category):
@@ -237,7 +237,7 @@ class TableEncoder(BaseModel):
                 columns[feature.name, "mean"] = raw.mean(axis=1, dtype=float)
             else:
                 columns[feature.name, feature.kind] = raw
-        return columns if values is None else columns | self.target.profiled(values)
+        return columns
 
     def matrix(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(outputs, dtype=np.float64).reshape(-1, self.n_outputs)

@@ -15,10 +15,11 @@ from tuneyard.core.family import Prepared
 from tuneyard.core.flags import FoundSplit, TableFlags
 from tuneyard.core.frames import is_frame_name
 from tuneyard.data.columns import ColumnReader
+from tuneyard.data.drift import Columns
 from tuneyard.data.leaks import Labelled, choose_split, entity_keys, found_flags, is_telling
 from tuneyard.data.names import listed
 from tuneyard.data.reading import content_hash, read_table
-from tuneyard.data.reference import Reference
+from tuneyard.data.reference import Reference, keep_val_inputs
 from tuneyard.data.scoring import epoch_metrics
 from tuneyard.data.splits import Rule, Split, group_parts, split_rule
 from tuneyard.data.table import examples
@@ -95,11 +96,10 @@ def prepare_table(
         raw = RawSplit(encoder, train, val, test)
         write_split(home, raw, [*SCALINGS, *[NATIVE] * auto], about)
 
-    known = extra[ALL_ROWS][0].train if ALL_ROWS in extra else np.union1d(split.train, split.val)
-    rule_used = found.rule if found else flags.split
-    Reference.fit(
-        flags, rule_used, units[known], lambda at: train.profiled(encoder, known[at])
-    ).save(folder)
+    every = extra[ALL_ROWS][0].train if ALL_ROWS in extra else np.union1d(split.train, split.val)
+    pooled = {"val": replace(train, positions=np.concatenate([one.val for one in splits]))}
+    whole = RawSplit(encoder, replace(train, positions=every), val if flags.val else pooled, None)
+    _write_reference(folder, flags, found.rule if found else flags.split, whole)
     if auto:
         timed = np.resize(splits[-1].train, _TIMED_ROWS)
         reader.table.frame.iloc[timed].reset_index(drop=True).to_pickle(folder / RAW_SAMPLE)
@@ -126,6 +126,26 @@ def prepare_table(
         wants_refit=found is not None and rule.kind == "time",
         needs_own_model=encoder.array is not None,
     )
+
+
+def _write_reference(folder: Path, flags: TableFlags, rule: str, whole: RawSplit) -> None:
+    """`whole` has all the rows that train any fold or refit, and all those that validate."""
+    encoder, train, val = whole.encoder, whole.train, whole.val.values()
+
+    def trained(at: np.ndarray) -> Columns:
+        rows = train.positions[at]
+        inputs = encoder.profiled([raw[rows] for raw in train.columns])
+        return inputs | encoder.target.profiled(train.values[rows])
+
+    def validated(at: np.ndarray) -> Columns:
+        each = (
+            [x.columns[column][x.positions] for x in val] for column in range(len(train.columns))
+        )
+        return encoder.profiled([np.concatenate(parts)[at] for parts in each])
+
+    Reference.fit(flags, rule, train.units[train.positions], trained).save(folder)
+    if isinstance(encoder.target, NumberTargets):
+        keep_val_inputs(folder, sum(len(one.positions) for one in val), validated)
 
 
 def _refuse_combinations(flags: TableFlags, restore: Path | None) -> None:

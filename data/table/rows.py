@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from tuneyard.data.drift import Columns
 from tuneyard.data.table.encoder import TableEncoder
 from tuneyard.data.table.features import as_numbers
 from tuneyard.data.targets import Answers
@@ -100,9 +99,6 @@ class RawRows:
     units: np.ndarray
     """Rows with one key are not independent of each other."""
     positions: np.ndarray
-
-    def profiled(self, encoder: TableEncoder, positions: np.ndarray) -> Columns:
-        return encoder.profiled([raw[positions] for raw in self.columns], self.values[positions])
 
 
 @dataclass(frozen=True)

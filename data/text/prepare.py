@@ -13,7 +13,7 @@ from tuneyard.core.declaring import checked
 from tuneyard.core.family import Prepared
 from tuneyard.core.flags import GenerateFlags, PretrainedFlags, TextFlags
 from tuneyard.data.leaks import found_flags
-from tuneyard.data.reference import Reference
+from tuneyard.data.reference import Reference, keep_val_inputs
 from tuneyard.data.targets import check_class_flags
 from tuneyard.data.text import pretrained, task, tokenise
 from tuneyard.data.text.examples import Examples, read_examples
@@ -114,7 +114,7 @@ def prepare_text(
         lines.append(line)
         notes += warnings + said
     notes += _repeats(parts, examples.found is not None)
-    _reference(flags, examples, written).save(folder)
+    _write_reference(folder, flags, examples, written)
 
     guessed_kind = not (flags.task or getattr(flags, "labels", None) or restored or tags or staged)
     summary = _describe(written, examples, guessed_kind) + lines
@@ -136,11 +136,18 @@ def prepare_text(
     )
 
 
-def _reference(flags: PretrainedFlags, examples: Examples, data: TextData) -> Reference:
+def _write_reference(
+    folder: Path, flags: PretrainedFlags, examples: Examples, data: TextData
+) -> None:
     train, rule = examples.sources.train, examples.found.rule if examples.found else flags.split
     units = np.arange(len(train)) if train.units is None else train.units
     reference = Reference.fit(flags, rule, units, lambda at: train.take(at).profiled(data.task))
-    return reference.model_copy(update={"spread": data.target.spread})
+    reference.model_copy(update={"spread": data.target.spread}).save(folder)
+    if data.target.task == "regression":
+        texts = np.hstack([np.array(part.inputs(), object) for part in data.val.values()])
+        keep_val_inputs(
+            folder, texts.shape[1], lambda at: data.task.profiled(texts[:, at].tolist())
+        )
 
 
 def _check_losses_compare(first: TextData, other: TextData, bases: list[dict[str, Any]]) -> None:

@@ -39,7 +39,7 @@ class TableEvaluator(Evaluator):
         self._arrays |= {"weights": weights, "units": self.units}
         self.answers, self.weighs = Answers(self._arrays.__getitem__), weights is not None
         self.scored = target, self.predictor.outputs(self._frame, self.doubts, Unusable())
-        self.columns = encoder.profiled(encoder.read(self._frame, Unusable())[0], values)
+        self.columns = self.predictor.profiled(self._frame) | target.profiled(values)
 
     def baselines(self, prepared: Path, manifest: dict[str, Any]) -> dict[str, Scored]:
         folds = Folds(WorkerContext(prepared, metric=manifest["metric"]))

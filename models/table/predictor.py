@@ -10,6 +10,7 @@ import pandas as pd
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
+from tuneyard.data.drift import Columns
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.table.derived import Derived, with_derived
 from tuneyard.data.table.encoder import TableEncoder, Unusable
@@ -64,6 +65,7 @@ class TablePredictor(Predictor):
             opened = learner_of(home).learner_class.open(home, encoder, model)
             models.append((opened, [derived[name] for name in names], weight))
         self.encoder = encoder
+        self.predicts_numbers = encoder.task == "regression"
         self.array = encoder.array.name if encoder.array else None
 
     def predict(
@@ -84,6 +86,9 @@ class TablePredictor(Predictor):
             unusable.refuse()
         except InputError as error:
             raise InputError(f"{error} {hint}".strip()) from None
+
+    def profiled(self, frame: pd.DataFrame) -> Columns:
+        return self.encoder.profiled(self.encoder.read(frame, Unusable())[0])
 
     def answers(
         self, frame: pd.DataFrame, doubts: Doubts, probabilities: bool, unusable: Unusable | None

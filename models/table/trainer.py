@@ -13,7 +13,7 @@ from tuneyard.core import family
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
 from tuneyard.data.intervals import judge
-from tuneyard.data.reference import Reference
+from tuneyard.data.reference import export_reference
 from tuneyard.data.table.baselines import start_baselines
 from tuneyard.data.table.encoder import Unusable
 from tuneyard.data.table.folds import ALL_ROWS, NEW_ENTITIES, RAW_SAMPLE, Folds, Model, fold_folder
@@ -144,7 +144,7 @@ class TableTrainer(Trainer):
             )
             ours = {"ensemble": (val, test)} | ours
         result = folds.evaluate(ours, baselines := pending_baselines.result())
-        Reference.load(worker.data).completed(folds, baselines["trivial"]).save(folder)
+        export_reference(worker.data, folder, folds, val, baselines["trivial"])
         result.ensemble, result.refitted = ensemble, refits
         if result.fit:
             result.fit["importance"] = importance

@@ -12,6 +12,7 @@ import torch
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
+from tuneyard.data.drift import Columns
 from tuneyard.data.names import find_column
 from tuneyard.data.reading import read_chunks
 from tuneyard.data.text.columns import guess_words, lists_of, texts_of
@@ -35,6 +36,7 @@ class TransformerPredictor(Predictor):
         super().__init__(folder, model)
         self.task = task = Task.read(folder)
         self.takes_words = tags = task.target.per_word
+        self.predicts_numbers = task.target.task == "regression"
         self._tokenizer = load_tokenizer(folder, str(folder), tags, task.trust_remote_code)
         has_card = not where and torch.cuda.is_available()
         self._gpu_problem = hardware.gpu_problem(1) if has_card else None
@@ -77,6 +79,10 @@ class TransformerPredictor(Predictor):
             doubts.notes += table.notes
             self._columns(table.frame, table.name)
             yield table.frame, self.predict(table.frame, doubts, probabilities)
+
+    def profiled(self, frame: pd.DataFrame) -> Columns:
+        names = self._columns(frame, "The input")
+        return self.task.profiled([texts_of(frame[name], str) for name in names])
 
     def _columns(self, frame: pd.DataFrame, owner: str) -> list[str]:
         names = [name for name in frame.columns if isinstance(name, str)]

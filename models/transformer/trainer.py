@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from tuneyard.core import family
 from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
-from tuneyard.data.reference import Reference
+from tuneyard.data.reference import export_reference
 from tuneyard.data.text.pretrained import first_line
 from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, TextData, Training
 from tuneyard.errors import InputError, TuneyardError
@@ -346,7 +346,7 @@ class TransformerTrainer(Trainer):
         with hardware.more_threads():
             simple = baselines(self._data, self._folder, self._device, self._autocast, deadline)
         found = self._scorer.evaluate({"winner": (val, test)}, simple)
-        Reference.load(self.worker.data).completed(self._scorer, simple["trivial"]).save(folder)
+        export_reference(self.worker.data, folder, self._scorer, val, simple["trivial"])
         found.refitted = refitted
         return found
 

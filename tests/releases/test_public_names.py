@@ -30,7 +30,7 @@ COMMAND_FLAGS = {
     "spaces": "",
     "status": "json",
     "predict": "data output columns sep encoding sheet na_values decimal date_order ragged "
-    "probabilities",
+    "probabilities interval",
     "evaluate": "data json columns sep encoding sheet na_values decimal date_order ragged",
     "confirm": "top seeds cpu gpu concurrency address mlflow dashboard debug data val test",
     "export": "trial output cpu gpu address debug data val test",

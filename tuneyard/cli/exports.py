@@ -24,6 +24,9 @@ def predict(
     data: str | None = flag(None, "The rows to predict."),
     output: str | None = flag(None, "The file to write. Its ending sets the format."),
     probabilities: bool = flag(False, "Add a column probability_<class> for each class."),
+    interval: float | None = flag(
+        None, "For numbers: add the ends of an interval at this level, such as 0.9.", gt=0, lt=1
+    ),
     **flags: Any,
 ) -> None:
     """Predict with the winner. DIR is a search or its best/."""
@@ -35,7 +38,7 @@ def predict(
 
     from tuneyard.models.exported import predict_file
 
-    rows, warnings = predict_file(_opened(folder), source, target, reading, probabilities)
+    rows, warnings = predict_file(_opened(folder), source, target, reading, probabilities, interval)
     terminal = Terminal()
     for warning in warnings:
         terminal.warn(warning)

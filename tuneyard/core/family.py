@@ -282,6 +282,8 @@ class Predictor(ABC):
     """The input column, if each of its cells is an image or a sequence."""
     takes_words = False
     """Whether each input cell is a list of words."""
+    predicts_numbers = False
+    """Whether its predictions can have intervals. Then it has `profiled`."""
 
     def __init__(self, folder: Path, model: type | None = None) -> None:
         """`model` is the user's `KerasModel` or `TransformerModel` subclass, if there was one."""
@@ -303,6 +305,10 @@ class Predictor(ABC):
         self, path: Path, flags: ReadFlags, doubts: Doubts, probabilities: bool = False
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """All the rows of a file in order, a part at a time: as written, and their predictions."""
+
+    def profiled(self, frame: pd.DataFrame) -> dict[Any, Any]:
+        """The rows' inputs, as the `Columns` of `data/drift.py`."""
+        return {}
 
 
 @runtime_checkable
