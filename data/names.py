@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
+from tuneyard.core.declaring import split_commas
 from tuneyard.data.cells import BLANK_WORDS, BLANKS, arrow_text
 from tuneyard.data.numbers import looks_like_number
 from tuneyard.errors import InputError, did_you_mean
@@ -44,6 +45,22 @@ def find_column(name: str, columns: Iterable[str], owner: str, hint: str = "") -
             return alike[0]
     nearest = did_you_mean(name, columns)
     raise InputError(f'{owner} has no column "{name}". {nearest} {hint}'.strip())
+
+
+def rejoined(names: str | list[str], columns: Iterable[str]) -> list[str]:
+    """The names in `A,B`, with the pieces of a column such as `Price, USD` put together again."""
+    rest, found = list(filter(None, split_commas(names))), []
+    divided = sorted((column for column in columns if "," in column), key=len, reverse=True)
+
+    def comes_next(column: str) -> bool:
+        pieces = ",".join(rest[: column.count(",") + 1])
+        return fold(pieces).replace(" ", "") == fold(column).replace(" ", "")
+
+    while rest:
+        whole = next(filter(comes_next, divided), "")
+        found.append(whole or rest[0])
+        del rest[: whole.count(",") + 1]
+    return found
 
 
 def plain_name(text: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from tuneyard.core.flags import TableFlags
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.labels import clean_labels
-from tuneyard.data.names import are_integers, distinct_names, fold, label_key, listed
+from tuneyard.data.names import are_integers, distinct_names, fold, label_key, listed, rejoined
 from tuneyard.data.numbers import looks_like_number
 from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import CLASSES
@@ -278,11 +278,8 @@ def _target_names(table: Table, flags: TableFlags, restored: TableEncoder | None
 
 
 def _resolve(table: Table, names: list[str] | None, flag: str) -> list[str]:
-    """The columns that a flag names. A name with commas in it was split, and is rejoined."""
-    names = [name for name in names or () if name]
-    whole = fold(",".join(names)).replace(" ", "")
-    joined = [c for c in table.frame if "," in c and fold(c).replace(" ", "") == whole]
-    return joined[:1] or [table.column(name, flag) for name in names]
+    """The columns that a flag names."""
+    return [table.column(name, flag) for name in rejoined(names or [], table.frame)]
 
 
 def candidates(

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tuneyard.core.flags import GenerateFlags
-from tuneyard.data.names import fold
+from tuneyard.data.names import fold, rejoined
 from tuneyard.data.reading import Table
 from tuneyard.data.text.columns import (
     ID_NAMES,
@@ -80,8 +80,8 @@ def _columns(table: Table, flags: GenerateFlags, restored: Task | None) -> Colum
     if restored and {*restored.inputs, restored.label} <= set(table.frame):
         found = {"prompt": restored.inputs, "response": [restored.label]}
     if flags.prompt:
-        names = [flags.prompt] if flags.prompt in table.frame else flags.prompt.split(",")
-        found["prompt"] = [table.column(name.strip(), "prompt") for name in names]
+        names = rejoined(flags.prompt, table.frame)
+        found["prompt"] = [table.column(name, "prompt") for name in names]
     if flags.response:
         found["response"] = [table.column(flags.response, "response")]
     for role, usual in _USUAL_NAMES.items():

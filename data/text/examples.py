@@ -15,7 +15,7 @@ from tuneyard.data.cells import Spelling
 from tuneyard.data.columns import ColumnReader
 from tuneyard.data.labels import clean_labels
 from tuneyard.data.leaks import Labelled, choose_split
-from tuneyard.data.names import label_key, listed, plain_name
+from tuneyard.data.names import label_key, listed, plain_name, rejoined
 from tuneyard.data.reading import Table
 from tuneyard.data.reading.source import CLASSES
 from tuneyard.data.splits import Rule, split_rule, split_table
@@ -227,7 +227,8 @@ class Examples:
             starts = [text[:_PROBED_CHARACTERS] for text in texts[sample]]
             return Ridge(0.3), words.fit_transform(starts)
 
-        used = {*rows.columns.inputs, rows.columns.label, *rows.columns.label.split(",")}
+        label = rows.columns.label
+        used = {*rows.columns.inputs, label, *rejoined(label, rows.table.frame)}
         unused = [name for name in rows.table.frame if name not in used]
         values = self.target.by_row(rows.label_cells)
         return Labelled(ColumnReader(rows.table), [texts], values, probe, unused)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from tuneyard.data.cells import TEXT, Spelling, full_match
 from tuneyard.data.labels import clean_labels
-from tuneyard.data.names import label_key
+from tuneyard.data.names import label_key, rejoined
 from tuneyard.data.reading import Table
 from tuneyard.data.text.columns import SEPARATOR, parsed_list
 from tuneyard.errors import InputError, did_you_mean
@@ -42,7 +42,7 @@ def gathered(table: Table, label: str | None) -> Table:
     """Where `label` is "A,B" and those are 0/1 columns, it becomes a column of lists."""
     if not label or "," not in label or label in table.frame.columns:
         return table
-    names = [name.strip() for name in label.split(",")]
+    names = rejoined(label, table.frame)
     columns = [table.column(name, "label") for name in names]
     values = [_switches(table.frame[column]) for column in columns]
     for column, switches in zip(columns, values, strict=True):

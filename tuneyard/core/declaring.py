@@ -10,15 +10,23 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from tuneyard.errors import InputError, did_you_mean
 
+_ITEM = re.compile(r',\s*(?:"([^"]+)"\s*(?=,|$)|([^,]*))')
+
 
 def split_commas(value: Any) -> Any:
+    """A list from `A,B`. An item in double quotes may hold commas."""
     if isinstance(value, str | int):  # A DataFrame's columns may have numbers for names.
-        return [part.strip() for part in str(value).split(",")]
+        return [quoted or bare.strip() for quoted, bare in _ITEM.findall(f",{value}")]
     return [str(part) for part in value] if isinstance(value, list | tuple) else value
 
 
 def _join_commas(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+def as_typed(names: Iterable[str]) -> str:
+    """The text that `split_commas` reads as these names."""
+    return ",".join(f'"{name}"' if "," in name and '"' not in name else name for name in names)
 
 
 def tidy(number: float) -> float:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tuneyard.core.declaring import fields
+from tuneyard.core.declaring import as_typed, fields
 from tuneyard.core.domains import IMPORT, Choice, Domain, Normal, Range, identity, is_number
 from tuneyard.core.flags import RunFlags, SearchFlags
 from tuneyard.core.frames import with_paths
@@ -252,7 +252,7 @@ def _flag_words(name: str, value: Any) -> list[str]:
         sole = list(value) == ["val"]
         text = value["val"] if sole else ",".join(f"{key}={path}" for key, path in value.items())
     elif isinstance(value, list):
-        text = ",".join(value)
+        text = as_typed(value)
     elif isinstance(value, bool):
         text = str(value).lower()
     else:

@@ -40,6 +40,15 @@ def test_each_column_gets_a_role_or_a_reason(prepare, sales):
     assert set(np.unique(data.train.numbers("quantile")[:, 7:])) == {0, 1}
 
 
+@pytest.mark.parametrize("drop", ["spend, USD,size", 'size, "spend, USD"', ["spend, USD", "size"]])
+def test_a_column_with_a_comma_is_named_among_others(prepare, sales, drop):
+    priced = sales.rename(columns={"spend": "spend, USD"})
+    [left_out] = [
+        line for line in prepare(priced, target="won", drop=drop)[0].summary if "drop" in line
+    ]
+    assert "spend, USD (--drop)" in left_out and "size (--drop)" in left_out
+
+
 def test_preparing_twice_gives_the_same_bytes(prepare, sales):
     first, second = (prepare(sales, target="won")[2] for _ in range(2))
     assert all(file.read_bytes() == (second / file.name).read_bytes() for file in first.iterdir())

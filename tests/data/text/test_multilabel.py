@@ -24,6 +24,12 @@ def read(path, columns, **flags):
     return read_examples(TextFlags(data=str(path), **flags), tags=False)
 
 
+def test_label_columns_may_have_commas(tmp_path):
+    columns = {"ui, web": SWITCHES["ui"], "bug": SWITCHES["bug"]}
+    examples = read(tmp_path / "rows.csv", columns, label="ui, web,bug")
+    assert examples.target.labels == ["bug", "ui, web"]
+
+
 @pytest.mark.parametrize(
     ("ending", "columns", "flags"),
     [
