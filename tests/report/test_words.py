@@ -42,6 +42,16 @@ def test_verdict_sets_the_winner_against_the_strongest_baseline(mode, boosting, 
     assert verdict(review).sentence == said
 
 
+@pytest.mark.parametrize(("boosting", "off"), [(0.35, True), (1.0, False)])
+def test_a_baseline_is_called_off_the_scale_only_if_its_line_is(boosting, off):
+    scores = {"trivial": 0.9, "boosting": boosting}
+    baselines = {name: {"val": {"val_loss": score}} for name, score in scores.items()}
+    trials = [({"x": 0.3}, [0.31]), ({"x": 0.4}, [0.3])]
+    chart = charts(review_of(trials, exported={"baselines": baselines}, params=X))["progress"]
+    _, top = chart.figure["layout"]["yaxis"]["range"]
+    assert ("off the scale" in chart.note) == (top < 0.9) == off
+
+
 def test_verdict_admits_a_baseline_that_is_better_on_test_rows_only():
     def remarks(theirs):
         scores = {"val": {"val_loss": 0.5}, "test": {"loss": theirs}}

@@ -179,14 +179,15 @@ def _baselines(
 ) -> tuple[list[Trace], list[str]]:
     """The baselines' lines, and a sentence on each that is too far off. Others join `shown`."""
     spec, exported = review.spec, review.state.exported
-    best, limit = map(review.objective.cost, shown)
+    baselines = exported.baselines if exported else {}
+    scores = {name: splits["val"].get(spec.metric) for name, splits in baselines.items()}
+    shown += [score for name, score in scores.items() if name != "trivial" and score is not None]
+    costs = sorted(map(review.objective.cost, shown))
     lines, far = [], []
-    for at, (name, splits) in enumerate(exported.baselines.items() if exported else ()):
-        if (score := splits["val"].get(spec.metric)) is None:
+    for at, (name, score) in enumerate(scores.items()):
+        if score is None:
             continue
-        behind = review.objective.cost(score) - best
-        off = name == "trivial" and behind > 4 * (limit - best) > 0
-        if off:
+        if off := review.objective.cost(score) - costs[0] > 4 * (costs[-1] - costs[0]) > 0:
             far.append(f"The {name} baseline, {number(score)}, is off the scale.")
         else:
             shown.append(score)
