@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 TELL_FLAG = "TUNEYARD_FLAG_AT_FAULT"
-"""If this variable is set, the command line prints its text and an error's flag, for the app."""
+"""Set by the app. The command line then prints its text and an error's flag, and no `syntax`."""
 
 FROM_OPTUNA = """\
 An Optuna objective(trial) runs here in two parts: one suggests the settings, and one trains.
@@ -23,10 +23,13 @@ class TuneyardError(Exception):
 class InputError(TuneyardError):
     """A flag, file or space is wrong. Nothing was started or created."""
 
-    def __init__(self, message: str, flag: str | None = None) -> None:
-        """`flag` names the flag or hyperparameter to mend, so that a form can mark its box."""
-        super().__init__(message)
-        self.flag = flag
+    def __init__(self, message: str, flag: str | None = None, syntax: str = "") -> None:
+        """`flag` names the flag or hyperparameter to mend, so that a form can mark its box.
+
+        `syntax` says how its value is written on a command line. A form shows only the `message`.
+        """
+        super().__init__(f"{message} {syntax}" if syntax else message)
+        self.message, self.flag = message, flag
 
 
 class SearchFailed(TuneyardError):

@@ -30,7 +30,7 @@ from tuneyard.data.table.roles import Roles, describe, fit_roles, read_raws
 from tuneyard.data.table.rows import RawRows, RawSplit, write_split
 from tuneyard.data.table.warnings import table_warnings
 from tuneyard.data.targets import ClassTarget, NumberTargets, Target
-from tuneyard.errors import InputError
+from tuneyard.errors import InputError, about_flag
 
 SAMPLE = "sample:weather"
 _MOST_COLUMNS, _COLUMNS_PER_SPLIT = 400, 20
@@ -89,10 +89,12 @@ def prepare_table(
         train = RawRows(roles.raws, rows.values, targets, rows.weights, units, split.train)
         val = {"val": replace(train, positions=split.val)} if len(split.val) else {}
         for name, path in (flags.val or {}).items():
-            val[name] = _other_file(path, flags, encoder, train, notes)
+            with about_flag("val"):
+                val[name] = _other_file(path, flags, encoder, train, notes)
         test = replace(train, positions=split.test) if len(split.test) else None
         if flags.test and val:
-            test = _other_file(flags.test, flags, encoder, train, notes)
+            with about_flag("test"):
+                test = _other_file(flags.test, flags, encoder, train, notes)
         raw = RawSplit(encoder, train, val, test)
         write_split(home, raw, [*SCALINGS, *[NATIVE] * auto], about)
 

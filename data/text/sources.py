@@ -10,7 +10,7 @@ import pandas as pd
 from tuneyard.core.flags import PretrainedFlags, TextFlags
 from tuneyard.data import drift
 from tuneyard.data.cells import TEXT
-from tuneyard.data.names import fold
+from tuneyard.data.names import fold, rejoined
 from tuneyard.data.reading import Table
 from tuneyard.data.text.columns import (
     Columns,
@@ -24,7 +24,7 @@ from tuneyard.data.text.conll import where_word
 from tuneyard.data.text.datasets import read_file, read_training
 from tuneyard.data.text.multilabel import gathered, holds_lists, switch_columns
 from tuneyard.data.text.task import Task, val_stem
-from tuneyard.errors import InputError
+from tuneyard.errors import InputError, about_flag
 
 VAL_SPLITS = ("val", "dev")
 
@@ -131,23 +131,22 @@ def read_parts(
         raise InputError(f'The data set has no "train" split. It has: {", ".join(splits)}.')
     train = training(splits["train"] if "train" in splits else splits.pop(next(iter(splits))))
     notes = train.table.notes
-    if flags.val:
+    with about_flag("val" if flags.val else None):
         tables = {
-            name: read_file(path, flags, tags, name if len(flags.val) > 1 else None)
-            for name, path in flags.val.items()
-        }
-    else:
-        tables = {name: table for name, table in splits.items() if name.startswith(VAL_SPLITS)}
+            name: read_file(path, flags, tags, name if len(flags.val or ()) > 1 else None)
+            for name, path in (flags.val or {}).items()
+        } or {name: table for name, table in splits.items() if name.startswith(VAL_SPLITS)}
+        val = {name: held_out(table, train, True) for name, table in tables.items()}
     test = None
     if flags.test:
-        test = held_out(read_file(flags.test, flags, tags), train, False)
+        with about_flag("test"):
+            test = held_out(read_file(flags.test, flags, tags), train, False)
     elif "test" in splits and has_answers(splits["test"], train):
         test = held_out(splits["test"], train, False)
     elif "test" in splits:
         notes.append(f"{splits['test'].name} has no labels, so it is not used.")
     if unused := [n for n in splits if n not in ("train", "test") and not n.startswith(VAL_SPLITS)]:
         notes.append(f"These splits are not used: {', '.join(unused)}.")
-    val = {name: held_out(table, train, True) for name, table in tables.items()}
     class_names = dataset.class_names.get(train.columns.label, [])
     return Sources(train, val, test, class_names, dataset.revisions)
 
@@ -206,7 +205,7 @@ def _training_columns(
 
 def _has_column(table: Table, label: str) -> bool:
     names = set(table.frame.columns)
-    return label in names or names.issuperset(label.split(","))
+    return label in names or names.issuperset(rejoined(label, names))
 
 
 def _has_labels(table: Table, train: Rows) -> bool:
@@ -214,7 +213,7 @@ def _has_labels(table: Table, train: Rows) -> bool:
     if not _has_column(table, column):
         return False
     if (cells := table.frame.get(column)) is None:  # Several 0/1 columns.
-        return bool(set(switch_columns(table)) & set(column.split(",")))
+        return bool(set(switch_columns(table)) & set(rejoined(column, table.frame)))
     if not tags and holds_lists(cells):
         return cells.map(str).nunique() > 1
     labels = Rows(table, Columns([], column), tags).labels()

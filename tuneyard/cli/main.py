@@ -22,9 +22,11 @@ def run(argv: list[str]) -> int:
     except TuneyardError as error:
         from tuneyard.report.terminal import Terminal
 
-        if (lead := os.environ.get(TELL_FLAG)) and (flag := getattr(error, "flag", None)):
-            print(lead + flag, file=sys.stderr)
-        Terminal(stderr=True).say(f"Error: {error}", "red")
+        message = str(error)
+        if (lead := os.environ.get(TELL_FLAG)) and isinstance(error, InputError) and error.flag:
+            print(lead + error.flag, file=sys.stderr)
+            message = error.message
+        Terminal(stderr=True).say(f"Error: {message}", "red")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
         if not getattr(interrupt, "explained", False):

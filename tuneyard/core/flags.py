@@ -27,8 +27,9 @@ class Limit(NamedTuple):
         match = re.fullmatch(r"(.+?)\s*([<>]=)\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d{1,2})?)", text)
         if not match:
             raise InputError(
-                f'--constraint cannot be "{text}". Write NAME<=X or NAME>=X, in quotes so that '
-                "the shell leaves it alone: --constraint 'predict_ms<=5'."
+                f'--constraint cannot be "{text}". Write NAME<=X or NAME>=X.',
+                "constraint",
+                "Put it in quotes so that the shell leaves it alone: --constraint 'predict_ms<=5'.",
             )
         return cls(match[1], match[2], float(match[3]))
 

@@ -108,8 +108,9 @@ def _parse(name: str, text: str) -> Any:
     except (SyntaxError, ValueError):
         if text.lstrip().startswith("[") or "(" in text:
             raise InputError(
-                f'--{name} cannot read "{text}". Write a value, a list such as '
-                "'[1,2]', or a range such as 'loguniform(1e-5,1e-2)'."
+                f'--{name} cannot read "{text}". Check its commas and brackets.',
+                syntax="Write a value, a list such as '[1,2]', or a range such as "
+                "'loguniform(1e-5,1e-2)'.",
             ) from None
         return text
 
@@ -293,9 +294,10 @@ def as_grid(
         listed = isinstance(domain, Choice | Computed)
         if not listed and (name in flagged or name not in usual):
             raise InputError(
-                f"A grid cannot cover the range of {name}. List values, as in --{name} '[1,2]', "
-                "or use --schedule random or asha.",
+                f"A grid cannot cover the range of {name}. List values, or use --schedule random "
+                "or asha.",
                 name,
+                f"A list is written as in --{name} '[1,2]'.",
             )
         grid[name] = domain if listed else Choice(values=[usual[name]])
     return grid

@@ -248,8 +248,8 @@ def _pbt_settings(found: FoundSpace, spec: SearchSpec) -> PbtSettings:
 
 def _with_ranking(spec: SearchSpec, given: Request, prepared: Prepared | None) -> SearchSpec:
     """The spec with its objectives, and with the way of exporting that suits them."""
-    with about_flag("metric"):
-        (metric, mode), *further = _objectives(spec, prepared).items()
+    of_model = (prepared.metrics, prepared.metric) if prepared else ()
+    (metric, mode), *further = objectives(spec, *of_model).items()
     changes: dict[str, Any] = {"metric": metric, "mode": mode, "further_objectives": dict(further)}
     if further or spec.constraint:
         if given.flags.get("ensemble", 1) > 1:
@@ -265,18 +265,19 @@ def _with_ranking(spec: SearchSpec, given: Request, prepared: Prepared | None) -
     return spec.changed(**changes)
 
 
-def _objectives(spec: SearchSpec, prepared: Prepared | None) -> dict[str, Any]:
-    """Each metric's mode."""
-    typed = spec.metric or (prepared and prepared.metric)
+@about_flag("metric")
+def objectives(spec: SearchSpec, reported: Collection[str] = (), usual: str = "") -> dict[str, Any]:
+    """Each ranked metric's mode. A built-in model tells what is `reported`, and its `usual` one."""
+    typed = spec.metric or usual
     if not typed:
         raise InputError("Name the metric to rank by: --metric, or metric= in the SearchSpace.")
     mode = spec.mode if "mode" in spec.model_fields_set else None
     # A metric's own name may hold a comma.
-    whole = typed in prepared.metrics if prepared else (mode or known_mode(typed)) in ("min", "max")
+    whole = typed in reported if reported else (mode or known_mode(typed)) in ("min", "max")
     metrics = [typed] if whole else [name.strip() for name in typed.split(",")]
     limited = [Limit.parse(text).metric for text in spec.constraint]
     for name in metrics + limited:
-        if prepared and name not in (known := [*prepared.metrics, *COSTS]):
+        if reported and name not in (known := dict.fromkeys([*reported, *COSTS])):
             flag = "metric" if name in metrics else "constraint"
             raise InputError(f'There is no metric "{name}". {did_you_mean(name, known)}', flag)
     modes: list[Any] = mode.split(",") if mode else [*map(known_mode, metrics)]

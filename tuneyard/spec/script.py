@@ -24,7 +24,7 @@ _SHELL = ("|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1")
 def script_space(flags: Mapping[str, Any]) -> tuple[SearchSpace, dict[str, Any]]:
     """The space, and the flags that are left for the search."""
     rest = dict(flags)
-    script = _parse(rest.pop("command", None))
+    script = parse_command(rest.pop("command", None))
     assigned, params = dict(assignments(rest.pop("set", None))), {}
     names = [name for name in script.placeholders if name != "checkpoint"]
     if "config" in names and "config" not in rest:  # Its file needs no placeholder for each.
@@ -92,7 +92,7 @@ def _kept_apart(typed: Any) -> Any:
     return [part.strip(" '\"") for part in typed.strip(" []").split(",")]
 
 
-def _parse(command: Any) -> Script:
+def parse_command(command: Any) -> Script:
     try:
         words = shlex.split(command) if isinstance(command, str) else []
     except ValueError as error:

@@ -28,6 +28,8 @@ _HIGHER_IS_BETTER = (
     *("val_average_precision", "val_balanced_accuracy", "val_micro_f1", "val_macro_f1"),
     *("val_r2", "val_pearson", "val_spearman", "val_exact_match", "val_chrf", "rows_per_second"),
 )
+BUILT_IN_METRICS = (*_LOWER_IS_BETTER, *_HIGHER_IS_BETTER, "threshold")
+"""All that a built-in model may report. Which of them it does depends on the data."""
 
 
 def known_mode(metric: str) -> str | None:
