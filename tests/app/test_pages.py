@@ -33,6 +33,7 @@ from support.browser import browser
 from support.journals import review_of, stored
 from support.running import ROOT, SPACES, WALK, status, tuneyard_run
 
+from tuneyard import load
 from tuneyard.cli.main import run
 from tuneyard.store.folder import SearchFolder
 
@@ -271,7 +272,7 @@ def test_a_bad_value_in_extend_or_confirm_is_named_by_its_box_and_starts_nothing
     press(page, "Extend")
     for label, typed, message in [
         ("Most epochs (now 3)", "2", "can only be extended"),
-        ("Most epochs (now 3)", "many", '--stop cannot be "many"'),
+        ("Most epochs (now 3)", "many", '“Most epochs” cannot be "many"'),
         ("Values of lr", "0.3", "list the old values and the new"),
         ("Values of lr", "0.1,0.2,fast", "takes numbers"),
     ]:
@@ -314,8 +315,223 @@ def test_searches_are_filtered_sorted_compared_and_removed(app, home, page):
     expect(page.get_by_text("This frees 3.0 MB")).to_be_visible()
     assert (home / "results/kiwi-c").exists()
     press(page, "Remove the search")
+    expect(page.get_by_role("status")).to_have_text("Removed results/kiwi-c.")
     expect(page.get_by_role("button", name="kiwi-a")).to_be_visible()
     assert sorted(path.name for path in home.glob("results/kiwi*")) == ["kiwi-a", "kiwi-b"]
+
+
+def choose_file(page, label, name, content):
+    file = {"name": name, "mimeType": "text/csv", "buffer": content}
+    page.get_by_label(label, exact=True).locator("input").set_input_files(file)
+
+
+def test_start_waits_for_a_file_that_is_still_uploading(app, home, page):
+    visit(page, app.link(more="--debug --family lightgbm", trials=1, stop=1, output="replaced"))
+    mode(page, "Data", "File")
+    upload(page, "Training file", "old.csv", WINES)
+    write(page, "Columns to predict", "pH")
+    held = []
+    page.route("**/upload_file/**", lambda route: held.append(route))
+    choose_file(page, "Upload the training file", "new.csv", WINES + b"1,0.1,3.1,2\n")
+    press(page, "Start search")
+    expect(page.get_by_test_id("stFileChipIconSpinner")).to_be_visible()
+    page.wait_for_timeout(1200)
+    assert page.locator("[data-waiting]").count() == 1 and not (home / "replaced").exists()
+    for route in held:
+        route.continue_()
+    expect(state(page)).to_have_text("finished")
+    assert SearchFolder(home / "replaced").read_spec().data["data"].endswith("/new.csv")
+
+
+def test_the_box_and_the_uploader_show_the_same_file(app, home, page):
+    (home / "wines.csv").write_bytes(WINES)
+    visit(page, app.link(data="wines.csv"))
+    upload(page, "Training file", "first.csv", WINES)
+    page.get_by_test_id("stFileChip").get_by_role("button").click()
+    expect(box(page, "Training file")).to_have_value("")
+    kept = upload(page, "Training file", "second.csv", WINES)
+    mode(page, "Data", "Embedded sample")
+    mode(page, "Data", "File")
+    expect_in_command(page, f"--data {kept}")
+    choose_file(page, "Upload the training file", "third.csv", WINES)
+    expect_in_command(page, "/third.csv")
+    write(page, "Training file", "wines.csv")
+    expect(page.get_by_test_id("stFileChip")).to_have_count(0)
+    expect_in_command(page, "--data wines.csv")
+
+
+def test_columns_with_commas_are_picked_whole(app, home, page):
+    header = '"Cost, USD","Tax, USD",size,"Price, USD"\n'
+    (home / "prices.csv").write_bytes(header.encode() + WINES.partition(b"\n")[2])
+    visit(page, app.link(data="prices.csv", more="--debug --family lightgbm"))
+    take(page, "Columns to predict", "Price, USD")
+    take(page, "Columns to leave out", "Cost, USD")
+    take(page, "Columns to leave out", "Tax, USD")
+    expect_in_command(page, "--target 'Price, USD' --drop 'Cost, USD,Tax, USD'")
+    press(page, "Check")
+    expect(page.get_by_role("status")).to_have_text("Everything checks out.")
+    expect(page.locator(".ty-outline")).to_contain_text(re.compile("Cost, USD.*Tax, USD"))
+
+
+def test_the_data_stays_when_the_task_changes(app, home, page):
+    (home / "wines.csv").write_bytes(WINES)
+    visit(page, app.link())
+    mode(page, "Data", "File")
+    write(page, "Training file", "wines.csv")
+    write(page, "Columns to predict", "pH")
+    mode(page, "Task", "Numbers, small grid")
+    expect_in_command(page, " a --data wines.csv --target pH")
+    mode(page, "Task", "Text")
+    expect_in_command(page, "text --data wines.csv")
+    mode(page, "Data", "Hub data set")  # Tables have no such choice.
+    mode(page, "Task", "Table")
+    expect(page.get_by_role("radio", name="Embedded sample")).to_be_checked()
+
+
+def test_resume_runs_a_space_file_that_was_mended(app, home, page):
+    source = "import tuneyard\ndef train(config):\n    return {'loss': config['x'] / 0}\n"
+    source += "SPACE = tuneyard.SearchSpace(train, {'x': 1}, metric='loss', debug=True)"
+    (file := home / "broken.py").write_text(source)
+    assert run([str(file), "--output", str(home / "mended"), "--mlflow", "off"]) == 1
+    file.write_text(source.replace("/ 0", "/ 4"))
+    visit(page, app.link("searches", search="mended"))
+    press(page, "Resume")
+    expect(page.get_by_text("The one trial has loss 0.25")).to_be_visible()
+
+
+def test_a_report_comes_though_its_page_was_redrawn_since_it_was_shown(app, home, page):
+    made = review_of([({"x": 0.5, "width": [1]}, [0.125])], ended=False)
+    stored(made, home / "größe")
+    visit(page, app.link("searches", search="größe"))
+    link = page.get_by_role("link", name="Report")
+    shown = link.get_attribute("href")
+    page.get_by_role("tab", name="Log").click()
+    settle(page)
+    assert link.get_attribute("href") == shown
+    with page.expect_download() as download:
+        link.click()
+    assert download.value.suggested_filename == "größe.html"
+    assert "0.1250" in download.value.path().read_text()
+    assert page.request.get(f"{app.address}/reports/größe").status == 404
+
+
+CODES = [(n % 10, n % 7, 5 if n % 10 < 5 else 4010) for n in range(200)]
+
+
+@pytest.fixture(scope="module")
+def headless(home):
+    """A search of a file with no header, whose classes are numbers."""
+    pd.DataFrame(CODES).to_csv(home / "codes.csv", header=False, index=False)
+    flags = "--columns size,day,code --target code --family lightgbm --trials 2 --stop 2 --cv 1"
+    flags += " --metric val_loss,parameters"
+    files = ["--data", home / "codes.csv", "--output", home / "codes", "--mlflow", "off"]
+    assert run(["auto", *flags.split(), "--split", "random", "--debug", *map(str, files)]) == 0
+    return "codes"
+
+
+def test_a_class_that_is_a_number_is_shown_as_the_file_has_it(app, headless, page):
+    visit(page, app.link("searches", search=headless))
+    page.get_by_role("tab", name="Try the winner").click()
+    for size, code in [("0", "5"), ("9", "4010")]:
+        box(page, "size").fill(size)
+        press(page, "Predict")
+        expect(page.locator(".ty-prediction .ty-figure").first).to_have_text(code)
+
+
+def test_a_tried_file_is_read_as_the_search_read_its_own(app, headless, page):
+    visit(page, app.link("searches", search=headless))
+    page.get_by_role("tab", name="Try the winner").click()
+    label = "Or a file of rows, in any format that a search reads"
+    # With the answers, without them, and with a header in another order.
+    for rows in [
+        b"9,0,5\n0,6,5\n",
+        b"9,0\n0,6\n1,1\n",
+        b"id,day,size\n1,0,9\n2,6,0\n3,1,1\n4,1,1\n",
+    ]:
+        choose_file(page, label, "new.csv", rows)
+        press(page, "Predict the file")
+        count = rows.count(b"\n") - rows.startswith(b"id")
+        expect(page.get_by_text(f"Predicted {count} rows.")).to_be_visible()
+        cells = page.get_by_test_id("stDataFrame").locator("tbody td:first-child")
+        expect(cells).to_have_text(["4010", *["5"] * (count - 1)])
+    choose_file(page, label, "new.csv", b"1,2,3,4\n5,6,7,8\n")
+    press(page, "Predict the file")
+    expect(page.get_by_role("alert")).to_contain_text("“Column names” names 3 columns")
+    expect(box(page, "Column names")).to_have_value("size,day,code")
+
+
+def test_a_trial_of_the_front_is_exported_with_a_word_on_its_score(app, home, headless, page):
+    shutil.copytree(home / headless, home / "bare", ignore=shutil.ignore_patterns("checkpoints"))
+    first = status(home / "bare")["pareto"][0]
+    visit(page, app.link("searches", search="bare"))
+    pick(page, "Trial to export", f"Trial {first}, on the front")
+    press(page, "Export")
+    said = page.locator(".ty-success")
+    expect(said).to_contain_text(
+        re.compile(f"to bare-trial{first}\\s+Trained again, it reached the same")
+    )
+    rows = pd.DataFrame({"size": [0, 9], "day": [1, 1]})
+    assert list(load(home / f"bare-trial{first}").predict(rows)["prediction"]) == [5, 4010]
+    write(page, "Model folder", "bare/best")
+    press(page, "Export")
+    expect(page.get_by_role("alert")).to_contain_text(
+        re.compile("“Model folder” .* is part of the")
+    )
+    visit(page, app.link("searches"))
+    expect(page.get_by_text("unfinished")).to_have_count(0)
+
+
+def advice_by(page, label):
+    """The first error after a box."""
+    return box(page, label).locator("xpath=following::*[@role='alert'][1]")
+
+
+def test_a_mistake_gets_advice_for_the_form_by_its_box_before_check(app, home, page):
+    (home / "wines.csv").write_bytes(WINES)
+    visit(page, app.link(space="a", data="wines.csv", target="pH", lr="loguniform(1e-4,1e-2)"))
+    for label, typed, advice in [
+        ("Limits", "predict_ms<5", '“Limits” cannot be "predict_ms<5". Write NAME<=X or NAME>=X.'),
+        ("Limits", "predict_s<=5", 'There is no metric "predict_s". Did you mean "predict_ms"?'),
+        ("Learning rate: to", "high", "Give a number for each end."),
+        ("Learning rate: to", "1e-5", "Give the lower end first, then the higher."),
+        ("Learning rate: to", "1", re.compile(r"List values, or use “Schedule” random or asha\.$")),
+    ]:
+        write(page, label, typed)
+        expect(advice_by(page, label)).to_have_text(advice)
+    page.get_by_text("Validation, test and file format").click()
+    upload(page, "Validation file", "other.csv", b"a,b\n1,2\n")
+    expect(advice_by(page, "Validation file")).to_contain_text('other.csv has no column "pH"')
+
+
+def test_a_script_gets_a_row_for_each_placeholder_and_must_name_its_metric(app, home, page):
+    (home / "score.sh").write_text('echo "loss=$(($2 * $3))"')
+    script = "sh score.sh {--token-limit} {epochs} --mlflow_run {mlflow_run} {trial}"
+    visit(page, app.link(space="script", script=script, more="--debug", output="scripted"))
+    press(page, "Start search")
+    expect(advice_by(page, "token_limit: choices")).to_have_text(
+        "Give the values of {token_limit}."
+    )
+    expect(advice_by(page, "Rank by")).to_contain_text("Name the score to rank by")
+    write(page, "token_limit: choices", "3, 5")
+    mode(page, "epochs", "Range")
+    page.get_by_text("whole", exact=True).click()
+    write(page, "epochs: from", 7)
+    write(page, "epochs: to", 7)
+    write(page, "mlflow_run: choices", "mine")
+    write(page, "Rank by", "loss")
+    expect_in_command(page, "--mlflow off")
+    press(page, "Start search")
+    expect(page.get_by_text("wins with loss 21")).to_be_visible()
+
+
+def test_a_cancelled_start_says_so_and_is_no_error(app, home, page):
+    (home / "slow.py").write_text("import time\nopen('importing', 'w')\ntime.sleep(600)")
+    visit(page, app.link(space="slow.py"))
+    page.get_by_role("button", name="Start search").click()
+    wait_until((home / "importing").exists)
+    press(page, "Cancel")
+    expect(page.get_by_text("Cancelled. No search was started.")).to_be_visible()
+    expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def listening(processes):

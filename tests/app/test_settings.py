@@ -10,9 +10,13 @@ from tuneyard.app.offer import SpaceOptions, space_options
 from tuneyard.app.processes import error_in, flag_at_fault
 from tuneyard.cli.arguments import call
 from tuneyard.cli.main import run
+from tuneyard.core.declaring import as_typed
 from tuneyard.core.domains import Choice, Range, is_number
+from tuneyard.core.flags import ReadFlags
 from tuneyard.errors import TELL_FLAG, InputError
 from tuneyard.spec import hyperparameters
+from tuneyard.spec.resolve import resolve
+from tuneyard.spec.script import script_space
 from tuneyard.spec.space import SearchSpace, find_space, space_names
 
 
@@ -47,6 +51,10 @@ def test_the_command_line_reads_the_settings_back():
         ({"more": "status"}, "more", "not a flag"),
         ({"more": "--keep 1 --output=elsewhere"}, "more", "box of its own"),
         ({"seed": "1", "more": "--seed 2"}, "more", "set above"),
+        ({"time_budget": "1", "more": "--tuneyard-time-budget=2"}, "more", "set above"),
+        ({"metric": "val_acuracy"}, "metric", 'Did you mean "val_accuracy"?'),
+        ({"space": "script", "script": "sh a.sh | tee log"}, "script", "not run by a shell"),
+        ({"space": "script", "script": "sh a.sh", "metric": "score"}, "mode", "lower or a higher"),
         ({"on": "sagemaker", "role": "r"}, "bucket", "Name the S3 bucket"),
         ({"on": "sagemaker", "bucket": "b", "instance_count": "0"}, "instance_count", "0"),
     ],
@@ -82,11 +90,11 @@ def test_every_mode_starts_from_valid_values_and_survives_the_address(space):
         suggested = settings.suggest(domain, default)
         for mode in ["Fixed", "Choices"] + ["Range"] * is_number(default):
             boxes = settings.Boxes(**vars(suggested) | {"mode": mode})
-            flag = settings.as_flag(boxes, whole=isinstance(default, int))
+            flag = settings.as_flag(boxes)
             assert problems(space=space, schedule="random", **{name: flag}) == {}
             restored = settings.from_flag(flag, suggested, isinstance(default, list))
             assert restored.mode == mode
-            assert settings.as_flag(restored, whole=isinstance(default, int)) == flag
+            assert settings.as_flag(restored) == flag
 
 
 @pytest.mark.parametrize(
@@ -96,13 +104,13 @@ def test_every_mode_starts_from_valid_values_and_survives_the_address(space):
         ("layers", settings.Boxes("Choices", choices="[8], [4, 4]"), Choice(values=[[8], [4, 4]])),
         (
             "batch_size",
-            settings.Boxes("Range", low="8", high="64"),
+            settings.Boxes("Range", low="8", high="64", whole=True),
             Range(low=8, high=64, integer=1),
         ),
     ],
 )
 def test_the_planner_takes_the_boxes_as_they_read(name, boxes, domain):
-    table, flag = space_options("table"), settings.as_flag(boxes, whole=True)
+    table, flag = space_options("table"), settings.as_flag(boxes)
     assert hyperparameters.typed({name: flag}, table.params, table.family) == {name: domain}
 
 
@@ -117,6 +125,8 @@ def test_the_planner_takes_the_boxes_as_they_read(name, boxes, domain):
         ("x my-own-long-secret", True),
         ("--mlflow http://ann@host:5000 --max_tokens 5", False),
         ("data/hf_reviews.csv", False),
+        ("--secret_key abc", True),
+        ("--token-limit 5 --secret-size=3 --token {token}", False),
     ],
 )
 def test_a_secret_is_recognised_in_an_ordinary_box(value, secret):
@@ -131,12 +141,15 @@ def test_a_secret_is_recognised_in_an_ordinary_box(value, secret):
         ("a --drop tmep", "drop"),
         ("a --metric f2", "metric"),
         ("a --constraint f2<=1", "constraint"),
+        ("a --val odd.csv", "val"),
+        ("a --test odd.csv", "test"),
         ("a --push me/it", "push"),
         ("a --register it --mlflow off", "register"),
         ("missing.py", ""),
     ],
 )
 def test_an_error_of_the_whole_plan_names_its_box(flags, name, monkeypatch, capsys):
+    Path("odd.csv").write_text("temp,precip\n1,2\n")
     monkeypatch.setenv(TELL_FLAG, "The setting to mend: ")
     assert run([*flags.split(), "--dry_run"]) == 2
     output = capsys.readouterr().err
@@ -155,6 +168,26 @@ def test_the_boxes_stay_flags_whatever_a_users_file_calls_its_hyperparameters():
         "4",
     ]
     assert problems(space="mine.py", register="it", backend="jax") == {}
+
+
+def test_a_scripts_placeholders_and_the_flags_of_the_same_names_stay_apart():
+    form = {"space": "script", "script": "sh a.sh {mode} {seed} {--top-k} {mlflow}", "seed": "3"}
+    form |= {"{mode}": "[x,y]", "mode": "max", "top_k": "2", "{mlflow}": "no", "mlflow": "off"}
+    read = {}
+    call(lambda *_, **flags: read.update(flags), settings.arguments(form))
+    space, rest = script_space(read | {"command": form["script"]})
+    spec = resolve(find_space(space), rest).spec
+    assert {name: one.values for name, one in spec.params.items()} == {
+        "mode": ["x", "y"],
+        "top_k": [2],
+        "mlflow": ["no"],
+    }
+    assert (spec.mode, spec.seed, spec.mlflow) == ("max", 3, "off")
+
+
+@pytest.mark.parametrize("names", [["Price, USD", "id"], ['5" disk', '3" disk', ""], ["a\nb"]])
+def test_the_names_that_fill_a_box_are_read_back(names):
+    assert ReadFlags(columns=as_typed(names)).columns == names
 
 
 def test_code_that_a_link_would_run_is_named():

@@ -25,5 +25,5 @@ def test_without_streamlit_the_extra_is_named(monkeypatch, capsys):
 
 def test_a_stores_password_reaches_searches_by_the_environment_only():
     tracking = MlflowUi("https://ann:pw@mlflow.example", named=True)
-    assert (tracking.address, tracking.flags) == ("https://ann@mlflow.example", [])
+    assert (tracking.address, tracking.named) == ("https://ann@mlflow.example", None)
     assert tracking.environment == {"MLFLOW_TRACKING_URI": "https://ann:pw@mlflow.example"}

@@ -51,8 +51,8 @@ class MlflowUi:
         self._token = ""
         uri = store or "off"
         has_password = uri != without_password(uri)
-        self.flags = ["--mlflow", uri] if named and not has_password else []
-        """What sends a new search to this store. A password goes by `environment` instead."""
+        self.named = uri if named and not has_password else None
+        """The `--mlflow` of a new search. A password goes by `environment` instead."""
         self.environment = {"MLFLOW_TRACKING_URI": uri} if has_password else {}
 
     @contextmanager

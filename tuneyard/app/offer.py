@@ -7,7 +7,16 @@ from typing import Any
 from ray import tune
 
 from tuneyard.app import settings
-from tuneyard.app.settings import FLAGS, MORE, ON, SCRIPT, SPACE, Problems, Settings, reporting
+from tuneyard.app.settings import (
+    FLAGS,
+    LAUNCH_SETTINGS,
+    MORE,
+    SCRIPT,
+    SPACE,
+    Problems,
+    Settings,
+    reporting,
+)
 from tuneyard.core.declaring import fields
 from tuneyard.core.domains import Choice, Domain
 from tuneyard.core.flags import COMMON_FLAGS
@@ -16,14 +25,11 @@ from tuneyard.core.s3 import is_s3
 from tuneyard.decisions.state import SearchState
 from tuneyard.engine.plan import new_folder
 from tuneyard.errors import InputError
-from tuneyard.launch.sagemaker.settings import SageMakerFlags
 from tuneyard.spec import hyperparameters
-from tuneyard.spec.new import fitted_to_schedule
+from tuneyard.spec.new import fitted_to_schedule, objectives
 from tuneyard.spec.resolve import Setup, resolve
-from tuneyard.spec.search_spec import NO_LIMIT
+from tuneyard.spec.search_spec import BUILT_IN_METRICS, NO_LIMIT
 from tuneyard.spec.space import FoundSpace, SearchSpace, find_space, space_names
-
-_LAUNCH_SETTINGS = {SPACE, ON, MORE, SCRIPT, *SageMakerFlags.model_fields}
 
 
 class _Unread(tune.Trainable):
@@ -42,8 +48,9 @@ class SpaceOptions:
         self.data_flags = fields(family.data_flags) if family else {}
         self.tags = bool(family and family.takes_words)
         self.writes = bool(family and family.writes)
-        self.own_file = found.trainable is _Unread
+        self.own_file = found.trainable is _Unread and found.name != SCRIPT
         """Whether it is a user's file, whose family is unknown until Check or Start imports it."""
+        self.script = found.name == SCRIPT
         possible = families() if self.own_file else filter(None, [family])
         self.backends = sorted({name for one in possible for name in one.backends})
 
@@ -55,13 +62,13 @@ class SpaceOptions:
         return {
             name: (domains[name], self.usual.get(name, _any_value(domains[name])))
             for name in (*first, "lr", "batch_size", *domains)
-            if name in domains and name not in (*COMMON_FLAGS, *_LAUNCH_SETTINGS)
+            if name in domains and name not in (*COMMON_FLAGS, *LAUNCH_SETTINGS)
         }
 
     def _resolved(self, given: Settings) -> tuple[Setup, Problems]:
         """What the settings come to once the faulty ones are left out, and what those are."""
         problems: Problems = {}
-        flags = {name: value for name, value in given.items() if name not in _LAUNCH_SETTINGS}
+        flags = {name: value for name, value in given.items() if name not in LAUNCH_SETTINGS}
         if self.own_file:  # Check will tell what its model can do.
             flags = {n: flags[n] for n in flags if not (n in FLAGS and FLAGS[n].needs)}
         while True:
@@ -71,9 +78,9 @@ class SpaceOptions:
                 if not flags:
                     raise  # The space itself is at fault.
                 # If the same error has come again, the setting that it was laid at is innocent.
-                problems = {name: said for name, said in problems.items() if said != str(error)}
+                problems = {name: said for name, said in problems.items() if said != error.message}
                 name = error.flag if error.flag in flags else list(flags)[-1]
-                problems[name] = str(error)
+                problems[name] = error.message
                 del flags[name]
 
     def sketch(self, given: Settings) -> SearchState:
@@ -91,6 +98,11 @@ class SpaceOptions:
         if resolved.spec.schedule != "pbt" or not (self.own_file or MORE in given):
             with reporting("schedule", problems):
                 fitted_to_schedule(self.found, resolved.spec, resolved.flagged)
+        # Check will tell of a name such as val_loss/en, which comes from the data.
+        of_data = "/" in given.get("metric", "") + given.get("constraint", "")
+        if not (self.own_file or of_data or {"metric", "mode"} & settings.in_more(given)):
+            with reporting("metric", problems):
+                objectives(resolved.spec, BUILT_IN_METRICS if self.family else (), "val_loss")
         if "output" in given and not is_s3(given["output"]):
             with reporting("output", problems):
                 new_folder(given.get(SPACE, ""), given["output"])
@@ -102,11 +114,12 @@ def _any_value(domain: Domain) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def space_options(space: str) -> SpaceOptions:
+def space_options(space: str, command: str = "") -> SpaceOptions:
     if space in space_names():
         return SpaceOptions(find_space(space))
     if space == SCRIPT:
-        about = "Any program that prints its score. Give each {name}'s values under More flags."
-        return SpaceOptions(FoundSpace(space, SearchSpace(stop=NO_LIMIT), _Unread, None, about))
+        about = "Any program that prints its score. Each {name} in it gets a row of values below."
+        unset = SearchSpace(params=dict.fromkeys(settings.placeholders(command)), stop=NO_LIMIT)
+        return SpaceOptions(FoundSpace(space, unset, _Unread, None, about))
     about = "A .py file of yours that defines SPACE."
     return SpaceOptions(FoundSpace(space, SearchSpace(), _Unread, None, about))

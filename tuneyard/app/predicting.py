@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import pandas as pd
 
 from tuneyard.app.processes import child_environment, secrets_of
+from tuneyard.core.declaring import checked
 from tuneyard.core.doubts import Doubts
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
@@ -22,6 +24,7 @@ from tuneyard.core.process import calling
 from tuneyard.core.s3 import place
 from tuneyard.core.scratch import passing_folder
 from tuneyard.data.cells import TEXT
+from tuneyard.data.names import fold
 from tuneyard.data.reading import read_chunks
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.exported import open_export, predict_file
@@ -52,14 +55,14 @@ class ModelProcess:
         reply = self._ask(model, {"row": row})
         return Answer(pd.DataFrame([reply["row"]]), 1, reply["warnings"])
 
-    def uploaded(self, model: Export, name: str, content: bytes, probabilities: bool) -> Answer:
+    def uploaded(self, model: Export, name: str, content: bytes, how: dict[str, Any]) -> Answer:
+        """`how` has the arguments of `_predict_file` that follow the files."""
         with passing_folder() as inputs, passing_folder() as outputs:
             # The name is kept for its ending and for messages.
             data = Path(inputs) / (Path(name).name.strip(".") or "upload")
             data.write_bytes(content)
             output = Path(outputs) / "predictions.csv"
-            question = {"data": str(data), "output": str(output), "probabilities": probabilities}
-            reply = self._ask(model, question)
+            reply = self._ask(model, {"data": str(data), "output": str(output), **how})
             first = next(read_chunks(output, ReadFlags(sep=",", encoding="utf-8"))).frame
             shown = first.head(SHOWN_ROWS)
             return Answer(shown, reply["rows"], reply["warnings"], output.read_bytes())
@@ -100,18 +103,41 @@ def answer() -> None:
     for line in sys.stdin:
         try:
             predictor = predictor or open_export(place(sys.argv[1]))
-            reply = _predict(predictor, json.loads(line))
+            question = json.loads(line)
+            reply = (_predict_row if "row" in question else _predict_file)(predictor, **question)
         except Exception as error:  # The model may be the user's code.
             reply = {"error": str(error) if isinstance(error, TuneyardError) else repr(error)}
         print(json.dumps(reply), file=replies, flush=True)
 
 
-def _predict(predictor: Predictor, question: dict[str, Any]) -> dict[str, Any]:
-    if "row" in question:
-        doubts = Doubts()
-        predicted = predictor.predict(pd.DataFrame([question["row"]], dtype=TEXT), doubts)
-        row = json.loads(predicted.iloc[0].to_json(double_precision=15))
-        return {"row": row, "warnings": doubts.summary()}
-    data, output = Path(question["data"]), Path(question["output"])
-    rows, warnings = predict_file(predictor, data, output, ReadFlags(), question["probabilities"])
+def _predict_row(predictor: Predictor, row: dict[str, str]) -> dict[str, Any]:
+    doubts = Doubts()
+    predicted = predictor.predict(pd.DataFrame([row], dtype=TEXT), doubts)
+    # By record, since a row by itself has one type, and would make the class 5 a float.
+    [record] = json.loads(predicted.to_json(orient="records", double_precision=15))
+    return {"row": record, "warnings": doubts.summary()}
+
+
+def _predict_file(
+    predictor: Predictor,
+    data: str,
+    output: str,
+    reading: dict[str, str],
+    inputs: list[str],
+    answers: list[str],
+    probabilities: bool,
+) -> dict[str, Any]:
+    """Reads it by the first of these ways that finds the model's `inputs`.
+
+    Unlike the search's file, it may have a header, lack the `answers`, or be of another format.
+    """
+    flags = checked(ReadFlags, reading)
+    unlabelled = [name for name in flags.columns or () if fold(name) not in map(fold, answers)]
+    ways = [flags.model_copy(update={"columns": one}) for one in (None, flags.columns, unlabelled)]
+    for tried in (*ways, ReadFlags()) if reading else ():
+        with suppress(InputError):
+            if {*map(fold, inputs)} <= {*map(fold, next(read_chunks(Path(data), tried)).frame)}:
+                flags = tried
+                break
+    rows, warnings = predict_file(predictor, Path(data), Path(output), flags, probabilities)
     return {"rows": rows, "warnings": warnings}

@@ -5,15 +5,16 @@ import math
 import pkgutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tuneyard.app.processes import Launch, error_in, launch_of, launches, using_secrets
 from tuneyard.core.s3 import place
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.report.commands import domain_text
+from tuneyard.report.commands import domain_text, is_space_file
 from tuneyard.report.page import charts
 from tuneyard.report.plotting import Chart
-from tuneyard.report.review import Review, data_name, population, trial_limit
+from tuneyard.report.review import Review, data_name, failures, population, trial_limit
 from tuneyard.report.steps import NextSteps
 from tuneyard.report.verdict import exported_score
 from tuneyard.spec.request import prefixed, spelt
@@ -175,17 +176,28 @@ def known() -> list[SearchFolder]:
         for launch in sorted(launches(), key=lambda launch: -launch.at)
         # One that began and is gone was deleted by its owner.
         if launch.folder not in paths
+        and launch.arguments[0] != "export"
         and (launch.is_alive() or "://" in launch.folder or error_in(launch.output()))
     ]
     return [SearchFolder(place(launch.folder)) for launch in waiting] + found
 
 
 def resume(search: Search) -> list[str]:
-    return ["sagemaker"] * search.in_a_job + ["--resume", search.argument]
+    return ["sagemaker"] * search.in_a_job + [*_mended(search), "--resume", search.argument]
 
 
 def extend(search: Search) -> list[str]:
-    return ["sagemaker"] * search.on_sagemaker + ["--resume", search.argument]
+    return ["sagemaker"] * search.on_sagemaker + [*_mended(search), "--resume", search.argument]
+
+
+def _mended(search: Search) -> list[str]:
+    """After a failure, the space file as it is now. Unnamed, the search's copy would run again."""
+    if search.review is None:
+        return []
+    state, file = search.review.state, search.review.spec.code.file
+    failed = (state.ended and state.ended.error) or failures(state)
+    at_hand = file and Path(file).is_file() and is_space_file(state.spec, search.folder)
+    return [str(file)] if failed and at_hand else []
 
 
 def limits(steps: NextSteps) -> dict[str, tuple[float, float]]:

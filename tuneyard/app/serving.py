@@ -6,6 +6,7 @@ from contextlib import suppress
 import streamlit as st
 from streamlit.web import bootstrap
 
+from tuneyard.app import reports
 from tuneyard.app.guard import HOST, run_guarded
 from tuneyard.app.mlflow_ui import MlflowUi, listen
 from tuneyard.app.sources import UPLOAD_MB
@@ -49,7 +50,7 @@ def serve(port: int | None, mlflow: str | None, mlflow_port: int | None) -> None
 
         from tuneyard.app.views import pages  # Only now, or Streamlit would warn of its caches.
 
-        app = st.App(lambda: pages.draw(tracking))
+        app = st.App(lambda: pages.draw(tracking), routes=[reports.ROUTE])
         terminal.say(f"Tuneyard: http://{HOST}:{port}/?token={token}", "bold")
         if address := tracking.address:
             terminal.say(f"MLflow:   {address}" + (f"/?token={token}" if tracking.served else ""))

@@ -1,10 +1,12 @@
 """The Launch form's settings, which are flags as text, to and from commands and input boxes."""
 
+import math
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +16,12 @@ from tuneyard.core.domains import Choice, Domain, Range, is_number, show
 from tuneyard.core.flags import COMMON_FLAGS, COMMON_GROUPS
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3, place
+from tuneyard.core.script import OWN_PLACEHOLDERS, Script
 from tuneyard.engine.plan import new_folder
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.settings import SageMakerFlags
-from tuneyard.spec.request import FLAG_PREFIX, spelt
+from tuneyard.spec.request import FLAG_PREFIX, RESERVED
+from tuneyard.spec.script import parse_command
 from tuneyard.spec.space import space_names
 from tuneyard.spec.tracking import without_password
 from tuneyard.store.folder import SearchFolder
@@ -32,6 +36,9 @@ SCRIPT = "script"
 """In the place of a space, and the setting that then holds the program's command."""
 
 FLAGS = fields(*COMMON_GROUPS, SageMakerFlags, *(family.data_flags for family in families()))
+LAUNCH_SETTINGS = {SPACE, ON, MORE, SCRIPT, *SageMakerFlags.model_fields}
+"""Those that say what to start and where, and are no flags of a search."""
+_TAKEN = {*FLAGS, *LAUNCH_SETTINGS, "command", "epochs", "help", "model", "set", "token"}
 _NOT_MORE = {
     "output": "has a box of its own",
     "resume": "is on the Searches page",
@@ -41,8 +48,19 @@ _NOT_MORE = {
 }
 _SECRET = re.compile(
     r"\bhf_[A-Za-z0-9]{30}|\bA[KS]IA[A-Z0-9]{16}\b"
-    r"|(?i:--((hf|hub|aws|auth|session)[\w-]*token|token|[\w-]*(secret|password|access.key))\b)"
+    r"|(?i:--((hf|hub|aws|auth|session)[\w-]*token|token|[\w-]*(secret(.key)?|password|access.key))"
+    r"(=|\s+(?!-))[^\s{])"  # The whole flag, and a value that is no placeholder.
 )
+
+
+def placeholders(command: str) -> dict[str, str]:
+    """A script's hyperparameters, by their settings. `{mode}` is one's if `mode` is a flag too."""
+    names = [name for name in _names_in(command) if name not in OWN_PLACEHOLDERS]
+    return {f"{{{name}}}" if name in _TAKEN else name: name for name in names}
+
+
+def _names_in(command: str) -> list[str]:
+    return Script([command], Path()).placeholders
 
 
 def arguments(settings: Settings) -> list[str]:
@@ -50,18 +68,24 @@ def arguments(settings: Settings) -> list[str]:
     words = ["sagemaker"] if settings.get(ON) == "sagemaker" else []
     words.append(settings.get(SPACE, "SPACE.py"))
     words += [settings[SCRIPT]] if SCRIPT in settings else []
-    # A user's file is not read here, and its hyperparameters may have the names of flags.
-    unsure = COMMON_FLAGS if settings.get(SPACE, "").endswith(".py") else ()
-    for name, (typed, value) in zip(settings, spelt(settings, unsure).items(), strict=True):
+    for name, value in settings.items():
+        typed = FLAG_PREFIX + name if _is_shadowed(name, settings) else name
         if name in FLAGS and FLAGS[name].default is False:
             words.append(f"--{typed}")
+        elif name.startswith("{"):
+            words += ["--set", f"{name.strip('{}')}={value}"]
         elif name not in (SPACE, ON, MORE, SCRIPT):
             # By itself, a value that starts with a dash would be taken for a flag.
             words += [f"--{typed}={value}"] if value.startswith("-") else [f"--{typed}", value]
-    try:
-        return words + _more(settings)
-    except InputError:
-        return words  # `own_problems` reports it.
+    with suppress(InputError):  # `own_problems` reports it.
+        words += _more(settings)
+    return words
+
+
+def _is_shadowed(name: str, settings: Settings) -> bool:
+    """Whether a hyperparameter may have this flag's name. A user's file is not read to find out."""
+    taken = settings.get(SPACE, "").endswith(".py") or name in _names_in(settings.get(SCRIPT, ""))
+    return taken and name in COMMON_FLAGS and name not in RESERVED
 
 
 def _more(settings: Settings) -> list[str]:
@@ -71,13 +95,22 @@ def _more(settings: Settings) -> list[str]:
         raise InputError(f"{error}. Write the flags as in a shell.") from None
     if words and not words[0].startswith("--"):
         raise InputError(f'"{words[0]}" is not a flag. Flags start with --.')
-    for word in (word for word in words if word.startswith("-")):
-        name = word.lstrip("-").partition("=")[0].replace("-", "_")
-        if reason := _NOT_MORE.get(name.removeprefix(FLAG_PREFIX)):
-            raise InputError(f"--{name} {reason}. Leave it out here.")
-        if name in settings and not settings.get(SPACE, "").endswith(".py"):
-            raise InputError(f"--{name} is set above. Give it once.")
     return words
+
+
+def in_more(settings: Settings) -> set[str]:
+    """The settings that "More flags" gives, however each is spelt there."""
+    words: list[str] = []
+    with suppress(InputError):
+        words = _more(settings)
+    found, own = set(), {name: key for key, name in placeholders(settings.get(SCRIPT, "")).items()}
+    for before, word in pairwise(["", *words]):
+        name = word.removeprefix("--set=").lstrip("-").partition("=")[0].replace("-", "_")
+        if name in own and (word.startswith("-") or before == "--set"):
+            found.add(own[name])
+        elif word.startswith("-") and not (name in settings and _is_shadowed(name, settings)):
+            found.add(name.removeprefix(FLAG_PREFIX))
+    return found
 
 
 def holds_secret(value: str, secrets: Collection[str]) -> bool:
@@ -91,8 +124,10 @@ def reporting(name: str, problems: Problems) -> Iterator[None]:
     """Records an error raised inside as the problem of its flag, or else of the setting `name`."""
     try:
         yield
-    except (InputError, OSError, RuntimeError) as error:  # The last is for "~nobody/file".
-        problems.setdefault(getattr(error, "flag", None) or name, str(error))
+    except InputError as error:
+        problems.setdefault(error.flag or name, error.message)
+    except (OSError, RuntimeError) as error:  # The last is for "~nobody/file".
+        problems.setdefault(name, str(error))
 
 
 def own_problems(settings: Settings) -> Problems:
@@ -100,10 +135,17 @@ def own_problems(settings: Settings) -> Problems:
     problems: Problems = {}
     with reporting(MORE, problems):
         _more(settings)
+    for name in sorted(in_more(settings)):
+        if name in _NOT_MORE:
+            problems[MORE] = f"--{name} {_NOT_MORE[name]}. Leave it out here."
+        elif name in settings:
+            problems[MORE] = f"--{name} is set above. Give it once."
     space = settings.get(SPACE, "")
     if space == SCRIPT:
         if settings.get(SCRIPT, "-").startswith("-"):
             problems[SCRIPT] = "Give the command that trains once."
+        with reporting(SCRIPT, problems):
+            parse_command(settings.get(SCRIPT))
     elif space not in space_names() and (not space.endswith(".py") or space.startswith("-")):
         problems[SPACE] = "Name the .py file that defines SPACE."
     if settings.get(ON) == "sagemaker":
@@ -152,15 +194,28 @@ class Boxes:
     low: str = ""
     high: str = ""
     log: bool = False
+    whole: bool = False
+    """Whether a range is of whole numbers."""
+
+    def check_range(self) -> None:
+        """The planner would speak of `uniform(...)`, which was not typed."""
+        try:
+            low, high = map(int if self.whole else float, (self.low, self.high))
+        except ValueError:
+            raise InputError(f"Give a {'whole ' * self.whole}number for each end.") from None
+        if not -math.inf < low <= high < math.inf:
+            raise InputError("Give the lower end first, then the higher.")
+        if self.log and low <= 0:
+            raise InputError("A log scale begins above 0. Raise the lower end, or untick “log”.")
 
 
-def as_flag(boxes: Boxes, whole: bool) -> str:
-    """`whole`: whether the hyperparameter takes whole numbers only. Empty for the default."""
+def as_flag(boxes: Boxes) -> str:
+    """Empty for the default."""
     if boxes.mode == "Choices":
         return f"[{boxes.choices.replace(', ', ',')}]"
     if boxes.mode == "Range":
         # Ray's randint leaves out its upper end, which the form includes.
-        name, high = ("randint", _moved(boxes.high, 1)) if whole else ("uniform", boxes.high)
+        name, high = ("randint", _moved(boxes.high, 1)) if boxes.whole else ("uniform", boxes.high)
         return f"{'log' if boxes.log else ''}{name}({boxes.low},{high})"
     return boxes.value if boxes.mode == "Fixed" else ""
 
@@ -170,7 +225,8 @@ def from_flag(text: str, suggested: Boxes, lists: bool) -> Boxes:
     if match := _RANGE.fullmatch(text):
         log, name, low, high = match.groups()
         high = _moved(high, -1) if name == "randint" else high
-        return replace(suggested, mode="Range", low=low, high=high, log=bool(log))
+        whole = suggested.whole or name == "randint"
+        return replace(suggested, mode="Range", low=low, high=high, log=bool(log), whole=whole)
     if text.startswith("[[" if lists else "[") and text.endswith("]"):
         return replace(suggested, mode="Choices", choices=text[1:-1])
     return replace(suggested, mode="Fixed", value=text) if text else suggested
@@ -198,4 +254,5 @@ def suggest(domain: Domain, default: Any) -> Boxes:
         low=f"{low:g}",
         high=f"{high or 0.3:g}",
         log=domain.log if isinstance(domain, Range) else low > 0,
+        whole=isinstance(default, int),
     )

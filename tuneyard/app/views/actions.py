@@ -5,16 +5,15 @@ from functools import partial
 
 import streamlit as st
 
-from tuneyard.app import processes, searches
+from tuneyard.app import processes, reports, searches
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search
-from tuneyard.app.views.widgets import as_browsed, literal, note, notice, shell
+from tuneyard.app.views.widgets import as_browsed, literal, note, notice, refusal, shell
 from tuneyard.core.flags import LIMITS
 from tuneyard.core.process import command
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.advice import used_up_notice
-from tuneyard.report.page import report_page
 from tuneyard.report.review import Review
 from tuneyard.report.steps import NextSteps
 from tuneyard.report.summary import what_stays
@@ -32,8 +31,8 @@ def _memory(search: Search) -> dict:
 
 def buttons(search: Search, tracking: MlflowUi) -> None:
     review, status, memory = search.review, search.status, _memory(search)
-    if not search.busy:
-        memory.pop("stopping", None)
+    if not search.busy and memory.pop("stopping", None) and review is None:
+        memory["said"] = "Stopped. No search was started."
     unfinished = status in ("interrupted", "failed")
     if search.busy and status not in ("finished", "failed"):
         st.button("Stop", on_click=_stop, args=[search], help="Committed work is kept.")
@@ -41,7 +40,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
         arguments = [tracking, search, searches.resume(search)]
         st.button("Resume", type="primary", on_click=_run, args=arguments, disabled=search.busy)
     elif review is None and search.launch and not search.busy:
-        st.button("Remove from the list", on_click=_forget, args=[search.launch])
+        st.button("Remove from the list", on_click=_forget, args=[search, " from the list"])
     if search.in_a_job and not search.busy and status in ("interrupted", "unreadable"):
         about = "The job may be waiting for instances, with nothing here following it."
         st.button("Stop the job", on_click=_stop, args=[search], help=about)
@@ -58,8 +57,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
         st.link_button("Ray dashboard ↗", f"http://{dashboard}", help=_TOKEN)
     if link := tracking.link(review.spec):
         st.link_button("MLflow run ↗", as_browsed(link))
-    name = f"{search.folder.path.name}.html"
-    st.download_button("Report", lambda: report_page(review), name, "text/html", on_click="ignore")
+    st.link_button("Report", reports.address(search.folder))
     with st.popover("Remove", disabled=search.busy, key="remove", on_change="rerun") as asking:
         if asking.open:
             _remove(search, review)
@@ -91,9 +89,10 @@ def _stop(search: Search) -> None:
         memory["error"] = str(error)
 
 
-def _forget(launch: processes.Launch | None) -> None:
-    if launch:
-        launch.forget()
+def _forget(search: Search, detail: str) -> None:
+    if search.launch:
+        search.launch.forget()
+    st.session_state["removed"] = f"Removed {search.folder}{detail}."
     st.query_params.clear()
 
 
@@ -131,8 +130,8 @@ def _extend(search: Search, review: Review, steps: NextSteps) -> None:
     if steps.decays:
         note("The learning rate has decayed to zero, so more epochs need a new search.")
     more = searches.extension(steps, raised, grown)
-    refusal = _MEND if wrong else "" if more else "Raise a limit or add a value first."
-    _submit("Extend the search", search, [*searches.extend(search), *more], refusal)
+    obstacle = _MEND if wrong else "" if more else "Raise a limit or add a value first."
+    _submit("Extend the search", search, [*searches.extend(search), *more], obstacle)
 
 
 def _confirm(search: Search, review: Review) -> None:
@@ -159,7 +158,7 @@ def _checked_box(
     try:
         check(typed)
     except InputError as error:
-        notice(error, "error")
+        refusal(error.message, {error.flag or "": f"Values of {error.flag}"} | LIMITS)
         wrong.append(label)
     return typed
 
@@ -187,19 +186,18 @@ def _delete(search: Search) -> None:
     except (TuneyardError, OSError) as error:
         _memory(search)["error"] = str(error)
     else:
-        if theirs:
-            where, names = literal(search.folder), literal(removal.in_words(theirs))
-            st.toast(f"Removed. Your own files stay in {where}: {names}.", duration="infinite")
-        _forget(search.launch)
+        _forget(
+            search, f". Your own files stay there: {removal.in_words(theirs)}" if theirs else ""
+        )
 
 
-def _submit(label: str, search: Search, arguments: list[str], refusal: str) -> None:
+def _submit(label: str, search: Search, arguments: list[str], obstacle: str) -> None:
     # Disabled or with a callback, it would miss a number typed just before the click.
     if st.button(label, type="primary"):
-        if not refusal:
+        if not obstacle:
             st.session_state["ordered"] = (search, arguments)
             st.rerun()
-        notice(refusal, "error")
+        notice(obstacle, "error")
     shell(command(*arguments))
 
 

@@ -1,8 +1,10 @@
 """The Launch page: the form on the left, and on the right its command and what came of it."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import streamlit as st
 
@@ -10,9 +12,9 @@ from tuneyard.app import processes, settings
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.offer import SpaceOptions, space_options
 from tuneyard.app.searches import pulse
-from tuneyard.app.settings import SCRIPT, SPACE
+from tuneyard.app.settings import FLAGS, MORE, SCRIPT, SPACE
 from tuneyard.app.views import launch_data, launch_search
-from tuneyard.app.views.widgets import Form, note, notice, outline, shell
+from tuneyard.app.views.widgets import Form, note, notice, outline, refusal, shell
 from tuneyard.core.process import command
 from tuneyard.errors import TuneyardError
 from tuneyard.report.terminal import counted
@@ -26,6 +28,8 @@ _TITLES = {
     "text": "Text",
     "tokens": "Word tags",
     "generate": "Writing",
+    "a": "Numbers, small grid",
+    "b": "Classes, wide network",
 }
 
 
@@ -39,13 +43,14 @@ class _Attempt:
     """Where Start puts the search. Check has none."""
     output: str | None = None
     """Once it has ended."""
+    cancelled: bool = False
 
     def has_begun(self) -> bool:
         return bool(self.folder and pulse(self.folder).changed_at is not None)
 
 
 def page(tracking: MlflowUi, show_search: Callable[[SearchFolder], None]) -> None:
-    form = Form()
+    form = Form(st.session_state.setdefault("link", st.query_params.to_dict()))
     left, right = st.columns([7, 4], gap="large")
     with left:
         offered = _form(form)
@@ -61,12 +66,12 @@ def page(tracking: MlflowUi, show_search: Callable[[SearchFolder], None]) -> Non
 def _form(form: Form) -> SpaceOptions:
     st.subheader("Task", anchor=False)
     space = _space(form)
-    offered = space_options(space)
+    offered = space_options(space, form.settings.get(SCRIPT, ""))
     note(offered.found.title)
-    form.scope = space if space != _OWN else ""
     if offered.family:
         st.subheader("Data", anchor=False)
         launch_data.data(form, offered)
+    form.scope = space if space != _OWN else ""
     if "model_name_or_path" in offered.data_flags:
         st.subheader("Model", anchor=False)
         launch_data.model(form, offered)
@@ -84,11 +89,10 @@ def _form(form: Form) -> SpaceOptions:
 
 def _space(form: Form) -> str:
     names = [*_TITLES, *(name for name in space_names() if name not in _TITLES), SCRIPT]
-    titles = _TITLES | {SCRIPT: "A script", _OWN: "Your own"}
-    titles = {name: f"Space {name}" for name in names} | titles
+    titles = {name: name for name in names} | _TITLES | {SCRIPT: "A script", _OWN: "Your own"}
     linked = form.given(SPACE) or "auto"
     initial = linked if linked in names else _OWN
-    space = form.view(SPACE, "Task", [*names, _OWN], initial, format_func=titles.get)
+    space = form.view(SPACE, "Task", [*names, _OWN], initial, format_func=titles.get, wrap=True)
     if space != _OWN:
         form.settings[SPACE] = space
     else:
@@ -101,31 +105,33 @@ def _space(form: Form) -> str:
 
 
 def _outcome(form: Form, offered: SpaceOptions, tracking: MlflowUi) -> None:
-    arguments = settings.arguments(form.settings)
-    arguments += [] if "--mlflow" in " ".join(arguments) else tracking.flags
+    in_more = settings.in_more(form.settings)
+    store = {"mlflow": tracking.named} if tracking.named and "mlflow" not in in_more else {}
+    arguments = settings.arguments(form.settings | store)
     attempt: _Attempt | None = st.session_state.get("attempt")
     starting = bool(attempt and attempt.folder and attempt.process.is_alive())
     with st.container(horizontal=True):
-        start = st.button("Start search", type="primary", width="stretch", disabled=starting)
-        check = st.button("Check", width="stretch", disabled=starting)
+        usable: Any = {"width": "stretch", "disabled": starting}
+        start = st.button("Start search", "after-upload-start", type="primary", **usable)
+        check = st.button("Check", "after-upload-check", **usable)
 
     problems = offered.problems(form.settings) | form.problems
     if start or check:
-        problems = form.missing | problems
+        problems = {n: p for n, p in form.missing.items() if n not in in_more} | problems
         attempt = None if problems else _begin(form, arguments, tracking, start)
         st.session_state["attempt"] = attempt
     else:  # An empty box is not yet a mistake.
         problems = {n: p for n, p in problems.items() if n in form.settings or n in form.problems}
     if problems:
         first = next(iter(problems.values()))
-        form.error(f"{counted(len(problems), 'setting')} to mend. {first}")
+        _refuse(form, f"{counted(len(problems), 'setting')} to mend. {first}")
     waits = None
     if attempt and (attempt.arguments == arguments or attempt.folder):
         problems |= _follow(attempt, form, arguments)
         waits = attempt if attempt.output is None else None
     for name in problems.keys() & form.slots:
         with form.slots[name]:
-            form.error(problems[name])
+            _refuse(form, problems[name])
 
     if not (problems or attempt):
         note("Check reads the data and the model and shows the plan, without starting anything.")
@@ -142,6 +148,13 @@ def _outcome(form: Form, offered: SpaceOptions, tracking: MlflowUi) -> None:
     note("To share these settings, copy this page's address.")
     if waits:
         _wait(waits)
+
+
+def _refuse(form: Form, message: str) -> None:
+    named = FLAGS.keys() & re.findall(r"--(\w+)", message)
+    boxless = named - form.labels.keys() - settings.in_more(form.settings)
+    advice = f" A flag that has no box goes in --{MORE}." if boxless else ""
+    refusal(message + advice, form.labels)
 
 
 def _begin(form: Form, arguments: list[str], tracking: MlflowUi, start: bool) -> _Attempt | None:
@@ -164,6 +177,7 @@ def _follow(attempt: _Attempt, form: Form, arguments: list[str]) -> settings.Pro
     if process.is_alive():
         notice("Reading the data and checking the plan…", "info")
         if attempt.folder and st.button("Cancel"):
+            attempt.cancelled = True
             processes.stop(attempt.folder)
         return {}
     if (output := attempt.output) is None:
@@ -173,12 +187,15 @@ def _follow(attempt: _Attempt, form: Form, arguments: list[str]) -> settings.Pro
             process.forget()
     if attempt.arguments != arguments:
         return {}
+    if attempt.cancelled:
+        notice("Cancelled. No search was started.", "info")
+        return {}
     if isinstance(process, processes.ShortCommand) and process.passed():
         notice("Everything checks out.", "success")
         outline(output)
         return {}
     error = processes.error_in(output) or output[-2000:].strip() or "The program was stopped."
-    form.error(error)
+    _refuse(form, error)
     return {processes.flag_at_fault(output): error}
 
 

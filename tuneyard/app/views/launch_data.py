@@ -1,22 +1,24 @@
 """The Launch form's data, columns and pretrained model."""
 
+import re
 from typing import Any, Literal
 
 import streamlit as st
 
 from tuneyard.app import sources
 from tuneyard.app.offer import SpaceOptions
-from tuneyard.app.settings import reporting
+from tuneyard.app.settings import MORE, reporting
 from tuneyard.app.views.widgets import Form, literal, note, table
 from tuneyard.core.declaring import fields
 from tuneyard.core.flags import ReadFlags
+from tuneyard.data.names import rejoined
 from tuneyard.data.reading import Table
-from tuneyard.data.reading.source import locate
 from tuneyard.spec.request import sort_flags
 
 _SAMPLE, _FILE, _HUB = "Embedded sample", "File", "Hub data set"
 _PATH = "a path or s3://…, or upload it below"
 _FURTHER = ("val", "test", "split", "dataset_size", "cv", "val_size", "test_size")
+_IN_EVERY_FILE = ("target", "first_sequence", "second_sequence", "label")
 _SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
 _SMALL_WRITERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small")
 
@@ -30,7 +32,7 @@ def data(form: Form, offer: SpaceOptions) -> None:
     views = [_SAMPLE] * ("data" in space.sample) + [_FILE] + [_HUB] * hub
     linked = _HUB if hub and form.given("dataset_name") else _FILE if form.given("data") else None
     view = form.view("source", "Data", views, linked or views[0])
-    if view == _FILE and not _file(form, "data", placeholder=_PATH):
+    if view == _FILE and not form.file("data", _files(), placeholder=_PATH):
         form.missing["data"] = "Name the training file."
     elif view == _HUB:
         with _beside_hub_search(form, "dataset_name", "datasets"):
@@ -46,30 +48,38 @@ def data(form: Form, offer: SpaceOptions) -> None:
     with preview:
         rows = _preview(form, offer)
     with columns:
-        _columns(form, offer, rows)
-
-
-def _file(form: Form, name: str, **options: Any) -> str:
-    return form.suggest(name, _files(), upload=sources.keep_upload, **options)
+        needed = _columns(form, offer, rows)
+    if re.search("val.(label|first|second)", form.held(MORE)):  # They have other names there.
+        needed = []
+    for name in filter(form.settings.get, ("val", "test")):
+        with reporting(name, form.problems):
+            _check_held_out(form, offer, name, needed)
 
 
 def _further(form: Form, offer: SpaceOptions, view: str) -> None:
     with form.row(2):
-        _file(form, "val")
-        _file(form, "test")
+        form.file("val", _files())
+        form.file("test", _files())
     form.boxes("split", "dataset_size")
     if "cv" in offer.data_flags:
         form.boxes("cv", "val_size", "test_size")
-    for name in {"val", "test"} & form.settings.keys():
-        with reporting(name, form.problems):
-            given = sort_flags({name: form.settings[name]}, offer.found.trainable, ()).flags[name]
-            for file in given.values() if name == "val" else [given]:
-                if "://" not in file:
-                    locate(file)
     if view == _FILE:
         names = list(fields(ReadFlags))
         form.boxes(*names[:4])
         form.boxes(*names[4:])
+
+
+def _check_held_out(form: Form, offer: SpaceOptions, name: str, needed: list[str]) -> None:
+    """That the files exist and, if they may be read unasked, have the chosen columns."""
+    given = sort_flags({name: form.settings[name]}, offer.found.trainable, ()).flags[name]
+    read = {flag: form.settings[flag] for flag in fields(ReadFlags) if flag in form.settings}
+    for file in given.values() if name == "val" else [given]:
+        if "://" not in file:
+            changed_at = sources.changed_at(file)
+            if sources.is_harmless(file):
+                rows = first_rows(read | {"data": file}, offer.tags, changed_at)
+                for column in needed:
+                    rows.column(column)
 
 
 @st.cache_data(max_entries=16, show_spinner="Reading the data…")
@@ -105,22 +115,23 @@ def _short(cell: Any) -> str:
     return text if len(text) <= 80 else text[:79] + "…"
 
 
-def _columns(form: Form, offer: SpaceOptions, rows: Table | None) -> None:
-    names = list(rows.frame.columns) if rows else []
+def _columns(form: Form, offer: SpaceOptions, rows: Table | None) -> list[str]:
+    """Returns those of the chosen columns that the validation and test files must have too."""
+    names, needed = list(rows.frame.columns) if rows else [], list[str]()
 
     def column(name: str, many: bool = False, **options: Any) -> None:
         typed = form.suggest(name, names, many, **options)
         several = many or (name in ("label", "prompt") and typed not in names)
         if rows and typed:
             with reporting(name, form.problems):
-                for one in typed.split(",") if several else [typed]:
-                    rows.column(one.strip())
+                found = [*map(rows.column, rejoined(typed, names) if several else [typed])]
+                needed.extend(found if name in _IN_EVERY_FILE else ())
 
     if offer.writes:
         with form.row(3):
             for name in ("prompt", "response", "messages"):
                 column(name)
-        return
+        return needed
     with form.row(2):
         if "target" in form.usual:
             column("target", many=True)
@@ -149,6 +160,7 @@ def _columns(form: Form, offer: SpaceOptions, rows: Table | None) -> None:
         form.box("class_weight")
         if not offer.tags:
             form.box("threshold", placeholder="0.5, or best")
+    return needed
 
 
 def model(form: Form, offer: SpaceOptions) -> None:

@@ -7,7 +7,7 @@ import streamlit as st
 
 from tuneyard.app import settings
 from tuneyard.app.offer import SpaceOptions
-from tuneyard.app.settings import FLAGS, MORE, ON, SCRIPT
+from tuneyard.app.settings import FLAGS, MORE, ON, Boxes, reporting
 from tuneyard.app.views.widgets import HIDDEN_LABEL, Form, note, say
 from tuneyard.core.domains import Domain, is_number, show_condition
 from tuneyard.core.flags import COMMON_FLAGS, LIMITS, RunFlags, SearchFlags
@@ -36,7 +36,9 @@ _EPOCHS = FLAGS["stop"].default
 
 def hyperparameters(form: Form, offer: SpaceOptions) -> None:
     _epochs(form, offer)
-    for name in offer.hyperparameters():
+    for name in offer.params if offer.script else ():
+        _placeholder(form, name)
+    for name in () if offer.script else offer.hyperparameters():
         _hyperparameter(form, offer, name)
         if name == "batch_size" and "per_device_eval_batch_size" in offer.data_flags:
             _eval_batch_size(form)
@@ -47,7 +49,9 @@ def _described(domain: Domain) -> str:
     return ", ".join(parts if len(parts) <= 5 else [*parts[:3], "…", parts[-1]])
 
 
-def _row(form: Form, name: str, title: str, modes: list[str], initial: str) -> tuple[Any, Any]:
+def _row(
+    form: Form, name: str, title: str, modes: list[str], initial: str, width: int = 290
+) -> tuple[Any, Any]:
     """Draws a title and a switch. Returns the chosen mode, and the place for that mode's boxes."""
     form.labels[name] = title
     row = st.container(horizontal=True, vertical_alignment="center")
@@ -56,11 +60,12 @@ def _row(form: Form, name: str, title: str, modes: list[str], initial: str) -> t
     with row.container(width=275):
         mode = form.view(name, title, modes, initial)
     # In a narrow window the boxes take the next line.
-    return mode, row.container(horizontal=True, vertical_alignment="center", wrap=False, width=290)
+    cells = row.container(horizontal=True, vertical_alignment="center", wrap=False, width=width)
+    return mode, cells
 
 
-def _box(form: Form, name: str, title: str, initial: str) -> str:
-    return form.draw(st.text_input, name, initial, title, **HIDDEN_LABEL).strip()
+def _box(form: Form, name: str, title: str, initial: str, hint: str = "") -> str:
+    return form.draw(st.text_input, name, initial, title, placeholder=hint, **HIDDEN_LABEL).strip()
 
 
 def _hyperparameter(form: Form, offer: SpaceOptions, name: str) -> None:
@@ -72,20 +77,44 @@ def _hyperparameter(form: Form, offer: SpaceOptions, name: str) -> None:
     if is_number(default) or boxes.mode == "Range":
         modes.append("Range")
     boxes.mode, cells = _row(form, name, title, modes, boxes.mode)
-    with cells:
-        if boxes.mode == "Default":
-            usual = "A range that suits the model" if name in offer.suited else _described(domain)
+    if boxes.mode == "Default":
+        usual = "A range that suits the model" if name in offer.suited else _described(domain)
+        with cells:
             note(usual + show_condition(offer.only_if.get(name)))
-        elif boxes.mode == "Fixed":
+    _values(form, name, boxes, cells)
+
+
+def _placeholder(form: Form, name: str) -> None:
+    """A script's hyperparameter, which has no default and no known type."""
+    title, boxes = name.strip("{}"), settings.from_flag(form.given(name), Boxes("Choices"), False)
+    boxes.mode, cells = _row(form, name, title, ["Fixed", "Choices", "Range"], boxes.mode, 340)
+    if not _values(form, name, boxes, cells, is_placeholder=True):
+        form.missing[name] = f"Give the values of {{{title}}}."
+
+
+def _values(form: Form, name: str, boxes: Boxes, cells: Any, is_placeholder: bool = False) -> str:
+    """Draws the boxes of the chosen mode, and records what they come to."""
+    title = form.labels[name]
+    with cells:
+        if boxes.mode == "Fixed":
             boxes.value = _box(form, name, title, boxes.value)
         elif boxes.mode == "Choices":
-            boxes.choices = _box(form, f"{name}-choices", f"{title}: choices", boxes.choices)
-        else:
-            boxes.low = _box(form, f"{name}-low", f"{title}: from", boxes.low)
-            boxes.high = _box(form, f"{name}-high", f"{title}: to", boxes.high)
+            boxes.choices = _box(
+                form, f"{name}-choices", f"{title}: choices", boxes.choices, "a, b"
+            )
+        elif boxes.mode == "Range":
+            boxes.low = _box(form, f"{name}-low", f"{title}: from", boxes.low, "from")
+            boxes.high = _box(form, f"{name}-high", f"{title}: to", boxes.high, "to")
             boxes.log = form.draw(st.checkbox, f"{name}-log", boxes.log, "log")
-    whole = isinstance(default, int) or "randint(" in form.given(name)
-    form.set(name, settings.as_flag(boxes, whole))
+            if is_placeholder:
+                boxes.whole = form.draw(st.checkbox, f"{name}-whole", boxes.whole, "whole")
+    filled = {"Choices": boxes.choices, "Range": boxes.low and boxes.high}.get(boxes.mode, True)
+    if is_placeholder and not filled:
+        return form.set(name, "")
+    if boxes.mode == "Range":
+        with reporting(name, form.problems):
+            boxes.check_range()
+    return form.set(name, settings.as_flag(boxes))
 
 
 def _epochs(form: Form, offer: SpaceOptions) -> None:
@@ -105,6 +134,7 @@ def _epochs(form: Form, offer: SpaceOptions) -> None:
             least = _box(form, "grace_period", "Epochs: from", least or str(usual.grace_period))
         label = "Epochs: to" if mode == "Range" else "Epochs"
         most = _box(form, "stop", label, most or str(usual.stop if usual.limited else _EPOCHS))
+    form.labels |= {"grace_period": "Epochs: from", "stop": label}
     if mode == "Range":
         form.set("grace_period", least)
         if least.replace(".", "", 1).isdecimal() and most.isdecimal() and float(least) > int(most):
@@ -131,7 +161,7 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
         spec = sketch.spec
         form.usual = spec.model_dump(include=spec.model_fields_set & COMMON_FLAGS.keys())
         form.usual |= {"trials": spec.trials or "the whole grid", "patience": str(spec.patience)}
-        if offer.own_file and offer.found.name != SCRIPT:
+        if offer.own_file:
             form.usual = dict.fromkeys(SearchFlags.model_fields.keys() | LIMITS, _OWN)
         return sketch
 
@@ -143,7 +173,11 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
         form.box("trials")
     explanation = st.container()
     with form.row(5 if offer.backends else 4):
-        for name in ("metric", "mode", "patience", "seed"):
+        if not offer.script:
+            form.box("metric")
+        elif not form.box("metric", placeholder="required"):
+            form.missing["metric"] = "Name the score to rank by, as the program prints it."
+        for name in ("mode", "patience", "seed"):
             form.box(name)
         if offer.backends:
             form.box("backend", offer.backends)
@@ -151,7 +185,7 @@ def schedule(form: Form, offer: SpaceOptions) -> None:
     with form.row(2):
         form.box("constraint", placeholder="such as predict_ms<=5")
         form.box("warm_start", placeholder="their folders: DIR,DIR")
-    if offer.family.first_rung if offer.family else offer.own_file and offer.found.name != SCRIPT:
+    if offer.family.first_rung if offer.family else offer.own_file:
         form.box("eval_every", width=220)
     if schedule not in SCHEDULERS:
         return

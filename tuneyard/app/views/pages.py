@@ -22,6 +22,7 @@ from tuneyard.report.terminal import number, size
 from tuneyard.store.folder import SearchFolder
 
 _STYLE = Path(__file__).with_name("style.css")
+_SCRIPT = f"<script>{_STYLE.with_name('uploads.js').read_text(encoding='utf-8')}</script>"
 # Streamlit would fetch a named icon or an emoji's picture from another site.
 _ICON = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16">'
@@ -49,9 +50,12 @@ def draw(tracking: MlflowUi) -> None:
     form = st.Page(lambda: launch.page(tracking, show_search), title="Launch", default=True)
     listing = st.Page(lambda: _searches_page(tracking, form), title="Searches", url_path="searches")
     chosen = st.navigation([form, listing], position="hidden")
+    if chosen.title == form.title:
+        st.session_state.pop("removed", None)
     st.set_page_config(page_title=f"{chosen.title} · Tuneyard")
     with st.container(key="bar", horizontal=True, vertical_alignment="center"):
-        st.html('<span class="ty-brand">Tuneyard</span>', width="content")
+        brand = f'<span class="ty-brand">Tuneyard</span>{_SCRIPT}'
+        st.html(brand, width="content", unsafe_allow_javascript=True)
         st.page_link(form)
         st.page_link(listing)
         if tracking.address:
@@ -64,7 +68,11 @@ def draw(tracking: MlflowUi) -> None:
 
 def _searches_page(tracking: MlflowUi, form: Page) -> None:
     actions.run_ordered(tracking)
-    if len(names := [*dict.fromkeys(filter(None, st.query_params.get_all(_PARAMETER)))]) > 1:
+    if names := [*dict.fromkeys(filter(None, st.query_params.get_all(_PARAMETER)))]:
+        st.session_state.pop("removed", None)
+    elif "removed" in st.session_state:
+        notice(st.session_state["removed"], "success")
+    if len(names) > 1:
         _comparison(names)
     elif names:
         if folder := _opened(names[0]):

@@ -10,7 +10,7 @@ from tuneyard.app import searches
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.processes import using_secrets
 from tuneyard.app.searches import Search, pulse
-from tuneyard.app.views import actions, trying
+from tuneyard.app.views import actions, exporting, trying
 from tuneyard.app.views.widgets import note, notice, pill, plot, say, shell, span, titled_table
 from tuneyard.core.domains import is_number
 from tuneyard.decisions.state import SearchState
@@ -160,6 +160,7 @@ def _tables(search: Search, review: Review) -> None:
         _leaderboard(board)
         if said := conditions(review.spec):
             note(" ".join(said))
+        exporting.panel(search, review)
     else:
         note("No trial has started yet.")
     if failed := failures(review.state):

@@ -1,7 +1,7 @@
 """Tries a search's winner on a typed row or an uploaded file."""
 
 import atexit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import pandas as pd
@@ -11,11 +11,14 @@ from tuneyard.app import sources
 from tuneyard.app.predicting import SHOWN_ROWS, Answer, ModelProcess
 from tuneyard.app.processes import using_secrets
 from tuneyard.app.searches import Search
+from tuneyard.app.settings import SPACE
 from tuneyard.app.views.launch_data import first_rows
-from tuneyard.app.views.widgets import literal, note, notice, say, span, table
+from tuneyard.app.views.widgets import Form, literal, note, notice, refusal, say, span, table
+from tuneyard.core.declaring import as_typed, fields
 from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.manifest import MANIFEST, read_manifest
+from tuneyard.data.names import rejoined
 from tuneyard.data.text.columns import lists_of
 from tuneyard.errors import TuneyardError
 from tuneyard.report import written
@@ -42,7 +45,7 @@ def panel(search: Search, review: Review) -> None:
     model = (search.pulse.folder, exported.at)
     answers = st.session_state.setdefault(f"answers-{model}", {})
     left, right = st.columns([3, 2], gap="large")
-    with left, st.form("typed"):
+    with left, st.form("row"):
         row = _typed_row(review, manifest["inputs"], family.takes_prose)
         button, result = st.columns([1, 5])
         asked = button.form_submit_button("Predict", type="primary", disabled=not row)
@@ -54,13 +57,33 @@ def panel(search: Search, review: Review) -> None:
     with right, st.form("upload"):
         file = st.file_uploader("Or a file of rows, in any format that a search reads")
         every = not family.writes and st.checkbox("With each class's probability")
-        if st.form_submit_button("Predict the file"):
+        asked = st.form_submit_button("Predict the file", key="after-upload-predict")
+        form = _file_format(review)
+        if asked:
             answers["file"] = "Choose a file first."
             if file:
-                content = file.getvalue()
-                answers["file"] = _attempt(_MODEL.uploaded, model, file.name, content, every)
-    if answer := _answered(answers.get("file")):
+                how = {"reading": form.settings, "inputs": manifest["inputs"]}
+                how |= {"answers": _answer_columns(review), "probabilities": every}
+                answers["file"] = _attempt(_MODEL.uploaded, model, file.name, file.getvalue(), how)
+    if answer := _answered(answers.get("file"), form.labels):
         _show_file(answer, family.writes)
+
+
+def _file_format(review: Review) -> Form:
+    """The boxes that say how a file is read. They begin as the search had them."""
+    had = {name: value for name in fields(ReadFlags) if (value := review.spec.data.get(name))}
+    typed = {name: one if isinstance(one, str) else as_typed(one) for name, one in had.items()}
+    form, names = Form(typed | {SPACE: review.spec.id}, review.spec.id), [*fields(ReadFlags)]
+    with st.expander("File format", bool(had)):
+        for pair in zip(names[::2], names[1::2], strict=True):
+            form.boxes(*pair)
+    return form
+
+
+def _answer_columns(review: Review) -> list[str]:
+    data = review.spec.data
+    named = data.get("target") or data.get("label") or data.get("response") or []
+    return rejoined(named, data.get("columns") or [])
 
 
 def _attempt(predict: Callable[..., Answer], *arguments: object) -> Answer | str:
@@ -95,14 +118,14 @@ def _example(review: Review) -> dict[str, str]:
     read = {name: data[name] for name in ("data", *ReadFlags.model_fields) if data.get(name)}
     if sources.is_harmless(read.get("data", "://")):
         with suppress(TuneyardError, OSError):
-            row = first_rows(read, False, sources.changed_at(read["data"])).frame.iloc[0]
-            return {str(name): str(value) for name, value in row.dropna().items()}
+            rows = first_rows(read, False, sources.changed_at(read["data"])).frame.astype(object)
+            return {str(name): str(value) for name, value in rows.iloc[0].dropna().items()}
     return {}
 
 
-def _answered(answer: Answer | str | None) -> Answer | None:
+def _answered(answer: Answer | str | None, labels: Mapping[str, str] = {}) -> Answer | None:
     if isinstance(answer, str):
-        notice(answer, "error")
+        refusal(answer, labels)
         return None
     if answer and answer.warnings:
         notice("\n".join(answer.warnings), "warning")

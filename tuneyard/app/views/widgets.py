@@ -2,7 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from html import escape
 from typing import Any, Literal
@@ -10,9 +11,11 @@ from urllib.parse import urlsplit
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
+from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from tuneyard.app.guard import HOST
-from tuneyard.app.settings import FLAGS, SPACE, Problems, holds_secret
+from tuneyard.app.settings import FLAGS, SPACE, Problems, holds_secret, reporting
+from tuneyard.app.sources import keep_upload
 from tuneyard.core.declaring import label as label_of
 from tuneyard.report.plotting import CONFIG, Chart
 from tuneyard.report.tables import Table
@@ -57,6 +60,16 @@ def notice(text: object, tone: Literal["error", "warning", "success", "info"]) -
     role = "alert" if tone == "error" else "status"
     style = f"ty-text ty-notice ty-{tone}" + " ty-code" * ("Traceback (most" in str(text))
     st.html(f'<div class="{style}" role="{role}">{escape(str(text))}</div>')
+
+
+def refusal(message: str, labels: Mapping[str, str]) -> None:
+    """An error, with each flag that has a box called by that box's label."""
+
+    def called(flag: re.Match[str]) -> str:
+        label, unquoted = labels.get(flag[1].replace("-", "_")), flag[2] and f" {flag[2]}"
+        return f"“{label}”{unquoted or ''}" if label else flag[0]
+
+    notice(re.sub(r"--(\{?\w+(?:[.-]\w+)*\}?)(?: '([^']*)')?", called, message), "error")
 
 
 def pill(status: str) -> str:
@@ -115,10 +128,15 @@ def shell(line: str) -> None:
     st.code(line, language=None, wrap_lines=True)
 
 
+@st.cache_data(max_entries=64, show_spinner=False)
+def _kept(upload_id: str, _file: UploadedFile) -> str:
+    return keep_upload(_file.name, _file.getvalue())
+
+
 class Form:
     """Draws boxes, and collects what those on the screen hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, link: Mapping[str, str], scope: str = "") -> None:
         self.settings: dict[str, str] = {}
         self.secrets: dict[str, str] = {}
         """Environment variables for what this tab starts. They are kept in its memory only."""
@@ -130,10 +148,11 @@ class Form:
         """Those of the boxes that have been drawn, by their flags."""
         self.usual: dict[str, Any] = {}
         """What empty boxes come to, where the space or the other boxes decide that."""
-        self.scope = ""
+        self.scope = scope
         """While set to a space, the boxes are that space's own."""
-        self.link: dict[str, str] = st.session_state.setdefault("link", st.query_params.to_dict())
-        """The settings in the address that this tab was opened with."""
+        self.link = link
+        """The settings that the boxes begin with."""
+        self._renewed: Counter[str] = st.session_state.setdefault("renewed", Counter())
         self._typed: dict[str, Any] = st.session_state.setdefault("typed", {})
         self._cells: Iterator[DeltaGenerator] = iter(())
 
@@ -181,12 +200,22 @@ class Form:
         return options
 
     def key(self, name: str) -> str:
-        return f"box-{self.scope}-{name}"
+        key = f"box-{self.scope}-{name}"
+        return key + "+" * self._renewed[key]
+
+    def _renew(self, name: str, value: str = "") -> None:
+        """Puts a new widget in this one's place. The browser may yet send the old one's value."""
+        self._renewed[self.key(name).rstrip("+")] += 1
+        self._typed[self.key(name)] = value
 
     def given(self, name: str) -> str:
         """What the link said."""
         applies = self.scope in ("", self.link.get(SPACE) or "auto")
         return self.link.get(name, "").strip() if applies else ""
+
+    def held(self, name: str) -> str:
+        """What a text box holds, even if it is drawn further down."""
+        return st.session_state.get(self.key(name), self.given(name))
 
     def draw(self, widget: Any, name: str, initial: Any, *args: Any, **options: Any) -> Any:
         """Streamlit forgets a widget that is hidden for a moment. This remembers it."""
@@ -214,48 +243,50 @@ class Form:
     def view(self, name: str, label: str, modes: Sequence[str], initial: str, **more: Any) -> str:
         """Chooses which boxes are shown. It is no setting itself."""
         more = HIDDEN_LABEL | {"required": True} | more
+        if self._typed.get(self.key(f"{name}-view"), initial) not in modes:  # Another space's.
+            self._renew(f"{name}-view", initial)
         return self.draw(st.segmented_control, f"{name}-view", initial, label, modes, **more)
 
-    def suggest(
-        self,
-        name: str,
-        choices: Sequence[str],
-        many: bool = False,
-        upload: Callable[[str, bytes], str] | None = None,
-        **options: Any,
-    ) -> str:
-        """A text box with a list beside it, and with `upload` a way to fill it with a file's path.
+    def suggest(self, name: str, choices: Sequence[str], many: bool = False, **options: Any) -> str:
+        """A text box with a list beside it. With `many`, a choice is added to the others.
 
         Streamlit's own such box drops what is typed unless Enter follows, and on Enter takes the
-        closest choice even if another is exact. With `many`, a choice is added to the others.
+        closest choice even if another is exact.
         """
+        with next(self._cells, nullcontext()):
+            return self.set(name, self._listed(name, choices, many, options))
+
+    def _listed(self, name: str, choices: Sequence[str], many: bool, options: Any) -> str:
         key, options = self.key(name), self._described(name, options)
 
         def take() -> None:
-            held = st.session_state[key].split(",") if many else []
-            names = [*map(str.strip, held), st.session_state[f"{key}-list"]]
-            st.session_state[key] = ",".join(dict.fromkeys(filter(None, names)))
+            held = st.session_state[key].strip(" ,") if many else ""
+            if f",{(chosen := st.session_state[f'{key}-list'])}," not in f",{held},":
+                st.session_state[key] = f"{held},{chosen}" if held else chosen
 
-        def keep() -> None:
-            if upload and (file := st.session_state[f"{key}-upload"]):
-                try:
-                    st.session_state[key] = upload(file.name, file.getvalue())
-                except OSError as error:
-                    st.session_state[f"{key}-lost"] = f"The upload could not be saved: {error}"
+        with st.container(horizontal=True, vertical_alignment="bottom", wrap=False, gap="xsmall"):
+            value = self.draw(st.text_input, name, self.given(name), **options)
+            if choices:
+                listing = {"key": f"{key}-list", "on_click": take, "format_func": literal}
+                st.menu_button("List", choices, **listing)
+        return value
 
+    def file(self, name: str, choices: Sequence[str], **options: Any) -> str:
+        """A path's box, and an uploader that fills it. The box is what counts, so the two agree."""
+        uploader, uploaded = f"{name}-upload", ""
+        if (key := self.key(uploader)) in st.session_state:  # A hidden one has lost its file.
+            with reporting(name, self.problems):
+                if isinstance(file := st.session_state[key], UploadedFile):
+                    uploaded = _kept(file.file_id, file)
+            if uploaded != self._typed.get(key, ""):
+                self._renew(name, uploaded)
+        self._typed[key] = uploaded
         with next(self._cells, nullcontext()):
-            with st.container(
-                horizontal=True, vertical_alignment="bottom", wrap=False, gap="xsmall"
-            ):
-                value = self.draw(st.text_input, name, self.given(name), **options)
-                if choices:
-                    listing = {"key": f"{key}-list", "on_click": take, "format_func": literal}
-                    st.menu_button("List", choices, **listing)
-            if upload:
-                title = f"Upload the {options['label'].lower()}"
-                st.file_uploader(title, key=f"{key}-upload", on_change=keep, **HIDDEN_LABEL)
-            if lost := st.session_state.pop(f"{key}-lost", None):
-                self.problems[name] = lost
+            value = self._listed(name, choices, False, options)
+            if uploaded and value.strip() != uploaded:
+                self._renew(uploader)
+            title = f"Upload the {self.labels[name].lower()}"
+            st.file_uploader(title, key=self.key(uploader), **HIDDEN_LABEL)
             return self.set(name, value)
 
     def secret(self, variable: str, label: str) -> None:
@@ -269,8 +300,3 @@ class Form:
             self.problems[variable] = "This has a space or an unusual sign in it. Paste it again."
         elif value:
             self.secrets[variable] = value
-
-    def error(self, message: str) -> None:
-        """Shows it with each flag that has a box called by that box's label."""
-        quoted = {f"--{name}": f"“{label}”" for name, label in self.labels.items()}
-        notice(re.sub(r"--\w+", lambda flag: quoted.get(flag[0], flag[0]), message), "error")
