@@ -289,6 +289,7 @@ def _tune(bridge: _Bridge, job: Job) -> None:
                 storage_path=str(job.scratch / "ray"),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
+                progress_reporter=tune.CLIReporter(),  # Ray's own would clear a notebook's cell.
             ),
         ).fit()
     bridge.tick()
