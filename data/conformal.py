@@ -10,6 +10,9 @@ from tuneyard.data.drift import Columns, Profile
 from tuneyard.errors import InputError
 
 _MOST_SCORES = 1999
+_STEPS = 15
+"""Scores are rounded to this part of their mean size, so that none can be traced to its row."""
+_MOST_PROFILES = 300
 _FOLDS = 5
 _PENALTY = 0.5
 """The lasso's, as a share of the penalty that would keep out all the traits that tell nothing."""
@@ -42,8 +45,9 @@ class Conformal(BaseModel):
     ) -> Self:
         """Takes rows that the model has not learnt from. `folds` are from `folds_of`."""
         own = Profile.fit("", "number", predicted, np.arange(len(truth)))
-        profiles, columns = [own, *profiles], {**columns, own.key: predicted}
         profiles = [one for one in profiles if one.key in columns]
+        profiles = [own, *profiles[:: 1 + len(profiles) // _MOST_PROFILES]]
+        columns = {**columns, own.key: predicted}
         shift = float(np.abs(predicted).mean() / 20) or 1.0
         blocks = [one.traits(columns[one.key]) for one in profiles]
         inputs = np.column_stack([*blocks, np.log(shift + np.abs(predicted)).astype(np.float32)])
@@ -52,11 +56,12 @@ class Conformal(BaseModel):
         count = min(len(truth), _MOST_SCORES)
         levels = np.arange(1, count + 1) / (count + 1)
         scores = np.quantile((truth - predicted) / np.exp(logs), levels, method="weibull")
+        step = np.abs(scores).mean() / _STEPS or 1.0
         return cls(
             terms=[(one, x.tolist()) for one, x in zip(profiles, each, strict=True) if x.any()],
             slope=slope,
             shift=shift,
-            scores=[float(f"{score:.4g}") for score in scores],
+            scores=[float(f"{score:.4g}") for score in step * np.round(scores / step)],
             never_negative=never_negative,
         )
 

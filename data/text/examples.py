@@ -98,7 +98,8 @@ def with_classes(rows: Rows, labels: list[str], origin: str, train: str) -> Rows
             continue
         where = f'{rows.where_label(written.index(text))}: the label "{plain_name(text)}"'
         if origin:
-            raise InputError(f"{where} is not in {origin}. {did_you_mean(text, labels)}")
+            fix = "" if rows.tags else " Correct it, or skip such rows with --na_values."
+            raise InputError(f"{where} is not in {origin}. {did_you_mean(text, labels)}{fix}")
         raise InputError(
             f"{where} never occurs in {train}, so it cannot be learnt. "
             "Correct it, add training rows for it, or list all labels with --labels."
