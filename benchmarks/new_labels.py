@@ -65,7 +65,7 @@ def intervals(space, budget, *names):
 
 
 def drift():
-    """Counts the alarms in fresh rows, and in ones whose numeric input has been shifted."""
+    """Counts the alarms in fresh rows, and in ones whose numeric column has been shifted."""
     rng, alarms, hits = np.random.default_rng(0), [], []
     for name, table in public_tables.TABLES.items():
         with tempfile.TemporaryDirectory() as passing:

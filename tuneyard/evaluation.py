@@ -28,6 +28,7 @@ from tuneyard.data.names import fold
 from tuneyard.data.reading import Table
 from tuneyard.data.reference import Reference
 from tuneyard.data.scoring import scores_of
+from tuneyard.data.text import conll
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.evaluator import Evaluator, Scored
 from tuneyard.spec.formats import unmarked
@@ -60,8 +61,8 @@ def evaluate(
             prepared = _prepare_again(family, search, spec, Path(scratch), doubts)
         elif reference.profiles:
             doubts.notes.append(
-                f"{named} is apart from its search, whose rows train the baselines and whose code "
-                "has any metrics of your own. For those, name the search."
+                "This export is apart from its search, so the baselines that learn from rows are "
+                "left out, as are any metrics of your own. To score those too, name the search."
             )
         if prepared and not reference.profiles:
             reference = Reference.load(prepared)
@@ -81,8 +82,9 @@ def evaluate(
             doubts.notes += _repeats(*rows.hashes(prepared, spec.refits_on_test_rows))
     own = _own_metrics(search, spec, doubts) if search and spec else {}
     found = _judged(rows, models, own)
-    ranked = manifest["metric"].removeprefix("val_").partition("/")[0]
+    ranked = manifest["metric"].removeprefix("val_")
     modes = {name: known_mode(f"val_{name}") for name in found["metrics"]}
+    ranked = ranked if ranked in modes else ranked.partition("/")[0]  # That of a validation set.
     modes |= {ranked: spec.mode} if spec and ranked in modes else {}
     units = len(np.unique(rows.units))
     drift = drifted(reference.profiles, reference.units, rows.columns, units)
@@ -141,10 +143,11 @@ def _read(
         return Table(as_table(data), "the data"), searched
     inputs = set(map(fold, family.inputs(rows.predictor.folder)))
     plain = searched.model_copy(update=dict.fromkeys(layout - given.keys()))
-    # CoNLL has no header, and its columns would pass under their usual names.
-    if plain != searched and not (family.takes_words and searched.columns):
+    if plain != searched:
         with suppress(InputError):
-            if inputs & set(map(fold, (table := rows.read(local_copy(data), plain)).frame)):
+            table = rows.read(local_copy(data), plain)
+            # CoNLL has no header, and its columns would pass under their usual names.
+            if table.unit != conll.UNIT and inputs & set(map(fold, table.frame)):
                 return table, plain
     return rows.read(local_copy(data), searched), searched
 

@@ -208,3 +208,5 @@ def test_text_models_and_their_baselines_score_as_in_the_search(
     folder = tuneyard.search(space, data=data, test=test, **flags, **QUICK).folder
     assert_as_tested(found := evaluate(folder, test), folder, tolerance=1e-3)
     assert found["drift"] == [] and "among those that trained" in found["warnings"][-1]
+    alone = evaluate(shutil.copytree(folder / "best", "alone"), test)["baselines"]
+    assert alone.get("trivial", {}) == pytest.approx(found["baselines"].get("trivial", {}))
