@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint install cuda-torch bench bench-gpu constraints
+.PHONY: demo test quick lowest lint install cuda-torch bench bench-gpu constraints
 
 demo: install
 	$(BIN)/python tune_main.py a
@@ -14,6 +14,9 @@ test: lint
 
 quick: install
 	$(PYTEST) -m "not slow"
+
+lowest:
+	PYTHON=$(PYTHON) WORKERS=$(WORKERS) .ci/lowest
 
 lint: install
 	$(BIN)/ruff check .

@@ -71,6 +71,16 @@ def test_missing_extra_gets_one_line_and_nothing_is_created(extra, command, plai
     assert {path.suffix for path in Path().iterdir() if path.name != "__pycache__"} == {".py"}
 
 
+@pytest.mark.slow
+def test_form_names_the_extra_before_anything_is_pressed(plain):
+    from tuneyard.app.offer import space_options
+    from tuneyard.app.sources import search_hub
+
+    assert "needs the text extra" in space_options("text").problems({"space": "text"})["space"]
+    assert space_options("auto").problems({"space": "auto"}) == {}
+    assert search_hub("models", "bert") is None
+
+
 def test_trainer_search_names_its_extra_when_it_is_called(plain):
     search = tuneyard.hyperparameter_search
     with pytest.raises(tuneyard.InputError, match="needs the text extra"):

@@ -76,6 +76,8 @@ def test_a_winner_is_registered_once_and_served_on_csv_as_predict_answers(home, 
 
     (about,) = (home / "mlartifacts").rglob("MLmodel")
     model = mlflow.models.Model.load(about)
+    needs = {line.partition("==")[0] for line in (about.parent / "requirements.txt").open()}
+    assert "lightgbm" in needs and needs.isdisjoint({"jax", "keras", "ray", "tensorflow", "torch"})
     assert model.signature.inputs.input_names() == COLUMNS
     assert model.signature.outputs.required_input_names() == ["prediction", "confidence"]
 

@@ -19,6 +19,7 @@ from tuneyard.app.settings import (
 )
 from tuneyard.core.declaring import fields
 from tuneyard.core.domains import Choice, Domain
+from tuneyard.core.extras import require
 from tuneyard.core.flags import COMMON_FLAGS
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import is_s3
@@ -94,6 +95,8 @@ class SpaceOptions:
         """Reads no data, runs no user's code and contacts nothing."""
         resolved, of_flags = self._resolved(given)
         problems = settings.own_problems(given) | of_flags
+        with reporting(SPACE, problems):
+            require(self.family and self.family.extra, "This task")
         # What PBT may change can come from a file that is not read yet, or from more flags.
         if resolved.spec.schedule != "pbt" or not (self.own_file or MORE in given):
             with reporting("schedule", problems):

@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from tuneyard.core.declaring import checked
+from tuneyard.core.extras import lacking
 from tuneyard.core.flags import TextFlags
 from tuneyard.data.reading import Table, read_chunks
 from tuneyard.data.reading.source import PACKED_ENDINGS, locate
@@ -99,6 +100,8 @@ def first_rows(settings: Mapping[str, str], tags: bool = False) -> Table:
 
 def search_hub(kind: Literal["models", "datasets"], words: str) -> list[str] | None:
     """The most downloaded names that match. None if the Hub does not answer at once."""
+    if lacking("text", only=["huggingface-hub"]):
+        return None
     from huggingface_hub import constants, utils
 
     found: list[list[str]] = []

@@ -1,7 +1,7 @@
 """Every use of Ray's undocumented parts, each with its reason.
 
-They bind Ray's version to one minor release. `tests/engine/test_ray_compat.py` fails when Ray
-changes one of them.
+They bind Ray's range to the minor releases that were tried. `tests/engine/test_ray_compat.py` fails
+when Ray changes one of them.
 """
 
 import functools

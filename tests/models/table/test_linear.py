@@ -41,7 +41,8 @@ def best_of(rows, config, epochs=8, **flags):
 def reviews(count, seed=0):
     random = np.random.default_rng(seed)
     filler, good = np.array([f"w{n}x" for n in range(200)]), random.random(count) < 0.5
-    told = np.where(good, "splendid", "dreadful") + random.choice(["", "ly", "ness"], count)
+    stems = np.where(good, "splendid", "dreadful")
+    told = np.char.add(stems, random.choice(["", "ly", "ness"], count))
     notes = [" ".join([*random.choice(filler, 5), word]) for word in told]
     rows = {"note": notes, "shop": [f"s{n}" for n in random.integers(count // 4, size=count)]}
     rows |= {name: random.normal(size=count).round(3) for name in "ab"}
