@@ -247,6 +247,15 @@ def test_uploads_are_searched_and_kept_apart_whatever_their_names(app, home, pag
     assert status(home / "uploaded")["data"]["test_rows"] == 61
     assert run(["--resume", str(home / "uploaded"), "--debug"]) == 0
 
+    page.get_by_role("tab", name="Try the winner").click()
+    page.get_by_text("With each number's 90% interval").click()
+    choose_file(page, "Or a file of rows, in any format that a search reads", "new.csv", WINES)
+    press(page, "Predict the file")
+    with page.expect_download() as download:
+        press(page, "Download predictions.csv")
+    predicted = pd.read_csv(download.value.path())
+    assert (predicted["prediction_low"] < predicted["prediction_high"]).all()
+
 
 def test_a_typed_name_is_taken_exactly_with_enter_or_without(app, home, page):
     (home / "wines.csv").write_bytes(WINES)
@@ -399,17 +408,25 @@ def test_resume_runs_a_space_file_that_was_mended(app, home, page):
     expect(page.get_by_text("The one trial has loss 0.25")).to_be_visible()
 
 
-def test_a_report_comes_though_its_page_was_redrawn_since_it_was_shown(app, home, page):
-    made = review_of([({"x": 0.5, "width": [1]}, [0.125])], ended=False)
-    stored(made, home / "größe")
+def test_a_report_comes_though_its_page_is_being_redrawn(app, home, page):
+    stored(review_of([({"x": 0.5, "width": [1]}, [0.125])], ended=False), home / "größe")
+    late, slow = [], []
+
+    def connect(browser_end):
+        browser_end.connect_to_server().on_message(
+            lambda sent: late.append((browser_end, sent)) if slow else browser_end.send(sent)
+        )
+
+    page.route_web_socket(re.compile("stream"), connect)
     visit(page, app.link("searches", search="größe"))
-    link = page.get_by_role("link", name="Report")
-    shown = link.get_attribute("href")
+    slow.append(True)  # The browser has not yet heard of the server's next drawing.
     page.get_by_role("tab", name="Log").click()
-    settle(page)
-    assert link.get_attribute("href") == shown
+    page.wait_for_timeout(1000)
     with page.expect_download() as download:
-        link.click()
+        page.get_by_text("Report", exact=True).click()
+        slow.clear()
+        for browser_end, sent in late:
+            browser_end.send(sent)
     assert download.value.suggested_filename == "größe.html"
     assert "0.1250" in download.value.path().read_text()
     assert page.request.get(f"{app.address}/reports/größe").status == 404

@@ -125,7 +125,7 @@ def _predict_file(
     reading: dict[str, str],
     inputs: list[str],
     answers: list[str],
-    probabilities: bool,
+    **wanted: Any,
 ) -> dict[str, Any]:
     """Reads it by the first of these ways that finds the model's `inputs`.
 
@@ -139,5 +139,5 @@ def _predict_file(
             if {*map(fold, inputs)} <= {*map(fold, next(read_chunks(Path(data), tried)).frame)}:
                 flags = tried
                 break
-    rows, warnings = predict_file(predictor, Path(data), Path(output), flags, probabilities)
+    rows, warnings = predict_file(predictor, Path(data), Path(output), flags, **wanted)
     return {"rows": rows, "warnings": warnings}

@@ -108,7 +108,7 @@ def _parse(name: str, text: str) -> Any:
     except (SyntaxError, ValueError):
         if text.lstrip().startswith("[") or "(" in text:
             raise InputError(
-                f'--{name} cannot read "{text}". Check its commas and brackets.',
+                f'--{name} cannot read "{text}". Check its commas and brackets, and quote text.',
                 syntax="Write a value, a list such as '[1,2]', or a range such as "
                 "'loguniform(1e-5,1e-2)'.",
             ) from None

@@ -29,6 +29,7 @@ _MODEL = ModelProcess()
 atexit.register(_MODEL.close)
 _LOADING = "Predicting. The first answer waits for the model to load."
 _MOST_BOXES = 60
+_LEVEL = 0.9
 
 
 def panel(search: Search, review: Review) -> None:
@@ -57,6 +58,7 @@ def panel(search: Search, review: Review) -> None:
     with right, st.form("upload"):
         file = st.file_uploader("Or a file of rows, in any format that a search reads")
         every = not family.writes and st.checkbox("With each class's probability")
+        bounded = not family.writes and st.checkbox(f"With each number's {_LEVEL:.0%} interval")
         asked = st.form_submit_button("Predict the file", key="after-upload-predict")
         form = _file_format(review)
         if asked:
@@ -64,6 +66,7 @@ def panel(search: Search, review: Review) -> None:
             if file:
                 how = {"reading": form.settings, "inputs": manifest["inputs"]}
                 how |= {"answers": _answer_columns(review), "probabilities": every}
+                how["interval"] = _LEVEL if bounded else None
                 answers["file"] = _attempt(_MODEL.uploaded, model, file.name, file.getvalue(), how)
     if answer := _answered(answers.get("file"), form.labels):
         _show_file(answer, family.writes)
