@@ -397,10 +397,10 @@ def test_the_data_stays_when_the_task_changes(app, home, page):
     expect(page.get_by_role("radio", name="Embedded sample")).to_be_checked()
 
 
-def test_resume_runs_a_space_file_that_was_mended(app, home, page):
+def test_resume_runs_a_space_file_that_was_mended(app, home, page, tmp_path):
     source = "import tuneyard\ndef train(config):\n    return {'loss': config['x'] / 0}\n"
     source += "SPACE = tuneyard.SearchSpace(train, {'x': 1}, metric='loss', debug=True)"
-    (file := home / "broken.py").write_text(source)
+    (file := tmp_path / "broken.py").write_text(source)
     assert run([str(file), "--output", str(home / "mended"), "--mlflow", "off"]) == 1
     file.write_text(source.replace("/ 0", "/ 4"))
     visit(page, app.link("searches", search="mended"))
