@@ -22,6 +22,7 @@ from tuneyard.core.registry import family_named
 from tuneyard.core.s3 import Place, local_copy, place
 from tuneyard.core.scratch import passing_folder
 from tuneyard.core.usercode import PICKLED_METRICS, load_class, privately_imported
+from tuneyard.data.cells import Spelling
 from tuneyard.data.drift import drifted
 from tuneyard.data.intervals import HeldOut, Scoring, judge
 from tuneyard.data.names import fold
@@ -31,7 +32,6 @@ from tuneyard.data.scoring import scores_of
 from tuneyard.data.text import conll
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.models.evaluator import Evaluator, Scored
-from tuneyard.spec.formats import unmarked
 from tuneyard.spec.frames import with_files
 from tuneyard.spec.new import prepare_data
 from tuneyard.spec.search_spec import SearchSpec, known_mode
@@ -54,7 +54,7 @@ def evaluate(
     if not (family and family.evaluator):
         raise InputError(f"{manifest['kind']} models cannot be evaluated. Score what they predict.")
     family.takes_words = predictor.takes_words  # Taggers share their kind with other text models.
-    search, spec = _search_of(named, export, manifest) or (None, None)
+    search, spec = _search_of(named, export) or (None, None)
     with passing_folder() as scratch:
         prepared, reference = None, Reference.load(export)
         if search and spec:
@@ -97,18 +97,16 @@ def evaluate(
     }
 
 
-def _search_of(
-    named: Place, export: Path, manifest: Mapping[str, Any]
-) -> tuple[SearchFolder, SearchSpec] | None:
+def _search_of(named: Place, export: Path) -> tuple[SearchFolder, SearchSpec] | None:
     """The search that made this export, if it is still in its place."""
-    link = export / ORIGIN
-    origin = [place(link.read_text(encoding="utf-8"))] if link.is_file() else []
-    for search in map(SearchFolder, [named, named.parent, *origin]):
-        with suppress(TuneyardError):
-            if search.exists():
-                spec, made = search.read_spec(), unmarked(manifest.get("fingerprint"))
-                if (spec.fingerprint, spec.seed) == (made, manifest.get("seed", spec.seed)):
-                    return search, spec
+    places, identity = [named, *[named.parent] * (named.name == "best")], None
+    if (link := export / ORIGIN).is_file():
+        identity, _, where = link.read_text(encoding="utf-8").partition("\n")
+        places = [place(where)]
+    for search in map(SearchFolder, places):
+        with suppress(TuneyardError):  # A bucket may be out of reach.
+            if search.exists() and identity in (None, search.read_spec().id):
+                return search, search.read_spec()
     return None
 
 
@@ -140,7 +138,8 @@ def _read(
         stored | {"decimal": None, "date_order": None} | given
     )
     if isinstance(data, pd.DataFrame):
-        return Table(as_table(data), "the data"), searched
+        Spelling.mark(frame := as_table(data), searched)
+        return Table(frame, "the data"), searched
     inputs = set(map(fold, family.inputs(rows.predictor.folder)))
     plain = searched.model_copy(update=dict.fromkeys(layout - given.keys()))
     if plain != searched:

@@ -35,13 +35,16 @@ _EXACT_FIELDS: Any = {
 class Unusable:
     """Counts the cells that tell a model nothing: the unreadable and the unseen."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts_unseen: bool = True) -> None:
+        self._counts_unseen = counts_unseen
         self._usable: Counter[str] = Counter()
         self._unusable: Counter[str] = Counter()
         self._examples: dict[str, tuple[Feature, object]] = {}
 
     def count(self, feature: Feature, cells: pd.Series, lost: np.ndarray, odd: np.ndarray) -> None:
         """`lost` marks the cells that gave no value, and `odd` those of them that are filled."""
+        if isinstance(feature, Category) and not self._counts_unseen:
+            return
         # A column with many rare levels has taught the model what to do with new ones.
         rare_share = feature.rare_share if isinstance(feature, Category) and feature.embedded else 0
         if rare_share is None or rare_share > 0.25:

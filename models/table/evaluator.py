@@ -22,8 +22,6 @@ from tuneyard.models.table.predictor import TablePredictor
 
 
 class TableEvaluator(Evaluator):
-    """A column that is mostly unreadable or unseen is not refused here. It has drifted."""
-
     predictor: TablePredictor
 
     def read(self, path: Path, flags: TableFlags) -> Table:
@@ -38,7 +36,9 @@ class TableEvaluator(Evaluator):
         self._arrays: dict[str, Any] = {"values": values, "targets": standardised(values, target)}
         self._arrays |= {"weights": weights, "units": self.units}
         self.answers, self.weighs = Answers(self._arrays.__getitem__), weights is not None
-        self.scored = target, self.predictor.outputs(self._frame, self.doubts, Unusable())
+        unreadable = Unusable(counts_unseen=False)  # New categories are drift, and get named so.
+        self.scored = target, self.predictor.outputs(self._frame, self.doubts, unreadable)
+        unreadable.refuse()
         self.columns = self.predictor.profiled(self._frame) | target.profiled(values)
 
     def baselines(self, prepared: Path, manifest: dict[str, Any]) -> dict[str, Scored]:

@@ -129,11 +129,14 @@ def test_an_export_alone_keeps_its_trivial_baseline_and_its_drift(bands, shop_fi
     assert found["drift"] == [] and "apart from its search" in found["warnings"][0]
 
 
-def test_an_exported_trial_finds_its_search(rents, shop_files, evaluate):
-    trial = tuneyard.export(rents, 1, "trial", debug=True)
+def test_an_exported_trial_finds_its_search_and_no_other(rents, bands, shop_files, evaluate):
+    trial = tuneyard.export(shutil.copytree(rents, "s"), 1, "trial", debug=True)
     found = evaluate("trial", shop_files["test"])
     assert found["metrics"] == pytest.approx(trial.test, rel=1e-5)
     assert found["baselines"] == evaluate(rents, shop_files["test"])["baselines"]
+    shutil.rmtree("s")
+    shutil.copytree(bands, "s")  # Another search of the same file.
+    assert [*evaluate("trial", shop_files["test"])["baselines"]] == ["trivial"]
 
 
 def test_a_search_and_rows_on_s3(rents, shop_files, bucket, evaluate):
@@ -168,6 +171,7 @@ def test_one_row_of_one_class_has_scores_and_no_intervals(bands, shop_files, eva
     [
         (lambda rows: rows.drop(columns="band"), 'has no column "band"'),
         (lambda rows: rows.drop(columns="area"), 'has no column "area"'),
+        (lambda rows: rows.assign(area="large"), "cannot be read as a number"),
         (lambda rows: rows.assign(band=None), "has a value for the target"),
         (lambda rows: rows.assign(band="free"), '"free" is not among the training labels'),
     ],

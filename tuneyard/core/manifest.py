@@ -16,7 +16,7 @@ MANIFEST = "tuneyard.json"
 """The file in a checkpoint or in `best/` that says which trial and settings it holds."""
 
 ORIGIN = ".tuneyard.search"
-"""In the export of a trial, the place of its search. It is no part of what gets published."""
+"""In the export of a trial, its search's ID and place, a line each. It is never published."""
 
 UNLISTED_EXPORT = re.compile(
     r"(tuneyard|config|hyperparameters|text_task|vocab|added_tokens)\.json"

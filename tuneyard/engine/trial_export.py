@@ -89,7 +89,7 @@ class TrialPlan(Plan):
         output = self.folder.path.parent
         with storage.on_disk(self.folder.best) as best:
             storage.merge(best, output, spared=[path.name for path in output.iterdir()])
-        storage.write_file(output / ORIGIN, str(self.origin.path))
+        storage.write_file(output / ORIGIN, f"{self.origin.read_spec().id}\n{self.origin.path}")
 
 
 def plan_export(
