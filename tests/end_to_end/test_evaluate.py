@@ -66,6 +66,7 @@ def bands(shop_files, tmp_path_factory):
         tuneyard.KerasTrainable, {"lr": 0.01}, metrics={"cost": lambda *a: dear_mistakes(*a)}
     )
     flags = {"target": "band", "sample_weight": "rent", "threshold": 0.3, "positive": "cheap"}
+    flags |= {"backend": "tensorflow"}  # That of the other tests in this process.
     output = tmp_path_factory.mktemp("bands") / "s"
     return tuneyard.search(space, **shop_files, **flags, stop=3, output=output, **QUICK).folder
 
