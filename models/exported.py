@@ -172,7 +172,7 @@ def _bounder(
     if not (targets := Reference.load(predictor.folder).conformal):
         raise InputError(
             "This export is from an earlier release, and kept no errors to make intervals from. "
-            "For a new one, delete its search's best/ and --resume, or use tuneyard export."
+            "For a new one, move its search's best/ elsewhere and --resume, or use export."
         )
     targets[0].rank(level)
 

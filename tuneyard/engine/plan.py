@@ -4,7 +4,6 @@ import copy
 import math
 import pickle
 import re
-import shutil
 import time
 import uuid
 from collections.abc import Mapping
@@ -207,7 +206,8 @@ def pack(setup: Setup, folder: SearchFolder, scratch: Path, is_named: bool) -> P
                 (scratch / usercode.MASKED_MODEL).write_bytes(masked_pickle(content))
         program.copy_sources(sources, by_value, target)
         if code.metrics == usercode.PICKLED:  # For `evaluate`.
-            shutil.copy(scratch / usercode.PICKLED_METRICS, target)
+            metrics = (scratch / usercode.PICKLED_METRICS).read_bytes()
+            (target / usercode.PICKLED_METRICS).write_bytes(masked_pickle(metrics))
         if isinstance(space, StoredSpace):
             (scratch / usercode.PICKLED_OBJECTS).write_bytes(pickled(space.objects))
             stored = masked_pickle(pickled(space, allow_stale=True))

@@ -20,7 +20,7 @@ from typing import Any
 
 from tuneyard.core.credentials import masked
 from tuneyard.core.script import Script
-from tuneyard.core.usercode import PICKLED_SPACE, is_installed, source_files
+from tuneyard.core.usercode import PICKLED_METRICS, PICKLED_SPACE, is_installed, source_files
 from tuneyard.errors import CodeChanged
 from tuneyard.store.trial_files import listing
 
@@ -112,7 +112,7 @@ def changed_files(now: Path, kept: Path, space_file: str | None) -> list[str]:
     """The files in both folders that have changed so that they may give other scores."""
     return sorted(
         name
-        for name in listing(now).keys() - {PICKLED_SPACE}
+        for name in listing(now).keys() - {PICKLED_SPACE, PICKLED_METRICS}
         if (kept / name).is_file()
         and _meaning(now / name, name == space_file) != _meaning(kept / name, name == space_file)
     )

@@ -177,6 +177,8 @@ def _next_commands(steps: NextSteps, folder: SearchFolder) -> Iterator[tuple[str
         sample = str(spec.data.get("data", "")).startswith("sample:")
         data = spec.data["data"] if sample else "NEW_ROWS.csv"
         yield "predict", command("predict", folder, "--data", data, "--output", "predictions.csv")
+        if not sample and spec.code.family and spec.code.family.evaluator:
+            yield "score it on labelled rows", command("evaluate", folder, "--data", data)
     if trials := steps.exportable:
         which = "a trial of the front" if spec.further_objectives else "any other trial"
         yield f"export {which}{here}", "\n  ".join(commands.export(one.key) for one in trials)

@@ -11,7 +11,7 @@ from tuneyard.decisions.trial import Trial
 from tuneyard.report.confirmation import Confirmation
 from tuneyard.report.evidence import span
 from tuneyard.report.review import has_metric, lineage, shown_status
-from tuneyard.report.terminal import number
+from tuneyard.report.terminal import shown_score
 from tuneyard.spec.search_spec import SearchSpec, known_mode
 from tuneyard.store.results import best as best_of
 from tuneyard.store.results import exported_scores, standings
@@ -44,8 +44,8 @@ class Table:
 _ABSENT = Cell("-", "")
 
 
-def _score(value: float | None, best: bool = False) -> Cell:
-    return Cell(number(value), "" if value is None else value, best)
+def _score(value: float | None, best: bool = False, metric: str = "") -> Cell:
+    return Cell(shown_score(metric, value), "" if value is None else value, best)
 
 
 def _settings(spec: SearchSpec, config: Mapping[str, object], names: Iterable[str]) -> list[Cell]:
@@ -75,7 +75,7 @@ def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> 
             Cell(str(rank), rank) if trial.can_win else _ABSENT,
             Cell(str(trial.number)),
             Cell(f"{status}, outside" if trial.excess and trial.can_win else status),
-            *(_score(scores.get(name)) for name in metrics),
+            *(_score(scores.get(name), metric=name) for name in metrics),
             *_settings(spec, trial.config, named),
             *([Cell(_conditional(spec, trial.config))] if folded else []),
             *([parent] if spec.pbt else []),
@@ -121,7 +121,7 @@ def pareto(state: SearchState) -> Table | None:
     kept = {one.key: one.checkpoints[-1].name for one in state.kept() if one.checkpoints}
     rows = []
     for trial in front:
-        scores = [_score(trial.best_metrics.get(name)) for name in metrics]
+        scores = [_score(trial.best_metrics.get(name), metric=name) for name in metrics]
         cells = [Cell(str(trial.number)), *scores, Cell(kept.get(trial.key, "not kept"))]
         rows.append(Row(cells, "winner" if winner and trial.number == winner.number else ""))
     return Table(["trial", *metrics, "in checkpoints/"], rows, words=(0, len(metrics) + 1))

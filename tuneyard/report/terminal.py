@@ -53,6 +53,11 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if least <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
 
 
+def shown_score(metric: str, value: float | None) -> str:
+    """As `number`, but a count of parameters has no decimals, however small it is."""
+    return f"{value:,.0f}" if metric == "parameters" and value is not None else number(value)
+
+
 def counted(count: float, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

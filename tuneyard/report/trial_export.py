@@ -7,7 +7,7 @@ from tuneyard.decisions.trial import Trial
 from tuneyard.engine.resources import TrialResources
 from tuneyard.engine.trial_export import TrialPlan
 from tuneyard.report import evidence, verdict
-from tuneyard.report.terminal import Terminal, number
+from tuneyard.report.terminal import Terminal, shown_score
 
 _TIMINGS = ("predict_ms", "rows_per_second")
 """They differ from one run to the next, and so say nothing of the weights."""
@@ -48,5 +48,7 @@ def _is_same(now: float | None, before: float | None) -> bool:
 
 
 def _in_words(names: list[str], scores: list[float | None], digits: int = 0) -> str:
-    shown = (f"{score:.{digits}g}" if score and digits else number(score) for score in scores)
-    return ", ".join(map(" ".join, zip(names, shown, strict=True)))
+    return ", ".join(
+        f"{name} {score:.{digits}g}" if score and digits else f"{name} {shown_score(name, score)}"
+        for name, score in zip(names, scores, strict=True)
+    )
