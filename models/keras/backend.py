@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tuneyard.core.extras import lacking
 from tuneyard.core.process import environment
 from tuneyard.errors import InputError
 
@@ -25,6 +26,8 @@ RUNNERS = {
     "jax": "tuneyard.models.keras.on_jax:JaxRunner",
     "tensorflow": "tuneyard.models.keras.on_tensorflow:TensorFlowRunner",
 }
+EXTRAS = {"tensorflow": "tensorflow"}
+"""The extra that brings each backend which a plain install lacks."""
 _GROWING_MEMORY = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 """Left alone, either backend takes most of the memory of every card that it sees."""
 
@@ -78,7 +81,9 @@ class EpochRunner(Protocol):
 
 
 def installed() -> list[str]:
-    return [name for name in RUNNERS if sys.modules.get(name) or find_spec(name)]
+    """Those that are there, at a version that works."""
+    found = (name for name in RUNNERS if sys.modules.get(name) or find_spec(name))
+    return [name for name in found if not lacking(EXTRAS.get(name))]
 
 
 def prefer(name: str | None = None) -> None:

@@ -87,7 +87,7 @@ class KerasFamily(ModelFamily):
         self, wanted: str, model: type | None, imports: Collection[str], gpu: bool
     ) -> list[str]:
         if wanted != "auto":
-            require("tensorflow", f"--backend {wanted}", "backend", only=[wanted])
+            require(backend.EXTRAS.get(wanted), f"--backend {wanted}", "backend")
             return [wanted]
         present = backend.installed()
         # Only a trial build shows whether a user's model runs on JAX. A GPU's check makes one.

@@ -11,9 +11,11 @@ from support.running import ROOT
 import tuneyard
 from tuneyard.cli.main import run
 from tuneyard.core import extras
+from tuneyard.models.keras import backend
 
 EXTRAS = ("text", "tensorflow", "ui", "sagemaker", "modelscope")
-MODULES = [name.replace("-", "_") for extra in EXTRAS for name in extras.requirements(extra)]
+ADDED = {name for extra in EXTRAS for name in extras.requirements(extra)} - {*extras.requirements()}
+MODULES = sorted(name.replace("-", "_") for name in ADDED)
 PLAIN_USE = f"""
 import sys
 from importlib.machinery import PathFinder
@@ -94,6 +96,13 @@ def test_library_outside_its_range_is_named_with_both_versions(monkeypatch):
     assert extras.lacking("text").startswith("transformers<6,>=5")
     assert ", not 4.40.0. Install it with: " in extras.lacking("text")
     assert extras.lacking("text", only=["torch"]) is None
+
+
+def test_outdated_tensorflow_is_passed_over(monkeypatch):
+    Path("tensorflow-2.15.0.dist-info").mkdir()
+    Path("tensorflow-2.15.0.dist-info/METADATA").write_text("Name: tensorflow\nVersion: 2.15.0")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert backend.installed() == ["jax"]
 
 
 @pytest.mark.parametrize("kept", [True, False])

@@ -17,7 +17,7 @@ def copy_package(target: Path, samples: bool = True) -> Path:
             return samples
         if path.is_dir():
             return (path / "__init__.py").is_file()
-        return path.suffix in (".py", ".typed", ".css")
+        return path.suffix in (".py", ".typed", ".css", ".js")
 
     def left_out(folder: str, names: list[str]) -> list[str]:
         return [name for name in names if not is_ours(Path(folder, name))]
