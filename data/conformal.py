@@ -65,6 +65,12 @@ class Conformal(BaseModel):
             never_negative=never_negative,
         )
 
+    def for_later_rows(self, growth: float) -> Self:
+        """Widened by `growth`, and alike on both sides: the next period may err the other way."""
+        both = np.sort([*self.scores, *np.negative(self.scores)])
+        ends = np.r_[both[: len(both) // 2 : 2], both[len(both) // 2 :][::-2][::-1]]
+        return self.model_copy(update={"scores": [float(f"{growth * x:.4g}") for x in ends]})
+
     def rank(self, level: float) -> int:
         """How far from either end of the scores an interval at this level ends."""
         if not (rank := int((len(self.scores) + 1) * (1 - level) / 2 + 1e-9)):

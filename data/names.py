@@ -48,13 +48,17 @@ def find_column(name: str, columns: Iterable[str], owner: str, hint: str = "") -
 
 
 def rejoined(names: str | list[str], columns: Iterable[str]) -> list[str]:
-    """The names in `A,B`, with the pieces of a column such as `Price, USD` put together again."""
+    """The names in `A,B`, with the pieces of a column such as `Price, USD` put together again.
+
+    Pieces that are all columns themselves stay apart.
+    """
     rest, found = list(filter(None, split_commas(names))), []
     divided = sorted((column for column in columns if "," in column), key=len, reverse=True)
 
     def comes_next(column: str) -> bool:
-        pieces = ",".join(rest[: column.count(",") + 1])
-        return fold(pieces).replace(" ", "") == fold(column).replace(" ", "")
+        pieces = rest[: column.count(",") + 1]
+        spells_it = fold(",".join(pieces)).replace(" ", "") == fold(column).replace(" ", "")
+        return spells_it and not {*map(fold, pieces)} <= {*map(fold, columns)}
 
     while rest:
         whole = next(filter(comes_next, divided), "")

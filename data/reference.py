@@ -86,12 +86,13 @@ def keep_val_inputs(prepared: Path, count: int, inputs: _Take) -> None:
 
 
 def export_reference(
-    prepared: Path, export: Path, scorer: Scorer, val: np.ndarray, trivial: Outputs
+    prepared: Path, export: Path, scorer: Scorer, exported: Outputs, trivial: Outputs
 ) -> None:
-    """Completes the prepared reference. `val` has the exported model's validation outputs."""
-    reference, target = Reference.load(prepared), scorer.target
+    """Completes the prepared reference, from the outputs of the export and the trivial baseline."""
+    reference, target, val = Reference.load(prepared), scorer.target, exported[0]
     reference.constant = (trivial[0] if trivial[1] is None else trivial[1])[-1].tolist()
-    reference.decision = scorer.tuned(trivial[0]).model_dump(include=set(Decision.model_fields))
+    calibrated = scorer.for_new_rows(trivial[0])
+    reference.decision = calibrated.model_dump(include=set(Decision.model_fields))
     if isinstance(target, NumberTargets) and np.isfinite(val).all():
         rows, columns = pickle.loads((prepared / _VAL_INPUTS).read_bytes())
         folds = folds_of(scorer.held_out()["val"].units[rows], scorer.by_time)
@@ -102,4 +103,7 @@ def export_reference(
             Conformal.fit(reference.profiles, columns, predicted[:, at], truth[:, at], folds, floor)
             for at, floor in enumerate(floors)
         ]
+        if scorer.by_time:
+            growths = scorer.error_growth(*exported).tolist()
+            reference.conformal = [*map(Conformal.for_later_rows, reference.conformal, growths)]
     reference.save(export)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -54,6 +55,30 @@ class Scorer(Generic[AnyTarget]):
         """The target with the calibration and the threshold that suit these validation outputs."""
         return self.target.tuned(self._tuning, outputs, self.truth, self._weights(self._val))
 
+    def for_new_rows(self, outputs: np.ndarray) -> AnyTarget:
+        """As `tuned`, for the export and for test rows.
+
+        Rows whose class was new to the model that scored them would teach a large boost for that
+        class. A later model knows the class, and with that boost would predict it for every row.
+        """
+        if (known := self._known_classes()).all():
+            return self.tuned(outputs)
+        rows = self._val.take(known)
+        tuned = partial(self.target.tuned, self._tuning, outputs[known], rows.targets)
+        return tuned(self._weights(rows)) if len(np.unique(rows.targets)) > 1 else self.target
+
+    def _known_classes(self) -> np.ndarray:
+        """Whether each validation row's class was among the training rows before it."""
+        return np.ones(len(self.truth), bool)
+
+    def error_growth(self, val: np.ndarray, test: np.ndarray | None) -> np.ndarray:
+        """For each number: by what factor its mean error has grown from validation to test rows."""
+        if test is None or self._test is None:
+            return np.ones(val.shape[1])
+        pairs = (val, self.truth), (test, self._test.targets)
+        before, after = (np.abs(x - truth.reshape(x.shape)).mean(axis=0) for x, truth in pairs)
+        return np.fmax(after / before.clip(1e-12), 1)
+
     def val_scores(self, outputs: np.ndarray) -> Scores:
         scores = self._val_scores(target := self.tuned(outputs), outputs)
         if self._tuning.finds_threshold and isinstance(target, Decision):
@@ -74,7 +99,7 @@ class Scorer(Generic[AnyTarget]):
     def test_scores(self, outputs: np.ndarray | None, val_outputs: np.ndarray) -> Scores | None:
         if outputs is None or self._test is None:
             return None
-        return self.scores(self.tuned(val_outputs), self._test, outputs)
+        return self.scores(self.for_new_rows(val_outputs), self._test, outputs)
 
     def all_scores(self, val: np.ndarray, test: np.ndarray | None) -> dict[str, Scores]:
         """Under `val` and, if there are test rows, `test`."""
@@ -115,11 +140,11 @@ class Scorer(Generic[AnyTarget]):
         self, val: np.ndarray, test: np.ndarray | None = None, rows: Answers | None = None
     ) -> Scoring:
         """A model as `judge` takes it. `rows` take the place of the search's test rows."""
-        target, rows = self.tuned(val), rows or self._test
+        target, later, rows = self.tuned(val), self.for_new_rows(val), rows or self._test
 
         def scores(split: str, kept: np.ndarray) -> Scores:
             if split == "test" and rows and test is not None:
-                return self.scores(target, rows.take(kept), test[kept])
+                return self.scores(later, rows.take(kept), test[kept])
             return self._val_scores(target, val, kept)
 
         return scores

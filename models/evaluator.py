@@ -1,7 +1,6 @@
 """`Evaluator`, which runs an export and its baselines on labelled rows."""
 
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +53,13 @@ class Evaluator(ABC):
     def hashes(self, prepared: Path, with_test: bool) -> tuple[np.ndarray, np.ndarray]:
         """A hash of each row, and of each that the search trained and validated on."""
 
-
-def units_of(table: Table, flags: SourceFlags) -> np.ndarray:
-    """The groups or the times of the search's split, if the rows have them."""
-    with suppress(InputError):
-        return Rule.given(table, flags).keys
-    return np.arange(len(table.frame))
+    def units_of(self, table: Table, flags: SourceFlags) -> np.ndarray:
+        """The groups or the times of the search's split, if the rows have them."""
+        try:
+            return Rule.given(table, flags).keys
+        except InputError:
+            self.doubts.notes.append(
+                f"The search was split by {flags.split}, which these rows lack. So each counts as "
+                "independent: if some belong together, the intervals and the verdict are too sure."
+            )
+            return np.arange(len(table.frame))

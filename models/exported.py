@@ -3,8 +3,11 @@
 import json
 import os
 import pkgutil
+import shutil
+import tempfile
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from numbers import Real
@@ -23,7 +26,7 @@ from tuneyard.core.manifest import MANIFEST, read_manifest
 from tuneyard.core.process import private_randomness
 from tuneyard.core.registry import family_named
 from tuneyard.core.s3 import Place, local_copy, place, upload_file
-from tuneyard.core.scratch import passing_folder
+from tuneyard.core.scratch import lasting_scratch, passing_folder
 from tuneyard.core.usercode import PICKLED_MODEL, load_class, privately_imported
 from tuneyard.data.reference import Reference
 from tuneyard.data.writing import write_table
@@ -90,8 +93,9 @@ class ExportedModel:
         return {name: (folder / name).read_bytes() for name in found & {MANIFEST, *own, *code}}
 
     def __setstate__(self, files: dict[str, bytes]) -> None:
-        self._home = passing_folder()  # It is removed with this object.
-        folder = Path(self._home.name)
+        folder, owner = Path(tempfile.mkdtemp(dir=lasting_scratch())), os.getpid()
+        # A server's forked workers share the files, and must leave them as they exit.
+        weakref.finalize(self, lambda: os.getpid() == owner and shutil.rmtree(folder, True))
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)

@@ -87,7 +87,9 @@ def evaluate(
     ranked = ranked if ranked in modes else ranked.partition("/")[0]  # That of a validation set.
     modes |= {ranked: spec.mode} if spec and ranked in modes else {}
     units = len(np.unique(rows.units))
-    drift = drifted(reference.profiles, reference.units, rows.columns, units)
+    time = fold(reference.flags.get("split", "").removeprefix("time:"))  # It is meant to move on.
+    profiles = [one for one in reference.profiles if fold(one.column) != time]
+    drift = drifted(profiles, reference.units, rows.columns, units)
     return found | {
         "metric": ranked if modes.get(ranked) else "loss",
         "modes": modes,

@@ -51,6 +51,12 @@ class Folds(Scorer[TableTarget]):
             own_metrics=worker.metrics,
         )
 
+    def _known_classes(self) -> np.ndarray:
+        if not (self.by_time and self.target.one_class_per_row):
+            return super()._known_classes()
+        pairs = ((rows, split.train) for split in self.splits for rows in split.val.values())
+        return np.concatenate([np.isin(val.targets, train.targets) for val, train in pairs])
+
     def val_outputs(self, models: Sequence[Model]) -> np.ndarray:
         pairs = zip(models, self.splits, strict=True)
         outputs = [model(rows) for model, split in pairs for rows in split.val.values()]

@@ -17,7 +17,7 @@ from tuneyard.data.table.examples import read_held_out, standardised
 from tuneyard.data.table.folds import Folds
 from tuneyard.data.table.rows import Rows
 from tuneyard.data.targets import Answers
-from tuneyard.models.evaluator import Evaluator, Scored, units_of
+from tuneyard.models.evaluator import Evaluator, Scored
 from tuneyard.models.table.predictor import TablePredictor
 
 
@@ -32,7 +32,7 @@ class TableEvaluator(Evaluator):
         encoder, target = self.predictor.encoder, self.predictor.encoder.target
         reader = ColumnReader(table, encoder.na_values, self.reference.flags.get("decimal"))
         reader, values, weights = read_held_out(reader, flags, target)
-        self._frame, self.units = reader.table.frame, units_of(reader.table, flags)
+        self._frame, self.units = reader.table.frame, self.units_of(reader.table, flags)
         self._arrays: dict[str, Any] = {"values": values, "targets": standardised(values, target)}
         self._arrays |= {"weights": weights, "units": self.units}
         self.answers, self.weighs = Answers(self._arrays.__getitem__), weights is not None
@@ -45,7 +45,7 @@ class TableEvaluator(Evaluator):
         folds = Folds(WorkerContext(prepared, metric=manifest["metric"]))
         folds.splits = [replace(one, test=self._rows(one.encoder)) for one in folds.splits]
         pairs = baselines(folds).items()
-        return {name: (folds.tuned(val), test) for name, (val, test) in pairs if test is not None}
+        return {n: (folds.for_new_rows(val), test) for n, (val, test) in pairs if test is not None}
 
     def hashes(self, prepared: Path, with_test: bool) -> tuple[np.ndarray, np.ndarray]:
         last = Folds(WorkerContext(prepared)).splits[-1]

@@ -96,7 +96,7 @@ class TableTrainer(Trainer):
         return self._folds.val_jackknife(self._val_outputs())
 
     def export(self, folder: Path) -> None:
-        self._export(folder, folder, self._folds.tuned(self._val_outputs()))
+        self._export(folder, folder, self._folds.for_new_rows(self._val_outputs()))
 
     def finish(
         self, trials: Sequence[SavedTrial], folder: Path, deadline: float | None
@@ -115,7 +115,7 @@ class TableTrainer(Trainer):
 
         # The test rows are predicted only now that the members are chosen.
         tests = {} if 0 in weights else {0: folds.test_outputs(self._models)}
-        refits, target = [], folds.tuned(val)
+        refits, target = [], folds.for_new_rows(val)
         homes = member_folders(folder, {f"trial{n}": weight for n, weight in members.items()})
         for rank, (at, home) in enumerate(zip(weights, homes, strict=True)):
             trial, refitted = trials[at], False
@@ -144,7 +144,8 @@ class TableTrainer(Trainer):
             )
             ours = {"ensemble": (val, test)} | ours
         result = folds.evaluate(ours, baselines := pending_baselines.result())
-        export_reference(worker.data, folder, folds, val, baselines["trivial"])
+        exported = next(iter(ours.values()))
+        export_reference(worker.data, folder, folds, exported, baselines["trivial"])
         result.ensemble, result.refitted = ensemble, refits
         if result.fit:
             result.fit["importance"] = importance
@@ -158,7 +159,7 @@ class TableTrainer(Trainer):
         folds, data = self._folds, self._folds.extra.get(NEW_ENTITIES)
         if data and data.test and self._refit(trial, data):
             test = data.encoder.matrix(self._models[0](data.test))
-            result.new_entities = folds.scores(folds.tuned(val), data.test, test)
+            result.new_entities = folds.scores(folds.for_new_rows(val), data.test, test)
             scoring = {NEW_ENTITIES: folds.scoring(val, test, data.test)}
             result.intervals |= judge(scoring, folds.held_out(data.test)).intervals
 

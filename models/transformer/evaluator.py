@@ -13,7 +13,7 @@ from tuneyard.data.text.datasets import read_file
 from tuneyard.data.text.examples import labelled_rows
 from tuneyard.data.text.sources import Rows
 from tuneyard.data.text.task import Part, Sequences, TextData, Training
-from tuneyard.models.evaluator import Evaluator, Scored, units_of
+from tuneyard.models.evaluator import Evaluator, Scored
 from tuneyard.models.transformer.baselines import baselines
 from tuneyard.models.transformer.predictor import TransformerPredictor
 
@@ -27,7 +27,7 @@ class TransformerEvaluator(Evaluator):
     def run(self, table: Table, flags: Any) -> None:
         task = self.predictor.task
         rows = labelled_rows(table, task)
-        self.units, self.columns = units_of(rows.table, flags), rows.profiled(task)
+        self.units, self.columns = self.units_of(rows.table, flags), rows.profiled(task)
         self._part, outputs = self._predicted(rows)
         target = task.target.model_copy(update={"spread": self.reference.spread or np.nan})
         self.answers, self.scored = self._part.answers, (target, outputs)

@@ -346,7 +346,7 @@ class TransformerTrainer(Trainer):
         with hardware.more_threads():
             simple = baselines(self._data, self._folder, self._device, self._autocast, deadline)
         found = self._scorer.evaluate({"winner": (val, test)}, simple)
-        export_reference(self.worker.data, folder, self._scorer, val, simple["trivial"])
+        export_reference(self.worker.data, folder, self._scorer, (val, test), simple["trivial"])
         found.refitted = refitted
         return found
 

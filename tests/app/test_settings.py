@@ -13,6 +13,7 @@ from tuneyard.cli.main import run
 from tuneyard.core.declaring import as_typed
 from tuneyard.core.domains import Choice, Range, is_number
 from tuneyard.core.flags import ReadFlags
+from tuneyard.data.names import rejoined
 from tuneyard.errors import TELL_FLAG, InputError
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.resolve import resolve
@@ -196,3 +197,9 @@ def test_code_that_a_link_would_run_is_named():
     prefixed = {"space": "text", "more": "--tuneyard_trust_remote_code=true"}
     assert settings.code_it_runs(prefixed) == ["the pretrained model"]
     assert settings.code_it_runs({"space": "table", "data": "a.csv"}) == []
+
+
+def test_pieces_that_are_columns_themselves_stay_apart():
+    columns = ["Price", "USD", "Price, USD", "Tax, USD"]
+    assert rejoined("Price,USD,Tax, USD", columns) == ["Price", "USD", "Tax, USD"]
+    assert rejoined(as_typed(["Price, USD", "USD"]), columns) == ["Price, USD", "USD"]

@@ -47,6 +47,7 @@ def test_member_of_the_front_has_its_score_with_and_without_its_checkpoint(
         space, flags = "auto", flags | {"family": "lightgbm"}
     elif model == "network":
         space, flags = "table", flags | {"layers": [[4], [64, 64]], "dropout": 0.2, "lr": 0.01}
+        flags["backend"] = "tensorflow"  # That of the other tests in this process.
     else:
         rows = pd.read_csv(request.getfixturevalue("reviews_csv"))
         rows[:-60].to_csv("train.csv", index=False)
@@ -90,6 +91,17 @@ def test_trial_that_was_pruned_inside_an_epoch_is_trained_again_to_there(
     tuneyard.search("generate", **flags, stop=1, trials=4, keep=1, **QUICK)
     pruned = next(one["trial"] for one in status("s")["trials"] if one["state"] == "pruned")
     assert tuneyard.export("s", pruned, "out", debug=True).epoch == listed(pruned)["epoch"] < 1
+    assert SAME in capsys.readouterr().out
+
+
+def test_trial_that_began_from_restored_weights_begins_from_them_again(shop_files, capsys):
+    flags = shop_files | {"target": "rent", "drop": "band", "trials": 2, "stop": 2} | QUICK
+    flags["backend"] = "tensorflow"  # That of the other tests in this process.
+    tuneyard.search("table", **flags | {"output": "first"})
+    tuneyard.search("table", restore="first", **flags)
+    for checkpoint in Path("s/checkpoints").glob("t1-*"):
+        shutil.rmtree(checkpoint)
+    tuneyard.export("s", 1, "out", debug=True)
     assert SAME in capsys.readouterr().out
 
 

@@ -278,7 +278,7 @@ def test_export_is_the_best_epoch_that_was_saved_and_says_so(capsys):
     search(train)
     assert Path("s/best/state").read_text() == "2" and status("s")["best"]["epoch"] == 3
     assert json.loads(Path("s/best/tuneyard.json").read_text())["weights_epoch"] == 2
-    assert "best/ holds epoch 2" in capsys.readouterr().out
+    assert "The export holds epoch 2" in capsys.readouterr().out
 
 
 def test_extended_function_search_equals_one_run_at_once_and_confirms():

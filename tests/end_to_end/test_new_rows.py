@@ -109,3 +109,10 @@ def test_a_target_that_was_never_negative_is_not_predicted_negative(random):
     rows = numbers(random, 600)
     model = search(rows.assign(y=(rows.x0 + rows.x1 - 1).clip(0)))
     assert model.predict(numbers(random, 600)).prediction.min() == 0
+
+
+def test_class_that_appears_late_is_not_predicted_for_every_row(random):
+    rows = numbers(random, 300).assign(day=pd.date_range("2020-01-01", periods=300))
+    rows["y"] = np.where(rows.index > 250, "new", np.where(rows["x0"] > 0, "up", "down"))
+    model = search(rows)
+    assert (model.predict(rows)["prediction"] == rows["y"]).mean() > 0.9

@@ -46,6 +46,18 @@ def test_intervals_cover_fresh_rows_and_follow_the_noise(flags):
     np.testing.assert_allclose(loaded["prediction_profit_high"], high, rtol=1e-6, atol=1e-6)
 
 
+def test_intervals_by_time_widen_as_the_errors_of_trees_grow_along_a_trend():
+    rng, day = np.random.default_rng(0), np.arange(1150)
+    rows = pd.DataFrame({"day": day, "x": rng.normal(size=1150)})
+    rows["y"] = 0.1 * day + rows["x"] + rng.normal(size=1150)
+    flags = {"split": "time:day", "family": "lightgbm", "derived": "none", "trials": 1, "stop": 8}
+    search = tuneyard.search("auto", data=rows[:1000], target="y", **flags, **QUICK)
+    model = tuneyard.load(search.folder)
+    found = model.predict(rows[1000:], interval=0.9)
+    assert found["y"].between(found["prediction_low"], found["prediction_high"]).mean() > 0.7
+    assert [one["column"] for one in model.evaluate(rows[1000:])["drift"]] == ["y"]
+
+
 def test_a_text_model_has_intervals_as_far_as_its_rows_allow(reviews_csv, tiny_model):
     flags = {"first_sequence": "text", "label": "year", "model_name_or_path": tiny_model}
     search = tuneyard.search("text", data=reviews_csv, trials=1, stop=1, **flags, **QUICK)

@@ -154,3 +154,17 @@ def test_fit_prints_nothing_and_leaves_nothing(tmp_path):
 def test_argument_that_means_nothing_is_refused(shops, flags, message):
     with pytest.raises(InputError, match=message):
         AutoRegressor(**flags).fit(shops[0], shops[1])
+
+
+def test_counting_columns_and_levels_that_differ_in_case_are_learnt_from():
+    genes = np.random.default_rng(0).choice(["AA", "Aa", "aa"], 200)
+    X = pd.DataFrame({"day": np.arange(200), "gene": pd.Categorical(genes)})
+    y = X["day"] / 100 + (genes == "Aa")
+    assert AutoRegressor(**TINY | {"stop": 8}).fit(X, y).score(X, y) > 0.95
+
+
+def test_forked_worker_leaves_the_models_files_as_it_exits(shops):
+    model = AutoRegressor(**TINY).fit(*shops[:2])
+    code = "import os\nif not os.fork(): sys.exit()\nos.wait()\n"
+    code += "answer = pickle.loads(pickle.dumps(given[0])).predict(given[1])"
+    np.testing.assert_allclose(elsewhere(code, model, shops[0]), model.predict(shops[0]))

@@ -187,7 +187,7 @@ def resume(search: Search) -> list[str]:
 
 
 def extend(search: Search) -> list[str]:
-    return ["sagemaker"] * search.on_sagemaker + [*_mended(search), "--resume", search.argument]
+    return ["sagemaker"] * search.on_sagemaker + ["--resume", search.argument]
 
 
 def _mended(search: Search) -> list[str]:

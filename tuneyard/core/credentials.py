@@ -7,8 +7,8 @@ import pickletools
 import re
 from itertools import pairwise
 
-_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_?KEY)$", re.IGNORECASE)
-_SHORTEST = 12
+_VARIABLE = re.compile(r"(?i).*((TOKEN|KEY)=[\w./+=-]{16,}|(SECRET|PASSWORD)=.{12,})")
+"""Matches NAME=VALUE. A tokenizer's EOS_TOKEN, such as <|endoftext|>, is no credential."""
 _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 _PLACEHOLDER = re.compile(r"<credential (\S+?)>")
 
@@ -16,7 +16,7 @@ _PLACEHOLDER = re.compile(r"<credential (\S+?)>")
 def masked(text: str) -> str:
     """The text with each credential replaced by the name of its environment variable."""
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST and _VARIABLE.search(name):
+        if _VARIABLE.fullmatch(f"{name}={value}") and not _VARIABLE.fullmatch(value):
             text = text.replace(value, f"<credential {name}>")
     return _HUB_TOKEN.sub("<credential HF_TOKEN>", text)
 

@@ -15,6 +15,8 @@ _ITEM = re.compile(r',\s*(?:"([^"]+)"\s*(?=,|$)|([^,]*))')
 
 def split_commas(value: Any) -> Any:
     """A list from `A,B`. An item in double quotes may hold commas."""
+    if hasattr(value, "iloc"):
+        raise ValueError("it takes the names of columns, not their values")
     if isinstance(value, str | int):  # A DataFrame's columns may have numbers for names.
         return [quoted or bare.strip() for quoted, bare in _ITEM.findall(f",{value}")]
     return [str(part) for part in value] if isinstance(value, list | tuple) else value

@@ -115,7 +115,7 @@ class SearchState:
         """Why the trial has no model, as the rest of a sentence about it."""
         if not trial.can_win:
             return f"has {trial.ending}" if trial.disqualified else "has no score"
-        return None if self.spec.code.family or trial.checkpoints else "saved no checkpoint"
+        return None if self.spec.code.family or trial.checkpoints else "left no checkpoint"
 
     def _reopen(self, trial: Trial, at: float) -> None:
         if trial.repeat and trial.ending == "stop":

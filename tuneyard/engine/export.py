@@ -75,8 +75,8 @@ def _copy_weights(workspace: Workspace, best: Path) -> Mapping[str, Any]:
     if saved is None:
         if spec.code.script and "checkpoint" in spec.code.script.placeholders:
             _LOG.warning(
-                "best/ has no weights: the winner saved none in {checkpoint}, or had gone on to "
-                "later epochs before they could be copied."
+                "The export has no weights: its trial saved none in {checkpoint}, or had gone on "
+                "to later epochs before they could be copied."
             )
         return {}
     is_final = spec.metric in (trial.returned or ()) and trial.best_epoch == trial.epoch
@@ -89,7 +89,7 @@ def _copy_weights(workspace: Workspace, best: Path) -> Mapping[str, Any]:
     if epoch == trial.best_epoch:
         return {}
     _LOG.warning(
-        f"The winner saved no checkpoint at epoch {trial.best_epoch}, which has its score. best/ "
-        f"holds epoch {epoch}, the {'last' if from_last else 'best'} that it saved."
+        f"{trial.name.capitalize()} saved no checkpoint at epoch {trial.best_epoch}, which has its "
+        f"score. The export holds epoch {epoch}, the {part} that it saved."
     )
     return {"weights_epoch": epoch}

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.manifest import ORIGIN
-from tuneyard.core.s3 import Place
+from tuneyard.core.s3 import Place, local_copy
 from tuneyard.decisions.records import Checkpoint, Committed, Issued, Part
 from tuneyard.decisions.replay import Replay
 from tuneyard.decisions.state import SearchState
@@ -109,7 +109,8 @@ def plan_export(
     _check_output(output, origin, earlier is None or earlier.id == identity)
     setup = resumed_setup(state.spec, origin, found, prefixed({**flags, "mlflow": "off"}), scratch)
     pack(setup, origin, scratch, is_named=found is not None)
-    setup = replace(setup, spec=_alone(trial, setup.spec).changed(id=identity))
+    start = local_copy(origin.start) if state.spec.restore else None
+    setup = replace(setup, spec=_alone(trial, setup.spec).changed(id=identity), start=start)
     given: Any = {"origin": origin, "ancestry": state.ancestry(trial), "code": scratch / "code"}
     return TrialPlan(**vars(setup), folder=folder, earlier=earlier, **given)
 

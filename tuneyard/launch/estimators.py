@@ -31,7 +31,7 @@ from tuneyard.core.flags import ruled_out
 from tuneyard.core.frames import as_table
 from tuneyard.core.process import private_randomness
 from tuneyard.core.scratch import passing_folder
-from tuneyard.data.names import fold
+from tuneyard.data.names import fold, name_key
 from tuneyard.data.table.encoder import Unusable
 from tuneyard.engine.plan import plan_search
 from tuneyard.errors import InputError
@@ -117,7 +117,9 @@ class _Auto(BaseEstimator):
         self.__dict__.pop("model_", None)
         rows = as_table(self._rows(X, reset=True))
         check_consistent_length(rows, targets, sample_weight)
-        self._columns = list(rows.columns)
+        self._columns, self._levels = list(rows.columns), _levels_kept_apart(rows)
+        if len({" ".join(name.split()) for name in rows}) < len(self._columns):
+            raise InvalidInput("Two of X's columns have the same name, but for spaces. Rename one.")
         added = {_free_name(f"y{at or ''}", rows): cells for at, cells in enumerate(targets.T)}
         flags = self._search_flags() | of_task | {"target": list(added)}
         if sample_weight is not None:
@@ -125,15 +127,20 @@ class _Auto(BaseEstimator):
                 raise InvalidInput("sample_weight is given to fit and as a column. Give it once.")
             flags["sample_weight"] = name = _free_name("weight", rows)
             added[name] = column_or_1d(sample_weight, dtype=float)
-        if not isinstance(X, pd.DataFrame):  # Or a column that counts up would be taken for an ID.
-            flags.setdefault("features", None if "split" in flags else self._columns)
-        flags["data"] = pd.concat([rows, pd.DataFrame(added)], axis=1)
+        # Unless it is named, a column that counts up is taken for an ID.
+        group = fold(flags.get("split", "").removeprefix("group:"))
+        flags.setdefault("features", [name for name in self._columns if fold(name) != group])
+        flags["data"] = pd.concat([self._renamed(rows), pd.DataFrame(added)], axis=1)
         terminal = Terminal() if self.verbose else _Quiet()
         with passing_folder() as folder, _as_a_guest():
             flags.setdefault("output", folder)
             self.results_ = carry_out(partial(plan_search, "auto", flags), terminal)
             self.model_ = copy.copy(load(self.results_.folder))  # A copy has files of its own.
         return self
+
+    def _renamed(self, rows: pd.DataFrame) -> pd.DataFrame:
+        as_objects = rows.astype(dict.fromkeys(self._levels, object))
+        return as_objects.replace(self._levels) if self._levels else rows
 
     def _search_flags(self) -> dict[str, Any]:
         """The arguments, over the defaults in which an estimator differs from the command."""
@@ -154,7 +161,7 @@ class _Auto(BaseEstimator):
         check_is_fitted(self)
         rows = as_table(self._rows(X, reset=False).set_axis(self._columns, axis=1))
         predictor, doubts = cast(TablePredictor, self.model_._predictor), Doubts()
-        answers = predictor.answers(rows, doubts, probabilities, Unusable())
+        answers = predictor.answers(self._renamed(rows), doubts, probabilities, Unusable())
         for oddity in doubts.summary():
             warnings.warn(oddity, stacklevel=3)
         return answers
@@ -240,6 +247,17 @@ def _may_train_networks(flags: dict[str, Any], trials: int | None) -> bool:
     if "family" in flags:
         return "mlp" in str(flags["family"]).lower()
     return (flags.get("trials", trials) or np.inf) > _TRIALS
+
+
+def _levels_kept_apart(rows: pd.DataFrame) -> dict[str, dict[str, str]]:
+    """By column, new names for the levels that a search would merge, such as AA, Aa and aa."""
+    found = {}
+    for name, cells in rows.select_dtypes(["object", "string", "category"]).items():
+        levels = pd.Series(sorted({one for one in cells if isinstance(one, str)}), dtype=object)
+        keys = levels.map(name_key)
+        if len(alike := levels[keys.duplicated(keep=False) & (keys != "")]):
+            found[name] = {level: f"{level} {at}" for at, level in alike.items()}
+    return found
 
 
 def _free_name(name: str, rows: pd.DataFrame) -> str:

@@ -26,9 +26,9 @@ def print_export(terminal: Terminal, state: SearchState, listed: Trial, output: 
     names = [name for name in state.objective.metrics if name not in _TIMINGS] or ["val_loss"]
     now, before = ([one.best_metrics.get(name) for name in names] for one in (trial, listed))
     epoch = spec.true_epoch(trial.best_epoch)
-    terminal.say(f"\nWrote {listed.name} at epoch {epoch} to {output}", "bold green")
+    terminal.say(f"\nWrote {listed.name} to {output}", "bold green")
     if not trial.seconds:
-        terminal.say(f"It has {_in_words(names, now)}, as on the leaderboard.")
+        terminal.say(f"At epoch {epoch} it has {_in_words(names, now)}, as on the leaderboard.")
     elif all(map(_is_same, now, before)):
         terminal.say(f"Trained again, it reached the same score: {_in_words(names, now)}.")
     else:

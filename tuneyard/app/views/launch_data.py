@@ -18,7 +18,7 @@ from tuneyard.spec.request import sort_flags
 _SAMPLE, _FILE, _HUB = "Embedded sample", "File", "Hub data set"
 _PATH = "a path or s3://…, or upload it below"
 _FURTHER = ("val", "test", "split", "dataset_size", "cv", "val_size", "test_size")
-_IN_EVERY_FILE = ("target", "first_sequence", "second_sequence", "label")
+_IN_EVERY_FILE = ("target", "features", "first_sequence", "second_sequence", "label")
 _SMALL_MODELS = ("google/bert_uncased_L-2_H-128_A-2", "distilbert/distilbert-base-uncased")
 _SMALL_WRITERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small")
 

@@ -16,7 +16,9 @@ from streamlit.runtime.uploaded_file_manager import UploadedFile
 from tuneyard.app.guard import HOST
 from tuneyard.app.settings import FLAGS, SPACE, Problems, holds_secret, reporting
 from tuneyard.app.sources import keep_upload
+from tuneyard.core.declaring import as_typed
 from tuneyard.core.declaring import label as label_of
+from tuneyard.data.names import rejoined
 from tuneyard.report.plotting import CONFIG, Chart
 from tuneyard.report.tables import Table
 
@@ -260,9 +262,10 @@ class Form:
         key, options = self.key(name), self._described(name, options)
 
         def take() -> None:
-            held = st.session_state[key].strip(" ,") if many else ""
-            if f",{(chosen := st.session_state[f'{key}-list'])}," not in f",{held},":
-                st.session_state[key] = f"{held},{chosen}" if held else chosen
+            held = rejoined(st.session_state[key], choices) if many else []
+            names = [*dict.fromkeys([*held, st.session_state[f"{key}-list"]])]
+            is_clear = not many or rejoined(",".join(names), choices) == names
+            st.session_state[key] = ",".join(names) if is_clear else as_typed(names)
 
         with st.container(horizontal=True, vertical_alignment="bottom", wrap=False, gap="xsmall"):
             value = self.draw(st.text_input, name, self.given(name), **options)
