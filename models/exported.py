@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from tuneyard.core.doubts import Doubts
-from tuneyard.core.extras import require, require_for
+from tuneyard.core.extras import naming_extras, require
 from tuneyard.core.family import Predictor
 from tuneyard.core.flags import ReadFlags
 from tuneyard.core.frames import as_table
@@ -62,17 +62,20 @@ def open_export(path: Place) -> Predictor:
         predictor, model = family.predictor_class(folder), None
         if manifest["model"]:
             try:
-                if "space_file" in manifest:
-                    file = folder / "code" / manifest["space_file"]
-                    own_code.enter_context(privately_imported(file))
-                model = load_class(manifest["model"], folder / "code" / PICKLED_MODEL)
+                with naming_extras("This model"):
+                    if "space_file" in manifest:
+                        file = folder / "code" / manifest["space_file"]
+                        own_code.enter_context(privately_imported(file))
+                    model = load_class(manifest["model"], folder / "code" / PICKLED_MODEL)
+            except InputError:
+                raise
             except Exception as error:
-                require_for(error, "This model")
                 raise InputError(
                     f"The model's code in {folder}/code cannot be imported: {error!r}. Install or "
                     "copy there what it needs."
                 ) from error
-        return predictor(folder, model)
+        with naming_extras("This model"):
+            return predictor(folder, model)
 
 
 class ExportedModel:

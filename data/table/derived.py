@@ -68,7 +68,7 @@ class Derived:
         weights = np.ones(len(answers), np.float32) if weights is None else weights
         inputs = kind.inputs(data.encoder, chosen := kind.choose(data, answers), data.train)
         whole = {**chosen, **kind.fit(inputs, answers, weights)}
-        np.savez(self.file, **whole)
+        np.savez(self.file, **whole)  # type: ignore[arg-type]
         columns = np.zeros((len(answers), kind.apply(inputs[:1], whole).shape[1]), np.float32)
         for sources, rows in _inner_folds(data):
             if weights[sources].any():

@@ -89,6 +89,8 @@ class KerasFamily(ModelFamily):
         if wanted != "auto":
             require(backend.EXTRAS.get(wanted), f"--backend {wanted}", "backend")
             return [wanted]
+        if "tensorflow" in imports:
+            require("tensorflow", "A space that imports tensorflow", "backend")
         present = backend.installed()
         # Only a trial build shows whether a user's model runs on JAX. A GPU's check makes one.
         is_untried = (model is not None or "keras" in imports) and not gpu

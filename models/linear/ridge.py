@@ -92,7 +92,7 @@ class LinearLearner(Learner):
         return self.arrays
 
     def write_weights(self, snapshot: dict[str, np.ndarray], folder: Path) -> None:
-        np.savez(folder / self.kind().file, **snapshot)
+        np.savez(folder / self.kind().file, **snapshot)  # type: ignore[arg-type]
 
     def load_weights(self, folder: Path) -> None:
         self.arrays, self._inputs = dict(np.load(folder / self.kind().file)), {}

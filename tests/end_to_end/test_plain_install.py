@@ -34,6 +34,11 @@ for command in (
     ["script", "echo loss={{x}}", "--x", "1", "--metric", "loss", *small[4:]],
 ):
     assert run(command) == 0, command
+
+# Both were trained on TensorFlow, and the second imports it as it builds its model.
+for name, status in {{"table": 0, "own_keras": 2}}.items():
+    folder = "{ROOT}/tests/releases/format1/" + name
+    assert run(["predict", folder, "--data", "sample:weather", "--output", "out.csv"]) == status
 """
 
 
@@ -48,6 +53,7 @@ def test_tables_and_scripts_import_no_extras_package(shop_files):
     command = [sys.executable, "-c", PLAIN_USE, shop_files["val"]]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "could not" not in done.stdout + done.stderr, done.stderr
+    assert "This model needs the tensorflow extra" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow
@@ -59,6 +65,7 @@ def test_tables_and_scripts_import_no_extras_package(shop_files):
         ("text", ["design", "rows.csv"]),
         ("text", ["uses_transformers.py"]),
         ("tensorflow", ["uses_tensorflow.py"]),
+        ("tensorflow", [f"{ROOT}/tests/releases/format1/own_keras/code/gated.py"]),
         ("tensorflow", ["a", "--backend", "tensorflow"]),
         ("ui", ["ui"]),
         ("sagemaker", ["sagemaker", "a", "--role", "r", "--bucket", "b", "--dry_run"]),

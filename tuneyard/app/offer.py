@@ -96,7 +96,7 @@ class SpaceOptions:
         resolved, of_flags = self._resolved(given)
         problems = settings.own_problems(given) | of_flags
         with reporting(SPACE, problems):
-            require(self.family and self.family.extra, "This task")
+            require(self.family.extra if self.family else None, "This task")
         # What PBT may change can come from a file that is not read yet, or from more flags.
         if resolved.spec.schedule != "pbt" or not (self.own_file or MORE in given):
             with reporting("schedule", problems):

@@ -4,7 +4,8 @@ import json
 import shlex
 import sys
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -60,11 +61,15 @@ def require(
         raise InputError(f"{who} needs {lack}", flag)
 
 
-def require_for(error: Exception, who: str) -> None:
-    """As `require`, if a user's code has failed to import a framework that an extra brings."""
-    if isinstance(error, ModuleNotFoundError):
+@contextmanager
+def naming_extras(who: str) -> Iterator[None]:
+    """Around a user's code: its failure to import an extra's framework is refused by `require`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
         for extra in ("text", "tensorflow"):
             require(extra, who, only=[str(error.name)])
+        raise
 
 
 def _command(extra: str | None) -> str:

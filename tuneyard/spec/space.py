@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from tuneyard.core import usercode
-from tuneyard.core.extras import require_for
+from tuneyard.core.extras import naming_extras
 from tuneyard.core.family import Metric, ModelFamily, family_of
 from tuneyard.core.process import hidden_library
 from tuneyard.core.registry import families
@@ -190,11 +190,11 @@ def import_user_file(file: Path, backend: str | None) -> ModuleType:
     for family in families():
         family.use_backend(backend)
     try:
-        return usercode.import_space_file(file)
+        with naming_extras(file.name):
+            return usercode.import_space_file(file)
     except TuneyardError:
         raise
     except Exception as error:
-        require_for(error, file.name)
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if Path(frame.filename).is_relative_to(file.parent)]
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
