@@ -10,7 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from tuneyard.core.family import LEVEL, Evaluation, Intervals, Scores
+from tuneyard.core.evaluation import LEVEL, Evaluation, Intervals
+from tuneyard.core.family import Scores
 from tuneyard.errors import InputError
 
 Scoring = Callable[[str, np.ndarray], Scores]

@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from tuneyard.core.family import Fit, Scores
+from tuneyard.core.evaluation import Fit
+from tuneyard.core.family import Scores
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -8,7 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tuneyard.core.family import Evaluation, Fit, Metric, Scores
+from tuneyard.core.evaluation import Evaluation, Fit
+from tuneyard.core.family import Metric, Scores
 from tuneyard.data.decisions import Decision, Tuning
 from tuneyard.data.intervals import HeldOut, Scoring, judge
 from tuneyard.data.metrics import merge_sets

@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
-from tuneyard.core.family import NO_PROBABILITIES, Fit, Scores
+from tuneyard.core.evaluation import Fit
+from tuneyard.core.family import NO_PROBABILITIES, Scores
 from tuneyard.core.flags import SourceFlags
 from tuneyard.data import metrics
 from tuneyard.data.decisions import Decision, Tuning, best_factors

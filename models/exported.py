@@ -96,9 +96,8 @@ class ExportedModel:
         return {name: (folder / name).read_bytes() for name in found & {MANIFEST, *own, *code}}
 
     def __setstate__(self, files: dict[str, bytes]) -> None:
-        folder, owner = Path(tempfile.mkdtemp(dir=lasting_scratch())), os.getpid()
-        # A server's forked workers share the files, and must leave them as they exit.
-        weakref.finalize(self, lambda: os.getpid() == owner and shutil.rmtree(folder, True))
+        folder = Path(tempfile.mkdtemp(dir=lasting_scratch()))
+        weakref.finalize(self, _remove_own, folder, os.getpid())
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
@@ -133,6 +132,12 @@ class ExportedModel:
         # It reads the search's folder, which a model needs for nothing else.
         evaluate = pkgutil.resolve_name("tuneyard.evaluation:evaluate")
         return evaluate(self._predictor, self._place, frame, ReadFlags())
+
+
+def _remove_own(folder: Path, owner: int) -> None:
+    """A server's forked workers share a model's files, and must leave them as they exit."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def load(folder: str | os.PathLike[str]) -> ExportedModel:

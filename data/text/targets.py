@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 import pandas as pd
 
-from tuneyard.core.family import Fit, Scores
+from tuneyard.core.evaluation import Fit
+from tuneyard.core.family import Scores
 from tuneyard.data import metrics
 from tuneyard.data.decisions import Decision
 from tuneyard.data.drift import Columns

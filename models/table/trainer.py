@@ -11,7 +11,8 @@ import pandas as pd
 
 from tuneyard.core import family
 from tuneyard.core.doubts import Doubts
-from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
+from tuneyard.core.evaluation import Costs, Ensemble, Evaluation, Member
+from tuneyard.core.family import Config, SavedTrial, Scores, Trainer, WorkerContext
 from tuneyard.data.intervals import judge
 from tuneyard.data.reference import export_reference
 from tuneyard.data.table.baselines import start_baselines
@@ -137,8 +138,8 @@ class TableTrainer(Trainer):
         if len(members) > 1:
             tested = [rows for at in weights if (rows := tests[at]) is not None]
             test = folds.target.blend(tested, list(weights.values())) if tested else None
-            ensemble = family.Ensemble(
-                members=[family.Member(trial=n, weight=weight) for n, weight in members.items()],
+            ensemble = Ensemble(
+                members=[Member(trial=n, weight=weight) for n, weight in members.items()],
                 metrics=folds.val_scores(val),
                 test=folds.test_scores(test, val),
             )
@@ -201,9 +202,9 @@ class TableTrainer(Trainer):
         return ((learner, fold_folder(folder, at)) for at, learner in enumerate(self.learners))
 
 
-def _costs(export: Path, raw: pd.DataFrame) -> family.Costs:
+def _costs(export: Path, raw: pd.DataFrame) -> Costs:
     """Opens the export as a user would, and times it on the sample of raw rows."""
     size = sum(file.stat().st_size for file in export.rglob("*") if file.is_file())
     predictor, began = TablePredictor(export), time.perf_counter()
     predictor.answers(raw, Doubts(), False, Unusable())
-    return family.Costs(size=size, rows=len(raw), seconds=time.perf_counter() - began)
+    return Costs(size=size, rows=len(raw), seconds=time.perf_counter() - began)

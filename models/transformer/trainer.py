@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tuneyard.core import family
-from tuneyard.core.family import Config, Evaluation, SavedTrial, Scores, Trainer, WorkerContext
+from tuneyard.core.evaluation import Evaluation
+from tuneyard.core.family import Config, SavedTrial, Scores, Trainer, WorkerContext
 from tuneyard.data.reference import export_reference
 from tuneyard.data.text.pretrained import first_line
 from tuneyard.data.text.task import PRETRAINED_FOLDER, Task, TextData, Training

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from tuneyard.core.family import Evaluation
+from tuneyard.core.evaluation import Evaluation
 
 Row = dict[str, int | float | None]
 """One epoch's metrics and its `epoch`. A non-finite number is None."""

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from tuneyard.core.family import LEVEL
+from tuneyard.core.evaluation import LEVEL
 from tuneyard.decisions.records import JACKKNIFE, Confirmed, Finalist, Gain, Shortlist
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from tuneyard.core.family import Ensemble
+from tuneyard.core.evaluation import Ensemble
 from tuneyard.decisions import records
 from tuneyard.decisions.objective import UNSCORED, Objective, Standing, no_worse
 from tuneyard.decisions.records import Key

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tuneyard.core.family import Evaluation, SavedTrial
+from tuneyard.core.evaluation import Evaluation
+from tuneyard.core.family import SavedTrial
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.usercode import MASKED_MODEL, PICKLED, PICKLED_MODEL, live_config
 from tuneyard.decisions.records import Exported, Part

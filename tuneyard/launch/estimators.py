@@ -128,7 +128,7 @@ class _Auto(BaseEstimator):
             flags["sample_weight"] = name = _free_name("weight", rows)
             added[name] = column_or_1d(sample_weight, dtype=float)
         # Unless it is named, a column that counts up is taken for an ID.
-        group = fold(flags.get("split", "").removeprefix("group:"))
+        group = fold(str(flags.get("split")).removeprefix("group:"))
         flags.setdefault("features", [name for name in self._columns if fold(name) != group])
         flags["data"] = pd.concat([self._renamed(rows), pd.DataFrame(added)], axis=1)
         terminal = Terminal() if self.verbose else _Quiet()

@@ -1,6 +1,6 @@
 """What a search's latest confirmation found, as figures and in words."""
 
-from tuneyard.core.family import LEVEL
+from tuneyard.core.evaluation import LEVEL
 from tuneyard.decisions import selection
 from tuneyard.decisions.records import Finalist, Shortlist
 from tuneyard.decisions.state import SearchState

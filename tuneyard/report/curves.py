@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 
-from tuneyard.core.family import LEVEL
+from tuneyard.core.evaluation import LEVEL
 from tuneyard.decisions.records import Row
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial

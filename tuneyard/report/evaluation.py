@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tuneyard.core.family import LEVEL
+from tuneyard.core.evaluation import LEVEL
 from tuneyard.report.evidence import how_far, span, within
 from tuneyard.report.summary import drawn
 from tuneyard.report.tables import Cell, Row, Table, bold_best

@@ -1,6 +1,6 @@
 """What the held-out rows show of the export: its test score, and how the baselines compare."""
 
-from tuneyard.core.family import LEVEL
+from tuneyard.core.evaluation import LEVEL
 from tuneyard.decisions.state import SearchState
 from tuneyard.report.terminal import counted, number
 from tuneyard.report.written import text_scores

@@ -2,7 +2,7 @@
 
 import math
 
-from tuneyard.core.family import Fit
+from tuneyard.core.evaluation import Fit
 from tuneyard.report import plotting as plot
 from tuneyard.report.plotting import ACCENT, INK, MUTED, SOFT, Chart, Trace, axis, escape
 from tuneyard.report.review import Review

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuneyard.core.domains import is_number
-from tuneyard.core.family import LEVEL, StoredScores
+from tuneyard.core.evaluation import LEVEL, StoredScores
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
 from tuneyard.report.confirmation import Confirmation

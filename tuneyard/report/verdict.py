@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tuneyard.core.domains import show_condition
-from tuneyard.core.family import LEVEL
+from tuneyard.core.evaluation import LEVEL
 from tuneyard.decisions.selection import default_trial
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial

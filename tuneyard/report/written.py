@@ -1,6 +1,6 @@
 """What a model that writes is judged by besides its loss: its texts' scores, and sample answers."""
 
-from tuneyard.core.family import StoredScores
+from tuneyard.core.evaluation import StoredScores
 from tuneyard.decisions.state import SearchState
 from tuneyard.store.results import exported_scores
 

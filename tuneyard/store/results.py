@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuneyard.core.domains import flatten
-from tuneyard.core.family import LEVEL, StoredScores
+from tuneyard.core.evaluation import LEVEL, StoredScores
 from tuneyard.core.s3 import Place
 from tuneyard.decisions.records import PICKLE, RETURNED
 from tuneyard.decisions.selection import finalists

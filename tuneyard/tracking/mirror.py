@@ -25,8 +25,8 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 from packaging.requirements import Requirement
 
+from tuneyard.core.evaluation import StoredScores
 from tuneyard.core.extras import pinned
-from tuneyard.core.family import StoredScores
 from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.package import copy_package
 from tuneyard.core.process import patched

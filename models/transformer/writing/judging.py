@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.neighbors import NearestNeighbors
 
-from tuneyard.core.family import Fit
+from tuneyard.core.evaluation import Fit
 from tuneyard.data.scoring import Outputs
 from tuneyard.data.text.chats import joined_prompts
 from tuneyard.data.text.responses import with_texts

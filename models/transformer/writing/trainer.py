@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tuneyard.core.family import Config, Evaluation, SavedTrial
+from tuneyard.core.evaluation import Evaluation
+from tuneyard.core.family import Config, SavedTrial
 from tuneyard.data.reference import Reference
 from tuneyard.data.scoring import Outputs
 from tuneyard.data.text.pretrained import first_line, load_tokenizer
