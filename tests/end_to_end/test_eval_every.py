@@ -105,7 +105,7 @@ def test_trials_are_pruned_inside_an_epoch_and_everything_speaks_in_epochs(flags
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     uri = f"sqlite:///{tmp_path}/mlflow.db"
-    flags |= {"schedule": "asha", "sampler": "grid", "lr": [3e-3, 0.3], "batch_size": 4}
+    flags |= {"schedule": "asha", "sampler": "grid", "lr": [3e-3, 3.0], "batch_size": 4}
     flags |= {"weight_decay": 0, "metric": "val_loss", "mlflow": uri, "tensorboard": True}
     results = tuneyard.search(
         "text", **flags, stop=2, eval_every=40, grace_period=0.5, output="s", debug=True
