@@ -111,7 +111,7 @@ def test_own_code_is_trained_again_to_the_weights_that_it_had(code, schedule, ca
     flags = {"schedule": schedule, "trials": 4, "stop": 6, "keep": 100, "grace_period": 2}
     space = SPACES / ("walk_function.py" if code == "function" else "walk.py")
     if code == "script":
-        line = f"{sys.executable} {SPACES}/walk_script.py {{lr}} {{seed}} {{checkpoint}} . '' 0.05"
+        line = f"{sys.executable} {SPACES}/walk_script.py {{lr}} {{seed}} {{checkpoint}} . '' 0.3"
         space = "script"
         flags |= {"command": line, "lr": "loguniform(0.003,0.3)", "metric": "val_loss"}
     tuneyard.search(space, **flags, **QUICK)
