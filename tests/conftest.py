@@ -20,6 +20,7 @@ SITE = Path(__file__).parent / "support" / "site"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SITE)]))
 runpy.run_path(str(SITE / "sitecustomize.py"))
 
+KERAS_BACKEND = os.environ.get("KERAS_BACKEND")
 LONG_FILES = (
     "test_kills.py",
     "test_jobs.py",
@@ -38,6 +39,9 @@ def pytest_runtest_setup(item):
     # Each `gc.collect` in a test would otherwise spend a second on the frameworks' objects.
     gc.collect()
     gc.freeze()
+    # A search under --debug sets it for this process, where the first import of Keras fixes it.
+    os.environ.pop("KERAS_BACKEND", None)
+    os.environ |= {"KERAS_BACKEND": KERAS_BACKEND} if KERAS_BACKEND else {}
     if item.get_closest_marker("gpu"):
         from tuneyard.engine.cluster import this_machine
 

@@ -36,12 +36,6 @@ model.predict(pandas.read_csv(sys.argv[3])).to_csv("served.csv", index=False)
 
 
 @pytest.fixture(autouse=True)
-def keras_backend(monkeypatch):
-    """A search under --debug sets it for this process."""
-    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
-
-
-@pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 

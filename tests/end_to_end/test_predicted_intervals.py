@@ -74,7 +74,6 @@ def test_a_text_model_has_intervals_as_far_as_its_rows_allow(reviews_csv, tiny_m
     ("export", "message"),
     [("format2/text", "Only a model of numbers"), ("format1/table", "earlier release")],
 )
-def test_a_model_without_intervals_says_why(export, message, monkeypatch):
-    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")  # That of the other tests in this process.
+def test_a_model_without_intervals_says_why(export, message):
     with pytest.raises(tuneyard.InputError, match=message):
         tuneyard.load(RELEASES / export).predict(pd.DataFrame(), interval=0.9)
