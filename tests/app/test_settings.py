@@ -84,6 +84,7 @@ def test_checking_imports_no_space_file():
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", space_names())
 def test_every_mode_starts_from_valid_values_and_survives_the_address(space):
     offered = space_options(space)
@@ -134,6 +135,7 @@ def test_a_secret_is_recognised_in_an_ordinary_box(value, secret):
     assert settings.holds_secret(value, ["my-own-long-secret"]) == secret
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "name"),
     [

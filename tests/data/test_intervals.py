@@ -21,6 +21,7 @@ def held_out(units):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "each"), [(2, 10), (10, 10), (20, 1), (500, 1)])
 @pytest.mark.parametrize("metric", ["accuracy", "loss"])
 def test_an_interval_covers_the_truth_also_where_rows_come_in_groups(metric, count, each):
@@ -70,6 +71,7 @@ def test_by_time_a_share_that_swings_widely_may_become_perfect():
     assert judge({"model": model}, held, by_time=True).intervals["model"]["accuracy"][1] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signal", "least", "most"), [(0, 0, 0.05), (1, 0.95, 1)])
 def test_learning_shows_in_heavy_tails_where_a_lead_would_not(signal, least, most):
     random, held, learnt = np.random.default_rng(0), held_out(np.arange(30)), []

@@ -78,6 +78,7 @@ def test_it_ends_nearer_the_optimum_than_random_search(mode):
     assert best("bayes") < 0.3 * best("random")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trials", [16, 30])
 def test_it_halves_the_regret_of_random_search_on_an_optimum_inside_the_ranges(trials):
     centre = {"a": 0.35, "b": 0.6, "c": 0.45, "d": 0.7, "e": 0.3}
@@ -125,6 +126,7 @@ def test_trials_that_run_together_spread_out():
     assert apart.min() > 0.05
 
 
+@pytest.mark.slow
 def test_it_repeats_no_point_under_a_tuner_either():
     params = {"x": Range(low=0, high=1, step=0.1), "lr": Choice(values=[1e-4, 1e-3, 1e-2])}
     trials = list(

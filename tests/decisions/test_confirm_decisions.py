@@ -103,6 +103,7 @@ def test_winner_that_is_confirmed_keeps_its_weights_and_a_higher_score_may_be_be
     assert found(folder).gain.mean == pytest.approx(0.8, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_killed_confirmation_equals_an_unbroken_one(tmp_path, workers):
     unbroken, broken = (searched(tmp_path / name) for name in "ab")
@@ -115,6 +116,7 @@ def test_killed_confirmation_equals_an_unbroken_one(tmp_path, workers):
     assert (again, result(broken)) == (epochs, result(unbroken))
 
 
+@pytest.mark.slow
 def test_more_seeds_and_finalists_run_only_the_new_work_and_fewer_change_nothing(tmp_path):
     whole, grown = (searched(tmp_path / name) for name in "ab")
     simulate_confirm(whole, lucky, top=4, seeds=4)

@@ -34,6 +34,7 @@ def change(folder, **fields):
     folder.write_spec(folder.read_spec().model_copy(update=fields))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_resumed_search_equals_unbroken_search(tmp_path, schedule):
     unbroken, broken = (make_folder(tmp_path / name, **SCHEDULES[schedule]) for name in "ab")
@@ -177,6 +178,7 @@ def test_notice_from_several_workers_is_shown_once(tmp_path):
         assert shown == ["no bf16", "eager"]
 
 
+@pytest.mark.slow
 def test_export_has_more_of_the_budget_left_for_an_ensemble_and_more_still_for_a_refit(tmp_path):
     def left_at_export(name, **fields):
         rows, now = {"train_rows": 800, "test_rows": 100}, 1000

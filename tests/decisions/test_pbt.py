@@ -89,6 +89,7 @@ def _last(trial):
     return trial.ending == "stop"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [WALK, SPACES / "walk_function.py"])
 def test_copy_goes_on_from_its_parents_weights(space, capsys):
     flags = {"schedule": "pbt", "trials": 4, "grace_period": 6, "stop": 12, "debug": True}
@@ -101,6 +102,7 @@ def test_copy_goes_on_from_its_parents_weights(space, capsys):
     assert run(["confirm", "s"]) == 2 and "PBT" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_higher_stop_continues_the_whole_population_as_one_run_would():
     flags = {"schedule": "pbt", "trials": 5, "debug": True}
     tuneyard.search(WALK, **flags, stop=14, output="whole")

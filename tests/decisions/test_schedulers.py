@@ -18,6 +18,7 @@ from tuneyard.decisions.trial import Trial
 pytestmark = pytest.mark.usefixtures("no_flushing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULERS)
 def test_decisions_survive_a_kill_after_every_commit(schedule, tmp_path):
     unbroken, broken = (make_folder(tmp_path / name, schedule=schedule, trials=6) for name in "ab")

@@ -148,6 +148,7 @@ def test_copy_that_trained_nothing_does_not_win_with_what_it_returns():
     assert len(trials) == 5 and status("s")["best"]["trial"] < 4 and Path("s/best/state").exists()
 
 
+@pytest.mark.slow
 def test_higher_stop_under_rank_last_leaves_no_trial_behind():
     space, flags = SPACES / "walk_function.py", {"schedule": "random", "trials": 4, "debug": True}
     tuneyard.search(space, **flags, rank="last", keep=1, stop=6, output="whole")

@@ -163,6 +163,7 @@ def test_workers_that_start_after_an_edit_still_run_the_program_as_it_was(ray_cl
     assert [trial["history"][-1]["loss"] for trial in status("s")["trials"]] == [1 / 3, 2 / 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "name"),
     [

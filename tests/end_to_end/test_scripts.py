@@ -39,6 +39,7 @@ def test_values_are_arguments_and_lines_are_epochs(capsys):
 SHOW = 'echo "$*" >> seen; echo loss=1'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "flags", "seen"),
     [

@@ -57,6 +57,7 @@ def test_toy_learner_is_searched_by_auto_joins_the_ensemble_and_predicts(
     assert error == pytest.approx(found["ensemble"]["test"]["mae"], rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -65,6 +65,7 @@ def test_each_trial_gets_its_own_copy_of_what_it_is_given():
     assert [result.metrics["loss"] for result in grid] == [2, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "lengths"),
     [

@@ -55,6 +55,7 @@ def test_restart_keeps_the_failed_trys_checkpoints():
     assert len(set(paths)) == 6 and all((path / "step").exists() for path in paths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "searcher", [None, lambda: OptunaSearch(sampler=optuna.samplers.TPESampler(n_startup_trials=3))]
 )

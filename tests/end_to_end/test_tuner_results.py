@@ -61,6 +61,7 @@ def test_failures_are_results_unless_the_failure_config_says_otherwise(tmp_path)
     assert sorted(path.name for path in Path().glob("s*")) == ["s", "s-2", "s-3"]
 
 
+@pytest.mark.slow
 def test_keep_bounds_the_checkpoints_and_the_plan_says_so(capsys):
     assert [len(one.best_checkpoints) for one in fit()] == [3] * 5
     assert "With keep=3" in capsys.readouterr().out

@@ -55,6 +55,7 @@ def test_function_under_pbt_that_was_killed_after_an_exchange_ends_as_it_would_h
     assert status("s")["trials"] == json.loads((FOLDERS / "pbt-trials.json").read_text())
 
 
+@pytest.mark.slow
 def test_tuners_search_gives_its_results_and_checkpoints_and_goes_on(monkeypatch):
     monkeypatch.syspath_prepend(SPACES)
     from walk_function import walk

@@ -28,6 +28,7 @@ def misread(folder):
         file.write_text(json.dumps(encoder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deleted", ["best", "checkpoints"])
 @pytest.mark.parametrize("name", TABLES)
 def test_checkpoints_or_the_export_alone_show_how_the_file_was_read(name, deleted):
@@ -39,6 +40,7 @@ def test_checkpoints_or_the_export_alone_show_how_the_file_was_read(name, delete
         plan_resume(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mark", ["-2", "-2-3"])
 def test_fingerprint_that_was_stored_with_a_mark_is_that_of_the_same_file(mark):
     file = shutil.copytree(RELEASES / "format2/auto", Path("s")) / "spec.json"

@@ -67,6 +67,7 @@ RANGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

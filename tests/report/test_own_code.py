@@ -195,6 +195,7 @@ def outcome(review):
     return [(trial.config, trial.history) for trial in review.state.trials.values()]
 
 
+@pytest.mark.slow
 def test_a_script_search_is_run_again_and_widened_from_any_folder(tmp_path, capsys):
     Path("it's.py").write_text(
         "import sys\nrate, stop = map(float, sys.argv[1:3])\nprint('tried', rate)\n"
@@ -224,6 +225,7 @@ def test_a_pbt_search_is_run_again_and_is_not_sent_to_confirm(capsys):
     assert outcome(Review.read(latest())) == outcome(read())
 
 
+@pytest.mark.slow
 def test_a_tuners_search_is_taken_further_from_the_command_line(capsys):
     def table(config):  # Named like a built-in space.
         return {"loss": -config["net"]["width"] - config["rate"]}
@@ -241,6 +243,7 @@ def test_a_tuners_search_is_taken_further_from_the_command_line(capsys):
     assert len(read().state.trials) == 12 and read().confirmation.complete
 
 
+@pytest.mark.slow
 def test_a_space_with_functions_that_has_no_file_goes_on_in_python(tmp_path, monkeypatch, capsys):
     (tmp_path / "climb.py").write_text("def climb(config):\n    return -config['x']")
     monkeypatch.syspath_prepend(tmp_path)

@@ -125,6 +125,7 @@ def test_a_search_with_no_winner_still_shows_its_curves():
     assert list(figures(page)) == ["curves", "time"]
 
 
+@pytest.mark.slow
 def test_a_long_searchs_curves_are_thinned_but_keep_their_best():
     scores = [2.0] * 500
     scores[250] = 1.5

@@ -102,6 +102,7 @@ def test_define_by_run_function_gives_each_trial_its_own_branch():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("params", [COMPUTED, define])
 def test_extended_search_draws_what_one_run_draws(params):
     whole = configs(params, "whole", sampler="tpe", trials=12)

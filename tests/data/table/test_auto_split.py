@@ -142,6 +142,7 @@ def harmless(random, name):
     return rows.assign(user=random.integers(100, size=600)), {"drop": "user"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

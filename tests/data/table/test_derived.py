@@ -44,6 +44,7 @@ def with_targets(rows, change):
     return Rows(lambda name: change(rows.targets) if name == "targets" else rows.array(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DERIVATIONS)
 def test_held_out_targets_reach_no_column(kind, tmp_path):
     data = first_fold(tmp_path)
@@ -55,6 +56,7 @@ def test_held_out_targets_reach_no_column(kind, tmp_path):
         np.testing.assert_array_equal(ours.columns(before), theirs.columns(after))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["linear", "means"])
 @pytest.mark.parametrize("split", ["random", "group:patient", "time:day"])
 def test_training_row_learns_nothing_from_itself_its_group_or_later_rows(kind, split, tmp_path):
@@ -98,6 +100,7 @@ def test_second_worker_takes_the_columns_that_the_first_has_fitted(tmp_path, mon
     np.testing.assert_array_equal(Derived.of(again, "linear", tmp_path).columns(again.train), first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "kinds"),
     [

@@ -149,6 +149,7 @@ def test_restore_keeps_the_saved_encoder_and_refuses_conflicts(prepare, sales):
             prepare(sales, restore=folder, **{flag: value})
 
 
+@pytest.mark.slow
 def test_a_model_of_the_sample_takes_the_raw_weather_file(prepare):
     data = prepare("sample:weather", target="temp", dataset_size=500)[1]
     raw = pd.read_csv(SAMPLES / "weather.csv.gz", nrows=5)
@@ -215,6 +216,7 @@ def test_a_target_of_many_words_is_not_sent_to_regression(prepare, sales):
         prepare(sales.assign(won=[f"{n} crates" for n in range(400)]), target="won")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["", "$", "₪", " days"])
 def test_the_fingerprint_is_the_hash_that_every_release_stored(prepare, save, sales, unit):
     path = save(sales.assign(size=sales["size"].astype("str") + unit))
@@ -222,6 +224,7 @@ def test_the_fingerprint_is_the_hash_that_every_release_stored(prepare, save, sa
     assert prepare(path, target="won")[0].fingerprint == released
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("column", "cells"),
     [
@@ -246,6 +249,7 @@ OTHER_READINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("misread", OTHER_READINGS.values(), ids=OTHER_READINGS)
 def test_a_model_that_was_trained_on_another_reading_is_noticed(prepare, sales, misread):
     flags = {"target": "revenue", "drop": "won", "cv": 2}
@@ -255,6 +259,7 @@ def test_a_model_that_was_trained_on_another_reading_is_noticed(prepare, sales, 
     assert not prepared.is_read_as_before([other.rglob("*")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restored", [False, True])
 @pytest.mark.parametrize("column", ["size", "region", "revenue"])
 @pytest.mark.parametrize("part", ["data", "val", "test"])
@@ -275,6 +280,7 @@ def test_one_cell_in_any_part_changes_the_hash_of_the_values(
     assert values_hash(sales) == values_hash(sales, sep=";") != values_hash(other)
 
 
+@pytest.mark.slow
 def test_the_hash_of_the_values_is_the_one_that_searches_have_stored(prepare):
     stored = "c8f648d35cb15b96e223670706a0eed202a33e794c092631f6b03cfac8189fb0"
     assert prepare("sample:weather", target="temp")[0].values_hash == stored

@@ -80,6 +80,7 @@ def test_an_untidy_table_prepares_like_the_clean_one(prepare, tmp_path, seed):
     assert got == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["frame", "jsonl", "xlsx"])
 def test_typed_numbers_keep_their_value_beside_decimal_commas(prepare, sales, save, tmp_path, form):
     encoder = TableEncoder.load(

@@ -78,6 +78,7 @@ def test_new_family_gets_the_libraries_that_it_names_and_no_framework():
     assert not any(line.startswith(("torch", "tensorflow", "jax", "keras")) for line in lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("imports", "image", "installed"),
     [

@@ -81,6 +81,7 @@ def test_dry_run_leaves_data_on_s3_unread_and_picks_the_frameworks_image(dry_run
     assert text["ResourceConfig"]["InstanceCount"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [

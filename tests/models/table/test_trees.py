@@ -89,6 +89,7 @@ def test_exported_forest_predicts_rows_with_gaps_as_scikit_learn_does(
         np.testing.assert_allclose(predictor.predict(rows), encoder.target.natural(mean), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["lightgbm", "forest", "linear", "kernel"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_loaded_and_continued_equals_never_stopping(worker, target, family, tmp_path):
