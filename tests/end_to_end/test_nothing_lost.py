@@ -244,3 +244,26 @@ def test_credentials_in_a_scripts_variables_reach_the_trials_but_not_the_folder(
     assert "set HF_TOKEN" in said
     rows = [one["history"][0] for one in status("s")["trials"]]
     assert [(row["loss"], row["hub"]) for row in rows] == [(7 + 20, 37), (7 + 13, 0)]
+
+
+@pytest.mark.slow
+def test_credentials_in_a_param_space_reach_the_trials_but_no_file(monkeypatch, tmp_path, capsys):
+    def train(config):
+        tune.report({"loss": len(config["auth"]["header"])})
+
+    def space(key):
+        monkeypatch.setenv("SHOP_API_KEY", key)
+        return {"x": tune.uniform(0, 1), "auth": {"header": f"Bearer {key}"}}
+
+    keys = ["first-key-0123456789", "a-renewed-key-0123456789"]
+    flags = {"debug": True, "mlflow": f"sqlite:///{tmp_path}/mlflow.db", "output": "s"}
+    ranking = tune.TuneConfig(metric="loss", mode="min")
+    first = tuneyard.Tuner(train, param_space=space(keys[0]), tune_config=ranking, **flags).fit()
+    assert first[0].config["auth"] == {"header": f"Bearer {keys[0]}"}
+    more = tuneyard.Tuner.restore("s", train, param_space=space(keys[1]), trials=2, debug=True)
+    assert [result.metrics["loss"] for result in more.fit()] == [7 + 20, 7 + 24]
+
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    everything = stored.decode("latin-1") + capsys.readouterr().out
+    assert not any(key in everything for key in keys)
+    assert "Bearer <credential SHOP_API_KEY>" in Path("s/trials/trial_0/params.json").read_text()

@@ -21,6 +21,10 @@ def masked(text: str) -> str:
     return _HUB_TOKEN.sub("<credential HF_TOKEN>", text)
 
 
+def is_masked(text: str) -> bool:
+    return bool(_PLACEHOLDER.search(text))
+
+
 def masked_pickle(content: bytes) -> bytes:
     """The pickle without credentials. As it is loaded, it takes them from the environment."""
     if masked(whole := content.decode("latin-1")) == whole:

@@ -13,8 +13,10 @@ from typing import Any
 from ray import tune
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 
+from tuneyard.core.credentials import is_masked
 from tuneyard.core.s3 import Place, place
 from tuneyard.core.scratch import lasting_scratch, passing_folder
+from tuneyard.core.usercode import live_config
 from tuneyard.decisions import records
 from tuneyard.decisions.observer import Observer
 from tuneyard.decisions.records import Checkpoint
@@ -217,7 +219,9 @@ class RayObserver(Observer):
             _guarded(getattr(callback, hook), **arguments)
 
     def _write_logs(self, trial: Trial, folder: Path) -> None:
-        view = self._view(trial)
+        view, objects = self._view(trial), self._space.objects
+        labels = {label: label for label in filter(is_masked, objects)}
+        view.config = live_config(trial.config, objects | labels)
         view.local_path, results = str(folder), view.results_after(0)
         for logger in (JsonLoggerCallback(), CSVLoggerCallback()):
             logger.log_trial_start(view)

@@ -22,6 +22,7 @@ from ray.tune.search import sample
 from ray.tune.search.optuna import OptunaSearch
 from ray.tune.search.variant_generator import parse_spec_vars
 
+from tuneyard.core.credentials import is_masked, masked
 from tuneyard.core.domains import flatten, unflatten
 from tuneyard.core.usercode import name_of
 from tuneyard.decisions.records import OWN_EPOCH
@@ -75,7 +76,8 @@ def restored(space: StoredSpace, trainable: Any, param_space: Any) -> StoredSpac
     now = _Translation(trainable, param_space or {}, {}).space
     stored = hyperparameters.declared(space, None)
     for name, domain in hyperparameters.declared(now, None).items():
-        if not space.define and stored.get(name) != domain:
+        # A credential may have been renewed, or be in the config of an earlier release's search.
+        if not space.define and stored.get(name) != domain and not is_masked(str(domain)):
             raise InputError(
                 f"param_space has other values of {name} than the search. To add values, name "
                 f"them as a flag: restore(path, trainable, {name}=[...], trials=N)."
@@ -171,7 +173,7 @@ class _Translation:
         self._observer.writes_logs = not _is_on("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS")
 
     def _storable(self, value: Any, path: str) -> Any:
-        """Puts a label in place of each value that would not come back from JSON as it was."""
+        """Puts a label in place of each credential, and of what JSON would not give back."""
         if isinstance(value, sample.Categorical):
             return tune.choice(self._storable(list(value.categories), path))
         if isinstance(value, Mapping) and set(value) == {"grid_search"}:
@@ -192,11 +194,13 @@ class _Translation:
         value = value.item() if getattr(value, "shape", None) == () else value
         finite = not isinstance(value, float) or math.isfinite(value)
         is_scalar = value is None or (type(value) in (str, int, float, bool) and finite)
-        if is_scalar or isinstance(value, sample.Domain):
+        is_secret = isinstance(value, str) and masked(value) != value
+        if (is_scalar and not is_secret) or isinstance(value, sample.Domain):
             return value
         label = getattr(value, "__name__", type(value).__name__)
         if isinstance(value, tuple | float) and " at 0x" not in repr(value):
             label = repr(value)
+        label = masked(value if is_secret else label)
         if self.space.objects.setdefault(label, value) is not value:
             label = f"{label} ({path.strip()})"
         self.space.objects[label] = value
