@@ -262,6 +262,9 @@ def test_credentials_in_a_param_space_reach_the_trials_but_no_file(monkeypatch, 
     assert first[0].config["auth"] == {"header": f"Bearer {keys[0]}"}
     more = tuneyard.Tuner.restore("s", train, param_space=space(keys[1]), trials=2, debug=True)
     assert [result.metrics["loss"] for result in more.fit()] == [7 + 20, 7 + 24]
+    edited = space(keys[1]) | {"auth": {"header": f"Basic {keys[1]}"}}
+    with pytest.raises(tuneyard.InputError, match="other values of auth/header"):
+        tuneyard.Tuner.restore("s", train, param_space=edited, debug=True)
 
     stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     everything = stored.decode("latin-1") + capsys.readouterr().out

@@ -23,8 +23,8 @@ from ray.tune.search.optuna import OptunaSearch
 from ray.tune.search.variant_generator import parse_spec_vars
 
 from tuneyard.core.credentials import is_masked, masked
-from tuneyard.core.domains import flatten, unflatten
-from tuneyard.core.usercode import name_of
+from tuneyard.core.domains import Choice, Domain, flatten, unflatten
+from tuneyard.core.usercode import live_config, name_of
 from tuneyard.decisions.records import OWN_EPOCH
 from tuneyard.engine import ray_compat
 from tuneyard.errors import InputError
@@ -76,8 +76,7 @@ def restored(space: StoredSpace, trainable: Any, param_space: Any) -> StoredSpac
     now = _Translation(trainable, param_space or {}, {}).space
     stored = hyperparameters.declared(space, None)
     for name, domain in hyperparameters.declared(now, None).items():
-        # A credential may have been renewed, or be in the config of an earlier release's search.
-        if not space.define and stored.get(name) != domain and not is_masked(str(domain)):
+        if not space.define and not _is_same(stored.get(name), domain, space.objects | now.objects):
             raise InputError(
                 f"param_space has other values of {name} than the search. To add values, name "
                 f"them as a flag: restore(path, trainable, {name}=[...], trials=N)."
@@ -85,6 +84,14 @@ def restored(space: StoredSpace, trainable: Any, param_space: Any) -> StoredSpac
     space.trainable, space.folder, space.warnings = trainable, now.folder, []
     space.objects |= now.objects
     return space
+
+
+def _is_same(stored: Domain | None, given: Domain, objects: Mapping[str, Any]) -> bool:
+    """An earlier release stored a credential itself, where there is now a label."""
+    if isinstance(stored, Choice) and isinstance(given, Choice) and is_masked(str(given)):
+        then, now = (live_config({"values": one.values}, objects) for one in (stored, given))
+        return then == now
+    return stored == given
 
 
 def refuse_filesystem(filesystem: Any) -> None:
