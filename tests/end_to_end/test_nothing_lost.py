@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from ray import tune
-from support.running import FORKED_PYTHON, status, trial_files, tuneyard_run
+from support.running import FORKED_PYTHON, WALK, status, trial_files, tuneyard_run
 
 import tuneyard
 from tuneyard.cli.main import run
@@ -244,6 +244,18 @@ def test_credentials_in_a_scripts_variables_reach_the_trials_but_not_the_folder(
     assert "set HF_TOKEN" in said
     rows = [one["history"][0] for one in status("s")["trials"]]
     assert [(row["loss"], row["hub"]) for row in rows] == [(7 + 20, 37), (7 + 13, 0)]
+
+
+def test_a_credential_that_would_be_stored_is_refused_but_an_older_search_goes_on(monkeypatch):
+    key, quiet = "first-key-0123456789", {"debug": True, "mlflow": "off", "trials": 1, "stop": 1}
+    tuneyard.search(WALK, log=key, output="old", **quiet)
+    monkeypatch.setenv("SHOP_API_KEY", key)
+    script = {"command": f"echo {{lr}} --key={key}", "lr": 0.1, "metric": "loss"}
+    for space, flags in [(WALK, {"log": key}), ("script", script)]:
+        with pytest.raises(tuneyard.InputError, match="<credential SHOP_API_KEY>") as refusal:
+            tuneyard.search(space, **flags, output="new", **quiet)
+        assert key not in str(refusal.value) and not Path("new").exists()
+    assert len(tuneyard.search(resume="old", trials=2, debug=True).dataframe()) == 2
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tuneyard.core.credentials import masked
 from tuneyard.core.domains import Choice, Computed, Domain, choice
 from tuneyard.core.family import ModelFamily, Prepared
 from tuneyard.core.flags import FILE_FLAGS, LIMITS, CommandFlags, RunFlags, SearchFlags, ruled_out
@@ -69,7 +70,23 @@ def resolve(found: FoundSpace, flags: Mapping[str, Any], old: SearchSpec | None 
     _refuse_under_debug(preset.flags)
     _refuse_under_debug(given.flags)
     refuse_under_pbt(setup.spec)
+    _refuse_credentials(setup.spec, old)
     return replace(setup, frames=preset.frames | given.frames)
+
+
+def _refuse_credentials(spec: SearchSpec, old: SearchSpec | None) -> None:
+    """What a search has stored already is let be, so that it can go on."""
+    had = old.params if old else {}
+    texts = [(name, str(one)) for name, one in spec.params.items() if had.get(name) != one]
+    if spec.code.command and not old:
+        texts.append(("command", " ".join(spec.code.command)))
+    for name, text in texts:
+        if masked(text) != text:
+            raise InputError(
+                f"{name} holds a credential, which the folder, the report and MLflow would show: "
+                f"{masked(text)}. Have your code read it from the environment.",
+                name,
+            )
 
 
 def _new(found: FoundSpace, preset: Request, given: Request, params: dict[str, Domain]) -> Setup:
