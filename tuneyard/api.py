@@ -12,7 +12,13 @@ from typing import Any, TypeVar, cast
 from tuneyard.core.declaring import unknown_flag
 from tuneyard.core.family import publisher
 from tuneyard.core.flags import EXPORT_FLAGS
-from tuneyard.core.process import Interrupted, catching_signals, check_no_library_is_hidden, command
+from tuneyard.core.process import (
+    Interrupted,
+    Signals,
+    catching_signals,
+    check_no_library_is_hidden,
+    command,
+)
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.scratch import scratch_folder
 from tuneyard.core.usercode import import_from_copy
@@ -31,6 +37,7 @@ from tuneyard.report.progress import Progress
 from tuneyard.report.summary import print_summary
 from tuneyard.report.terminal import Terminal
 from tuneyard.report.trial_export import print_export, print_export_plan
+from tuneyard.service import detaching
 from tuneyard.spec.space import SpaceRef, find_space
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder, remember
@@ -41,7 +48,7 @@ _Plan = TypeVar("_Plan", bound=Plan)
 
 
 def search(space: SpaceRef | None = None, **flags: Any) -> Results:
-    """Runs a search to its end.
+    """Runs a search to its end. With `detach=True`, it returns once the search has begun.
 
     Args:
         space: A `SearchSpace`, the name of a built-in one, or the path of a space file. It may be
@@ -56,9 +63,22 @@ def search(space: SpaceRef | None = None, **flags: Any) -> Results:
 
 
 def carry_out(planner: Callable[[Path], Plan], terminal: Terminal | None = None) -> Results:
-    """Plans a search in a scratch folder, runs it and writes its report."""
+    """Plans a search in a scratch folder, and runs it or has another process do so."""
     terminal, began = terminal or Terminal(), time.time()
-    with _prepared(planner, terminal) as (plan, executor, job):
+    with _planned(planner) as (plan, scratch, signals):
+        is_detached = plan.command.detach and not plan.command.dry_run
+        if not (own := detaching.handed_over(plan)) and (
+            is_detached or detaching.jobs_address(plan)
+        ):
+            detaching.hand_over(plan, scratch, terminal)
+            state = SearchState(plan.spec) if plan.command.dry_run else plan.folder.read_state()
+            return Results(plan.folder.path, state)
+        return _run(own or plan, scratch, signals, terminal, began)
+
+
+def _run(plan: Plan, scratch: Path, signals: Signals, terminal: Terminal, began: float) -> Results:
+    """Runs a search in this process, and writes its report."""
+    with _prepared(plan, scratch, signals, terminal) as (plan, executor, job):
         folder, given = plan.folder, plan.command
         print_plan(terminal, plan, executor.resources, job.scratch)
         if given.dry_run:
@@ -108,7 +128,7 @@ def export(
         )
     found = None if space is None else find_space(space, origin.read_spec().chosen_backend)
     planner = partial(plan_export, origin, str(trial), place(output), found, flags)
-    with _prepared(planner, terminal) as (plan, executor, job):
+    with _planned(planner) as planned, _prepared(*planned, terminal) as (plan, executor, job):
         print_export_plan(terminal, plan, executor.resources)
         executor.start()
         progress = Progress(terminal, 1, live=not plan.runs_here)
@@ -128,10 +148,8 @@ def export(
 
 
 @contextmanager
-def _prepared(
-    planner: Callable[[Path], _Plan], terminal: Terminal
-) -> Iterator[tuple[_Plan, Executor, Job]]:
-    """Makes the plan in a scratch folder, and checks that it can run. Nothing is created yet."""
+def _planned(planner: Callable[[Path], _Plan]) -> Iterator[tuple[_Plan, Path, Signals]]:
+    """Makes the plan in a scratch folder. Nothing is created yet."""
     check_no_library_is_hidden()
     with catching_signals() as signals, scratch_folder() as scratch, ExitStack() as afterwards:
         afterwards.callback(import_from_copy, scratch, None)
@@ -139,13 +157,21 @@ def _prepared(
         if plan.command.push:
             with about_flag("push"):
                 publisher(plan.family).check_push(plan.command.push)
-        if plan.runs_here:
-            executor: Executor = InProcessExecutor()
-        else:
-            executor = RayExecutor(signals, terminal.warn, hyperparameters.preload)
-        with closing(executor):
-            job = executor.prepare(plan, scratch)
-            yield replace(plan, spec=plan.spec.changed(backend=job.spec.backend)), executor, job
+        yield plan, scratch, signals
+
+
+@contextmanager
+def _prepared(
+    plan: _Plan, scratch: Path, signals: Signals, terminal: Terminal
+) -> Iterator[tuple[_Plan, Executor, Job]]:
+    """Checks that the plan can run on this machine or its cluster."""
+    if plan.runs_here:
+        executor: Executor = InProcessExecutor()
+    else:
+        executor = RayExecutor(signals, terminal.warn, hyperparameters.preload)
+    with closing(executor):
+        job = executor.prepare(plan, scratch)
+        yield replace(plan, spec=plan.spec.changed(backend=job.spec.backend)), executor, job
 
 
 def _write_report(folder: SearchFolder, terminal: Terminal) -> None:

@@ -32,6 +32,10 @@ class InputError(TuneyardError):
         self.message, self.flag = message, flag
 
 
+class Busy(InputError):
+    """Another process has the search folder."""
+
+
 class SearchFailed(TuneyardError):
     """The search ran and could not finish. Its folder keeps all committed work."""
 

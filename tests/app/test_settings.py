@@ -7,7 +7,7 @@ from ray import tune
 
 from tuneyard.app import settings
 from tuneyard.app.offer import SpaceOptions, space_options
-from tuneyard.app.processes import error_in, flag_at_fault
+from tuneyard.app.processes import flag_at_fault
 from tuneyard.cli.arguments import call
 from tuneyard.cli.main import run
 from tuneyard.core.declaring import as_typed
@@ -15,6 +15,7 @@ from tuneyard.core.domains import Choice, Range, is_number
 from tuneyard.core.flags import ReadFlags
 from tuneyard.data.names import rejoined
 from tuneyard.errors import TELL_FLAG, InputError
+from tuneyard.service.launches import error_in
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.resolve import resolve
 from tuneyard.spec.script import script_space

@@ -17,7 +17,7 @@ from tuneyard.decisions.controller import RETRIES, Controller
 from tuneyard.decisions.sources import SampledTrials
 from tuneyard.decisions.tasks import TaskResult
 from tuneyard.errors import SearchFailed
-from tuneyard.store.folder import FolderStore
+from tuneyard.store.writing import FolderStore
 
 GRID = {"x": Choice(values=[0.1, 0.3, 0.9]), "width": Choice(values=[[1], [2]])}
 SCHEDULES = {

@@ -14,8 +14,9 @@ from tuneyard.core.manifest import MANIFEST
 from tuneyard.core.s3 import S3Path, place
 from tuneyard.spec.search_spec import Code
 from tuneyard.store import removal, storage
-from tuneyard.store.folder import FolderStore, SearchFolder
+from tuneyard.store.folder import SearchFolder
 from tuneyard.store.ledger import LISTS, TrialLedger
+from tuneyard.store.writing import FolderStore
 
 pytestmark = pytest.mark.usefixtures("no_flushing")
 

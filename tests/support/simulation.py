@@ -13,7 +13,8 @@ from tuneyard.engine.plan import settle_shortlist
 from tuneyard.spec.search_spec import Code, SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import DamagedCheckpoint
-from tuneyard.store.folder import FolderStore, SearchFolder
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.writing import FolderStore
 
 RANGES = {"x": Range(low=0, high=1), "width": Choice(values=[[1], [2], [2, 2]])}
 

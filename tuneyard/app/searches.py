@@ -2,27 +2,28 @@
 
 import functools
 import math
-import pkgutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tuneyard.app.processes import Launch, error_in, launch_of, launches, using_secrets
+from tuneyard.app.processes import using_secrets
 from tuneyard.core.s3 import place
+from tuneyard.decisions.samplers import trial_limit
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.commands import domain_text, is_space_file
 from tuneyard.report.page import charts
 from tuneyard.report.plotting import Chart
-from tuneyard.report.review import Review, data_name, failures, population, trial_limit
+from tuneyard.report.review import Review, failures
 from tuneyard.report.steps import NextSteps
-from tuneyard.report.verdict import exported_score
+from tuneyard.service.launches import Launch, error_in, launch_of, launched_here
 from tuneyard.spec.request import prefixed, spelt
 from tuneyard.spec.resolve import resolve
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import FoundSpace, SearchSpace
 from tuneyard.store.folder import SearchFolder, searches
 from tuneyard.store.removal import sizes
+from tuneyard.store.results import data_name, exported_score, population
 
 _LISTED = 4096
 
@@ -160,7 +161,7 @@ def entry(taken: Pulse) -> Entry:
         return Entry(search.status)
     state, spec = search.review.state, search.review.spec
     ended = sum(trial.ending is not None for trial in population(state))
-    trials = f"{ended:,} / {planned:,}" if (planned := trial_limit(spec)) else f"{ended:,}"
+    trials = f"{ended:,} / {planned:,}" if (planned := trial_limit(state)) else f"{ended:,}"
     found = Entry(search.status, " · ".join(filter(None, [spec.space, data_name(spec)])), trials)
     if (score := exported_score(state)) is None:
         return found
@@ -173,7 +174,7 @@ def known() -> list[SearchFolder]:
     paths = {str(folder.path) for folder in found}
     waiting = [
         launch
-        for launch in sorted(launches(), key=lambda launch: -launch.at)
+        for launch in sorted(launched_here(), key=lambda launch: -launch.at)
         # One that began and is gone was deleted by its owner.
         if launch.folder not in paths
         and launch.arguments[0] != "export"
@@ -210,8 +211,9 @@ def limits(steps: NextSteps) -> dict[str, tuple[float, float]]:
 
 def _resumed(old: SearchSpec, flags: dict[str, str]) -> SearchSpec:
     """The spec after a `--resume` with these flags. It raises what that would."""
-    trainable = pkgutil.resolve_name(family.trainable) if (family := old.code.family) else None
-    return resolve(FoundSpace(old.space, SearchSpace(), trainable, None, ""), flags, old).spec
+    return resolve(
+        FoundSpace(old.space, SearchSpace(), old.code.stand_in, None, ""), flags, old
+    ).spec
 
 
 def check_limit(review: Review, name: str, typed: str) -> None:

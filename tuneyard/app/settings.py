@@ -43,6 +43,7 @@ _NOT_MORE = {
     "output": "has a box of its own",
     "resume": "is on the Searches page",
     "dry_run": "is the Check button",
+    "detach": "is what the app does anyway",
     "keep_alive": "needs a terminal",
     "help": "needs a terminal",
 }

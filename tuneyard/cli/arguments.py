@@ -41,7 +41,7 @@ class Command:
         own: Any = {name: (self._takes.annotations[name], declared[name]) for name in declared}
         self._own = create_model(function.__name__, __base__=Flags, **own)
         self.flags = fields(self._own) | self.flags
-        COMMANDS[function.__name__] = self
+        COMMANDS[self.usage.split()[0]] = self
 
     def run(self, /, *words: str, **flags: Any) -> None:
         if not self._takes.varargs:

@@ -7,6 +7,7 @@ from tuneyard.cli.outputs import check_output
 from tuneyard.core.declaring import flag
 from tuneyard.core.s3 import place
 from tuneyard.errors import InputError, SearchFailed
+from tuneyard.report import tables
 from tuneyard.report.comparison import Comparison
 from tuneyard.report.page import write_report
 from tuneyard.report.review import Review
@@ -15,7 +16,7 @@ from tuneyard.report.terminal import Terminal, readable, size
 from tuneyard.spec.tracking import resumed_uri, without_password
 from tuneyard.store import removal, storage
 from tuneyard.store.folder import SearchFolder, latest
-from tuneyard.store.logs import read_log
+from tuneyard.store.listing import DEPTH, entries
 from tuneyard.store.results import status_json
 from tuneyard.tracking.process import MirrorProcess
 
@@ -25,14 +26,35 @@ def named_folder(named: str) -> SearchFolder:
     return SearchFolder.find(named) if named else latest()
 
 
-@Command("status [DIR] [--json]")
+@Command("list [PLACE] [--json]")
+def list_searches(
+    named: str = "", *, as_json: bool = flag(False, "Print the list as JSON.", alias="json")
+) -> None:
+    """List the searches under a folder or an S3 prefix. Without PLACE: those started from here."""
+    found = entries(place(named) if named else None)
+    if as_json:
+        print(json.dumps([entry.model_dump() for entry in found], allow_nan=False))
+    elif found:
+        Terminal().draw(drawn(tables.searches(found)))
+    else:
+        Terminal().say(
+            f"There is no search in {named or 'results'}, or up to {DEPTH} folders deep."
+        )
+
+
+@Command("status [DIR] [--json] [--watch]")
 def status(
     named: str = "",
     *,
     as_json: bool = flag(False, "Print every trial's history as JSON.", alias="json"),
+    watch: bool = flag(False, "Follow the search until it ends. Ctrl-C leaves it running."),
 ) -> None:
     """Show a search's leaderboard, also while it runs. Without DIR: the latest search."""
     folder = named_folder(named)
+    if watch:
+        from tuneyard.service import following
+
+        following.watch(folder, Terminal(stderr=as_json))
     if as_json:
         print(json.dumps(status_json(folder), allow_nan=False))
     else:
@@ -40,20 +62,27 @@ def status(
         print_summary(Terminal(), folder.read_state(), folder, running, rows=30)
 
 
-@Command("logs DIR --trial N")
+@Command("logs DIR [--trial N] [--follow]")
 def logs(
     named: str = "",
     *,
     trial: str | None = flag(None, "The trial's number. 3r2 is its second repeat under confirm."),
+    follow: bool = flag(False, "Go on printing until it ends. Ctrl-C leaves it running."),
 ) -> None:
-    """Print what a trial printed, up to 1 MB. Without DIR: the latest search."""
+    """Print up to 1 MB of a detached search's output, or a trial's. Without DIR: the latest."""
+    from tuneyard.service.following import follow_log, output_of
+
     folder = named_folder(named)
-    if not trial:
-        raise InputError("logs needs --trial N.")
-    if log := read_log(folder.log(folder.read_state().named(trial).key)):
+    key = folder.read_state().named(trial).key if trial else None
+    log = output_of(folder, key)
+    if not (trial or log or folder.supervision.is_held()):
+        raise InputError(
+            f"{folder} printed to its own terminal. Give --trial N, or use status --watch."
+        )
+    if log and not follow:
         Terminal().say(readable(log))
-    else:
-        Terminal(stderr=True).say(f"Trial {trial} has printed nothing.")
+    elif not (follow and follow_log(folder, key, Terminal())):
+        Terminal(stderr=True).say(f"{f'Trial {trial}' if trial else 'It'} has printed nothing.")
 
 
 @Command("report DIR")

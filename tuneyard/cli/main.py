@@ -40,7 +40,7 @@ def run(argv: list[str]) -> int:
 
 
 def _dispatch(argv: list[str]) -> None:
-    from tuneyard.cli import exports, folders, machine, searching  # noqa: F401 (They register.)
+    from tuneyard.cli import exports, folders, machine, searching, steering  # noqa: F401 (They register.)
     from tuneyard.cli.arguments import COMMANDS, call, print_help
 
     name = argv[0] if argv and argv[0] in COMMANDS else None

@@ -77,7 +77,7 @@ def spaces(only: str = "") -> None:
 
 
 _SEARCH_FLAGS = fields(*COMMON_GROUPS, SourceFlags)
-_RESUMING = (*EXPORT_FLAGS, "concurrency", "mlflow", "dashboard")
+_RESUMING = (*EXPORT_FLAGS, "concurrency", "mlflow", "dashboard", "detach")
 
 
 @Command("confirm DIR [--top 3] [--seeds 5]", {name: _SEARCH_FLAGS[name] for name in _RESUMING})

@@ -175,6 +175,28 @@ def choice(values: list[Any]) -> Choice:
     return Choice(values=list({identity(value): value for value in values}.values()))
 
 
+def hull(one: Domain, other: Domain) -> Domain:
+    """A domain that holds the values of both."""
+    one, other = sorted((one, other), key=lambda domain: isinstance(domain, Choice))
+    if isinstance(one, Choice) and isinstance(other, Choice):
+        return choice(one.values + other.values)
+    ends = [value for each in (one, other) for value in outermost(each)]
+    if not (isinstance(one, Range) and all(map(is_number, ends))):
+        return one
+    log = (one.log or isinstance(other, Range) and other.log) and min(ends) > 0
+    whole = one.integer and getattr(other, "integer", all(end % 1 == 0 for end in ends))
+    return Range(low=min(ends), high=max(ends), log=log, integer=whole)
+
+
+def outermost(domain: Domain) -> list[Any]:
+    """Every listed value, or both ends of a range."""
+    if isinstance(domain, Range):
+        return [int(end) if domain.integer else end for end in (domain.low, domain.high)]
+    if isinstance(domain, Computed):
+        return []
+    return domain.values if isinstance(domain, Choice) else [domain.mean]
+
+
 def show(value: Any) -> str:
     """A stored value, short enough for a table cell."""
     if isinstance(value, float):
@@ -217,14 +239,6 @@ def unflatten(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def extremes(params: Mapping[str, Domain]) -> list[dict[str, Any]]:
     """A few configs that between them hold every listed value and both ends of every range."""
-
-    def values(domain: Domain) -> list[Any]:
-        if isinstance(domain, Range):
-            return [int(end) if domain.integer else end for end in (domain.low, domain.high)]
-        if isinstance(domain, Computed):
-            return []
-        return domain.values if isinstance(domain, Choice) else [domain.mean]
-
-    listed = {name: values(domain) for name, domain in params.items() if values(domain)}
+    listed = {name: values for name, domain in params.items() if (values := outermost(domain))}
     count = max(map(len, listed.values()), default=1)
     return [{name: each[at % len(each)] for name, each in listed.items()} for at in range(count)]

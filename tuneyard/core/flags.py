@@ -323,7 +323,7 @@ class RunFlags(Flags):
     keep: int = flag(3, "How many of the best trials keep their weights.", gt=0)
     address: str | None = flag(
         None,
-        "A Ray cluster: HOST:PORT, or auto.",
+        "A Ray cluster: HOST:PORT or auto on one of its nodes, or http://HEAD:8265 for a job.",
         "Ray address",
         "a private local one",
         not_with="debug",
@@ -357,6 +357,9 @@ class CommandFlags(Flags):
         None, "The search folder, or s3://...", "Search folder", "results/<space>-<time>"
     )
     resume: str | None = flag(None, "Continue or extend the search in DIR. Alone: the latest.")
+    detach: bool = flag(
+        False, "Start the search, print its folder and return. It goes on alone.", not_with="debug"
+    )
     keep_alive: bool = flag(
         False, "Keep the dashboard up after the search, until Ctrl-C.", not_with="debug"
     )

@@ -1,6 +1,7 @@
 """Tuneyard's own process: how it was started, its imports, environment and signals."""
 
 import gc
+import getpass
 import glob
 import os
 import random
@@ -185,6 +186,13 @@ def hidden_library(traceback: str) -> str:
 
 def _hides(file: Path) -> str:
     return f"{file} is imported in place of the library {file.stem}. Rename that file."
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # In a container, the user may have only a number.
+        return str(os.getuid())
 
 
 def calling(module: str, function: str) -> list[str]:

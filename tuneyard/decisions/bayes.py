@@ -1,7 +1,7 @@
 """A Gaussian process as a sampler, and what it learns from earlier searches."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -54,6 +54,8 @@ class BayesSampler(RandomSampler):
     def __init__(self, state: SearchState) -> None:
         super().__init__(state)
         self._cube = Cube(self._spec)
+        self._widest = Cube(self._spec.widest) if self._spec.former else self._cube
+        """The process is fitted in this cube, so that trials from before a steering teach it."""
 
     def candidates(self, number: int) -> Iterator[Config]:
         spec, seed = self._spec, trial_seed(self._spec.seed, number)
@@ -91,15 +93,18 @@ class BayesSampler(RandomSampler):
     def _suggest(self, known: Lesson, generator: np.random.Generator) -> np.ndarray:
         """Points, the most promising first."""
         cube, points = self._cube, self._cube.points(known.configs)
-        features, costs = cube.features(points), np.array(known.costs)
+        features, costs = self._features(known.configs), np.array(known.costs)
         prior = self._prior(features, costs)
         process = GaussianProcess(features, costs - prior(features))
         if running := [one.config for one in self._state.trials.values() if not one.ending]:
-            process.expect(cube.features(cube.points(running[-_MOST_POINTS:])))
+            process.expect(self._features(running[-_MOST_POINTS:]))
         goal = (process.predict(process.features)[0] + prior(process.features)).min() - _WORTHWHILE
 
         def ordered(points: np.ndarray) -> np.ndarray:
-            features = cube.features(points)
+            steered = cube is not self._widest
+            features = (
+                self._features(map(cube.config, points)) if steered else cube.features(points)
+            )
             gains = process.improvement(features, goal - prior(features))
             return points[np.argsort(-gains, kind="stable")]
 
@@ -115,11 +120,13 @@ class BayesSampler(RandomSampler):
             found = ordered(np.vstack([found[:8], near(found[:8], 120, reach)]))
         return found
 
+    def _features(self, configs: Iterable[Config]) -> np.ndarray:
+        return self._widest.features(self._widest.points(configs))
+
     @cached_property
     def _earlier(self) -> list[GaussianProcess]:
-        cube = self._cube
         return [
-            GaussianProcess(cube.features(cube.points(lesson.configs)), np.array(lesson.costs))
+            GaussianProcess(self._features(lesson.configs), np.array(lesson.costs))
             for lesson in self._spec.lessons
         ]
 

@@ -10,7 +10,7 @@ from itertools import filterfalse
 from typing import Any, Protocol
 
 from tuneyard.core.domains import Complete
-from tuneyard.decisions import records
+from tuneyard.decisions import records, steering
 from tuneyard.decisions.records import Checkpoint, Committed, Ending, Key, Part
 from tuneyard.decisions.samplers import Avoid, as_it_is
 from tuneyard.decisions.schedulers import Scheduler, ToTheEnd, scheduler_of
@@ -19,6 +19,7 @@ from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.tasks import TaskResult, TrialTask
 from tuneyard.decisions.trial import Trial, ending_of, needs_last
 from tuneyard.errors import SearchFailed, TrialsFailed
+from tuneyard.spec.search_spec import SearchSpec
 
 RETRIES = 3
 """How often a trial may lose its worker without committing anything in between."""
@@ -42,6 +43,13 @@ class Store(Protocol):
 
     def keep_only(self, checkpoints: Collection[str]) -> None: ...
 
+    def requests(self) -> Iterable[records.Steered]:
+        """Those that wait in the folder. Each leaves it when the caller asks for the next."""
+        return ()
+
+    def summarise(self, state: SearchState) -> None:
+        """Keeps the search's line in listings up to date."""
+
 
 class Controller:
     """One run of a search. Its work is what the spec asks for and the journal lacks."""
@@ -55,9 +63,11 @@ class Controller:
         complete: Complete = as_it_is,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self.state, self.spec = state, state.spec
+        self.state = state
         self.running: dict[Key, TrialTask] = {}
-        """The tasks that workers hold, by trial."""
+        """The tasks that have gone out, by trial."""
+        self.share = math.inf
+        """How many tasks may be out, where other searches want the cluster too."""
         self._store, self._source, self._observer = store, source, source.observer
         self._warn, self._complete, self._clock = warn, complete, clock
         self._kept: dict[Key, Trial] = {}
@@ -68,22 +78,70 @@ class Controller:
         """Why no more tasks go out, once a worker has said so."""
         self._warn_once = functools.cache(warn)
 
+    @property
+    def spec(self) -> SearchSpec:
+        return self.state.spec
+
     def begin(self, notices: list[str], planned_at: float | None = None) -> None:
         """A search that keeps time back for its export also counts the time since `planned_at`."""
         state, budget = self.state, self._source.time_budget
         started = self._source.start(self._can_go_on)
         if budget and planned_at and state.closing_seconds:
             started.spent = min(self._clock() - planned_at, _MOST_START_UP * budget)
+        self._store.summarise(state)
         self._record(started.model_copy(update={"notices": notices}))
         for trial in map(state.find, started.reopened):
             if trial.extended and not self._can_go_on(trial):
                 self._record(records.Rewound(**_ref(trial), epoch=0))
         self._conclude()
-        self._budget_end = budget and state.last_at + budget - state.seconds
         self._kept = {trial.key: trial for trial in state.kept()}
         whole, retained = _checkpoints(self._kept.values())
         self._store.keep_only(whole.keys() | retained)
         self._scheduler = self._source.scheduler or scheduler_of(state)
+        self._end_stopped_trials()
+        self.poll()
+
+    def poll(self) -> None:
+        """Answers the requests in the folder. A task that one of them ends leaves `running`."""
+        for request in self._store.requests():
+            if request.request not in self.state.requests:
+                self.steer(request)
+        self._store.summarise(self.state)
+
+    def steer(self, request: records.Steered) -> None:
+        self._record(line := steering.answer(self.state, request, running=True))
+        if line.stop is not None:
+            self._end_stopped_trials()
+        elif not line.refused:
+            self._source.steer()
+
+    def _end_stopped_trials(self) -> None:
+        for trial in [one for one in self._kept.values() if one.stopped and not one.ending]:
+            self.running.pop(trial.key, None)
+            self._commit(trial, Committed(**_ref(trial), rows=[], ending="pruned"))
+
+    def note_waiting(self, unplaced: Collection[Key], search: bool, ago: float = 0) -> None:
+        """Journals which tasks have found no room, and whether the whole search has none.
+
+        Args:
+            ago: For how many seconds that has been so.
+        """
+        state = self.state
+        trials = {*unplaced, *state.waiting_trials - self.running.keys()}
+        if (trials, search) != (state.waiting_trials, state.waiting):
+            line = records.Waiting(trials=sorted(trials, key=str), search=search)
+            self._record(line, max(state.last_at, self._clock() - ago))
+
+    def withdraw(self, key: Key) -> None:
+        """Takes a task back. Its trial waits, and goes on from its last checkpoint."""
+        self.running.pop(key, None)
+        self.note_waiting({key, *self.state.waiting_trials}, self.state.waiting)
+
+    @property
+    def _budget_end(self) -> float | None:
+        state, budget = self.state, self._source.time_budget
+        now = self._clock() if state.waiting else state.last_at
+        return budget and now + budget - state.seconds
 
     @property
     def _training_end(self) -> float | None:
@@ -103,7 +161,8 @@ class Controller:
 
     def next_task(self, avoid: Avoid | None = None) -> TrialTask | None:
         """Unfinished trials first, then new ones, then the export. None while there is none."""
-        if self._halt:
+        # A new trial could outrank the one that is being exported, and delete its checkpoint.
+        if self._halt or any(task.task == "export" for task in self.running.values()):
             return None
         self._exchange()
         trial = self._waiting()
@@ -125,7 +184,7 @@ class Controller:
             trial=trial.for_worker(),
             is_new=bool(new),
             rungs=self._scheduler_for(trial).rungs_of(trial),
-            deadline=self._deadline_of(trial),
+            deadline=self.deadline_of(trial),
             candidates=[one.for_worker() for one in candidates],
         )
         return self.running[trial.key]
@@ -135,7 +194,7 @@ class Controller:
         given: dict[str, Any] = {"names": names, "attributes": attributes}
         self._record(records.Issued(**_ref(trial), config=trial.config, seed=trial.seed, **given))
 
-    def _deadline_of(self, trial: Trial) -> float | None:
+    def deadline_of(self, trial: Trial) -> float | None:
         """A repeat has none, and nor has a trial that is training its lost epochs again."""
         if trial.repeat or (trial.earlier_ending and not trial.ending):
             return None
@@ -218,8 +277,17 @@ class Controller:
             self._record(result.exported.model_copy(update=_ref(trial)))
         if not result.epochs or result.epochs.error or not self._keeps_worker(trial):
             return False
+        if result.epochs.checkpoint and self._gives_way(trial):
+            self.withdraw(key)
+            return False
         self.running[key] = task
         return True
+
+    def _gives_way(self, trial: Trial) -> bool:
+        """Whether it is one too many. A search gives up its last worker only at a rung."""
+        room = min(self.share, self.spec.concurrency or math.inf)
+        at_rung = self.state.time(trial) in self._scheduler_for(trial).rungs
+        return len(self.running) >= max(room, not at_rung) and self.spec.policy.loads_checkpoints
 
     def _keeps_worker(self, trial: Trial) -> bool:
         if trial.ending or not self._is_paused(trial):
@@ -263,9 +331,9 @@ class Controller:
             self._store.remove(saved.name, "last")
 
     def _ending(self, trial: Trial, epochs: Committed) -> Ending | None:
-        # The time that is kept back grows as the leader trains, after tasks have gone out.
-        deadline = epochs.checkpoint and self.state.closing_seconds and self._deadline_of(trial)
-        late = bool(deadline and self._clock() >= deadline)
+        # A worker's deadline may be out of date: the budget is steered, waits for room do not
+        # count, and the time that is kept back grows as the leader trains.
+        deadline = self.deadline_of(trial)
         return ending_of(
             trial,
             self.spec,
@@ -273,7 +341,7 @@ class Controller:
             told=epochs.ending if epochs.ending in ("done", "pruned", "failed") else None,
             pruned=self._scheduler_for(trial).decide(trial) == "stop",
             target_met=self._target_met(trial),
-            out_of_time=late or epochs.ending == "time_budget",
+            out_of_time=bool(deadline and self._clock() >= deadline),
             stopped=not trial.repeat and self._observer.stops(trial),
         )
 
@@ -346,8 +414,8 @@ class Controller:
     def fail(self, error: str) -> None:
         self._record(records.Ended(error=error))
 
-    def _record(self, record: records.Record) -> None:
-        record.at = self._clock()
+    def _record(self, record: records.Record, at: float | None = None) -> None:
+        record.at = at or self._clock()
         self._store.append(record)
         self.state.apply(record)
         self._observer.see(record)

@@ -1,10 +1,12 @@
 """The lines of the journal."""
 
 import time
+import uuid
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
+from tuneyard.core.domains import Domain
 from tuneyard.core.evaluation import Evaluation
 
 Row = dict[str, int | float | None]
@@ -216,6 +218,43 @@ class Exported(Evaluation, TrialRecord):
     """The other trials that could have joined an ensemble, each with its best epoch."""
 
 
+class Steered(_Record):
+    """A request to change or stop the search. In the journal, it is also the answer."""
+
+    type: Literal["steered"] = "steered"
+    request: str = Field(default_factory=lambda: f"{time.time_ns()}-{uuid.uuid4().hex[:8]}")
+    """Its name. Requests are answered in the order of their names, and each only once."""
+    by: str = ""
+    params: dict[str, Domain] = {}
+    trials: int | None = Field(default=None, gt=0)
+    time_budget: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    concurrency: int | None = Field(default=None, gt=0)
+    add: dict[str, Any] | None = None
+    """Settings for the next new trial."""
+    stop: Literal["search"] | int | None = None
+    """What is to stop: the search, or the trial of this number."""
+    refused: str | None = None
+    """Why it has changed nothing."""
+    idle: bool | None = None
+    """Set if the search was not running, so that the time since the last line does not count."""
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return self.model_dump(include={*STEERABLE}, exclude_none=True)
+
+
+STEERABLE = ("trials", "time_budget", "concurrency")
+
+
+class Waiting(_Record):
+    """From now on these unfinished trials have no worker, for want of room."""
+
+    type: Literal["waiting"] = "waiting"
+    trials: list[Key]
+    search: bool
+    """Whether nothing at all has a worker. Until a line says otherwise, no budget is spent."""
+
+
 class Ended(_Record):
     """The search is over. Without this line last, it is running or was interrupted."""
 
@@ -224,6 +263,15 @@ class Ended(_Record):
 
 
 Record = Annotated[
-    Started | Issued | Committed | Exchanged | Rewound | Confirmed | Exported | Ended,
+    Started
+    | Issued
+    | Committed
+    | Exchanged
+    | Rewound
+    | Confirmed
+    | Exported
+    | Steered
+    | Waiting
+    | Ended,
     Field(discriminator="type"),
 ]

@@ -12,7 +12,7 @@ from tuneyard.core.domains import PENDING, Choice, Complete, Computed, Domain, N
 from tuneyard.core.family import Config
 from tuneyard.core.registry import SAMPLERS
 from tuneyard.decisions.state import SearchState
-from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
 
 _DRAWS = 64
 """Repeats in a row after which a finite space is taken to be nearly used up."""
@@ -60,18 +60,29 @@ class Sampler:
         self, number: int, complete: Complete = as_it_is, avoid: Avoid | None = None
     ) -> Config | None:
         """The config of the trial with this number, or None if the space is used up."""
-        spec, first = self._spec, []
-        if number < len(self._listed) and (point := self._listed[number]) is not None:
+        spec, first, is_added = self._spec, [], bool(self._state.to_add)
+        if (point := self._point(number)) is not None:
             # What the point leaves out is drawn, or takes the grid's first value.
             first = [next(itertools.chain(self.candidates(number), grid(spec.params))) | point]
         seeds = random.Random(f"complete/{spec.seed}/{number}")
         preferred = itertools.filterfalse(avoid, self.candidates(number)) if avoid else ()
         for drawn in itertools.chain(first, preferred, self.candidates(number), self._grid):
             config = complete(domains.active(drawn, spec.only_if), seeds.getrandbits(31))
-            if spec.policy.repeats_configs or domains.identity(config) not in self._used:
+            is_new = domains.identity(config) not in self._used
+            if is_new or is_added or spec.policy.repeats_configs:
                 self._used.add(domains.identity(config))
                 return config
         return None
+
+    def _point(self, number: int) -> Config | None:
+        """The settings that a user has added; or else the next listed, less any steered away."""
+        state, spec = self._state, self._spec
+        if state.to_add:
+            return state.to_add[0]
+        turn = number - sum(trial.added for trial in state.trials.values() if spec.former)
+        if turn >= len(self._listed) or (point := self._listed[turn]) is None:
+            return None
+        return {n: v for n, v in point.items() if n not in spec.former or v in spec.params[n]}
 
     def candidates(self, number: int) -> Iterator[Config]:
         """The configs to try, in order. If all are used, the grid finds a point that is left."""
@@ -134,15 +145,22 @@ def grid(params: Mapping[str, Domain]) -> Iterator[Config]:
         yield dict(zip(params, values, strict=True))
 
 
-def planned_trials(spec: SearchSpec) -> int:
-    """How many trials the search runs if time allows."""
+def trial_limit(state: SearchState) -> int | None:
+    """How many trials are planned. None if the search goes on until it is stopped."""
+    spec, configs = state.spec, [*state.to_add, *(one.config for one in state.trials.values())]
+    outside = sum(any(c[n] not in spec.params[n] for n in spec.former if n in c) for c in configs)
+    return planned if (planned := planned_trials(spec, outside)) < NO_LIMIT else None
+
+
+def planned_trials(spec: SearchSpec, outside: int = 0) -> int:
+    """How many trials the search runs if time allows, with so many `outside` its present space."""
     sizes = [_size(domain, spec.sampler) for domain in spec.params.values()]
     if spec.policy.repeats_configs or not (points := math.prod(sizes)):
         return spec.trials or 0
     if spec.only_if and points <= 10_000:
         configs = (domains.active(point, spec.only_if) for point in grid(spec.params))
         points = len(set(map(domains.identity, configs)))
-    return min(points, spec.trials or points)
+    return min(points + outside, spec.trials or NO_LIMIT)
 
 
 def _size(domain: Domain, sampler: str) -> int:

@@ -36,6 +36,10 @@ class TrialSource(Protocol):
     def next_trial(self, avoid: Avoid | None) -> Issued | None:
         """The same trial, until that is in the journal. None while there is none."""
 
+    def steer(self) -> None:
+        """Called when a user has changed the spec, or added a trial."""
+        return
+
     def conclude(self) -> Confirmed | None:
         """Called as the run begins, and whenever a trial has ended.
 
@@ -54,9 +58,14 @@ class SampledTrials(TrialSource):
         observer: Observer | None = None,
         retry: Retry | None = None,
     ) -> None:
-        self._state, self._spec, self._sampler = state, state.spec, sampler_of(state)
-        self._complete, self._retry = complete, retry
-        self.observer, self.time_budget = observer or Observer(), state.spec.time_budget
+        self._state, self._complete, self._retry = state, complete, retry
+        self.observer = observer or Observer()
+        self.steer()
+
+    def steer(self) -> None:
+        """Starts afresh from the state, just as a resume does."""
+        self._spec, self._sampler = self._state.spec, sampler_of(self._state)
+        self.time_budget = self._spec.time_budget
         self._next: Issued | None = None
 
     def start(self, can_go_on: Callable[[Trial], bool]) -> Started:
@@ -86,7 +95,7 @@ class SampledTrials(TrialSource):
     def next_trial(self, avoid: Avoid | None) -> Issued | None:
         number, limit = len(self._state.trials), self._spec.trials
         enough = limit and number - self._state.forks >= limit
-        if enough or self._state.goal_met or self.observer.stops_all():
+        if (enough or self._state.goal_met or self.observer.stops_all()) and not self._state.to_add:
             return None
         if not (self._next and self._next.trial == number):
             self._next = self._draw(number, avoid)

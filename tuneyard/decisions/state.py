@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from tuneyard.core.domains import Choice, hull
 from tuneyard.core.evaluation import Ensemble
 from tuneyard.decisions import records
 from tuneyard.decisions.objective import UNSCORED, Objective, Standing, no_worse
 from tuneyard.decisions.records import Key
 from tuneyard.decisions.trial import Trial
 from tuneyard.errors import InputError, did_you_mean
+from tuneyard.spec.request import spelt
 from tuneyard.spec.search_spec import SearchSpec
 
 _CHOOSING, _MOST_KEPT_BACK = 0.05, 0.5
@@ -25,6 +27,7 @@ class SearchState:
 
     def __init__(self, spec: SearchSpec, journal: Iterable[records.Record] = ()) -> None:
         self.spec = spec
+        """It is replaced whenever the search is steered."""
         self.objective = Objective(spec)
         self.trials: dict[int, Trial] = {}
         self.repeats: dict[Key, Trial] = {}
@@ -46,27 +49,31 @@ class SearchState:
         """How many of the trials are copies that PBT has made."""
         self._returns_differ = False
         """Whether a trial has returned a score that is not one of those that it reported."""
+        self.requests: dict[str, records.Steered] = {}
+        """Those that have been answered, by name."""
+        self.to_add: list[dict[str, Any]] = []
+        """The settings that users have given for the next new trials."""
+        self.stopped = False
+        """Whether a user has stopped the latest run."""
+        self.steered_since_run = False
+        self.waiting = False
+        """Whether the latest run has no worker, for want of room."""
+        self.waiting_trials: set[Key] = set()
         self.seconds = 0.0
-        """Running time, summed over the runs that searched."""
+        """Running time, summed over the runs that searched. Waiting for room does not count."""
         self.confirming_seconds = 0.0
         self.last_at = 0.0
         for record in journal:
             self.apply(record)
 
     def apply(self, record: records.Record) -> None:
-        passed = max(0.0, record.at - self.last_at)
-        if isinstance(record, records.Started):
-            passed = 0.0
-            self.seconds += record.spent or 0
-        if self.confirming:
-            self.confirming_seconds += passed
-        else:
-            self.seconds += passed
-        self.last_at = record.at
+        if not getattr(record, "idle", False):
+            self._count_time(record)
         match record:
             case records.Started():
                 self.runs.append(record)
-                self.ended = None
+                self.ended, self.waiting_trials = None, set()
+                self.stopped = self.waiting = self.steered_since_run = False
                 if record.shortlist and (record.shortlist != self.shortlist or record.reopened):
                     self.shortlist, self.concluded = record.shortlist, None
                 for reopened in record.reopened:
@@ -76,6 +83,9 @@ class SearchState:
             case records.Issued():
                 new = Trial(record.trial, record.config, record.seed, record.at, record.repeat)
                 trial = self._home(record.key).setdefault(record.key, new)
+                if trial is new and self.to_add and not trial.repeat:
+                    trial.added, self.to_add = True, self.to_add[1:]
+                self.waiting_trials.discard(record.key)
                 trial.run, trial.names = len(self.runs), record.names or trial.names
                 trial.attributes |= record.attributes or {}
             case records.Committed():
@@ -95,8 +105,40 @@ class SearchState:
                     self.exported = None  # best/ may be replaced before that is recorded.
             case records.Exported():
                 self.exported = record
+            case records.Steered():
+                self.requests[record.request] = record
+                if not record.refused:
+                    self._steer(record)
+            case records.Waiting():
+                self.waiting, self.waiting_trials = record.search, set(record.trials)
             case records.Ended():
                 self.ended = record
+
+    def _count_time(self, record: records.Record) -> None:
+        passed = 0.0 if self.waiting else max(0.0, record.at - self.last_at)
+        if isinstance(record, records.Started):
+            self.seconds += record.spent or 0
+        elif self.confirming:
+            self.confirming_seconds += passed
+        else:
+            self.seconds += passed
+        self.last_at = record.at
+
+    def _steer(self, record: records.Steered) -> None:
+        if record.stop == "search":
+            self.stopped = True
+        elif record.stop is not None:
+            self.trials[record.stop].stopped = True
+        else:
+            self.to_add += [record.add] if record.add else []
+            self.steered_since_run = bool(record.idle)
+            if record.request not in self.spec.steered:
+                self.spec = _steered(self.spec, record)
+
+    @property
+    def steering(self) -> list[records.Steered]:
+        """The requests that have taken effect, in order."""
+        return [record for record in self.requests.values() if not record.refused]
 
     def _home(self, key: Key) -> dict[Any, Trial]:
         return self.trials if isinstance(key, int) else self.repeats
@@ -379,3 +421,20 @@ class SearchState:
         kept += {trial.number: trial for trial in reversed(ended) if trial.repeat}.values()
         kept += [self.find(self.confirmed.key)] if self.confirmed else []
         return list({trial.key: trial for trial in kept}.values())
+
+
+def _steered(spec: SearchSpec, record: records.Steered) -> SearchSpec:
+    """What was steered counts as typed, so that the space file does not undo it at a resume."""
+    widest, added = spec.widest.params, record.add or {}
+    former = {name: widest[name] for name in record.params}
+    former |= {name: hull(widest[name], Choice(values=[added[name]])) for name in added}
+    limits = record.limits
+    if added and (trials := limits.get("trials", spec.trials)):
+        limits["trials"] = trials + 1  # It takes no other trial's place.
+    return spec.changed(
+        **limits,
+        params=spec.params | record.params,
+        former=spec.former | former,
+        steered=[*spec.steered, record.request],
+        typed=list(dict.fromkeys([*spec.typed, *spelt(limits, spec.params), *record.params])),
+    )

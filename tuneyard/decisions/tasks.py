@@ -33,7 +33,7 @@ class TrialTask(BaseModel):
     """Whether no worker has had the trial before."""
     rungs: Rungs = Rungs()
     deadline: float | None = None
-    """The time, in seconds since 1970, at which the search's budget runs out."""
+    """The time, in seconds since 1970, at which the budget runs out. A worker commits then."""
     candidates: list[Trial] = []
     """For an export: the trials that may join this one in an ensemble."""
 

@@ -77,6 +77,10 @@ class Trial:
     inherited: int = 0
     """How many epochs of its history are its parent's. They do not count for its best score."""
     replaced_by: int | None = None
+    added: bool = False
+    """Whether a user gave its settings, with `steer --add`."""
+    stopped: bool = False
+    """Whether a user stopped it. It then ends as a pruned trial does."""
     exchanged: float = 0
     """Under asynchronous PBT, the time on the scheduler's clock at which it was last compared."""
 

@@ -21,7 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tuneyard.core.package import copy_package
 from tuneyard.core.process import Interrupted, Signals, environment
 from tuneyard.engine import ray_compat
-from tuneyard.engine.resources import Node, TrialResources, allot, trials_at_once, trials_that_fit
+from tuneyard.engine.resources import Node, TrialResources, allot, trials_that_fit
 from tuneyard.errors import InputError, SearchFailed
 from tuneyard.spec.search_spec import SearchSpec
 
@@ -75,7 +75,12 @@ def _init_quietly(**options: Any) -> Any:
         return ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
 
 
-_SUBMIT = "From a machine outside the cluster, use `ray job submit`."
+_SUBMIT = "From a machine outside the cluster, give --address http://HEAD:8265 for a Ray job."
+
+
+def is_jobs_address(address: str | None) -> bool:
+    """Whether it is that of a cluster's dashboard, which takes jobs."""
+    return str(address).startswith(("http://", "https://"))
 
 
 @contextmanager
@@ -224,7 +229,9 @@ class Cluster:
         """What is entered here is left before Ray stops."""
         self.dashboard: str | None = None
         """The dashboard's address, once Ray has started with one."""
-        address = spec.address or os.environ.get("RAY_ADDRESS")
+        # In a job, Ray sets the variable. Outside one, as for `export`, the work is done here.
+        given = None if is_jobs_address(spec.address) else spec.address
+        address = given or os.environ.get("RAY_ADDRESS")
         self.borrowed = ray.is_initialized()
         """Whether the caller started Ray, which then outlives the search."""
         self.local = not self.borrowed and address in (None, "", "local")
@@ -281,11 +288,6 @@ class Cluster:
             raise Interrupted(signal.SIGTERM) from None  # From Ray's own handler.
         self._started = True
 
-    @property
-    def concurrency(self) -> int:
-        """How many trials to have out, on the nodes as they were last counted."""
-        return trials_at_once(self.spec, self.resources, self.nodes, self.autoscales)
-
     def recount(self, say: Callable[[str], None]) -> None:
         """Follows the nodes as they come and go."""
         if self.local or time.monotonic() - self._counted_at < _RECOUNT:
@@ -306,7 +308,7 @@ class Cluster:
             free = ray.available_resources()
             return (
                 f"{need}; {free.get('CPU', 0):g} and {free.get('GPU', 0):g} are not reserved. "
-                "Other jobs may hold the cluster, or a trial's setup is slow."
+                "Other searches or jobs may hold the cluster, or a trial's setup is slow."
             )
         largest = max(nodes, key=lambda node: (node.gpus, node.cpus))
         if self.autoscales:
@@ -329,9 +331,6 @@ class Cluster:
                     f"The code asks for {amount:g} of the resource {name} for a trial, and the "
                     f"{'machine' if self.local else 'cluster'} has {had:g}. Ask for less."
                 )
-
-    def has_room(self) -> bool:
-        return trials_that_fit(self.spec, self.resources, self.nodes) > 0
 
     def login(self) -> str:
         """How to get the token that the dashboard asks for."""

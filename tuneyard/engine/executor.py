@@ -1,6 +1,7 @@
 """Executors decide where trials run. The one that `--debug` uses is here, and Ray's beside it."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, chdir, closing, contextmanager, suppress
@@ -9,7 +10,7 @@ from typing import Protocol
 
 from threadpoolctl import threadpool_limits
 
-from tuneyard.core.process import environment
+from tuneyard.core.process import Interrupted, environment
 from tuneyard.decisions.controller import Controller
 from tuneyard.decisions.records import Key
 from tuneyard.decisions.state import SearchState
@@ -23,7 +24,7 @@ from tuneyard.engine.program import script_sources
 from tuneyard.engine.resources import TrialResources, allot
 from tuneyard.engine.worker import Heartbeat, Worker
 from tuneyard.errors import InputError, SearchFailed, TrialsFailed
-from tuneyard.store.folder import FolderStore
+from tuneyard.store.writing import FolderStore
 
 
 class Watcher(Protocol):
@@ -72,6 +73,7 @@ def run_search(
             source.observer.begin(state, str(plan.folder.path))
             controller.begin([*executor.resources.notices, *plan.notices], planned_at)
             try:
+                check_not_stopped(state)
                 if controller.has_work():
                     executor.run(controller, job, watcher)
             finally:
@@ -85,6 +87,12 @@ def run_search(
             kind = TrialsFailed if isinstance(error, TrialsFailed) else SearchFailed
             raise kind(message) from None
     return state
+
+
+def check_not_stopped(state: SearchState) -> None:
+    """A user's request to stop does what Ctrl-C does."""
+    if state.stopped:
+        raise Interrupted(signal.SIGINT)
 
 
 class InProcessExecutor(Executor):
@@ -119,12 +127,14 @@ class InProcessExecutor(Executor):
         # Without a cluster, a Trainable would look for this machine's outside address.
         with environment(**variables), ray_compat.loopback_only(), _threads(job.threads):
             while task := controller.next_task():
-                worker = Worker(job, task, lambda beat: None)
+                worker = Worker(job.steered(controller.spec), task, lambda beat: None)
                 try:
                     while task.key in controller.running:
                         with chdir("."):  # The driver keeps its own working folder.
                             result = worker.step()
                         controller.receive(task.key, result)
+                        controller.poll()
+                        check_not_stopped(controller.state)
                 finally:
                     with chdir("."):
                         worker.close()

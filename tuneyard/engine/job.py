@@ -64,6 +64,11 @@ class Job(BaseModel):
     variables: dict[str, str] = {}
     """Where S3 is. Credentials never travel."""
 
+    def steered(self, spec: SearchSpec) -> "Job":
+        """A script's values are spelt by their domains. No other worker reads those."""
+        steered = self.spec.changed(params=spec.params) if spec.code.command else self.spec
+        return self.model_copy(update={"spec": steered})
+
     @property
     def folder(self) -> Place:
         return place(self.output)

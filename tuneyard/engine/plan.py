@@ -92,11 +92,15 @@ class Plan(Setup):
         first |= {name.upper(): spec.flag(name) for name in spec.typed_flags & {"cpu", "gpu"}}
         return tune.PlacementGroupFactory([first, *more], asked.strategy)
 
+    def check_unchanged(self) -> None:
+        """Raises if another process has written the folder since this plan was made."""
+        if (self.folder.read_spec() if self.folder.exists() else None) != self.earlier:
+            raise self.folder.busy()
+
     def write(self) -> None:
         """Creates or updates the search folder. The caller holds its lock."""
         folder = self.folder
-        if (folder.read_spec() if folder.exists() else None) != self.earlier:
-            raise folder.busy()
+        self.check_unchanged()
         for source, target in ((self.code, folder.code), (self.start, folder.start)):
             if source and (files := listing(source)):
                 folder.keep_files(target, {Path(name): source / name for name in files})
@@ -240,7 +244,7 @@ def plan_resume(
     folder: SearchFolder, found: FoundSpace | None, flags: Mapping[str, Any], scratch: Path
 ) -> Plan:
     folder.check_idle()
-    state = folder.read_state()
+    state = SearchState(stored := folder.read_spec(), folder.journal_reader().read())
     found = found and _with_resources(found)
     setup = resumed_setup(old := state.spec, folder, found, flags, scratch)
     spec = setup.spec
@@ -251,10 +255,11 @@ def plan_resume(
             f"All {spec.trials} trials have run. Raise --trials to try the new values."
         )
     # A plain resume finishes a confirmation. An extension sets it aside: the finalists may change.
-    finished, extended = state.ended and not state.ended.error, extends(spec, old)
+    finished = state.ended and not state.ended.error
+    extended = extends(spec, old) or state.steered_since_run
     listed = state.shortlist if state.confirming and not (finished or extended) else None
     code = pack(setup, folder, scratch, is_named=found is not None)
-    plan = Plan(**vars(setup), folder=folder, earlier=old, shortlist=listed, code=code)
+    plan = Plan(**vars(setup), folder=folder, earlier=stored, shortlist=listed, code=code)
     changed = _mended_files(plan, state)
     if changed and state.ranked():
         plan.notices.append(

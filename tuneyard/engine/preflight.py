@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as InGroup
 
 from tuneyard.core.domains import extremes
 from tuneyard.core.family import family_of
@@ -89,9 +91,23 @@ def _answer(job: Job, probe: Place, name: str) -> str | None:
     return None
 
 
-def _ask_on_gpus(question: Callable[[Job], str | None], job: Job, waiting: Waiting) -> str | None:
+@contextmanager
+def _reserved(cluster: Cluster, job: Job) -> Iterator[dict[str, Any] | None]:
+    """Ray's options for a task on a trial's GPUs. None if the cluster has none free."""
+    group = ray.util.placement_group([{"CPU": job.spec.cpu, "GPU": job.gpus}])
+    options = {"num_cpus": job.spec.cpu, "num_gpus": job.gpus}
+    try:
+        is_free = cluster.alone or group.wait(_FREE_WITHIN)
+        yield options | {"scheduling_strategy": InGroup(group)} if is_free else None
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def _ask(
+    question: Callable[[Job], str | None], job: Job, options: dict[str, Any], waiting: Waiting
+) -> str | None:
     # After one call the process exits, and so gives back the memory that the framework took.
-    task = ray.remote(num_cpus=job.spec.cpu, num_gpus=job.gpus, max_calls=1)(question)
+    task = ray.remote(max_calls=1, **options)(question)
     # It is never cancelled: Ray aborts the driver if that coincides with the task's end.
     answer = task.remote(job)
     try:
@@ -125,13 +141,14 @@ def _try_model(job: Job) -> str | None:
 
 _PATIENCE = 20
 """Seconds after which a check's wait is explained."""
+_FREE_WITHIN = 3
 
 
 def make_job(cluster: Cluster, folder: SearchFolder, space_file: Path | None, dry_run: bool) -> Job:
     """Checks that the cluster can run its search, and offers its nodes the files that they need."""
     spec = cluster.spec
     slow = "A node is slow to start a process. Its logs in Ray's dashboard may say why."
-    slow_nodes = _waiting(cluster, lambda: slow, _PATIENCE)
+    slow_nodes = _waiting(cluster, lambda: slow)
     cluster.allot(slow_nodes)
     guessed = spec.gpu is None and cluster.resources.gpus and not spec.code.family
     if guessed and not may_use_gpu(spec, space_file):
@@ -160,24 +177,25 @@ def make_job(cluster: Cluster, folder: SearchFolder, space_file: Path | None, dr
 
 
 def check_gpus(cluster: Cluster, job: Job, backends: Sequence[str]) -> Job:
-    """Starts Ray. Gives the job with the first of these backends that can train on the GPUs."""
-    spec = job.spec
+    """Starts Ray. Gives the job with the first of these backends that can train on the GPUs.
+
+    Cards that are busy, or not up yet, are not waited for. A trial's worker tries its own.
+    """
+    spec, problems = job.spec, []
     cluster.start()
-    waiting = _waiting(
-        cluster,
-        lambda: f"The GPUs are yet to be tried. {cluster.explain_wait()}",
-        _PATIENCE if cluster.has_room() else 0,
-    )
-    problems = []
-    for backend in backends:
-        tried = job.model_copy(update={"spec": spec.changed(backend=backend)})
-        has_fallback = spec.code.model and backend != backends[-1]
-        if problem := _ask_on_gpus(try_gpus, tried, waiting):
-            problems.append(problem)
-        elif has_fallback and (reason := _ask_on_gpus(_try_model, tried, waiting)):
+    slow = _waiting(cluster, lambda: f"The GPUs are yet to be tried. {cluster.explain_wait()}")
+    with _reserved(cluster, job) as on_cards:
+        for backend in backends:
+            tried = job.model_copy(update={"spec": spec.changed(backend=backend)})
+            has_fallback = spec.code.model and backend != backends[-1]
+            if on_cards and (problem := _ask(try_gpus, tried, on_cards, slow)):
+                problems.append(problem)
+                continue
+            tried_on = tried if on_cards else tried.model_copy(update={"gpus": 0})
+            options = on_cards or {"num_cpus": 0}
+            if not (has_fallback and (reason := _ask(_try_model, tried_on, options, slow))):
+                return tried
             cluster.warn(f"The model does not run on {backend}. {reason}")
-        else:
-            return tried
     if spec.gpu and (spec.strict_resources or not cluster.local):
         raise InputError(problems[0], flag="gpu")
     cluster.do_without_gpus(f"Trials run on the CPU. {problems[0]}")
@@ -185,6 +203,6 @@ def check_gpus(cluster: Cluster, job: Job, backends: Sequence[str]) -> Job:
     return job
 
 
-def _waiting(cluster: Cluster, explanation: Callable[[], str], patience: float) -> Waiting:
+def _waiting(cluster: Cluster, explanation: Callable[[], str]) -> Waiting:
     explain_once = functools.cache(lambda: cluster.warn(explanation()))
-    return lambda seconds: explain_once() if seconds > patience else None
+    return lambda seconds: explain_once() if seconds > _PATIENCE else None

@@ -7,7 +7,9 @@ when Ray changes one of them.
 import functools
 import gc
 import itertools
+import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Number
@@ -41,6 +43,7 @@ from tuneyard.core.s3 import Place, S3Path
 kv_put = internal_kv._internal_kv_put
 kv_get = internal_kv._internal_kv_get
 kv_delete = internal_kv._internal_kv_del
+kv_list = internal_kv._internal_kv_list
 
 DICT_CHECKPOINT = _DICT_CHECKPOINT_FILE_NAME
 """Where `Trainable.save` pickles a dict that `save_checkpoint` returns. `restore` needs more."""
@@ -59,6 +62,42 @@ def set_iteration(instance: Trainable, iteration: int) -> None:
 def clean_up_soon(trial: Any) -> None:
     """Tune keeps a stopped trial's actor for reuse, and calls no `cleanup` until it has a use."""
     trial.temporary_state.ray_actor.cleanup.remote()
+
+
+class Workers:
+    """The actors of a running Tune loop. Tune tells a scheduler nothing of them."""
+
+    def __init__(self, shown_to_scheduler: Any) -> None:
+        self._loop = loop = shown_to_scheduler._tune_controller
+        self._manager = loop._actor_manager
+        # With no trial out, Tune would wait for one here, and neither tick nor free its actors.
+        ask = loop._update_trial_queue
+        loop._update_trial_queue = lambda blocking: ask(blocking=False)
+
+    def placed(self) -> set[str]:
+        """The ids of the trials that have their resources, be their processes up yet or not."""
+        actors = self._loop._trial_to_actor.items()
+        return {trial.trial_id for trial, one in actors if self._manager.is_actor_started(one)}
+
+    def held(self) -> dict[str, float]:
+        return self._manager.get_live_actors_resources()
+
+    def release_idle(self) -> None:
+        """Tune would keep one for a later trial, however long that is in coming."""
+        self._loop._cleanup_cached_actors(force_all=True)
+
+    def drop(self, trial_id: str) -> None:
+        """Ends a trial now. `stop_trial` alone would wait for its step, and reuse its actor."""
+        trial = self._loop.get_trial(trial_id)
+        if actor := self._loop._trial_to_actor.pop(trial, None):
+            del self._loop._actor_to_trial[actor]
+            actor.set_on_stop(None)
+            actor.set_on_error(None)
+            self._manager.clear_actor_task_futures(actor)
+            self._manager.remove_actor(actor, kill=True)
+        if trial in self._loop._staged_trials:
+            self._loop._unstage_trial_with_resources(trial)
+        self._loop.stop_trial(trial)
 
 
 _sessions: list[Any] = [None]
@@ -189,6 +228,16 @@ def head_node_id() -> str:
 def started_the_head() -> bool:
     """Whether this process started the cluster. No public call tells that from having joined."""
     return ray_worker._global_node.is_head()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silences Ray, which logs each lost worker at length. Tuneyard says what matters."""
+    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        for logger in map(logging.getLogger, ("ray", "ray.tune", "ray.train", "ray.air")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
 
 
 def loopback_only() -> AbstractContextManager[None]:

@@ -1,13 +1,11 @@
 """The executor of every real search: Ray Tune places the workers, and the controller decides."""
 
-import logging
 import math
 import os
 import signal
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Thread
@@ -33,11 +31,13 @@ from tuneyard.engine.plan import Plan
 from tuneyard.engine.preflight import check_gpus, make_job
 from tuneyard.engine.ray_worker import Heartbeats, RayWorker, process_name
 from tuneyard.engine.resources import Node, trials_that_fit
+from tuneyard.engine.sharing import Room
 from tuneyard.engine.worker import Heartbeat, Worker
 
 _REFRESH = 0.5
 _PATIENCE = 60
 """Seconds without word from any worker, after which the wait is explained."""
+_PATIENCE_FOR_ROOM = 4
 
 _TUNE_SETTINGS = {
     # The journal is the record. Ray's log files and snapshots would only repeat it, slowly.
@@ -85,8 +85,9 @@ class RayExecutor(Executor):
         elif cluster.local and job.spec.dashboard:
             watcher.warn("Ray's dashboard did not start. dashboard.log in Ray's logs says why.")
         quick = ray_compat.without_runtime_env() if cluster.local else nullcontext()
-        with signals.held(), suppress(_Unwind), quick:
-            _tune(_Bridge(self, controller, job, watcher), job)
+        room = Room(controller, cluster, job)
+        with signals.held(), suppress(_Unwind), quick, closing(room):
+            _tune(_Bridge(self, controller, job, watcher, room), job)
         signals.check()
         if controller.running or controller.has_work():
             raise Interrupted(signal.SIGINT)  # Ray's own handler took it, before the first tick.
@@ -105,10 +106,11 @@ class _Bridge(Searcher):
     """Joins Tune's loop to the controller. As Tune's searcher, it suggests tasks as configs."""
 
     def __init__(
-        self, executor: RayExecutor, controller: Controller, job: Job, watcher: Watcher
+        self, executor: RayExecutor, controller: Controller, job: Job, watcher: Watcher, room: Room
     ) -> None:
         super().__init__()
-        self._controller, self._job, self._watcher = controller, job, watcher
+        self._controller, self._job, self._watcher, self._room = controller, job, watcher, room
+        self.workers: ray_compat.Workers | None = None
         self._plan, self._cluster, self._signals = executor.plan, executor.cluster, executor.signals
         self._during_export = Thread(target=executor.during_export, args=[controller.state])
         self._shown_at = self._explained_at = 0.0
@@ -136,7 +138,7 @@ class _Bridge(Searcher):
             return Searcher.FINISHED
         # One trial may wait for a card, and take over a worker. More would outlast the time budget.
         waiting = self._waiting_for_cards()
-        if waiting > 1 or len(self._controller.running) - waiting >= self._cluster.concurrency:
+        if waiting > 1 or len(self._controller.running) - waiting >= self._room.limit:
             return None
         with self._guard():
             while task := self._controller.next_task(self._uses_gpu if waiting else None):
@@ -148,8 +150,13 @@ class _Bridge(Searcher):
                 self._keys[trial_id] = task.key
                 self._nodes_at_issue[task.key] = self._cluster.nodes
                 name = f"trial_{task.key}" if task.task == "train" else "export"
-                job, driver = self._job_for(task).model_dump_json(), process_name(os.getpid())
-                return {"name": name, "job": job, "task": task.model_dump_json(), "driver": driver}
+                job = self._room.issued[task.key] = self._job_for(task).steered(
+                    self._controller.spec
+                )
+                self._room.has_more = True
+                given = {"job": job.model_dump_json(), "task": task.model_dump_json()}
+                return given | {"name": name, "driver": process_name(os.getpid())}
+        self._room.has_more = False
         return None if self._controller.running and not self._error else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -177,7 +184,7 @@ class _Bridge(Searcher):
 
     def receive(self, ray_id: str, result: dict[str, Any]) -> bool:
         outcome = TaskResult.model_validate_json(result["outcome"])
-        if self._error:
+        if self._error or ray_id not in self._keys:
             return False
         with self._guard():
             if self._controller.receive(self._keys[ray_id], outcome):
@@ -211,6 +218,8 @@ class _Bridge(Searcher):
             raise self._error
         controller, signals = self._controller, self._signals
         signals.install()
+        if controller.state.stopped:
+            signals.received = signals.received or signal.SIGINT
         if signals.received and self._cluster.borrowed:
             raise _Unwind
         signals.check()
@@ -221,15 +230,33 @@ class _Bridge(Searcher):
             self._during_export.start()
         if time.monotonic() - self._shown_at >= _REFRESH:
             self._shown_at = time.monotonic()
-            self._show_progress()
+            self._refresh()
+        if not controller.running:
+            time.sleep(0.05)  # With nothing to wait for, Tune's loop would spin.
 
-    def _show_progress(self) -> None:
-        cluster, state, watcher = self._cluster, self._controller.state, self._watcher
-        working = {key: self._heartbeats.read(key) for key in self._controller.running}
-        watcher.show(state, working)
+    def _refresh(self) -> None:
+        """Answers requests, follows the cluster and the other searches, and shows the progress."""
+        controller, cluster, watcher = self._controller, self._cluster, self._watcher
+        controller.poll()
         cluster.recount(watcher.warn)
-        stalled = not any(working.values()) and state.last_at < time.time() - _PATIENCE
-        if self._explained_at < state.last_at and (stalled or not cluster.has_room()):
+        if self.workers:
+            placed = {self._keys[one] for one in self.workers.placed() & self._keys.keys()}
+            self._room.update(placed, self.workers.held())
+            for ray_id, key in [*self._keys.items()]:
+                if key not in controller.running:
+                    self.workers.drop(ray_id)
+                    self._heartbeats.clear(self._keys.pop(ray_id))
+            if math.isfinite(controller.share):
+                self.workers.release_idle()
+        state = controller.state
+        for key in controller.running.keys() & state.waiting_trials:
+            if deadline := controller.deadline_of(state.find(key)):
+                self._heartbeats.post(key, Heartbeat(deadline=deadline))
+        begun = (key for key in controller.running if key not in state.waiting_trials)
+        watcher.show(state, working := {key: self._heartbeats.read(key) for key in begun})
+        patience = _PATIENCE_FOR_ROOM if state.waiting else _PATIENCE
+        stalled = not any(working.values()) and state.last_at < time.time() - patience
+        if self._explained_at < state.last_at and stalled:
             self._explained_at = state.last_at
             watcher.warn(f"No trial is training. {cluster.explain_wait()}")
 
@@ -263,6 +290,7 @@ class _Scheduler(FIFOScheduler):
 
     def choose_trial_to_run(self, tune_controller: Any) -> None:
         """Tune asks at each step of its loop. It starts pending trials even if none is chosen."""
+        self._bridge.workers = self._bridge.workers or ray_compat.Workers(tune_controller)
         self._bridge.tick()
 
 
@@ -272,7 +300,7 @@ def _tune(bridge: _Bridge, job: Job) -> None:
     # Ray's dashboard lists actors by class name.
     name = job.spec.code.trainable.rpartition(":")[2] or job.spec.space
     worker.__name__ = worker.__qualname__ = name if name.isidentifier() else "Trainable"
-    with environment(**_TUNE_SETTINGS), _quiet():
+    with environment(**_TUNE_SETTINGS), ray_compat.quiet():
         Tuner(
             worker,
             tune_config=tune.TuneConfig(
@@ -299,13 +327,3 @@ def _placement(config: dict[str, Any]) -> tune.PlacementGroupFactory:
     job = Job.model_validate_json(config["job"])
     strategy = job.strategy or ("STRICT_SPREAD" if job.nodes > 1 else "PACK")
     return tune.PlacementGroupFactory(job.all_bundles, strategy)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silences Ray, which logs each lost worker at length. The controller says what matters."""
-    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
-        for logger in map(logging.getLogger, ("ray", "ray.tune", "ray.train", "ray.air")):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        yield

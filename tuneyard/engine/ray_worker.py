@@ -85,6 +85,8 @@ class RayWorker(tune.Trainable):
         exit_with(config["driver"])
         self._job = Job.model_validate_json(config["job"])
         self._task = TrialTask.model_validate_json(config["task"])
+        if self._task.deadline and (left := Heartbeats(self._job.spec.id).read(self._task.key)):
+            self._task.deadline = max(self._task.deadline, left.deadline)
         self._worker = Worker(self._job, self._task, self._post)
         self._posted_at = -1.0
 

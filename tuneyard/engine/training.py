@@ -1,6 +1,7 @@
 """Trains a trial in stretches of epochs, and saves and restores its checkpoints."""
 
 import json
+import math
 import shutil
 import time
 import traceback
@@ -44,6 +45,7 @@ class Training:
             self._rungs.take(spec.time_of(row))
         self._saved_epoch = self._savable_epoch = task.trial.epoch
         self._stretch_seconds = spec.policy.shortest_stretch
+        self._deadline = task.deadline or math.inf
         self._scratch = workspace.open()
         self._best_weights = self._scratch / "best"
         """Holds the weights of the epoch `_best_row` between checkpoints."""
@@ -119,8 +121,7 @@ class Training:
         self._files.send()
 
     def _ending(self, told: Ending | None) -> Ending | None:
-        late = time.time() >= (self._task.deadline or float("inf"))
-        return ending_of(self._trial, self._spec, self._objective, told, out_of_time=late)
+        return ending_of(self._trial, self._spec, self._objective, told)
 
     def _await_score(self, stretch: Committed) -> None:
         """At `--stop`, code may be just about to return its score. Ray would not wait for that."""
@@ -138,7 +139,9 @@ class Training:
         spec = self._spec
         every = spec.evaluations_in(spec.checkpoint_freq or 0) or int(spec.evaluations > 1)
         due = self._trial.epoch % every == 0 if every else stretch.seconds >= self._stretch_seconds
-        return due and bool(stretch.rows)
+        if late := bool(stretch.rows) and time.time() >= self._deadline:
+            self._deadline = math.inf  # If the controller lets it go on, the budget has grown.
+        return late or (due and bool(stretch.rows))
 
     def _run_epoch(self, stretch: Committed) -> tuple[Ending | None, bool]:
         """Returns how the code has ended the trial, if it has, and whether it asks to be saved."""

@@ -40,6 +40,8 @@ class Heartbeat(BaseModel):
     node: str = ""
     retired: bool = False
     """The worker declined the trial, so that a new process takes its place."""
+    deadline: float = 0
+    """The driver leaves this for a worker to come, since waiting for room spends no budget."""
 
 
 class Worker:

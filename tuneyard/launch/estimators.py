@@ -43,7 +43,7 @@ _TRIALS = 18
 """The known good settings that come before the first network, which would load Keras."""
 _REFUSED = {
     **dict.fromkeys(["data", "target", "task"], "fit(X, y) gives it"),
-    **dict.fromkeys(["val", "test", "resume", "dry_run"], "tuneyard.search takes it"),
+    **dict.fromkeys(["val", "test", "resume", "dry_run", "detach"], "tuneyard.search takes it"),
     "random_state": "give seed",
     "n_jobs": "give concurrency, or cpu for each trial's threads",
 }

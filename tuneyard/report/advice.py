@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tuneyard.core.domains import Choice, Range
+from tuneyard.decisions.samplers import trial_limit
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
-from tuneyard.report.commands import Commands, new_search
+from tuneyard.report.commands import Commands, needs_python, new_search
 from tuneyard.report.confirmation import Confirmation
-from tuneyard.report.review import Review, first_failure, population, trial_limit
+from tuneyard.report.review import Review, first_failure
 from tuneyard.report.steps import Confirm, Edge, NextSteps
 from tuneyard.report.terminal import counted, duration, number, out_of
+from tuneyard.store.results import ACTIVE, population
 
 _OBSTACLES = {
     "decay": "The learning rate decays to zero at --stop",
@@ -29,7 +31,7 @@ class Advice:
 
 
 def advise(review: Review) -> list[Advice]:
-    if review.status == "running":
+    if review.status in ACTIVE:
         return []
     steps = NextSteps(review.state, review.folder)
     commands = Commands(review.spec, review.folder, review.on_sagemaker, portable=True)
@@ -53,7 +55,7 @@ def _improvements(review: Review, steps: NextSteps, commands: Commands) -> Itera
     if steps.out_of_time:
         spec = review.spec
         ended = sum(one.ending not in (None, "time_budget") for one in population(review.state))
-        done = out_of(ended, trial_limit(spec), "trial")
+        done = out_of(ended, trial_limit(review.state), "trial")
         text = f"{duration(spec.time_budget or 0)} was enough for {done}."
         yield Advice("The time budget ended the search", text, commands.resume(steps.more_time))
     yield from _in_doubt(review, steps.confirm, commands)
@@ -92,9 +94,9 @@ def _at_an_edge(review: Review, steps: NextSteps, edges: list[Edge], commands: C
     if by_flags and all(isinstance(domain, Choice) for domain in wider.values()):
         text += " This adds to the same search."
         return Advice(title, text, commands.resume(steps.more_trials | steps.more_time, wider))
-    if by_flags and not spec.code.stored:
-        text += " A range cannot change within a search, so this starts a new one."
-        return Advice(title, text, new_search(review, "wider", wider))
+    if by_flags and not needs_python(spec, review.folder):
+        text += " This steers the same search, whose sampler learns from the trials so far."
+        return Advice(title, text, commands.steer(wider, steps.more_trials | steps.more_time))
     wanted = "; ".join(f"{name} {domain}" for name, domain in wider.items())
     return Advice(title, f"{text} Try {wanted} in your code, and start a new search.")
 

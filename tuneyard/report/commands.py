@@ -77,6 +77,11 @@ class Commands:
         words = _words(self.spec, limits, params)
         return self._line("--resume", self._path, *words, in_a_job=True)
 
+    def steer(self, params: Mapping[str, Domain], limits: Limits) -> str:
+        """Steers the stopped search, and resumes it."""
+        steer = self._line("steer", self._path, *_words(self.spec, limits, params))
+        return f"{steer} && {self.resume({})}"
+
     def go_on(self, listed: Shortlist | None, mended: bool = False) -> str:
         """Finishes the search, or the confirmation of `listed`.
 
@@ -167,6 +172,8 @@ def caveats(review: Review) -> list[str]:
         said.append(
             "This search was extended. In one run, its trials may be drawn or pruned differently."
         )
+    if review.state.steering:
+        said.append("This search was steered. The command has its last settings from the start.")
     if spec.data.get("revisions"):
         said.append("A new search takes the hub's latest revisions, not the pinned ones.")
     if review.on_sagemaker:

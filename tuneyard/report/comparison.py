@@ -9,14 +9,14 @@ from tuneyard.core.flags import LIMITS, SearchFlags
 from tuneyard.report.curves import best_so_far, staircase, time_unit
 from tuneyard.report.evidence import on_ranked_metric
 from tuneyard.report.plotting import Chart, axis, escape, figure, page_of_charts
-from tuneyard.report.review import Review, data_name
+from tuneyard.report.review import Review
 from tuneyard.report.scales import score_axis, score_limit
 from tuneyard.report.tables import Cell, Row, Table
 from tuneyard.report.terminal import duration, number
-from tuneyard.report.verdict import exported_score, winning_settings
+from tuneyard.report.verdict import winning_settings
 from tuneyard.report.written import named_text_scores, text_scores
 from tuneyard.spec.search_spec import SearchSpec
-from tuneyard.store.results import best
+from tuneyard.store.results import best, data_name, exported_score
 
 _SET_UP = (*SearchFlags.model_fields, *LIMITS, "cpu", "gpu", "concurrency")
 _SPLIT = {"dataset_size": None, "val_size": 0.1, "test_size": 0.1, "cv": 1}

@@ -170,7 +170,12 @@ def best_over_time(review: Review) -> Chart:
     shown = [bests[0], score_limit(review.objective, scores)]
     lines, far = _baselines(review, shown, (stairs["x"][0], stairs["x"][-1]))
     note = " ".join(far) or "Running time, without the pauses between runs."
-    layout = {"xaxis": plot.axis(unit_name), "yaxis": score_axis(spec, shown)}
+    layout: Trace = {"xaxis": plot.axis(unit_name), "yaxis": score_axis(spec, shown)}
+    if moments := [clock[line.at] / unit for line in state.steering if line.stop != "search"]:
+        mark = {"type": "line", "yref": "paper", "y0": 0, "y1": 1}
+        style = {"color": ACCENT, "width": 1, "dash": "dot"}
+        layout["shapes"] = [mark | {"x0": at, "x1": at, "line": style} for at in moments]
+        note += " An upright line marks each time that it was steered."
     return Chart(title, note, plot.figure([trials, *lines, stairs], 340, **layout))
 
 

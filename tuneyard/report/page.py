@@ -16,11 +16,12 @@ from tuneyard.report.commands import Commands, caveats, new_search
 from tuneyard.report.hyperparameters import importance, parallel_coordinates, settings_over_time
 from tuneyard.report.plotting import Chart, page_of_charts
 from tuneyard.report.predictions import prediction_charts
-from tuneyard.report.review import Review, data_name, failures, notices
+from tuneyard.report.review import Review, failures, notices, steered
 from tuneyard.report.steps import NextSteps
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.results import data_name
 
 _MOST_ERRORS = 5
 
@@ -43,6 +44,7 @@ def report_page(review: Review) -> str:
         facts=verdict.facts(review),
         errors=_errors(review),
         notices=notices(state),
+        steered=steered(state),
         finalists=review.confirmation and tables.finalists(state, review.confirmation),
         leaderboard=tables.leaderboard(state, review.running),
         pareto=tables.pareto(state),

@@ -6,14 +6,13 @@ from pathlib import Path
 from tuneyard.core.declaring import fields
 from tuneyard.core.domains import show_condition
 from tuneyard.decisions.records import Shortlist
-from tuneyard.decisions.samplers import sampler_of
+from tuneyard.decisions.samplers import sampler_of, trial_limit
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.selection import begun_repeats, default_trial
 from tuneyard.decisions.state import SearchState
 from tuneyard.engine.plan import Plan
 from tuneyard.engine.resources import TrialResources
 from tuneyard.report import goals
-from tuneyard.report.review import trial_limit
 from tuneyard.report.terminal import Terminal, counted, duration
 from tuneyard.report.verdict import ranking
 from tuneyard.spec.request import FLAG_PREFIX, RESERVED, flag_groups
@@ -52,7 +51,7 @@ def print_plan(terminal: Terminal, plan: Plan, resources: TrialResources, scratc
 def _search(spec: SearchSpec) -> list[str]:
     state = SearchState(spec)
     budget = f", within {duration(spec.time_budget)}" if spec.time_budget else ""
-    count = counted(planned, "trial") if (planned := trial_limit(spec)) else "Any number of trials"
+    count = counted(planned, "trial") if (planned := trial_limit(state)) else "Any number of trials"
     trials = f"{count} {sampler_of(state).description}"
     return [
         f"{trials}{budget}, ranked by {ranking(spec)}",

@@ -10,6 +10,7 @@ from rich.live import Live
 from tuneyard.decisions.records import Key
 from tuneyard.decisions.schedulers import rungs
 from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.steering import describe
 from tuneyard.decisions.trial import Trial
 from tuneyard.engine.worker import Heartbeat
 from tuneyard.report import tables
@@ -78,6 +79,7 @@ class Progress:
         self._live = Live(console=terminal.console, auto_refresh=False, transient=True)
         self._told: dict[Key, tuple[str | None, int]] | None = None
         self._told_at = time.monotonic()
+        self._requests: set[str] = set()
 
     def __enter__(self) -> Self:
         if self._redraws:
@@ -89,6 +91,10 @@ class Progress:
         self._live.stop()
 
     def show(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> None:
+        for steered in state.steering:
+            if steered.at >= state.runs[-1].at and steered.request not in self._requests:
+                self._requests.add(steered.request)
+                self.say(describe(steered, state.spec))
         overall = self._overall(state, working)
         lines = [_activity(state, state.find(key), working[key]) for key in working]
         if self._redraws:
@@ -115,12 +121,14 @@ class Progress:
 
     def _overall(self, state: SearchState, working: Mapping[Key, Heartbeat | None]) -> str:
         spent = state.confirming_seconds if state.confirming else state.seconds
-        elapsed = spent + time.time() - state.last_at
+        elapsed = spent if state.waiting else spent + time.time() - state.last_at
         trials, planned = workload(state)
         ended = sum(trial.ending is not None for trial in trials)
         noun = "repeat" if state.confirming else "trial"
         text = f"{ended}/{planned} {noun}s" if planned else counted(ended, noun)
         text += f", {duration(elapsed)}"
+        if state.waiting:
+            return f"{text}, waiting for room"
         self._concurrency = max(self._concurrency, len(working))  # A cluster may have grown.
         reached = {key: _evaluations_done(beat) for key, beat in working.items() if beat}
         left = time_left(state, elapsed, self._concurrency, reached)

@@ -1,35 +1,26 @@
 """A snapshot of a search, and the figures that the terminal, the report and the app all read."""
 
+import time
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from tuneyard.decisions.objective import Objective
-from tuneyard.decisions.records import Committed, Ended, Exported, Issued, Record, Started
-from tuneyard.decisions.samplers import planned_trials
+from tuneyard.decisions.records import Committed, Ended, Exported, Issued, Record, Started, Waiting
+from tuneyard.decisions.samplers import trial_limit
 from tuneyard.decisions.schedulers import scheduler_of
 from tuneyard.decisions.selection import begun_repeats
 from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.steering import describe
 from tuneyard.decisions.trial import Trial
 from tuneyard.report.confirmation import Confirmation, read_confirmation
-from tuneyard.spec.search_spec import NO_LIMIT, SearchSpec
+from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
-from tuneyard.store.results import search_status, trial_status
+from tuneyard.store.results import population, search_status, trial_status
 
 
 def shown_status(state: SearchState, trial: Trial, running: bool) -> str:
     """A trial's state in a word. The journal counts one that PBT replaced as pruned."""
     return "replaced" if trial.replaced_by else trial_status(state, trial, running)
-
-
-def population(state: SearchState) -> list[Trial]:
-    """The trials that count towards `trials`. Under PBT, a copy takes another's place."""
-    return [trial for trial in state.trials.values() if not trial.replaced_by]
-
-
-def trial_limit(spec: SearchSpec) -> int | None:
-    """How many trials are planned. None if the search goes on until it is stopped."""
-    return planned if (planned := planned_trials(spec)) < NO_LIMIT else None
 
 
 def has_metric(spec: SearchSpec) -> bool:
@@ -41,7 +32,7 @@ def workload(state: SearchState) -> tuple[list[Trial], int | None]:
     """The trials, or in a confirmation the repeats, that have begun; and how many are planned."""
     if state.confirming and state.shortlist:
         return begun_repeats(state, state.shortlist), len(state.shortlist.repeats)
-    return population(state), trial_limit(state.spec)
+    return population(state), trial_limit(state)
 
 
 def failures(state: SearchState) -> list[Trial]:
@@ -59,9 +50,12 @@ def notices(state: SearchState) -> list[str]:
     return state.runs[-1].notices if state.runs else []
 
 
-def data_name(spec: SearchSpec) -> str:
-    """The last part of the data's path. Empty if the user's own code reads the data."""
-    return Path(spec.data.get("dataset_name") or spec.data.get("data") or "").name
+def steered(state: SearchState) -> list[str]:
+    """A line for each request that took effect."""
+    return [
+        f"{time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(line.at))}: {describe(line, state.spec)}"
+        for line in state.steering
+    ]
 
 
 def lineage(state: SearchState) -> list[tuple[Trial, range]]:
@@ -102,7 +96,10 @@ class Review:
     def read(cls, folder: SearchFolder) -> "Review":
         # The spec last: if the search is extended meanwhile, it still covers every trial.
         running, records = folder.is_running(), folder.journal_reader().read()
-        return cls(folder, folder.read_spec(), records, running, folder.on_sagemaker())
+        state = SearchState(folder.read_spec(), records)
+        review = cls(folder, state.spec, records, running, folder.on_sagemaker())
+        vars(review)["state"] = state  # Or it would be worked out again.
+        return review
 
     @cached_property
     def state(self) -> SearchState:
@@ -145,13 +142,15 @@ class Review:
                 case Started():
                     since.clear()
                 case Issued(repeat=None):
-                    since.setdefault(record.trial, record.at)
+                    since.setdefault(record.trial, state.seconds)
                     timeline.most_at_once = max(timeline.most_at_once, len(since))
                     timeline.extended |= finished
                 case Committed(repeat=None):
-                    timeline.occupied += max(0, record.at - since.pop(record.trial, record.at))
+                    timeline.occupied += state.seconds - since.pop(record.trial, state.seconds)
                     if not (record.ending or scheduler.is_paused(state.trials[record.trial])):
-                        since[record.trial] = record.at
+                        since[record.trial] = state.seconds
+                case Waiting():
+                    since = {key: at for key, at in since.items() if key not in record.trials}
                 case Exported():
                     timeline.exporting += state.seconds - before
                 case Ended(error=None):

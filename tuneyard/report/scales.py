@@ -99,4 +99,4 @@ class Scale:
 def scales_of(spec: SearchSpec, trials: Sequence[Trial]) -> dict[str, Scale]:
     """A scale for each searched hyperparameter that any of these trials had."""
     had = {name: [t.config[name] for t in trials if name in t.config] for name in spec.searched}
-    return {name: Scale(spec.params[name], values) for name, values in had.items() if values}
+    return {name: Scale(spec.widest.params[name], values) for name, values in had.items() if values}

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from tuneyard.core.domains import Choice, Domain, Range, extremes, is_number
-from tuneyard.decisions.samplers import RandomSampler, planned_trials, sampler_of
+from tuneyard.decisions.samplers import RandomSampler, sampler_of, trial_limit
 from tuneyard.decisions.selection import SEEDS, TOP
 from tuneyard.decisions.state import SearchState
 from tuneyard.decisions.trial import Trial
@@ -15,10 +15,11 @@ from tuneyard.errors import InputError
 from tuneyard.report import goals
 from tuneyard.report.commands import Limits, needs_python
 from tuneyard.report.confirmation import read_confirmation
-from tuneyard.report.review import has_metric, population, trial_limit
+from tuneyard.report.review import has_metric
 from tuneyard.report.scales import Scale
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.results import population
 
 _NEAR = 0.1
 """The share of a range that counts as its edge."""
@@ -79,7 +80,9 @@ class NextSteps:
             return False
         if any(trial.ending in (None, "time_budget") for trial in self.state.trials.values()):
             return True
-        return len(population(self.state)) < planned_trials(self.spec) and not self.used_up
+        return (
+            len(population(self.state)) < (trial_limit(self.state) or math.inf) and not self.used_up
+        )
 
     @property
     def more_time(self) -> Limits:
@@ -95,7 +98,7 @@ class NextSteps:
 
         A whole grid has no such limit, and under PBT a trial that starts late would join no round.
         """
-        if self.spec.pbt or not (self.spec.trials and trial_limit(self.spec)):
+        if self.spec.pbt or not (self.spec.trials and trial_limit(self.state)):
             return {}
         return {"trials": max(self.spec.trials, 2 * len(self.state.trials))}
 
@@ -180,7 +183,7 @@ def edges(state: SearchState) -> list[Edge]:
         return []
     best = state.trials[state.winner.number]
     for name in spec.searched:
-        domain = spec.params[name]
+        domain = spec.widest.params[name]
         trials = [trial for trial in ranked if name in trial.config]
         if name not in best.config or len(trials) < _LEAST_TRIALS or not _has_edges(domain):
             continue

@@ -16,7 +16,7 @@ from tuneyard.report import evidence, goals, tables, verdict
 from tuneyard.report.advice import used_up_notice
 from tuneyard.report.commands import Commands
 from tuneyard.report.confirmation import Confirmation, read_confirmation
-from tuneyard.report.review import failures, first_failure, notices
+from tuneyard.report.review import failures, first_failure, notices, steered
 from tuneyard.report.steps import NextSteps
 from tuneyard.report.terminal import Terminal, duration, number, plain
 from tuneyard.spec.search_spec import SearchSpec
@@ -27,7 +27,7 @@ from tuneyard.store.results import search_status
 _STYLES = {
     "winner": "bold",
     "running": "cyan",
-    **dict.fromkeys(["pruned", "replaced"], "dim"),
+    **dict.fromkeys(["pruned", "replaced", "stopped"], "dim"),
     **dict.fromkeys(["diverged", "failed"], "red"),
 }
 _WHY_CONFIRM = {
@@ -94,7 +94,7 @@ def _print_results(
     terminal.say(f"\n{folder}: {headline}. Trials: {trials}.{budget}", "bold")
     for sentence in evidence.guessing(state):
         terminal.say(sentence, "bold yellow")
-    for line in [*goals.met(state), *verdict.pinned_revisions(state.spec), ""]:
+    for line in [*goals.met(state), *steered(state), *verdict.pinned_revisions(state.spec), ""]:
         terminal.say(line)
     if state.trials:
         terminal.draw(drawn(tables.leaderboard(state, running, rows)))

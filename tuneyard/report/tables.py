@@ -11,8 +11,9 @@ from tuneyard.decisions.trial import Trial
 from tuneyard.report.confirmation import Confirmation
 from tuneyard.report.evidence import span
 from tuneyard.report.review import has_metric, lineage, shown_status
-from tuneyard.report.terminal import shown_score
+from tuneyard.report.terminal import ago, shown_score
 from tuneyard.spec.search_spec import SearchSpec, known_mode
+from tuneyard.store.listing import Entry
 from tuneyard.store.results import best as best_of
 from tuneyard.store.results import exported_scores, standings
 
@@ -54,6 +55,16 @@ def _settings(spec: SearchSpec, config: Mapping[str, object], names: Iterable[st
 
 def _setting(spec: SearchSpec, name: str, value: Any) -> Cell:
     return Cell(spec.show(name, value), value if is_number(value) else None)
+
+
+def searches(entries: Iterable[Entry]) -> Table:
+    rows = []
+    for entry in entries:
+        score = f"{entry.metric} {shown_score(entry.metric, entry.score)}"
+        texts = [entry.folder, entry.owner or "-", entry.state, entry.progress]
+        texts += ["-" if entry.score is None else score, ago(entry.changed_at)]
+        rows.append(Row([*map(Cell, texts)], entry.state))
+    return Table(["search", "owner", "state", "trials", "best", "changed"], rows, (0, 1, 2, 4, 5))
 
 
 def leaderboard(state: SearchState, running: bool, limit: int | None = None) -> Table:

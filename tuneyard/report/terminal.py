@@ -1,6 +1,7 @@
 """Prints text that is never read as markup, and spells numbers, counts and durations."""
 
 import re
+import time
 from collections.abc import Iterable
 
 from rich.console import Console, RenderableType
@@ -76,6 +77,17 @@ def duration(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def ago(moment: float | None) -> str:
+    if not moment:
+        return ""
+    minutes = (time.time() - moment) / 60
+    if minutes >= 24 * 60:
+        return time.strftime("%Y-%m-%d", time.localtime(moment))
+    if minutes >= 60:
+        return f"{minutes // 60:.0f} h ago"
+    return f"{minutes:.0f} min ago" if minutes >= 1 else "just now"
 
 
 def size(count: float) -> str:

@@ -12,6 +12,7 @@ from tuneyard.report import evidence, goals, written
 from tuneyard.report.review import Review, lineage, shown_status
 from tuneyard.report.terminal import counted, duration, number, trials_named
 from tuneyard.spec.search_spec import SearchSpec
+from tuneyard.store.results import exported_score
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def _outcome(review: Review, winner: Trial) -> str:
     score = f"{review.spec.metric} {number(winner.best_score)}"
     if review.status != "finished" and not state.confirming:
         stage = {"running": "is running", "interrupted": "was interrupted", "failed": "failed"}
+        stage["waiting"] = "is waiting for room"
         return f"The search {stage[review.status]}; trial {winner.number} leads with {score}."
     won = f"Trial {winner.number} wins with" if len(state.trials) > 1 else "The one trial has"
     if blend := state.ensemble:
@@ -117,16 +119,10 @@ def _no_winner(review: Review) -> str:
         return "There is no winner: every trial diverged."
     return {
         "running": "The search is running, and no trial has a score yet.",
+        "waiting": "The search is waiting for room on the cluster, and spends none of its budget.",
         "interrupted": "The search was interrupted before any trial had a score.",
         "failed": "The search failed, and has no winner.",
     }.get(review.status, "The search ended with no winner.")
-
-
-def exported_score(state: SearchState) -> float | None:
-    """The score of `best/` on the validation rows, or else of the best trial so far."""
-    if blend := state.ensemble:
-        return blend.metrics.get(state.spec.metric)
-    return state.winner.best_score if state.winner else None
 
 
 def _margins(review: Review, winner: Trial) -> list[str]:

@@ -15,6 +15,7 @@ from tuneyard.core.extras import require
 from tuneyard.core.family import Config, ModelFamily, Prepared
 from tuneyard.core.flags import COSTS, Limit
 from tuneyard.core.manifest import MANIFEST, read_manifest
+from tuneyard.core.process import user_name
 from tuneyard.core.registry import families
 from tuneyard.core.s3 import local_copy, place
 from tuneyard.core.usercode import imported_modules
@@ -63,6 +64,7 @@ def new_setup(setup: Setup, scratch: Path) -> Setup:
     takes_turns = spec.sampler in ("random", "bayes")  # The latter for one round.
     spec = spec.changed(
         id=uuid.uuid4().hex,
+        owner=user_name(),
         backend=backends[0] if backends else spec.backend,
         default_point=first,
         portfolio=portfolio,

@@ -20,6 +20,8 @@ from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import FoundSpace, SearchSpace, find_space, import_user_file
 from tuneyard.spec.tracking import resumed_uri
 
+SCRIPT_COPY = "script"
+
 
 class Folder(Protocol):
     """Where a search is, with its copies of the user's code, DataFrames and first weights."""
@@ -28,6 +30,7 @@ class Folder(Protocol):
     code: Place
     frames: Place
     start: Place
+    inputs: Place
 
     def saved_models(self) -> Iterator[list[Place]]: ...
 
@@ -40,6 +43,7 @@ def resumed_setup(
     scratch: Path,
 ) -> Setup:
     warnings: list[str] = []
+    old = old if found else _with_script_at_hand(old, folder)
     named = found or _stored_space(old, folder)
     if named:
         _check_same_code(named, old, folder)
@@ -54,7 +58,7 @@ def resumed_setup(
     uri = resumed_uri(setup.given.flags.get("mlflow"), old.mlflow)
     spec = tracked(spec, setup.given, uri).changed(
         format=FORMAT,
-        data=spec.data | choices(old.data.get("choices", ()), spec.params),
+        data=spec.data | choices(old.data.get("choices", ()), spec.widest.params),
         code=named.code if named else old.code,
     )
     start = local_copy(folder.start) if old.restore else None
@@ -89,13 +93,20 @@ def _is_same_data(prepared: Prepared, old: SearchSpec, folder: Folder) -> bool:
     return not prepared.is_read_as_before or prepared.is_read_as_before(folder.saved_models())
 
 
-def _stored_space(old: SearchSpec, folder: Folder) -> FoundSpace | None:
-    """The search's own, if it has one, so that it can go on without the script that began it."""
-    if old.code.command and not Path(str(old.code.folder)).is_dir():
+def _with_script_at_hand(old: SearchSpec, folder: Folder) -> SearchSpec:
+    """Where a script's folder is not on this machine, it runs in the copy that a job was given."""
+    if not old.code.command or Path(str(old.code.folder)).is_dir():
+        return old
+    if not (copy := folder.inputs / SCRIPT_COPY).is_dir():
         raise InputError(
             f"The script ran in {old.code.folder}, which is gone. In its new folder, give the "
             "whole script command again, with --resume."
         )
+    return old.changed(code=old.code.model_copy(update={"folder": str(local_copy(copy))}))
+
+
+def _stored_space(old: SearchSpec, folder: Folder) -> FoundSpace | None:
+    """The search's own, if it has one, so that it can go on without the script that began it."""
     if not old.code.stored:
         return None
     import_from_copy(Path(str(old.code.folder)), local_copy(folder.code))

@@ -1,6 +1,7 @@
 """The validated description of one search, as `spec.json` holds it."""
 
 import math
+import pkgutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -8,7 +9,7 @@ from typing import Any, Self
 from pydantic import BaseModel, model_validator
 
 from tuneyard.core.declaring import tidy
-from tuneyard.core.domains import Choice, Conditions, Domain, identity, is_fixed, show
+from tuneyard.core.domains import Choice, Conditions, Domain, hull, identity, is_fixed, show
 from tuneyard.core.family import ModelFamily
 from tuneyard.core.flags import COSTS, FoundSplit, RunFlags, SearchFlags
 from tuneyard.core.manifest import FORMAT
@@ -58,6 +59,11 @@ class Code(BaseModel, frozen=True):
         return family_named(self.kind)
 
     @property
+    def stand_in(self) -> Any:
+        """Its family's own Trainable, by which flags can be checked without the user's code."""
+        return pkgutil.resolve_name(self.family.trainable) if self.family else None
+
+    @property
     def pickled(self) -> bool:
         """Whether it was defined in a notebook, so that only that process can load it."""
         return PICKLED in (self.trainable, self.model, self.metrics) and not self.folder
@@ -101,8 +107,14 @@ class SearchSpec(SearchFlags, RunFlags):
     format: int = FORMAT
     id: str
     space: str
+    owner: str = ""
+    """The login name of whoever began it."""
     code: Code
     params: dict[str, Domain]
+    former: dict[str, Domain] = {}
+    """For each hyperparameter that steering has touched: all that it was allowed to be before."""
+    steered: list[str] = []
+    """The journal's requests whose changes these fields hold already. Later ones apply on top."""
     further_objectives: dict[str, str] = {}
     """Their modes, by metric. `metric` and `mode` hold the first objective alone."""
     lessons: list[Lesson] = []
@@ -209,10 +221,18 @@ class SearchSpec(SearchFlags, RunFlags):
         return None if self.backend == "auto" else self.backend
 
     @property
+    def widest(self) -> Self:
+        """The spec with domains that hold every trial's settings, from before any steering too."""
+        if not self.former:
+            return self
+        hulls = {name: hull(was, self.params[name]) for name, was in self.former.items()}
+        return self.changed(params=self.params | hulls, former={})
+
+    @property
     def searched(self) -> list[str]:
         """The hyperparameters that differ between trials."""
-        mutated = self.pbt.mutations if self.pbt else {}
-        return [name for name, one in self.in_use.items() if name in mutated or not is_fixed(one)]
+        mutated, in_use = self.pbt.mutations if self.pbt else {}, self.widest.in_use
+        return [name for name, one in in_use.items() if name in mutated or not is_fixed(one)]
 
     @property
     def found_split(self) -> FoundSplit:

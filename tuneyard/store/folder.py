@@ -12,16 +12,16 @@ from tuneyard.core.frames import FRAMES
 from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import Place, S3Path, place
 from tuneyard.core.scratch import cache_folder, passing_folder, scratch_path
-from tuneyard.decisions.records import Committed, Issued, Key, Record
+from tuneyard.decisions.records import Issued, Key
 from tuneyard.decisions.state import SearchState
-from tuneyard.errors import InputError
+from tuneyard.errors import Busy, InputError
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store import storage
 from tuneyard.store.checkpoints import START, Checkpoints
 from tuneyard.store.journal import JournalReader, JournalWriter, segments
 from tuneyard.store.ledger import Ledger, TrialLedger
-from tuneyard.store.lock import DiskLock, Held, Holder, Lease
-from tuneyard.store.logs import append_text
+from tuneyard.store.lock import DiskLock, Held, Holder, lock_of
+from tuneyard.store.requests import Requests
 from tuneyard.store.trial_files import copy_into, listing
 
 RESULTS = Path("results")
@@ -45,10 +45,18 @@ class SearchFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.start = self.checkpoints.folder / START
         self.job_file = path / "sagemaker" / "job.json"
+        self.inputs = path / ".tuneyard.inputs"
+        """Copies of the files that a Ray job needs from the machine that submitted it."""
+        self.output = path / "logs" / "search.log"
+        self.summary = path / ".tuneyard.summary"
+        self.requests = Requests(path)
         self.ledger = Ledger(path, self.read_spec)
         self.trials = TrialLedger(path, self._named_folders)
         self._journal = path / "journal"
-        self._lock = Lease(path) if isinstance(path, S3Path) else DiskLock(path)
+        self._lock = lock_of(path)
+        self.check_lock = self._lock.check
+        self.supervision = lock_of(path / ".tuneyard.supervisor")
+        """Held by the process that starts a detached search again if it dies."""
 
     @classmethod
     def find(cls, where: str | os.PathLike[str]) -> "SearchFolder":
@@ -186,11 +194,12 @@ class SearchFolder:
         except Held:
             raise self.busy() from None
 
-    def busy(self) -> InputError:
-        return InputError(f"Another process is running {self}. Wait for it, or stop it first.")
+    def busy(self) -> Busy:
+        return Busy(f"Another process is running {self}. Wait for it, or stop it first.")
 
     def is_running(self) -> bool:
-        return self._lock.is_held()
+        """Also true while a detached search is being started again."""
+        return self._lock.is_held() or self.supervision.is_held()
 
     def announce(self, dashboard: str) -> None:
         """Tells `holder` where the dashboard is. The caller holds the lock."""
@@ -206,26 +215,6 @@ class SearchFolder:
         if self.is_running():
             with self.lock():
                 pass
-
-
-class FolderStore:
-    """The controller's `Store`, for one run. The caller holds the folder's lock."""
-
-    def __init__(self, folder: SearchFolder) -> None:
-        folder.ledger.begin()
-        folder.trials.begin()
-        self._folder, self._journal = folder, folder.journal_writer()
-        self.close = self._journal.close
-        self.has, self.remove = folder.checkpoints.has, folder.checkpoints.remove
-        self.keep_only = folder.checkpoints.sweep
-
-    def append(self, record: Record) -> None:
-        self._journal.append(record)
-        if isinstance(record, Committed) and record.error:
-            append_text(self._folder.log(record.key), record.error)
-
-    def has_export(self) -> bool:
-        return (self._folder.best / MANIFEST).exists()
 
 
 def _check_room(path: Place) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tuneyard.core.s3 import S3Error, S3Path
+from tuneyard.core.s3 import Place, S3Error, S3Path
 from tuneyard.core.scratch import is_locked
 from tuneyard.store import storage
 
@@ -178,6 +178,10 @@ class Lease:
         while not done.wait(SECONDS / 10):
             with suppress(OSError):  # If it keeps failing, so will `check`.
                 self._renew()
+
+
+def lock_of(folder: Place) -> DiskLock | Lease:
+    return Lease(folder) if isinstance(folder, S3Path) else DiskLock(folder)
 
 
 def _clocks() -> tuple[float, float]:

@@ -16,7 +16,7 @@ _OURS = re.compile(
     rf"""{SPEC} | report\.html | \.tuneyard\..* | (.*/)?{storage.STAGING}.*
     | ({"|".join(OWN_NAMES)})/
     | journal/\d+\.(jsonl|run)
-    | logs/t\d+(r\d+)?\.log
+    | logs/(t\d+(r\d+)?|search)\.log
     | tensorboard/trial_[^/]+/(events\.out\.tfevents\.0\.tuneyard)?
     | sagemaker/(job\.json | inputs/.* | [^/]+/(head\.json | (input|[\w-]*output)/.*)?)""",
     re.VERBOSE | re.DOTALL,

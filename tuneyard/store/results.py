@@ -10,8 +10,10 @@ from tuneyard.core.s3 import Place
 from tuneyard.decisions.records import PICKLE, RETURNED
 from tuneyard.decisions.selection import finalists
 from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.steering import describe
 from tuneyard.decisions.trial import Trial
 from tuneyard.errors import InputError
+from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 
 if TYPE_CHECKING:
@@ -32,16 +34,39 @@ class Best:
     """Set if a confirmation chose it. The epoch and scores are then those of this repeat."""
 
 
+ACTIVE = ("running", "waiting")
+"""The states of a search that a process is running."""
+
+
 def search_status(state: SearchState, running: bool) -> str:
     if state.ended:
         return "failed" if state.ended.error else "finished"
-    return "running" if running else "interrupted"
+    return ("waiting" if state.waiting else "running") if running else "interrupted"
+
+
+def population(state: SearchState) -> list[Trial]:
+    """The trials that count towards `trials`. Under PBT, a copy takes another's place."""
+    return [trial for trial in state.trials.values() if not trial.replaced_by]
+
+
+def data_name(spec: SearchSpec) -> str:
+    """The last part of the data's path. Empty if the user's own code reads the data."""
+    return Path(spec.data.get("dataset_name") or spec.data.get("data") or "").name
+
+
+def exported_score(state: SearchState) -> float | None:
+    """The score of `best/` on the validation rows, or else of the best trial so far."""
+    if blend := state.ensemble:
+        return blend.metrics.get(state.spec.metric)
+    return state.winner.best_score if state.winner else None
 
 
 def trial_status(state: SearchState, trial: Trial, running: bool) -> str:
+    if trial.stopped:
+        return "stopped"
     if trial.ending is None:
-        active = running and not state.ended and trial.run == len(state.runs)
-        return "running" if active else "pending"
+        active = search_status(state, running) == "running" and trial.run == len(state.runs)
+        return "running" if active and trial.key not in state.waiting_trials else "pending"
     return trial.ending if trial.ending in ("pruned", "diverged", "failed") else "finished"
 
 
@@ -84,6 +109,7 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
     return {
         "state": search_status(state, running),
         "space": state.spec.space,
+        "owner": state.spec.owner,
         "metric": state.spec.metric,
         "mode": state.spec.mode,
         "data": {"train_rows": None, "val_rows": None, "test_rows": None} | state.spec.rows,
@@ -98,6 +124,7 @@ def status_json(folder: SearchFolder) -> dict[str, Any]:
         "leads": state.export.leads if state.export else {},
         "new_entities": state.export.new_entities if state.export else None,
         "warnings": state.spec.warnings,
+        "steering": [describe(line, state.spec) for line in state.steering],
         "confirmation": _confirmation_json(state),
         "error": state.ended.error if state.ended else None,
         "trials": [

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -146,6 +146,19 @@ def write_file(target: Place, content: str | bytes) -> None:
         flush(staged)
         staged.replace(target)
     flush(target.parent)
+
+
+def copy_files(sources: Mapping[Place, Path]) -> None:
+    """Copies files of this machine, each to the place that is its key."""
+
+    def copy(target: Place) -> None:
+        if isinstance(target, S3Path):
+            s3.upload_file(sources[target], target)
+        else:
+            make_folder(target.parent)
+            shutil.copy(sources[target], target)
+
+    s3.side_by_side(copy, sources)
 
 
 def publish(staged: Path, target: Place) -> None:

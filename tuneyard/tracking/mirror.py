@@ -103,11 +103,13 @@ _BATCH = 800
 """Points in a request. With the params and tags that join them, MLflow takes 1,000 items."""
 _RUN_STATUS = {
     "running": "RUNNING",
+    "waiting": "RUNNING",
     "finished": "FINISHED",
     "pruned": "FINISHED",
     "diverged": "FAILED",
     "failed": "FAILED",
     "pending": "KILLED",
+    "stopped": "KILLED",
     "interrupted": "KILLED",
 }
 
@@ -158,7 +160,7 @@ class Mirror:
                 yield None if trial is None else key(int(trial), repeat and int(repeat)), known
 
     def update(self, running: bool) -> None:
-        state = self._state
+        state, self._running = self._state, running
         for record in self._journal.read():
             state.apply(record)
         if not state.runs:
@@ -211,6 +213,8 @@ class Mirror:
                 batch += _points(best, trial.times[-1], trial.best_epoch)
         self._log(run, tags | {"tuneyard.state": status}, batch, trial.config)
         run.evaluations = max(run.evaluations, trial.epoch)
+        if status == "pending" and self._running:
+            status = "waiting"
         self._set_status(run, status, max([trial.started_at, *trial.times[-1:]]))
 
     def _update_confirmation(self, run: _Run, confirmed: Confirmed) -> None:

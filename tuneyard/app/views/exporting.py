@@ -10,6 +10,7 @@ from tuneyard.core.s3 import place
 from tuneyard.engine.trial_export import UNFINISHED
 from tuneyard.report.commands import needs_python
 from tuneyard.report.review import Review
+from tuneyard.service import launches
 from tuneyard.store.folder import SearchFolder
 
 _LABELS = {"trial": "Trial to export", "output": "Model folder"}
@@ -39,7 +40,7 @@ def panel(search: Search, review: Review) -> None:
         folder = SearchFolder(place(output) / UNFINISHED)
         if asked:
             processes.start(folder, arguments, processes.secrets_of(search.pulse.folder))
-        if (launch := processes.launch_of(folder)) and launch.arguments == arguments:
+        if (launch := launches.launch_of(folder)) and launch.arguments == arguments:
             if launch.is_alive():
                 _follow(launch, folder)
             else:
@@ -49,7 +50,7 @@ def panel(search: Search, review: Review) -> None:
 
 
 @st.fragment(run_every=1)
-def _follow(launch: processes.Launch, folder: SearchFolder) -> None:
+def _follow(launch: launches.Launch, folder: SearchFolder) -> None:
     if not launch.is_alive():
         st.rerun()
     notice(launch.output().strip().rpartition("\n")[2] or "Reading the data…", "info")
@@ -58,7 +59,7 @@ def _follow(launch: processes.Launch, folder: SearchFolder) -> None:
 
 def _outcome(output: str) -> None:
     _, written, rest = output.rpartition("\nWrote ")
-    if error := processes.error_in(output):
+    if error := launches.error_in(output):
         refusal(error, _LABELS)
     elif written:
         notice((written + rest).strip(), "warning" if "\nWarning:" in rest else "success")

@@ -18,6 +18,7 @@ from tuneyard.app.views.widgets import Form, note, notice, outline, refusal, she
 from tuneyard.core.process import command
 from tuneyard.errors import TuneyardError
 from tuneyard.report.terminal import counted
+from tuneyard.service import launches
 from tuneyard.spec.space import space_names
 from tuneyard.store.folder import SearchFolder
 
@@ -38,7 +39,7 @@ class _Attempt:
     """What Check or Start set going, for these arguments."""
 
     arguments: list[str]
-    process: processes.ShortCommand | processes.Launch
+    process: processes.ShortCommand | launches.Launch
     folder: SearchFolder | None = None
     """Where Start puts the search. Check has none."""
     output: str | None = None
@@ -183,7 +184,7 @@ def _follow(attempt: _Attempt, form: Form, arguments: list[str]) -> settings.Pro
     if (output := attempt.output) is None:
         output = attempt.output = process.output()
         # The error is shown here, so the list of searches need not keep it.
-        if isinstance(process, processes.Launch) and not attempt.has_begun():
+        if isinstance(process, launches.Launch) and not attempt.has_begun():
             process.forget()
     if attempt.arguments != arguments:
         return {}
@@ -194,7 +195,7 @@ def _follow(attempt: _Attempt, form: Form, arguments: list[str]) -> settings.Pro
         notice("Everything checks out.", "success")
         outline(output)
         return {}
-    error = processes.error_in(output) or output[-2000:].strip() or "The program was stopped."
+    error = launches.error_in(output) or output[-2000:].strip() or "The program was stopped."
     _refuse(form, error)
     return {processes.flag_at_fault(output): error}
 

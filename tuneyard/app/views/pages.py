@@ -8,7 +8,6 @@ from typing import Any
 import streamlit as st
 from streamlit.navigation.page import Page
 
-from tuneyard.app import processes
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Pulse, Search, bytes_in, entry, known, pulse
 from tuneyard.app.views import actions, launch, widgets
@@ -18,7 +17,8 @@ from tuneyard.core.process import command
 from tuneyard.core.s3 import is_s3, place
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.comparison import Comparison
-from tuneyard.report.terminal import number, size
+from tuneyard.report.terminal import ago, number, size
+from tuneyard.service import launches
 from tuneyard.store.folder import SearchFolder
 
 _STYLE = Path(__file__).with_name("style.css")
@@ -105,7 +105,7 @@ def _opened(named: str) -> SearchFolder | None:
         folder = SearchFolder(place(named))
     except RuntimeError as error:  # From "~nobody/search".
         raise InputError(f"{named}: {error}") from None
-    if processes.launch_of(folder):
+    if launches.launch_of(folder):
         return folder
     if is_s3(named) and named not in st.session_state.get("opened", ()):
         say(f"This link names a search on S3: {named}")
@@ -176,7 +176,7 @@ def _row(where: str, taken: Pulse, ticked: list[str]) -> None:
         st.button(label, key=f"open-{where}", type="tertiary", on_click=_open, args=[where])
     state.html(widgets.pill(found.status))
     best = f"{found.metric} {number(found.score)}" if found.metric else ""
-    facts = found.data, found.trials, best, size(bytes_in(taken)), _ago(taken.changed_at)
+    facts = found.data, found.trials, best, size(bytes_in(taken)), ago(taken.changed_at)
     for cell, text in zip(cells, facts, strict=True):
         cell.html(widgets.span(text, "ty-cell"))
 
@@ -185,17 +185,6 @@ def _tick(where: str, ticked: list[str]) -> None:
     """Reads the box and does not toggle, so that a stray change event ticks nothing."""
     others = [name for name in ticked if name != where]
     ticked[:] = [*others, where] if st.session_state.get(f"tick-{where}") else others
-
-
-def _ago(moment: float | None) -> str:
-    if moment is None:
-        return ""
-    minutes = (time.time() - moment) / 60
-    if minutes >= 24 * 60:
-        return time.strftime("%Y-%m-%d", time.localtime(moment))
-    if minutes >= 60:
-        return f"{minutes // 60:.0f} h ago"
-    return f"{minutes:.0f} min ago" if minutes >= 1 else "just now"
 
 
 @st.fragment(run_every=4)

@@ -127,7 +127,8 @@ def _resume(
             return
         JobMonitor(folder, earlier).wait()
     plan, state = _plan_rest(folder, found, flags, earlier, scratch), folder.read_state()
-    if not extends(plan.spec, state.spec) and is_finished(state, earlier):
+    has_more = extends(plan.spec, state.spec) or state.steered_since_run
+    if not has_more and is_finished(state, earlier):
         _conclude(folder, repo)
         return
     job = _inherited(job, earlier) if earlier else job

@@ -4,7 +4,7 @@ import json
 import sys
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,11 @@ from packaging.utils import canonicalize_name
 
 from tuneyard.core.extras import lacking, pinned, requirements
 from tuneyard.core.family import ModelFamily
-from tuneyard.core.flags import FILE_FLAGS
 from tuneyard.core.package import copy_package
 from tuneyard.core.registry import families
-from tuneyard.core.s3 import S3Path
 from tuneyard.core.usercode import imported_modules
-from tuneyard.data.text.pretrained import small_files, weight_files
-from tuneyard.data.text.staged import TEST, staged_manifest
 from tuneyard.errors import InputError
+from tuneyard.service.inputs import ON_THE_HUB
 
 
 def channel_files(lines: list[str], about: Mapping[str, Any], scratch: Path) -> list[Path]:
@@ -105,58 +102,9 @@ def _is_from_an_index(name: str) -> bool:
     return by_conda or found.read_text("direct_url.json") is None
 
 
-_ON_THE_HUB = {"model_name_or_path": "model", "preprocessor": "model", "dataset_name": "dataset"}
-
-
-@dataclass
-class Inputs:
-    """The local files that a search's data flags name."""
-
-    flags: dict[str, Any]
-    """The data flags, with the copies' addresses in place of local paths."""
-    files: dict[S3Path, Path] = field(default_factory=dict)
-    folders: dict[str, str] = field(default_factory=dict)
-    """The paths given to flags that a resumed search may not change."""
-
-
-def local_inputs(data: Mapping[str, Any], target: S3Path) -> Inputs:
-    inputs = Inputs(dict(data))
-
-    def moved(flag: str, value: str, into: S3Path) -> str:
-        path = Path(value)
-        if not path.is_absolute():  # A sample, a hub name, or on S3 already.
-            return value
-        copy = into / (path.resolve() if path.is_dir() else path).name
-        for file in _files_in(path, flag) if path.is_dir() else [path]:
-            inputs.files[copy / "/".join(file.relative_to(path).parts)] = file
-        if flag == "data" and path.is_dir() and staged_manifest(path):
-            moved("test", str(path.resolve().parent / TEST), into)  # Its test rows lie beside it.
-        if flag in _ON_THE_HUB:
-            inputs.folders[flag] = value
-        return str(copy)
-
-    for flag in (*FILE_FLAGS, *_ON_THE_HUB):
-        if isinstance(value := data.get(flag), str):
-            inputs.flags[flag] = moved(flag, value, target / flag)
-        elif value:
-            inputs.flags[flag] = {
-                name: moved(flag, path, target / f"{flag}-{number}")
-                for number, (name, path) in enumerate(value.items())
-            }
-    return inputs
-
-
-def _files_in(folder: Path, flag: str) -> list[Path]:
-    """Of a model, only what is loaded. Its folder often holds the weights in three formats."""
-    if _ON_THE_HUB.get(flag) == "model":
-        return small_files(folder) + (weight_files(folder) if flag != "preprocessor" else [])
-    inside = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    return [folder / path for path in inside if not any(p.startswith(".") for p in path.parts)]
-
-
 def check_public(data: Mapping[str, Any]) -> None:
     """The job downloads a hub's model or data set itself, and has no token."""
-    named = [(flag, data[flag]) for flag in _ON_THE_HUB if data.get(flag)]
+    named = [(flag, data[flag]) for flag in ON_THE_HUB if data.get(flag)]
     for name in data.get("choices", {}).get("model_name_or_path", ()):
         if Path(name).is_dir():
             raise InputError(f"Listed models are not uploaded. Copy {name} to S3, and list that.")
@@ -165,7 +113,7 @@ def check_public(data: Mapping[str, Any]) -> None:
         from huggingface_hub import HfApi, get_token
         from huggingface_hub.errors import RepositoryNotFoundError
 
-        kind = _ON_THE_HUB[flag]
+        kind = ON_THE_HUB[flag]
         elsewhere = kind == "dataset" and data.get("hub") == "modelscope"
         if "://" in name or Path(name).is_absolute() or elsewhere or not get_token():
             continue

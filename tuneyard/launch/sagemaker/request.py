@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneyard.core.family import publisher
-from tuneyard.core.s3 import S3Path, side_by_side, upload_file
+from tuneyard.core.s3 import S3Path
 from tuneyard.decisions.samplers import planned_trials
 from tuneyard.engine.plan import Plan, plan_new
 from tuneyard.engine.resources import TrialResources
@@ -22,9 +22,11 @@ from tuneyard.launch.sagemaker.jobs import JobMonitor, JobRecord, job_files, lat
 from tuneyard.launch.sagemaker.packing import needed_libraries
 from tuneyard.report.plan import print_plan
 from tuneyard.report.terminal import Terminal, counted
+from tuneyard.service.inputs import Inputs, local_inputs
 from tuneyard.spec.new import find_backends
 from tuneyard.spec.resolve import resolve
 from tuneyard.spec.space import FoundSpace
+from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder, remember
 
 _CHANNEL = "tuneyard"
@@ -81,7 +83,7 @@ class Submission:
     """Its spec is the one that the job reads."""
     record: JobRecord
     request: dict[str, Any]
-    inputs: packing.Inputs
+    inputs: Inputs
     requirements: list[str]
     gpus: float
     """For each trial, on each of its hosts."""
@@ -98,7 +100,7 @@ class Submission:
                 raise folder.busy()
             size = sum(file.stat().st_size for file in files.values()) / 1e6
             terminal.say(f"Uploading {counted(len(files), 'file')}, {size:,.1f} MB.")
-            side_by_side(lambda target: upload_file(files[target], target), files)
+            storage.copy_files(files)
             folder.job_file.write_bytes(f"{self.record.model_dump_json(indent=2)}\n".encode())
             self.plan.write()
             remember(folder)
@@ -131,7 +133,7 @@ def prepare(
         plan.family, plan.space_file, bool(job.image), spec.chosen_backend, resources.gpus
     )
     request = build_request(record, folder, role_arn, count, libraries.framework)
-    inputs = packing.local_inputs(spec.data, job_files(folder) / "inputs")
+    inputs = local_inputs(spec.data, job_files(folder) / "inputs")
 
     warnings = plan.warnings + _idle(planned_trials(spec), resources, job.instance_type, count)
     if (spec.time_budget or 0) >= job.max_hours * 3600:
@@ -148,9 +150,7 @@ def prepare(
 
     # A job cannot reach the user's MLflow store or cluster, nor the user the job's dashboard.
     for_job = spec.changed(mlflow="off", dashboard=False, address=None)
-    # Marked as typed, the copies' addresses override a space file that names the originals.
-    typed = list(dict.fromkeys([*spec.typed, *inputs.folders]))
-    plan = replace(plan, spec=for_job.changed(data=inputs.flags, typed=typed))
+    plan = replace(plan, spec=inputs.named_in(for_job))
     known = {"uploaded": record.uploaded | inputs.folders, "mlflow": spec.mlflow or "off"}
     record = record.model_copy(update=known)
     return Submission(plan, record, request, inputs, libraries.requirements, resources.gpus)

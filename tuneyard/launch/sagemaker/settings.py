@@ -101,6 +101,7 @@ _ROLE_NAME = r"[\w+=,.@-]{1,64}"
 _ECR_IMAGE = r"\d{12}\.dkr\.ecr(-fips)?\.[a-z0-9-]+\.[a-z.]+/[a-z0-9][\w./:@-]*"
 _NO_USE_IN_A_JOB = {
     "address": "The job forms its own cluster, of --instance_count machines.",
+    "detach": "A job goes on by itself. Ctrl-C only stops following it.",
     "keep_alive": "The job's dashboard cannot be reached, and the job ends with its search.",
     "debug": "A debugger cannot be attached to a job. Debug on this machine, without `sagemaker`.",
 }

@@ -104,7 +104,9 @@ class RayObserver(Observer):
     def _teach(self, state: SearchState, record: records.Record) -> None:
         if not (searcher := self.searcher) or getattr(record, "repeat", None):
             return
-        if isinstance(record, records.Issued) and searcher.is_new(state.trials[record.trial]):
+        if isinstance(record, records.Steered) and (record.params or record.add):
+            self.searcher = None  # It knows only the space that it was given.
+        elif isinstance(record, records.Issued) and searcher.is_new(state.trials[record.trial]):
             if searcher.propose() != record.config and searcher.learns:
                 Terminal().warn("Optuna no longer draws as it did. Tuneyard's sampler takes over.")
                 self.searcher = None

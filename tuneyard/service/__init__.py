@@ -1,0 +1,1 @@
+"""Searches that run without their user: detached, as Ray jobs, and steered from elsewhere."""

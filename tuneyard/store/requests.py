@@ -1,0 +1,37 @@
+"""The requests to steer or stop a search. Each waits in its folder, as a file, for an answer."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from tuneyard.core.s3 import Place
+from tuneyard.decisions.records import Steered
+from tuneyard.store import storage
+
+
+class Requests:
+    def __init__(self, search: Place) -> None:
+        self._folder = search / ".tuneyard.requests"
+
+    def send(self, request: Steered) -> None:
+        storage.make_folder(self._folder)
+        storage.write_file(self._folder / f"{request.request}.json", request.model_dump_json())
+
+    def take(self) -> Iterator[Steered]:
+        """The oldest first. Each file goes only once the caller has dealt with it."""
+        files: list[Place] = []
+        with suppress(OSError):  # They are looked for again soon.
+            files = [file for file in self._folder.iterdir() if file.name.endswith(".json")]
+        for file in sorted(files, key=str):
+            name = file.name.removesuffix(".json")
+            try:
+                request = Steered.model_validate_json(file.read_bytes())
+            except ValidationError:
+                problem = f"{file.name} is cut short, or is no request. Send it again with steer."
+                request = Steered(request=name, refused=problem)
+            except OSError:
+                return
+            yield request
+            with suppress(OSError):  # The journal has its name, so it is not answered twice.
+                storage.remove(file)
