@@ -17,7 +17,6 @@ from tuneyard.core.s3 import place
 from tuneyard.decisions.records import Shortlist, Started
 from tuneyard.report.review import Review
 from tuneyard.report.steps import NextSteps
-from tuneyard.spec.hyperparameters import from_flag
 from tuneyard.spec.search_spec import NO_LIMIT, PbtSettings
 from tuneyard.store.folder import SearchFolder
 
@@ -39,7 +38,6 @@ def test_a_sampled_search_is_offered_twice_its_trials_and_the_time_for_them(tmp_
     limits = searches.limits(sampled)
     assert (limits["trials"], limits["stop"]) == ((2, 4), (3, 3))
     assert limits["time_budget"][1] >= 2 * sampled.state.seconds
-    assert searches.listed_values(sampled) == {}
 
 
 def test_a_transformer_is_offered_no_more_epochs(tmp_path):
@@ -47,30 +45,11 @@ def test_a_transformer_is_offered_no_more_epochs(tmp_path):
     assert "stop" not in searches.limits(steps(text))
 
 
-@pytest.mark.parametrize(
-    ("domain", "listed"),
-    [(Range(low=1, high=3, integer=True), {}), (Choice(values=[0.1, 0.2]), {"x": "0.1,0.2"})],
-)
-def test_a_used_up_space_is_offered_epochs_and_values_but_no_trials(
-    tmp_path, no_flushing, domain, listed
-):
+@pytest.mark.parametrize("domain", [Range(low=1, high=3, integer=True), Choice(values=[0.1, 0.2])])
+def test_a_used_up_space_is_offered_epochs_but_no_trials(tmp_path, no_flushing, domain):
     folder = make_folder(tmp_path / "s", params={"x": domain}, trials=3, stop=1)
     simulate(folder)
-    used_up = steps(Review.read(folder))
-    assert searches.limits(used_up) == {"stop": (1, 2)}
-    assert searches.listed_values(used_up) == listed
-    assert searches.extension(used_up, {}, {}) == []
-    if listed:
-        grown = searches.extension(used_up, {}, {"x": "0.1,0.2,0.3,0.4"})
-        assert grown == ["--trials", "4", "--set", "x=[0.1,0.2,0.3,0.4]"]
-
-
-def test_a_grids_values_are_listed_so_that_they_read_back_exactly(tmp_path):
-    values = {"layers": [[8], [8, 4]], "lr": [0.0012345678, 0.1], "note": ["a b", "1"]}
-    params = {name: {"kind": "choice", "values": listed} for name, listed in values.items()}
-    listed = searches.listed_values(steps(review(tmp_path, sampler="grid", params=params)))
-    read = {n: from_flag(n, f"[{text}]", n == "layers").values for n, text in listed.items()}
-    assert read == values
+    assert searches.limits(steps(Review.read(folder))) == {"stop": (1, 2)}
 
 
 def test_a_jobs_search_is_extended_in_a_job_but_its_confirmation_is_stopped_and_resumed_here(

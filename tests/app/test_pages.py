@@ -35,6 +35,8 @@ from support.running import ROOT, SPACES, WALK, status, tuneyard_run
 
 from tuneyard import load
 from tuneyard.cli.main import run
+from tuneyard.decisions.records import Steered
+from tuneyard.service.steering import send
 from tuneyard.store.folder import SearchFolder
 
 pytestmark = pytest.mark.slow
@@ -282,8 +284,6 @@ def test_a_bad_value_in_extend_or_confirm_is_named_by_its_box_and_starts_nothing
     for label, typed, message in [
         ("Most epochs (now 3)", "2", "can only be extended"),
         ("Most epochs (now 3)", "many", '“Most epochs” cannot be "many"'),
-        ("Values of lr", "0.3", "list the old values and the new"),
-        ("Values of lr", "0.1,0.2,fast", "takes numbers"),
     ]:
         good = box(page, label).input_value()
         write(page, label, typed)
@@ -295,6 +295,61 @@ def test_a_bad_value_in_extend_or_confirm_is_named_by_its_box_and_starts_nothing
     write(page, "Seeds for each", 1)
     expect(page.get_by_role("alert")).to_contain_text("at least 2")
     assert len(SearchFolder(home / "grid").read_state().runs) == 1
+    page.keyboard.press("Escape")
+    press(page, "Steer")
+    write(page, "New values", "[0.1,0.2,0.3]")
+    press(page, "Steer the search")
+    expect(page.get_by_role("status")).to_contain_text("It is not running")
+    expect(page.get_by_role("button", name="Resume")).to_be_enabled()
+
+
+def test_a_running_search_is_narrowed_and_one_of_its_trials_is_stopped(app, home, page):
+    folder = SearchFolder(home / "steered")
+    flags = ["--pause=0.05", "--schedule=random", "--stop=9999", "--concurrency=1"]
+    tuneyard_run(WALK, *flags, "--output", folder.path, "--detach")
+    try:
+        visit(page, app.link("searches", search="steered"))
+        expect(state(page)).to_have_text("running")
+        press(page, "Steer")
+        write(page, "New values", "fast")
+        expect(page.get_by_role("alert")).to_contain_text("“New values” takes numbers")
+        box(page, "New values").fill("loguniform(0.1,")
+        send(folder, Steered(by=MARKUP, trials=5))  # Another user, while this one types.
+        expect(page.get_by_text(f"UTC: {MARKUP} set trials: 5.")).to_be_visible()
+        page.keyboard.type("0.11)")
+        press(page, "Steer the search")
+        expect(page.get_by_role("status")).to_contain_text("set lr:")
+        press(page, "Steer")
+        pick(page, "Trial to stop", "Trial 0")
+        expect_in_command(page, "stop steered --trial 0")
+        press(page, "Stop the trial")
+        expect(page.get_by_role("status")).to_contain_text("stopped trial 0")
+        assert_only_text(page)
+        wait_until(lambda: len(status(folder.path)["trials"]) == 2)
+        page.get_by_role("tab", name="Log").click()
+        expect(page.get_by_test_id("stCode")).to_contain_text("stopped trial 0")
+    finally:
+        send(folder, Steered(stop="search"))
+    first, second = status(folder.path)["trials"]
+    assert first["state"] == "stopped" and 0.1 <= second["config"]["lr"] <= 0.11
+    assert folder.read_state().spec.trials == 5
+
+
+def test_a_teams_place_is_listed_with_its_owners_and_s3_waits_for_consent(app, page, tmp_path):
+    def add(name, owner):
+        stored(review_of([({"x": 0.5, "width": [1]}, [1])], owner=owner), tmp_path / name)
+
+    add("ann/first", MARKUP)
+    visit(page, app.link("searches", place="s3://team/searches"))
+    expect(page.get_by_text("This link names a place on S3")).to_be_visible()
+    visit(page, app.link("searches"))
+    write(page, "Elsewhere", tmp_path)
+    expect(page.get_by_text(MARKUP)).to_be_visible()
+    assert_only_text(page)
+    assert "place=" in page.url
+    add("bob/second", "bob")
+    press(page, "bob/second")
+    expect(state(page)).to_have_text("finished")
 
 
 def test_searches_are_filtered_sorted_compared_and_removed(app, home, page):

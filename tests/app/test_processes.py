@@ -1,12 +1,9 @@
-"""Which process Stop signals, and what the app makes of one that has ended."""
+"""How Stop reaches a search, and what the app makes of one that has ended."""
 
-import json
 import os
 import signal
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -14,17 +11,9 @@ import pytest
 
 from tuneyard.app import processes
 from tuneyard.app.searches import Search, known
+from tuneyard.core.process import user_name
 from tuneyard.errors import InputError
 from tuneyard.store.folder import SearchFolder
-
-HOLD = """
-import pathlib, signal, sys
-from tuneyard.store.lock import DiskLock
-signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
-with DiskLock(pathlib.Path("search").absolute()).hold(print):
-    print(flush=True)
-    sys.stdin.read()
-"""
 
 
 @pytest.fixture
@@ -32,28 +21,13 @@ def folder():
     return SearchFolder(Path("search").absolute())
 
 
-@contextmanager
-def python(code):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:
-        process.stdout.readline()
-        yield process
-
-
-def test_stop_reaches_a_search_that_a_terminal_started(folder):
-    with python(HOLD) as search:
+def test_stop_asks_a_running_search_through_its_folder_and_leaves_nothing_in_an_idle_one(folder):
+    folder.path.mkdir()
+    processes.stop(folder)
+    assert not [*folder.requests.take()]
+    with folder.lock():
         processes.stop(folder)
-        assert search.wait(30) == 130
-
-
-def test_stop_spares_a_process_that_only_has_the_number(folder):
-    with python(HOLD) as search, python("print(flush=True); input()") as bystander:
-        # As if the holder ran on another machine, where it has this number.
-        folder.holder().lock.write_text(json.dumps({"pid": bystander.pid, "dashboard": None}))
-        with pytest.raises(InputError, match="another machine"):
-            processes.stop(folder)
-        bystander.communicate(b"\n")
-    assert (search.returncode, bystander.returncode) == (0, 0)
+    assert [(one.by, one.stop) for one in folder.requests.take()] == [(user_name(), "search")]
 
 
 def test_a_launch_is_detached_and_has_its_secret_in_its_environment_only(folder, monkeypatch):
@@ -80,8 +54,8 @@ def test_a_search_that_is_refused_after_its_tab_has_closed_is_listed_with_the_re
     launch = processes.start(folder, ["tabel"], {})
     while launch.is_alive():
         time.sleep(0.02)
-    (search,) = map(Search.read, known())
-    assert search.status == "not started" and 'Did you mean "table"?' in search.refusal
+    assert [(entry.folder, entry.state) for entry in known()] == [("search", "not started")]
+    assert 'Did you mean "table"?' in Search.read(folder).refusal
     assert not folder.path.exists()
     launch.forget()
     assert known() == []

@@ -3,29 +3,25 @@
 import functools
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from tuneyard.app.processes import using_secrets
-from tuneyard.core.s3 import place
-from tuneyard.decisions.samplers import trial_limit
+from tuneyard.app.processes import secrets_of, using_secrets
+from tuneyard.core.s3 import Place, place, side_by_side
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.report.commands import domain_text, is_space_file
+from tuneyard.report.commands import is_space_file
 from tuneyard.report.page import charts
 from tuneyard.report.plotting import Chart
 from tuneyard.report.review import Review, failures
 from tuneyard.report.steps import NextSteps
 from tuneyard.service.launches import Launch, error_in, launch_of, launched_here
-from tuneyard.spec.request import prefixed, spelt
+from tuneyard.spec.request import prefixed
 from tuneyard.spec.resolve import resolve
-from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.spec.space import FoundSpace, SearchSpace
-from tuneyard.store.folder import SearchFolder, searches
+from tuneyard.store.folder import SearchFolder
+from tuneyard.store.listing import Entry, entries, entry_of
 from tuneyard.store.removal import sizes
-from tuneyard.store.results import data_name, exported_score, population
-
-_LISTED = 4096
 
 
 @dataclass(frozen=True)
@@ -67,11 +63,22 @@ def plots(taken: Pulse) -> dict[str, Chart]:
     return charts(_review(taken))
 
 
-@functools.lru_cache(maxsize=_LISTED)
-def bytes_in(taken: Pulse) -> int:
-    with suppress(OSError), using_secrets(taken.folder):
-        return sizes(SearchFolder(place(taken.folder))).total()
+@functools.lru_cache(maxsize=4096)
+def _bytes_in(folder: str, changed_at: float) -> int:
+    with suppress(OSError), using_secrets(folder):
+        return sizes(SearchFolder(place(folder))).total()
     return 0
+
+
+def bytes_in(listed: list[Entry]) -> dict[str, int]:
+    """Each search's size, by its folder. It is measured again only when the search has changed."""
+
+    def measure(entry: Entry) -> int:
+        return _bytes_in(entry.folder, entry.changed_at)
+
+    # Typed keys are set for the whole process, so searches that have them are measured alone.
+    side_by_side(measure, [entry for entry in listed if not secrets_of(entry.folder)])
+    return {entry.folder: measure(entry) for entry in listed}
 
 
 @dataclass(frozen=True)
@@ -122,9 +129,9 @@ class Search:
         if not error or self.review is None:
             return error
         state = self.review.state
-        failed_in_it = state.ended and state.ended.error and state.last_at > self.launch.at
+        explained = state.stopped or (state.ended and state.ended.error)
         overtaken = state.last_at > self.launch.log.stat().st_mtime
-        return None if failed_in_it or overtaken else error
+        return None if overtaken or (explained and state.last_at > self.launch.at) else error
 
     @property
     def on_sagemaker(self) -> bool:
@@ -142,45 +149,25 @@ class Search:
         return self.on_sagemaker and not (self.review and self.review.state.confirming)
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A search's line in the list. It is small enough to be remembered for every search."""
-
-    status: str
-    data: str = ""
-    trials: str = ""
-    metric: str = ""
-    score: float | None = None
-    cost: float = math.inf
-
-
-@functools.lru_cache(maxsize=_LISTED)
-def entry(taken: Pulse) -> Entry:
-    search = Search.read(SearchFolder(place(taken.folder)))
-    if search.review is None:
-        return Entry(search.status)
-    state, spec = search.review.state, search.review.spec
-    ended = sum(trial.ending is not None for trial in population(state))
-    trials = f"{ended:,} / {planned:,}" if (planned := trial_limit(state)) else f"{ended:,}"
-    found = Entry(search.status, " · ".join(filter(None, [spec.space, data_name(spec)])), trials)
-    if (score := exported_score(state)) is None:
-        return found
-    return replace(found, metric=spec.metric, score=score, cost=state.objective.cost(score))
-
-
-def known() -> list[SearchFolder]:
-    """The searches started from this working folder: those with no folder yet, then the latest."""
-    found = searches()
-    paths = {str(folder.path) for folder in found}
-    waiting = [
-        launch
-        for launch in sorted(launched_here(), key=lambda launch: -launch.at)
-        # One that began and is gone was deleted by its owner.
-        if launch.folder not in paths
+def known(where: Place | None = None) -> list[Entry]:
+    """What `list` shows. Without a place, launches that have no folder to list come first."""
+    found = entries(where)
+    names = {entry.folder for entry in found}
+    unlisted = [
+        _entry(Search.read(folder))
+        for launch in sorted([] if where else launched_here(), key=lambda launch: -launch.at)
+        if str(folder := SearchFolder(place(launch.folder))) not in names
         and launch.arguments[0] != "export"
+        # One that began and is gone was deleted by its owner.
         and (launch.is_alive() or "://" in launch.folder or error_in(launch.output()))
     ]
-    return [SearchFolder(place(launch.folder)) for launch in waiting] + found
+    return unlisted + found
+
+
+def _entry(search: Search) -> Entry:
+    if search.review:  # On S3, where only the typed keys reach it.
+        return entry_of(search.folder, search.review.state, search.pulse.running)
+    return Entry(folder=str(search.folder), state=search.status)
 
 
 def resume(search: Search) -> list[str]:
@@ -209,36 +196,12 @@ def limits(steps: NextSteps) -> dict[str, tuple[float, float]]:
     return found
 
 
-def _resumed(old: SearchSpec, flags: dict[str, str]) -> SearchSpec:
-    """The spec after a `--resume` with these flags. It raises what that would."""
-    return resolve(
-        FoundSpace(old.space, SearchSpace(), old.code.stand_in, None, ""), flags, old
-    ).spec
-
-
 def check_limit(review: Review, name: str, typed: str) -> None:
-    """Also raises if the search would end at once."""
-    spec, had = _resumed(review.spec, prefixed({name: typed})), review.spec.time_budget or 0
+    """Raises what a `--resume` with this limit would, and also if the search would end at once."""
+    old, had = review.spec, review.spec.time_budget or 0
+    found = FoundSpace(old.space, SearchSpace(), old.code.stand_in, None, "")
+    spec = resolve(found, prefixed({name: typed}), old).spec
     if name == review.state.goal_met and SearchState(spec, review.records).goal_met == name:
         raise InputError("This is met already, so the search would end at once. Ask for more.")
     if (spec.time_budget or 0) < had:
         raise InputError(f"The seconds count from the start, so give at least {had:g}.")
-
-
-def check_values(review: Review, name: str, typed: str) -> None:
-    _resumed(review.spec, {"set": f"{name}=[{typed}]"})
-
-
-def listed_values(steps: NextSteps) -> dict[str, str]:
-    """The present values of each list that may grow, as they are typed."""
-    texts = {name: domain_text(steps.spec.params[name]) for name in steps.growable}
-    return {name: text[1:-1] for name, text in texts.items() if text.startswith("[")}
-
-
-def extension(steps: NextSteps, raised: dict[str, str], grown: dict[str, str]) -> list[str]:
-    """The flags for these limits and lists. New values get the trials and time that they need."""
-    needed = steps.more_trials | steps.more_time if grown else {}
-    flags = {name: value for name, value in needed.items() if name not in steps.raisable} | raised
-    typed = spelt(flags, steps.spec.params)
-    words = [word for name, value in typed.items() for word in (f"--{name}", str(value))]
-    return words + [word for name in grown for word in ("--set", f"{name}=[{grown[name]}]")]

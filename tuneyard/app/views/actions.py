@@ -1,6 +1,7 @@
-"""The buttons of one search: stop, resume, extend, confirm, remove, and the links out."""
+"""The buttons of one search: stop, resume, steer, extend, confirm, remove, and the links out."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import streamlit as st
@@ -8,19 +9,31 @@ import streamlit as st
 from tuneyard.app import processes, reports, searches
 from tuneyard.app.mlflow_ui import MlflowUi
 from tuneyard.app.searches import Search
-from tuneyard.app.views.widgets import as_browsed, literal, note, notice, refusal, shell
-from tuneyard.core.flags import LIMITS
-from tuneyard.core.process import command
+from tuneyard.app.views.widgets import as_browsed, note, notice, refusal, shell
+from tuneyard.core.declaring import label as label_of
+from tuneyard.core.domains import Computed
+from tuneyard.core.flags import COMMON_FLAGS, LIMITS
+from tuneyard.core.process import command, user_name
+from tuneyard.decisions.records import STEERABLE, Steered
+from tuneyard.decisions.samplers import trial_limit
 from tuneyard.decisions.selection import SEEDS, TOP
+from tuneyard.decisions.steering import answer
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.advice import used_up_notice
+from tuneyard.report.commands import domain_text
 from tuneyard.report.review import Review
 from tuneyard.report.steps import NextSteps
 from tuneyard.report.summary import what_stays
 from tuneyard.report.terminal import size
+from tuneyard.service.steering import change, send
+from tuneyard.spec.request import spelt
 from tuneyard.store import removal
 
 _MEND = "Mend the value above first."
+_PATIENCE = 5
+"""Seconds for which the page waits for a search to answer."""
+_STEERED = {name: label_of(name, COMMON_FLAGS[name]) for name in STEERABLE}
+_ADD = "One more trial"
 _TOKEN = "It asks for a token, which is in `~/.ray/auth_token` for a search on this machine."
 
 
@@ -36,7 +49,7 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
     unfinished = status in ("interrupted", "failed")
     if search.busy and status not in ("finished", "failed"):
         st.button("Stop", on_click=_stop, args=[search], help="Committed work is kept.")
-    elif unfinished:
+    elif unfinished or (review and review.state.steered_since_run):
         arguments = [tracking, search, searches.resume(search)]
         st.button("Resume", type="primary", on_click=_run, args=arguments, disabled=search.busy)
     elif review is None and search.launch and not search.busy:
@@ -47,6 +60,11 @@ def buttons(search: Search, tracking: MlflowUi) -> None:
     if review is None:
         return
     steps = NextSteps(review.state, search.folder)
+    with st.popover("Steer", key="steer", on_change="rerun") as steering:
+        if steering.open:
+            with st.container(key="steering"):
+                _steer(search, review)
+                _stop_trial(search, review)
     if unfinished or status == "finished":
         with st.popover("Extend", disabled=search.busy, key="extend", on_change="rerun"):
             _extend(search, review, steps)
@@ -73,6 +91,18 @@ def _run(tracking: MlflowUi, search: Search, arguments: list[str]) -> None:
         _memory(search)["error"] = str(error)
 
 
+def _send(search: Search, request: Steered) -> None:
+    st.session_state["steer"] = False
+    (memory := _memory(search)).clear()
+    try:
+        with processes.using_secrets(search.pulse.folder):
+            memory["said"] = send(search.folder, request, _PATIENCE)
+    except (InputError, OSError) as error:
+        memory["error"] = str(error)
+    except TuneyardError as unanswered:
+        memory["said"] = str(unanswered)
+
+
 def _stop(search: Search) -> None:
     memory = _memory(search)
     memory.clear()
@@ -93,7 +123,7 @@ def _forget(search: Search, detail: str) -> None:
     if search.launch:
         search.launch.forget()
     st.session_state["removed"] = f"Removed {search.folder}{detail}."
-    st.query_params.clear()
+    st.query_params.pop("search", None)
 
 
 def have_news(search: Search) -> bool:
@@ -114,24 +144,75 @@ def outcome(search: Search) -> None:
         notice("Stopping…", "info")
 
 
+def _steer(search: Search, review: Review) -> None:
+    """Only what the user has edited is sent, since others may steer meanwhile."""
+    spec, flags = review.spec, _new_values(search, review)
+    limits = spec.model_dump(include={*STEERABLE}) | {"trials": trial_limit(review.state)}
+    for cell, (name, label) in zip(st.columns(3), _STEERED.items(), strict=True):
+        now = f"now {limits[name]:g}" if limits[name] else "no limit"
+        if typed := cell.text_input(label, placeholder=now, key=f"steer-{name}").strip():
+            flags |= spelt({name: typed}, spec.params)
+    best = review.state.winner.config if review.state.winner else {}
+    example = json.dumps({name: best[name] for name in spec.searched[:1] if name in best})
+    about = "Its settings as JSON. What they leave out is drawn."
+    add = st.text_input(_ADD, placeholder=example, help=about, key="steer-add").strip()
+    request, obstacle = None, "Change something first."
+    try:
+        if flags or add:
+            request, obstacle = change(spec, flags, add or None), ""
+            if refused := answer(review.state, request, search.pulse.running).refused:
+                raise InputError(refused)
+    except InputError as error:
+        refusal(str(error), {error.flag or "": "New values"} | _STEERED | {"add": _ADD})
+        obstacle = _MEND
+    words = _words(flags | ({"add": add} if add else {}))
+    _submit("Steer the search", search, ["steer", search.argument, *words], obstacle, request)
+
+
+def _new_values(search: Search, review: Review) -> dict[str, str]:
+    """The flag for one hyperparameter, if its box has been edited."""
+    spec = review.spec
+    if spec.pbt or not (names := [n for n in spec.searched if spec.params[n] != Computed()]):
+        return {}
+    left, right = st.columns([1, 2])
+    name = left.selectbox("Hyperparameter", names, key="steer-name", filter_mode=None)
+    if (key := f"steer-values-{name}") not in st.session_state:
+        shown = domain_text(spec.params[name], spec.spellings.get(name, {}))
+        st.session_state[key] = st.session_state["steer-shown"] = shown
+    about = "For the trials that have not begun. Narrow or move a range, or edit a list."
+    typed = right.text_input("New values", key=key, help=about).strip()
+    return {} if typed in ("", st.session_state["steer-shown"]) else {"set": f"{name}={typed}"}
+
+
+def _stop_trial(search: Search, review: Review) -> None:
+    trials = review.state.trials.values()
+    if names := {one.name.capitalize(): one for one in trials if not (one.ending or one.stopped)}:
+        # With no default, a trial that ends under the user's hand passes the choice to no other.
+        chosen = st.selectbox("Trial to stop", names, None, key="steer-stop", filter_mode=None)
+        if chosen in names:
+            request = Steered(by=user_name(), stop=names[chosen].number)
+            arguments = ["stop", search.argument, "--trial", str(request.stop)]
+            _submit("Stop the trial", search, arguments, "", request)
+
+
+def _words(flags: Mapping[str, str]) -> list[str]:
+    return [word for name, value in flags.items() for word in (f"--{name}", value)]
+
+
 def _extend(search: Search, review: Review, steps: NextSteps) -> None:
     if steps.used_up:
         note(used_up_notice(review.state))
-    note("Each limit counts from the start of the search.")
-    raised, grown, wrong = {}, {}, list[str]()
+    note("Each limit counts from the start of the search. For other values, use Steer.")
+    raised, wrong = {}, list[str]()
     for name, (now, proposed) in searches.limits(steps).items():
         label, check = f"{LIMITS[name]} (now {now:,})", partial(searches.check_limit, review, name)
         if (typed := _checked_box(label, proposed, check, wrong)) != str(now):
             raised[name] = typed
-    for name, listed in searches.listed_values(steps).items():
-        label, check = f"Values of {literal(name)}", partial(searches.check_values, review, name)
-        if (typed := _checked_box(label, listed, check, wrong)) != listed:
-            grown[name] = typed
     if steps.decays:
         note("The learning rate has decayed to zero, so more epochs need a new search.")
-    more = searches.extension(steps, raised, grown)
-    obstacle = _MEND if wrong else "" if more else "Raise a limit or add a value first."
-    _submit("Extend the search", search, [*searches.extend(search), *more], obstacle)
+    arguments = [*searches.extend(search), *_words(spelt(raised, review.spec.params))]
+    obstacle = _MEND if wrong else "" if raised else "Raise a limit first."
+    _submit("Extend the search", search, arguments, obstacle)
 
 
 def _confirm(search: Search, review: Review) -> None:
@@ -158,7 +239,7 @@ def _checked_box(
     try:
         check(typed)
     except InputError as error:
-        refusal(error.message, {error.flag or "": f"Values of {error.flag}"} | LIMITS)
+        refusal(error.message, LIMITS)
         wrong.append(label)
     return typed
 
@@ -191,11 +272,14 @@ def _delete(search: Search) -> None:
         )
 
 
-def _submit(label: str, search: Search, arguments: list[str], obstacle: str) -> None:
+def _submit(
+    label: str, search: Search, arguments: list[str], obstacle: str, request: Steered | None = None
+) -> None:
+    """A button that runs the command shown under it, or sends the `request` that this would."""
     # Disabled or with a callback, it would miss a number typed just before the click.
     if st.button(label, type="primary"):
         if not obstacle:
-            st.session_state["ordered"] = (search, arguments)
+            st.session_state["ordered"] = (search, arguments, request)
             st.rerun()
         notice(obstacle, "error")
     shell(command(*arguments))
@@ -204,4 +288,8 @@ def _submit(label: str, search: Search, arguments: list[str], obstacle: str) -> 
 def run_ordered(tracking: MlflowUi) -> None:
     """Runs what `_submit` queued. Call it before drawing, while the pop-up can still be closed."""
     if order := st.session_state.pop("ordered", None):
-        _run(tracking, *order)
+        search, arguments, request = order
+        if request:
+            _send(search, request)
+        else:
+            _run(tracking, search, arguments)

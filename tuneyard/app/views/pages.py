@@ -1,25 +1,25 @@
 """The app's navigation, and its Searches page: the list, or the searches that the address names."""
 
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import streamlit as st
 from streamlit.navigation.page import Page
 
 from tuneyard.app.mlflow_ui import MlflowUi
-from tuneyard.app.searches import Pulse, Search, bytes_in, entry, known, pulse
+from tuneyard.app.searches import Search, bytes_in, known
 from tuneyard.app.views import actions, launch, widgets
 from tuneyard.app.views import search as search_page
 from tuneyard.app.views.widgets import HIDDEN_LABEL, literal, note, notice, say
 from tuneyard.core.process import command
-from tuneyard.core.s3 import is_s3, place
+from tuneyard.core.s3 import Place, is_s3, place
 from tuneyard.errors import InputError, TuneyardError
 from tuneyard.report.comparison import Comparison
-from tuneyard.report.terminal import ago, number, size
+from tuneyard.report.terminal import ago, shown_score, size
 from tuneyard.service import launches
 from tuneyard.store.folder import SearchFolder
+from tuneyard.store.listing import DEPTH, Entry
 
 _STYLE = Path(__file__).with_name("style.css")
 _SCRIPT = f"<script>{_STYLE.with_name('uploads.js').read_text(encoding='utf-8')}</script>"
@@ -28,16 +28,19 @@ _ICON = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16">'
     '<path d="M2 3c2 8 6 10 12 10" fill="none" stroke="#3567b1" stroke-width="2.5"/></svg>'
 )
-_PARAMETER = "search"
+_PARAMETER, _PLACE = "search", "place"
 _PAGE = 20
-_WIDTHS = (30, 10, 19, 8, 16, 8, 9)
-_HEADINGS = ("Search", "State", "Data", "Trials", "Best", "Size", "Changed")
-_ORDERS: dict[str, Callable[[Pulse], Any]] = {
-    "Latest": lambda taken: 0,  # As they come.
-    "Name": lambda taken: taken.folder.casefold(),
-    "Size": lambda taken: -bytes_in(taken),
-    "Best": lambda taken: (not entry(taken).metric, entry(taken).metric, entry(taken).cost),
-}
+_WIDTHS = (26, 9, 10, 16, 8, 15, 7, 9)
+_HEADINGS = ("Search", "Owner", "State", "Data", "Trials", "Best", "Size", "Changed")
+
+
+@dataclass(frozen=True)
+class _Listing:
+    """The list as this tab last read it, so that filtering and ticking read no folder."""
+
+    where: Place | None
+    entries: list[Entry]
+    stale_at: float
 
 
 def draw(tracking: MlflowUi) -> None:
@@ -51,7 +54,7 @@ def draw(tracking: MlflowUi) -> None:
     listing = st.Page(lambda: _searches_page(tracking, form), title="Searches", url_path="searches")
     chosen = st.navigation([form, listing], position="hidden")
     if chosen.title == form.title:
-        st.session_state.pop("removed", None)
+        _leave_the_list()
     st.set_page_config(page_title=f"{chosen.title} · Tuneyard")
     with st.container(key="bar", horizontal=True, vertical_alignment="center"):
         brand = f'<span class="ty-brand">Tuneyard</span>{_SCRIPT}'
@@ -69,7 +72,7 @@ def draw(tracking: MlflowUi) -> None:
 def _searches_page(tracking: MlflowUi, form: Page) -> None:
     actions.run_ordered(tracking)
     if names := [*dict.fromkeys(filter(None, st.query_params.get_all(_PARAMETER)))]:
-        st.session_state.pop("removed", None)
+        _leave_the_list()
     elif "removed" in st.session_state:
         notice(st.session_state["removed"], "success")
     if len(names) > 1:
@@ -77,14 +80,52 @@ def _searches_page(tracking: MlflowUi, form: Page) -> None:
     elif names:
         if folder := _opened(names[0]):
             search_page.page(Search.read(folder), tracking)
-    elif folders := known():
-        _listing(folders)
-        _elsewhere()
-    else:
-        st.subheader("No searches yet", anchor=False)
-        note(f"None has been started from {Path.cwd()}.")
-        st.page_link(form, label="Launch one →")
-        _elsewhere()
+    elif not (named := st.query_params.get(_PLACE)):
+        _searches_in(None, form)
+    elif _may_read(where := _place(named), named, "a place"):
+        _searches_in(where, form)
+
+
+def _leave_the_list() -> None:
+    for name in ("removed", "listing"):
+        st.session_state.pop(name, None)
+
+
+def _searches_in(where: Place | None, form: Page) -> None:
+    listing = st.session_state.get("listing")
+    if not listing or listing.where != where:
+        listing = _read(where)
+    with st.container():  # The box below keeps its place, and its text, as the list changes.
+        if listing.entries:
+            _table(listing)
+        else:
+            st.subheader("No searches yet", anchor=False)
+            nearby = f"There is none in {where}, or up to {DEPTH} folders deep."
+            note(nearby if where else f"None has been started from {Path.cwd()}.")
+            st.page_link(form, label="Launch one →")
+    _elsewhere()
+    _keep_fresh(listing, time.time())
+
+
+def _read(where: Place | None) -> _Listing:
+    """A list that is slow to read is read less often."""
+    began, found = time.time(), known(where)
+    stale_at = time.time() + max(2, 5 * (time.time() - began))
+    listing = st.session_state["listing"] = _Listing(where, found, stale_at)
+    return listing
+
+
+@st.fragment(run_every=4)
+def _keep_fresh(drawn: _Listing, drawn_at: float) -> None:
+    if time.time() < st.session_state.get("listing", drawn).stale_at:
+        return
+    try:
+        is_current = _read(drawn.where).entries == drawn.entries
+    except (TuneyardError, OSError) as error:
+        notice(error, "error")
+        return
+    if not is_current or time.time() - drawn_at > 60:
+        st.rerun()
 
 
 def _open(*names: str) -> None:
@@ -96,22 +137,28 @@ def _allow(*names: str) -> None:
     st.session_state.setdefault("opened", set()).update(names)
 
 
-def _opened(named: str) -> SearchFolder | None:
-    """A link may name any bucket, and nothing is asked of one until the user says so."""
+def _place(named: str) -> Place:
     if "\0" in named or ("://" in named and not is_s3(named)):
-        notice(f"{named} is not a search folder.", "error")
-        return None
+        raise InputError(f"{named} is neither a folder nor an address on S3.")
     try:
-        folder = SearchFolder(place(named))
+        return place(named)
     except RuntimeError as error:  # From "~nobody/search".
         raise InputError(f"{named}: {error}") from None
-    if launches.launch_of(folder):
+
+
+def _may_read(path: Place, named: str, what: str) -> bool:
+    """A link may name any bucket, and nothing is asked of one until the user says so."""
+    if isinstance(path, Path) or named in st.session_state.get("opened", ()):
+        return True
+    say(f"This link names {what} on S3: {named}")
+    st.button("Open it", key=f"allow-{named}", type="primary", on_click=_allow, args=[named])
+    return False
+
+
+def _opened(named: str) -> SearchFolder | None:
+    if launches.launch_of(folder := SearchFolder(_place(named))):
         return folder
-    if is_s3(named) and named not in st.session_state.get("opened", ()):
-        say(f"This link names a search on S3: {named}")
-        st.button("Open it", key=f"allow-{named}", type="primary", on_click=_allow, args=[named])
-        return None
-    return SearchFolder.find(named)
+    return SearchFolder.find(named) if _may_read(folder.path, named, "a search") else None
 
 
 def _comparison(names: list[str]) -> None:
@@ -131,53 +178,66 @@ def _comparison(names: list[str]) -> None:
     widgets.shell(command("compare", *folders))
 
 
-def _listing(folders: list[SearchFolder]) -> None:
+def _table(listing: _Listing) -> None:
     ticked: list[str] = st.session_state.setdefault("ticked", [])
-    ticked[:] = [name for name in ticked if name in map(str, folders)]
+    ticked[:] = filter({entry.folder for entry in listing.entries}.__contains__, ticked)
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.subheader("Searches", anchor=False)
-        hint = "Filter by name, state or data"
-        words = st.text_input("Filter", placeholder=hint, width=240, **HIDDEN_LABEL)
+        say(f"Searches in {listing.where}" if listing.where else "Searches", "ty-title")
+        hint, orders = "Filter by name, owner, state or data", ["Latest", "Name", "Size", "Best"]
+        words = st.text_input("Filter", placeholder=hint, width=280, **HIDDEN_LABEL)
         order = st.segmented_control(
-            "Sort by", list(_ORDERS), default="Latest", required=True, **HIDDEN_LABEL
+            "Sort by", orders, default="Latest", required=True, **HIDDEN_LABEL
         )
         about = "Tick two searches or more."
         st.button("Compare", on_click=_open, args=ticked, disabled=len(ticked) < 2, help=about)
-    pulses = {str(folder): pulse(folder) for folder in folders}
-    matching = [name for name in pulses if not words or _matches(words, name, pulses[name])]
-    matching.sort(key=lambda name: _ORDERS[order or "Latest"](pulses[name]))
+    matching = _sorted([entry for entry in listing.entries if _matches(words, entry)], order)
     most = st.session_state.setdefault("listed", _PAGE)
+    sizes = bytes_in(matching[:most])
+    home = f"{SearchFolder(listing.where)}/" if listing.where else "results/"
     with st.container(key="searches", gap=None):
         for cell, heading in zip(st.columns(_WIDTHS), _HEADINGS, strict=True):
             with cell:
                 note(heading)
-        for name in matching[:most]:
-            _row(name, pulses[name], ticked)
+        for entry in matching[:most]:
+            _row(entry, literal(entry.folder.removeprefix(home)), sizes[entry.folder], ticked)
     if len(matching) > most:
         label = f"Show more of {len(matching):,}"
         st.button(label, on_click=st.session_state.update, args=[{"listed": most + _PAGE}])
     elif not matching:
-        note("No search has those words in its name, state or data.")
-    busy = [taken for taken in pulses.values() if taken.running or taken.alive]
-    _keep_fresh(busy, [folder.path for folder in folders], time.time())
+        note("No search has those words in its name, owner, state or data.")
 
 
-def _matches(words: str, name: str, taken: Pulse) -> bool:
-    text = f"{name} {entry(taken).status} {entry(taken).data}".casefold()
+def _matches(words: str, entry: Entry) -> bool:
+    text = f"{entry.folder} {entry.owner} {entry.state} {entry.space} {entry.data}".casefold()
     return all(word in text for word in words.casefold().split())
 
 
-def _row(where: str, taken: Pulse, ticked: list[str]) -> None:
-    name, state, *cells = st.columns(_WIDTHS, vertical_alignment="center")
-    label, found = literal(where.removeprefix("results/")), entry(taken)
+def _sorted(listed: list[Entry], order: str | None) -> list[Entry]:
+    if order == "Name":
+        return sorted(listed, key=lambda entry: entry.folder.casefold())
+    if order == "Size":
+        sizes = bytes_in(listed)
+        return sorted(listed, key=lambda entry: -sizes[entry.folder])
+    return sorted(listed, key=_rank) if order == "Best" else listed
+
+
+def _rank(entry: Entry) -> tuple[bool, str, float]:
+    sign = -1 if entry.mode == "max" else 1
+    return entry.score is None, entry.metric, sign * (entry.score or 0)
+
+
+def _row(entry: Entry, label: str, size_in_bytes: int, ticked: list[str]) -> None:
+    name, owner, state, *cells = st.columns(_WIDTHS, vertical_alignment="center")
+    where = entry.folder
     with name.container(horizontal=True, vertical_alignment="center", wrap=False, gap="xsmall"):
         box = {"key": f"tick-{where}", "on_change": _tick, "args": [where, ticked]}
         st.checkbox(f"Tick {label}", where in ticked, **HIDDEN_LABEL, **box)
         st.button(label, key=f"open-{where}", type="tertiary", on_click=_open, args=[where])
-    state.html(widgets.pill(found.status))
-    best = f"{found.metric} {number(found.score)}" if found.metric else ""
-    facts = found.data, found.trials, best, size(bytes_in(taken)), ago(taken.changed_at)
-    for cell, text in zip(cells, facts, strict=True):
+    state.html(widgets.pill(entry.state))
+    data = " · ".join(filter(None, [entry.space, entry.data]))
+    best = "" if entry.score is None else f"{entry.metric} {shown_score(entry.metric, entry.score)}"
+    facts = entry.owner, data, entry.progress, best, size(size_in_bytes), ago(entry.changed_at)
+    for cell, text in zip([owner, *cells], facts, strict=True):
         cell.html(widgets.span(text, "ty-cell"))
 
 
@@ -187,19 +247,16 @@ def _tick(where: str, ticked: list[str]) -> None:
     ticked[:] = [*others, where] if st.session_state.get(f"tick-{where}") else others
 
 
-@st.fragment(run_every=4)
-def _keep_fresh(busy: list[Pulse], paths: list[object], drawn_at: float) -> None:
-    if (age := time.time() - drawn_at) < 2:
-        return
-    moved = any(pulse(SearchFolder(place(taken.folder))) != taken for taken in busy)
-    if moved or age > 60 or paths != [folder.path for folder in known()]:
-        st.rerun()
-
-
 def _elsewhere() -> None:
     with st.form("elsewhere", border=False), st.container(horizontal=True):
-        hint = "A search from elsewhere: its folder, or s3://…"
-        typed = st.text_input("Another search", placeholder=hint, width=420, **HIDDEN_LABEL).strip()
+        hint = "Another search, or a team's place: a folder, or s3://…"
+        typed = st.text_input("Elsewhere", placeholder=hint, width=420, **HIDDEN_LABEL).strip()
         if st.form_submit_button("Open") and typed:
-            _open(typed)
+            _allow(typed)
+            try:
+                _opened(typed)
+                st.query_params.from_dict({_PARAMETER: typed})
+            except InputError:
+                _read(_place(typed))  # If it is no place either, the error shows under the box.
+                st.query_params.from_dict({_PLACE: typed})
             st.rerun()

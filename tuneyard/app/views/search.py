@@ -13,13 +13,16 @@ from tuneyard.app.searches import Search, pulse
 from tuneyard.app.views import actions, exporting, trying
 from tuneyard.app.views.widgets import note, notice, pill, plot, say, shell, span, titled_table
 from tuneyard.core.domains import is_number
+from tuneyard.decisions.records import Key
 from tuneyard.decisions.state import SearchState
 from tuneyard.report import tables, written
 from tuneyard.report.advice import advise
-from tuneyard.report.review import Review, failures, first_failure, notices, workload
+from tuneyard.report.review import Review, failures, first_failure, notices, steered, workload
 from tuneyard.report.terminal import counted, out_of, readable
 from tuneyard.report.verdict import conditions, facts, pinned_revisions, verdict, winning_settings
-from tuneyard.store.logs import read_log
+from tuneyard.service.following import output_of
+from tuneyard.store import storage
+from tuneyard.store.results import ACTIVE
 
 _TABS = ("Leaderboard", "Plots", "Try the winner", "Log")
 _WHOLE_SEARCH = "The search"
@@ -28,6 +31,7 @@ _ROW_STYLES = {
     "running": "color: #3567b1",
     "pruned": "color: #7b8594",
     "replaced": "color: #7b8594",
+    "stopped": "color: #7a5600",
     "failed": "color: #b3261e",
     "diverged": "color: #b3261e",
 }
@@ -51,22 +55,24 @@ def page(search: Search, tracking: MlflowUi) -> None:
                     draw(search, search.review)
                 pause = 10 if draw is _plots else pause
     elif search.launch:
-        _log(search)
-    _keep_fresh(search, _log_size(search), time.time() + pause - 0.5)
+        _log(search, _WHOLE_SEARCH, None)
+    _keep_fresh(search, _printed_at(search), time.time() + pause - 0.5)
 
 
-def _log_size(search: Search) -> int:
-    with suppress(OSError):  # The logs may be deleted under an open page.
-        return search.launch.log.stat().st_size if search.launch else 0
+def _printed_at(search: Search) -> float:
+    """When its output last grew: this machine's copy, or else the one in its folder."""
+    log = search.launch.log if search.launch and search.pulse.alive else search.folder.output
+    with suppress(OSError), using_secrets(search.pulse.folder):
+        return storage.changed_at(log)
     return 0
 
 
 @st.fragment(run_every=2)
-def _keep_fresh(search: Search, log_size: int, not_before: float) -> None:
+def _keep_fresh(search: Search, printed_at: float, not_before: float) -> None:
     """Draws the page again only when something has changed, so that sorting and zooming last."""
     if time.time() < not_before:
         return
-    moved = pulse(search.folder) != search.pulse or _log_size(search) != log_size
+    moved = pulse(search.folder) != search.pulse or _printed_at(search) != printed_at
     if moved or actions.have_news(search):
         st.rerun()
 
@@ -80,6 +86,8 @@ def _news(search: Search) -> None:
     if search.status == "starting":
         waiting = "The job is being prepared." if search.in_a_job else "Checking the plan."
         notice(f"{waiting} You may close this tab.", "info")
+    elif search.status == "waiting":
+        notice("It is waiting for room on the cluster. That spends none of its budget.", "info")
     for said in notices(state) if state else []:
         notice(said, "warning")
 
@@ -92,7 +100,10 @@ def _summary(search: Search, review: Review) -> None:
         note(" ".join(remarks))
     for warning in review.spec.warnings:
         notice(warning, "warning")
-    if status in ("running", "confirming"):
+    if lines := steered(state):
+        with st.container(height=120 if len(lines) > 5 else "content", border=False):
+            note("\n".join(reversed(lines)))
+    if status in (*ACTIVE, "confirming"):
         _progress(state)
     if search.launch and search.pulse.alive and status != "finished":
         # An epoch may take minutes, and only the log tells how far it has come.
@@ -121,31 +132,28 @@ def _progress(state: SearchState) -> None:
 def _logs(search: Search, review: Review) -> None:
     trials = [*review.state.trials.values(), *review.state.repeats.values()]
     keys = {trial.name.capitalize(): trial.key for trial in trials}
-    # A search from a terminal has no log of its own here.
-    first = None if search.launch else first_failure(review.state) or next(iter(trials), None)
-    name = f"log-{search.pulse.folder}"
-    st.session_state.setdefault(name, first.name.capitalize() if first else _WHOLE_SEARCH)
+    if (name := f"log-{search.pulse.folder}") not in st.session_state:
+        first = first_failure(review.state) or next(iter(trials), None)
+        has_own = search.launch or _printed_at(search)  # One from a terminal has no log.
+        st.session_state[name] = _WHOLE_SEARCH if has_own or not first else first.name.capitalize()
     choices = [_WHOLE_SEARCH, *keys]
     chosen = st.selectbox("Output of", choices, key=name, width=240, filter_mode=None)
-    if chosen == _WHOLE_SEARCH:
-        _log(search)
-        return
-    with using_secrets(search.pulse.folder):
-        printed = readable(read_log(search.folder.log(keys[chosen])))
+    _log(search, chosen, keys.get(chosen))
+
+
+def _log(search: Search, name: str, trial: Key | None) -> None:
+    try:
+        with using_secrets(search.pulse.folder):
+            printed = output_of(search.folder, trial)
+    except OSError:  # S3 is out of reach, and this machine's copy may say why.
+        printed = search.launch.output() if search.launch and trial is None else ""
     if printed:
         with st.container(height=480, border=False, autoscroll=search.busy):
-            st.code(printed, language=None)
+            st.code(readable(printed).strip("\n"), language=None)
+    elif trial is None and not search.launch:
+        note("This search printed to its own terminal.")
     else:
-        note(f"{chosen} has printed nothing.")
-
-
-def _log(search: Search) -> None:
-    if search.launch is None:
-        note("This search was not started from the app, so its output went to its own terminal.")
-        return
-    with st.container(height=480, border=False, autoscroll=search.busy):
-        st.code(search.launch.output(earlier_runs=True).strip(), language=None)
-    note(search.launch.log)
+        note(f"{name} has printed nothing.")
 
 
 def _tables(search: Search, review: Review) -> None:
