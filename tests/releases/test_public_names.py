@@ -22,17 +22,20 @@ sep sheet split stop strict_resources subset_name target task test time_budget t
 trust_remote_code val val_first_sequence val_label val_second_sequence
 class_weight cv ensemble label_smoothing positive refit sample_weight test_size threshold val_size
 constraint plateau target_score warm_start register tensorboard rank
-eval_every prompt response messages
+eval_every prompt response messages detach
 """
 COMMAND_FLAGS = {
     "script": "",
-    "logs": "trial",
+    "logs": "trial follow",
+    "list": "json",
+    "stop": "trial",
+    "steer": "add trials time_budget concurrency",
     "spaces": "",
-    "status": "json",
+    "status": "json watch",
     "predict": "data output columns sep encoding sheet na_values decimal date_order ragged "
     "probabilities interval",
     "evaluate": "data json columns sep encoding sheet na_values decimal date_order ragged",
-    "confirm": "top seeds cpu gpu concurrency address mlflow dashboard debug data val test",
+    "confirm": "top seeds cpu gpu concurrency address mlflow dashboard debug data val test detach",
     "export": "trial output cpu gpu address debug data val test",
     "report": "",
     "compare": "json output",

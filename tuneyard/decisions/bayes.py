@@ -98,13 +98,17 @@ class BayesSampler(RandomSampler):
         process = GaussianProcess(features, costs - prior(features))
         if running := [one.config for one in self._state.trials.values() if not one.ending]:
             process.expect(self._features(running[-_MOST_POINTS:]))
-        goal = (process.predict(process.features)[0] + prior(process.features)).min() - _WORTHWHILE
+        steered = cube is not self._widest
+
+        def features_of(points: np.ndarray) -> np.ndarray:
+            return self._features(map(cube.config, points)) if steered else cube.features(points)
+
+        # The best trial may lie outside the space now. What is to be beaten lies inside it.
+        inside = features_of(_filled(points, generator)) if steered else process.features
+        goal = (process.predict(inside)[0] + prior(inside)).min() - _WORTHWHILE
 
         def ordered(points: np.ndarray) -> np.ndarray:
-            steered = cube is not self._widest
-            features = (
-                self._features(map(cube.config, points)) if steered else cube.features(points)
-            )
+            features = features_of(points)
             gains = process.improvement(features, goal - prior(features))
             return points[np.argsort(-gains, kind="stable")]
 

@@ -52,6 +52,8 @@ class Plan(Setup):
     folder: SearchFolder
     earlier: SearchSpec | None = None
     """The folder's spec as it was read, when the search is resumed."""
+    has_run: bool = False
+    """A detached search has its folder before its first run."""
     shortlist: Shortlist | None = None
     """Set if the run is a confirmation."""
     retry: Retry | None = None
@@ -269,7 +271,7 @@ def plan_resume(
     plan.warnings.extend(plan.notices)
     # A search that had finished is resumed either to extend it, or for the sake of its failures.
     ended = state.ended and not state.confirming and (state.ended.error or not extended)
-    return replace(plan, retry="go on" if changed or ended else None)
+    return replace(plan, retry="go on" if changed or ended else None, has_run=bool(state.runs))
 
 
 def _mended_files(plan: Plan, state: SearchState) -> list[str]:

@@ -21,7 +21,7 @@ from tuneyard.spec.search_spec import NO_LIMIT, Code, SearchSpec
 
 def print_plan(terminal: Terminal, plan: Plan, resources: TrialResources, scratch: Path) -> None:
     spec, folder, prepared, listed = plan.spec, plan.folder, plan.prepared, plan.shortlist
-    doing = "Confirming" if listed else "Resuming" if plan.earlier else "Search"
+    doing = "Confirming" if listed else "Resuming" if plan.has_run else "Search"
     terminal.say(f"{doing} {spec.space} in {folder}", "bold")
     if prepared and not listed:
         terminal.say("Data", "bold")
