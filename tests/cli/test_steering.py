@@ -15,7 +15,6 @@ from tuneyard.core.manifest import FORMAT
 from tuneyard.core.s3 import place
 from tuneyard.decisions.records import Steered
 from tuneyard.errors import TuneyardError
-from tuneyard.report.advice import advise
 from tuneyard.report.page import report_page
 from tuneyard.report.review import Review
 from tuneyard.service.steering import send
@@ -28,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("no_flushing")
 
 @pytest.fixture
 def finished(tmp_path):
-    simulate(folder := make_folder(tmp_path / "s", trials=3, owner="ada"))
+    simulate(folder := make_folder(tmp_path / "s", trials=3, owner="sales"))
     return folder
 
 
@@ -98,16 +97,6 @@ def test_resume_heeds_a_steering_over_its_space_file_and_a_later_flag_over_the_s
     assert "set trials: 4; set lr: 0.4 to 0.5" in page and "marks each time that it was" in page
 
 
-@pytest.mark.slow
-def test_advice_to_move_a_range_is_a_steer_command_that_runs():
-    tuneyard.search(WALK, debug=True, output="s", lr="uniform(0.1,0.5)", trials=12, stop=1)
-    advice = advise(Review.read(SearchFolder.find("s")))[0]
-    steer, resume = advice.command.split(" && ")
-    assert run([word.strip("'") for word in steer[steer.index("steer") :].split()]) == 0
-    assert run([*resume[resume.index("--resume") :].split(), "--debug"]) == 0
-    assert len(status("s")["trials"]) == 24 and status("s")["best"]["config"]["lr"] > 0.5
-
-
 def test_steering_raises_an_earlier_format_so_that_its_release_says_to_upgrade():
     shutil.copytree(ROOT / "tests/releases/format2/table", "s")
     before = status("s")
@@ -121,8 +110,8 @@ def test_list_has_each_search_under_a_place_and_reads_only_a_killed_ones_journal
     where, request, tmp_path, capsys, monkeypatch
 ):
     team = place(request.getfixturevalue("bucket") if where == "s3" else tmp_path) / "team"
-    simulate(done := make_folder(team / "ada" / "done", trials=2, stop=1, owner="ada"))
-    killed = make_folder(team / "killed", owner="bo")
+    simulate(done := make_folder(team / "sales" / "done", trials=2, stop=1, owner="sales"))
+    killed = make_folder(team / "killed", owner="stock")
     with begun(killed):
         summary = killed.summary.read_bytes()
     killed.summary.write_bytes(summary)
@@ -136,8 +125,8 @@ def test_list_has_each_search_under_a_place_and_reads_only_a_killed_ones_journal
         n: [one[k] for k in ("owner", "state", "trials", "score")] for n, one in listed.items()
     }
     assert facts == {
-        "done": ["ada", "finished", 2, score],
-        "killed": ["bo", "interrupted", 0, None],
+        "done": ["sales", "finished", 2, score],
+        "killed": ["stock", "interrupted", 0, None],
         "damaged": ["", "unreadable", 0, None],
     }
     assert read == [killed.path / "journal"]

@@ -88,7 +88,7 @@ def test_address_that_is_no_head_node_is_refused_before_ray_tries_it(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         port = deaf.getsockname()[1]
-        for scheme, fix in {"": "--address local", "ray://": "ray job submit"}.items():
+        for scheme, fix in {"": "--address local", "ray://": "http://HEAD:8265"}.items():
             with (
                 pytest.raises(InputError, match=fix),
                 joined(f"{scheme}127.0.0.1:{port}", tmp_path),

@@ -145,6 +145,7 @@ def test_narrowed_grid_plans_its_earlier_trials_and_the_points_that_are_left(tmp
         ({"params": {"x": Computed()}}, {"params": NARROW}, "function of the space computes x"),
         ({"has_functions": True}, {"add": {"x": 2}}, "must stay within 0 to 1"),
         ({"only_if": {"x": {"width": [[2]]}}}, {"add": {"x": 0.5}}, "x depends on width"),
+        ({"only_if": {"x": {"width": [[9]]}}}, {"params": NARROW}, "holds in no new trial"),
         ({"pbt": PbtSettings(mutations=NARROW)}, {"trials": 20}, "PBT keeps its population"),
     ],
 )

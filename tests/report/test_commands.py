@@ -133,13 +133,17 @@ def test_advice_on_a_grid_extends_the_same_search(plan):
     assert folder.read_state().winner.best_epoch == 4
 
 
-def test_advice_on_a_range_or_without_last_states_starts_a_new_search(plan):
+def test_advice_steers_a_range_and_without_last_states_starts_a_new_search(plan):
     flags = {"schedule": "random", "trials": 20, "stop": 2, "checkpoint_at_end": False}
     folder = plan(WALK, **flags, lr="uniform(0.1,0.2)")
     simulate(folder, faster_is_better)
-    wider, longer = (plan.pasted(advised(folder, word)) for word in ("edge", "improving"))
-    assert str(wider.read_spec().params["lr"]) == "0.1 to 0.25"
+    longer = plan.pasted(advised(folder, "improving"))
     assert settled(longer) == settled(folder) | {"stop": 4, "concurrency": None}
+    steer, resume = advised(folder, "edge").split(" && ")
+    assert run(arguments(steer)) == 0
+    simulate(plan.pasted(resume), faster_is_better)
+    state = folder.read_state()
+    assert str(state.spec.params["lr"]) == "0.1 to 0.25" and state.winner.config["lr"] > 0.2
 
 
 def test_a_confirmation_that_picks_another_trial_changes_the_report(plan):

@@ -25,8 +25,15 @@ def stop(
     """Stop a search as Ctrl-C would, or end one of its trials. Committed work is kept."""
     from tuneyard.service.steering import send
 
+    folder = _folder(named, "stop")
+    if trial is None and folder.on_sagemaker():  # Its job is billed, also before the search begins.
+        from tuneyard.launch.sagemaker.launcher import stop_job
+
+        stop_job(str(folder))
+        if not folder.is_running():
+            return
     request = Steered(by=user_name(), stop="search" if trial is None else trial)
-    Terminal().say(send(_folder(named, "stop"), request))
+    Terminal().say(send(folder, request))
 
 
 @Command("steer DIR [flags] [--add JSON]", {n: COMMON_FLAGS[n] for n in STEERABLE}, open_ended=True)

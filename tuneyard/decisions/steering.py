@@ -1,6 +1,14 @@
 """What a request may change of a search, and how the change is told."""
 
-from tuneyard.core.domains import Choice, Computed, Domain, active, is_fixed, outermost
+from tuneyard.core.domains import (
+    Choice,
+    Computed,
+    Domain,
+    active,
+    is_fixed,
+    outermost,
+    show_condition,
+)
 from tuneyard.decisions.records import Steered
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, did_you_mean
@@ -51,13 +59,17 @@ def _check_change(state: SearchState, line: Steered) -> None:
             "PBT keeps its population, and moves its settings by itself. Steer its --time_budget "
             "or --concurrency, or stop a trial."
         )
+    steered = spec.changed(params=spec.params | line.params)
     for name, domain in line.params.items():
         _check_values(spec, name, domain)
+        if name not in steered.in_use:
+            needs = show_condition(spec.only_if[name]).removeprefix(",")
+            raise InputError(f"{name} counts{needs}, which holds in no new trial.", name)
         listed = spec.sampler == "grid" or name in (*spec.crossed, *spec.data.get("choices", ()))
         if listed and not isinstance(domain, Choice):
             raise InputError(f"The search goes through each value of {name}. List values.", name)
     if line.add:
-        _check_added(state, spec.changed(params=spec.params | line.params), line.add)
+        _check_added(state, steered, line.add)
 
 
 def _check_values(spec: SearchSpec, name: str, domain: Domain) -> None:
@@ -71,6 +83,8 @@ def _check_values(spec: SearchSpec, name: str, domain: Domain) -> None:
         reason = "the space's functions may allow no more"
     elif family and name in family.listable:
         reason = "the data is prepared for these only"
+    elif family and any(name in one for one in family.conditions(spec.widest.params).values()):
+        reason = "other settings depend on these"
     elif family and spec.restore and name in family.shape:
         reason = "the restored weights have that shape only"
     if reason and any(value not in had for value in outermost(domain)):

@@ -94,10 +94,13 @@ def _answer(job: Job, probe: Place, name: str) -> str | None:
 @contextmanager
 def _reserved(cluster: Cluster, job: Job) -> Iterator[dict[str, Any] | None]:
     """Ray's options for a task on a trial's GPUs. None if the cluster has none free."""
-    group = ray.util.placement_group([{"CPU": job.spec.cpu, "GPU": job.gpus}])
     options = {"num_cpus": job.spec.cpu, "num_gpus": job.gpus}
+    if cluster.local:
+        yield options
+        return
+    group = ray.util.placement_group([{"CPU": job.spec.cpu, "GPU": job.gpus}])
     try:
-        is_free = cluster.alone or group.wait(_FREE_WITHIN)
+        is_free = group.wait(_FREE_WITHIN)
         yield options | {"scheduling_strategy": InGroup(group)} if is_free else None
     finally:
         ray.util.remove_placement_group(group)

@@ -11,7 +11,7 @@ from pathlib import Path
 import ray
 from pydantic import BaseModel
 
-from tuneyard.core.process import calling, command, user_name
+from tuneyard.core.process import Interrupted, calling, command, user_name
 from tuneyard.core.s3 import Place
 from tuneyard.decisions.records import Shortlist, Started
 from tuneyard.decisions.sources import Retry
@@ -87,16 +87,20 @@ def hand_over(plan: Plan, scratch: Path, terminal: Terminal) -> None:
             storage.copy_files(files)
         plan.write()
     remember(folder)
-    name = _begin(plan, job, scratch, told)
-    told.say(
-        f"It runs as {name}. If its driver dies, it is resumed up to {supervisor.RESTARTS} times.\n"
-        f"  {command('logs', folder, '--follow')}\n  {command('stop', folder)}"
-    )
-    if given.detach:
-        terminal.say(str(folder))
-        return
-    told.say("Ctrl-C only stops following it.")
-    follow_log(folder, None, terminal, from_start=False)
+    commands = f"\n  {command('logs', folder, '--follow')}\n  {command('stop', folder)}"
+    try:
+        name, most = _begin(plan, job, scratch, told), supervisor.RESTARTS
+        told.say(
+            f"It runs as {name}. If its driver dies, it is resumed up to {most} times.{commands}"
+        )
+        if given.detach:
+            terminal.say(str(folder))
+            return
+        follow_log(folder, None, terminal, from_start=False)
+    except Interrupted as interrupt:
+        told.say(f"\nInterrupted. A search that has been handed over goes on:{commands}")
+        interrupt.explained = True
+        raise
     if not (ended := folder.read_state().ended) or ended.error:
         raise SearchFailed(f"{folder} has not finished. To go on:\n  {command('--resume', folder)}")
 

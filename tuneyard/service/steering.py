@@ -24,6 +24,7 @@ from tuneyard.store.writing import FolderStore
 
 PATIENCE = 60
 """Seconds to wait for an answer. A killed driver's lease on S3 ends within them."""
+_PAUSE = 0.2
 
 
 def change(spec: SearchSpec, flags: Mapping[str, Any], add: str | None = None) -> Steered:
@@ -63,11 +64,14 @@ def send(folder: SearchFolder, request: Steered, patience: float = PATIENCE) -> 
     journal, running = folder.journal_reader(), folder.is_running()
     state = SearchState(folder.read_spec(), journal.read())
     if not (line := answer(state, request, running)).refused:
+        end = time.monotonic() + patience
         try:
             folder.requests.send(request)
+            line = _await_answer(folder, journal, state, request, end)
         except PermissionError:
             raise InputError(f"You may not write to {folder}. Ask its owner for that.") from None
-        line = _await_answer(folder, journal, state, request, time.monotonic() + patience)
+        while line.stop == "search" and folder.is_running() and time.monotonic() < end:
+            time.sleep(_PAUSE)  # Or a resume that follows would find the folder taken.
     if line.refused and not line.refused.startswith(SO_ALREADY):
         raise InputError(line.refused)
     return line.refused or _told(folder, state, line)
@@ -83,7 +87,7 @@ def _await_answer(
                 f"when the search reads it. `{command('status', folder)}` will show that."
             )
         if folder.is_running():
-            time.sleep(0.2)
+            time.sleep(_PAUSE)
         else:
             _answer_all(folder)
         for record in journal.read():

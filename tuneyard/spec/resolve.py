@@ -203,7 +203,7 @@ def _continued(found: FoundSpace, preset: Request, given: Request, old: SearchSp
 def _edits(found: FoundSpace, preset: Request, old: SearchSpec) -> Request:
     """The user's space as it is now, less what flags or the sample overrode at the start."""
     space = found.space
-    if hyperparameters.conditions(space, found.family, old.params) != old.only_if:
+    if hyperparameters.conditions(space, found.family, old.widest.params) != old.only_if:
         raise InputError("The space's only_if has changed. Put it back, or start a new search.")
     overridden = {*old.typed, *old.typed_flags, *space.sample}
     if overridden & {"schedule", "sampler"}:

@@ -1,17 +1,21 @@
 """A search folder as the holder of its lock writes to it."""
 
+import math
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tuneyard.core.manifest import MANIFEST
-from tuneyard.decisions.records import Committed, Record
+from tuneyard.core.s3 import S3Path
+from tuneyard.decisions.records import Committed, Record, Steered
 from tuneyard.decisions.state import SearchState
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.listing import Entry, entry_of
 from tuneyard.store.logs import append_text
 
-_SUMMARY_SECONDS = 2
+_PAUSE = 2
+"""Seconds between two summaries, and on S3 between two looks for requests."""
 
 
 class FolderStore:
@@ -22,9 +26,10 @@ class FolderStore:
         folder.trials.begin()
         self._folder, self._journal = folder, folder.journal_writer()
         self.has, self.remove = folder.checkpoints.has, folder.checkpoints.remove
-        self.keep_only, self.requests = folder.checkpoints.sweep, folder.requests.take
+        self.keep_only = folder.checkpoints.sweep
+        self._asked_at = -math.inf
         self._state: SearchState | None = None
-        self._summarised_at, self._has_news = 0.0, True
+        self._summarised_at, self._has_news = -math.inf, True
 
     def append(self, record: Record) -> None:
         self._journal.append(record)
@@ -35,9 +40,15 @@ class FolderStore:
     def has_export(self) -> bool:
         return (self._folder.best / MANIFEST).exists()
 
+    def requests(self) -> Iterable[Steered]:
+        if isinstance(self._folder.path, S3Path) and time.monotonic() - self._asked_at < _PAUSE:
+            return ()
+        self._asked_at = time.monotonic()
+        return self._folder.requests.take()
+
     def summarise(self, state: SearchState) -> None:
         self._state = state
-        if self._has_news and time.monotonic() - self._summarised_at >= _SUMMARY_SECONDS:
+        if self._has_news and time.monotonic() - self._summarised_at >= _PAUSE:
             self._summarised_at, self._has_news = time.monotonic(), False
             entry = entry_of(self._folder, state, running=True)
             self._write(

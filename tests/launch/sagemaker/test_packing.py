@@ -16,10 +16,10 @@ from tuneyard.core.s3 import place
 from tuneyard.errors import InputError
 from tuneyard.launch.sagemaker.packing import (
     check_public,
-    local_inputs,
     needed_libraries,
     zip_package,
 )
+from tuneyard.service.inputs import local_inputs
 
 
 def contents(packed):

@@ -26,12 +26,12 @@ from tuneyard.store.folder import SearchFolder
 def test_first_backend_that_can_use_the_gpu_and_run_the_model_is_taken(
     see_the_card, model_problem, backend, gpus, monkeypatch, tmp_path
 ):
-    def answer(question, job, waiting):
+    def answer(question, job, options, waiting):
         if question is not preflight.try_gpus:
             return model_problem
         return None if job.spec.backend in see_the_card else f"Install {job.spec.backend}."
 
-    monkeypatch.setattr(preflight, "_ask_on_gpus", answer)
+    monkeypatch.setattr(preflight, "_ask", answer)
     monkeypatch.setattr("tuneyard.engine.cluster.this_machine", lambda: Node(cpus=2, gpus=1))
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr(Cluster, "start", lambda *args: None)
