@@ -4,13 +4,17 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lowest lint install cuda-torch bench bench-gpu constraints
+.PHONY: demo test test-hosts quick lowest lint install cuda-torch bench bench-gpu constraints
 
 demo: install
 	$(BIN)/python tune_main.py a
 
 test: lint
 	$(PYTEST) --fork-server
+
+# Needs root: the hosts are network namespaces.
+test-hosts: install
+	$(BIN)/pytest tests/hosts
 
 quick: install
 	$(PYTEST) -m "not slow"
