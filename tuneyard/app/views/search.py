@@ -86,8 +86,6 @@ def _news(search: Search) -> None:
     if search.status == "starting":
         waiting = "The job is being prepared." if search.in_a_job else "Checking the plan."
         notice(f"{waiting} You may close this tab.", "info")
-    elif search.status == "waiting":
-        notice("It is waiting for room on the cluster. That spends none of its budget.", "info")
     for said in notices(state) if state else []:
         notice(said, "warning")
 
