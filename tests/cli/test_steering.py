@@ -89,6 +89,7 @@ def test_resume_heeds_a_steering_over_its_space_file_and_a_later_flag_over_the_s
     tuneyard.search(WALK, debug=True, output="s", trials=3, stop=1)
     assert run(["steer", "s", "--lr", "uniform(0.4,0.5)", "--trials", "4"]) == 0
     assert run(["steer", "s", "--add", '{"lr": 0.9}']) == 0
+    SearchFolder.find("s").requests.send(Steered(stop="search"))  # Too late for the last run.
     tuneyard.search(WALK, resume="s", debug=True, trials=6)
     tuneyard.search(resume="s", debug=True)
     added, *drawn = (trial["config"]["lr"] for trial in status("s")["trials"][3:])

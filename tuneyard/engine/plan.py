@@ -45,6 +45,7 @@ from tuneyard.spec.space import FoundSpace, SpaceRef, StoredSpace, find_space
 from tuneyard.store.folder import RESULTS, SearchFolder, latest
 from tuneyard.store.results import search_status
 from tuneyard.store.trial_files import listing
+from tuneyard.store.writing import answer_requests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +111,7 @@ class Plan(Setup):
             folder.keep_files(folder.frames, {Path(file.name): file for file in self.frame_files})
         if self.spec != self.earlier:
             folder.write_spec(self.spec)
+        answer_requests(folder)
 
 
 def plan_search(space: SpaceRef | None, flags: Mapping[str, Any], scratch: Path) -> Plan:

@@ -129,14 +129,6 @@ class NextSteps:
         return limits
 
     @property
-    def growable(self) -> list[str]:
-        """The hyperparameters by whose further values a grid or a used-up space can grow."""
-        spec = self.spec
-        if spec.has_functions or not (spec.sampler == "grid" or self.used_up):
-            return []
-        return [name for name in spec.searched if isinstance(spec.params[name], Choice)]
-
-    @property
     def edges(self) -> list[Edge]:
         """The ranges and lists that are worth widening."""
         return edges(self.state) if self._seeks_better else []

@@ -8,6 +8,7 @@ from tuneyard.decisions.state import SearchState
 from tuneyard.report.progress import Progress
 from tuneyard.report.terminal import Terminal, readable
 from tuneyard.service.launches import launch_of
+from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.logs import read_log
 from tuneyard.store.results import trial_status
@@ -42,7 +43,11 @@ def output_of(folder: SearchFolder, trial: Key | None) -> str:
     if trial is not None:
         return read_log(folder.log(trial))
     launch = launch_of(folder)
-    return read_log(folder.output) or (launch.output(earlier_runs=True) if launch else "")
+    kept_at = storage.changed_at(folder.output) if folder.output.is_file() else 0
+    # A supervisor copies its output to the folder. What the app has started since does not.
+    if launch and launch.at > kept_at and not folder.supervision.is_held():
+        return launch.output(earlier_runs=True)
+    return read_log(folder.output)
 
 
 def follow_log(

@@ -3,12 +3,11 @@
 import json
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from tuneyard.core.credentials import masked
 from tuneyard.core.domains import Choice, flatten, to_json
-from tuneyard.core.manifest import FORMAT
 from tuneyard.core.process import command, user_name
 from tuneyard.decisions.records import STEERABLE, Steered
 from tuneyard.decisions.state import SearchState
@@ -20,7 +19,7 @@ from tuneyard.spec.request import sort_flags
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.journal import JournalReader
-from tuneyard.store.writing import FolderStore
+from tuneyard.store.writing import answer_requests
 
 PATIENCE = 60
 """Seconds to wait for an answer. A killed driver's lease on S3 ends within them."""
@@ -86,26 +85,13 @@ def _await_answer(
                 f"{folder} has not answered yet. The request stays in its folder, and takes effect "
                 f"when the search reads it. `{command('status', folder)}` will show that."
             )
-        if folder.is_running():
-            time.sleep(_PAUSE)
-        else:
-            _answer_all(folder)
+        if not folder.is_running():
+            with suppress(Busy), folder.lock():  # Whoever has taken it first will answer.
+                answer_requests(folder)
+        time.sleep(_PAUSE)
         for record in journal.read():
             state.apply(record)
     return state.requests[request.request]
-
-
-def _answer_all(folder: SearchFolder) -> None:
-    """Unless another process takes the folder first, and so answers."""
-    with suppress(Busy), folder.lock(), closing(FolderStore(folder)) as store:
-        if (spec := folder.read_spec()).format < FORMAT:
-            folder.write_spec(spec.changed(format=FORMAT))
-        state = folder.read_state()
-        for request in store.requests():
-            if request.request not in state.requests:
-                store.append(line := answer(state, request, running=False))
-                state.apply(line)
-        store.summarise(state)
 
 
 def _told(folder: SearchFolder, state: SearchState, line: Steered) -> str:

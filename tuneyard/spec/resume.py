@@ -1,5 +1,6 @@
 """Sets up a resumed search: finds its code, and checks that its code and data are the same."""
 
+import filecmp
 import io
 import sys
 from collections.abc import Iterator, Mapping
@@ -94,15 +95,20 @@ def _is_same_data(prepared: Prepared, old: SearchSpec, folder: Folder) -> bool:
 
 
 def _with_script_at_hand(old: SearchSpec, folder: Folder) -> SearchSpec:
-    """Where a script's folder is not on this machine, it runs in the copy that a job was given."""
-    if not old.code.command or Path(str(old.code.folder)).is_dir():
+    """A script that was copied for a job runs in that copy, unless its folder here is the same."""
+    if not (script := old.code.script):
         return old
-    if not (copy := folder.inputs / SCRIPT_COPY).is_dir():
+    if (folder.inputs / SCRIPT_COPY).is_dir():
+        copy = local_copy(folder.inputs / SCRIPT_COPY)
+        names = [str(path.relative_to(copy)) for path in copy.rglob("*") if path.is_file()]
+        if filecmp.cmpfiles(copy, script.folder, names, shallow=False)[0] != names:
+            return old.changed(code=old.code.model_copy(update={"folder": str(copy)}))
+    elif not script.folder.is_dir():
         raise InputError(
-            f"The script ran in {old.code.folder}, which is gone. In its new folder, give the "
+            f"The script ran in {script.folder}, which is gone. In its new folder, give the "
             "whole script command again, with --resume."
         )
-    return old.changed(code=old.code.model_copy(update={"folder": str(local_copy(copy))}))
+    return old
 
 
 def _stored_space(old: SearchSpec, folder: Folder) -> FoundSpace | None:

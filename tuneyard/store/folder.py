@@ -244,13 +244,18 @@ def remember(folder: SearchFolder) -> None:
                 file.write(json.dumps(str(folder.path)) + "\n")
 
 
-def searches() -> list[SearchFolder]:
-    """The most recently changed first."""
+def remembered() -> list[SearchFolder]:
+    """Where searches were started from the working folder. Some may be gone."""
     paths: set[Place] = {path.resolve() for path in RESULTS.glob("*")}
     with suppress(OSError, ValueError):
         paths |= {place(json.loads(line)) for line in _index().read_text().splitlines()}
+    return [*map(SearchFolder, paths)]
+
+
+def searches() -> list[SearchFolder]:
+    """The most recently changed first."""
     times = {}
-    for folder in map(SearchFolder, paths):
+    for folder in remembered():
         with suppress(OSError):  # S3 may be out of reach from here, or today.
             if folder.exists():
                 times[folder] = folder.changed_at()

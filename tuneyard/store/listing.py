@@ -1,6 +1,7 @@
 """Lists searches, by the summary that each keeps of its journal."""
 
 from contextlib import suppress
+from itertools import compress
 
 from pydantic import BaseModel
 
@@ -8,7 +9,7 @@ from tuneyard.core.s3 import Place, S3Path, side_by_side
 from tuneyard.decisions.samplers import trial_limit
 from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, TuneyardError
-from tuneyard.store.folder import SPEC, SearchFolder, searches
+from tuneyard.store.folder import SPEC, SearchFolder, remembered
 from tuneyard.store.results import ACTIVE, data_name, exported_score, population, search_status
 
 DEPTH = 3
@@ -66,8 +67,17 @@ def read_entry(folder: SearchFolder) -> Entry:
 
 def entries(place: Place | None = None) -> list[Entry]:
     """The searches in a place, or else those started from the working folder. The latest first."""
-    found = side_by_side(read_entry, folders_in(place) if place else searches())
+    folders = folders_in(place) if place else remembered()
+    if not place:
+        folders = [*compress(folders, side_by_side(_is_in_reach, folders))]
+    found = side_by_side(read_entry, folders)
     return sorted(found, key=lambda entry: (-entry.changed_at, entry.folder))
+
+
+def _is_in_reach(folder: SearchFolder) -> bool:
+    with suppress(OSError):
+        return folder.exists()
+    return False
 
 
 def folders_in(place: Place) -> list[SearchFolder]:

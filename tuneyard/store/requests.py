@@ -18,12 +18,14 @@ class Requests:
         storage.make_folder(self._folder)
         storage.write_file(self._folder / f"{request.request}.json", request.model_dump_json())
 
+    def files(self) -> list[Place]:
+        with suppress(OSError):  # They are looked for again soon.
+            return [file for file in self._folder.iterdir() if file.name.endswith(".json")]
+        return []
+
     def take(self) -> Iterator[Steered]:
         """The oldest first. Each file goes only once the caller has dealt with it."""
-        files: list[Place] = []
-        with suppress(OSError):  # They are looked for again soon.
-            files = [file for file in self._folder.iterdir() if file.name.endswith(".json")]
-        for file in sorted(files, key=str):
+        for file in sorted(self.files(), key=str):
             name = file.name.removesuffix(".json")
             try:
                 request = Steered.model_validate_json(file.read_bytes())

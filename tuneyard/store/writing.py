@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from tuneyard.core.manifest import MANIFEST
+from tuneyard.core.manifest import FORMAT, MANIFEST
 from tuneyard.core.s3 import S3Path
 from tuneyard.decisions.records import Committed, Record, Steered
 from tuneyard.decisions.state import SearchState
+from tuneyard.decisions.steering import answer
 from tuneyard.store import storage
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.listing import Entry, entry_of
@@ -64,3 +65,21 @@ class FolderStore:
         self._journal.close()
         if self._state:
             self._write(entry_of(self._folder, self._state, running=False))
+
+
+def answer_requests(folder: SearchFolder) -> None:
+    """Answers for a search that is not running, so that no old request stops its next run.
+
+    The caller holds the lock. While a supervisor restarts the driver, the search is running.
+    """
+    if not folder.requests.files() or folder.supervision.is_held():
+        return
+    with closing(FolderStore(folder)) as store:
+        if (spec := folder.read_spec()).format < FORMAT:
+            folder.write_spec(spec.changed(format=FORMAT))
+        state = folder.read_state()
+        for request in store.requests():
+            if request.request not in state.requests:
+                store.append(line := answer(state, request, running=False))
+                state.apply(line)
+        store.summarise(state)
