@@ -66,14 +66,13 @@ def carry_out(planner: Callable[[Path], Plan], terminal: Terminal | None = None)
     """Plans a search in a scratch folder, and runs it or has another process do so."""
     terminal, began = terminal or Terminal(), time.time()
     with _planned(planner) as (plan, scratch, signals):
-        is_detached = plan.command.detach and not plan.command.dry_run
-        if not (own := detaching.handed_over(plan)) and (
-            is_detached or detaching.jobs_address(plan)
-        ):
-            detaching.hand_over(plan, scratch, terminal)
-            state = SearchState(plan.spec) if plan.command.dry_run else plan.folder.read_state()
-            return Results(plan.folder.path, state)
-        return _run(own or plan, scratch, signals, terminal, began)
+        if supervised := detaching.handed_over(plan):
+            return _run(supervised, scratch, signals, terminal, began)
+        if not (detaching.jobs_address(plan) or (plan.command.detach and not plan.command.dry_run)):
+            return _run(plan, scratch, signals, terminal, began)
+        detaching.hand_over(plan, scratch, terminal)
+    state = SearchState(plan.spec) if plan.command.dry_run else plan.folder.read_state()
+    return Results(plan.folder.path, state)
 
 
 def _run(plan: Plan, scratch: Path, signals: Signals, terminal: Terminal, began: float) -> Results:

@@ -98,6 +98,17 @@ def test_resume_heeds_a_steering_over_its_space_file_and_a_later_flag_over_the_s
     assert "set trials: 4; set lr: 0.4 to 0.5" in page and "marks each time that it was" in page
 
 
+@pytest.mark.slow
+def test_script_gets_steered_values_as_they_were_typed():
+    command = "sh -c 'echo got $0 $1; echo loss=1' {version} {lr}"
+    flags = {"version": "[3.1,3.10]", "lr": "[0.1]", "metric": "loss", "mlflow": "off"}
+    tuneyard.search("script", command=command, **flags, debug=True, output="s")
+    assert run(["steer", "s", "--version", "[3.2,3.20]", "--lr", "[1e-5]"]) == 0
+    tuneyard.search(resume="s", debug=True)
+    got = [Path(f"s/logs/t{number}.log").read_text().split()[1:3] for number in (2, 3)]
+    assert got == [["3.2", "1e-5"], ["3.20", "1e-5"]]
+
+
 def test_steering_raises_an_earlier_format_so_that_its_release_says_to_upgrade():
     shutil.copytree(ROOT / "tests/releases/format2/table", "s")
     before = status("s")

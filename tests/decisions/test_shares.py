@@ -31,3 +31,12 @@ def test_searches_that_cannot_run_together_take_turns(need):
         return [name for name, count in shares(CLUSTER, [running, *waiting]).items() if count]
 
     assert chosen(TURN - 1) == ["running"] and chosen(TURN) == ["1"]
+
+
+def test_search_gives_up_more_than_its_share_while_another_cannot_use_its_own():
+    def given(waited, held):
+        small = Claim(search="small", need=CARD, wants=99, trials=held, since=0, at=99)
+        large = Claim(search="large", need={"GPU": 4}, wants=99, since=99 - waited, at=99)
+        return shares(CLUSTER, [small, large])["small"]
+
+    assert [given(1, 4), given(20, 8), given(20, 4), given(20, 3)] == [4, 4, 3, 2]

@@ -12,7 +12,7 @@ from tuneyard.decisions.records import Committed, Issued, Steered
 from tuneyard.decisions.samplers import sampler_of, trial_limit
 from tuneyard.decisions.sources import SampledTrials
 from tuneyard.decisions.state import SearchState
-from tuneyard.decisions.steering import SO_ALREADY, answer
+from tuneyard.decisions.steering import NO_CHANGE, answer
 from tuneyard.spec.search_spec import PbtSettings
 from tuneyard.store.results import status_json
 from tuneyard.store.writing import FolderStore
@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("no_flushing")
 
 NARROW = {"x": Range(low=0.2, high=0.25)}
 LISTED = {"x": Choice(values=[0.1, 0.3, 0.5, 0.7]), "width": Choice(values=[[1], [2], [2, 2]])}
+BOTH_ENDS = Range(low=0.1, high=0.7)
 
 
 class Killed(Exception):
@@ -123,6 +124,16 @@ def test_added_trial_takes_no_listed_points_place_and_those_keep_to_the_new_rang
     assert third["width"] == [2, 2] and third["x"] in NARROW["x"]
 
 
+@pytest.mark.parametrize("sampler", ["random", "tpe", "bayes"])
+def test_added_value_that_switches_a_range_on_has_it_drawn(tmp_path, sampler):
+    params = {"x": NARROW["x"], "kind": Choice(values=["a"]), "y": NARROW["x"]}
+    fields = {"params": params, "only_if": {"y": {"kind": ["b"]}}, "trials": 9, "stop": 1}
+    simulate(folder := make_folder(tmp_path / "s", sampler=sampler, **fields))
+    with begun(folder) as controller:
+        controller.steer(Steered(add={"kind": "b"}))
+        assert controller.next_task().trial.config["y"] in NARROW["x"]
+
+
 def test_narrowed_grid_plans_its_earlier_trials_and_the_points_that_are_left(tmp_path):
     folder = make_folder(tmp_path / "s", params=LISTED, sampler="grid", trials=None, stop=1)
     simulate(folder, reports=4)
@@ -139,8 +150,10 @@ def test_narrowed_grid_plans_its_earlier_trials_and_the_points_that_are_left(tmp
         ({}, {"params": {"y": NARROW["x"]}}, "does not set y"),
         ({}, {"add": {"widht": [1]}}, 'Did you mean "width"'),
         ({}, {"stop": 7}, 'no trial "7"'),
-        ({}, {"trials": 12}, SO_ALREADY),
+        ({}, {"trials": 12}, NO_CHANGE),
         ({}, {"add": {"x": 0.1, "width": [1]}}, "trial 0 has those settings"),
+        ({}, {"add": {"x": 0.1, "width": [1]}, "trials": 50}, "Leave it out"),
+        ({"params": LISTED, "has_functions": True}, {"params": {"x": BOTH_ENDS}}, "stay within"),
         ({"params": LISTED, "sampler": "grid"}, {"params": NARROW}, "List values"),
         ({"params": {"x": Computed()}}, {"params": NARROW}, "function of the space computes x"),
         ({"has_functions": True}, {"add": {"x": 2}}, "must stay within 0 to 1"),
@@ -164,14 +177,16 @@ def test_request_that_is_cut_short_or_found_again_is_answered_once(tmp_path):
     whole = file.read_text()
     file.with_name("0-cut.json").write_text(whole[:40])
     file.with_name("1-wrong.json").write_text(json.dumps({"trials": -1}))
+    file.with_name("0-unreadable.json").mkdir()
     with begun(folder) as controller:
         file.write_text(whole)
         controller.poll()
         folder.requests.send(Steered(add={"x": 0.5}))
         controller.poll()
-    cut, wrong, first, second = folder.read_state().requests.values()
+    cut, unreadable, wrong, first, second = folder.read_state().requests.values()
     assert "0-cut.json is cut short" in cut.refused and "no request" in wrong.refused
-    assert not first.refused and SO_ALREADY in second.refused
+    assert "cannot read" in unreadable.refused
+    assert not first.refused and NO_CHANGE in second.refused
     assert folder.read_state().to_add == [{"x": 0.5}] and not [*file.parent.iterdir()]
 
 

@@ -5,7 +5,9 @@ import random
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,6 +17,7 @@ import tuneyard
 from tuneyard.cli.main import run
 from tuneyard.decisions.records import Steered
 from tuneyard.decisions.state import SearchState
+from tuneyard.service import detaching
 from tuneyard.service.launches import launch_of
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.requests import Requests
@@ -129,3 +132,34 @@ def test_search_that_cannot_be_detached_is_refused(folder, flags, message):
     with pytest.raises(tuneyard.InputError, match=message):
         tuneyard.search(WALK, **flags, output="s", detach=True)
     assert not Path("s").exists()
+
+
+@pytest.fixture
+def submit(monkeypatch):
+    """Writes a script's search as for a Ray job, with no cluster to take it."""
+    monkeypatch.setattr(detaching, "RayJob", lambda address: SimpleNamespace(address=address))
+    monkeypatch.setattr(detaching, "_begin", lambda *arguments: "nothing")
+    flags = {"x": "[1]", "metric": "loss", "mlflow": "off", "address": "http://head:8265"}
+    return partial(tuneyard.search, "script", **flags, output="s", detach=True)
+
+
+def test_jobs_script_runs_from_its_copy_until_the_user_mends_the_original(submit):
+    Path("train.sh").write_text("exit 1")
+    submit(command="sh train.sh {x}")
+    Path("train.sh").unlink()
+    with pytest.raises(tuneyard.SearchFailed, match="exited with code 1"):
+        tuneyard.search(resume="s", debug=True)
+    Path("train.sh").write_text("echo loss=$1")
+    assert tuneyard.search(resume="s", debug=True).best.metrics == {"loss": 1}
+
+
+@pytest.mark.parametrize(
+    "text", ['{"private_key": "-----BEGIN PRIVATE KEY-----"}', "WANDB_API_KEY=0123456789abcdef"]
+)
+def test_scripts_file_of_keys_is_not_copied_for_a_job(submit, text):
+    Path("account").write_text(text)
+    with pytest.raises(tuneyard.InputError, match="account seems to hold a credential"):
+        submit(command="echo {x} --login account")
+    assert not Path("s").exists()
+    Path("account").write_text("tokenizer: bert-base-multilingual\neos_token: <|endoftext|>")
+    submit(command="echo {x} --login account")

@@ -96,3 +96,9 @@ def test_export_holds_the_best_epoch_and_not_the_last(new_adapter, tmp_path):
         {file.name: file.read_bytes() for file in each.glob("[!.]*")} for each in (exported, early)
     ]
     assert files[0] == files[1] != {}
+
+
+def test_only_code_that_is_known_to_load_its_checkpoints_may_be_paused(new_adapter, request):
+    adapter = new_adapter()
+    adapter.train(1, lambda batch, batches: None)
+    assert adapter.loads_checkpoints() == ("script" not in request.node.callspec.id)

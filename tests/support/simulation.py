@@ -73,7 +73,7 @@ def stretch(folder, task, epoch, score, stop):
         (path / "weights").write_text(f"{task.key} {epoch}")
 
     commit.checkpoint = folder.checkpoints.write(task.key, epoch, {"best": fill, "last": fill}, {})
-    return TaskResult(epochs=commit)
+    return TaskResult(epochs=commit, can_pause=True)
 
 
 @contextmanager

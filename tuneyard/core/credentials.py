@@ -6,10 +6,17 @@ import pickle
 import pickletools
 import re
 from itertools import pairwise
+from pathlib import Path
 
 _VARIABLE = re.compile(r"(?i).*((TOKEN|KEY)=[\w./+=-]{16,}|(SECRET|PASSWORD)=.{12,})")
 """Matches NAME=VALUE. A tokenizer's EOS_TOKEN, such as <|endoftext|>, is no credential."""
 _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
+_WRITTEN_KEY = re.compile(
+    r"PRIVATE KEY-----|(secret|password|token|(api|access|private)_?key)"
+    r"""["']? *[:=] *["']?[\w/+-]{12,}""",
+    re.IGNORECASE,
+)
+_LARGEST_KEY_FILE = 20_000
 _PLACEHOLDER = re.compile(r"<credential (\S+?)>")
 
 
@@ -19,6 +26,14 @@ def masked(text: str) -> str:
         if _VARIABLE.fullmatch(f"{name}={value}") and not _VARIABLE.fullmatch(value):
             text = text.replace(value, f"<credential {name}>")
     return _HUB_TOKEN.sub("<credential HF_TOKEN>", text)
+
+
+def holds_credential(file: Path) -> bool:
+    """Whether it looks like a file of keys, or like settings with one. Data is larger."""
+    if file.suffix == ".py" or file.stat().st_size > _LARGEST_KEY_FILE:
+        return False
+    text = file.read_text(errors="replace")
+    return masked(text) != text or bool(_WRITTEN_KEY.search(text))
 
 
 def is_masked(text: str) -> bool:

@@ -277,17 +277,21 @@ class Controller:
             self._record(result.exported.model_copy(update=_ref(trial)))
         if not result.epochs or result.epochs.error or not self._keeps_worker(trial):
             return False
-        if result.epochs.checkpoint and self._gives_way(trial):
+        if result.can_pause and self._gives_way(trial):
             self.withdraw(key)
             return False
         self.running[key] = task
         return True
 
+    @property
+    def most_tasks(self) -> float:
+        return min(self.share, self.spec.concurrency or math.inf)
+
     def _gives_way(self, trial: Trial) -> bool:
-        """Whether it is one too many. A search gives up its last worker only at a rung."""
-        room = min(self.share, self.spec.concurrency or math.inf)
+        """Whether the search has too many workers. It gives up its last one only at a rung."""
         at_rung = self.state.time(trial) in self._scheduler_for(trial).rungs
-        return len(self.running) >= max(room, not at_rung) and self.spec.policy.loads_checkpoints
+        has_enough = len(self.running) >= self.most_tasks and (at_rung or bool(self.running))
+        return has_enough and self.spec.policy.loads_checkpoints
 
     def _keeps_worker(self, trial: Trial) -> bool:
         if trial.ending or not self._is_paused(trial):

@@ -226,6 +226,8 @@ class Steered(_Record):
     """Its name. Requests are answered in the order of their names, and each only once."""
     by: str = ""
     params: dict[str, Domain] = {}
+    spellings: dict[str, dict[str, str]] | None = None
+    """For a script: how the values in `params` were typed."""
     trials: int | None = Field(default=None, gt=0)
     time_budget: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     concurrency: int | None = Field(default=None, gt=0)
@@ -241,6 +243,11 @@ class Steered(_Record):
     @property
     def limits(self) -> dict[str, float]:
         return self.model_dump(include={*STEERABLE}, exclude_none=True)
+
+    @property
+    def changes_work(self) -> bool:
+        """Whether it changes what is trained, and not only how much at once."""
+        return bool(self.params or self.add or self.trials or self.time_budget)
 
 
 STEERABLE = ("trials", "time_budget", "concurrency")

@@ -63,7 +63,10 @@ class Sampler:
         spec, first, is_added = self._spec, [], bool(self._state.to_add)
         if (point := self._point(number)) is not None:
             # What the point leaves out is drawn, or takes the grid's first value.
-            first = [next(itertools.chain(self.candidates(number), grid(spec.params))) | point]
+            drawn = next(itertools.chain(self.candidates(number), grid(spec.params))) | point
+            # An added value may switch on a range that the sampler has left out as unused.
+            rest, left = random.Random(f"rest/{spec.seed}/{number}"), spec.params.items()
+            first = [drawn | {n: draw(one, rest) for n, one in left if drawn.get(n) == PENDING}]
         seeds = random.Random(f"complete/{spec.seed}/{number}")
         preferred = itertools.filterfalse(avoid, self.candidates(number)) if avoid else ()
         for drawn in itertools.chain(first, preferred, self.candidates(number), self._grid):

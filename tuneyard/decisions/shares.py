@@ -8,6 +8,8 @@ Resources = Mapping[str, float]
 
 TURN = 30
 """Seconds for which a search that has had to wait goes before others that wait."""
+_STARVED = 10
+_IN_TURN, _WAITS, _PAST_TURN = range(3)
 
 
 class Claim(BaseModel):
@@ -15,7 +17,7 @@ class Claim(BaseModel):
 
     search: str
     need: dict[str, float]
-    """For one trial."""
+    """For one trial, on average."""
     wants: int
     """How many trials it could run now."""
     trials: int = 0
@@ -29,14 +31,20 @@ class Claim(BaseModel):
     def turn(self) -> tuple[float, float, str]:
         """Where there is not room for all, the lowest goes first."""
         if not self.trials:
-            return 1, self.since, self.search
-        return 0 if self.at - self.since < TURN else 2, -self.trials, self.search
+            return _WAITS, self.since, self.search
+        return _IN_TURN if self.at - self.since < TURN else _PAST_TURN, -self.trials, self.search
+
+    @property
+    def is_starved(self) -> bool:
+        return bool(self.wants and not self.trials and self.at - self.since > _STARVED)
 
 
 def shares(capacity: Resources, claims: Sequence[Claim]) -> dict[str, int]:
     """How many trials each search may run. The next always goes to the one that has least.
 
-    One whose trial cannot fit gets one all the same, to hold its place in Ray's queue.
+    One whose trial cannot fit gets one all the same, to hold its place in Ray's queue. The sums
+    know nothing of nodes, so a share may lie scattered over several. While a search cannot use
+    its share, those that have had their turn give up one worker after another.
     """
     free, given = dict(capacity), {claim.search: 0 for claim in claims}
 
@@ -53,4 +61,7 @@ def shares(capacity: Resources, claims: Sequence[Claim]) -> dict[str, int]:
         chosen = min(hungry, key=has)
         given[chosen.search] += 1
         free |= {name: free.get(name, 0) - amount for name, amount in chosen.need.items()}
+    if any(claim.is_starved and given[claim.search] for claim in claims):
+        for claim in (one for one in claims if one.turn[0] == _PAST_TURN):
+            given[claim.search] = min(given[claim.search], claim.trials - 1)
     return given | too_large

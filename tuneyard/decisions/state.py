@@ -56,6 +56,7 @@ class SearchState:
         self.stopped = False
         """Whether a user has stopped the latest run."""
         self.steered_since_run = False
+        """Whether a request has left work for the next run."""
         self.waiting = False
         """Whether the latest run has no worker, for want of room."""
         self.waiting_trials: set[Key] = set()
@@ -131,7 +132,7 @@ class SearchState:
             self.trials[record.stop].stopped = True
         else:
             self.to_add += [record.add] if record.add else []
-            self.steered_since_run = bool(record.idle)
+            self.steered_since_run |= bool(record.idle) and record.changes_work
             if record.request not in self.spec.steered:
                 self.spec = _steered(self.spec, record)
 
@@ -429,11 +430,13 @@ def _steered(spec: SearchSpec, record: records.Steered) -> SearchSpec:
     former = {name: widest[name] for name in record.params}
     former |= {name: hull(widest[name], Choice(values=[added[name]])) for name in added}
     limits = record.limits
-    if added and (trials := limits.get("trials", spec.trials)):
-        limits["trials"] = trials + 1  # It takes no other trial's place.
+    if added and spec.trials:
+        limits.setdefault("trials", spec.trials + 1)  # It takes no other trial's place.
+    typed = (record.spellings or {}).items()
     return spec.changed(
         **limits,
         params=spec.params | record.params,
+        spellings=spec.spellings | {n: one | spec.spellings.get(n, {}) for n, one in typed},
         former=spec.former | former,
         steered=[*spec.steered, record.request],
         typed=list(dict.fromkeys([*spec.typed, *spelt(limits, spec.params), *record.params])),

@@ -14,7 +14,7 @@ from tuneyard.decisions.state import SearchState
 from tuneyard.errors import InputError, did_you_mean
 from tuneyard.spec.search_spec import SearchSpec
 
-SO_ALREADY = "Nothing has changed"
+NO_CHANGE = "Nothing has changed"
 """Begins the answer to a request that asks for what is so already. That is no error."""
 
 
@@ -23,9 +23,10 @@ def answer(state: SearchState, request: Steered, running: bool) -> Steered:
     spec, request = state.spec, request.model_copy(update={"idle": None if running else True})
     if request.refused:
         return request
+    begun = len(state.trials) - state.forks + len(state.to_add)
     changes = {
         "params": {n: one for n, one in request.params.items() if spec.params.get(n) != one},
-        "trials": request.trials and max(request.trials, len(state.trials) + len(state.to_add)),
+        "trials": request.trials and max(request.trials, begun),
     }
     line = request.model_copy(update=changes)
     same = [name for name, value in line.limits.items() if value == spec.flag(name)]
@@ -39,18 +40,18 @@ def answer(state: SearchState, request: Steered, running: bool) -> Steered:
 
 def _check_stop(state: SearchState, line: Steered) -> None:
     if line.stop == "search":
-        if state.ended or state.stopped or line.idle:
+        if line.idle:
             ending = "has ended" if state.ended else "is not running"
-            raise InputError(f"{SO_ALREADY}: the search {ending}.")
+            raise InputError(f"{NO_CHANGE}: the search {ending}.")
     elif (trial := state.named(str(line.stop))).ending or trial.stopped:
-        raise InputError(f"{SO_ALREADY}: {trial.name} has ended.")
+        raise InputError(f"{NO_CHANGE}: {trial.name} has ended.")
 
 
 def _check_change(state: SearchState, line: Steered) -> None:
     spec = state.spec
     if not (line.params or line.limits or line.add):
-        raise InputError(f"{SO_ALREADY}: the search has those settings, or has begun more trials.")
-    if not (line.params or line.add or line.limits.keys() - {"concurrency"}):
+        raise InputError(f"{NO_CHANGE}: the search has those settings, or has begun more trials.")
+    if not line.changes_work:
         return
     if state.confirming and not state.ended:
         raise InputError("The search is being confirmed. Steer it when that has finished.")
@@ -68,8 +69,10 @@ def _check_change(state: SearchState, line: Steered) -> None:
         listed = spec.sampler == "grid" or name in (*spec.crossed, *spec.data.get("choices", ()))
         if listed and not isinstance(domain, Choice):
             raise InputError(f"The search goes through each value of {name}. List values.", name)
-    if line.add:
-        _check_added(state, steered, line.add)
+    if line.add and (twin := _twin(state, steered, line.add)):
+        if line.params or line.limits:
+            raise InputError(f"--add is of no use: {twin} has those settings. Leave it out.", "add")
+        raise InputError(f"{NO_CHANGE}: {twin} has those settings.")
 
 
 def _check_values(spec: SearchSpec, name: str, domain: Domain) -> None:
@@ -87,11 +90,13 @@ def _check_values(spec: SearchSpec, name: str, domain: Domain) -> None:
         reason = "other settings depend on these"
     elif family and spec.restore and name in family.shape:
         reason = "the restored weights have that shape only"
-    if reason and any(value not in had for value in outermost(domain)):
+    has_gaps = isinstance(had, Choice) and not isinstance(domain, Choice)
+    if reason and (has_gaps or any(value not in had for value in outermost(domain))):
         raise InputError(f"{name} must stay within {had}: {reason}.", name)
 
 
-def _check_added(state: SearchState, spec: SearchSpec, added: dict[str, object]) -> None:
+def _twin(state: SearchState, spec: SearchSpec, added: dict[str, object]) -> str | None:
+    """Checks the settings, and names any trial that has them already."""
     for name, value in added.items():
         _check_values(state.spec, name, Choice(values=[value]))
     fixed = {name: outermost(one)[0] for name, one in spec.params.items() if is_fixed(one)}
@@ -99,12 +104,11 @@ def _check_added(state: SearchState, spec: SearchSpec, added: dict[str, object])
         needs = ", ".join(spec.only_if[name])
         raise InputError(f"{name} depends on {needs}. Add a value with which it counts.", "add")
     if added in state.to_add:
-        raise InputError(f"{SO_ALREADY}: a trial with those settings is about to begin.")
+        return "a trial that is about to begin"
     whole = active(fixed | added, spec.only_if)
     is_whole = whole.keys() == active(dict.fromkeys(spec.params) | whole, spec.only_if).keys()
-    for trial in state.trials.values():
-        if (trial.added or is_whole) and whole.items() <= trial.config.items():
-            raise InputError(f"{SO_ALREADY}: {trial.name} has those settings.")
+    alike = (one for one in state.trials.values() if whole.items() <= one.config.items())
+    return next((trial.name for trial in alike if trial.added or is_whole), None)
 
 
 def describe(line: Steered, spec: SearchSpec) -> str:
@@ -112,7 +116,8 @@ def describe(line: Steered, spec: SearchSpec) -> str:
     if line.stop is not None:
         did = ["stopped the search" if line.stop == "search" else f"stopped trial {line.stop}"]
     else:
-        values = {name: f"{value:g}" for name, value in line.limits.items()} | line.params
+        values = {name: f"{value:g}" for name, value in line.limits.items()}
+        values |= {name: spec.changed(params=line.params).show_domain(name) for name in line.params}
         did = [f"set {name}: {value}" for name, value in values.items()]
         did += [f"added a trial with {spec.show_config(line.add, line.add)}"] if line.add else []
     return f"{line.by or 'Someone'} {'; '.join(did)}."

@@ -49,7 +49,7 @@ class TrialTask(BaseModel):
 
 
 class TaskResult(BaseModel):
-    """The outcome of one step of a worker. Besides `notices`, exactly one field is set."""
+    """The outcome of one step of a worker. Of the first six fields, exactly one is set."""
 
     epochs: Committed | None = None
     exported: Exported | None = None
@@ -60,5 +60,7 @@ class TaskResult(BaseModel):
     """Why the search cannot go on, through no fault of this trial."""
     halt: str | None = None
     """Why no trial can start. Those that are running may finish."""
+    can_pause: bool = False
+    """Whether another worker could go on from these epochs' checkpoint."""
     notices: list[str] = []
     """The warnings that Tuneyard's models logged during the step."""

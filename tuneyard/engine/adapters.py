@@ -48,6 +48,10 @@ class TrainableAdapter(Protocol):
         """Whether the code may yet return a score. If so, the next `train` only waits for it."""
         return False
 
+    def loads_checkpoints(self) -> bool:
+        """Whether the code is known to go on from what it saves. Many save only to keep a model."""
+        return False
+
     def no_score(self) -> faults.TrialFault:
         """The fault of code that has ended before its first epoch."""
         raise NotImplementedError
@@ -157,6 +161,9 @@ class ClassAdapter(TrainableAdapter):
 
     def checkpoint_epoch(self, epoch: int) -> int:
         return epoch if self._can_save else 0
+
+    def loads_checkpoints(self) -> bool:
+        return type(self._instance).load_checkpoint is not Trainable.load_checkpoint
 
     def save(self, folder: Path) -> None:
         self._instance.save(str(folder))

@@ -230,8 +230,8 @@ class Cluster:
         self.dashboard: str | None = None
         """The dashboard's address, once Ray has started with one."""
         # In a job, Ray sets the variable. Outside one, as for `export`, the work is done here.
-        given = None if is_jobs_address(spec.address) else spec.address
-        address = given or os.environ.get("RAY_ADDRESS")
+        named = (spec.address, os.environ.get("RAY_ADDRESS"))
+        address = next((one for one in named if one and not is_jobs_address(one)), None)
         self.borrowed = ray.is_initialized()
         """Whether the caller started Ray, which then outlives the search."""
         self.local = not self.borrowed and address in (None, "", "local")

@@ -103,6 +103,9 @@ class FunctionAdapter(adapters.SelfSavingAdapter):
         self._winding_up = any(map(_returns_a_value, adapters.own_code(self._code)))
         return self._winding_up
 
+    def loads_checkpoints(self) -> bool:
+        return self._asked_for_checkpoint
+
     def keep_best(self, kept: Path) -> None:
         shutil.rmtree(kept)
         shutil.copytree(self._latest, kept, ignore=shutil.ignore_patterns(RESUME_STATE))

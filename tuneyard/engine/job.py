@@ -65,9 +65,9 @@ class Job(BaseModel):
     """Where S3 is. Credentials never travel."""
 
     def steered(self, spec: SearchSpec) -> "Job":
-        """A script's values are spelt by their domains. No other worker reads those."""
-        steered = self.spec.changed(params=spec.params) if spec.code.command else self.spec
-        return self.model_copy(update={"spec": steered})
+        """The job with what a script's worker needs to write steered values on a command line."""
+        steered = self.spec.changed(params=spec.params, spellings=spec.spellings)
+        return self.model_copy(update={"spec": steered}) if spec.code.command else self
 
     @property
     def folder(self) -> Place:

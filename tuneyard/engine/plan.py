@@ -53,6 +53,8 @@ class Plan(Setup):
     folder: SearchFolder
     earlier: SearchSpec | None = None
     """The folder's spec as it was read, when the search is resumed."""
+    is_named: bool = True
+    """Whether the space was named, and not taken from the folder."""
     has_run: bool = False
     """A detached search has its folder before its first run."""
     shortlist: Shortlist | None = None
@@ -109,8 +111,12 @@ class Plan(Setup):
                 folder.keep_files(target, {Path(name): source / name for name in files})
         if self.frame_files:
             folder.keep_files(folder.frames, {Path(file.name): file for file in self.frame_files})
-        if self.spec != self.earlier:
-            folder.write_spec(self.spec)
+        # A script that runs in the search's copy of it is still known by its own folder.
+        code = self.spec.code if self.is_named or not self.earlier else self.earlier.code
+        spec = self.spec.changed(code=code)
+        if spec != self.earlier:
+            folder.write_spec(spec)
+        folder.requests.open()
         answer_requests(folder)
 
 
@@ -273,7 +279,12 @@ def plan_resume(
     plan.warnings.extend(plan.notices)
     # A search that had finished is resumed either to extend it, or for the sake of its failures.
     ended = state.ended and not state.confirming and (state.ended.error or not extended)
-    return replace(plan, retry="go on" if changed or ended else None, has_run=bool(state.runs))
+    return replace(
+        plan,
+        retry="go on" if changed or ended else None,
+        has_run=bool(state.runs),
+        is_named=found is not None,
+    )
 
 
 def _mended_files(plan: Plan, state: SearchState) -> list[str]:

@@ -35,7 +35,8 @@ class Room:
         self._claim = Claim(search=job.spec.id, need={}, wants=0, since=time.time())
         self._unplaced_since: dict[Key, float] = {}
         self._foreign: deque[dict[str, float]] = deque(maxlen=4)
-        """What other programs held at the latest counts. Claims lag, so the least is believed."""
+        """What other programs held at the last few counts. The smallest counts, since a worker
+        that a search has only just started is in no claim yet."""
         self.update(set(), {})
         controller.share = max(1, controller.share)  # Tune's loop begins with a trial.
 
@@ -51,37 +52,38 @@ class Room:
 
     def update(self, placed: set[Key], held: Mapping[str, float]) -> None:
         """Sets the search's share, takes back waiting tasks beyond it, and journals what waits."""
-        controller, now, last = self._controller, time.time(), self._claim
-        self.issued = {key: self.issued[key] for key in controller.running}
-        trials = len(placed) or bool(held)  # Between two trials, it keeps its worker.
+        controller, cluster, now, last = self._controller, self._cluster, time.time(), self._claim
+        current = controller.running.keys() | controller.state.waiting_trials
+        self.issued = {key: job for key, job in self.issued.items() if key in current}
+        trials = len(placed) or (1 if held else 0)  # Between two trials, it keeps its worker.
+        wants = self._most if self.has_more else len(controller.running)
         self._claim = Claim(
             search=last.search,
-            need=self._need(placed),
-            wants=self._most if self.has_more else len(self.issued),
+            need=self._mean_need(),
+            wants=wants if trials_that_fit(self._job.spec, cluster.resources, cluster.nodes) else 0,
             trials=trials,
             held=dict(held),
             since=last.since if bool(trials) == bool(last.trials) else now,
             at=now,
         )
-        if not self._cluster.local:
+        if not cluster.local:
             controller.share = self._share()
-        unplaced = [key for key in self.issued if key not in placed]
-        room = min(controller.share, controller.spec.concurrency or math.inf)
-        while unplaced and len(controller.running) > room:
+        unplaced = [key for key in controller.running if key not in placed]
+        while unplaced and len(controller.running) > controller.most_tasks:
             controller.withdraw(unplaced.pop())
         since = self._unplaced_since = {one: self._unplaced_since.get(one, now) for one in unplaced}
-        idle = 0 if trials or self._cluster.local else now - self._claim.since
-        waits = idle >= _BRIEF
-        controller.note_waiting([k for k in since if now - since[k] >= _BRIEF], waits, idle * waits)
+        waiting = [key for key in since if now - since[key] >= _BRIEF]
+        if trials or cluster.local or now - self._claim.since < _BRIEF:
+            controller.note_waiting(waiting, search=False)
+        else:
+            controller.note_waiting(waiting, search=True, ago=now - self._claim.since)
 
-    def _need(self, placed: set[Key]) -> dict[str, float]:
-        """What its next trial takes. Where only some need a card, one counts if nothing runs."""
-        need = Counter[str]()
-        for bundle in next(reversed(self.issued.values()), self._job).all_bundles:
+    def _mean_need(self) -> dict[str, float]:
+        """What its unfinished trials take. In `auto`, only some of them need a card."""
+        need, jobs = Counter[str](), [*self.issued.values()] or [self._job]
+        for bundle in (bundle for job in jobs for bundle in job.all_bundles):
             need.update(bundle)
-        if placed and self._cluster.resources.some_on_cpu:
-            del need["GPU"]
-        return dict(+need)
+        return {name: total / len(jobs) for name, total in need.items() if total}
 
     def _share(self) -> float:
         own, cluster = self._claim, self._cluster

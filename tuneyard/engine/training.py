@@ -56,6 +56,10 @@ class Training:
         self._saves_itself = isinstance(self._adapter, SelfSavingAdapter)
         self._restore()
 
+    @property
+    def loads_checkpoints(self) -> bool:
+        return self._adapter.loads_checkpoints()
+
     def _open_files(self) -> None:
         """The trial finds its folder as it was at its checkpoint, or as a failure left it."""
         trial, checkpoint = self._trial, self._task.checkpoint

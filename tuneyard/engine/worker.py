@@ -98,7 +98,8 @@ class Worker:
                 return TaskResult(fatal=f"The winner could not be exported.\n{stretch.error}")
             if not self._training and (why := faults.not_the_trials_fault(error, task, self._job)):
                 return TaskResult(fatal=why)
-        return TaskResult(epochs=stretch)
+        loads = self._training is not None and self._training.loads_checkpoints
+        return TaskResult(epochs=stretch, can_pause=loads and stretch.checkpoint is not None)
 
     @contextmanager
     def _watching(self, epoch: int) -> Iterator[Progress]:

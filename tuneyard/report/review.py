@@ -87,7 +87,7 @@ class Review:
     """A search as its folder held it at one moment."""
 
     folder: SearchFolder
-    spec: SearchSpec
+    stored: SearchSpec
     records: list[Record]
     running: bool = False
     on_sagemaker: bool = False
@@ -96,14 +96,16 @@ class Review:
     def read(cls, folder: SearchFolder) -> "Review":
         # The spec last: if the search is extended meanwhile, it still covers every trial.
         running, records = folder.is_running(), folder.journal_reader().read()
-        state = SearchState(folder.read_spec(), records)
-        review = cls(folder, state.spec, records, running, folder.on_sagemaker())
-        vars(review)["state"] = state  # Or it would be worked out again.
-        return review
+        return cls(folder, folder.read_spec(), records, running, folder.on_sagemaker())
+
+    @property
+    def spec(self) -> SearchSpec:
+        """With all steering."""
+        return self.state.spec
 
     @cached_property
     def state(self) -> SearchState:
-        return SearchState(self.spec, self.records)
+        return SearchState(self.stored, self.records)
 
     @property
     def objective(self) -> Objective:

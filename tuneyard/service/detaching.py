@@ -11,6 +11,7 @@ from pathlib import Path
 import ray
 from pydantic import BaseModel
 
+from tuneyard.core.credentials import holds_credential
 from tuneyard.core.process import Interrupted, calling, command, user_name
 from tuneyard.core.s3 import Place
 from tuneyard.decisions.records import Shortlist, Started
@@ -29,7 +30,7 @@ from tuneyard.spec.resume import SCRIPT_COPY
 from tuneyard.spec.tracking import sqlite_file
 from tuneyard.store import storage
 from tuneyard.store.folder import remember
-from tuneyard.store.removal import remove_search
+from tuneyard.store.removal import in_words, remove_search
 
 
 class _Handover(BaseModel):
@@ -49,8 +50,8 @@ def handed_over(plan: Plan) -> Plan | None:
         return None
     given = _Handover.model_validate_json(text)
     backends = find_backends(plan.found, given.backend, gpu=True) if given.backend else []
-    own = {name: getattr(given, name) for name in given.model_fields_set - {"backend"}}
-    return replace(plan, gpu_backends=backends, **own)
+    planned = {name: getattr(given, name) for name in given.model_fields_set - {"backend"}}
+    return replace(plan, gpu_backends=backends, **planned)
 
 
 def jobs_address(plan: Plan) -> str | None:
@@ -83,7 +84,8 @@ def hand_over(plan: Plan, scratch: Path, terminal: Terminal) -> None:
         plan.check_unchanged()
         if files:
             total = size(sum(file.stat().st_size for file in files.values()))
-            told.say(f"Copying {counted(len(files), 'file')}, {total}, into {folder}.")
+            names = in_words([file.name for file in files.values()])
+            told.say(f"Copying {counted(len(files), 'file')}, {total}, into {folder}: {names}")
             storage.copy_files(files)
         plan.write()
     remember(folder)
@@ -102,7 +104,7 @@ def hand_over(plan: Plan, scratch: Path, terminal: Terminal) -> None:
         interrupt.explained = True
         raise
     if not (ended := folder.read_state().ended) or ended.error:
-        raise SearchFailed(f"{folder} has not finished. To go on:\n  {command('--resume', folder)}")
+        raise SearchFailed(f"{folder} has not finished.")
 
 
 def _for_a_job(plan: Plan, address: str) -> tuple[Plan, dict[Place, Path]]:
@@ -121,19 +123,31 @@ def _for_a_job(plan: Plan, address: str) -> tuple[Plan, dict[Place, Path]]:
         warnings.append("MLflow's password is not sent. The head needs it in MLFLOW_TRACKING_URI.")
     inputs = local_inputs(spec.data, copies)
     if (script := spec.code.script) and script.folder != copies / SCRIPT_COPY:
-        for file in filter(script.is_inside, script.files()):
-            inputs.files[copies / SCRIPT_COPY / str(file.relative_to(script.folder))] = file
+        for file in script.files():
+            if script.is_inside(file):
+                _refuse_credentials(file)
+                inputs.files[copies / SCRIPT_COPY / str(file.relative_to(script.folder))] = file
+            elif file != script.folder / script.words[0]:
+                warnings.append(f"{file} is outside this folder, so it must be on every node.")
     spec = inputs.named_in(spec).changed(address=address)
     return replace(plan, spec=spec, warnings=warnings), inputs.files
 
 
+def _refuse_credentials(file: Path) -> None:
+    if holds_credential(file):
+        raise InputError(
+            f"{file.name} seems to hold a credential, and a job's files are copied to where the "
+            "team can read them. Put it on each node, and name it by that absolute path."
+        )
+
+
 def _begin(plan: Plan, job: RayJob | None, scratch: Path, told: Terminal) -> str:
-    """Starts the supervisor and waits for its checks. If they fail, the folder is as it was."""
+    """Starts the supervisor and waits for its checks. If they fail, the settings are undone."""
     folder, journal = plan.folder, plan.folder.journal_reader()
     journal.read()
     asked = plan.spec.backend if "backend" in plan.spec.typed_flags else "auto"
-    own = {name: getattr(plan, name) for name in _Handover.model_fields.keys() - {"backend"}}
-    handover = _Handover(**own, backend=None if plan.earlier else asked).model_dump_json()
+    planned = {name: getattr(plan, name) for name in _Handover.model_fields.keys() - {"backend"}}
+    handover = _Handover(**planned, backend=None if plan.earlier else asked).model_dump_json()
     arguments = ["--resume", str(folder.path)]
     arguments += ["--tuneyard_push", plan.command.push] if plan.command.push else []
     try:

@@ -19,7 +19,7 @@ _OVERLAP = 400
 
 
 def _states(folder: SearchFolder) -> Iterator[SearchState]:
-    """The state once a second, and last as the search has left it."""
+    """Yields the state once a second while the search runs, and once more when it has stopped."""
     state, journal, running = SearchState(folder.read_spec()), folder.journal_reader(), True
     while running:
         running = folder.is_running()
@@ -53,7 +53,7 @@ def output_of(folder: SearchFolder, trial: Key | None) -> str:
 def follow_log(
     folder: SearchFolder, trial: Key | None, terminal: Terminal, from_start: bool = True
 ) -> bool:
-    """Prints whole lines as they come, until that has ended. Returns whether there were any."""
+    """Prints new lines until the trial, or else the search, ends. Returns whether it had any."""
     shown = "" if from_start else output_of(folder, trial)
     for state in _states(folder):
         if has_ended := trial is not None and bool(state.find(trial).ending):

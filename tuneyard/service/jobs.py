@@ -49,7 +49,11 @@ class RayJob:
             fix = "Copy the head's ~/.ray/auth_token here, or put its text in RAY_AUTH_TOKEN."
             problem = f"The cluster at {self.address} wants its token, and got none or another."
             raise InputError(f"{problem} {fix}", "address") from None
-        except (OSError, RuntimeError, ValueError) as error:
+        except RuntimeError as error:
+            raise InputError(
+                f"The cluster at {self.address} answered: {error}", "address"
+            ) from None
+        except (OSError, ValueError) as error:
             raise InputError(
                 f"No Ray dashboard takes jobs at {self.address}: {error}\nStart the head with "
                 "--dashboard-host 0.0.0.0, or forward its port 8265.",

@@ -101,7 +101,7 @@ def launch_of(folder: SearchFolder) -> Launch | None:
 
 
 def launched_here() -> list[Launch]:
-    """Those from this working folder."""
+    """The launches that were made from the current working folder."""
     found = map(_read, cache_folder().glob("launches/*"))
     return [launch for launch in found if launch and launch.started_in == Path.cwd()]
 

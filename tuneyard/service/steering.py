@@ -1,6 +1,7 @@
-"""Sends a request to a search and gets its answer, or gives that if nothing runs the search."""
+"""Sends `steer` and `stop` to a search. If no process runs it, the sender journals the request."""
 
 import json
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,11 +12,12 @@ from tuneyard.core.domains import Choice, flatten, to_json
 from tuneyard.core.process import command, user_name
 from tuneyard.decisions.records import STEERABLE, Steered
 from tuneyard.decisions.state import SearchState
-from tuneyard.decisions.steering import SO_ALREADY, answer, describe
+from tuneyard.decisions.steering import NO_CHANGE, answer, describe
 from tuneyard.errors import Busy, InputError, TuneyardError, about_flag
 from tuneyard.report.commands import Commands
 from tuneyard.spec import hyperparameters
 from tuneyard.spec.request import sort_flags
+from tuneyard.spec.script import kept_apart, with_spellings
 from tuneyard.spec.search_spec import SearchSpec
 from tuneyard.store.folder import SearchFolder
 from tuneyard.store.journal import JournalReader
@@ -35,14 +37,18 @@ def change(spec: SearchSpec, flags: Mapping[str, Any], add: str | None = None) -
             "the search, and give that to --resume.",
             name,
         )
-    params = hyperparameters.typed(given.params, spec.widest.params, family)
+    values = {n: kept_apart(one) if spec.code.command else one for n, one in given.params.items()}
+    params = hyperparameters.typed(values, spec.widest.params, family)
+    typed = with_spellings(spec.changed(spellings={}), given.params if spec.code.command else {})
     with about_flag("add"):
         added = None if add is None else _settings(spec, add)
     if not (params or given.flags or added):
         raise InputError("Say what to change, as in --trials 50, --lr '[0.01,0.1]' or --add JSON.")
     if masked(text := f"{params} {added}") != text:
         raise InputError("A value holds a credential, which the folder and the report would show.")
-    return Steered(by=user_name(), params=params, add=added, **given.flags)
+    return Steered(
+        by=user_name(), params=params, spellings=typed.spellings or None, add=added, **given.flags
+    )
 
 
 def _settings(spec: SearchSpec, text: str) -> dict[str, Any]:
@@ -71,9 +77,9 @@ def send(folder: SearchFolder, request: Steered, patience: float = PATIENCE) -> 
             raise InputError(f"You may not write to {folder}. Ask its owner for that.") from None
         while line.stop == "search" and folder.is_running() and time.monotonic() < end:
             time.sleep(_PAUSE)  # Or a resume that follows would find the folder taken.
-    if line.refused and not line.refused.startswith(SO_ALREADY):
+    if line.refused and not line.refused.startswith(NO_CHANGE):
         raise InputError(line.refused)
-    return line.refused or _told(folder, state, line)
+    return line.refused or _in_words(folder, state, line)
 
 
 def _await_answer(
@@ -94,13 +100,15 @@ def _await_answer(
     return state.requests[request.request]
 
 
-def _told(folder: SearchFolder, state: SearchState, line: Steered) -> str:
+def _in_words(folder: SearchFolder, state: SearchState, line: Steered) -> str:
     spec, said = state.spec, [describe(line, state.spec)]
     if spec.policy.searcher and (line.params or line.add):
         said.append(f"Tuneyard's own sampler takes over from {spec.policy.searcher}.")
-    if line.params and len(state.trials) >= (spec.trials or float("inf")):
-        said.append(f"All {spec.trials} trials have begun. Raise --trials to try the new values.")
-    if not state.has_time and line.stop is None:
+    if (line.params or line.trials) and len(state.trials) >= (spec.trials or math.inf):
+        said.append(f"All {spec.trials} trials have begun. Raise --trials for any more to run.")
+    if line.changes_work and not line.add and (goal := state.goal_met):
+        said.append(f"--{goal} is met, so no new trial begins. Give --resume another.")
+    if line.changes_work and not state.has_time:
         said.append("The time budget is spent. Raise --time_budget for any more to run.")
     if line.idle or line.stop == "search":
         lead = "It is not running" if line.idle else "Committed work is kept"

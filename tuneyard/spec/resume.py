@@ -2,6 +2,7 @@
 
 import filecmp
 import io
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -95,13 +96,17 @@ def _is_same_data(prepared: Prepared, old: SearchSpec, folder: Folder) -> bool:
 
 
 def _with_script_at_hand(old: SearchSpec, folder: Folder) -> SearchSpec:
-    """A script that was copied for a job runs in that copy, unless its folder here is the same."""
+    """A script that was copied for a job runs in that copy wherever the original is missing.
+
+    In a job, the same path may also hold another version. Elsewhere that is the user's edit.
+    """
     if not (script := old.code.script):
         return old
     if (folder.inputs / SCRIPT_COPY).is_dir():
         copy = local_copy(folder.inputs / SCRIPT_COPY)
         names = [str(path.relative_to(copy)) for path in copy.rglob("*") if path.is_file()]
-        if filecmp.cmpfiles(copy, script.folder, names, shallow=False)[0] != names:
+        _, changed, missing = filecmp.cmpfiles(copy, script.folder, names, shallow=False)
+        if missing or (changed and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ):
             return old.changed(code=old.code.model_copy(update={"folder": str(copy)}))
     elif not script.folder.is_dir():
         raise InputError(

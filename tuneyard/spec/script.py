@@ -38,7 +38,7 @@ def script_space(flags: Mapping[str, Any]) -> tuple[SearchSpace, dict[str, Any]]
                 f"The command takes {name}, so give its values, as in --{name} '[1,2]'. For "
                 f"braces that are no placeholder, write {{{{{name}}}}}."
             )
-        params[name] = from_flag(name, _kept_apart(value), takes_lists=False)
+        params[name] = from_flag(name, kept_apart(value), takes_lists=False)
         if name in rest and name not in RESERVED:
             assigned[name] = value  # So that `sort_flags` sees that it is given both ways.
     return SearchSpace(script, params), rest | {"set": assigned}
@@ -84,7 +84,7 @@ def _literals(typed: Any) -> Iterator[tuple[str, str]]:
                 yield identity(value), str(ast.get_source_segment(source, node))
 
 
-def _kept_apart(typed: Any) -> Any:
+def kept_apart(typed: Any) -> Any:
     """1.1 and 1.10 in one list are two versions and not one number, so all become text."""
     found = {*_literals(typed)}
     if len(dict(found)) == len(found) or typed.count("[") > 1 or "(" in typed:

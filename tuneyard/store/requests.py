@@ -14,8 +14,12 @@ class Requests:
     def __init__(self, search: Place) -> None:
         self._folder = search / ".tuneyard.requests"
 
-    def send(self, request: Steered) -> None:
+    def open(self) -> None:
+        """The search does this itself, so that the folder is its owner's and not a sender's."""
         storage.make_folder(self._folder)
+
+    def send(self, request: Steered) -> None:
+        self.open()
         storage.write_file(self._folder / f"{request.request}.json", request.model_dump_json())
 
     def files(self) -> list[Place]:
@@ -31,6 +35,9 @@ class Requests:
                 request = Steered.model_validate_json(file.read_bytes())
             except ValidationError:
                 problem = f"{file.name} is cut short, or is no request. Send it again with steer."
+                request = Steered(request=name, refused=problem)
+            except (PermissionError, IsADirectoryError) as error:
+                problem = f"The search cannot read {file.name}: {error.strerror}. Check your umask."
                 request = Steered(request=name, refused=problem)
             except OSError:
                 return
