@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from support.running import WALK, numbers, program, status, trial_files, tuneyard_run
+from support.running import FORKED_PYTHON, WALK, numbers, program, status, trial_files, tuneyard_run
 
 import tuneyard
 from tuneyard.cli.main import run
@@ -72,7 +72,8 @@ def test_steered_search_whose_driver_is_killed_ends_as_the_unbroken_one(folder, 
     chance, flags = random.Random(seed), [f"--{name}={value}" for name, value in FLAGS.items()]
     started = tuneyard_run(WALK, *flags, "--pause=0.06", "--output=s", "--detach")
     assert started.stdout == "s\n" and "Search walk" in started.stderr
-    follower = subprocess.Popen(program("logs", "s", "--follow"), stdout=subprocess.PIPE, text=True)
+    following = [*FORKED_PYTHON, *program("logs", "s", "--follow")[1:]]
+    follower = subprocess.Popen(following, stdout=subprocess.PIPE, text=True)
 
     def kill():
         time.sleep(chance.uniform(0, 0.5))

@@ -31,7 +31,13 @@ def _is_wanted():
     if sys.orig_argv[1:3] == ["-P", "-c"] and any(n in sys.orig_argv[3] for n in _OUR_HELPERS):
         return True
     is_the_apps = "TUNEYARD_FLAG_AT_FAULT" in os.environ and sys.argv[0].endswith("tune_main.py")
-    return is_the_apps or "fork" in sys._xoptions or sys.argv[0].endswith(_RAYS_PROGRAMS)
+    is_supervised = "TUNEYARD_HANDOVER" in os.environ and sys.orig_argv[1:3] == ["-P", "-c"]
+    return (
+        is_the_apps
+        or is_supervised
+        or "fork" in sys._xoptions
+        or sys.argv[0].endswith(_RAYS_PROGRAMS)
+    )
 
 
 def hand_over(site_file):
