@@ -135,6 +135,7 @@ def test_larger_confirmation_that_is_given_up_leaves_the_winner_and_can_be_lower
     assert (found(folder).complete, exported(folder)) == (True, 1)
 
 
+@pytest.mark.slow
 def test_repeats_are_not_pruned_and_change_no_later_rung_or_suggestion(tmp_path):
     plain, confirmed = (make_folder(tmp_path / name, sampler="tpe", trials=10) for name in "ab")
     for folder in (plain, confirmed):

@@ -47,6 +47,7 @@ def test_resumed_search_equals_unbroken_search(tmp_path, schedule):
     assert again == epochs
 
 
+@pytest.mark.slow
 def test_twelve_trials_extended_to_24_equal_24_at_once(tmp_path):
     whole = make_folder(tmp_path / "whole", sampler="tpe", trials=24)
     extended = make_folder(tmp_path / "extended", sampler="tpe", trials=12)

@@ -282,6 +282,7 @@ def test_export_is_the_best_epoch_that_was_saved_and_says_so(capsys):
     assert "The export holds epoch 2" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_extended_function_search_equals_one_run_at_once_and_confirms():
     space, flags = SPACES / "walk_function.py", {"schedule": "random", "trials": 2, "debug": True}
     tuneyard.search(space, **flags, stop=8, output="whole")

@@ -32,6 +32,7 @@ def test_results_read_as_rays_do():
     )
 
 
+@pytest.mark.slow
 def test_metric_may_be_named_afterwards():
     grid = fit(metric=None, mode=None)
     assert step_of(grid.get_best_result("loss", "max").checkpoint) == "2"
@@ -41,6 +42,7 @@ def test_metric_may_be_named_afterwards():
     assert returned.get_best_result("_metric", "max").config == {"x": 5}
 
 
+@pytest.mark.slow
 def test_failures_are_results_unless_the_failure_config_says_otherwise(tmp_path):
     def flaky(config):
         with calls.open("a") as file:
@@ -78,6 +80,7 @@ def test_keep_bounds_the_checkpoints_and_the_plan_says_so(capsys):
     assert len(tuneyard.Tuner.restore("s", curve).get_results()[4].best_checkpoints) == 0
 
 
+@pytest.mark.slow
 def test_best_result_is_no_nan_and_is_within_the_limits():
     def train(config):
         tune.report({"loss": 0, "size": 1})

@@ -85,6 +85,7 @@ def test_a_company_called_total_is_a_row(harvest):
     assert len(without_summaries(Table(harvest, "t")).frame) == 30
 
 
+@pytest.mark.slow
 def test_no_row_of_a_random_table_is_taken_for_a_summary():
     random = np.random.default_rng(0)
     for _ in range(300):

@@ -98,6 +98,7 @@ def test_an_oversampled_class_stays_on_one_side(prepare, random):
     assert found(prepared).copies == 975 and not len(shared_units(data))
 
 
+@pytest.mark.slow
 def test_a_large_table_is_probed_on_whole_entities(prepare, random):
     rows = numbers(random, 20_000).assign(case=range(20_000), y=random.normal(size=20_000))
     rows = pd.concat([rows, rows.assign(x0=rows.x0 + 0.001)]).sample(frac=1, random_state=0)

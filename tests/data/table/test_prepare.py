@@ -286,6 +286,7 @@ def test_the_hash_of_the_values_is_the_one_that_searches_have_stored(prepare):
     assert prepare("sample:weather", target="temp")[0].values_hash == stored
 
 
+@pytest.mark.slow
 def test_a_merged_cell_counts_as_another_reading_only_if_it_is_used(prepare, sales, tmp_path):
     with pd.ExcelWriter(path := str(tmp_path / "t.xlsx"), engine="openpyxl") as writer:
         sales[:60].to_excel(writer, index=False)

@@ -63,6 +63,7 @@ def rewritten(clean, draw):
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(20)]
 )
+@pytest.mark.slow
 def test_an_untidy_table_prepares_like_the_clean_one(prepare, tmp_path, seed):
     draw = random.Random(seed)
     clean = clean_table(draw)
