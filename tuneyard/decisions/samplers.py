@@ -82,7 +82,7 @@ class Sampler:
         state, spec = self._state, self._spec
         if state.to_add:
             return state.to_add[0]
-        turn = number - sum(trial.added for trial in state.trials.values() if spec.former)
+        turn = number - (sum(trial.added for trial in state.trials.values()) if spec.former else 0)
         if turn >= len(self._listed) or (point := self._listed[turn]) is None:
             return None
         return {n: v for n, v in point.items() if n not in spec.former or v in spec.params[n]}

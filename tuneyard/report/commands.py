@@ -128,10 +128,8 @@ def _is_built_in(spec: SearchSpec) -> bool:
     return not (spec.code.file or spec.code.pickled) and spec.space in space_names()
 
 
-def new_search(
-    review: Review, suffix: str, params: Mapping[str, Domain] = {}, **changes: Any
-) -> str | None:
-    """A new search like this one, but for these flags and hyperparameters.
+def new_search(review: Review, suffix: str, **changes: Any) -> str | None:
+    """A new search like this one, but for these flags.
 
     None if the search stores its space, as only the code that made that can start another.
     """
@@ -142,11 +140,10 @@ def new_search(
     if spec.address or "://" in str(review.folder.path):  # Every node has to reach the new folder.
         flags["output"] = f"{review.folder.path}-{suffix}"
     if script := spec.code.command:
-        words = _words(spec, flags, spec.params | dict(params))
+        words = _words(spec, flags, spec.params)
         line = _portable_command("script", shlex.join(script), *words)
         return f"cd {shlex.quote(str(spec.code.folder))} && {line}"
-    typed = {name: spec.params[name] for name in spec.typed if name in spec.params}
-    params = typed | dict(params)
+    params = {name: spec.params[name] for name in spec.typed if name in spec.params}
     if space := _space(review):
         return _portable_command(space, *_words(spec, flags, params))
     return _python_call(spec, flags, params)

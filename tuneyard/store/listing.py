@@ -67,9 +67,11 @@ def read_entry(folder: SearchFolder) -> Entry:
 
 def entries(place: Place | None = None) -> list[Entry]:
     """The searches in a place, or else those started from the working folder. The latest first."""
-    folders = folders_in(place) if place else remembered()
-    if not place:
-        folders = [*compress(folders, side_by_side(_is_in_reach, folders))]
+    if place:
+        folders = folders_in(place)
+    else:
+        known = remembered()
+        folders = [*compress(known, side_by_side(_is_in_reach, known))]
     found = side_by_side(read_entry, folders)
     return sorted(found, key=lambda entry: (-entry.changed_at, entry.folder))
 

@@ -32,7 +32,6 @@ class Holder:
 
     pid: int
     dashboard: str | None
-    lock: Path
 
 
 class DiskLock:
@@ -73,7 +72,7 @@ class DiskLock:
         with suppress(OSError, ValueError, KeyError, TypeError):
             said = json.loads(self.place.read_bytes())
             if self.is_held():
-                return Holder(int(said["pid"]), said["dashboard"], self.place)
+                return Holder(int(said["pid"]), said["dashboard"])
         return None
 
     def _write(self, text: str) -> None:

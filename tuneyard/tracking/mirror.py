@@ -160,7 +160,7 @@ class Mirror:
                 yield None if trial is None else key(int(trial), repeat and int(repeat)), known
 
     def update(self, running: bool) -> None:
-        state, self._running = self._state, running
+        state = self._state
         for record in self._journal.read():
             state.apply(record)
         if not state.runs:
@@ -169,15 +169,16 @@ class Mirror:
         if parent.deleted:
             return
         for trial in state.trials.values():
-            self._update_trial(trial, parent, trial_status(state, trial, running))
+            self._update_trial(trial, parent, running)
         for repeat in state.repeats.values():
             if not (original := self._runs[repeat.number]).deleted:
-                self._update_trial(repeat, original, trial_status(state, repeat, running))
+                self._update_trial(repeat, original, running)
         if state.confirmed:
             self._update_confirmation(parent, state.confirmed)
         self._update_search(parent, search_status(state, running))
 
-    def _update_trial(self, trial: Trial, parent: _Run, status: str) -> None:
+    def _update_trial(self, trial: Trial, parent: _Run, running: bool) -> None:
+        status = trial_status(self._state, trial, running)
         tags = {"mlflow.parentRunId": parent.id, "tuneyard.trial": str(trial.number)}
         if trial.repeat:
             tags["tuneyard.repeat"] = str(trial.repeat)
@@ -213,7 +214,7 @@ class Mirror:
                 batch += _points(best, trial.times[-1], trial.best_epoch)
         self._log(run, tags | {"tuneyard.state": status}, batch, trial.config)
         run.evaluations = max(run.evaluations, trial.epoch)
-        if status == "pending" and self._running:
+        if status == "pending" and running:
             status = "waiting"
         self._set_status(run, status, max([trial.started_at, *trial.times[-1:]]))
 
