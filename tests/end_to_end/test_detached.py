@@ -120,6 +120,19 @@ def test_check_that_only_the_driver_can_make_fails_the_command_and_leaves_no_fol
     assert "Lower --cpu" in said.stderr and not said.stdout and not Path("s").exists()
 
 
+def test_refused_resume_keeps_the_old_code_so_that_the_next_one_tells_of_the_mend(folder):
+    Path("train.sh").write_text("[ $1 = 1 ] && echo loss=$1")
+    flags = {"command": "sh train.sh {x}", "x": "[1,2]", "metric": "loss", "mlflow": "off"}
+    tuneyard.search("script", **flags, output="s", debug=True)
+    Path("train.sh").write_text("echo loss=$1")
+    with pytest.raises(tuneyard.InputError, match="Lower --cpu"):
+        tuneyard.search(resume="s", cpu=9999, detach=True)
+    tuneyard.search(resume="s", debug=True)
+    assert "train.sh changed when 2 trials had begun" in " ".join(
+        folder.read_state().runs[-1].notices
+    )
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -4,6 +4,7 @@ The plan is written to the folder here. The supervisor's driver then resumes it.
 """
 
 import os
+import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from pydantic import BaseModel
 
 from tuneyard.core.credentials import holds_credential
 from tuneyard.core.process import Interrupted, calling, command, user_name
-from tuneyard.core.s3 import Place
+from tuneyard.core.s3 import Place, local_copy
 from tuneyard.decisions.records import Shortlist, Started
 from tuneyard.decisions.sources import Retry
 from tuneyard.engine.cluster import is_jobs_address
@@ -31,6 +32,9 @@ from tuneyard.spec.tracking import sqlite_file
 from tuneyard.store import storage
 from tuneyard.store.folder import remember
 from tuneyard.store.removal import in_words, remove_search
+from tuneyard.store.trial_files import listing
+
+_EARLIER_CODE = "earlier_code"
 
 
 class _Handover(BaseModel):
@@ -82,6 +86,8 @@ def hand_over(plan: Plan, scratch: Path, terminal: Terminal) -> None:
         return
     with folder.lock(told.say):
         plan.check_unchanged()
+        if plan.code and folder.code.is_dir():
+            shutil.copytree(local_copy(folder.code), scratch / _EARLIER_CODE)
         if files:
             total = size(sum(file.stat().st_size for file in files.values()))
             names = in_words([file.name for file in files.values()])
@@ -142,7 +148,7 @@ def _refuse_credentials(file: Path) -> None:
 
 
 def _begin(plan: Plan, job: RayJob | None, scratch: Path, told: Terminal) -> str:
-    """Starts the supervisor and waits for its checks. If they fail, the settings are undone."""
+    """Starts the supervisor and waits for its checks. If they fail, the plan is undone."""
     folder, journal = plan.folder, plan.folder.journal_reader()
     journal.read()
     asked = plan.spec.backend if "backend" in plan.spec.typed_flags else "auto"
@@ -162,7 +168,7 @@ def _begin(plan: Plan, job: RayJob | None, scratch: Path, told: Terminal) -> str
             program = calling(supervisor.__name__, "main")
             process = launches.start(folder, program, arguments, os.environ | variables)
     except InputError:
-        _undo(plan)
+        _undo(plan, scratch)
         raise
     while True:
         is_alive = process.is_alive()
@@ -170,7 +176,7 @@ def _begin(plan: Plan, job: RayJob | None, scratch: Path, told: Terminal) -> str
             told.say(process.output().rstrip())
             return f"the Ray job {job.id} at {job.address}" if job else "a process of this machine"
         if not is_alive:
-            _undo(plan)
+            _undo(plan, scratch)
             raise InputError(launches.error_in(said := process.output()) or _unexplained(said, job))
         time.sleep(0.3)
 
@@ -180,9 +186,14 @@ def _unexplained(output: str, job: RayJob | None) -> str:
     return f"The search did not begin:\n{output.strip()[-2000:]}{fix}"
 
 
-def _undo(plan: Plan) -> None:
+def _undo(plan: Plan, scratch: Path) -> None:
     if plan.earlier is None:
         remove_search(plan.folder)
     else:
         with plan.folder.lock():
             plan.folder.write_spec(plan.earlier)
+            # By its old code, the next resume sees that earlier scores came from other code.
+            if (code := scratch / _EARLIER_CODE).is_dir():
+                ours = plan.folder.ledger.read()
+                files = {Path(n): code / n for n in listing(code) if f"code/{n}" in ours}
+                plan.folder.keep_files(plan.folder.code, files)
